@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.22)
+project(agentgpu VERSION 0.1.0 LANGUAGES C CXX)
+
+option(AGENTGPU_CUDA "Build the CUDA engine if there is an nvcc" ON)
+option(AGENTGPU_TESTS "Build the tests" ON)
+option(AGENTGPU_PERF "Build the benchmarks and the GPU probes" ON)
+option(AGENTGPU_WERROR "Make warnings errors" OFF)
+set(AGENTGPU_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
+
+include(cmake/settings.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
+
+foreach(folder shm device program client local daemon ctl examples)
+  add_subdirectory(${folder})
+endforeach()
+if(AGENTGPU_PERF)
+  add_subdirectory(perf)
+endif()
+if(AGENTGPU_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,144 @@
+// The C++ face of libagentgpu. It owns the connection and throws on errors; see agentgpu.h for the rest.
+#pragma once
+
+#include <chrono>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "agentgpu/agentgpu.h"
+
+namespace agentgpu {
+
+using Decision = agentgpu_decision;
+using Input = agentgpu_input;
+using Name = agentgpu_name;
+using Session = agentgpu_session;
+using Value = agentgpu_value;
+
+class Error : public std::runtime_error {
+ public:
+  Error(int code, const std::string& cause) : std::runtime_error(cause), code_(code) {}
+  // One of AGENTGPU_ERROR_*.
+  [[nodiscard]] int code() const noexcept { return code_; }
+
+ private:
+  int code_;
+};
+
+namespace detail {
+inline size_t checked(int result) {
+  if (result < 0) throw Error(result, agentgpu_last_error());
+  return static_cast<size_t>(result);
+}
+
+inline Input input(uint8_t kind, Session session, Name name = 0, std::span<const Value> values = {}) {
+  Input input{};
+  input.kind = kind;
+  input.session = session;
+  input.name = name;
+  input.values = values.data();
+  input.value_count = static_cast<uint32_t>(values.size());
+  return input;
+}
+}  // namespace detail
+
+inline Session session_of(std::string_view key) {
+  Session session;
+  detail::checked(agentgpu_session_of(key.data(), key.size(), &session));
+  return session;
+}
+
+// An input points at its values, so they must live until it is submitted.
+inline Input open(Session session, Name program, std::span<const Value> vars = {}) {
+  return detail::input(AGENTGPU_OPEN, session, program, vars);
+}
+inline Input event(Session session, Name event, std::span<const Value> fields = {}) {
+  return detail::input(AGENTGPU_EVENT, session, event, fields);
+}
+// The event that answers copy `index` of the call in `decision`.
+inline Input answer(const Decision& decision, Name event, std::span<const Value> fields = {},
+                    uint32_t index = 0) {
+  Input input = detail::input(AGENTGPU_EVENT, decision.session, event, fields);
+  input.run = decision.run;
+  input.tag = decision.tag;
+  input.call = decision.call;
+  input.index = index;
+  return input;
+}
+inline Input resume(Session session) { return detail::input(AGENTGPU_RESUME, session); }
+inline Input close(Session session) { return detail::input(AGENTGPU_CLOSE, session); }
+inline Input inspect(Session session) { return detail::input(AGENTGPU_INSPECT, session); }
+
+// A call's argument, or a part of the result.
+inline std::optional<int64_t> value_of(const Decision& decision, Name name) {
+  for (uint32_t i = 0; i < decision.value_count; ++i) {
+    if (decision.value_names[i] == name) return decision.values[i];
+  }
+  return std::nullopt;
+}
+
+// An empty `socket` means the default one, here and in `Client`.
+inline agentgpu_loaded load(const std::string& file, std::string_view text, const std::string& socket = {}) {
+  agentgpu_loaded loaded;
+  detail::checked(agentgpu_load(socket.c_str(), file.c_str(), text.data(), text.size(), &loaded));
+  return loaded;
+}
+
+class Client {
+ public:
+  explicit Client(const std::string& socket = {}) {
+    agentgpu_client* client = nullptr;
+    detail::checked(agentgpu_connect(socket.c_str(), &client));
+    client_.reset(client);
+  }
+
+  // Throws if no loaded program uses the name.
+  [[nodiscard]] Name name(const std::string& text) {
+    const Name name = agentgpu_find_name(get(), text.c_str());
+    if (name == 0) throw Error(AGENTGPU_ERROR_INVALID, "no loaded program uses the name '" + text + "'");
+    return name;
+  }
+  [[nodiscard]] std::string_view text(Name name) const { return agentgpu_name_text(get(), name); }
+
+  // Returns how many went in. A full ring is no error: read decisions and submit the rest.
+  [[nodiscard]] size_t submit(std::span<const Input> inputs) {
+    const int count = agentgpu_submit(get(), inputs.data(), inputs.size());
+    return count == AGENTGPU_ERROR_FULL ? 0 : detail::checked(count);
+  }
+  // Throws if the ring is full.
+  void submit(const Input& input) { detail::checked(agentgpu_submit(get(), &input, 1)); }
+
+  // These return the part of `buffer` that they filled.
+  [[nodiscard]] std::span<Decision> poll(std::span<Decision> buffer) {
+    return buffer.first(detail::checked(agentgpu_poll(get(), buffer.data(), buffer.size())));
+  }
+  [[nodiscard]] std::span<Decision> wait(std::span<Decision> buffer, std::chrono::milliseconds timeout) {
+    const bool endless = timeout.count() < 0 || timeout.count() > std::numeric_limits<int>::max();
+    const int timeout_ms = endless ? -1 : static_cast<int>(timeout.count());
+    return buffer.first(detail::checked(agentgpu_wait(get(), buffer.data(), buffer.size(), timeout_ms)));
+  }
+  [[nodiscard]] std::optional<Decision> wait(std::chrono::milliseconds timeout) {
+    Decision decision;
+    if (wait({&decision, 1}, timeout).empty()) return std::nullopt;
+    return decision;
+  }
+
+  [[nodiscard]] int fd() const { return agentgpu_fd(get()); }
+  // True if it is safe to sleep on `fd()`; false if decisions are waiting.
+  [[nodiscard]] bool arm() { return detail::checked(agentgpu_arm(get())) == 0; }
+
+  [[nodiscard]] agentgpu_client* get() const { return client_.get(); }
+
+ private:
+  struct Disconnect {
+    void operator()(agentgpu_client* client) const { agentgpu_disconnect(client); }
+  };
+  std::unique_ptr<agentgpu_client, Disconnect> client_;
+};
+
+}  // namespace agentgpu

@@ -1,0 +1,27 @@
+# Sets AGENTGPU_HAS_CUDA, and with it the compiler's flags.
+set(AGENTGPU_HAS_CUDA OFF)
+if(AGENTGPU_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(NOT AGENTGPU_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  message(STATUS "Building without the CUDA engine")
+  return()
+endif()
+
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-arch OUTPUT_VARIABLE known_architectures)
+if(NOT known_architectures MATCHES "compute_120")
+  message(STATUS "Building without the CUDA engine: ${CMAKE_CUDA_COMPILER} is older than CUDA 12.8")
+  return()
+endif()
+
+# Machine code runs on later minor versions of its generation; the PTX serves all other cards.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 75 80-real 86-real 89-real 90-real 100-real 120-real)
+endif()
+enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 20)
+# Linked statically, the runtime lets the daemon start where there is no driver.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+set(AGENTGPU_HAS_CUDA ON)

@@ -1,0 +1,78 @@
+// Every loaded program version, linked into the flat tables that the scheduler reads.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "shm/records.hpp"
+
+namespace agentgpu::device {
+
+// The identity of the rules that an input runs first. Route 0 has no rules.
+using Route = uint16_t;
+
+// A session keeps these words after its header: the vars, then its state's args, then, for a call
+// of more than one copy, a bit for each copy that is answered.
+constexpr uint32_t answered_words(uint32_t copies) { return copies > 1 ? (copies + 63) / 64 : 0; }
+
+struct VersionEntry {
+  uint32_t first_state;
+  uint32_t first_var;
+  uint16_t var_count;
+  uint16_t session_words;  // The most that any of its states needs.
+  Route open;
+  bool has_deadline;
+};
+
+// A version's last state is always `faulted`.
+struct alignas(32) StateEntry {
+  uint32_t first_state;  // The version's, copied here to save a dependent load.
+  uint32_t first_event;
+  uint32_t first_route;  // In `dispatch`, which has an entry for each event, built-in ones first.
+  uint32_t enter;        // In `code`.
+  uint32_t stay;
+  uint16_t event_mask;
+  uint16_t state_count;
+  uint8_t var_count;
+  uint8_t arg_count;
+  bool is_final;
+  bool has_timeout;
+  bool has_queue;
+};
+
+// A version's declared events form a table of `event_mask + 1` entries, at most half full. A search
+// starts at `name & event_mask`, moves up with wrap-around, and ends at an entry whose name is 0.
+struct EventEntry {
+  shm::Name name;
+  uint16_t number;  // Its place in a state's `dispatch` entries.
+  uint32_t field_count;
+  std::array<shm::Name, limits::kFields> fields;
+};
+
+struct VarEntry {
+  int64_t first_value;
+  shm::Name name;
+};
+
+template <template <typename> class Array>
+struct BasicTables {
+  Array<int64_t> code;
+  Array<uint32_t> route_code;  // By route: where its routine starts in `code`.
+  Array<Route> dispatch;
+  Array<StateEntry> states;  // Numbered as in the catalog.
+  Array<EventEntry> events;
+  Array<VarEntry> vars;
+  Array<VersionEntry> versions;
+  Array<uint16_t> newest;  // By name, for all `limits::kNames`: that program's newest version + 1, or 0.
+};
+
+template <typename T>
+using Vector = std::vector<T>;
+template <typename T>
+using Pointer = T*;
+
+using Tables = BasicTables<Vector>;
+using TablesView = BasicTables<Pointer>;
+
+}  // namespace agentgpu::device

@@ -1,0 +1,55 @@
+// The real scheduler in this process, on a virtual clock: what `simulate`, the self-test and the
+// tests run. It is driven from one thread.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "client/channel.hpp"
+#include "device/engine.hpp"
+#include "program/library.hpp"
+#include "shm/mapping.hpp"
+
+namespace agentgpu::local {
+
+class Service {
+ public:
+  // The virtual clock counts nanoseconds in 63 bits.
+  static constexpr int64_t kClockMsMax = 9'000'000'000'000;
+
+  Service(std::unique_ptr<device::Backend> backend, const device::Settings& settings);
+
+  program::Loaded load(const program::Program& program);
+
+  // The channel lives as long as the service.
+  client::Channel& connect();
+  void disconnect(const client::Channel& channel);
+
+  // Runs until all that was submitted or is due has been stepped, or waits for room in a ring.
+  void run();
+
+  // Moves the clock towards `until_ms`, but no further than the next timer, and runs. Returns whether
+  // there is further to go. Read the channels between calls, and `run` again while they yield any.
+  bool advance(int64_t until_ms);
+
+  [[nodiscard]] int64_t now_ms() const { return now_ms_; }
+  [[nodiscard]] const shm::Counters& counters() const { return engine_.counters(); }
+
+ private:
+  struct Connection {
+    shm::Private<shm::Segment> segment;
+    std::unique_ptr<client::Channel> channel;
+    uint32_t port = 0;
+  };
+
+  shm::Private<shm::Catalog> catalog_;
+  program::Library library_;
+  std::deque<Connection> connections_;
+  device::Engine engine_;
+  int64_t now_ms_ = 0;
+  int64_t next_due_ns_ = device::kNever;
+};
+
+}  // namespace agentgpu::local

@@ -1,0 +1,36 @@
+// What the numbers in a record stand for. The daemon only appends to it; clients map it read-only.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "shm/records.hpp"
+
+namespace agentgpu::shm {
+
+struct Catalog {
+  struct Version {
+    Name program;
+    uint16_t var_count;
+    uint32_t number;  // From 1, for each program name.
+    std::array<Name, limits::kVars> vars;
+  };
+  struct State {
+    uint32_t version;  // An index into `versions`.
+    Name name;
+    Name effect;
+    Name queue;
+    std::array<Name, limits::kArgs> args;
+  };
+
+  // Stored with release after the names it counts, for the acquire in `Channel::find_name`. It
+  // includes name 0, the empty one. States and versions are published by the decisions that name them.
+  uint32_t name_count;
+  std::array<std::array<char, limits::kNameBytes + 1>, limits::kNames> names;
+  std::array<Version, limits::kVersions> versions;
+  std::array<State, limits::kLoadedStates> states;
+};
+
+static_assert(sizeof(Catalog::Version) == 200 && sizeof(Catalog::State) == 28);
+
+}  // namespace agentgpu::shm

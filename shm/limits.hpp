@@ -1,0 +1,43 @@
+// Every limit of the product, with its reason.
+#pragma once
+
+#include <cstdint>
+
+namespace agentgpu::limits {
+
+// A program.
+inline constexpr uint32_t kProgramBytes = 1 << 20;  // Compiling holds up the socket loop.
+inline constexpr uint32_t kNameBytes = 63;          // With its terminator, one cache line.
+inline constexpr uint32_t kVars = 96;               // Keeps the record sizes within 64 pools.
+inline constexpr uint32_t kEvents = 256;            // Dispatch is a table of states by events.
+inline constexpr uint32_t kStates = 1024;           // Likewise.
+inline constexpr uint32_t kRules = 4096;            // Bounds the time to compile.
+inline constexpr uint32_t kFields = 8;              // An event's; they all fit in three slots.
+inline constexpr uint32_t kArgs = 8;                // A call's; they all fit in one slot.
+inline constexpr uint32_t kExpressionDepth = 64;    // Bounds the parser's stack and the temporaries.
+inline constexpr uint32_t kRoutineWords = 1 << 14;  // What an operand can address.
+
+// A session.
+inline constexpr uint32_t kKeyBytes = 200;
+inline constexpr uint32_t kCopies = 256;         // Of one call; four words say which are answered.
+inline constexpr uint32_t kMoves = 64;           // Automatic ones in a step, so that every step ends.
+inline constexpr uint32_t kCalls = 0xFFFF'FFFE;  // Ids are 32 bits, and the last one is never issued.
+
+// A daemon. What programs define is counted over all of their versions.
+inline constexpr uint32_t kSessions = 1 << 26;  // A session's place is 6 bits of pool and 26 of slot.
+inline constexpr uint32_t kClients = 1024;      // Each one is polled in every round.
+inline constexpr uint32_t kNames = 1 << 15;     // A name shares 16 bits of a record with a flag.
+inline constexpr uint32_t kVersions = 4096;
+inline constexpr uint32_t kLoadedStates = 1 << 18;
+inline constexpr uint32_t kRoutes = 1 << 14;        // Each has counters in the status page.
+inline constexpr uint32_t kTableBytes = 64 << 20;  // Code and dispatch tables; a load uploads them all.
+
+// A client's rings, in slots. Decisions get more, since the engine also sends some unasked.
+inline constexpr uint32_t kInputSlots = 4096;
+inline constexpr uint32_t kDecisionSlots = 8192;
+
+static_assert((kInputSlots & (kInputSlots - 1)) == 0 && (kDecisionSlots & (kDecisionSlots - 1)) == 0,
+              "ring indexes wrap at 2^32");
+static_assert(kCopies % 64 == 0);
+
+}  // namespace agentgpu::limits

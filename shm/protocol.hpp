@@ -1,0 +1,54 @@
+// The socket: where it is, and what is said on it.
+//
+// A connection serves one purpose, set by its first message:
+//
+//   kLoad (file name, a zero byte, text) -> kLoaded
+//   kAttach -> kMemory (descriptors of the segment and the catalog), kMapped -> kAttached
+//
+// Any request may get kRefused instead, and then the daemon hangs up. Once attached, both sides
+// send only `kBell`: the client to wake the engine, the daemon to wake the client.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "shm/records.hpp"
+
+namespace agentgpu::shm {
+
+enum class MessageKind : uint16_t { kAttach = 1, kMemory, kMapped, kAttached, kLoad, kLoaded, kRefused };
+enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem };
+
+// The same in every layout version, as is kRefused, so that any two can tell each other theirs.
+struct MessageHeader {
+  static constexpr uint32_t kMagic = 0x5550'4741;  // "AGPU"
+
+  uint32_t magic = kMagic;
+  uint32_t layout_version = kLayoutVersion;
+  MessageKind kind{};
+  Refusal refusal{};  // In kRefused, whose body is the cause as text.
+  uint32_t body_bytes = 0;
+};
+static_assert(sizeof(MessageHeader) == 16);
+
+struct LoadedBody {
+  std::array<char, limits::kNameBytes + 1> program;
+  uint32_t version;
+  uint32_t is_new;
+};
+
+inline constexpr uint32_t kFileNameBytesMax = 4096;
+inline constexpr uint32_t kBodyBytesMax = kFileNameBytesMax + 1 + limits::kProgramBytes;
+inline constexpr char kBell = '!';
+
+// `chosen` unless it is empty; else $AGENTGPU_SOCKET; else agentgpu/agentgpu.sock under
+// $XDG_RUNTIME_DIR or, for root and where that is not set, under /run.
+std::string socket_path(std::string_view chosen);
+
+// The daemon holds a POSIX write lock on this file for as long as it lives.
+inline std::string lock_path(const std::string& socket) { return socket + ".lock"; }
+inline std::string status_path(const std::string& socket) { return socket + ".status"; }
+
+}  // namespace agentgpu::shm

@@ -1,0 +1,126 @@
+// What crosses the rings: inputs one way, decisions the other, in slots of 64 bytes.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "shm/limits.hpp"
+
+namespace agentgpu::shm {
+
+// Raise it with any change to a structure in this folder.
+inline constexpr uint32_t kLayoutVersion = 1;
+
+// An interned name of a program, state, event, field, var, effect or argument. 0 is none.
+using Name = uint16_t;
+
+// The 128-bit XXH3 of a session's key.
+struct Key {
+  uint64_t low;
+  uint64_t high;
+  friend constexpr bool operator==(const Key& a, const Key& b) {
+    return ((a.low ^ b.low) | (a.high ^ b.high)) == 0;
+  }
+};
+
+enum class InputKind : uint8_t { kOpen = 1, kEvent, kResume, kClose, kInspect, kContinuation };
+
+namespace input_flag {
+inline constexpr uint8_t kKeep = 1;
+inline constexpr uint8_t kHasSeq = 2;
+inline constexpr uint8_t kHasRun = 4;
+}  // namespace input_flag
+
+// An input is a stream of words over one or more slots:
+//
+//   key.low | key.high | call << 32, tag | run? | seq? | value...
+//
+// A value is `value << 16 | name` or, beyond 48 bits, `kWideValue | name` and then a word of its own.
+// Every slot says what it is, so that lanes can each take one without reading the ring in order.
+struct alignas(64) InputSlot {
+  static constexpr uint32_t kWords = 7;
+  static constexpr uint32_t kFixedWords = 3;
+
+  InputKind kind;
+  uint8_t slots;  // The input's length; in a continuation, the distance back to its first slot.
+  uint8_t flags;
+  uint8_t value_count;
+  Name name;  // The event, or the program to open.
+  uint16_t index;
+  std::array<uint64_t, kWords> words;
+};
+inline constexpr uint64_t kWideValue = 1 << 15;
+inline constexpr uint32_t kInputSlotsMax =
+    (InputSlot::kFixedWords + 2 + 2 * limits::kVars + InputSlot::kWords - 1) / InputSlot::kWords;
+
+enum class Status : uint8_t { kApplied, kTimer, kDuplicate, kStale, kIgnored, kRefused };
+inline constexpr uint32_t kStatusCount = 6;
+
+enum class Reason : uint8_t {
+  kNone,
+  // Why an input was refused.
+  kMalformed,
+  kNoSession,
+  kUnknownProgram,
+  kUnknownEvent,
+  kUnknownField,
+  kUnknownVar,
+  kIndexOutOfRange,
+  kTableFull,
+  // Why a session faulted.
+  kTooManyMoves,
+  kTooManyCopies,
+  kTooManyCalls,
+};
+
+namespace decision_flag {
+inline constexpr uint16_t kNotice = 1;  // For the owner, about a step that it did not ask for.
+inline constexpr uint16_t kFinal = 2;
+inline constexpr uint16_t kCall = 4;
+inline constexpr uint16_t kResult = 8;
+inline constexpr uint16_t kElsewhere = 16;
+inline constexpr uint16_t kRedelivered = 32;
+// Each of these adds slots of words after the first, in this order.
+inline constexpr uint16_t kWide = 64;          // One: the values, in place of `narrow`.
+inline constexpr uint16_t kOpenIndexes = 128;  // One: a bit for each unanswered copy.
+inline constexpr uint16_t kInspection = 256;   // One of `InspectionWord`s, then the vars.
+}  // namespace decision_flag
+
+inline constexpr uint32_t kNoState = 0xFFFF'FFFF;
+
+struct DecisionHead {
+  static constexpr uint32_t kNarrowValues = 5;
+
+  Key key;
+  uint64_t run;
+  uint32_t tag;
+  uint32_t call;
+  uint32_t state;  // An index into the catalog's states.
+  uint16_t flags;
+  uint16_t count;  // The call's copies; in a refusal, the name at fault.
+  Status status;
+  Reason reason;
+  uint8_t slots;
+  uint8_t value_count;
+  std::array<int32_t, kNarrowValues> narrow;
+};
+
+struct alignas(64) DecisionSlot {
+  std::array<int64_t, 8> words;
+};
+
+enum InspectionWord : uint8_t { kAgeMs, kTimeoutInMs, kDeadlineInMs, kHasSeq, kSeq, kKept, kOwned };
+
+// An input is admitted only with this much room for each of its slots: its decision, and before
+// that the notice which its session may still owe the sender. An inspection is padded to buy more.
+inline constexpr uint32_t kDecisionSlotsMax = 3;
+inline constexpr uint32_t kRoomPerInputSlot = 2 * kDecisionSlotsMax;
+inline constexpr uint32_t kInspectSlots = 4;
+
+static_assert(kInspectSlots * kRoomPerInputSlot >= kRoomPerInputSlot + 1 + (limits::kVars + 7) / 8);
+static_assert(sizeof(InputSlot) == 64 && offsetof(InputSlot, words) == 8);
+static_assert(sizeof(DecisionHead) == 64 && offsetof(DecisionHead, narrow) == 44);
+static_assert(sizeof(DecisionSlot) == 64 && limits::kArgs <= 8 && limits::kNames <= kWideValue);
+
+}  // namespace agentgpu::shm

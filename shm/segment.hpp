@@ -1,0 +1,48 @@
+// The memory that one client shares with the engine. Every word has a single writer, because a
+// GPU can load and store host memory atomically but not read-modify-write it.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "shm/records.hpp"
+
+namespace agentgpu::shm {
+
+// Processors fetch cache lines in pairs, so words of different writers keep this far apart.
+inline constexpr size_t kApart = 128;
+
+// One producer, one consumer. The indexes only count up, and wrap at 2^32.
+template <typename Slot, uint32_t Slots>
+struct Ring {
+  alignas(kApart) uint32_t tail;  // The producer's: slots before it are written.
+  alignas(kApart) uint32_t head;  // The consumer's: slots before it may be written again.
+  alignas(kApart) std::array<Slot, Slots> slots;
+
+  constexpr Slot& at(uint32_t index) { return slots[index % Slots]; }
+};
+
+// Why the daemon no longer serves a client.
+enum class Closure : uint32_t { kNone, kBadInputTail, kBadDecisionHead, kBadDoorbell, kDaemonStopped };
+
+// Set in `Segment::parked` when the engine has work for this client but no room for the decisions.
+inline constexpr uint32_t kWantsRoom = 1;
+
+struct Segment {
+  // 0 while the engine polls. Otherwise a number that differs from one parking to the next, so that
+  // a client rings the doorbell once for each.
+  alignas(kApart) uint32_t parked;
+  uint32_t closure;  // A `Closure`.
+
+  // The client raises it before it sleeps on its socket. The daemon sends one byte for each value.
+  alignas(kApart) uint32_t sleeps;
+
+  Ring<InputSlot, limits::kInputSlots> inputs;
+  Ring<DecisionSlot, limits::kDecisionSlots> decisions;
+};
+
+static_assert(offsetof(Segment, inputs) == 256 && offsetof(Segment, decisions) == 512 + 64 * 4096);
+static_assert(sizeof(Segment) == 768 + 64 * (4096 + 8192));
+
+}  // namespace agentgpu::shm
