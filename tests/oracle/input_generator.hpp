@@ -1,0 +1,49 @@
+// Inputs that mostly make sense for the state that a session is in.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "tests/oracle/messages.hpp"
+#include "tests/oracle/rng.hpp"
+#include "tests/oracle/world.hpp"
+
+namespace oracle {
+
+class InputGenerator {
+ public:
+  InputGenerator(Rng& rng, const World& world) : rng_(rng), world_(world) {}
+
+  // Makes the program's names available, also for use where they are unknown.
+  void learn(const Program& program);
+
+  // About `noise_percent` of the batch's inputs will be out of place or spoiled.
+  void begin_batch(int noise_percent);
+
+  Input next(const std::string& key);
+
+ private:
+  Input open();
+  Input for_no_session();
+  Input for_session(const Session& session);
+  Input resume_or_close(Kind kind, const Session& session);
+  Input event(const Session& session);
+  const Event& choose_event(const Session& session);
+  void spoil(Input& input, const Session& session);
+  void add_stray_value(Input& input);
+  int64_t next_seq(const Session& session);
+  uint64_t own_run(const Session& session);
+  uint64_t any_run();
+  bool noise() { return rng_.percent(noise_percent_); }
+
+  Rng& rng_;
+  const World& world_;
+  std::vector<std::string> programs_;
+  std::vector<std::string> events_;
+  std::vector<std::string> value_names_;  // Of vars and fields.
+  uint64_t last_known_run_ = 0;           // The sender has not yet heard of later ones.
+  int noise_percent_ = 0;
+};
+
+}  // namespace oracle

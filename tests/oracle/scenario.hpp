@@ -1,0 +1,93 @@
+// A seeded series of things to do to an engine, each with the decisions that must come of it.
+//
+//   Scenario scenario(seed);
+//   start an engine with scenario.world().retention_ms(), and connect Scenario::kClients clients
+//   while (const auto action = scenario.next()) {
+//     do it, let the engine run dry, and compare each client's decisions, session by session
+//     optionally, compare scenario.world().inspect(key) for any of scenario.keys()
+//   }
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "tests/oracle/input_generator.hpp"
+#include "tests/oracle/messages.hpp"
+#include "tests/oracle/rng.hpp"
+#include "tests/oracle/world.hpp"
+
+namespace oracle {
+
+// Either a program that differs from the newest of its name, or that one's very text again.
+struct Load {
+  std::string name;
+  std::string toml;
+  uint32_t version = 0;  // What the engine must call it.
+};
+
+// It can be submitted whole: a `run` is from an earlier batch or is kNoSuchRun, every name is in some
+// loaded program, and an `index` fits 16 bits.
+struct Batch {
+  Client client = 0;
+  std::vector<Input> inputs;
+};
+
+struct Wait {
+  int64_t until_ms = 0;  // On the clock, which starts at 0.
+};
+
+// The client disconnects, and a new one takes its number.
+struct ReplaceClient {
+  Client client = 0;
+};
+
+struct Action {
+  std::variant<Load, Batch, Wait, ReplaceClient> what;
+  // For a batch, those that aren't notices answer its inputs one for one, in order.
+  std::vector<Delivery> expected = {};
+};
+
+class Scenario {
+ public:
+  static constexpr Client kClients = 4;  // Numbered from 0.
+  static constexpr size_t kKeysMax = 600;
+  static constexpr size_t kBatchMax = 600;
+  static constexpr int kInstantsPerWaitMax = 8;  // Times at which some timer is due.
+
+  // A step is an input or a fired timer. The last action may overshoot `steps`.
+  explicit Scenario(uint64_t seed, uint64_t steps = 20'000);
+
+  // None at the end.
+  std::optional<Action> next();
+
+  // The model, after the latest action.
+  [[nodiscard]] const World& world() const { return world_; }
+  // Every key that an input may use.
+  [[nodiscard]] const std::vector<std::string>& keys() const { return keys_; }
+  [[nodiscard]] uint64_t steps_done() const { return inputs_ + world_.tally().timers; }
+
+ private:
+  Action load();
+  Action batch();
+  Action close_busy_sessions();
+  Action wait(int64_t span_ms);
+  Action replace_client();
+  std::vector<std::string> keys_for(Client client);
+  void submit(Input input, Action& action);
+
+  Rng rng_;
+  World world_;
+  InputGenerator generator_;
+  std::vector<std::string> keys_;
+  std::map<std::string, Load> loaded_;
+  uint64_t steps_;
+  uint64_t inputs_ = 0;
+  bool long_wait_next_ = false;
+};
+
+}  // namespace oracle
