@@ -1,0 +1,123 @@
+#include "tests/oracle/scenario.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <utility>
+
+#include "tests/oracle/program_generator.hpp"
+
+namespace oracle {
+namespace {
+
+constexpr std::array kProgramNames{"alpha", "beta", "gamma", "delta", "epsilon"};
+constexpr size_t kFirstLoads = 2;
+constexpr int64_t kSoonMs = 1000;
+constexpr int64_t kLongWaitMs = int64_t{1} << 33;
+
+// Some differ only in case or in spaces, and one is as long as a key can be.
+std::vector<std::string> make_keys(size_t count) {
+  std::vector<std::string> keys{"k", "K", "k ", " k", "clé/会話", std::string(200, 'x')};
+  while (keys.size() < count) keys.push_back(fmt::format("s{}", keys.size()));
+  return keys;
+}
+
+void append(std::vector<Delivery>& to, std::vector<Delivery> more) {
+  std::move(more.begin(), more.end(), std::back_inserter(to));
+}
+
+}  // namespace
+
+Scenario::Scenario(uint64_t seed, uint64_t steps)
+    : rng_(seed),
+      world_(rng_.one_of({1, 5, 20, 60'000})),
+      generator_(rng_, world_),
+      keys_(make_keys(rng_.one_of<size_t>({12, 60, 200, 200, kKeysMax, kKeysMax}))),
+      steps_(steps) {}
+
+std::optional<Action> Scenario::next() {
+  if (steps_done() >= steps_) return std::nullopt;
+  if (std::exchange(long_wait_next_, false)) return wait(kLongWaitMs);
+  if (loaded_.size() < kFirstLoads || rng_.percent(5)) return load();
+  if (rng_.percent(3)) return replace_client();
+  if (rng_.percent(22)) return wait(rng_.one_of({0, 1, 1, 2, 3, 5, 5, 10, 20}));
+  if (rng_.percent(1) && world_.next_due_ms()) return close_busy_sessions();
+  return batch();
+}
+
+Action Scenario::load() {
+  const std::string name = rng_.pick(kProgramNames);
+  const Program* newest = world_.newest(name);
+  if (newest != nullptr && rng_.percent(10)) return {loaded_.at(name)};
+  const bool revise = newest != nullptr && rng_.percent(35);
+  const Program program = revise ? random_revision(rng_, *newest) : random_program(rng_, name);
+  generator_.learn(program);
+  loaded_[name] = {name, to_toml(program, rng_.bits()), world_.load(program)};
+  return {loaded_.at(name)};
+}
+
+// Often only the client's own share, or it would seldom own the sessions that it moves.
+std::vector<std::string> Scenario::keys_for(Client client) {
+  const bool own_share = rng_.percent(50);
+  std::vector<std::string> keys;
+  for (size_t i = 0; i < keys_.size(); ++i) {
+    if (!own_share || static_cast<Client>(i % kClients) == client) keys.push_back(keys_[i]);
+  }
+  const auto count = rng_.one_of<size_t>({1, 1, 2, 5, 30, kKeysMax, kKeysMax, kKeysMax});
+  return rng_.sample(std::move(keys), count);
+}
+
+Action Scenario::batch() {
+  const auto client = static_cast<Client>(rng_.below(kClients));
+  const std::vector<std::string> keys = keys_for(client);
+  const size_t size = 1 + rng_.below(rng_.one_of<size_t>({1, 4, 16, 64, 64, 200, kBatchMax, kBatchMax}));
+  generator_.begin_batch(rng_.one_of({0, 0, 10, 20, 30, 50}));
+
+  Action action{Batch{client, {}}};
+  const bool in_turn = rng_.percent(30);
+  for (size_t i = 0; i < size; ++i) {
+    submit(generator_.next(in_turn ? keys[i % keys.size()] : rng_.pick(keys)), action);
+  }
+  return action;
+}
+
+// Timers that start themselves again would keep the clock from ever getting far.
+Action Scenario::close_busy_sessions() {
+  std::vector<std::string> busy{keys_.front()};
+  for (const auto& [key, session] : world_.sessions()) {
+    const int64_t due_ms =
+        std::min(session.timeout_due_ms.value_or(kMax), session.deadline_due_ms.value_or(kMax));
+    if (due_ms <= world_.now_ms() + kSoonMs && key != keys_.front()) busy.push_back(key);
+  }
+  Action action{Batch{static_cast<Client>(rng_.below(kClients)), {}}};
+  for (const std::string& key : busy) submit({.kind = Kind::kClose, .session = key}, action);
+  long_wait_next_ = true;
+  return action;
+}
+
+void Scenario::submit(Input input, Action& action) {
+  auto& batch = std::get<Batch>(action.what);
+  // An odd factor keeps tags distinct and fills all of their bits.
+  input.tag = static_cast<uint32_t>(++inputs_ * 0x9E37'79B1);
+  append(action.expected, world_.apply(batch.client, input));
+  batch.inputs.push_back(std::move(input));
+}
+
+Action Scenario::wait(int64_t span_ms) {
+  const int64_t end_ms = world_.now_ms() + span_ms;
+  std::vector<Delivery> expected;
+  for (int instant = 0; instant < kInstantsPerWaitMax && world_.now_ms() < end_ms; ++instant) {
+    append(expected, world_.advance_to(std::min(end_ms, world_.next_due_ms().value_or(end_ms))));
+  }
+  return {Wait{world_.now_ms()}, std::move(expected)};
+}
+
+Action Scenario::replace_client() {
+  const auto client = static_cast<Client>(rng_.below(kClients));
+  world_.disconnect(client);
+  return {ReplaceClient{client}};
+}
+
+}  // namespace oracle
