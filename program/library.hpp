@@ -50,7 +50,7 @@ class Library {
   struct Placed {
     uint32_t start;
     uint32_t words;
-    uint32_t route;  // 0 until an input can start there.
+    device::Route route;  // 0 until an input can start there.
   };
 
   // What tells whether a program has changed, without a second copy of its code.
@@ -79,15 +79,17 @@ class Library {
   Loaded link(const Program& program);
   shm::Name intern(const std::string& name);
   Placed& place(const Routine& routine);
-  device::Route add_route(Placed& routine, std::string label);
+  void add_route(Placed& routine, std::string label);
   void link_events(const Program& program);
-  void link_states(const Program& program, const std::vector<Placed*>& routines, uint32_t first_event);
+  void link_states(const Program& program, const std::vector<Placed*>& routines);
   void publish(const Version& version);
+  void publish_names();
 
   shm::Catalog& catalog_;
   device::Tables tables_;
   std::vector<std::string> route_labels_;
   std::unordered_map<std::string, shm::Name> names_;
+  uint32_t published_names_ = 0;
   std::unordered_multimap<uint64_t, Placed> routines_;  // By the hash of their words.
   std::vector<Version> versions_;
   std::optional<Mark> before_last_load_;

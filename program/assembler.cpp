@@ -1,0 +1,74 @@
+#include "program/assembler.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace agentgpu::program {
+namespace {
+
+using bytecode::Op;
+using bytecode::Operand;
+
+bool is_jump(Op op) { return op >= Op::kRequireLess && op <= Op::kRequireNotEqual; }
+
+// Sorted, each once.
+std::vector<int64_t> constants_of(const Block& steps) {
+  std::vector<int64_t> constants;
+  for (const Step& step : steps) {
+    for (const Value& value : {step.a, step.b}) {
+      if (value.kind == Value::Kind::kConstant) constants.push_back(value.number);
+    }
+  }
+  std::ranges::sort(constants);
+  constants.erase(std::unique(constants.begin(), constants.end()), constants.end());
+  return constants;
+}
+
+}  // namespace
+
+void Assembler::add(const Block& block) {
+  if (falls_through_) steps_.insert(steps_.end(), block.begin(), block.end());
+}
+
+void Assembler::add_rules(std::span<const RuleCode* const> rules, std::string_view kind) {
+  for (size_t position = 0; position < rules.size() && falls_through_; ++position) {
+    const RuleCode& rule = *rules[position];
+    if (!rule.can_match) continue;
+    const size_t next_rule = steps_.size() + rule.guard.size() + rule.action.size();
+    for (Step step : rule.guard) {
+      if (is_jump(step.op)) step.out.bits = static_cast<uint16_t>(next_rule);
+      if (step.b.kind == Value::Kind::kGuardSalt) {
+        step.b = Value::salt(fmt::format("{}.{}", kind, position), step.b.number);
+      }
+      steps_.push_back(step);
+    }
+    add(rule.action);
+    falls_through_ = !rule.guard.empty();
+  }
+}
+
+std::optional<Routine> Assembler::finish(const Step& last) {
+  add({last});
+  const std::vector<int64_t> constants = constants_of(steps_);
+  if (steps_.size() + constants.size() > limits::kRoutineWords) return std::nullopt;
+
+  Routine routine;
+  routine.instruction_count = static_cast<uint32_t>(steps_.size());
+  const auto operand = [&](Value value) {
+    if (value.kind == Value::Kind::kConstant) {
+      const auto rank = std::ranges::lower_bound(constants, value.number) - constants.begin();
+      return Operand::of(bytecode::kConstant, routine.instruction_count + static_cast<uint32_t>(rank));
+    }
+    return place_of(value);
+  };
+  routine.words.reserve(steps_.size() + constants.size());
+  for (const Step& step : steps_) {
+    routine.words.push_back(
+        bytecode::Instruction{step.op, step.out, operand(step.a), operand(step.b)}.to_word());
+  }
+  routine.words.insert(routine.words.end(), constants.begin(), constants.end());
+  return routine;
+}
+
+}  // namespace agentgpu::program

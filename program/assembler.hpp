@@ -1,0 +1,37 @@
+// Joins blocks into a routine: gives jumps their targets, guards their salts and constants their words.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "program/block.hpp"
+#include "program/program.hpp"
+
+namespace agentgpu::program {
+
+struct RuleCode {
+  bool can_match = true;
+  Block guard;   // Empty if it always matches.
+  Block action;  // Ends in kGoto or kStay.
+};
+
+// What follows a block that cannot fall through is dropped.
+class Assembler {
+ public:
+  void add(const Block& block);
+
+  // The rules of one routine, in the order that they are tried. `kind` starts their guards' places.
+  void add_rules(std::span<const RuleCode* const> rules, std::string_view kind);
+
+  [[nodiscard]] bool empty() const { return steps_.empty(); }
+
+  // Ends with `last`, if that can be reached. Gives nothing past `limits::kRoutineWords`.
+  std::optional<Routine> finish(const Step& last);
+
+ private:
+  Block steps_;
+  bool falls_through_ = true;
+};
+
+}  // namespace agentgpu::program

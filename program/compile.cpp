@@ -1,0 +1,250 @@
+#include "program/compile.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "program/assembler.hpp"
+#include "program/mistake.hpp"
+#include "program/parser.hpp"
+#include "program/source.hpp"
+#include "program/suggest.hpp"
+#include "program/verify.hpp"
+
+namespace agentgpu::program {
+namespace {
+
+using bytecode::Op;
+using Rules = std::vector<const RuleCode*>;
+
+// A global rule is assembled again for each state with rules of its own for that event, so a short text
+// can make much code. This bounds the time to compile, and one program's share of the daemon.
+constexpr size_t kAssembledBytes = limits::kTableBytes / 4;
+
+// The declared names of one kind, by number.
+class Names {
+ public:
+  explicit Names(std::string_view kind) : kind_(kind) {}
+
+  void add(std::string_view name) { names_.push_back(name); }
+
+  [[nodiscard]] size_t number_of(const source::Text& name) const {
+    const auto found = std::ranges::find(names_, name.text);
+    if (found != names_.end()) return found - names_.begin();
+    std::string advice = suggest(name.text, names_);
+    if (advice.empty()) advice = fmt::format("; it is not declared in [{}s]", kind_);
+    refuse(name.line, "unknown {} {}{}", kind_, quote(name.text), advice);
+  }
+
+ private:
+  std::string_view kind_;
+  std::vector<std::string_view> names_;
+};
+
+// The rules of a state, or the global ones.
+struct RuleSet {
+  std::vector<Rules> on;  // By event number.
+  Rules automatic;
+  uint32_t line = 1;
+};
+
+class Compiler {
+ public:
+  explicit Compiler(const source::File& file) : file_(file) {
+    program_.name = file.name;
+    program_.vars = file.vars;
+    program_.events = file.events;
+    program_.has_deadline = file.deadline.has_value();
+    for (size_t number = 0; number < bytecode::kBuiltinEvents; ++number) {
+      events_.push_back({std::string(event_name(program_, number)), {}});
+    }
+    events_.insert(events_.end(), file.events.begin(), file.events.end());
+    for (const Var& var : file.vars) var_names_.add(var.name);
+    for (const Event& event : events_) event_names_.add(event.name);
+    for (const source::State& state : file.states) state_names_.add(state.name.text);
+  }
+
+  Program compile() && {
+    program_.open = compile_open();
+    global_ = compile_rules(file_.rules);
+    for (size_t event = 0; event < events_.size(); ++event)
+      global_on_.push_back(compile_on(global_, {}, event));
+    for (const source::State& state : file_.states) program_.states.push_back(compile_state(state));
+    if (file_.deadline && !has_deadline_rule_) {
+      refuse(file_.deadline->line, R"(the program has a deadline but no rule with on = "deadline")");
+    }
+    return std::move(program_);
+  }
+
+ private:
+  [[nodiscard]] Expression expression(const source::Text& text, std::string place,
+                                      Scope::Zeros zeros = Scope::Zeros::kNone) const {
+    return parse(text, {file_.vars, nullptr, std::move(place), zeros});
+  }
+
+  [[nodiscard]] Step go_to(const source::Text& state) const {
+    return {Op::kGoto, {static_cast<uint16_t>(state_names_.number_of(state))}};
+  }
+
+  RoutineId finish(Assembler& assembler, const Step& last, uint32_t line) {
+    std::optional<Routine> routine = assembler.finish(last);
+    if (!routine) {
+      refuse(line, "these rules are too long: a routine is limited to {} instructions and constants",
+             limits::kRoutineWords);
+    }
+    assembled_bytes_ += routine->words.size() * sizeof(int64_t);
+    if (assembled_bytes_ > kAssembledBytes) {
+      refuse(line,
+             "the program passes the limit of {} MiB of code; global rules count again for each state "
+             "that has its own rules for the same event",
+             kAssembledBytes >> 20U);
+    }
+    const auto [entry, is_new] = ids_.try_emplace(routine->words, program_.routines.size());
+    if (is_new) program_.routines.push_back(*std::move(routine));
+    return entry->second;
+  }
+
+  RoutineId compile_open() {
+    Block block;
+    if (file_.deadline) {
+      emit_assignment(block, {Value::frame(bytecode::kDeadlineMs),
+                              expression(*file_.deadline, "deadline", Scope::Zeros::kAll)});
+    }
+    Assembler assembler;
+    assembler.add(block);
+    return finish(assembler, go_to(file_.start), file_.deadline.value_or(file_.start).line);
+  }
+
+  RuleCode compile_rule(const source::Rule& rule, const Event* event) const {
+    RuleCode code;
+    if (rule.when) {
+      Expression guard = parse(*rule.when, {file_.vars, event, ""});
+      if (const auto known = guard.constant_of(guard.root())) {
+        code.can_match = *known != 0;
+      } else {
+        emit_guard(code.guard, std::move(guard));
+      }
+    }
+    std::vector<Assignment> assignments;
+    for (const auto& [name, text] : rule.set) {
+      if (is_builtin_name(name.text)) refuse(name.line, "{} is built in and can't be set", quote(name.text));
+      assignments.push_back(
+          {Value::var(var_names_.number_of(name)), parse(text, {file_.vars, event, "set." + name.text})});
+    }
+    if (!rule.on) code.action.push_back({Op::kCountMove});
+    emit_parallel(code.action, std::move(assignments));
+    code.action.push_back(rule.target ? go_to(*rule.target) : Step{Op::kStay});
+    return code;
+  }
+
+  RuleSet compile_rules(const std::vector<source::Rule>& rules) {
+    RuleSet set;
+    set.on.resize(events_.size());
+    if (!rules.empty()) set.line = rules.front().line;
+    for (const source::Rule& rule : rules) {
+      if (rule.on) {
+        const size_t event = event_names_.number_of(*rule.on);
+        set.on[event].push_back(&rule_code_.emplace_back(compile_rule(rule, &events_[event])));
+      } else {
+        set.automatic.push_back(&rule_code_.emplace_back(compile_rule(rule, nullptr)));
+      }
+    }
+    if (!set.on[bytecode::kDeadlineEvent].empty()) has_deadline_rule_ = true;
+    return set;
+  }
+
+  RoutineId compile_on(const RuleSet& first, const Rules& then, size_t event) {
+    Rules rules = first.on[event];
+    rules.insert(rules.end(), then.begin(), then.end());
+    Assembler assembler;
+    assembler.add_rules(rules, "when");
+    return assembler.empty() ? kNoRules : finish(assembler, {Op::kNoMatch}, first.line);
+  }
+
+  // Returns the most copies that the call can be issued with.
+  uint32_t emit_count(Block& block, const source::State& state) const {
+    if (state.effect.empty()) return 0;
+    Expression count =
+        expression(state.count.value_or(source::Text{"1", state.name.line}), "count", Scope::Zeros::kPending);
+    count.set_root(count.binary(Op::kMax, count.root(), count.constant(0)));
+    const int64_t most = count.constant_of(count.root()).value_or(limits::kCopies);
+    if (most > 0) emit_assignment(block, {Value::frame(bytecode::kPending), std::move(count)});
+    return static_cast<uint32_t>(std::min<int64_t>(most, limits::kCopies));
+  }
+
+  [[nodiscard]] Block compile_rest(const source::State& state) const {
+    Block block;
+    size_t word = bytecode::kFirstArg;
+    for (const auto& [name, text] : state.args) {
+      emit_assignment(block, {Value::frame(word++), expression(text, "args." + name.text)});
+    }
+    if (state.timeout) {
+      emit_assignment(block, {Value::frame(bytecode::kTimeoutMs), expression(*state.timeout, "timeout")});
+    }
+    return block;
+  }
+
+  State compile_state(const source::State& source) {
+    State state;
+    state.name = source.name.text;
+    state.effect = source.effect;
+    state.queue = source.queue;
+    state.is_final = source.is_final;
+    state.has_timeout = source.timeout.has_value();
+    for (const source::Binding& arg : source.args) state.args.push_back(arg.name.text);
+
+    Block count;
+    state.copies_max = emit_count(count, source);
+    const Block rest = compile_rest(source);
+    const RuleSet own = compile_rules(source.rules);
+    if (source.timeout && own.on[bytecode::kTimeoutEvent].empty() &&
+        global_.on[bytecode::kTimeoutEvent].empty()) {
+      refuse(source.timeout->line, R"(state {} has a timeout but no rule with on = "timeout")",
+             quote(state.name));
+    }
+
+    Assembler enter;
+    enter.add(count);
+    enter.add_rules(own.automatic, "auto");
+    enter.add(rest);
+    state.enter = finish(enter, {Op::kRest}, source.name.line);
+    Assembler stay;
+    stay.add_rules(own.automatic, "auto");
+    state.stay = finish(stay, {Op::kRemain}, source.name.line);
+
+    state.on = source.is_final ? std::vector(events_.size(), kNoRules) : global_on_;
+    for (size_t event = 0; event < events_.size(); ++event) {
+      if (!own.on[event].empty()) state.on[event] = compile_on(own, global_.on[event], event);
+    }
+    return state;
+  }
+
+  const source::File& file_;
+  Program program_;
+  std::vector<Event> events_;  // By number, so with the built-in ones.
+  Names var_names_{"var"};
+  Names event_names_{"event"};
+  Names state_names_{"state"};
+  std::deque<RuleCode> rule_code_;
+  RuleSet global_;
+  std::vector<RoutineId> global_on_;  // By event: what a state with no rules of its own runs.
+  std::map<std::vector<int64_t>, RoutineId> ids_;
+  size_t assembled_bytes_ = 0;
+  bool has_deadline_rule_ = false;
+};
+
+}  // namespace
+
+Program compile(std::string_view text, std::string_view file) {
+  try {
+    const source::File source = source::read(text);
+    Program program = Compiler(source).compile();
+    verify(program);
+    return program;
+  } catch (const Error& error) {
+    throw Error(file, error.line(), error.cause());
+  }
+}
+
+}  // namespace agentgpu::program

@@ -1,0 +1,57 @@
+// A program as its text gives it. Keys, types, declarations and their limits are checked; expressions
+// and the names that rules refer to are still text.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "program/program.hpp"
+
+namespace agentgpu::program::source {
+
+struct Text {
+  std::string text;
+  uint32_t line = 0;
+};
+
+struct Binding {
+  Text name;
+  Text expression;
+};
+
+struct Rule {
+  uint32_t line = 0;
+  std::optional<Text> on;
+  std::optional<Text> when;
+  std::vector<Binding> set;
+  std::optional<Text> target;
+};
+
+struct State {
+  Text name;
+  bool is_final = false;
+  std::string effect;
+  std::string queue;
+  std::optional<Text> count;
+  std::optional<Text> timeout;
+  std::vector<Binding> args;
+  std::vector<Rule> rules;
+};
+
+struct File {
+  std::string name;
+  Text start;
+  std::optional<Text> deadline;
+  std::vector<Var> vars;
+  std::vector<Event> events;
+  std::vector<State> states;  // Ends with `faulted`.
+  std::vector<Rule> rules;
+};
+
+// Throws `Error`.
+File read(std::string_view text);
+
+}  // namespace agentgpu::program::source
