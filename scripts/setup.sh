@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# What ./dev installs, and only when it is missing.
+
+readonly VENV=build/venv
+
+PATH=$PATH:/usr/local/cuda/bin
+
+die() {
+  echo "dev: $1" >&2
+  exit 1
+}
+
+need_packages() {
+  # On another family of systems, CMake names whatever is missing.
+  command -v dpkg-query >/dev/null || return 0
+
+  local package missing=() as_root=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "there is no sudo; as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  echo "Installing ${missing[*]}"
+  local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+  # One broken source fails the update, though ours may all be there.
+  "${apt[@]}" update || true
+  "${apt[@]}" install --no-install-recommends "${missing[@]}" || die "could not install ${missing[*]}"
+}
+
+# Each takes further packages, to install them in the same go.
+need_product_packages() {
+  need_packages g++ cmake ninja-build pkgconf libboost-dev libcli11-dev libcsv-dev libfmt-dev \
+    libtomlplusplus-dev liburing-dev libxxhash-dev nlohmann-json3-dev "$@"
+}
+
+need_tree_packages() {
+  need_product_packages doctest-dev libhiredis-dev "$@"
+}
+
+need_python_linters() {
+  # The copy is made last, so an interrupted installation starts over.
+  cmp -s scripts/requirements.txt "$VENV/requirements.txt" && return
+  need_packages python3 python3-venv
+  python3 -m venv --clear "$VENV"
+  "$VENV/bin/pip" install --quiet --disable-pip-version-check -r scripts/requirements.txt
+  cp scripts/requirements.txt "$VENV/"
+}

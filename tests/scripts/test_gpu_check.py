@@ -1,0 +1,177 @@
+"""The GPU check's script, run over stand-in programs that pass, fail, skip and hang."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+HAS_REAL_GPU = any(Path("/dev").glob("nvidia[0-9]*"))
+
+NO_GPU = """echo '{"skipped":"no driver"}'; exit 77"""
+WORKING = {
+    "nvidia-smi": "echo 580.1",
+    "gpu_probes": """echo '{"name":"Stand-in"}'""",
+    "oracle_test": "echo '[doctest] test cases:  2 | 2 passed'; echo '[doctest] assertions: 30 | 30 passed'",
+    "agentgpud": """trap exit TERM; echo "$2" >"$TMPDIR/engine"; while :; do sleep 0.02; done""",
+    "agentgpuctl": r"""
+        [[ $1 == demo ]] && engine=$4 || engine=$(cat "$TMPDIR/engine")
+        [[ -n $engine ]] || exit 3
+        echo "{\"engine\":\"$engine\"}"
+    """,
+}
+
+
+class GpuCheck(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory(prefix="gpu check ")))
+        self.report = self.folder / "gpu-check.json"
+        (self.folder / "bin").mkdir()
+        (self.folder / "commit").write_text("abc\n")
+        for name in ("run", "bench"):
+            shutil.copy(SCRIPTS / "gpu_check" / name, self.folder)
+        for name, body in WORKING.items():
+            self.program(name, body)
+
+    def program(self, name, body):
+        path = self.folder / "bin" / name
+        path.write_text(f"#!/usr/bin/env bash\n{body}\n")
+        path.chmod(0o755)
+
+    def start(self, *arguments, **environment):
+        path = f"{self.folder / 'bin'}:{os.environ['PATH']}"
+        return subprocess.run(
+            [self.folder / "run", *arguments],
+            cwd=self.folder,
+            env=os.environ | {"PATH": path} | environment,
+            capture_output=True,
+            text=True,
+            timeout=120,
+            check=False,
+        )
+
+    def validate(self):
+        command = [sys.executable, SCRIPTS / "check_gpu_report.py", self.report]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    def check(self, status, **environment):
+        """Runs the check, which must end with `status` and a valid report. Returns the parts by name."""
+        result = self.start(**environment)
+        self.assertEqual(result.returncode, int(status == "failed"), result.stdout + result.stderr)
+        self.assertNotIn("\x1b", result.stdout)
+        validation = self.validate()
+        self.assertEqual(validation.returncode, 0, validation.stdout)
+        report = json.loads(self.report.read_bytes())
+        self.assertEqual(report["status"], status)
+        return {part["name"]: part for part in report["parts"]}
+
+    def test_with_a_gpu_every_part_runs(self):
+        parts = self.check("passed")
+        self.assertEqual(parts["oracle_cuda"]["result"]["assertions"], 30)
+        report = json.loads(self.report.read_bytes())
+        self.assertEqual(
+            (report["gpu"], report["driver"], report["commit"]), ({"name": "Stand-in"}, "580.1", "abc")
+        )
+
+    @unittest.skipIf(HAS_REAL_GPU, "this machine has a GPU")
+    def test_without_a_gpu_its_parts_are_skipped(self):
+        self.program("nvidia-smi", "exit 9")
+        self.program("gpu_probes", NO_GPU)
+        parts = self.check("cpu_only")
+        self.assertEqual(parts["bench_cuda"]["cause"], "no driver")
+        self.assertEqual(parts["bench_cpu"]["status"], "passed")
+
+    def test_without_nvcc_they_are_skipped_too(self):
+        (self.folder / "bin" / "gpu_probes").unlink()
+        self.assertIn("without nvcc", self.check("cpu_only")["device"]["cause"])
+
+    def test_a_gpu_that_cuda_cannot_use_is_a_failure(self):
+        self.program("gpu_probes", NO_GPU)
+        parts = self.check("failed")
+        self.assertEqual(parts["device"]["status"], "failed")
+        self.assertEqual(parts["probe_records"]["status"], "failed")
+
+    def test_a_filter_that_matches_no_test_is_a_failure(self):
+        self.program(
+            "oracle_test", "echo 'test cases: 0 | 0 passed | 9 skipped'; echo 'assertions: 0 | 0 passed'"
+        )
+        self.assertEqual(self.check("failed")["oracle_cpu"]["status"], "failed")
+
+    def test_a_daemon_that_does_not_start_is_a_failure(self):
+        self.program("agentgpud", "echo 'no engine' >&2; exit 1")
+        self.assertIn("no engine", self.check("failed")["bench_cuda"]["output"])
+
+    def test_any_output_is_escaped(self):
+        self.program("gpu_probes", r"""seq 9999; printf 'a "b" \\ & \033[2J\t\r\0\377\n' >&2; exit 5""")
+        output = self.check("failed")["device"]["output"]
+        self.assertTrue(output.endswith('9999\na "b" \\ & ?[2J ???\n(exit code 5)'), output)
+        self.assertLess(len(output), 5000)
+
+    def test_a_hang_is_cut_short_and_leaves_no_process(self):
+        # The lock is held for as long as the program or its child lives.
+        self.program("oracle_test", "trap '' TERM; exec 9>lock; flock 9; sleep 600 & echo stuck; wait")
+        parts = self.check("failed", GPU_CHECK_SECONDS="3")
+        self.assertEqual({part["status"] for part in parts.values()}, {"timed_out"})
+        self.assertIn("stuck", parts["oracle_cpu"]["output"])
+        self.assert_unlocked()
+
+    def test_a_part_that_ends_leaves_no_process(self):
+        self.program("gpu_probes", "exec 9>lock; flock -w 30 9 || exit; sleep 600 & echo '{\"a\":1}'")
+        self.check("passed")
+        self.assert_unlocked()
+
+    def assert_unlocked(self):
+        lock = self.folder / "lock"
+        self.assertTrue(lock.exists())
+        self.assertEqual(subprocess.run(["flock", "-w", "30", lock, "true"], check=False).returncode, 0)
+
+    def test_an_unwritable_report_is_refused_at_once(self):
+        result = self.start("missing/report.json")
+        self.assertEqual((result.returncode, result.stdout), (2, ""))
+        self.assertIn("missing/report.json", result.stderr)
+
+    def test_validation_finds_a_damaged_report(self):
+        self.check("passed")
+        sound = self.report.read_text()
+        for old, new, complaint in (
+            ("]}", "", "no report"),
+            ('"commit"', '"other"', "there is no commit"),
+            ("probe_costs", "probe_other", "the parts are"),
+            ('{"status":"passed"', '{"status":"cpu_only"', "the parts make it passed"),
+            ('"engine":"cuda"', '"engine":"cpu"', "demo_cuda ran on the cpu engine"),
+            ('"device","status":"passed"', '"device","status":"failed"', "has no output"),
+            ('"device","status":"passed"', '"device","status":"skipped"', "there is a GPU"),
+            ('"demo_cpu","status":"passed"', '"demo_cpu","status":"skipped"', "needs no GPU"),
+        ):
+            with self.subTest(complaint):
+                self.report.write_text(sound.replace(old, new))
+                validation = self.validate()
+                self.assertEqual(validation.returncode, 1)
+                self.assertIn(complaint, validation.stdout)
+
+
+class Pack(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def pack(self):
+        command = [SCRIPTS / "gpu_check" / "pack", self.folder, shutil.which("bash")]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    def test_libraries_come_along_but_not_glibc(self):
+        result = self.pack()
+        self.assertEqual(result.returncode, 0, result.stderr)
+        libraries = {path.name.partition(".")[0] for path in (self.folder / "lib").iterdir()}
+        self.assertIn("libtinfo", libraries)
+        self.assertNotIn("libc", libraries)
+
+    def test_a_folder_of_40_mib_is_refused(self):
+        with (self.folder / "ballast").open("wb") as ballast:
+            ballast.truncate(40 << 20)
+        result = self.pack()
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("must stay under 40", result.stderr)
