@@ -33,8 +33,8 @@ void Assembler::add(const Block& block) {
 
 void Assembler::add_rules(std::span<const RuleCode* const> rules, std::string_view kind) {
   for (size_t position = 0; position < rules.size() && falls_through_; ++position) {
+    if (rules[position] == nullptr) continue;
     const RuleCode& rule = *rules[position];
-    if (!rule.can_match) continue;
     const size_t next_rule = steps_.size() + rule.guard.size() + rule.action.size();
     for (Step step : rule.guard) {
       if (is_jump(step.op)) step.out.bits = static_cast<uint16_t>(next_rule);

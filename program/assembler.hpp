@@ -11,9 +11,11 @@
 namespace agentgpu::program {
 
 struct RuleCode {
-  bool can_match = true;
   Block guard;   // Empty if it always matches.
   Block action;  // Ends in kGoto or kStay.
+
+  bool guard_is_steady = true;
+  VarSet guard_reads;
 };
 
 // What follows a block that cannot fall through is dropped.
@@ -22,6 +24,7 @@ class Assembler {
   void add(const Block& block);
 
   // The rules of one routine, in the order that they are tried. `kind` starts their guards' places.
+  // A null one is left out, but counts in the places of the others.
   void add_rules(std::span<const RuleCode* const> rules, std::string_view kind);
 
   [[nodiscard]] bool empty() const { return steps_.empty(); }

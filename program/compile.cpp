@@ -46,8 +46,18 @@ class Names {
 struct RuleSet {
   std::vector<Rules> on;  // By event number.
   Rules automatic;
+  VarSet set_while_staying;  // By the rules without `goto`.
   uint32_t line = 1;
 };
+
+// No automatic rule matched when the session came to rest. So after a rule that stays, only those need
+// another try whose guards can have changed.
+Rules worth_retrying(Rules automatic, const VarSet& changed) {
+  for (const RuleCode*& rule : automatic) {
+    if (rule != nullptr && rule->guard_is_steady && (rule->guard_reads & changed).none()) rule = nullptr;
+  }
+  return automatic;
+}
 
 class Compiler {
  public:
@@ -116,26 +126,28 @@ class Compiler {
     return finish(assembler, go_to(file_.start), file_.deadline.value_or(file_.start).line);
   }
 
-  RuleCode compile_rule(const source::Rule& rule, const Event* event) const {
-    RuleCode code;
-    if (rule.when) {
-      Expression guard = parse(*rule.when, {file_.vars, event, ""});
-      if (const auto known = guard.constant_of(guard.root())) {
-        code.can_match = *known != 0;
-      } else {
-        emit_guard(code.guard, std::move(guard));
-      }
-    }
+  [[nodiscard]] Block compile_action(const source::Rule& rule, const Event* event) const {
     std::vector<Assignment> assignments;
     for (const auto& [name, text] : rule.set) {
       if (is_builtin_name(name.text)) refuse(name.line, "{} is built in and can't be set", quote(name.text));
       assignments.push_back(
           {Value::var(var_names_.number_of(name)), parse(text, {file_.vars, event, "set." + name.text})});
     }
-    if (!rule.on) code.action.push_back({Op::kCountMove});
-    emit_parallel(code.action, std::move(assignments));
-    code.action.push_back(rule.target ? go_to(*rule.target) : Step{Op::kStay});
-    return code;
+    Block block;
+    if (!rule.on) block.push_back({Op::kCountMove});
+    emit_parallel(block, std::move(assignments));
+    block.push_back(rule.target ? go_to(*rule.target) : Step{Op::kStay});
+    return block;
+  }
+
+  // Null if the rule can never match.
+  const RuleCode* compile_rule(const source::Rule& rule, const Event* event) {
+    Expression guard = parse(rule.when.value_or(source::Text{"true", rule.line}), {file_.vars, event, ""});
+    RuleCode code{{}, compile_action(rule, event), guard.is_steady(), guard.vars_read()};
+    const std::optional<int64_t> known = guard.constant_of(guard.root());
+    if (known == 0) return nullptr;
+    if (!known) emit_guard(code.guard, std::move(guard));
+    return &rule_code_.emplace_back(std::move(code));
   }
 
   RuleSet compile_rules(const std::vector<source::Rule>& rules) {
@@ -145,10 +157,12 @@ class Compiler {
     for (const source::Rule& rule : rules) {
       if (rule.on) {
         const size_t event = event_names_.number_of(*rule.on);
-        set.on[event].push_back(&rule_code_.emplace_back(compile_rule(rule, &events_[event])));
+        set.on[event].push_back(compile_rule(rule, &events_[event]));
       } else {
-        set.automatic.push_back(&rule_code_.emplace_back(compile_rule(rule, nullptr)));
+        set.automatic.push_back(compile_rule(rule, nullptr));
       }
+      if (rule.target) continue;
+      for (const source::Binding& one : rule.set) set.set_while_staying.set(var_names_.number_of(one.name));
     }
     if (!set.on[bytecode::kDeadlineEvent].empty()) has_deadline_rule_ = true;
     return set;
@@ -210,7 +224,7 @@ class Compiler {
     enter.add(rest);
     state.enter = finish(enter, {Op::kRest}, source.name.line);
     Assembler stay;
-    stay.add_rules(own.automatic, "auto");
+    stay.add_rules(worth_retrying(own.automatic, own.set_while_staying | global_.set_while_staying), "auto");
     state.stay = finish(stay, {Op::kRemain}, source.name.line);
 
     state.on = source.is_final ? std::vector(events_.size(), kNoRules) : global_on_;

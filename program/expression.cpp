@@ -95,12 +95,16 @@ bool Expression::compares_with_zero(Id id, Op op) const {
 
 Expression::Id Expression::leaf(Value value) {
   if (value.kind == Value::Kind::kVar) vars_read_.set(value.number);
+  if (value.kind == Value::Kind::kFrame) is_steady_ = false;
   return add({.value = value});
 }
 
 // Sums are never regrouped, since saturation makes the grouping matter.
 Expression::Id Expression::binary(Op op, Id a, Id b) {
-  if (op == Op::kRandom) return constant_of(a).value_or(2) <= 1 ? constant(0) : add_binary(op, a, b);
+  if (op == Op::kRandom) {
+    is_steady_ = false;
+    return constant_of(a).value_or(2) <= 1 ? constant(0) : add_binary(op, a, b);
+  }
   if (op == Op::kAnd || op == Op::kOr) {
     a = as_condition(a);
     b = as_condition(b);

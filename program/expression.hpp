@@ -68,6 +68,8 @@ class Expression {
   [[nodiscard]] Id root() const { return root_; }
   [[nodiscard]] uint32_t line() const { return line_; }
   [[nodiscard]] const VarSet& vars_read() const { return vars_read_; }
+  // Whether nothing but vars decides its value.
+  [[nodiscard]] bool is_steady() const { return is_steady_; }
   [[nodiscard]] bool is(Id id, Value value) const {
     return nodes_[id].is_leaf() && nodes_[id].value == value;
   }
@@ -88,6 +90,7 @@ class Expression {
   Id root_ = 0;
   uint32_t line_;
   VarSet vars_read_;
+  bool is_steady_ = true;
 };
 
 }  // namespace agentgpu::program

@@ -84,6 +84,18 @@ on = "timeout"
   CHECK(machine.vars[2] == 300);
 }
 
+TEST_CASE("after a rule that stays, an automatic rule is tried only if its guard can have changed") {
+  const auto is_tried = [](const std::string& guard) {
+    const Machine machine(with_rule("set.a = 1") + "[[states.s.rules]]\ngoto = 'faulted'\nwhen = '" + guard +
+                          "'\n[[rules]]\non = 'timeout'\nset.b = 1\n"
+                          "[[rules]]\non = 'deadline'\nset.c = 1\ngoto = 's'");
+    return machine.length(machine.program.states[0].stay) > 1;
+  };
+  for (const char* guard : {"a > c", "b", "c + pending", "index", "age > 5", "random(c)"})
+    CHECK(is_tried(guard));
+  CHECK_FALSE(is_tried("c > 3"));
+}
+
 TEST_CASE("a constant count bounds the copies") {
   const auto copies = [](const std::string& keys) { return compile(kHead + keys, "").states[0].copies_max; };
   CHECK(copies("") == 0);

@@ -62,6 +62,8 @@ TEST_CASE("mistakes in a program's shape") {
   check_refused("name = 'p'\n[vars]\nstart = 's'", 3, "top of the file");
   check_refused(kHead + "call = ", 10, "not valid TOML");
   check_refused(kHead + "call = '\xFF'", 10, "not valid TOML");
+  for (const char* broken : {"[=", "[[ #", "x = [}", "x = \"\"\"\\ é"})
+    check_refused(broken, 1, "not valid TOML");
   check_refused("\xFF\xFEn", 1, "UTF-16");
   check_refused(kHead + "on = 'go'", 10, "belongs in a rule");
   check_refused(with_rule("timeout = 5"), 12, "belongs right under [states.NAME]");
