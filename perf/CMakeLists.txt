@@ -1,0 +1,18 @@
+# The drivers that compare.py runs.
+add_executable(perf_floor floor_driver.cpp)
+target_link_libraries(perf_floor PRIVATE agentgpu_shm fmt::fmt)
+
+add_executable(perf_agentgpud agentgpud_driver.cpp)
+target_link_libraries(perf_agentgpud PRIVATE agentgpu agentgpu_program fmt::fmt)
+
+pkg_check_modules(hiredis IMPORTED_TARGET hiredis)
+if(hiredis_FOUND)
+  add_executable(perf_redis redis_driver.cpp)
+  target_link_libraries(perf_redis PRIVATE agentgpu agentgpu_program fmt::fmt PkgConfig::hiredis)
+else()
+  message(STATUS "Building without the Redis benchmark: hiredis is missing")
+endif()
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
+  add_subdirectory(gpu)
+endif()
