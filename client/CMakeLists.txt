@@ -1,0 +1,9 @@
+add_library(agentgpu_channel STATIC channel.cpp key.cpp)
+target_include_directories(agentgpu_channel PUBLIC include)
+target_link_libraries(agentgpu_channel PUBLIC agentgpu_shm PRIVATE Boost::headers)
+
+add_library(agentgpu SHARED api.cpp connection.cpp)
+target_include_directories(agentgpu PUBLIC include)
+target_link_libraries(agentgpu PRIVATE agentgpu_channel)
+target_link_options(agentgpu PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(agentgpu PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)

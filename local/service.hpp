@@ -26,6 +26,7 @@ class Service {
   // The channel lives as long as the service.
   client::Channel& connect();
   void disconnect(const client::Channel& channel);
+  shm::Segment& segment_of(const client::Channel& channel);
 
   // Runs until all that was submitted or is due has been stepped, or waits for room in a ring.
   void run();
@@ -43,6 +44,8 @@ class Service {
     std::unique_ptr<client::Channel> channel;
     uint32_t port = 0;
   };
+
+  Connection& find(const client::Channel& channel);
 
   shm::Private<shm::Catalog> catalog_;
   program::Library library_;

@@ -22,6 +22,15 @@ void store(T& word, std::type_identity_t<T> value, std::memory_order order) {
 // Orders a store before a later load: what each side of a sleep handshake needs.
 inline void full_fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
+// One turn of a spin loop.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // The clock of every time in shared memory: CLOCK_MONOTONIC.
 inline int64_t monotonic_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();

@@ -29,7 +29,7 @@ inline constexpr uint32_t kClients = 1024;      // Each one is polled in every r
 inline constexpr uint32_t kNames = 1 << 15;     // A name shares 16 bits of a record with a flag.
 inline constexpr uint32_t kVersions = 4096;
 inline constexpr uint32_t kLoadedStates = 1 << 18;
-inline constexpr uint32_t kRoutes = 1 << 14;        // Each has counters in the status page.
+inline constexpr uint32_t kRoutes = 1 << 14;       // Each has counters in the status page.
 inline constexpr uint32_t kTableBytes = 64 << 20;  // Code and dispatch tables; a load uploads them all.
 
 // A client's rings, in slots. Decisions get more, since the engine also sends some unasked.

@@ -9,8 +9,11 @@
 // send only `kBell`: the client to wake the engine, the daemon to wake the client.
 #pragma once
 
+#include <sys/un.h>
+
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -46,6 +49,18 @@ inline constexpr char kBell = '!';
 // `chosen` unless it is empty; else $AGENTGPU_SOCKET; else agentgpu/agentgpu.sock under
 // $XDG_RUNTIME_DIR or, for root and where that is not set, under /run.
 std::string socket_path(std::string_view chosen);
+
+// Throws std::invalid_argument if the path is too long for a socket.
+sockaddr_un socket_address(const std::string& path);
+
+std::string version_mismatch(uint32_t client_version, uint32_t daemon_version);
+
+// Sends a whole message and up to two descriptors, or returns false and leaves the cause in errno.
+bool send_message(int socket, MessageHeader header, std::string_view body = {},
+                  std::span<const int> descriptors = {});
+
+// Sends `kBell` without blocking. A full socket is readable already, so only a hang-up gives false.
+bool ring_bell(int socket);
 
 // The daemon holds a POSIX write lock on this file for as long as it lives.
 inline std::string lock_path(const std::string& socket) { return socket + ".lock"; }

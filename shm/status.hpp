@@ -12,12 +12,12 @@ namespace agentgpu::shm {
 enum Counter : uint8_t {
   // The first `kStatusCount` count steps by their `Status`.
   kSessions = kStatusCount,
-  kRounds,      // That did some work.
-  kNotices,     // Sent to owners.
-  kPostponed,   // Notices that had to wait for room.
-  kExpired,     // Final sessions forgotten after their time.
-  kEvicted,     // Final sessions that gave way to new ones.
-  kLastRoundNs, // On CLOCK_MONOTONIC.
+  kRounds,       // That did some work.
+  kNotices,      // Sent to owners.
+  kPostponed,    // Notices that had to wait for room.
+  kExpired,      // Final sessions forgotten after their time.
+  kEvicted,      // Final sessions that gave way to new ones.
+  kLastRoundNs,  // On CLOCK_MONOTONIC.
   kCounterCount
 };
 
@@ -47,7 +47,7 @@ struct StatusPage {
   uint32_t pid;
   std::array<char, 8> engine;           // "cpu" or "cuda".
   std::array<char, 256> engine_reason;  // Why it was chosen.
-  std::array<char, 16> socket_loop;     // "io_uring" or "poll".
+  std::array<char, 16> socket_loop;     // "io_uring" or "epoll".
   uint64_t started_ns;
   uint64_t sessions_max;
 

@@ -1,0 +1,236 @@
+#include "client/channel.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "shm/atomics.hpp"
+
+namespace agentgpu::client {
+namespace {
+
+using shm::InputKind;
+using shm::InputSlot;
+namespace flag = shm::decision_flag;
+
+// The public numbers are the layout's, so they pass through unchanged.
+template <typename A, typename B>
+constexpr bool same(A a, B b) {
+  return static_cast<int>(a) == static_cast<int>(b);
+}
+static_assert(same(AGENTGPU_OPEN, InputKind::kOpen) && same(AGENTGPU_INSPECT, InputKind::kInspect));
+static_assert(same(AGENTGPU_KEEP, shm::input_flag::kKeep) &&
+              same(AGENTGPU_HAS_SEQ, shm::input_flag::kHasSeq));
+static_assert(same(AGENTGPU_REFUSED, shm::Status::kRefused));
+static_assert(same(AGENTGPU_REASON_TOO_MANY_CALLS, shm::Reason::kTooManyCalls));
+static_assert(same(AGENTGPU_NOTICE, flag::kNotice) && same(AGENTGPU_FINAL, flag::kFinal) &&
+              same(AGENTGPU_CALL, flag::kCall) && same(AGENTGPU_RESULT, flag::kResult) &&
+              same(AGENTGPU_ELSEWHERE, flag::kElsewhere) && same(AGENTGPU_REDELIVERED, flag::kRedelivered) &&
+              same(AGENTGPU_OPEN_INDEXES, flag::kOpenIndexes));
+
+constexpr uint32_t kPrefetchSlots = 8;
+constexpr shm::Catalog::State kNoState{};
+
+constexpr bool is_wide(int64_t value) { return value << 16 >> 16 != value; }
+
+uint32_t slots_for(const agentgpu_input& input) {
+  if (input.kind == AGENTGPU_INSPECT) return shm::kInspectSlots;
+  uint32_t words = InputSlot::kFixedWords + input.value_count;
+  words += input.run != 0 ? 1 : 0;
+  words += (input.flags & AGENTGPU_HAS_SEQ) != 0 ? 1 : 0;
+  for (uint32_t i = 0; i < input.value_count; ++i) words += is_wide(input.values[i].value) ? 1 : 0;
+  return (words + InputSlot::kWords - 1) / InputSlot::kWords;
+}
+
+}  // namespace
+
+const char* problem_with(const agentgpu_input& input) {
+  if (input.kind < AGENTGPU_OPEN || input.kind > AGENTGPU_INSPECT) return "the input has no valid kind";
+  if ((input.flags & ~(AGENTGPU_KEEP | AGENTGPU_HAS_SEQ)) != 0) return "the input has an unknown flag";
+  if (input.value_count == 0) return nullptr;
+  static_assert(limits::kVars == 96 && limits::kFields == 8, "the messages name the limits");
+  if (input.kind > AGENTGPU_EVENT) return "only an open or an event can have values";
+  if (input.kind == AGENTGPU_EVENT && input.value_count > limits::kFields)
+    return "an event has at most 8 fields";
+  if (input.value_count > limits::kVars) return "an open sets at most 96 vars";
+  if (input.values == nullptr) return "the input has a value_count but no values";
+  uint32_t names = 0;
+  for (uint32_t i = 0; i < input.value_count; ++i) names |= input.values[i].name;
+  return names < limits::kNames ? nullptr : "a value's name is not from agentgpu_find_name";
+}
+
+size_t Channel::submit(std::span<const agentgpu_input> inputs) {
+  size_t count = 0;
+  while (count < inputs.size() && problem_with(inputs[count]) == nullptr && write(inputs[count])) ++count;
+  // Pairs with the acquire in `Admission::poll_port`: the slots are written before the engine reads them.
+  if (count > 0) shm::store(segment_.inputs.tail, input_tail_, std::memory_order_release);
+  return count;
+}
+
+bool Channel::has_room(uint32_t slots) {
+  if (input_tail_ + slots - input_head_ <= limits::kInputSlots) return true;
+  // Pairs with the release in `Admission::commit`: the engine has copied what we now overwrite.
+  input_head_ = shm::load(segment_.inputs.head, std::memory_order_acquire);
+  return input_tail_ + slots - input_head_ <= limits::kInputSlots;
+}
+
+bool Channel::write(const agentgpu_input& input) {
+  const uint32_t slots = slots_for(input);
+  if (!has_room(slots)) return false;
+  const uint32_t first = input_tail_;
+  input_tail_ += slots;
+  __builtin_prefetch(&segment_.inputs.at(first + kPrefetchSlots), 1);
+
+  InputSlot* slot = &segment_.inputs.at(first);
+  slot->kind = static_cast<InputKind>(input.kind);
+  slot->slots = static_cast<uint8_t>(slots);
+  slot->flags = input.flags | (input.run != 0 ? shm::input_flag::kHasRun : 0);
+  slot->value_count = static_cast<uint8_t>(input.value_count);
+  slot->name = input.name;
+  slot->index = static_cast<uint16_t>(std::min<uint32_t>(input.index, UINT16_MAX));
+  slot->words[0] = input.session.low;
+  slot->words[1] = input.session.high;
+  slot->words[2] = uint64_t{input.call} << 32 | input.tag;
+  for (uint32_t i = 1; i < slots; ++i) {
+    segment_.inputs.at(first + i).kind = InputKind::kContinuation;
+    segment_.inputs.at(first + i).slots = static_cast<uint8_t>(i);
+  }
+
+  uint32_t at = first;
+  uint32_t word = InputSlot::kFixedWords;
+  const auto put = [&](uint64_t bits) {
+    if (word == InputSlot::kWords) {
+      slot = &segment_.inputs.at(++at);
+      word = 0;
+    }
+    slot->words[word++] = bits;
+  };
+  if (input.run != 0) put(input.run);
+  if ((input.flags & AGENTGPU_HAS_SEQ) != 0) put(input.seq);
+  for (const auto [name, value] : std::span(input.values, input.value_count)) {
+    if (is_wide(value)) {
+      put(shm::kWideValue | name);
+      put(value);
+    } else {
+      put(static_cast<uint64_t>(value) << 16 | name);
+    }
+  }
+  return true;
+}
+
+size_t Channel::poll(std::span<agentgpu_decision> decisions) {
+  // Pairs with the release in `Publisher::commit`: the slots are written before we read them.
+  const uint32_t tail = shm::load(segment_.decisions.tail, std::memory_order_acquire);
+  size_t count = 0;
+  while (decision_head_ != tail && count < decisions.size()) {
+    if (tail - decision_head_ > kPrefetchSlots) {
+      __builtin_prefetch(&segment_.decisions.at(decision_head_ + kPrefetchSlots));
+    }
+    agentgpu_decision& decision = decisions[count++];
+    read(decision);
+    if (decision.inspection != nullptr) break;
+  }
+  // Pairs with the acquire in `Admission::room_of`: we have read what the engine may now overwrite.
+  if (count > 0) shm::store(segment_.decisions.head, decision_head_, std::memory_order_release);
+  return count;
+}
+
+void Channel::read(agentgpu_decision& decision) {
+  shm::DecisionHead head;
+  std::memcpy(&head, &segment_.decisions.at(decision_head_), sizeof head);
+  const bool has_call = (head.flags & flag::kCall) != 0;
+  const shm::Catalog::State& state = head.state == shm::kNoState ? kNoState : catalog_.states[head.state];
+
+  decision.session = {head.key.low, head.key.high};
+  decision.run = head.run;
+  decision.tag = head.tag;
+  decision.call = head.call;
+  decision.count = has_call ? head.count : 0;
+  decision.flags = head.flags & ~(flag::kWide | flag::kInspection);
+  decision.state = state.name;
+  decision.effect = has_call ? state.effect : 0;
+  decision.subject = has_call ? 0 : head.count;
+  decision.status = static_cast<uint8_t>(head.status);
+  decision.reason = static_cast<uint8_t>(head.reason);
+  decision.value_count = head.value_count;
+  decision.value_names = state.args.data();
+  decision.inspection = nullptr;
+  std::copy(head.narrow.begin(), head.narrow.end(), decision.values);
+  if (head.slots > 1) read_extra_slots(head.flags, head.state, decision);
+  decision_head_ += head.slots;
+}
+
+void Channel::read_extra_slots(uint16_t flags, uint32_t state, agentgpu_decision& decision) {
+  uint32_t at = decision_head_ + 1;
+  if ((flags & flag::kWide) != 0) {
+    std::copy_n(segment_.decisions.at(at++).words.begin(), decision.value_count, decision.values);
+  }
+  if ((flags & flag::kOpenIndexes) != 0) {
+    std::copy_n(segment_.decisions.at(at++).words.begin(), limits::kCopies / 64, decision.open_indexes);
+  }
+  if ((flags & flag::kInspection) != 0) {
+    read_inspection(at, catalog_.states[state]);
+    decision.inspection = &inspection_;
+  }
+}
+
+void Channel::read_inspection(uint32_t at, const shm::Catalog::State& state) {
+  const shm::Catalog::Version& version = catalog_.versions[state.version];
+  for (uint32_t i = 0; i < version.var_count; ++i) {
+    inspected_vars_[i] = {version.vars[i], segment_.decisions.at(at + 1 + i / 8).words[i % 8]};
+  }
+  const auto& words = segment_.decisions.at(at).words;
+  inspection_ = {.age_ms = words[shm::kAgeMs],
+                 .timeout_in_ms = words[shm::kTimeoutInMs],
+                 .deadline_in_ms = words[shm::kDeadlineInMs],
+                 .seq = words[shm::kSeq],
+                 .vars = inspected_vars_.data(),
+                 .var_count = version.var_count,
+                 .version = version.number,
+                 .program = version.program,
+                 .queue = state.queue,
+                 .has_seq = static_cast<uint8_t>(words[shm::kHasSeq]),
+                 .kept = static_cast<uint8_t>(words[shm::kKept]),
+                 .owned = static_cast<uint8_t>(words[shm::kOwned])};
+}
+
+bool Channel::must_ring_for_inputs() { return must_ring(UINT32_MAX); }
+bool Channel::must_ring_for_room() { return must_ring(shm::kWantsRoom); }
+
+bool Channel::must_ring(uint32_t wanted_bits) {
+  // Pairs with the fence in `Scheduler::announce_parking`: either the engine's last look sees the
+  // index that we just stored, or we see its flag.
+  shm::full_fence();
+  const uint32_t parked = shm::load(segment_.parked, std::memory_order_relaxed);
+  if ((parked & wanted_bits) == 0 || parked == rung_for_) return false;
+  rung_for_ = parked;
+  return true;
+}
+
+bool Channel::announce_sleep() {
+  shm::store(segment_.sleeps, ++sleeps_, std::memory_order_relaxed);
+  // Pairs with the fence in `Runner::wake_sleepers`: either it sees our count, or we see the decision.
+  shm::full_fence();
+  return shm::load(segment_.decisions.tail, std::memory_order_relaxed) == decision_head_ &&
+         closure() == shm::Closure::kNone;
+}
+
+shm::Closure Channel::closure() const {
+  // Pairs with the release that closed us: every decision made before that can then be read.
+  return static_cast<shm::Closure>(shm::load(segment_.closure, std::memory_order_acquire));
+}
+
+agentgpu_name Channel::find_name(std::string_view text) {
+  // Pairs with the release in `Library::load`.
+  const uint32_t count = shm::load(catalog_.name_count, std::memory_order_acquire);
+  for (auto name = static_cast<uint32_t>(names_.size()); name < count; ++name) {
+    names_.emplace(catalog_.names[name].data(), name);
+  }
+  const auto found = names_.find(text);
+  return found == names_.end() ? 0 : found->second;
+}
+
+const char* Channel::name_text(agentgpu_name name) const {
+  return name < shm::load(catalog_.name_count, std::memory_order_acquire) ? catalog_.names[name].data() : "";
+}
+
+}  // namespace agentgpu::client

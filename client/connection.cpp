@@ -1,0 +1,103 @@
+#include "client/connection.hpp"
+
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+
+#include "agentgpu/agentgpu.hpp"
+
+namespace agentgpu::client {
+namespace {
+
+// A daemon that is this slow to answer counts as absent.
+constexpr timeval kPatience{10, 0};
+
+int error_code(shm::Refusal refusal) {
+  switch (refusal) {
+    case shm::Refusal::kInvalid: return AGENTGPU_ERROR_INVALID;
+    case shm::Refusal::kVersion: return AGENTGPU_ERROR_VERSION;
+    case shm::Refusal::kFull: return AGENTGPU_ERROR_FULL;
+    default: return AGENTGPU_ERROR_SYSTEM;
+  }
+}
+
+std::string errno_text() {
+  return errno == EAGAIN ? "it did not answer within " + std::to_string(kPatience.tv_sec) + " s"
+                         : std::generic_category().message(errno);
+}
+
+void take_descriptors(msghdr& message, std::vector<shm::Descriptor>& descriptors) {
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message);
+  if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) return;
+  for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= rights->cmsg_len; at += sizeof(int)) {
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(rights) + at, sizeof fd);
+    descriptors.emplace_back(fd);
+  }
+}
+
+}  // namespace
+
+Connection::Connection(std::string_view chosen_socket)
+    : path_(shm::socket_path(chosen_socket)),
+      socket_(shm::checked(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot create a socket")) {
+  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
+    shm::checked(::setsockopt(fd(), SOL_SOCKET, option, &kPatience, sizeof kPatience),
+                 "cannot set a timeout");
+  }
+  const sockaddr_un address = shm::socket_address(path_);
+  if (TEMP_FAILURE_RETRY(::connect(fd(), reinterpret_cast<const sockaddr*>(&address), sizeof address)) < 0) {
+    throw Error(AGENTGPU_ERROR_NO_DAEMON, "cannot reach a daemon at " + path_ + ": " + errno_text());
+  }
+}
+
+Connection::Reply Connection::ask(shm::MessageKind request, shm::MessageKind expected,
+                                  std::string_view body) {
+  // If the daemon has hung up, its refusal may still be there to read.
+  if (!shm::send_message(fd(), {.kind = request}, body) && errno != EPIPE && errno != ECONNRESET) {
+    throw Error(AGENTGPU_ERROR_NO_DAEMON, "cannot reach the daemon at " + path_ + ": " + errno_text());
+  }
+  Reply reply;
+  shm::MessageHeader header;
+  receive(&header, sizeof header, reply.descriptors);
+  if (header.magic != shm::MessageHeader::kMagic || header.body_bytes > shm::kBodyBytesMax) {
+    throw Error(AGENTGPU_ERROR_NO_DAEMON, "what listens at " + path_ + " is not agentgpud");
+  }
+  if (header.layout_version != shm::kLayoutVersion) {
+    throw Error(AGENTGPU_ERROR_VERSION, shm::version_mismatch(shm::kLayoutVersion, header.layout_version));
+  }
+  reply.body.resize(header.body_bytes);
+  receive(reply.body.data(), reply.body.size(), reply.descriptors);
+  if (header.kind == shm::MessageKind::kRefused) throw Error(error_code(header.refusal), reply.body);
+  if (header.kind != expected) throw Error(AGENTGPU_ERROR_SYSTEM, "the daemon answered out of turn");
+  return reply;
+}
+
+void Connection::receive(void* data, size_t bytes, std::vector<shm::Descriptor>& descriptors) {
+  iovec rest{data, bytes};
+  while (rest.iov_len > 0) {
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
+    msghdr message{};
+    message.msg_iov = &rest;
+    message.msg_iovlen = 1;
+    message.msg_control = control.data();
+    message.msg_controllen = control.size();
+    const ssize_t got = TEMP_FAILURE_RETRY(::recvmsg(fd(), &message, MSG_CMSG_CLOEXEC));
+    if (got <= 0) {
+      const std::string cause = got == 0 ? "it hung up" : errno_text();
+      throw Error(AGENTGPU_ERROR_NO_DAEMON, "no reply from the daemon at " + path_ + ": " + cause);
+    }
+    take_descriptors(message, descriptors);
+    rest = {static_cast<char*>(rest.iov_base) + got, rest.iov_len - got};
+  }
+}
+
+// NOLINTNEXTLINE(readability-make-member-function-const): it consumes what the socket holds.
+bool Connection::drain() {
+  std::array<char, 256> bells;
+  const ssize_t got = ::recv(fd(), bells.data(), bells.size(), MSG_DONTWAIT);
+  return got > 0 || (got < 0 && errno == EAGAIN);
+}
+
+}  // namespace agentgpu::client

@@ -1,0 +1,29 @@
+#include "client/key.hpp"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <boost/locale/utf.hpp>
+
+#include "shm/limits.hpp"
+
+namespace agentgpu::client {
+
+const char* problem_with_key(std::string_view key) {
+  namespace utf = boost::locale::utf;
+  static_assert(limits::kKeyBytes == 200, "the message names the limit");
+  if (key.empty() || key.size() > limits::kKeyBytes) return "a session's key has 1 to 200 bytes";
+  for (const char* at = key.begin(); at != key.end();) {
+    if (!utf::is_valid_codepoint(utf::utf_traits<char>::decode(at, key.end()))) {
+      return "a session's key must be UTF-8";
+    }
+  }
+  return nullptr;
+}
+
+agentgpu_session hash_key(std::string_view key) {
+  const XXH128_hash_t hash = XXH3_128bits(key.data(), key.size());
+  return {hash.low64, hash.high64};
+}
+
+}  // namespace agentgpu::client

@@ -1,0 +1,75 @@
+#include "daemon/endpoint.hpp"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <boost/interprocess/sync/file_lock.hpp>
+#include <filesystem>
+#include <thread>
+
+#include "shm/protocol.hpp"
+
+namespace agentgpu::daemon {
+namespace {
+
+namespace fs = std::filesystem;
+
+shm::Descriptor new_socket() {
+  const int fd = ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  return shm::Descriptor(shm::checked(fd, "cannot create a socket"));
+}
+
+bool is_listened_on(const std::string& path) {
+  const sockaddr_un address = shm::socket_address(path);
+  return ::connect(new_socket().get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 ||
+         errno != ECONNREFUSED;
+}
+
+}  // namespace
+
+Endpoint::Endpoint(std::string path) : path_(std::move(path)) {
+  shm::socket_address(path_);  // Refuses an overlong path before anything is created.
+  if (fs::exists(path_) && !fs::is_socket(path_))
+    throw std::runtime_error(path_ + " exists and is not a socket");
+  const fs::path folder = fs::absolute(path_).parent_path();
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error)
+    throw std::system_error(error, "cannot create " + folder.string() + " (choose another --socket)");
+
+  // The file is never removed: two daemons could then each lock a file of that name.
+  const std::string lock = shm::lock_path(path_);
+  ::close(shm::checked(::open(lock.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600),
+                       "cannot create " + lock));
+  lock_ = std::make_unique<boost::interprocess::file_lock>(lock.c_str());
+  if (!lock_->try_lock()) throw std::runtime_error("another agentgpud is running on " + path_);
+  if (fs::exists(path_)) remove_stale_socket();
+  fs::remove(shm::status_path(path_));
+}
+
+Endpoint::~Endpoint() {
+  ::unlink(path_.c_str());
+  ::unlink(shm::status_path(path_).c_str());
+}
+
+void Endpoint::remove_stale_socket() const {
+  // A killed daemon's io_uring can keep its socket open for a moment.
+  for (int tries = 0; is_listened_on(path_); ++tries) {
+    if (tries == 100) throw std::runtime_error("another program is listening on " + path_);
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  fs::remove(path_);
+}
+
+shm::Descriptor Endpoint::listen() const {
+  shm::Descriptor socket = new_socket();
+  const sockaddr_un address = shm::socket_address(path_);
+  const std::string what = "cannot listen on " + path_;
+  shm::checked(::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), what);
+  shm::checked(::chmod(path_.c_str(), 0600), what);  // Nobody can connect before `listen`.
+  shm::checked(::listen(socket.get(), SOMAXCONN), what);
+  return socket;
+}
+
+}  // namespace agentgpu::daemon

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "shm/descriptor.hpp"
+
+namespace boost::interprocess {
+class file_lock;
+}
+
+namespace agentgpu::daemon {
+
+// The right to a socket's path. The kernel drops the lock when its holder dies, however it dies, so
+// whatever else is found there is stale.
+class Endpoint {
+ public:
+  // Throws if another daemon, or anything else, is using the path.
+  explicit Endpoint(std::string path);
+  Endpoint(const Endpoint&) = delete;
+  Endpoint& operator=(const Endpoint&) = delete;
+  ~Endpoint();
+
+  // Only this user may connect.
+  [[nodiscard]] shm::Descriptor listen() const;
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+
+ private:
+  void remove_stale_socket() const;
+
+  std::string path_;
+  std::unique_ptr<boost::interprocess::file_lock> lock_;
+};
+
+}  // namespace agentgpu::daemon

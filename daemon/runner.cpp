@@ -1,0 +1,176 @@
+#include "daemon/runner.hpp"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+
+#include "shm/atomics.hpp"
+#include "shm/protocol.hpp"
+
+namespace agentgpu::daemon {
+namespace {
+
+constexpr int64_t kBoardPeriodNs = 1'000'000;
+// An idle engine lets others have its core this often: the client that it waits for may need it.
+constexpr int64_t kYieldPeriodNs = 10'000;
+
+void pin(std::thread& thread, int cpu) {
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(cpu, &set);
+  if (const int error = ::pthread_setaffinity_np(thread.native_handle(), sizeof set, &set)) {
+    throw std::system_error(error, std::generic_category(),
+                            "cannot run the engine on CPU " + std::to_string(cpu));
+  }
+}
+
+}  // namespace
+
+Runner::Runner(device::Engine& engine, Board& board, std::optional<int> cpu)
+    : engine_(engine),
+      board_(board),
+      failure_fd_(shm::checked(::eventfd(0, EFD_CLOEXEC), "cannot create an eventfd")),
+      thread_([this] { serve(); }) {
+  try {
+    if (cpu) pin(thread_, *cpu);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Runner::~Runner() { stop(); }
+
+void Runner::stop() {
+  if (!thread_.joinable()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    is_stopping_ = true;
+    engine_.request_stop(true);
+  }
+  changed_.notify_all();
+  thread_.join();
+  // The segments are about to go, and a GPU has them pinned.
+  for (const Client& client : std::exchange(clients_, {})) engine_.detach(client.port);
+}
+
+void Runner::throw_if_failed() {
+  const std::lock_guard lock(mutex_);
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void Runner::ring() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_rung_ = true;
+  }
+  changed_.notify_all();
+}
+
+uint32_t Runner::attach(shm::Segment& segment, int socket, uint32_t pid) {
+  uint32_t port = 0;
+  while_paused([&] {
+    port = engine_.attach(segment);
+    clients_.push_back({&segment, socket, port, 0});
+    board_.show_client(port, true, pid);
+  });
+  return port;
+}
+
+void Runner::detach(uint32_t port) {
+  while_paused([&] {
+    std::erase_if(clients_, [port](const Client& client) { return client.port == port; });
+    board_.show_client(port, false, 0);
+    engine_.detach(port);
+  });
+}
+
+void Runner::install(const program::Library& library) {
+  while_paused([&] {
+    engine_.set_tables(library.tables());
+    board_.show_programs(library.tables().versions.size(), library.route_labels());
+  });
+}
+
+void Runner::while_paused(const std::function<void()>& change) {
+  std::unique_lock lock(mutex_);
+  is_pausing_ = true;
+  engine_.request_stop(true);
+  changed_.wait(lock, [this] { return failure_ || (!is_running_ && !owes_round_); });
+  if (failure_) std::rethrow_exception(failure_);
+  // The engine's thread can act on these only once the change is made, or has thrown, and the lock is free.
+  engine_.request_stop(false);
+  is_pausing_ = false;
+  owes_round_ = true;
+  changed_.notify_all();
+  change();
+}
+
+void Runner::serve() {
+  ::pthread_setname_np(::pthread_self(), "engine");
+  ::prctl(PR_SET_TIMERSLACK, 1000);  // The default would add 50 µs to every timer and nap.
+  std::unique_lock lock(mutex_);
+  while (!failure_ && wait_for_work(lock)) {
+    is_rung_ = owes_round_ = false;
+    is_running_ = true;
+    lock.unlock();
+    std::exception_ptr failure;
+    try {
+      board_.show_launch();
+      next_due_ns_ = engine_.run(*this);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    failure_ = failure;
+    is_running_ = false;
+    changed_.notify_all();
+  }
+  if (failure_) ::eventfd_write(failure_fd_.get(), 1);
+}
+
+bool Runner::wait_for_work(std::unique_lock<std::mutex>& lock) {
+  while (!is_stopping_) {
+    const int64_t now_ns = shm::monotonic_ns();
+    if (owes_round_ || (!is_pausing_ && (is_rung_ || next_due_ns_ <= now_ns))) return true;
+    update_board(now_ns);
+    board_.show_parked(now_ns);
+    const int64_t until_due_ns = is_pausing_ ? device::kNever : next_due_ns_ - now_ns;
+    changed_.wait_for(lock, std::chrono::nanoseconds(std::min(until_due_ns, shm::kHeartbeatPeriodNs)));
+  }
+  return false;
+}
+
+void Runner::watch(int64_t now_ns, bool may_have_decided) {
+  if (now_ns - board_updated_ns_ >= kBoardPeriodNs) update_board(now_ns);
+  if (may_have_decided) {
+    wake_sleepers();
+    yielded_ns_ = now_ns;
+  } else if (now_ns - yielded_ns_ >= kYieldPeriodNs) {
+    std::this_thread::yield();
+    yielded_ns_ = now_ns;
+  }
+}
+
+void Runner::wake_sleepers() {
+  // Pairs with the fence in `Channel::announce_sleep`: either the client sees its decisions, or we
+  // see that it sleeps. With that, the loads need no order of their own.
+  shm::full_fence();
+  const auto read = [](const uint32_t& word) { return shm::load(word, std::memory_order_relaxed); };
+  for (Client& client : clients_) {
+    const shm::Segment& segment = *client.segment;
+    const uint32_t sleeps = read(segment.sleeps);
+    if (sleeps == client.woken_from) continue;
+    if (read(segment.decisions.tail) == read(segment.decisions.head) && read(segment.closure) == 0) continue;
+    client.woken_from = sleeps;
+    shm::ring_bell(client.socket);  // The socket loop sees a hang-up too, and deals with it.
+  }
+}
+
+void Runner::update_board(int64_t now_ns) {
+  board_updated_ns_ = now_ns;
+  board_.show_counters(engine_.counters());
+  for (const Client& client : clients_) board_.show_depths(client.port, *client.segment);
+}
+
+}  // namespace agentgpu::daemon

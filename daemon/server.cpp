@@ -1,0 +1,253 @@
+#include "daemon/server.hpp"
+
+#include <fmt/core.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+
+#include "daemon/log.hpp"
+#include "program/compile.hpp"
+#include "shm/atomics.hpp"
+
+namespace agentgpu::daemon {
+namespace {
+
+using shm::MessageKind;
+using shm::Refusal;
+
+// For a request to arrive whole, and for a departed client's inputs to be stepped.
+constexpr int64_t kPatienceNs = 5'000'000'000;
+
+// Ends a connection, with the cause for the client.
+struct Refused : std::runtime_error {
+  Refused(Refusal why, const std::string& cause) : std::runtime_error(cause), refusal(why) {}
+  Refusal refusal;
+};
+
+void check_header(const shm::MessageHeader& header) {
+  if (header.layout_version != shm::kLayoutVersion) {
+    throw Refused(Refusal::kVersion, shm::version_mismatch(header.layout_version, shm::kLayoutVersion));
+  }
+  if (header.body_bytes > (header.kind == MessageKind::kLoad ? shm::kBodyBytesMax : 0)) {
+    throw Refused(Refusal::kInvalid, fmt::format("a request of {} bytes is too long", header.body_bytes));
+  }
+}
+
+void send(int socket, MessageKind kind, std::string_view body = {}, std::span<const int> descriptors = {}) {
+  // If the client has gone, the loop hears of that next.
+  shm::send_message(socket, {.kind = kind}, body, descriptors);
+}
+
+// Pairs with the acquire in `Channel::closure`.
+void close_segment(shm::Segment& segment, shm::Closure cause) {
+  shm::store(segment.closure, static_cast<uint32_t>(cause), std::memory_order_release);
+}
+
+}  // namespace
+
+Server::Server(shm::Descriptor listener, Poller& poller, Runner& runner)
+    : listener_(std::move(listener)),
+      poller_(poller),
+      runner_(runner),
+      catalog_memfd_(shm::create_memfd("agentgpu-catalog", sizeof(shm::Catalog))),
+      catalog_(catalog_memfd_, shm::Access::kReadWrite),
+      library_(*catalog_) {
+  shm::seal_writes(catalog_memfd_);
+}
+
+Server::~Server() {
+  runner_.stop();
+  for (auto& [token, peer] : peers_) {
+    if (peer.has_port()) close_segment(*peer.segment, shm::Closure::kDaemonStopped);
+    ::shutdown(peer.socket.get(), SHUT_RDWR);
+  }
+}
+
+void Server::serve(int stop_fd) {
+  poller_.watch(listener_.get(), kListener);
+  poller_.watch(stop_fd, kStop);
+  poller_.watch(runner_.failure_fd(), kFailure);
+  for (;;) {
+    for (const Token token : poller_.wait(attend_to_deadlines())) {
+      if (token == kStop) return;
+      if (token == kFailure) runner_.throw_if_failed();
+      if (token == kListener) accept();
+      if (const auto found = peers_.find(token); found != peers_.end()) hear(found->second);
+    }
+  }
+}
+
+void Server::accept() {
+  const int socket = ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
+  if (socket < 0) {
+    // Out of descriptors, the listener stays readable; don't spin on it.
+    if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    return;
+  }
+  Peer& peer = peers_[next_token_];
+  peer.token = next_token_++;
+  peer.socket = shm::Descriptor(socket);
+  peer.deadline_ns = shm::monotonic_ns() + kPatienceNs;
+  timed_.insert(peer.token);
+  poller_.watch(socket, peer.token);
+  if (timed_.size() > limits::kClients) refuse(peer, Refusal::kFull, "too many connections are being set up");
+}
+
+void Server::hear(Peer& peer) {
+  std::array<char, 1 << 16> buffer;
+  const ssize_t got = ::recv(peer.socket.get(), buffer.data(), buffer.size(), 0);
+  if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
+  if (got <= 0) return hang_up(peer);
+  const std::string_view bytes(buffer.data(), got);
+  if (peer.stage == Peer::Stage::kAttached) return hear_bells(peer, bytes);
+
+  peer.received += bytes;
+  try {
+    if (!answer(peer)) remove(peer);
+  } catch (const Refused& refused) {
+    refuse(peer, refused.refusal, refused.what());
+  } catch (const program::Error& error) {
+    refuse(peer, Refusal::kInvalid, error.what());
+  } catch (const program::LibraryFull& error) {
+    refuse(peer, Refusal::kFull, error.what());
+  } catch (const std::length_error& error) {
+    refuse(peer, Refusal::kFull, error.what());
+  } catch (const std::exception& error) {
+    log(fmt::format("refused a request: {}", error.what()));
+    refuse(peer, Refusal::kSystem, error.what());
+  }
+}
+
+void Server::hear_bells(Peer& peer, std::string_view bytes) {
+  if (bytes.find_first_not_of(shm::kBell) == std::string_view::npos) return runner_.ring();
+  close_segment(*peer.segment, shm::Closure::kBadDoorbell);
+  remove(peer);
+}
+
+// Answers a request, if all of it has come. Returns whether the connection goes on.
+bool Server::answer(Peer& peer) {
+  shm::MessageHeader header;
+  std::memcpy(static_cast<void*>(&header), peer.received.data(),
+              std::min(peer.received.size(), sizeof header));
+  if (header.magic != shm::MessageHeader::kMagic)
+    throw Refused(Refusal::kInvalid, "that is not agentgpu's protocol");
+  if (peer.received.size() < sizeof header) return true;
+  check_header(header);
+  if (peer.received.size() < sizeof header + header.body_bytes) return true;
+  if (peer.received.size() > sizeof header + header.body_bytes) {
+    throw Refused(Refusal::kInvalid, "bytes follow the request");
+  }
+
+  const std::string request = std::exchange(peer.received, {});
+  if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kLoad) {
+    load(peer, std::string_view(request).substr(sizeof header));
+    return false;
+  }
+  if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kAttach) {
+    offer_memory(peer);
+  } else if (peer.stage == Peer::Stage::kMapping && header.kind == MessageKind::kMapped) {
+    attach(peer);
+  } else {
+    throw Refused(Refusal::kInvalid, fmt::format("unexpected request {}", static_cast<int>(header.kind)));
+  }
+  return true;
+}
+
+void Server::load(Peer& peer, std::string_view body) {
+  const size_t file_bytes = body.find('\0');
+  if (file_bytes > shm::kFileNameBytesMax) throw Refused(Refusal::kInvalid, "a load starts with a file name");
+  const program::Loaded loaded =
+      library_.load(program::compile(body.substr(file_bytes + 1), body.substr(0, file_bytes)));
+  if (loaded.is_new) {
+    try {
+      runner_.install(library_);
+    } catch (...) {
+      library_.undo_load();
+      throw;
+    }
+    log(fmt::format("loaded version {} of {}", loaded.version, loaded.name));
+  }
+  shm::LoadedBody reply{.program = {}, .version = loaded.version, .is_new = loaded.is_new ? 1U : 0U};
+  loaded.name.copy(reply.program.data(), limits::kNameBytes);
+  send(peer.socket.get(), MessageKind::kLoaded, {reinterpret_cast<const char*>(&reply), sizeof reply});
+}
+
+void Server::offer_memory(Peer& peer) {
+  peer.memfd = shm::create_memfd("agentgpu-rings", sizeof(shm::Segment));
+  peer.segment = {peer.memfd, shm::Access::kReadWrite};
+  peer.stage = Peer::Stage::kMapping;
+  send(peer.socket.get(), MessageKind::kMemory, {}, std::array{peer.memfd.get(), catalog_memfd_.get()});
+}
+
+// Both sides have mapped the segment. Sealed now, its pages can be pinned and stay the same pages.
+void Server::attach(Peer& peer) {
+  shm::seal_writes(std::exchange(peer.memfd, {}));
+  std::memset(static_cast<void*>(peer.segment.get()), 0,
+              sizeof(shm::Segment));  // So that no round faults on it.
+  ucred credentials{};
+  socklen_t size = sizeof credentials;
+  shm::checked(::getsockopt(peer.socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size),
+               "cannot identify you");
+  peer.port = runner_.attach(*peer.segment, peer.socket.get(), credentials.pid);
+  peer.stage = Peer::Stage::kAttached;
+  timed_.erase(peer.token);
+  send(peer.socket.get(), MessageKind::kAttached);
+}
+
+void Server::refuse(Peer& peer, Refusal refusal, std::string_view cause) {
+  shm::send_message(peer.socket.get(), {.kind = MessageKind::kRefused, .refusal = refusal}, cause);
+  remove(peer);
+}
+
+void Server::hang_up(Peer& peer) {
+  if (peer.stage != Peer::Stage::kAttached || finish_inputs(peer)) return remove(peer);
+  poller_.forget(peer.socket.get(), peer.token);
+  peer.stage = Peer::Stage::kLeaving;
+  peer.deadline_ns = shm::monotonic_ns() + kPatienceNs;
+  timed_.insert(peer.token);
+}
+
+// What a client submitted before it left still counts, so the daemon reads its decisions in its
+// place, to make room. Returns true when nothing is left to step.
+bool Server::finish_inputs(Peer& peer) {
+  shm::Segment& segment = *peer.segment;
+  const auto read = [](const uint32_t& word) { return shm::load(word, std::memory_order_relaxed); };
+  if (read(segment.inputs.tail) == read(segment.inputs.head) || read(segment.closure) != 0) return true;
+  shm::store(segment.decisions.head, read(segment.decisions.tail), std::memory_order_relaxed);  // Unread.
+  runner_.ring();
+  return false;
+}
+
+void Server::remove(Peer& peer) {
+  const Token token = peer.token;
+  if (peer.has_port()) runner_.detach(peer.port);
+  if (peer.stage != Peer::Stage::kLeaving) poller_.forget(peer.socket.get(), token);
+  timed_.erase(token);
+  peers_.erase(token);
+}
+
+// Returns how long the loop may sleep, in ms.
+int Server::attend_to_deadlines() {
+  int sleep_ms = -1;
+  const int64_t now_ns = shm::monotonic_ns();
+  for (auto next = timed_.begin(); next != timed_.end();) {
+    Peer& peer = peers_.at(*next++);
+    const bool is_late = peer.deadline_ns <= now_ns;
+    if (peer.stage == Peer::Stage::kLeaving) {
+      if (is_late || finish_inputs(peer)) {
+        remove(peer);
+      } else {
+        sleep_ms = 1;
+      }
+    } else if (is_late) {
+      refuse(peer, Refusal::kInvalid,
+             fmt::format("no whole request within {} s", kPatienceNs / 1'000'000'000));
+    } else if (sleep_ms < 0) {
+      sleep_ms = 500;
+    }
+  }
+  return sleep_ms;
+}
+
+}  // namespace agentgpu::daemon

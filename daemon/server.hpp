@@ -1,0 +1,74 @@
+// The socket loop: it loads programs, attaches and detaches clients, and passes on their doorbells.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "daemon/poller.hpp"
+#include "daemon/runner.hpp"
+#include "shm/catalog.hpp"
+#include "shm/protocol.hpp"
+
+namespace agentgpu::daemon {
+
+class Server {
+ public:
+  Server(shm::Descriptor listener, Poller& poller, Runner& runner);
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  // Stops the runner, and tells the clients.
+  ~Server();
+
+  // Returns once `stop_fd` is readable. Throws if the engine fails.
+  void serve(int stop_fd);
+
+ private:
+  using Token = Poller::Token;
+  enum : Token { kListener = 1, kStop, kFailure, kFirstPeer };
+
+  struct Peer {
+    enum class Stage { kAsking, kMapping, kAttached, kLeaving };
+
+    Token token = 0;
+    Stage stage = Stage::kAsking;
+    shm::Descriptor socket;
+    std::string received;
+    int64_t deadline_ns = 0;  // For every stage but kAttached.
+
+    shm::Descriptor memfd;
+    shm::Mapped<shm::Segment> segment;
+    uint32_t port = 0;
+
+    [[nodiscard]] bool has_port() const { return stage >= Stage::kAttached; }
+  };
+
+  void accept();
+  void hear(Peer& peer);
+  void hear_bells(Peer& peer, std::string_view bytes);
+  bool answer(Peer& peer);
+  void load(Peer& peer, std::string_view body);
+  void offer_memory(Peer& peer);
+  void attach(Peer& peer);
+  void refuse(Peer& peer, shm::Refusal refusal, std::string_view cause);
+  void hang_up(Peer& peer);
+  bool finish_inputs(Peer& peer);
+  void remove(Peer& peer);
+  int attend_to_deadlines();
+
+  shm::Descriptor listener_;
+  Poller& poller_;
+  Runner& runner_;
+
+  shm::Descriptor catalog_memfd_;
+  shm::Mapped<shm::Catalog> catalog_;
+  program::Library library_;
+
+  std::map<Token, Peer> peers_;
+  std::set<Token> timed_;  // The peers that have a deadline.
+  Token next_token_ = kFirstPeer;
+};
+
+}  // namespace agentgpu::daemon

@@ -1,0 +1,239 @@
+// From the rings to a round's steps: poll, share out, copy, validate the copy, order by session.
+#pragma once
+
+#include "device/input.hpp"
+#include "device/lists.hpp"
+
+namespace agentgpu::device {
+
+// Below this much room in a decision ring, the engine looks for more, and asks for it when it parks.
+inline constexpr uint32_t kAmpleRoom = limits::kDecisionSlots / 2;
+static_assert(kAmpleRoom / 2 >= shm::kInputSlotsMax * shm::kRoomPerInputSlot, "ample for any one input");
+
+constexpr uint32_t known_room(const Port& port) {
+  return limits::kDecisionSlots - (port.decision_tail - port.decision_head);
+}
+
+template <typename Team>
+class Admission {
+ public:
+  // Timers get up to half of a round, so the first window always has room for the longest input.
+  static constexpr uint32_t kTimersMax = Team::kSteps / 2;
+  static_assert(Team::kSteps - kTimersMax >= shm::kInputSlotsMax && Team::kSteps <= kStepsMax);
+
+  AGENTGPU_LANE Admission(Team& team, const Shard& shard)
+      : team_(team), shard_(shard), state_(*shard.state), scratch_(*shard.scratch) {}
+
+  // Gives a window to each port that has inputs or notices to move. Returns how many.
+  AGENTGPU_LANE uint32_t poll() {
+    const uint32_t ports = shard_.polled_count;
+    const auto port_at = [&](uint32_t i) {
+      const uint32_t turn = state_.first_turn + i;
+      return shard_.polled[turn < ports ? turn : turn - ports];
+    };
+    // The control words get a lane of their own: on a GPU all the reads then share one trip.
+    return team_.scan(
+        ports + 1, [&](uint32_t i) { return i < ports ? poll_port(port_at(i)) : poll_control(); },
+        [&](uint32_t i, uint32_t before, uint32_t busy) {
+          if (busy != 0) scratch_.windows[before].port = port_at(i);
+        });
+  }
+
+  // For `TimerTree::collect`. A timer goes through the round as an input with only a key.
+  AGENTGPU_LANE bool admit_timer(const Session& session) {
+    const uint32_t i = Team::add(state_.timer_count, 1U);
+    if (i >= kTimersMax) return false;
+    scratch_.slots[i].words[0] = session.key.low;
+    scratch_.slots[i].words[1] = session.key.high;
+    start_step(i, Step::Kind::kTimer, kTimerWindow);
+    return true;
+  }
+
+  // Makes steps of a fair share of each window, after the timers'. Returns the number of all steps.
+  AGENTGPU_LANE uint32_t admit_inputs(uint32_t windows, uint32_t timers) {
+    const uint32_t inputs = share_out(windows, timers);
+    constexpr uint32_t kParts = sizeof(shm::InputSlot) / Team::kCopyBytes;
+    team_.each(inputs * kParts, [&](uint32_t part) {
+      const uint32_t i = timers + part / kParts;
+      const Window& window = scratch_.windows[window_of(i, windows)];
+      const Port& port = shard_.ports[window.port];
+      const shm::InputSlot& source = port.segment->inputs.at(port.input_head + (i - window.first));
+      const uint32_t offset = part % kParts * Team::kCopyBytes;
+      Team::copy_in(reinterpret_cast<char*>(&scratch_.slots[i]) + offset,
+                    reinterpret_cast<const char*>(&source) + offset);
+    });
+    team_.each(inputs, [&](uint32_t input) {
+      const uint32_t window = window_of(timers + input, windows);
+      start_step(timers + input, classify(timers + input, scratch_.windows[window]), window);
+    });
+    return timers + inputs;
+  }
+
+  // Links each session's steps in order, and lists the first of each. Returns how many those are.
+  //
+  // A round takes at most kWaves inputs of one session. Its window ends at the next, which stays in
+  // the ring: a flood costs each round a bounded time, and its own sender the rest.
+  AGENTGPU_LANE uint32_t order(uint32_t steps) {
+    team_.chain(
+        steps, [&](uint32_t i) { return chain_key(i); },
+        [&](uint32_t i, uint32_t rank, uint32_t previous) {
+          Step& step = scratch_.steps[i];
+          step.is_first = false;
+          if (rank >= Team::kWaves && step.kind != Step::Kind::kTimer) {
+            return Team::lower(scratch_.windows[step.window].end, i);
+          }
+          scratch_.steps[previous].successor = static_cast<uint16_t>(i);
+          Team::set(state_.is_chained, 1U);
+        });
+    return team_.scan(
+        steps, [&](uint32_t i) { return scratch_.steps[i].is_first ? 1U : 0U; },
+        [&](uint32_t i, uint32_t before, uint32_t is_first) {
+          if (is_first != 0) scratch_.waves[0][before] = static_cast<uint16_t>(i);
+        });
+  }
+
+  // Gives the slots that were stepped back to their clients.
+  AGENTGPU_LANE void commit(uint32_t windows) {
+    team_.each(windows, [&](uint32_t w) {
+      const Window& window = scratch_.windows[w];
+      Port& port = shard_.ports[window.port];
+      if (starts_next_round(w, windows)) state_.first_turn = port.turn;
+      if (window.end == window.first) return;
+      port.input_head += window.end - window.first;
+      // Pairs with the acquire in `Channel::has_room`: our copy is made before the client overwrites.
+      Team::release(port.segment->inputs.head, port.input_head);
+      Team::set(state_.made_progress, 1U);
+    });
+  }
+
+ private:
+  AGENTGPU_LANE uint32_t poll_control() {
+    state_.stop_requested = Team::peek(shard_.control->stop) != 0;
+    state_.host_ns = Team::peek(shard_.control->host_ns);
+    return 0;
+  }
+
+  AGENTGPU_LANE uint32_t poll_port(uint32_t number) {
+    Port& port = shard_.ports[number];
+    if (port.handle == 0) return 0;
+    // Pairs with the release in `Channel::submit`: the slots are written before we copy them.
+    port.input_slots = Team::acquire(port.segment->inputs.tail) - port.input_head;
+    if (port.input_slots > limits::kInputSlots) return drop(port, shm::Closure::kBadInputTail);
+    if (known_room(port) < kAmpleRoom && !refresh_room(port))
+      return drop(port, shm::Closure::kBadDecisionHead);
+    port.spare_slots = static_cast<int32_t>(known_room(port));
+    const bool has_work = port.input_slots > 0 || Lists<Team>(shard_).first(number) != kNoRef;
+    return has_work && known_room(port) >= shm::kRoomPerInputSlot ? 1 : 0;
+  }
+
+  static AGENTGPU_LANE bool refresh_room(Port& port) {
+    // Pairs with the release in `Channel::poll`: the client has read what we may now overwrite.
+    const uint32_t head = Team::acquire(port.segment->decisions.head);
+    if (port.decision_tail - head > port.decision_tail - port.decision_head) return false;
+    port.decision_head = head;
+    return true;
+  }
+
+  // A ring whose indexes are rubbish has no next record to refuse, so its client is told and dropped.
+  AGENTGPU_LANE uint32_t drop(Port& port, shm::Closure cause) {
+    port.handle = 0;
+    // Pairs with the acquire in `Channel::closure`.
+    Team::release(port.segment->closure, static_cast<uint32_t>(cause));
+    Team::set(state_.made_progress, 1U);
+    return 0;
+  }
+
+  // Sizes the windows, and reserves room for their decisions. Returns the slots in all of them.
+  AGENTGPU_LANE uint32_t share_out(uint32_t windows, uint32_t timers) {
+    if (windows == 0) return 0;
+    const uint32_t budget = Team::kSteps - timers;
+    const uint32_t share = arithmetic::max(budget / windows, shm::kInputSlotsMax);
+    const uint32_t wanted = team_.scan(
+        windows,
+        [&](uint32_t w) {
+          const uint32_t number = scratch_.windows[w].port;
+          const Port& port = shard_.ports[number];
+          // Waiting notices keep half of the room, or a steady sender would never hear them.
+          const uint32_t room = known_room(port) / (Lists<Team>(shard_).first(number) != kNoRef ? 2 : 1);
+          return arithmetic::min(arithmetic::min(port.input_slots, share), room / shm::kRoomPerInputSlot);
+        },
+        [&](uint32_t w, uint32_t before, uint32_t slots) {
+          Window& window = scratch_.windows[w];
+          window.first = timers + arithmetic::min(before, budget);
+          window.end = window.copied_end = timers + arithmetic::min(before + slots, budget);
+          const uint32_t reserved = (window.end - window.first) * shm::kRoomPerInputSlot;
+          shard_.ports[window.port].spare_slots -= static_cast<int32_t>(reserved);
+        });
+    return arithmetic::min(wanted, budget);
+  }
+
+  // The next round starts with the window that filled this one, or else with the second.
+  [[nodiscard]] AGENTGPU_LANE bool starts_next_round(uint32_t w, uint32_t windows) const {
+    const bool filled_by_first = scratch_.windows[0].copied_end == Team::kSteps;
+    if (filled_by_first || scratch_.windows[windows - 1].first < Team::kSteps) return w == 1;
+    return scratch_.windows[w].first < Team::kSteps && scratch_.windows[w].copied_end == Team::kSteps;
+  }
+
+  [[nodiscard]] AGENTGPU_LANE uint32_t window_of(uint32_t step, uint32_t windows) const {
+    uint32_t low = 0;
+    for (uint32_t size = windows; size > 1; size -= size / 2) {
+      if (scratch_.windows[low + size / 2].first <= step) low += size / 2;
+    }
+    return low;
+  }
+
+  static constexpr bool starts_input(const shm::InputSlot& slot) {
+    return slot.kind >= shm::InputKind::kOpen && slot.kind <= shm::InputKind::kInspect && slot.slots >= 1 &&
+           slot.slots <= shm::kInputSlotsMax;
+  }
+
+  // Any slot that is not part of a well-formed input gets a refusal of its own, or shares its head's.
+  AGENTGPU_LANE Step::Kind classify(uint32_t i, Window& window) {
+    const shm::InputSlot& slot = scratch_.slots[i];
+    if (slot.kind == shm::InputKind::kContinuation && slot.slots <= i - window.first) {
+      const shm::InputSlot& head = scratch_.slots[i - slot.slots];
+      if (starts_input(head) && head.slots > slot.slots) return Step::Kind::kSkip;
+    }
+    if (!starts_input(slot)) return Step::Kind::kMalformed;
+    if (slot.kind == shm::InputKind::kInspect && slot.slots < shm::kInspectSlots)
+      return Step::Kind::kMalformed;
+    if (i + slot.slots > window.copied_end) {
+      if (i + slot.slots - window.first > shard_.ports[window.port].input_slots)
+        return Step::Kind::kMalformed;
+      Team::lower(window.end, i);  // The rest of it is in the ring, beyond this round's share.
+      return Step::Kind::kSkip;
+    }
+    for (uint32_t distance = 1; distance < slot.slots; ++distance) {
+      const shm::InputSlot& next = scratch_.slots[i + distance];
+      if (next.kind != shm::InputKind::kContinuation || next.slots != distance) return Step::Kind::kMalformed;
+    }
+    static_assert(static_cast<int>(Step::Kind::kInspect) == static_cast<int>(shm::InputKind::kInspect));
+    return static_cast<Step::Kind>(slot.kind);
+  }
+
+  AGENTGPU_LANE void start_step(uint32_t i, Step::Kind kind, uint32_t window) {
+    const SessionTable<Team> table(shard_);
+    Step& step = scratch_.steps[i];
+    step.kind = kind;
+    step.window = static_cast<uint16_t>(window);
+    step.successor = Step::kNone;
+    step.is_first = kind != Step::Kind::kSkip;
+    step.hash = table.hash(key_of(scratch_.slots[i]));
+    table.prefetch_bucket(step.hash);
+  }
+
+  // Two sessions that share these bits only take turns. Steps without a session get a key each.
+  [[nodiscard]] AGENTGPU_LANE uint32_t chain_key(uint32_t i) const {
+    const Step& step = scratch_.steps[i];
+    if (step.kind == Step::Kind::kSkip || step.kind == Step::Kind::kMalformed)
+      return 1U << (kChainKeyBits - 1) | i;
+    return static_cast<uint32_t>(step.hash >> (64 - (kChainKeyBits - 1)));
+  }
+
+  Team& team_;
+  const Shard& shard_;
+  State& state_;
+  Scratch& scratch_;
+};
+
+}  // namespace agentgpu::device

@@ -1,0 +1,43 @@
+// The operations on shared memory that every team of host threads has in common.
+#pragma once
+
+#include <cstring>
+
+#include "device/clock.hpp"
+#include "shm/atomics.hpp"
+#include "shm/records.hpp"
+
+namespace agentgpu::device {
+
+struct HostWords {
+  static uint32_t acquire(const uint32_t& word) { return shm::load(word, std::memory_order_acquire); }
+  static void release(uint32_t& word, uint32_t value) { shm::store(word, value, std::memory_order_release); }
+
+  // For flags and counters, which publish nothing but themselves.
+  template <typename T>
+  static T peek(const T& word) {
+    return shm::load(word, std::memory_order_relaxed);
+  }
+  template <typename T>
+  static void poke(T& word, T value) {
+    shm::store(word, value, std::memory_order_relaxed);
+  }
+  static void full_fence() { shm::full_fence(); }
+
+  template <size_t Bytes>
+  static void copy_once(char* to, const char* from) {
+    std::memcpy(to, from, Bytes);
+    // The client may be writing still, so the compiler must not read its slot again in place of the copy.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+  }
+  static void copy_out(shm::DecisionSlot& to, const shm::DecisionHead& from) {
+    std::memcpy(&to, &from, sizeof to);
+  }
+
+  static void prefetch(const void* address) { __builtin_prefetch(address); }
+  static void prefetch_to_write(const void* address) { __builtin_prefetch(address, 1); }
+
+  static int64_t now_ns(FollowingClock& /*clock*/, int64_t /*host_ns*/) { return shm::monotonic_ns(); }
+};
+
+}  // namespace agentgpu::device

@@ -1,0 +1,61 @@
+// Reads the scheduler's own copy of an input. Any bytes are safe, once its slots are known to be there.
+#pragma once
+
+#include "device/team.hpp"
+#include "shm/records.hpp"
+
+namespace agentgpu::device {
+
+constexpr shm::Key key_of(const shm::InputSlot& input) { return {input.words[0], input.words[1]}; }
+constexpr uint32_t tag_of(const shm::InputSlot& input) { return static_cast<uint32_t>(input.words[2]); }
+constexpr uint32_t call_of(const shm::InputSlot& input) {
+  return static_cast<uint32_t>(input.words[2] >> 32);
+}
+constexpr bool has_run(const shm::InputSlot& input) { return (input.flags & shm::input_flag::kHasRun) != 0; }
+constexpr bool has_seq(const shm::InputSlot& input) { return (input.flags & shm::input_flag::kHasSeq) != 0; }
+constexpr uint64_t run_of(const shm::InputSlot& input) { return input.words[shm::InputSlot::kFixedWords]; }
+constexpr int64_t seq_of(const shm::InputSlot& input) {
+  return static_cast<int64_t>(input.words[shm::InputSlot::kFixedWords + (has_run(input) ? 1 : 0)]);
+}
+
+class ValueReader {
+ public:
+  struct Value {
+    shm::Name name;
+    int64_t value;
+  };
+
+  AGENTGPU_LANE explicit ValueReader(const shm::InputSlot& input)
+      : slot_(&input),
+        last_slot_(&input + input.slots - 1),
+        word_(shm::InputSlot::kFixedWords + (has_run(input) ? 1 : 0) + (has_seq(input) ? 1 : 0)) {}
+
+  // Past the input's end it gives name 0, which nothing has.
+  AGENTGPU_LANE Value next() {
+    const uint64_t word = next_word();
+    const auto name = static_cast<shm::Name>(word % shm::kWideValue);
+    if ((word & shm::kWideValue) == 0) return {name, static_cast<int64_t>(word) >> 16};
+    const auto value = static_cast<int64_t>(next_word());
+    return {overran_ ? shm::Name{0} : name, value};
+  }
+
+  [[nodiscard]] AGENTGPU_LANE bool overran() const { return overran_; }
+
+ private:
+  AGENTGPU_LANE uint64_t next_word() {
+    if (word_ == shm::InputSlot::kWords) {
+      overran_ = slot_ == last_slot_;
+      if (overran_) return 0;
+      ++slot_;
+      word_ = 0;
+    }
+    return slot_->words[word_++];
+  }
+
+  const shm::InputSlot* slot_;
+  const shm::InputSlot* last_slot_;
+  uint32_t word_;
+  bool overran_ = false;
+};
+
+}  // namespace agentgpu::device

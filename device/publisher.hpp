@@ -1,0 +1,150 @@
+// Who hears of a step. The sender always does, in room that admission reserved. The owner does if
+// its ring has room to spare; if not, the session owes it a notice, and no one waits.
+#pragma once
+
+#include "device/decision_writer.hpp"
+#include "device/lists.hpp"
+
+namespace agentgpu::device {
+
+template <typename Team>
+class Publisher {
+ public:
+  AGENTGPU_LANE explicit Publisher(const Shard& shard) : shard_(shard), state_(*shard.state) {}
+
+  [[nodiscard]] AGENTGPU_LANE Port& sender_of(const Step& step) const {
+    return shard_.ports[shard_.scratch->windows[step.window].port];
+  }
+
+  // Before a step runs: an owner hears what it has missed of a session before its next decision.
+  AGENTGPU_LANE void catch_up(Step& step) const {
+    Session& session = step.session();
+    if (!session.is(Session::kOwesNotice) || step.kind == Step::Kind::kTimer) return;
+    if (sender_of(step).handle != session.owner) return;
+    send_notice(session);
+    step.relist = true;
+  }
+
+  AGENTGPU_LANE void publish(Step& step, const shm::InputSlot& input) const {
+    if (step.kind == Step::Kind::kTimer) {
+      if (step.status != shm::Status::kTimer) return;  // No rule matched.
+      tell_owner(step);
+    } else {
+      answer(step, input);
+    }
+    Team::add(state_.totals[static_cast<uint32_t>(step.status)], uint64_t{1});
+    if (step.relist) Lists<Team>(shard_).leave_chore(step.ref);
+  }
+
+  // Sends up to `most` of the notices that a port is owed, oldest first.
+  AGENTGPU_LANE void send_owed(uint32_t port, uint32_t most) const {
+    const Lists<Team> lists(shard_);
+    for (uint32_t i = 0; i < most && lists.first(port) != kNoRef && take_spare_room(shard_.ports[port]);
+         ++i) {
+      const Ref ref = lists.first(port);
+      Session& session = session_at(shard_, ref);
+      lists.remove(session);
+      send_notice(session);
+      if (session.is(Session::kFinal)) lists.leave_chore(ref);
+    }
+  }
+
+  // One release store for each ring that got anything in this round.
+  AGENTGPU_LANE void commit(Team& team) const {
+    team.each(shard_.polled_count, [&](uint32_t turn) {
+      Port& port = shard_.ports[shard_.polled[turn]];
+      if (port.published_tail == port.decision_tail) return;
+      port.published_tail = port.decision_tail;
+      // Pairs with the acquire in `Channel::poll`. The barrier before this phase makes it cover the
+      // slots that other lanes wrote.
+      Team::release(port.segment->decisions.tail, port.decision_tail);
+      Team::set(state_.made_progress, 1U);
+    });
+  }
+
+ private:
+  static constexpr uint32_t kCallOrResult = shm::decision_flag::kCall | shm::decision_flag::kResult;
+
+  AGENTGPU_LANE void answer(Step& step, const shm::InputSlot& input) const {
+    Port& sender = sender_of(step);
+    const DecisionWriter<Team> writer(shard_, sender);
+    if (step.status == shm::Status::kRefused) return writer.write_bare(step, input, 0);
+    Session& session = step.session();
+    const bool applied = step.status == shm::Status::kApplied;
+    if (applied && step.kind == Step::Kind::kClose) {
+      writer.write_bare(step, input, session.run);
+      step.relist = session.is(Session::kLinked);
+      return SessionTable<Team>(shard_).erase(step.hash, step.ref);
+    }
+
+    uint32_t flags = 0;
+    if (step.outcome >= Step::Outcome::kEntered) {
+      flags = show(session, sender.handle == session.owner);
+    } else if (applied && step.kind == Step::Kind::kResume) {
+      flags = with_open_indexes(resume(step, input));
+    } else if (applied && step.kind == Step::Kind::kInspect) {
+      flags = with_open_indexes(show(session, false) & kCallOrResult) | shm::decision_flag::kInspection;
+    }
+    writer.write(session, step.status, tag_of(input), flags);
+    if (step.outcome >= Step::Outcome::kRemained && sender.handle != session.owner) tell_owner(step);
+  }
+
+  AGENTGPU_LANE uint32_t resume(Step& step, const shm::InputSlot& input) const {
+    Session& session = step.session();
+    step.relist |= session.is(Session::kOwesNotice);
+    session.clear(Session::kOwesNotice);
+    session.owner = sender_of(step).handle;
+    session.owner_tag = tag_of(input);
+    return show(session, true);
+  }
+
+  static constexpr uint32_t with_open_indexes(uint32_t flags) {
+    return flags | ((flags & shm::decision_flag::kCall) != 0 ? shm::decision_flag::kOpenIndexes : 0);
+  }
+
+  // The flags that show the result or the awaited call. Notes that the owner has been sent it.
+  AGENTGPU_LANE uint32_t show(Session& session, bool to_owner) const {
+    namespace flag = shm::decision_flag;
+    if (to_owner) session.clear(Session::kUnseen);
+    if (session.is(Session::kFinal)) return flag::kResult;
+    if (session.pending == 0) return 0;
+    if (!to_owner || shard_.tables.states[session.state].has_queue) return flag::kCall | flag::kElsewhere;
+    const uint32_t again = session.is(Session::kDelivered) ? flag::kRedelivered : 0;
+    session.set(Session::kDelivered);
+    return flag::kCall | again;
+  }
+
+  AGENTGPU_LANE void tell_owner(Step& step) const {
+    Session& session = step.session();
+    if (!has_owner(shard_, session)) return;
+    session.notice_status = step.status;
+    if (session.is(Session::kOwesNotice)) {
+      step.relist = false;  // It keeps its place in the line, with newer news.
+    } else if (take_spare_room(shard_.ports[port_of(session.owner)])) {
+      send_notice(session);
+    } else {
+      session.set(Session::kOwesNotice);
+      step.relist = true;
+      Team::add(state_.totals[shm::kPostponed], uint64_t{1});
+    }
+  }
+
+  static AGENTGPU_LANE bool take_spare_room(Port& port) {
+    constexpr auto kSlots = static_cast<int32_t>(shm::kDecisionSlotsMax);
+    return Team::add(port.spare_slots, -kSlots) >= kSlots;
+  }
+
+  AGENTGPU_LANE void send_notice(Session& session) const {
+    uint32_t flags = session.is(Session::kUnseen) ? show(session, true) : 0;
+    if (session.pending != session.count) flags = with_open_indexes(flags);
+    session.clear(Session::kOwesNotice);
+    DecisionWriter<Team>(shard_, shard_.ports[port_of(session.owner)])
+        .write(session, session.notice_status, session.owner_tag, flags | shm::decision_flag::kNotice);
+    Team::add(state_.totals[shm::kNotices], uint64_t{1});
+  }
+
+  const Shard& shard_;
+  State& state_;
+};
+
+}  // namespace agentgpu::device

@@ -1,0 +1,179 @@
+// The body of the persistent kernel, and of the CPU engine's thread: rounds until told to stop or idle.
+#pragma once
+
+#include "device/admission.hpp"
+#include "device/wave.hpp"
+
+namespace agentgpu::device {
+
+template <typename Team>
+class Scheduler {
+ public:
+  AGENTGPU_LANE Scheduler(Team& team, const Shard& shard)
+      : team_(team), shard_(shard), state_(*shard.state), scratch_(*shard.scratch) {}
+
+  // One lane calls `after_round(now_ns, made_progress)`.
+  template <typename AfterRound>
+  AGENTGPU_LANE void serve(AfterRound after_round) {
+    arrive();
+    bool is_parking = false;
+    for (;;) {
+      round();
+      team_.one([&] { end_round(after_round); });
+      const Mood mood = team_.agree([&] { return this->mood(); });
+      if (mood == Mood::kStopping || (is_parking && mood == Mood::kIdle)) break;
+      if (is_parking) cancel_parking();
+      is_parking = mood == Mood::kIdle;
+      if (is_parking) announce_parking();
+    }
+    team_.one([&] { leave(); });
+  }
+
+ private:
+  enum class Mood : uint8_t { kBusy, kIdle, kStopping };
+
+  static constexpr int64_t kReportPeriodNs = 250'000;
+  static constexpr uint32_t kSerialWorkMax = 64;  // For one lane in one round, so that inputs hardly wait.
+
+  AGENTGPU_LANE void round() {
+    Admission<Team> admission(team_, shard_);
+    team_.one([&] { state_.made_progress = state_.timer_count = state_.is_chained = 0; });
+    const uint32_t windows = admission.poll();
+    team_.one([&] { keep_time(); });
+    const uint32_t timers = admit_timers(admission);
+    if (windows + timers == 0) return;
+
+    const uint32_t steps = admission.admit_inputs(windows, timers);
+    send_owed_notices(windows);
+    run_waves(admission.order(steps));
+    Publisher<Team>(shard_).commit(team_);
+    admission.commit(windows);
+  }
+
+  // The clock is read after the poll, so that no timer starts before the input that set it was sent.
+  AGENTGPU_LANE void keep_time() {
+    const bool is_virtual = shard_.virtual_now_ns >= 0;
+    state_.now_ns = is_virtual ? shard_.virtual_now_ns : Team::now_ns(state_.clock, state_.host_ns);
+    const Lists<Team> lists(shard_);
+    if (state_.has_orphans) {
+      lists.drop_orphans(kSerialWorkMax);
+      state_.made_progress = 1;
+    }
+    if (state_.next_expiry_ns <= state_.now_ns) {
+      state_.totals[shm::kExpired] += lists.forget_finals(kSerialWorkMax, state_.now_ns);
+    }
+  }
+
+  AGENTGPU_LANE uint32_t admit_timers(Admission<Team>& admission) {
+    const TimerTree<Team> tree(shard_);
+    if (team_.agree([&] { return tree.earliest_ns() > state_.now_ns; })) return 0;
+    tree.collect(team_, [&](const Session& session) { return admission.admit_timer(session); });
+    return team_.agree([&] { return arithmetic::min(state_.timer_count, Admission<Team>::kTimersMax); });
+  }
+
+  AGENTGPU_LANE void send_owed_notices(uint32_t windows) {
+    static_assert(limits::kClients <= kStepsMax, "each window has room for a chore");
+    team_.each(windows, [&](uint32_t w) {
+      const uint32_t port = scratch_.windows[w].port;
+      if (Lists<Team>(shard_).first(port) == kNoRef) return;
+      Publisher<Team>(shard_).send_owed(port, arithmetic::min(kStepsMax / windows, kSerialWorkMax));
+    });
+    team_.one([&] { Lists<Team>(shard_).do_chores(); });
+  }
+
+  AGENTGPU_LANE void run_waves(uint32_t count) {
+    Wave<Team> wave(team_, shard_);
+    const bool is_chained = team_.agree([&] { return state_.is_chained != 0; });
+    for (uint32_t side = 0; count > 0; side ^= 1) {
+      const uint16_t* members = scratch_.waves[side].data();
+      wave.run(members, count);
+      count = is_chained ? wave.successors(members, count, scratch_.waves[side ^ 1].data()) : 0;
+    }
+  }
+
+  template <typename AfterRound>
+  AGENTGPU_LANE void end_round(AfterRound& after_round) {
+    if (state_.made_progress != 0) {
+      ++state_.totals[shm::kRounds];
+      state_.quiet_since_ns = state_.now_ns;
+    }
+    if (state_.now_ns - state_.reported_ns >= kReportPeriodNs) report();
+    after_round(state_.now_ns, state_.made_progress != 0);
+  }
+
+  [[nodiscard]] AGENTGPU_LANE int64_t next_due_ns() const {
+    return arithmetic::min(TimerTree<Team>(shard_).earliest_ns(), state_.next_expiry_ns);
+  }
+
+  // Only inputs and decisions start the quiet spell anew. Housekeeping finishes, and the team leaves.
+  [[nodiscard]] AGENTGPU_LANE Mood mood() const {
+    if (state_.stop_requested) return Mood::kStopping;
+    const bool is_quiet =
+        state_.made_progress == 0 && state_.now_ns - state_.quiet_since_ns >= shard_.park_after_ns;
+    return is_quiet && next_due_ns() > state_.now_ns ? Mood::kIdle : Mood::kBusy;
+  }
+
+  AGENTGPU_LANE void report() {
+    state_.reported_ns = state_.now_ns;
+    state_.totals[shm::kSessions] = state_.sessions;
+    state_.totals[shm::kLastRoundNs] = static_cast<uint64_t>(state_.now_ns);
+    for (uint32_t i = 0; i < shm::kCounterCount; ++i)
+      Team::poke(shard_.counters->totals[i], state_.totals[i]);
+  }
+
+  AGENTGPU_LANE void arrive() {
+    if (team_.agree([&] { return state_.roster_version != shard_.roster_version; })) update_ports();
+    cancel_parking();
+  }
+
+  // Takes in the clients that came and went while the team was away.
+  AGENTGPU_LANE void update_ports() {
+    team_.each(limits::kClients, [&](uint32_t number) {
+      const Attachment& attachment = shard_.roster[number];
+      Port& port = shard_.ports[number];
+      if (port.roster_handle == attachment.handle) return;
+      port = {};
+      port.segment = attachment.segment;
+      port.handle = port.roster_handle = attachment.handle;
+      Lists<Team>(shard_).leave_chore(number);
+    });
+    team_.each(shard_.polled_count, [&](uint32_t turn) { shard_.ports[shard_.polled[turn]].turn = turn; });
+    team_.one([&] {
+      for (uint32_t i = 0; i < state_.chore_count; ++i) Lists<Team>(shard_).orphan(scratch_.chores[i]);
+      state_.chore_count = state_.first_turn = 0;
+      state_.roster_version = shard_.roster_version;
+      scratch_.windows[kTimerWindow].end = Team::kSteps;
+    });
+  }
+
+  // After this the team makes one more round, and leaves only if that finds nothing.
+  AGENTGPU_LANE void announce_parking() {
+    team_.one([&] { state_.parkings = state_.parkings % (1U << 30) + 1; });
+    team_.each(shard_.polled_count, [&](uint32_t turn) {
+      const Port& port = shard_.ports[shard_.polled[turn]];
+      const uint32_t wants_room = known_room(port) < kAmpleRoom ? shm::kWantsRoom : 0;
+      Team::poke(port.segment->parked, state_.parkings << 1 | wants_room);
+    });
+    // Pairs with the fence in `Channel::must_ring`: either the next round sees a client's index, or
+    // that client sees the flag. The barriers on both sides extend it to every lane.
+    team_.one([] { Team::full_fence(); });
+  }
+
+  AGENTGPU_LANE void cancel_parking() {
+    team_.each(shard_.polled_count,
+               [&](uint32_t turn) { Team::poke(shard_.ports[shard_.polled[turn]].segment->parked, 0U); });
+  }
+
+  AGENTGPU_LANE void leave() {
+    report();
+    // The host reads it only after the team has left.
+    Team::poke(shard_.control->next_due_ns, next_due_ns());
+  }
+
+  Team& team_;
+  const Shard& shard_;
+  State& state_;
+  Scratch& scratch_;
+};
+
+}  // namespace agentgpu::device

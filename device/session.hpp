@@ -1,0 +1,84 @@
+// A session's record: this header, then the words that its program needs (see `answered_words`).
+#pragma once
+
+#include <cstdint>
+
+#include "device/arithmetic.hpp"
+#include "device/tables.hpp"
+#include "device/team.hpp"
+#include "shm/records.hpp"
+
+namespace agentgpu::device {
+
+inline constexpr int64_t kNever = INT64_MAX;
+inline constexpr int64_t kNsPerMs = 1'000'000;
+
+// Where a record is: `pool << slot_bits | slot`. A pool holds the records of one size.
+using Ref = uint32_t;
+inline constexpr Ref kNoRef = 0xFFFF'FFFF;
+
+struct Links {
+  Ref previous;
+  Ref next;
+};
+
+struct alignas(16) Session {
+  enum Flag : uint16_t {
+    kLive = 1,
+    kFinal = 2,
+    kKeep = 4,
+    kHasSeq = 8,
+    kUnseen = 16,      // The owner has not been sent the current call or the result.
+    kDelivered = 32,   // Someone may have received the current call.
+    kOwesNotice = 64,  // The owner's ring had no room.
+    kLinked = 128,     // `links` is in use.
+  };
+
+  shm::Key key;
+  uint64_t run;
+  int64_t seq;
+  int64_t opened_ns;
+  int64_t timeout_ns;  // For a final session, when it is forgotten.
+  int64_t deadline_ns;
+  uint32_t state;
+  uint32_t call;     // The last one issued. It is the current one if `count` is above 0.
+  uint32_t history;  // Rules run so far; it seeds `random`.
+  uint32_t owner;    // A port's handle.
+  uint32_t owner_tag;
+  uint16_t count;
+  uint16_t pending;
+  uint16_t flags;
+  shm::Status notice_status;
+  shm::Reason fault;
+  Links links;
+
+  [[nodiscard]] constexpr bool is(uint32_t any_flag) const { return (flags & any_flag) != 0; }
+  constexpr void set(uint32_t some_flags) { flags = static_cast<uint16_t>(flags | some_flags); }
+  constexpr void clear(uint32_t some_flags) { flags = static_cast<uint16_t>(flags & ~some_flags); }
+
+  [[nodiscard]] constexpr int64_t due_ns() const {
+    return (flags & (kLive | kFinal)) == kLive ? arithmetic::min(timeout_ns, deadline_ns) : kNever;
+  }
+
+  AGENTGPU_LANE int64_t* words() { return reinterpret_cast<int64_t*>(this + 1); }
+};
+static_assert(sizeof(Session) == 96);
+
+AGENTGPU_LANE int64_t* args_of(Session& session, const StateEntry& state) {
+  return session.words() + state.var_count;
+}
+AGENTGPU_LANE int64_t* answered(Session& session, const StateEntry& state) {
+  return args_of(session, state) + state.arg_count;
+}
+
+constexpr uint32_t pool_for(uint32_t session_words) { return (session_words + 1) / 2; }
+constexpr uint32_t record_bytes(uint32_t pool) { return static_cast<uint32_t>(sizeof(Session)) + 16 * pool; }
+inline constexpr uint32_t kPools = pool_for(limits::kVars + limits::kArgs + limits::kCopies / 64) + 1;
+
+// When a timer of `ms` that starts now is due.
+constexpr int64_t due_after(int64_t now_ns, int64_t ms) {
+  if (ms > kNever / kNsPerMs) return kNever;
+  return arithmetic::add(now_ns, arithmetic::max<int64_t>(ms, 1) * kNsPerMs);
+}
+
+}  // namespace agentgpu::device

@@ -1,0 +1,186 @@
+// Everything that one team works on. `Engine` owns the memory; a team gets this plain handle to it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "device/bytecode.hpp"
+#include "device/clock.hpp"
+#include "device/session.hpp"
+#include "device/tables.hpp"
+#include "shm/segment.hpp"
+#include "shm/status.hpp"
+
+namespace agentgpu::device {
+
+// One cache line of the session index. An entry is `tag << 32 | ref`, or 0.
+struct alignas(64) Bucket {
+  static constexpr uint32_t kEntries = 7;
+  static constexpr uint32_t kSessions = 4;  // On average in a full table; then 1 in 50 overflows.
+
+  std::array<uint64_t, kEntries> entries;
+  uint32_t overflows;  // Entries that passed this bucket. With it, erasing needs no tombstones.
+};
+
+struct Pool {
+  char* records;
+  uint32_t* free_slots;
+};
+
+inline constexpr uint32_t kTimerFanOutBits = 5;
+inline constexpr uint32_t kTimerFanOut = 1 << kTimerFanOutBits;
+inline constexpr uint32_t kTimerLevelsMax = 7;  // Enough for every 32-bit ref.
+inline constexpr uint32_t kTimerFrontierMax = kStepsMax / 16;
+
+// A handle is `generation * limits::kClients + port`, so a departed owner matches no later client.
+struct Attachment {
+  shm::Segment* segment;
+  uint32_t handle;  // 0 if the port is free.
+};
+constexpr uint32_t port_of(uint32_t handle) { return handle % limits::kClients; }
+
+// The scheduler's side of a client's rings. It trusts only these copies of the indexes.
+struct alignas(64) Port {
+  shm::Segment* segment;
+  uint32_t roster_handle;
+  uint32_t handle;  // The same, until the scheduler drops the client; then 0.
+  uint32_t input_head;
+  uint32_t input_slots;  // Waiting, at the last poll.
+  uint32_t decision_head;
+  uint32_t decision_tail;
+  uint32_t published_tail;
+  int32_t spare_slots;  // Room that this round has not promised to an input.
+  uint32_t turn;        // Its place in `Shard::polled`.
+};
+
+// The part of a round that comes from one port.
+struct Window {
+  uint32_t port;
+  uint32_t first;  // Steps [first, copied_end) are copies of its slots,
+  uint32_t copied_end;
+  uint32_t end;  // and those before `end` run. The rest stay in the ring.
+};
+inline constexpr uint16_t kTimerWindow = limits::kClients;
+
+// One input or timer on its way through a round.
+struct alignas(64) Step {
+  enum class Kind : uint8_t { kSkip, kOpen, kEvent, kResume, kClose, kInspect, kMalformed, kTimer };
+  enum class Outcome : uint8_t { kNotRun, kAwaitsRecord, kNoMatch, kRemained, kEntered, kFaulted };
+  static constexpr uint16_t kNone = 0xFFFF;
+
+  std::array<int64_t*, bytecode::kSpaceCount> spaces;
+  const int64_t* next_instruction;
+  uint64_t hash;
+  Ref ref;
+  uint32_t state;
+  uint16_t window;
+  uint16_t successor;  // The round's next step for the same session.
+  Route route;
+  shm::Name subject;
+  Kind kind;
+  Outcome outcome;
+  shm::Status status;
+  shm::Reason reason;
+  uint8_t moves;
+  bool is_first;  // For its session, in this round.
+  bool relist;
+
+  [[nodiscard]] AGENTGPU_LANE Session& session() const {
+    return reinterpret_cast<Session*>(spaces[bytecode::kVar])[-1];
+  }
+};
+static_assert(sizeof(Step) == 64);
+
+// Used within a round only.
+struct Scratch {
+  std::array<shm::InputSlot, kStepsMax> slots;
+  std::array<Step, kStepsMax> steps;
+  std::array<int64_t, size_t{bytecode::kFrameWords} * frame_stride(kStepsMax)> frames;
+  std::array<Window, limits::kClients + 1> windows;
+  std::array<std::array<uint16_t, kStepsMax>, 2> waves;
+  std::array<uint16_t, kStepsMax> opens;
+  std::array<uint16_t, kStepsMax> cohorts;
+  std::array<Ref, kStepsMax> chores;
+  std::array<std::array<uint32_t, kTimerFrontierMax>, kTimerLevelsMax> frontier;
+};
+
+// The scheduler's variables. Small enough for a GPU to keep in shared memory while it runs.
+struct State {
+  int64_t now_ns;
+  int64_t host_ns;
+  int64_t quiet_since_ns;
+  int64_t reported_ns;
+  int64_t next_expiry_ns;
+  uint64_t last_run;
+  FollowingClock clock;
+  std::array<uint64_t, shm::kCounterCount> totals;
+
+  uint32_t sessions;
+  uint32_t roster_version;
+  uint32_t first_turn;
+  uint32_t parkings;
+  bool has_orphans;
+  bool stop_requested;
+
+  // Of the current round.
+  uint32_t timer_count;
+  uint32_t open_count;
+  uint32_t granted_opens;
+  uint32_t chore_count;
+  uint32_t is_chained;
+  uint32_t made_progress;
+  std::array<uint32_t, kTimerLevelsMax> frontier_count;
+
+  std::array<int32_t, kPools> free_count;
+  std::array<uint32_t, kPools> used_count;
+};
+
+// Host memory, through which the host and a running team talk.
+struct Control {
+  alignas(shm::kApart) uint32_t stop;
+  int64_t host_ns;                           // For `FollowingClock`.
+  alignas(shm::kApart) int64_t next_due_ns;  // Written as the team leaves.
+};
+
+// The heads of circular lists of sessions: one of undelivered notices for each port, then these.
+inline constexpr uint32_t kFinalsList = limits::kClients;       // Oldest first.
+inline constexpr uint32_t kOrphansList = limits::kClients + 1;  // Notices whose owner has gone.
+inline constexpr uint32_t kLists = limits::kClients + 2;
+inline constexpr Ref kFirstListRef = 0xFFFF'0000;
+
+struct Shard {
+  TablesView tables;
+
+  Bucket* buckets;
+  Pool* pools;
+  Links* lists;
+  std::array<uint64_t*, kTimerLevelsMax> timer_levels;  // Leaves first.
+  uint32_t timer_level_count;
+  uint32_t bucket_count;
+  uint32_t slot_bits;
+  uint32_t sessions_max;
+  uint64_t hash_seed;  // Secret, so that nobody can pick keys that share a bucket.
+
+  Attachment* roster;
+  uint16_t* polled;  // The attached ports.
+  Port* ports;
+  uint32_t polled_count;
+  uint32_t roster_version;
+
+  State* state;
+  Scratch* scratch;
+  shm::RouteCounters* route_counters;
+
+  Control* control;
+  shm::Counters* counters;
+
+  int64_t retention_ns;
+  int64_t park_after_ns;
+  int64_t virtual_now_ns;  // Negative on the real clock.
+};
+
+AGENTGPU_LANE bool has_owner(const Shard& shard, const Session& session) {
+  return shard.ports[port_of(session.owner)].handle == session.owner;
+}
+
+}  // namespace agentgpu::device

@@ -1,0 +1,239 @@
+// What a step means, apart from its rules: the checks before they run, and the bookkeeping after.
+// A wave has one step for a session, so each function here has its session to itself.
+#pragma once
+
+#include "device/input.hpp"
+#include "device/interpreter.hpp"
+#include "device/timer_tree.hpp"
+
+namespace agentgpu::device {
+
+template <typename Team>
+class Transition {
+ public:
+  using Rules = Interpreter<frame_stride(Team::kSteps)>;
+
+  AGENTGPU_LANE explicit Transition(const Shard& shard) : shard_(shard), tables_(shard.tables) {}
+
+  // Gives the step a route, or its final status. It changes no session, except to spend a timer.
+  AGENTGPU_LANE void check(Step& step, const shm::InputSlot& input) const {
+    if (step.kind == Step::Kind::kMalformed) return refuse(step, shm::Reason::kMalformed);
+    if (step.kind == Step::Kind::kOpen) return check_open(step, input);
+    if (step.ref == kNoRef) return refuse(step, shm::Reason::kNoSession);
+    if (step.kind == Step::Kind::kEvent) return check_event(step, input);
+    if (step.kind == Step::Kind::kTimer) return fire_timer(step);
+    if (has_run(input) && run_of(input) != step.session().run) step.status = shm::Status::kStale;
+  }
+
+  // For a checked open that the table has room for.
+  AGENTGPU_LANE void create(Step& step, const shm::InputSlot& input, uint64_t run, uint32_t owner) const {
+    const VersionEntry& version = newest_version(input);
+    step.ref = SessionTable<Team>(shard_).create(step.hash, pool_for(version.session_words));
+    Session& session = session_at(shard_, step.ref);
+    session = {};
+    session.key = key_of(input);
+    session.run = run;
+    session.opened_ns = shard_.state->now_ns;
+    session.timeout_ns = session.deadline_ns = kNever;
+    session.state = step.state = version.first_state;
+    session.owner = owner;
+    session.owner_tag = tag_of(input);
+    session.set(Session::kLive | ((input.flags & shm::input_flag::kKeep) != 0 ? Session::kKeep : 0));
+
+    int64_t* const vars = step.spaces[bytecode::kVar] = session.words();
+    for (uint32_t i = 0; i < version.var_count; ++i)
+      vars[i] = tables_.vars[version.first_var + i].first_value;
+    ValueReader reader(input);
+    for (uint32_t i = 0; i < input.value_count; ++i) {
+      const auto [name, value] = reader.next();
+      vars[var_number(version, name)] = value;
+    }
+    Rules::frame(step, bytecode::kDeadlineMs) = kNever;
+    start(step, version.open, 0, 0);
+  }
+
+  static AGENTGPU_LANE void refuse(Step& step, shm::Reason reason, shm::Name subject = 0) {
+    step.status = shm::Status::kRefused;
+    step.reason = reason;
+    step.subject = subject;
+  }
+
+  // Makes what the rules decided the session's state.
+  AGENTGPU_LANE void apply(Step& step, const shm::InputSlot& input) const {
+    Session& session = step.session();
+    // The tree covers the earlier due time, unless it has just handed that timer out.
+    const int64_t covered_ns = step.kind == Step::Kind::kTimer ? kNever : session.due_ns();
+    if (step.outcome == Step::Outcome::kNoMatch) {
+      step.status = shm::Status::kIgnored;
+    } else {
+      if (step.kind == Step::Kind::kEvent) record_event(step, input);
+      if (step.kind == Step::Kind::kOpen) {
+        session.deadline_ns = due_after(session.opened_ns, Rules::frame(step, bytecode::kDeadlineMs));
+      }
+      if (step.outcome != Step::Outcome::kRemained) rest(step);
+    }
+    if (session.due_ns() < covered_ns) TimerTree<Team>(shard_).arm(step.ref, session.due_ns());
+  }
+
+ private:
+  AGENTGPU_LANE void start(Step& step, Route route, uint32_t pending, uint32_t index) const {
+    step.route = route;
+    step.outcome = Step::Outcome::kNoMatch;
+    step.moves = 0;
+    Rules(tables_).start(step, tables_.route_code[route]);
+    Rules::frame(step, bytecode::kPending) = pending;
+    Rules::frame(step, bytecode::kIndex) = index;
+    Rules::frame(step, bytecode::kAge) = (shard_.state->now_ns - step.session().opened_ns) / kNsPerMs;
+  }
+
+  [[nodiscard]] AGENTGPU_LANE const VersionEntry& newest_version(const shm::InputSlot& input) const {
+    return tables_.versions[tables_.newest[input.name] - 1];
+  }
+
+  // `var_count` if there is none of that name.
+  [[nodiscard]] AGENTGPU_LANE uint32_t var_number(const VersionEntry& version, shm::Name name) const {
+    uint32_t i = 0;
+    while (i < version.var_count && tables_.vars[version.first_var + i].name != name) ++i;
+    return i;
+  }
+
+  static AGENTGPU_LANE void refuse_value(Step& step, const ValueReader& reader, shm::Reason unknown,
+                                         shm::Name name) {
+    refuse(step, reader.overran() ? shm::Reason::kMalformed : unknown, name);
+  }
+
+  AGENTGPU_LANE void check_open(Step& step, const shm::InputSlot& input) const {
+    if (input.name >= limits::kNames || tables_.newest[input.name] == 0) {
+      return refuse(step, shm::Reason::kUnknownProgram, input.name);
+    }
+    const VersionEntry& version = newest_version(input);
+    ValueReader reader(input);
+    for (uint32_t i = 0; i < input.value_count; ++i) {
+      const shm::Name name = reader.next().name;
+      if (var_number(version, name) == version.var_count) {
+        return refuse_value(step, reader, shm::Reason::kUnknownVar, name);
+      }
+    }
+    if (step.ref != kNoRef) {
+      step.status = shm::Status::kDuplicate;
+    } else {
+      step.outcome = Step::Outcome::kAwaitsRecord;
+      Team::add(shard_.state->open_count, 1U);
+    }
+  }
+
+  // Its name is 0 if the version has no such event.
+  [[nodiscard]] AGENTGPU_LANE const EventEntry& find_event(const StateEntry& state, shm::Name name) const {
+    for (uint32_t at = name;; ++at) {
+      const EventEntry& event = tables_.events[state.first_event + (at & state.event_mask)];
+      if (event.name == name || event.name == 0) return event;
+    }
+  }
+
+  static AGENTGPU_LANE bool read_fields(Step& step, const shm::InputSlot& input, const EventEntry& event) {
+    for (uint32_t i = 0; i < event.field_count; ++i) Rules::frame(step, bytecode::kFirstField + i) = 0;
+    ValueReader reader(input);
+    for (uint32_t i = 0; i < input.value_count; ++i) {
+      const auto [name, value] = reader.next();
+      uint32_t field = i;  // Senders mostly keep the declared order.
+      if (field >= event.field_count || event.fields[field] != name) {
+        field = 0;
+        while (field < event.field_count && event.fields[field] != name) ++field;
+        if (field == event.field_count) {
+          refuse_value(step, reader, shm::Reason::kUnknownField, name);
+          return false;
+        }
+      }
+      Rules::frame(step, bytecode::kFirstField + field) = value;
+    }
+    return true;
+  }
+
+  AGENTGPU_LANE void check_event(Step& step, const shm::InputSlot& input) const {
+    Session& session = step.session();
+    const StateEntry& state = tables_.states[session.state];
+    const EventEntry& event = find_event(state, input.name);
+    if (event.name == 0) return refuse(step, shm::Reason::kUnknownEvent, input.name);
+    if (!read_fields(step, input, event)) return;
+
+    step.status = judge(session, state, input);
+    if (step.status == shm::Status::kRefused) return refuse(step, shm::Reason::kIndexOutOfRange);
+    if (step.status != shm::Status::kApplied) return;
+    const bool answers = call_of(input) != 0;
+    start(step, tables_.dispatch[state.first_route + event.number], session.pending - (answers ? 1 : 0),
+          answers ? input.index : 0);
+  }
+
+  static AGENTGPU_LANE shm::Status judge(Session& session, const StateEntry& state,
+                                         const shm::InputSlot& input) {
+    using enum shm::Status;
+    if (has_seq(input) && session.is(Session::kHasSeq) && seq_of(input) <= session.seq) return kDuplicate;
+    if (session.is(Session::kFinal) || (has_run(input) && run_of(input) != session.run)) return kStale;
+    if (call_of(input) == 0) return kApplied;
+    if (session.count == 0 || call_of(input) != session.call) return kStale;
+    if (input.index >= session.count) return kRefused;
+    if (session.pending == session.count) return kApplied;
+    if (session.pending == 0) return kDuplicate;
+    return (answered(session, state)[input.index / 64] >> input.index % 64 & 1) != 0 ? kDuplicate : kApplied;
+  }
+
+  AGENTGPU_LANE void fire_timer(Step& step) const {
+    Session& session = step.session();
+    const bool is_deadline = session.deadline_ns <= session.timeout_ns;
+    (is_deadline ? session.deadline_ns : session.timeout_ns) = kNever;
+    const uint32_t event = is_deadline ? bytecode::kDeadlineEvent : bytecode::kTimeoutEvent;
+    step.status = shm::Status::kTimer;
+    start(step, tables_.dispatch[tables_.states[session.state].first_route + event], session.pending, 0);
+  }
+
+  AGENTGPU_LANE void record_event(Step& step, const shm::InputSlot& input) const {
+    Session& session = step.session();
+    if (has_seq(input)) {
+      session.seq = seq_of(input);
+      session.set(Session::kHasSeq);
+    }
+    if (step.outcome != Step::Outcome::kRemained || call_of(input) == 0) return;
+    --session.pending;
+    if (session.count > 1) {
+      answered(session, tables_.states[session.state])[input.index / 64] |= int64_t{1} << input.index % 64;
+    }
+  }
+
+  [[nodiscard]] AGENTGPU_LANE shm::Reason fault_of(const Step& step) const {
+    const int64_t count = Rules::frame(step, bytecode::kPending);
+    if (step.outcome == Step::Outcome::kFaulted) return shm::Reason::kTooManyMoves;
+    if (count > limits::kCopies) return shm::Reason::kTooManyCopies;
+    if (count > 0 && step.session().call == limits::kCalls) return shm::Reason::kTooManyCalls;
+    return shm::Reason::kNone;
+  }
+
+  // The step entered the state where it ends: issue that state's call or result, and start its timer.
+  AGENTGPU_LANE void rest(Step& step) const {
+    Session& session = step.session();
+    auto count = static_cast<uint16_t>(Rules::frame(step, bytecode::kPending));
+    session.fault = fault_of(step);
+    if (session.fault != shm::Reason::kNone) {
+      step.state = tables_.states[step.state].first_state + tables_.states[step.state].state_count - 1;
+      count = 0;
+    }
+    const StateEntry& state = tables_.states[step.state];
+    session.state = step.state;
+    session.count = session.pending = count;
+    session.call += count > 0 ? 1 : 0;
+    session.timeout_ns = state.has_timeout
+                             ? due_after(shard_.state->now_ns, Rules::frame(step, bytecode::kTimeoutMs))
+                             : kNever;
+    session.clear(Session::kDelivered);
+    session.set(Session::kUnseen | (state.is_final ? Session::kFinal : 0));
+    step.relist |= state.is_final;
+
+    int64_t* const args = args_of(session, state);
+    for (uint32_t i = 0; i < state.arg_count; ++i) args[i] = Rules::frame(step, bytecode::kFirstArg + i);
+    for (uint32_t i = 0; i < answered_words(count); ++i) answered(session, state)[i] = 0;
+  }
+
+  const Shard& shard_;
+  const TablesView& tables_;
+};
+
+}  // namespace agentgpu::device

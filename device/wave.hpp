@@ -1,0 +1,164 @@
+// A wave is the oldest waiting step of each session in a round. Its steps can't affect each other,
+// so they are free to run in cohorts, and side by side.
+#pragma once
+
+#include "device/publisher.hpp"
+#include "device/transition.hpp"
+
+namespace agentgpu::device {
+
+template <typename Team>
+class Wave {
+ public:
+  AGENTGPU_LANE Wave(Team& team, const Shard& shard)
+      : team_(team), shard_(shard), state_(*shard.state), scratch_(*shard.scratch) {}
+
+  // New sessions go second: making room for them may erase a session that another step has found.
+  AGENTGPU_LANE void run(const uint16_t* members, uint32_t count) {
+    resolve(members, count);
+    while (count > 0) {
+      step_cohorts(members, count);
+      publish(members, count);
+      count = team_.agree([&] { return state_.open_count; }) > 0 ? create_sessions(members, count) : 0;
+      members = scratch_.opens.data();
+    }
+  }
+
+  // Lists the steps that waited for these. Returns how many.
+  AGENTGPU_LANE uint32_t successors(const uint16_t* members, uint32_t count, uint16_t* next) {
+    return team_.scan(
+        count, [&](uint32_t i) { return scratch_.steps[members[i]].successor != Step::kNone ? 1U : 0U; },
+        [&](uint32_t i, uint32_t before, uint32_t has_one) {
+          if (has_one != 0) next[before] = scratch_.steps[members[i]].successor;
+        });
+  }
+
+ private:
+  using Rules = typename Transition<Team>::Rules;
+
+  // Finds each step's session and route.
+  AGENTGPU_LANE void resolve(const uint16_t* members, uint32_t count) {
+    const SessionTable<Team> table(shard_);
+    team_.pipeline(
+        count,
+        [&](uint32_t i) {
+          Step& step = scratch_.steps[members[i]];
+          step.ref = table.guess(step.hash);
+          if (step.ref != kNoRef) table.prefetch_record(step.ref);
+        },
+        [&](uint32_t i) { resolve_step(members[i]); });
+  }
+
+  AGENTGPU_LANE void resolve_step(uint32_t i) {
+    Step& step = scratch_.steps[i];
+    const shm::InputSlot& input = scratch_.slots[i];
+    step.route = 0;
+    step.subject = 0;
+    step.outcome = Step::Outcome::kNotRun;
+    step.status = shm::Status::kApplied;
+    step.reason = shm::Reason::kNone;
+    step.relist = false;
+    step.spaces[bytecode::kFrame] = &scratch_.frames[i];
+    if (i >= scratch_.windows[step.window].end) {
+      step.kind = Step::Kind::kSkip;
+      return;
+    }
+
+    if (step.kind == Step::Kind::kMalformed) {
+      step.ref = kNoRef;
+    } else if (step.ref == kNoRef || !(session_at(shard_, step.ref).key == key_of(input))) {
+      step.ref = SessionTable<Team>(shard_).find(key_of(input), step.hash);
+    }
+    if (step.ref != kNoRef) {
+      Session& session = session_at(shard_, step.ref);
+      step.spaces[bytecode::kVar] = session.words();
+      step.state = session.state;
+      Publisher<Team>(shard_).catch_up(step);
+    }
+    Transition<Team>(shard_).check(step, input);
+  }
+
+  // Gives the wave's opens their records, in order while there is room. Returns how many they are.
+  AGENTGPU_LANE uint32_t create_sessions(const uint16_t* members, uint32_t count) {
+    const uint32_t opens = team_.scan(
+        count,
+        [&](uint32_t i) {
+          return scratch_.steps[members[i]].outcome == Step::Outcome::kAwaitsRecord ? 1U : 0U;
+        },
+        [&](uint32_t i, uint32_t before, uint32_t is_open) {
+          if (is_open != 0) scratch_.opens[before] = members[i];
+        });
+    team_.one([&] { make_room(opens); });
+    team_.each(opens, [&](uint32_t i) {
+      Step& step = scratch_.steps[scratch_.opens[i]];
+      step.outcome = Step::Outcome::kNotRun;
+      if (i >= state_.granted_opens) return Transition<Team>::refuse(step, shm::Reason::kTableFull);
+      const uint64_t run = state_.last_run - state_.granted_opens + 1 + i;
+      const uint32_t owner = Publisher<Team>(shard_).sender_of(step).handle;
+      Transition<Team>(shard_).create(step, scratch_.slots[scratch_.opens[i]], run, owner);
+    });
+    return opens;
+  }
+
+  AGENTGPU_LANE void make_room(uint32_t opens) {
+    const uint32_t room = shard_.sessions_max - state_.sessions;
+    const uint32_t evicted = opens > room ? Lists<Team>(shard_).forget_finals(opens - room, kNever) : 0;
+    state_.totals[shm::kEvicted] += evicted;
+    state_.granted_opens = arithmetic::min(opens, room + evicted);
+    state_.sessions += state_.granted_opens;
+    state_.last_run += state_.granted_opens;
+    state_.open_count = 0;
+  }
+
+  AGENTGPU_LANE void step_cohorts(const uint16_t* members, uint32_t count) {
+    team_.group(
+        count, [&](uint32_t i) { return uint32_t{scratch_.steps[members[i]].route}; },
+        [&](uint32_t i, uint32_t position) { scratch_.cohorts[position] = members[i]; },
+        [&](uint32_t route, uint32_t size) { count_cohort(route, size); });
+    team_.strips(count, [&](uint32_t first, uint32_t size) { step_strip(&scratch_.cohorts[first], size); });
+  }
+
+  AGENTGPU_LANE void step_strip(const uint16_t* members, uint32_t size) {
+    const Rules rules(shard_.tables);
+    if constexpr (Team::kStrip > 1) {
+      if (size > 1) {
+        std::array<Step*, Team::kStrip> strip;
+        Step** end = strip.data();
+        for (uint32_t i = 0; i < size; ++i) {
+          *end = &scratch_.steps[members[i]];
+          end += (*end)->route != 0 ? 1 : 0;
+        }
+        return rules.run(strip.data(), end);
+      }
+    }
+    if (Step& step = scratch_.steps[*members]; step.route != 0) rules.run(step);
+  }
+
+  // The sums stay with the team and the host gets copies: a GPU's read of host memory would stall it.
+  AGENTGPU_LANE void count_cohort(uint32_t route, uint32_t size) {
+    if (route == 0) return;
+    shm::RouteCounters& sums = shard_.route_counters[route];
+    shm::RouteCounters& shown = shard_.counters->routes[route];
+    Team::poke(shown.cohorts, ++sums.cohorts);
+    Team::poke(shown.steps, sums.steps += size);
+    if (size > sums.largest) Team::poke(shown.largest, sums.largest = size);
+  }
+
+  AGENTGPU_LANE void publish(const uint16_t* members, uint32_t count) {
+    team_.each(count, [&](uint32_t i) {
+      Step& step = scratch_.steps[members[i]];
+      const shm::InputSlot& input = scratch_.slots[members[i]];
+      if (step.kind == Step::Kind::kSkip || step.outcome == Step::Outcome::kAwaitsRecord) return;
+      if (step.outcome != Step::Outcome::kNotRun) Transition<Team>(shard_).apply(step, input);
+      Publisher<Team>(shard_).publish(step, input);
+    });
+    team_.one([&] { Lists<Team>(shard_).do_chores(); });
+  }
+
+  Team& team_;
+  const Shard& shard_;
+  State& state_;
+  Scratch& scratch_;
+};
+
+}  // namespace agentgpu::device

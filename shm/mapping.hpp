@@ -1,0 +1,48 @@
+// Memory for the structures of this folder. All of it starts as zeros.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "shm/descriptor.hpp"
+
+namespace agentgpu::shm {
+
+enum class Access { kReadOnly, kReadWrite };
+
+// A memfd that nobody can shrink or grow.
+Descriptor create_memfd(const char* name, size_t bytes);
+
+// From here on only the mappings that exist can write, and nobody can punch a hole under them.
+void seal_writes(const Descriptor& memfd);
+
+// Maps the start of a file. Throws if the file is shorter than `bytes`.
+std::shared_ptr<void> map_file(const Descriptor& file, size_t bytes, Access access);
+
+// Memory of this process alone. It takes pages only when touched: huge ones, if it is large.
+std::shared_ptr<void> map_private(size_t bytes);
+
+template <typename T>
+class Mapped {
+ public:
+  Mapped() = default;
+  Mapped(const Descriptor& file, Access access) : memory_(map_file(file, sizeof(T), access)) {}
+
+  [[nodiscard]] T* get() const { return static_cast<T*>(memory_.get()); }
+  T& operator*() const { return *get(); }
+  T* operator->() const { return get(); }
+
+ protected:
+  explicit Mapped(std::shared_ptr<void> memory) : memory_(std::move(memory)) {}
+
+ private:
+  std::shared_ptr<void> memory_;
+};
+
+template <typename T>
+class Private : public Mapped<T> {
+ public:
+  Private() : Mapped<T>(map_private(sizeof(T))) {}
+};
+
+}  // namespace agentgpu::shm

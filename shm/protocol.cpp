@@ -1,0 +1,78 @@
+#include "shm/protocol.hpp"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+
+namespace agentgpu::shm {
+namespace {
+
+std::string_view environment(const char* name) {
+  const char* value = ::secure_getenv(name);
+  return value != nullptr ? value : "";
+}
+
+}  // namespace
+
+std::string socket_path(std::string_view chosen) {
+  if (chosen.empty()) chosen = environment("AGENTGPU_SOCKET");
+  if (!chosen.empty()) return std::string(chosen);
+  const std::string_view folder = ::geteuid() == 0 ? "" : environment("XDG_RUNTIME_DIR");
+  return std::string(folder.empty() ? "/run" : folder) + "/agentgpu/agentgpu.sock";
+}
+
+sockaddr_un socket_address(const std::string& path) {
+  sockaddr_un address{};
+  address.sun_family = AF_UNIX;
+  if (path.size() >= sizeof address.sun_path) {
+    throw std::invalid_argument("the socket's path has " + std::to_string(path.size()) +
+                                " bytes; the limit is " + std::to_string(sizeof address.sun_path - 1));
+  }
+  path.copy(address.sun_path, path.size());
+  return address;
+}
+
+std::string version_mismatch(uint32_t client_version, uint32_t daemon_version) {
+  return "the client was built for layout version " + std::to_string(client_version) +
+         " and the daemon for layout version " + std::to_string(daemon_version) +
+         "; use the libagentgpu that came with the daemon";
+}
+
+bool send_message(int socket, MessageHeader header, std::string_view body, std::span<const int> descriptors) {
+  header.body_bytes = static_cast<uint32_t>(body.size());
+  std::string bytes(reinterpret_cast<const char*>(&header), sizeof header);
+  bytes += body;
+
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
+  iovec rest{bytes.data(), bytes.size()};
+  msghdr message{};
+  message.msg_iov = &rest;
+  message.msg_iovlen = 1;
+  if (!descriptors.empty()) {
+    message.msg_control = control.data();
+    message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
+    cmsghdr* rights = CMSG_FIRSTHDR(&message);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+    std::memcpy(CMSG_DATA(rights), descriptors.data(), descriptors.size_bytes());
+  }
+  while (rest.iov_len > 0) {
+    const ssize_t sent = ::sendmsg(socket, &message, MSG_NOSIGNAL);
+    if (sent < 0 && errno == EINTR) continue;
+    if (sent < 0) return false;
+    rest = {static_cast<char*>(rest.iov_base) + sent, rest.iov_len - sent};
+    message.msg_controllen = 0;
+  }
+  return true;
+}
+
+bool ring_bell(int socket) {
+  return ::send(socket, &kBell, 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1 || errno == EAGAIN;
+}
+
+}  // namespace agentgpu::shm
