@@ -1,0 +1,20 @@
+if(NOT AGENTGPU_HAS_CUDA)
+  return()
+endif()
+
+add_executable(gpu_probes
+  costs.cpp
+  daemon.cpp
+  gpu.cpp
+  kernels.cu
+  main.cpp
+  parking.cpp
+  records.cpp
+  registration.cpp
+  sharing.cpp
+  ${PROJECT_SOURCE_DIR}/ctl/demo/process.cpp)
+target_include_directories(gpu_probes SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(gpu_probes PRIVATE
+  agentgpu agentgpu_shm fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+# Newer cards compile the PTX when a probe starts.
+set_target_properties(gpu_probes PROPERTIES CUDA_ARCHITECTURES "75;80-real;90-real")
