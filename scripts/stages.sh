@@ -5,8 +5,9 @@
 readonly LINT_STAGES=(clang-format shellcheck python-lint clang-tidy) \
   ALL_STAGES=(clang-format shellcheck python-lint scripts release ptx gpu-check asan tsan clang-tidy)
 readonly SKIPPED=77
-# Other versions lay code out differently and know other checks.
-readonly LLVM_VERSION=14
+# The versions that the tree is kept clean for. A recent clang-tidy passes over system headers, which
+# makes it several times as fast.
+readonly CLANG_FORMAT=clang-format-14 CLANG_TIDY=clang-tidy-22
 
 skip() {
   echo "Skipped: $1"
@@ -19,9 +20,19 @@ sources() {
     sort
 }
 
-fail_if_pinned() {
-  [[ $("$1" --version) == *"version $LLVM_VERSION."* ]] && exit 1
-  skip "the tree is kept clean for $1 $LLVM_VERSION, so this version's findings are only advice"
+# llvm_tool NAME-VERSION sets `tool` to that or, where the system doesn't offer it, to the system's own.
+llvm_tool() {
+  tool=$1
+  command -v "$tool" >/dev/null || (need_packages "$tool") || true
+  command -v "$tool" >/dev/null && return
+  tool=${1%-*}
+  need_packages "$tool"
+}
+
+# Another version lays code out differently and knows other checks.
+fail_unless_advice() {
+  [[ $tool == "$1" || ${CI:-} == true ]] && exit 1
+  skip "the tree is kept clean for $1, so this $tool's findings are only advice"
 }
 
 configure_release() {
@@ -41,9 +52,9 @@ run_ctest() {
 }
 
 stage_clang_format() {
-  need_packages clang-format
-  sources '.*\.(c|h|cpp|hpp|cu|cuh)' | xargs -d '\n' clang-format --dry-run --Werror ||
-    fail_if_pinned clang-format
+  llvm_tool "$CLANG_FORMAT"
+  sources '.*\.(c|h|cpp|hpp|cu|cuh)' | xargs -d '\n' "$tool" --dry-run --Werror ||
+    fail_unless_advice "$CLANG_FORMAT"
 }
 
 stage_shellcheck() {
@@ -99,16 +110,15 @@ stage_tsan() {
 
 # It can't parse CUDA, so it reads every C and C++ file that the build compiles, with their headers.
 stage_clang_tidy() {
-  configure_release clang-tidy
+  configure_release
+  llvm_tool "$CLANG_TIDY"
   local file files=()
   while read -r file; do
     if grep -qF "${file#.}\"" "$RELEASE/compile_commands.json"; then files+=("$file"); fi
   done < <(sources '.*\.(c|cpp)')
   echo "${#files[@]} files"
-  printf '%s\n' "${files[@]}" |
-    xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy -p "$RELEASE" --quiet \
-      --extra-arg=-Wno-error --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics ||
-    fail_if_pinned clang-tidy
+  printf '%s\n' "${files[@]}" | xargs -d '\n' -n 1 -P "$(nproc)" "$tool" -p "$RELEASE" --quiet ||
+    fail_unless_advice "$CLANG_TIDY"
 }
 
 # Goes on after a failure, so that one run shows everything that is wrong.
