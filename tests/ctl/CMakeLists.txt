@@ -1,0 +1,8 @@
+find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
+
+foreach(topic commands demo lines)
+  add_test(NAME ctl_${topic}
+    COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
+  set_tests_properties(ctl_${topic} PROPERTIES
+    ENVIRONMENT AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} TIMEOUT 600)
+endforeach()

@@ -1,0 +1,169 @@
+// `agentgpuctl demo`: agent sessions through a private daemon, with every decision checked.
+#include <fmt/format.h>
+
+#include <boost/interprocess/anonymous_shared_memory.hpp>
+#include <boost/interprocess/mapped_region.hpp>
+#include <list>
+#include <memory>
+#include <span>
+
+#include "ctl/commands.hpp"
+#include "ctl/demo/daemon.hpp"
+#include "ctl/demo/replay.hpp"
+#include "ctl/json.hpp"
+#include "ctl/source.hpp"
+#include "ctl/status_page.hpp"
+#include "ctl/text.hpp"
+
+namespace agentgpu::ctl {
+namespace demo {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::array<std::pair<std::string_view, double>, 4> kPercentiles{
+    {{"p50", 0.5}, {"p90", 0.9}, {"p99", 0.99}, {"p999", 0.999}}};
+
+// A process that replays its share of the sessions, and leaves its report in shared memory.
+class ClientProcess {
+ public:
+  explicit ClientProcess(const std::function<Tally()>& play) : process_([&] { return run(play); }) {}
+
+  // Throws if it failed.
+  bool has_ended() {
+    if (!process_.has_ended()) return false;
+    if (process_.succeeded()) return true;
+    const std::string error = text_of(report_->error);
+    throw std::runtime_error(error.empty() ? "a client " + process_.ending() : error);
+  }
+
+  [[nodiscard]] const Tally& tally() const { return report_->tally; }
+
+ private:
+  struct Report {
+    Tally tally;
+    std::array<char, 2048> error{};
+  };
+
+  int run(const std::function<Tally()>& play) {
+    try {
+      report_->tally = play();
+      return kDone;
+    } catch (const std::exception& error) {
+      std::string_view(error.what()).copy(report_->error.data(), report_->error.size());
+      return kFailed;
+    }
+  }
+
+  boost::interprocess::mapped_region memory_ = boost::interprocess::anonymous_shared_memory(sizeof(Report));
+  Report* report_ = std::construct_at(static_cast<Report*>(memory_.get_address()));
+  Child process_;
+};
+
+struct Findings {
+  [[nodiscard]] uint64_t events() const { return tally.latency_ns.count() + tally.timers; }
+  [[nodiscard]] double seconds() const { return static_cast<double>(tally.ended_ns - tally.began_ns) / 1e9; }
+  [[nodiscard]] uint64_t events_per_second() const {
+    return static_cast<uint64_t>(static_cast<double>(events()) / seconds());
+  }
+
+  std::string engine;
+  std::string engine_reason;
+  size_t stories = 0;
+  Tally tally;
+};
+
+Tally run_clients(const DemoOptions& options, const std::vector<Script>& scripts, PrivateDaemon& daemon,
+                  const HeldSignals& signals) {
+  const auto first_of = [&](uint64_t client) {
+    return static_cast<uint32_t>(client * options.sessions / options.clients);
+  };
+  std::list<ClientProcess> clients;
+  for (uint32_t i = 0; i < options.clients; ++i) {
+    clients.emplace_back([&] { return replay(daemon.socket(), scripts, first_of(i), first_of(i + 1)); });
+  }
+  Tally total;
+  while (!clients.empty()) {
+    signals.sleep(1s);
+    daemon.check_alive();
+    clients.remove_if([&](ClientProcess& client) {
+      if (!client.has_ended()) return false;
+      total.merge(client.tally());
+      return true;
+    });
+  }
+  return total;
+}
+
+Findings perform(const DemoOptions& options) {
+  const std::string program = read_program(options.program);
+  const std::vector<Story> stories = options.trace.empty()
+                                         ? seeded_stories(options.seed, options.sessions)
+                                         : recorded_stories(options.trace, options.seed, options.sessions);
+  const HeldSignals signals;
+  PrivateDaemon daemon(options, signals);
+  load(options.program, program, daemon.socket());
+  const std::vector<Script> scripts = write_scripts(stories, daemon.socket());
+
+  const auto page = map_status_page(daemon.socket());
+  Findings findings{text_of(page->engine), text_of(page->engine_reason), stories.size(),
+                    run_clients(options, scripts, daemon, signals)};
+  daemon.stop();
+  return findings;
+}
+
+void print_json(const DemoOptions& options, const Findings& findings) {
+  Json latency = Json::object();
+  for (const auto& [name, share] : kPercentiles)
+    latency.set(name, findings.tally.latency_ns.percentile(share));
+  Json endings = Json::object();
+  for (size_t i = 0; i < kEndings.size(); ++i) endings.set(kEndings[i], findings.tally.endings[i]);
+
+  Json object = Json::object();
+  object.set("engine", findings.engine).set("engine_reason", findings.engine_reason);
+  if (!options.trace.empty()) object.set("trace", options.trace);
+  object.set("seed", options.seed).set("scripts", findings.stories).set("sessions", options.sessions);
+  object.set("clients", options.clients).set("window", kWindow);
+  object.set("events", findings.events())
+      .set("timers", findings.tally.timers)
+      .set("seconds", findings.seconds());
+  object.set("events_per_second", findings.events_per_second()).set("latency_under_load_ns", latency);
+  object.set("endings", endings).print();
+}
+
+void print_text(const DemoOptions& options, const Findings& findings) {
+  const auto row = [](std::string_view label, std::string_view value) {
+    fmt::print("{:<9} {}\n", label, printable(value));
+  };
+  const auto latency_us = [&](double share) {
+    return static_cast<double>(findings.tally.latency_ns.percentile(share)) / 1e3;
+  };
+  const std::string source = options.trace.empty() ? fmt::format("seed {}", options.seed) : options.trace;
+
+  row("engine", fmt::format("{} ({})", findings.engine, findings.engine_reason));
+  row("sessions", fmt::format("{} of tool_loop, following {} scripts from {}", grouped(options.sessions),
+                              grouped(findings.stories), source));
+  row("clients", fmt::format("{} processes, each with up to {} events in flight", options.clients, kWindow));
+  row("checked", fmt::format("{} decisions, {} of them from timers; all as expected",
+                             grouped(findings.events()), grouped(findings.tally.timers)));
+  row("rate", fmt::format("{} events a second, over {:.2f} s", grouped(findings.events_per_second()),
+                          findings.seconds()));
+  row("latency", fmt::format("p50 {:.0f} us, p90 {:.0f} us, p99 {:.0f} us under this load, queueing included",
+                             latency_us(0.5), latency_us(0.9), latency_us(0.99)));
+  std::string_view label = "endings";
+  for (size_t i = 0; i < kEndings.size(); ++i) {
+    if (findings.tally.endings[i] == 0) continue;
+    row(std::exchange(label, ""),
+        fmt::format("{:<15} {:>10}", kEndings[i], grouped(findings.tally.endings[i])));
+  }
+}
+
+}  // namespace
+}  // namespace demo
+
+int run_demo(const Options& options, const DemoOptions& demo) {
+  (options.json ? demo::print_json : demo::print_text)(demo, demo::perform(demo));
+  return kDone;
+}
+
+}  // namespace agentgpu::ctl

@@ -1,0 +1,200 @@
+#include "ctl/demo/script.hpp"
+
+#include <initializer_list>
+#include <utility>
+
+namespace agentgpu::ctl::demo {
+namespace {
+
+using Outcome = ModelCall::Outcome;
+using Tools = ModelCall::Tools;
+
+// `send` and `await_timer` begin a step, and the functions named for states say where it comes to rest.
+class Writer {
+ public:
+  Writer(const Story& story, Client& client) : story_(story), settings_(story.settings), client_(client) {}
+
+  Script write() && {
+    open();
+    for (const ModelCall& call : story_.calls) {
+      if (!ended_) play(call);
+    }
+    if (!ended_) {
+      send("cancel", 0);
+      finish("cancelled");
+    }
+    return std::move(script_);
+  }
+
+ private:
+  using Named = std::initializer_list<std::pair<const char*, int64_t>>;
+
+  template <typename Container>
+  void add(Container& values, Named named) {
+    for (const auto& [name, value] : named) values.push_back({client_.name(name), value});
+  }
+
+  Expected& expected() { return script_.steps.back().expected; }
+
+  void open() {
+    script_.program = client_.name("tool_loop");
+    add(script_.vars, {{"max_steps", settings_.max_steps},
+                       {"max_tokens", settings_.max_tokens},
+                       {"max_repeats", settings_.max_repeats},
+                       {"max_parallel", settings_.max_parallel},
+                       {"max_attempts", settings_.max_attempts},
+                       {"backoff_ms", settings_.backoff_ms},
+                       {"model_timeout_ms", settings_.model_timeout_ms},
+                       {"tool_timeout_ms", settings_.tool_timeout_ms},
+                       {"turns", settings_.turns}});
+    script_.steps.emplace_back();
+    think();
+  }
+
+  void send(const char* event, uint32_t call, Named fields = {}, uint32_t index = 0) {
+    Step& step = script_.steps.emplace_back();
+    step.event = client_.name(event);
+    step.call = call;
+    step.index = index;
+    add(step.fields, fields);
+  }
+
+  void await_timer() {
+    script_.steps.emplace_back();
+    expected().status = AGENTGPU_TIMER;
+    expected().flags = AGENTGPU_NOTICE;
+  }
+
+  void play(const ModelCall& call) {
+    if (std::exchange(listening_, false)) {
+      send("message", 0);
+      think();
+      if (ended_) return;
+    }
+    if (call.outcome == Outcome::kReply) return take_reply(call);
+
+    const bool permanent = call.outcome == Outcome::kPermanentFailure;
+    if (call.outcome == Outcome::kSilence) {
+      await_timer();
+    } else {
+      send("failure", call_id_, {{"retry_after_ms", call.retry_after_ms}, {"permanent", permanent ? 1 : 0}});
+    }
+    ++attempts_;
+    if (permanent || attempts_ >= settings_.max_attempts) return finish("failed", {{"attempts", attempts_}});
+    rest("backing_off");
+    await_timer();
+    think();
+  }
+
+  void take_reply(const ModelCall& call) {
+    send("reply", call_id_,
+         {{"tokens", call.tokens}, {"tool_calls", call.tool_calls}, {"signature", call.signature}});
+    ++steps_;
+    tokens_ += call.tokens;
+    attempts_ = failed_tools_ = 0;
+    if (call.tool_calls == 0) return listen();
+
+    const bool repeated =
+        call.signature != 0 && (call.signature == recent_[0] || call.signature == recent_[1]);
+    repeats_ = repeated ? repeats_ + 1 : 0;
+    recent_ = {call.signature, recent_[0]};
+    if (repeats_ >= settings_.max_repeats) return finish("looping");
+    if (call.tool_calls > settings_.max_parallel)
+      return finish("too_many_tools", {{"tool_calls", call.tool_calls}});
+
+    issue("acting", "run_tool", call.tool_calls, {{"step", steps_}});
+    if (call.tools == Tools::kAnswerLate) return time_out_tools(call);
+    if (call.tools != Tools::kNeverAnswer) answer_tools(call);
+  }
+
+  // The last copy answers first, since tools finish in any order.
+  void answer_tools(const ModelCall& call) {
+    for (uint32_t index = call.tool_calls - 1; index > 0; --index) {
+      send("result", call_id_, {{"failed", index < call.failed_tools ? 1 : 0}}, index);
+      rest("acting");
+    }
+    if (call.tools == Tools::kAnswerTwice) {
+      send("result", call_id_, {{"failed", 1}}, 1);
+      rest("acting", AGENTGPU_DUPLICATE);
+    }
+    send("result", call_id_, {{"failed", call.failed_tools > 0 ? 1 : 0}});
+    failed_tools_ = call.failed_tools;
+    think();
+  }
+
+  void time_out_tools(const ModelCall& call) {
+    const uint32_t given_up = call_id_;
+    await_timer();
+    failed_tools_ = call.tool_calls;
+    think();
+    if (ended_) return;
+    send("result", given_up);
+    rest("thinking", AGENTGPU_STALE);
+  }
+
+  void think() {
+    if (steps_ >= settings_.max_steps) return finish("out_of_steps");
+    if (tokens_ >= settings_.max_tokens) return finish("out_of_tokens");
+    issue("thinking", "call_model", 1,
+          {{"step", steps_ + 1}, {"attempt", attempts_ + 1}, {"failed_tools", failed_tools_}});
+  }
+
+  void listen() {
+    recent_ = {};
+    repeats_ = 0;
+    if (++turns_ >= settings_.turns) return finish("done");
+    listening_ = true;
+    rest("listening");
+  }
+
+  void rest(const char* state) { expected().state = client_.name(state); }
+  void rest(const char* state, uint8_t status) {
+    rest(state);
+    expected().status = status;
+  }
+
+  void issue(const char* state, const char* effect, uint32_t count, Named args) {
+    rest(state);
+    expected().flags |= AGENTGPU_CALL;
+    expected().call = ++call_id_;
+    expected().effect = client_.name(effect);
+    expected().count = static_cast<uint16_t>(count);
+    add(expected().values, args);
+  }
+
+  void finish(const char* state, Named more = {}) {
+    rest(state);
+    expected().flags |= AGENTGPU_FINAL | AGENTGPU_RESULT;
+    add(expected().values, {{"steps", steps_}, {"tokens", tokens_}});
+    add(expected().values, more);
+    ended_ = true;
+  }
+
+  const Story& story_;
+  const Settings& settings_;
+  Client& client_;
+  Script script_;
+
+  uint32_t call_id_ = 0;
+  int64_t steps_ = 0;
+  int64_t tokens_ = 0;
+  int64_t turns_ = 0;
+  int64_t attempts_ = 0;
+  int64_t failed_tools_ = 0;
+  int64_t repeats_ = 0;
+  std::array<int64_t, 2> recent_{};  // Signatures, the latest first.
+  bool listening_ = false;
+  bool ended_ = false;
+};
+
+}  // namespace
+
+std::vector<Script> write_scripts(const std::vector<Story>& stories, const std::string& socket) {
+  Client client(socket);
+  std::vector<Script> scripts;
+  scripts.reserve(stories.size());
+  for (const Story& story : stories) scripts.push_back(Writer(story, client).write());
+  return scripts;
+}
+
+}  // namespace agentgpu::ctl::demo

@@ -1,0 +1,174 @@
+// agentgpuctl: the command line, and how failures become messages and exit codes.
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <functional>
+#include <span>
+
+#include "agentgpu/agentgpu.hpp"
+#include "ctl/bench.hpp"
+#include "ctl/commands.hpp"
+#include "ctl/json.hpp"
+#include "ctl/text.hpp"
+#include "program/program.hpp"
+#include "program/suggest.hpp"
+#include "shm/limits.hpp"
+
+namespace agentgpu::ctl {
+namespace {
+
+constexpr uint32_t kDemoClientsMax = 256;  // Within the usual limit of 1,024 open files.
+constexpr const char* kProgramHelp = "A program in TOML, or a preset's name";
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "agentgpuctl " AGENTGPU_VERSION);
+    app_.require_subcommand(0, 1);
+    add_common_options(app_);
+    add_daemon_commands();
+    add_program_commands();
+    add_bench();
+    add_demo();
+    app_.footer("Examples:\n" + examples_ +
+                "\nExit codes: 0 done, 1 the input or a check failed, 2 wrong usage, 3 no daemon.");
+  }
+
+  // Throws `CLI::ParseError` for wrong usage.
+  int run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& help_or_version) {
+      return app_.exit(help_or_version);
+    } catch (const CLI::ExtrasError&) {
+      if (!app_.get_subcommands().empty() || app_.remaining().front().starts_with('-')) throw;
+      const std::string typed = app_.remaining().front();
+      throw CLI::ValidationError("unknown command " + program::quote(typed) +
+                                 program::suggest(typed, names_));
+    }
+    if (!chosen_) throw CLI::RequiredError("A command");
+    return chosen_();
+  }
+
+ private:
+  void add_common_options(CLI::App& app) {
+    app.add_option("--socket", options_.socket, "The daemon's; else $AGENTGPU_SOCKET, else the default")
+        ->type_name("PATH");
+    app.add_flag("--json", options_.json, "Print one JSON object, also for an error");
+  }
+
+  CLI::App& add(const std::string& name, const std::string& summary, const std::string& example,
+                std::function<int()> action) {
+    CLI::App& command = *app_.add_subcommand(name, summary);
+    const std::string example_line = fmt::format("  agentgpuctl {} {}\n", name, example);
+    command.footer("Example:\n" + example_line);
+    command.callback([this, action = std::move(action)] { chosen_ = action; });
+    add_common_options(command);
+    examples_ += example_line;
+    names_.push_back(name);
+    return command;
+  }
+
+  void add_daemon_commands() {
+    add("status", "Show the engine, sessions, queues and counters", "--json",
+        [this] { return run_status(options_); });
+    add("session", "Show one session", "order-17", [this] { return run_session(options_, key_); })
+        .add_option("KEY", key_, "The session's key")
+        ->required();
+    add("send", "Send JSON Lines from standard input, and print the decisions",
+        R"(<<< '{"session": "order-17", "open": "tool_loop"}')", [this] { return run_send(options_); });
+  }
+
+  void add_program_commands() {
+    add("check", "Verify a program", "my_agent.toml", [this] { return run_check(options_, file_); })
+        .add_option("FILE", file_, kProgramHelp)
+        ->required();
+    add("load", "Load a program into the daemon", "tool_loop", [this] { return run_load(options_, file_); })
+        .add_option("FILE", file_, kProgramHelp)
+        ->required();
+    add("simulate", "As send, with no daemon and on a virtual clock", "my_agent.toml < inputs.jsonl",
+        [this] { return run_simulate(files_); })
+        .add_option("FILE", files_, kProgramHelp)
+        ->required();
+  }
+
+  void add_bench() {
+    CLI::App& command =
+        add("bench", "Measure the daemon's event rate and round trip", "--sessions 100000", [this] {
+          bench_.socket = options_.socket;
+          bench_.json = options_.json;
+          return run_bench(bench_);
+        });
+    command.option_defaults()->always_capture_default();
+    command.add_option("--sessions", bench_.sessions, "Live sessions")
+        ->check(CLI::Range(1U, limits::kSessions));
+    command.add_option("--seconds", bench_.seconds, "How long to measure")->check(CLI::Range(0.001, 3600.0));
+  }
+
+  void add_demo() {
+    CLI::App& command =
+        add("demo", "Replay agent sessions through a private daemon, and check every decision",
+            "trace.csv --clients 2", [this] { return run_demo(options_, demo_); });
+    command.option_defaults()->always_capture_default();
+    command.add_option("TRACE", demo_.trace,
+                       "A CSV of recorded model calls, in place of the seeded workload");
+    command.add_option("--sessions", demo_.sessions, "Sessions to replay")
+        ->check(CLI::Range(1U, limits::kSessions));
+    command.add_option("--clients", demo_.clients, "Client processes")
+        ->check(CLI::Range(1U, kDemoClientsMax));
+    command.add_option("--seed", demo_.seed, "Of the workload, or of the trace's order");
+    command.add_option("--engine", demo_.engine, "For the daemon")
+        ->check(CLI::IsMember({"auto", "cuda", "cpu"}));
+    command.add_option("--program", demo_.program,
+                       "An edited copy of tool_loop, which must decide as it does");
+  }
+
+  CLI::App app_{"Inspects and drives agentgpud, the control loop of LLM agents.", "agentgpuctl"};
+  std::function<int()> chosen_;
+  std::vector<std::string> names_;
+  std::string examples_;
+
+  Options options_;
+  std::string key_;
+  std::string file_;
+  std::vector<std::string> files_;
+  BenchOptions bench_;
+  DemoOptions demo_;
+};
+
+int run(int argc, char** argv) {
+  // Looked for here, because wrong usage stops the parser before it has seen everything.
+  const std::span arguments(argv, argc);
+  const bool json = std::ranges::count(arguments, std::string_view("--json")) > 0;
+  const auto fail = [&](int exit_code, std::string_view cause, Json details = Json::object()) {
+    if (json) {
+      details.set("error", cause).print();
+    } else {
+      fmt::print(stderr, "agentgpuctl: {}\n", printable(cause));
+    }
+    return exit_code;
+  };
+
+  try {
+    const int exit_code = CommandLine().run(argc, argv);
+    flush_output();
+    return exit_code;
+  } catch (const CLI::ParseError& error) {
+    return fail(kWrongUsage, fmt::format("{} (see agentgpuctl --help)", error.what()));
+  } catch (const Error& error) {
+    const bool no_daemon = error.code() == AGENTGPU_ERROR_NO_DAEMON || error.code() == AGENTGPU_ERROR_CLOSED;
+    return fail(no_daemon ? kNoDaemon : kFailed, error.what());
+  } catch (const program::Error& error) {
+    return fail(kFailed, error.what(), Json::object().set("file", error.file()).set("line", error.line()));
+  } catch (const std::exception& error) {
+    return fail(kFailed, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace agentgpu::ctl
+
+int main(int argc, char** argv) try { return agentgpu::ctl::run(argc, argv); } catch (const std::exception&) {
+  return agentgpu::ctl::kFailed;  // Not even the error could be written.
+}

@@ -1,0 +1,29 @@
+#include "ctl/source.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <filesystem>
+#include <stdexcept>
+
+#include "ctl/text.hpp"
+#include "program/presets.hpp"
+#include "shm/limits.hpp"
+
+namespace agentgpu::ctl {
+
+std::string read_program(const std::string& file) {
+  std::error_code ignored;  // Reading says what is wrong.
+  const auto type = std::filesystem::status(file, ignored).type();
+  const bool is_missing = type == std::filesystem::file_type::not_found;
+  if (is_missing || type == std::filesystem::file_type::directory) {
+    if (const auto text = program::preset(file)) return std::string(*text);
+  }
+  if (is_missing) {
+    throw std::runtime_error(fmt::format("{}: no such file or preset (the presets: {})", file,
+                                         fmt::join(program::preset_names(), ", ")));
+  }
+  return read_file(file, limits::kProgramBytes);
+}
+
+}  // namespace agentgpu::ctl

@@ -1,0 +1,165 @@
+// `agentgpuctl status`: from the status page alone, so it answers while the daemon is stuck.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "ctl/commands.hpp"
+#include "ctl/json.hpp"
+#include "ctl/status_page.hpp"
+#include "ctl/text.hpp"
+#include "shm/atomics.hpp"
+#include "shm/protocol.hpp"
+
+namespace agentgpu::ctl {
+namespace {
+
+// A few beats may be lost to a busy machine.
+constexpr int64_t kOverdueMs = 4 * shm::kHeartbeatPeriodNs / 1'000'000;
+constexpr size_t kRowsMax = 20;  // Of each table for people; --json has them all.
+
+constexpr std::array<std::pair<std::string_view, size_t>, 11> kCounters{{
+    {"applied", static_cast<size_t>(shm::Status::kApplied)},
+    {"timer", static_cast<size_t>(shm::Status::kTimer)},
+    {"duplicate", static_cast<size_t>(shm::Status::kDuplicate)},
+    {"stale", static_cast<size_t>(shm::Status::kStale)},
+    {"ignored", static_cast<size_t>(shm::Status::kIgnored)},
+    {"refused", static_cast<size_t>(shm::Status::kRefused)},
+    {"rounds", shm::kRounds},
+    {"notices", shm::kNotices},
+    {"postponed", shm::kPostponed},
+    {"expired", shm::kExpired},
+    {"evicted", shm::kEvicted},
+}};
+
+// Relaxed: each number stands alone, and guards no other memory.
+template <typename T>
+T read(const T& word) {
+  return shm::load(word, std::memory_order_relaxed);
+}
+
+int64_t age_ms(const uint64_t& time_ns) {
+  const auto then_ns = static_cast<int64_t>(read(time_ns));
+  return (shm::monotonic_ns() - then_ns) / 1'000'000;
+}
+
+struct Route {
+  std::string label;
+  uint64_t cohorts, steps, largest;
+
+  [[nodiscard]] double mean() const { return static_cast<double>(steps) / static_cast<double>(cohorts); }
+};
+
+// Those that have run, the busiest first.
+std::vector<Route> routes_of(const shm::StatusPage& page) {
+  // Acquire: pairs with the daemon's release after it writes the labels.
+  const uint32_t count = std::min(shm::load(page.route_count, std::memory_order_acquire), limits::kRoutes);
+  std::vector<Route> routes;
+  for (uint32_t i = 1; i < count; ++i) {
+    const shm::RouteCounters& counters = page.counters.routes[i];
+    const uint64_t cohorts = read(counters.cohorts);
+    if (cohorts == 0) continue;
+    routes.push_back({text_of(page.route_labels[i]), cohorts, read(counters.steps), read(counters.largest)});
+  }
+  std::ranges::stable_sort(routes, std::greater(), &Route::steps);
+  return routes;
+}
+
+// The attached ones, the deepest queues first.
+std::vector<shm::StatusPage::Client> clients_of(const shm::StatusPage& page) {
+  std::vector<shm::StatusPage::Client> clients;
+  for (const auto& client : page.clients) {
+    if (read(client.attached) == 0) continue;
+    clients.push_back({1, read(client.pid), read(client.input_slots), read(client.decision_slots)});
+  }
+  std::ranges::stable_sort(clients, std::greater(),
+                           [](const auto& client) { return client.input_slots + client.decision_slots; });
+  return clients;
+}
+
+std::string warning(int64_t heartbeat_age_ms) {
+  return fmt::format("no heartbeat for {} ms: the daemon is stopped or stuck, and these numbers are that old",
+                     heartbeat_age_ms);
+}
+
+void print_json(const shm::StatusPage& page) {
+  const auto clients = clients_of(page);
+  Json queues = Json::array();
+  for (const auto& client : clients) {
+    Json queue = Json::object();
+    queue.set("pid", client.pid)
+        .set("input_slots", client.input_slots)
+        .set("decision_slots", client.decision_slots);
+    queues.push(queue);
+  }
+  Json counters = Json::object();
+  for (const auto& [name, counter] : kCounters) counters.set(name, read(page.counters.totals[counter]));
+  Json routes = Json::array();
+  for (const Route& route : routes_of(page)) {
+    Json row = Json::object();
+    row.set("route", route.label).set("cohorts", route.cohorts).set("steps", route.steps);
+    routes.push(row.set("mean", route.mean()).set("largest", route.largest));
+  }
+
+  const int64_t heartbeat_age_ms = age_ms(page.heartbeat_ns);
+  Json object = Json::object();
+  object.set("engine", text_of(page.engine)).set("engine_reason", text_of(page.engine_reason));
+  object.set("pid", page.pid)
+      .set("uptime_ms", age_ms(page.started_ns))
+      .set("socket_loop", text_of(page.socket_loop));
+  object.set("parked", read(page.parked) != 0).set("kernel_launches", read(page.launches));
+  object.set("heartbeat_age_ms", heartbeat_age_ms);
+  if (heartbeat_age_ms > kOverdueMs) object.set("warning", warning(heartbeat_age_ms));
+  object.set("sessions", read(page.counters.totals[shm::kSessions])).set("sessions_max", page.sessions_max);
+  object.set("program_versions", read(page.version_count)).set("clients", clients.size());
+  object.set("queues", queues).set("counters", counters).set("routes", routes).print();
+}
+
+// Prints the heading and the first rows, if there are any.
+template <typename Row, typename Format>
+void print_table(std::string_view heading, const std::vector<Row>& rows, Format format) {
+  if (rows.empty()) return;
+  fmt::print("\n{}\n", heading);
+  for (const Row& row : std::span(rows).first(std::min(rows.size(), kRowsMax)))
+    fmt::print("{}\n", format(row));
+  if (rows.size() > kRowsMax) fmt::print("and {} more; --json lists all\n", rows.size() - kRowsMax);
+}
+
+void print_text(const shm::StatusPage& page) {
+  const auto row = [](std::string_view label, std::string_view value) {
+    fmt::print("{:<16} {}\n", label, printable(value));
+  };
+  const auto clients = clients_of(page);
+  const int64_t heartbeat_age_ms = age_ms(page.heartbeat_ns);
+  if (heartbeat_age_ms > kOverdueMs) row("WARNING", warning(heartbeat_age_ms));
+  row("engine", fmt::format("{} ({})", text_of(page.engine), text_of(page.engine_reason)));
+  row("daemon", fmt::format("pid {}, up {} s, socket loop on {}", page.pid, age_ms(page.started_ns) / 1000,
+                            text_of(page.socket_loop)));
+  row("heartbeat",
+      fmt::format("{} ms ago, {}", heartbeat_age_ms, read(page.parked) != 0 ? "parked" : "polling"));
+  row("kernel launches", grouped(read(page.launches)));
+  row("sessions", grouped(read(page.counters.totals[shm::kSessions])) + " of " + grouped(page.sessions_max));
+  row("program versions", grouped(read(page.version_count)));
+  row("clients", grouped(clients.size()));
+  fmt::print("\n");
+  for (const auto& [name, counter] : kCounters) row(name, grouped(read(page.counters.totals[counter])));
+
+  print_table("client pid  input slots  decision slots", clients, [](const auto& client) {
+    return fmt::format("{:>10} {:>12} {:>15}", client.pid, client.input_slots, client.decision_slots);
+  });
+  print_table("     cohorts  mean size  largest  route", routes_of(page), [](const Route& route) {
+    return fmt::format("{:>12} {:>10.1f} {:>8}  {}", grouped(route.cohorts), route.mean(), route.largest,
+                       printable(route.label));
+  });
+}
+
+}  // namespace
+
+int run_status(const Options& options) {
+  (options.json ? print_json : print_text)(*map_status_page(shm::socket_path(options.socket)));
+  return kDone;
+}
+
+}  // namespace agentgpu::ctl

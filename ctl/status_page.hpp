@@ -1,0 +1,21 @@
+// Reads a daemon's status page without its help.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "shm/mapping.hpp"
+#include "shm/status.hpp"
+
+namespace agentgpu::ctl {
+
+// Throws `agentgpu::Error` if no daemon lives at the socket, or if its layout is another version's.
+shm::Mapped<const shm::StatusPage> map_status_page(const std::string& socket);
+
+template <size_t Bytes>
+std::string text_of(const std::array<char, Bytes>& field) {
+  return {field.begin(), std::ranges::find(field, '\0')};
+}
+
+}  // namespace agentgpu::ctl

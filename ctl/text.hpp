@@ -1,0 +1,24 @@
+// Text on its way in from a file, or out to a terminal.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace agentgpu::ctl {
+
+// Throws if the file can't be read or holds more than `bytes_max`.
+std::string read_file(const std::string& path, size_t bytes_max);
+
+std::string_view without_bom(std::string_view text);
+
+// Escapes the control characters, but for line feeds. The escapes are JSON's.
+std::string printable(std::string_view text);
+
+// 1234567 as "1,234,567".
+std::string grouped(size_t number);
+
+// Throws if what was printed so far could not be written.
+void flush_output();
+
+}  // namespace agentgpu::ctl

@@ -1,0 +1,58 @@
+#include "ctl/trace/rows.hpp"
+
+#include <csv.h>
+
+#include <memory>
+
+namespace agentgpu::ctl::trace {
+namespace {
+
+// The callbacks only collect, so that a caller's exception never has to pass through C.
+struct Row {
+  Cells cells;
+  bool complete = false;
+};
+
+void on_cell(void* text, size_t bytes, void* row) {
+  static_cast<Row*>(row)->cells.emplace_back(std::string_view(static_cast<const char*>(text), bytes));
+}
+
+void on_end(int /*terminator*/, void* row) { static_cast<Row*>(row)->complete = true; }
+
+}  // namespace
+
+std::string_view take_line(std::string_view& text) {
+  size_t end = text.find_first_of("\r\n");
+  if (end == std::string_view::npos) end = text.size();
+  const std::string_view line = text.substr(0, end + (text.substr(end).starts_with("\r\n") ? 2 : 1));
+  text.remove_prefix(line.size());
+  return line;
+}
+
+std::optional<size_t> for_each_row(std::string_view text, char delimiter,
+                                   const std::function<void(const Cells&, size_t)>& on_row) {
+  csv_parser parser{};
+  csv_init(&parser, CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL);
+  const std::unique_ptr<csv_parser, decltype(&csv_free)> owner(&parser, csv_free);
+  csv_set_delim(&parser, delimiter);
+  // By default a tab is padding, even where it is the delimiter.
+  if (delimiter == '\t') csv_set_space_func(&parser, [](unsigned char c) { return c == ' ' ? 1 : 0; });
+  // The buffer grows by this much at a time, which is quadratic for an unclosed quote in a large file.
+  csv_set_blk_size(&parser, size_t{1} << 20);
+
+  Row row;
+  size_t row_line = 0;
+  for (size_t next_line = 1; !text.empty(); ++next_line) {
+    const std::string_view line = take_line(text);
+    if (csv_parse(&parser, line.data(), line.size(), on_cell, on_end, &row) != line.size()) return row_line;
+    if (text.empty() && csv_fini(&parser, on_cell, on_end, &row) != 0) return row_line;
+    if (!row.complete) continue;
+    on_row(row.cells, row_line);
+    row.cells.clear();
+    row.complete = false;
+    row_line = next_line;
+  }
+  return std::nullopt;
+}
+
+}  // namespace agentgpu::ctl::trace

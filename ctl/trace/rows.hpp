@@ -1,0 +1,23 @@
+// Delimited text as rows of cells, through libcsv.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace agentgpu::ctl::trace {
+
+using Cells = std::vector<std::string>;
+
+// Removes the first line from `text` and returns it with its end, which is LF, CRLF or CR.
+std::string_view take_line(std::string_view& text);
+
+// Calls `on_row` with each row and the line where it starts, counted from 0. Stops at a row with a
+// misplaced or unclosed quote, and returns that row's line.
+std::optional<size_t> for_each_row(std::string_view text, char delimiter,
+                                   const std::function<void(const Cells&, size_t)>& on_row);
+
+}  // namespace agentgpu::ctl::trace

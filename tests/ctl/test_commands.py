@@ -1,0 +1,151 @@
+"""The command line, and `check`, `load`, `session`, `status` and `bench`."""
+
+import fcntl
+import json
+import signal
+import struct
+import unittest
+
+from harness import CTL, SURVEY, Case, encode, wait_for
+
+COMMANDS = ("status", "session", "send", "check", "load", "simulate", "bench", "demo")
+
+
+class Usage(Case):
+    def test_help_has_an_example_of_each_command(self):
+        overview = self.ctl("--help")
+        for command in COMMANDS:
+            self.assertIn(f"  agentgpuctl {command} ", overview)
+            self.assertIn(f"Example:\n  agentgpuctl {command} ", self.ctl(command, "--help"))
+
+    def test_version(self):
+        self.assertRegex(self.ctl("--version"), r"^agentgpuctl \d+\.\d+\.\d+\n$")
+
+    def test_wrong_usage(self):
+        for arguments, cause in [
+            ([], "command is required"),
+            (["staus"], "did you mean 'status'?"),
+            (["status", "--loud"], "--loud"),
+            (["check"], "FILE"),
+            (["demo", "--sessions", "0"], "--sessions"),
+            (["demo", "--engine", "tpu"], "tpu"),
+        ]:
+            with self.subTest(arguments):
+                self.assertIn(cause, self.ctl(*arguments, code=2))
+                self.assertIn(cause, self.ctl_json(*arguments, code=2)["error"])
+
+    def test_no_daemon_with_options_on_either_side(self):
+        other = self.folder / "other"
+        for command in (["status"], ["send"], ["load", SURVEY], ["session", "s"], ["bench"]):
+            with self.subTest(command):
+                self.assertIn(str(self.socket), self.ctl(*command, code=3))
+                options = ["--json", "--socket", other]
+                for arguments in (options + command, command + options):
+                    self.assertIn(str(other), json.loads(self.ctl(*arguments, code=3))["error"])
+
+
+class Programs(Case):
+    def broken(self):
+        return self.write("broken.toml", SURVEY.read_text().replace('start = "asking"', 'start = "askin"'))
+
+    def test_check(self):
+        self.assertEqual(self.ctl_json("check", SURVEY), {"program": "survey", "states": 3, "events": 2, "vars": 3})
+        self.assertIn("broken.toml:3:", self.ctl("check", self.broken(), code=1))
+        self.assertEqual(self.ctl_json("check", self.broken(), code=1)["line"], 3)
+
+    def test_a_file_goes_before_a_preset(self):
+        self.assertEqual(self.ctl_json("check", "tool_loop")["program"], "tool_loop")
+        self.write("tool_loop", SURVEY.read_text())
+        self.assertEqual(self.ctl_json("check", "tool_loop")["program"], "survey")
+
+    def test_files_that_cannot_be_read(self):
+        self.assertRegex(self.ctl("check", "\x1b[2J", code=1), r"^agentgpuctl: \\u001b.*no such file.*tool_loop")
+        self.assertIn("Is a directory", self.ctl("check", self.folder, code=1))
+        self.assertIn("limit", self.ctl("check", self.write("large.toml", "#" * 2**21), code=1))
+
+    def test_load_makes_a_version_of_each_change(self):
+        self.start_daemon()
+        changed = self.write("changed.toml", SURVEY.read_text().replace("people = 3", "people = 4"))
+        self.assertEqual(self.ctl_json("load", SURVEY), {"program": "survey", "version": 1, "new": False})
+        self.assertIn("broken.toml:3:", self.ctl("load", self.broken(), code=1))
+        self.assertEqual(self.ctl_json("load", changed), {"program": "survey", "version": 2, "new": True})
+        self.assertEqual(self.ctl("load", "tool_loop"), "tool_loop version 1 loaded\n")
+
+
+class Session(Case):
+    def test_shows_a_waiting_session_and_a_final_one(self):
+        self.start_daemon()
+        opened, _ = self.send(
+            {"session": "s", "open": "survey", "keep": True},
+            {"session": "s", "event": "answer", "call": 1, "index": 1, "seq": 6, "fields": {"score": 7}},
+        )
+        shown = self.ctl_json("session", "s")
+        self.assertAlmostEqual(shown.pop("timers")["timeout_in_ms"] + shown.pop("age_ms"), 3_600_000, delta=2)
+        shown["call"].pop("redelivered", None)
+        expected = {
+            "session": "s",
+            "run": opened["run"],
+            "program": "survey",
+            "version": 1,
+            "state": "asking",
+            "call": {**opened["call"], "open_indexes": [0, 2]},
+            "vars": {"people": 3, "total": 7, "patience_ms": 3_600_000},
+            "seq": 6,
+            "keep": True,
+        }
+        self.assertEqual({key: shown[key] for key in expected}, expected)
+        self.assertRegex(self.ctl("session", "s"), r"(?s)state +asking.*copies \[0, 2\] of 3.*total = 7")
+
+        self.send({"session": "s", "event": "withdraw"})
+        shown = self.ctl_json("session", "s")
+        self.assertEqual((shown["final"], shown["result"]["total"], shown["timers"]), (True, 7, {}))
+        self.assertIn("no such session: 'S'", self.ctl("session", "S", code=1))
+
+
+class Status(Case):
+    def status_when(self, condition):
+        return wait_for(lambda: condition(status := self.ctl_json("status")) and status)
+
+    def test_counts(self):
+        self.start_daemon()
+        client = self.spawn(CTL, "send")
+        client.stdin.write(encode({"session": key, "open": "survey"} for key in "abb"))
+        status = self.status_when(lambda s: s["counters"]["duplicate"] == 1 and s["parked"])
+        self.assertEqual((status["engine"], status["sessions"], status["clients"]), ("cpu", 2, 1))
+        self.assertEqual(status["counters"]["applied"], 2)
+        self.assertEqual([queue["pid"] for queue in status["queues"]], [client.pid])
+        self.assertEqual(status["routes"], [{"route": "survey/open", "cohorts": 2, "steps": 2, "mean": 1, "largest": 1}])
+        self.assertGreater(status["kernel_launches"], 0)
+        self.assertIn(f"cpu ({status['engine_reason']})", self.ctl("status"))
+
+    def test_a_stopped_daemon_and_a_dead_one(self):
+        daemon = self.start_daemon()
+        daemon.send_signal(signal.SIGSTOP)
+        self.assertGreater(self.status_when(lambda s: "warning" in s)["heartbeat_age_ms"], 2000)
+        self.assertRegex(self.ctl("status"), "^WARNING +no heartbeat")
+        daemon.send_signal(signal.SIGCONT)
+        self.status_when(lambda s: "warning" not in s)
+        daemon.kill()
+        daemon.wait()
+        self.assertTrue((self.folder / "socket.status").exists())
+        self.assertIn("no daemon", self.ctl("status", code=3))
+
+    def test_another_layout_version(self):
+        with (self.folder / "socket.lock").open("w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            self.assertIn("starting", self.ctl("status", code=3))
+            self.write("socket.status", struct.pack("I", 999))
+            self.assertRegex(self.ctl("status", code=1), r"version 999 .* version \d+")
+
+
+class Bench(Case):
+    def test_takes_its_options(self):
+        self.start_daemon()
+        figures = self.ctl_json("bench", "--sessions", 500, "--seconds", 0.1)
+        self.assertEqual(figures["sessions"], 500)
+        self.assertGreater(figures["events_per_second"], 0)
+        self.assertLessEqual(figures["round_trip_ns"]["p50"], figures["round_trip_ns"]["p99"])
+
+
+if __name__ == "__main__":
+    unittest.main()
