@@ -44,15 +44,15 @@ bool takes(const Verb& verb, std::string_view key) {
 class Guard {
  public:
   bool operator()(int depth, json::parse_event_t event, const json& parsed) {
-    using enum json::parse_event_t;
-    if (event == object_end) keys_.pop_back();
-    if (event == object_end || event == array_end) return true;
-    if (event == key) {
+    using Event = json::parse_event_t;
+    if (event == Event::object_end) keys_.pop_back();
+    if (event == Event::object_end || event == Event::array_end) return true;
+    if (event == Event::key) {
       const auto& text = parsed.get_ref<const std::string&>();
       if (!keys_.back().insert(text).second) throw Refusal(fmt::format("{} is given twice", quote(text)));
       return true;
     }
-    if (event == object_start) keys_.emplace_back();
+    if (event == Event::object_start) keys_.emplace_back();
     if (depth > kDepthMax) throw Refusal(fmt::format("nested deeper than the limit of {}", kDepthMax));
     if (++values_ > kValuesMax) throw Refusal(fmt::format("more values than the limit of {}", kValuesMax));
     return true;

@@ -97,8 +97,8 @@ class Reader {
       add(cells);
     });
     if (bad_row) {
-      line_ = header_.line + 1 + *bad_row;
-      fail("a quote is misplaced or never closed");
+      line_ = header_.line + 1 + bad_row->line;
+      fail(bad_row->cause);
     }
     if (calls_.empty()) fail("no rows follow the header");
 

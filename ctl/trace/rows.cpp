@@ -7,6 +7,10 @@
 namespace agentgpu::ctl::trace {
 namespace {
 
+constexpr size_t kCellsMax = 16'384;  // As in a spreadsheet.
+constexpr std::string_view kTooWide = "more cells in a row than the limit of 16,384";
+constexpr std::string_view kBadQuote = "a quote is misplaced or never closed";
+
 // The callbacks only collect, so that a caller's exception never has to pass through C.
 struct Row {
   Cells cells;
@@ -14,7 +18,8 @@ struct Row {
 };
 
 void on_cell(void* text, size_t bytes, void* row) {
-  static_cast<Row*>(row)->cells.emplace_back(std::string_view(static_cast<const char*>(text), bytes));
+  Cells& cells = static_cast<Row*>(row)->cells;
+  if (cells.size() <= kCellsMax) cells.emplace_back(std::string_view(static_cast<const char*>(text), bytes));
 }
 
 void on_end(int /*terminator*/, void* row) { static_cast<Row*>(row)->complete = true; }
@@ -29,7 +34,7 @@ std::string_view take_line(std::string_view& text) {
   return line;
 }
 
-std::optional<size_t> for_each_row(std::string_view text, char delimiter,
+std::optional<BadRow> for_each_row(std::string_view text, char delimiter,
                                    const std::function<void(const Cells&, size_t)>& on_row) {
   csv_parser parser{};
   csv_init(&parser, CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL);
@@ -44,8 +49,10 @@ std::optional<size_t> for_each_row(std::string_view text, char delimiter,
   size_t row_line = 0;
   for (size_t next_line = 1; !text.empty(); ++next_line) {
     const std::string_view line = take_line(text);
-    if (csv_parse(&parser, line.data(), line.size(), on_cell, on_end, &row) != line.size()) return row_line;
-    if (text.empty() && csv_fini(&parser, on_cell, on_end, &row) != 0) return row_line;
+    if (csv_parse(&parser, line.data(), line.size(), on_cell, on_end, &row) != line.size())
+      return BadRow{row_line, kBadQuote};
+    if (text.empty() && csv_fini(&parser, on_cell, on_end, &row) != 0) return BadRow{row_line, kBadQuote};
+    if (row.cells.size() > kCellsMax) return BadRow{row_line, kTooWide};
     if (!row.complete) continue;
     on_row(row.cells, row_line);
     row.cells.clear();

@@ -12,12 +12,16 @@ namespace agentgpu::ctl::trace {
 
 using Cells = std::vector<std::string>;
 
+struct BadRow {
+  size_t line;
+  std::string_view cause;
+};
+
 // Removes the first line from `text` and returns it with its end, which is LF, CRLF or CR.
 std::string_view take_line(std::string_view& text);
 
-// Calls `on_row` with each row and the line where it starts, counted from 0. Stops at a row with a
-// misplaced or unclosed quote, and returns that row's line.
-std::optional<size_t> for_each_row(std::string_view text, char delimiter,
+// Calls `on_row` with each row and the line where it starts, counted from 0. Stops at a bad row.
+std::optional<BadRow> for_each_row(std::string_view text, char delimiter,
                                    const std::function<void(const Cells&, size_t)>& on_row);
 
 }  // namespace agentgpu::ctl::trace

@@ -27,7 +27,9 @@ def wait_for(condition):
 
 def encode(lines):
     """Bytes go as they are, and anything else as JSON."""
-    return b"".join((line if isinstance(line, bytes) else json.dumps(line).encode()) + b"\n" for line in lines)
+    return b"".join(
+        (line if isinstance(line, bytes) else json.dumps(line).encode()) + b"\n" for line in lines
+    )
 
 
 class Case(unittest.TestCase):
@@ -49,7 +51,9 @@ class Case(unittest.TestCase):
 
     def spawn(self, *command):
         pipe = subprocess.PIPE
-        process = subprocess.Popen(command, env=self.env, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
+        process = subprocess.Popen(
+            command, env=self.env, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True
+        )
         self.addCleanup(process.__exit__, None, None, None)
         self.addCleanup(process.kill)
         return process

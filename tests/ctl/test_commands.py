@@ -49,7 +49,9 @@ class Programs(Case):
         return self.write("broken.toml", SURVEY.read_text().replace('start = "asking"', 'start = "askin"'))
 
     def test_check(self):
-        self.assertEqual(self.ctl_json("check", SURVEY), {"program": "survey", "states": 3, "events": 2, "vars": 3})
+        self.assertEqual(
+            self.ctl_json("check", SURVEY), {"program": "survey", "states": 3, "events": 2, "vars": 3}
+        )
         self.assertIn("broken.toml:3:", self.ctl("check", self.broken(), code=1))
         self.assertEqual(self.ctl_json("check", self.broken(), code=1)["line"], 3)
 
@@ -59,7 +61,9 @@ class Programs(Case):
         self.assertEqual(self.ctl_json("check", "tool_loop")["program"], "survey")
 
     def test_files_that_cannot_be_read(self):
-        self.assertRegex(self.ctl("check", "\x1b[2J", code=1), r"^agentgpuctl: \\u001b.*no such file.*tool_loop")
+        self.assertRegex(
+            self.ctl("check", "\x1b[2J", code=1), r"^agentgpuctl: \\u001b.*no such file.*tool_loop"
+        )
         self.assertIn("Is a directory", self.ctl("check", self.folder, code=1))
         self.assertIn("limit", self.ctl("check", self.write("large.toml", "#" * 2**21), code=1))
 
@@ -114,7 +118,9 @@ class Status(Case):
         self.assertEqual((status["engine"], status["sessions"], status["clients"]), ("cpu", 2, 1))
         self.assertEqual(status["counters"]["applied"], 2)
         self.assertEqual([queue["pid"] for queue in status["queues"]], [client.pid])
-        self.assertEqual(status["routes"], [{"route": "survey/open", "cohorts": 2, "steps": 2, "mean": 1, "largest": 1}])
+        self.assertEqual(
+            status["routes"], [{"route": "survey/open", "cohorts": 2, "steps": 2, "mean": 1, "largest": 1}]
+        )
         self.assertGreater(status["kernel_launches"], 0)
         self.assertIn(f"cpu ({status['engine_reason']})", self.ctl("status"))
 

@@ -18,7 +18,8 @@ cut,1,error,,,0
 cut,2,tool:search,300,30,1
 lost,0.5,error,,,0
 """
-# chat: open, reply, message, reply, 3 results, reply. cut: open, failure, timer, reply, cancel. lost: open, failure.
+# chat: open, reply, message, reply, 3 results, reply.
+# cut: open, failure, timer, reply, cancel. lost: open, failure.
 TRACE_EVENTS = 8 + 5 + 2
 
 
@@ -59,28 +60,40 @@ class Seeded(DemoCase):
         self.assertEqual(latency, sorted(latency))
 
     def test_more_clients_than_sessions(self):
-        self.assertRegex(self.ctl("demo", "--engine", "cpu", "--sessions", 1), r"(?s)^engine +cpu \(.*done +1\n$")
+        self.assertRegex(
+            self.ctl("demo", "--engine", "cpu", "--sessions", 1), r"(?s)^engine +cpu \(.*done +1\n$"
+        )
 
     def test_the_check_catches_a_changed_program(self):
         for old, new, cause in [
             ('attempt = "attempts + 1"', 'attempt = "attempts"', '"attempt": 0'),
             ('count = "tool_calls"', 'count = "min(tool_calls, 2)"', '"count": 2'),
             ('when = "repeats >= max_repeats"', 'when = "repeats > max_repeats"', '"looping"'),
-            ('tokens = "tokens", attempts = "attempts"', 'tokens = "tokens", attempts = "-1"', '"attempts": -1'),
+            (
+                'tokens = "tokens", attempts = "attempts"',
+                'tokens = "tokens", attempts = "-1"',
+                '"attempts": -1',
+            ),
             ('failed_tools = "failed_tools + pending"', 'failed_tools = "0"', "(timeout)"),
         ]:
             with self.subTest(new):
                 program = self.write("changed.toml", TOOL_LOOP.read_text().replace(old, new))
                 error = self.demo("--sessions", 1000, "--program", program, code=1)["error"]
-                self.assertRegex(error, r"^mismatch in session demo-\d+ at step \d+ .*\n  expected .*\n  got ")
+                self.assertRegex(
+                    error, r"^mismatch in session demo-\d+ at step \d+ .*\n  expected .*\n  got "
+                )
                 self.assertIn(cause, error)
 
 
 class Interrupted(DemoCase):
     def start(self):
         """Returns a demo in mid-run, which an hour's backoff keeps there, and its daemon's pid."""
-        program = self.write("slow.toml", TOOL_LOOP.read_text().replace('"delay_ms + random', '"3600000 + random'))
-        demo = self.spawn(CTL, "demo", "--engine", "cpu", "--sessions", "500", "--clients", "2", "--program", program)
+        program = self.write(
+            "slow.toml", TOOL_LOOP.read_text().replace('"delay_ms + random', '"3600000 + random')
+        )
+        demo = self.spawn(
+            CTL, "demo", "--engine", "cpu", "--sessions", "500", "--clients", "2", "--program", program
+        )
         wait_for(lambda: len(processes_naming(self.folder)) == 4)
         (daemon,) = (pid for pid, line in processes_naming(self.folder).items() if b"agentgpud\0" in line)
         return demo, daemon
@@ -88,9 +101,11 @@ class Interrupted(DemoCase):
     def test_by_a_signal(self):
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
         for number in (signal.SIGINT, signal.SIGTERM):
-            demo, _ = self.start()
-            demo.send_signal(number)
-            self.assertEqual(demo.wait(PATIENCE_S), -number)
+            for send in (os.kill, os.killpg):  # A terminal signals the whole group.
+                demo, _ = self.start()
+                send(demo.pid, number)
+                self.assertEqual(demo.wait(PATIENCE_S), -number)
+                self.assertEqual(demo.stderr.read(), b"")
 
     def test_by_the_daemons_death(self):
         demo, daemon = self.start()
@@ -101,7 +116,9 @@ class Interrupted(DemoCase):
 
 class Traces(DemoCase):
     def replay(self, content, *arguments, code=0):
-        return self.demo(self.write("trace.csv", content), "--sessions", 3, "--clients", 1, *arguments, code=code)
+        return self.demo(
+            self.write("trace.csv", content), "--sessions", 3, "--clients", 1, *arguments, code=code
+        )
 
     def test_as_people_save_them(self):
         header, *rows = TRACE.splitlines()
@@ -143,6 +160,7 @@ class Traces(DemoCase):
             (TRACE.replace("200", "2.000"), ":3: 'input_tokens' is '2.000'"),
             (TRACE.replace("200", "-200"), ":3: 'input_tokens' is '-200'"),
             (TRACE.replace("cut,1", '"cut,1'), ":5: a quote"),
+            (TRACE.replace("cut,1", "," * 20_000), ":5: more cells in a row than the limit"),
             (TRACE.replace("cut,1", ",1"), ":5: 'session' is empty"),
             (TRACE.replace("tool:search", "search"), ":6: the route 'search' is not"),
             (TRACE.replace("30,1", "30,0"), ":6: the route 'tool:search' can't have 0"),

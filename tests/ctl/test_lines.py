@@ -62,7 +62,9 @@ class BothCommands:
         lines = [answer(call=call) for call in (0, -1, 2**32, 2**32 + 1, 2**63 - 1)]
         lines += [answer(call=1, run=run) for run in (0, -1, 2**63 - 1)]
         lines += [{"session": "s", verb: True, "run": 0} for verb in ("resume", "close")]
-        self.assertEqual([decision["status"] for decision in self.decide(OPEN, *lines)[1:]], ["stale"] * len(lines))
+        self.assertEqual(
+            [decision["status"] for decision in self.decide(OPEN, *lines)[1:]], ["stale"] * len(lines)
+        )
 
     def test_a_fault_says_why(self):
         (decision,) = self.decide({**OPEN, "vars": {"people": 257}})
