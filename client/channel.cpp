@@ -129,7 +129,7 @@ size_t Channel::poll(std::span<agentgpu_decision> decisions) {
     read(decision);
     if (decision.inspection != nullptr) break;
   }
-  // Pairs with the acquire in `Admission::room_of`: we have read what the engine may now overwrite.
+  // Pairs with the acquire in `Admission::refresh_room`: we have read what the engine may now overwrite.
   if (count > 0) shm::store(segment_.decisions.head, decision_head_, std::memory_order_release);
   return count;
 }

@@ -34,7 +34,10 @@ struct HostWords {
     std::memcpy(&to, &from, sizeof to);
   }
 
-  static void prefetch(const void* address) { __builtin_prefetch(address); }
+  static void prefetch(const void* address) {
+    __builtin_prefetch(address);
+    asm volatile("");  // Or GCC takes a function that only prefetches to do nothing, and drops its calls.
+  }
   static void prefetch_to_write(const void* address) { __builtin_prefetch(address, 1); }
 
   static int64_t now_ns(FollowingClock& /*clock*/, int64_t /*host_ns*/) { return shm::monotonic_ns(); }

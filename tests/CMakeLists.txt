@@ -14,6 +14,16 @@ function(agentgpu_test name)
   set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 600)
 endfunction()
 
-foreach(folder oracle program scheduler daemon ctl)
+foreach(folder support oracle program scheduler daemon ctl)
   add_subdirectory(${folder})
 endforeach()
+
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+if(TARGET perf_redis)
+  add_test(NAME perf_smoke COMMAND
+    Python3::Interpreter -B ${PROJECT_SOURCE_DIR}/perf/compare.py --quick --bin ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  set_tests_properties(perf_smoke PROPERTIES TIMEOUT 120 RUN_SERIAL ON)
+endif()
+
+add_custom_target(threaded_tests)
+add_dependencies(threaded_tests oracle_test scheduler_test daemon_test cuda_host_test)

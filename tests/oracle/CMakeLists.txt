@@ -3,6 +3,6 @@ add_library(agentgpu_oracle STATIC
   program_generator.cpp scenario.cpp session.cpp world.cpp)
 target_link_libraries(agentgpu_oracle PRIVATE fmt::fmt PkgConfig::xxhash)
 
-agentgpu_test(oracle_test
+agentgpu_test(model_test
   SOURCES language_test.cpp scenario_test.cpp world_test.cpp
   LIBRARIES agentgpu_oracle)

@@ -1,0 +1,18 @@
+add_executable(oracle_test oracle_harness.cpp oracle_test.cpp)
+target_link_libraries(oracle_test PRIVATE test_main test_teams agentgpu_oracle agentgpu_gpu)
+
+add_test(NAME oracle_cpu COMMAND oracle_test "--test-case=*CPU team*")
+add_test(NAME oracle_shuffled COMMAND oracle_test "--test-case=*random order*")
+add_test(NAME oracle_threads COMMAND oracle_test "--test-case=*on threads*")
+add_test(NAME oracle_gpu COMMAND oracle_test "--test-case=*on a GPU*")
+set_tests_properties(oracle_threads PROPERTIES LABELS threaded RUN_SERIAL ON)
+set_tests_properties(oracle_gpu PROPERTIES SKIP_RETURN_CODE 77)
+if(AGENTGPU_SANITIZE)
+  # The plain build makes the million steps.
+  set_tests_properties(oracle_cpu oracle_shuffled oracle_threads PROPERTIES ENVIRONMENT AGENTGPU_STEPS=100000)
+endif()
+
+agentgpu_test(scheduler_test
+  SOURCES admission_test.cpp handshake_test.cpp sessions_test.cpp tool_loop_test.cpp
+  LIBRARIES test_teams
+  LABELS threaded)

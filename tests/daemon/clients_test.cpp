@@ -1,0 +1,183 @@
+#include <doctest/doctest.h>
+#include <fmt/core.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <atomic>
+#include <csignal>
+#include <thread>
+
+#include "tests/daemon/fixture.hpp"
+#include "tests/support/programs.hpp"
+
+namespace agentgpu::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Submits without reading, until both rings are full and the engine has parked. Returns how many.
+int64_t fill_rings(const Place& place, Counter& counter) {
+  const Input input = counter.add_one();
+  int64_t sent = 0;
+  REQUIRE(eventually([&] {
+    while (counter.client.submit({&input, 1}) == 1) ++sent;
+    return sent > limits::kDecisionSlots && place.status()->parked == 1;
+  }));
+  return sent;
+}
+
+TEST_CASE("a full ring is refused with its cause, and reading wakes the engine for the rest") {
+  const Place place;
+  const Daemon daemon(place);
+  Counter counter(place, "a");
+  int64_t sent = fill_rings(place, counter);
+  const Input input = counter.add_one();
+  while (agentgpu_submit(counter.client.get(), &input, 1) == 1) ++sent;
+  CHECK(std::string(agentgpu_last_error()) == "the input ring is full; read decisions and submit again");
+  for (int64_t total = 1; total <= sent; ++total) REQUIRE(counter.next().values[0] == total);
+}
+
+// D11.
+TEST_CASE("while one client doesn't read for 5 s, others and timers go on") {
+  const Place place;
+  const Daemon daemon(place);
+  load("ticker.toml", kTicker, place.socket());
+  Counter stalled(place, "stalled");
+  const std::array last{Value{stalled.client.name("last"), 500}};
+  stalled.client.submit(open(session_of("ticker"), stalled.client.name("ticker"), last));
+  const int64_t sent = fill_rings(place, stalled);
+
+  const auto until = std::chrono::steady_clock::now() + 5s;
+  for (int i = 0; std::chrono::steady_clock::now() < until; ++i) {
+    Counter other(place, fmt::format("other {}", i), 20);
+    CHECK(other.next().status == AGENTGPU_TIMER);
+    other.step();
+  }
+  Client observer(place.socket());
+  CHECK(eventually([&] {
+    observer.submit(inspect(session_of("ticker")));
+    return (observer.wait(kPatience).value().flags & AGENTGPU_FINAL) != 0;
+  }));
+
+  for (bool has_result = false; !has_result || stalled.total < sent;) {
+    const Decision decision = stalled.next();
+    has_result = has_result || (decision.flags & AGENTGPU_RESULT) != 0;
+    if (decision.session.low == stalled.session.low) REQUIRE(decision.values[0] == ++stalled.total);
+  }
+}
+
+TEST_CASE("what a client submitted before it left takes effect") {
+  const Place place;
+  const Daemon daemon(place);
+  int64_t sent = 0;
+  {
+    Counter counter(place, "a");
+    sent = fill_rings(place, counter);
+  }
+  REQUIRE(eventually([&] { return place.clients() == 0; }));
+  Client heir(place.socket());
+  heir.submit(resume(session_of("a")));
+  CHECK(heir.wait(kPatience).value().values[0] == sent);
+}
+
+TEST_CASE("clients come, are killed and load programs under load, and nothing leaks") {
+  const Place place;
+  const Daemon daemon(place);
+  Counter steady(place, "steady");
+  const size_t descriptors = daemon.descriptors();
+  const Input input = steady.add_one();
+  for (int i = 0; i < 60; ++i) {
+    const pid_t child = spawn([&] {
+      load("p.toml", fmt::format("name = 'p'\nstart = 's'\nvars = {{ v = {} }}\n[states.s]", i),
+           place.socket());
+      Client client(place.socket());
+      const Input own = open(session_of(std::to_string(i)), client.name("p"));
+      while (client.submit({&own, 1}) == 1) {
+      }
+      return ::pause();
+    });
+    for (int burst = 0; burst < i; ++burst) {
+      for (int k = 0; k < 100; ++k) steady.client.submit(input);
+      for (int k = 0; k < 100; ++k) REQUIRE(steady.next().values[0] == ++steady.total);
+    }
+    ::kill(child, SIGKILL);
+    CHECK(wait_for(child) == 128 + SIGKILL);
+  }
+  CHECK(eventually([&] { return daemon.descriptors() <= descriptors && daemon.ring_mappings() == 1; }));
+}
+
+TEST_CASE("the descriptor serves an event loop") {
+  const Place place;
+  const Daemon daemon(place);
+  Counter counter(place, "a");
+  pollfd watched{counter.client.fd(), POLLIN, 0};
+  for (int64_t total = 1; total <= 200; ++total) {
+    REQUIRE(counter.client.arm());
+    counter.client.submit(counter.add_one());
+    std::array<Decision, 1> buffer{};
+    do {
+      REQUIRE(::poll(&watched, 1, 60'000) == 1);
+    } while (counter.client.arm());
+    REQUIRE(counter.client.poll(buffer).size() == 1);
+    CHECK(buffer[0].values[0] == total);
+  }
+  CHECK_FALSE(counter.client.wait(5ms).has_value());
+}
+
+TEST_CASE("bad keys and programs are refused with their cause") {
+  const Place place;
+  CHECK_THROWS_WITH(Client{place.socket()}, doctest::Contains("cannot reach a daemon"));
+  const Daemon daemon(place);
+  CHECK_THROWS_WITH(session_of(""), doctest::Contains("1 to 200 bytes"));
+  CHECK_THROWS_WITH(session_of(std::string(201, 'k')), doctest::Contains("1 to 200 bytes"));
+  CHECK_THROWS_WITH(session_of("caf\xE9"), doctest::Contains("UTF-8"));
+  CHECK_THROWS_WITH(load("p.toml", "name = 'p'\nstart = 'nowhere'\n[states.s]", place.socket()),
+                    doctest::Contains("p.toml:2:"));
+  CHECK_THROWS_WITH(load("p.toml", std::string(2 << 20, '#'), place.socket()), doctest::Contains("at most"));
+  Counter(place, "a").step();
+}
+
+// A sanitizer's run-time library makes system calls, and allocations, of its own.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+size_t allocations = 0;
+
+TEST_CASE("submit and poll make no system call and no allocation") {
+  const Place place;
+  const Daemon daemon(place, {"--engine", "cpu", "--no-park"});
+  const pid_t child = spawn([&] {
+    Counter counter(place, "a");
+    const Input input = counter.add_one();
+    std::array<sock_filter, 4> only_exit{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                          BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 0, 1),
+                                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+                                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS)}};
+    const sock_fprog program{only_exit.size(), only_exit.data()};
+    ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    if (::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) return 1;
+    const size_t before = allocations;
+    std::array<Decision, 64> buffer;
+    for (size_t received = 0; received < 50'000; received += counter.client.poll(buffer).size()) {
+      while (counter.client.submit({&input, 1}) == 1) {
+      }
+    }
+    ::_exit(before > 0 && allocations == before ? 0 : 2);  // Disconnecting does make system calls.
+  });
+  CHECK(wait_for(child) == 0);
+}
+#endif
+
+}  // namespace
+}  // namespace agentgpu::test
+
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-*): glibc's way to stand in front of malloc.
+extern "C" void* __libc_malloc(size_t bytes);
+extern "C" __attribute__((visibility("default"))) void* malloc(size_t bytes) noexcept {
+  std::atomic_ref(agentgpu::test::allocations).fetch_add(1, std::memory_order_relaxed);
+  return __libc_malloc(bytes);
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-*)
+#endif

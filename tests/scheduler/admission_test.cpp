@@ -1,0 +1,183 @@
+#include <bit>
+#include <cstring>
+#include <map>
+#include <random>
+
+#include "device/cpu_team.hpp"
+#include "tests/scheduler/rig.hpp"
+
+namespace agentgpu::test {
+namespace {
+
+constexpr int64_t kWide = int64_t{1} << 50;
+
+// Goes behind the channel's back, so the channel can't submit afterwards.
+void push(shm::Segment& segment, const shm::InputSlot& slot) {
+  segment.inputs.at(segment.inputs.tail++) = slot;
+}
+
+void check_still_served(Rig& rig, Channel& bystander, uint64_t id) {
+  Rig::open(bystander, id, "counter", {{"total", 7}});
+  CHECK(rig.only(bystander).values[0] == 7);
+}
+
+TEST_CASE("each kind of malformed record is refused as such") {
+  using enum shm::InputKind;
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    Channel& channel = rig.connect();
+    const Name counter = channel.find_name("counter");
+    const uint64_t total = channel.find_name("total");
+    const std::array<shm::InputSlot, 8> records{{
+        {},
+        {shm::InputKind{99}, 1, 0, 0, 0, 0, {}},
+        {kEvent, 0, 0, 0, 0, 0, {}},
+        {kEvent, 200, 0, 0, 0, 0, {}},
+        {kEvent, 2, 0, 0, 0, 0, {}},         // The rest was never published.
+        {kContinuation, 1, 0, 0, 0, 0, {}},  // Of nothing.
+        {kInspect, 1, 0, 0, 0, 0, {}},       // Too short to pay for its answer.
+        {kOpen, 1, 0, 9, counter, 0, {1, 2, 3, total, total, total, total}},  // More values than words.
+    }};
+    for (const shm::InputSlot& record : records) {
+      push(rig.segment_of(channel), record);
+      const Decision decision = rig.only(channel);
+      CHECK(decision.status == AGENTGPU_REFUSED);
+      CHECK(decision.reason == AGENTGPU_REASON_MALFORMED);
+    }
+    check_still_served(rig, rig.connect(), 1);
+  });
+}
+
+TEST_CASE("damaged records are all consumed, and never overrun the decision ring") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    Channel& channel = rig.connect();
+    shm::Segment& segment = rig.segment_of(channel);
+    std::mt19937_64 random(1);
+    size_t refusals = 0;
+    for (int lap = 0; lap < 12; ++lap) {
+      for (bool fits = true; fits;) {
+        const uint64_t id = random() % 300;
+        const uint64_t choice = random() % 4;
+        fits = choice == 0   ? Rig::open(channel, id, "counter", {{"total", kWide}})
+               : choice == 1 ? Rig::submit(channel, inspect({id, 0}))
+                             : Rig::send(channel, id, "add", {{"a", kWide}, {"b", kWide}, {"h", kWide}});
+      }
+      for (int i = 0; i < 3000; ++i) {
+        auto* bytes = reinterpret_cast<uint8_t*>(&segment.inputs.at(static_cast<uint32_t>(random())));
+        bytes[random() % (i % 2 == 0 ? 4 : 64)] = static_cast<uint8_t>(random() % (i % 3 == 0 ? 256 : 8));
+      }
+      rig.run();
+      REQUIRE(segment.decisions.tail - segment.decisions.head <= limits::kDecisionSlots);
+      for (const Decision& decision : rig.drain(channel))
+        refusals += decision.reason == AGENTGPU_REASON_MALFORMED;
+      REQUIRE(segment.inputs.head == segment.inputs.tail);
+    }
+    CHECK(refusals > 1000);
+    check_still_served(rig, rig.connect(), 1'000'000);
+  });
+}
+
+TEST_CASE("a client with a corrupt index is told why, and dropped alone") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    Channel& bad_tail = rig.connect();
+    Channel& bad_head = rig.connect();
+    rig.segment_of(bad_tail).inputs.tail = limits::kInputSlots + 1;
+    rig.segment_of(bad_head).decisions.head = 1'000'000;
+    for (int lap = 0; lap < 2; ++lap) {
+      while (Rig::send(bad_head, 1, "add")) {
+      }
+      rig.run();
+    }
+    CHECK(bad_tail.closure() == shm::Closure::kBadInputTail);
+    CHECK(bad_head.closure() == shm::Closure::kBadDecisionHead);
+    check_still_served(rig, rig.connect(), 1);
+  });
+}
+
+TEST_CASE("a client that doesn't read stalls only itself, and loses nothing") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    Channel& stalled = rig.connect();
+    constexpr uint64_t kSessions = 500;
+    for (uint64_t id = 0; id < kSessions; ++id) Rig::open(stalled, id, "counter");
+    rig.drain(stalled);
+    uint64_t sent = 0;
+    for (int lap = 0; lap < 5; ++lap) {
+      while (Rig::send(stalled, sent % kSessions, "add", {{"a", 1}})) ++sent;
+      rig.run();
+    }
+    CHECK(sent <= limits::kInputSlots + limits::kDecisionSlots);
+    check_still_served(rig, rig.connect(), kSessions);
+    CHECK(stalled.must_ring_for_room());
+
+    std::map<uint64_t, int64_t> totals;
+    const std::vector<Decision> decisions = rig.drain(stalled);
+    CHECK(decisions.size() == sent);
+    for (const Decision& decision : decisions) REQUIRE(decision.values[0] == ++totals[decision.session.low]);
+  });
+}
+
+TEST_CASE("more busy clients than a round holds, with inputs of several slots, all get exact answers") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    std::vector<Channel*> channels;
+    for (uint64_t id = 0; id < 60; ++id) {
+      Channel& channel = *channels.emplace_back(&rig.connect());
+      for (uint64_t k = 0; k < 5; ++k) Rig::open(channel, id * 5 + k, "counter");
+      for (uint64_t i = 0; i < 5 * (id + 1); ++i) {
+        Rig::send(channel, id * 5 + i % 5, "add",
+                  {{"a", kWide},
+                   {"b", -kWide},
+                   {"c", kWide},
+                   {"d", -kWide},
+                   {"e", kWide},
+                   {"f", -kWide},
+                   {"g", 1}});
+      }
+    }
+    for (uint64_t id = 0; id < channels.size(); ++id) {
+      std::map<uint64_t, int64_t> counts;
+      const std::vector<Decision> decisions = rig.drain(*channels[id]);
+      CHECK(decisions.size() == 5 * (id + 2));
+      for (const Decision& decision : decisions) {
+        REQUIRE(decision.session.low / 5 == id);
+        REQUIRE(decision.values[0] == counts[decision.session.low]++);
+      }
+    }
+  });
+}
+
+TEST_CASE("floods for one session leave a quiet client its turn") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    std::vector<Channel*> flooders{&rig.connect(), &rig.connect(), &rig.connect()};
+    Channel& quiet = rig.connect();
+    Rig::open(quiet, 1, "counter");
+    rig.drain(quiet);
+    for (Channel* flooder : flooders) {
+      for (int i = 0; i < 600; ++i) Rig::send(*flooder, 1, "add", {{"a", 1}});
+    }
+    Rig::send(quiet, 1, "add");
+    // The total in its answer tells how many of the flood's events went first.
+    const std::vector<Decision> heard = rig.drain(quiet);
+    const auto answer =
+        std::ranges::find_if(heard, [](const Decision& d) { return (d.flags & AGENTGPU_NOTICE) == 0; });
+    REQUIRE(answer != heard.end());
+    CHECK(answer->values[0] <= 3 * device::CpuTeam::kWaves);
+    CHECK(heard.back().values[0] == 1800);
+  });
+}
+
+TEST_CASE("an input that can't be encoded stops a submit there") {
+  Rig rig(TeamKind::kCpu);
+  Channel& channel = rig.connect();
+  const std::array<Value, 9> nine{};
+  const std::array inputs{resume({1, 0}), event({1, 0}, 1, nine), resume({2, 0})};
+  CHECK(channel.submit(inputs) == 1);
+  CHECK(std::string(client::problem_with(inputs[1])) == "an event has at most 8 fields");
+}
+
+}  // namespace
+}  // namespace agentgpu::test

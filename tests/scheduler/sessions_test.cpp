@@ -1,0 +1,187 @@
+// The table, timers and notices, where the oracle's endless room doesn't reach.
+#include <map>
+#include <random>
+
+#include "tests/scheduler/rig.hpp"
+
+namespace agentgpu::test {
+namespace {
+
+bool exists(Rig& rig, Channel& channel, uint64_t id) {
+  Rig::submit(channel, inspect({id, 0}));
+  return rig.only(channel).status == AGENTGPU_APPLIED;
+}
+
+TEST_CASE("a full table refuses opens, until a final session that isn't kept gives way") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team, {.sessions_max = 4});
+    Channel& channel = rig.connect();
+    Input kept = open({0, 0}, 0);
+    kept.flags = AGENTGPU_KEEP;
+    Rig::submit(channel, kept, "counter");
+    for (uint64_t id = 1; id < 5; ++id) Rig::open(channel, id, "counter");
+    std::map<uint8_t, int> reasons;
+    for (const Decision& decision : rig.drain(channel)) ++reasons[decision.reason];
+    CHECK(reasons == std::map<uint8_t, int>{{AGENTGPU_REASON_NONE, 4}, {AGENTGPU_REASON_TABLE_FULL, 1}});
+
+    for (const uint64_t id : {0, 2, 1}) {
+      Rig::send(channel, id, "finish");
+      CHECK(rig.only(channel).status == AGENTGPU_APPLIED);
+    }
+    Rig::open(channel, 2, "counter");
+    CHECK(rig.only(channel).status == AGENTGPU_DUPLICATE);
+    // A program with records of another size can use the room.
+    rig.load("name = 'big'\nstart = 's'\nvars = { a = 1, b = 1, c = 1, d = 1, e = 1, f = 1 }\n[states.s]");
+    Rig::open(channel, 10, "big");
+    CHECK(rig.only(channel).status == AGENTGPU_APPLIED);
+    CHECK(exists(rig, channel, 0));
+    CHECK(exists(rig, channel, 1));
+    CHECK_FALSE(exists(rig, channel, 2));
+    CHECK(rig.total(shm::kEvicted) == 1);
+  });
+}
+
+TEST_CASE("a table that is always full keeps finding its sessions") {
+  on_every_team([](TeamKind team) {
+    constexpr uint64_t kSize = 1000;
+    Rig rig(team, {.sessions_max = kSize});
+    Channel& channel = rig.connect();
+    for (uint64_t first = 0; first < 20 * kSize; first += kSize) {
+      for (uint64_t id = first; id < first + kSize; ++id) Rig::open(channel, id, "counter", {{"total", id}});
+      for (uint64_t id = first; id < first + kSize; ++id) Rig::send(channel, id, "finish");
+      for (const Decision& decision : rig.drain(channel)) {
+        REQUIRE(decision.status == AGENTGPU_APPLIED);
+        REQUIRE(decision.values[0] == static_cast<int64_t>(decision.session.low));
+      }
+    }
+    CHECK(rig.total(shm::kEvicted) == 19 * kSize);
+    CHECK(rig.total(shm::kSessions) == kSize);
+  });
+}
+
+TEST_CASE("thousands of timers each fire once, at their time") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    Channel& channel = rig.connect();
+    const auto due_ms = [](uint64_t id) { return static_cast<int64_t>(id % 3 == 0 ? 7 : id * id % 41 + 1); };
+    for (uint64_t id = 0; id < 4000; ++id) Rig::open(channel, id, "counter", {{"ring_ms", due_ms(id)}});
+    rig.drain(channel);
+    std::map<uint64_t, int> fired;
+    while (rig.advance(100)) {
+      for (const Decision& decision : rig.drain(channel)) {
+        REQUIRE(due_ms(decision.session.low) == rig.now_ms());
+        REQUIRE(++fired[decision.session.low] == 1);
+      }
+    }
+    CHECK(fired.size() == 4000);
+  });
+}
+
+// Opens so many tickers that their notices overflow the owner's ring within `kTicks`.
+constexpr uint64_t kTickers = 2000;
+constexpr int64_t kTicks = 8;
+void open_tickers(Rig& rig, Channel& owner, int64_t last) {
+  for (uint64_t id = 0; id < kTickers; ++id) Rig::open(owner, id, "ticker", {{"last", last}});
+  rig.drain(owner);
+}
+
+TEST_CASE("a slow owner holds up no timer, and hears the latest step of each session, in order") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    Channel& owner = rig.connect();
+    open_tickers(rig, owner, 1000);
+    rig.pass(kTicks);
+    CHECK(rig.counters().totals[AGENTGPU_TIMER] == kTickers * kTicks);
+    CHECK(rig.total(shm::kPostponed) > 0);
+
+    for (uint64_t id = 0; id < kTickers; ++id) Rig::send(owner, id, "poke");
+    std::map<uint64_t, int64_t> heard;
+    uint64_t answers = 0;
+    for (const Decision& decision : rig.drain(owner)) {
+      int64_t& ticks = heard[decision.session.low];
+      if ((decision.flags & AGENTGPU_NOTICE) == 0) {
+        REQUIRE(ticks == kTicks);
+        ++answers;
+      } else {
+        REQUIRE(decision.flags == (AGENTGPU_NOTICE | AGENTGPU_CALL));
+        REQUIRE(decision.values[0] > std::exchange(ticks, decision.values[0]));
+      }
+    }
+    CHECK(answers == kTickers);
+  });
+}
+
+TEST_CASE("a result is not forgotten while its owner is still to hear it") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team, {.sessions_max = kTickers, .retention_ms = 10});
+    Channel& owner = rig.connect();
+    open_tickers(rig, owner, kTicks);
+    rig.pass(1000);
+    CHECK(rig.total(shm::kSessions) == kTickers);
+    const auto is_result = [](const Decision& decision) { return (decision.flags & AGENTGPU_RESULT) != 0; };
+    CHECK(std::ranges::count_if(rig.drain(owner), is_result) == kTickers);
+    rig.pass(10);
+    CHECK(rig.total(shm::kSessions) == 0);
+  });
+}
+
+TEST_CASE("what a departed owner never heard goes to whoever resumes, or is forgotten in time") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team, {.sessions_max = kTickers, .retention_ms = 10});
+    Channel& owner = rig.connect();
+    Channel& heir = rig.connect();
+    open_tickers(rig, owner, kTicks);
+    rig.pass(kTicks - 1);
+    Rig::submit(heir, resume({0, 0}));
+    const Decision resumed = rig.only(heir);
+    CHECK(resumed.values[0] == kTicks - 1);
+    CHECK((resumed.flags & (AGENTGPU_CALL | AGENTGPU_REDELIVERED)) == AGENTGPU_CALL);
+    Rig::submit(heir, close({1, 0}));
+    CHECK(rig.only(heir).status == AGENTGPU_APPLIED);
+
+    rig.pass(1);
+    CHECK(rig.only(heir).values[0] == kTicks);
+    rig.disconnect(owner);
+    rig.run();
+    rig.pass(10);
+    CHECK(rig.total(shm::kSessions) == 0);
+  });
+}
+
+TEST_CASE("inputs of one route run as one cohort") {
+  Rig rig(TeamKind::kCpu);
+  Channel& channel = rig.connect();
+  for (uint64_t id = 0; id < 60; ++id) Rig::open(channel, id, "counter");
+  rig.drain(channel);
+  for (uint64_t id = 0; id < 60; ++id) Rig::send(channel, id, id % 3 == 0 ? "finish" : "add");
+  rig.drain(channel);
+  std::map<uint64_t, uint64_t> cohorts_by_steps;
+  for (const shm::RouteCounters& route : rig.counters().routes) {
+    if (route.steps > 0) cohorts_by_steps[route.steps] = route.cohorts;
+  }
+  CHECK(cohorts_by_steps.size() == 3);
+  // Two keys may by chance take turns, which splits a cohort once.
+  for (const uint64_t steps : {60, 40, 20}) CHECK(cohorts_by_steps.at(steps) <= 2);
+}
+
+TEST_CASE("a device's clock follows the host's through drift, late readings and a stuck host") {
+  for (const int64_t ppm : {-100, 100}) {
+    device::FollowingClock clock{};
+    std::mt19937_64 random(1);
+    int64_t host_ns = 0;
+    int64_t before_ns = 0;
+    for (int64_t true_ns = 1'000'000; true_ns < 20'000'000'000; true_ns += 10'000) {
+      const bool is_stuck = true_ns > 5'000'000'000 && true_ns < 5'100'000'000;
+      if (host_ns == 0 || (!is_stuck && random() % 3 == 0))
+        host_ns = true_ns - static_cast<int64_t>(random() % 5000);
+      const int64_t now_ns = clock.now_ns(true_ns + true_ns / 1'000'000 * ppm + (int64_t{1} << 60), host_ns);
+      if (now_ns < std::exchange(before_ns, now_ns) || std::abs(now_ns - true_ns) > 25'000) {
+        FAIL("at ", true_ns, " the clock says ", now_ns);
+      }
+    }
+    CHECK(before_ns > 19'000'000'000);
+  }
+}
+
+}  // namespace
+}  // namespace agentgpu::test

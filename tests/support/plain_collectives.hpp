@@ -1,0 +1,66 @@
+// A team's collectives, spelled out in its own phases. Its lanes share one of these.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <numeric>
+
+#include "device/team.hpp"
+#include "shm/limits.hpp"
+
+namespace agentgpu::test {
+
+class PlainCollectives {
+ public:
+  template <typename Team, typename Value, typename Place>
+  uint32_t scan(Team& team, uint32_t count, Value value, Place place) {
+    team.each(count, [&](uint32_t i) { values_.at(i) = value(i); });
+    team.one([&] { std::partial_sum(values_.begin(), values_.begin() + count, sums_.begin() + 1); });
+    team.each(count, [&](uint32_t i) { place(i, sums_[i], values_[i]); });
+    return team.agree([&] { return sums_[count]; });
+  }
+
+  template <typename Team, typename Key, typename Link>
+  void chain(Team& team, uint32_t count, Key key, Link link) {
+    sort(team, count, device::kChainKeyBits, key);
+    team.each(count, [&](uint32_t at) {
+      if (ranks_[at] > 0) link(items_[at], ranks_[at], items_[at - 1]);
+    });
+  }
+
+  template <typename Team, typename Key, typename Place, typename Done>
+  void group(Team& team, uint32_t count, Key key, Place place, Done done) {
+    sort(team, count, device::kGroupKeyBits, key);
+    team.each(count, [&](uint32_t at) {
+      place(items_[at], at);
+      if (at + 1 == count || ranks_[at + 1] == 0) done(values_[items_[at]], ranks_[at] + 1);
+    });
+  }
+
+ private:
+  static constexpr uint32_t kItems = std::max(device::kStepsMax, limits::kClients + 1);
+
+  template <typename Team, typename Key>
+  void sort(Team& team, uint32_t count, int key_bits, Key key) {
+    team.each(count, [&](uint32_t i) {
+      values_.at(i) = key(i);
+      if (values_[i] >> key_bits != 0) std::abort();  // A GPU would not sort by the other bits.
+    });
+    team.one([&] {
+      std::iota(items_.begin(), items_.begin() + count, 0);
+      std::stable_sort(items_.begin(), items_.begin() + count,
+                       [&](uint32_t a, uint32_t b) { return values_[a] < values_[b]; });
+      for (uint32_t at = 0; at < count; ++at) {
+        ranks_[at] = at > 0 && values_[items_[at]] == values_[items_[at - 1]] ? ranks_[at - 1] + 1 : 0;
+      }
+    });
+  }
+
+  std::array<uint32_t, kItems> values_{};
+  std::array<uint32_t, kItems + 1> sums_{};
+  std::array<uint32_t, kItems> items_{};
+  std::array<uint32_t, kItems> ranks_{};
+};
+
+}  // namespace agentgpu::test

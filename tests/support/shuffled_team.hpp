@@ -1,0 +1,61 @@
+// One thread that takes each phase's items in a seeded random order, to find what depends on lane
+// order. Its rounds are small, so that windows and waves are cut all the time.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "device/cpu_team.hpp"
+#include "tests/support/plain_collectives.hpp"
+
+namespace agentgpu::test {
+
+class ShuffledTeam : public device::CpuTeam {
+ public:
+  static constexpr uint32_t kSteps = 64;
+  static constexpr uint32_t kStrip = 5;
+  static constexpr uint32_t kWaves = 3;
+
+  explicit ShuffledTeam(uint64_t seed) : random_(seed) {}
+
+  template <typename Action>
+  void each(uint32_t count, Action action) {
+    std::vector<uint32_t> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random_);
+    for (const uint32_t i : order) action(i);
+  }
+
+  template <typename Early, typename Late>
+  void pipeline(uint32_t count, Early early, Late late) {
+    each(count, early);
+    each(count, late);
+  }
+
+  template <typename Action>
+  void strips(uint32_t count, Action action) {
+    each((count + kStrip - 1) / kStrip,
+         [&](uint32_t i) { action(i * kStrip, std::min(kStrip, count - i * kStrip)); });
+  }
+
+  template <typename Value, typename Place>
+  uint32_t scan(uint32_t count, Value value, Place place) {
+    return collectives_.scan(*this, count, value, place);
+  }
+  template <typename Key, typename Link>
+  void chain(uint32_t count, Key key, Link link) {
+    collectives_.chain(*this, count, key, link);
+  }
+  template <typename Key, typename Place, typename Done>
+  void group(uint32_t count, Key key, Place place, Done done) {
+    collectives_.group(*this, count, key, place, done);
+  }
+
+ private:
+  std::mt19937_64 random_;
+  PlainCollectives collectives_;
+};
+
+}  // namespace agentgpu::test

@@ -1,0 +1,140 @@
+// A lane is a thread, and sizes are the GPU's. Under ThreadSanitizer a missing barrier is a data race.
+#pragma once
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+#include <thread>
+
+#include "device/host_words.hpp"
+#include "tests/support/plain_collectives.hpp"
+
+namespace agentgpu::test {
+
+class ThreadTeam : public device::HostWords {
+ public:
+  static constexpr uint32_t kLanes = 3;
+  static constexpr uint32_t kSteps = device::kStepsMax;
+  static constexpr uint32_t kStrip = 1;
+  static constexpr uint32_t kWaves = 8;
+  static constexpr uint32_t kCopyBytes = 16;
+
+  struct Shared {
+    std::function<bool(const void*)> is_host_memory;
+    std::atomic<uint32_t> arrived = 0;
+    std::atomic<uint32_t> phase = 0;
+    PlainCollectives collectives = {};
+  };
+
+  ThreadTeam(Shared& shared, uint32_t lane) : shared_(shared), lane_(lane) { current = &shared; }
+
+  template <typename Action>
+  void one(Action action) {
+    each(1, [&](uint32_t) { action(); });
+  }
+
+  template <typename Read>
+  auto agree(Read read) {
+    const auto value = read();
+    barrier();
+    return value;
+  }
+
+  // An item goes to another lane in each phase, so that program order hides nothing.
+  template <typename Action>
+  void each(uint32_t count, Action action) {
+    for (uint32_t i = (lane_ + ++turn_) % kLanes; i < count; i += kLanes) action(i);
+    barrier();
+  }
+
+  template <typename Early, typename Late>
+  void pipeline(uint32_t count, Early early, Late late) {
+    each(count, [&](uint32_t i) {
+      early(i);
+      late(i);
+    });
+  }
+
+  template <typename Action>
+  void strips(uint32_t count, Action action) {
+    each(count, [&](uint32_t i) { action(i, 1); });
+  }
+
+  template <typename Value, typename Place>
+  uint32_t scan(uint32_t count, Value value, Place place) {
+    return shared_.collectives.scan(*this, count, value, place);
+  }
+  template <typename Key, typename Link>
+  void chain(uint32_t count, Key key, Link link) {
+    shared_.collectives.chain(*this, count, key, link);
+  }
+  template <typename Key, typename Place, typename Done>
+  void group(uint32_t count, Key key, Place place, Done done) {
+    shared_.collectives.group(*this, count, key, place, done);
+  }
+
+  template <typename T>
+  static T get(T& word) {
+    return in_block(word).load(kRelaxed);
+  }
+  template <typename T>
+  static void set(T& word, T value) {
+    in_block(word).store(value, kRelaxed);
+  }
+  template <typename T>
+  static T add(T& word, T amount) {
+    return in_block(word).fetch_add(amount, kRelaxed);
+  }
+  static void lower(uint32_t& word, uint32_t value) {
+    uint32_t seen = get(word);
+    while (value < seen && !in_block(word).compare_exchange_weak(seen, value, kRelaxed)) {
+    }
+  }
+  static bool raise(uint64_t& word, uint64_t value) {
+    uint64_t seen = get(word);
+    while (seen < value && !in_block(word).compare_exchange_weak(seen, value, kRelaxed)) {
+    }
+    return seen < value;
+  }
+  static bool claim(uint64_t& word, uint64_t value) {
+    uint64_t empty = 0;
+    return in_block(word).compare_exchange_strong(empty, value, kRelaxed);
+  }
+  static void copy_in(char* to, const char* from) { copy_once<kCopyBytes>(to, from); }
+
+  // A timer with its own origin, which ticks coarsely and runs 100 ppm fast.
+  static int64_t now_ns(device::FollowingClock& clock, int64_t host_ns) {
+    const int64_t true_ns = shm::monotonic_ns();
+    return clock.now_ns((true_ns + true_ns / 10'000 + (int64_t{1} << 60)) / 1024 * 1024, host_ns);
+  }
+
+ private:
+  static constexpr auto kRelaxed = std::memory_order_relaxed;
+  static inline thread_local const Shared* current = nullptr;
+
+  template <typename T>
+  static std::atomic_ref<T> in_block(T& word) {
+    static_assert(sizeof(T) == 4 || sizeof(T) == 8);
+    if (current->is_host_memory(&word)) {
+      std::fputs("the kernel used a block-scope atomic on host memory\n", stderr);
+      std::abort();
+    }
+    return std::atomic_ref<T>(word);
+  }
+
+  void barrier() {
+    const uint32_t phase = shared_.phase.load(kRelaxed);
+    if (shared_.arrived.fetch_add(1, std::memory_order_acq_rel) + 1 == kLanes) {
+      shared_.arrived.store(0, kRelaxed);
+      shared_.phase.store(phase + 1, std::memory_order_release);
+    }
+    while (shared_.phase.load(std::memory_order_acquire) == phase) std::this_thread::yield();
+  }
+
+  Shared& shared_;
+  uint32_t lane_;
+  uint32_t turn_ = 0;
+};
+
+}  // namespace agentgpu::test
