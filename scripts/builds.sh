@@ -39,7 +39,7 @@ build_product() {
 }
 
 build_benchmarks() {
-  need_tree_packages python3 redis-server
+  need_tree_packages redis-server
   configure "$RELEASE"
   compile "$RELEASE" agentgpud agentgpuctl perf/all
 }

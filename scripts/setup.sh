@@ -38,7 +38,7 @@ need_product_packages() {
 }
 
 need_tree_packages() {
-  need_product_packages doctest-dev libhiredis-dev "$@"
+  need_product_packages doctest-dev libhiredis-dev python3 "$@"
 }
 
 need_python_linters() {

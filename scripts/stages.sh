@@ -76,20 +76,20 @@ stage_scripts() {
 }
 
 stage_release() {
-  configure_release python3 redis-server
+  configure_release redis-server
   compile "$RELEASE"
   run_ctest "$RELEASE"
 }
 
 stage_ptx() {
-  configure_release python3
+  configure_release
   has_cuda "$RELEASE" || skip "there is no nvcc of CUDA 12.8 or later"
   compile "$RELEASE" kernel_ptx
   python3 scripts/check_ptx.py "$RELEASE/device/kernel.ptx"
 }
 
 stage_gpu_check() {
-  configure_release python3
+  configure_release
   build_gpu_check
   "$GPU_CHECK/run" "$GPU_REPORT"
   python3 scripts/check_gpu_report.py "$GPU_REPORT"
@@ -97,7 +97,7 @@ stage_gpu_check() {
 
 # This is also the build without nvcc.
 stage_asan() {
-  need_tree_packages python3 redis-server
+  need_tree_packages redis-server
   build_sanitized build/asan address,undefined
   UBSAN_OPTIONS=print_stacktrace=1 run_ctest build/asan
 }
