@@ -118,6 +118,7 @@ bool Channel::write(const agentgpu_input& input) {
 }
 
 size_t Channel::poll(std::span<agentgpu_decision> decisions) {
+  __builtin_prefetch(&segment_.decisions.at(decision_head_));  // So that it travels along with the tail.
   // Pairs with the release in `Publisher::commit`: the slots are written before we read them.
   const uint32_t tail = shm::load(segment_.decisions.tail, std::memory_order_acquire);
   size_t count = 0;

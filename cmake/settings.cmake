@@ -17,6 +17,10 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 set(host "$<COMPILE_LANGUAGE:C,CXX>")
 add_compile_options("$<${host}:-Wall;-Wextra;-Wshadow;-Wconversion;-Wno-sign-conversion>")
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  # Prefetches for writing. The x86-64 processors that lack the instruction ignore it.
+  add_compile_options("$<${host}:-mprfchw>")
+endif()
 if(AGENTGPU_WERROR)
   add_compile_options("$<${host}:-Werror>" "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
 endif()

@@ -3,7 +3,9 @@ target_link_libraries(agentgpu_device PUBLIC agentgpu_shm)
 
 # open_gpu() and the kernel, apart so that only what runs them carries them.
 if(AGENTGPU_HAS_CUDA)
-  add_library(agentgpu_gpu STATIC gpu.cu kernel.cu)
+  add_library(agentgpu_gpu STATIC gpu.cpp kernel.cu)
+  target_include_directories(agentgpu_gpu SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(agentgpu_gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
   target_link_libraries(agentgpu_gpu PRIVATE ${CMAKE_DL_LIBS})
 
   add_library(kernel_ptx_object OBJECT EXCLUDE_FROM_ALL kernel.cu)

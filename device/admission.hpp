@@ -116,6 +116,7 @@ class Admission {
   AGENTGPU_LANE uint32_t poll_port(uint32_t number) {
     Port& port = shard_.ports[number];
     if (port.handle == 0) return 0;
+    Team::prefetch(&port.segment->inputs.at(port.input_head));  // So that it travels along with the tail.
     // Pairs with the release in `Channel::submit`: the slots are written before we copy them.
     port.input_slots = Team::acquire(port.segment->inputs.tail) - port.input_head;
     if (port.input_slots > limits::kInputSlots) return drop(port, shm::Closure::kBadInputTail);

@@ -111,7 +111,7 @@ class CpuTeam : public HostWords {
     word = value;
     return true;
   }
-  static bool claim(uint64_t& word, uint64_t value) {
+  static bool claim(uint32_t& word, uint32_t value) {
     if (word != 0) return false;
     word = value;
     return true;

@@ -133,9 +133,9 @@ class CudaTeam {
   static AGENTGPU_LANE bool raise(uint64_t& word, uint64_t value) {
     return get(word) < value && InBlock<uint64_t>(word).fetch_max(value, kRelaxed) < value;
   }
-  static AGENTGPU_LANE bool claim(uint64_t& word, uint64_t value) {
-    uint64_t empty = 0;
-    return get(word) == 0 && InBlock<uint64_t>(word).compare_exchange_strong(empty, value, kRelaxed);
+  static AGENTGPU_LANE bool claim(uint32_t& word, uint32_t value) {
+    uint32_t empty = 0;
+    return get(word) == 0 && InBlock<uint32_t>(word).compare_exchange_strong(empty, value, kRelaxed);
   }
 
   static AGENTGPU_LANE uint32_t acquire(uint32_t& word) {
@@ -166,12 +166,15 @@ class CudaTeam {
                  : "memory");
     *reinterpret_cast<uint4*>(to) = part;
   }
-  static AGENTGPU_LANE void copy_out(shm::DecisionSlot& to, const shm::DecisionHead& from) {
+  template <typename Make>
+  static AGENTGPU_LANE void copy_out(shm::DecisionSlot& to, Make make) {
+    const shm::DecisionHead from = make();
     uint4 parts[sizeof to / sizeof(uint4)];
     std::memcpy(parts, &from, sizeof parts);
     for (size_t i = 0; i < sizeof to / sizeof(uint4); ++i) reinterpret_cast<uint4*>(&to)[i] = parts[i];
   }
 
+  static AGENTGPU_LANE uint32_t lowest_bit(uint64_t bits) { return __ffsll(static_cast<int64_t>(bits)) - 1; }
   static AGENTGPU_LANE void prefetch(const void*) {}
   static AGENTGPU_LANE void prefetch_to_write(const void*) {}
 

@@ -13,16 +13,20 @@ class DecisionWriter {
 
   // A decision that shows no state: a refusal or a close.
   AGENTGPU_LANE void write_bare(const Step& step, const shm::InputSlot& input, uint64_t run) const {
-    shm::DecisionHead head{};
-    head.key = key_of(input);
-    head.run = run;
-    head.tag = tag_of(input);
-    head.state = shm::kNoState;
-    head.count = step.subject;
-    head.status = step.status;
-    head.reason = step.reason;
-    head.slots = 1;
-    Team::copy_out(slot(claim(1)), head);
+    Team::copy_out(slot(claim(1)), [&] {
+      return shm::DecisionHead{.key = key_of(input),
+                               .run = run,
+                               .tag = tag_of(input),
+                               .call = 0,
+                               .state = shm::kNoState,
+                               .flags = 0,
+                               .count = step.subject,
+                               .status = step.status,
+                               .reason = step.reason,
+                               .slots = 1,
+                               .value_count = 0,
+                               .narrow = {}};
+    });
   }
 
   // A decision with the session's state, and whatever else `flags` asks for.
@@ -32,30 +36,29 @@ class DecisionWriter {
     const int64_t* const values = args_of(session, state);
     const uint32_t value_count = (flags & (flag::kCall | flag::kResult)) != 0 ? state.arg_count : 0;
 
-    shm::DecisionHead head{};
     bool is_wide = value_count > shm::DecisionHead::kNarrowValues;
-    for (uint32_t i = 0; i < shm::DecisionHead::kNarrowValues && i < value_count; ++i) {
-      head.narrow[i] = static_cast<int32_t>(values[i]);
-      is_wide |= head.narrow[i] != values[i];
-    }
+    for (uint32_t i = 0; i < value_count; ++i) is_wide |= static_cast<int32_t>(values[i]) != values[i];
     flags |= (is_wide ? flag::kWide : 0) | (session.is(Session::kFinal) ? flag::kFinal : 0);
     const uint32_t slots = 1 + (is_wide ? 1 : 0) + ((flags & flag::kOpenIndexes) != 0 ? 1 : 0) +
                            ((flags & flag::kInspection) != 0 ? 1 + (state.var_count + 7) / 8 : 0);
     const bool has_call = (flags & flag::kCall) != 0;
-    head.key = session.key;
-    head.run = session.run;
-    head.tag = tag;
-    head.call = has_call ? session.call : 0;
-    head.state = session.state;
-    head.flags = static_cast<uint16_t>(flags);
-    head.count = has_call ? session.count : 0;
-    head.status = status;
-    head.reason = session.fault;
-    head.slots = static_cast<uint8_t>(slots);
-    head.value_count = static_cast<uint8_t>(value_count);
+    const auto narrow = [&](uint32_t i) { return i < value_count ? static_cast<int32_t>(values[i]) : 0; };
 
     uint32_t at = claim(slots);
-    Team::copy_out(slot(at++), head);
+    Team::copy_out(slot(at++), [&] {
+      return shm::DecisionHead{.key = session.key,
+                               .run = session.run,
+                               .tag = tag,
+                               .call = has_call ? session.call : 0,
+                               .state = session.state,
+                               .flags = static_cast<uint16_t>(flags),
+                               .count = has_call ? session.count : uint16_t{0},
+                               .status = status,
+                               .reason = session.fault,
+                               .slots = static_cast<uint8_t>(slots),
+                               .value_count = static_cast<uint8_t>(value_count),
+                               .narrow = {narrow(0), narrow(1), narrow(2), narrow(3), narrow(4)}};
+    });
     if (is_wide) write_words(at++, values, value_count);
     if ((flags & flag::kOpenIndexes) != 0) write_open_indexes(slot(at++), session, state);
     if ((flags & flag::kInspection) != 0) write_inspection(at, session, state);

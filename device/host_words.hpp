@@ -1,7 +1,9 @@
 // The operations on shared memory that every team of host threads has in common.
 #pragma once
 
+#include <bit>
 #include <cstring>
+#include <new>
 
 #include "device/clock.hpp"
 #include "shm/atomics.hpp"
@@ -30,9 +32,13 @@ struct HostWords {
     // The client may be writing still, so the compiler must not read its slot again in place of the copy.
     std::atomic_signal_fence(std::memory_order_seq_cst);
   }
-  static void copy_out(shm::DecisionSlot& to, const shm::DecisionHead& from) {
-    std::memcpy(&to, &from, sizeof to);
+  // Built in place: a copy would load in wide pieces what was just stored in narrow ones, and stall.
+  template <typename Make>
+  static void copy_out(shm::DecisionSlot& to, Make make) {
+    ::new (&to) shm::DecisionHead(make());
   }
+
+  static uint32_t lowest_bit(uint64_t bits) { return std::countr_zero(bits); }
 
   static void prefetch(const void* address) {
     __builtin_prefetch(address);

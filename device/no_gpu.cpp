@@ -1,4 +1,4 @@
-// Takes the place of gpu.cu in a build without nvcc.
+// Takes the place of gpu.cpp in a build without nvcc.
 #include "device/gpu.hpp"
 
 namespace agentgpu::device {

@@ -1,6 +1,9 @@
 // Finds, creates and erases sessions. Lanes may do any one of the three side by side.
 #pragma once
 
+#include <bit>
+#include <cstring>
+
 #include "device/shard.hpp"
 
 namespace agentgpu::device {
@@ -22,29 +25,32 @@ class SessionTable {
 
   AGENTGPU_LANE void prefetch_bucket(uint64_t hash) const { Team::prefetch(&shard_.buckets[home(hash)]); }
 
-  // Nearly always the session, if it exists. It has no branch to mispredict and touches no record.
+  // Nearly always the session, if it exists. It compares all tags at once, and touches no record.
   [[nodiscard]] AGENTGPU_LANE Ref guess(uint64_t hash) const {
-    Ref ref = kNoRef;
-    for (const uint64_t entry : shard_.buckets[home(hash)].entries) {
-      ref = entry >> 32 == tag(hash) ? static_cast<Ref>(entry) : ref;
-    }
-    return ref;
+    const Bucket& bucket = shard_.buckets[home(hash)];
+    uint64_t first_tags = 0;
+    uint32_t last_tags = 0;
+    std::memcpy(&first_tags, bucket.tags.data(), sizeof first_tags);
+    std::memcpy(&last_tags, bucket.tags.data() + sizeof first_tags, sizeof last_tags);
+    const uint64_t first = matches(first_tags, tag(hash));
+    const uint64_t last = matches(last_tags, tag(hash));
+    if ((first | last) == 0) return kNoRef;
+    return ~bucket.inverted_refs[(first != 0 ? 0 : 8) + Team::lowest_bit(first != 0 ? first : last) / 8];
   }
 
-  AGENTGPU_LANE void prefetch_record(Ref ref) const {
-    const auto* record = reinterpret_cast<const char*>(&session_at(shard_, ref));
-    const uint32_t bytes = record_bytes(ref >> shard_.slot_bits);
-    for (uint32_t at = 0; at < bytes; at += 64) Team::prefetch(record + at);
-    Team::prefetch(record + bytes - 1);
+  AGENTGPU_LANE void prefetch_record(const Session& session, Ref ref) const {
+    const auto* record = reinterpret_cast<const char*>(&session);
+    const size_t bytes = reinterpret_cast<uintptr_t>(record) % 64 + record_bytes(ref >> shard_.slot_bits);
+    for (size_t at = 0; at < bytes; at += 64) Team::prefetch(record + at);
   }
 
   [[nodiscard]] AGENTGPU_LANE Ref find(shm::Key key, uint64_t hash) const {
     uint32_t at = home(hash);
     for (uint32_t tried = 0; tried < shard_.bucket_count; ++tried, at = after(at)) {
       const Bucket& bucket = shard_.buckets[at];
-      for (const uint64_t entry : bucket.entries) {
-        const auto ref = static_cast<Ref>(entry);
-        if (entry >> 32 == tag(hash) && session_at(shard_, ref).key == key) return ref;
+      for (uint32_t i = 0; i < Bucket::kEntries; ++i) {
+        const Ref ref = ~bucket.inverted_refs[i];
+        if (bucket.tags[i] == tag(hash) && session_at(shard_, ref).key == key) return ref;
       }
       if (bucket.overflows == 0) break;
     }
@@ -56,8 +62,10 @@ class SessionTable {
     const Ref ref = pool << shard_.slot_bits | allocate(pool);
     for (uint32_t at = home(hash);; at = after(at)) {
       Bucket& bucket = shard_.buckets[at];
-      for (uint64_t& entry : bucket.entries) {
-        if (Team::claim(entry, tag(hash) << 32 | ref)) return ref;
+      for (uint32_t i = 0; i < Bucket::kEntries; ++i) {
+        if (!Team::claim(bucket.inverted_refs[i], ~ref)) continue;
+        bucket.tags[i] = tag(hash);
+        return ref;
       }
       Team::add(bucket.overflows, 1U);
     }
@@ -73,15 +81,25 @@ class SessionTable {
     Team::add(shard_.state->sessions, ~0U);
     for (uint32_t at = home(hash);; at = after(at)) {
       Bucket& bucket = shard_.buckets[at];
-      for (uint64_t& entry : bucket.entries) {
-        if (Team::get(entry) == (tag(hash) << 32 | ref)) return Team::set(entry, uint64_t{0});
+      for (uint32_t i = 0; i < Bucket::kEntries; ++i) {
+        if (Team::get(bucket.inverted_refs[i]) != ~ref) continue;
+        bucket.tags[i] = 0;
+        return Team::set(bucket.inverted_refs[i], 0U);
       }
       Team::add(bucket.overflows, ~0U);
     }
   }
 
  private:
-  static constexpr uint64_t tag(uint64_t hash) { return hash >> 32 | 1; }
+  static constexpr uint8_t tag(uint64_t hash) { return arithmetic::max<uint8_t>(hash >> 32 & 0xFF, 1); }
+
+  // The lowest set bit of the result is in the first byte that equals the tag.
+  static constexpr uint64_t matches(uint64_t tags, uint8_t tag) {
+    constexpr uint64_t kOnes = 0x0101'0101'0101'0101;
+    const uint64_t differences = tags ^ kOnes * tag;
+    return (differences - kOnes) & ~differences & kOnes << 7;
+  }
+  static_assert(std::endian::native == std::endian::little);
   [[nodiscard]] AGENTGPU_LANE uint32_t home(uint64_t hash) const {
     return static_cast<uint32_t>((hash & 0xFFFF'FFFF) * shard_.bucket_count >> 32);
   }

@@ -13,14 +13,16 @@
 
 namespace agentgpu::device {
 
-// One cache line of the session index. An entry is `tag << 32 | ref`, or 0.
+// One cache line of the session index. An entry is a byte of the key's hash and a ref; both 0 if free.
 struct alignas(64) Bucket {
-  static constexpr uint32_t kEntries = 7;
-  static constexpr uint32_t kSessions = 4;  // On average in a full table; then 1 in 50 overflows.
+  static constexpr uint32_t kEntries = 12;
+  static constexpr uint32_t kSessions = 6;  // On average in a full table; then 1 in 400 overflows.
 
-  std::array<uint64_t, kEntries> entries;
+  std::array<uint8_t, kEntries> tags;
   uint32_t overflows;  // Entries that passed this bucket. With it, erasing needs no tombstones.
+  std::array<uint32_t, kEntries> inverted_refs;
 };
+static_assert(sizeof(Bucket) == 64);
 
 struct Pool {
   char* records;

@@ -17,6 +17,10 @@ class TimerTree {
     return kNever - static_cast<int64_t>(shard_.timer_levels[shard_.timer_level_count - 1][0]);
   }
 
+  AGENTGPU_LANE void prefetch_leaf(Ref ref) const {
+    Team::prefetch(&shard_.timer_levels[0][ref >> kTimerFanOutBits]);
+  }
+
   AGENTGPU_LANE void arm(Ref ref, int64_t due_ns) const {
     for (uint32_t level = 0; level < shard_.timer_level_count; ++level) {
       ref >>= kTimerFanOutBits;

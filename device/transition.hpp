@@ -131,7 +131,10 @@ class Transition {
   }
 
   static AGENTGPU_LANE bool read_fields(Step& step, const shm::InputSlot& input, const EventEntry& event) {
-    for (uint32_t i = 0; i < event.field_count; ++i) Rules::frame(step, bytecode::kFirstField + i) = 0;
+    // The first few whether declared or not, which spares most events a branch on their kind.
+    constexpr uint32_t kFew = limits::kFields / 2;
+    for (uint32_t i = 0; i < kFew; ++i) Rules::frame(step, bytecode::kFirstField + i) = 0;
+    for (uint32_t i = kFew; i < event.field_count; ++i) Rules::frame(step, bytecode::kFirstField + i) = 0;
     ValueReader reader(input);
     for (uint32_t i = 0; i < input.value_count; ++i) {
       const auto [name, value] = reader.next();

@@ -18,7 +18,7 @@ class Wave {
     resolve(members, count);
     while (count > 0) {
       step_cohorts(members, count);
-      publish(members, count);
+      team_.one([&] { Lists<Team>(shard_).do_chores(); });
       count = team_.agree([&] { return state_.open_count; }) > 0 ? create_sessions(members, count) : 0;
       members = scratch_.opens.data();
     }
@@ -44,7 +44,10 @@ class Wave {
         [&](uint32_t i) {
           Step& step = scratch_.steps[members[i]];
           step.ref = table.guess(step.hash);
-          if (step.ref != kNoRef) table.prefetch_record(step.ref);
+          if (step.ref == kNoRef) return;
+          step.spaces[bytecode::kVar] = session_at(shard_, step.ref).words();
+          table.prefetch_record(step.session(), step.ref);
+          TimerTree<Team>(shard_).prefetch_leaf(step.ref);
         },
         [&](uint32_t i) { resolve_step(members[i]); });
   }
@@ -66,13 +69,12 @@ class Wave {
 
     if (step.kind == Step::Kind::kMalformed) {
       step.ref = kNoRef;
-    } else if (step.ref == kNoRef || !(session_at(shard_, step.ref).key == key_of(input))) {
+    } else if (step.ref == kNoRef || !(step.session().key == key_of(input))) {
       step.ref = SessionTable<Team>(shard_).find(key_of(input), step.hash);
+      if (step.ref != kNoRef) step.spaces[bytecode::kVar] = session_at(shard_, step.ref).words();
     }
     if (step.ref != kNoRef) {
-      Session& session = session_at(shard_, step.ref);
-      step.spaces[bytecode::kVar] = session.words();
-      step.state = session.state;
+      step.state = step.session().state;
       Publisher<Team>(shard_).catch_up(step);
     }
     Transition<Team>(shard_).check(step, input);
@@ -115,10 +117,14 @@ class Wave {
         count, [&](uint32_t i) { return uint32_t{scratch_.steps[members[i]].route}; },
         [&](uint32_t i, uint32_t position) { scratch_.cohorts[position] = members[i]; },
         [&](uint32_t route, uint32_t size) { count_cohort(route, size); });
-    team_.strips(count, [&](uint32_t first, uint32_t size) { step_strip(&scratch_.cohorts[first], size); });
+    // Publishing follows at once, while the records are in cache and the branches all go one way.
+    team_.strips(count, [&](uint32_t first, uint32_t size) {
+      run_rules(&scratch_.cohorts[first], size);
+      for (uint32_t i = first; i < first + size; ++i) publish(scratch_.cohorts[i]);
+    });
   }
 
-  AGENTGPU_LANE void step_strip(const uint16_t* members, uint32_t size) {
+  AGENTGPU_LANE void run_rules(const uint16_t* members, uint32_t size) {
     const Rules rules(shard_.tables);
     if constexpr (Team::kStrip > 1) {
       if (size > 1) {
@@ -144,15 +150,11 @@ class Wave {
     if (size > sums.largest) Team::poke(shown.largest, sums.largest = size);
   }
 
-  AGENTGPU_LANE void publish(const uint16_t* members, uint32_t count) {
-    team_.each(count, [&](uint32_t i) {
-      Step& step = scratch_.steps[members[i]];
-      const shm::InputSlot& input = scratch_.slots[members[i]];
-      if (step.kind == Step::Kind::kSkip || step.outcome == Step::Outcome::kAwaitsRecord) return;
-      if (step.outcome != Step::Outcome::kNotRun) Transition<Team>(shard_).apply(step, input);
-      Publisher<Team>(shard_).publish(step, input);
-    });
-    team_.one([&] { Lists<Team>(shard_).do_chores(); });
+  AGENTGPU_LANE void publish(uint32_t i) {
+    Step& step = scratch_.steps[i];
+    if (step.kind == Step::Kind::kSkip || step.outcome == Step::Outcome::kAwaitsRecord) return;
+    if (step.outcome != Step::Outcome::kNotRun) Transition<Team>(shard_).apply(step, scratch_.slots[i]);
+    Publisher<Team>(shard_).publish(step, scratch_.slots[i]);
   }
 
   Team& team_;

@@ -80,6 +80,10 @@ class Driver {
     input.value_count = static_cast<uint32_t>(values.size());
 
     const Decision decision = link_.exchange(input, on_notice_);
+    if (decision.reason == AGENTGPU_REASON_NO_SESSION) {
+      return refuse(request, agentgpu_reason_text(decision.reason),
+                    std::nullopt);  // The line itself is fine.
+    }
     if (decision.status == AGENTGPU_REFUSED) {
       throw Refusal(reason_for(decision, request, link_.name_text(decision.subject)));
     }
@@ -109,10 +113,12 @@ class Driver {
     if (closed || (decision.flags & AGENTGPU_FINAL) != 0) owned_keys_.erase(hash_of(decision));
   }
 
-  void refuse(const Request& request, std::string_view reason, size_t number) {
+  void refuse(const Request& request, std::string_view reason, std::optional<size_t> number) {
     Json line = Json::object();
     if (request.key) line.set("session", *request.key);
-    line.set("status", "refused").set("reason", reason).set("line", number).print();
+    line.set("status", "refused").set("reason", reason);
+    if (number) line.set("line", *number);
+    line.print();
     any_refused_ = true;
   }
 

@@ -97,8 +97,8 @@ class ThreadTeam : public device::HostWords {
     }
     return seen < value;
   }
-  static bool claim(uint64_t& word, uint64_t value) {
-    uint64_t empty = 0;
+  static bool claim(uint32_t& word, uint32_t value) {
+    uint32_t empty = 0;
     return in_block(word).compare_exchange_strong(empty, value, kRelaxed);
   }
   static void copy_in(char* to, const char* from) { copy_once<kCopyBytes>(to, from); }

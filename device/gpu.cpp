@@ -26,7 +26,7 @@ int attribute(cudaDeviceAttr which) {
 bool has_other_processes() {
   constexpr int kInsufficientSize = 7;  // NVML's answer when a list doesn't fit; here, in no room.
   std::array<char, 32> bus_id{};
-  check(cudaDeviceGetPCIBusId(bus_id.data(), bus_id.size(), 0), "cannot query the GPU");
+  check(cudaDeviceGetPCIBusId(bus_id.data(), static_cast<int>(bus_id.size()), 0), "cannot query the GPU");
   void* const nvml = ::dlopen("libnvidia-ml.so.1", RTLD_NOW);
   if (nvml == nullptr) return false;
   const auto call = [nvml](const char* name, auto... arguments) {
@@ -58,12 +58,14 @@ class CudaGpu final : public Gpu {
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cannot use " + facts_.name);
   }
 
+  CudaGpu(const CudaGpu&) = delete;
+  CudaGpu& operator=(const CudaGpu&) = delete;
   // Destroys this process's context, so that a daemon which took the CPU holds no GPU memory.
   ~CudaGpu() override {
     if (cudaStreamQuery(stream_) != cudaErrorNotReady) cudaDeviceReset();
   }
 
-  Facts facts() const override { return facts_; }
+  [[nodiscard]] Facts facts() const override { return facts_; }
 
   void* allocate(size_t bytes) override {
     void* memory = nullptr;
