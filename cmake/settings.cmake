@@ -26,6 +26,8 @@ if(AGENTGPU_WERROR)
 endif()
 if(AGENTGPU_SANITIZE)
   add_compile_options("$<${host}:-fsanitize=${AGENTGPU_SANITIZE};-fno-sanitize-recover=all>")
+  # GCC does not instrument a memcpy that it inlines, and that is how ring slots are read.
+  add_compile_options("$<${host}:-fno-builtin-memcpy>")
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${AGENTGPU_SANITIZE})
   # ThreadSanitizer does not model fences. Ours order flags only, never data.

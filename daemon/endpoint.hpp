@@ -6,7 +6,7 @@
 #include "shm/descriptor.hpp"
 
 namespace boost::interprocess {
-class file_lock;
+class file_lock;  // NOLINT(readability-identifier-naming)
 }
 
 namespace agentgpu::daemon {

@@ -44,7 +44,7 @@ Runner::~Runner() { stop(); }
 void Runner::stop() {
   if (!thread_.joinable()) return;
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     is_stopping_ = true;
     engine_.request_stop(true);
   }
@@ -55,13 +55,13 @@ void Runner::stop() {
 }
 
 void Runner::throw_if_failed() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
 }
 
 void Runner::ring() {
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     is_rung_ = true;
   }
   changed_.notify_all();

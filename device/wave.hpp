@@ -34,7 +34,7 @@ class Wave {
   }
 
  private:
-  using Rules = typename Transition<Team>::Rules;
+  using Rules = Transition<Team>::Rules;
 
   // Finds each step's session and route.
   AGENTGPU_LANE void resolve(const uint16_t* members, uint32_t count) {

@@ -47,6 +47,10 @@ void PrivateDaemon::stop() {
 // Runs in the child.
 int PrivateDaemon::execute(const DemoOptions& options) const {
   const int log = ::open(log_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+  if (log < 0) {
+    std::perror(log_.c_str());
+    return kFailed;
+  }
   dup2(log, STDOUT_FILENO);
   dup2(log, STDERR_FILENO);
   signals_.release();

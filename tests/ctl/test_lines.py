@@ -76,7 +76,6 @@ class BothCommands:
             ({"session": "t", "open": "survay"}, "unknown program 'survay'; did you mean 'survey'?"),
             ({"session": "t", "open": "asking"}, "unknown program 'asking'"),
             ({"session": "t", "open": "survey", "vars": {"score": 1}}, "unknown var 'score'"),
-            ({"session": "t", "event": "answer"}, "no such session"),
             ({"session": "s", "event": "anwser"}, "did you mean 'answer'?"),
             ({"session": "s", "event": "timeout"}, "unknown event 'timeout'"),
             ({"session": "s", "event": "answer\0"}, "unknown event"),
@@ -122,6 +121,10 @@ class BothCommands:
                 session = {"session": line["session"]} if place < len(with_session) else {}
                 self.assertEqual(decision, {**session, "status": "refused", "line": place + 2})
         self.assertEqual(decisions[-1]["call"]["open_indexes"], [0, 1, 2])
+
+    def test_a_good_line_for_no_session_is_refused_without_its_number(self):
+        (decision,) = self.decide(answer(), code=1)
+        self.assertEqual(decision, {"session": "s", "status": "refused", "reason": "no such session"})
 
     def test_a_file_from_windows(self):
         text = b'\xef\xbb\xbf{"session": "s", "open": "survey"}\r\n\r\n \t\r\n{"session": "s", "event": "x"}'

@@ -108,7 +108,8 @@ Daemon::Daemon(const Place& place, std::vector<std::string> flags, Start start) 
   pid_ = spawn([&] {
     std::vector<char*> arguments(flags.size() + 1);
     std::ranges::transform(flags, arguments.begin(), [](std::string& flag) { return flag.data(); });
-    ::dup2(::open(place.log().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600), STDERR_FILENO);
+    const int log = ::open(place.log().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+ ::dup2(shm::checked(log, "open"), STDERR_FILENO);
     if (start == Start::kWithoutIoUring) refuse_io_uring();
     return ::execv(arguments[0], arguments.data());
   });

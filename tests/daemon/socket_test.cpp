@@ -80,7 +80,7 @@ TEST_CASE("a client of another layout version gets an error that names both") {
 
 TEST_CASE("a daemon of another layout version gives an error that names both") {
   const Place place;
-  const shm::Descriptor listener(::socket(AF_UNIX, SOCK_STREAM, 0));
+  const shm::Descriptor listener(shm::checked(::socket(AF_UNIX, SOCK_STREAM, 0), "socket"));
   const sockaddr_un address = shm::socket_address(place.socket());
   REQUIRE(::bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0);
   REQUIRE(::listen(listener.get(), 1) == 0);

@@ -48,6 +48,25 @@ TEST_CASE("each kind of malformed record is refused as such") {
   });
 }
 
+void fill_ring(Channel& channel, std::mt19937_64& random) {
+  for (bool fits = true; fits;) {
+    const uint64_t id = random() % 300;
+    switch (random() % 4) {
+      case 0: fits = Rig::open(channel, id, "counter", {{"total", kWide}}); break;
+      case 1: fits = Rig::submit(channel, inspect({id, 0})); break;
+      default: fits = Rig::send(channel, id, "add", {{"a", kWide}, {"b", kWide}, {"h", kWide}});
+    }
+  }
+}
+
+// Mostly small numbers in the slots' headers, since those come closest to passing.
+void damage_ring(shm::Segment& segment, std::mt19937_64& random) {
+  for (int i = 0; i < 3000; ++i) {
+    auto* bytes = reinterpret_cast<uint8_t*>(&segment.inputs.at(static_cast<uint32_t>(random())));
+    bytes[random() % (i % 2 == 0 ? 4 : 64)] = static_cast<uint8_t>(random() % (i % 3 == 0 ? 256 : 8));
+  }
+}
+
 TEST_CASE("damaged records are all consumed, and never overrun the decision ring") {
   on_every_team([](TeamKind team) {
     Rig rig(team);
@@ -56,17 +75,8 @@ TEST_CASE("damaged records are all consumed, and never overrun the decision ring
     std::mt19937_64 random(1);
     size_t refusals = 0;
     for (int lap = 0; lap < 12; ++lap) {
-      for (bool fits = true; fits;) {
-        const uint64_t id = random() % 300;
-        const uint64_t choice = random() % 4;
-        fits = choice == 0   ? Rig::open(channel, id, "counter", {{"total", kWide}})
-               : choice == 1 ? Rig::submit(channel, inspect({id, 0}))
-                             : Rig::send(channel, id, "add", {{"a", kWide}, {"b", kWide}, {"h", kWide}});
-      }
-      for (int i = 0; i < 3000; ++i) {
-        auto* bytes = reinterpret_cast<uint8_t*>(&segment.inputs.at(static_cast<uint32_t>(random())));
-        bytes[random() % (i % 2 == 0 ? 4 : 64)] = static_cast<uint8_t>(random() % (i % 3 == 0 ? 256 : 8));
-      }
+      fill_ring(channel, random);
+      damage_ring(segment, random);
       rig.run();
       REQUIRE(segment.decisions.tail - segment.decisions.head <= limits::kDecisionSlots);
       for (const Decision& decision : rig.drain(channel))

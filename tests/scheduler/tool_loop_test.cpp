@@ -9,7 +9,7 @@ namespace {
 // One session of the preset.
 class Agent {
  public:
-  explicit Agent(Rig::Values vars = {}) {
+  Agent(Rig::Values vars = {}) {
     rig.load(program::preset("tool_loop").value());
     Rig::open(channel, 0, "tool_loop", vars);
     hear();
