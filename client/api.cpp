@@ -1,5 +1,6 @@
 // The C ABI: a channel joined to a connection. No exception leaves this file.
 #include <poll.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <array>
@@ -18,6 +19,13 @@ namespace shm = agentgpu::shm;
 using agentgpu::client::Channel;
 using agentgpu::client::Connection;
 
+namespace {
+
+// Raised in the child of each fork. A child shares its parent's rings, and would take its decisions.
+uint32_t forks = 0;
+
+}  // namespace
+
 // NOLINTNEXTLINE(readability-identifier-naming): the name is the C API's.
 struct agentgpu_client {
   Connection connection;
@@ -25,6 +33,7 @@ struct agentgpu_client {
   shm::Mapped<const shm::Catalog> catalog;
   Channel channel{*segment, *catalog};
   bool hung_up = false;
+  uint32_t forks_at_connect = forks;
 };
 
 namespace {
@@ -52,6 +61,12 @@ int guarded(Action action) noexcept {
   } catch (const std::exception& error) {
     return fail(AGENTGPU_ERROR_SYSTEM, error.what());
   }
+}
+
+bool is_inherited(const agentgpu_client& client) { return client.forks_at_connect != forks; }
+
+int refuse_inherited() {
+  return fail(AGENTGPU_ERROR_INVALID, "this client was connected before a fork; connect again in the child");
 }
 
 // Why the client is no longer served, or null while it is.
@@ -103,7 +118,10 @@ const char* agentgpu_reason_text(int reason) {
 int agentgpu_connect(const char* socket, agentgpu_client** client) {
   if (client == nullptr) return fail(AGENTGPU_ERROR_INVALID, "agentgpu_connect needs a place for the client");
   *client = nullptr;
+  static const int fork_error = ::pthread_atfork(nullptr, nullptr, [] { ++forks; });
   return guarded([&] {
+    if (fork_error != 0)
+      throw std::system_error(fork_error, std::generic_category(), "cannot watch for forks");
     Connection connection(socket != nullptr ? socket : "");
     const auto memory = connection.ask(shm::MessageKind::kAttach, shm::MessageKind::kMemory).descriptors;
     if (memory.size() != 2) throw std::runtime_error("cannot receive the rings: too many open files");
@@ -155,6 +173,7 @@ const char* agentgpu_name_text(const agentgpu_client* client, agentgpu_name name
 }
 
 int agentgpu_submit(agentgpu_client* client, const agentgpu_input* inputs, size_t count) {
+  if (is_inherited(*client)) return refuse_inherited();
   if (const char* cause = why_closed(*client)) return fail(AGENTGPU_ERROR_CLOSED, cause);
   if (count == 0) return 0;
   const size_t taken = client->channel.submit({inputs, count});
@@ -168,6 +187,7 @@ int agentgpu_submit(agentgpu_client* client, const agentgpu_input* inputs, size_
 }
 
 int agentgpu_poll(agentgpu_client* client, agentgpu_decision* decisions, size_t capacity) {
+  if (is_inherited(*client)) return refuse_inherited();
   // Asked first, so that the error comes only after every decision that was made before it.
   const char* const cause = why_closed(*client);
   const size_t count = client->channel.poll({decisions, capacity});
@@ -197,6 +217,7 @@ int agentgpu_wait(agentgpu_client* client, agentgpu_decision* decisions, size_t 
 int agentgpu_fd(const agentgpu_client* client) { return client->connection.fd(); }
 
 int agentgpu_arm(agentgpu_client* client) {
+  if (is_inherited(*client)) return refuse_inherited();
   if (!client->connection.drain()) client->hung_up = true;
   return client->channel.announce_sleep() && !client->hung_up ? 0 : 1;
 }

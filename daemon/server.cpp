@@ -69,7 +69,7 @@ void Server::serve(int stop_fd) {
   poller_.watch(stop_fd, kStop);
   poller_.watch(runner_.failure_fd(), kFailure);
   for (;;) {
-    for (const Token token : poller_.wait(attend_to_deadlines())) {
+    for (const Token token : poller_.wait(attend_to_waiting())) {
       if (token == kStop) return;
       if (token == kFailure) runner_.throw_if_failed();
       if (token == kListener) accept();
@@ -103,8 +103,13 @@ void Server::hear(Peer& peer) {
   if (peer.stage == Peer::Stage::kAttached) return hear_bells(peer, bytes);
 
   peer.received += bytes;
+  or_refuse(peer, [&] { answer(peer); });
+}
+
+template <typename Reply>
+void Server::or_refuse(Peer& peer, Reply reply) {
   try {
-    if (!answer(peer)) remove(peer);
+    reply();
   } catch (const Refused& refused) {
     refuse(peer, refused.refusal, refused.what());
   } catch (const program::Error& error) {
@@ -125,40 +130,51 @@ void Server::hear_bells(Peer& peer, std::string_view bytes) {
   remove(peer);
 }
 
-// Answers a request, if all of it has come. Returns whether the connection goes on.
-bool Server::answer(Peer& peer) {
+// Acts on a request, if all of it has come.
+void Server::answer(Peer& peer) {
   shm::MessageHeader header;
   std::memcpy(static_cast<void*>(&header), peer.received.data(),
               std::min(peer.received.size(), sizeof header));
   if (header.magic != shm::MessageHeader::kMagic)
     throw Refused(Refusal::kInvalid, "that is not agentgpu's protocol");
-  if (peer.received.size() < sizeof header) return true;
+  if (peer.received.size() < sizeof header) return;
   check_header(header);
-  if (peer.received.size() < sizeof header + header.body_bytes) return true;
+  if (peer.received.size() < sizeof header + header.body_bytes) return;
   if (peer.received.size() > sizeof header + header.body_bytes) {
     throw Refused(Refusal::kInvalid, "bytes follow the request");
   }
 
-  const std::string request = std::exchange(peer.received, {});
+  peer.received.erase(0, sizeof header);
   if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kLoad) {
-    load(peer, std::string_view(request).substr(sizeof header));
-    return false;
-  }
-  if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kAttach) {
+    if (peer.received.find('\0') > shm::kFileNameBytesMax)
+      throw Refused(Refusal::kInvalid, "a load starts with a file name");
+    poller_.forget(peer.socket.get(), peer.token);
+    peer.stage = Peer::Stage::kLoading;
+  } else if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kAttach) {
     offer_memory(peer);
   } else if (peer.stage == Peer::Stage::kMapping && header.kind == MessageKind::kMapped) {
     attach(peer);
   } else {
     throw Refused(Refusal::kInvalid, fmt::format("unexpected request {}", static_cast<int>(header.kind)));
   }
-  return true;
 }
 
-void Server::load(Peer& peer, std::string_view body) {
-  const size_t file_bytes = body.find('\0');
-  if (file_bytes > shm::kFileNameBytesMax) throw Refused(Refusal::kInvalid, "a load starts with a file name");
-  const program::Loaded loaded =
-      library_.load(program::compile(body.substr(file_bytes + 1), body.substr(0, file_bytes)));
+void Server::attend_to_load(Peer& peer) {
+  if (!compiled_.valid()) {
+    compiled_ = std::async(std::launch::async, [body = std::move(peer.received)] {
+      const std::string_view file = body.c_str();
+      return program::compile(std::string_view(body).substr(file.size() + 1), file);
+    });
+    compiling_for_ = peer.token;
+  } else if (compiling_for_ == peer.token &&
+             compiled_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+    load(peer, compiled_.get());
+    remove(peer);
+  }
+}
+
+void Server::load(Peer& peer, const program::Program& program) {
+  const program::Loaded loaded = library_.load(program);
   if (loaded.is_new) {
     try {
       runner_.install(library_);
@@ -222,19 +238,22 @@ bool Server::finish_inputs(Peer& peer) {
 void Server::remove(Peer& peer) {
   const Token token = peer.token;
   if (peer.has_port()) runner_.detach(peer.port);
-  if (peer.stage != Peer::Stage::kLeaving) poller_.forget(peer.socket.get(), token);
+  if (peer.is_watched()) poller_.forget(peer.socket.get(), token);
   timed_.erase(token);
   peers_.erase(token);
 }
 
 // Returns how long the loop may sleep, in ms.
-int Server::attend_to_deadlines() {
+int Server::attend_to_waiting() {
   int sleep_ms = -1;
   const int64_t now_ns = shm::monotonic_ns();
   for (auto next = timed_.begin(); next != timed_.end();) {
     Peer& peer = peers_.at(*next++);
     const bool is_late = peer.deadline_ns <= now_ns;
-    if (peer.stage == Peer::Stage::kLeaving) {
+    if (peer.stage == Peer::Stage::kLoading) {
+      or_refuse(peer, [&] { attend_to_load(peer); });
+      sleep_ms = 1;
+    } else if (peer.stage == Peer::Stage::kLeaving) {
       if (is_late || finish_inputs(peer)) {
         remove(peer);
       } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <future>
 #include <map>
 #include <set>
 #include <string>
@@ -30,33 +31,37 @@ class Server {
   enum : Token { kListener = 1, kStop, kFailure, kFirstPeer };
 
   struct Peer {
-    enum class Stage { kAsking, kMapping, kAttached, kLeaving };
+    enum class Stage { kAsking, kLoading, kMapping, kAttached, kLeaving };
 
     Token token = 0;
     Stage stage = Stage::kAsking;
     shm::Descriptor socket;
     std::string received;
-    int64_t deadline_ns = 0;  // For every stage but kAttached.
+    int64_t deadline_ns = 0;  // To finish asking, mapping or leaving.
 
     shm::Descriptor memfd;
     shm::Mapped<shm::Segment> segment;
     uint32_t port = 0;
 
+    [[nodiscard]] bool is_watched() const { return stage != Stage::kLoading && stage != Stage::kLeaving; }
     [[nodiscard]] bool has_port() const { return stage >= Stage::kAttached; }
   };
 
   void accept();
   void hear(Peer& peer);
   void hear_bells(Peer& peer, std::string_view bytes);
-  bool answer(Peer& peer);
-  void load(Peer& peer, std::string_view body);
+  template <typename Reply>
+  void or_refuse(Peer& peer, Reply reply);
+  void answer(Peer& peer);
+  void attend_to_load(Peer& peer);
+  void load(Peer& peer, const program::Program& program);
   void offer_memory(Peer& peer);
   void attach(Peer& peer);
   void refuse(Peer& peer, shm::Refusal refusal, std::string_view cause);
   void hang_up(Peer& peer);
   bool finish_inputs(Peer& peer);
   void remove(Peer& peer);
-  int attend_to_deadlines();
+  int attend_to_waiting();
 
   shm::Descriptor listener_;
   Poller& poller_;
@@ -67,7 +72,10 @@ class Server {
   program::Library library_;
 
   std::map<Token, Peer> peers_;
-  std::set<Token> timed_;  // The peers that have a deadline.
+  std::set<Token> timed_;  // The peers that are not simply attached.
+  // One program at a time compiles on another thread, so that doorbells are heard meanwhile.
+  std::future<program::Program> compiled_;
+  Token compiling_for_ = 0;
   Token next_token_ = kFirstPeer;
 };
 

@@ -100,6 +100,7 @@ class Admission {
       if (starts_next_round(w, windows)) state_.first_turn = port.turn;
       if (window.end == window.first) return;
       port.input_head += window.end - window.first;
+      port.next_input_slots = 0;
       // Pairs with the acquire in `Channel::has_room`: our copy is made before the client overwrites.
       Team::release(port.segment->inputs.head, port.input_head);
       Team::set(state_.made_progress, 1U);
@@ -123,8 +124,13 @@ class Admission {
     if (known_room(port) < kAmpleRoom && !refresh_room(port))
       return drop(port, shm::Closure::kBadDecisionHead);
     port.spare_slots = static_cast<int32_t>(known_room(port));
-    const bool has_work = port.input_slots > 0 || Lists<Team>(shard_).first(number) != kNoRef;
-    return has_work && known_room(port) >= shm::kRoomPerInputSlot ? 1 : 0;
+    const bool has_notices = Lists<Team>(shard_).first(number) != kNoRef;
+    // Waiting notices keep half of the room, or a steady sender would never hear them.
+    port.wanted_slots =
+        arithmetic::min(port.input_slots, known_room(port) / (has_notices ? 2 : 1) / shm::kRoomPerInputSlot);
+    // A window that can't move would take its share of the round from one that can.
+    if (port.wanted_slots < arithmetic::min(port.next_input_slots, port.input_slots)) port.wanted_slots = 0;
+    return port.wanted_slots > 0 || (has_notices && known_room(port) >= shm::kDecisionSlotsMax) ? 1 : 0;
   }
 
   static AGENTGPU_LANE bool refresh_room(Port& port) {
@@ -152,11 +158,7 @@ class Admission {
     const uint32_t wanted = team_.scan(
         windows,
         [&](uint32_t w) {
-          const uint32_t number = scratch_.windows[w].port;
-          const Port& port = shard_.ports[number];
-          // Waiting notices keep half of the room, or a steady sender would never hear them.
-          const uint32_t room = known_room(port) / (Lists<Team>(shard_).first(number) != kNoRef ? 2 : 1);
-          return arithmetic::min(arithmetic::min(port.input_slots, share), room / shm::kRoomPerInputSlot);
+          return arithmetic::min(shard_.ports[scratch_.windows[w].port].wanted_slots, share);
         },
         [&](uint32_t w, uint32_t before, uint32_t slots) {
           Window& window = scratch_.windows[w];
@@ -191,6 +193,8 @@ class Admission {
   // Any slot that is not part of a well-formed input gets a refusal of its own, or shares its head's.
   AGENTGPU_LANE Step::Kind classify(uint32_t i, Window& window) {
     const shm::InputSlot& slot = scratch_.slots[i];
+    if (slot.kind == shm::InputKind::kEvent && slot.slots == 1) [[likely]]
+      return Step::Kind::kEvent;
     if (slot.kind == shm::InputKind::kContinuation && slot.slots <= i - window.first) {
       const shm::InputSlot& head = scratch_.slots[i - slot.slots];
       if (starts_input(head) && head.slots > slot.slots) return Step::Kind::kSkip;
@@ -198,18 +202,27 @@ class Admission {
     if (!starts_input(slot)) return Step::Kind::kMalformed;
     if (slot.kind == shm::InputKind::kInspect && slot.slots < shm::kInspectSlots)
       return Step::Kind::kMalformed;
-    if (i + slot.slots > window.copied_end) {
-      if (i + slot.slots - window.first > shard_.ports[window.port].input_slots)
-        return Step::Kind::kMalformed;
-      Team::lower(window.end, i);  // The rest of it is in the ring, beyond this round's share.
-      return Step::Kind::kSkip;
-    }
+    if (i + slot.slots > window.copied_end) return leave_for_later(i, window);
     for (uint32_t distance = 1; distance < slot.slots; ++distance) {
       const shm::InputSlot& next = scratch_.slots[i + distance];
       if (next.kind != shm::InputKind::kContinuation || next.slots != distance) return Step::Kind::kMalformed;
     }
     static_assert(static_cast<int>(Step::Kind::kInspect) == static_cast<int>(shm::InputKind::kInspect));
     return static_cast<Step::Kind>(slot.kind);
+  }
+
+  // For an input whose end is beyond this round's share.
+  AGENTGPU_LANE Step::Kind leave_for_later(uint32_t i, Window& window) {
+    Port& port = shard_.ports[window.port];
+    const uint32_t slots = scratch_.slots[i].slots;
+    if (i + slots - window.first > port.input_slots)
+      return Step::Kind::kMalformed;  // It was never published.
+    Team::lower(window.end, i);
+    if (i == window.first) {
+      port.next_input_slots = slots;
+      Team::set(state_.made_progress, 1U);  // The next round shares out differently.
+    }
+    return Step::Kind::kSkip;
   }
 
   AGENTGPU_LANE void start_step(uint32_t i, Step::Kind kind, uint32_t window) {

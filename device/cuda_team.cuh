@@ -6,7 +6,6 @@
 #include <cub/block/block_radix_sort.cuh>
 #include <cub/block/block_scan.cuh>
 #include <cuda/atomic>
-#include <cuda/functional>
 #include <cuda/ptx>
 
 #include "device/clock.hpp"
@@ -214,7 +213,7 @@ class CudaTeam {
     for (int k = 0; k < kItemsPerLane; ++k) {
       starts[k] = first + k > 0 && storage_.keys[first + k - 1] != keys[k] ? first + k : 0;
     }
-    Scan(storage_.scan).InclusiveScan(starts, starts, cuda::maximum<>{});
+    Scan(storage_.scan).InclusiveScan(starts, starts, [](uint32_t a, uint32_t b) { return a < b ? b : a; });
     for (int k = 0; k < kItemsPerLane; ++k) storage_.starts[first + k] = static_cast<uint16_t>(starts[k]);
     __syncthreads();
   }

@@ -37,12 +37,16 @@ class DecisionWriter {
     const uint32_t value_count = (flags & (flag::kCall | flag::kResult)) != 0 ? state.arg_count : 0;
 
     bool is_wide = value_count > shm::DecisionHead::kNarrowValues;
-    for (uint32_t i = 0; i < value_count; ++i) is_wide |= static_cast<int32_t>(values[i]) != values[i];
+    const auto narrowed = [&](uint32_t i) {
+      const int64_t value = i < value_count ? values[i] : 0;
+      is_wide |= static_cast<int32_t>(value) != value;
+      return static_cast<int32_t>(value);
+    };
+    const std::array narrow{narrowed(0), narrowed(1), narrowed(2), narrowed(3), narrowed(4)};
     flags |= (is_wide ? flag::kWide : 0) | (session.is(Session::kFinal) ? flag::kFinal : 0);
     const uint32_t slots = 1 + (is_wide ? 1 : 0) + ((flags & flag::kOpenIndexes) != 0 ? 1 : 0) +
                            ((flags & flag::kInspection) != 0 ? 1 + (state.var_count + 7) / 8 : 0);
     const bool has_call = (flags & flag::kCall) != 0;
-    const auto narrow = [&](uint32_t i) { return i < value_count ? static_cast<int32_t>(values[i]) : 0; };
 
     uint32_t at = claim(slots);
     Team::copy_out(slot(at++), [&] {
@@ -57,7 +61,7 @@ class DecisionWriter {
                                .reason = session.fault,
                                .slots = static_cast<uint8_t>(slots),
                                .value_count = static_cast<uint8_t>(value_count),
-                               .narrow = {narrow(0), narrow(1), narrow(2), narrow(3), narrow(4)}};
+                               .narrow = {narrow[0], narrow[1], narrow[2], narrow[3], narrow[4]}};
     });
     if (is_wide) write_words(at++, values, value_count);
     if ((flags & flag::kOpenIndexes) != 0) write_open_indexes(slot(at++), session, state);

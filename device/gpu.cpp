@@ -11,9 +11,7 @@ namespace agentgpu::device {
 namespace {
 
 void check(cudaError_t error, const std::string& what) {
-  if (error == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would report it again.
-  throw GpuError(what + ": " + cudaGetErrorString(error));
+  if (error != cudaSuccess) throw GpuError(what + ": " + cudaGetErrorString(error));
 }
 
 int attribute(cudaDeviceAttr which) {

@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(CudaTeam::kLanes, 1)
 }
 
 cudaError_t launch_scheduler(const Shard& shard, cudaStream_t stream) {
+  cudaGetLastError();  // Forget what an earlier call left, so that the answer is about this launch.
   scheduler_kernel<<<1, CudaTeam::kLanes, 0, stream>>>(shard);
   return cudaGetLastError();
 }

@@ -47,7 +47,9 @@ struct alignas(64) Port {
   uint32_t roster_handle;
   uint32_t handle;  // The same, until the scheduler drops the client; then 0.
   uint32_t input_head;
-  uint32_t input_slots;  // Waiting, at the last poll.
+  uint32_t input_slots;       // Waiting, at the last poll.
+  uint32_t wanted_slots;      // Those of them that there is room to answer.
+  uint32_t next_input_slots;  // The length of the oldest input, if a round has had too little room for it.
   uint32_t decision_head;
   uint32_t decision_tail;
   uint32_t published_tail;

@@ -22,7 +22,6 @@ struct VersionEntry {
   uint16_t var_count;
   uint16_t session_words;  // The most that any of its states needs.
   Route open;
-  bool has_deadline;
 };
 
 // A version's last state is always `faulted`.

@@ -13,6 +13,4 @@ else()
   message(STATUS "Building without the Redis benchmark: hiredis is missing")
 endif()
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
-  add_subdirectory(gpu)
-endif()
+add_subdirectory(gpu)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "program/assembler.hpp"
@@ -84,10 +85,34 @@ class Compiler {
     if (file_.deadline && !has_deadline_rule_) {
       refuse(file_.deadline->line, R"(the program has a deadline but no rule with on = "deadline")");
     }
+    check_slips();
     return std::move(program_);
   }
 
  private:
+  // Two slips that TOML turns into a valid program with a rule that never runs.
+  void check_slips() const {
+    const auto var = std::ranges::find(file_.vars, "deadline", &Var::name);
+    if (has_deadline_rule_ && !file_.deadline && var != file_.vars.end()) {
+      refuse(1, "'deadline' is a var here, so that event never fires; move it above the first [table]");
+    }
+    std::set<std::string_view> entered{file_.start.text};
+    const auto add_targets = [&](const std::vector<source::Rule>& rules) {
+      for (const source::Rule& rule : rules) {
+        if (rule.target) entered.insert(rule.target->text);
+      }
+    };
+    add_targets(file_.rules);
+    for (const source::State& state : file_.states) add_targets(state.rules);
+    for (const source::State& state : file_.states) {
+      const bool is_only_a_header =
+          state.effect.empty() && !state.rules.empty() && state.rules.front().line == state.name.line;
+      if (!is_only_a_header || entered.contains(state.name.text)) continue;
+      if (const std::string advice = suggest(state.name.text, entered); !advice.empty()) {
+        refuse(state.name.line, "rules for unknown state {}{}", quote(state.name.text), advice);
+      }
+    }
+  }
   [[nodiscard]] Expression expression(const source::Text& text, std::string place,
                                       Scope::Zeros zeros = Scope::Zeros::kNone) const {
     return parse(text, {file_.vars, nullptr, std::move(place), zeros});

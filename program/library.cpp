@@ -114,8 +114,7 @@ Loaded Library::link(const Program& program) {
                               .first_var = size_of(tables_.vars),
                               .var_count = static_cast<uint16_t>(program.vars.size()),
                               .session_words = session_words(program),
-                              .open = open.route,
-                              .has_deadline = program.has_deadline});
+                              .open = open.route});
   for (const Var& var : program.vars) tables_.vars.push_back({var.first_value, intern(var.name)});
   link_states(program, routines);
   link_events(program);

@@ -6,7 +6,7 @@
 namespace agentgpu::limits {
 
 // A program.
-inline constexpr uint32_t kProgramBytes = 1 << 20;  // Compiling holds up the socket loop.
+inline constexpr uint32_t kProgramBytes = 1 << 20;  // Compiling holds up other loads.
 inline constexpr uint32_t kNameBytes = 63;          // With its terminator, one cache line.
 inline constexpr uint32_t kVars = 96;               // Keeps the record sizes within 64 pools.
 inline constexpr uint32_t kEvents = 256;            // Dispatch is a table of states by events.

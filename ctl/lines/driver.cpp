@@ -12,6 +12,7 @@
 #include "ctl/lines/reader.hpp"
 #include "ctl/lines/request.hpp"
 #include "ctl/text.hpp"
+#include "program/presets.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::ctl {
@@ -96,6 +97,9 @@ class Driver {
   Name known(std::string_view kind, const std::string& text) {
     const Name name = text.find('\0') == std::string::npos ? link_.find_name(text) : Name{0};
     if (name != 0) return name;
+    if (kind == "program" && program::preset(text)) {
+      throw Refusal(fmt::format("unknown program '{0}'; it is a preset, but is not loaded yet", text));
+    }
     std::vector<std::string_view> names;
     for (Name other = 1; !link_.name_text(other).empty(); ++other) names.push_back(link_.name_text(other));
     throw Refusal(fmt::format("unknown {} {}{}", kind, program::quote(text), program::suggest(text, names)));

@@ -40,7 +40,7 @@ TEST_CASE("a full ring is refused with its cause, and reading wakes the engine f
   for (int64_t total = 1; total <= sent; ++total) REQUIRE(counter.next().values[0] == total);
 }
 
-// D11.
+// The stalled client reads only at the end, so whatever waited for it would never finish.
 TEST_CASE("while one client doesn't read for 5 s, others and timers go on") {
   const Place place;
   const Daemon daemon(place);
@@ -89,6 +89,10 @@ TEST_CASE("clients come, are killed and load programs under load, and nothing le
   Counter steady(place, "steady");
   const size_t descriptors = daemon.descriptors();
   const Input input = steady.add_one();
+  const auto has_opened = [&](int i) {
+    steady.client.submit(inspect(session_of(std::to_string(i))));
+    return steady.next().status == AGENTGPU_APPLIED;
+  };
   for (int i = 0; i < 60; ++i) {
     const pid_t child = spawn([&] {
       load("p.toml", fmt::format("name = 'p'\nstart = 's'\nvars = {{ v = {} }}\n[states.s]", i),
@@ -99,7 +103,9 @@ TEST_CASE("clients come, are killed and load programs under load, and nothing le
       }
       return ::pause();
     });
-    for (int burst = 0; burst < i; ++burst) {
+    // Half are killed wherever they are, and half only once they have attached.
+    for (int burst = 0; burst < i || (i % 2 == 0 && !has_opened(i)); ++burst) {
+      REQUIRE(burst < 1'000'000);
       for (int k = 0; k < 100; ++k) steady.client.submit(input);
       for (int k = 0; k < 100; ++k) REQUIRE(steady.next().values[0] == ++steady.total);
     }
@@ -125,6 +131,27 @@ TEST_CASE("the descriptor serves an event loop") {
     CHECK(buffer[0].values[0] == total);
   }
   CHECK_FALSE(counter.client.wait(5ms).has_value());
+  CHECK_FALSE(counter.client.wait(-5ms).has_value());
+}
+
+TEST_CASE("a forked child is refused its parent's client, which goes on") {
+  const Place place;
+  const Daemon daemon(place);
+  Counter counter(place, "a");
+  const Input input = counter.add_one();
+  counter.client.submit(input);
+  const pid_t child = spawn([&] {
+    Decision decision;
+    agentgpu_client* const inherited = counter.client.get();
+    const bool is_refused = agentgpu_submit(inherited, &input, 1) == AGENTGPU_ERROR_INVALID &&
+                            agentgpu_wait(inherited, &decision, 1, 100) == AGENTGPU_ERROR_INVALID &&
+                            agentgpu_arm(inherited) == AGENTGPU_ERROR_INVALID;
+    agentgpu_disconnect(inherited);
+    return is_refused && place.answers() ? 0 : 1;
+  });
+  CHECK(wait_for(child) == 0);
+  CHECK(counter.next().values[0] == ++counter.total);
+  counter.step();
 }
 
 TEST_CASE("bad keys and programs are refused with their cause") {

@@ -88,7 +88,8 @@ TEST_CASE("a parked engine wakes for a timer") {
   CHECK(std::chrono::steady_clock::now() - start >= 100ms);
 }
 
-// D8. It counts the daemon's CPU time, which a busy machine does not add to.
+// It counts the daemon's CPU time, which a busy machine does not add to. AGENTGPU_IDLE_S makes the
+// idle spell longer.
 TEST_CASE("an idle daemon costs next to nothing, and loses no wake-up") {
   const char* idle_s = ::secure_getenv("AGENTGPU_IDLE_S");
   const Place place;

@@ -67,7 +67,6 @@ TEST_CASE("rubbish in place of a doorbell drops that client, and tells it why") 
   bystander.step();
 }
 
-// D7, from both sides.
 TEST_CASE("a client of another layout version gets an error that names both") {
   const Place place;
   const Daemon daemon(place);

@@ -24,6 +24,14 @@ TEST_CASE("unknown names get the nearest one") {
   check_refused("name = 'p'\nstart = 'idel'\n[states.idle]", 2, "did you mean 'idle'?");
 }
 
+TEST_CASE("slips that are valid TOML") {
+  const std::string head = "name = 'p'\nstart = 'idle'\n";
+  const std::string rule = "[states.idle]\n[[states.idel.rules]]\ngoto = 'idle'";
+  check_refused(head + rule, 4, "unknown state 'idel'; did you mean 'idle'?");
+  CHECK_NOTHROW(compile(head + "[states.idel]\n" + rule, "p.toml"));
+  check_refused(head + "[vars]\ndeadline = 5\n[states.idle]\n[[rules]]\non = 'deadline'", 1, "move it above");
+}
+
 TEST_CASE("habits from other languages get advice") {
   check_refused(with_expression("a = 1"), 12, "write '=='");
   check_refused(with_expression("a and b"), 12, "write '&&'");

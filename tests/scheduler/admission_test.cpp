@@ -129,6 +129,29 @@ TEST_CASE("a client that doesn't read stalls only itself, and loses nothing") {
   });
 }
 
+TEST_CASE("stalled clients with room for a short input, but not for their next, crowd nobody out") {
+  for (const TeamKind team : {TeamKind::kCpu, TeamKind::kShuffled}) {
+    Rig rig(team);
+    const std::vector<Value> many(limits::kVars, Value{1, kWide});
+    const Input long_input = open({0, 0}, 0, many);
+    std::vector<Channel*> stalled;
+    for (int i = 0; i < 40; ++i) {
+      Channel& channel = *stalled.emplace_back(&rig.connect());
+      for (uint64_t unread = 0; unread < limits::kDecisionSlots - 100; ++unread) {
+        if (unread % 1000 == 0) rig.run();
+        Rig::send(channel, unread, "add");
+      }
+    }
+    rig.run();
+    for (Channel* channel : stalled) channel->submit({&long_input, 1});
+    Channel& healthy = rig.connect();
+    Rig::open(healthy, 1, "counter");
+    rig.run();
+    CHECK(rig.segment_of(healthy).decisions.tail == 1);
+    CHECK(rig.drain(*stalled[0]).back().reason == AGENTGPU_REASON_UNKNOWN_PROGRAM);
+  }
+}
+
 TEST_CASE("more busy clients than a round holds, with inputs of several slots, all get exact answers") {
   on_every_team([](TeamKind team) {
     Rig rig(team);

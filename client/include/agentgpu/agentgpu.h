@@ -166,7 +166,8 @@ AGENTGPU_API int agentgpu_submit(agentgpu_client* client, const agentgpu_input* 
 
 /* Reads up to `capacity` decisions. Returns how many, which may be 0, or an error. */
 AGENTGPU_API int agentgpu_poll(agentgpu_client* client, agentgpu_decision* decisions, size_t capacity);
-/* The same, but waits up to `timeout_ms` for the first one; without end if that is negative. */
+/* The same, but waits up to `timeout_ms` for the first one; without end if that is negative.
+ * A signal does not end the wait. */
 AGENTGPU_API int agentgpu_wait(agentgpu_client* client, agentgpu_decision* decisions, size_t capacity,
                                int timeout_ms);
 

@@ -1,6 +1,7 @@
 // The C++ face of libagentgpu. It owns the connection and throws on errors; see agentgpu.h for the rest.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <limits>
 #include <memory>
@@ -113,13 +114,14 @@ class Client {
   // Throws if the ring is full.
   void submit(const Input& input) { detail::checked(agentgpu_submit(get(), &input, 1)); }
 
-  // These return the part of `buffer` that they filled.
+  // These return the part of `buffer` that they filled. A timeout below 0 has passed; max() never does.
   [[nodiscard]] std::span<Decision> poll(std::span<Decision> buffer) {
     return buffer.first(detail::checked(agentgpu_poll(get(), buffer.data(), buffer.size())));
   }
   [[nodiscard]] std::span<Decision> wait(std::span<Decision> buffer, std::chrono::milliseconds timeout) {
-    const bool endless = timeout.count() < 0 || timeout.count() > std::numeric_limits<int>::max();
-    const int timeout_ms = endless ? -1 : static_cast<int>(timeout.count());
+    const bool endless = timeout.count() > std::numeric_limits<int>::max();
+    const int timeout_ms =
+        endless ? -1 : static_cast<int>(std::max(timeout, std::chrono::milliseconds(0)).count());
     return buffer.first(detail::checked(agentgpu_wait(get(), buffer.data(), buffer.size(), timeout_ms)));
   }
   [[nodiscard]] std::optional<Decision> wait(std::chrono::milliseconds timeout) {
