@@ -165,9 +165,10 @@ class CudaTeam {
                  : "memory");
     *reinterpret_cast<uint4*>(to) = part;
   }
-  template <typename Make>
-  static AGENTGPU_LANE void copy_out(shm::DecisionSlot& to, Make make) {
-    const shm::DecisionHead from = make();
+  template <typename Fill>
+  static AGENTGPU_LANE void copy_out(shm::DecisionSlot& to, Fill fill) {
+    shm::DecisionHead from{};
+    fill(from);
     uint4 parts[sizeof to / sizeof(uint4)];
     std::memcpy(parts, &from, sizeof parts);
     for (size_t i = 0; i < sizeof to / sizeof(uint4); ++i) reinterpret_cast<uint4*>(&to)[i] = parts[i];

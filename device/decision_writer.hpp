@@ -12,20 +12,17 @@ class DecisionWriter {
   AGENTGPU_LANE DecisionWriter(const Shard& shard, Port& port) : shard_(shard), port_(port) {}
 
   // A decision that shows no state: a refusal or a close.
-  AGENTGPU_LANE void write_bare(const Step& step, const shm::InputSlot& input, uint64_t run) const {
-    Team::copy_out(slot(claim(1)), [&] {
-      return shm::DecisionHead{.key = key_of(input),
-                               .run = run,
-                               .tag = tag_of(input),
-                               .call = 0,
-                               .state = shm::kNoState,
-                               .flags = 0,
-                               .count = step.subject,
-                               .status = step.status,
-                               .reason = step.reason,
-                               .slots = 1,
-                               .value_count = 0,
-                               .narrow = {}};
+  AGENTGPU_RARE void write_bare(const Step& step, const shm::InputSlot& input, uint64_t run) const {
+    Team::copy_out(slot(claim(1)), [&](shm::DecisionHead& head) {
+      head = {};
+      head.key = key_of(input);
+      head.run = run;
+      head.tag = tag_of(input);
+      head.state = shm::kNoState;
+      head.count = step.subject;
+      head.status = step.status;
+      head.reason = step.reason;
+      head.slots = 1;
     });
   }
 
@@ -34,42 +31,51 @@ class DecisionWriter {
     namespace flag = shm::decision_flag;
     const StateEntry& state = shard_.tables.states[session.state];
     const int64_t* const values = args_of(session, state);
-    const uint32_t value_count = (flags & (flag::kCall | flag::kResult)) != 0 ? state.arg_count : 0;
-
-    bool is_wide = value_count > shm::DecisionHead::kNarrowValues;
-    const auto narrowed = [&](uint32_t i) {
-      const int64_t value = i < value_count ? values[i] : 0;
-      is_wide |= static_cast<int32_t>(value) != value;
-      return static_cast<int32_t>(value);
-    };
-    const std::array narrow{narrowed(0), narrowed(1), narrowed(2), narrowed(3), narrowed(4)};
-    flags |= (is_wide ? flag::kWide : 0) | (session.is(Session::kFinal) ? flag::kFinal : 0);
-    const uint32_t slots = 1 + (is_wide ? 1 : 0) + ((flags & flag::kOpenIndexes) != 0 ? 1 : 0) +
-                           ((flags & flag::kInspection) != 0 ? 1 + (state.var_count + 7) / 8 : 0);
     const bool has_call = (flags & flag::kCall) != 0;
+    const bool has_values = (flags & (flag::kCall | flag::kResult)) != 0;
+    const uint32_t value_count = has_values ? state.arg_count : 0;
+    if (has_values && session.is(Session::kWideArgs)) flags |= flag::kWide;
+    if (session.is(Session::kFinal)) flags |= flag::kFinal;
+    const uint32_t slots = (flags & kMoreSlots) == 0 ? 1 : slots_for(flags, state);
 
-    uint32_t at = claim(slots);
-    Team::copy_out(slot(at++), [&] {
-      return shm::DecisionHead{.key = session.key,
-                               .run = session.run,
-                               .tag = tag,
-                               .call = has_call ? session.call : 0,
-                               .state = session.state,
-                               .flags = static_cast<uint16_t>(flags),
-                               .count = has_call ? session.count : uint16_t{0},
-                               .status = status,
-                               .reason = session.fault,
-                               .slots = static_cast<uint8_t>(slots),
-                               .value_count = static_cast<uint8_t>(value_count),
-                               .narrow = {narrow[0], narrow[1], narrow[2], narrow[3], narrow[4]}};
+    const uint32_t at = claim(slots);
+    Team::copy_out(slot(at), [&](shm::DecisionHead& head) {
+      head.key = session.key;
+      head.run = session.run;
+      head.tag = tag;
+      head.call = has_call ? session.call : 0;
+      head.state = session.state;
+      head.flags = static_cast<uint16_t>(flags);
+      head.count = has_call ? session.count : 0;
+      head.status = status;
+      head.reason = session.fault;
+      head.slots = static_cast<uint8_t>(slots);
+      head.value_count = static_cast<uint8_t>(value_count);
+      for (uint32_t i = 0; i < shm::DecisionHead::kNarrowValues && i < value_count; ++i) {
+        head.narrow[i] = static_cast<int32_t>(values[i]);
+      }
     });
-    if (is_wide) write_words(at++, values, value_count);
-    if ((flags & flag::kOpenIndexes) != 0) write_open_indexes(slot(at++), session, state);
-    if ((flags & flag::kInspection) != 0) write_inspection(at, session, state);
+    if (slots > 1) write_more(at + 1, flags, session, state);
   }
 
  private:
   static constexpr uint32_t kPrefetchSlots = 16;
+  static constexpr uint32_t kMoreSlots =
+      shm::decision_flag::kWide | shm::decision_flag::kOpenIndexes | shm::decision_flag::kInspection;
+
+  static constexpr uint32_t slots_for(uint32_t flags, const StateEntry& state) {
+    namespace flag = shm::decision_flag;
+    return 1 + ((flags & flag::kWide) != 0 ? 1 : 0) + ((flags & flag::kOpenIndexes) != 0 ? 1 : 0) +
+           ((flags & flag::kInspection) != 0 ? 1 + (state.var_count + 7) / 8 : 0);
+  }
+
+  AGENTGPU_RARE void write_more(uint32_t at, uint32_t flags, Session& session,
+                                const StateEntry& state) const {
+    namespace flag = shm::decision_flag;
+    if ((flags & flag::kWide) != 0) write_words(at++, args_of(session, state), state.arg_count);
+    if ((flags & flag::kOpenIndexes) != 0) write_open_indexes(slot(at++), session, state);
+    if ((flags & flag::kInspection) != 0) write_inspection(at, session, state);
+  }
 
   [[nodiscard]] AGENTGPU_LANE uint32_t claim(uint32_t slots) const {
     const uint32_t at = Team::add(port_.decision_tail, slots);

@@ -46,7 +46,8 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Settings& settings)
   shard_.retention_ns = arithmetic::multiply(settings.retention_ms, kNsPerMs);
   shard_.park_after_ns = settings.park_after_ns;
   std::random_device entropy;
-  shard_.hash_seed = std::uniform_int_distribution<uint64_t>()(entropy);
+  std::uniform_int_distribution<uint64_t> any;
+  shard_.hash_seed = {any(entropy), any(entropy)};
 
   shard_.buckets = allocate<Bucket>(shard_.bucket_count);
   shard_.pools = allocate<Pool>(kPools);

@@ -33,9 +33,9 @@ struct HostWords {
     std::atomic_signal_fence(std::memory_order_seq_cst);
   }
   // Built in place: a copy would load in wide pieces what was just stored in narrow ones, and stall.
-  template <typename Make>
-  static void copy_out(shm::DecisionSlot& to, Make make) {
-    ::new (&to) shm::DecisionHead(make());
+  template <typename Fill>
+  static void copy_out(shm::DecisionSlot& to, Fill fill) {
+    fill(*::new (&to) shm::DecisionHead);
   }
 
   static uint32_t lowest_bit(uint64_t bits) { return std::countr_zero(bits); }

@@ -89,7 +89,7 @@ class Publisher {
     if (step.outcome >= Step::Outcome::kRemained && sender.handle != session.owner) tell_owner(step);
   }
 
-  AGENTGPU_LANE uint32_t resume(Step& step, const shm::InputSlot& input) const {
+  AGENTGPU_RARE uint32_t resume(Step& step, const shm::InputSlot& input) const {
     Session& session = step.session();
     step.relist |= session.is(Session::kOwesNotice);
     session.clear(Session::kOwesNotice);
@@ -114,7 +114,7 @@ class Publisher {
     return flag::kCall | again;
   }
 
-  AGENTGPU_LANE void tell_owner(Step& step) const {
+  AGENTGPU_RARE void tell_owner(Step& step) const {
     Session& session = step.session();
     if (!has_owner(shard_, session)) return;
     session.notice_status = step.status;
@@ -134,7 +134,7 @@ class Publisher {
     return Team::add(port.spare_slots, -kSlots) >= kSlots;
   }
 
-  AGENTGPU_LANE void send_notice(Session& session) const {
+  AGENTGPU_RARE void send_notice(Session& session) const {
     uint32_t flags = session.is(Session::kUnseen) ? show(session, true) : 0;
     if (session.pending != session.count) flags = with_open_indexes(flags);
     session.clear(Session::kOwesNotice);

@@ -32,6 +32,7 @@ struct alignas(16) Session {
     kDelivered = 32,   // Someone may have received the current call.
     kOwesNotice = 64,  // The owner's ring had no room.
     kLinked = 128,     // `links` is in use.
+    kWideArgs = 256,   // The args don't fit a decision's first slot.
   };
 
   shm::Key key;

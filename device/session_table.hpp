@@ -20,7 +20,9 @@ class SessionTable {
   AGENTGPU_LANE explicit SessionTable(const Shard& shard) : shard_(shard) {}
 
   [[nodiscard]] AGENTGPU_LANE uint64_t hash(shm::Key key) const {
-    return arithmetic::mix(arithmetic::mix(key.low ^ shard_.hash_seed) ^ key.high);
+    const __uint128_t product =
+        static_cast<__uint128_t>(key.low ^ shard_.hash_seed.low) * (key.high ^ shard_.hash_seed.high);
+    return static_cast<uint64_t>(product >> 64) ^ static_cast<uint64_t>(product);
   }
 
   AGENTGPU_LANE void prefetch_bucket(uint64_t hash) const { Team::prefetch(&shard_.buckets[home(hash)]); }
@@ -44,7 +46,7 @@ class SessionTable {
     for (size_t at = 0; at < bytes; at += 64) Team::prefetch(record + at);
   }
 
-  [[nodiscard]] AGENTGPU_LANE Ref find(shm::Key key, uint64_t hash) const {
+  [[nodiscard]] AGENTGPU_RARE Ref find(shm::Key key, uint64_t hash) const {
     uint32_t at = home(hash);
     for (uint32_t tried = 0; tried < shard_.bucket_count; ++tried, at = after(at)) {
       const Bucket& bucket = shard_.buckets[at];
@@ -72,7 +74,7 @@ class SessionTable {
   }
 
   // The record keeps its links until the next `create`, so it can still be taken off its list.
-  AGENTGPU_LANE void erase(uint64_t hash, Ref ref) const {
+  AGENTGPU_RARE void erase(uint64_t hash, Ref ref) const {
     Session& session = session_at(shard_, ref);
     session.clear(~uint32_t{Session::kLinked});
     const uint32_t pool = ref >> shard_.slot_bits;

@@ -163,7 +163,7 @@ struct Shard {
   uint32_t bucket_count;
   uint32_t slot_bits;
   uint32_t sessions_max;
-  uint64_t hash_seed;  // Secret, so that nobody can pick keys that share a bucket.
+  shm::Key hash_seed;  // Secret, so that nobody can pick keys that share a bucket.
 
   Attachment* roster;
   uint16_t* polled;  // The attached ports.

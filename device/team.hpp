@@ -25,8 +25,10 @@
 
 #ifdef __CUDACC__
 #define AGENTGPU_LANE __device__ __forceinline__
+#define AGENTGPU_RARE AGENTGPU_LANE
 #else
 #define AGENTGPU_LANE inline
+#define AGENTGPU_RARE __attribute__((noinline)) inline  // Leaves the registers to the common path.
 #endif
 
 namespace agentgpu::device {

@@ -102,7 +102,7 @@ class Transition {
     refuse(step, reader.overran() ? shm::Reason::kMalformed : unknown, name);
   }
 
-  AGENTGPU_LANE void check_open(Step& step, const shm::InputSlot& input) const {
+  AGENTGPU_RARE void check_open(Step& step, const shm::InputSlot& input) const {
     if (input.name >= limits::kNames || tables_.newest[input.name] == 0) {
       return refuse(step, shm::Reason::kUnknownProgram, input.name);
     }
@@ -226,13 +226,18 @@ class Transition {
     session.timeout_ns = state.has_timeout
                              ? due_after(shard_.state->now_ns, Rules::frame(step, bytecode::kTimeoutMs))
                              : kNever;
-    session.clear(Session::kDelivered);
-    session.set(Session::kUnseen | (state.is_final ? Session::kFinal : 0));
     step.relist |= state.is_final;
 
     int64_t* const args = args_of(session, state);
-    for (uint32_t i = 0; i < state.arg_count; ++i) args[i] = Rules::frame(step, bytecode::kFirstArg + i);
+    bool is_wide = state.arg_count > shm::DecisionHead::kNarrowValues;
+    for (uint32_t i = 0; i < state.arg_count; ++i) {
+      args[i] = Rules::frame(step, bytecode::kFirstArg + i);
+      is_wide |= static_cast<int32_t>(args[i]) != args[i];
+    }
     for (uint32_t i = 0; i < answered_words(count); ++i) answered(session, state)[i] = 0;
+    session.clear(Session::kDelivered | Session::kWideArgs);
+    session.set(Session::kUnseen | (state.is_final ? Session::kFinal : 0) |
+                (is_wide ? Session::kWideArgs : 0));
   }
 
   const Shard& shard_;
