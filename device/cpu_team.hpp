@@ -33,6 +33,11 @@ class CpuTeam : public HostWords {
     for (uint32_t i = 0; i < count; ++i) action(i);
   }
 
+  template <typename Prefetch>
+  static void warm(uint32_t count, Prefetch prefetch) {
+    each(count, prefetch);
+  }
+
   template <typename Early, typename Late>
   static void pipeline(uint32_t count, Early early, Late late) {
     const uint32_t lead = std::min(count, kPipelineLead);
@@ -119,7 +124,7 @@ class CpuTeam : public HostWords {
   static void copy_in(char* to, const char* from) { copy_once<kCopyBytes>(to, from); }
 
  private:
-  static constexpr uint32_t kPipelineLead = 8;  // Enough work to cover a trip to memory.
+  static constexpr uint32_t kPipelineLead = 12;  // Enough work to cover a trip to memory.
   static constexpr uint32_t kTallies = 8 * kSteps;
   static constexpr uint32_t kStamp = 1U << kChainKeyBits;
 

@@ -63,12 +63,11 @@ class CudaTeam {
   }
 
   // Other warps hide a lane's trips to memory, so nothing needs to run ahead.
+  template <typename Prefetch>
+  static AGENTGPU_LANE void warm(uint32_t, Prefetch) {}
   template <typename Early, typename Late>
-  static AGENTGPU_LANE void pipeline(uint32_t count, Early early, Late late) {
-    each(count, [&](uint32_t i) {
-      early(i);
-      late(i);
-    });
+  static AGENTGPU_LANE void pipeline(uint32_t count, Early, Late late) {
+    each(count, late);
   }
 
   template <typename Action>

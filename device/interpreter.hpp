@@ -35,6 +35,9 @@ class Together {
 
   template <typename Action>
   AGENTGPU_LANE void each(Action action) const {
+#ifndef __CUDACC__
+#pragma GCC unroll 4
+#endif
     for (Step** step = first_; step != end_; ++step) action(**step);
   }
 

@@ -40,6 +40,10 @@ class SessionTable {
     return ~bucket.inverted_refs[(first != 0 ? 0 : 8) + Team::lowest_bit(first != 0 ? first : last) / 8];
   }
 
+  AGENTGPU_LANE void prefetch_header(const Session& session) const {
+    Team::prefetch(&session);
+    Team::prefetch(reinterpret_cast<const char*>(&session) + 64);
+  }
   AGENTGPU_LANE void prefetch_record(const Session& session, Ref ref) const {
     const auto* record = reinterpret_cast<const char*>(&session);
     const size_t bytes = reinterpret_cast<uintptr_t>(record) % 64 + record_bytes(ref >> shard_.slot_bits);

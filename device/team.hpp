@@ -4,9 +4,11 @@
 // Phases. Each ends in a barrier.
 //   one(f)                     one lane calls f()
 //   each(n, f)                 f(i) for every i < n, in any order or all at once
-//   pipeline(n, early, late)   early(i) some time before late(i), so that early can prefetch
+//   pipeline(n, early, late)   each(n, late), with early(i) some time before late(i) if the team prefetches
 //   strips(n, f)               f(first, count) over runs of up to kStrip items
 //   agree(f)                   returns f(), which reads shared variables, the same to every lane
+//
+// No phase: warm(n, f) calls f(i) for every i < n if the team prefetches. Like `early`, f does only that.
 //
 // Collectives, also phases.
 //   scan(n, value, place)      place(i, sum of the values before i, value(i)); returns the total

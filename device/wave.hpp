@@ -39,13 +39,24 @@ class Wave {
   // Finds each step's session and route.
   AGENTGPU_LANE void resolve(const uint16_t* members, uint32_t count) {
     const SessionTable<Team> table(shard_);
+    const auto step_at = [&](uint32_t i) -> Step& { return scratch_.steps[members[i]]; };
+    team_.pipeline(
+        count, [&](uint32_t i) { table.prefetch_bucket(step_at(i).hash); },
+        [&](uint32_t i) {
+          Step& step = step_at(i);
+          step.ref = table.guess(step.hash);
+          if (step.ref != kNoRef) step.spaces[bytecode::kVar] = session_at(shard_, step.ref).words();
+        });
+    // Buckets and records are both fetched twice. A first touch walks the page tables, and walks
+    // overlap only if they are issued close together. The second brings the lines, just in time.
+    team_.warm(count, [&](uint32_t i) {
+      if (step_at(i).ref != kNoRef) table.prefetch_header(step_at(i).session());
+    });
     team_.pipeline(
         count,
         [&](uint32_t i) {
-          Step& step = scratch_.steps[members[i]];
-          step.ref = table.guess(step.hash);
+          const Step& step = step_at(i);
           if (step.ref == kNoRef) return;
-          step.spaces[bytecode::kVar] = session_at(shard_, step.ref).words();
           table.prefetch_record(step.session(), step.ref);
           TimerTree<Team>(shard_).prefetch_leaf(step.ref);
         },

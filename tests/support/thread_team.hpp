@@ -48,12 +48,11 @@ class ThreadTeam : public device::HostWords {
     barrier();
   }
 
+  template <typename Prefetch>
+  void warm(uint32_t /*count*/, Prefetch /*prefetch*/) {}
   template <typename Early, typename Late>
-  void pipeline(uint32_t count, Early early, Late late) {
-    each(count, [&](uint32_t i) {
-      early(i);
-      late(i);
-    });
+  void pipeline(uint32_t count, Early /*early*/, Late late) {
+    each(count, late);
   }
 
   template <typename Action>
