@@ -236,6 +236,7 @@ class Workload {
   std::span<Decision> await_decisions() {
     for (uint32_t spin = 0; spin < kSpinsMax; ++spin) {
       if (const auto decisions = server_.poll(decisions_); !decisions.empty()) return decisions;
+      shm::relax();  // The two cores may be threads of one.
     }
     if (const auto decisions = server_.wait(decisions_, kPatience); !decisions.empty()) return decisions;
     throw Error(AGENTGPU_ERROR_CLOSED, "the server has stopped answering");
