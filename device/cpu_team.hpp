@@ -14,7 +14,7 @@ namespace agentgpu::device {
 class CpuTeam : public HostWords {
  public:
   static constexpr uint32_t kSteps = 256;  // A round's records then stay in the second-level cache,
-  static constexpr uint32_t kStrip = 64;   // and a strip's in the first.
+  static constexpr uint32_t kStrip = 32;   // and a strip's in the first.
   static constexpr uint32_t kWaves = 64;
   static constexpr uint32_t kCopyBytes = 64;
 

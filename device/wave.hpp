@@ -131,7 +131,10 @@ class Wave {
     // Publishing follows at once, while the records are in cache and the branches all go one way.
     team_.strips(count, [&](uint32_t first, uint32_t size) {
       run_rules(&scratch_.cohorts[first], size);
-      for (uint32_t i = first; i < first + size; ++i) publish(scratch_.cohorts[i]);
+      for (uint32_t i = first; i < first + size; ++i) {
+        if (Team::kStrip > 1 && i + size < count) prefetch_vars(scratch_.steps[scratch_.cohorts[i + size]]);
+        publish(scratch_.cohorts[i]);
+      }
     });
   }
 
@@ -159,6 +162,16 @@ class Wave {
     Team::poke(shown.cohorts, ++sums.cohorts);
     Team::poke(shown.steps, sums.steps += size);
     if (size > sums.largest) Team::poke(shown.largest, sums.largest = size);
+  }
+
+  // Brings the next strip's first vars from the second-level cache to the first.
+  AGENTGPU_LANE void prefetch_vars(const Step& step) const {
+    if (step.route == 0) return;
+    const int64_t* const words = step.spaces[bytecode::kVar];
+    const size_t bytes = record_bytes(step.ref >> shard_.slot_bits) - sizeof(Session);
+    Team::prefetch(words);
+    if (bytes > 64) Team::prefetch(words + 8);
+    if (bytes > 128) Team::prefetch(words + 16);
   }
 
   AGENTGPU_LANE void publish(uint32_t i) {
