@@ -122,7 +122,8 @@ TEST_CASE("a kernel that doesn't end is given up, without a call that would wait
 std::string choice(EngineWish wish, const device::Gpu::Facts& facts, Defect defect = Defect::kNone) {
   const auto gpu = std::make_shared<FakeGpu>(facts);
   gpu->set_defect(defect);
-  const auto [engine, reason] = choose_engine(wish, {.sessions_max = 10}, [&] { return std::shared_ptr<device::Gpu>(gpu); });
+  const auto [engine, reason] =
+      choose_engine(wish, {.sessions_max = 10}, [&] { return std::shared_ptr<device::Gpu>(gpu); });
   return fmt::format("{}: {}", engine->name(), reason);
 }
 

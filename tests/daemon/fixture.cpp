@@ -109,7 +109,7 @@ Daemon::Daemon(const Place& place, std::vector<std::string> flags, Start start) 
     std::vector<char*> arguments(flags.size() + 1);
     std::ranges::transform(flags, arguments.begin(), [](std::string& flag) { return flag.data(); });
     const int log = ::open(place.log().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
- ::dup2(shm::checked(log, "open"), STDERR_FILENO);
+    ::dup2(shm::checked(log, "open"), STDERR_FILENO);
     if (start == Start::kWithoutIoUring) refuse_io_uring();
     return ::execv(arguments[0], arguments.data());
   });
