@@ -162,7 +162,7 @@ void Server::answer(Peer& peer) {
 void Server::attend_to_load(Peer& peer) {
   if (!compiled_.valid()) {
     compiled_ = std::async(std::launch::async, [body = std::move(peer.received)] {
-      const std::string_view file = body.c_str();
+      const std::string_view file = std::string_view(body).substr(0, body.find('\0'));
       return program::compile(std::string_view(body).substr(file.size() + 1), file);
     });
     compiling_for_ = peer.token;
