@@ -1,0 +1,25 @@
+// Real files, for the rest of this folder.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "journal/disk.hpp"
+#include "shm/descriptor.hpp"
+
+namespace agentgpu::journal {
+
+// Throws DiskError: "cannot VERB PATH: cause".
+[[noreturn]] void fail(std::string_view verb, std::string_view path, int error);
+
+// Containers and hardened kernels refuse it.
+bool is_uring_allowed();
+std::unique_ptr<File> make_uring_file(shm::Descriptor descriptor, std::string path);
+std::unique_ptr<File> make_plain_file(shm::Descriptor descriptor, std::string path);
+
+// The first `bytes` of a file, already read.
+Disk::Contents map_contents(int descriptor, uint64_t bytes, std::string_view path);
+
+}  // namespace agentgpu::journal
