@@ -214,7 +214,7 @@ int agentgpu_wait(agentgpu_client* client, agentgpu_decision* decisions, size_t 
   }
 }
 
-int agentgpu_fd(const agentgpu_client* client) { return client->connection.fd(); }
+int agentgpu_fd(agentgpu_client* client) { return client->connection.fd(); }
 
 int agentgpu_arm(agentgpu_client* client) {
   if (is_inherited(*client)) return refuse_inherited();

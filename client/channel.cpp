@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
-#include "shm/atomics.hpp"
+#include "client/key.hpp"
 
 namespace agentgpu::client {
 namespace {
@@ -17,7 +18,7 @@ template <typename A, typename B>
 constexpr bool same(A a, B b) {
   return static_cast<int>(a) == static_cast<int>(b);
 }
-static_assert(same(AGENTGPU_OPEN, InputKind::kOpen) && same(AGENTGPU_INSPECT, InputKind::kInspect));
+static_assert(same(AGENTGPU_OPEN, InputKind::kOpen) && same(AGENTGPU_SERVE, InputKind::kServe));
 static_assert(same(AGENTGPU_KEEP, shm::input_flag::kKeep) &&
               same(AGENTGPU_HAS_SEQ, shm::input_flag::kHasSeq));
 static_assert(same(AGENTGPU_REFUSED, shm::Status::kRefused));
@@ -25,26 +26,74 @@ static_assert(same(AGENTGPU_REASON_TOO_MANY_CALLS, shm::Reason::kTooManyCalls));
 static_assert(same(AGENTGPU_NOTICE, flag::kNotice) && same(AGENTGPU_FINAL, flag::kFinal) &&
               same(AGENTGPU_CALL, flag::kCall) && same(AGENTGPU_RESULT, flag::kResult) &&
               same(AGENTGPU_ELSEWHERE, flag::kElsewhere) && same(AGENTGPU_REDELIVERED, flag::kRedelivered) &&
-              same(AGENTGPU_OPEN_INDEXES, flag::kOpenIndexes));
+              same(AGENTGPU_OPEN_INDEXES, flag::kOpenIndexes) && same(AGENTGPU_WORK, flag::kWork) &&
+              same(AGENTGPU_OWNED, flag::kOwned));
 
 constexpr uint32_t kPrefetchSlots = 8;
+constexpr auto kList = static_cast<uint8_t>(InputKind::kList);
 constexpr shm::Catalog::State kNoState{};
+constexpr uint32_t kSlotBytes = sizeof(shm::DecisionSlot);
+constexpr uint32_t kKeyRoomBytes = shm::kKeySlotsMax * kSlotBytes;  // Keys are copied in whole slots.
+static_assert(kKeyRoomBytes >= limits::kKeyBytes + 2 && limits::kVersions <= UINT16_MAX);
 
 constexpr bool is_wide(int64_t value) { return value << 16 >> 16 != value; }
 
+// Of ring positions, which wrap.
+constexpr bool is_within(uint32_t position, uint32_t first, uint32_t last) {
+  return position - first <= last - first;
+}
+
 uint32_t slots_for(const agentgpu_input& input) {
   if (input.kind == AGENTGPU_INSPECT) return shm::kInspectSlots;
-  uint32_t words = InputSlot::kFixedWords + input.value_count;
+  if (input.kind == kList) return shm::kListSlots;
+  uint32_t words = InputSlot::kFixedWords + input.value_count + (input.key_bytes + 7) / 8;
   words += input.run != 0 ? 1 : 0;
   words += (input.flags & AGENTGPU_HAS_SEQ) != 0 ? 1 : 0;
   for (uint32_t i = 0; i < input.value_count; ++i) words += is_wide(input.values[i].value) ? 1 : 0;
   return (words + InputSlot::kWords - 1) / InputSlot::kWords;
 }
 
+[[gnu::noinline]] uint64_t key_word(const agentgpu_input& input, uint32_t first_byte) {
+  uint64_t word = 0;
+  std::memcpy(&word, input.key + first_byte, std::min<size_t>(input.key_bytes - first_byte, sizeof word));
+  return word;
+}
+
+const char* problem_with_key_of(const agentgpu_input& input) {
+  if (input.kind != AGENTGPU_OPEN) return "only an open can have a key";
+  if (input.key == nullptr) return "the input has key_bytes but no key";
+  const std::string_view key(input.key, input.key_bytes);
+  if (const char* problem = problem_with_key(key)) return problem;
+  const agentgpu_session hash = hash_key(key);
+  const bool matches = hash.low == input.session.low && hash.high == input.session.high;
+  return matches ? nullptr : "the input's key is not that of its session";
+}
+
+// All that a plain event need not be asked.
+[[gnu::noinline]] const char* problem_with_kind_of(const agentgpu_input& input) {
+  if (input.kind < AGENTGPU_OPEN || input.kind > AGENTGPU_SERVE) return "the input has no valid kind";
+  if (input.key != nullptr || input.key_bytes != 0) return problem_with_key_of(input);
+  if (input.kind != AGENTGPU_SERVE) return nullptr;
+  static_assert(limits::kCapacity == 65535, "the message names the limit");
+  if (input.index > limits::kCapacity) return "a worker's capacity is at most 65535";
+  const bool names_session = (input.session.low | input.session.high | input.run) != 0;
+  return names_session ? "a serve names no session and no run" : nullptr;
+}
+
+// Work carries its index where other decisions have their tag.
+void narrow_to_copy(agentgpu_decision& decision) {
+  decision.index = static_cast<uint16_t>(std::exchange(decision.tag, 0) % limits::kCopies);
+  decision.flags |= AGENTGPU_OPEN_INDEXES;
+  std::ranges::fill(decision.open_indexes, 0);
+  decision.open_indexes[decision.index / 64] = uint64_t{1} << decision.index % 64;
+}
+
 }  // namespace
 
 const char* problem_with(const agentgpu_input& input) {
-  if (input.kind < AGENTGPU_OPEN || input.kind > AGENTGPU_INSPECT) return "the input has no valid kind";
+  if (input.kind != AGENTGPU_EVENT || input.key_bytes != 0) [[unlikely]] {
+    if (const char* problem = problem_with_kind_of(input)) return problem;
+  }
   if ((input.flags & ~(AGENTGPU_KEEP | AGENTGPU_HAS_SEQ)) != 0) return "the input has an unknown flag";
   if (input.value_count == 0) return nullptr;
   static_assert(limits::kVars == 96 && limits::kFields == 8, "the messages name the limits");
@@ -61,45 +110,61 @@ const char* problem_with(const agentgpu_input& input) {
 size_t Channel::submit(std::span<const agentgpu_input> inputs) {
   size_t count = 0;
   while (count < inputs.size() && problem_with(inputs[count]) == nullptr && write(inputs[count])) ++count;
-  // Pairs with the acquire in `Admission::poll_port`: the slots are written before the engine reads them.
-  if (count > 0) shm::store(segment_.inputs.tail, input_tail_, std::memory_order_release);
+  if (count > 0) publish_inputs();
   return count;
+}
+
+bool Channel::submit_list(uint64_t cursor, bool ownerless) {
+  agentgpu_input input{};
+  input.kind = kList;
+  input.run = cursor;
+  input.flags = ownerless ? shm::input_flag::kOwnerless : 0;
+  if (!write(input)) return false;
+  publish_inputs();
+  return true;
+}
+
+void Channel::publish_inputs() {
+  // Pairs with the acquire in `Admission::poll_port`: the slots are written before the engine reads them.
+  shm::store(segment_->inputs.tail, input_tail_, std::memory_order_release);
 }
 
 bool Channel::has_room(uint32_t slots) {
   if (input_tail_ + slots - input_head_ <= limits::kInputSlots) return true;
   // Pairs with the release in `Admission::commit`: the engine has copied what we now overwrite.
-  input_head_ = shm::load(segment_.inputs.head, std::memory_order_acquire);
+  input_head_ = shm::load(segment_->inputs.head, std::memory_order_acquire);
   return input_tail_ + slots - input_head_ <= limits::kInputSlots;
 }
 
-bool Channel::write(const agentgpu_input& input) {
+// Inlined, so that its second caller costs `submit` nothing.
+[[gnu::always_inline]] inline bool Channel::write(const agentgpu_input& input) {
   const uint32_t slots = slots_for(input);
   if (!has_room(slots)) return false;
   const uint32_t first = input_tail_;
   input_tail_ += slots;
-  __builtin_prefetch(&segment_.inputs.at(first + kPrefetchSlots), 1);
+  __builtin_prefetch(&segment_->inputs.at(first + kPrefetchSlots), 1);
 
-  InputSlot* slot = &segment_.inputs.at(first);
+  InputSlot* slot = &segment_->inputs.at(first);
   slot->kind = static_cast<InputKind>(input.kind);
   slot->slots = static_cast<uint8_t>(slots);
   slot->flags = input.flags | (input.run != 0 ? shm::input_flag::kHasRun : 0);
   slot->value_count = static_cast<uint8_t>(input.value_count);
   slot->name = input.name;
-  slot->index = static_cast<uint16_t>(std::min<uint32_t>(input.index, UINT16_MAX));
+  const uint32_t index = input.kind == AGENTGPU_OPEN ? input.key_bytes : input.index;
+  slot->index = static_cast<uint16_t>(std::min<uint32_t>(index, UINT16_MAX));
   slot->words[0] = input.session.low;
   slot->words[1] = input.session.high;
   slot->words[2] = uint64_t{input.call} << 32 | input.tag;
   for (uint32_t i = 1; i < slots; ++i) {
-    segment_.inputs.at(first + i).kind = InputKind::kContinuation;
-    segment_.inputs.at(first + i).slots = static_cast<uint8_t>(i);
+    segment_->inputs.at(first + i).kind = InputKind::kContinuation;
+    segment_->inputs.at(first + i).slots = static_cast<uint8_t>(i);
   }
 
   uint32_t at = first;
   uint32_t word = InputSlot::kFixedWords;
   const auto put = [&](uint64_t bits) {
     if (word == InputSlot::kWords) {
-      slot = &segment_.inputs.at(++at);
+      slot = &segment_->inputs.at(++at);
       word = 0;
     }
     slot->words[word++] = bits;
@@ -114,39 +179,39 @@ bool Channel::write(const agentgpu_input& input) {
       put(static_cast<uint64_t>(value) << 16 | name);
     }
   }
+  for (uint32_t byte = 0; byte < input.key_bytes; byte += 8) put(key_word(input, byte));
   return true;
 }
 
 size_t Channel::poll(std::span<agentgpu_decision> decisions) {
-  __builtin_prefetch(&segment_.decisions.at(decision_head_));  // So that it travels along with the tail.
+  __builtin_prefetch(&segment_->decisions.at(decision_head_));  // So that it travels along with the tail.
   // Pairs with the release in `Publisher::commit`: the slots are written before we read them.
-  const uint32_t tail = shm::load(segment_.decisions.tail, std::memory_order_acquire);
+  const uint32_t tail = shm::load(segment_->decisions.tail, std::memory_order_acquire);
+  key_bytes_used_ = 0;
   size_t count = 0;
   while (decision_head_ != tail && count < decisions.size()) {
     if (tail - decision_head_ > kPrefetchSlots) {
-      __builtin_prefetch(&segment_.decisions.at(decision_head_ + kPrefetchSlots));
+      __builtin_prefetch(&segment_->decisions.at(decision_head_ + kPrefetchSlots));
     }
-    agentgpu_decision& decision = decisions[count++];
-    read(decision);
-    if (decision.inspection != nullptr) break;
+    if (!read(decisions[count++])) break;
   }
   // Pairs with the acquire in `Admission::refresh_room`: we have read what the engine may now overwrite.
-  if (count > 0) shm::store(segment_.decisions.head, decision_head_, std::memory_order_release);
+  if (count > 0) shm::store(segment_->decisions.head, decision_head_, std::memory_order_release);
   return count;
 }
 
-void Channel::read(agentgpu_decision& decision) {
+bool Channel::read(agentgpu_decision& decision) {
   shm::DecisionHead head;
-  std::memcpy(&head, &segment_.decisions.at(decision_head_), sizeof head);
+  std::memcpy(&head, &segment_->decisions.at(decision_head_), sizeof head);
   const bool has_call = (head.flags & flag::kCall) != 0;
-  const shm::Catalog::State& state = head.state == shm::kNoState ? kNoState : catalog_.states[head.state];
+  const shm::Catalog::State& state = head.state == shm::kNoState ? kNoState : catalog_->states[head.state];
 
   decision.session = {head.key.low, head.key.high};
   decision.run = head.run;
   decision.tag = head.tag;
   decision.call = head.call;
   decision.count = has_call ? head.count : 0;
-  decision.flags = head.flags & ~(flag::kWide | flag::kInspection);
+  decision.flags = head.flags & ~(flag::kWide | flag::kInspection | flag::kKey);
   decision.state = state.name;
   decision.effect = has_call ? state.effect : 0;
   decision.subject = has_call ? 0 : head.count;
@@ -155,31 +220,54 @@ void Channel::read(agentgpu_decision& decision) {
   decision.value_count = head.value_count;
   decision.value_names = state.args.data();
   decision.inspection = nullptr;
+  decision.key = nullptr;
+  decision.key_bytes = decision.index = decision.program = decision.version = 0;
   std::copy(head.narrow.begin(), head.narrow.end(), decision.values);
-  if (head.slots > 1) read_extra_slots(head.flags, head.state, decision);
+  const uint32_t second = decision_head_ + 1;
   decision_head_ += head.slots;
+  return head.slots == 1 || read_extra_slots(second, head.flags, head.state, decision);
 }
 
-void Channel::read_extra_slots(uint16_t flags, uint32_t state, agentgpu_decision& decision) {
-  uint32_t at = decision_head_ + 1;
+[[gnu::noinline]] bool Channel::read_extra_slots(uint32_t at, uint16_t flags, uint32_t state,
+                                                 agentgpu_decision& decision) {
   if ((flags & flag::kWide) != 0) {
-    std::copy_n(segment_.decisions.at(at++).words.begin(), decision.value_count, decision.values);
+    std::copy_n(segment_->decisions.at(at++).words.begin(), decision.value_count, decision.values);
   }
   if ((flags & flag::kOpenIndexes) != 0) {
-    std::copy_n(segment_.decisions.at(at++).words.begin(), limits::kCopies / 64, decision.open_indexes);
+    std::copy_n(segment_->decisions.at(at++).words.begin(), limits::kCopies / 64, decision.open_indexes);
   }
   if ((flags & flag::kInspection) != 0) {
-    read_inspection(at, catalog_.states[state]);
+    at += read_inspection(at, catalog_->states[state]);
     decision.inspection = &inspection_;
   }
+  if ((flags & flag::kKey) != 0) read_key(at, catalog_->states[state], decision);
+  if ((flags & flag::kWork) != 0) narrow_to_copy(decision);
+  return decision.inspection == nullptr && keys_.size() - key_bytes_used_ >= kKeyRoomBytes;
 }
 
-void Channel::read_inspection(uint32_t at, const shm::Catalog::State& state) {
-  const shm::Catalog::Version& version = catalog_.versions[state.version];
-  for (uint32_t i = 0; i < version.var_count; ++i) {
-    inspected_vars_[i] = {version.vars[i], segment_.decisions.at(at + 1 + i / 8).words[i % 8]};
+void Channel::read_key(uint32_t at, const shm::Catalog::State& state, agentgpu_decision& decision) {
+  char* const start = &keys_[key_bytes_used_];
+  std::memcpy(start, &segment_->decisions.at(at), kSlotBytes);
+  const uint32_t bytes = std::min<uint32_t>(static_cast<uint8_t>(*start), limits::kKeyBytes);
+  for (uint32_t copied = kSlotBytes; copied <= bytes; copied += kSlotBytes) {
+    std::memcpy(start + copied, &segment_->decisions.at(++at), kSlotBytes);
   }
-  const auto& words = segment_.decisions.at(at).words;
+  start[1 + bytes] = '\0';
+  key_bytes_used_ += bytes + 2;
+
+  const shm::Catalog::Version& version = catalog_->versions[state.version];
+  decision.key = start + 1;
+  decision.key_bytes = static_cast<uint16_t>(bytes);
+  decision.program = version.program;
+  decision.version = static_cast<uint16_t>(version.number);
+}
+
+uint32_t Channel::read_inspection(uint32_t at, const shm::Catalog::State& state) {
+  const shm::Catalog::Version& version = catalog_->versions[state.version];
+  for (uint32_t i = 0; i < version.var_count; ++i) {
+    inspected_vars_[i] = {version.vars[i], segment_->decisions.at(at + 1 + i / 8).words[i % 8]};
+  }
+  const auto& words = segment_->decisions.at(at).words;
   inspection_ = {.age_ms = words[shm::kAgeMs],
                  .timeout_in_ms = words[shm::kTimeoutInMs],
                  .deadline_in_ms = words[shm::kDeadlineInMs],
@@ -192,6 +280,32 @@ void Channel::read_inspection(uint32_t at, const shm::Catalog::State& state) {
                  .has_seq = static_cast<uint8_t>(words[shm::kHasSeq]),
                  .kept = static_cast<uint8_t>(words[shm::kKept]),
                  .owned = static_cast<uint8_t>(words[shm::kOwned])};
+  return 1 + (version.var_count + 7) / 8;
+}
+
+bool Channel::move_to(shm::Segment& fresh, const shm::Catalog& catalog) {
+  // Relaxed: the daemon's reply on the socket came after these. Nothing else in the old segment is read
+  // but our own slots.
+  const uint32_t taken = shm::load(segment_->inputs.head, std::memory_order_relaxed);
+  const uint32_t journaled = shm::load(fresh.inputs.head, std::memory_order_relaxed);
+  const uint32_t first_kept = shm::load(fresh.decisions.head, std::memory_order_relaxed);
+  const uint32_t decided = shm::load(fresh.decisions.tail, std::memory_order_relaxed);
+  if (!is_within(journaled, taken, input_tail_) || !is_within(decision_head_, first_kept, decided))
+    return false;
+  if (journaled != input_tail_ && segment_->inputs.at(journaled).kind == InputKind::kContinuation)
+    return false;
+
+  for (uint32_t at = journaled; at != input_tail_; ++at) fresh.inputs.at(at) = segment_->inputs.at(at);
+  segment_ = &fresh;
+  catalog_ = &catalog;
+  input_head_ = journaled;
+  rung_for_ = 0;
+  sleeps_ = 0;
+  names_.clear();
+  // As in `poll`. The engine may now overwrite what the last daemon had already given us.
+  shm::store(segment_->decisions.head, decision_head_, std::memory_order_release);
+  publish_inputs();
+  return true;
 }
 
 bool Channel::must_ring_for_inputs() { return must_ring(UINT32_MAX); }
@@ -201,37 +315,41 @@ bool Channel::must_ring(uint32_t wanted_bits) {
   // Pairs with the fence in `Scheduler::announce_parking`: either the engine's last look sees the
   // index that we just stored, or we see its flag.
   shm::full_fence();
-  const uint32_t parked = shm::load(segment_.parked, std::memory_order_relaxed);
+  const uint32_t parked = shm::load(segment_->parked, std::memory_order_relaxed);
   if ((parked & wanted_bits) == 0 || parked == rung_for_) return false;
   rung_for_ = parked;
   return true;
 }
 
 bool Channel::announce_sleep() {
-  shm::store(segment_.sleeps, ++sleeps_, std::memory_order_relaxed);
+  shm::store(segment_->sleeps, ++sleeps_, std::memory_order_relaxed);
   // Pairs with the fence in `Runner::wake_sleepers`: either it sees our count, or we see the decision.
   shm::full_fence();
-  return shm::load(segment_.decisions.tail, std::memory_order_relaxed) == decision_head_ &&
-         closure() == shm::Closure::kNone;
+  return !has_unread_decisions() && closure() == shm::Closure::kNone;
 }
 
-shm::Closure Channel::closure() const {
-  // Pairs with the release that closed us: every decision made before that can then be read.
-  return static_cast<shm::Closure>(shm::load(segment_.closure, std::memory_order_acquire));
+// Relaxed, in both: no slot is touched on the strength of the answer.
+bool Channel::has_unread_decisions() const {
+  return shm::load(segment_->decisions.tail, std::memory_order_relaxed) != decision_head_;
+}
+
+bool Channel::has_untaken_inputs() const {
+  return shm::load(segment_->inputs.head, std::memory_order_relaxed) != input_tail_;
 }
 
 agentgpu_name Channel::find_name(std::string_view text) {
   // Pairs with the release in `Library::load`.
-  const uint32_t count = shm::load(catalog_.name_count, std::memory_order_acquire);
+  const uint32_t count = shm::load(catalog_->name_count, std::memory_order_acquire);
   for (auto name = static_cast<uint32_t>(names_.size()); name < count; ++name) {
-    names_.emplace(catalog_.names[name].data(), name);
+    names_.emplace(catalog_->names[name].data(), name);
   }
   const auto found = names_.find(text);
   return found == names_.end() ? 0 : found->second;
 }
 
 const char* Channel::name_text(agentgpu_name name) const {
-  return name < shm::load(catalog_.name_count, std::memory_order_acquire) ? catalog_.names[name].data() : "";
+  return name < shm::load(catalog_->name_count, std::memory_order_acquire) ? catalog_->names[name].data()
+                                                                           : "";
 }
 
 }  // namespace agentgpu::client

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "agentgpu/agentgpu.h"
+#include "shm/atomics.hpp"
 #include "shm/catalog.hpp"
 #include "shm/segment.hpp"
 
@@ -18,13 +19,21 @@ const char* problem_with(const agentgpu_input& input);
 
 class Channel {
  public:
-  Channel(shm::Segment& segment, const shm::Catalog& catalog) : segment_(segment), catalog_(catalog) {}
+  Channel(shm::Segment& segment, const shm::Catalog& catalog) : segment_(&segment), catalog_(&catalog) {}
 
   // Stops at the first input that has a problem or doesn't fit. Returns how many went in.
   size_t submit(std::span<const agentgpu_input> inputs);
 
-  // Returns how many it read. An inspection is always the last of them.
+  // Asks for the next page of a listing; the first has cursor 0. Returns false if the ring is full.
+  bool submit_list(uint64_t cursor, bool ownerless);
+
+  // Returns how many it read. It stops early after an inspection, and when it has no room for more keys.
+  // A listed session has its key, program and version, as work does.
   size_t poll(std::span<agentgpu_decision> decisions);
+
+  // Goes on in a returning client's new segment, and submits again what the journal lacks. The old segment
+  // must last until then. Returns false, having changed nothing, if the positions don't fit what it has seen.
+  bool move_to(shm::Segment& fresh, const shm::Catalog& catalog);
 
   // Whether the engine has parked and must be woken: for new inputs, or for the room that a poll made.
   bool must_ring_for_inputs();
@@ -33,21 +42,32 @@ class Channel {
   // Asks to be woken by the next decision. Returns false if there is no need to wait.
   bool announce_sleep();
 
-  [[nodiscard]] shm::Closure closure() const;
+  [[nodiscard]] bool has_unread_decisions() const;
+  [[nodiscard]] bool has_untaken_inputs() const;
+  [[nodiscard]] shm::Closure closure() const {
+    // Pairs with the release that closed us: every decision made before that can then be read.
+    return static_cast<shm::Closure>(shm::load(segment_->closure, std::memory_order_acquire));
+  }
 
   agentgpu_name find_name(std::string_view text);
   [[nodiscard]] const char* name_text(agentgpu_name name) const;
 
  private:
+  static constexpr size_t kKeyArenaBytes = 32 << 10;  // At least 160 keys for each poll.
+
   bool has_room(uint32_t slots);
   bool write(const agentgpu_input& input);
-  void read(agentgpu_decision& decision);
-  void read_extra_slots(uint16_t flags, uint32_t state, agentgpu_decision& decision);
-  void read_inspection(uint32_t at, const shm::Catalog::State& state);
+  void publish_inputs();
+  // These two return whether the same poll may read another.
+  bool read(agentgpu_decision& decision);
+  bool read_extra_slots(uint32_t at, uint16_t flags, uint32_t state, agentgpu_decision& decision);
+  // Returns how many slots it took.
+  uint32_t read_inspection(uint32_t at, const shm::Catalog::State& state);
+  void read_key(uint32_t at, const shm::Catalog::State& state, agentgpu_decision& decision);
   bool must_ring(uint32_t wanted_bits);
 
-  shm::Segment& segment_;
-  const shm::Catalog& catalog_;
+  shm::Segment* segment_;
+  const shm::Catalog* catalog_;
 
   // Private copies, so that the hot path seldom touches a line that the engine writes.
   uint32_t input_tail_ = 0;
@@ -55,10 +75,12 @@ class Channel {
   uint32_t decision_head_ = 0;
   uint32_t rung_for_ = 0;
   uint32_t sleeps_ = 0;
+  uint32_t key_bytes_used_ = 0;
 
   agentgpu_inspection inspection_{};
   std::array<agentgpu_value, limits::kVars> inspected_vars_{};
   std::unordered_map<std::string_view, agentgpu_name> names_;
+  std::array<char, kKeyArenaBytes> keys_{};
 };
 
 }  // namespace agentgpu::client

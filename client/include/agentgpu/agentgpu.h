@@ -1,7 +1,11 @@
 /* libagentgpu: submit inputs to agentgpud and read its decisions.
  *
- * A client belongs to one thread at a time, and to the process that connected it. Submit and poll
- * never allocate, and make a system call only to wake an engine that has parked. */
+ * A client belongs to one thread at a time. While a daemon serves it, submit and poll never allocate,
+ * and make a system call only to wake an engine that has parked or to check on a durable daemon that has
+ * been silent for 20 ms.
+ *
+ * A client of a durable daemon rides out its restarts, for up to $AGENTGPU_RECONNECT_MS (30000) each.
+ * In a forked child, its first use makes it a new client, which has nothing of the parent's but the names. */
 #ifndef AGENTGPU_AGENTGPU_H
 #define AGENTGPU_AGENTGPU_H
 
@@ -18,16 +22,16 @@ extern "C" {
 /* A function that fails returns one of these; agentgpu_last_error() then gives the cause. */
 enum {
   AGENTGPU_ERROR_INVALID = -1,   /* An argument, key or program can't be used. */
-  AGENTGPU_ERROR_NO_DAEMON = -2, /* Nothing answers at the socket. */
+  AGENTGPU_ERROR_NO_DAEMON = -2, /* Nothing answers at the socket. A later call may succeed. */
   AGENTGPU_ERROR_VERSION = -3,   /* The daemon has another layout version. */
-  AGENTGPU_ERROR_FULL = -4,      /* The input ring, or a limit of the daemon. */
-  AGENTGPU_ERROR_CLOSED = -5,    /* The daemon has gone, or no longer serves this client. */
+  AGENTGPU_ERROR_FULL = -4,      /* The input ring, or a limit or quota of the daemon. */
+  AGENTGPU_ERROR_CLOSED = -5,    /* No daemon will serve this client again. */
   AGENTGPU_ERROR_SYSTEM = -6
 };
 
 typedef struct agentgpu_client agentgpu_client;
 
-/* The number of a name that a loaded program uses. It holds for the daemon's life. 0 is none. */
+/* The number of a name that a loaded program uses. It holds for the client's life. 0 is none. */
 typedef uint16_t agentgpu_name;
 
 /* Stands for a session's key; see agentgpu_session_of(). */
@@ -40,7 +44,16 @@ typedef struct agentgpu_value {
   int64_t value;
 } agentgpu_value;
 
-enum { AGENTGPU_OPEN = 1, AGENTGPU_EVENT, AGENTGPU_RESUME, AGENTGPU_CLOSE, AGENTGPU_INSPECT };
+enum {
+  AGENTGPU_OPEN = 1,
+  AGENTGPU_EVENT,
+  AGENTGPU_RESUME,
+  AGENTGPU_CLOSE,
+  AGENTGPU_INSPECT,
+  /* Makes this client a worker of queue `name`, which holds up to `index` copies of calls (0 to 65535).
+   * It names no session. A client serves one queue, and may change its capacity. */
+  AGENTGPU_SERVE
+};
 
 enum {
   AGENTGPU_KEEP = 1,   /* With OPEN: keep the session, once final, until it is closed. */
@@ -53,11 +66,13 @@ typedef struct agentgpu_input {
   uint64_t run; /* If not 0, the input is stale for any other run of the key. */
   int64_t seq;
   const agentgpu_value* values; /* An event's fields, or the vars that an open overrides. */
+  const char* key;              /* With OPEN, optional: the text of `session`, for workers and listings. */
+  uint32_t key_bytes;
   uint32_t value_count;
   uint32_t tag;       /* Yours; it comes back in the decision. */
   uint32_t call;      /* The call that this event answers, or 0. */
   uint32_t index;     /* Which copy of it. */
-  agentgpu_name name; /* The event, or the program to open. */
+  agentgpu_name name; /* The event, the program to open, or the queue to serve. */
   uint8_t kind;
   uint8_t flags;
 } agentgpu_input;
@@ -82,6 +97,9 @@ enum {
   AGENTGPU_REASON_UNKNOWN_VAR,
   AGENTGPU_REASON_INDEX_OUT_OF_RANGE,
   AGENTGPU_REASON_TABLE_FULL,
+  AGENTGPU_REASON_OVER_QUOTA,
+  AGENTGPU_REASON_UNKNOWN_QUEUE,
+  AGENTGPU_REASON_OTHER_QUEUE, /* The client already serves another. */
   /* Why a session is in the state `faulted`. */
   AGENTGPU_REASON_TOO_MANY_MOVES,
   AGENTGPU_REASON_TOO_MANY_COPIES,
@@ -89,13 +107,15 @@ enum {
 };
 
 enum {
-  AGENTGPU_NOTICE = 1,        /* Answers no input: a timer or another client moved your session. */
-  AGENTGPU_FINAL = 2,         /* The session is over. */
-  AGENTGPU_CALL = 4,          /* `call`, `effect` and `count` are set; `values` are the args. */
-  AGENTGPU_RESULT = 8,        /* `values` are the session's result. */
-  AGENTGPU_ELSEWHERE = 16,    /* The call is for the owner or a queue, not for you. */
-  AGENTGPU_REDELIVERED = 32,  /* Someone may have received the call before. */
-  AGENTGPU_OPEN_INDEXES = 128 /* Only the copies in `open_indexes` are awaited. */
+  AGENTGPU_NOTICE = 1,         /* Answers no input: a timer or another client moved your session. */
+  AGENTGPU_FINAL = 2,          /* The session is over. */
+  AGENTGPU_CALL = 4,           /* `call`, `effect` and `count` are set; `values` are the args. */
+  AGENTGPU_RESULT = 8,         /* `values` are the session's result. */
+  AGENTGPU_ELSEWHERE = 16,     /* The call is for the owner or a queue, not for you. */
+  AGENTGPU_REDELIVERED = 32,   /* Someone may have received the call before. */
+  AGENTGPU_OPEN_INDEXES = 128, /* Only the copies in `open_indexes` are for you to answer. */
+  AGENTGPU_WORK = 1024,        /* A notice from the queue that you serve: copy `index` of the call. */
+  AGENTGPU_OWNED = 2048        /* Of a listed session: some client owns it. */
 };
 
 /* The answer to AGENTGPU_INSPECT, beyond what a decision holds. */
@@ -115,7 +135,7 @@ typedef struct agentgpu_inspection {
 typedef struct agentgpu_decision {
   agentgpu_session session;
   uint64_t run;
-  uint32_t tag; /* The input's. A notice has that of the open or resume that made you the owner. */
+  uint32_t tag; /* The input's. A notice has that of your open or resume of the session; work has 0. */
   uint32_t call;
   uint16_t count;
   uint16_t flags;
@@ -127,6 +147,12 @@ typedef struct agentgpu_decision {
   uint32_t value_count;
   const agentgpu_name* value_names;      /* Valid until the client disconnects. */
   const agentgpu_inspection* inspection; /* Or NULL. Valid until the next poll or wait. */
+  /* These five are 0 but with AGENTGPU_WORK. */
+  const char* key; /* Ends in a zero byte; empty if the open gave none. Valid until the next poll or wait. */
+  uint16_t key_bytes;
+  uint16_t index;
+  agentgpu_name program;
+  uint16_t version;
   int64_t values[8];
   uint64_t open_indexes[4]; /* Copy i is bit i % 64 of word i / 64. */
 } agentgpu_decision;
@@ -137,18 +163,40 @@ typedef struct agentgpu_loaded {
   uint32_t is_new; /* 0 if the newest version was already this program. */
 } agentgpu_loaded;
 
+enum { AGENTGPU_LIST_OWNERLESS = 1 };
+
+/* The texts end in a zero byte, and are valid until the callback returns. */
+typedef struct agentgpu_listed {
+  agentgpu_session session;
+  uint64_t run;
+  const char* key; /* Empty if the open gave none. */
+  const char* program;
+  const char* state;
+  uint32_t key_bytes;
+  uint32_t version;
+  uint8_t is_final, is_owned;
+} agentgpu_listed;
+
+/* Returns 0 for more, and anything else to end the listing. */
+typedef int (*agentgpu_list_callback)(const agentgpu_listed* session, void* context);
+
 /* The cause of this thread's last failure. */
 AGENTGPU_API const char* agentgpu_last_error(void);
 AGENTGPU_API const char* agentgpu_status_text(int status);
 AGENTGPU_API const char* agentgpu_reason_text(int reason);
 
-/* A NULL socket means $AGENTGPU_SOCKET, else the run-time folder's. These two return 0 or an error. */
+/* A NULL socket means $AGENTGPU_SOCKET, else the run-time folder's. These three return 0 or an error. */
 AGENTGPU_API int agentgpu_connect(const char* socket, agentgpu_client** client);
 /* `file` names the text in error messages. `loaded` may be NULL. */
 AGENTGPU_API int agentgpu_load(const char* socket, const char* file, const char* text, size_t text_bytes,
                                agentgpu_loaded* loaded);
+/* Calls back for each session of your namespace, in no order, on a connection of its own. One that opens
+ * or goes meanwhile may be left out. Fails with AGENTGPU_ERROR_CLOSED if the daemon stops before the end. */
+AGENTGPU_API int agentgpu_list(const char* socket, unsigned flags, agentgpu_list_callback callback,
+                               void* context);
 
-/* What was submitted still takes effect. The client's sessions go on, without an owner. */
+/* What was submitted still takes effect, if a daemon is running. The client's sessions go on, without an
+ * owner, and the work that it holds goes to other workers. */
 AGENTGPU_API void agentgpu_disconnect(agentgpu_client* client);
 
 /* A key is 1 to 200 bytes of UTF-8. Needs no daemon. Returns 0 or an error. */
@@ -172,9 +220,9 @@ AGENTGPU_API int agentgpu_wait(agentgpu_client* client, agentgpu_decision* decis
                                int timeout_ms);
 
 /* For event loops. Before each sleep call agentgpu_arm(). If it returns 0, the descriptor becomes
- * readable when there is a decision or the daemon goes. If it returns 1, poll and arm again.
- * Don't read or close the descriptor. */
-AGENTGPU_API int agentgpu_fd(const agentgpu_client* client);
+ * readable when a poll has something to do. If it returns 1, poll and arm again. Either may return an error.
+ * Don't read or close the descriptor. It stays the same across restarts; a forked child asks for its own. */
+AGENTGPU_API int agentgpu_fd(agentgpu_client* client);
 AGENTGPU_API int agentgpu_arm(agentgpu_client* client);
 
 #ifdef __cplusplus

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <exception>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -10,6 +11,8 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "agentgpu/agentgpu.h"
 
@@ -54,16 +57,22 @@ inline Session session_of(std::string_view key) {
   return session;
 }
 
-// An input points at its values, so they must live until it is submitted.
+// An input points at its values and its key, so they must live until it is submitted.
 inline Input open(Session session, Name program, std::span<const Value> vars = {}) {
   return detail::input(AGENTGPU_OPEN, session, program, vars);
+}
+// Also gives the daemon the key's text, which workers and listings then show.
+inline Input open(std::string_view key, Name program, std::span<const Value> vars = {}) {
+  Input input = open(session_of(key), program, vars);
+  input.key = key.data();
+  input.key_bytes = static_cast<uint32_t>(key.size());
+  return input;
 }
 inline Input event(Session session, Name event, std::span<const Value> fields = {}) {
   return detail::input(AGENTGPU_EVENT, session, event, fields);
 }
 // The event that answers copy `index` of the call in `decision`.
-inline Input answer(const Decision& decision, Name event, std::span<const Value> fields = {},
-                    uint32_t index = 0) {
+inline Input answer(const Decision& decision, Name event, std::span<const Value> fields, uint32_t index) {
   Input input = detail::input(AGENTGPU_EVENT, decision.session, event, fields);
   input.run = decision.run;
   input.tag = decision.tag;
@@ -71,9 +80,21 @@ inline Input answer(const Decision& decision, Name event, std::span<const Value>
   input.index = index;
   return input;
 }
+// The event that answers a worker's copy, or else the first.
+inline Input answer(const Decision& decision, Name event, std::span<const Value> fields = {}) {
+  return answer(decision, event, fields, decision.index);
+}
 inline Input resume(Session session) { return detail::input(AGENTGPU_RESUME, session); }
 inline Input close(Session session) { return detail::input(AGENTGPU_CLOSE, session); }
 inline Input inspect(Session session) { return detail::input(AGENTGPU_INSPECT, session); }
+inline Input serve(Name queue, uint32_t capacity) {
+  Input input = detail::input(AGENTGPU_SERVE, {}, queue);
+  input.index = capacity;
+  return input;
+}
+
+// The key of a worker's session. It is valid until the next poll or wait.
+inline std::string_view key_of(const Decision& decision) { return {decision.key, decision.key_bytes}; }
 
 // A call's argument, or a part of the result.
 inline std::optional<int64_t> value_of(const Decision& decision, Name name) {
@@ -83,11 +104,52 @@ inline std::optional<int64_t> value_of(const Decision& decision, Name name) {
   return std::nullopt;
 }
 
-// An empty `socket` means the default one, here and in `Client`.
+// An empty `socket` means the default one, here and below.
 inline agentgpu_loaded load(const std::string& file, std::string_view text, const std::string& socket = {}) {
   agentgpu_loaded loaded;
   detail::checked(agentgpu_load(socket.c_str(), file.c_str(), text.data(), text.size(), &loaded));
   return loaded;
+}
+
+enum class Which : unsigned { kAll = 0, kOwnerless = AGENTGPU_LIST_OWNERLESS };
+
+struct Listed {
+  Session session;
+  std::string key;  // Empty if the open gave none.
+  uint64_t run;
+  std::string program;
+  uint32_t version;
+  std::string state;
+  bool is_final;
+  bool is_owned;
+};
+
+// Calls `visit(Listed)` for each session as it comes. An exception from it ends the listing.
+template <typename Visit>
+void for_each_session(Which which, const std::string& socket, Visit visit) {
+  struct Context {
+    Visit& visit;
+    std::exception_ptr failure;
+  } context{visit, nullptr};
+  const auto callback = [](const agentgpu_listed* one, void* opaque) noexcept {
+    Context& caller = *static_cast<Context*>(opaque);
+    try {
+      caller.visit(Listed{one->session, std::string(one->key, one->key_bytes), one->run, one->program,
+                          one->version, one->state, one->is_final != 0, one->is_owned != 0});
+      return 0;
+    } catch (...) {
+      caller.failure = std::current_exception();
+      return 1;
+    }
+  };
+  detail::checked(agentgpu_list(socket.c_str(), static_cast<unsigned>(which), callback, &context));
+  if (context.failure) std::rethrow_exception(context.failure);
+}
+
+inline std::vector<Listed> list(Which which = Which::kAll, const std::string& socket = {}) {
+  std::vector<Listed> sessions;
+  for_each_session(which, socket, [&](Listed listed) { sessions.push_back(std::move(listed)); });
+  return sessions;
 }
 
 class Client {
@@ -130,8 +192,8 @@ class Client {
     return decision;
   }
 
-  [[nodiscard]] int fd() const { return agentgpu_fd(get()); }
-  // True if it is safe to sleep on `fd()`; false if decisions are waiting.
+  [[nodiscard]] int fd() const { return static_cast<int>(detail::checked(agentgpu_fd(get()))); }
+  // True if it is safe to sleep on `fd()`; false if a poll has something to do.
   [[nodiscard]] bool arm() { return detail::checked(agentgpu_arm(get())) == 0; }
 
   [[nodiscard]] agentgpu_client* get() const { return client_.get(); }
