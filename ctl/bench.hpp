@@ -14,7 +14,8 @@ struct BenchOptions {
 };
 
 // Prints the figures and returns the exit code. Throws `agentgpu::Error` if there is no daemon or an
-// option is out of range, and `std::runtime_error` if the table is full or a decision is wrong.
+// option is out of range, and `std::runtime_error` if there is no room for the sessions or a decision is
+// wrong.
 int run_bench(const BenchOptions& options);
 
 }  // namespace agentgpu::ctl

@@ -8,12 +8,22 @@
 #include <vector>
 
 #include "shm/atomics.hpp"
+#include "shm/limits.hpp"
 
 namespace agentgpu::bench {
 
 // For the rate: enough in flight that neither side waits for the other, and well within a ring.
 inline constexpr uint32_t kBatch = 256;
 inline constexpr uint32_t kInFlightMax = 2048;
+
+// How a client loads its server.
+struct Pace {
+  uint32_t in_flight_max;
+  uint32_t spins_max;  // Empty polls before it waits, and so gives up its core.
+};
+inline constexpr Pace kMemoryPace{.in_flight_max = kInFlightMax, .spins_max = 1 << 12};
+// A sync takes longer than a wake-up, and the kernel needs a core to carry it out.
+inline constexpr Pace kDiskPace{.in_flight_max = limits::kInputSlots, .spins_max = 0};
 
 inline constexpr uint64_t kSeed = 1;
 

@@ -1,6 +1,8 @@
 // The benchmark's agent: what it says next to `tool_loop`, and what it must hear back.
 #pragma once
 
+#include <fmt/format.h>
+
 #include <array>
 #include <cstdint>
 #include <stdexcept>
@@ -10,6 +12,7 @@
 
 #include "agentgpu/agentgpu.hpp"
 #include "program/presets.hpp"
+#include "shm/limits.hpp"
 
 namespace agentgpu::bench {
 
@@ -23,6 +26,15 @@ inline void load_program(const std::string& socket) {
   if (at == std::string::npos) throw std::logic_error("the tool_loop preset has no line with its name");
   text.replace(at, kNameLine.size(), std::string("name = \"") + kProgram + '"');
   load("tool_loop.toml", text, socket);
+}
+
+// A key is as long as a short id: hex digits, first the benchmark run's and then the agent's.
+using KeyText = std::array<char, 12>;
+
+inline std::string_view write_key(KeyText& text, uint32_t prefix, uint32_t agent) {
+  static_assert(limits::kSessions <= 1 << 28);
+  fmt::format_to(text.data(), "{:05x}{:07x}", prefix % (1 << 20), agent);
+  return {text.data(), text.size()};
 }
 
 // With these, no session ends and no timer fires while the benchmark runs.

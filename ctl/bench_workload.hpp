@@ -29,7 +29,8 @@ inline std::atomic<int> stop_signal = 0;
 template <typename Server>
 class Workload {
  public:
-  Workload(Server& server, uint32_t sessions) : server_(server), agents_(sessions) {
+  Workload(Server& server, uint32_t sessions, Pace pace = kMemoryPace)
+      : server_(server), pace_(pace), agents_(sessions) {
     for (size_t state = 0; state < kVocabulary.size(); ++state) {
       const Vocabulary& words = kVocabulary[state];
       names_[state] = {.state = server.name(words.state),
@@ -48,14 +49,12 @@ class Workload {
     settings.reserve(kSettings.size());
     for (const auto& [var, value] : kSettings) settings.push_back({server_.name(var), value});
     const Name program = server_.name(kProgram);
-    std::random_device entropy;
-    const std::string prefix =
-        fmt::format("{}/{:08x}{:08x}{:08x}", kProgram, entropy(), entropy(), entropy());
+    const uint32_t prefix = std::random_device()();
 
     const auto add_open = [&](uint32_t tag) {
-      agents_[tag] = {
-          .session = session_of(fmt::format("{}/{}", prefix, tag)), .call = 1, .at = kAskingModel};
-      add(tag) = tagged(agentgpu::open(agents_[tag].session, program, settings), tag);
+      const Input input = agentgpu::open(write_key(keys_[batch_size_], prefix, tag), program, settings);
+      agents_[tag] = {.session = input.session, .call = 1, .at = kAskingModel};
+      add(tag) = tagged(input, tag);
     };
     const std::vector<uint32_t> order = shuffled(size());
     for_each_agent([&](uint32_t i) { add_open(order[i]); },
@@ -90,6 +89,11 @@ class Workload {
     return round_trip;
   }
 
+  // Sends each session one event, whose decision is right only if the session is where it was left.
+  void step_all() {
+    for_each_agent([&](uint32_t tag) { add_event(tag); }, checker());
+  }
+
   // Closes every session that was opened.
   void close() {
     closing_ = true;
@@ -102,7 +106,8 @@ class Workload {
     });
   }
 
-  [[nodiscard]] Session any_session() const { return agents_.front().session; }
+  // The one that `step_all` ends with.
+  [[nodiscard]] Session last_session() const { return agents_.back().session; }
 
  private:
   struct Agent {
@@ -120,7 +125,6 @@ class Workload {
     Name first_field;
   };
 
-  static constexpr uint32_t kSpinsMax = 1 << 12;  // Many round trips long. Then the core is better given up.
   static constexpr std::chrono::seconds kPatience{10};
 
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(agents_.size()); }
@@ -154,6 +158,8 @@ class Workload {
                 .run = agent.run,
                 .seq = 0,
                 .values = fields.data(),
+                .key = nullptr,
+                .key_bytes = 0,
                 .value_count = move.field_count,
                 .tag = tag,
                 .call = agent.call * uint32_t{move.answers_call},
@@ -185,14 +191,20 @@ class Workload {
       agent.run = decision.run;
       ++opened_;
     }
-    if (decision.reason != AGENTGPU_REASON_TABLE_FULL) {
+    if (decision.reason == AGENTGPU_REASON_TABLE_FULL) {
+      fail_for_room("the session table was full", "--max-sessions");
+    } else if (decision.reason == AGENTGPU_REASON_OVER_QUOTA) {
+      fail_for_room("the namespace's quota was used up", "--quota-sessions");
+    } else {
       check(agent, decision);
-    } else if (failure_.empty()) {
-      failure_ = fmt::format(
-          "the session table was full after about {} of {} sessions; lower --sessions, or start "
-          "agentgpud with a higher --max-sessions",
-          opened_, size());
     }
+  }
+
+  void fail_for_room(std::string_view what, std::string_view flag) {
+    if (!failure_.empty()) return;
+    failure_ =
+        fmt::format("{} after about {} of {} sessions; lower --sessions, or start agentgpud with a higher {}",
+                    what, opened_, size(), flag);
   }
 
   [[gnu::cold]] void fail_expecting(const Agent& agent, const Decision& decision) {
@@ -234,7 +246,7 @@ class Workload {
   }
 
   std::span<Decision> await_decisions() {
-    for (uint32_t spin = 0; spin < kSpinsMax; ++spin) {
+    for (uint32_t spin = 0; spin < pace_.spins_max; ++spin) {
       if (const auto decisions = server_.poll(decisions_); !decisions.empty()) return decisions;
       shm::relax();  // The two cores may be threads of one.
     }
@@ -244,6 +256,7 @@ class Workload {
 
   template <typename Check>
   void receive(Check check_one) {
+    if (answered_ == submitted_) return;  // A ring can be full for a moment after its last decision.
     size_t answers = 0;
     for (const Decision& decision : await_decisions()) {
       if (decision.tag >= size() || !agents_[decision.tag].awaited || (decision.flags & AGENTGPU_NOTICE)) {
@@ -268,9 +281,8 @@ class Workload {
   void stream(Fill fill, Check check_one) {
     for (bool more = true; more && !must_stop();) {
       more = fill();
-      const bool blocked = batch_size_ == 0 && answered_ < submitted_;
-      if (blocked) receive(check_one);
-      while (!send() || submitted_ - answered_ > kInFlightMax - kBatch) receive(check_one);
+      if (batch_size_ == 0) receive(check_one);
+      while (!send() || submitted_ - answered_ > pace_.in_flight_max - kBatch) receive(check_one);
     }
     drain(check_one);
     throw_if_failed();
@@ -288,6 +300,7 @@ class Workload {
   }
 
   Server& server_;
+  Pace pace_;
   std::vector<Agent> agents_;  // An input's tag is its agent's place here.
   std::array<Names, kVocabulary.size()> names_{};
   uint32_t cursor_ = 0;
@@ -302,6 +315,7 @@ class Workload {
   size_t batch_sent_ = 0;
   std::array<Input, kBatch> batch_{};
   std::array<std::array<Value, 3>, kBatch> fields_{};
+  std::array<KeyText, kBatch> keys_{};
   std::array<Decision, 64> decisions_{};  // Few enough to stay in the first-level cache.
 };
 

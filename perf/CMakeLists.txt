@@ -2,6 +2,12 @@
 add_executable(perf_floor floor_driver.cpp)
 target_link_libraries(perf_floor PRIVATE agentgpu_shm fmt::fmt)
 
+add_executable(perf_append append_driver.cpp)
+target_link_libraries(perf_append PRIVATE agentgpu_shm fmt::fmt)
+
+add_executable(perf_reread reread_driver.cpp)
+target_link_libraries(perf_reread PRIVATE agentgpu_journal agentgpu_shm fmt::fmt)
+
 add_executable(perf_agentgpud agentgpud_driver.cpp)
 target_link_libraries(perf_agentgpud PRIVATE agentgpu agentgpu_program fmt::fmt)
 

@@ -1,7 +1,7 @@
 // What the drivers share: their side of the talk with compare.py.
 //
-// A driver sets up and prints one line of JSON. Then it answers each line "rate SECONDS" or
-// "round_trip SECONDS" with another, and uses no processor in between, so that several can take turns.
+// A driver sets up and prints one line of JSON. Then it answers each line "COMMAND SECONDS" with another,
+// and uses no processor in between, so that several can take turns.
 #pragma once
 
 #include <fmt/format.h>
@@ -9,7 +9,9 @@
 #include <charconv>
 #include <cstdio>
 #include <exception>
+#include <functional>
 #include <iostream>
+#include <map>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -22,8 +24,12 @@ namespace agentgpu::perf {
 
 using Arguments = std::span<char* const>;
 
-inline uint32_t parse_number(std::string_view text, uint32_t min, uint32_t max) {
-  uint32_t number = 0;
+// Each gives the members of its answer.
+using Commands = std::map<std::string, std::function<std::string(double seconds)>>;
+
+template <typename Number>
+Number parse_number(std::string_view text, Number min, Number max) {
+  Number number = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
   if (error != std::errc{} || end != text.end() || number < min || number > max) {
     throw std::runtime_error(fmt::format("expected a number from {} to {}, not '{}'", min, max, text));
@@ -31,23 +37,37 @@ inline uint32_t parse_number(std::string_view text, uint32_t min, uint32_t max) 
   return number;
 }
 
-inline uint32_t parse_sessions(std::string_view text) { return parse_number(text, 1, limits::kSessions); }
+inline uint32_t parse_sessions(std::string_view text) { return parse_number(text, 1U, limits::kSessions); }
+
+inline bench::Pace parse_pace(std::string_view text) {
+  if (text == "memory") return bench::kMemoryPace;
+  if (text == "disk") return bench::kDiskPace;
+  throw std::runtime_error(fmt::format("expected 'memory' or 'disk', not '{}'", text));
+}
 
 inline void report(std::string_view members) { std::cout << '{' << members << "}\n" << std::flush; }
 
+inline std::string members_of(const bench::Rate& rate) {
+  return fmt::format(R"("events":{},"elapsed_ns":{})", rate.events, rate.elapsed_ns);
+}
+
+inline std::string members_of(const bench::RoundTrip& trip) {
+  return fmt::format(R"("events":{},"p50":{},"p99":{})", trip.events, trip.p50_ns, trip.p99_ns);
+}
+
 template <typename Subject>
-void take_turns(Subject& subject) {
-  std::string command;
-  for (double seconds = 0; std::cin >> command >> seconds;) {
-    if (command == "rate") {
-      const bench::Rate rate = subject.measure_rate(seconds);
-      report(fmt::format(R"("events":{},"events_per_second":{})", rate.events, rate.events_per_second()));
-    } else if (command == "round_trip") {
-      const bench::RoundTrip trip = subject.measure_round_trip(seconds);
-      report(fmt::format(R"("events":{},"p50":{},"p99":{})", trip.events, trip.p50_ns, trip.p99_ns));
-    } else {
-      throw std::runtime_error(fmt::format("unknown command '{}'", command));
-    }
+Commands measurements_of(Subject& subject) {
+  return {{"rate", [&](double seconds) { return members_of(subject.measure_rate(seconds)); }},
+          {"round_trip", [&](double seconds) { return members_of(subject.measure_round_trip(seconds)); }}};
+}
+
+// Returns at the end of the input.
+inline void take_turns(const Commands& commands) {
+  std::string name;
+  for (double seconds = 0; std::cin >> name >> seconds;) {
+    const auto command = commands.find(name);
+    if (command == commands.end()) throw std::runtime_error(fmt::format("unknown command '{}'", name));
+    report(command->second(seconds));
   }
 }
 

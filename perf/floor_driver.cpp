@@ -214,7 +214,7 @@ class Client {
 
 void run(Arguments arguments) {
   const uint32_t sessions = parse_sessions(arguments[0]);
-  const uint32_t server_cpu = parse_number(arguments[1], 0, CPU_SETSIZE - 1);
+  const auto server_cpu = parse_number<uint32_t>(arguments[1], 0, CPU_SETSIZE - 1);
   const shm::Mapped<Shared> shared(shm::create_memfd("floor", sizeof(Shared)), shm::Access::kReadWrite);
   std::array<int, 2> sockets{};
   checked(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.data()), "socketpair");
@@ -229,7 +229,7 @@ void run(Arguments arguments) {
   Client client(*shared, sessions, sockets[0]);
   if (char ready = 0; read(sockets[0], &ready, 1) != 1) throw std::runtime_error("the server did not start");
   report(fmt::format(R"("server_pid":{})", server));
-  take_turns(client);
+  take_turns(measurements_of(client));
   close(sockets[0]);
   waitpid(server, nullptr, 0);
 }

@@ -97,7 +97,7 @@ int64_t now_ms() { return shm::monotonic_ns() / 1'000'000; }
 // Stands in for `agentgpu::Client`: an input is one FCALL, and its reply is the decision.
 class RedisClient {
  public:
-  explicit RedisClient(Connection& connection) : connection_(connection) {}
+  explicit RedisClient(std::span<Connection> connections) : connections_(connections) {}
 
   Name name(std::string_view text) {
     const auto place = static_cast<size_t>(std::ranges::find(names_, text) - names_.begin());
@@ -108,50 +108,62 @@ class RedisClient {
 
   size_t submit(std::span<const Input> inputs) {
     const int64_t sent_ms = now_ms();
-    for (const Input& input : inputs) {
-      add_command(input, sent_ms);
-      tags_.push_back(input.tag);
+    const size_t share = bench::kDiskPace.in_flight_max / connections_.size();
+    for (size_t at = 0; at < inputs.size(); at += share) {
+      Connection& connection = connections_[turn_++ % connections_.size()];
+      for (const Input& input : inputs.subspan(at, std::min(share, inputs.size() - at))) {
+        add_command(connection, input, sent_ms);
+        awaited_.push_back({&connection, input.tag});
+      }
+      connection.flush();
     }
-    connection_.flush();
     return inputs.size();
   }
 
   std::span<Decision> poll(std::span<Decision> buffer) {
     size_t count = 0;
-    while (count < buffer.size() && !tags_.empty()) {
-      const Reply reply = connection_.next_reply();
+    while (count < buffer.size() && !awaited_.empty()) {
+      const Reply reply = awaited_.front().connection->next_reply();
       if (!reply) break;
-      buffer[count++] = decision_of(*reply, tags_.front());
-      tags_.pop_front();
+      buffer[count++] = decision_of(*reply, awaited_.front().tag);
+      awaited_.pop_front();
     }
     return buffer.first(count);
   }
 
+  // Only while a decision is awaited.
   std::span<Decision> wait(std::span<Decision> buffer, std::chrono::milliseconds timeout) {
     std::span<Decision> decisions = poll(buffer);
-    while (decisions.empty() && connection_.await_readable(timeout)) decisions = poll(buffer);
+    while (decisions.empty() && awaited_.front().connection->await_readable(timeout)) {
+      decisions = poll(buffer);
+    }
     return decisions;
   }
 
  private:
+  struct Awaited {
+    Connection* connection;
+    uint32_t tag;
+  };
+
   // tool_loop.lua describes both the commands and the replies.
-  void add_command(const Input& input, int64_t sent_ms) {
+  void add_command(Connection& connection, const Input& input, int64_t sent_ms) {
     const bool opens = input.kind == AGENTGPU_OPEN;
-    connection_.add("FCALL");
-    connection_.add(opens ? "open" : text(input.name));
-    connection_.add(1);
-    connection_.add({reinterpret_cast<const char*>(&input.session), sizeof(input.session)});
-    connection_.add(sent_ms);
+    connection.add("FCALL");
+    connection.add(opens ? "open" : text(input.name));
+    connection.add(1);
+    connection.add({reinterpret_cast<const char*>(&input.session), sizeof(input.session)});
+    connection.add(sent_ms);
     if (!opens) {
-      connection_.add(static_cast<int64_t>(input.run));
-      connection_.add(input.call);
-      connection_.add(input.index);
+      connection.add(static_cast<int64_t>(input.run));
+      connection.add(input.call);
+      connection.add(input.index);
     }
     for (const Value& value : std::span(input.values, input.value_count)) {
-      if (opens) connection_.add(text(value.name));
-      connection_.add(value.value);
+      if (opens) connection.add(text(value.name));
+      connection.add(value.value);
     }
-    connection_.end_command();
+    connection.end_command();
   }
 
   Decision decision_of(const redisReply& reply, uint32_t tag) {
@@ -170,9 +182,10 @@ class RedisClient {
     return decision;
   }
 
-  Connection& connection_;
+  std::span<Connection> connections_;
+  size_t turn_ = 0;
   std::vector<std::string> names_{""};
-  std::deque<uint32_t> tags_;  // Replies come in the order of the commands.
+  std::deque<Awaited> awaited_;  // On each connection, replies come in the order of the commands.
 };
 
 std::string read_file(const char* path) {
@@ -183,13 +196,16 @@ std::string read_file(const char* path) {
 
 void run(Arguments arguments) {
   std::signal(SIGPIPE, SIG_IGN);
-  Connection connection(arguments[1]);
-  connection.call({"FUNCTION", "LOAD", read_file(arguments[2])});
-  RedisClient client(connection);
-  bench::Workload workload(client, parse_sessions(arguments[0]));
+  std::vector<Connection> connections;
+  std::generate_n(std::back_inserter(connections), parse_number(arguments[4], 1, 256),
+                  [&] { return Connection(arguments[1]); });
+  Connection& connection = connections.front();
+  connection.call({"FUNCTION", "LOAD", read_file(arguments[3])});
+  RedisClient client(connections);
+  bench::Workload workload(client, parse_sessions(arguments[0]), parse_pace(arguments[2]));
   workload.open();
   report("");
-  take_turns(workload);
+  take_turns(measurements_of(workload));
   if (connection.call({"FCALL", "fire_timers", "0", std::to_string(now_ms())})->elements != 0) {
     throw std::runtime_error("a timer came due in Redis");
   }
@@ -199,6 +215,6 @@ void run(Arguments arguments) {
 }  // namespace agentgpu::perf
 
 int main(int argc, char** argv) {
-  return agentgpu::perf::run_driver({argv, argv + argc}, {"SESSIONS", "SOCKET", "LUA_FILE"},
-                                    agentgpu::perf::run);
+  return agentgpu::perf::run_driver(
+      {argv, argv + argc}, {"SESSIONS", "SOCKET", "PACE", "LUA_FILE", "CONNECTIONS"}, agentgpu::perf::run);
 }

@@ -1,19 +1,17 @@
-"""Starts what compare.py measures: each subject is a server on one core and a driver on another."""
+"""How agentgpud and Redis are set up for a benchmark, and what they say about themselves."""
 
 import json
 import os
-import select
 import shutil
-import socket
-import subprocess
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-PATIENCE_SECONDS = 300  # For any one answer. Redis takes longest, to open its sessions.
-STOP_SECONDS = 10
+from processes import MeasurementError, Server, output_of, serving, wait_until
+
+TOOL_LOOP_LUA = Path(__file__).with_name("tool_loop.lua")
+JOURNAL_FILES = "journal-*"
 
 REDIS_SETTINGS = {
     "port": "0",
@@ -25,19 +23,27 @@ REDIS_SETTINGS = {
 }
 
 
-class MeasurementError(Exception):
-    """The run can't go on. The text says why."""
+@dataclass(frozen=True)
+class Plan:
+    """How much to measure."""
+
+    sessions: int
+    repeats: int
+    seconds: float
+    slack_kb: int | None = None  # Replaces the least that a log grows to before it is compacted.
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What all subjects of a run have in common."""
+    """What all parts of a run have in common."""
 
+    plan: Plan
     programs: Path
-    folder: Path  # Private, for sockets and logs.
-    sessions: int
-    server_cpu: int
-    client_cpu: int
+    engine: str
+    redis: str | None  # Its path, unless it is skipped.
+    cpus: tuple[int, int] | None  # The server's and the client's, where they are pinned.
+    sockets: Path  # A private folder, which also takes the logs.
+    state: Path  # A private folder on the disk that is measured.
 
     def program(self, name: str) -> Path:
         """Find one of our programs."""
@@ -48,130 +54,50 @@ class Setup:
         return path
 
 
-@contextmanager
-def running(command: Sequence[object], cpu: int, output: int) -> Iterator[subprocess.Popen[str]]:
-    """Run a process with all of its threads on one core, and stop it afterwards."""
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {cpu})  # The child inherits it.
-    try:
-        process = subprocess.Popen(
-            [str(word) for word in command],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=None if output == subprocess.PIPE else output,
-            text=True,
-        )
-    finally:
-        os.sched_setaffinity(0, allowed)
-    with process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-            try:
-                process.wait(STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
+def daemon_command(setup: Setup, socket: Path, sessions_max: int) -> list[object]:
+    """Give the command line of a private agentgpud."""
+    options = ["--socket", socket, "--engine", setup.engine, "--max-sessions", sessions_max]
+    return [setup.program("agentgpud"), *options]
 
 
-def listens(path: Path) -> bool:
-    """Tell whether a connection to the socket succeeds."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(str(path)) == 0
+class DurableDaemon:
+    """The place of an agentgpud with a state folder, which one process after another may fill."""
 
+    def __init__(self, setup: Setup, name: str, sessions_max: int) -> None:
+        """Choose its socket and its folder."""
+        self._ctl = setup.program("agentgpuctl")
+        self.socket = setup.sockets / f"{name}.sock"
+        self.folder = setup.state / name
+        self.command = [*daemon_command(setup, self.socket, sessions_max), "--state-dir", self.folder]
+        if setup.plan.slack_kb is not None:
+            self.command += ["--journal-slack-kb", setup.plan.slack_kb]
 
-@contextmanager
-def serving(command: Sequence[object], cpu: int, path: Path) -> Iterator[int]:
-    """Run a server, wait until it listens at `path`, and give its process id."""
-    log = path.with_suffix(".log")
-    with log.open("w") as output, running(command, cpu, output.fileno()) as server:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not listens(path):
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise MeasurementError(f"{command[0]} did not start:\n{log.read_text().strip()}")
-            time.sleep(0.01)
-        yield server.pid
+    def serving(self) -> AbstractContextManager[Server]:
+        """Run it, unpinned."""
+        return serving(self.command, None, self.socket)
 
+    def files(self) -> list[Path]:
+        """List the journal's files."""
+        return sorted(self.folder.glob(JOURNAL_FILES))
 
-class Driver:
-    """A client program that measures when asked to; see driver.hpp."""
+    def sessions(self) -> int:
+        """Count the sessions in its table."""
+        return int(json.loads(self._status())["sessions"])
 
-    def __init__(self, stack: ExitStack, setup: Setup, name: str, *arguments: object) -> None:
-        """Start the program, and wait until its sessions are open."""
-        command = [setup.program(name), setup.sessions, *arguments]
-        self._name = name
-        self._process = stack.enter_context(running(command, setup.client_cpu, subprocess.PIPE))
-        self.greeting = self._answer()
+    def journal(self, figure: str) -> int:
+        """Read one of the journal's figures."""
+        return int(json.loads(self._status())["journal"][figure])
 
-    def ask(self, figure: str, seconds: float) -> dict[str, int]:
-        """Take one measurement."""
-        print(figure, seconds, file=self._process.stdin, flush=True)
-        return self._answer()
+    def compactions(self) -> int:
+        """Count those that have ended."""
+        return self.journal("compactions")
 
-    def finish(self) -> None:
-        """Let the program make its last checks and end."""
-        self._process.communicate(timeout=PATIENCE_SECONDS)
-        if self._process.returncode != 0:
-            raise MeasurementError(f"{self._name} failed")
+    def settle(self) -> None:
+        """Wait until no compaction is under way."""
+        wait_until(lambda: len(self.files()) == 1, "agentgpud's compaction")
 
-    def _answer(self) -> dict[str, int]:
-        output = self._process.stdout
-        if output is None or not select.select([output], [], [], PATIENCE_SECONDS)[0]:
-            raise MeasurementError(f"{self._name} gave no answer in {PATIENCE_SECONDS} s")
-        line = output.readline()
-        if not line:
-            raise MeasurementError(f"{self._name} failed")
-        answer: dict[str, int] = json.loads(line)
-        return answer
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A server with its sessions open, and the driver that loads it."""
-
-    driver: Driver
-    server_pid: int
-
-
-def cpu_seconds(pid: int) -> float:
-    """Give the user and system time of all of a process's threads."""
-    after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    user_ticks, system_ticks = after_name[11:13]
-    return (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
-
-
-def memory_bytes(pid: int, kind: str) -> int:
-    """Give one kind of a process's memory, such as `Rss`, summed over its mappings."""
-    lines = Path(f"/proc/{pid}/smaps").read_text().splitlines()
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(f"{kind}:"))
-
-
-def start_floor(stack: ExitStack, setup: Setup) -> Subject:
-    """Start the bare rings. Their driver forks its own server."""
-    driver = Driver(stack, setup, "perf_floor", setup.server_cpu)
-    return Subject(driver, driver.greeting["server_pid"])
-
-
-@contextmanager
-def daemon(setup: Setup, engine: str, sessions_max: int, path: Path) -> Iterator[int]:
-    """Run a private agentgpud, and give its process id."""
-    command = [setup.program("agentgpud"), "--socket", path, "--engine", engine]
-    limits = ["--max-sessions", sessions_max, "--engine-cpu", setup.server_cpu]
-    with serving([*command, *limits], setup.server_cpu, path) as pid:
-        yield pid
-
-
-def empty_daemon_bytes(setup: Setup) -> int:
-    """Give the resident memory of a daemon with the smallest table, so that all of a real one counts."""
-    with daemon(setup, "cpu", 1, setup.folder / "empty.sock") as pid:
-        return memory_bytes(pid, "Rss")
-
-
-def start_agentgpud(stack: ExitStack, setup: Setup, engine: str) -> Subject:
-    """Start a daemon, and fill its table."""
-    path = setup.folder / "agentgpud.sock"
-    pid = stack.enter_context(daemon(setup, engine, setup.sessions, path))
-    return Subject(Driver(stack, setup, "perf_agentgpud", path), pid)
+    def _status(self) -> str:
+        return output_of(self._ctl, "--socket", self.socket, "--json", "status")
 
 
 def find_redis() -> str:
@@ -182,11 +108,27 @@ def find_redis() -> str:
     return path
 
 
-def start_redis(stack: ExitStack, setup: Setup) -> Subject:
-    """Start a private Redis, and open the sessions in it."""
-    path = setup.folder / "redis.sock"
-    settings = {**REDIS_SETTINGS, "unixsocket": str(path), "dir": str(setup.folder)}
-    options = [word for name, value in settings.items() for word in (f"--{name}", value)]
-    pid = stack.enter_context(serving([find_redis(), *options], setup.server_cpu, path))
-    functions = Path(__file__).with_name("tool_loop.lua")
-    return Subject(Driver(stack, setup, "perf_redis", path, functions), pid)
+class Redis:
+    """The place of a private Redis."""
+
+    def __init__(self, setup: Setup, name: str, settings: Mapping[str, str]) -> None:
+        """Choose its socket. Its files go into the state folder."""
+        self.socket = setup.sockets / f"{name}.sock"
+        placed = {**settings, "unixsocket": self.socket, "dir": setup.state}
+        self.command = [setup.redis, *(word for key, value in placed.items() for word in (f"--{key}", value))]
+
+    def compactions(self) -> int:
+        """Count the rewrites of its log that have ended."""
+        facts = self._persistence()
+        return int(facts["aof_rewrites"]) - int(facts["aof_rewrite_in_progress"])
+
+    def settle(self) -> None:
+        """Wait until no rewrite is under way."""
+        wait_until(lambda: self._persistence()["aof_rewrite_in_progress"] == "0", "Redis's rewrite")
+
+    def _persistence(self) -> dict[str, str]:
+        lines = output_of("redis-cli", "-s", self.socket, "INFO", "persistence").splitlines()
+        facts = dict(line.split(":", 1) for line in lines if ":" in line)
+        if facts["aof_last_bgrewrite_status"] != "ok":
+            raise MeasurementError("Redis failed to rewrite its log")
+        return facts

@@ -1,0 +1,84 @@
+"""What a part of the benchmark gives, and how that is printed: as Markdown, for docs/performance.md."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+Table = list[list[str]]  # The first row is the heading.
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure beside its goal. One that was not measured has no value."""
+
+    name: str
+    value: float | None
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool | None:
+        """Tell whether the goal is reached."""
+        if self.value is None:
+            return None
+        return (self.at_least or 0) <= self.value <= (self.at_most or self.value)
+
+    def row(self) -> list[str]:
+        """Give its line in the table of goals."""
+        goal = f"at least {self.at_least}" if self.at_most is None else f"at most {self.at_most}"
+        value = "" if self.value is None else f"{self.value:.3f}"
+        return [self.name, value, goal, {None: "skipped", True: "met", False: "MISSED"}[self.met]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that one part measured."""
+
+    title: str
+    tables: list[Table]
+    targets: list[Target]
+    details: dict[str, object]  # For the report: the settings and every turn.
+    warnings: list[str] = field(default_factory=list)
+
+    def show(self) -> None:
+        """Print the figures, and then the goals."""
+        goals = [["agentgpud", "this run", "goal", ""], *(target.row() for target in self.targets)]
+        paragraphs = [f"### {self.title}", *map(markdown, [*self.tables, goals]), *self.warnings]
+        print("", *paragraphs, sep="\n\n", flush=True)
+
+    def report(self) -> dict[str, object]:
+        """Give its part of the JSON report."""
+        targets = [{**asdict(target), "met": target.met} for target in self.targets]
+        return {**self.details, "targets": targets, "warnings": self.warnings}
+
+
+def markdown(table: Table) -> str:
+    """Lay out a table whose first column is text and whose others are figures."""
+    widths = [max(3, *map(len, column)) for column in zip(*table, strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        label, *figures = row
+        return f"| {' | '.join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])} |"
+
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    return "\n".join(map(line, [table[0], rule, *table[1:]]))
+
+
+def rounded(number: float) -> str:
+    """Write a number with three significant digits."""
+    return f"{float(f'{number:.3g}'):,.10g}"
+
+
+def spread(numbers: Sequence[float]) -> str:
+    """Write the least and the greatest."""
+    return f"{rounded(min(numbers))} to {rounded(max(numbers))}"
+
+
+def microseconds(ns: float) -> str:
+    """Write a time."""
+    return f"{rounded(ns / 1000)} µs"
+
+
+def progress(text: str) -> None:
+    """Say what is going on, apart from the figures."""
+    print(text, file=sys.stderr)
