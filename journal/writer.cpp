@@ -25,7 +25,11 @@ Writer::Writer(Disk& disk, const Reader& reader) : disk_(disk) {
   file_ = disk_.open(files_.back().name);
   if (reader.torn_tail_) file_->truncate(reader.torn_tail_->offset);
   // After a failed sync the cache holds the last block as if it were on disk, so a sync alone is not enough.
+  // It may also drop those pages at any time, so the copy is checked again.
   const std::string last_block(reader.last_block_);
+  const auto header = read_block_header(last_block);
+  if (!header || !read_body(*header, last_block))
+    throw DiskError(reader.files_.back().path + " changed while it was read");
   file_->commit(files_.back().bytes - last_block.size(), last_block);
   disk_.sync();
 }
