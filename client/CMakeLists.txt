@@ -2,11 +2,12 @@ add_library(agentgpu_channel STATIC channel.cpp key.cpp)
 target_include_directories(agentgpu_channel PUBLIC include)
 target_link_libraries(agentgpu_channel PUBLIC agentgpu_shm PRIVATE Boost::headers)
 
-add_library(agentgpu_connection STATIC connection.cpp)
+add_library(agentgpu_connection STATIC connection.cpp fork.cpp)
 target_include_directories(agentgpu_connection PUBLIC include)
 target_link_libraries(agentgpu_connection PUBLIC agentgpu_shm)
 
-add_library(agentgpu SHARED api.cpp)
+add_library(agentgpu SHARED
+  absence.cpp api.cpp attachment.cpp error.cpp handshake.cpp list.cpp reattachment.cpp waker.cpp)
 target_include_directories(agentgpu PUBLIC include)
 target_link_libraries(agentgpu PRIVATE agentgpu_channel agentgpu_connection)
 target_link_options(agentgpu PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,30 +1,32 @@
 #include "client/connection.hpp"
 
+#include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
 #include "agentgpu/agentgpu.hpp"
+#include "shm/atomics.hpp"
 
 namespace agentgpu::client {
 namespace {
 
-// A daemon that is this slow to answer counts as absent.
-constexpr timeval kPatience{10, 0};
+constexpr timeval kPatience{kPatienceNs / 1'000'000'000, 0};
 
 int error_code(shm::Refusal refusal) {
   switch (refusal) {
     case shm::Refusal::kInvalid: return AGENTGPU_ERROR_INVALID;
     case shm::Refusal::kVersion: return AGENTGPU_ERROR_VERSION;
     case shm::Refusal::kFull: return AGENTGPU_ERROR_FULL;
+    case shm::Refusal::kUnknownClient: return AGENTGPU_ERROR_CLOSED;
     default: return AGENTGPU_ERROR_SYSTEM;
   }
 }
 
 std::string errno_text() {
-  return errno == EAGAIN ? "it did not answer within " + std::to_string(kPatience.tv_sec) + " s"
-                         : std::generic_category().message(errno);
+  return errno == EAGAIN ? "it did not answer in time" : std::generic_category().message(errno);
 }
 
 void take_descriptors(msghdr& message, std::vector<shm::Descriptor>& descriptors) {
@@ -37,11 +39,26 @@ void take_descriptors(msghdr& message, std::vector<shm::Descriptor>& descriptors
   }
 }
 
+Uninherited make_socket(Connection::Temper temper) {
+  const int type = SOCK_STREAM | SOCK_CLOEXEC | (temper == Connection::Temper::kHasty ? SOCK_NONBLOCK : 0);
+  const NoFork scope;
+  return {scope, shm::Descriptor(shm::checked(::socket(AF_UNIX, type, 0), "cannot create a socket"))};
+}
+
 }  // namespace
 
-Connection::Connection(std::string_view chosen_socket)
-    : path_(shm::socket_path(chosen_socket)),
-      socket_(shm::checked(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot create a socket")) {
+bool await_readable(int fd, int64_t until_ns) {
+  for (;;) {
+    pollfd watched{fd, POLLIN, 0};
+    const timespec limit = timespec_of(std::max<int64_t>(until_ns - shm::monotonic_ns(), 0));
+    const int ready = ::ppoll(&watched, 1, until_ns == kNeverNs ? nullptr : &limit, nullptr);
+    if (ready >= 0) return ready > 0;
+    if (errno != EINTR) shm::checked(ready, "cannot wait for the daemon");
+  }
+}
+
+Connection::Connection(std::string_view chosen_socket, Temper temper)
+    : path_(shm::socket_path(chosen_socket)), socket_(make_socket(temper)) {
   for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
     shm::checked(::setsockopt(fd(), SOL_SOCKET, option, &kPatience, sizeof kPatience),
                  "cannot set a timeout");
@@ -54,10 +71,18 @@ Connection::Connection(std::string_view chosen_socket)
 
 Connection::Reply Connection::ask(shm::MessageKind request, shm::MessageKind expected,
                                   std::string_view body) {
+  send(request, body);
+  return receive(expected);
+}
+
+void Connection::send(shm::MessageKind request, std::string_view body) {
   // If the daemon has hung up, its refusal may still be there to read.
   if (!shm::send_message(fd(), {.kind = request}, body) && errno != EPIPE && errno != ECONNRESET) {
     throw Error(AGENTGPU_ERROR_NO_DAEMON, "cannot reach the daemon at " + path_ + ": " + errno_text());
   }
+}
+
+Connection::Reply Connection::receive(shm::MessageKind expected) {
   Reply reply;
   shm::MessageHeader header;
   receive(&header, sizeof header, reply.descriptors);
@@ -77,7 +102,7 @@ Connection::Reply Connection::ask(shm::MessageKind request, shm::MessageKind exp
 void Connection::receive(void* data, size_t bytes, std::vector<shm::Descriptor>& descriptors) {
   iovec rest{data, bytes};
   while (rest.iov_len > 0) {
-    alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(shm::kDescriptorsMax * sizeof(int))> control{};
     msghdr message{};
     message.msg_iov = &rest;
     message.msg_iovlen = 1;
@@ -98,6 +123,11 @@ bool Connection::drain() {
   std::array<char, 256> bells;
   const ssize_t got = ::recv(fd(), bells.data(), bells.size(), MSG_DONTWAIT);
   return got > 0 || (got < 0 && errno == EAGAIN);
+}
+
+bool Connection::has_hung_up() const {
+  pollfd watched{fd(), POLLRDHUP, 0};
+  return ::poll(&watched, 1, 0) > 0;
 }
 
 }  // namespace agentgpu::client

@@ -202,7 +202,8 @@ AGENTGPU_API void agentgpu_disconnect(agentgpu_client* client);
 /* A key is 1 to 200 bytes of UTF-8. Needs no daemon. Returns 0 or an error. */
 AGENTGPU_API int agentgpu_session_of(const char* key, size_t key_bytes, agentgpu_session* session);
 
-/* Returns 0 if no loaded program uses the name. Look names up once, off the hot path. */
+/* Returns 0, and sets the last error, if no loaded program uses the name. Look names up once, off the hot
+ * path. */
 AGENTGPU_API agentgpu_name agentgpu_find_name(agentgpu_client* client, const char* text);
 /* Returns "" for a number that is no name. */
 AGENTGPU_API const char* agentgpu_name_text(const agentgpu_client* client, agentgpu_name name);

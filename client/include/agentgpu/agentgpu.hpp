@@ -163,7 +163,7 @@ class Client {
   // Throws if no loaded program uses the name.
   [[nodiscard]] Name name(const std::string& text) {
     const Name name = agentgpu_find_name(get(), text.c_str());
-    if (name == 0) throw Error(AGENTGPU_ERROR_INVALID, "no loaded program uses the name '" + text + "'");
+    if (name == 0) throw Error(AGENTGPU_ERROR_INVALID, agentgpu_last_error());
     return name;
   }
   [[nodiscard]] std::string_view text(Name name) const { return agentgpu_name_text(get(), name); }

@@ -1,0 +1,51 @@
+// The time from a durable daemon's going to its return: when to try again, and when to say so.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "client/handshake.hpp"
+
+namespace agentgpu::client {
+
+// From $AGENTGPU_RECONNECT_MS. Throws std::invalid_argument if that can't be used.
+int64_t reconnect_patience_ns();
+
+class Absence {
+ public:
+  Absence(std::string socket, uint64_t client_id, int64_t patience_ns);
+
+  // Does what is due, and waits only moments for a reply. Returns the grant once a daemon has given one.
+  // Throws an `Error`: NO_DAEMON while the patience is over, and any other if the client can't come back.
+  std::optional<Grant> advance();
+
+  // The same, but tries at once and, if something listens, waits for it as a new client would.
+  std::optional<Grant> insist();
+
+  // `advance` has something to do once this descriptor, unless it is -1, is readable or this time has come.
+  [[nodiscard]] int fd() const { return handshake_ ? handshake_->fd() : -1; }
+  [[nodiscard]] int64_t due_ns() const;
+
+ private:
+  static constexpr int64_t kBackoffNsMin = 1'000'000;
+
+  std::optional<Grant> attempt(int64_t wait_ns);
+  void note_failure(const char* cause);
+  [[nodiscard]] int64_t overdue_ns() const;
+
+  std::string socket_;
+  uint64_t client_id_;
+  int64_t patience_ns_;
+  int64_t began_ns_;
+
+  // Kept for as long as it takes: to hang up on a daemon that has just attached us is to leave for good.
+  std::optional<Handshake> handshake_;
+  int64_t attempted_ns_ = 0;
+  int64_t retry_ns_ = 0;
+  int64_t backoff_ns_ = kBackoffNsMin;
+  int64_t advanced_ns_ = 0;
+  std::string last_failure_;
+};
+
+}  // namespace agentgpu::client

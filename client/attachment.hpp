@@ -1,0 +1,83 @@
+// A client as the C API sees it: a channel, and whatever it takes to keep a daemon at its other end.
+// What returns an int returns a count or an error code, as in agentgpu.h, and does not throw.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "agentgpu/agentgpu.hpp"
+#include "client/absence.hpp"
+#include "client/channel.hpp"
+#include "client/handshake.hpp"
+#include "client/waker.hpp"
+
+namespace agentgpu::client {
+
+class Attachment {
+ public:
+  // Without a patience it ends with its daemon, durable or not.
+  Attachment(const std::string& socket, std::optional<int64_t> patience_ns);
+
+  int submit(std::span<const agentgpu_input> inputs);
+  int poll(std::span<agentgpu_decision> decisions);
+  int wait(std::span<agentgpu_decision> decisions, int timeout_ms);
+  int arm();
+  int fd();
+
+  // For a client with nothing else in its ring.
+  void submit_list(uint64_t cursor, bool ownerless);
+
+  agentgpu_name find_name(std::string_view text);
+  [[nodiscard]] const char* name_text(agentgpu_name name) const { return channel_.name_text(name); }
+
+  // Before leaving: gives a daemon that has restarted unnoticed the inputs that the last one never took.
+  void hand_over();
+
+ private:
+  // In attachment.cpp: a daemon serves this client.
+  [[nodiscard]] bool is_served() const {
+    return forks_ == forks && !is_cut_off_ && channel_.closure() == shm::Closure::kNone;
+  }
+  [[nodiscard]] bool rides_out() const { return client_id_ != 0; }
+  int refuse(const agentgpu_input& input);
+  int poll_unserved(std::span<agentgpu_decision> decisions);
+  void ring();
+  void check_on_silence();
+  int sleep_until(int64_t until_ns);
+
+  // In reattachment.cpp: one may have to be found again.
+  using Attempt = std::optional<Grant> (Absence::*)();
+  Attachment(const std::string& socket, std::optional<int64_t> patience_ns, Grant grant);
+  int tend(Attempt attempt = &Absence::advance);
+  void seek_daemon(Attempt attempt);
+  void catch_up();
+  void notice_loss();
+  void come_back(Grant grant);
+  void start_anew();
+  void adopt_catalog(const Grant& grant, uint32_t name_count);
+  void close(const Error& cause);
+  void aim_waker();
+
+  uint32_t forks_ = forks;
+  bool is_cut_off_ = false;  // From the first sign that the daemon has gone, until one is back.
+  uint64_t client_id_;       // 0 unless it rides out restarts.
+  int64_t check_ns_ = 0;     // When an empty poll looks for a hang-up; 0 after a decision.
+
+  Uninherited rings_;
+  shm::Mapped<const shm::Catalog> catalog_;  // Each daemon's in turn, at the same address.
+  Channel channel_;
+  Connection connection_;
+  Uninherited pass_;
+
+  std::string socket_;
+  std::optional<int64_t> patience_ns_;
+  uint32_t names_given_ = 0;  // `find_name` has returned none from here on.
+  std::optional<Waker> waker_;
+  std::optional<Absence> absence_;
+  std::optional<Error> closure_;
+};
+
+}  // namespace agentgpu::client

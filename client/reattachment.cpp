@@ -1,0 +1,154 @@
+// What a client does when its daemon has gone, and when it finds itself in a forked child.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "client/attachment.hpp"
+#include "client/error.hpp"
+#include "shm/atomics.hpp"
+
+namespace agentgpu::client {
+namespace {
+
+const char* text_of(shm::Closure closure) {
+  switch (closure) {
+    case shm::Closure::kNone: return "the daemon has gone";
+    case shm::Closure::kBadInputTail:
+      return "the daemon dropped this client: its input ring's tail is corrupt";
+    case shm::Closure::kBadDecisionHead:
+      return "the daemon dropped this client: its decision ring's head is corrupt";
+    case shm::Closure::kBadDoorbell: return "the daemon dropped this client: it wrote rubbish on its socket";
+    case shm::Closure::kDaemonStopped: return "the daemon has stopped";
+  }
+  return "this client's shared memory is corrupt";
+}
+
+// The process may be in another folder by the time it connects again.
+std::string lasting_path(const std::string& socket) {
+  const std::string absolute = std::filesystem::absolute(socket);
+  return absolute.size() < sizeof(sockaddr_un::sun_path) ? absolute : socket;
+}
+
+uint32_t name_count_of(const shm::Catalog& catalog) {
+  // As in `Channel::find_name`.
+  return shm::load(catalog.name_count, std::memory_order_acquire);
+}
+
+}  // namespace
+
+Attachment::Attachment(const std::string& socket, std::optional<int64_t> patience_ns)
+    : Attachment(socket, patience_ns, attach(socket)) {}
+
+Attachment::Attachment(const std::string& socket, std::optional<int64_t> patience_ns, Grant grant)
+    : client_id_(patience_ns ? grant.client_id : 0),
+      rings_(std::move(grant.rings)),
+      catalog_(std::move(grant.catalog)),
+      channel_(rings_.segment(), *catalog_),
+      connection_(std::move(grant.connection)),
+      pass_(std::move(grant.pass)),
+      socket_(lasting_path(socket)),
+      patience_ns_(patience_ns) {}
+
+// Returns 0 if the channel may be used: a daemon serves it, or may yet come back to it.
+int Attachment::tend(Attempt attempt) {
+  if (forks_ != forks) return guarded([&] { start_anew(); });
+  const int error = guarded([&] {
+    if (!closure_ && !absence_) notice_loss();
+    if (absence_) seek_daemon(attempt);
+    if (closure_) throw Error(*closure_);
+  });
+  const int waker_error = guarded([&] { aim_waker(); });
+  return waker_error != 0 ? waker_error : error;
+}
+
+void Attachment::seek_daemon(Attempt attempt) try {
+  if (std::optional<Grant> grant = (*absence_.*attempt)()) come_back(std::move(*grant));
+} catch (const Error& error) {
+  if (error.code() == AGENTGPU_ERROR_NO_DAEMON) throw;
+  close({error.code(), std::string("the daemon that came back cannot serve this client: ") + error.what()});
+}
+
+// What goes wrong here, the next submit or poll reports.
+void Attachment::catch_up() {
+  if (!is_served() || connection_.has_hung_up()) tend(&Absence::insist);
+}
+
+// The socket stays open: a daemon that is still stopping would take a hang-up for our goodbye.
+void Attachment::notice_loss() {
+  is_cut_off_ = true;
+  const shm::Closure closure = channel_.closure();
+  if (rides_out() && (closure == shm::Closure::kNone || closure == shm::Closure::kDaemonStopped)) {
+    const NoFork scope;
+    absence_.emplace(socket_, client_id_, *patience_ns_);
+  } else {
+    close({AGENTGPU_ERROR_CLOSED, text_of(closure)});
+  }
+}
+
+void Attachment::come_back(Grant grant) {
+  const NoFork scope;
+  if (grant.client_id != client_id_) throw Error(AGENTGPU_ERROR_CLOSED, "it took it for another");
+  adopt_catalog(grant, names_given_);
+  if (!channel_.move_to(grant.rings.segment(), *catalog_)) {
+    throw Error(AGENTGPU_ERROR_CLOSED,
+                "its journal does not fit what the client has seen; the state folder may be an older copy");
+  }
+  rings_ = std::move(grant.rings);
+  connection_ = std::move(grant.connection);
+  absence_.reset();
+  is_cut_off_ = false;
+  if (channel_.must_ring_for_inputs()) ring();
+}
+
+void Attachment::start_anew() {
+  Grant grant = attach(socket_);
+  const NoFork scope;
+  try {
+    adopt_catalog(grant, name_count_of(*catalog_));
+  } catch (const Error& error) {
+    throw Error(error.code(),
+                std::string("a forked child cannot use this client with the daemon that runs now: ") +
+                    error.what() + "; connect again");
+  }
+  channel_ = Channel(grant.rings.segment(), *catalog_);
+  rings_ = std::move(grant.rings);
+  connection_ = std::move(grant.connection);
+  pass_ = std::move(grant.pass);
+  client_id_ = patience_ns_ ? grant.client_id : 0;
+  waker_.reset();
+  absence_.reset();
+  closure_.reset();
+  is_cut_off_ = false;
+  forks_ = forks;
+}
+
+// The new one takes the old one's addresses in one step, so that every pointer into it stays good.
+void Attachment::adopt_catalog(const Grant& grant, uint32_t name_count) {
+  const auto names = [&](const shm::Catalog& catalog) { return std::span(catalog.names).first(name_count); };
+  if (name_count_of(*grant.catalog) < name_count ||
+      !std::ranges::equal(names(*catalog_), names(*grant.catalog))) {
+    throw Error(AGENTGPU_ERROR_CLOSED, "the names that the client knows mean something else there");
+  }
+  if (::mmap(const_cast<shm::Catalog*>(catalog_.get()), sizeof(shm::Catalog), PROT_READ,
+             MAP_FIXED | MAP_SHARED, grant.catalog_file.fd(), 0) == MAP_FAILED) {
+    throw Error(AGENTGPU_ERROR_SYSTEM, "cannot map the names: " + std::generic_category().message(errno));
+  }
+}
+
+// Without its pass, no daemon keeps the client's sessions and work for it.
+void Attachment::close(const Error& cause) {
+  const NoFork scope;
+  closure_ = cause;
+  absence_.reset();
+  pass_ = {};
+}
+
+// Unless a retry is all that it waits for, a sleeping event loop must come round and arm again.
+void Attachment::aim_waker() {
+  if (!waker_) return;
+  waker_->follow(absence_ ? absence_->fd() : connection_.fd());
+  waker_->wake_at(absence_ ? absence_->due_ns() : 0);
+}
+
+}  // namespace agentgpu::client

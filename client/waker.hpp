@@ -1,0 +1,29 @@
+// One descriptor for an event loop, which outlasts the sockets of a daemon that restarts.
+#pragma once
+
+#include <cstdint>
+
+#include "client/connection.hpp"
+#include "client/fork.hpp"
+
+namespace agentgpu::client {
+
+class Waker {
+ public:
+  Waker();
+
+  [[nodiscard]] int fd() const { return epoll_.fd(); }
+
+  // It is readable while this socket is. -1 is none.
+  void follow(int socket);
+  // And also from this time on.
+  void wake_at(int64_t time_ns);
+
+ private:
+  Uninherited epoll_;
+  Uninherited timer_;
+  int socket_ = -1;
+  int64_t time_ns_ = kNeverNs;
+};
+
+}  // namespace agentgpu::client
