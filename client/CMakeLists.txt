@@ -1,4 +1,4 @@
-add_library(agentgpu_channel STATIC channel.cpp key.cpp)
+add_library(agentgpu_channel STATIC channel.cpp channel_inputs.cpp key.cpp)
 target_include_directories(agentgpu_channel PUBLIC include)
 target_link_libraries(agentgpu_channel PUBLIC agentgpu_shm PRIVATE Boost::headers)
 

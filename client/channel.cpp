@@ -1,16 +1,14 @@
+// The channel's decisions, handshakes and names.
 #include "client/channel.hpp"
 
 #include <algorithm>
 #include <cstring>
 #include <utility>
 
-#include "client/key.hpp"
-
 namespace agentgpu::client {
 namespace {
 
 using shm::InputKind;
-using shm::InputSlot;
 namespace flag = shm::decision_flag;
 
 // The public numbers are the layout's, so they pass through unchanged.
@@ -29,55 +27,14 @@ static_assert(same(AGENTGPU_NOTICE, flag::kNotice) && same(AGENTGPU_FINAL, flag:
               same(AGENTGPU_OPEN_INDEXES, flag::kOpenIndexes) && same(AGENTGPU_WORK, flag::kWork) &&
               same(AGENTGPU_OWNED, flag::kOwned));
 
-constexpr uint32_t kPrefetchSlots = 8;
-constexpr auto kList = static_cast<uint8_t>(InputKind::kList);
 constexpr shm::Catalog::State kNoState{};
 constexpr uint32_t kSlotBytes = sizeof(shm::DecisionSlot);
 constexpr uint32_t kKeyRoomBytes = shm::kKeySlotsMax * kSlotBytes;  // Keys are copied in whole slots.
 static_assert(kKeyRoomBytes >= limits::kKeyBytes + 2 && limits::kVersions <= UINT16_MAX);
 
-constexpr bool is_wide(int64_t value) { return value << 16 >> 16 != value; }
-
 // Of ring positions, which wrap.
 constexpr bool is_within(uint32_t position, uint32_t first, uint32_t last) {
   return position - first <= last - first;
-}
-
-uint32_t slots_for(const agentgpu_input& input) {
-  if (input.kind == AGENTGPU_INSPECT) return shm::kInspectSlots;
-  if (input.kind == kList) return shm::kListSlots;
-  uint32_t words = InputSlot::kFixedWords + input.value_count + (input.key_bytes + 7) / 8;
-  words += input.run != 0 ? 1 : 0;
-  words += (input.flags & AGENTGPU_HAS_SEQ) != 0 ? 1 : 0;
-  for (uint32_t i = 0; i < input.value_count; ++i) words += is_wide(input.values[i].value) ? 1 : 0;
-  return (words + InputSlot::kWords - 1) / InputSlot::kWords;
-}
-
-[[gnu::noinline]] uint64_t key_word(const agentgpu_input& input, uint32_t first_byte) {
-  uint64_t word = 0;
-  std::memcpy(&word, input.key + first_byte, std::min<size_t>(input.key_bytes - first_byte, sizeof word));
-  return word;
-}
-
-const char* problem_with_key_of(const agentgpu_input& input) {
-  if (input.kind != AGENTGPU_OPEN) return "only an open can have a key";
-  if (input.key == nullptr) return "the input has key_bytes but no key";
-  const std::string_view key(input.key, input.key_bytes);
-  if (const char* problem = problem_with_key(key)) return problem;
-  const agentgpu_session hash = hash_key(key);
-  const bool matches = hash.low == input.session.low && hash.high == input.session.high;
-  return matches ? nullptr : "the input's key is not that of its session";
-}
-
-// All that a plain event need not be asked.
-[[gnu::noinline]] const char* problem_with_kind_of(const agentgpu_input& input) {
-  if (input.kind < AGENTGPU_OPEN || input.kind > AGENTGPU_SERVE) return "the input has no valid kind";
-  if (input.key != nullptr || input.key_bytes != 0) return problem_with_key_of(input);
-  if (input.kind != AGENTGPU_SERVE) return nullptr;
-  static_assert(limits::kCapacity == 65535, "the message names the limit");
-  if (input.index > limits::kCapacity) return "a worker's capacity is at most 65535";
-  const bool names_session = (input.session.low | input.session.high | input.run) != 0;
-  return names_session ? "a serve names no session and no run" : nullptr;
 }
 
 // Work carries its index where other decisions have their tag.
@@ -89,99 +46,6 @@ void narrow_to_copy(agentgpu_decision& decision) {
 }
 
 }  // namespace
-
-const char* problem_with(const agentgpu_input& input) {
-  if (input.kind != AGENTGPU_EVENT || input.key_bytes != 0) [[unlikely]] {
-    if (const char* problem = problem_with_kind_of(input)) return problem;
-  }
-  if ((input.flags & ~(AGENTGPU_KEEP | AGENTGPU_HAS_SEQ)) != 0) return "the input has an unknown flag";
-  if (input.value_count == 0) return nullptr;
-  static_assert(limits::kVars == 96 && limits::kFields == 8, "the messages name the limits");
-  if (input.kind > AGENTGPU_EVENT) return "only an open or an event can have values";
-  if (input.kind == AGENTGPU_EVENT && input.value_count > limits::kFields)
-    return "an event has at most 8 fields";
-  if (input.value_count > limits::kVars) return "an open sets at most 96 vars";
-  if (input.values == nullptr) return "the input has a value_count but no values";
-  uint32_t names = 0;
-  for (uint32_t i = 0; i < input.value_count; ++i) names |= input.values[i].name;
-  return names < limits::kNames ? nullptr : "a value's name is not from agentgpu_find_name";
-}
-
-size_t Channel::submit(std::span<const agentgpu_input> inputs) {
-  size_t count = 0;
-  while (count < inputs.size() && problem_with(inputs[count]) == nullptr && write(inputs[count])) ++count;
-  if (count > 0) publish_inputs();
-  return count;
-}
-
-bool Channel::submit_list(uint64_t cursor, bool ownerless) {
-  agentgpu_input input{};
-  input.kind = kList;
-  input.run = cursor;
-  input.flags = ownerless ? shm::input_flag::kOwnerless : 0;
-  if (!write(input)) return false;
-  publish_inputs();
-  return true;
-}
-
-void Channel::publish_inputs() {
-  // Pairs with the acquire in `Admission::poll_port`: the slots are written before the engine reads them.
-  shm::store(segment_->inputs.tail, input_tail_, std::memory_order_release);
-}
-
-bool Channel::has_room(uint32_t slots) {
-  if (input_tail_ + slots - input_head_ <= limits::kInputSlots) return true;
-  // Pairs with the release in `Admission::commit`: the engine has copied what we now overwrite.
-  input_head_ = shm::load(segment_->inputs.head, std::memory_order_acquire);
-  return input_tail_ + slots - input_head_ <= limits::kInputSlots;
-}
-
-// Inlined, so that its second caller costs `submit` nothing.
-[[gnu::always_inline]] inline bool Channel::write(const agentgpu_input& input) {
-  const uint32_t slots = slots_for(input);
-  if (!has_room(slots)) return false;
-  const uint32_t first = input_tail_;
-  input_tail_ += slots;
-  __builtin_prefetch(&segment_->inputs.at(first + kPrefetchSlots), 1);
-
-  InputSlot* slot = &segment_->inputs.at(first);
-  slot->kind = static_cast<InputKind>(input.kind);
-  slot->slots = static_cast<uint8_t>(slots);
-  slot->flags = input.flags | (input.run != 0 ? shm::input_flag::kHasRun : 0);
-  slot->value_count = static_cast<uint8_t>(input.value_count);
-  slot->name = input.name;
-  const uint32_t index = input.kind == AGENTGPU_OPEN ? input.key_bytes : input.index;
-  slot->index = static_cast<uint16_t>(std::min<uint32_t>(index, UINT16_MAX));
-  slot->words[0] = input.session.low;
-  slot->words[1] = input.session.high;
-  slot->words[2] = uint64_t{input.call} << 32 | input.tag;
-  for (uint32_t i = 1; i < slots; ++i) {
-    segment_->inputs.at(first + i).kind = InputKind::kContinuation;
-    segment_->inputs.at(first + i).slots = static_cast<uint8_t>(i);
-  }
-
-  uint32_t at = first;
-  uint32_t word = InputSlot::kFixedWords;
-  const auto put = [&](uint64_t bits) {
-    if (word == InputSlot::kWords) {
-      slot = &segment_->inputs.at(++at);
-      word = 0;
-    }
-    slot->words[word++] = bits;
-  };
-  if (input.run != 0) put(input.run);
-  if ((input.flags & AGENTGPU_HAS_SEQ) != 0) put(input.seq);
-  for (const auto [name, value] : std::span(input.values, input.value_count)) {
-    if (is_wide(value)) {
-      put(shm::kWideValue | name);
-      put(value);
-    } else {
-      put(static_cast<uint64_t>(value) << 16 | name);
-    }
-  }
-  for (uint32_t byte = 0; byte < input.key_bytes; byte += 8) put(key_word(input, byte));
-  return true;
-}
 
 size_t Channel::poll(std::span<agentgpu_decision> decisions) {
   __builtin_prefetch(&segment_->decisions.at(decision_head_));  // So that it travels along with the tail.
@@ -284,8 +148,7 @@ uint32_t Channel::read_inspection(uint32_t at, const shm::Catalog::State& state)
 }
 
 bool Channel::move_to(shm::Segment& fresh, const shm::Catalog& catalog) {
-  // Relaxed: the daemon's reply on the socket came after these. Nothing else in the old segment is read
-  // but our own slots.
+  // Relaxed: the daemon wrote these before its reply on the socket.
   const uint32_t taken = shm::load(segment_->inputs.head, std::memory_order_relaxed);
   const uint32_t journaled = shm::load(fresh.inputs.head, std::memory_order_relaxed);
   const uint32_t first_kept = shm::load(fresh.decisions.head, std::memory_order_relaxed);

@@ -53,10 +53,14 @@ class Channel {
   [[nodiscard]] const char* name_text(agentgpu_name name) const;
 
  private:
+  static constexpr uint32_t kPrefetchSlots = 8;
   static constexpr size_t kKeyArenaBytes = 32 << 10;  // At least 160 keys for each poll.
 
   bool has_room(uint32_t slots);
-  bool write(const agentgpu_input& input);
+  // These three return false if the input is not in the ring.
+  bool write_event(const agentgpu_input& input);
+  bool write_other(const agentgpu_input& input);
+  bool write(const agentgpu_input& input, uint32_t slots, uint32_t index, std::string_view key);
   void publish_inputs();
   // These two return whether the same poll may read another.
   bool read(agentgpu_decision& decision);

@@ -1,0 +1,167 @@
+// The channel's inputs: what makes one valid, and how it is written into slots.
+#include <algorithm>
+#include <bit>
+
+#include "client/channel.hpp"
+#include "client/key.hpp"
+
+namespace agentgpu::client {
+namespace {
+
+using shm::InputKind;
+using shm::InputSlot;
+
+constexpr auto kList = static_cast<uint8_t>(InputKind::kList);
+
+constexpr bool is_wide(int64_t value) { return value << 16 >> 16 != value; }
+
+uint32_t words_for(const agentgpu_input& input) {
+  uint32_t words = InputSlot::kFixedWords + input.value_count;
+  words += input.run != 0 ? 1 : 0;
+  words += (input.flags & AGENTGPU_HAS_SEQ) != 0 ? 1 : 0;
+  for (uint32_t i = 0; i < input.value_count; ++i) words += is_wide(input.values[i].value) ? 1 : 0;
+  return words;
+}
+
+constexpr uint32_t slots_for(uint32_t words) { return (words + InputSlot::kWords - 1) / InputSlot::kWords; }
+
+uint64_t word_of(std::string_view text, size_t first_byte) {
+  std::array<char, sizeof(uint64_t)> bytes{};
+  text.copy(bytes.data(), bytes.size(), first_byte);
+  return std::bit_cast<uint64_t>(bytes);
+}
+
+const char* problem_with_key_of(const agentgpu_input& input) {
+  if (input.kind != AGENTGPU_OPEN) return "only an open can have a key";
+  if (input.key == nullptr) return "the input has key_bytes but no key";
+  const std::string_view key(input.key, input.key_bytes);
+  if (const char* problem = problem_with_key(key)) return problem;
+  const agentgpu_session hash = hash_key(key);
+  const bool matches = hash.low == input.session.low && hash.high == input.session.high;
+  return matches ? nullptr : "the input's key is not that of its session";
+}
+
+const char* problem_with_serve(const agentgpu_input& input) {
+  static_assert(limits::kCapacity == 65535, "the message names the limit");
+  if (input.index > limits::kCapacity) return "a worker's capacity is at most 65535";
+  const bool names_session = (input.session.low | input.session.high | input.run) != 0;
+  return names_session ? "a serve names no session and no run" : nullptr;
+}
+
+// All that can be wrong with an event that has no key.
+[[gnu::always_inline]] inline const char* problem_with_content(const agentgpu_input& input) {
+  if ((input.flags & ~(AGENTGPU_KEEP | AGENTGPU_HAS_SEQ)) != 0) return "the input has an unknown flag";
+  if (input.value_count == 0) return nullptr;
+  static_assert(limits::kVars == 96 && limits::kFields == 8, "the messages name the limits");
+  if (input.kind > AGENTGPU_EVENT) return "only an open or an event can have values";
+  if (input.kind == AGENTGPU_EVENT && input.value_count > limits::kFields)
+    return "an event has at most 8 fields";
+  if (input.value_count > limits::kVars) return "an open sets at most 96 vars";
+  if (input.values == nullptr) return "the input has a value_count but no values";
+  uint32_t names = 0;
+  for (uint32_t i = 0; i < input.value_count; ++i) names |= input.values[i].name;
+  return names < limits::kNames ? nullptr : "a value's name is not from agentgpu_find_name";
+}
+
+}  // namespace
+
+const char* problem_with(const agentgpu_input& input) {
+  if (input.kind < AGENTGPU_OPEN || input.kind > AGENTGPU_SERVE) return "the input has no valid kind";
+  if (const char* problem = problem_with_content(input)) return problem;
+  if (input.key != nullptr || input.key_bytes != 0) return problem_with_key_of(input);
+  return input.kind == AGENTGPU_SERVE ? problem_with_serve(input) : nullptr;
+}
+
+size_t Channel::submit(std::span<const agentgpu_input> inputs) {
+  size_t count = 0;
+  for (const agentgpu_input& input : inputs) {
+    const bool is_plain_event = input.kind == AGENTGPU_EVENT && input.key_bytes == 0;
+    if (!(is_plain_event ? write_event(input) : write_other(input))) break;
+    ++count;
+  }
+  if (count > 0) publish_inputs();
+  return count;
+}
+
+[[gnu::always_inline]] inline bool Channel::write_event(const agentgpu_input& input) {
+  return problem_with_content(input) == nullptr && write(input, slots_for(words_for(input)), input.index, {});
+}
+
+[[gnu::noinline]] bool Channel::write_other(const agentgpu_input& input) {
+  if (problem_with(input) != nullptr) return false;
+  const uint32_t slots = input.kind == AGENTGPU_INSPECT
+                             ? shm::kInspectSlots
+                             : slots_for(words_for(input) + (input.key_bytes + 7) / 8);
+  return write(input, slots, input.kind == AGENTGPU_OPEN ? input.key_bytes : input.index,
+               {input.key, input.key_bytes});
+}
+
+bool Channel::submit_list(uint64_t cursor, bool ownerless) {
+  agentgpu_input input{};
+  input.kind = kList;
+  input.run = cursor;
+  input.flags = ownerless ? shm::input_flag::kOwnerless : 0;
+  if (!write(input, shm::kListSlots, 0, {})) return false;
+  publish_inputs();
+  return true;
+}
+
+void Channel::publish_inputs() {
+  // Pairs with the acquire in `Admission::poll_port`: the slots are written before the engine reads them.
+  shm::store(segment_->inputs.tail, input_tail_, std::memory_order_release);
+}
+
+bool Channel::has_room(uint32_t slots) {
+  if (input_tail_ + slots - input_head_ <= limits::kInputSlots) return true;
+  // Pairs with the release in `Admission::commit`: the engine has copied what we now overwrite.
+  input_head_ = shm::load(segment_->inputs.head, std::memory_order_acquire);
+  return input_tail_ + slots - input_head_ <= limits::kInputSlots;
+}
+
+// Inlined, so that an event pays nothing for what only other inputs have.
+[[gnu::always_inline]] inline bool Channel::write(const agentgpu_input& input, uint32_t slots, uint32_t index,
+                                                  std::string_view key) {
+  if (!has_room(slots)) return false;
+  const uint32_t first = input_tail_;
+  input_tail_ += slots;
+  __builtin_prefetch(&segment_->inputs.at(first + kPrefetchSlots), 1);
+
+  InputSlot* slot = &segment_->inputs.at(first);
+  slot->kind = static_cast<InputKind>(input.kind);
+  slot->slots = static_cast<uint8_t>(slots);
+  slot->flags = input.flags | (input.run != 0 ? shm::input_flag::kHasRun : 0);
+  slot->value_count = static_cast<uint8_t>(input.value_count);
+  slot->name = input.name;
+  slot->index = static_cast<uint16_t>(std::min<uint32_t>(index, UINT16_MAX));
+  slot->words[0] = input.session.low;
+  slot->words[1] = input.session.high;
+  slot->words[2] = uint64_t{input.call} << 32 | input.tag;
+  for (uint32_t i = 1; i < slots; ++i) {
+    segment_->inputs.at(first + i).kind = InputKind::kContinuation;
+    segment_->inputs.at(first + i).slots = static_cast<uint8_t>(i);
+  }
+
+  uint32_t at = first;
+  uint32_t word = InputSlot::kFixedWords;
+  const auto put = [&](uint64_t bits) {
+    if (word == InputSlot::kWords) {
+      slot = &segment_->inputs.at(++at);
+      word = 0;
+    }
+    slot->words[word++] = bits;
+  };
+  if (input.run != 0) put(input.run);
+  if ((input.flags & AGENTGPU_HAS_SEQ) != 0) put(input.seq);
+  for (const auto [name, value] : std::span(input.values, input.value_count)) {
+    if (is_wide(value)) {
+      put(shm::kWideValue | name);
+      put(value);
+    } else {
+      put(static_cast<uint64_t>(value) << 16 | name);
+    }
+  }
+  for (size_t byte = 0; byte < key.size(); byte += 8) put(word_of(key, byte));
+  return true;
+}
+
+}  // namespace agentgpu::client
