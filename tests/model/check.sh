@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# check.sh FOLDER searches every state of handshake.pml, with FOLDER for spin's files. The model must pass
+# as it is, and fail in the expected way without each precaution.
+set -euo pipefail
+
+model=$(dirname "$(readlink -f "$0")")/handshake.pml
+mkdir -p "$1"
+cd "$1"
+failures=0
+
+# search OPTIMISATION SETTING... leaves spin's report in `report`. A later setting replaces an earlier one.
+search() {
+  local setting name definitions=()
+  local -A values=([SLOTS]=1 [GPU]=0 [DURABLE]=0 [PAUSE]=0 [RECORDS]=0 [WITHOUT]=NOTHING)
+  for setting in "${@:2}"; do values[${setting%=*}]=${setting#*=}; done
+  for name in "${!values[@]}"; do definitions+=("-D$name=${values[$name]}"); done
+  spin "${definitions[@]}" -a "$model"
+  gcc -w "$1" -DSAFETY -o pan pan.c
+  report=$(./pan -n -w22)
+}
+
+judge() {
+  printf '%-6s %s\n' "$1" "$2"
+  [[ $1 == ok ]] && return
+  echo "$report"
+  failures=$((failures + 1))
+}
+
+passes() {
+  local verdict=FAILED states=""
+  search -O1 "$@"
+  [[ $report == *"errors: 0"* && ! $report =~ (too\ small|not\ completed) ]] && verdict=ok
+  [[ $report =~ ([0-9]+)\ states,\ stored ]] && states=${BASH_REMATCH[1]}
+  judge "$verdict" "passes in $states states: $*"
+}
+
+# fails ERROR SETTING...
+fails() {
+  local verdict=FAILED
+  search -O0 "${@:2}"
+  [[ $report == *"pan:1: $1"* ]] && verdict=ok
+  judge "$verdict" "fails with $1: ${*:2}"
+}
+
+passes SLOTS=2
+passes PAUSE=1
+passes DURABLE=1
+passes GPU=1
+passes GPU=1 DURABLE=1
+passes RECORDS=1 SLOTS=2
+passes RECORDS=1 SLOTS=2 GPU=1 DURABLE=1
+
+for precaution in RING_FENCE PARK_FENCE SLEEP_FENCE WAKE_FENCE ROOM_BELL LAST_ROUND HEAD_FIRST; do
+  fails "invalid end state" WITHOUT=$precaution
+done
+fails "invalid end state" WITHOUT=WAKE_FENCE DURABLE=1
+fails "invalid end state" WITHOUT=OWED_ROUND PAUSE=1
+fails "assertion violated" WITHOUT=INPUT_RELEASE RECORDS=1
+fails "assertion violated" WITHOUT=DECISION_RELEASE RECORDS=1
+fails "assertion violated" WITHOUT=SYNC_FIRST DURABLE=1
+((failures == 0))
