@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 KEYS = {"status", "started", "seconds", "commit", "machine", "driver", "gpu", "parts"}
-CPU_PARTS = {"oracle_cpu", "demo_cpu", "bench_cpu"}
+CPU_PARTS = {"oracle_cpu", "demo_cpu", "bench_cpu", "durable_cpu"}
 PROBES = ("registration", "records", "costs", "parking", "sigkill", "neighbour")
-GPU_PARTS = {"device", "oracle_cuda", "demo_cuda", "bench_cuda"} | {f"probe_{name}" for name in PROBES}
+CUDA_PARTS = {name.replace("_cpu", "_cuda") for name in CPU_PARTS}
+GPU_PARTS = {"device"} | CUDA_PARTS | {f"probe_{name}" for name in PROBES}
 EVIDENCE = {"passed": "result", "failed": "output", "timed_out": "output", "skipped": "cause"}
 
 
@@ -24,7 +25,7 @@ def part_problems(part: dict[str, Any]) -> Iterator[str]:
     if status == "skipped" and name in CPU_PARTS:
         yield f"{name} is skipped, though it needs no GPU"
     kind, _, engine = name.partition("_")
-    if status == "passed" and kind in ("demo", "bench"):
+    if status == "passed" and kind in ("demo", "bench", "durable"):
         result = part["result"]
         ran_on = (result["status"] if kind == "bench" else result)["engine"]
         if ran_on != engine:

@@ -1,8 +1,10 @@
 """The GPU check's script, run over stand-in programs that pass, fail, skip and hang."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,7 @@ WORKING = {
     "nvidia-smi": "echo 580.1",
     "gpu_probes": """echo '{"name":"Stand-in"}'""",
     "oracle_test": "echo '[doctest] test cases:  2 | 2 passed'; echo '[doctest] assertions: 30 | 30 passed'",
+    "../durable": r"""echo "{\"engine\":\"$1\"}" """,
     "agentgpud": """trap exit TERM; echo "$2" >"$TMPDIR/engine"; while :; do sleep 0.02; done""",
     "agentgpuctl": r"""
         [[ $1 == demo ]] && engine=$4 || engine=$(cat "$TMPDIR/engine")
@@ -24,6 +27,11 @@ WORKING = {
         echo "{\"engine\":\"$engine\"}"
     """,
 }
+
+
+def write_program(path, body):
+    path.write_text(f"#!/usr/bin/env bash\n{body}\n")
+    path.chmod(0o755)
 
 
 class GpuCheck(unittest.TestCase):
@@ -38,9 +46,7 @@ class GpuCheck(unittest.TestCase):
             self.program(name, body)
 
     def program(self, name, body):
-        path = self.folder / "bin" / name
-        path.write_text(f"#!/usr/bin/env bash\n{body}\n")
-        path.chmod(0o755)
+        write_program(self.folder / "bin" / name, body)
 
     def start(self, *arguments, **environment):
         path = f"{self.folder / 'bin'}:{os.environ['PATH']}"
@@ -152,6 +158,48 @@ class GpuCheck(unittest.TestCase):
                 validation = self.validate()
                 self.assertEqual(validation.returncode, 1)
                 self.assertIn(complaint, validation.stdout)
+
+
+class Durable(unittest.TestCase):
+    """The durable part, over a stand-in client that answers line `n` with the count `total`."""
+
+    CLIENT = r"""
+        [[ $2 == status ]] && exec echo '{"engine": "cpu"}'
+        [[ $2 == load ]] && { rm "$TMPDIR/engine" 2>&- && exit || exit 3; }
+        for ((n = 0; ; ++n)); do
+          read -r _ session _ || exit
+          echo "{\"session\": $session \"status\": \"applied\", \"args\": {\"total\": $((TOTAL))}}"
+        done
+    """
+
+    def run_part(self, total, *engines):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (folder / "bin").mkdir()
+        shutil.copy(SCRIPTS / "gpu_check" / "durable", folder)
+        for name, body in ("agentgpud", WORKING["agentgpud"]), ("agentgpuctl", self.CLIENT):
+            write_program(folder / "bin" / name, body)
+        with (folder / "out").open("w+") as out:
+            environment = os.environ | {"TMPDIR": str(folder), "TOTAL": total}
+            command = [folder / "durable", *engines]
+            with subprocess.Popen(command, env=environment, stdout=out, start_new_session=True) as part:
+                code = part.wait(timeout=120)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(part.pid, signal.SIGKILL)
+        return code, (folder / "out").read_text()
+
+    def test_right_counts_pass(self):
+        code, output = self.run_part("n / 50", "cpu", "cpu")
+        self.assertEqual((code, json.loads(output)["decisions"]), (0, 800))
+
+    def test_an_event_applied_twice_fails(self):
+        code, output = self.run_part("n / 50 + (n > 410)", "cpu", "cpu")
+        self.assertEqual(code, 1)
+        self.assertIn("decision 411 ", output)
+
+    def test_a_restart_on_another_engine_fails(self):
+        code, output = self.run_part("n / 50", "cpu", "cuda")
+        self.assertEqual(code, 1)
+        self.assertIn("not on the cuda engine", output)
 
 
 class Pack(unittest.TestCase):
