@@ -1,6 +1,10 @@
 // A lane is a thread, and sizes are the GPU's. Under ThreadSanitizer a missing barrier is a data race.
 #pragma once
 
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -110,6 +114,10 @@ class ThreadTeam : public device::HostWords {
 
  private:
   static constexpr auto kRelaxed = std::memory_order_relaxed;
+  static constexpr uint32_t kHasSleepers = 1;  // In `phase`, which counts in twos.
+  static constexpr int64_t kSlowYieldNs = 500'000;
+  static constexpr int64_t kSleepySpellNs = 100'000'000;
+  static inline std::atomic<int64_t> sleeps_until_ns = 0;  // Outlasts a launch, which may be short.
   static inline thread_local const Shared* current = nullptr;
 
   template <typename T>
@@ -123,12 +131,31 @@ class ThreadTeam : public device::HostWords {
   }
 
   void barrier() {
-    const uint32_t phase = shared_.phase.load(kRelaxed);
+    const uint32_t phase = shared_.phase.load(kRelaxed) & ~kHasSleepers;
     if (shared_.arrived.fetch_add(1, std::memory_order_acq_rel) + 1 == kLanes) {
       shared_.arrived.store(0, kRelaxed);
-      shared_.phase.store(phase + 1, std::memory_order_release);
+      const uint32_t ended = shared_.phase.exchange(phase + 2, std::memory_order_release);
+      if ((ended & kHasSleepers) != 0) futex(FUTEX_WAKE_PRIVATE, kLanes);
     }
-    while (shared_.phase.load(std::memory_order_acquire) == phase) std::this_thread::yield();
+    while ((shared_.phase.load(std::memory_order_acquire) & ~kHasSleepers) == phase) give_way(phase);
+  }
+
+  // A yield is the quickest way to another lane, but beside a busy process each one loses a time slice.
+  // So after a slow one a lane sleeps instead for a while. Not in std::atomic::wait, which yields first.
+  void give_way(uint32_t phase) {
+    const int64_t now_ns = shm::monotonic_ns();
+    if (now_ns < sleeps_until_ns.load(kRelaxed)) {
+      uint32_t seen = phase;
+      shared_.phase.compare_exchange_strong(seen, phase | kHasSleepers, kRelaxed);
+      futex(FUTEX_WAIT_PRIVATE, phase | kHasSleepers);
+      return;
+    }
+    std::this_thread::yield();
+    if (shm::monotonic_ns() - now_ns > kSlowYieldNs) sleeps_until_ns.store(now_ns + kSleepySpellNs, kRelaxed);
+  }
+
+  void futex(int operation, uint32_t value) {
+    ::syscall(SYS_futex, &shared_.phase, operation, value, nullptr);
   }
 
   Shared& shared_;
