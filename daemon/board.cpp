@@ -43,6 +43,9 @@ Board::Board(const std::string& path, const Facts& facts) {
   write_text(page_->engine, facts.engine);
   write_text(page_->engine_reason, facts.engine_reason);
   write_text(page_->socket_loop, facts.socket_loop);
+  write_text(page_->journal_io, facts.journal_io);
+  write_text(page_->state_dir, facts.state_dir);
+  write_text(page_->recovered_from, facts.recovered_from);
   page_->started_ns = page_->heartbeat_ns = shm::monotonic_ns();
   page_->sessions_max = facts.sessions_max;
   page_->parked = 1;
@@ -68,6 +71,13 @@ void Board::show_counters(const shm::Counters& counters) {
     show(shown.routes[route].largest, read(counters.routes[route].largest));
   }
   show(page_->heartbeat_ns, std::max(read(page_->heartbeat_ns), read(counters.totals[shm::kLastRoundNs])));
+}
+
+void Board::show_journal(const shm::StatusPage::Journal& journal) {
+  show(page_->journal.bytes, journal.bytes);
+  show(page_->journal.commits, journal.commits);
+  show(page_->journal.compactions, journal.compactions);
+  show(page_->journal.away_clients, journal.away_clients);
 }
 
 void Board::show_programs(size_t versions, const std::vector<std::string>& route_labels) {

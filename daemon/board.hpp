@@ -18,6 +18,9 @@ class Board {
     std::string_view engine_reason;
     std::string_view socket_loop;
     uint32_t sessions_max;
+    std::string_view journal_io;
+    std::string_view state_dir;
+    std::string_view recovered_from;
   };
 
   Board(const std::string& path, const Facts& facts);
@@ -25,6 +28,7 @@ class Board {
   void show_launch();
   void show_parked(int64_t now_ns);
   void show_counters(const shm::Counters& counters);
+  void show_journal(const shm::StatusPage::Journal& journal);
   void show_programs(size_t versions, const std::vector<std::string>& route_labels);
   void show_client(uint32_t port, bool attached, uint32_t pid);
   void show_depths(uint32_t port, const shm::Segment& segment);

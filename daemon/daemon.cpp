@@ -5,20 +5,72 @@
 #include "daemon/endpoint.hpp"
 #include "daemon/log.hpp"
 #include "daemon/server.hpp"
+#include "device/cpu_backend.hpp"
 
 namespace agentgpu::daemon {
+namespace {
+
+struct Started {
+  std::unique_ptr<core::Runtime> runtime;
+  std::string engine_reason;
+};
+
+Started start_runtime(const Options& options, const OpenGpu& open_gpu, journal::Disk* disk) {
+  const auto start_on = [&](EngineChoice choice) {
+    const auto quota_of = [&options](const std::string& space) {
+      return options.users.quota_of(space, options.settings.sessions_max);
+    };
+    const core::Options wanted{
+        .engine = options.settings, .quota_of = quota_of, .compaction = options.compaction};
+    return Started{std::make_unique<core::Runtime>(std::move(choice.backend), wanted, disk), choice.reason};
+  };
+  if (options.shuns_gpu)
+    return start_on({device::make_cpu_backend(), "the GPU failed twice: " + options.recovered_from});
+  try {
+    return start_on(choose_engine(options.engine, open_gpu, options.gpu_patience));
+  } catch (const device::GpuError& error) {  // It has no room for the table, say.
+    if (options.engine != EngineWish::kAuto) throw;
+    return start_on({device::make_cpu_backend(), error.what()});
+  }
+}
+
+// Before the first round, so that nothing is sent to a client that ended while no daemon ran.
+void take_stock(core::Runtime& runtime, StateFolder& folder) {
+  if (const auto& torn = runtime.torn_tail()) {
+    log(fmt::format("cut a torn tail of {} bytes from {}, offset {}; no client had seen it", torn->bytes,
+                    torn->path, torn->offset));
+  }
+  folder.expect(runtime.away());
+  for (const uint32_t port : folder.roll_call()) runtime.detach(port);
+  const shm::StatusPage::Journal figures = runtime.journal_figures();
+  log(fmt::format("the journal in {} has {} bytes and {} sessions; {} clients may return", folder.path(),
+                  figures.bytes, runtime.recovered_sessions(), figures.away_clients));
+}
+
+}  // namespace
 
 void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   const Endpoint endpoint(shm::socket_path(options.socket));
-  const auto [engine, reason] = choose_engine(options.engine, options.settings, open_gpu);
+  const auto folder = options.state_dir.empty() ? nullptr : std::make_unique<StateFolder>(options.state_dir);
+  const auto [runtime, reason] = start_runtime(options, open_gpu, folder ? &folder->disk() : nullptr);
+  if (folder) take_stock(*runtime, *folder);
+
+  const std::string_view engine = runtime->engine().name();
   const std::unique_ptr<Poller> poller = make_poller();
-  Board board(shm::status_path(endpoint.path()),
-              {engine->name(), reason, poller->name(), options.settings.sessions_max});
-  Runner runner(*engine, board, options.engine_cpu);
-  Server server(endpoint.listen(), *poller, runner);
-  log(fmt::format("listening on {}, with the {} engine: {}", endpoint.path(), engine->name(), reason));
-  server.serve(stop_fd);
-  log("stopping");
+  Board board(
+      shm::status_path(endpoint.path()),
+      {engine, reason, poller->name(), options.settings.sessions_max, folder ? folder->disk().io_name() : "",
+       folder ? std::string_view(folder->path()) : "", options.recovered_from});
+  Runner runner(*runtime, board, options.engine_cpu);
+  try {
+    Server server(endpoint.listen(options.socket_mode), *poller, runner, options.users, folder.get());
+    log(fmt::format("listening on {}, with the {} engine: {}", endpoint.path(), engine, reason));
+    server.serve(stop_fd);
+    log("stopping");
+  } catch (const device::GpuError& error) {
+    throw GpuLost(error.what());
+  }
+  runner.throw_if_failed();  // In its last commit.
 }
 
 }  // namespace agentgpu::daemon

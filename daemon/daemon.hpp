@@ -3,18 +3,34 @@
 #include <optional>
 #include <string>
 
+#include "core/options.hpp"
 #include "daemon/engine_choice.hpp"
+#include "daemon/users.hpp"
 
 namespace agentgpu::daemon {
 
 struct Options {
   std::string socket;
   EngineWish engine = EngineWish::kAuto;
-  std::optional<int> engine_cpu;
-  device::Settings settings;
+  std::optional<int> engine_cpu = {};
+  device::Settings settings = {};
+  std::string state_dir = {};  // Empty to keep nothing.
+  core::Compaction compaction = {};
+  uint32_t socket_mode = 0660;
+  Users users = {};
+  std::chrono::milliseconds gpu_patience = device::kGpuPatience;
+  std::string recovered_from = {};  // The GPU's failure that ended the process before this one.
+  bool shuns_gpu = false;           // It failed twice.
 };
 
-// Starts, serves until `stop_fd` is readable, and cleans up. Throws if it can't start, or the engine fails.
+// The GPU failed while it was serving. Only a new process can use one again.
+class GpuLost : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Starts, serves until `stop_fd` is readable, and cleans up. Throws if it can't start, or the engine or the
+// journal fails.
 void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd);
 
 }  // namespace agentgpu::daemon

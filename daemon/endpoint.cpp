@@ -62,12 +62,12 @@ void Endpoint::remove_stale_socket() const {
   fs::remove(path_);
 }
 
-shm::Descriptor Endpoint::listen() const {
+shm::Descriptor Endpoint::listen(uint32_t mode) const {
   shm::Descriptor socket = new_socket();
   const sockaddr_un address = shm::socket_address(path_);
   const std::string what = "cannot listen on " + path_;
   shm::checked(::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), what);
-  shm::checked(::chmod(path_.c_str(), 0600), what);  // Nobody can connect before `listen`.
+  shm::checked(::chmod(path_.c_str(), mode), what);  // Nobody can connect before `listen`.
   shm::checked(::listen(socket.get(), SOMAXCONN), what);
   return socket;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -21,8 +22,7 @@ class Endpoint {
   Endpoint& operator=(const Endpoint&) = delete;
   ~Endpoint();
 
-  // Only this user may connect.
-  [[nodiscard]] shm::Descriptor listen() const;
+  [[nodiscard]] shm::Descriptor listen(uint32_t mode) const;
 
   [[nodiscard]] const std::string& path() const { return path_; }
 

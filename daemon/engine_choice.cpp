@@ -2,17 +2,12 @@
 
 #include "daemon/self_test.hpp"
 #include "device/cpu_backend.hpp"
-#include "device/cuda_backend.hpp"
 
 namespace agentgpu::daemon {
 namespace {
 
-EngineChoice take_cpu(const device::Settings& settings, std::string reason) {
-  return {std::make_unique<device::Engine>(device::make_cpu_backend(), settings), std::move(reason)};
-}
-
 EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish wish,
-                      const device::Settings& settings) {
+                      std::chrono::milliseconds patience) {
   const device::Gpu::Facts facts = gpu->facts();
   if (facts.has_display_watchdog) {
     throw device::GpuError(facts.name + " drives a display, whose watchdog would kill a resident kernel");
@@ -22,23 +17,22 @@ EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish wish,
     throw device::GpuError(facts.name + " would be time-sliced with another process");
   }
   try {
-    self_test(device::make_cuda_backend(gpu));
+    self_test(device::make_cuda_backend(gpu, patience));
   } catch (const std::exception& error) {
     throw device::GpuError(facts.name + " failed the self-test: " + error.what());
   }
-  return {std::make_unique<device::Engine>(device::make_cuda_backend(gpu), settings),
-          facts.name + " passed the self-test"};
+  return {device::make_cuda_backend(gpu, patience), facts.name + " passed the self-test"};
 }
 
 }  // namespace
 
-EngineChoice choose_engine(EngineWish wish, const device::Settings& settings, const OpenGpu& open_gpu) {
-  if (wish == EngineWish::kCpu) return take_cpu(settings, "asked for with --engine cpu");
+EngineChoice choose_engine(EngineWish wish, const OpenGpu& open_gpu, std::chrono::milliseconds patience) {
+  if (wish == EngineWish::kCpu) return {device::make_cpu_backend(), "asked for with --engine cpu"};
   try {
-    return take_gpu(open_gpu(), wish, settings);
+    return take_gpu(open_gpu(), wish, patience);
   } catch (const device::GpuError& error) {
     if (wish == EngineWish::kCuda) throw device::GpuError(std::string("--engine cuda: ") + error.what());
-    return take_cpu(settings, error.what());
+    return {device::make_cpu_backend(), error.what()};
   }
 }
 

@@ -26,11 +26,13 @@ void pin(std::thread& thread, int cpu) {
 
 }  // namespace
 
-Runner::Runner(device::Engine& engine, Board& board, std::optional<int> cpu)
-    : engine_(engine),
+Runner::Runner(core::Runtime& runtime, Board& board, std::optional<int> cpu)
+    : runtime_(runtime),
+      engine_(runtime.engine()),
       board_(board),
-      failure_fd_(shm::checked(::eventfd(0, EFD_CLOEXEC), "cannot create an eventfd")),
-      thread_([this] { serve(); }) {
+      failure_fd_(shm::checked(::eventfd(0, EFD_CLOEXEC), "cannot create an eventfd")) {
+  show_programs();
+  thread_ = std::thread([this] { serve(); });
   try {
     if (cpu) pin(thread_, *cpu);
   } catch (...) {
@@ -50,7 +52,7 @@ void Runner::stop() {
   }
   changed_.notify_all();
   thread_.join();
-  // The segments are about to go, and a GPU has them pinned.
+  // The segments are about to go, and a GPU has them pinned. For the journal, nobody has left.
   for (const Client& client : std::exchange(clients_, {})) engine_.detach(client.port);
 }
 
@@ -67,32 +69,43 @@ void Runner::ring() {
   changed_.notify_all();
 }
 
-uint32_t Runner::attach(shm::Segment& segment, int socket, uint32_t pid) {
-  uint32_t port = 0;
-  while_paused([&] {
-    port = engine_.attach(segment);
-    clients_.push_back({&segment, socket, port, 0});
-    board_.show_client(port, true, pid);
+core::Space Runner::space(const std::string& name) {
+  // Only this thread adds namespaces, so it may look without a pause.
+  std::optional<core::Space> space = runtime_.find_space(name);
+  if (!space) while_paused([&](core::Runtime& runtime) { space.emplace(runtime.space(name)); });
+  return space.value();
+}
+
+program::Loaded Runner::load(core::Space space, const program::Program& program, std::string_view text) {
+  program::Loaded loaded;
+  while_paused([&](core::Runtime& runtime) {
+    loaded = runtime.load(space, program, text);
+    show_programs();
+  });
+  return loaded;
+}
+
+std::optional<uint32_t> Runner::attach(const Newcomer& client) {
+  std::optional<uint32_t> port;
+  while_paused([&](core::Runtime& runtime) {
+    port = client.is_returning ? runtime.attach_again(client.space, client.id, client.segment)
+                               : runtime.attach(client.space, client.id, client.segment);
+    if (!port) return;
+    clients_.push_back({&client.segment, client.socket, *port, 0});
+    board_.show_client(*port, true, client.pid);
   });
   return port;
 }
 
 void Runner::detach(uint32_t port) {
-  while_paused([&] {
+  while_paused([&](core::Runtime& runtime) {
     std::erase_if(clients_, [port](const Client& client) { return client.port == port; });
     board_.show_client(port, false, 0);
-    engine_.detach(port);
+    runtime.detach(port);
   });
 }
 
-void Runner::install(const program::Library& library) {
-  while_paused([&] {
-    engine_.set_tables(library.tables());
-    board_.show_programs(library.tables().versions.size(), library.route_labels());
-  });
-}
-
-void Runner::while_paused(const std::function<void()>& change) {
+void Runner::while_paused(const std::function<void(core::Runtime&)>& change) {
   std::unique_lock lock(mutex_);
   is_pausing_ = true;
   engine_.request_stop(true);
@@ -103,21 +116,26 @@ void Runner::while_paused(const std::function<void()>& change) {
   is_pausing_ = false;
   owes_round_ = true;
   changed_.notify_all();
-  change();
+  try {
+    change(runtime_);
+  } catch (const journal::DiskError&) {
+    failure_ = std::current_exception();
+    throw;
+  }
 }
 
 void Runner::serve() {
   ::pthread_setname_np(::pthread_self(), "engine");
   ::prctl(PR_SET_TIMERSLACK, 1000);  // The default would add 50 µs to every timer and nap.
   std::unique_lock lock(mutex_);
-  while (!failure_ && wait_for_work(lock)) {
+  while (wait_for_work(lock)) {
     is_rung_ = owes_round_ = false;
     is_running_ = true;
     lock.unlock();
     std::exception_ptr failure;
     try {
       board_.show_launch();
-      next_due_ns_ = engine_.run(*this);
+      next_due_ns_ = runtime_.run(*this);
     } catch (...) {
       failure = std::current_exception();
     }
@@ -130,7 +148,7 @@ void Runner::serve() {
 }
 
 bool Runner::wait_for_work(std::unique_lock<std::mutex>& lock) {
-  while (!is_stopping_) {
+  while (!is_stopping_ && !failure_) {
     const int64_t now_ns = shm::monotonic_ns();
     if (owes_round_ || (!is_pausing_ && (is_rung_ || next_due_ns_ <= now_ns))) return true;
     update_board(now_ns);
@@ -167,9 +185,14 @@ void Runner::wake_sleepers() {
   }
 }
 
+void Runner::show_programs() {
+  board_.show_programs(runtime_.library().tables().versions.size(), runtime_.library().route_labels());
+}
+
 void Runner::update_board(int64_t now_ns) {
   board_updated_ns_ = now_ns;
   board_.show_counters(engine_.counters());
+  board_.show_journal(runtime_.journal_figures());
   for (const Client& client : clients_) board_.show_depths(client.port, *client.segment);
 }
 

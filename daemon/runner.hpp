@@ -10,15 +10,14 @@
 #include <thread>
 #include <vector>
 
+#include "core/runtime.hpp"
 #include "daemon/board.hpp"
-#include "device/engine.hpp"
-#include "program/library.hpp"
 
 namespace agentgpu::daemon {
 
 class Runner final : private device::Watcher {
  public:
-  Runner(device::Engine& engine, Board& board, std::optional<int> cpu);
+  Runner(core::Runtime& runtime, Board& board, std::optional<int> cpu);
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
   ~Runner() override;
@@ -26,15 +25,28 @@ class Runner final : private device::Watcher {
   // A client has work for a parked engine.
   void ring();
 
-  // These pause the engine for as long as they take. The segment and socket must last until `detach`.
-  uint32_t attach(shm::Segment& segment, int socket, uint32_t pid);
-  void detach(uint32_t port);
-  void install(const program::Library& library);
+  struct Newcomer {
+    core::Space space;
+    uint64_t id;
+    bool is_returning;
+    shm::Segment& segment;  // It and the socket must last until `detach`.
+    int socket;
+    uint32_t pid;
+  };
 
-  // Ends the thread and detaches every client. No decision is made after it returns.
+  // As the runtime's. These pause the engine for as long as they take.
+  core::Space space(const std::string& name);
+  program::Loaded load(core::Space space, const program::Program& program, std::string_view text);
+  std::optional<uint32_t> attach(const Newcomer& client);
+  void detach(uint32_t port);
+  void while_paused(const std::function<void(core::Runtime&)>& change);
+
+  [[nodiscard]] int catalog_fd(core::Space space) const { return runtime_.catalog_fd(space); }
+
+  // Ends the thread and lets go of every segment. No decision is made after it returns.
   void stop();
 
-  // Becomes readable when the engine has failed; `throw_if_failed` then says how.
+  // Becomes readable when the engine or the journal has failed; `throw_if_failed` then says how.
   [[nodiscard]] int failure_fd() const { return failure_fd_.get(); }
   void throw_if_failed();
 
@@ -46,20 +58,21 @@ class Runner final : private device::Watcher {
     uint32_t woken_from;  // The last value of `Segment::sleeps` that got its byte.
   };
 
-  void while_paused(const std::function<void()>& change);
   void serve();
   bool wait_for_work(std::unique_lock<std::mutex>& lock);
   void watch(int64_t now_ns, bool may_have_decided) override;
   void wake_sleepers();
   void update_board(int64_t now_ns);
+  void show_programs();
 
+  core::Runtime& runtime_;
   device::Engine& engine_;
   Board& board_;
   shm::Descriptor failure_fd_;
 
   // The engine's thread has these, except during a pause.
   std::vector<Client> clients_;
-  int64_t next_due_ns_ = device::kNever;
+  int64_t next_due_ns_ = 0;  // A journal may have brought timers.
   int64_t board_updated_ns_ = 0;
   int64_t yielded_ns_ = 0;
 

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -19,6 +20,9 @@ using shm::Refusal;
 // For a request to arrive whole, and for a departed client's inputs to be stepped.
 constexpr int64_t kPatienceNs = 5'000'000'000;
 
+// How soon a client that dies while it is away is missed.
+constexpr int kRollCallMs = 100;
+
 // Ends a connection, with the cause for the client.
 struct Refused : std::runtime_error {
   Refused(Refusal why, const std::string& cause) : std::runtime_error(cause), refusal(why) {}
@@ -29,7 +33,10 @@ void check_header(const shm::MessageHeader& header) {
   if (header.layout_version != shm::kLayoutVersion) {
     throw Refused(Refusal::kVersion, shm::version_mismatch(header.layout_version, shm::kLayoutVersion));
   }
-  if (header.body_bytes > (header.kind == MessageKind::kLoad ? shm::kBodyBytesMax : 0)) {
+  const size_t most = header.kind == MessageKind::kLoad     ? shm::kBodyBytesMax
+                      : header.kind == MessageKind::kAttach ? sizeof(shm::AttachBody)
+                                                            : 0;
+  if (header.body_bytes > most) {
     throw Refused(Refusal::kInvalid, fmt::format("a request of {} bytes is too long", header.body_bytes));
   }
 }
@@ -39,6 +46,15 @@ void send(int socket, MessageKind kind, std::string_view body = {}, std::span<co
   shm::send_message(socket, {.kind = kind}, body, descriptors);
 }
 
+template <typename T>
+std::string_view bytes_of(const T& body) {
+  return {reinterpret_cast<const char*>(&body), sizeof body};
+}
+
+// A load's body is the file's name, a zero byte and the text.
+std::string_view file_of(std::string_view body) { return body.substr(0, body.find('\0')); }
+std::string_view text_of(std::string_view body) { return body.substr(file_of(body).size() + 1); }
+
 // Pairs with the acquire in `Channel::closure`.
 void close_segment(shm::Segment& segment, shm::Closure cause) {
   shm::store(segment.closure, static_cast<uint32_t>(cause), std::memory_order_release);
@@ -46,15 +62,9 @@ void close_segment(shm::Segment& segment, shm::Closure cause) {
 
 }  // namespace
 
-Server::Server(shm::Descriptor listener, Poller& poller, Runner& runner)
-    : listener_(std::move(listener)),
-      poller_(poller),
-      runner_(runner),
-      catalog_memfd_(shm::create_memfd("agentgpu-catalog", sizeof(shm::Catalog))),
-      catalog_(catalog_memfd_, shm::Access::kReadWrite),
-      library_(*catalog_) {
-  shm::seal_writes(catalog_memfd_);
-}
+Server::Server(shm::Descriptor listener, Poller& poller, Runner& runner, const Users& users,
+               StateFolder* folder)
+    : listener_(std::move(listener)), poller_(poller), runner_(runner), users_(users), folder_(folder) {}
 
 Server::~Server() {
   runner_.stop();
@@ -69,7 +79,8 @@ void Server::serve(int stop_fd) {
   poller_.watch(stop_fd, kStop);
   poller_.watch(runner_.failure_fd(), kFailure);
   for (;;) {
-    for (const Token token : poller_.wait(attend_to_waiting())) {
+    const auto sleep_ms = std::min<unsigned>(attend_to_waiting(), attend_to_away());  // -1 is the longest.
+    for (const Token token : poller_.wait(static_cast<int>(sleep_ms))) {
       if (token == kStop) return;
       if (token == kFailure) runner_.throw_if_failed();
       if (token == kListener) accept();
@@ -91,7 +102,18 @@ void Server::accept() {
   peer.deadline_ns = shm::monotonic_ns() + kPatienceNs;
   timed_.insert(peer.token);
   poller_.watch(socket, peer.token);
-  if (timed_.size() > limits::kClients) refuse(peer, Refusal::kFull, "too many connections are being set up");
+  socklen_t size = sizeof peer.credentials;
+  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer.credentials, &size) < 0) {
+    return refuse(peer, Refusal::kSystem, "cannot identify you");
+  }
+  const auto is_same_user = [&](Token token) {
+    return peers_.at(token).credentials.uid == peer.credentials.uid;
+  };
+  if (timed_.size() > limits::kClients / Users::kGuestParts &&
+      std::ranges::count_if(timed_, is_same_user) >
+          limits::kClients / users_.parts_of(peer.credentials.uid)) {
+    refuse(peer, Refusal::kFull, "too many connections are being set up");
+  }
 }
 
 void Server::hear(Peer& peer) {
@@ -110,6 +132,8 @@ template <typename Reply>
 void Server::or_refuse(Peer& peer, Reply reply) {
   try {
     reply();
+  } catch (const journal::DiskError&) {
+    throw;
   } catch (const Refused& refused) {
     refuse(peer, refused.refusal, refused.what());
   } catch (const program::Error& error) {
@@ -152,6 +176,8 @@ void Server::answer(Peer& peer) {
     peer.stage = Peer::Stage::kLoading;
   } else if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kAttach) {
     offer_memory(peer);
+  } else if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kBackup) {
+    offer_files(peer);
   } else if (peer.stage == Peer::Stage::kMapping && header.kind == MessageKind::kMapped) {
     attach(peer);
   } else {
@@ -161,10 +187,8 @@ void Server::answer(Peer& peer) {
 
 void Server::attend_to_load(Peer& peer) {
   if (!compiled_.valid()) {
-    compiled_ = std::async(std::launch::async, [body = std::move(peer.received)] {
-      const std::string_view file = std::string_view(body).substr(0, body.find('\0'));
-      return program::compile(std::string_view(body).substr(file.size() + 1), file);
-    });
+    compiled_ = std::async(std::launch::async,
+                           [body = peer.received] { return program::compile(text_of(body), file_of(body)); });
     compiling_for_ = peer.token;
   } else if (compiling_for_ == peer.token &&
              compiled_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
@@ -174,26 +198,47 @@ void Server::attend_to_load(Peer& peer) {
 }
 
 void Server::load(Peer& peer, const program::Program& program) {
-  const program::Loaded loaded = library_.load(program);
-  if (loaded.is_new) {
-    try {
-      runner_.install(library_);
-    } catch (...) {
-      library_.undo_load();
-      throw;
-    }
-    log(fmt::format("loaded version {} of {}", loaded.version, loaded.name));
-  }
+  const std::string space = users_.space_of(peer.credentials.uid);
+  const program::Loaded loaded = runner_.load(runner_.space(space), program, text_of(peer.received));
+  if (loaded.is_new) log(fmt::format("loaded version {} of {} for {}", loaded.version, loaded.name, space));
   shm::LoadedBody reply{.program = {}, .version = loaded.version, .is_new = loaded.is_new ? 1U : 0U};
   loaded.name.copy(reply.program.data(), limits::kNameBytes);
-  send(peer.socket.get(), MessageKind::kLoaded, {reinterpret_cast<const char*>(&reply), sizeof reply});
+  send(peer.socket.get(), MessageKind::kLoaded, bytes_of(reply));
+}
+
+// The descriptors outlive a compaction that removes their files.
+void Server::offer_files(Peer& peer) {
+  if (folder_ == nullptr)
+    throw Refused(Refusal::kInvalid, "this daemon has no state folder, so there is nothing to back up");
+  if (!Users::is_operator(peer.credentials.uid))
+    throw Refused(Refusal::kInvalid, "only the daemon's user or root may back it up");
+  std::string body;
+  std::vector<shm::Descriptor> opened;
+  std::vector<int> descriptors;
+  runner_.while_paused([&](const core::Runtime& runtime) {
+    for (const journal::SyncedFile& file : runtime.journal_files()) {
+      shm::JournalFile entry{.name = {}, .bytes = file.bytes};
+      file.name.copy(entry.name.data(), entry.name.size() - 1);
+      body += bytes_of(entry);
+      descriptors.push_back(opened.emplace_back(folder_->open_to_read(file.name)).get());
+    }
+  });
+  if (descriptors.size() > shm::kDescriptorsMax)
+    throw std::runtime_error("the state folder has stray journal files");
+  send(peer.socket.get(), MessageKind::kFiles, body, descriptors);
+  remove(peer);
 }
 
 void Server::offer_memory(Peer& peer) {
+  shm::AttachBody body{};
+  std::exchange(peer.received, {}).copy(reinterpret_cast<char*>(&body), sizeof body);
+  peer.client_id = body.client_id;
+  peer.space = runner_.space(users_.space_of(peer.credentials.uid));
   peer.memfd = shm::create_memfd("agentgpu-rings", sizeof(shm::Segment));
   peer.segment = {peer.memfd, shm::Access::kReadWrite};
   peer.stage = Peer::Stage::kMapping;
-  send(peer.socket.get(), MessageKind::kMemory, {}, std::array{peer.memfd.get(), catalog_memfd_.get()});
+  send(peer.socket.get(), MessageKind::kMemory, {},
+       std::array{peer.memfd.get(), runner_.catalog_fd(peer.space)});
 }
 
 // Both sides have mapped the segment. Sealed now, its pages can be pinned and stay the same pages.
@@ -201,14 +246,27 @@ void Server::attach(Peer& peer) {
   shm::seal_writes(std::exchange(peer.memfd, {}));
   std::memset(static_cast<void*>(peer.segment.get()), 0,
               sizeof(shm::Segment));  // So that no round faults on it.
-  ucred credentials{};
-  socklen_t size = sizeof credentials;
-  shm::checked(::getsockopt(peer.socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size),
-               "cannot identify you");
-  peer.port = runner_.attach(*peer.segment, peer.socket.get(), credentials.pid);
+
+  const bool is_returning = peer.client_id != 0;
+  StateFolder::Pass pass;
+  if (folder_ != nullptr && !is_returning) {
+    pass = folder_->issue_pass();
+    peer.client_id = pass.client_id;
+    peer.has_pass = true;
+  }
+  const std::optional<uint32_t> port =
+      runner_.attach({peer.space, peer.client_id, is_returning, *peer.segment, peer.socket.get(),
+                      static_cast<uint32_t>(peer.credentials.pid)});
+  if (!port)
+    throw Refused(Refusal::kUnknownClient, "the daemon that is running now has no record of this client");
+  peer.port = *port;
   peer.stage = Peer::Stage::kAttached;
   timed_.erase(peer.token);
-  send(peer.socket.get(), MessageKind::kAttached);
+  if (is_returning) folder_->welcome_back(peer.client_id);
+  peer.has_pass = folder_ != nullptr;
+  const int pass_fd = pass.lock.get();
+  send(peer.socket.get(), MessageKind::kAttached, bytes_of(shm::AttachBody{peer.client_id}),
+       {&pass_fd, pass_fd < 0 ? 0U : 1U});
 }
 
 void Server::refuse(Peer& peer, Refusal refusal, std::string_view cause) {
@@ -238,12 +296,22 @@ bool Server::finish_inputs(Peer& peer) {
 void Server::remove(Peer& peer) {
   const Token token = peer.token;
   if (peer.has_port()) runner_.detach(peer.port);
+  if (peer.has_pass) folder_->revoke_pass(peer.client_id);
   if (peer.is_watched()) poller_.forget(peer.socket.get(), token);
   timed_.erase(token);
   peers_.erase(token);
 }
 
-// Returns how long the loop may sleep, in ms.
+int Server::attend_to_away() {
+  if (folder_ == nullptr || !folder_->has_away()) return -1;
+  if (const int64_t now_ns = shm::monotonic_ns(); now_ns >= next_roll_call_ns_) {
+    next_roll_call_ns_ = now_ns + int64_t{kRollCallMs} * 1'000'000;
+    for (const uint32_t port : folder_->roll_call()) runner_.detach(port);
+  }
+  return kRollCallMs;
+}
+
+// Returns how long the loop may sleep, in ms, as does the function above.
 int Server::attend_to_waiting() {
   int sleep_ms = -1;
   const int64_t now_ns = shm::monotonic_ns();

@@ -1,6 +1,8 @@
 // The socket loop: it loads programs, attaches and detaches clients, and passes on their doorbells.
 #pragma once
 
+#include <sys/socket.h>
+
 #include <cstdint>
 #include <future>
 #include <map>
@@ -10,20 +12,24 @@
 
 #include "daemon/poller.hpp"
 #include "daemon/runner.hpp"
-#include "shm/catalog.hpp"
+#include "daemon/state_folder.hpp"
+#include "daemon/users.hpp"
+
 #include "shm/protocol.hpp"
 
 namespace agentgpu::daemon {
 
 class Server {
  public:
-  Server(shm::Descriptor listener, Poller& poller, Runner& runner);
+  // `folder` is null without a journal.
+  Server(shm::Descriptor listener, Poller& poller, Runner& runner, const Users& users = {},
+         StateFolder* folder = nullptr);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   // Stops the runner, and tells the clients.
   ~Server();
 
-  // Returns once `stop_fd` is readable. Throws if the engine fails.
+  // Returns once `stop_fd` is readable. Throws if the engine or the journal fails.
   void serve(int stop_fd);
 
  private:
@@ -36,9 +42,13 @@ class Server {
     Token token = 0;
     Stage stage = Stage::kAsking;
     shm::Descriptor socket;
+    ucred credentials{};
     std::string received;
     int64_t deadline_ns = 0;  // To finish asking, mapping or leaving.
 
+    core::Space space = 0;
+    uint64_t client_id = 0;
+    bool has_pass = false;
     shm::Descriptor memfd;
     shm::Mapped<shm::Segment> segment;
     uint32_t port = 0;
@@ -55,6 +65,7 @@ class Server {
   void answer(Peer& peer);
   void attend_to_load(Peer& peer);
   void load(Peer& peer, const program::Program& program);
+  void offer_files(Peer& peer);
   void offer_memory(Peer& peer);
   void attach(Peer& peer);
   void refuse(Peer& peer, shm::Refusal refusal, std::string_view cause);
@@ -62,14 +73,14 @@ class Server {
   bool finish_inputs(Peer& peer);
   void remove(Peer& peer);
   int attend_to_waiting();
+  int attend_to_away();
 
   shm::Descriptor listener_;
   Poller& poller_;
   Runner& runner_;
 
-  shm::Descriptor catalog_memfd_;
-  shm::Mapped<shm::Catalog> catalog_;
-  program::Library library_;
+  Users users_;
+  StateFolder* folder_;
 
   std::map<Token, Peer> peers_;
   std::set<Token> timed_;  // The peers that are not simply attached.
@@ -77,6 +88,7 @@ class Server {
   std::future<program::Program> compiled_;
   Token compiling_for_ = 0;
   Token next_token_ = kFirstPeer;
+  int64_t next_roll_call_ns_ = 0;
 };
 
 }  // namespace agentgpu::daemon

@@ -3,6 +3,7 @@
 
 #include "device/input.hpp"
 #include "device/lists.hpp"
+#include "device/queues.hpp"
 
 namespace agentgpu::device {
 
@@ -41,11 +42,13 @@ class Admission {
 
   // For `TimerTree::collect`. A timer goes through the round as an input with only a key.
   AGENTGPU_LANE bool admit_timer(const Session& session) {
+    const uint32_t work = shard_.tables.spaces[session.space].step_work;
+    if (work > kUsualWork && Team::add(state_.timer_work, work) >= kRoundWork) return false;
     const uint32_t i = Team::add(state_.timer_count, 1U);
     if (i >= kTimersMax) return false;
     scratch_.slots[i].words[0] = session.key.low;
     scratch_.slots[i].words[1] = session.key.high;
-    start_step(i, Step::Kind::kTimer, kTimerWindow);
+    start_step(i, Step::Kind::kTimer, kTimerWindow, session.space);
     return true;
   }
 
@@ -64,7 +67,8 @@ class Admission {
     });
     team_.each(inputs, [&](uint32_t input) {
       const uint32_t window = window_of(timers + input, windows);
-      start_step(timers + input, classify(timers + input, scratch_.windows[window]), window);
+      const Space space = shard_.ports[scratch_.windows[window].port].space;
+      start_step(timers + input, classify(timers + input, scratch_.windows[window]), window, space);
     });
     return timers + inputs;
   }
@@ -102,13 +106,18 @@ class Admission {
       port.input_head += window.end - window.first;
       port.next_input_slots = 0;
       // Pairs with the acquire in `Channel::has_room`: our copy is made before the client overwrites.
-      Team::release(port.segment->inputs.head, port.input_head);
+      Team::release(port.outbox->inputs.head, port.input_head);
       Team::set(state_.made_progress, 1U);
     });
   }
 
  private:
+  // In instructions. A namespace whose steps can take more gets that many times fewer of them in a round.
+  static constexpr uint32_t kUsualWork = 4096;
+  static constexpr uint32_t kRoundWork = Team::kSteps * kUsualWork;
+
   AGENTGPU_LANE uint32_t poll_control() {
+    Logbook<Team>(shard_).poll();
     state_.stop_requested = Team::peek(shard_.control->stop) != 0;
     state_.host_ns = Team::peek(shard_.control->host_ns);
     return 0;
@@ -124,12 +133,14 @@ class Admission {
     if (known_room(port) < kAmpleRoom && !refresh_room(port))
       return drop(port, shm::Closure::kBadDecisionHead);
     port.spare_slots = static_cast<int32_t>(known_room(port));
-    const bool has_notices = Lists<Team>(shard_).first(number) != kNoRef;
+    const bool has_notices =
+        Lists<Team>(shard_).first(number) != kNoRef || Queues<Team>(shard_).has_work_for(port);
     // Waiting notices keep half of the room, or a steady sender would never hear them.
     port.wanted_slots =
         arithmetic::min(port.input_slots, known_room(port) / (has_notices ? 2 : 1) / shm::kRoomPerInputSlot);
     // A window that can't move would take its share of the round from one that can.
-    if (port.wanted_slots < arithmetic::min(port.next_input_slots, port.input_slots)) port.wanted_slots = 0;
+    if (port.wanted_slots < arithmetic::min<uint32_t>(port.next_input_slots, port.input_slots))
+      port.wanted_slots = 0;
     return port.wanted_slots > 0 || (has_notices && known_room(port) >= shm::kDecisionSlotsMax) ? 1 : 0;
   }
 
@@ -158,7 +169,8 @@ class Admission {
     const uint32_t wanted = team_.scan(
         windows,
         [&](uint32_t w) {
-          return arithmetic::min(shard_.ports[scratch_.windows[w].port].wanted_slots, share);
+          const Port& port = shard_.ports[scratch_.windows[w].port];
+          return arithmetic::min(arithmetic::min(port.wanted_slots, share), affordable_slots(port, windows));
         },
         [&](uint32_t w, uint32_t before, uint32_t slots) {
           Window& window = scratch_.windows[w];
@@ -168,6 +180,12 @@ class Admission {
           shard_.ports[window.port].spare_slots -= static_cast<int32_t>(reserved);
         });
     return arithmetic::min(wanted, budget);
+  }
+
+  [[nodiscard]] AGENTGPU_LANE uint32_t affordable_slots(const Port& port, uint32_t windows) const {
+    const uint32_t work = shard_.tables.spaces[port.space].step_work;
+    if (work <= kUsualWork) return Team::kSteps;
+    return arithmetic::max(kRoundWork / work / windows, arithmetic::max<uint32_t>(port.next_input_slots, 1));
   }
 
   // The next round starts with the window that filled this one, or else with the second.
@@ -186,7 +204,7 @@ class Admission {
   }
 
   static constexpr bool starts_input(const shm::InputSlot& slot) {
-    return slot.kind >= shm::InputKind::kOpen && slot.kind <= shm::InputKind::kInspect && slot.slots >= 1 &&
+    return slot.kind >= shm::InputKind::kOpen && slot.kind <= shm::InputKind::kList && slot.slots >= 1 &&
            slot.slots <= shm::kInputSlotsMax;
   }
 
@@ -202,12 +220,13 @@ class Admission {
     if (!starts_input(slot)) return Step::Kind::kMalformed;
     if (slot.kind == shm::InputKind::kInspect && slot.slots < shm::kInspectSlots)
       return Step::Kind::kMalformed;
+    if (slot.kind == shm::InputKind::kList && slot.slots < shm::kListSlots) return Step::Kind::kMalformed;
     if (i + slot.slots > window.copied_end) return leave_for_later(i, window);
     for (uint32_t distance = 1; distance < slot.slots; ++distance) {
       const shm::InputSlot& next = scratch_.slots[i + distance];
       if (next.kind != shm::InputKind::kContinuation || next.slots != distance) return Step::Kind::kMalformed;
     }
-    static_assert(static_cast<int>(Step::Kind::kInspect) == static_cast<int>(shm::InputKind::kInspect));
+    static_assert(static_cast<int>(Step::Kind::kList) == static_cast<int>(shm::InputKind::kList));
     return static_cast<Step::Kind>(slot.kind);
   }
 
@@ -219,20 +238,21 @@ class Admission {
       return Step::Kind::kMalformed;  // It was never published.
     Team::lower(window.end, i);
     if (i == window.first) {
-      port.next_input_slots = slots;
+      port.next_input_slots = static_cast<uint8_t>(slots);
       Team::set(state_.made_progress, 1U);  // The next round shares out differently.
     }
     return Step::Kind::kSkip;
   }
 
-  AGENTGPU_LANE void start_step(uint32_t i, Step::Kind kind, uint32_t window) {
+  AGENTGPU_LANE void start_step(uint32_t i, Step::Kind kind, uint32_t window, Space space) {
     const SessionTable<Team> table(shard_);
     Step& step = scratch_.steps[i];
     step.kind = kind;
     step.window = static_cast<uint16_t>(window);
     step.successor = Step::kNone;
     step.is_first = kind != Step::Kind::kSkip;
-    step.hash = table.hash(key_of(scratch_.slots[i]));
+    step.space = space;
+    step.hash = table.hash(key_of(scratch_.slots[i]), space);
     table.prefetch_bucket(step.hash);
   }
 

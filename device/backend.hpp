@@ -20,6 +20,11 @@ class Watcher {
   virtual void watch(int64_t now_ns, bool may_have_decided) = 0;
 };
 
+class NoWatcher final : public Watcher {
+ public:
+  void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override {}
+};
+
 // An address for the team to use, valid until the last copy goes.
 using Memory = std::shared_ptr<void>;
 
@@ -28,6 +33,8 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual std::string_view name() const = 0;
+  // Whether the host can read and write what `allocate` returns.
+  [[nodiscard]] virtual bool is_host() const = 0;
 
   // The team's own memory, as zeros.
   virtual Memory allocate(size_t bytes) = 0;

@@ -1,6 +1,8 @@
 #include "device/cuda_backend.hpp"
 
+#include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "shm/atomics.hpp"
 
@@ -9,6 +11,8 @@ namespace {
 
 // A GPU can't wake a process, so the host looks this often for sleeping clients with decisions.
 constexpr std::chrono::microseconds kNap{20};
+// While this thread is held up, by the disk say, the kernel may be waiting for it. That is not its fault.
+constexpr int64_t kLongestStepNs = 10'000'000;
 
 class CudaBackend final : public Backend {
  public:
@@ -16,6 +20,7 @@ class CudaBackend final : public Backend {
       : gpu_(std::move(gpu)), patience_ns_(patience.count()) {}
 
   [[nodiscard]] std::string_view name() const override { return "cuda"; }
+  [[nodiscard]] bool is_host() const override { return false; }
 
   Memory allocate(size_t bytes) override {
     Memory memory(usable_gpu().allocate(bytes), [this](void* address) {
@@ -34,17 +39,23 @@ class CudaBackend final : public Backend {
   }
 
   void run(const Shard& shard, Control& control, Watcher& watcher) override {
-    int64_t give_up_ns = kNever;
-    tell_time(control);
+    int64_t looked_ns = tell_time(control);
     usable_gpu().launch(shard);
     may_be_running_ = true;
+    int64_t heartbeat_ns = 0;
+    int64_t silent_ns = 0;
+    int64_t overdue_ns = 0;
     while (gpu_->is_running()) {
+      if (overdue_ns > patience_ns_) throw GpuError("the kernel does not end");
+      if (silent_ns > patience_ns_) throw GpuError("the kernel's heartbeat has stopped");
       const int64_t now_ns = tell_time(control);
       watcher.watch(now_ns, true);
-      const bool should_end =
-          shard.virtual_now_ns >= 0 || shm::load(control.stop, std::memory_order_relaxed) != 0;
-      if (should_end && give_up_ns == kNever) give_up_ns = now_ns + patience_ns_;
-      if (now_ns > give_up_ns && gpu_->is_running()) throw GpuError("the kernel does not end");
+      const int64_t step_ns = std::min(now_ns - std::exchange(looked_ns, now_ns), kLongestStepNs);
+      const int64_t last_ns =
+          std::exchange(heartbeat_ns, shm::load(control.heartbeat_ns, std::memory_order_relaxed));
+      silent_ns = heartbeat_ns == last_ns ? silent_ns + step_ns : 0;
+      if (shard.virtual_now_ns >= 0 || shm::load(control.stop, std::memory_order_relaxed) != 0)
+        overdue_ns += step_ns;
       std::this_thread::sleep_for(kNap);
     }
     may_be_running_ = false;

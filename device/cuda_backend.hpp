@@ -8,9 +8,11 @@
 
 namespace agentgpu::device {
 
-// Runs the scheduler as the persistent kernel. A kernel that should end, and has not after
-// `patience`, makes `run` throw GpuError, as does a fault. The backend is then of no further use.
+inline constexpr std::chrono::milliseconds kGpuPatience{10'000};
+
+// Runs the scheduler as the persistent kernel. `run` throws GpuError on a fault, or if for `patience` the
+// kernel makes no round, or should end and doesn't. The backend is then of no further use.
 std::unique_ptr<Backend> make_cuda_backend(std::shared_ptr<Gpu> gpu,
-                                           std::chrono::milliseconds patience = std::chrono::seconds(20));
+                                           std::chrono::milliseconds patience = kGpuPatience);
 
 }  // namespace agentgpu::device

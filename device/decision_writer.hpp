@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/input.hpp"
-#include "device/shard.hpp"
+#include "device/key_texts.hpp"
 
 namespace agentgpu::device {
 
@@ -11,7 +11,7 @@ class DecisionWriter {
  public:
   AGENTGPU_LANE DecisionWriter(const Shard& shard, Port& port) : shard_(shard), port_(port) {}
 
-  // A decision that shows no state: a refusal or a close.
+  // A decision that shows no state: a refusal, a close, or one about no session.
   AGENTGPU_RARE void write_bare(const Step& step, const shm::InputSlot& input, uint64_t run) const {
     Team::copy_out(slot(claim(1)), [&](shm::DecisionHead& head) {
       head = {};
@@ -36,7 +36,7 @@ class DecisionWriter {
     const uint32_t value_count = has_values ? state.arg_count : 0;
     if (has_values && session.is(Session::kWideArgs)) flags |= flag::kWide;
     if (session.is(Session::kFinal)) flags |= flag::kFinal;
-    const uint32_t slots = (flags & kMoreSlots) == 0 ? 1 : slots_for(flags, state);
+    const uint32_t slots = (flags & kMoreSlots) == 0 ? 1 : slots_for(flags, session, state);
 
     const uint32_t at = claim(slots);
     Team::copy_out(slot(at), [&](shm::DecisionHead& head) {
@@ -59,14 +59,17 @@ class DecisionWriter {
   }
 
  private:
+  static constexpr uint32_t kSlotBytes = sizeof(shm::DecisionSlot);
   static constexpr uint32_t kPrefetchSlots = 16;
-  static constexpr uint32_t kMoreSlots =
-      shm::decision_flag::kWide | shm::decision_flag::kOpenIndexes | shm::decision_flag::kInspection;
+  static constexpr uint32_t kMoreSlots = shm::decision_flag::kWide | shm::decision_flag::kOpenIndexes |
+                                         shm::decision_flag::kInspection | shm::decision_flag::kKey;
 
-  static constexpr uint32_t slots_for(uint32_t flags, const StateEntry& state) {
+  [[nodiscard]] AGENTGPU_RARE uint32_t slots_for(uint32_t flags, const Session& session,
+                                                 const StateEntry& state) const {
     namespace flag = shm::decision_flag;
     return 1 + ((flags & flag::kWide) != 0 ? 1 : 0) + ((flags & flag::kOpenIndexes) != 0 ? 1 : 0) +
-           ((flags & flag::kInspection) != 0 ? 1 + (state.var_count + 7) / 8 : 0);
+           ((flags & flag::kInspection) != 0 ? 1 + (state.var_count + 7) / 8 : 0) +
+           ((flags & flag::kKey) != 0 ? 1 + KeyTexts<Team>(shard_).bytes(session.key_text) / kSlotBytes : 0);
   }
 
   AGENTGPU_RARE void write_more(uint32_t at, uint32_t flags, Session& session,
@@ -75,6 +78,15 @@ class DecisionWriter {
     if ((flags & flag::kWide) != 0) write_words(at++, args_of(session, state), state.arg_count);
     if ((flags & flag::kOpenIndexes) != 0) write_open_indexes(slot(at++), session, state);
     if ((flags & flag::kInspection) != 0) write_inspection(at, session, state);
+    if ((flags & flag::kKey) != 0) write_key(at, session);  // Never beside an inspection.
+  }
+
+  AGENTGPU_LANE void write_key(uint32_t at, const Session& session) const {
+    const auto put = [&](uint32_t i, char byte) {
+      reinterpret_cast<char*>(&slot(at + i / kSlotBytes))[i % kSlotBytes] = byte;
+    };
+    put(0, static_cast<char>(KeyTexts<Team>(shard_).read(session.key_text,
+                                                         [&](uint32_t i, char byte) { put(i + 1, byte); })));
   }
 
   [[nodiscard]] AGENTGPU_LANE uint32_t claim(uint32_t slots) const {
@@ -84,7 +96,7 @@ class DecisionWriter {
   }
 
   [[nodiscard]] AGENTGPU_LANE shm::DecisionSlot& slot(uint32_t at) const {
-    return port_.segment->decisions.at(at);
+    return port_.outbox->decisions.at(at);
   }
 
   AGENTGPU_LANE void write_words(uint32_t at, const int64_t* words, uint32_t count) const {
@@ -114,7 +126,7 @@ class DecisionWriter {
     words[shm::kHasSeq] = session.is(Session::kHasSeq) ? 1 : 0;
     words[shm::kSeq] = session.seq;
     words[shm::kKept] = session.is(Session::kKeep) ? 1 : 0;
-    words[shm::kOwned] = has_owner(shard_, session) ? 1 : 0;
+    words[shm::kOwned] = is_served(shard_, session.owner) ? 1 : 0;
     write_words(at + 1, session.words(), state.var_count);
   }
 

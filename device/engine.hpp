@@ -26,13 +26,24 @@ class Engine {
   // Replaces the programs' tables with ones that extend them. If it throws, the old ones stay.
   void set_tables(const Tables& tables);
 
-  // The segment must outlive the attachment. Returns its port; throws if all are taken.
-  uint32_t attach(shm::Segment& segment);
+  // From here on the scheduler logs what it changes, and waits if the log is not drained.
+  Log& open_log();
+
+  // For an engine on the host that has not run: takes everything to another backend.
+  void move_to(std::unique_ptr<Backend> backend, const Tables& tables);
+
+  // The segment and the outbox (see `Port`) must outlive the attachment. Returns its port; throws if all
+  // are taken.
+  uint32_t attach(shm::Segment& segment, Space space = 0, shm::Segment* outbox = nullptr);
+  // For a restored client, which has had only its outbox.
+  void give_segment(uint32_t port, shm::Segment& segment);
   void detach(uint32_t port) noexcept;
+  [[nodiscard]] uint32_t handle_of(uint32_t port) const { return clients_[port].handle; }
 
   // Runs rounds until the team is idle or asked to stop. Returns when the next timer may be due.
   int64_t run(Watcher& watcher);
   // The same on a clock that stands still, until there is nothing left to do.
+  int64_t run_at(int64_t virtual_now_ns, Watcher& watcher);
   int64_t run_at(int64_t virtual_now_ns);
 
   // From any thread. It holds for every run until it is taken back.
@@ -42,9 +53,13 @@ class Engine {
   [[nodiscard]] const shm::Counters& counters() const { return *counters_; }
 
  private:
+  friend class Restorer;
+
   struct Client {
     Memory segment;
+    Memory outbox;
     uint32_t handle = 0;
+    Space space = 0;
   };
 
   template <typename T>
@@ -52,8 +67,12 @@ class Engine {
   template <typename T>
   T* copy_of(const std::vector<T>& items, std::vector<Memory>& owner);
 
-  void allocate_timer_tree();
-  void add_pools(const Tables& tables);
+  template <typename T>
+  T* share(T* host);
+  template <typename Visit>
+  void each_fixed_array(Visit visit);
+
+  void add_pool(uint32_t number);
   void upload_roster();
   int64_t launch(int64_t virtual_now_ns, Watcher& watcher);
 
@@ -61,6 +80,7 @@ class Engine {
   std::unique_ptr<Backend> backend_;
   shm::Private<Control> control_;
   shm::Private<shm::Counters> counters_;
+  std::optional<shm::Private<Log>> log_;
   std::vector<Memory> memory_;
   std::vector<Memory> table_memory_;
   std::vector<Client> clients_;

@@ -39,6 +39,12 @@ class ValueReader {
     return {overran_ ? shm::Name{0} : name, value};
   }
 
+  // Byte `i` of the text that follows the values. Call it for 0, 1, and so on.
+  AGENTGPU_LANE char text_at(uint32_t i) {
+    text_ = i % 8 == 0 ? next_word() : text_ >> 8;
+    return static_cast<char>(text_);
+  }
+
   [[nodiscard]] AGENTGPU_LANE bool overran() const { return overran_; }
 
  private:
@@ -54,6 +60,7 @@ class ValueReader {
 
   const shm::InputSlot* slot_;
   const shm::InputSlot* last_slot_;
+  uint64_t text_ = 0;
   uint32_t word_;
   bool overran_ = false;
 };

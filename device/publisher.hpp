@@ -12,20 +12,19 @@ class Publisher {
  public:
   AGENTGPU_LANE explicit Publisher(const Shard& shard) : shard_(shard), state_(*shard.state) {}
 
-  [[nodiscard]] AGENTGPU_LANE Port& sender_of(const Step& step) const {
-    return shard_.ports[shard_.scratch->windows[step.window].port];
-  }
-
   // Before a step runs: an owner hears what it has missed of a session before its next decision.
   AGENTGPU_LANE void catch_up(Step& step) const {
     Session& session = step.session();
     if (!session.is(Session::kOwesNotice) || step.kind == Step::Kind::kTimer) return;
-    if (sender_of(step).handle != session.owner) return;
+    if (sender_of(shard_, step).handle != session.owner) return;
     send_notice(session);
-    step.relist = true;
+    step.sequels |= Step::kRelist;
   }
 
   AGENTGPU_LANE void publish(Step& step, const shm::InputSlot& input) const {
+    if (shard_.log != nullptr && has_changed_session(step)) {
+      Logbook<Team>(shard_).note_change(step.ref, step.kind == Step::Kind::kOpen);
+    }
     if (step.kind == Step::Kind::kTimer) {
       if (step.status != shm::Status::kTimer) return;  // No rule matched.
       tell_owner(step);
@@ -33,7 +32,7 @@ class Publisher {
       answer(step, input);
     }
     Team::add(state_.totals[static_cast<uint32_t>(step.status)], uint64_t{1});
-    if (step.relist) Lists<Team>(shard_).leave_chore(step.ref);
+    if (step.sequels != 0) leave_sequels(step);
   }
 
   // Sends up to `most` of the notices that a port is owed, oldest first.
@@ -43,8 +42,9 @@ class Publisher {
          ++i) {
       const Ref ref = lists.first(port);
       Session& session = session_at(shard_, ref);
-      lists.remove(session);
+      lists.remove(ref);
       send_notice(session);
+      Logbook<Team>(shard_).note_change(ref);
       if (session.is(Session::kFinal)) lists.leave_chore(ref);
     }
   }
@@ -57,7 +57,8 @@ class Publisher {
       port.published_tail = port.decision_tail;
       // Pairs with the acquire in `Channel::poll`. The barrier before this phase makes it cover the
       // slots that other lanes wrote.
-      Team::release(port.segment->decisions.tail, port.decision_tail);
+      Team::release(port.outbox->decisions.tail, port.decision_tail);
+      Logbook<Team>(shard_).note_progress(shard_.polled[turn]);
       Team::set(state_.made_progress, 1U);
     });
   }
@@ -65,15 +66,33 @@ class Publisher {
  private:
   static constexpr uint32_t kCallOrResult = shm::decision_flag::kCall | shm::decision_flag::kResult;
 
+  // A timer is spent even if no rule matches, and only `catch_up` has asked for a relisting so far.
+  static AGENTGPU_LANE bool has_changed_session(const Step& step) {
+    return step.outcome >= Step::Outcome::kRemained || (step.sequels & Step::kRelist) != 0 ||
+           step.kind == Step::Kind::kTimer ||
+           (step.kind == Step::Kind::kResume && step.status == shm::Status::kApplied);
+  }
+
+  AGENTGPU_LANE void leave_sequels(const Step& step) const {
+    if ((step.sequels & Step::kRelist) != 0) Lists<Team>(shard_).leave_chore(step.ref);
+    if ((step.sequels & Step::kErrand) == 0) return;
+    shard_.scratch->errands[Team::add(state_.errand_count, 1U)] =
+        static_cast<uint16_t>(&step - shard_.scratch->steps.data());
+  }
+
   AGENTGPU_LANE void answer(Step& step, const shm::InputSlot& input) const {
-    Port& sender = sender_of(step);
+    Port& sender = sender_of(shard_, step);
     const DecisionWriter<Team> writer(shard_, sender);
+    if (sender.queue != 0) step.sequels |= Step::kErrand;  // It may free one of the worker's places.
     if (step.status == shm::Status::kRefused) return writer.write_bare(step, input, 0);
+    if (step.ref == kNoRef) return;  // Its errand answers it.
     Session& session = step.session();
     const bool applied = step.status == shm::Status::kApplied;
     if (applied && step.kind == Step::Kind::kClose) {
       writer.write_bare(step, input, session.run);
-      step.relist = session.is(Session::kLinked);
+      step.sequels &= ~Step::kRelist;
+      if (session.is(Session::kLinked)) step.sequels |= Step::kRelist;
+      if (session.is(Session::kQueued)) step.sequels |= Step::kErrand;
       return SessionTable<Team>(shard_).erase(step.hash, step.ref);
     }
 
@@ -91,9 +110,9 @@ class Publisher {
 
   AGENTGPU_RARE uint32_t resume(Step& step, const shm::InputSlot& input) const {
     Session& session = step.session();
-    step.relist |= session.is(Session::kOwesNotice);
+    if (session.is(Session::kOwesNotice)) step.sequels |= Step::kRelist;
     session.clear(Session::kOwesNotice);
-    session.owner = sender_of(step).handle;
+    session.owner = sender_of(shard_, step).handle;
     session.owner_tag = tag_of(input);
     return show(session, true);
   }
@@ -108,7 +127,7 @@ class Publisher {
     if (to_owner) session.clear(Session::kUnseen);
     if (session.is(Session::kFinal)) return flag::kResult;
     if (session.pending == 0) return 0;
-    if (!to_owner || shard_.tables.states[session.state].has_queue) return flag::kCall | flag::kElsewhere;
+    if (!to_owner || shard_.tables.states[session.state].queue != 0) return flag::kCall | flag::kElsewhere;
     const uint32_t again = session.is(Session::kDelivered) ? flag::kRedelivered : 0;
     session.set(Session::kDelivered);
     return flag::kCall | again;
@@ -116,15 +135,16 @@ class Publisher {
 
   AGENTGPU_RARE void tell_owner(Step& step) const {
     Session& session = step.session();
-    if (!has_owner(shard_, session)) return;
-    session.notice_status = step.status;
+    if (!is_served(shard_, session.owner)) return;
+    session.clear(Session::kNoticeOfTimer);
+    if (step.kind == Step::Kind::kTimer) session.set(Session::kNoticeOfTimer);
     if (session.is(Session::kOwesNotice)) {
-      step.relist = false;  // It keeps its place in the line, with newer news.
+      step.sequels &= ~Step::kRelist;  // It keeps its place in the line, with newer news.
     } else if (take_spare_room(shard_.ports[port_of(session.owner)])) {
       send_notice(session);
     } else {
       session.set(Session::kOwesNotice);
-      step.relist = true;
+      step.sequels |= Step::kRelist;
       Team::add(state_.totals[shm::kPostponed], uint64_t{1});
     }
   }
@@ -138,8 +158,9 @@ class Publisher {
     uint32_t flags = session.is(Session::kUnseen) ? show(session, true) : 0;
     if (session.pending != session.count) flags = with_open_indexes(flags);
     session.clear(Session::kOwesNotice);
+    const auto status = session.is(Session::kNoticeOfTimer) ? shm::Status::kTimer : shm::Status::kApplied;
     DecisionWriter<Team>(shard_, shard_.ports[port_of(session.owner)])
-        .write(session, session.notice_status, session.owner_tag, flags | shm::decision_flag::kNotice);
+        .write(session, status, session.owner_tag, flags | shm::decision_flag::kNotice);
     Team::add(state_.totals[shm::kNotices], uint64_t{1});
   }
 

@@ -12,7 +12,7 @@ class Scheduler {
   AGENTGPU_LANE Scheduler(Team& team, const Shard& shard)
       : team_(team), shard_(shard), state_(*shard.state), scratch_(*shard.scratch) {}
 
-  // One lane calls `after_round(now_ns, made_progress)`.
+  // One lane calls `after_round(host_ns, made_progress)`.
   template <typename AfterRound>
   AGENTGPU_LANE void serve(AfterRound after_round) {
     arrive();
@@ -37,23 +37,27 @@ class Scheduler {
 
   AGENTGPU_LANE void round() {
     Admission<Team> admission(team_, shard_);
-    team_.one([&] { state_.made_progress = state_.timer_count = state_.is_chained = 0; });
+    const Logbook<Team> logbook(shard_);
+    team_.one([&] { state_.made_progress = state_.timer_count = state_.timer_work = state_.is_chained = 0; });
     const uint32_t windows = admission.poll();
+    if (!logbook.open_page(team_)) return;
     team_.one([&] { keep_time(); });
     const uint32_t timers = admit_timers(admission);
-    if (windows + timers == 0) return;
-
-    const uint32_t steps = admission.admit_inputs(windows, timers);
-    send_owed_notices(windows);
-    run_waves(admission.order(steps));
-    Publisher<Team>(shard_).commit(team_);
-    admission.commit(windows);
+    if (windows + timers > 0) {
+      const uint32_t steps = admission.admit_inputs(windows, timers);
+      send_unasked(windows);
+      run_waves(admission.order(steps));
+      Publisher<Team>(shard_).commit(team_);
+      admission.commit(windows);
+    }
+    logbook.close_page(team_);
   }
 
   // The clock is read after the poll, so that no timer starts before the input that set it was sent.
   AGENTGPU_LANE void keep_time() {
     const bool is_virtual = shard_.virtual_now_ns >= 0;
-    state_.now_ns = is_virtual ? shard_.virtual_now_ns : Team::now_ns(state_.clock, state_.host_ns);
+    const int64_t host_ns = is_virtual ? shard_.virtual_now_ns : Team::now_ns(state_.clock, state_.host_ns);
+    state_.now_ns = host_ns + shard_.clock_offset_ns;
     const Lists<Team> lists(shard_);
     if (state_.has_orphans) {
       lists.drop_orphans(kSerialWorkMax);
@@ -71,14 +75,18 @@ class Scheduler {
     return team_.agree([&] { return arithmetic::min(state_.timer_count, Admission<Team>::kTimersMax); });
   }
 
-  AGENTGPU_LANE void send_owed_notices(uint32_t windows) {
+  // Owed notices, and calls for workers.
+  AGENTGPU_LANE void send_unasked(uint32_t windows) {
     static_assert(limits::kClients <= kStepsMax, "each window has room for a chore");
     team_.each(windows, [&](uint32_t w) {
       const uint32_t port = scratch_.windows[w].port;
       if (Lists<Team>(shard_).first(port) == kNoRef) return;
       Publisher<Team>(shard_).send_owed(port, arithmetic::min(kStepsMax / windows, kSerialWorkMax));
     });
-    team_.one([&] { Lists<Team>(shard_).do_chores(); });
+    team_.one([&] {
+      Lists<Team>(shard_).do_chores();
+      Queues<Team>(shard_).hand_out(windows);
+    });
   }
 
   AGENTGPU_LANE void run_waves(uint32_t count) {
@@ -98,7 +106,7 @@ class Scheduler {
       state_.quiet_since_ns = state_.now_ns;
     }
     if (state_.now_ns - state_.reported_ns >= kReportPeriodNs) report();
-    after_round(state_.now_ns, state_.made_progress != 0);
+    after_round(state_.now_ns - shard_.clock_offset_ns, state_.made_progress != 0);
   }
 
   [[nodiscard]] AGENTGPU_LANE int64_t next_due_ns() const {
@@ -116,7 +124,8 @@ class Scheduler {
   AGENTGPU_LANE void report() {
     state_.reported_ns = state_.now_ns;
     state_.totals[shm::kSessions] = state_.sessions;
-    state_.totals[shm::kLastRoundNs] = static_cast<uint64_t>(state_.now_ns);
+    state_.totals[shm::kLastRoundNs] = static_cast<uint64_t>(state_.now_ns - shard_.clock_offset_ns);
+    Team::poke(shard_.control->heartbeat_ns, state_.now_ns);
     for (uint32_t i = 0; i < shm::kCounterCount; ++i)
       Team::poke(shard_.counters->totals[i], state_.totals[i]);
   }
@@ -131,15 +140,22 @@ class Scheduler {
     team_.each(limits::kClients, [&](uint32_t number) {
       const Attachment& attachment = shard_.roster[number];
       Port& port = shard_.ports[number];
-      if (port.roster_handle == attachment.handle) return;
-      port = {};
+      if (port.roster_handle != attachment.handle) {
+        port = {};
+        port.handle = port.roster_handle = attachment.handle;
+        Lists<Team>(shard_).leave_chore(number);
+      }
       port.segment = attachment.segment;
-      port.handle = port.roster_handle = attachment.handle;
-      Lists<Team>(shard_).leave_chore(number);
+      port.outbox = attachment.outbox;
+      port.space = attachment.space;
     });
-    team_.each(shard_.polled_count, [&](uint32_t turn) { shard_.ports[shard_.polled[turn]].turn = turn; });
+    team_.each(shard_.polled_count,
+               [&](uint32_t turn) { shard_.ports[shard_.polled[turn]].turn = static_cast<uint16_t>(turn); });
     team_.one([&] {
-      for (uint32_t i = 0; i < state_.chore_count; ++i) Lists<Team>(shard_).orphan(scratch_.chores[i]);
+      for (uint32_t i = 0; i < state_.chore_count; ++i) {
+        Lists<Team>(shard_).orphan(scratch_.chores[i]);
+        Queues<Team>(shard_).take_back(scratch_.chores[i]);
+      }
       state_.chore_count = state_.first_turn = 0;
       state_.roster_version = shard_.roster_version;
       scratch_.windows[kTimerWindow].end = Team::kSteps;
@@ -167,7 +183,9 @@ class Scheduler {
   AGENTGPU_LANE void leave() {
     report();
     // The host reads it only after the team has left.
-    Team::poke(shard_.control->next_due_ns, next_due_ns());
+    const int64_t due_ns = next_due_ns();
+    Team::poke(shard_.control->next_due_ns,
+               due_ns == kNever ? kNever : arithmetic::subtract(due_ns, shard_.clock_offset_ns));
   }
 
   Team& team_;

@@ -28,11 +28,14 @@ struct alignas(16) Session {
     kFinal = 2,
     kKeep = 4,
     kHasSeq = 8,
-    kUnseen = 16,      // The owner has not been sent the current call or the result.
-    kDelivered = 32,   // Someone may have received the current call.
-    kOwesNotice = 64,  // The owner's ring had no room.
-    kLinked = 128,     // `links` is in use.
-    kWideArgs = 256,   // The args don't fit a decision's first slot.
+    kUnseen = 16,          // The owner has not been sent the current call or the result.
+    kDelivered = 32,       // Someone may have received the current call.
+    kOwesNotice = 64,      // The owner's ring had no room.
+    kLinked = 128,         // `links` is in use.
+    kWideArgs = 256,       // The args don't fit a decision's first slot.
+    kNoticeOfTimer = 512,  // The latest news for the owner is a timer's step.
+    kAging = 1024,         // Final, and on its way to being forgotten. It no longer counts against a quota.
+    kQueued = 2048,        // Its `QueuePlace` is in use.
   };
 
   shm::Key key;
@@ -49,13 +52,18 @@ struct alignas(16) Session {
   uint16_t count;
   uint16_t pending;
   uint16_t flags;
-  shm::Status notice_status;
+  Space space;
   shm::Reason fault;
+  uint32_t key_text;  // Its first `KeyPiece`, or 0.
   Links links;
 
   [[nodiscard]] constexpr bool is(uint32_t any_flag) const { return (flags & any_flag) != 0; }
   constexpr void set(uint32_t some_flags) { flags = static_cast<uint16_t>(flags | some_flags); }
   constexpr void clear(uint32_t some_flags) { flags = static_cast<uint16_t>(flags & ~some_flags); }
+
+  [[nodiscard]] constexpr bool is_named(shm::Key other, Space in) const {
+    return key == other && space == in;
+  }
 
   [[nodiscard]] constexpr int64_t due_ns() const {
     return (flags & (kLive | kFinal)) == kLive ? arithmetic::min(timeout_ns, deadline_ns) : kNever;
@@ -72,9 +80,27 @@ AGENTGPU_LANE int64_t* answered(Session& session, const StateEntry& state) {
   return args_of(session, state) + state.arg_count;
 }
 
+AGENTGPU_LANE bool is_answered(Session& session, const StateEntry& state, uint32_t index) {
+  if (session.pending == session.count) return false;
+  return session.pending == 0 || (answered(session, state)[index / 64] >> index % 64 & 1) != 0;
+}
+
+// The words that mean something in this state.
+constexpr uint32_t words_in_use(const StateEntry& state, uint32_t copies) {
+  return state.var_count + state.arg_count + answered_words(copies);
+}
+
+// A session's place among those whose call has copies that no worker has had yet.
+struct QueuePlace {
+  Links links;
+  uint64_t next_copy;
+};
+static_assert(sizeof(QueuePlace) == 8 * kQueueWords);
+
 constexpr uint32_t pool_for(uint32_t session_words) { return (session_words + 1) / 2; }
 constexpr uint32_t record_bytes(uint32_t pool) { return static_cast<uint32_t>(sizeof(Session)) + 16 * pool; }
-inline constexpr uint32_t kPools = pool_for(limits::kVars + limits::kArgs + limits::kCopies / 64) + 1;
+inline constexpr uint32_t kSessionWordsMax = limits::kVars + limits::kArgs + limits::kCopies / 64;
+inline constexpr uint32_t kPools = pool_for(kSessionWordsMax + kQueueWords) + 1;
 
 // When a timer of `ms` that starts now is due.
 constexpr int64_t due_after(int64_t now_ns, int64_t ms) {

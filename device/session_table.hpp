@@ -4,24 +4,20 @@
 #include <bit>
 #include <cstring>
 
-#include "device/shard.hpp"
+#include "device/key_texts.hpp"
+#include "device/logbook.hpp"
 
 namespace agentgpu::device {
-
-AGENTGPU_LANE Session& session_at(const Shard& shard, Ref ref) {
-  const uint32_t pool = ref >> shard.slot_bits;
-  const size_t slot = ref - (pool << shard.slot_bits);
-  return *reinterpret_cast<Session*>(shard.pools[pool].records + slot * record_bytes(pool));
-}
 
 template <typename Team>
 class SessionTable {
  public:
   AGENTGPU_LANE explicit SessionTable(const Shard& shard) : shard_(shard) {}
 
-  [[nodiscard]] AGENTGPU_LANE uint64_t hash(shm::Key key) const {
+  [[nodiscard]] AGENTGPU_LANE uint64_t hash(shm::Key key, Space space) const {
+    const uint64_t seed_high = shard_.hash_seed.high * (2 * space + 1);
     const __uint128_t product =
-        static_cast<__uint128_t>(key.low ^ shard_.hash_seed.low) * (key.high ^ shard_.hash_seed.high);
+        static_cast<__uint128_t>(key.low ^ shard_.hash_seed.low) * (key.high ^ seed_high);
     return static_cast<uint64_t>(product >> 64) ^ static_cast<uint64_t>(product);
   }
 
@@ -50,13 +46,13 @@ class SessionTable {
     for (size_t at = 0; at < bytes; at += 64) Team::prefetch(record + at);
   }
 
-  [[nodiscard]] AGENTGPU_RARE Ref find(shm::Key key, uint64_t hash) const {
+  [[nodiscard]] AGENTGPU_RARE Ref find(shm::Key key, Space space, uint64_t hash) const {
     uint32_t at = home(hash);
     for (uint32_t tried = 0; tried < shard_.bucket_count; ++tried, at = after(at)) {
       const Bucket& bucket = shard_.buckets[at];
       for (uint32_t i = 0; i < Bucket::kEntries; ++i) {
         const Ref ref = ~bucket.inverted_refs[i];
-        if (bucket.tags[i] == tag(hash) && session_at(shard_, ref).key == key) return ref;
+        if (bucket.tags[i] == tag(hash) && session_at(shard_, ref).is_named(key, space)) return ref;
       }
       if (bucket.overflows == 0) break;
     }
@@ -65,7 +61,7 @@ class SessionTable {
 
   // The caller has made sure that the key is new and the table has room.
   [[nodiscard]] AGENTGPU_LANE Ref create(uint64_t hash, uint32_t pool) const {
-    const Ref ref = pool << shard_.slot_bits | allocate(pool);
+    const Ref ref = pool << shard_.slot_bits | Slots<Team>(shard_, pool).take();
     for (uint32_t at = home(hash);; at = after(at)) {
       Bucket& bucket = shard_.buckets[at];
       for (uint32_t i = 0; i < Bucket::kEntries; ++i) {
@@ -77,13 +73,15 @@ class SessionTable {
     }
   }
 
-  // The record keeps its links until the next `create`, so it can still be taken off its list.
+  // The record keeps its links until the next `create`, so it can still be taken off its lists.
   AGENTGPU_RARE void erase(uint64_t hash, Ref ref) const {
     Session& session = session_at(shard_, ref);
-    session.clear(~uint32_t{Session::kLinked});
+    Logbook<Team>(shard_).note_erasure(session);
+    if (!session.is(Session::kAging)) Team::add(shard_.usage[session.space].sessions, ~0U);
+    session.clear(~uint32_t{Session::kLinked | Session::kQueued});
+    KeyTexts<Team>(shard_).erase(session.key_text);
     const uint32_t pool = ref >> shard_.slot_bits;
-    const int32_t top = Team::add(shard_.state->free_count[pool], 1);
-    shard_.pools[pool].free_slots[top] = ref - (pool << shard_.slot_bits);
+    Slots<Team>(shard_, pool).give_back(ref - (pool << shard_.slot_bits));
     Team::add(shard_.state->sessions, ~0U);
     for (uint32_t at = home(hash);; at = after(at)) {
       Bucket& bucket = shard_.buckets[at];
@@ -111,15 +109,6 @@ class SessionTable {
   }
   [[nodiscard]] AGENTGPU_LANE uint32_t after(uint32_t at) const {
     return at + 1 == shard_.bucket_count ? 0 : at + 1;
-  }
-
-  // Freed slots first, so that a pool touches no more memory than it ever needed at once.
-  [[nodiscard]] AGENTGPU_LANE uint32_t allocate(uint32_t pool) const {
-    State& state = *shard_.state;
-    const int32_t top = Team::add(state.free_count[pool], -1);
-    if (top > 0) return shard_.pools[pool].free_slots[top - 1];
-    Team::add(state.free_count[pool], 1);
-    return Team::add(state.used_count[pool], 1U);
   }
 
   const Shard& shard_;

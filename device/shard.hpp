@@ -6,6 +6,8 @@
 
 #include "device/bytecode.hpp"
 #include "device/clock.hpp"
+#include "device/lease.hpp"
+#include "device/log.hpp"
 #include "device/session.hpp"
 #include "device/tables.hpp"
 #include "shm/segment.hpp"
@@ -29,6 +31,18 @@ struct Pool {
   uint32_t* free_slots;
 };
 
+// A key's text is a chain of these, numbered from 1. They are allocated as if from one more pool.
+struct alignas(16) KeyPiece {
+  static constexpr uint32_t kBytes = 12;
+  static constexpr uint32_t kPerKeyMax = (limits::kKeyBytes + kBytes - 1) / kBytes;
+  static constexpr uint32_t kLast = 0xFFFF'FF00;
+
+  std::array<char, kBytes> text;
+  uint32_t next;  // Or kLast plus the bytes that this one holds.
+};
+inline constexpr uint32_t kKeyPool = kPools;
+static_assert(uint64_t{limits::kSessions} * KeyPiece::kPerKeyMax < KeyPiece::kLast);
+
 inline constexpr uint32_t kTimerFanOutBits = 5;
 inline constexpr uint32_t kTimerFanOut = 1 << kTimerFanOutBits;
 inline constexpr uint32_t kTimerLevelsMax = 7;  // Enough for every 32-bit ref.
@@ -37,24 +51,40 @@ inline constexpr uint32_t kTimerFrontierMax = kStepsMax / 16;
 // A handle is `generation * limits::kClients + port`, so a departed owner matches no later client.
 struct Attachment {
   shm::Segment* segment;
+  shm::Segment* outbox;
   uint32_t handle;  // 0 if the port is free.
+  Space space;
 };
 constexpr uint32_t port_of(uint32_t handle) { return handle % limits::kClients; }
 
 // The scheduler's side of a client's rings. It trusts only these copies of the indexes.
 struct alignas(64) Port {
   shm::Segment* segment;
+  // Where its decisions and its input ring's head go: the segment itself or, with a journal, a private
+  // one, from which the host passes them on once they are on disk.
+  shm::Segment* outbox;
   uint32_t roster_handle;
   uint32_t handle;  // The same, until the scheduler drops the client; then 0.
   uint32_t input_head;
-  uint32_t input_slots;       // Waiting, at the last poll.
-  uint32_t wanted_slots;      // Those of them that there is room to answer.
-  uint32_t next_input_slots;  // The length of the oldest input, if a round has had too little room for it.
+  uint32_t input_slots;   // Waiting, at the last poll.
+  uint32_t wanted_slots;  // Those of them that there is room to answer.
   uint32_t decision_head;
   uint32_t decision_tail;
   uint32_t published_tail;
   int32_t spare_slots;  // Room that this round has not promised to an input.
-  uint32_t turn;        // Its place in `Shard::polled`.
+  uint16_t turn;        // Its place in `Shard::polled`.
+  Queue queue;          // That it serves.
+  uint16_t capacity;
+  uint16_t held;             // Leases that take up its capacity.
+  uint8_t next_input_slots;  // The length of the oldest input, if a round has had too little room for it.
+  Space space;
+};
+static_assert(sizeof(Port) == 64);
+
+// What a namespace has of the things that it has a quota on.
+struct Usage {
+  uint32_t sessions;
+  uint32_t leases;
 };
 
 // The part of a round that comes from one port.
@@ -68,8 +98,21 @@ inline constexpr uint16_t kTimerWindow = limits::kClients;
 
 // One input or timer on its way through a round.
 struct alignas(64) Step {
-  enum class Kind : uint8_t { kSkip, kOpen, kEvent, kResume, kClose, kInspect, kMalformed, kTimer };
+  enum class Kind : uint8_t {
+    kSkip,
+    kOpen,
+    kEvent,
+    kResume,
+    kClose,
+    kInspect,
+    kServe,
+    kList,
+    kMalformed,
+    kTimer
+  };
   enum class Outcome : uint8_t { kNotRun, kAwaitsRecord, kNoMatch, kRemained, kEntered, kFaulted };
+  // What one lane must see to after the wave.
+  enum Sequel : uint8_t { kRelist = 1, kErrand = 2 };
   static constexpr uint16_t kNone = 0xFFFF;
 
   std::array<int64_t*, bytecode::kSpaceCount> spaces;
@@ -87,7 +130,8 @@ struct alignas(64) Step {
   shm::Reason reason;
   uint8_t moves;
   bool is_first;  // For its session, in this round.
-  bool relist;
+  uint8_t sequels;
+  Space space;
 
   [[nodiscard]] AGENTGPU_LANE Session& session() const {
     return reinterpret_cast<Session*>(spaces[bytecode::kVar])[-1];
@@ -105,6 +149,10 @@ struct Scratch {
   std::array<uint16_t, kStepsMax> opens;
   std::array<uint16_t, kStepsMax> cohorts;
   std::array<Ref, kStepsMax> chores;
+  std::array<uint16_t, kStepsMax> errands;
+  std::array<uint16_t, limits::kClients> takers;
+  std::array<uint16_t, limits::kClients> progressed;
+  std::array<Change, LogPage::kImagesMax> changes;
   std::array<std::array<uint32_t, kTimerFrontierMax>, kTimerLevelsMax> frontier;
 };
 
@@ -131,12 +179,20 @@ struct State {
   uint32_t open_count;
   uint32_t granted_opens;
   uint32_t chore_count;
+  uint32_t errand_count;
+  uint32_t timer_work;
   uint32_t is_chained;
   uint32_t made_progress;
   std::array<uint32_t, kTimerLevelsMax> frontier_count;
 
-  std::array<int32_t, kPools> free_count;
-  std::array<uint32_t, kPools> used_count;
+  std::array<int32_t, kPools + 1> free_count;
+  std::array<uint32_t, kPools + 1> used_count;
+
+  uint32_t leases;
+  uint32_t used_leases;
+  uint32_t free_lease;
+  uint32_t checked_lease;
+  LogState log;
 };
 
 // Host memory, through which the host and a running team talk.
@@ -144,12 +200,17 @@ struct Control {
   alignas(shm::kApart) uint32_t stop;
   int64_t host_ns;                           // For `FollowingClock`.
   alignas(shm::kApart) int64_t next_due_ns;  // Written as the team leaves.
+  int64_t heartbeat_ns;
 };
 
-// The heads of circular lists of sessions: one of undelivered notices for each port, then these.
+// The heads of circular lists. Of sessions: one of undelivered notices for each port, then these.
 inline constexpr uint32_t kFinalsList = limits::kClients;       // Oldest first.
 inline constexpr uint32_t kOrphansList = limits::kClients + 1;  // Notices whose owner has gone.
-inline constexpr uint32_t kLists = limits::kClients + 2;
+inline constexpr uint32_t kWaitingLists = kOrphansList + 1;     // By queue.
+// Of leases.
+inline constexpr uint32_t kReturnedLists = kWaitingLists + limits::kQueues + 1;  // By queue.
+inline constexpr uint32_t kHeldLists = kReturnedLists + limits::kQueues + 1;     // By port.
+inline constexpr uint32_t kLists = kHeldLists + limits::kClients;
 inline constexpr Ref kFirstListRef = 0xFFFF'0000;
 
 struct Shard {
@@ -165,6 +226,11 @@ struct Shard {
   uint32_t sessions_max;
   shm::Key hash_seed;  // Secret, so that nobody can pick keys that share a bucket.
 
+  Usage* usage;   // By namespace.
+  Lease* leases;  // Numbered from 1.
+  uint32_t* lease_buckets;
+  uint32_t leases_max;
+
   Attachment* roster;
   uint16_t* polled;  // The attached ports.
   Port* ports;
@@ -177,14 +243,31 @@ struct Shard {
 
   Control* control;
   shm::Counters* counters;
+  Log* log;  // Null without a journal.
 
   int64_t retention_ns;
   int64_t park_after_ns;
-  int64_t virtual_now_ns;  // Negative on the real clock.
+  int64_t virtual_now_ns;   // Negative on the real clock.
+  int64_t clock_offset_ns;  // From the host's clock to the sessions', which goes on across restarts.
 };
 
-AGENTGPU_LANE bool has_owner(const Shard& shard, const Session& session) {
-  return shard.ports[port_of(session.owner)].handle == session.owner;
+AGENTGPU_LANE Session& session_at(const Shard& shard, Ref ref) {
+  const uint32_t pool = ref >> shard.slot_bits;
+  const size_t slot = ref - (pool << shard.slot_bits);
+  return *reinterpret_cast<Session*>(shard.pools[pool].records + slot * record_bytes(pool));
+}
+
+AGENTGPU_LANE QueuePlace& queue_place_at(const Shard& shard, Ref ref) {
+  const size_t words = size_t{2} * (ref >> shard.slot_bits);
+  return *reinterpret_cast<QueuePlace*>(session_at(shard, ref).words() + words - kQueueWords);
+}
+
+AGENTGPU_LANE Port& sender_of(const Shard& shard, const Step& step) {
+  return shard.ports[shard.scratch->windows[step.window].port];
+}
+
+AGENTGPU_LANE bool is_served(const Shard& shard, uint32_t handle) {
+  return handle != 0 && shard.ports[port_of(handle)].handle == handle;
 }
 
 }  // namespace agentgpu::device

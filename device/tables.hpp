@@ -12,9 +12,19 @@ namespace agentgpu::device {
 // The identity of the rules that an input runs first. Route 0 has no rules.
 using Route = uint16_t;
 
+// A namespace: its own keys, names, programs and queues.
+using Space = uint8_t;
+static_assert(limits::kSpaces == 1 << 8 * sizeof(Space));
+
+// A worker queue, numbered over all namespaces. 0 is none.
+using Queue = uint16_t;
+
 // A session keeps these words after its header: the vars, then its state's args, then, for a call
 // of more than one copy, a bit for each copy that is answered.
 constexpr uint32_t answered_words(uint32_t copies) { return copies > 1 ? (copies + 63) / 64 : 0; }
+
+// The record of a program that has queues ends in these; see `QueuePlace`.
+inline constexpr uint32_t kQueueWords = 2;
 
 struct VersionEntry {
   uint32_t first_state;
@@ -33,11 +43,11 @@ struct alignas(32) StateEntry {
   uint32_t stay;
   uint16_t event_mask;
   uint16_t state_count;
+  Queue queue;
   uint8_t var_count;
   uint8_t arg_count;
   bool is_final;
   bool has_timeout;
-  bool has_queue;
 };
 
 // A version's declared events form a table of `event_mask + 1` entries, at most half full. A search
@@ -54,6 +64,19 @@ struct VarEntry {
   shm::Name name;
 };
 
+struct NameEntry {
+  uint16_t newest;  // The newest version of the program of that name + 1, or 0.
+  Queue queue;
+};
+
+struct SpaceEntry {
+  uint32_t sessions_max;
+  uint32_t parts;      // It may hold one in this many of the leases.
+  uint32_t step_work;  // The most instructions that one step of its programs can run.
+};
+
+constexpr size_t name_index(Space space, shm::Name name) { return size_t{space} * limits::kNames + name; }
+
 template <template <typename> class Array>
 struct BasicTables {
   Array<int64_t> code;
@@ -63,7 +86,8 @@ struct BasicTables {
   Array<EventEntry> events;
   Array<VarEntry> vars;
   Array<VersionEntry> versions;
-  Array<uint16_t> newest;  // By name, for all `limits::kNames`: that program's newest version + 1, or 0.
+  Array<SpaceEntry> spaces;
+  Array<NameEntry> names;  // By `name_index`.
 };
 
 template <typename T>

@@ -17,21 +17,27 @@ class Transition {
 
   // Gives the step a route, or its final status. It changes no session, except to spend a timer.
   AGENTGPU_LANE void check(Step& step, const shm::InputSlot& input) const {
-    if (step.kind == Step::Kind::kMalformed) return refuse(step, shm::Reason::kMalformed);
     if (step.kind == Step::Kind::kOpen) return check_open(step, input);
-    if (step.ref == kNoRef) return refuse(step, shm::Reason::kNoSession);
+    if (step.ref == kNoRef) return check_sessionless(step, input);
     if (step.kind == Step::Kind::kEvent) return check_event(step, input);
     if (step.kind == Step::Kind::kTimer) return fire_timer(step);
     if (has_run(input) && run_of(input) != step.session().run) step.status = shm::Status::kStale;
   }
 
-  // For a checked open that the table has room for.
+  // For a checked open that the table has no room for.
+  AGENTGPU_LANE void turn_away(Step& step) const {
+    Team::add(shard_.usage[step.space].sessions, ~0U);
+    refuse(step, shm::Reason::kTableFull);
+  }
+
+  // For one that it has.
   AGENTGPU_LANE void create(Step& step, const shm::InputSlot& input, uint64_t run, uint32_t owner) const {
-    const VersionEntry& version = newest_version(input);
+    const VersionEntry& version = newest_version(step, input);
     step.ref = SessionTable<Team>(shard_).create(step.hash, pool_for(version.session_words));
     Session& session = session_at(shard_, step.ref);
     session = {};
     session.key = key_of(input);
+    session.space = step.space;
     session.run = run;
     session.opened_ns = shard_.state->now_ns;
     session.timeout_ns = session.deadline_ns = kNever;
@@ -48,6 +54,8 @@ class Transition {
       const auto [name, value] = reader.next();
       vars[var_number(version, name)] = value;
     }
+    session.key_text =
+        KeyTexts<Team>(shard_).store(input.index, [&](uint32_t i) { return reader.text_at(i); });
     Rules::frame(step, bytecode::kDeadlineMs) = kNever;
     start(step, version.open, 0, 0);
   }
@@ -86,8 +94,26 @@ class Transition {
     Rules::frame(step, bytecode::kAge) = (shard_.state->now_ns - step.session().opened_ns) / kNsPerMs;
   }
 
-  [[nodiscard]] AGENTGPU_LANE const VersionEntry& newest_version(const shm::InputSlot& input) const {
-    return tables_.versions[tables_.newest[input.name] - 1];
+  [[nodiscard]] AGENTGPU_LANE const VersionEntry& newest_version(const Step& step,
+                                                                 const shm::InputSlot& input) const {
+    return tables_.versions[named(step, input).newest - 1];
+  }
+
+  [[nodiscard]] AGENTGPU_LANE NameEntry named(const Step& step, const shm::InputSlot& input) const {
+    return input.name < limits::kNames ? tables_.names[name_index(step.space, input.name)] : NameEntry{};
+  }
+
+  AGENTGPU_RARE void check_sessionless(Step& step, const shm::InputSlot& input) const {
+    if (step.kind == Step::Kind::kMalformed) return refuse(step, shm::Reason::kMalformed);
+    if (step.kind == Step::Kind::kServe) {
+      const Queue queue = named(step, input).queue;
+      const Queue served = sender_of(shard_, step).queue;
+      if (queue == 0) return refuse(step, shm::Reason::kUnknownQueue, input.name);
+      if (served != 0 && served != queue) return refuse(step, shm::Reason::kOtherQueue, input.name);
+    } else if (step.kind != Step::Kind::kList) {
+      return refuse(step, shm::Reason::kNoSession);
+    }
+    step.sequels |= Step::kErrand;
   }
 
   // `var_count` if there is none of that name.
@@ -103,10 +129,10 @@ class Transition {
   }
 
   AGENTGPU_RARE void check_open(Step& step, const shm::InputSlot& input) const {
-    if (input.name >= limits::kNames || tables_.newest[input.name] == 0) {
+    if (named(step, input).newest == 0) {
       return refuse(step, shm::Reason::kUnknownProgram, input.name);
     }
-    const VersionEntry& version = newest_version(input);
+    const VersionEntry& version = newest_version(step, input);
     ValueReader reader(input);
     for (uint32_t i = 0; i < input.value_count; ++i) {
       const shm::Name name = reader.next().name;
@@ -114,8 +140,16 @@ class Transition {
         return refuse_value(step, reader, shm::Reason::kUnknownVar, name);
       }
     }
+    if (input.index > limits::kKeyBytes) return refuse(step, shm::Reason::kMalformed);
+    for (uint32_t i = 0; i < input.index; i += 8) reader.text_at(i);
+    if (reader.overran()) return refuse(step, shm::Reason::kMalformed);
+
+    uint32_t& held = shard_.usage[step.space].sessions;
     if (step.ref != kNoRef) {
       step.status = shm::Status::kDuplicate;
+    } else if (Team::add(held, 1U) >= tables_.spaces[step.space].sessions_max) {
+      Team::add(held, ~0U);
+      refuse(step, shm::Reason::kOverQuota);
     } else {
       step.outcome = Step::Outcome::kAwaitsRecord;
       Team::add(shard_.state->open_count, 1U);
@@ -175,9 +209,7 @@ class Transition {
     if (call_of(input) == 0) return kApplied;
     if (session.count == 0 || call_of(input) != session.call) return kStale;
     if (input.index >= session.count) return kRefused;
-    if (session.pending == session.count) return kApplied;
-    if (session.pending == 0) return kDuplicate;
-    return (answered(session, state)[input.index / 64] >> input.index % 64 & 1) != 0 ? kDuplicate : kApplied;
+    return is_answered(session, state, input.index) ? kDuplicate : kApplied;
   }
 
   AGENTGPU_LANE void fire_timer(Step& step) const {
@@ -226,7 +258,8 @@ class Transition {
     session.timeout_ns = state.has_timeout
                              ? due_after(shard_.state->now_ns, Rules::frame(step, bytecode::kTimeoutMs))
                              : kNever;
-    step.relist |= state.is_final;
+    if (state.is_final) step.sequels |= Step::kRelist;
+    if (state.queue != 0 || session.is(Session::kQueued)) step.sequels |= Step::kErrand;
 
     int64_t* const args = args_of(session, state);
     bool is_wide = state.arg_count > shm::DecisionHead::kNarrowValues;

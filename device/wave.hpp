@@ -2,7 +2,9 @@
 // so they are free to run in cohorts, and side by side.
 #pragma once
 
+#include "device/listing.hpp"
 #include "device/publisher.hpp"
+#include "device/queues.hpp"
 #include "device/transition.hpp"
 
 namespace agentgpu::device {
@@ -18,7 +20,10 @@ class Wave {
     resolve(members, count);
     while (count > 0) {
       step_cohorts(members, count);
-      team_.one([&] { Lists<Team>(shard_).do_chores(); });
+      team_.one([&] {
+        Lists<Team>(shard_).do_chores();
+        if (state_.errand_count > 0) run_errands();
+      });
       count = team_.agree([&] { return state_.open_count; }) > 0 ? create_sessions(members, count) : 0;
       members = scratch_.opens.data();
     }
@@ -71,17 +76,17 @@ class Wave {
     step.outcome = Step::Outcome::kNotRun;
     step.status = shm::Status::kApplied;
     step.reason = shm::Reason::kNone;
-    step.relist = false;
+    step.sequels = 0;
     step.spaces[bytecode::kFrame] = &scratch_.frames[i];
     if (i >= scratch_.windows[step.window].end) {
       step.kind = Step::Kind::kSkip;
       return;
     }
 
-    if (step.kind == Step::Kind::kMalformed) {
+    if (step.kind >= Step::Kind::kServe && step.kind <= Step::Kind::kMalformed) {
       step.ref = kNoRef;
-    } else if (step.ref == kNoRef || !(step.session().key == key_of(input))) {
-      step.ref = SessionTable<Team>(shard_).find(key_of(input), step.hash);
+    } else if (step.ref == kNoRef || !step.session().is_named(key_of(input), step.space)) {
+      step.ref = SessionTable<Team>(shard_).find(key_of(input), step.space, step.hash);
       if (step.ref != kNoRef) step.spaces[bytecode::kVar] = session_at(shard_, step.ref).words();
     }
     if (step.ref != kNoRef) {
@@ -89,6 +94,20 @@ class Wave {
       Publisher<Team>(shard_).catch_up(step);
     }
     Transition<Team>(shard_).check(step, input);
+  }
+
+  // What touches the queues, or many sessions, and so takes one lane at a time.
+  AGENTGPU_RARE void run_errands() {
+    for (uint32_t i = 0; i < state_.errand_count; ++i) {
+      const Step& step = scratch_.steps[scratch_.errands[i]];
+      const shm::InputSlot& input = scratch_.slots[scratch_.errands[i]];
+      if (step.kind == Step::Kind::kList) {
+        list_sessions<Team>(shard_, step, input);
+      } else {
+        Queues<Team>(shard_).follow(step, input);
+      }
+    }
+    state_.errand_count = 0;
   }
 
   // Gives the wave's opens their records, in order while there is room. Returns how many they are.
@@ -105,9 +124,9 @@ class Wave {
     team_.each(opens, [&](uint32_t i) {
       Step& step = scratch_.steps[scratch_.opens[i]];
       step.outcome = Step::Outcome::kNotRun;
-      if (i >= state_.granted_opens) return Transition<Team>::refuse(step, shm::Reason::kTableFull);
+      if (i >= state_.granted_opens) return Transition<Team>(shard_).turn_away(step);
       const uint64_t run = state_.last_run - state_.granted_opens + 1 + i;
-      const uint32_t owner = Publisher<Team>(shard_).sender_of(step).handle;
+      const uint32_t owner = sender_of(shard_, step).handle;
       Transition<Team>(shard_).create(step, scratch_.slots[scratch_.opens[i]], run, owner);
     });
     return opens;

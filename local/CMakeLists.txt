@@ -1,2 +1,2 @@
 add_library(agentgpu_local STATIC service.cpp)
-target_link_libraries(agentgpu_local PUBLIC agentgpu_channel agentgpu_device agentgpu_program)
+target_link_libraries(agentgpu_local PUBLIC agentgpu_channel agentgpu_core)

@@ -5,22 +5,24 @@
 namespace agentgpu::local {
 
 Service::Service(std::unique_ptr<device::Backend> backend, const device::Settings& settings)
-    : library_(*catalog_), engine_(std::move(backend), settings) {}
+    : Service(std::move(backend), core::Options{.engine = settings}) {}
 
-program::Loaded Service::load(const program::Program& program) {
-  program::Loaded loaded = library_.load(program);
-  if (loaded.is_new) engine_.set_tables(library_.tables());
-  return loaded;
+Service::Service(std::unique_ptr<device::Backend> backend, core::Options options)
+    : runtime_(std::move(backend), std::move(options)) {}
+
+program::Loaded Service::load(const program::Program& program, const std::string& space) {
+  return runtime_.load(runtime_.space(space), program, {});
 }
 
-client::Channel& Service::connect() {
-  Connection& connection = connections_.emplace_back();
-  connection.channel = std::make_unique<client::Channel>(*connection.segment, *catalog_);
-  connection.port = engine_.attach(*connection.segment);
-  return *connection.channel;
+client::Channel& Service::connect(const std::string& space) {
+  const core::Space number = runtime_.space(space);
+  Connection connection;
+  connection.channel = std::make_unique<client::Channel>(*connection.segment, runtime_.catalog(number));
+  connection.port = runtime_.attach(number, connections_.size() + 1, *connection.segment);
+  return *connections_.emplace_back(std::move(connection)).channel;
 }
 
-void Service::disconnect(const client::Channel& channel) { engine_.detach(find(channel).port); }
+void Service::disconnect(const client::Channel& channel) { runtime_.detach(find(channel).port); }
 
 shm::Segment& Service::segment_of(const client::Channel& channel) { return *find(channel).segment; }
 
@@ -28,7 +30,10 @@ Service::Connection& Service::find(const client::Channel& channel) {
   return *std::ranges::find(connections_, &channel, [](const Connection& c) { return c.channel.get(); });
 }
 
-void Service::run() { next_due_ns_ = engine_.run_at(now_ms_ * device::kNsPerMs); }
+void Service::run() {
+  device::NoWatcher watcher;
+  next_due_ns_ = runtime_.run_at(now_ms_ * device::kNsPerMs, watcher);
+}
 
 bool Service::advance(int64_t until_ms) {
   until_ms = std::min(until_ms, kClockMsMax);

@@ -8,8 +8,7 @@
 #include <vector>
 
 #include "client/channel.hpp"
-#include "device/engine.hpp"
-#include "program/library.hpp"
+#include "core/runtime.hpp"
 #include "shm/mapping.hpp"
 
 namespace agentgpu::local {
@@ -20,11 +19,12 @@ class Service {
   static constexpr int64_t kClockMsMax = 9'000'000'000'000;
 
   Service(std::unique_ptr<device::Backend> backend, const device::Settings& settings);
+  Service(std::unique_ptr<device::Backend> backend, core::Options options);
 
-  program::Loaded load(const program::Program& program);
+  program::Loaded load(const program::Program& program, const std::string& space = "");
 
   // The channel lives as long as the service.
-  client::Channel& connect();
+  client::Channel& connect(const std::string& space = "");
   void disconnect(const client::Channel& channel);
   shm::Segment& segment_of(const client::Channel& channel);
 
@@ -36,7 +36,7 @@ class Service {
   bool advance(int64_t until_ms);
 
   [[nodiscard]] int64_t now_ms() const { return now_ms_; }
-  [[nodiscard]] const shm::Counters& counters() const { return engine_.counters(); }
+  [[nodiscard]] const shm::Counters& counters() const { return runtime_.counters(); }
 
  private:
   struct Connection {
@@ -47,10 +47,8 @@ class Service {
 
   Connection& find(const client::Channel& channel);
 
-  shm::Private<shm::Catalog> catalog_;
-  program::Library library_;
   std::deque<Connection> connections_;
-  device::Engine engine_;
+  core::Runtime runtime_;
   int64_t now_ms_ = 0;
   int64_t next_due_ns_ = device::kNever;
 };

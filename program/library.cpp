@@ -29,7 +29,23 @@ uint16_t session_words(const Program& program) {
   for (const State& state : program.states) {
     most = std::max(most, state.args.size() + device::answered_words(state.copies_max));
   }
-  return static_cast<uint16_t>(program.vars.size() + most);
+  const bool has_queues =
+      std::ranges::any_of(program.states, [](const State& s) { return !s.queue.empty(); });
+  return static_cast<uint16_t>(program.vars.size() + most + (has_queues ? device::kQueueWords : 0));
+}
+
+// An upper bound on the instructions of one step: its rules, each automatic move, and coming to rest.
+uint32_t step_work(const Program& program) {
+  uint32_t longest = 0;
+  uint32_t longest_move = 0;
+  for (const Routine& routine : program.routines) {
+    longest = std::max(longest, routine.instruction_count);
+    const bool moves = std::ranges::any_of(
+        std::span(routine.words).first(routine.instruction_count),
+        [](int64_t word) { return bytecode::Instruction::from_word(word).op == bytecode::Op::kCountMove; });
+    if (moves) longest_move = std::max(longest_move, routine.instruction_count);
+  }
+  return 2 * longest + limits::kMoves * longest_move;
 }
 
 // A power of two that leaves the table at most half full.
@@ -37,44 +53,116 @@ uint32_t event_slots(const Program& program) { return std::bit_ceil(2 * size_of(
 
 }  // namespace
 
-Library::Library(shm::Catalog& catalog) : catalog_(catalog) {
+Library::Library() {
   // Route 0 has code like any other, so the scheduler need not treat it apart.
   const auto unused = bytecode::Operand::of(bytecode::kFrame, bytecode::kPending);
   tables_.code = {bytecode::Instruction{bytecode::Op::kNoMatch, {}, unused, unused}.to_word()};
   tables_.route_code = {0};
   route_labels_ = {""};
-  tables_.newest.resize(limits::kNames);
-  intern("");
-  publish_names();
 }
 
-Loaded Library::load(const Program& program) {
-  before_last_load_.reset();
-  verify(program);
-  const Mark before = mark();
+device::Space Library::add_space(shm::Catalog& catalog, const Quota& quota, const Commit& commit) {
+  if (spaces_.size() == limits::kSpaces) {
+    throw LibraryFull(fmt::format("the daemon has its limit of {} namespaces", limits::kSpaces));
+  }
+  space_ = static_cast<device::Space>(spaces_.size());
+  spaces_.push_back({&catalog, {}});
+  const auto fit_tables = [this] {
+    tables_.spaces.resize(spaces_.size());
+    tables_.names.resize(spaces_.size() * limits::kNames);
+  };
   try {
-    Loaded loaded = link(program);
-    if (loaded.is_new) before_last_load_ = before;
-    return loaded;
+    fit_tables();
+    set_quota(space_, quota);
+    intern("");
+    if (commit) commit();
+  } catch (...) {
+    spaces_.pop_back();
+    fit_tables();
+    throw;
+  }
+  publish_names();
+  return space_;
+}
+
+void Library::set_quota(device::Space space, const Quota& quota) {
+  spaces_.at(space).quota = quota;
+  tables_.spaces[space].sessions_max = quota.sessions;
+  tables_.spaces[space].parts = quota.parts;
+}
+
+bool Library::has_queue(device::Space space, device::Queue queue) const {
+  return queue >= 1 && queue <= queue_names_.size() && queue_names_[queue - 1] / limits::kNames == space;
+}
+
+Loaded Library::load(device::Space space, const Program& program, size_t text_bytes, const Commit& commit) {
+  verify(program);
+  space_ = space;
+  const Mark before = mark();
+  const Use total_before = total_use();
+  Loaded loaded;
+  try {
+    loaded = link(program);
+    if (!loaded.is_new) return loaded;
+    charge(total_before, text_bytes);
+    if (commit) commit();
   } catch (...) {
     roll_back(before);
     throw;
   }
+  publish(versions_.back());
+  return loaded;
 }
 
-void Library::undo_load() {
-  if (const auto before = std::exchange(before_last_load_, std::nullopt)) roll_back(*before);
+Library::Use Library::total_use() const {
+  size_t text_bytes = 0;
+  for (const Namespace& space : spaces_) text_bytes += space.use.text_bytes;
+  return {versions_.size(),
+          tables_.states.size(),
+          tables_.route_code.size(),
+          queue_names_.size(),
+          std::span(tables_.code).size_bytes() + std::span(tables_.dispatch).size_bytes(),
+          text_bytes};
+}
+
+// Counts what the last link added against the daemon's limits and the namespace's.
+void Library::charge(const Use& before, size_t text_bytes) {
+  Use total = total_use();
+  total.text_bytes += text_bytes;
+  Namespace& space = spaces_[space_];
+  const auto count = [&](size_t Use::*part, size_t limit, size_t quota, std::string_view what) {
+    check_room(total.*part, limit, what);
+    space.use.*part += total.*part - before.*part;
+    if (space.use.*part <= quota) return;
+    throw LibraryFull(
+        fmt::format("loading this program would pass your namespace's quota of {} {}", quota, what));
+  };
+  const auto share = [&](size_t Use::*part, size_t limit, std::string_view what) {
+    count(part, limit, limit / space.quota.parts, what);
+  };
+  count(&Use::versions, limits::kVersions, space.quota.programs, "program versions");
+  share(&Use::states, limits::kLoadedStates, "states");
+  share(&Use::routes, limits::kRoutes, "routes");
+  share(&Use::queues, limits::kQueues, "queues");
+  share(&Use::table_bytes, limits::kTableBytes, "bytes of code and dispatch tables");
+  share(&Use::text_bytes, limits::kTextBytes, "bytes of program text");
 }
 
 Library::Mark Library::mark() const {
-  return {tables_.code.size(),   tables_.route_code.size(), tables_.dispatch.size(), tables_.states.size(),
-          tables_.events.size(), tables_.vars.size(),       tables_.versions.size()};
+  return {tables_.code.size(),     tables_.route_code.size(),
+          tables_.dispatch.size(), tables_.states.size(),
+          tables_.events.size(),   tables_.vars.size(),
+          tables_.versions.size(), queue_names_.size(),
+          spaces_.at(space_).use,  tables_.spaces[space_].step_work};
 }
 
 void Library::roll_back(const Mark& mark) {
   for (; versions_.size() > mark.versions; versions_.pop_back()) {
-    tables_.newest[versions_.back().name] = versions_.back().previous;
+    entry_of(versions_.back().name).newest = versions_.back().previous;
   }
+  for (; queue_names_.size() > mark.queues; queue_names_.pop_back())
+    tables_.names[queue_names_.back()].queue = 0;
+  tables_.spaces[space_].step_work = mark.step_work;
   tables_.code.resize(mark.code);
   tables_.route_code.resize(mark.routes);
   tables_.dispatch.resize(mark.dispatch);
@@ -83,7 +171,9 @@ void Library::roll_back(const Mark& mark) {
   tables_.vars.resize(mark.vars);
   tables_.versions.resize(mark.versions);
   route_labels_.resize(mark.routes);
-  std::erase_if(names_, [this](const auto& entry) { return entry.second >= published_names_; });
+  Namespace& space = spaces_[space_];
+  space.use = mark.use;
+  std::erase_if(space.names, [&space](const auto& entry) { return entry.second >= space.published_names; });
   std::erase_if(routines_, [&mark](const auto& entry) { return entry.second.start >= mark.code; });
   for (auto& [hash, routine] : routines_) {
     if (routine.route >= mark.routes) routine.route = 0;
@@ -99,14 +189,12 @@ Loaded Library::link(const Program& program) {
     routines.push_back(&place(routine));
     version.outline.routine_starts.push_back(routines.back()->start);
   }
-  version.previous = tables_.newest[version.name];
+  version.previous = entry_of(version.name).newest;
   if (version.previous != 0) {
     const Version& newest = versions_[version.previous - 1];
-    if (newest.outline == version.outline) return {program.name, newest.number, false};
+    if (newest.outline == version.outline) return {program.name, newest.number, false, version.previous - 1U};
     version.number = newest.number + 1;
   }
-  check_room(versions_.size() + 1, limits::kVersions, "program versions");
-  check_room(tables_.states.size() + program.states.size(), limits::kLoadedStates, "states");
 
   Placed& open = *routines[program.open];
   if (open.route == 0) add_route(open, program.name + "/open");
@@ -118,19 +206,33 @@ Loaded Library::link(const Program& program) {
   for (const Var& var : program.vars) tables_.vars.push_back({var.first_value, intern(var.name)});
   link_states(program, routines);
   link_events(program);
-  check_room(std::span(tables_.code).size_bytes() + std::span(tables_.dispatch).size_bytes(),
-             limits::kTableBytes, "bytes of code and dispatch tables");
+  tables_.spaces[space_].step_work = std::max(tables_.spaces[space_].step_work, step_work(program));
 
-  Loaded loaded{program.name, version.number, true};
+  Loaded loaded{program.name, version.number, true, size_of(versions_)};
+  entry_of(version.name).newest = static_cast<uint16_t>(loaded.index + 1);
   versions_.push_back(std::move(version));
-  publish(versions_.back());
   return loaded;
 }
 
 shm::Name Library::intern(const std::string& name) {
-  if (const auto found = names_.find(name); found != names_.end()) return found->second;
-  check_room(names_.size() + 1, limits::kNames, "names");
-  return names_.emplace(name, static_cast<shm::Name>(names_.size())).first->second;
+  auto& names = spaces_[space_].names;
+  if (const auto found = names.find(name); found != names.end()) return found->second;
+  check_room(names.size() + 1, limits::kNames, "names");
+  return names.emplace(name, static_cast<shm::Name>(names.size())).first->second;
+}
+
+device::NameEntry& Library::entry_of(shm::Name name) {
+  return tables_.names[device::name_index(space_, name)];
+}
+
+device::Queue Library::queue_of(const std::string& name) {
+  if (name.empty()) return 0;
+  device::NameEntry& entry = entry_of(intern(name));
+  if (entry.queue == 0) {
+    queue_names_.push_back(&entry - tables_.names.data());
+    entry.queue = static_cast<device::Queue>(queue_names_.size());
+  }
+  return entry.queue;
 }
 
 Library::Placed& Library::place(const Routine& routine) {
@@ -163,11 +265,11 @@ void Library::link_states(const Program& program, const std::vector<Placed*>& ro
                               .stay = routines[state.stay]->start,
                               .event_mask = static_cast<uint16_t>(event_slots(program) - 1),
                               .state_count = static_cast<uint16_t>(program.states.size()),
+                              .queue = queue_of(state.queue),
                               .var_count = static_cast<uint8_t>(program.vars.size()),
                               .arg_count = static_cast<uint8_t>(state.args.size()),
                               .is_final = state.is_final,
-                              .has_timeout = state.has_timeout,
-                              .has_queue = !state.queue.empty()});
+                              .has_timeout = state.has_timeout});
     for (size_t event = 0; event < state.on.size(); ++event) {
       Placed* rules = state.on[event] == kNoRules ? nullptr : routines[state.on[event]];
       if (rules != nullptr && rules->route == 0) {
@@ -197,27 +299,29 @@ void Library::link_events(const Program& program) {
 void Library::publish(const Version& version) {
   const Program& program = version.outline.program;
   const uint32_t index = size_of(versions_) - 1;
-  shm::Catalog::Version& entry = catalog_.versions[index];
+  shm::Catalog& catalog = *spaces_[space_].catalog;
+  const auto& names = spaces_[space_].names;
+  shm::Catalog::Version& entry = catalog.versions[index];
   entry = {version.name, static_cast<uint16_t>(program.vars.size()), version.number, {}};
-  for (size_t i = 0; i < program.vars.size(); ++i) entry.vars[i] = names_.at(program.vars[i].name);
+  for (size_t i = 0; i < program.vars.size(); ++i) entry.vars[i] = names.at(program.vars[i].name);
 
   uint32_t next_state = tables_.versions[index].first_state;
   for (const State& state : program.states) {
-    shm::Catalog::State& shown = catalog_.states[next_state++];
-    shown = {index, names_.at(state.name), names_.at(state.effect), names_.at(state.queue), {}};
-    for (size_t i = 0; i < state.args.size(); ++i) shown.args[i] = names_.at(state.args[i]);
+    shm::Catalog::State& shown = catalog.states[next_state++];
+    shown = {index, names.at(state.name), names.at(state.effect), names.at(state.queue), {}};
+    for (size_t i = 0; i < state.args.size(); ++i) shown.args[i] = names.at(state.args[i]);
   }
   publish_names();
-  tables_.newest[version.name] = static_cast<uint16_t>(index + 1);
 }
 
 void Library::publish_names() {
-  for (const auto& [text, name] : names_) {
-    if (name >= published_names_) std::ranges::copy(text, catalog_.names[name].begin());
+  Namespace& space = spaces_[space_];
+  for (const auto& [text, name] : space.names) {
+    if (name >= space.published_names) std::ranges::copy(text, space.catalog->names[name].begin());
   }
-  published_names_ = size_of(names_);
+  space.published_names = size_of(space.names);
   // Pairs with the acquire in `Channel::find_name`.
-  shm::store(catalog_.name_count, published_names_, std::memory_order_release);
+  shm::store(space.catalog->name_count, space.published_names, std::memory_order_release);
 }
 
 }  // namespace agentgpu::program

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
@@ -18,9 +18,18 @@ struct Loaded {
   std::string name;
   uint32_t version = 0;  // From 1, for each name.
   bool is_new = false;   // False if the program equals the newest version of its name.
+  uint32_t index = 0;    // In the tables' versions.
 };
 
-// A load would pass one of the daemon's limits; what() names it.
+// What one namespace may have.
+struct Quota {
+  uint32_t sessions = UINT32_MAX;
+  uint32_t clients = limits::kClients;
+  uint32_t programs = limits::kVersions;
+  uint32_t parts = 1;  // Of the daemon's other limits, it gets one in this many.
+};
+
+// A load would pass one of the daemon's limits, or a quota; what() names it.
 class LibraryFull : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -28,17 +37,23 @@ class LibraryFull : public std::runtime_error {
 
 class Library {
  public:
-  // The catalog must be zeroed, and must outlive the library.
-  explicit Library(shm::Catalog& catalog);
+  // Is called when the tables have changed and before any client can tell. If it throws, they change back.
+  using Commit = std::function<void()>;
+
+  Library();
   Library(const Library&) = delete;
   Library& operator=(const Library&) = delete;
 
-  // Throws `LibraryFull`, or `Unsound` for a program that fails `verify`, and then changes nothing.
-  Loaded load(const Program& program);
+  // The catalog must be zeroed, and must outlive the library. Namespaces are numbered from 0.
+  device::Space add_space(shm::Catalog& catalog, const Quota& quota = {}, const Commit& commit = {});
+  void set_quota(device::Space space, const Quota& quota);
+  [[nodiscard]] const Quota& quota(device::Space space) const { return spaces_.at(space).quota; }
 
-  // Takes back the version that the last `load` made, if it made one: for when the engine cannot take
-  // the new tables. No session may have seen it. Its names stay, since clients may have read them.
-  void undo_load();
+  // Throws `LibraryFull`, or `Unsound` for a program that fails `verify`, and then changes nothing.
+  // `text_bytes` is what the program's text counts against the limit on that.
+  Loaded load(device::Space space, const Program& program, size_t text_bytes = 0, const Commit& commit = {});
+
+  [[nodiscard]] bool has_queue(device::Space space, device::Queue queue) const;
 
   [[nodiscard]] const device::Tables& tables() const { return tables_; }
 
@@ -65,19 +80,38 @@ class Library {
     Outline outline;
     uint32_t number;
     shm::Name name;
-    uint16_t previous;  // What `tables_.newest` held for its name before.
+    uint16_t previous;  // Its name's `newest` before.
+  };
+
+  // The sizes of what has a limit.
+  struct Use {
+    size_t versions, states, routes, queues, table_bytes, text_bytes;
+  };
+
+  struct Namespace {
+    shm::Catalog* catalog;
+    Quota quota;
+    Use use = {};
+    std::unordered_map<std::string, shm::Name> names = {};
+    uint32_t published_names = 0;
   };
 
   // Everything only grows, so its sizes are enough to go back to.
   struct Mark {
-    size_t code, routes, dispatch, states, events, vars, versions;
+    size_t code, routes, dispatch, states, events, vars, versions, queues;
+    Use use;
+    uint32_t step_work;
   };
 
   [[nodiscard]] Mark mark() const;
   void roll_back(const Mark& mark);
+  [[nodiscard]] Use total_use() const;
+  void charge(const Use& before, size_t text_bytes);
 
   Loaded link(const Program& program);
   shm::Name intern(const std::string& name);
+  device::NameEntry& entry_of(shm::Name name);
+  device::Queue queue_of(const std::string& name);
   Placed& place(const Routine& routine);
   void add_route(Placed& routine, std::string label);
   void link_events(const Program& program);
@@ -85,14 +119,13 @@ class Library {
   void publish(const Version& version);
   void publish_names();
 
-  shm::Catalog& catalog_;
   device::Tables tables_;
+  std::vector<Namespace> spaces_;
+  device::Space space_ = 0;          // The one that is being changed.
+  std::vector<size_t> queue_names_;  // By queue - 1: its place in `tables_.names`.
   std::vector<std::string> route_labels_;
-  std::unordered_map<std::string, shm::Name> names_;
-  uint32_t published_names_ = 0;
   std::unordered_multimap<uint64_t, Placed> routines_;  // By the hash of their words.
   std::vector<Version> versions_;
-  std::optional<Mark> before_last_load_;
 };
 
 }  // namespace agentgpu::program

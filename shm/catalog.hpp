@@ -1,4 +1,5 @@
-// What the numbers in a record stand for. The daemon only appends to it; clients map it read-only.
+// What the numbers in a record stand for, in one namespace. The daemon only appends to it; clients map it
+// read-only.
 #pragma once
 
 #include <array>

@@ -31,6 +31,11 @@ inline constexpr uint32_t kVersions = 4096;
 inline constexpr uint32_t kLoadedStates = 1 << 18;
 inline constexpr uint32_t kRoutes = 1 << 14;       // Each has counters in the status page.
 inline constexpr uint32_t kTableBytes = 64 << 20;  // Code and dispatch tables; a load uploads them all.
+inline constexpr uint32_t kTextBytes = 64 << 20;   // Of programs; each journal file starts with them all.
+inline constexpr uint32_t kSpaces = 256;           // Namespaces. A session has one byte for its own.
+inline constexpr uint32_t kQueues = 4096;          // Each has two list heads among 65,536.
+inline constexpr uint32_t kCapacity = 0xFFFF;      // A worker's; it travels in 16 bits.
+inline constexpr uint32_t kLeases = 1 << 20;       // Copies that workers hold. A smaller table has fewer.
 
 // A client's rings, in slots. Decisions get more, since the engine also sends some unasked.
 inline constexpr uint32_t kInputSlots = 4096;

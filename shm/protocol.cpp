@@ -47,7 +47,7 @@ bool send_message(int socket, MessageHeader header, std::string_view body, std::
   std::string bytes(reinterpret_cast<const char*>(&header), sizeof header);
   bytes += body;
 
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(kDescriptorsMax * sizeof(int))> control{};
   iovec rest{bytes.data(), bytes.size()};
   msghdr message{};
   message.msg_iov = &rest;

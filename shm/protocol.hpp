@@ -3,7 +3,9 @@
 // A connection serves one purpose, set by its first message:
 //
 //   kLoad (file name, a zero byte, text) -> kLoaded
-//   kAttach -> kMemory (descriptors of the segment and the catalog), kMapped -> kAttached
+//   kAttach (AttachBody) -> kMemory (descriptors of the segment and the catalog),
+//     kMapped -> kAttached (AttachBody; for a new client with an id, the descriptor of its pass)
+//   kBackup -> kFiles (a JournalFile and a descriptor for each file)
 //
 // Any request may get kRefused instead, and then the daemon hangs up. Once attached, both sides
 // send only `kBell`: the client to wake the engine, the daemon to wake the client.
@@ -21,8 +23,18 @@
 
 namespace agentgpu::shm {
 
-enum class MessageKind : uint16_t { kAttach = 1, kMemory, kMapped, kAttached, kLoad, kLoaded, kRefused };
-enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem };
+enum class MessageKind : uint16_t {
+  kAttach = 1,
+  kMemory,
+  kMapped,
+  kAttached,
+  kLoad,
+  kLoaded,
+  kRefused,
+  kBackup,
+  kFiles
+};
+enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem, kUnknownClient };
 
 // The same in every layout version, as is kRefused, so that any two can tell each other theirs.
 struct MessageHeader {
@@ -36,6 +48,20 @@ struct MessageHeader {
 };
 static_assert(sizeof(MessageHeader) == 16);
 
+// A daemon with a state folder gives each client an id, and a *pass*: a locked file, which tells the
+// next daemon that the client still lives. The client keeps it open and does nothing else with it.
+//
+// A client that attaches with its id gets rings whose indexes go on where the journal ends. The decisions
+// that it may not have read are in place; it submits again whatever lies beyond `inputs.head`.
+struct AttachBody {
+  uint64_t client_id;  // In the request, 0 for a new client. In the reply, 0 if there is no journal.
+};
+
+struct JournalFile {
+  std::array<char, 32> name;
+  uint64_t bytes;  // That are synced, and never change.
+};
+
 struct LoadedBody {
   std::array<char, limits::kNameBytes + 1> program;
   uint32_t version;
@@ -44,6 +70,7 @@ struct LoadedBody {
 
 inline constexpr uint32_t kFileNameBytesMax = 4096;
 inline constexpr uint32_t kBodyBytesMax = kFileNameBytesMax + 1 + limits::kProgramBytes;
+inline constexpr uint32_t kDescriptorsMax = 2;
 inline constexpr char kBell = '!';
 
 // `chosen` unless it is empty; else $AGENTGPU_SOCKET; else agentgpu/agentgpu.sock under
@@ -55,7 +82,8 @@ sockaddr_un socket_address(const std::string& path);
 
 std::string version_mismatch(uint32_t client_version, uint32_t daemon_version);
 
-// Sends a whole message and up to two descriptors, or returns false and leaves the cause in errno.
+// Sends a whole message and up to `kDescriptorsMax` descriptors, or returns false and leaves the cause in
+// errno.
 bool send_message(int socket, MessageHeader header, std::string_view body = {},
                   std::span<const int> descriptors = {});
 

@@ -24,19 +24,26 @@ struct Key {
   }
 };
 
-enum class InputKind : uint8_t { kOpen = 1, kEvent, kResume, kClose, kInspect, kContinuation };
+// kServe and kList name no session, and leave the key at 0.
+//
+// kServe makes the client a worker of queue `name`, with a capacity of `index`.
+// kList takes a cursor in place of `run`, none at first. It gets a notice for each of some sessions, and
+// then a decision whose `run` is the next cursor, or 0 at the end.
+enum class InputKind : uint8_t { kOpen = 1, kEvent, kResume, kClose, kInspect, kServe, kList, kContinuation };
 
 namespace input_flag {
 inline constexpr uint8_t kKeep = 1;
 inline constexpr uint8_t kHasSeq = 2;
 inline constexpr uint8_t kHasRun = 4;
+inline constexpr uint8_t kOwnerless = 8;  // Narrows a kList.
 }  // namespace input_flag
 
 // An input is a stream of words over one or more slots:
 //
-//   key.low | key.high | call << 32, tag | run? | seq? | value...
+//   key.low | key.high | call << 32, tag | run? | seq? | value... | text...
 //
 // A value is `value << 16 | name` or, beyond 48 bits, `kWideValue | name` and then a word of its own.
+// An open ends in `index` bytes of the key's text.
 // Every slot says what it is, so that lanes can each take one without reading the ring in order.
 struct alignas(64) InputSlot {
   static constexpr uint32_t kWords = 7;
@@ -52,7 +59,8 @@ struct alignas(64) InputSlot {
 };
 inline constexpr uint64_t kWideValue = 1 << 15;
 inline constexpr uint32_t kInputSlotsMax =
-    (InputSlot::kFixedWords + 2 + 2 * limits::kVars + InputSlot::kWords - 1) / InputSlot::kWords;
+    (InputSlot::kFixedWords + 2 + 2 * limits::kVars + limits::kKeyBytes / 8 + InputSlot::kWords - 1) /
+    InputSlot::kWords;
 
 enum class Status : uint8_t { kApplied, kTimer, kDuplicate, kStale, kIgnored, kRefused };
 inline constexpr uint32_t kStatusCount = 6;
@@ -68,6 +76,9 @@ enum class Reason : uint8_t {
   kUnknownVar,
   kIndexOutOfRange,
   kTableFull,
+  kOverQuota,
+  kUnknownQueue,
+  kOtherQueue,  // The client already serves another.
   // Why a session faulted.
   kTooManyMoves,
   kTooManyCopies,
@@ -85,6 +96,10 @@ inline constexpr uint16_t kRedelivered = 32;
 inline constexpr uint16_t kWide = 64;          // One: the values, in place of `narrow`.
 inline constexpr uint16_t kOpenIndexes = 128;  // One: a bit for each unanswered copy.
 inline constexpr uint16_t kInspection = 256;   // One of `InspectionWord`s, then the vars.
+inline constexpr uint16_t kKey = 512;          // Up to four: a byte of length, then the key's text.
+
+inline constexpr uint16_t kWork = 1024;   // A notice for a worker: the copy whose index is in `tag`.
+inline constexpr uint16_t kOwned = 2048;  // Of a listed session.
 }  // namespace decision_flag
 
 inline constexpr uint32_t kNoState = 0xFFFF'FFFF;
@@ -113,10 +128,13 @@ struct alignas(64) DecisionSlot {
 enum InspectionWord : uint8_t { kAgeMs, kTimeoutInMs, kDeadlineInMs, kHasSeq, kSeq, kKept, kOwned };
 
 // An input is admitted only with this much room for each of its slots: its decision, and before
-// that the notice which its session may still owe the sender. An inspection is padded to buy more.
+// that the notice which its session may still owe the sender. An inspection or a list is
+// padded to buy more.
 inline constexpr uint32_t kDecisionSlotsMax = 3;
 inline constexpr uint32_t kRoomPerInputSlot = 2 * kDecisionSlotsMax;
 inline constexpr uint32_t kInspectSlots = 4;
+inline constexpr uint32_t kListSlots = kInputSlotsMax;
+inline constexpr uint32_t kKeySlotsMax = limits::kKeyBytes / sizeof(DecisionSlot) + 1;
 
 static_assert(kInspectSlots * kRoomPerInputSlot >= kRoomPerInputSlot + 1 + (limits::kVars + 7) / 8);
 static_assert(sizeof(InputSlot) == 64 && offsetof(InputSlot, words) == 8);

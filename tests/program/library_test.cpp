@@ -13,7 +13,7 @@ namespace {
 using Text = const std::string&;
 
 struct Fixture {
-  Loaded load(Text text) { return library.load(compile(text, "")); }
+  Loaded load(Text text) { return library.load(space, compile(text, "")); }
 
   [[nodiscard]] std::string text_of(shm::Name name) const { return catalog->names.at(name).data(); }
 
@@ -52,13 +52,13 @@ struct Fixture {
       const std::vector<size_t> before = sizes();
       const uint32_t names_before = catalog->name_count;
       try {
-        library.load(program);
+        library.load(space, program);
       } catch (const LibraryFull& full) {
         CHECK(std::string(full.what()).ends_with(limit));
         CHECK(sizes() == before);
         CHECK(catalog->name_count == names_before);
-        CHECK(tables.newest[name_of(program.name)] == i);
-        CHECK_FALSE(library.load(make(i - 1)).is_new);
+        CHECK(tables.names[name_of(program.name)].newest == i);
+        CHECK_FALSE(library.load(space, make(i - 1)).is_new);
         return;
       }
     }
@@ -66,7 +66,8 @@ struct Fixture {
   }
 
   std::unique_ptr<shm::Catalog> catalog = std::make_unique<shm::Catalog>();
-  Library library{*catalog};
+  Library library;
+  device::Space space = library.add_space(*catalog);
   const device::Tables& tables = library.tables();
 };
 
@@ -89,11 +90,11 @@ TEST_CASE_FIXTURE(Fixture, "a load fills the catalog and the tables") {
   load("name = 'first'\nstart = 'x'\nvars.n = 1\n[states.x]");
   load(kHead + "call = 'fetch'\nqueue = 'io'\ncount = 65\nargs = { url = 'a', depth = 2 }");
 
-  CHECK(tables.newest[name_of("p")] == 2);
-  CHECK(tables.newest[name_of("fetch")] == 0);
+  CHECK(tables.names[name_of("p")].newest == 2);
+  CHECK(tables.names[name_of("fetch")].newest == 0);
   const device::VersionEntry& version = tables.versions.at(1);
   CHECK(version.first_state == 2);
-  CHECK(version.session_words == 3 + 2 + 2);
+  CHECK(version.session_words == 3 + 2 + 2 + device::kQueueWords);
   CHECK(tables.vars.at(version.first_var + 1).first_value == -3);
   CHECK(text_of(tables.vars.at(version.first_var + 1).name) == "b");
   CHECK(text_of(catalog->versions[1].program) == "p");
@@ -105,7 +106,7 @@ TEST_CASE_FIXTURE(Fixture, "a load fills the catalog and the tables") {
   CHECK(text_of(shown.queue) == "io");
   CHECK(text_of(shown.args[1]) == "depth");
   CHECK(text_of(catalog->states[3].name) == "faulted");
-  CHECK(tables.states.at(2).has_queue);
+  CHECK(tables.states.at(2).queue == 1);
   CHECK(tables.states.at(3).is_final);
   CHECK(bytecode::Instruction::from_word(tables.code.at(tables.states[3].enter)).op == Op::kRest);
 
@@ -160,30 +161,40 @@ TEST_CASE_FIXTURE(Fixture, "only a change makes a version") {
   CHECK(route(4, "go") == route(0, "go"));
 }
 
-TEST_CASE_FIXTURE(Fixture, "the last load can be undone") {
+TEST_CASE_FIXTURE(Fixture, "a load whose commit fails leaves no trace, and clients never see its names") {
   load(with_expression("1"));
   const std::vector<size_t> before = sizes();
-  const std::string next = with_expression("2") + "[states.extra]";
-  load(next);
-  const shm::Name extra = name_of("extra");
-  library.undo_load();
-  library.undo_load();
+  const std::string next = with_expression("2") + "[states.extra]\ncall = 'c'\nqueue = 'q'";
+  const auto fail = [&] {
+    CHECK(tables.names[name_of("p")].newest == 2);
+    CHECK(name_of("extra") == 0);
+    throw std::runtime_error("no");
+  };
+  CHECK_THROWS_WITH(library.load(space, compile(next, ""), 0, fail), "no");
   CHECK(sizes() == before);
-  CHECK(tables.newest[name_of("p")] == 1);
-  CHECK(text_of(extra) == "extra");
+  CHECK(tables.names[name_of("p")].newest == 1);
+  CHECK(name_of("extra") == 0);
+  CHECK_FALSE(library.has_queue(space, 1));
 
   CHECK(load(next).version == 2);
-  CHECK(catalog->states[3].name == extra);
+  CHECK(catalog->states[3].name == name_of("extra"));
   CHECK(library.route_labels().at(route(2, "go")) == "p/s/go");
-  load(next);
-  library.undo_load();
-  CHECK(tables.versions.size() == 2);
+  CHECK(library.has_queue(space, 1));
+}
+
+TEST_CASE_FIXTURE(Fixture, "a namespace gets only its part of the tables, and the others go on") {
+  library.set_quota(space, {.parts = 4});
+  fill("quota of 65536 states", versions_of(many_states([](Text) { return std::string(); })));
+  const auto other = std::make_unique<shm::Catalog>();
+  CHECK(library.load(library.add_space(*other), compile(kHead, "")).version == 1);
+  CHECK_THROWS_WITH(library.load(space, compile(kHead, ""), limits::kTextBytes / 4 + 1),
+                    doctest::Contains("bytes of program text"));
 }
 
 TEST_CASE_FIXTURE(Fixture, "an unsound program is not loaded") {
   Program program = compile(with_expression("a"), "");
   program.vars.clear();
-  CHECK_THROWS_AS(library.load(program), Unsound);
+  CHECK_THROWS_AS(library.load(space, program), Unsound);
   CHECK(tables.versions.empty());
 }
 

@@ -15,8 +15,10 @@ class ShuffledBackend final : public device::HostBackend {
 
   [[nodiscard]] std::string_view name() const override { return "shuffled"; }
 
-  void run(const device::Shard& shard, device::Control& /*control*/, device::Watcher& /*watcher*/) override {
-    device::Scheduler<ShuffledTeam>(team_, shard).serve([](int64_t, bool) {});
+  void run(const device::Shard& shard, device::Control& /*control*/, device::Watcher& watcher) override {
+    device::Scheduler<ShuffledTeam>(team_, shard).serve([&](int64_t now_ns, bool made_progress) {
+      watcher.watch(now_ns, made_progress);
+    });
   }
 
  private:

@@ -32,7 +32,7 @@ FakeGpu::~FakeGpu() {
 }
 
 void FakeGpu::require_parked(const char* call) const {
-  require(!kernel_.joinable(), call, "would wait for the running kernel, for ever");
+  require(!kernel_.joinable() && !is_hung_, call, "would wait for the running kernel, for ever");
 }
 
 void* FakeGpu::allocate(size_t bytes) {
@@ -83,16 +83,21 @@ void FakeGpu::unregister_host(void* host) noexcept {
 void FakeGpu::check_addresses(const device::Shard& shard) const {
   const device::TablesView& tables = shard.tables;
   for (const void* address : std::initializer_list<const void*>{
-           shard.buckets, shard.pools, shard.lists, shard.timer_levels[0], shard.roster, shard.polled,
-           shard.ports, shard.state, shard.scratch, shard.route_counters, tables.code, tables.route_code,
-           tables.dispatch, tables.states, tables.events, tables.vars, tables.versions, tables.newest}) {
+           shard.buckets, shard.pools,        shard.lists,     shard.timer_levels[0], shard.roster,
+           shard.polled,  shard.ports,        shard.state,     shard.scratch,         shard.route_counters,
+           tables.code,   tables.route_code,  tables.dispatch, tables.states,         tables.events,
+           tables.vars,   tables.versions,    tables.spaces,   tables.names,          shard.usage,
+           shard.leases,  shard.lease_buckets}) {
     require(address == nullptr || covers(allocated_, address), "launch",
             "with a pointer outside device memory");
   }
   bool pinned = covers(registered_, shard.control, sizeof *shard.control) &&
-                covers(registered_, shard.counters, sizeof *shard.counters);
+                covers(registered_, shard.counters, sizeof *shard.counters) &&
+                (shard.log == nullptr || covers(registered_, shard.log, sizeof *shard.log));
   for (uint32_t turn = 0; turn < shard.polled_count; ++turn) {
-    pinned = pinned && covers(registered_, shard.roster[shard.polled[turn]].segment, sizeof(shm::Segment));
+    const device::Attachment& client = shard.roster[shard.polled[turn]];
+    pinned = pinned && covers(registered_, client.segment, sizeof(shm::Segment)) &&
+             covers(registered_, client.outbox, sizeof(shm::Segment));
   }
   require(pinned, "launch", "with host memory that is not registered");
 }
@@ -102,6 +107,7 @@ void FakeGpu::launch(const device::Shard& shard) {
   check_addresses(shard);
   ++launches_;
   has_ended_ = false;
+  control_ = shard.control;
   kernel_ = std::thread([this, shard] {
     if (defect_ != Defect::kFaults) run_kernel(shard);
     has_ended_ = true;
@@ -127,10 +133,19 @@ void FakeGpu::run_kernel(device::Shard shard) {
 }
 
 bool FakeGpu::is_running() {
-  if (!has_ended_ || defect_ == Defect::kNeverEnds) return true;
-  if (kernel_.joinable()) kernel_.join();
-  if (defect_ == Defect::kFaults) throw device::GpuError("the kernel failed: an illegal memory access");
-  return false;
+  const Defect defect = defect_;
+  if (is_hung_ || (!has_ended_ && defect != Defect::kFaults && defect != Defect::kNeverEnds)) return true;
+  if (kernel_.joinable()) end_kernel();
+  if (defect == Defect::kFaults) throw device::GpuError("the kernel failed: an illegal memory access");
+  return is_hung_ = defect == Defect::kNeverEnds;
+}
+
+// Threads can't be frozen or killed, so a kernel that fails leaves, without the host's knowing.
+void FakeGpu::end_kernel() {
+  if (has_ended_) return kernel_.join();
+  const uint32_t asked = std::atomic_ref(control_->stop).exchange(1);
+  kernel_.join();
+  shm::store(control_->stop, asked, std::memory_order_relaxed);
 }
 
 }  // namespace agentgpu::test

@@ -40,6 +40,7 @@ class FakeGpu final : public device::Gpu {
   void require_parked(const char* call) const;
   void check_addresses(const device::Shard& shard) const;
   void run_kernel(device::Shard shard);
+  void end_kernel();
 
   Facts facts_;
   Ranges allocated_;
@@ -48,6 +49,8 @@ class FakeGpu final : public device::Gpu {
   std::atomic<uint32_t> launches_ = 0;
   std::atomic<int> held_ = 0;
   std::atomic<bool> has_ended_ = false;
+  bool is_hung_ = false;
+  device::Control* control_ = nullptr;
   std::thread kernel_;
 };
 

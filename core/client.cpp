@@ -1,0 +1,39 @@
+#include "core/client.hpp"
+
+#include <algorithm>
+
+#include "shm/atomics.hpp"
+
+namespace agentgpu::core {
+
+void Client::catch_up() {
+  if (segment != nullptr) {
+    // It orders nothing: the scheduler makes its own load before it reuses the room.
+    const uint32_t claimed = shm::load(segment->decisions.head, std::memory_order_relaxed);
+    const uint32_t unread = logged.decision_tail - claimed;
+    if (unread >= logged.decision_tail - passed_tail && unread <= logged.decision_tail - read_head)
+      read_head = claimed;
+  }
+  read_head = logged.decision_tail - std::min(logged.decision_tail - read_head, limits::kDecisionSlots);
+}
+
+void Client::pass_on(const device::Progress& progress) {
+  const uint32_t tail = progress.decision_tail;
+  const uint32_t slots = std::min(tail - std::exchange(passed_tail, tail), limits::kDecisionSlots);
+  if (segment == nullptr) return;
+  for (uint32_t at = tail - slots; at != tail; ++at) segment->decisions.at(at) = outbox->decisions.at(at);
+  // The first pairs with the acquire in `Channel::has_room`, the second with that in `Channel::poll`. In
+  // this order, a client that has an input's decision also has its room back.
+  shm::store(segment->inputs.head, progress.input_head, std::memory_order_release);
+  shm::store(segment->decisions.tail, tail, std::memory_order_release);
+}
+
+void Client::come_back(shm::Segment& fresh) {
+  segment = &fresh;
+  shm::store(fresh.inputs.tail, logged.input_head, std::memory_order_relaxed);  // The socket publishes these.
+  shm::store(fresh.decisions.head, read_head, std::memory_order_relaxed);
+  passed_tail = read_head;
+  pass_on(logged);
+}
+
+}  // namespace agentgpu::core

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "device/log.hpp"
+#include "shm/mapping.hpp"
+
+namespace agentgpu::core {
+
+// A client as the host knows it. Without a journal only its namespace matters.
+//
+// With one, its decisions pass three marks in turn: `logged` (in a block), `passed_tail` (on disk and in
+// its ring) and `read_head` (it has read them, and the journal may forget them).
+struct Client {
+  uint64_t id = 0;
+  device::Space space = 0;
+  shm::Segment* segment = nullptr;  // Null while it is away.
+  shm::Mapped<shm::Segment> outbox;
+  device::Progress logged{};
+  uint32_t passed_tail = 0;
+  uint32_t read_head = 0;
+
+  // Moves `read_head` on. The client's word for it is taken only where that could be true.
+  void catch_up();
+
+  // Lets the client see what is now on disk.
+  void pass_on(const device::Progress& progress);
+
+  // For a client that has been away. All that is logged must be on disk.
+  void come_back(shm::Segment& fresh);
+};
+
+}  // namespace agentgpu::core

@@ -1,0 +1,115 @@
+#include "core/encoder.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/packing.hpp"
+#include "journal/writer.hpp"
+
+namespace agentgpu::core {
+namespace {
+
+using namespace record;  // NOLINT(google-build-using-namespace): the fields' names.
+
+char* put_key(shm::Key key, device::Space space, char* out) {
+  std::memcpy(out, &key, sizeof key);
+  out[sizeof key] = static_cast<char>(space);
+  return out + kKeyBytes;
+}
+
+}  // namespace
+
+Encoder::Encoder() : buffer_(journal::kBlockHeaderBytes), used_(journal::kBlockHeaderBytes) {}
+
+size_t Encoder::bytes() const { return used_ - journal::kBlockHeaderBytes; }
+void Encoder::clear() { used_ = journal::kBlockHeaderBytes; }
+
+char* Encoder::begin(size_t numbers, size_t text_bytes) {
+  const size_t needed = used_ + kHeadBytes + kKeyBytes + packing_room(numbers) + text_bytes;
+  if (needed > buffer_.size()) buffer_.resize(needed + needed / 2);
+  return buffer_.data() + used_ + kHeadBytes;
+}
+
+void Encoder::end(Kind kind, const char* past) {
+  char* const start = buffer_.data() + used_;
+  const auto head = static_cast<uint32_t>((past - start - kHeadBytes) << 8 | static_cast<uint32_t>(kind));
+  std::memcpy(start, &head, sizeof head);
+  used_ += past - start;
+}
+
+void Encoder::plain(Kind kind, std::span<const int64_t> numbers, std::string_view text) {
+  end(kind, std::ranges::copy(text, pack(numbers, begin(numbers.size(), text.size()))).out);
+}
+
+void Encoder::clock(int64_t now_ns, int64_t wall_ns, uint64_t last_run) {
+  now_ns_ = now_ns;
+  last_run_ = last_run;
+  plain(Kind::kClock, std::array<int64_t, kClockFields>{now_ns, wall_ns, static_cast<int64_t>(last_run)});
+}
+
+void Encoder::session(const device::Image& image) {
+  const device::Session& session = image.session;
+  std::array<int64_t, kSessionFields> fields;
+  fields[kState] = session.state;
+  fields[kRunsAgo] = static_cast<int64_t>(last_run_ - session.run);
+  fields[kAgeNs] = now_ns_ - session.opened_ns;
+  fields[kTimeout] = from_due(session.timeout_ns, now_ns_);
+  fields[kDeadline] = from_due(session.deadline_ns, now_ns_);
+  fields[kSeq] = session.seq;
+  fields[kCall] = session.call;
+  fields[kHistory] = session.history;
+  fields[kOwner] = session.owner;
+  fields[kOwnerTag] = session.owner_tag;
+  fields[kCount] = session.count;
+  fields[kPending] = session.pending;
+  fields[kFlags] = session.flags & kStoredFlags;
+  fields[kFault] = std::ranges::find(kFaults, session.fault) - kFaults.begin();
+  fields[kNextCopy] = image.next_copy;
+  fields[kWords] = image.words;
+
+  const auto* const words = reinterpret_cast<const int64_t*>(&image + 1);
+  char* out = begin(kSessionFields + image.words, image.key_bytes);
+  out = pack({words, image.words}, pack(fields, put_key(session.key, session.space, out)));
+  end(Kind::kSession, std::copy_n(reinterpret_cast<const char*>(words + image.words), image.key_bytes, out));
+}
+
+void Encoder::erasure(const device::Erasure& erasure) {
+  end(Kind::kErasure, put_key(erasure.key, erasure.space, begin(0)));
+}
+
+void Encoder::lease(const device::Lease& lease) {
+  const std::array<int64_t, kLeaseFields> fields{static_cast<int64_t>(lease.run), lease.call, lease.index,
+                                                 lease.worker, lease.places};
+  end(Kind::kLease, pack(fields, put_key(lease.key, lease.space, begin(fields.size()))));
+}
+
+void Encoder::space(device::Space space, std::string_view name) {
+  plain(Kind::kSpace, std::array<int64_t, 1>{space}, name);
+}
+
+void Encoder::program(const Source& source) {
+  plain(Kind::kProgram, std::array<int64_t, kProgramFields>{source.space, source.first_state}, source.text);
+}
+
+void Encoder::client(const Client& client) {
+  plain(Kind::kClient, std::array<int64_t, kClientFields>{shm::kLayoutVersion, client.logged.handle,
+                                                          client.space, static_cast<int64_t>(client.id)});
+}
+
+void Encoder::rings(const Client& client, uint32_t slots) {
+  const device::Progress& logged = client.logged;
+  const std::array<int64_t, kRingsFields> fields{
+      logged.handle, logged.input_head, client.read_head, logged.decision_tail, logged.queue, logged.capacity,
+      slots};
+  char* out = pack(fields, begin(fields.size() + size_t{8} * slots));
+  for (uint32_t at = logged.decision_tail - slots; at != logged.decision_tail; ++at) {
+    out = pack(client.outbox->decisions.at(at).words, out);
+  }
+  end(Kind::kRings, out);
+}
+
+void Encoder::departure(uint32_t handle) { plain(Kind::kDeparture, std::array<int64_t, 1>{handle}); }
+
+void Encoder::whole() { plain(Kind::kWhole, {}); }
+
+}  // namespace agentgpu::core

@@ -1,0 +1,49 @@
+// Builds one block of records.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/records.hpp"
+#include "core/registry.hpp"
+#include "device/log.hpp"
+
+namespace agentgpu::core {
+
+class Encoder {
+ public:
+  Encoder();
+
+  void clock(int64_t now_ns, int64_t wall_ns, uint64_t last_run);
+  void session(const device::Image& image);
+  void erasure(const device::Erasure& erasure);
+  void lease(const device::Lease& lease);
+  void space(device::Space space, std::string_view name);
+  void program(const Source& source);
+  void client(const Client& client);
+  // With its last `slots` decision slots.
+  void rings(const Client& client, uint32_t slots);
+  void departure(uint32_t handle);
+  void whole();
+
+  // Of the records.
+  [[nodiscard]] size_t bytes() const;
+  // With room for the header before them.
+  [[nodiscard]] std::span<char> block() { return {buffer_.data(), used_}; }
+  void clear();
+
+ private:
+  // Returns where the record's contents go, with room for so many numbers and bytes of text, and a key.
+  char* begin(size_t numbers, size_t text_bytes = 0);
+  void end(record::Kind kind, const char* past);
+  void plain(record::Kind kind, std::span<const int64_t> numbers, std::string_view text = {});
+
+  std::vector<char> buffer_;
+  size_t used_;
+  int64_t now_ns_ = 0;
+  uint64_t last_run_ = 0;
+};
+
+}  // namespace agentgpu::core

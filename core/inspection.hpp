@@ -1,0 +1,32 @@
+// What can be done to a state folder without a daemon. The source is never changed.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "journal/disk.hpp"
+#include "journal/reader.hpp"
+
+namespace agentgpu::core {
+
+struct Findings {
+  uint64_t bytes = 0;
+  uint64_t blocks = 0;
+  uint32_t namespaces = 0;
+  uint32_t programs = 0;  // Versions.
+  uint32_t sessions = 0;
+  uint32_t clients = 0;
+  std::optional<journal::TornTail> torn_tail;
+  std::vector<std::string> damage;  // What a salvage passed over; the first 100.
+  uint64_t dropped_records = 0;     // Intact, but of a program or namespace that was lost.
+};
+
+// Recovers as a daemon would. Throws journal::Damage, or std::runtime_error if there is no journal.
+Findings verify(journal::Disk& disk);
+
+// Writes a new journal with each session as the last intact block had it, and no clients.
+Findings salvage(journal::Disk& from, journal::Disk& to);
+
+}  // namespace agentgpu::core

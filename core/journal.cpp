@@ -1,0 +1,231 @@
+#include "core/journal.hpp"
+
+#include <algorithm>
+
+#include "shm/atomics.hpp"
+
+namespace agentgpu::core {
+namespace {
+
+// While the engine has more to step, a block waits for it up to this size or age.
+constexpr size_t kRipeBytes = 128 << 10;
+constexpr int64_t kRipeNs = 100'000;
+// Beyond this the engine waits for the disk. Only timers can get so far ahead of it.
+constexpr size_t kFillingBytesMax = 8 << 20;
+// An idle engine sleeps this long on a commit, and so leaves its core to whoever carries that out.
+constexpr int64_t kIdleWaitNs = 50'000;
+constexpr int64_t kForever = -1;
+
+// A file is rewritten at this multiple of the live state, by this many images for each that a step makes.
+// The sweep then ends at about 1.5 times the live state, and both files together peak at about 4.5.
+constexpr uint64_t kBloat = 3;
+constexpr uint32_t kSweptPerStep = 2;
+constexpr uint64_t kLeaseBytes = 48;
+
+}  // namespace
+
+Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered,
+                 Registry& registry, device::Log& log, const Options& options)
+    : registry_(registry),
+      log_(log),
+      options_(options),
+      writer_(disk, reader),
+      registry_bytes_(recovered.registry_bytes),
+      image_sizes_(recovered.image_sizes) {
+  latest_.now_ns = recovered.now_ns;
+  latest_.last_run = recovered.last_run;
+  latest_.live_sessions = recovered.sessions;
+  latest_.live_leases = recovered.leases;
+  const bool is_whole = reader.is_empty() ? registry.spaces.empty() : recovered.is_newest_file_whole;
+  if (reader.is_empty()) begin_file(is_whole);
+  if (is_whole) {
+    writer_.remove_older_files();
+  } else {
+    begin_sweep();
+  }
+  writer_.mark_end();
+}
+
+bool Journal::advance() {
+  const bool is_busy = drain();
+  const bool is_full = filling_.records.bytes() > kFillingBytesMax;
+  bool passed_on = is_flying_ && finish_commit(is_full ? kForever : is_busy ? 0 : kIdleWaitNs);
+  if (is_flying_) return false;
+  if (is_bloated()) {
+    commit_all();
+    begin_file(false);
+    begin_sweep();
+    passed_on = true;
+  }
+  if (filling_.records.bytes() == 0) {
+    if (!passed_on) writer_.mark_end();  // Sleeping clients are woken first.
+  } else if (!passed_on && (!is_busy || is_ripe())) {
+    start_commit();
+  }
+  return passed_on;
+}
+
+void Journal::settle() {
+  while (drain()) {
+  }
+  commit_all();
+  if (is_bloated()) {
+    begin_file(false);
+    begin_sweep();
+  }
+  writer_.mark_end();
+}
+
+void Journal::note_space() {
+  filling_.records.space(static_cast<device::Space>(registry_.spaces.size() - 1),
+                         registry_.spaces.back().name);
+}
+
+void Journal::note_program() {
+  filling_.records.program(registry_.sources.back());
+  registry_bytes_ += registry_.sources.back().text.size();
+  commit_all();
+}
+
+void Journal::note_client(const Client& client) {
+  filling_.records.client(client);
+  commit_all();
+}
+
+void Journal::note_departure(const Client& client) { filling_.records.departure(client.logged.handle); }
+
+shm::StatusPage::Journal Journal::figures() const {
+  shm::StatusPage::Journal figures{
+      .bytes = 0, .commits = commits_, .compactions = compactions_, .away_clients = 0};
+  for (const journal::SyncedFile& file : files()) figures.bytes += file.bytes;
+  return figures;
+}
+
+// Returns whether the log had anything.
+bool Journal::drain() {
+  // Pairs with the release in `Logbook::hand_over`: the pages and their decisions are written.
+  const uint32_t filled = shm::load(log_.filled, std::memory_order_acquire);
+  if (drained_ == filled) return false;
+  for (; drained_ != filled; ++drained_) encode(log_.pages[drained_ % device::Log::kPages]);
+  // Pairs with the acquire in `Logbook::poll`: we have read what the team may now overwrite.
+  shm::store(log_.drained, drained_, std::memory_order_release);
+  return true;
+}
+
+// A round is never split over two blocks, so it is on disk whole or not at all.
+void Journal::encode(const device::LogPage& page) {
+  latest_ = page.summary;
+  Encoder& records = filling_.records;
+  if (records.bytes() == 0) filling_.first_round_ns = latest_.now_ns;
+  records.clock(latest_.now_ns, options_.wall_ns(), latest_.last_run);
+  for (const auto& erasure : std::span(page.erasures).first(latest_.erasures)) records.erasure(erasure);
+  encode_images(page);
+  for (const auto& lease : std::span(page.leases).first(latest_.leases)) records.lease(lease);
+  for (const auto& progress : std::span(page.progress).first(latest_.progress)) {
+    Client& client = registry_.clients.at(device::port_of(progress.handle));
+    const uint32_t slots = progress.decision_tail - std::exchange(client.logged, progress).decision_tail;
+    client.catch_up();
+    records.rings(client, std::min(slots, limits::kDecisionSlots));
+    filling_.progress.push_back(progress);
+  }
+  swept_ += latest_.swept;
+  if (latest_.ended_sweep != 0) {
+    records.whole();
+    filling_.ends_sweep = true;
+  }
+}
+
+void Journal::encode_images(const device::LogPage& page) {
+  uint32_t images = 0;
+  for (uint32_t unit = 0; unit < latest_.image_units; ++images) {
+    const auto& image = reinterpret_cast<const device::Image&>(page.images[unit]);
+    const size_t before = filling_.records.bytes();
+    filling_.records.session(image);
+    if (image.with_key) image_sizes_.add(filling_.records.bytes() - before);
+    unit += image.units();
+  }
+  filling_.step_images += images + latest_.leases - latest_.swept;
+}
+
+bool Journal::is_ripe() const {
+  return filling_.records.bytes() >= kRipeBytes || latest_.now_ns - filling_.first_round_ns >= kRipeNs;
+}
+
+void Journal::start_commit() {
+  std::swap(filling_, flying_);
+  if (is_sweeping_) order_sweep(kSweptPerStep * flying_.step_images);
+  writer_.start(flying_.records.block());
+  is_flying_ = true;
+}
+
+bool Journal::finish_commit(int64_t wait_ns) {
+  if (!writer_.finish(wait_ns)) return false;
+  is_flying_ = false;
+  ++commits_;
+  for (const device::Progress& progress : flying_.progress) {
+    registry_.clients.at(device::port_of(progress.handle)).pass_on(progress);
+  }
+  if (flying_.ends_sweep) {
+    writer_.remove_older_files();
+    is_sweeping_ = false;
+    ++compactions_;
+  }
+  flying_.records.clear();
+  flying_.progress.clear();
+  flying_.step_images = 0;
+  flying_.ends_sweep = false;
+  return true;
+}
+
+void Journal::commit_all() {
+  if (is_flying_) finish_commit(kForever);
+  if (filling_.records.bytes() == 0) return;
+  start_commit();
+  finish_commit(kForever);
+}
+
+bool Journal::is_bloated() const {
+  if (is_sweeping_) return false;
+  const uint64_t live_bytes =
+      registry_bytes_ + latest_.live_sessions * image_sizes_.mean() + latest_.live_leases * kLeaseBytes;
+  return files().back().bytes > options_.compaction.slack_bytes + kBloat * live_bytes;
+}
+
+void Journal::begin_file(bool is_whole) {
+  Encoder first;
+  first.clock(latest_.now_ns, options_.wall_ns(), latest_.last_run);
+  if (is_whole) first.whole();
+  writer_.begin_file(first.block());
+}
+
+// All that is logged is on disk, so these records only repeat the journal, and a crash may cut them anywhere.
+void Journal::begin_sweep() {
+  const uint64_t bytes_before = files().back().bytes;
+  const auto records = [this]() -> Encoder& {
+    if (filling_.records.bytes() > kFillingBytesMax) commit_all();
+    return filling_.records;
+  };
+  for (size_t i = 0; i < registry_.spaces.size(); ++i)
+    records().space(static_cast<device::Space>(i), registry_.spaces[i].name);
+  for (const Source& source : registry_.sources) records().program(source);
+  for (auto& [port, client] : registry_.clients) {
+    client.catch_up();
+    records().client(client);
+    filling_.records.rings(client, client.logged.decision_tail - client.read_head);
+  }
+  registry_bytes_ = files().back().bytes - bytes_before + filling_.records.bytes();
+
+  image_sizes_ = {};
+  is_sweeping_ = true;
+  ++sweeps_;
+  swept_ = 0;
+  order_sweep(0);
+}
+
+void Journal::order_sweep(uint32_t more_images) {
+  const uint32_t most = swept_ + std::max(more_images, options_.compaction.images_min);
+  shm::store(log_.sweep_order, uint64_t{sweeps_} << 32 | most,
+             std::memory_order_relaxed);  // It stands alone.
+}
+
+}  // namespace agentgpu::core

@@ -1,0 +1,80 @@
+// From the engine's log to the disk, and only then to the clients. It runs on the engine's thread, between
+// rounds: one block is in flight while the next fills, so a slower disk makes larger groups.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/encoder.hpp"
+#include "core/options.hpp"
+#include "core/replay.hpp"
+#include "journal/writer.hpp"
+#include "shm/status.hpp"
+
+namespace agentgpu::core {
+
+class Journal {
+ public:
+  // Goes on from what `reader` found. If that was nothing, it starts a journal of all that there is.
+  Journal(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered, Registry& registry,
+          device::Log& log, const Options& options);
+
+  // Does what can be done without waiting long. Returns whether any client got decisions.
+  bool advance();
+  // With the engine away: returns when all that it logged is on disk and passed on.
+  void settle();
+
+  // Each also with the engine away, for the registry's newest entry. A program or client is on disk on
+  // return.
+  void note_space();
+  void note_program();
+  void note_client(const Client& client);
+  void note_departure(const Client& client);
+
+  [[nodiscard]] bool is_compacting() const { return is_sweeping_; }
+  [[nodiscard]] const std::vector<journal::SyncedFile>& files() const { return writer_.files(); }
+  [[nodiscard]] shm::StatusPage::Journal figures() const;
+
+ private:
+  struct Batch {
+    Encoder records;
+    std::vector<device::Progress> progress;
+    int64_t first_round_ns = 0;
+    uint32_t step_images = 0;
+    bool ends_sweep = false;
+  };
+
+  bool drain();
+  void encode(const device::LogPage& page);
+  void encode_images(const device::LogPage& page);
+  [[nodiscard]] bool is_ripe() const;
+  void start_commit();
+  bool finish_commit(int64_t wait_ns);
+  void commit_all();
+
+  [[nodiscard]] bool is_bloated() const;
+  void begin_file(bool is_whole);
+  void begin_sweep();
+  void order_sweep(uint32_t more_images);
+
+  Registry& registry_;
+  device::Log& log_;
+  const Options& options_;
+
+  Batch filling_;
+  Batch flying_;
+  bool is_flying_ = false;
+  journal::Writer writer_;  // After the batches: it waits for the one in flight before that goes.
+  uint32_t drained_ = 0;
+  device::LogPage::Summary latest_{};
+  uint64_t commits_ = 0;
+
+  bool is_sweeping_ = false;
+  uint32_t sweeps_ = 0;
+  uint32_t swept_ = 0;
+  uint64_t compactions_ = 0;
+  uint64_t registry_bytes_ = 0;  // What the last sweep started with.
+  ImageSizes image_sizes_;
+};
+
+}  // namespace agentgpu::core

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "device/engine.hpp"
+#include "program/library.hpp"
+#include "shm/atomics.hpp"
+
+namespace agentgpu::core {
+
+struct Compaction {
+  uint64_t slack_bytes = 16 << 20;  // What a journal may take beyond its share of the live state.
+  uint32_t images_min = 1024;       // Sessions copied for each commit, and more if it has many steps.
+};
+
+inline int64_t system_wall_ns() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+struct Options {
+  device::Settings engine = {};
+  std::function<program::Quota(const std::string& space)> quota_of = [](const std::string&) {
+    return program::Quota{};
+  };
+  Compaction compaction = {};
+  // The clock that `run` and `run_at` go by. It may start anew with each runtime.
+  std::function<int64_t()> host_ns = shm::monotonic_ns;
+  // The date, which tells how long a journal has lain.
+  std::function<int64_t()> wall_ns = system_wall_ns;
+};
+
+}  // namespace agentgpu::core

@@ -1,0 +1,85 @@
+// What a journal's blocks hold. This is a stored format: docs/journal-format.md describes it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+
+#include "device/session.hpp"
+
+namespace agentgpu::core::record {
+
+// A record starts with 32 bits: `bytes that follow << 8 | kind`. What follows is, in this order, a key and
+// a namespace's byte for the kinds that have one, packed numbers, and text.
+enum class Kind : uint8_t {
+  kClock = 1,  // ClockField. The sessions that follow are relative to it.
+  kSession,    // Key, SessionField, its words, and the key's text or nothing.
+  kErasure,    // Key.
+  kLease,      // Key, LeaseField.
+  kSpace,      // Its number, and its name.
+  kProgram,    // ProgramField, and its text.
+  kClient,     // ClientField.
+  kRings,      // RingsField, and eight numbers for each decision slot.
+  kDeparture,  // The client's handle.
+  kWhole,      // This file needs no earlier one.
+};
+inline constexpr size_t kHeadBytes = 4;
+inline constexpr size_t kKeyBytes = sizeof(shm::Key) + 1;
+
+enum ClockField : uint8_t { kNowNs, kWallNs, kLastRun, kClockFields };
+enum SessionField : uint8_t {
+  kState,
+  kRunsAgo,
+  kAgeNs,
+  kTimeout,
+  kDeadline,
+  kSeq,
+  kCall,
+  kHistory,
+  kOwner,
+  kOwnerTag,
+  kCount,
+  kPending,
+  kFlags,
+  kFault,
+  kNextCopy,
+  kWords,
+  kSessionFields
+};
+enum LeaseField : uint8_t { kLeaseRun, kLeaseCall, kIndex, kWorker, kPlaces, kLeaseFields };
+enum ProgramField : uint8_t { kProgramSpace, kFirstState, kProgramFields };
+enum ClientField : uint8_t { kLayout, kClientHandle, kClientSpace, kId, kClientFields };
+enum RingsField : uint8_t {
+  kHandle,
+  kInputHead,
+  kDecisionHead,
+  kDecisionTail,
+  kQueue,
+  kCapacity,
+  kSlots,
+  kRingsFields
+};
+
+// A session's flags are stored as they are. The others are worked out again.
+using Flag = device::Session::Flag;
+static_assert(Flag::kFinal == 2 && Flag::kKeep == 4 && Flag::kHasSeq == 8 && Flag::kUnseen == 16 &&
+              Flag::kDelivered == 32 && Flag::kOwesNotice == 64 && Flag::kWideArgs == 256 &&
+              Flag::kNoticeOfTimer == 512 && Flag::kAging == 1024);
+inline constexpr uint32_t kStoredFlags = 0x77E;
+
+// Faults are stored by their place here, as reasons may be renumbered.
+inline constexpr std::array kFaults{shm::Reason::kNone, shm::Reason::kTooManyMoves,
+                                    shm::Reason::kTooManyCopies, shm::Reason::kTooManyCalls};
+
+// A year short of the end of the clock.
+inline constexpr int64_t kNowNsMax = device::kNever - (int64_t{1} << 55);
+
+// A due time is its distance from the clock, with 0 set aside for never.
+constexpr int64_t from_due(int64_t due_ns, int64_t now_ns) {
+  return due_ns == device::kNever ? 0 : due_ns - now_ns + (due_ns >= now_ns ? 1 : 0);
+}
+constexpr int64_t to_due(int64_t stored, int64_t now_ns) {
+  return stored == 0 ? device::kNever : arithmetic::add(now_ns, stored - (stored > 0 ? 1 : 0));
+}
+
+}  // namespace agentgpu::core::record

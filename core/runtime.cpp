@@ -1,0 +1,159 @@
+#include "core/runtime.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/journal.hpp"
+#include "device/cpu_backend.hpp"
+
+namespace agentgpu::core {
+namespace {
+
+// Does the journal's work between rounds, and then lets the caller's watcher look.
+class Scribe final : public device::Watcher {
+ public:
+  Scribe(Journal& journal, device::Watcher& next) : journal_(journal), next_(next) {}
+
+  void watch(int64_t now_ns, bool may_have_decided) override {
+    const bool passed_on = journal_.advance();
+    next_.watch(now_ns, passed_on || may_have_decided);
+  }
+
+ private:
+  Journal& journal_;
+  device::Watcher& next_;
+};
+
+// A journal is read into the host's memory. Leaves `backend` with the caller if that is not its own.
+std::unique_ptr<device::Backend> first_backend(std::unique_ptr<device::Backend>& backend, bool has_journal) {
+  return has_journal && !backend->is_host() ? device::make_cpu_backend() : std::move(backend);
+}
+
+}  // namespace
+
+Runtime::Runtime(std::unique_ptr<device::Backend> backend, Options options, journal::Disk* disk)
+    : options_(std::move(options)), engine_(first_backend(backend, disk != nullptr), options_.engine) {
+  if (disk != nullptr) recover(*disk, std::move(backend));
+}
+
+Runtime::~Runtime() = default;
+
+void Runtime::recover(journal::Disk& disk, std::unique_ptr<device::Backend> backend) {
+  journal::Reader reader(disk);
+  Replay replay(registry_, engine_, Replay::Mode::kStrict);
+  while (const std::optional<journal::Block> block = reader.next()) replay.apply(*block);
+  const Recovered recovered = replay.finish(options_.wall_ns(), options_.host_ns());
+  torn_tail_ = reader.torn_tail();
+  recovered_sessions_ = recovered.sessions;
+  away_count_ = static_cast<uint32_t>(registry_.clients.size());
+
+  // Only now, so that a lowered quota takes nothing away.
+  for (size_t i = 0; i < registry_.spaces.size(); ++i) {
+    registry_.library.set_quota(static_cast<Space>(i), options_.quota_of(registry_.spaces[i].name));
+  }
+  if (backend != nullptr) {
+    engine_.move_to(std::move(backend), library().tables());
+  } else {
+    engine_.set_tables(library().tables());
+  }
+  journal_ = std::make_unique<Journal>(disk, reader, recovered, registry_, engine_.open_log(), options_);
+}
+
+std::optional<Space> Runtime::find_space(const std::string& name) const {
+  const auto found = std::ranges::find(registry_.spaces, name, &Namespace::name);
+  if (found == registry_.spaces.end()) return std::nullopt;
+  return static_cast<Space>(found - registry_.spaces.begin());
+}
+
+Space Runtime::space(const std::string& name) {
+  if (const std::optional<Space> space = find_space(name)) return *space;
+  return registry_.add_space(name, options_.quota_of(name), [this] {
+    engine_.set_tables(library().tables());
+    if (journal_) journal_->note_space();
+  });
+}
+
+program::Loaded Runtime::load(Space space, const program::Program& program, std::string_view text) {
+  return registry_.load(space, program, text, [this] {
+    engine_.set_tables(library().tables());
+    if (journal_) journal_->note_program();
+  });
+}
+
+uint32_t Runtime::attach(Space space, uint64_t id, shm::Segment& segment) {
+  const uint32_t quota = library().quota(space).clients;
+  const auto in_space = [space](const auto& entry) { return entry.second.space == space; };
+  if (quota < limits::kClients && std::ranges::count_if(registry_.clients, in_space) >= quota) {
+    throw std::length_error(fmt::format("your namespace has its quota of {} clients", quota));
+  }
+  Client client{id, space, &segment, journal_ ? shm::Private<shm::Segment>() : shm::Mapped<shm::Segment>()};
+  const uint32_t port = engine_.attach(segment, space, client.outbox.get());
+  client.logged.handle = engine_.handle_of(port);
+  const Client& added = registry_.clients[port] = std::move(client);
+  try {
+    if (journal_) journal_->note_client(added);
+  } catch (...) {
+    engine_.detach(port);  // The caller's segment is about to go.
+    throw;
+  }
+  return port;
+}
+
+std::optional<uint32_t> Runtime::attach_again(Space space, uint64_t id, shm::Segment& segment) {
+  for (auto& [port, client] : registry_.clients) {
+    if (client.id != id || client.space != space || client.segment != nullptr) continue;
+    engine_.give_segment(port, segment);
+    client.come_back(segment);
+    --away_count_;
+    return port;
+  }
+  return std::nullopt;
+}
+
+void Runtime::detach(uint32_t port) {
+  const Client& client = registry_.clients.at(port);
+  if (journal_) journal_->note_departure(client);
+  if (client.segment == nullptr) --away_count_;
+  engine_.detach(port);
+  registry_.clients.erase(port);
+}
+
+std::vector<Runtime::Away> Runtime::away() const {
+  std::vector<Away> away;
+  for (const auto& [port, client] : registry_.clients) {
+    if (client.segment == nullptr) away.push_back({client.id, port});
+  }
+  return away;
+}
+
+template <typename Launch>
+int64_t Runtime::run_with_journal(device::Watcher& watcher, Launch launch) {
+  if (!journal_) return launch(watcher);
+  Scribe scribe(*journal_, watcher);
+  const int64_t due_ns = launch(scribe);
+  journal_->settle();
+  const int64_t now_ns = options_.host_ns();
+  watcher.watch(now_ns, true);
+  return journal_->is_compacting() ? std::min(due_ns, now_ns) : due_ns;
+}
+
+int64_t Runtime::run(device::Watcher& watcher) {
+  return run_with_journal(watcher, [this](device::Watcher& used) { return engine_.run(used); });
+}
+
+int64_t Runtime::run_at(int64_t virtual_now_ns, device::Watcher& watcher) {
+  return run_with_journal(watcher,
+                          [&](device::Watcher& used) { return engine_.run_at(virtual_now_ns, used); });
+}
+
+shm::StatusPage::Journal Runtime::journal_figures() const {
+  if (!journal_) return {};
+  shm::StatusPage::Journal figures = journal_->figures();
+  figures.away_clients = away_count_;
+  return figures;
+}
+
+const std::vector<journal::SyncedFile>& Runtime::journal_files() const { return journal_->files(); }
+
+}  // namespace agentgpu::core

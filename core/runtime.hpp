@@ -1,0 +1,88 @@
+// The service without its socket and threads: namespaces, programs, clients, the engine and its journal.
+// One thread uses it at a time.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/options.hpp"
+#include "core/registry.hpp"
+#include "device/engine.hpp"
+#include "journal/disk.hpp"
+#include "journal/reader.hpp"
+#include "journal/writer.hpp"
+
+namespace agentgpu::core {
+
+using device::Space;
+class Journal;
+
+class Runtime {
+ public:
+  // Without a disk, nothing outlives it. With one, it goes on from the journal there, and every client
+  // in that is away. Throws journal::Damage, and then has changed nothing.
+  //
+  // After a journal::DiskError from any call, or anything that `run` throws, only a new one can go on.
+  Runtime(std::unique_ptr<device::Backend> backend, Options options, journal::Disk* disk = nullptr);
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime();
+
+  // Finds or makes a namespace.
+  Space space(const std::string& name);
+  [[nodiscard]] std::optional<Space> find_space(const std::string& name) const;
+  [[nodiscard]] const shm::Catalog& catalog(Space space) const { return *registry_.spaces[space].catalog; }
+  [[nodiscard]] int catalog_fd(Space space) const { return registry_.spaces[space].catalog_memfd.get(); }
+
+  // `text` is what `program` was compiled from. Throws program::LibraryFull past a limit or quota.
+  program::Loaded load(Space space, const program::Program& program, std::string_view text);
+
+  // The segment is zeroed, and must last until `detach`. `id` is not 0, and no other client's.
+  // Returns the port. Throws std::length_error past a limit or quota.
+  uint32_t attach(Space space, uint64_t id, shm::Segment& segment);
+  // For a client that is away. None if the namespace has no such client.
+  std::optional<uint32_t> attach_again(Space space, uint64_t id, shm::Segment& segment);
+  // For good: its sessions lose their owner, and the calls that it holds go back to their queue.
+  void detach(uint32_t port);
+
+  struct Away {
+    uint64_t id;
+    uint32_t port;
+  };
+  [[nodiscard]] std::vector<Away> away() const;
+
+  // As the engine's, and they return with every decision on disk and in its client's ring. While a
+  // compaction is under way, the time that they return has come.
+  int64_t run(device::Watcher& watcher);
+  int64_t run_at(int64_t virtual_now_ns, device::Watcher& watcher);
+
+  [[nodiscard]] const std::optional<journal::TornTail>& torn_tail() const { return torn_tail_; }
+  [[nodiscard]] uint32_t recovered_sessions() const { return recovered_sessions_; }
+  [[nodiscard]] shm::StatusPage::Journal journal_figures() const;
+  // Copied up to these sizes, they are the journal as a crash would leave it.
+  [[nodiscard]] const std::vector<journal::SyncedFile>& journal_files() const;
+
+  [[nodiscard]] const program::Library& library() const { return registry_.library; }
+  [[nodiscard]] const shm::Counters& counters() const { return engine_.counters(); }
+  [[nodiscard]] device::Engine& engine() { return engine_; }
+
+ private:
+  void recover(journal::Disk& disk, std::unique_ptr<device::Backend> backend);
+  template <typename Launch>
+  int64_t run_with_journal(device::Watcher& watcher, Launch launch);
+
+  Options options_;
+  Registry registry_;  // Before the engine, which has its outboxes pinned.
+  device::Engine engine_;
+  std::unique_ptr<Journal> journal_;
+  std::optional<journal::TornTail> torn_tail_;
+  uint32_t recovered_sessions_ = 0;
+  uint32_t away_count_ = 0;
+};
+
+}  // namespace agentgpu::core

@@ -1,0 +1,111 @@
+#include "daemon/command.hpp"
+
+#include <fmt/core.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <sstream>
+
+#include "daemon/flags.hpp"
+#include "daemon/log.hpp"
+#include "journal/reader.hpp"
+
+namespace agentgpu::daemon {
+namespace {
+
+enum ExitCode : uint8_t { kDone = 0, kFailed = 1, kDiskFailed = 4, kDamaged = 5 };
+
+// What a process that lost its GPU tells the one that replaces it.
+struct GpuFailure {
+  static constexpr const char* kVariable = "AGENTGPUD_GPU_FAILURE";
+  // A GPU that fails again within this is not tried a third time.
+  static constexpr int64_t kRepeatNs = 600'000'000'000;
+
+  int64_t at_ns = 0;
+  bool is_repeat = false;
+  std::string cause = {};
+
+  static GpuFailure inherited() {
+    const char* const value = std::getenv(kVariable);
+    GpuFailure failure;
+    std::istringstream text(value != nullptr ? value : "");
+    std::getline(text >> failure.at_ns >> failure.is_repeat >> std::ws, failure.cause);
+    return failure;
+  }
+  void bequeath() const {
+    ::setenv(kVariable, fmt::format("{} {:d} {}", at_ns, is_repeat, cause).c_str(), 1);
+  }
+};
+
+// Before any thread starts, so that all of them inherit the mask.
+shm::Descriptor catch_stop_signals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // The write then fails, and is reported.
+  return shm::Descriptor(shm::checked(::signalfd(-1, &signals, SFD_CLOEXEC), "cannot catch signals"));
+}
+
+// The usual soft limit is below what `limits::kClients` needs.
+void raise_descriptor_limit() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// Counting on from the date keeps a restarted daemon from repeating run numbers. Microseconds stay
+// below 2^53, and so exact in JSON.
+uint64_t first_run() { return core::system_wall_ns() / 1000; }
+
+// A fault leaves the CUDA context broken for the life of the process. Returns only if there is no way back.
+void come_back(char** argv, const Options& options, const GpuFailure& last, const std::string& cause) {
+  const int64_t now_ns = shm::monotonic_ns();
+  const GpuFailure failure{now_ns, last.at_ns != 0 && now_ns - last.at_ns < GpuFailure::kRepeatNs, cause};
+  if (options.state_dir.empty())
+    return log(fmt::format("{}; without --state-dir its sessions are lost", cause));
+  if (failure.is_repeat && options.engine == EngineWish::kCuda) {
+    return log(fmt::format("{}; the GPU has failed twice, and --engine cuda rules out the CPU", cause));
+  }
+  log(fmt::format("{}; coming back from the journal{}", cause, failure.is_repeat ? ", on the CPU" : ""));
+  failure.bequeath();
+  shm::checked(::execv("/proc/self/exe", argv), "cannot start again");
+}
+
+}  // namespace
+
+int run_command(int argc, char** argv, const OpenGpu& open_gpu) try {
+  Options options;
+  if (const std::optional<int> code = read_flags(argc, argv, options)) return *code;
+  const GpuFailure last = GpuFailure::inherited();
+  if (last.at_ns != 0) ::prctl(PR_SET_NAME, "agentgpud");  // It would be "exe".
+  options.recovered_from = last.cause;
+  options.shuns_gpu = last.is_repeat;
+  options.settings.first_run = first_run();
+  raise_descriptor_limit();
+  try {
+    run_daemon(options, open_gpu, catch_stop_signals().get());
+    return kDone;
+  } catch (const GpuLost& lost) {
+    come_back(argv, options, last, lost.what());
+    return kFailed;
+  }
+} catch (const journal::Damage& damage) {
+  log(fmt::format("the journal is damaged: {}", damage.what()));
+  log("nothing was changed; restore a backup, or see `agentgpuctl journal salvage --help`");
+  return kDamaged;
+} catch (const journal::DiskError& error) {
+  log(fmt::format("{}; stopping, and no client has seen what was not written", error.what()));
+  return kDiskFailed;
+} catch (const std::exception& error) {
+  log(error.what());
+  return kFailed;
+}
+
+}  // namespace agentgpu::daemon

@@ -1,0 +1,115 @@
+#include "daemon/flags.hpp"
+
+#include <sched.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+
+namespace agentgpu::daemon {
+namespace {
+
+constexpr int kWrongUsage = 2;
+
+void declare_engine_flags(CLI::App& app, Options& options) {
+  device::Settings& settings = options.settings;
+  const auto set_engine = [&options](const std::string& name) {
+    using enum EngineWish;
+    options.engine = name == "auto" ? kAuto : name == "cuda" ? kCuda : kCpu;
+  };
+  app.add_option_function<std::string>("--engine", set_engine,
+                                       "auto takes a GPU if one will do; cuda fails without")
+      ->check(CLI::IsMember({"auto", "cuda", "cpu"}))
+      ->default_str("auto");
+  app.add_option("--max-sessions", settings.sessions_max, "The size of the session table")
+      ->check(CLI::Range(int64_t{1}, int64_t{limits::kSessions}))
+      ->capture_default_str();
+  app.add_option("--retention-ms", settings.retention_ms, "How long a final session stays readable")
+      ->check(CLI::Range(int64_t{0}, int64_t{1'000'000'000'000}))
+      ->capture_default_str();
+  const auto set_quiet_spell = [&settings](int64_t us) { settings.park_after_ns = us * 1000; };
+  CLI::Option* park_after = app.add_option_function<int64_t>("--park-after-us", set_quiet_spell,
+                                                             "The quiet spell before the engine parks")
+                                ->check(CLI::Range(0, 1'000'000'000))
+                                ->default_str(std::to_string(settings.park_after_ns / 1000));
+  app.add_flag_callback(
+         "--no-park", [&settings] { settings.park_after_ns = device::kNever; }, "Poll even when idle")
+      ->excludes(park_after);
+  app.add_option_function<int>(
+         "--engine-cpu", [&options](int cpu) { options.engine_cpu = cpu; },
+         "Pin the engine's thread to this CPU")
+      ->check(CLI::Range(0, CPU_SETSIZE - 1));
+  const auto set_patience = [&options](int64_t ms) { options.gpu_patience = std::chrono::milliseconds(ms); };
+  app.add_option_function<int64_t>("--gpu-patience-ms", set_patience,
+                                   "How long the kernel may go without a heartbeat")
+      ->check(CLI::Range(1, 86'400'000))
+      ->default_str(std::to_string(options.gpu_patience.count()));
+}
+
+void declare_journal_flags(CLI::App& app, Options& options) {
+  // An unset shell variable must not quietly make a daemon that keeps nothing.
+  const auto is_named = [](const std::string& path) {
+    return std::string(path.empty() ? "the path is empty" : "");
+  };
+  CLI::Option* state_dir = app.add_option("--state-dir", options.state_dir,
+                                          "Keep a journal here, and go on from the one that is there")
+                               ->type_name("DIR")
+                               ->check(is_named);
+  const auto set_slack = [&options](int64_t kb) { options.compaction.slack_bytes = kb << 10; };
+  app.add_option_function<int64_t>("--journal-slack-kb", set_slack,
+                                   "What the journal may take beyond its share of the live state")
+      ->check(CLI::Range(int64_t{4}, int64_t{1} << 32))
+      ->default_str(std::to_string(options.compaction.slack_bytes >> 10))
+      ->needs(state_dir);
+}
+
+void declare_user_flags(CLI::App& app, Options& options) {
+  const auto set_mode = [&options](const std::string& octal) {
+    const auto [end, error] =
+        std::from_chars(octal.data(), octal.data() + octal.size(), options.socket_mode, 8);
+    if (error == std::errc{} && end == octal.data() + octal.size() && options.socket_mode <= 0777) return;
+    throw CLI::ValidationError("--socket-mode", "it takes three octal digits, such as 666");
+  };
+  app.add_option_function<std::string>("--socket-mode", set_mode, "Who may connect, as for chmod")
+      ->type_name("OCTAL")
+      ->default_str("660");
+  const auto share = [&options](const std::vector<std::string>& rules) {
+    try {
+      for (const std::string& rule : rules) options.users.share(rule);
+    } catch (const std::invalid_argument& error) {
+      throw CLI::ValidationError("--share", error.what());
+    }
+  };
+  app.add_option_function<std::vector<std::string>>("--share", share, "Give these users one namespace")
+      ->type_name("NAME=USER,USER");
+  const auto quota = [&app](const char* flag, std::optional<uint32_t>& value, uint32_t most,
+                            const std::string& what) {
+    app.add_option_function<uint32_t>(
+           flag, [&value](uint32_t given) { value = given; },
+           "The most " + what + " in a namespace; else a quarter of all, for other users")
+        ->check(CLI::Range(int64_t{1}, int64_t{most}));
+  };
+  quota("--quota-sessions", options.users.sessions_quota, limits::kSessions, "sessions");
+  quota("--quota-clients", options.users.clients_quota, limits::kClients, "clients");
+  quota("--quota-programs", options.users.programs_quota, limits::kVersions, "program versions");
+}
+
+}  // namespace
+
+std::optional<int> read_flags(int argc, char** argv, Options& options) {
+  CLI::App app("Runs the control loop of LLM agents, in the foreground until SIGTERM.", "agentgpud");
+  app.set_version_flag("--version", "agentgpud " AGENTGPU_VERSION);
+  app.add_option("--socket", options.socket,
+                 "Where to listen; else $AGENTGPU_SOCKET, else the run-time folder")
+      ->type_name("PATH");
+  declare_journal_flags(app, options);
+  declare_engine_flags(app, options);
+  declare_user_flags(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kWrongUsage;
+  }
+  return std::nullopt;
+}
+
+}  // namespace agentgpu::daemon

@@ -1,0 +1,53 @@
+// A daemon's state folder: the journal's disk, and the passes by which it knows who still lives.
+//
+// A connection can't outlast the daemon, and a PID proves nothing. So each client holds the lock of a file
+// in `clients/`, which the kernel drops when the client ends, whether or not a daemon is running.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "core/runtime.hpp"
+#include "journal/disk.hpp"
+#include "shm/descriptor.hpp"
+
+namespace agentgpu::daemon {
+
+class StateFolder {
+ public:
+  struct Pass {
+    uint64_t client_id = 0;
+    shm::Descriptor lock;
+  };
+
+  // Throws if another daemon has it.
+  explicit StateFolder(const std::string& path);
+
+  [[nodiscard]] journal::Disk& disk() const { return *disk_; }
+  [[nodiscard]] const std::string& path() const { return path_.native(); }
+  [[nodiscard]] shm::Descriptor open_to_read(const std::string& name) const;
+
+  // Once the journal is read. Every other pass is void.
+  void expect(const std::vector<core::Runtime::Away>& away);
+  void welcome_back(uint64_t client_id) { away_.erase(client_id); }
+  [[nodiscard]] bool has_away() const { return !away_.empty(); }
+  // The ports of the expected clients that have ended since the last call.
+  std::vector<uint32_t> roll_call();
+
+  // The id is random, so that nobody can come back as another.
+  [[nodiscard]] Pass issue_pass() const;
+  void revoke_pass(uint64_t client_id) const;
+
+ private:
+  [[nodiscard]] std::filesystem::path pass_path(uint64_t client_id) const;
+  [[nodiscard]] bool is_held(uint64_t client_id) const;
+
+  std::unique_ptr<journal::Disk> disk_;
+  std::filesystem::path path_;
+  std::map<uint64_t, uint32_t> away_;  // From id to port.
+};
+
+}  // namespace agentgpu::daemon

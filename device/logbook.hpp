@@ -1,0 +1,166 @@
+// Fills the log. Without a journal all of this does nothing.
+#pragma once
+
+#include "device/key_texts.hpp"
+
+namespace agentgpu::device {
+
+template <typename Team>
+class Logbook {
+ public:
+  AGENTGPU_LANE explicit Logbook(const Shard& shard) : shard_(shard), state_(shard.state->log) {}
+
+  // The session is read when the round ends, so this may come before the change, or twice.
+  AGENTGPU_LANE void note_change(Ref ref, bool with_key = false) const {
+    if (is_on()) shard_.scratch->changes[Team::add(state_.changes, 1U)] = {ref, with_key};
+  }
+  AGENTGPU_LANE void note_erasure(const Session& session) const {
+    if (is_on()) page().erasures[Team::add(state_.page.erasures, 1U)] = {session.key, session.space};
+  }
+  AGENTGPU_LANE void note_lease(const Lease& lease) const {
+    if (is_on()) page().leases[Team::add(state_.page.leases, 1U)] = lease;
+  }
+  // Every input gets a decision, so it is enough to call this for a port that got any.
+  AGENTGPU_LANE void note_progress(uint16_t port) const {
+    if (is_on()) shard_.scratch->progressed[Team::add(state_.page.progress, 1U)] = port;
+  }
+
+  // One lane, along with the rings.
+  AGENTGPU_LANE void poll() const {
+    if (!is_on()) return;
+    // Pairs with the release in `Journal::drain`: the host has read the page that we may now overwrite.
+    state_.drained = Team::acquire(shard_.log->drained);
+    state_.sweep_order = Team::peek(shard_.log->sweep_order);
+  }
+
+  // False if the host is behind. The round is then skipped, and the team stays.
+  [[nodiscard]] AGENTGPU_LANE bool open_page(Team& team) const {
+    if (!is_on() || team.agree([&] { return state_.filled - state_.drained < Log::kPages; })) return true;
+    team.one([&] { shard_.state->made_progress = 1; });
+    return false;
+  }
+
+  AGENTGPU_LANE void close_page(Team& team) const {
+    if (!is_on()) return;
+    if (team.agree([&] { return is_sweeping(); })) sweep(team);
+    const uint32_t changes = team.agree([&] { return state_.changes; });
+    team.each(team.agree([&] { return state_.page.progress; }), [&](uint32_t i) {
+      const Port& port = shard_.ports[shard_.scratch->progressed[i]];
+      page().progress[i] = {port.roster_handle, port.input_head, port.decision_tail, port.queue,
+                            port.capacity};
+    });
+    const uint32_t units = team.scan(
+        changes, [&](uint32_t i) { return units_of(shard_.scratch->changes[i]); },
+        [&](uint32_t i, uint32_t before, uint32_t own) {
+          if (own > 0) write_image(shard_.scratch->changes[i], &page().images[before]);
+        });
+    team.one([&] { hand_over(units); });
+  }
+
+ private:
+  static constexpr uint32_t kSweepSlots = arithmetic::min(2 * Team::kSteps, kStepsMax);
+
+  [[nodiscard]] AGENTGPU_LANE bool is_on() const { return shard_.log != nullptr; }
+  [[nodiscard]] AGENTGPU_LANE LogPage& page() const { return shard_.log->pages[state_.filled % Log::kPages]; }
+
+  [[nodiscard]] AGENTGPU_LANE uint32_t key_bytes(const Change& change, const Session& session) const {
+    return change.with_key ? KeyTexts<Team>(shard_).bytes(session.key_text) : 0;
+  }
+
+  [[nodiscard]] AGENTGPU_LANE uint32_t units_of(const Change& change) const {
+    const Session& session = session_at(shard_, change.ref);
+    if (!session.is(Session::kLive)) return 0;
+    return Image::units_for(words_in_use(shard_.tables.states[session.state], session.count),
+                            key_bytes(change, session));
+  }
+
+  AGENTGPU_LANE void write_image(const Change& change, ImageUnit* to) const {
+    Session& session = session_at(shard_, change.ref);
+    const StateEntry& state = shard_.tables.states[session.state];
+    const uint32_t words = words_in_use(state, session.count);
+    auto& image = *reinterpret_cast<Image*>(to);
+    image.session = session;
+    image.next_copy =
+        static_cast<uint16_t>(state.queue != 0 ? queue_place_at(shard_, change.ref).next_copy : 0);
+    image.words = static_cast<uint8_t>(words);
+    image.with_key = change.with_key;
+    auto* const rest = reinterpret_cast<int64_t*>(&image + 1);
+    for (uint32_t i = 0; i < words; ++i) rest[i] = session.words()[i];
+    auto* const text = reinterpret_cast<char*>(rest + words);
+    const auto put = [&](uint32_t i, char byte) { text[i] = byte; };
+    image.key_bytes =
+        static_cast<uint8_t>(change.with_key ? KeyTexts<Team>(shard_).read(session.key_text, put) : 0);
+  }
+
+  AGENTGPU_LANE void hand_over(uint32_t image_units) const {
+    LogPage::Summary& summary = state_.page;
+    state_.changes = 0;
+    if ((image_units | summary.erasures | summary.leases | summary.progress | summary.ended_sweep) == 0)
+      return;
+    summary.now_ns = shard_.state->now_ns;
+    summary.last_run = shard_.state->last_run;
+    summary.live_sessions = shard_.state->sessions;
+    summary.live_leases = shard_.state->leases;
+    summary.image_units = image_units;
+    page().summary = summary;
+    state_.swept += summary.swept;
+    summary = {};
+    // Pairs with the acquire in `Journal::drain`. The barrier before this phase makes it cover what other
+    // lanes wrote, in the page and in the outboxes.
+    Team::release(shard_.log->filled, ++state_.filled);
+  }
+
+  [[nodiscard]] AGENTGPU_LANE bool is_sweeping() const {
+    return state_.sweep_order >> 32 != state_.sweep || (state_.sweep_pool <= kPools && allowance() > 0);
+  }
+  [[nodiscard]] AGENTGPU_LANE uint32_t allowance() const {
+    const auto most = static_cast<uint32_t>(state_.sweep_order);
+    return most - arithmetic::min(most, state_.swept);
+  }
+  [[nodiscard]] AGENTGPU_LANE uint32_t slots_left() const {
+    const State& state = *shard_.state;
+    return (state_.sweep_pool < kPools ? state.used_count[state_.sweep_pool] : state.used_leases) -
+           state_.sweep_slot;
+  }
+
+  // Records never move, and one that is created behind the sweep is logged as new.
+  AGENTGPU_RARE void sweep(Team& team) const {
+    team.one([&] { find_unswept(); });
+    const uint32_t count = team.agree([&] {
+      return state_.sweep_pool > kPools
+                 ? 0
+                 : arithmetic::min(arithmetic::min(kSweepSlots, allowance()), slots_left());
+    });
+    team.each(count, [&](uint32_t i) {
+      if (sweep_slot(state_.sweep_slot + i)) Team::add(state_.page.swept, 1U);
+    });
+    team.one([&] { state_.sweep_slot += count; });
+  }
+
+  AGENTGPU_LANE void find_unswept() const {
+    if (const auto wanted = static_cast<uint32_t>(state_.sweep_order >> 32); wanted != state_.sweep) {
+      state_.sweep = wanted;
+      state_.swept = state_.sweep_pool = state_.sweep_slot = 0;
+    }
+    for (; state_.sweep_pool <= kPools && slots_left() == 0; ++state_.sweep_pool) state_.sweep_slot = 0;
+    if (state_.sweep_pool > kPools) state_.page.ended_sweep = state_.sweep;
+    shard_.state->made_progress = 1;
+  }
+
+  [[nodiscard]] AGENTGPU_LANE bool sweep_slot(uint32_t slot) const {
+    if (state_.sweep_pool == kPools) {
+      const Lease& lease = shard_.leases[slot + 1];
+      if (lease.run != 0) note_lease(lease);
+      return lease.run != 0;
+    }
+    const Ref ref = state_.sweep_pool << shard_.slot_bits | slot;
+    const bool is_live = session_at(shard_, ref).is(Session::kLive);
+    if (is_live) note_change(ref, true);
+    return is_live;
+  }
+
+  const Shard& shard_;
+  LogState& state_;
+};
+
+}  // namespace agentgpu::device

@@ -1,0 +1,146 @@
+#include "device/restorer.hpp"
+
+#include <algorithm>
+#include <string>
+
+#include "device/lists.hpp"
+#include "device/queues.hpp"
+#include "device/timer_tree.hpp"
+
+namespace agentgpu::device {
+namespace {
+
+[[noreturn]] void throw_full(uint32_t most, const std::string& what) {
+  throw std::length_error("the journal needs room for more than " + std::to_string(most) + " " + what +
+                          "; raise --max-sessions");
+}
+
+}  // namespace
+
+Ref Restorer::find_or_create(const Session& session, uint64_t hash, uint32_t pool) {
+  if (const Ref ref = table_.find(session.key, session.space, hash); ref != kNoRef) {
+    if (is_same(ref, session, pool)) return ref;
+    table_.erase(hash, ref);
+  }
+  if (sessions() == shard_.sessions_max) throw_full(shard_.sessions_max, "sessions");
+  ++shard_.state->sessions;
+  const Ref ref = table_.create(hash, pool);
+  session_at(shard_, ref).key_text = 0;
+  return ref;
+}
+
+uint32_t Restorer::store(std::string_view key_text) {
+  return KeyTexts<CpuTeam>(shard_).store(static_cast<uint32_t>(key_text.size()),
+                                         [&](uint32_t i) { return key_text[i]; });
+}
+
+void Restorer::erase(shm::Key key, Space space, uint64_t hash) {
+  if (const Ref ref = table_.find(key, space, hash); ref != kNoRef) table_.erase(hash, ref);
+}
+
+void Restorer::put(const Lease& lease) {
+  const LeaseTable<CpuTeam> table(shard_);
+  if (const Ref ref = table.find(lease)) table.erase(ref);
+  if (lease.run == 0) return;
+  if (!table.has_room()) throw_full(shard_.leases_max, "calls that workers hold");
+  static_cast<void>(table.create(lease));
+}
+
+void Restorer::attach(Space space, const Progress& progress, uint32_t decision_head, shm::Segment& outbox) {
+  outbox.inputs.tail = outbox.inputs.head = progress.input_head;
+  outbox.decisions.tail = progress.decision_tail;
+  outbox.decisions.head = decision_head;
+  const Memory shared = engine_.backend_->share(&outbox, sizeof outbox);
+  engine_.clients_[port_of(progress.handle)] = {shared, shared, progress.handle, space};
+  note_handle(progress.handle);
+
+  Port& port = shard_.ports[port_of(progress.handle)];
+  port.handle = port.roster_handle = progress.handle;
+  port.input_head = progress.input_head;
+  port.decision_head = decision_head;
+  port.decision_tail = port.published_tail = progress.decision_tail;
+  port.queue = progress.queue;
+  port.capacity = progress.capacity;
+  port.space = space;
+}
+
+void Restorer::finish(int64_t now_ns, int64_t host_ns, uint64_t last_run) {
+  State& state = *shard_.state;
+  shard_.clock_offset_ns = now_ns - host_ns;
+  state.now_ns = now_ns;
+  state.last_run = std::max(state.last_run, last_run);
+  for (uint32_t space = 0; space < limits::kSpaces; ++space) shard_.usage[space].sessions = 0;
+
+  constexpr uint32_t kLead = 16;
+  std::vector<Ref> finals;
+  for (uint32_t pool = 0; pool < kPools; ++pool) {
+    for (uint32_t slot = 0; slot < state.used_count[pool]; ++slot) {
+      const Ref ref = pool << shard_.slot_bits | slot;
+      if (slot + kLead < state.used_count[pool]) table_.prefetch_header(session_at(shard_, ref + kLead));
+      if (session_at(shard_, ref).is(Session::kLive)) finish_session(ref, finals);
+    }
+  }
+  finish_finals(finals);
+  for (Ref ref = 1; ref <= state.used_leases; ++ref) {
+    if (shard_.leases[ref].run != 0) finish_lease(ref);
+  }
+}
+
+void Restorer::finish_session(Ref ref, std::vector<Ref>& finals) {
+  Session& session = session_at(shard_, ref);
+  note_handle(session.owner);
+  if (shard_.ports[port_of(session.owner)].space != session.space && is_served(shard_, session.owner))
+    session.owner = 0;
+  if (!is_served(shard_, session.owner)) session.clear(Session::kOwesNotice);
+  if (!session.is(Session::kAging)) ++shard_.usage[session.space].sessions;
+
+  if (session.is(Session::kOwesNotice)) {
+    Lists<CpuTeam>(shard_).relist(ref);
+  } else if (session.is(Session::kFinal) && !session.is(Session::kKeep)) {
+    finals.push_back(ref);
+  }
+  if (session.due_ns() != kNever) TimerTree<CpuTeam>(shard_).arm(ref, session.due_ns());
+  if (shard_.tables.states[session.state].queue != 0) {
+    Queues<CpuTeam>(shard_).enqueue(ref, static_cast<uint32_t>(queue_place_at(shard_, ref).next_copy));
+  }
+}
+
+// Oldest first. None stays longer than a new one would, in case the retention time has been shortened.
+void Restorer::finish_finals(std::vector<Ref>& finals) {
+  const Lists<CpuTeam> lists(shard_);
+  const int64_t latest_ns = arithmetic::add(shard_.state->now_ns, shard_.retention_ns);
+  std::vector<std::pair<int64_t, Ref>> by_age;
+  by_age.reserve(finals.size());
+  for (const Ref ref : finals) {
+    const Session& session = session_at(shard_, ref);
+    by_age.emplace_back(session.is(Session::kAging) ? std::min(session.timeout_ns, latest_ns) : latest_ns,
+                        ref);
+  }
+  std::ranges::sort(by_age);
+  for (const auto& [expiry_ns, ref] : by_age) {
+    lists.relist(ref);
+    session_at(shard_, ref).timeout_ns = expiry_ns;
+  }
+  lists.note_next_expiry();
+}
+
+// A lease is of its worker's queue or, if that has gone, of the call that still waits for it.
+void Restorer::finish_lease(Ref ref) {
+  const Queues<CpuTeam> queues(shard_);
+  Lease& lease = shard_.leases[ref];
+  note_handle(lease.worker);
+  if (is_served(shard_, lease.worker)) {
+    const Port& worker = shard_.ports[port_of(lease.worker)];
+    lease.queue = worker.space == lease.space ? worker.queue : 0;
+  } else {
+    const Session* const session = queues.awaiting(lease);
+    lease.queue = session != nullptr ? shard_.tables.states[session->state].queue : 0;
+  }
+  if (lease.queue != 0) {
+    queues.place(ref);
+  } else {
+    LeaseTable<CpuTeam>(shard_).erase(ref);
+  }
+}
+
+}  // namespace agentgpu::device
