@@ -32,7 +32,8 @@ class Uninherited {
   Uninherited(const NoFork& scope, shm::Descriptor descriptor);
   Uninherited(const NoFork& scope, shm::Mapped<shm::Segment> segment);
 
-  [[nodiscard]] int fd() const { return holding_ ? holding_->descriptor.get() : -1; }
+  // Not of one that owns nothing.
+  [[nodiscard]] int fd() const { return holding_->descriptor.get(); }
   [[nodiscard]] shm::Segment& segment() const { return *holding_->segment; }
 
   // On the heap, because a child reuses the stacks of the threads that it has lost.

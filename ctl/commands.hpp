@@ -5,9 +5,16 @@
 #include <string>
 #include <vector>
 
+#include "agentgpu/agentgpu.hpp"
+
 namespace agentgpu::ctl {
 
 enum ExitCode : uint8_t { kDone, kFailed, kWrongUsage, kNoDaemon };
+
+inline ExitCode exit_code_of(const Error& error) {
+  return error.code() == AGENTGPU_ERROR_NO_DAEMON || error.code() == AGENTGPU_ERROR_CLOSED ? kNoDaemon
+                                                                                           : kFailed;
+}
 
 // What every command takes.
 struct Options {
@@ -30,6 +37,10 @@ int run_load(const Options& options, const std::string& file);
 int run_send(const Options& options);
 int run_simulate(const std::vector<std::string>& files);
 int run_session(const Options& options, const std::string& key);
+int run_sessions(const Options& options, bool ownerless);
+int run_verify(const Options& options, const std::string& folder);
+int run_salvage(const Options& options, const std::string& folder, const std::string& new_folder);
+int run_backup(const Options& options, const std::string& folder);
 int run_demo(const Options& options, const DemoOptions& demo);
 
 }  // namespace agentgpu::ctl

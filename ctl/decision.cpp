@@ -9,7 +9,11 @@ Json call_json(const Decision& decision, const NameText& text) {
   Json call = Json::object();
   call.set("id", decision.call).set("effect", text(decision.effect)).set("count", decision.count);
   call.set("args", values_json(decision, text));
-  if (has(decision, AGENTGPU_OPEN_INDEXES)) call.set("open_indexes", open_indexes_json(decision));
+  if (has(decision, AGENTGPU_WORK)) {
+    call.set("index", decision.index);
+  } else if (has(decision, AGENTGPU_OPEN_INDEXES)) {
+    call.set("open_indexes", open_indexes_json(decision));
+  }
   if (has(decision, AGENTGPU_REDELIVERED)) call.set("redelivered", true);
   if (has(decision, AGENTGPU_ELSEWHERE)) call.set("elsewhere", true);
   return call;

@@ -20,6 +20,7 @@ namespace {
 
 constexpr uint32_t kDemoClientsMax = 256;  // Within the usual limit of 1,024 open files.
 constexpr const char* kProgramHelp = "A program in TOML, or a preset's name";
+constexpr const char* kNewFolderHelp = "A new or empty folder";
 
 class CommandLine {
  public:
@@ -29,6 +30,7 @@ class CommandLine {
     add_common_options(app_);
     add_daemon_commands();
     add_program_commands();
+    add_state_commands();
     add_bench();
     add_demo();
     app_.footer("Examples:\n" + examples_ +
@@ -42,16 +44,27 @@ class CommandLine {
     } catch (const CLI::Success& help_or_version) {
       return app_.exit(help_or_version);
     } catch (const CLI::ExtrasError&) {
-      if (!app_.get_subcommands().empty() || app_.remaining().front().starts_with('-')) throw;
-      const std::string typed = app_.remaining().front();
-      throw CLI::ValidationError("unknown command " + program::quote(typed) +
-                                 program::suggest(typed, names_));
+      refuse_unknown_command();
+      throw;
     }
-    if (!chosen_) throw CLI::RequiredError("A command");
+    if (!chosen_) {
+      throw CLI::RequiredError(app_.get_subcommands().empty() ? "A command" : "One of verify and salvage");
+    }
     return chosen_();
   }
 
  private:
+  void refuse_unknown_command() const {
+    const CLI::App* level = &app_;
+    while (!level->get_subcommands().empty()) level = level->get_subcommands().front();
+    std::vector<std::string> names;
+    for (const CLI::App* command : level->get_subcommands({})) names.push_back(command->get_name());
+    const std::vector<std::string> typed = level->remaining();
+    if (names.empty() || typed.empty() || typed.front().starts_with('-')) return;
+    throw CLI::ValidationError("unknown command " + program::quote(typed.front()) +
+                               program::suggest(typed.front(), names));
+  }
+
   void add_common_options(CLI::App& app) {
     app.add_option("--socket", options_.socket, "The daemon's; else $AGENTGPU_SOCKET, else the default")
         ->type_name("PATH");
@@ -59,14 +72,14 @@ class CommandLine {
   }
 
   CLI::App& add(const std::string& name, const std::string& summary, const std::string& example,
-                std::function<int()> action) {
-    CLI::App& command = *app_.add_subcommand(name, summary);
-    const std::string example_line = fmt::format("  agentgpuctl {} {}\n", name, example);
+                std::function<int()> action, CLI::App* group = nullptr) {
+    CLI::App& command = *(group != nullptr ? group : &app_)->add_subcommand(name, summary);
+    const std::string path = group != nullptr ? fmt::format("{} {}", group->get_name(), name) : name;
+    const std::string example_line = fmt::format("  agentgpuctl {} {}\n", path, example);
     command.footer("Example:\n" + example_line);
     command.callback([this, action = std::move(action)] { chosen_ = action; });
     add_common_options(command);
     examples_ += example_line;
-    names_.push_back(name);
     return command;
   }
 
@@ -76,6 +89,9 @@ class CommandLine {
     add("session", "Show one session", "order-17", [this] { return run_session(options_, key_); })
         .add_option("KEY", key_, "The session's key")
         ->required();
+    add("sessions", "List the sessions of your namespace", "--ownerless", [this] {
+      return run_sessions(options_, ownerless_);
+    }).add_flag("--ownerless", ownerless_, "Only those that no client owns");
     add("send", "Send JSON Lines from standard input, and print the decisions",
         R"(<<< '{"session": "order-17", "open": "tool_loop"}')", [this] { return run_send(options_); });
   }
@@ -91,6 +107,30 @@ class CommandLine {
         [this] { return run_simulate(files_); })
         .add_option("FILE", files_, kProgramHelp)
         ->required();
+  }
+
+  void add_state_commands() {
+    add("backup", "Copy a running daemon's journal, and verify the copy", "agents.backup",
+        [this] { return run_backup(options_, new_folder_); })
+        .add_option("DIR", new_folder_, kNewFolderHelp)
+        ->required();
+
+    CLI::App& group = *app_.add_subcommand("journal", "Verify or salvage a state folder");
+    group.require_subcommand(0, 1);
+    add_common_options(group);
+    const size_t first_example = examples_.size();
+    add(
+        "verify", "Read a state folder as a daemon would, and change nothing", "agents.state",
+        [this] { return run_verify(options_, folder_); }, &group)
+        .add_option("DIR", folder_, "A state folder or a backup")
+        ->required();
+    CLI::App& salvage = add(
+        "salvage", "Copy what is intact of a damaged state folder into a new one",
+        "agents.state agents.salvaged", [this] { return run_salvage(options_, folder_, new_folder_); },
+        &group);
+    salvage.add_option("DIR", folder_, "The damaged state folder; it is not changed")->required();
+    salvage.add_option("NEW_DIR", new_folder_, kNewFolderHelp)->required();
+    group.footer("Example:\n" + examples_.substr(first_example));
   }
 
   void add_bench() {
@@ -126,11 +166,13 @@ class CommandLine {
 
   CLI::App app_{"Inspects and drives agentgpud, the control loop of LLM agents.", "agentgpuctl"};
   std::function<int()> chosen_;
-  std::vector<std::string> names_;
   std::string examples_;
 
   Options options_;
   std::string key_;
+  bool ownerless_ = false;
+  std::string folder_;
+  std::string new_folder_;
   std::string file_;
   std::vector<std::string> files_;
   BenchOptions bench_;
@@ -157,8 +199,7 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return fail(kWrongUsage, fmt::format("{} (see agentgpuctl --help)", error.what()));
   } catch (const Error& error) {
-    const bool no_daemon = error.code() == AGENTGPU_ERROR_NO_DAEMON || error.code() == AGENTGPU_ERROR_CLOSED;
-    return fail(no_daemon ? kNoDaemon : kFailed, error.what());
+    return fail(exit_code_of(error), error.what());
   } catch (const program::Error& error) {
     return fail(kFailed, error.what(), Json::object().set("file", error.file()).set("line", error.line()));
   } catch (const std::exception& error) {

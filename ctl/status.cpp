@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t kOverdueMs = 4 * shm::kHeartbeatPeriodNs / 1'000'000;
 constexpr size_t kRowsMax = 20;  // Of each table for people; --json has them all.
 
-constexpr std::array<std::pair<std::string_view, size_t>, 11> kCounters{{
+constexpr std::array<std::pair<std::string_view, size_t>, 13> kCounters{{
     {"applied", static_cast<size_t>(shm::Status::kApplied)},
     {"timer", static_cast<size_t>(shm::Status::kTimer)},
     {"duplicate", static_cast<size_t>(shm::Status::kDuplicate)},
@@ -32,6 +32,8 @@ constexpr std::array<std::pair<std::string_view, size_t>, 11> kCounters{{
     {"postponed", shm::kPostponed},
     {"expired", shm::kExpired},
     {"evicted", shm::kEvicted},
+    {"handed_out", shm::kHandedOut},
+    {"handed_out_again", shm::kHandedOutAgain},
 }};
 
 // Relaxed: each number stands alone, and guards no other memory.
@@ -84,6 +86,19 @@ std::string warning(int64_t heartbeat_age_ms) {
                      heartbeat_age_ms);
 }
 
+bool is_durable(const shm::StatusPage& page) { return page.journal_io.front() != '\0'; }
+
+void add_durability(Json& object, const shm::StatusPage& page) {
+  object.set("durable", is_durable(page));
+  if (!is_durable(page)) return;
+  Json journal = Json::object();
+  journal.set("io", text_of(page.journal_io)).set("bytes", read(page.journal.bytes));
+  journal.set("commits", read(page.journal.commits)).set("compactions", read(page.journal.compactions));
+  object.set("state_dir", text_of(page.state_dir)).set("journal", journal);
+  object.set("away_clients", read(page.journal.away_clients));
+  if (page.recovered_from.front() != '\0') object.set("recovered_from", text_of(page.recovered_from));
+}
+
 void print_json(const shm::StatusPage& page) {
   const auto clients = clients_of(page);
   Json queues = Json::array();
@@ -98,9 +113,9 @@ void print_json(const shm::StatusPage& page) {
   for (const auto& [name, counter] : kCounters) counters.set(name, read(page.counters.totals[counter]));
   Json routes = Json::array();
   for (const Route& route : routes_of(page)) {
-    Json row = Json::object();
-    row.set("route", route.label).set("cohorts", route.cohorts).set("steps", route.steps);
-    routes.push(row.set("mean", route.mean()).set("largest", route.largest));
+    Json entry = Json::object();
+    entry.set("route", route.label).set("cohorts", route.cohorts).set("steps", route.steps);
+    routes.push(entry.set("mean", route.mean()).set("largest", route.largest));
   }
 
   const int64_t heartbeat_age_ms = age_ms(page.heartbeat_ns);
@@ -114,6 +129,7 @@ void print_json(const shm::StatusPage& page) {
   if (heartbeat_age_ms > kOverdueMs) object.set("warning", warning(heartbeat_age_ms));
   object.set("sessions", read(page.counters.totals[shm::kSessions])).set("sessions_max", page.sessions_max);
   object.set("program_versions", read(page.version_count)).set("clients", clients.size());
+  add_durability(object, page);
   object.set("queues", queues).set("counters", counters).set("routes", routes).print();
 }
 
@@ -122,29 +138,38 @@ template <typename Row, typename Format>
 void print_table(std::string_view heading, const std::vector<Row>& rows, Format format) {
   if (rows.empty()) return;
   fmt::print("\n{}\n", heading);
-  for (const Row& row : std::span(rows).first(std::min(rows.size(), kRowsMax)))
-    fmt::print("{}\n", format(row));
+  for (const Row& shown : std::span(rows).first(std::min(rows.size(), kRowsMax)))
+    fmt::print("{}\n", format(shown));
   if (rows.size() > kRowsMax) fmt::print("and {} more; --json lists all\n", rows.size() - kRowsMax);
 }
 
+void print_durability(const shm::StatusPage& page) {
+  if (!is_durable(page)) return print_row("state folder", "none: sessions end with the daemon");
+  print_row("away clients", grouped(read(page.journal.away_clients)));
+  print_row("state folder", text_of(page.state_dir));
+  print_row("journal", fmt::format("{} bytes, {} commits ({}), {} compactions",
+                                   grouped(read(page.journal.bytes)), grouped(read(page.journal.commits)),
+                                   text_of(page.journal_io), grouped(read(page.journal.compactions))));
+  if (page.recovered_from.front() != '\0') print_row("recovered from", text_of(page.recovered_from));
+}
+
 void print_text(const shm::StatusPage& page) {
-  const auto row = [](std::string_view label, std::string_view value) {
-    fmt::print("{:<16} {}\n", label, printable(value));
-  };
   const auto clients = clients_of(page);
   const int64_t heartbeat_age_ms = age_ms(page.heartbeat_ns);
-  if (heartbeat_age_ms > kOverdueMs) row("WARNING", warning(heartbeat_age_ms));
-  row("engine", fmt::format("{} ({})", text_of(page.engine), text_of(page.engine_reason)));
-  row("daemon", fmt::format("pid {}, up {} s, socket loop on {}", page.pid, age_ms(page.started_ns) / 1000,
-                            text_of(page.socket_loop)));
-  row("heartbeat",
-      fmt::format("{} ms ago, {}", heartbeat_age_ms, read(page.parked) != 0 ? "parked" : "polling"));
-  row("kernel launches", grouped(read(page.launches)));
-  row("sessions", grouped(read(page.counters.totals[shm::kSessions])) + " of " + grouped(page.sessions_max));
-  row("program versions", grouped(read(page.version_count)));
-  row("clients", grouped(clients.size()));
+  if (heartbeat_age_ms > kOverdueMs) print_row("WARNING", warning(heartbeat_age_ms));
+  print_row("engine", fmt::format("{} ({})", text_of(page.engine), text_of(page.engine_reason)));
+  print_row("daemon", fmt::format("pid {}, up {} s, socket loop on {}", page.pid,
+                                  age_ms(page.started_ns) / 1000, text_of(page.socket_loop)));
+  print_row("heartbeat",
+            fmt::format("{} ms ago, {}", heartbeat_age_ms, read(page.parked) != 0 ? "parked" : "polling"));
+  print_row("kernel launches", grouped(read(page.launches)));
+  print_row("sessions",
+            grouped(read(page.counters.totals[shm::kSessions])) + " of " + grouped(page.sessions_max));
+  print_row("program versions", grouped(read(page.version_count)));
+  print_row("clients", grouped(clients.size()));
+  print_durability(page);
   fmt::print("\n");
-  for (const auto& [name, counter] : kCounters) row(name, grouped(read(page.counters.totals[counter])));
+  for (const auto& [name, counter] : kCounters) print_row(name, grouped(read(page.counters.totals[counter])));
 
   print_table("client pid  input slots  decision slots", clients, [](const auto& client) {
     return fmt::format("{:>10} {:>12} {:>15}", client.pid, client.input_slots, client.decision_slots);

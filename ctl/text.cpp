@@ -49,6 +49,10 @@ std::string printable(std::string_view text) {
 
 std::string grouped(size_t number) { return fmt::to_string(fmt::group_digits(number)); }
 
+void print_row(std::string_view label, std::string_view value) {
+  fmt::print("{:<16} {}\n", label, printable(value));
+}
+
 void flush_output() {
   if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "standard output");
 }

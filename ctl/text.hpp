@@ -18,6 +18,9 @@ std::string printable(std::string_view text);
 // 1234567 as "1,234,567".
 std::string grouped(size_t number);
 
+// A line of a two-column table. The value is made printable.
+void print_row(std::string_view label, std::string_view value);
+
 // Throws if what was printed so far could not be written.
 void flush_output();
 

@@ -20,10 +20,11 @@ std::map<std::string_view, int> run_agents(agentgpu::Client& client) {
   const std::array budget{agentgpu::Value{client.name("max_steps"), 8}};
   const std::array two_tools{agentgpu::Value{client.name("tool_calls"), 2}};
 
+  std::vector<std::string> keys(kAgents);  // An open points at its key until it is submitted.
   std::vector<agentgpu::Input> outbox;
   for (uint32_t agent = 0; agent < kAgents; ++agent) {
-    const std::string key = "example/" + std::to_string(::getpid()) + "/" + std::to_string(agent);
-    outbox.push_back(agentgpu::open(agentgpu::session_of(key), client.name("tool_loop"), budget));
+    keys[agent] = "example/" + std::to_string(::getpid()) + "/" + std::to_string(agent);
+    outbox.push_back(agentgpu::open(keys[agent], client.name("tool_loop"), budget));
     outbox.back().tag = agent;
   }
 

@@ -21,8 +21,10 @@ int main(void) {
                              {agentgpu_find_name(client, "tool_calls"), 0}};
 
   const char* key = "one_agent";
-  agentgpu_input input = {.kind = AGENTGPU_OPEN, .name = agentgpu_find_name(client, "tool_loop")};
-  if (agentgpu_session_of(key, strlen(key), &input.session) < 0) return fail(client, agentgpu_last_error());
+  agentgpu_input input = {.kind = AGENTGPU_OPEN, .key = key, .key_bytes = (uint32_t)strlen(key)};
+  input.name = agentgpu_find_name(client, "tool_loop");
+  if (agentgpu_session_of(key, input.key_bytes, &input.session) < 0)
+    return fail(client, agentgpu_last_error());
 
   agentgpu_decision decision;
   for (int replies = 0;;) {

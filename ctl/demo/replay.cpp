@@ -90,8 +90,10 @@ class Player {
     uint32_t awaited = 0;  // That step, once sent, and the timers that follow it.
   };
 
-  static Input input_for(const Agent& agent) {
-    if (agent.step == 0) return open(agent.session, agent.script->program, agent.script->vars);
+  Input input_for(uint32_t tag) {
+    const Agent& agent = agents_[tag];
+    if (agent.step == 0)
+      return open(keys_.emplace_back(key_of(first_ + tag)), agent.script->program, agent.script->vars);
     const Step& step = agent.script->steps[agent.step];
     Input input = event(agent.session, step.event, {step.fields.data(), step.fields.size()});
     input.run = agent.run;
@@ -103,10 +105,11 @@ class Player {
   void fill_window() {
     const int64_t now_ns = shm::monotonic_ns();
     inputs_.clear();
+    keys_.clear();
     for (; !ready_.empty() && in_flight_ < kWindow; ready_.pop_front()) {
       Agent& agent = agents_[ready_.front()];
       const std::vector<Step>& steps = agent.script->steps;
-      inputs_.emplace_back(input_for(agent)).tag = ready_.front();
+      inputs_.emplace_back(input_for(ready_.front())).tag = ready_.front();
       agent.sent_ns = now_ns;
       agent.awaited = 1;
       while (agent.step + agent.awaited < steps.size() && steps[agent.step + agent.awaited].is_timer())
@@ -172,6 +175,7 @@ class Player {
   std::vector<Agent> agents_;  // By tag.
   std::deque<uint32_t> ready_;
   std::vector<Input> inputs_;
+  std::deque<std::string> keys_;  // That `inputs_` point at.
   uint32_t in_flight_ = 0;
   Tally tally_;
 };

@@ -7,6 +7,7 @@
 
 #include "ctl/commands.hpp"
 #include "ctl/decision.hpp"
+#include "ctl/identity.hpp"
 #include "ctl/json.hpp"
 #include "ctl/lines/link.hpp"
 #include "ctl/lines/reader.hpp"
@@ -28,6 +29,7 @@ std::string reason_for(const Decision& decision, const Request& request, std::st
       return fmt::format("unknown field '{}' of event '{}'", subject, request.name);
     case AGENTGPU_REASON_UNKNOWN_VAR:
       return fmt::format("unknown var '{}' of program '{}'", subject, request.name);
+    case AGENTGPU_REASON_UNKNOWN_QUEUE: return fmt::format("unknown queue '{}'", request.name);
     default: return agentgpu_reason_text(decision.reason);
   }
 }
@@ -52,13 +54,19 @@ class Driver {
  private:
   using Hash = std::pair<uint64_t, uint64_t>;
   static Hash hash_of(const Decision& decision) { return {decision.session.low, decision.session.high}; }
+  static bool is_work(const Decision& decision) { return (decision.flags & AGENTGPU_WORK) != 0; }
 
   void answer(std::string_view line, size_t number) {
     Request request;
     try {
       parse_request(line, request);
-      if (request.key) step(*request.key, request);
-      if (request.wait_ms) link_.pass_time(*request.wait_ms, on_notice_);
+      if (request.wait_ms) {
+        link_.pass_time(*request.wait_ms, on_notice_);
+      } else if (request.input.kind == AGENTGPU_SERVE) {
+        serve(request);
+      } else {
+        step(request);
+      }
     } catch (const Refusal& refusal) {
       refuse(request, refusal.what(), number);
     } catch (const Error& error) {
@@ -67,10 +75,25 @@ class Driver {
     }
   }
 
-  void step(const std::string& key, const Request& request) {
+  void serve(const Request& request) {
     Input input = request.input;
-    input.session = session_of(key);
+    input.name = known("queue", request.name);
+    if (!is_worker_) queue_ = request.name;  // Now, in case work comes before the decision.
+    const Decision decision = link_.exchange(input, on_notice_);
+    if (decision.status == AGENTGPU_REFUSED) throw Refusal(reason_for(decision, request, {}));
+    is_worker_ = true;
+    Json::object().set("serve", queue_).set("capacity", input.index).set("status", "applied").print();
+  }
+
+  void step(const Request& request) {
+    const std::string key = request.key.value_or("");
+    Input input = request.input;
+    if (request.key) input.session = session_of(key);
     const bool opens = input.kind == AGENTGPU_OPEN;
+    if (opens) {
+      input.key = key.data();
+      input.key_bytes = static_cast<uint32_t>(key.size());
+    }
     if (opens || input.kind == AGENTGPU_EVENT) input.name = known(opens ? "program" : "event", request.name);
 
     std::vector<Value> values;
@@ -106,10 +129,10 @@ class Driver {
   }
 
   void print(std::string_view key, const Decision& decision) {
-    Json line = Json::object();
-    line.set("session", key);
+    Json line = identity_json(key, decision.session);
     if (decision.run != 0) line.set("run", decision.run);
     line.set("status", agentgpu_status_text(decision.status));
+    if (is_work(decision)) line.set("queue", queue_);
     add_outcome(line, decision, [this](Name name) { return link_.name_text(name); });
     line.print();
 
@@ -120,6 +143,7 @@ class Driver {
   void refuse(const Request& request, std::string_view reason, std::optional<size_t> number) {
     Json line = Json::object();
     if (request.key) line.set("session", *request.key);
+    if (!request.key && !number) line = identity_json({}, request.input.session);
     line.set("status", "refused").set("reason", reason);
     if (number) line.set("line", *number);
     line.print();
@@ -130,8 +154,10 @@ class Driver {
   // A notice names its session by the key's hash. These are the sessions that may still send one.
   std::map<Hash, std::string> owned_keys_;
   Link::OnNotice on_notice_ = [this](const Decision& notice) {
-    print(owned_keys_.at(hash_of(notice)), notice);
+    print(is_work(notice) ? key_of(notice) : owned_keys_.at(hash_of(notice)), notice);
   };
+  std::string queue_;
+  bool is_worker_ = false;
   bool any_refused_ = false;
 };
 

@@ -8,9 +8,11 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "ctl/identity.hpp"
 #include "ctl/lines/reader.hpp"
 #include "ctl/text.hpp"
 #include "program/suggest.hpp"
+#include "shm/limits.hpp"
 
 namespace agentgpu::ctl {
 namespace {
@@ -26,13 +28,14 @@ constexpr size_t kCauseBytesMax = 300;  // The parser repeats the token at fault
 struct Verb {
   std::string_view name;
   uint8_t kind;
-  std::array<std::string_view, 6> other_keys;
+  std::array<std::string_view, 7> other_keys;
 };
-constexpr std::array<Verb, 5> kVerbs{{
+constexpr std::array<Verb, 6> kVerbs{{
     {"open", AGENTGPU_OPEN, {"session", "vars", "keep"}},
-    {"event", AGENTGPU_EVENT, {"session", "fields", "run", "call", "index", "seq"}},
-    {"resume", AGENTGPU_RESUME, {"session", "run"}},
-    {"close", AGENTGPU_CLOSE, {"session", "run"}},
+    {"event", AGENTGPU_EVENT, {"session", "hash", "fields", "run", "call", "index", "seq"}},
+    {"resume", AGENTGPU_RESUME, {"session", "hash", "run"}},
+    {"close", AGENTGPU_CLOSE, {"session", "hash", "run"}},
+    {"serve", AGENTGPU_SERVE, {"capacity"}},
     {"wait_ms", 0, {}},
 }};
 
@@ -103,6 +106,19 @@ std::string text(std::string_view key, const json& value) {
   return value.get<std::string>();
 }
 
+Session hash(const json& value) {
+  const std::optional<Session> session = parse_hash(text("hash", value));
+  if (!session) throw Refusal("'hash' must be 32 hexadecimal digits");
+  return *session;
+}
+
+uint32_t capacity(const json& value) {
+  const int64_t copies = integer("capacity", value);
+  if (copies < 0 || copies > limits::kCapacity)
+    refuse_type("capacity", fmt::format("0 to {}", limits::kCapacity), value);
+  return static_cast<uint32_t>(copies);
+}
+
 // A number that no session can have becomes the type's largest, which none has either. Left as it
 // is, it would mean "any", or wrap around to a real one.
 template <typename Id>
@@ -132,21 +148,30 @@ const Verb& verb_of(const json& object) {
     }
     found = &verb;
   }
-  if (found == nullptr) throw Refusal("a line needs one of 'open', 'event', 'resume', 'close' and 'wait_ms'");
+  if (found == nullptr)
+    throw Refusal("a line needs one of 'open', 'event', 'resume', 'close', 'serve' and 'wait_ms'");
   return *found;
+}
+
+void read_values(std::string_view key, const json& value, Request& request) {
+  if (!value.is_object()) refuse_type(key, "an object", value);
+  for (const auto& item : value.items()) {
+    request.values.emplace_back(item.key(), integer(item.key(), item.value()));
+  }
 }
 
 void read_member(const std::string& key, const json& value, Request& request) {
   Input& input = request.input;
-  if (key == "open" || key == "event") {
+  if (key == "open" || key == "event" || key == "serve") {
     request.name = text(key, value);
+  } else if (key == "hash") {
+    input.session = hash(value);
+  } else if (key == "capacity") {
+    input.index = capacity(value);
   } else if (key == "resume" || key == "close") {
     if (value != true) refuse_type(key, "true", value);
   } else if (key == "vars" || key == "fields") {
-    if (!value.is_object()) refuse_type(key, "an object", value);
-    for (const auto& item : value.items()) {
-      request.values.emplace_back(item.key(), integer(item.key(), item.value()));
-    }
+    read_values(key, value, request);
   } else if (key == "keep") {
     if (!value.is_boolean()) refuse_type(key, "true or false", value);
     if (value.get<bool>()) input.flags |= AGENTGPU_KEEP;
@@ -174,13 +199,18 @@ void parse_request(std::string_view line, Request& request) {
 
   const Verb& verb = verb_of(object);
   request.input.kind = verb.kind;
+  if (verb.kind == AGENTGPU_SERVE) request.input.index = 1;
   for (const auto& item : object.items()) {
     if (!takes(verb, item.key())) {
       throw Refusal(fmt::format("'{}' does not go with '{}'", item.key(), verb.name));
     }
     read_member(item.key(), item.value(), request);
   }
-  if (!request.key && !request.wait_ms) throw Refusal(fmt::format("'{}' needs a 'session'", verb.name));
+  const bool has_hash = object.contains("hash");
+  if (request.key && has_hash) throw Refusal("'hash' stands in for 'session', so give only one");
+  if (takes(verb, "session") && !request.key && !has_hash) {
+    throw Refusal(fmt::format("'{}' needs a 'session'", verb.name));
+  }
 }
 
 }  // namespace agentgpu::ctl

@@ -23,8 +23,8 @@ struct Request {
   std::optional<int64_t> wait_ms;  // If set, nothing else is.
 
   std::optional<std::string> key;
-  Input input{};     // Complete but for the session and the names.
-  std::string name;  // The program or the event.
+  Input input{};     // Complete but for the names, and for the session if the line has its key.
+  std::string name;  // The program, the event or the queue.
   std::vector<std::pair<std::string, int64_t>> values;
 };
 
