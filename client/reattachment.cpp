@@ -66,7 +66,7 @@ void Attachment::seek_daemon(Attempt attempt) try {
   if (std::optional<Grant> grant = (*absence_.*attempt)()) come_back(std::move(*grant));
 } catch (const Error& error) {
   if (error.code() == AGENTGPU_ERROR_NO_DAEMON) throw;
-  close({error.code(), std::string("the daemon that came back cannot serve this client: ") + error.what()});
+  close({error.code(), std::string("this client cannot attach again: ") + error.what()});
 }
 
 // What goes wrong here, the next submit or poll reports.
@@ -88,11 +88,11 @@ void Attachment::notice_loss() {
 
 void Attachment::come_back(Grant grant) {
   const NoFork scope;
-  if (grant.client_id != client_id_) throw Error(AGENTGPU_ERROR_CLOSED, "it took it for another");
+  if (grant.client_id != client_id_) throw Error(AGENTGPU_ERROR_CLOSED, "the daemon gave it another id");
   adopt_catalog(grant, names_given_);
   if (!channel_.move_to(grant.rings.segment(), *catalog_)) {
     throw Error(AGENTGPU_ERROR_CLOSED,
-                "its journal does not fit what the client has seen; the state folder may be an older copy");
+                "the daemon's journal does not fit what it has seen; the state folder may be an older copy");
   }
   rings_ = std::move(grant.rings);
   connection_ = std::move(grant.connection);
@@ -108,8 +108,7 @@ void Attachment::start_anew() {
     adopt_catalog(grant, name_count_of(*catalog_));
   } catch (const Error& error) {
     throw Error(error.code(),
-                std::string("a forked child cannot use this client with the daemon that runs now: ") +
-                    error.what() + "; connect again");
+                std::string("a forked child cannot use this client: ") + error.what() + "; connect again");
   }
   channel_ = Channel(grant.rings.segment(), *catalog_);
   rings_ = std::move(grant.rings);
@@ -128,7 +127,7 @@ void Attachment::adopt_catalog(const Grant& grant, uint32_t name_count) {
   const auto names = [&](const shm::Catalog& catalog) { return std::span(catalog.names).first(name_count); };
   if (name_count_of(*grant.catalog) < name_count ||
       !std::ranges::equal(names(*catalog_), names(*grant.catalog))) {
-    throw Error(AGENTGPU_ERROR_CLOSED, "the names that the client knows mean something else there");
+    throw Error(AGENTGPU_ERROR_CLOSED, "the names that it knows mean something else to this daemon");
   }
   if (::mmap(const_cast<shm::Catalog*>(catalog_.get()), sizeof(shm::Catalog), PROT_READ,
              MAP_FIXED | MAP_SHARED, grant.catalog_file.fd(), 0) == MAP_FAILED) {

@@ -27,11 +27,12 @@ class LocalLink final : public Link {
   Decision exchange(const Input& input, const OnNotice& on_notice) override {
     if (const char* problem = client::problem_with(input)) throw Refusal(problem);
     channel_.submit({&input, 1});
-    service_.run();
     const std::optional<Decision> decision = drain(on_notice);
     if (!decision) throw std::logic_error("the scheduler left an input unanswered");
     return *decision;
   }
+
+  void finish_line(const OnNotice& on_notice) override { drain(on_notice); }
 
   void pass_time(int64_t duration_ms, const OnNotice& on_notice) override {
     constexpr int64_t kClockMsMax = local::Service::kClockMsMax;
@@ -49,21 +50,17 @@ class LocalLink final : public Link {
   void await_input(const OnNotice& /*on_notice*/) override {}
 
  private:
-  // Empties the ring, and lets the scheduler fill it again with what had to wait for room.
+  // Reads up to an input's decision, or until the ring is empty and the scheduler has nothing more that
+  // had to wait for room.
   std::optional<Decision> drain(const OnNotice& on_notice) {
-    std::optional<Decision> answer;
-    Decision decision;
-    while (channel_.poll({&decision, 1}) > 0) {
-      do {
-        if ((decision.flags & AGENTGPU_NOTICE) != 0) {
-          on_notice(decision);
-        } else {
-          answer = decision;
-        }
-      } while (channel_.poll({&decision, 1}) > 0);
-      service_.run();
+    for (Decision decision;;) {
+      if (channel_.poll({&decision, 1}) == 0) {
+        service_.run();
+        if (channel_.poll({&decision, 1}) == 0) return std::nullopt;
+      }
+      if ((decision.flags & AGENTGPU_NOTICE) == 0) return decision;
+      on_notice(decision);
     }
-    return answer;
   }
 
   local::Service service_{device::make_cpu_backend(), {.sessions_max = kSessionsMax}};

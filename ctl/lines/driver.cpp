@@ -73,6 +73,7 @@ class Driver {
       if (error.code() != AGENTGPU_ERROR_INVALID) throw;
       refuse(request, error.what(), number);
     }
+    link_.finish_line(on_notice_);
   }
 
   void serve(const Request& request) {

@@ -25,6 +25,8 @@ class Link {
 
   // Submits the input and returns its decision.
   virtual Decision exchange(const Input& input, const OnNotice& on_notice) = 0;
+  // Called once a line's answer is printed, for the work that it set off where that is already known.
+  virtual void finish_line(const OnNotice& /*on_notice*/) {}
   // Throws a `Refusal` if the clock can't go that far.
   virtual void pass_time(int64_t duration_ms, const OnNotice& on_notice) = 0;
   // Called before standard input is read. Where time passes by itself, it returns once there is input.

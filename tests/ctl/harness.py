@@ -2,14 +2,17 @@
 
 import json
 import os
+import select
 import subprocess
 import tempfile
 import time
 import unittest
 from pathlib import Path
+from typing import Any
 
 BIN = Path(os.environ["AGENTGPU_BIN"])
 CTL = BIN / "agentgpuctl"
+DAEMON = (BIN / "agentgpud", "--engine", "cpu", "--max-sessions", "20000")
 HERE = Path(__file__).resolve().parent
 SURVEY = HERE / "survey.toml"
 PATIENCE_S = 120  # Only bounds a hang.
@@ -80,11 +83,17 @@ class Case(unittest.TestCase):
     def ctl_json(self, *arguments, code=0):
         return json.loads(self.ctl("--json", *arguments, code=code))
 
-    def start_daemon(self):
-        daemon = self.spawn(BIN / "agentgpud", "--engine", "cpu", "--max-sessions", "20000")
+    def start_daemon(self, *flags: object) -> subprocess.Popen[bytes]:
+        daemon = self.spawn(*DAEMON, *map(str, flags))
         wait_for(lambda: daemon.poll() is not None or self.run_ctl("load", SURVEY).returncode == 0)
         self.assertIsNone(daemon.poll())
         return daemon
+
+    def ask(self, process: subprocess.Popen[bytes], *lines: object) -> Any:
+        """Writes the lines, and returns the next one that the process prints."""
+        process.stdin.write(encode(lines))
+        self.assertTrue(select.select([process.stdout], [], [], PATIENCE_S)[0])
+        return json.loads(process.stdout.readline())
 
     def send(self, *lines, code=0):
         return [json.loads(line) for line in self.ctl("send", stdin=encode(lines), code=code).splitlines()]

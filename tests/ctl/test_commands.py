@@ -1,14 +1,17 @@
-"""The command line, and `check`, `load`, `session`, `status` and `bench`."""
+"""The command line, and `check`, `load`, `session`, `sessions`, `status` and `bench`."""
 
 import fcntl
 import json
+import os
 import signal
 import struct
+import subprocess
 import unittest
 
-from harness import CTL, SURVEY, Case, encode, wait_for
+from harness import BIN, CTL, PATIENCE_S, SURVEY, Case, encode, wait_for
 
 COMMANDS = ("status", "session", "send", "check", "load", "simulate", "bench", "demo")
+COMMANDS += ("sessions", "backup", "journal", "journal verify", "journal salvage")
 
 
 class Usage(Case):
@@ -16,7 +19,7 @@ class Usage(Case):
         overview = self.ctl("--help")
         for command in COMMANDS:
             self.assertIn(f"  agentgpuctl {command} ", overview)
-            self.assertIn(f"Example:\n  agentgpuctl {command} ", self.ctl(command, "--help"))
+            self.assertIn(f"Example:\n  agentgpuctl {command} ", self.ctl(*command.split(), "--help"))
 
     def test_version(self):
         self.assertRegex(self.ctl("--version"), r"^agentgpuctl \d+\.\d+\.\d+\n$")
@@ -27,6 +30,10 @@ class Usage(Case):
             (["staus"], "did you mean 'status'?"),
             (["status", "--loud"], "--loud"),
             (["check"], "FILE"),
+            (["journal"], "verify and salvage"),
+            (["journal", "verfy", "x"], "did you mean 'verify'?"),
+            (["journal", "salvage", "x"], "NEW_DIR"),
+            (["backup"], "DIR"),
             (["demo", "--sessions", "0"], "--sessions"),
             (["demo", "--engine", "tpu"], "tpu"),
         ]:
@@ -36,7 +43,8 @@ class Usage(Case):
 
     def test_no_daemon_with_options_on_either_side(self):
         other = self.folder / "other"
-        for command in (["status"], ["send"], ["load", SURVEY], ["session", "s"], ["bench"]):
+        commands = [["status"], ["send"], ["load", SURVEY], ["session", "s"], ["bench"]]
+        for command in [*commands, ["sessions"], ["backup", "copy"]]:
             with self.subTest(command):
                 self.assertIn(str(self.socket), self.ctl(*command, code=3))
                 options = ["--json", "--socket", other]
@@ -106,6 +114,47 @@ class Session(Case):
         self.assertIn("no such session: 'S'", self.ctl("session", "S", code=1))
 
 
+class Sessions(Case):
+    def listed(self, *flags: str) -> dict[str, dict[str, object]]:
+        shown = self.ctl_json("sessions", *flags)
+        self.assertEqual(shown["count"], len(shown["sessions"]))
+        return {entry.pop("session"): entry for entry in shown["sessions"]}
+
+    def test_shows_who_has_an_owner_and_keeps_keys_text(self) -> None:
+        self.start_daemon()
+        self.assertEqual((self.listed(), self.ctl("sessions")), ({}, "no sessions\n"))
+        odd = "a\nb\x1b[2J\0" + "é" * 96
+        opened = self.send(*({"session": key, "open": "survey"} for key in (odd, "over", "held")))
+        self.send({"session": "over", "event": "withdraw"})
+        self.ask(self.spawn(CTL, "send"), {"session": "held", "resume": True})
+        waiting = {"program": "survey", "version": 1, "state": "asking", "final": False, "owned": False}
+        expected = {line["session"]: {**waiting, "run": line["run"]} for line in opened}
+        expected["over"].update(state="expired", final=True)
+        expected["held"].update(owned=True)
+        wait_for(lambda: self.ctl_json("status")["clients"] == 1)
+        self.assertEqual(self.listed(), expected)
+        self.assertIn(odd, self.listed("--ownerless"))
+        self.assertNotIn("held", self.listed("--ownerless"))
+        rows = self.ctl("sessions").splitlines()
+        self.assertEqual([row.isprintable() for row in rows], [True] * 4)
+        self.assertRegex("\n".join(rows), r'survey +1 +asking +yes +"held"')
+
+    def test_more_than_a_ring_holds(self) -> None:
+        self.start_daemon()
+        keys = {f"{number:0{number % 200 + 1}}" for number in range(5000)}
+        self.send(*({"session": key, "open": "survey"} for key in keys))
+        self.assertEqual(set(self.listed()), keys)
+
+    def test_a_session_without_key_text_goes_by_its_hash(self) -> None:
+        self.start_daemon()
+        subprocess.run([BIN / "open_by_hash", "s", "survey"], env=self.env, timeout=PATIENCE_S, check=True)
+        (listed,) = self.ctl_json("sessions")["sessions"]
+        self.assertIn(f"hash {listed['hash']}", self.ctl("sessions"))
+        (decision,) = self.send({"hash": listed["hash"], "event": "withdraw"})
+        self.assertEqual((decision["hash"], decision["state"]), (listed["hash"], "expired"))
+        self.assertEqual(self.ctl_json("session", "s")["state"], "expired")
+
+
 class Status(Case):
     def status_when(self, condition):
         return wait_for(lambda: condition(status := self.ctl_json("status")) and status)
@@ -122,6 +171,7 @@ class Status(Case):
             status["routes"], [{"route": "survey/open", "cohorts": 2, "steps": 2, "mean": 1, "largest": 1}]
         )
         self.assertGreater(status["kernel_launches"], 0)
+        self.assertFalse(status["durable"])
         self.assertIn(f"cpu ({status['engine_reason']})", self.ctl("status"))
 
     def test_a_stopped_daemon_and_a_dead_one(self):
@@ -135,6 +185,14 @@ class Status(Case):
         daemon.wait()
         self.assertTrue((self.folder / "socket.status").exists())
         self.assertIn("no daemon", self.ctl("status", code=3))
+
+    def test_a_user_who_cannot_read_the_file_is_told_why(self) -> None:
+        self.start_daemon()
+        (self.folder / "socket.status").chmod(0)
+        as_anyone = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+        process = self.spawn(*as_anyone, CTL, "status")
+        self.assertRegex(process.stderr.read(), b"socket.status: permission denied.*only the daemon's user")
+        self.assertEqual(process.wait(PATIENCE_S), 1)
 
     def test_another_layout_version(self):
         with (self.folder / "socket.lock").open("w") as lock:

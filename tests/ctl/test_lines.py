@@ -1,7 +1,6 @@
 """The JSON Lines of `simulate` and `send`."""
 
 import json
-import select
 import unittest
 
 from harness import CTL, PATIENCE_S, SURVEY, Case, encode
@@ -90,6 +89,8 @@ class BothCommands:
             ({"session": "s", "close": False}, "must be true"),
             ({"session": "s"}, "needs one of"),
             ({"session": "s", "wait_ms": 1}, "does not go with"),
+            ({"session": "s", "serve": "clerks"}, "'session' does not go with 'serve'"),
+            (answer(hash="0" * 32), "only one"),
             ({"session": "", "open": "survey"}, "key"),
             ({"session": "é" * 101, "open": "survey"}, "200"),
         ]
@@ -108,6 +109,12 @@ class BothCommands:
             (b"[" + b"{}," * 20_000, "limit of 1024"),
             (b" " * 300_000 + b"{}", "limit of 65,536"),
             ({"wait_ms": -1}, "0 or more"),
+            ({"serve": "clercs"}, "unknown queue 'clercs'; did you mean 'clerks'?"),
+            ({"serve": "asking"}, "unknown queue 'asking'"),
+            ({"serve": "clerks", "capacity": 65_536}, "0 to 65535"),
+            ({"serve": "clerks", "capacity": -1}, "0 to 65535"),
+            ({"hash": "0x" + "0" * 30, "resume": True}, "32 hexadecimal digits"),
+            ({"hash": "0" * 32, "open": "survey"}, "does not go with 'open'"),
             ({"open": "survey"}, "needs a 'session'"),
             ({"session": 7, "open": "survey"}, "'session' must be a string"),
         ]
@@ -145,10 +152,23 @@ class BothCommands:
         process.stdin.close()
         self.assertEqual(process.wait(PATIENCE_S), 0)
 
-    def ask(self, process, *lines):
-        process.stdin.write(encode(lines))
-        self.assertTrue(select.select([process.stdout], [], [], PATIENCE_S)[0])
-        return json.loads(process.stdout.readline())
+    def test_a_worker_gets_no_more_calls_than_its_capacity(self) -> None:
+        process = self.spawn(CTL, *self.command)
+        keys = ["a", "é" * 100]
+        for key in keys:
+            self.ask(process, {**OPEN, "session": key, "vars": {"people": 1}})
+            self.assertTrue(self.ask(process, answer(session=key, call=1))["call"]["elsewhere"])
+        self.assertEqual(
+            self.ask(process, {"serve": "clerks"}), {"serve": "clerks", "capacity": 1, "status": "applied"}
+        )
+        first = self.ask(process)
+        call = {"id": 2, "effect": "file", "count": 1, "args": {}, "index": 0}
+        work = {"status": "applied", "queue": "clerks", "state": "filing", "call": call}
+        self.assertEqual(first, {"session": keys[0], "run": first["run"], **work})
+        self.assertEqual(self.ask(process, answer(session=keys[0], call=1))["status"], "stale")
+        self.assertEqual(self.ask(process, answer(session=keys[0], call=2))["status"], "ignored")
+        second = self.ask(process)
+        self.assertEqual(second, {"session": keys[1], "run": second["run"], **work})
 
 
 class Simulate(BothCommands, Case):
