@@ -46,8 +46,8 @@ void copy_files(std::span<const Source> files, Disk& to) {
     copy->commit(source.bytes, bytes_of(mark));
   }
   // An older file alone would pass for the whole journal. A newer one shows whether it needs the older.
-  for (auto source = files.rbegin(); source != files.rend(); ++source) {
-    to.rename(temporary_name(source->name), source->name);
+  for (; !files.empty(); files = files.first(files.size() - 1)) {
+    to.rename(temporary_name(files.back().name), files.back().name);
     to.sync();
   }
 }

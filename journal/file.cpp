@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
@@ -55,7 +56,7 @@ class UringFile final : public PlainFile {
   UringFile(const UringFile&) = delete;
   UringFile& operator=(const UringFile&) = delete;
   ~UringFile() override {
-    while (io_uring_cq_ready(&ring_) < submitted_ && wait(-1) == 0) continue;
+    while (is_in_flight() && wait(-1) == 0) continue;
     io_uring_queue_exit(&ring_);
   }
 
@@ -77,10 +78,9 @@ class UringFile final : public PlainFile {
   }
 
   bool finish_commit(int64_t wait_ns) override {
-    while (io_uring_cq_ready(&ring_) < submitted_) {
-      if (wait_ns == 0) return false;
+    for (bool may_wait = wait_ns != 0; is_in_flight(); may_wait = wait_ns < 0) {
+      if (!may_wait) return false;
       if (const int error = wait(wait_ns)) fail("wait for a write to", path_, error);
-      if (wait_ns > 0) wait_ns = 0;
     }
     if (submitted_ != 0) check_results();
     return true;
@@ -88,6 +88,9 @@ class UringFile final : public PlainFile {
 
  private:
   enum Step : unsigned { kWrite, kSync, kSteps };
+
+  // Needs no system call.
+  [[nodiscard]] bool is_in_flight() const { return io_uring_cq_ready(&ring_) < submitted_; }
 
   // May end early. Returns an errno, or 0.
   int wait(int64_t wait_ns) {

@@ -9,6 +9,7 @@
 #include <charconv>
 #include <cstddef>
 #include <cstring>
+#include <span>
 
 namespace agentgpu::journal {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 constexpr std::string_view kPrefix = "journal-";
 constexpr std::string_view kMagic = "AGPUJRNL";
 
-uint64_t hash(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+uint64_t hash(std::span<const char> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
 template <typename Header>
 uint32_t check_of(const Header& header) {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "journal/disk.hpp"
@@ -42,7 +43,7 @@ class SimulatedDisk final : public journal::Disk {
   // As the cache has them.
   [[nodiscard]] Files files() const;
   [[nodiscard]] uint64_t bytes() const;
-  [[nodiscard]] uint64_t renames() const { return renames_; }
+  uint64_t take_renames() { return std::exchange(renames_, 0); }
 
   [[nodiscard]] std::string path() const override { return "disk"; }
   [[nodiscard]] std::string_view io_name() const override { return "simulated"; }
