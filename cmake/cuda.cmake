@@ -16,7 +16,9 @@ if(NOT known_architectures MATCHES "compute_120")
 endif()
 
 # Machine code runs on later minor versions of its generation; the PTX serves all other cards.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+if(AGENTGPU_QUICK)
+  set(CMAKE_CUDA_ARCHITECTURES 75)
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES 75 80-real 86-real 89-real 90-real 100-real 120-real)
 endif()
 enable_language(CUDA)

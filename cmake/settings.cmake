@@ -1,3 +1,6 @@
+option(AGENTGPU_QUICK "Build quickly, for testing" OFF)
+option(AGENTGPU_FUZZ "Build the fuzz targets with libFuzzer, which needs Clang" OFF)
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
 endif()
@@ -32,4 +35,12 @@ if(AGENTGPU_SANITIZE)
   add_link_options(-fsanitize=${AGENTGPU_SANITIZE})
   # ThreadSanitizer does not model fences. Ours order flags only, never data.
   add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-tsan>")
+endif()
+if(AGENTGPU_FUZZ)
+  # Following every comparison in the libraries' loops would slow it down, and teach it nothing.
+  file(CONFIGURE OUTPUT uncovered.txt CONTENT "src:/usr/include/*\nsrc:/usr/lib/*\n")
+  add_compile_options(-fsanitize=fuzzer-no-link -fsanitize-coverage-ignorelist=${PROJECT_BINARY_DIR}/uncovered.txt)
+endif()
+if(AGENTGPU_QUICK)
+  include(cmake/quick.cmake)
 endif()

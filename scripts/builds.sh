@@ -1,10 +1,14 @@
 # shellcheck shell=bash
-# The build folders. build/ itself holds the product alone; the others hold the whole tree.
+# The build folders. build/ itself holds the product alone, and build/release what is measured or packed.
+# The others are for checks, and trade speed for build time: see cmake/quick.cmake.
 
 readonly RELEASE=build/release
+readonly TEST=build/test
 readonly GPU_CHECK=build/gpu-check
 # shellcheck disable=SC2034  # For the files that source this one.
 readonly GPU_REPORT=build/gpu-check.json
+
+declare tool  # Set by need_llvm.
 
 # configure FOLDER [CMAKE_ARGUMENT...]
 configure() {
@@ -44,20 +48,42 @@ build_benchmarks() {
   compile "$RELEASE" agentgpud agentgpuctl perf/all
 }
 
+build_soak() {
+  need_tree_packages
+  configure "$RELEASE"
+  compile "$RELEASE" journal_soak
+}
+
+# pack_gpu_check FOLDER
+pack_gpu_check() {
+  local programs=(agentgpud agentgpuctl oracle_test)
+  if has_cuda "$1"; then programs+=(gpu_probes); fi
+  compile "$1" "${programs[@]}"
+  scripts/gpu_check/pack "$GPU_CHECK" "${programs[@]/#/$1/bin/}"
+}
+
 build_gpu_check() {
   need_tree_packages
   configure "$RELEASE"
-  local programs=(agentgpud agentgpuctl oracle_test)
-  if has_cuda "$RELEASE"; then programs+=(gpu_probes); fi
-  compile "$RELEASE" "${programs[@]}"
-  scripts/gpu_check/pack "$GPU_CHECK" "${programs[@]/#/$RELEASE/bin/}"
+  pack_gpu_check "$RELEASE"
 }
 
-# build_sanitized FOLDER SANITIZERS [TARGET...]
-# Assertions stay on. -O1 and bare line tables are the quickest to build and then run.
-build_sanitized() {
-  local flags="-O1 -g1 -fno-omit-frame-pointer"
-  configure "$1" -DAGENTGPU_CUDA=OFF -DAGENTGPU_SANITIZE="$2" -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_C_FLAGS="$flags" -DCMAKE_CXX_FLAGS="$flags"
-  compile "$1" "${@:3}"
+# configure_test [PACKAGE...]
+configure_test() {
+  need_tree_packages lld "$@"
+  configure "$TEST" -DAGENTGPU_QUICK=ON -DAGENTGPU_WERROR=ON
+  if [[ ${CI:-} == true ]] && ! has_cuda "$TEST"; then
+    die "CI must compile the kernel, but there is no nvcc of CUDA 12.8 or later"
+  fi
+}
+
+# configure_sanitized FOLDER SANITIZERS [CMAKE_ARGUMENT...]
+# Clang builds these in half of GCC's time. Assertions stay on.
+configure_sanitized() {
+  local flags="-gline-tables-only -fno-omit-frame-pointer"
+  export TSAN_OPTIONS=halt_on_error=1 UBSAN_OPTIONS=print_stacktrace=1
+  need_tree_packages lld
+  need_llvm "clang-$LLVM" "libclang-rt-$LLVM-dev" "llvm-$LLVM"
+  CC=$tool CXX=${tool/clang/clang++} configure "$1" -DAGENTGPU_QUICK=ON -DAGENTGPU_CUDA=OFF -DAGENTGPU_PERF=OFF \
+    -DAGENTGPU_SANITIZE="$2" -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="$flags" -DCMAKE_CXX_FLAGS="$flags" "${@:3}"
 }

@@ -2,6 +2,10 @@
 # What ./dev installs, and only when it is missing.
 
 readonly VENV=build/venv
+# The versions that the tree is kept clean for. A recent clang-tidy passes over system headers, which
+# makes it several times as fast.
+# shellcheck disable=SC2034  # For the files that source this one.
+readonly LLVM=22 CLANG_FORMAT=clang-format-14
 
 PATH=$PATH:/usr/local/cuda/bin
 
@@ -39,6 +43,15 @@ need_product_packages() {
 
 need_tree_packages() {
   need_product_packages doctest-dev libhiredis-dev python3 "$@"
+}
+
+# need_llvm TOOL-VERSION [PACKAGE...] sets `tool` to that or, where the system doesn't offer that version,
+# to the system's own.
+need_llvm() {
+  tool=$1
+  (need_packages "$@") && command -v "$tool" >/dev/null && return
+  tool=${1%-*}
+  need_packages "${@//-[0-9][0-9]/}"
 }
 
 need_python_linters() {

@@ -3,11 +3,9 @@
 
 # shellcheck disable=SC2034  # For the files that source this one.
 readonly LINT_STAGES=(clang-format shellcheck python-lint clang-tidy) \
-  ALL_STAGES=(clang-format shellcheck python-lint scripts release ptx gpu-check asan tsan clang-tidy)
+  ALL_STAGES=(clang-format shellcheck python-lint scripts spin gcc ptx gpu-check asan tsan clang-tidy)
 readonly SKIPPED=77
-# The versions that the tree is kept clean for. A recent clang-tidy passes over system headers, which
-# makes it several times as fast.
-readonly CLANG_FORMAT=clang-format-14 CLANG_TIDY=clang-tidy-22
+declare tool  # Set by need_llvm.
 
 skip() {
   echo "Skipped: $1"
@@ -20,39 +18,19 @@ sources() {
     sort
 }
 
-# llvm_tool NAME-VERSION sets `tool` to that or, where the system doesn't offer it, to the system's own.
-llvm_tool() {
-  tool=$1
-  command -v "$tool" >/dev/null || (need_packages "$tool") || true
-  command -v "$tool" >/dev/null && return
-  tool=${1%-*}
-  need_packages "$tool"
-}
-
 # Another version lays code out differently and knows other checks.
 fail_unless_advice() {
   [[ $tool == "$1" || ${CI:-} == true ]] && exit 1
   skip "the tree is kept clean for $1, so this $tool's findings are only advice"
 }
 
-configure_release() {
-  need_tree_packages "$@"
-  configure "$RELEASE" -DAGENTGPU_WERROR=ON
-  if [[ ${CI:-} == true ]] && ! has_cuda "$RELEASE"; then
-    die "CI must compile the kernel, but there is no nvcc of CUDA 12.8 or later"
-  fi
-}
-
-# run_ctest FOLDER [CTEST_ARGUMENT...]
+# run_ctest FOLDER [CTEST_ARGUMENT...] runs more tests at once than there are cores, since many sleep.
 run_ctest() {
-  # The sanitizers of GCC 12 and 13 can't live with the address randomisation of recent kernels.
-  local launcher=()
-  if [[ $1 != "$RELEASE" ]] && setarch -R true 2>/dev/null; then launcher=(setarch -R); fi
-  "${launcher[@]}" ctest --output-on-failure --no-tests=error --test-dir "$@"
+  ctest --output-on-failure --no-tests=error --parallel "$(($(nproc) + 1))" --test-dir "$@"
 }
 
 stage_clang_format() {
-  llvm_tool "$CLANG_FORMAT"
+  need_llvm "$CLANG_FORMAT"
   sources '.*\.(c|h|cpp|hpp|cu|cuh)' | xargs -d '\n' "$tool" --dry-run --Werror ||
     fail_unless_advice "$CLANG_FORMAT"
 }
@@ -75,66 +53,110 @@ stage_scripts() {
   python3 -B -m unittest discover --start-directory tests/scripts
 }
 
-stage_release() {
-  configure_release redis-server
-  compile "$RELEASE"
-  run_ctest "$RELEASE"
+stage_spin() {
+  need_packages gcc spin
+  tests/model/check.sh build/model
+}
+
+stage_gcc() {
+  configure_test redis-server
+  compile "$TEST"
+  run_ctest "$TEST"
 }
 
 stage_ptx() {
-  configure_release
-  has_cuda "$RELEASE" || skip "there is no nvcc of CUDA 12.8 or later"
-  compile "$RELEASE" kernel_ptx
-  python3 scripts/check_ptx.py "$RELEASE/device/kernel.ptx"
+  configure_test
+  has_cuda "$TEST" || skip "there is no nvcc of CUDA 12.8 or later"
+  compile "$TEST" agentgpu_gpu
+  python3 scripts/check_ptx.py "$TEST/device/kernel.ptx"
 }
 
 stage_gpu_check() {
-  configure_release
-  build_gpu_check
+  configure_test
+  pack_gpu_check "$TEST"
   "$GPU_CHECK/run" "$GPU_REPORT"
   python3 scripts/check_gpu_report.py "$GPU_REPORT"
 }
 
 # This is also the build without nvcc.
 stage_asan() {
-  need_tree_packages redis-server
-  build_sanitized build/asan address,undefined
-  UBSAN_OPTIONS=print_stacktrace=1 run_ctest build/asan
+  configure_sanitized build/asan address,undefined
+  compile build/asan
+  run_ctest build/asan
 }
 
 stage_tsan() {
-  need_tree_packages
-  build_sanitized build/tsan thread threaded_tests
-  TSAN_OPTIONS=halt_on_error=1 run_ctest build/tsan -L threaded
+  configure_sanitized build/tsan thread
+  compile build/tsan threaded_tests
+  run_ctest build/tsan -L threaded
 }
 
 # It can't parse CUDA, so it reads every C and C++ file that the build compiles, with their headers.
 stage_clang_tidy() {
-  configure_release
-  llvm_tool "$CLANG_TIDY"
+  need_tree_packages
+  need_llvm "clang-tidy-$LLVM"
+  configure build/tidy
   local file files=()
   while read -r file; do
-    if grep -qF "${file#.}\"" "$RELEASE/compile_commands.json"; then files+=("$file"); fi
+    if grep -qF "${file#.}\"" build/tidy/compile_commands.json; then files+=("$file"); fi
   done < <(sources '.*\.(c|cpp)')
   echo "${#files[@]} files"
-  printf '%s\n' "${files[@]}" | xargs -d '\n' -n 1 -P "$(nproc)" "$tool" -p "$RELEASE" --quiet ||
-    fail_unless_advice "$CLANG_TIDY"
+  printf '%s\n' "${files[@]}" |
+    xargs -d '\n' -n 1 -P "$(nproc)" chrt --idle 0 "$tool" -p build/tidy --quiet ||
+    fail_unless_advice "clang-tidy-$LLVM"
+}
+
+# One go is quicker than one for each stage. Should it fail, each stage still asks for its own.
+install_for_all_stages() {
+  (need_tree_packages binutils lld python3-venv redis-server shellcheck spin "$CLANG_FORMAT" \
+    "clang-tidy-$LLVM" "libclang-rt-$LLVM-dev" "llvm-$LLVM") || true
+}
+
+# run_stage STAGE sets `status`.
+run_stage() {
+  # Under `if` or `||`, bash would ignore `set -e` inside the stage.
+  set +e
+  (
+    set -e
+    "stage_${1//-/_}"
+  )
+  status=$?
+  set -e
+}
+
+# clang-tidy gets only the time that nothing else wants, such as while tests sleep. So it starts first.
+start_clang_tidy() {
+  mkdir -p build
+  set -m
+  {
+    run_stage clang-tidy
+    exit "$status"
+  } </dev/null >build/clang-tidy.log 2>&1 &
+  tidy_group=$!
+  set +m
+  trap 'kill -- "-$tidy_group"' EXIT
+}
+
+finish_clang_tidy() {
+  status=0
+  wait "$tidy_group" || status=$?
+  trap - EXIT
+  tidy_group=""
+  cat build/clang-tidy.log
 }
 
 # Goes on after a failure, so that one run shows everything that is wrong.
 run_stages() {
   local stage start status outcome line summary="" failures=0
+  tidy_group=""
+  if [[ $* == "${ALL_STAGES[*]}" ]]; then
+    install_for_all_stages
+    start_clang_tidy
+  fi
   for stage; do
     printf '\n=== %s\n' "$stage"
     start=$SECONDS
-    # Under `if` or `||`, bash would ignore `set -e` inside the stage.
-    set +e
-    (
-      set -e
-      "stage_${stage//-/_}"
-    )
-    status=$?
-    set -e
+    if [[ $stage == clang-tidy && -n $tidy_group ]]; then finish_clang_tidy; else run_stage "$stage"; fi
     case $status in
       0) outcome=passed ;;
       "$SKIPPED") outcome=SKIPPED ;;

@@ -1,0 +1,78 @@
+# What makes the builds of `./dev test` quick: a precompiled header, and no more optimisation than pays.
+# clang-tidy reads every file without that header, so it can't hide a missing include.
+
+add_link_options(-fuse-ld=lld)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  # Clang warns of what libstdc++ 12 itself calls in std::stable_sort.
+  add_compile_options(-Wno-deprecated-declarations)
+  if(AGENTGPU_SANITIZE MATCHES address AND NOT AGENTGPU_FUZZ)
+    # These two checks add much code, so they are left to `./dev fuzz`: returned frames, and UBSan in libraries.
+    file(CONFIGURE OUTPUT ignored.txt CONTENT "[undefined]\nsrc:/usr/include/*\nsrc:/usr/lib/*\n")
+    add_compile_options(
+      -fsanitize-address-use-after-return=never -fsanitize-ignorelist=${PROJECT_BINARY_DIR}/ignored.txt)
+  endif()
+endif()
+
+# Under a sanitizer, optimising these would take longer than running them.
+set(seldom_run "^(agentgpuctl|agentgpu_command|(cuda_host|daemon|journal|model|program|scheduler)_test)$")
+
+function(targets_under folder result)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  get_directory_property(children DIRECTORY ${folder} SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    targets_under(${child} more)
+    list(APPEND targets ${more})
+  endforeach()
+  set(${result} ${targets} PARENT_SCOPE)
+endfunction()
+
+function(optimisation_of target result)
+  get_target_property(folder ${target} SOURCE_DIR)
+  cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+  if(AGENTGPU_SANITIZE AND target MATCHES "${seldom_run}")
+    set(${result} -O0 PARENT_SCOPE)
+  elseif(AGENTGPU_SANITIZE OR folder MATCHES "^(ctl|examples|perf|tests)" OR target STREQUAL agentgpu_command)
+    set(${result} -O1 PARENT_SCOPE)
+  else()
+    # The engine, the daemon and the library are tested as they are shipped.
+    set(${result} -O3 PARENT_SCOPE)
+  endif()
+endfunction()
+
+# A precompiled header serves only files with its own flags, so there is one for each level.
+function(compile_at target level)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_compile_options(${target} PRIVATE ${level} "$<$<COMPILE_LANGUAGE:CXX>:-fPIC>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>")
+  if(level STREQUAL -O1)
+    # GCC 12 finds overruns in std::string that it would optimise away at a higher level.
+    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wno-array-bounds>")
+  endif()
+  target_compile_definitions(${target} PRIVATE $<TARGET_PROPERTY:fmt::fmt,INTERFACE_COMPILE_DEFINITIONS>)
+endfunction()
+
+function(use_precompiled_header target level)
+  set(owner precompiled${level})
+  if(NOT TARGET ${owner})
+    file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+    add_library(${owner} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cpp)
+    target_precompile_headers(${owner} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/precompiled.hpp)
+    compile_at(${owner} ${level})
+  endif()
+  target_precompile_headers(${target} REUSE_FROM ${owner})
+  compile_at(${target} ${level})
+endfunction()
+
+function(make_quick)
+  targets_under(${PROJECT_SOURCE_DIR} targets)
+  foreach(target IN LISTS targets)
+    get_target_property(sources ${target} SOURCES)
+    if(sources MATCHES "\\.cpp(;|$)")
+      optimisation_of(${target} level)
+      use_precompiled_header(${target} ${level})
+    endif()
+  endforeach()
+endfunction()
+
+cmake_language(DEFER DIRECTORY ${PROJECT_SOURCE_DIR} CALL make_quick)
