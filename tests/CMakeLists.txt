@@ -14,7 +14,7 @@ function(agentgpu_test name)
   set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 600)
 endfunction()
 
-foreach(folder support oracle program scheduler daemon ctl)
+foreach(folder support oracle program scheduler journal daemon ctl fuzz)
   add_subdirectory(${folder})
 endforeach()
 

@@ -1,0 +1,138 @@
+// Any state folder is refused unchanged, or gives a daemon that runs and can start again. Whatever a salvage
+// makes of it verifies.
+#include <array>
+#include <stdexcept>
+
+#include "core/inspection.hpp"
+#include "journal/format.hpp"
+#include "tests/fuzz/rogues.hpp"
+#include "tests/fuzz/target.hpp"
+#include "tests/fuzz/world.hpp"
+
+namespace agentgpu::fuzz {
+namespace {
+
+using Files = test::SimulatedDisk::Files;
+
+// The first byte of an input. Texts follow: the files or, so as to get past the checksums, the bodies of
+// blocks, where an empty one starts the next file.
+enum Form : char { kFiles, kBodies };
+
+constexpr size_t kFilesMax = 3;
+constexpr uint64_t kSalt = 0x5A17;
+
+Files take_files(Script& script) {
+  Files files;
+  while (!script.is_over() && files.size() < kFilesMax) {
+    files.emplace(journal::file_name(files.size() + 1), script.take_text());
+  }
+  return files;
+}
+
+Files wrap_bodies(Script& script) {
+  Files files;
+  for (uint64_t sequence = 1; !script.is_over() && files.size() < kFilesMax;) {
+    std::string& file = files[journal::file_name(files.size() + 1)];
+    file = fuzz::bytes_of(journal::make_file_header(kSalt, sequence));
+    for (std::string_view body = script.take_text(); !body.empty(); body = script.take_text()) {
+      file += fuzz::bytes_of(journal::make_block_header(kSalt, sequence++, body)).append(body);
+    }
+  }
+  return files;
+}
+
+template <typename Action>
+bool is_accepted(Action action) {
+  try {
+    action();
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+// A worker lists the sessions, and then takes each through some steps.
+void exercise(World& world, core::Space space) {
+  client::Channel& channel = *world.connect_with_channel(space).channel;
+  const auto submit = [&](uint8_t kind, const char* name, agentgpu_session session, uint32_t index = 0) {
+    agentgpu_input input{};
+    input.kind = kind;
+    input.name = channel.find_name(name);
+    input.session = session;
+    input.index = index;
+    channel.submit({&input, 1});
+  };
+  submit(AGENTGPU_SERVE, "panel", {}, 2);
+  channel.submit_list(0, false);
+  world.run();
+  std::array<agentgpu_decision, 2 * World::kSessionsQuota> listed{};
+  for (const agentgpu_decision& decision : std::span(listed).first(channel.poll(listed))) {
+    for (const uint8_t kind : {AGENTGPU_INSPECT, AGENTGPU_RESUME}) submit(kind, "", decision.session);
+    for (const char* event : {"plan", "verdict", "add"}) submit(AGENTGPU_EVENT, event, decision.session);
+  }
+  world.run();
+  while (channel.poll(listed) > 0) world.run();
+}
+
+void recover(const Files& files) {
+  test::SimulatedDisk disk(1, files);
+  std::optional<World> world;
+  if (!is_accepted([&] { world.emplace(&disk); }))
+    return require(disk.files() == files, "a refusal changes nothing");
+  world->run();
+  core::Runtime& runtime = world->runtime();
+  for (const char* name : {"rogues", "honest"}) {
+    const core::Space space = runtime.space(name);
+    for (const core::Runtime::Away& away : runtime.away()) world->take_over(space, away.id);
+    exercise(*world, space);
+  }
+  for (const core::Runtime::Away& away : runtime.away()) runtime.detach(away.port);
+  world->wait(200);
+  world->wait(100'000);
+  world->restart();
+}
+
+void salvage(const Files& files) {
+  test::SimulatedDisk from(1, files);
+  test::SimulatedDisk to(2);
+  core::Findings saved;
+  if (!is_accepted([&] { saved = core::salvage(from, to); })) return;
+  require(from.files() == files, "a salvage leaves its source alone");
+  require(core::verify(to).sessions == saved.sessions, "a salvage writes the sessions that it reports");
+}
+
+}  // namespace
+
+void run(std::string_view input) {
+  Script script(input);
+  const Files files = script.take<char>() % 2 == kFiles ? take_files(script) : wrap_bodies(script);
+  recover(files);
+  salvage(files);
+}
+
+// The journals that the rogues' scripts leave, in both forms.
+std::vector<std::string> seeds() {
+  std::vector<std::string> inputs;
+  for (const std::string& script : rogue_scripts()) {
+    test::SimulatedDisk disk(1);
+    play_rogues(script, &disk);
+    std::string files(1, kFiles);
+    for (const auto& [name, bytes] : disk.files()) files += Script::text(bytes);
+
+    std::string bodies(1, kBodies);
+    journal::Reader reader(disk);
+    for (std::string_view path; const std::optional<journal::Block> block = reader.next();
+         path = block->path) {
+      if (!path.empty() && path != block->path) bodies += Script::text({});
+      bodies += Script::text(block->body);
+    }
+    Script wrapped(std::string_view(bodies).substr(1));
+    test::SimulatedDisk rebuilt(1, wrap_bodies(wrapped));
+    require(core::verify(rebuilt).sessions == core::verify(disk).sessions,
+            "wrapped bodies are a sound journal");
+    inputs.insert(inputs.end(), {files, bodies});
+  }
+  return inputs;
+}
+
+}  // namespace agentgpu::fuzz

@@ -1,0 +1,47 @@
+// Runs a target without libFuzzer: on the files named, on its seeds, and on a few fixed mutations of those.
+#include <fstream>
+#include <random>
+#include <span>
+#include <sstream>
+
+#include "tests/fuzz/target.hpp"
+
+namespace agentgpu::fuzz {
+namespace {
+
+constexpr int kMutationsPerSeed = 8;
+
+// Flushed, so that the last line names the input that crashed.
+void replay(const std::string& label, std::string_view input) {
+  std::puts(label.c_str());
+  std::fflush(stdout);
+  run(input);
+}
+
+void replay_file(const char* path) {
+  const std::ifstream file(path);
+  require(file.is_open(), "each argument is a readable file");
+  replay(path, (std::ostringstream() << file.rdbuf()).str());
+}
+
+void replay_seeds() {
+  std::mt19937 random;
+  int number = 0;
+  for (const std::string& seed : seeds()) {
+    const std::string label = "seed " + std::to_string(++number);
+    replay(label, seed);
+    for (int i = 1; i <= kMutationsPerSeed; ++i) {
+      std::string mutated = seed;
+      mutated[random() % seed.size()] = static_cast<char>(random());
+      replay(label + ", mutation " + std::to_string(i), mutated);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace agentgpu::fuzz
+
+int main(int argc, char** argv) {
+  for (const char* path : std::span(argv + 1, argv + argc)) agentgpu::fuzz::replay_file(path);
+  agentgpu::fuzz::replay_seeds();
+}

@@ -1,0 +1,245 @@
+#include "tests/fuzz/rogues.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "program/compile.hpp"
+#include "tests/fuzz/programs.hpp"
+#include "tests/fuzz/target.hpp"
+#include "tests/fuzz/world.hpp"
+#include "tests/support/programs.hpp"
+
+namespace agentgpu::fuzz {
+namespace {
+
+using shm::InputKind;
+using shm::InputSlot;
+
+// A step is a byte for one of these, a byte for the rogue, and then what the comment says.
+enum Move : uint8_t {
+  kInput,     // A `Sketch`.
+  kSlot,      // Any 64 bytes.
+  kFlood,     // How many inputs, and a `Sketch` whose key and index count up.
+  kScribble,  // Which word of the segment's, and 32 bits to add to it.
+  kRead,
+  kRun,
+  kWait,  // In units of 16 ms, squared.
+  kReplace,
+  kLoad,
+  kRestart,
+  kMoves
+};
+
+constexpr uint32_t kRogues = 3;
+constexpr int kStepsMax = 100;
+constexpr int kRestartsMax = 2;
+constexpr std::array kNames{"survey", "plan", "verdict", "stop", "panel", "judges", "approved", "counter"};
+enum NameIndex : uint8_t { kProgram, kPlan, kVerdict, kStop, kPanel, kJudges, kApproved };
+
+// An input in a few bytes, well framed, so that most mutations get as far as a session.
+struct Sketch {
+  InputKind kind;
+  uint8_t name = 0;  // In kNames, as is `value_name`.
+  uint8_t key = 0;
+  uint8_t call = 0;
+  uint8_t index = 0;
+  uint8_t flags = 0;
+  uint8_t run_or_seq = 0;
+  uint8_t value_count = 0;  // Only the lowest bit.
+  uint8_t value_name = 0;
+  uint8_t value = 0;
+};
+
+const program::Program& survey() {
+  static const program::Program compiled = program::compile(kSurvey, "survey");
+  return compiled;
+}
+const program::Program& counter() {
+  static const program::Program compiled = program::compile(test::kCounter, "counter");
+  return compiled;
+}
+
+// It uses the keys that the rogues use most.
+class Honest {
+ public:
+  explicit Honest(World& world) : world_(world) {
+    const core::Space space = world.runtime().space("honest");
+    world.runtime().load(space, counter(), test::kCounter);
+    channel_ = world.connect_with_channel(space).channel.get();
+    ask(AGENTGPU_OPEN, 0, "counter");
+  }
+
+  void run_and_check() {
+    const agentgpu_value one{channel_->find_name("a"), 1};
+    require(ask(AGENTGPU_EVENT, 0, "add", &one).values[0] == ++total_, "the honest total is right");
+    has_second_ = !has_second_;
+    ask(has_second_ ? AGENTGPU_OPEN : AGENTGPU_CLOSE, 1, has_second_ ? "counter" : "");
+  }
+
+ private:
+  agentgpu_decision ask(uint8_t kind, uint64_t key, const char* name, const agentgpu_value* value = nullptr) {
+    agentgpu_input input{};
+    input.kind = kind;
+    input.session = {key, 0};
+    input.name = channel_->find_name(name);
+    input.values = value;
+    input.value_count = value != nullptr ? 1 : 0;
+    channel_->submit({&input, 1});
+    world_.run();
+    std::array<agentgpu_decision, 2> decisions{};
+    require(channel_->poll(decisions) == 1, "the honest client gets one decision for an input");
+    require(decisions[0].status == AGENTGPU_APPLIED, "the honest client's input is applied");
+    return decisions[0];
+  }
+
+  World& world_;
+  client::Channel* channel_;
+  int64_t total_ = 0;
+  bool has_second_ = false;
+};
+
+class Play {
+ public:
+  Play(std::string_view script, test::SimulatedDisk* disk)
+      : script_(script), restarts_left_(disk != nullptr ? kRestartsMax : 0), world_(disk), honest_(world_) {
+    world_.runtime().load(space_, survey(), kSurvey);
+    for (Rogue& rogue : rogues_) rogue.client = &world_.connect(space_);
+    client::Channel names(*rogues_[0].client->segment, world_.runtime().catalog(space_));
+    std::ranges::transform(kNames, names_.begin(), [&](const char* text) { return names.find_name(text); });
+  }
+
+  void play() {
+    for (int i = 0; i < kStepsMax && !script_.is_over(); ++i) {
+      const auto move = static_cast<Move>(byte() % kMoves);
+      step(move, rogues_[byte() % kRogues]);
+    }
+    honest_.run_and_check();
+    restart();
+    for (Rogue& rogue : rogues_) read(rogue);
+  }
+
+ private:
+  struct Rogue {
+    World::Client* client = nullptr;
+    bool has_scribbled = false;  // Its decisions may then be anything.
+
+    [[nodiscard]] shm::Segment& segment() const { return *client->segment; }
+    void push(const InputSlot& slot) const { segment().inputs.at(segment().inputs.tail++) = slot; }
+  };
+
+  uint8_t byte() { return script_.take<uint8_t>(); }
+
+  void step(Move move, Rogue& rogue) {
+    switch (move) {
+      case kInput: return write(rogue, script_.take<Sketch>());
+      case kSlot: return rogue.push(script_.take<InputSlot>());
+      case kFlood: return flood(rogue);
+      case kScribble: return scribble(rogue);
+      case kRead: return read(rogue);
+      case kRun: return honest_.run_and_check();
+      case kWait: return wait(byte());
+      case kReplace: rogue.has_scribbled = false; return world_.replace(*rogue.client);
+      case kLoad: world_.runtime().load(space_, counter(), test::kCounter); return;
+      default: return restart();
+    }
+  }
+
+  void write(const Rogue& rogue, const Sketch& sketch) {
+    InputSlot slot{.kind = sketch.kind,
+                   .slots = 1,
+                   .flags = sketch.flags,
+                   .value_count = static_cast<uint8_t>(sketch.value_count & 1),
+                   .name = sketch.name == UINT8_MAX ? shm::Name{0} : names_[sketch.name % names_.size()],
+                   .index = sketch.index,
+                   .words = {sketch.key, 0, uint64_t{sketch.call} << 32}};
+    uint32_t words = InputSlot::kFixedWords;
+    if ((sketch.flags & shm::input_flag::kHasRun) != 0) slot.words[words++] = sketch.run_or_seq;
+    if ((sketch.flags & shm::input_flag::kHasSeq) != 0) slot.words[words++] = sketch.run_or_seq;
+    if (slot.value_count > 0)
+      slot.words[words++] = sketch.value << 16 | names_[sketch.value_name % names_.size()];
+    if (sketch.kind == InputKind::kOpen) words += (sketch.index + 7) / 8;
+    slot.slots = static_cast<uint8_t>((words + InputSlot::kWords - 1) / InputSlot::kWords);
+    if (sketch.kind == InputKind::kInspect) slot.slots = shm::kInspectSlots;
+    if (sketch.kind == InputKind::kList) slot.slots = shm::kListSlots;
+    rogue.push(slot);
+    slot.kind = InputKind::kContinuation;
+    for (const uint8_t slots = std::exchange(slot.slots, 1); slot.slots < slots; ++slot.slots)
+      rogue.push(slot);
+  }
+
+  void flood(const Rogue& rogue) {
+    const uint32_t count = byte();
+    auto sketch = script_.take<Sketch>();
+    uint8_t& counted = sketch.call != 0 ? sketch.index : sketch.key;
+    for (uint32_t i = 0; i < count; ++i, ++counted) write(rogue, sketch);
+  }
+
+  void scribble(Rogue& rogue) {
+    shm::Segment& s = rogue.segment();
+    const std::array words{&s.inputs.tail, &s.inputs.head, &s.decisions.tail, &s.decisions.head,
+                           &s.parked,      &s.closure,     &s.sleeps};
+    uint32_t& word = *words[byte() % words.size()];
+    word += script_.take<uint32_t>();
+    rogue.has_scribbled = true;
+  }
+
+  void read(const Rogue& rogue) {
+    auto& ring = rogue.segment().decisions;
+    if (rogue.has_scribbled) ring.head = ring.tail;
+    const shm::Catalog& catalog = world_.runtime().catalog(space_);
+    for (shm::DecisionHead head; ring.head != ring.tail; ring.head += head.slots) {
+      std::memcpy(&head, &ring.at(ring.head), sizeof head);
+      require(head.slots >= 1 && head.slots <= ring.tail - ring.head, "a decision is published whole");
+      require(head.state == shm::kNoState || catalog.states.at(head.state).name != 0,
+              "a decision's state is of the client's own namespace");
+    }
+  }
+
+  void wait(int64_t units) { world_.wait(16 * units * units); }
+
+  void restart() {
+    if (restarts_left_-- <= 0) return;
+    world_.restart();
+    honest_.run_and_check();
+  }
+
+  Script script_;
+  int restarts_left_;
+  World world_;
+  Honest honest_;
+  core::Space space_ = world_.runtime().space("rogues");
+  std::array<Rogue, kRogues> rogues_;
+  std::array<shm::Name, kNames.size()> names_{};
+};
+
+std::string step(Move move, char rogue = 0) { return {static_cast<char>(move), rogue}; }
+std::string input(char rogue, const Sketch& sketch) { return step(kInput, rogue) + bytes_of(sketch); }
+std::string flood(char count, const Sketch& sketch) { return step(kFlood) + count + bytes_of(sketch); }
+
+}  // namespace
+
+void play_rogues(std::string_view script, test::SimulatedDisk* disk) { Play(script, disk).play(); }
+
+std::vector<std::string> rogue_scripts() {
+  constexpr uint8_t kNoName = UINT8_MAX;
+  const Sketch open{.kind = InputKind::kOpen, .name = kProgram, .index = 40};
+  const Sketch plan{
+      .kind = InputKind::kEvent, .name = kPlan, .value_count = 1, .value_name = kJudges, .value = 5};
+  const Sketch serve{.kind = InputKind::kServe, .name = kPanel, .index = 2};
+  const Sketch verdict{.kind = InputKind::kEvent, .name = kVerdict, .call = 2};
+  const Sketch list{.kind = InputKind::kList, .name = kNoName};
+  const std::string run = step(kRun);
+  const std::string handed_out = input(0, open) + input(0, plan) + input(1, serve) + input(2, serve) + run;
+  return {
+      handed_out + input(1, verdict) + run + step(kReplace, 2) + run + step(kRead, 1) + input(1, list),
+      handed_out + step(kRestart) + step(kWait) + '\3' + step(kReplace) +
+          input(1, {InputKind::kResume, kNoName}) + input(1, {InputKind::kInspect, kNoName}) + run +
+          input(1, {InputKind::kClose, kNoName}),
+      flood(30, open) + flood(9, plan) + input(1, serve) + run + flood(4, {InputKind::kEvent, kStop}) + run +
+          step(kRead) + step(kLoad) + flood(20, plan) + run + step(kWait) + '\11' + input(2, list),
+      handed_out + step(kSlot) + bytes_of(InputSlot{InputKind::kEvent, 1, 0, 0, 1, 0, {}}) + run +
+          step(kScribble, 1) + '\0' + bytes_of(uint32_t{5000}) + run + step(kRestart),
+  };
+}
+
+}  // namespace agentgpu::fuzz

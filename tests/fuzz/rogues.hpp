@@ -1,0 +1,17 @@
+// Clients that write what a script says into their rings, beside an honest one in another namespace.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tests/journal/simulated_disk.hpp"
+
+namespace agentgpu::fuzz {
+
+// Without a disk it is in memory.
+void play_rogues(std::string_view script, test::SimulatedDisk* disk);
+
+std::vector<std::string> rogue_scripts();
+
+}  // namespace agentgpu::fuzz
