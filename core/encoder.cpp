@@ -68,9 +68,11 @@ void Encoder::session(const device::Image& image) {
   fields[kWords] = image.words;
 
   const auto* const words = reinterpret_cast<const int64_t*>(&image + 1);
-  char* out = begin(kSessionFields + image.words, image.key_bytes);
-  out = pack({words, image.words}, pack(fields, put_key(session.key, session.space, out)));
-  end(Kind::kSession, std::copy_n(reinterpret_cast<const char*>(words + image.words), image.key_bytes, out));
+  char* out = put_key(session.key, session.space, begin(kSessionFields + image.words, 1 + image.key_bytes));
+  *out++ = static_cast<char>(image.key_bytes);
+  if (image.key_bytes > 0)
+    out = std::copy_n(reinterpret_cast<const char*>(words + image.words), image.key_bytes, out);
+  end(Kind::kSession, pack({words, image.words}, pack(fields, out)));
 }
 
 void Encoder::erasure(const device::Erasure& erasure) {

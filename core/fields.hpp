@@ -57,6 +57,14 @@ class Fields {
     return {key, at_[-1]};
   }
 
+  // A byte of length, and then that many.
+  std::string_view short_text() {
+    require(!rest().empty() && rest().size() > static_cast<uint8_t>(*at_), "a record is cut short");
+    const std::string_view text(at_ + 1, static_cast<uint8_t>(*at_));
+    at_ = text.end();
+    return text;
+  }
+
   template <size_t Count>
   std::array<int64_t, Count> numbers() {
     std::array<int64_t, Count> numbers;
@@ -85,6 +93,38 @@ class Fields {
   const char* at_ = nullptr;
   const char* end_ = nullptr;
   const char* readable_end_ = nullptr;
+};
+
+// What becomes of nonsense: a salvage drops the record, and anything else gives up.
+class Tolerance {
+ public:
+  explicit Tolerance(bool drops) : drops_(drops) {}
+
+  template <typename Action>
+  void attempt(Action action) {
+    try {
+      action();
+    } catch (const Nonsense&) {
+      if (!drops_) throw;
+      ++dropped_;
+    }
+  }
+
+  template <typename Action>
+  void each_record(std::string_view body, Action action) {
+    attempt([&] {
+      while (!body.empty()) {
+        Fields fields(body);
+        attempt([&] { action(fields); });
+      }
+    });
+  }
+
+  [[nodiscard]] uint64_t dropped() const { return dropped_; }
+
+ private:
+  bool drops_;
+  uint64_t dropped_ = 0;
 };
 
 }  // namespace agentgpu::core

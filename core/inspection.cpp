@@ -14,38 +14,28 @@ constexpr size_t kDamageShownMax = 100;
 // No record of a session or a lease is shorter.
 constexpr uint64_t kRecordBytesMin = record::kHeadBytes + record::kKeyBytes + 4;
 
-std::vector<journal::Block> read_all(journal::Disk& disk, journal::Reader& reader) {
-  if (reader.is_empty()) throw std::runtime_error(fmt::format("{} holds no journal", disk.path()));
-  std::vector<journal::Block> blocks;
-  while (const std::optional<journal::Block> block = reader.next()) blocks.push_back(*block);
-  return blocks;
-}
-
 // A journal, read into an engine that is sure to be large enough.
 struct Reading {
-  Reading(journal::Disk& disk, journal::Reader& reader, Replay::Mode mode)
+  Reading(journal::Disk& disk, journal::Reader& reader, bool is_salvage)
       : engine(device::make_cpu_backend(), {.sessions_max = static_cast<uint32_t>(std::min<uint64_t>(
                                                 reader.bytes() / kRecordBytesMin + 1, limits::kSessions)),
-                                            .retention_ms = device::kNever}),
-        replay(registry, engine, mode) {
-    const std::vector<journal::Block> blocks = read_all(disk, reader);
-    if (mode == Replay::Mode::kSalvage) replay.gather_definitions(blocks);
-    for (const journal::Block& block : blocks) replay.apply(block);
-    recovered = replay.finish(replay.last_wall_ns(), 0);
+                                            .retention_ms = device::kNever}) {
+    if (reader.is_empty()) throw std::runtime_error(fmt::format("{} holds no journal", disk.path()));
+    // With the earliest date there is, no time has passed.
+    recovered = replay(reader, registry, engine, {is_salvage, [] { return INT64_MIN; }, [] { return 0; }});
     findings = {.bytes = reader.bytes(),
-                .blocks = blocks.size(),
+                .blocks = recovered.blocks,
                 .namespaces = static_cast<uint32_t>(registry.spaces.size()),
                 .programs = static_cast<uint32_t>(registry.sources.size()),
                 .sessions = recovered.sessions,
                 .clients = static_cast<uint32_t>(registry.clients.size()),
                 .torn_tail = reader.torn_tail(),
                 .damage = {},
-                .dropped_records = replay.dropped_records()};
+                .dropped_records = recovered.dropped_records};
   }
 
   Registry registry;
   device::Engine engine;
-  Replay replay;
   Recovered recovered;
   Findings findings;
 };
@@ -63,7 +53,7 @@ class Drain final : public device::Watcher {
 
 Findings verify(journal::Disk& disk) {
   journal::Reader reader(disk);
-  return Reading(disk, reader, Replay::Mode::kStrict).findings;
+  return Reading(disk, reader, false).findings;
 }
 
 Findings salvage(journal::Disk& from, journal::Disk& to) {
@@ -71,12 +61,12 @@ Findings salvage(journal::Disk& from, journal::Disk& to) {
   journal::Reader reader(from, [&damage](const journal::Damage& found) {
     if (damage.size() < kDamageShownMax) damage.emplace_back(found.what());
   });
-  Reading reading(from, reader, Replay::Mode::kSalvage);
+  Reading reading(from, reader, true);
   reading.findings.damage = damage;
 
   // Both clocks stand where the old journal ended, so the time since then counts when a daemon starts.
   const Options options{.compaction = {.images_min = 1 << 16},
-                        .wall_ns = [&reading] { return reading.replay.last_wall_ns(); }};
+                        .wall_ns = [&reading] { return reading.recovered.last_wall_ns; }};
   Journal journal(to, journal::Reader(to), reading.recovered, reading.registry, reading.engine.open_log(),
                   options);
   for (Drain drain(journal); journal.is_compacting(); journal.settle()) reading.engine.run_at(0, drain);

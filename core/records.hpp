@@ -9,11 +9,11 @@
 
 namespace agentgpu::core::record {
 
-// A record starts with 32 bits: `bytes that follow << 8 | kind`. What follows is, in this order, a key and
-// a namespace's byte for the kinds that have one, packed numbers, and text.
+// A record starts with 32 bits: `bytes that follow << 8 | kind`. A key is followed by its
+// namespace's byte, and each list of numbers is packed.
 enum class Kind : uint8_t {
   kClock = 1,  // ClockField. The sessions that follow are relative to it.
-  kSession,    // Key, SessionField, its words, and the key's text or nothing.
+  kSession,    // Key, a byte that counts the key's text, that text, SessionField, and its words.
   kErasure,    // Key.
   kLease,      // Key, LeaseField.
   kSpace,      // Its number, and its name.

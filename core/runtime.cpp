@@ -41,9 +41,8 @@ Runtime::~Runtime() = default;
 
 void Runtime::recover(journal::Disk& disk, std::unique_ptr<device::Backend> backend) {
   journal::Reader reader(disk);
-  Replay replay(registry_, engine_, Replay::Mode::kStrict);
-  while (const std::optional<journal::Block> block = reader.next()) replay.apply(*block);
-  const Recovered recovered = replay.finish(options_.wall_ns(), options_.host_ns());
+  const Recovered recovered =
+      replay(reader, registry_, engine_, {.wall_ns = options_.wall_ns, .host_ns = options_.host_ns});
   torn_tail_ = reader.torn_tail();
   recovered_sessions_ = recovered.sessions;
   away_count_ = static_cast<uint32_t>(registry_.clients.size());

@@ -13,15 +13,14 @@ class KeyTexts {
   // Calls `byte_at(i)` in order. Returns the first piece, or 0 for no text.
   template <typename ByteAt>
   [[nodiscard]] AGENTGPU_LANE uint32_t store(uint32_t bytes, ByteAt byte_at) const {
-    uint32_t first = 0;
-    uint32_t* link = &first;
-    for (uint32_t done = 0; done < bytes; done += KeyPiece::kBytes) {
-      *link = Slots<Team>(shard_, kKeyPool).take() + 1;
-      KeyPiece& piece = at(*link);
-      const uint32_t own = arithmetic::min(bytes - done, KeyPiece::kBytes);
-      for (uint32_t i = 0; i < own; ++i) piece.text[i] = byte_at(done + i);
-      piece.next = KeyPiece::kLast + own;
-      link = &piece.next;
+    if (bytes == 0) return 0;
+    const Slots<Team> slots(shard_, kKeyPool);
+    const uint32_t first = slots.take() + 1;
+    for (uint32_t done = 0, number = first; done < bytes; number = at(number).next) {
+      KeyPiece& piece = at(number);
+      const uint32_t own = bytes - done < KeyPiece::kBytes ? bytes - done : KeyPiece::kBytes;
+      for (uint32_t i = 0; i < own; ++i) piece.text[i] = byte_at(done++);
+      piece.next = done < bytes ? slots.take() + 1 : KeyPiece::kLast + own;
     }
     return first;
   }

@@ -8,34 +8,10 @@
 #include "device/timer_tree.hpp"
 
 namespace agentgpu::device {
-namespace {
 
-[[noreturn]] void throw_full(uint32_t most, const std::string& what) {
-  throw std::length_error("the journal needs room for more than " + std::to_string(most) + " " + what +
-                          "; raise --max-sessions");
-}
-
-}  // namespace
-
-Ref Restorer::find_or_create(const Session& session, uint64_t hash, uint32_t pool) {
-  if (const Ref ref = table_.find(session.key, session.space, hash); ref != kNoRef) {
-    if (is_same(ref, session, pool)) return ref;
-    table_.erase(hash, ref);
-  }
-  if (sessions() == shard_.sessions_max) throw_full(shard_.sessions_max, "sessions");
-  ++shard_.state->sessions;
-  const Ref ref = table_.create(hash, pool);
-  session_at(shard_, ref).key_text = 0;
-  return ref;
-}
-
-uint32_t Restorer::store(std::string_view key_text) {
-  return KeyTexts<CpuTeam>(shard_).store(static_cast<uint32_t>(key_text.size()),
-                                         [&](uint32_t i) { return key_text[i]; });
-}
-
-void Restorer::erase(shm::Key key, Space space, uint64_t hash) {
-  if (const Ref ref = table_.find(key, space, hash); ref != kNoRef) table_.erase(hash, ref);
+void Restorer::throw_full(uint32_t most, std::string_view what) {
+  throw std::length_error("the journal needs room for more than " + std::to_string(most) + " " +
+                          std::string(what) + "; raise --max-sessions");
 }
 
 void Restorer::put(const Lease& lease) {
@@ -69,7 +45,6 @@ void Restorer::finish(int64_t now_ns, int64_t host_ns, uint64_t last_run) {
   shard_.clock_offset_ns = now_ns - host_ns;
   state.now_ns = now_ns;
   state.last_run = std::max(state.last_run, last_run);
-  for (uint32_t space = 0; space < limits::kSpaces; ++space) shard_.usage[space].sessions = 0;
 
   constexpr uint32_t kLead = 16;
   std::vector<Ref> finals;
@@ -77,7 +52,7 @@ void Restorer::finish(int64_t now_ns, int64_t host_ns, uint64_t last_run) {
     for (uint32_t slot = 0; slot < state.used_count[pool]; ++slot) {
       const Ref ref = pool << shard_.slot_bits | slot;
       if (slot + kLead < state.used_count[pool]) table_.prefetch_header(session_at(shard_, ref + kLead));
-      if (session_at(shard_, ref).is(Session::kLive)) finish_session(ref, finals);
+      finish_session(ref, finals);
     }
   }
   finish_finals(finals);

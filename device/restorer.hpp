@@ -15,31 +15,43 @@ class Restorer {
  public:
   explicit Restorer(Engine& engine) : engine_(engine), shard_(engine.shard_), table_(shard_) {}
 
-  // For a caller that looks ahead: first this, later `prefetch_record`, and later still `put` or `erase`.
-  [[nodiscard]] uint64_t prefetch_bucket(shm::Key key, Space space) const {
-    const uint64_t hash = table_.hash(key, space);
-    table_.prefetch_bucket(hash);
-    return hash;
-  }
-  void prefetch_record(uint64_t hash) const {
-    if (const Ref ref = table_.guess(hash); ref != kNoRef)
-      table_.prefetch_record(session_at(shard_, ref), ref);
+  [[nodiscard]] uint64_t hash(shm::Key key, Space space) const { return table_.hash(key, space); }
+
+  // For a caller that looks ahead: first the one, later the other, and later still `find`.
+  void prefetch_bucket(uint64_t hash) const { table_.prefetch_bucket(hash); }
+  void prefetch_session(uint64_t hash) const {
+    if (const Ref ref = table_.guess(hash); ref != kNoRef) table_.prefetch_header(session_at(shard_, ref));
   }
 
-  // Replaces the session of that key, if there is one. Returns where its words go. An empty `key_text`
-  // leaves the one that it has. Throws std::length_error if the table is full.
-  int64_t* put(const Session& session, uint64_t hash, uint32_t pool, uint32_t next_copy,
-               std::string_view key_text) {
-    Ref ref = table_.guess(hash);
-    if (ref == kNoRef || !is_same(ref, session, pool)) ref = find_or_create(session, hash, pool);
-    Session& record = session_at(shard_, ref);
-    const uint32_t first_piece = record.key_text != 0 || key_text.empty() ? record.key_text : store(key_text);
-    record = session;
-    record.key_text = first_piece;
-    if (shard_.tables.states[session.state].queue != 0) queue_place_at(shard_, ref).next_copy = next_copy;
-    return record.words();
+  [[nodiscard]] Ref find(shm::Key key, Space space, uint64_t hash) const {
+    const Ref ref = table_.guess(hash);
+    if (ref != kNoRef && session_at(shard_, ref).is_named(key, space)) return ref;
+    return ref == kNoRef && !table_.has_overflowed(hash) ? kNoRef : table_.find(key, space, hash);
   }
-  void erase(shm::Key key, Space space, uint64_t hash);
+
+  // For a key that is new. `fill(words)` may throw, and there is then no such session.
+  // Throws std::length_error if the table is full.
+  template <typename Fill>
+  Ref create(const Session& session, uint64_t hash, uint32_t pool, uint32_t next_copy, Fill fill) {
+    if (sessions() == shard_.sessions_max) throw_full(shard_.sessions_max, "sessions");
+    // Nothing is ever freed here, so the next record is known.
+    const Ref ref = pool << shard_.slot_bits | shard_.state->used_count[pool];
+    Session& record = session_at(shard_, ref);
+    fill(record.words());
+    record = session;
+    if (shard_.tables.states[session.state].queue != 0) queue_place_at(shard_, ref).next_copy = next_copy;
+    ++shard_.state->sessions;
+    return table_.create(hash, pool);
+  }
+
+  // Gives a session its key's text, unless it has one. Returns whether it did.
+  bool name(Ref ref, std::string_view key_text) {
+    uint32_t& first_piece = session_at(shard_, ref).key_text;
+    if (first_piece != 0) return false;
+    first_piece = KeyTexts<CpuTeam>(shard_).store(static_cast<uint32_t>(key_text.size()),
+                                                  [&](uint32_t i) { return key_text[i]; });
+    return true;
+  }
 
   // A lease without a run has ended. Its `queue` is not needed.
   void put(const Lease& lease);
@@ -54,13 +66,7 @@ class Restorer {
   [[nodiscard]] uint32_t leases() const { return shard_.state->leases; }
 
  private:
-  [[nodiscard]] bool is_same(Ref ref, const Session& session, uint32_t pool) const {
-    const Session& record = session_at(shard_, ref);
-    return record.is_named(session.key, session.space) && record.run == session.run &&
-           ref >> shard_.slot_bits == pool;
-  }
-  Ref find_or_create(const Session& session, uint64_t hash, uint32_t pool);
-  uint32_t store(std::string_view key_text);
+  [[noreturn]] static void throw_full(uint32_t most, std::string_view what);
 
   void finish_session(Ref ref, std::vector<Ref>& finals);
   void finish_finals(std::vector<Ref>& finals);

@@ -36,6 +36,11 @@ class SessionTable {
     return ~bucket.inverted_refs[(first != 0 ? 0 : 8) + Team::lowest_bit(first != 0 ? first : last) / 8];
   }
 
+  // If not, a session that `guess` finds no sign of does not exist.
+  [[nodiscard]] AGENTGPU_LANE bool has_overflowed(uint64_t hash) const {
+    return shard_.buckets[home(hash)].overflows != 0;
+  }
+
   AGENTGPU_LANE void prefetch_header(const Session& session) const {
     Team::prefetch(&session);
     Team::prefetch(reinterpret_cast<const char*>(&session) + 64);

@@ -1,0 +1,79 @@
+// Brings a journal's sessions back, newest record first. The first that it meets of a key settles the matter,
+// so each session is unpacked once, into the next free record, and an older image costs only a look-up.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "core/definitions.hpp"
+#include "device/restorer.hpp"
+
+namespace agentgpu::core {
+
+// Of the records that hold a session with its key, which is what a sweep writes.
+struct ImageSizes {
+  uint64_t bytes = 0;
+  uint64_t count = 0;
+
+  void add(uint64_t image_bytes) {
+    bytes += image_bytes;
+    ++count;
+  }
+  [[nodiscard]] uint64_t mean() const { return count == 0 ? 0 : bytes / count + 1; }
+};
+
+struct Clock {
+  int64_t now_ns = 0;
+  int64_t wall_ns = 0;
+  uint64_t last_run = 0;
+
+  static Clock from(Fields fields) {
+    const auto numbers = fields.numbers<record::kClockFields>();
+    return {narrow<int64_t>(numbers[record::kNowNs], record::kNowNsMax), numbers[record::kWallNs],
+            narrow<uint64_t>(numbers[record::kLastRun], INT64_MAX)};
+  }
+};
+
+class SessionReplay {
+ public:
+  // `erasures` is how many the journal has in all.
+  SessionReplay(const Definitions& definitions, device::Restorer& restorer, Tolerance& tolerance,
+                uint64_t erasures);
+
+  // Blocks come from the last to the first.
+  void apply(std::string_view body);
+
+  [[nodiscard]] const ImageSizes& image_sizes() const { return image_sizes_; }
+
+ private:
+  // A session's or an erasure's record, with its key read.
+  struct Entry {
+    Fields fields;
+    shm::Key key;
+    std::string_view key_text;
+    uint64_t hash;
+    uint32_t clock;
+    device::Space space;
+  };
+  struct Tombstone {
+    shm::Key key;
+    device::Space space;
+    bool is_set;
+  };
+
+  void list_entries(std::string_view body);
+  void apply(Entry& entry);
+  void restore(Entry& entry);
+  Tombstone& tombstone_for(const Entry& entry);
+
+  const Definitions& definitions_;
+  device::Restorer& restorer_;
+  Tolerance& tolerance_;
+  std::vector<Entry> entries_;  // Of the block at hand,
+  std::vector<Clock> clocks_;   // likewise.
+  std::vector<Tombstone> tombstones_;
+  ImageSizes image_sizes_;
+};
+
+}  // namespace agentgpu::core
