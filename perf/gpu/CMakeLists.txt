@@ -17,4 +17,6 @@ target_include_directories(gpu_probes SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUD
 target_link_libraries(gpu_probes PRIVATE
   agentgpu agentgpu_shm fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 # Newer cards compile the PTX when a probe starts.
-set_target_properties(gpu_probes PROPERTIES CUDA_ARCHITECTURES "75;80-real;90-real")
+if(NOT AGENTGPU_QUICK)
+  set_target_properties(gpu_probes PROPERTIES CUDA_ARCHITECTURES "75;80-real;90-real")
+endif()
