@@ -1,16 +1,44 @@
-add_library(daemon_fixture STATIC fixture.cpp)
-target_link_libraries(daemon_fixture PUBLIC test_main agentgpu agentgpu_shm Threads::Threads)
+add_library(daemon_fixture STATIC agents.cpp fixture.cpp process.cpp)
+target_link_libraries(daemon_fixture PUBLIC test_main agentgpu agentgpu_connection Threads::Threads)
 target_compile_definitions(daemon_fixture PRIVATE AGENTGPUD="$<TARGET_FILE:agentgpud>")
+if(AGENTGPU_SANITIZE)
+  target_compile_definitions(daemon_fixture PUBLIC AGENTGPU_SANITIZED)
+endif()
 add_dependencies(daemon_fixture agentgpud)
 
-agentgpu_test(daemon_test
-  SOURCES clients_test.cpp examples_test.cpp life_cycle_test.cpp socket_test.cpp
-  LIBRARIES daemon_fixture agentgpu_connection agentgpu_program
-  LABELS threaded)
+# add_suites(PROGRAM [THREADED ...] [OTHERS ...]) gives each of these doctest suites a ctest entry, so that
+# it can overlap with others or be skipped. The entry PROGRAM runs the tests that are in none.
+function(add_suites program)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "THREADED;OTHERS")
+  set(suites ${arg_THREADED} ${arg_OTHERS})
+  list(JOIN suites , excluded)
+  add_test(NAME ${program} COMMAND ${program} --test-suite-exclude=${excluded})
+  foreach(suite IN LISTS suites)
+    add_test(NAME ${suite} COMMAND ${program} --test-suite=${suite})
+  endforeach()
+  set_tests_properties(${program} ${suites} PROPERTIES
+    TIMEOUT 600 SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+  set_tests_properties(${program} ${arg_THREADED} PROPERTIES LABELS threaded)
+endfunction()
+
+add_executable(daemon_test
+  clients_test.cpp departures_test.cpp examples_test.cpp isolation_test.cpp kills_test.cpp
+  life_cycle_test.cpp socket_test.cpp state_folder_test.cpp)
+target_link_libraries(daemon_test PRIVATE daemon_fixture agentgpu_channel agentgpu_journal agentgpu_program)
 target_compile_definitions(daemon_test PRIVATE
   ONE_AGENT="$<TARGET_FILE:one_agent>" MANY_AGENTS="$<TARGET_FILE:many_agents>")
 add_dependencies(daemon_test one_agent many_agents)
-agentgpu_test(cuda_host_test
-  SOURCES cuda_host_test.cpp
-  LIBRARIES daemon_fixture agentgpu_daemon test_teams
-  LABELS threaded)
+add_suites(daemon_test
+  THREADED kills scribbles stalled_client
+  OTHERS churn full_disk idle pid_namespaces rubbish start_up timers users)
+# It sleeps the longest, so it starts first.
+set_tests_properties(idle PROPERTIES COST 1000)
+
+add_executable(fake_gpu_daemon fake_gpu_daemon.cpp)
+target_link_libraries(fake_gpu_daemon PRIVATE agentgpu_command test_teams)
+
+add_executable(cuda_host_test cuda_host_test.cpp)
+target_link_libraries(cuda_host_test PRIVATE daemon_fixture agentgpu_daemon test_teams)
+target_compile_definitions(cuda_host_test PRIVATE FAKE_GPU_DAEMON="$<TARGET_FILE:fake_gpu_daemon>")
+add_dependencies(cuda_host_test fake_gpu_daemon)
+add_suites(cuda_host_test THREADED gpu_failures)

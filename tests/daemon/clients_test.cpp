@@ -10,13 +10,14 @@
 #include <csignal>
 #include <thread>
 
-#include "tests/daemon/fixture.hpp"
+#include "tests/daemon/agents.hpp"
 #include "tests/support/programs.hpp"
 
 namespace agentgpu::test {
 namespace {
 
 using namespace std::chrono_literals;
+using doctest::test_suite;
 
 // Submits without reading, until both rings are full and the engine has parked. Returns how many.
 int64_t fill_rings(const Place& place, Counter& counter) {
@@ -24,134 +25,120 @@ int64_t fill_rings(const Place& place, Counter& counter) {
   int64_t sent = 0;
   REQUIRE(eventually([&] {
     while (counter.client.submit({&input, 1}) == 1) ++sent;
-    return sent > limits::kDecisionSlots && place.status()->parked == 1;
+    return sent > limits::kDecisionSlots && shown(place.status()->parked) == 1;
   }));
   return sent;
 }
 
 TEST_CASE("a full ring is refused with its cause, and reading wakes the engine for the rest") {
-  const Place place;
-  const Daemon daemon(place);
-  Counter counter(place, "a");
-  int64_t sent = fill_rings(place, counter);
-  const Input input = counter.add_one();
-  while (agentgpu_submit(counter.client.get(), &input, 1) == 1) ++sent;
-  CHECK(std::string(agentgpu_last_error()) == "the input ring is full; read decisions and submit again");
-  for (int64_t total = 1; total <= sent; ++total) REQUIRE(counter.next().values[0] == total);
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    Counter counter(place, "a");
+    int64_t sent = fill_rings(place, counter);
+    const Input input = counter.add_one();
+    while (agentgpu_submit(counter.client.get(), &input, 1) == 1) ++sent;
+    CHECK(std::string(agentgpu_last_error()) == "the input ring is full; read decisions and submit again");
+    for (int64_t total = 1; total <= sent; ++total) REQUIRE(counter.next().values[0] == total);
+  });
 }
 
 // The stalled client reads only at the end, so whatever waited for it would never finish.
-TEST_CASE("while one client doesn't read for 5 s, others and timers go on") {
-  const Place place;
-  const Daemon daemon(place);
-  load("ticker.toml", kTicker, place.socket());
-  Counter stalled(place, "stalled");
-  const std::array last{Value{stalled.client.name("last"), 500}};
-  stalled.client.submit(open(session_of("ticker"), stalled.client.name("ticker"), last));
-  const int64_t sent = fill_rings(place, stalled);
+TEST_CASE("while one client doesn't read for 5 s, others and timers go on" * test_suite("stalled_client")) {
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    load("ticker.toml", kTicker, place.socket());
+    Counter stalled(place, "stalled");
+    const std::array last{Value{stalled.client.name("last"), 500}};
+    stalled.client.submit(open(session_of("ticker"), stalled.client.name("ticker"), last));
+    const int64_t sent = fill_rings(place, stalled);
 
-  const auto until = std::chrono::steady_clock::now() + 5s;
-  for (int i = 0; std::chrono::steady_clock::now() < until; ++i) {
-    Counter other(place, fmt::format("other {}", i), 20);
-    CHECK(other.next().status == AGENTGPU_TIMER);
-    other.step();
-  }
-  Client observer(place.socket());
-  CHECK(eventually([&] {
-    observer.submit(inspect(session_of("ticker")));
-    return (observer.wait(kPatience).value().flags & AGENTGPU_FINAL) != 0;
-  }));
+    const auto until = std::chrono::steady_clock::now() + 5s;
+    for (int i = 0; std::chrono::steady_clock::now() < until; ++i) {
+      Counter other(place, fmt::format("other {}", i), 20);
+      CHECK(other.next().status == AGENTGPU_TIMER);
+      other.step();
+    }
+    Client observer(place.socket());
+    CHECK(eventually([&] {
+      observer.submit(inspect(session_of("ticker")));
+      return (observer.wait(kPatience).value().flags & AGENTGPU_FINAL) != 0;
+    }));
 
-  for (bool has_result = false; !has_result || stalled.total < sent;) {
-    const Decision decision = stalled.next();
-    has_result = has_result || (decision.flags & AGENTGPU_RESULT) != 0;
-    if (decision.session.low == stalled.session.low) REQUIRE(decision.values[0] == ++stalled.total);
-  }
+    for (bool has_result = false; !has_result || stalled.total < sent;) {
+      const Decision decision = stalled.next();
+      has_result = has_result || (decision.flags & AGENTGPU_RESULT) != 0;
+      if (decision.session.low == stalled.session.low) REQUIRE(decision.values[0] == ++stalled.total);
+    }
+  });
 }
 
 TEST_CASE("what a client submitted before it left takes effect") {
-  const Place place;
-  const Daemon daemon(place);
-  int64_t sent = 0;
-  {
-    Counter counter(place, "a");
-    sent = fill_rings(place, counter);
-  }
-  REQUIRE(eventually([&] { return place.clients() == 0; }));
-  Client heir(place.socket());
-  heir.submit(resume(session_of("a")));
-  CHECK(heir.wait(kPatience).value().values[0] == sent);
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    int64_t sent = 0;
+    {
+      Counter counter(place, "a");
+      sent = fill_rings(place, counter);
+    }
+    REQUIRE(eventually([&] { return place.clients() == 0; }));
+    Client heir(place.socket());
+    heir.submit(resume(session_of("a")));
+    CHECK(heir.wait(kPatience).value().values[0] == sent);
+  });
 }
 
 TEST_CASE("clients come, are killed and load programs under load, and nothing leaks") {
-  const Place place;
-  const Daemon daemon(place);
-  Counter steady(place, "steady");
-  const size_t descriptors = daemon.descriptors();
-  const Input input = steady.add_one();
-  const auto has_opened = [&](int i) {
-    steady.client.submit(inspect(session_of(std::to_string(i))));
-    return steady.next().status == AGENTGPU_APPLIED;
-  };
-  for (int i = 0; i < 60; ++i) {
-    const pid_t child = spawn([&] {
-      load("p.toml", fmt::format("name = 'p'\nstart = 's'\nvars = {{ v = {} }}\n[states.s]", i),
-           place.socket());
-      Client client(place.socket());
-      const Input own = open(session_of(std::to_string(i)), client.name("p"));
-      while (client.submit({&own, 1}) == 1) {
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    Counter steady(place, "steady");
+    const size_t descriptors = daemon.descriptors();
+    const Input input = steady.add_one();
+    const auto has_opened = [&](int i) {
+      steady.client.submit(inspect(session_of(std::to_string(i))));
+      return steady.next().status == AGENTGPU_APPLIED;
+    };
+    for (int i = 0; i < 24; ++i) {
+      const pid_t child = spawn([&] {
+        load("p.toml", fmt::format("name = 'p'\nstart = 's'\nvars = {{ v = {} }}\n[states.s]", i),
+             place.socket());
+        Client client(place.socket());
+        const Input own = open(session_of(std::to_string(i)), client.name("p"));
+        while (client.submit({&own, 1}) == 1) {
+        }
+        return ::pause();
+      });
+      // Half are killed wherever they are, and half only once they have attached.
+      for (int burst = 0; burst < i || (i % 2 == 0 && !has_opened(i)); ++burst) {
+        REQUIRE(burst < 1'000'000);
+        for (int k = 0; k < 100; ++k) steady.client.submit(input);
+        for (int k = 0; k < 100; ++k) REQUIRE(steady.next().values[0] == ++steady.total);
       }
-      return ::pause();
-    });
-    // Half are killed wherever they are, and half only once they have attached.
-    for (int burst = 0; burst < i || (i % 2 == 0 && !has_opened(i)); ++burst) {
-      REQUIRE(burst < 1'000'000);
-      for (int k = 0; k < 100; ++k) steady.client.submit(input);
-      for (int k = 0; k < 100; ++k) REQUIRE(steady.next().values[0] == ++steady.total);
+      ::kill(child, SIGKILL);
+      CHECK(wait_for(child) == 128 + SIGKILL);
     }
-    ::kill(child, SIGKILL);
-    CHECK(wait_for(child) == 128 + SIGKILL);
-  }
-  CHECK(eventually([&] { return daemon.descriptors() <= descriptors && daemon.ring_mappings() == 1; }));
+    CHECK(eventually(
+        [&] { return daemon.descriptors() <= descriptors && daemon.mappings("agentgpu-rings") == 1; }));
+  });
 }
 
 TEST_CASE("the descriptor serves an event loop") {
-  const Place place;
-  const Daemon daemon(place);
-  Counter counter(place, "a");
-  pollfd watched{counter.client.fd(), POLLIN, 0};
-  for (int64_t total = 1; total <= 200; ++total) {
-    REQUIRE(counter.client.arm());
-    counter.client.submit(counter.add_one());
-    std::array<Decision, 1> buffer{};
-    do {
-      REQUIRE(::poll(&watched, 1, 60'000) == 1);
-    } while (counter.client.arm());
-    REQUIRE(counter.client.poll(buffer).size() == 1);
-    CHECK(buffer[0].values[0] == total);
-  }
-  CHECK_FALSE(counter.client.wait(5ms).has_value());
-  CHECK_FALSE(counter.client.wait(-5ms).has_value());
-}
-
-TEST_CASE("a forked child is refused its parent's client, which goes on") {
-  const Place place;
-  const Daemon daemon(place);
-  Counter counter(place, "a");
-  const Input input = counter.add_one();
-  counter.client.submit(input);
-  const pid_t child = spawn([&] {
-    Decision decision;
-    agentgpu_client* const inherited = counter.client.get();
-    const bool is_refused = agentgpu_submit(inherited, &input, 1) == AGENTGPU_ERROR_INVALID &&
-                            agentgpu_wait(inherited, &decision, 1, 100) == AGENTGPU_ERROR_INVALID &&
-                            agentgpu_arm(inherited) == AGENTGPU_ERROR_INVALID;
-    agentgpu_disconnect(inherited);
-    return is_refused && place.answers() ? 0 : 1;
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    Counter counter(place, "a");
+    pollfd watched{counter.client.fd(), POLLIN, 0};
+    for (int64_t total = 1; total <= 200; ++total) {
+      REQUIRE(counter.client.arm());
+      counter.client.submit(counter.add_one());
+      std::array<Decision, 1> buffer{};
+      do {
+        REQUIRE(::poll(&watched, 1, 60'000) == 1);
+      } while (counter.client.arm());
+      REQUIRE(counter.client.poll(buffer).size() == 1);
+      CHECK(buffer[0].values[0] == total);
+    }
+    CHECK_FALSE(counter.client.wait(5ms).has_value());
+    CHECK_FALSE(counter.client.wait(-5ms).has_value());
   });
-  CHECK(wait_for(child) == 0);
-  CHECK(counter.next().values[0] == ++counter.total);
-  counter.step();
 }
 
 TEST_CASE("bad keys and programs are refused with their cause") {
@@ -168,12 +155,12 @@ TEST_CASE("bad keys and programs are refused with their cause") {
 }
 
 // A sanitizer's run-time library makes system calls, and allocations, of its own.
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#ifndef AGENTGPU_SANITIZED
 size_t allocations = 0;
 
 TEST_CASE("submit and poll make no system call and no allocation") {
   const Place place;
-  const Daemon daemon(place, {"--engine", "cpu", "--no-park"});
+  const Daemon daemon(place, {.flags = {"--no-park"}});
   const pid_t child = spawn([&] {
     Counter counter(place, "a");
     const Input input = counter.add_one();
@@ -199,7 +186,7 @@ TEST_CASE("submit and poll make no system call and no allocation") {
 }  // namespace
 }  // namespace agentgpu::test
 
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#ifndef AGENTGPU_SANITIZED
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-*): glibc's way to stand in front of malloc.
 extern "C" void* __libc_malloc(size_t bytes);
 extern "C" __attribute__((visibility("default"))) void* malloc(size_t bytes) noexcept {

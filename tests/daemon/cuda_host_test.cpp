@@ -1,4 +1,4 @@
-// The daemon with the CUDA engine's host side, in this process, on a `FakeGpu`.
+// The daemon with the CUDA engine's host side on a `FakeGpu`: in this process, and as a program.
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 #include <sys/eventfd.h>
@@ -7,8 +7,7 @@
 
 #include "daemon/daemon.hpp"
 #include "device/cuda_backend.hpp"
-#include "shm/atomics.hpp"
-#include "tests/daemon/fixture.hpp"
+#include "tests/daemon/agents.hpp"
 #include "tests/support/fake_gpu.hpp"
 #include "tests/support/programs.hpp"
 
@@ -18,14 +17,18 @@ namespace {
 using daemon::EngineWish;
 using Defect = FakeGpu::Defect;
 
+daemon::Options options_for(const Place& place, int64_t park_after_ns) {
+  daemon::Options options;
+  options.socket = place.socket();
+  options.engine = EngineWish::kCuda;
+  options.settings = {.sessions_max = 1000, .park_after_ns = park_after_ns};
+  return options;
+}
+
 class GpuDaemon {
  public:
   explicit GpuDaemon(int64_t park_after_ns)
-      : options_{place.socket(),
-                 EngineWish::kCuda,
-                 {},
-                 {.sessions_max = 1000, .park_after_ns = park_after_ns}},
-        ended_(std::async(std::launch::async, [this] {
+      : options_(options_for(place, park_after_ns)), ended_(std::async(std::launch::async, [this] {
           run_daemon(
               options_, [this] { return gpu; }, stop_.get());
         })) {
@@ -36,7 +39,7 @@ class GpuDaemon {
   ~GpuDaemon() { ::eventfd_write(stop_.get(), 1); }
 
   void wait_until_parked() const {
-    REQUIRE(eventually([&] { return shm::load(place.status()->parked, std::memory_order_relaxed) == 1; }));
+    REQUIRE(eventually([&] { return shown(place.status()->parked) == 1; }));
   }
   void join() { ended_.get(); }
   void stop() {
@@ -102,7 +105,7 @@ TEST_CASE("a load or attach that the GPU has no memory for is refused, and leave
   CHECK(loaded.is_new == 1);
 }
 
-TEST_CASE("a fault ends the daemon with its cause, and clients are told") {
+TEST_CASE("without a state folder a fault ends the daemon with its cause, and clients are told") {
   GpuDaemon daemon(100'000);
   Counter counter(daemon.place, "a");
   daemon.wait_until_parked();
@@ -122,9 +125,8 @@ TEST_CASE("a kernel that doesn't end is given up, without a call that would wait
 std::string choice(EngineWish wish, const device::Gpu::Facts& facts, Defect defect = Defect::kNone) {
   const auto gpu = std::make_shared<FakeGpu>(facts);
   gpu->set_defect(defect);
-  const auto [engine, reason] =
-      choose_engine(wish, {.sessions_max = 10}, [&] { return std::shared_ptr<device::Gpu>(gpu); });
-  return fmt::format("{}: {}", engine->name(), reason);
+  const auto [backend, reason] = choose_engine(wish, [&] { return std::shared_ptr<device::Gpu>(gpu); });
+  return fmt::format("{}: {}", backend->name(), reason);
 }
 
 TEST_CASE("auto takes a GPU that will do, and otherwise says why not") {
@@ -143,8 +145,94 @@ TEST_CASE("cuda fails rather than fall back") {
   CHECK(choice(kCuda, {"G", false, true}).starts_with("cuda"));
   CHECK_THROWS_WITH(choice(kCuda, {"G"}, Defect::kFaults), doctest::Contains("--engine cuda: G failed"));
   const auto no_gpu = []() -> std::shared_ptr<device::Gpu> { throw device::GpuError("no driver"); };
-  CHECK_THROWS_WITH(choose_engine(kCuda, {}, no_gpu), "--engine cuda: no driver");
-  CHECK(choose_engine(kAuto, {}, no_gpu).reason == "no driver");
+  CHECK_THROWS_WITH(choose_engine(kCuda, no_gpu), "--engine cuda: no driver");
+  CHECK(choose_engine(kAuto, no_gpu).reason == "no driver");
+}
+
+// See fake_gpu_daemon.cpp.
+constexpr int kFault = SIGUSR1;
+constexpr int kHang = SIGUSR2;
+
+// The patience is for a round of three threads on a busy machine.
+Launch on_fake_gpu(const char* engine) {
+  return {.flags = {engine, "--max-sessions=1000",
+                    kIsSanitized ? "--gpu-patience-ms=5000" : "--gpu-patience-ms=2000"},
+          .slack_kb = 64,
+          .program = FAKE_GPU_DAEMON};
+}
+
+void await_recovery(const Place& place, const Daemon& daemon, std::string_view engine) {
+  const bool has_recovered = eventually([&] {
+    return has_ended(daemon.pid()) || place.shows([&](const shm::StatusPage& page) {
+      return page.engine.data() == engine && page.recovered_from[0] != '\0';
+    });
+  });
+  REQUIRE_MESSAGE((has_recovered && !has_ended(daemon.pid())), daemon.log());
+}
+
+TEST_CASE("under load, a fault brings the daemon back on the GPU, a stopped heartbeat then on the CPU" *
+          doctest::test_suite("gpu_failures")) {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place, on_fake_gpu("--engine=auto"));
+  CHECK(std::string(place.status()->engine.data()) == "cuda");
+  CHECK(std::string(place.status()->recovered_from.data()).empty());
+  Crowd crowd(place);
+  crowd.await_progress();
+
+  ::kill(daemon.pid(), kFault);
+  await_recovery(place, daemon, "cuda");
+  CHECK(mentions(place.status()->recovered_from.data(), "illegal memory access"));
+  CHECK(mentions(daemon.log(), "coming back from the journal"));
+  crowd.await_progress();
+
+  ::kill(daemon.pid(), kHang);
+  await_recovery(place, daemon, "cpu");
+  CHECK_FALSE(mentions(place.status()->recovered_from.data(), "illegal memory access"));
+  CHECK(mentions(place.status()->engine_reason.data(), "GPU"));
+  crowd.await_progress();
+  crowd.finish();
+  crowd.audit();
+}
+
+TEST_CASE(
+    "with --engine cuda a second failure ends the daemon, and a folder goes from either engine to the other" *
+    doctest::test_suite("gpu_failures")) {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place);
+  Crowd crowd(place);
+  crowd.await_progress();
+  daemon.launch = on_fake_gpu("--engine=cuda");
+  daemon.restart();
+  crowd.await_progress();
+
+  ::kill(daemon.pid(), kHang);
+  await_recovery(place, daemon, "cuda");
+  crowd.await_progress();
+  CHECK(daemon.end(kFault) == 1);
+  CHECK(mentions(daemon.log(), "illegal memory access"));
+
+  daemon.launch = {};
+  daemon.start();
+  crowd.await_progress();
+  crowd.finish();
+  crowd.audit();
+}
+
+TEST_CASE("without a state folder a stopped heartbeat ends the daemon with its cause" *
+          doctest::test_suite("gpu_failures")) {
+  const Place place;
+  Daemon daemon(place, on_fake_gpu("--engine=auto"));
+  Counter counter(place, "a");
+  ::kill(daemon.pid(), kHang);
+  const Input input = counter.add_one();
+  Decision decision;
+  CHECK(eventually([&] {
+    return agentgpu_submit(counter.client.get(), &input, 1) == AGENTGPU_ERROR_CLOSED ||
+           agentgpu_wait(counter.client.get(), &decision, 1, 60'000) == AGENTGPU_ERROR_CLOSED;
+  }));
+  CHECK(daemon.end(0) == 1);
+  CHECK(mentions(daemon.log(), "the kernel"));
+  CHECK_FALSE(mentions(daemon.log(), "coming back"));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdio>
 
+#include "agentgpu/agentgpu.hpp"
 #include "program/presets.hpp"
 #include "tests/daemon/fixture.hpp"
 
@@ -26,13 +27,14 @@ std::string output_of(const char* program, const Place& place) {
 }
 
 TEST_CASE("the examples run, and run again") {
-  const Place place;
-  const Daemon daemon(place);
-  load("tool_loop", program::preset("tool_loop").value(), place.socket());
-  for (int i = 0; i < 2; ++i) {
-    CHECK(output_of(ONE_AGENT, place).ends_with("call 5: call_model\ndone: steps=3 tokens=360\n"));
-    CHECK(output_of(MANY_AGENTS, place) == "done: 800\nout_of_steps: 200\n");
-  }
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    load("tool_loop", program::preset("tool_loop").value(), place.socket());
+    for (int i = 0; i < 2; ++i) {
+      CHECK(output_of(ONE_AGENT, place).ends_with("call 5: call_model\ndone: steps=3 tokens=360\n"));
+      CHECK(output_of(MANY_AGENTS, place) == "done: 800\nout_of_steps: 200\n");
+    }
+  });
 }
 
 }  // namespace

@@ -6,76 +6,29 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 
 #include <algorithm>
-#include <csignal>
 #include <filesystem>
 #include <fstream>
-#include <sstream>
-#include <thread>
 
-#include "shm/atomics.hpp"
+#include "agentgpu/agentgpu.h"
 #include "shm/protocol.hpp"
-#include "tests/support/programs.hpp"
 
 namespace agentgpu::test {
 namespace {
 
 namespace fs = std::filesystem;
 
-// As Docker's default profile does.
-void refuse_io_uring() {
-  std::array<sock_filter, 4> filter{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                                     BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
-                                     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-                                     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
-  const sock_fprog program{filter.size(), filter.data()};
-  ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-  ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
-}
-
-std::string contents(const std::string& path) {
-  std::ostringstream text;
-  text << std::ifstream(path).rdbuf();
-  return text.str();
-}
-
-Client connect_with_counter(const Place& place) {
-  load("counter.toml", kCounter, place.socket());
-  return Client(place.socket());
+size_t count_entries(const std::string& folder) {
+  std::error_code absent;
+  return std::distance(fs::directory_iterator(folder, absent), {});
 }
 
 }  // namespace
 
-bool eventually(const std::function<bool()>& condition) {
-  const auto give_up = std::chrono::steady_clock::now() + kPatience;
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > give_up) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
-  return true;
-}
-
-pid_t spawn(const std::function<int()>& body) {
-  const pid_t child = shm::checked(::fork(), "fork");
-  if (child != 0) return child;
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  try {
-    ::_exit(body());
-  } catch (...) {
-    ::_exit(125);
-  }
-}
-
-int wait_for(pid_t child) {
-  int status = 0;
-  ::waitpid(child, &status, 0);
-  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-}
-
-Place::Place() : folder_(fs::temp_directory_path() / "agentgpu-XXXXXX") {
+Place::Place(Mode mode) : mode_(mode), folder_(fs::temp_directory_path() / "agentgpu-XXXXXX") {
   REQUIRE(::mkdtemp(folder_.data()) != nullptr);
 }
 
@@ -96,38 +49,95 @@ shm::Mapped<const shm::StatusPage> Place::status() const {
   return {file, shm::Access::kReadOnly};
 }
 
+bool Place::shows(const std::function<bool(const shm::StatusPage&)>& condition) const {
+  const shm::Descriptor file(::open(shm::status_path(socket()).c_str(), O_RDONLY | O_CLOEXEC));
+  return file.get() >= 0 && condition(*shm::Mapped<const shm::StatusPage>(file, shm::Access::kReadOnly));
+}
+
 uint32_t Place::clients() const {
   const auto page = status();
   uint32_t count = 0;
-  for (const auto& client : page->clients) count += shm::load(client.attached, std::memory_order_relaxed);
+  for (const auto& client : page->clients) count += shown(client.attached);
   return count;
 }
 
-Daemon::Daemon(const Place& place, std::vector<std::string> flags, Start start) : place_(place) {
-  flags.insert(flags.begin(), {AGENTGPUD, "--socket", place.socket()});
-  pid_ = spawn([&] {
-    std::vector<char*> arguments(flags.size() + 1);
-    std::ranges::transform(flags, arguments.begin(), [](std::string& flag) { return flag.data(); });
-    const int log = ::open(place.log().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
-    ::dup2(shm::checked(log, "open"), STDERR_FILENO);
-    if (start == Start::kWithoutIoUring) refuse_io_uring();
-    return ::execv(arguments[0], arguments.data());
-  });
-  if (start == Start::kOnly) return;
-  REQUIRE_MESSAGE(eventually([&] { return place.answers(); }), log());
-  REQUIRE(eventually([&] { return place.clients() == 0; }));
+size_t Place::passes() const { return count_entries(state_dir() + "/clients"); }
+
+void in_both_modes(const std::function<void(const Place&)>& test) {
+  for (const Mode mode : {Mode::kInMemory, Mode::kDurable}) {
+    const Place place(mode);
+    CAPTURE(place.is_durable());
+    test(place);
+  }
 }
 
+void refuse_io_uring() {
+  std::array<sock_filter, 4> filter{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                     BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
+                                     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{filter.size(), filter.data()};
+  ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+  ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
+}
+
+Daemon::Daemon(const Place& place, Launch how) : launch(std::move(how)), place_(place) { start(); }
+
 Daemon::~Daemon() {
-  if (pid_ != 0) CHECK_MESSAGE(end(SIGTERM) == 0, log());
+  if (pid_ == 0) return;
+  const int code = end(SIGTERM);
+  CHECK_MESSAGE(code == 0, last_words());
+}
+
+void Daemon::start() {
+  std::vector<std::string> words{launch.program != nullptr ? launch.program : AGENTGPUD, "--socket",
+                                 place_.socket()};
+  if (place_.is_durable()) words.push_back("--state-dir=" + place_.state_dir());
+  if (place_.is_durable() && launch.slack_kb > 0)
+    words.push_back(fmt::format("--journal-slack-kb={}", launch.slack_kb));
+  if (launch.flags.empty() || !launch.flags[0].starts_with("--engine")) words.emplace_back("--engine=cpu");
+  words.insert(words.end(), launch.flags.begin(), launch.flags.end());
+  pid_ = spawn([&] {
+    std::vector<char*> arguments(words.size() + 1);
+    std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+    const int log = ::open(place_.log().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    ::dup2(shm::checked(log, "open"), STDERR_FILENO);
+    if (launch.before_exec) launch.before_exec();
+    return ::execv(arguments[0], arguments.data());
+  });
+  if (!launch.waits) return;
+  const bool is_up = eventually([&] { return has_ended(pid_) || listens(); }) && !has_ended(pid_);
+  REQUIRE_MESSAGE(is_up, last_words());
+}
+
+// A killed daemon's socket may take connections for a moment more, but not once the page is ours.
+bool Daemon::listens() const {
+  const shm::Descriptor probe(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const sockaddr_un address = shm::socket_address(place_.socket());
+  return place_.shows([&](const shm::StatusPage& page) { return page.pid == static_cast<uint32_t>(pid_); }) &&
+         ::connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
 }
 
 int Daemon::end(int signal) {
+  REQUIRE(pid_ != 0);
   ::kill(pid_, signal);
   return wait_for(std::exchange(pid_, 0));
 }
 
-std::string Daemon::log() const { return contents(place_.log()); }
+void Daemon::kill(int signal) {
+  const int code = end(signal);
+  REQUIRE_MESSAGE(code == (signal == SIGKILL ? 128 + SIGKILL : 0), last_words());
+}
+
+void Daemon::restart(int signal) {
+  kill(signal);
+  start();
+}
+
+std::string Daemon::last_words() const {
+  const std::string all = log();
+  return all.substr(all.size() - std::min<size_t>(all.size(), 8000));
+}
 
 double Daemon::cpu_seconds() const {
   clockid_t clock{};
@@ -137,36 +147,21 @@ double Daemon::cpu_seconds() const {
   return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
 }
 
-size_t Daemon::descriptors() const {
-  return std::distance(fs::directory_iterator(fmt::format("/proc/{}/fd", pid_)), {});
-}
+size_t Daemon::descriptors() const { return count_entries(fmt::format("/proc/{}/fd", pid_)); }
 
-size_t Daemon::ring_mappings() const {
+size_t Daemon::mappings(std::string_view name) const {
   std::ifstream maps(fmt::format("/proc/{}/maps", pid_));
   size_t count = 0;
-  for (std::string line; std::getline(maps, line);)
-    count += line.find("agentgpu-rings") != std::string::npos ? 1 : 0;
+  for (std::string line; std::getline(maps, line);) count += mentions(line, name) ? 1 : 0;
   return count;
 }
 
-Counter::Counter(const Place& place, const std::string& key, int64_t ring_ms)
-    : client(connect_with_counter(place)),
-      session(session_of(key)),
-      add_(client.name("add")),
-      one_{{client.name("a"), 1}} {
-  client.submit(open(session, client.name("counter"), std::array{Value{client.name("ring_ms"), ring_ms}}));
-  REQUIRE(next().status == AGENTGPU_APPLIED);
-}
-
-void Counter::step() {
-  client.submit(add_one());
-  REQUIRE(next().values[0] == ++total);
-}
-
-Decision Counter::next() {
-  const std::optional<Decision> decision = client.wait(kPatience);
-  REQUIRE_MESSAGE(decision.has_value(), "no decision came");
-  return decision.value();
+size_t Daemon::resident_bytes() const {
+  size_t all_pages = 0;
+  size_t resident_pages = 0;
+  std::ifstream(fmt::format("/proc/{}/statm", pid_)) >> all_pages >> resident_pages;
+  REQUIRE(resident_pages > 0);
+  return resident_pages * ::getpagesize();
 }
 
 }  // namespace agentgpu::test

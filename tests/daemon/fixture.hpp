@@ -1,49 +1,69 @@
-// Private daemons, and clients of the `counter` program.
+// Private daemons.
 #pragma once
 
-#include <sys/types.h>
-
-#include <chrono>
+#include <csignal>
 #include <functional>
 #include <string>
 #include <vector>
 
-#include "agentgpu/agentgpu.hpp"
+#include "shm/atomics.hpp"
 #include "shm/mapping.hpp"
 #include "shm/status.hpp"
+#include "tests/daemon/process.hpp"
 
 namespace agentgpu::test {
 
-// For what should happen at once. No test measures speed by it.
-inline constexpr std::chrono::seconds kPatience{60};
+enum class Mode { kInMemory, kDurable };
 
-bool eventually(const std::function<bool()>& condition);
+// Relaxed: each number of the status page stands alone.
+template <typename T>
+T shown(const T& word) {
+  return shm::load(word, std::memory_order_relaxed);
+}
 
-// A socket's path in a folder of its own.
+// A folder for a socket, a log and, if durable, a state folder.
 class Place {
  public:
-  Place();
+  explicit Place(Mode mode = Mode::kInMemory);
   Place(const Place&) = delete;
   Place& operator=(const Place&) = delete;
   ~Place();
 
+  [[nodiscard]] bool is_durable() const { return mode_ == Mode::kDurable; }
+  [[nodiscard]] const std::string& folder() const { return folder_; }
   [[nodiscard]] std::string socket() const { return folder_ + "/socket"; }
   [[nodiscard]] std::string log() const { return folder_ + "/log"; }
+  [[nodiscard]] std::string state_dir() const { return folder_ + "/state"; }
+
   [[nodiscard]] bool answers() const;
   [[nodiscard]] shm::Mapped<const shm::StatusPage> status() const;
+  // False while there is no status page.
+  [[nodiscard]] bool shows(const std::function<bool(const shm::StatusPage&)>& condition) const;
   [[nodiscard]] uint32_t clients() const;
+  // The files in the state folder's clients/.
+  [[nodiscard]] size_t passes() const;
 
  private:
+  Mode mode_;
   std::string folder_;
 };
 
-// The real agentgpud.
+void in_both_modes(const std::function<void(const Place&)>& test);
+
+// As Docker's default profile does.
+void refuse_io_uring();
+
+struct Launch {
+  std::vector<std::string> flags = {};  // With "--engine cpu", unless they start with another.
+  int slack_kb = 0;                     // Of the journal, if there is one; 0 for the default.
+  std::function<void()> before_exec = {};
+  bool waits = true;              // Until it listens.
+  const char* program = nullptr;  // Instead of agentgpud.
+};
+
 class Daemon {
  public:
-  enum class Start { kAndWait, kWithoutIoUring, kOnly };
-
-  explicit Daemon(const Place& place, std::vector<std::string> flags = {"--engine", "cpu"},
-                  Start start = Start::kAndWait);
+  explicit Daemon(const Place& place, Launch how = {});
   Daemon(const Daemon&) = delete;
   Daemon& operator=(const Daemon&) = delete;
   // Checks that it stops cleanly, which is also when a sanitizer reports.
@@ -51,38 +71,27 @@ class Daemon {
 
   // Sends the signal, if not 0, and waits. Returns the exit code, or 128 plus the fatal signal.
   int end(int signal);
+  // Checks that it lived until the signal came.
+  void kill(int signal = SIGKILL);
+  void start();
+  void restart(int signal = SIGKILL);
 
-  [[nodiscard]] std::string log() const;
+  [[nodiscard]] pid_t pid() const { return pid_; }
+  // Of all its lives.
+  [[nodiscard]] std::string log() const { return contents_of(place_.log()); }
   [[nodiscard]] double cpu_seconds() const;
   [[nodiscard]] size_t descriptors() const;
-  [[nodiscard]] size_t ring_mappings() const;
+  [[nodiscard]] size_t mappings(std::string_view name = "") const;
+  [[nodiscard]] size_t resident_bytes() const;
+
+  Launch launch;
 
  private:
+  [[nodiscard]] bool listens() const;
+  [[nodiscard]] std::string last_words() const;
+
   const Place& place_;
-  pid_t pid_;
+  pid_t pid_ = 0;
 };
-
-// A client with one session of `counter`.
-class Counter {
- public:
-  Counter(const Place& place, const std::string& key, int64_t ring_ms = INT64_MAX);
-
-  [[nodiscard]] Input add_one() const { return event(session, add_, one_); }
-  // One round trip, checked.
-  void step();
-  Decision next();
-
-  Client client;
-  Session session;
-  int64_t total = 0;
-
- private:
-  Name add_;
-  std::vector<Value> one_;
-};
-
-// Runs `body` in a forked child, which exits with what it returns.
-pid_t spawn(const std::function<int()>& body);
-int wait_for(pid_t child);
 
 }  // namespace agentgpu::test

@@ -7,14 +7,12 @@
 #include <thread>
 
 #include "shm/protocol.hpp"
-#include "tests/daemon/fixture.hpp"
+#include "tests/daemon/agents.hpp"
 
 namespace agentgpu::test {
 namespace {
 
 using namespace std::chrono_literals;
-
-bool mentions(const std::string& text, std::string_view part) { return text.find(part) != std::string::npos; }
 
 TEST_CASE("SIGTERM stops the daemon cleanly, and a waiting client is told") {
   const Place place;
@@ -33,7 +31,7 @@ TEST_CASE("SIGTERM stops the daemon cleanly, and a waiting client is told") {
 TEST_CASE("a second daemon is refused, and the first goes on") {
   const Place place;
   const Daemon first(place);
-  Daemon second(place, {}, Daemon::Start::kOnly);
+  Daemon second(place, {.waits = false});
   CHECK(second.end(0) == 1);
   CHECK(mentions(second.log(), "another agentgpud is running"));
   Counter(place, "a").step();
@@ -57,62 +55,90 @@ TEST_CASE("what a killed daemon left is not in the way, and run numbers don't re
 TEST_CASE("a file at the socket's path is left alone") {
   const Place place;
   std::ofstream(place.socket()) << "precious";
-  Daemon daemon(place, {}, Daemon::Start::kOnly);
+  Daemon daemon(place, {.waits = false});
   CHECK(daemon.end(0) == 1);
   CHECK(mentions(daemon.log(), "is not a socket"));
   CHECK(std::filesystem::file_size(place.socket()) == 8);
 }
 
 TEST_CASE("the daemon works where io_uring is refused") {
-  const Place place;
-  const Daemon daemon(place, {"--engine", "cpu"}, Daemon::Start::kWithoutIoUring);
-  CHECK(std::string(place.status()->socket_loop.data()) == "epoll");
-  Counter counter(place, "a");
-  REQUIRE(eventually([&] { return place.status()->parked == 1; }));
-  counter.step();
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place, {.before_exec = refuse_io_uring});
+    CHECK(std::string(place.status()->journal_io.data()) == (place.is_durable() ? "plain" : ""));
+    CHECK(std::string(place.status()->socket_loop.data()) == "epoll");
+    Counter counter(place, "a");
+    REQUIRE(eventually([&] { return shown(place.status()->parked) == 1; }));
+    counter.step();
+  });
 }
 
 TEST_CASE("wrong usage exits with 2") {
   const Place place;
-  for (const auto* flag : {"--engine=tpu", "--max-sessions=0", "--max-sessions=99999999999", "--nonsense"}) {
-    CHECK(Daemon(place, {flag}, Daemon::Start::kOnly).end(0) == 2);
+  for (const auto* flag : {"--engine=tpu", "--max-sessions=0", "--max-sessions=99999999999", "--nonsense",
+                           "--socket-mode=9", "--share=team", "--quota-sessions=many"}) {
+    CHECK(Daemon(place, {.flags = {flag}, .waits = false}).end(0) == 2);
   }
 }
 
-TEST_CASE("a parked engine wakes for a timer") {
+TEST_CASE("the socket is for its user and group unless told otherwise, and the status page for its user") {
+  const auto mode_of = [](const std::string& path) {
+    return static_cast<int>(std::filesystem::status(path).permissions());
+  };
   const Place place;
-  const Daemon daemon(place);
-  const auto start = std::chrono::steady_clock::now();
-  Counter counter(place, "a", 100);
-  CHECK(counter.next().status == AGENTGPU_TIMER);
-  CHECK(std::chrono::steady_clock::now() - start >= 100ms);
+  Daemon daemon(place);
+  CHECK(mode_of(place.socket()) == 0660);
+  daemon.launch.flags = {"--socket-mode=666"};
+  daemon.restart();
+  CHECK(mode_of(place.socket()) == 0666);
+  CHECK(mode_of(shm::status_path(place.socket())) == 0600);
 }
 
-// It counts the daemon's CPU time, which a busy machine does not add to. AGENTGPU_IDLE_S makes the
-// idle spell longer.
-TEST_CASE("an idle daemon costs next to nothing, and loses no wake-up") {
-  const char* idle_s = ::secure_getenv("AGENTGPU_IDLE_S");
-  const Place place;
-  const Daemon daemon(place);
-  Counter counter(place, "a");
-  const auto share_of_core = [&](const std::function<void()>& spell) {
-    const double before = daemon.cpu_seconds();
+TEST_CASE("a parked engine wakes for a timer") {
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    const auto start = std::chrono::steady_clock::now();
+    Counter counter(place, "a", 100);
+    CHECK(counter.next().status == AGENTGPU_TIMER);
+    CHECK(std::chrono::steady_clock::now() - start >= 100ms);
+  });
+}
+
+struct Watched {
+  explicit Watched(Mode mode) : place(mode) {}
+
+  Place place;
+  Daemon daemon{place};
+  Counter counter{place, "a"};
+};
+
+// It counts CPU time, which a busy machine does not add to. The third daemon also waits for a client that
+// is away, and so looks at its pass.
+TEST_CASE("an idle daemon costs next to nothing, and loses no wake-up" * doctest::test_suite("idle")) {
+  std::array<Watched, 3> all{Watched(Mode::kInMemory), Watched(Mode::kDurable), Watched(Mode::kDurable)};
+  const Client away(all[2].place.socket());
+  all[2].daemon.restart();
+  all[2].counter.step();
+  const auto check_shares_of_core = [&](const char* name, double most, const std::function<void()>& spell) {
+    std::array<double, 3> before{};
+    std::ranges::transform(all, before.begin(), [](const Watched& one) { return one.daemon.cpu_seconds(); });
     const auto start = std::chrono::steady_clock::now();
     spell();
-    return (daemon.cpu_seconds() - before) /
-           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    for (size_t i = 0; i < all.size(); ++i) {
+      const double share = (all.at(i).daemon.cpu_seconds() - before.at(i)) / took.count();
+      fmt::print("daemon {}, {}: {:.3f}% of one core\n", i, name, 100 * share);
+      CHECK(share < most);
+    }
   };
-  const double idle =
-      share_of_core([&] { std::this_thread::sleep_for(1s * (idle_s != nullptr ? std::stoi(idle_s) : 3)); });
-  const double paced = share_of_core([&] {
+  const uint64_t commits = shown(all[1].place.status()->journal.commits);
+  check_shares_of_core("idle", 0.01, [] { std::this_thread::sleep_for(kIsSanitized ? 3s : 60s); });
+  CHECK(shown(all[1].place.status()->journal.commits) <= commits + 2);  // The page may have lagged.
+  check_shares_of_core("at an event every 100 ms", 0.02, [&] {
     for (int i = 0; i < 40; ++i) {
       std::this_thread::sleep_for(100ms);
-      counter.step();
+      for (Watched& one : all) one.counter.step();
     }
   });
-  fmt::print("of one core: {:.3f}% idle, {:.3f}% at an event every 100 ms\n", 100 * idle, 100 * paced);
-  CHECK(idle < 0.01);
-  CHECK(paced < 0.02);
 }
 
 }  // namespace

@@ -7,11 +7,9 @@
 
 #include <cstring>
 #include <thread>
+#include <tuple>
 
-#include "client/connection.hpp"
-#include "shm/catalog.hpp"
-#include "shm/segment.hpp"
-#include "tests/daemon/fixture.hpp"
+#include "tests/daemon/agents.hpp"
 
 namespace agentgpu::test {
 namespace {
@@ -35,7 +33,8 @@ std::string refusal_of(const Place& place, std::string_view bytes) {
   return cause;
 }
 
-TEST_CASE("rubbish on the socket is refused with its cause, and others go on") {
+TEST_CASE("rubbish on the socket is refused with its cause, and others go on" *
+          doctest::test_suite("rubbish")) {
   const Place place;
   const Daemon daemon(place);
   Counter counter(place, "a");
@@ -46,7 +45,7 @@ TEST_CASE("rubbish on the socket is refused with its cause, and others go on") {
       {bytes_of({.kind = MessageKind::kMapped}), "unexpected request"},
       {bytes_of({.kind = MessageKind::kLoad, .body_bytes = 1U << 31}), "too long"},
       {bytes_of({.kind = MessageKind::kLoad, .body_bytes = 3}) + "abc", "file name"},
-      {bytes_of({.kind = MessageKind::kAttach}) + "more", "bytes follow"},
+      {bytes_of({.kind = MessageKind::kAttach, .body_bytes = 8}) + "12345678more", "bytes follow"},
       {"AG", "no whole request within 5 s"},
   }};
   for (const auto& [bytes, cause] : cases) {
@@ -58,71 +57,120 @@ TEST_CASE("rubbish on the socket is refused with its cause, and others go on") {
 }
 
 TEST_CASE("rubbish in place of a doorbell drops that client, and tells it why") {
-  const Place place;
-  const Daemon daemon(place);
-  Counter bystander(place, "a");
-  Counter counter(place, "b");
-  ::send(counter.client.fd(), "rubbish", 7, 0);
-  CHECK_THROWS_WITH(counter.next(), doctest::Contains("rubbish on its socket"));
-  bystander.step();
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    Counter bystander(place, "a");
+    RawClient raw(place);
+    raw.attach();
+    ::send(raw.connection.fd(), "rubbish", 7, 0);
+    CHECK(eventually(
+        [&] { return shown(raw.segment->closure) == static_cast<uint32_t>(shm::Closure::kBadDoorbell); }));
+    bystander.step();
+  });
 }
 
 TEST_CASE("a client of another layout version gets an error that names both") {
-  const Place place;
-  const Daemon daemon(place);
-  const std::string cause =
-      refusal_of(place, bytes_of({.layout_version = 900, .kind = MessageKind::kAttach}));
-  CHECK(cause.starts_with(
-      fmt::format("the client was built for layout version 900 and the daemon for layout version {}",
-                  shm::kLayoutVersion)));
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    const std::string cause =
+        refusal_of(place, bytes_of({.layout_version = 900, .kind = MessageKind::kAttach}));
+    CHECK(cause.starts_with(
+        fmt::format("the client was built for layout version 900 and the daemon for layout version {}",
+                    shm::kLayoutVersion)));
+  });
+}
+
+// Listens in a daemon's place, and refuses one connection as layout version 900.
+std::jthread start_other_version(const Place& place) {
+  ::unlink(place.socket().c_str());
+  shm::Descriptor listener(shm::checked(::socket(AF_UNIX, SOCK_STREAM, 0), "socket"));
+  const sockaddr_un address = shm::socket_address(place.socket());
+  REQUIRE(::bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0);
+  REQUIRE(::listen(listener.get(), 1) == 0);
+  return std::jthread([listener = std::move(listener)] {
+    const shm::Descriptor peer(::accept(listener.get(), nullptr, nullptr));
+    shm::send_message(peer.get(), {.layout_version = 900, .kind = MessageKind::kRefused});
+  });
+}
+
+bool names_both_versions(std::string_view cause) {
+  return mentions(
+      cause, fmt::format("the client was built for layout version {} and the daemon for layout version 900",
+                         shm::kLayoutVersion));
 }
 
 TEST_CASE("a daemon of another layout version gives an error that names both") {
   const Place place;
-  const shm::Descriptor listener(shm::checked(::socket(AF_UNIX, SOCK_STREAM, 0), "socket"));
-  const sockaddr_un address = shm::socket_address(place.socket());
-  REQUIRE(::bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0);
-  REQUIRE(::listen(listener.get(), 1) == 0);
-  const std::jthread other_daemon([&] {
-    const shm::Descriptor peer(::accept(listener.get(), nullptr, nullptr));
-    shm::send_message(peer.get(), {.layout_version = 900, .kind = MessageKind::kRefused});
-  });
+  const std::jthread other_daemon = start_other_version(place);
   agentgpu_client* client = nullptr;
   CHECK(agentgpu_connect(place.socket().c_str(), &client) == AGENTGPU_ERROR_VERSION);
-  CHECK(std::string(agentgpu_last_error())
-            .starts_with(fmt::format(
-                "the client was built for layout version {} and the daemon for layout version 900",
-                shm::kLayoutVersion)));
+  CHECK(names_both_versions(agentgpu_last_error()));
 }
 
-TEST_CASE("a client can't resize or punch its rings, nor write the catalog; scribbling harms only itself") {
-  const Place place;
-  const Daemon daemon(place);
-  Counter bystander(place, "a");
-  client::Connection connection(place.socket());
-  const auto memory = connection.ask(MessageKind::kAttach, MessageKind::kMemory).descriptors;
-  const shm::Mapped<shm::Segment> segment(memory.at(0), shm::Access::kReadWrite);
-  CHECK(::ftruncate(memory[0].get(), 0) < 0);
-  CHECK_THROWS(shm::Mapped<shm::Catalog>(memory.at(1), shm::Access::kReadWrite));
-  connection.ask(MessageKind::kMapped, MessageKind::kAttached);
-  CHECK(::fallocate(memory[0].get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 4096) < 0);
+TEST_CASE("a client whose daemon comes back with another layout version gets an error that names both") {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place);
+  Counter counter(place, "a");
+  daemon.kill();
+  const std::jthread other_daemon = start_other_version(place);
+  Decision decision;
+  CHECK(agentgpu_wait(counter.client.get(), &decision, 1, 60'000) == AGENTGPU_ERROR_VERSION);
+  CHECK(names_both_versions(agentgpu_last_error()));
+}
 
-  std::memset(static_cast<void*>(&segment->inputs), 0xEE, sizeof segment->inputs);
-  bystander.step();
-  CHECK(eventually([&] {
+TEST_CASE("a client can't resize or punch its rings, nor write the catalog or its pass") {
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    Counter bystander(place, "a");
+    RawClient raw(place);
+    CHECK(::ftruncate(raw.memory[0].get(), 0) < 0);
+    CHECK_THROWS(shm::Mapped<shm::Catalog>(raw.memory.at(1), shm::Access::kReadWrite));
+    raw.attach();
+    CHECK(::fallocate(raw.memory[0].get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 4096) < 0);
+    if (place.is_durable()) CHECK(::write(raw.pass.get(), "to fill the disk", 16) < 0);
+
+    std::memset(static_cast<void*>(&raw.segment->inputs), 0xEE, sizeof raw.segment->inputs);
     bystander.step();
-    return segment->closure == static_cast<uint32_t>(shm::Closure::kBadInputTail);
-  }));
+    CHECK(eventually([&] {
+      bystander.step();
+      return shown(raw.segment->closure) == static_cast<uint32_t>(shm::Closure::kBadInputTail);
+    }));
+  });
+}
+
+TEST_CASE("a client id that is unknown, or in use, is refused") {
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    CHECK_THROWS_AS(RawClient(place, 12345).attach(), Error);
+    RawClient first(place);
+    first.attach();
+    CHECK((first.id != 0) == place.is_durable());
+    if (place.is_durable()) CHECK_THROWS_AS(RawClient(place, first.id).attach(), Error);
+    CHECK(eventually([&] { return place.clients() == 1; }));
+  });
+}
+
+TEST_CASE("a client that breaks off its return stays away, and one that hangs up after it is gone") {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place);
+  RawClient first(place);
+  first.attach();
+  daemon.restart();
+  std::ignore = RawClient(place, first.id);
+  Counter(place, "a").step();  // By now the daemon has heard that hang-up.
+  RawClient(place, first.id).attach();
+  CHECK(eventually([&] { return place.passes() == 0; }));
+  daemon.restart();
+  CHECK_THROWS_AS(RawClient(place, first.id).attach(), Error);
 }
 
 TEST_CASE("a client that forbids the seal is refused") {
-  const Place place;
-  const Daemon daemon(place);
-  client::Connection connection(place.socket());
-  const auto memory = connection.ask(MessageKind::kAttach, MessageKind::kMemory).descriptors;
-  REQUIRE(::fcntl(memory.at(0).get(), F_ADD_SEALS, F_SEAL_SEAL) == 0);
-  CHECK_THROWS_WITH(connection.ask(MessageKind::kMapped, MessageKind::kAttached),
-                    doctest::Contains("cannot seal"));
+  in_both_modes([](const Place& place) {
+    const Daemon daemon(place);
+    RawClient raw(place);
+    REQUIRE(::fcntl(raw.memory.at(0).get(), F_ADD_SEALS, F_SEAL_SEAL) == 0);
+    CHECK_THROWS_WITH(raw.attach(), doctest::Contains("cannot seal"));
+  });
 }
 
 }  // namespace

@@ -1,5 +1,8 @@
+add_library(test_judge STATIC oracle_judge.cpp)
+target_link_libraries(test_judge PUBLIC agentgpu_oracle agentgpu_channel fmt::fmt)
+
 add_executable(oracle_test oracle_harness.cpp oracle_test.cpp)
-target_link_libraries(oracle_test PRIVATE test_main test_teams agentgpu_oracle agentgpu_gpu)
+target_link_libraries(oracle_test PRIVATE test_main test_teams test_judge agentgpu_gpu)
 
 add_test(NAME oracle_cpu COMMAND oracle_test "--test-case=*CPU team*")
 add_test(NAME oracle_shuffled COMMAND oracle_test "--test-case=*random order*")
@@ -13,6 +16,7 @@ if(AGENTGPU_SANITIZE)
 endif()
 
 agentgpu_test(scheduler_test
-  SOURCES admission_test.cpp handshake_test.cpp sessions_test.cpp tool_loop_test.cpp
+  SOURCES admission_test.cpp handshake_test.cpp queues_test.cpp restart_test.cpp sessions_test.cpp
+    spaces_test.cpp tool_loop_test.cpp
   LIBRARIES test_teams
   LABELS threaded)

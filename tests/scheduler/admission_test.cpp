@@ -40,7 +40,7 @@ TEST_CASE("each kind of malformed record is refused as such") {
     }};
     for (const shm::InputSlot& record : records) {
       push(rig.segment_of(channel), record);
-      const Decision decision = rig.only(channel);
+      const Heard decision = rig.only(channel);
       CHECK(decision.status == AGENTGPU_REFUSED);
       CHECK(decision.reason == AGENTGPU_REASON_MALFORMED);
     }
@@ -123,7 +123,7 @@ TEST_CASE("a client that doesn't read stalls only itself, and loses nothing") {
     CHECK(stalled.must_ring_for_room());
 
     std::map<uint64_t, int64_t> totals;
-    const std::vector<Decision> decisions = rig.drain(stalled);
+    const std::vector<Heard> decisions = rig.drain(stalled);
     CHECK(decisions.size() == sent);
     for (const Decision& decision : decisions) REQUIRE(decision.values[0] == ++totals[decision.session.low]);
   });
@@ -133,7 +133,7 @@ TEST_CASE("stalled clients with room for a short input, but not for their next, 
   for (const TeamKind team : {TeamKind::kCpu, TeamKind::kShuffled}) {
     Rig rig(team);
     const std::vector<Value> many(limits::kVars, Value{1, kWide});
-    const Input long_input = open({0, 0}, 0, many);
+    const Input long_input = open(Session{0, 0}, 0, many);
     std::vector<Channel*> stalled;
     for (int i = 0; i < 40; ++i) {
       Channel& channel = *stalled.emplace_back(&rig.connect());
@@ -172,7 +172,7 @@ TEST_CASE("more busy clients than a round holds, with inputs of several slots, a
     }
     for (uint64_t id = 0; id < channels.size(); ++id) {
       std::map<uint64_t, int64_t> counts;
-      const std::vector<Decision> decisions = rig.drain(*channels[id]);
+      const std::vector<Heard> decisions = rig.drain(*channels[id]);
       CHECK(decisions.size() == 5 * (id + 2));
       for (const Decision& decision : decisions) {
         REQUIRE(decision.session.low / 5 == id);
@@ -194,7 +194,7 @@ TEST_CASE("floods for one session leave a quiet client its turn") {
     }
     Rig::send(quiet, 1, "add");
     // The total in its answer tells how many of the flood's events went first.
-    const std::vector<Decision> heard = rig.drain(quiet);
+    const std::vector<Heard> heard = rig.drain(quiet);
     const auto answer =
         std::ranges::find_if(heard, [](const Decision& d) { return (d.flags & AGENTGPU_NOTICE) == 0; });
     REQUIRE(answer != heard.end());

@@ -24,7 +24,7 @@ class Handshake : device::Watcher {
  public:
   explicit Handshake(TeamKind team)
       : engine_(make_backend(team), {.sessions_max = kSessions, .park_after_ns = 0}) {
-    library_.load(program::compile(kCounter, "counter"));
+    library_.load(library_.add_space(*catalog_), program::compile(kCounter, "counter"));
     engine_.set_tables(library_.tables());
     engine_.attach(*segment_);
     thread_ = std::jthread([this](const std::stop_token& stop) {
@@ -82,7 +82,7 @@ class Handshake : device::Watcher {
 
   shm::Private<shm::Catalog> catalog_;
   shm::Private<shm::Segment> segment_;
-  program::Library library_{*catalog_};
+  program::Library library_;
   client::Channel channel_{*segment_, *catalog_};
   device::Engine engine_;
   std::array<int64_t, kSessions> totals_{};

@@ -16,7 +16,7 @@ TEST_CASE("a full table refuses opens, until a final session that isn't kept giv
   on_every_team([](TeamKind team) {
     Rig rig(team, {.sessions_max = 4});
     Channel& channel = rig.connect();
-    Input kept = open({0, 0}, 0);
+    Input kept = open(Session{0, 0}, 0);
     kept.flags = AGENTGPU_KEEP;
     Rig::submit(channel, kept, "counter");
     for (uint64_t id = 1; id < 5; ++id) Rig::open(channel, id, "counter");
@@ -133,7 +133,7 @@ TEST_CASE("what a departed owner never heard goes to whoever resumes, or is forg
     open_tickers(rig, owner, kTicks);
     rig.pass(kTicks - 1);
     Rig::submit(heir, resume({0, 0}));
-    const Decision resumed = rig.only(heir);
+    const Heard resumed = rig.only(heir);
     CHECK(resumed.values[0] == kTicks - 1);
     CHECK((resumed.flags & (AGENTGPU_CALL | AGENTGPU_REDELIVERED)) == AGENTGPU_CALL);
     Rig::submit(heir, close({1, 0}));

@@ -1,0 +1,318 @@
+// What a daemon does when its state folder is full, damaged, taken or too large for it.
+#include <doctest/doctest.h>
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "journal/reader.hpp"
+#include "journal/writer.hpp"
+#include "tests/daemon/agents.hpp"
+#include "tests/support/programs.hpp"
+
+namespace agentgpu::test {
+namespace {
+
+using namespace std::chrono_literals;
+namespace fs = std::filesystem;
+
+constexpr int kDiskFailed = 4;
+constexpr int kDamaged = 5;
+
+// By path.
+std::map<std::string, std::string> files_of(const Place& place) {
+  std::map<std::string, std::string> files;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(place.state_dir())) {
+    if (entry.is_regular_file()) files[entry.path()] = contents_of(entry.path());
+  }
+  return files;
+}
+
+uintmax_t bytes_in(const Place& place) {
+  uintmax_t bytes = 0;
+  for (const fs::directory_entry& entry : fs::directory_iterator(place.state_dir())) {
+    std::error_code gone;
+    const uintmax_t size = entry.file_size(gone);
+    bytes += gone ? 0 : size;
+  }
+  return bytes;
+}
+
+// Checks that a start fails with that code and changes nothing. Returns what it said.
+std::string refusal_to_start(const Place& place, int code, std::vector<std::string> flags = {}) {
+  const auto before = files_of(place);
+  fs::remove(place.log());
+  Daemon daemon(place, {.flags = std::move(flags), .waits = false});
+  CHECK(daemon.end(0) == code);
+  CHECK((files_of(place) == before));
+  return daemon.log();
+}
+
+// Adds 1 in bursts until the daemon ends. Returns how often; `counter.total` is how many were decided.
+int64_t count_until_it_ends(const Daemon& daemon, Counter& counter) {
+  int64_t sent = 0;
+  for (bool has_gone = false;;) {
+    REQUIRE(sent < 1'000'000);
+    if (sent == counter.total) {
+      for (int i = 0; i < 50; ++i, ++sent) counter.client.submit(counter.add_one());
+    }
+    if (const std::optional<Decision> decision = counter.client.wait(10ms)) {
+      REQUIRE(decision->values[0] == ++counter.total);
+    } else if (has_gone) {
+      return sent;
+    } else {
+      has_gone = has_ended(daemon.pid());
+    }
+  }
+}
+
+int64_t total_in_a_copy(const Place& place) {
+  const Place copy(Mode::kDurable);
+  fs::copy(place.state_dir(), copy.state_dir(), fs::copy_options::recursive);
+  const Daemon daemon(copy);
+  Client observer(copy.socket());
+  return total_of(observer, "a");
+}
+
+void check_full_disk(const Place& place, const Launch& launch, const std::function<void(pid_t)>& take_room,
+                     const std::function<void()>& give_room, int cause) {
+  Daemon daemon(place, launch);
+  Counter counter(place, "a");
+  take_room(daemon.pid());
+  const int64_t sent = count_until_it_ends(daemon, counter);
+  CHECK(daemon.end(0) == kDiskFailed);
+  CHECK_MESSAGE(mentions(daemon.log(), std::generic_category().message(cause)), daemon.log());
+  CHECK(total_in_a_copy(place) >= counter.total);
+
+  give_room();
+  daemon.start();
+  while (counter.total < sent) REQUIRE(counter.next().values[0] == ++counter.total);
+  counter.step();
+}
+
+TEST_CASE("at a limit on file size the daemon stops with the cause, and shows no decision that it lost") {
+  for (const Launch& launch : {Launch{}, Launch{.before_exec = refuse_io_uring}}) {
+    const auto limit_files = [](pid_t daemon) {
+      const rlimit limit{100 << 10, 100 << 10};
+      REQUIRE(::prlimit(daemon, RLIMIT_FSIZE, &limit, nullptr) == 0);
+    };
+    check_full_disk(
+        Place(Mode::kDurable), launch, limit_files, [] {}, EFBIG);
+  }
+}
+
+// Without root's rights it takes a user namespace too, in which we are who we were.
+bool unshare_mounts() {
+  const std::array maps{std::pair{"uid_map", ::geteuid()}, std::pair{"gid_map", ::getegid()}};
+  if (::unshare(CLONE_NEWNS) != 0) {
+    if (::unshare(CLONE_NEWUSER | CLONE_NEWNS) != 0) return false;
+    std::ofstream("/proc/self/setgroups") << "deny";
+    for (const auto& [file, id] : maps)
+      std::ofstream(fs::path("/proc/self") / file) << fmt::format("{0} {0} 1", id);
+  }
+  return ::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0;
+}
+
+bool mount_small_disk(const Place& place) {
+  fs::create_directory(place.state_dir());
+  return unshare_mounts() &&
+         ::mount("tmpfs", place.state_dir().c_str(), "tmpfs", 0, "size=32m,mode=700") == 0;
+}
+
+TEST_CASE("on a full disk the daemon stops with the cause, and its client goes on once there is room" *
+          doctest::test_suite("full_disk")) {
+  constexpr int kCannotMount = 1;
+  for (const Launch& launch : {Launch{}, Launch{.before_exec = refuse_io_uring}}) {
+    const int code = [&] {
+      const Place place(Mode::kDurable);
+      return wait_for(spawn([&] {
+        if (!mount_small_disk(place)) return kCannotMount;
+        shm::Descriptor filler(::open(place.state_dir().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
+        const auto fill = [&](pid_t) {
+          const auto room = static_cast<off_t>(fs::space(place.state_dir()).available);
+          REQUIRE(::fallocate(filler.get(), 0, 0, room - 10'000) == 0);
+        };
+        check_full_disk(
+            place, launch, fill, [&] { REQUIRE(::ftruncate(filler.get(), 0) == 0); }, ENOSPC);
+        return 0;
+      }));
+    }();
+    if (code == kCannotMount) skip("mounting a tmpfs is not allowed here");
+    CHECK(code == 0);
+  }
+}
+
+struct Spot {
+  std::string path;
+  uint64_t offset;  // Of a block's header.
+  uint64_t body_bytes;
+};
+
+std::vector<Spot> blocks_of(const Place& place) {
+  const std::unique_ptr<journal::Disk> disk = journal::open_folder(place.state_dir(), journal::Use::kRead);
+  journal::Reader reader(*disk);
+  std::vector<Spot> spots;
+  while (const auto block = reader.next())
+    spots.push_back({std::string(block->path), block->offset, block->body.size()});
+  return spots;
+}
+
+void flip_a_bit(const Spot& block) {
+  const auto offset =
+      static_cast<std::streamoff>(block.offset + journal::kBlockHeaderBytes + block.body_bytes / 2);
+  std::fstream file(block.path);
+  const int byte = file.seekg(offset).get();
+  REQUIRE(file.seekp(offset).put(static_cast<char>(byte ^ 4)).good());
+}
+
+TEST_CASE(
+    "damage, even to the last block, stops the start, is named by file and offset, and is left as it is") {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place);
+  Counter counter(place, "a");
+  for (int i = 0; i < 10; ++i) counter.step();
+  daemon.kill(SIGTERM);
+  const std::vector<Spot> blocks = blocks_of(place);
+  for (const Spot& block : {blocks.front(), blocks.at(blocks.size() / 2), blocks.back()}) {
+    flip_a_bit(block);
+    const std::string log = refusal_to_start(place, kDamaged);
+    CHECK_MESSAGE(mentions(log, fmt::format("{}, offset {}:", block.path, block.offset)), log);
+    flip_a_bit(block);
+  }
+  daemon.start();
+  counter.step();
+}
+
+TEST_CASE("a torn tail is cut and logged, and the client's input in it takes effect once") {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place);
+  Counter counter(place, "a");
+  counter.step();
+  daemon.kill();
+  // The torn block is one that a daemon wrote in a copy, which no client of this folder has seen.
+  const Place copy(Mode::kDurable);
+  fs::copy(place.state_dir(), copy.state_dir(), fs::copy_options::recursive);
+  {
+    const Daemon other(copy);
+    Counter(copy, "b").step();
+  }
+  const Spot torn = blocks_of(copy).at(blocks_of(place).size());
+  fs::resize_file(torn.path, torn.offset + journal::kBlockHeaderBytes + torn.body_bytes / 2);
+  fs::copy_file(torn.path, blocks_of(place).back().path, fs::copy_options::overwrite_existing);
+
+  counter.client.submit(counter.add_one());
+  daemon.start();
+  CHECK(mentions(daemon.log(), "cut a torn tail"));
+  CHECK(counter.next().values[0] == ++counter.total);
+  fs::remove(place.log());
+  daemon.restart(SIGTERM);
+  CHECK_FALSE(mentions(daemon.log(), "torn"));
+  counter.step();
+}
+
+TEST_CASE("a state folder takes one daemon, on whatever socket") {
+  const Place place(Mode::kDurable);
+  Daemon first(place);
+  Counter counter(place, "a");
+  const Place other;
+  Daemon second(other, {.flags = {"--state-dir", place.state_dir() + "/."}, .waits = false});
+  CHECK(second.end(0) == 1);
+  CHECK(mentions(second.log(), "another agentgpud"));
+  counter.step();
+  first.restart();
+  counter.step();
+}
+
+// Submits that many, a few hundred at a time, and checks that all are applied.
+void apply_all(Client& client, int count, const std::function<void(const std::string& key)>& submit) {
+  for (int first = 0; first < count; first += 500) {
+    const int end = std::min(count, first + 500);
+    for (int i = first; i < end; ++i) submit(fmt::format("{:-<100}", i));
+    for (int i = first; i < end; ++i) REQUIRE(next_decision(client).status == AGENTGPU_APPLIED);
+  }
+}
+
+TEST_CASE("a table that is too small for the live sessions is refused by name, and changes nothing") {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place);
+  Client client = connect_with(place, kCounter);
+  apply_all(client, 300, [&](const std::string& key) { client.submit(open(key, client.name("counter"))); });
+  apply_all(client, 200, [&](const std::string& key) { client.submit(close(session_of(key))); });
+  daemon.kill();
+  const std::string log = refusal_to_start(place, 1, {"--max-sessions=99"});
+  CHECK_MESSAGE(mentions(log, "--max-sessions"), log);
+
+  // The journal held more on the way, but that is no reason to refuse.
+  daemon.launch.flags = {"--max-sessions=100"};
+  daemon.start();
+  CHECK(ask(client, open("one more", client.name("counter"))).reason == AGENTGPU_REASON_TABLE_FULL);
+  CHECK(list(Which::kAll, place.socket()).size() == 100);
+}
+
+TEST_CASE("disk use follows the live sessions: not up with events, and down after closes") {
+  constexpr int kSessions = 6000;
+  const Place place(Mode::kDurable);
+  const Daemon daemon(place, {.slack_kb = 64});
+  Counter counter(place, "a");
+  Client& client = counter.client;
+  apply_all(client, kSessions,
+            [&](const std::string& key) { client.submit(open(key, client.name("counter"))); });
+  const uintmax_t opened_bytes = bytes_in(place);
+  const Name add = client.name("add");
+  for (int lap = 0; lap < (kIsSanitized ? 2 : 15); ++lap) {
+    apply_all(client, kSessions, [&](const std::string& key) { client.submit(event(session_of(key), add)); });
+    CHECK(bytes_in(place) <= 6 * opened_bytes);
+  }
+  apply_all(client, kSessions, [&](const std::string& key) { client.submit(close(session_of(key))); });
+  CHECK_MESSAGE(eventually([&] { return bytes_in(place) <= opened_bytes / 4; }), bytes_in(place), " of ",
+                opened_bytes);
+  counter.step();
+}
+
+TEST_CASE("the sessions of an owner that died while the daemon was down can be listed and resumed") {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place);
+  const std::array<std::string, 3> keys{"a", "ключ", std::string(200, 'k')};
+  Child owner([&](const Child::Pause& pause) {
+    std::deque<Counter> counters;
+    for (const std::string& key : keys) counters.emplace_back(place, key).step();
+    pause();
+  });
+  const Counter living(place, "living");
+  daemon.kill();
+  owner.kill();
+  daemon.start();
+
+  std::vector<Listed> left;
+  REQUIRE(eventually([&] { return (left = list(Which::kOwnerless, place.socket())).size() >= keys.size(); }));
+  CHECK(std::ranges::is_permutation(left, keys, {}, &Listed::key));
+  Client heir(place.socket());
+  for (const Listed& listed : left) {
+    CHECK(fmt::format("{} {} {}", listed.program, listed.version, listed.state) == "counter 1 counting");
+    const Decision call = ask(heir, resume(listed.session));
+    CHECK(call.run == listed.run);
+    CHECK(call.call == 2);
+    CHECK(call.flags == (AGENTGPU_CALL | AGENTGPU_REDELIVERED | AGENTGPU_OPEN_INDEXES));
+    CHECK(ask(heir, answer(call, heir.name("finish"))).values[0] == 1);
+  }
+  CHECK(list(Which::kOwnerless, place.socket()).empty());
+}
+
+TEST_CASE("a client is told when its daemon comes back without its state") {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place);
+  Counter counter(place, "a");
+  daemon.kill();
+  fs::remove_all(place.state_dir());
+  daemon.start();
+  Decision decision;
+  CHECK(agentgpu_wait(counter.client.get(), &decision, 1, 60'000) == AGENTGPU_ERROR_CLOSED);
+}
+
+}  // namespace
+}  // namespace agentgpu::test
