@@ -191,20 +191,20 @@ class Workload {
       agent.run = decision.run;
       ++opened_;
     }
-    if (decision.reason == AGENTGPU_REASON_TABLE_FULL) {
-      fail_for_room("the session table was full", "--max-sessions");
-    } else if (decision.reason == AGENTGPU_REASON_OVER_QUOTA) {
-      fail_for_room("the namespace's quota was used up", "--quota-sessions");
+    if (decision.reason == AGENTGPU_REASON_TABLE_FULL || decision.reason == AGENTGPU_REASON_OVER_QUOTA) {
+      shortage_ = decision.reason;
     } else {
       check(agent, decision);
     }
+    if (shortage_ != 0) fail_for_room();  // Again for each, since a refusal can overtake earlier opens.
   }
 
-  void fail_for_room(std::string_view what, std::string_view flag) {
-    if (!failure_.empty()) return;
-    failure_ =
-        fmt::format("{} after about {} of {} sessions; lower --sessions, or start agentgpud with a higher {}",
-                    what, opened_, size(), flag);
+  [[gnu::cold]] void fail_for_room() {
+    const bool is_quota = shortage_ == AGENTGPU_REASON_OVER_QUOTA;
+    failure_ = fmt::format(
+        "the {} was full after {} of {} sessions; lower --sessions, or start agentgpud with a higher {}",
+        is_quota ? "namespace's quota" : "session table", opened_, size(),
+        is_quota ? "--quota-sessions" : "--max-sessions");
   }
 
   [[gnu::cold]] void fail_expecting(const Agent& agent, const Decision& decision) {
@@ -305,6 +305,7 @@ class Workload {
   std::array<Names, kVocabulary.size()> names_{};
   uint32_t cursor_ = 0;
   uint32_t opened_ = 0;
+  uint8_t shortage_ = 0;  // The reason why an open found no room.
   uint64_t random_ = kSeed;
   uint64_t submitted_ = 0;
   uint64_t answered_ = 0;

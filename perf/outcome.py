@@ -44,7 +44,7 @@ class Outcome:
         """Print the figures, and then the goals."""
         goals = [["agentgpud", "this run", "goal", ""], *(target.row() for target in self.targets)]
         paragraphs = [f"### {self.title}", *map(markdown, [*self.tables, goals]), *self.warnings]
-        print("", *paragraphs, sep="\n\n", flush=True)
+        print("\n" + "\n\n".join(paragraphs), flush=True)
 
     def report(self) -> dict[str, object]:
         """Give its part of the JSON report."""
