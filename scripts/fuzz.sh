@@ -18,7 +18,7 @@ fuzz() {
     [[ -f $dictionary ]] || dictionary=""
     # -close_fd_mask hides the daemon's log. To see it, run the program with a finding as its argument.
     "$FUZZ/bin/fuzz_$target" "$FUZZ/corpus/$target" ${dictionary:+"-dict=$dictionary"} -max_total_time="$seconds" \
-      -max_len=16384 -timeout=60 -close_fd_mask=2 -print_final_stats=1 \
+      -max_len=16384 -len_control=0 -timeout=60 -close_fd_mask=2 -print_final_stats=1 \
       -artifact_prefix="$FUZZ/findings/$target/"
   done
 }

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "core/inspection.hpp"
+#include "core/records.hpp"
 #include "journal/format.hpp"
 #include "tests/fuzz/rogues.hpp"
 #include "tests/fuzz/target.hpp"
@@ -92,13 +93,27 @@ void recover(const Files& files) {
   world->restart();
 }
 
+uint32_t count_erasures(journal::Disk& disk) {
+  uint32_t count = 0;
+  journal::Reader reader(disk);
+  while (const std::optional<journal::Block> block = reader.next()) {
+    for (Script records(block->body); !records.is_over();) {
+      const auto head = records.take<uint32_t>();
+      if (static_cast<core::record::Kind>(head) == core::record::Kind::kErasure) ++count;
+      records.take_bytes(head >> 8);
+    }
+  }
+  return count;
+}
+
 void salvage(const Files& files) {
   test::SimulatedDisk from(1, files);
   test::SimulatedDisk to(2);
   core::Findings saved;
   if (!is_accepted([&] { saved = core::salvage(from, to); })) return;
   require(from.files() == files, "a salvage leaves its source alone");
-  require(core::verify(to).sessions == saved.sessions, "a salvage writes the sessions that it reports");
+  require(core::verify(to).sessions + count_erasures(to) == saved.sessions,
+          "a salvage writes the sessions that it reports, but for final ones whose time is up");
 }
 
 }  // namespace
