@@ -68,11 +68,13 @@ void Encoder::session(const device::Image& image) {
   fields[kWords] = image.words;
 
   const auto* const words = reinterpret_cast<const int64_t*>(&image + 1);
-  char* out = put_key(session.key, session.space, begin(kSessionFields + image.words, 1 + image.key_bytes));
+  char* out = begin(kSessionFields + image.words, sizeof image.place + 1 + image.key_bytes);
+  std::memcpy(out, &image.place, sizeof image.place);
+  out += sizeof image.place;
   *out++ = static_cast<char>(image.key_bytes);
   if (image.key_bytes > 0)
     out = std::copy_n(reinterpret_cast<const char*>(words + image.words), image.key_bytes, out);
-  end(Kind::kSession, pack({words, image.words}, pack(fields, out)));
+  end(Kind::kSession, pack({words, image.words}, pack(fields, put_key(session.key, session.space, out))));
 }
 
 void Encoder::erasure(const device::Erasure& erasure) {
@@ -112,6 +114,7 @@ void Encoder::rings(const Client& client, uint32_t slots) {
 
 void Encoder::departure(uint32_t handle) { plain(Kind::kDeparture, std::array<int64_t, 1>{handle}); }
 
+void Encoder::start() { plain(Kind::kStart, {}); }
 void Encoder::whole() { plain(Kind::kWhole, {}); }
 
 }  // namespace agentgpu::core

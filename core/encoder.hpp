@@ -26,6 +26,7 @@ class Encoder {
   // With its last `slots` decision slots.
   void rings(const Client& client, uint32_t slots);
   void departure(uint32_t handle);
+  void start();
   void whole();
 
   // Of the records.

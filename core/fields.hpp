@@ -48,6 +48,14 @@ class Fields {
 
   [[nodiscard]] record::Kind kind() const { return kind_; }
 
+  uint32_t place() {
+    uint32_t place = 0;
+    require(rest().size() >= sizeof place, "a record is cut short");
+    std::memcpy(&place, at_, sizeof place);
+    at_ += sizeof place;
+    return place;
+  }
+
   // The key, and its namespace's number in the journal.
   std::pair<shm::Key, uint8_t> key() {
     require(rest().size() >= record::kKeyBytes, "a record is cut short");

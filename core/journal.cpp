@@ -38,6 +38,7 @@ Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recov
   latest_.live_leases = recovered.leases;
   const bool is_whole = reader.is_empty() ? registry.spaces.empty() : recovered.is_newest_file_whole;
   if (reader.is_empty()) begin_file(is_whole);
+  filling_.records.start();
   if (is_whole) {
     writer_.remove_older_files();
   } else {

@@ -13,7 +13,7 @@ namespace agentgpu::core::record {
 // namespace's byte, and each list of numbers is packed.
 enum class Kind : uint8_t {
   kClock = 1,  // ClockField. The sessions that follow are relative to it.
-  kSession,    // Key, a byte that counts the key's text, that text, SessionField, and its words.
+  kSession,    // 32 bits of place, a byte of length and the key's text, key, SessionField, and its words.
   kErasure,    // Key.
   kLease,      // Key, LeaseField.
   kSpace,      // Its number, and its name.
@@ -22,6 +22,7 @@ enum class Kind : uint8_t {
   kRings,      // RingsField, and eight numbers for each decision slot.
   kDeparture,  // The client's handle.
   kWhole,      // This file needs no earlier one.
+  kStart,      // A daemon has started, so places mean something else from here on. First in its block.
 };
 inline constexpr size_t kHeadBytes = 4;
 inline constexpr size_t kKeyBytes = sizeof(shm::Key) + 1;

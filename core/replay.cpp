@@ -121,6 +121,7 @@ void Replay::apply(Fields& fields) {
     case Kind::kClient: return apply_client(fields);
     case Kind::kRings: return apply_rings(fields);
     case Kind::kDeparture: clients_.erase(device::port_of(narrow<uint32_t>(fields.numbers<1>()[0]))); return;
+    case Kind::kStart: return;
     case Kind::kWhole: has_whole_file_ = found_.is_newest_file_whole = true; return;
     default: throw Nonsense("a record is of no known kind");
   }
@@ -189,6 +190,7 @@ void Replay::read_backwards() {
   for (size_t i = blocks_.size(); i-- > 0;) {
     block_ = blocks_[i];
     sessions.apply(block_.body);
+    if (terms_.is_salvage) sessions.forget_places();  // A start may be among what is lost.
   }
   found_.image_sizes = sessions.image_sizes();
 }

@@ -9,12 +9,12 @@ using namespace record;  // NOLINT(google-build-using-namespace): the fields' na
 using device::Session;
 using SessionFields = std::array<int64_t, kSessionFields>;
 
-// An entry's session is fetched this many entries ahead, and its bucket twice as many.
-constexpr size_t kLead = 16;
+// Entries whose buckets, and then whose sessions, are fetched together.
+constexpr size_t kStrip = 128;
 
 // Checks all that the scheduler relies on.
-Session session_of(const SessionFields& fields, const Definitions::State& state, const Clock& clock) {
-  Session session{};
+void fill(Session& session, const SessionFields& fields, const Definitions::State& state,
+          const Clock& clock) {
   session.space = state.space;
   session.state = state.number;
   session.run = clock.last_run - static_cast<uint64_t>(fields[kRunsAgo]);
@@ -29,7 +29,7 @@ Session session_of(const SessionFields& fields, const Definitions::State& state,
   session.count = narrow<uint16_t>(fields[kCount], limits::kCopies);
   session.pending = narrow<uint16_t>(fields[kPending], session.count);
   session.fault = kFaults[narrow<size_t>(fields[kFault], kFaults.size() - 1)];
-  session.set(Session::kLive | (fields[kFlags] & kStoredFlags));
+  session.flags = fields[kFlags] & kStoredFlags;
 
   require(fields[kWords] == device::words_in_use(state.entry, session.count) &&
               fields[kWords] <= state.words_max && session.is(Session::kFinal) == state.entry.is_final,
@@ -38,7 +38,6 @@ Session session_of(const SessionFields& fields, const Definitions::State& state,
   require(session.run != 0 && session.timeout_ns >= 0 && session.deadline_ns >= 0 &&
               (may_age || !session.is(Session::kAging)),
           "a session contradicts itself");
-  return session;
 }
 
 }  // namespace
@@ -48,19 +47,32 @@ SessionReplay::SessionReplay(const Definitions& definitions, device::Restorer& r
     : definitions_(definitions),
       restorer_(restorer),
       tolerance_(tolerance),
-      tombstones_(std::bit_ceil(erasures + erasures / 2 + 1)) {}
+      tombstone_mask_(std::bit_ceil(erasures + erasures / 2 + 1) - 1),
+      tombstones_(tombstone_mask_ + 1) {}
 
 void SessionReplay::apply(std::string_view body) {
   list_entries(body);
-  for (size_t i = entries_.size() + 2 * kLead; i-- > 0;) {
-    if (i >= 2 * kLead) {
-      const uint64_t hash = entries_[i - 2 * kLead].hash;
-      restorer_.prefetch_bucket(hash);
-      __builtin_prefetch(&tombstones_[hash & (tombstones_.size() - 1)]);
-    }
-    if (i - kLead < entries_.size()) restorer_.prefetch_session(entries_[i - kLead].hash);
-    if (i < entries_.size()) tolerance_.attempt([&] { apply(entries_[i]); });
+  for (std::span<Entry> rest = entries_; !rest.empty();) {
+    const std::span<Entry> strip = rest.last(std::min(rest.size(), kStrip));
+    rest = rest.first(rest.size() - strip.size());
+    prefetch(strip);
+    for (size_t i = strip.size(); i-- > 0;) tolerance_.attempt([&] { apply(strip[i]); });
   }
+  if (body.starts_with(static_cast<char>(Kind::kStart))) forget_places();
+}
+
+// In tight loops: a first touch walks the page tables, and walks overlap only if they are issued close
+// together.
+void SessionReplay::prefetch(std::span<const Entry> strip) const {
+  for (const Entry& entry : strip) restorer_.prefetch_bucket(entry.hash);
+  for (const Entry& entry : strip) __builtin_prefetch(&tombstones_[entry.hash & tombstone_mask_]);
+  std::array<const Session*, kStrip> found;
+  size_t count = 0;
+  for (const Entry& entry : strip) {
+    found[count] = restorer_.guess(entry.hash);
+    count += found[count] != nullptr ? 1 : 0;
+  }
+  for (const Session* session : std::span(found).first(count)) restorer_.prefetch_header(*session);
 }
 
 void SessionReplay::list_entries(std::string_view body) {
@@ -68,45 +80,56 @@ void SessionReplay::list_entries(std::string_view body) {
   clocks_.assign(1, {});
   tolerance_.each_record(body, [&](Fields& fields) {
     if (fields.kind() == Kind::kClock) clocks_.push_back(Clock::from(fields));
-    if (fields.kind() != Kind::kSession && fields.kind() != Kind::kErasure) return;
+    uint32_t place = 0;
+    std::string_view key_text;
+    if (fields.kind() == Kind::kSession) {
+      place = fields.place();
+      key_text = fields.short_text();
+      if (key_text.empty() && settled_.contains(place)) return;
+      require(key_text.size() <= limits::kKeyBytes, "a key is too long");
+    } else if (fields.kind() != Kind::kErasure) {
+      return;
+    }
     const auto [key, stored_space] = fields.key();
     const device::Space space = definitions_.space(stored_space);
-    const std::string_view key_text =
-        fields.kind() == Kind::kSession ? fields.short_text() : std::string_view();
-    require(key_text.size() <= limits::kKeyBytes, "a key is too long");
-    entries_.push_back({fields, key, key_text, restorer_.hash(key, space),
+    entries_.push_back({fields, key, key_text, restorer_.hash(key, space), place,
                         static_cast<uint32_t>(clocks_.size() - 1), space});
   });
 }
 
 void SessionReplay::apply(Entry& entry) {
   Tombstone& tombstone = tombstone_for(entry);
-  if (entry.fields.kind() == Kind::kErasure) tombstone = {entry.key, entry.space, true};
-  if (tombstone.is_set) return;
-  const device::Ref ref = restorer_.find(entry.key, entry.space, entry.hash);
-  if (ref == device::kNoRef) return restore(entry);
-  if (!entry.key_text.empty() && restorer_.name(ref, entry.key_text))
-    image_sizes_.bytes += entry.key_text.size();
+  if (entry.fields.kind() == Kind::kErasure) {
+    tombstone = {entry.key, entry.space, true};
+    return;
+  }
+  if (!tombstone.is_set) {
+    device::Ref ref = restorer_.find(entry.key, entry.space, entry.hash);
+    if (ref == device::kNoRef) ref = restore(entry);
+    if (!entry.key_text.empty() && restorer_.name(ref, entry.key_text))
+      image_sizes_.bytes += entry.key_text.size();
+  }
+  settled_.insert(entry.place);
 }
 
-void SessionReplay::restore(Entry& entry) {
-  const size_t record_bytes = kHeadBytes + kKeyBytes + 1 + entry.key_text.size() + entry.fields.rest().size();
+device::Ref SessionReplay::restore(Entry& entry) {
+  const size_t record_bytes = kHeadBytes + sizeof entry.place + 1 + kKeyBytes + entry.fields.rest().size();
   const auto fields = entry.fields.numbers<kSessionFields>();
   const Definitions::State& state = definitions_.state(fields[kState], entry.space);
-  Session session = session_of(fields, state, clocks_[entry.clock]);
-  session.key = entry.key;
-  const auto next_copy = narrow<uint32_t>(fields[kNextCopy], session.count);
-  const device::Ref ref = restorer_.create(session, entry.hash, state.pool, next_copy, [&](int64_t* words) {
-    entry.fields.read({words, static_cast<size_t>(fields[kWords])});
+  const device::Ref ref = restorer_.create(entry.hash, state.pool, [&](Session& session) {
+    fill(session, fields, state, clocks_[entry.clock]);
+    session.key = entry.key;
+    entry.fields.read({session.words(), static_cast<size_t>(fields[kWords])});
+    return narrow<uint32_t>(fields[kNextCopy], session.count);
   });
-  if (!entry.key_text.empty()) restorer_.name(ref, entry.key_text);
   image_sizes_.add(record_bytes);
+  return ref;
 }
 
 // Its own, or the free one where that belongs.
 SessionReplay::Tombstone& SessionReplay::tombstone_for(const Entry& entry) {
   for (uint64_t at = entry.hash;; ++at) {
-    Tombstone& tombstone = tombstones_[at & (tombstones_.size() - 1)];
+    Tombstone& tombstone = tombstones_[at & tombstone_mask_];
     if (!tombstone.is_set || (tombstone.key == entry.key && tombstone.space == entry.space)) return tombstone;
   }
 }

@@ -1,5 +1,6 @@
 // Brings a journal's sessions back, newest record first. The first that it meets of a key settles the matter,
-// so each session is unpacked once, into the next free record, and an older image costs only a look-up.
+// so each session is unpacked once, into the next free record, and an older image mostly costs one bit's
+// test.
 #pragma once
 
 #include <cstdint>
@@ -35,6 +36,26 @@ struct Clock {
   }
 };
 
+// Where sessions were in the table of the daemon that wrote them. Of two images with one place the older is
+// obsolete, be it of the same session or of one that was erased.
+class Places {
+ public:
+  [[nodiscard]] bool contains(uint32_t place) const {
+    const std::vector<uint64_t>& bits = pools_[place >> device::kPlaceBits];
+    return word_of(place) < bits.size() && (bits[word_of(place)] >> place % 64 & 1) != 0;
+  }
+  void insert(uint32_t place) {
+    std::vector<uint64_t>& bits = pools_[place >> device::kPlaceBits];
+    if (word_of(place) >= bits.size()) bits.resize(word_of(place) + 1);
+    bits[word_of(place)] |= uint64_t{1} << place % 64;
+  }
+
+ private:
+  static constexpr uint32_t word_of(uint32_t place) { return place % limits::kSessions / 64; }
+
+  std::array<std::vector<uint64_t>, 1 << (32 - device::kPlaceBits)> pools_;
+};
+
 class SessionReplay {
  public:
   // `erasures` is how many the journal has in all.
@@ -43,6 +64,8 @@ class SessionReplay {
 
   // Blocks come from the last to the first.
   void apply(std::string_view body);
+  // For when the blocks that follow may be another daemon's.
+  void forget_places() { settled_ = {}; }
 
   [[nodiscard]] const ImageSizes& image_sizes() const { return image_sizes_; }
 
@@ -53,6 +76,7 @@ class SessionReplay {
     shm::Key key;
     std::string_view key_text;
     uint64_t hash;
+    uint32_t place;
     uint32_t clock;
     device::Space space;
   };
@@ -63,8 +87,9 @@ class SessionReplay {
   };
 
   void list_entries(std::string_view body);
+  void prefetch(std::span<const Entry> strip) const;
   void apply(Entry& entry);
-  void restore(Entry& entry);
+  device::Ref restore(Entry& entry);
   Tombstone& tombstone_for(const Entry& entry);
 
   const Definitions& definitions_;
@@ -72,7 +97,9 @@ class SessionReplay {
   Tolerance& tolerance_;
   std::vector<Entry> entries_;  // Of the block at hand,
   std::vector<Clock> clocks_;   // likewise.
-  std::vector<Tombstone> tombstones_;
+  Places settled_;
+  uint64_t tombstone_mask_;
+  std::vector<Tombstone> tombstones_;  // A hash table of the keys that were erased.
   ImageSizes image_sizes_;
 };
 

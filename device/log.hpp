@@ -11,9 +11,13 @@
 
 namespace agentgpu::device {
 
+inline constexpr uint32_t kPlaceBits = 26;
+static_assert(limits::kSessions == 1 << kPlaceBits);
+
 // A session as a round left it. The words in use follow, then the key's text, and then padding.
 struct alignas(16) Image {
   Session session;
+  uint32_t place;  // `pool << kPlaceBits | slot`.
   uint16_t next_copy;
   uint8_t words;
   uint8_t key_bytes;

@@ -80,6 +80,8 @@ class Logbook {
     const uint32_t words = words_in_use(state, session.count);
     auto& image = *reinterpret_cast<Image*>(to);
     image.session = session;
+    const uint32_t pool = change.ref >> shard_.slot_bits;
+    image.place = pool << kPlaceBits | (change.ref - (pool << shard_.slot_bits));
     image.next_copy =
         static_cast<uint16_t>(state.queue != 0 ? queue_place_at(shard_, change.ref).next_copy : 0);
     image.words = static_cast<uint8_t>(words);

@@ -17,10 +17,12 @@ class Restorer {
 
   [[nodiscard]] uint64_t hash(shm::Key key, Space space) const { return table_.hash(key, space); }
 
-  // For a caller that looks ahead: first the one, later the other, and later still `find`.
+  // For a caller that looks ahead.
   void prefetch_bucket(uint64_t hash) const { table_.prefetch_bucket(hash); }
-  void prefetch_session(uint64_t hash) const {
-    if (const Ref ref = table_.guess(hash); ref != kNoRef) table_.prefetch_header(session_at(shard_, ref));
+  void prefetch_header(const Session& session) const { table_.prefetch_header(session); }
+  [[nodiscard]] const Session* guess(uint64_t hash) const {
+    const Ref ref = table_.guess(hash);
+    return ref != kNoRef ? &session_at(shard_, ref) : nullptr;
   }
 
   [[nodiscard]] Ref find(shm::Key key, Space space, uint64_t hash) const {
@@ -29,16 +31,16 @@ class Restorer {
     return ref == kNoRef && !table_.has_overflowed(hash) ? kNoRef : table_.find(key, space, hash);
   }
 
-  // For a key that is new. `fill(words)` may throw, and there is then no such session.
-  // Throws std::length_error if the table is full.
+  // For a key that is new. `fill(session)` returns its call's next copy for a worker, or throws, and there is
+  // then no such session. Throws std::length_error if the table is full.
   template <typename Fill>
-  Ref create(const Session& session, uint64_t hash, uint32_t pool, uint32_t next_copy, Fill fill) {
+  Ref create(uint64_t hash, uint32_t pool, Fill fill) {
     if (sessions() == shard_.sessions_max) throw_full(shard_.sessions_max, "sessions");
     // Nothing is ever freed here, so the next record is known.
     const Ref ref = pool << shard_.slot_bits | shard_.state->used_count[pool];
-    Session& record = session_at(shard_, ref);
-    fill(record.words());
-    record = session;
+    Session& session = session_at(shard_, ref);
+    const uint32_t next_copy = fill(session);
+    session.set(Session::kLive);
     if (shard_.tables.states[session.state].queue != 0) queue_place_at(shard_, ref).next_copy = next_copy;
     ++shard_.state->sessions;
     return table_.create(hash, pool);
