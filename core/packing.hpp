@@ -1,4 +1,5 @@
-// Lists of 64-bit numbers in few bytes: first half a byte for each, which is its length, then their bytes.
+// Lists of 64-bit numbers in few bytes: first half a byte for each, which is its length, then their bytes
+// without the leading zeros.
 // Unlike a varint's, no length depends on the byte before it, so neither direction has a branch.
 #pragma once
 
@@ -20,7 +21,7 @@ inline char* pack(std::span<const int64_t> numbers, char* out) {
   char* lengths = out;
   out += (numbers.size() + 1) / 2;
   const auto put = [&out](int64_t number) {
-    const uint64_t bits = static_cast<uint64_t>(number) << 1 ^ static_cast<uint64_t>(number >> 63);
+    const auto bits = static_cast<uint64_t>(number);
     const auto length = static_cast<uint32_t>(std::bit_width(bits | 1) + 7) / 8 - (bits == 0 ? 1 : 0);
     std::memcpy(out, &bits, sizeof bits);
     out += length;
@@ -49,7 +50,7 @@ inline const char* unpack(const char* in, std::span<int64_t> numbers) {
     std::memcpy(&bits, in, sizeof bits);
     bits &= kMasks[length];
     in += length;
-    return static_cast<int64_t>(bits >> 1 ^ -(bits & 1));
+    return static_cast<int64_t>(bits);
   };
   size_t i = 0;
   for (; i + 1 < numbers.size(); i += 2) {

@@ -1,0 +1,214 @@
+// The folders in fixtures/ were written by `live_the_past`, and must open for ever. So change neither it nor
+// the programs: for a new format, set AGENTGPU_NEW_FIXTURE to a folder's path, and add that.
+#include <doctest/doctest.h>
+#include <fmt/format.h>
+
+#include <deque>
+#include <filesystem>
+#include <set>
+
+#include "agentgpu/agentgpu.hpp"
+#include "client/channel.hpp"
+#include "client/key.hpp"
+#include "core/inspection.hpp"
+#include "core/runtime.hpp"
+#include "device/cpu_backend.hpp"
+#include "program/compile.hpp"
+
+namespace agentgpu::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string survey(int version) {
+  return fmt::format(R"toml(
+name = "survey"
+start = "asking"
+deadline = 90_000
+vars = {{ copies = 1, sum = 0, version = {} }}
+events = {{ answer = ["value"], share = [], finish = [], spin = [] }}
+states.asking = {{ call = "ask", count = "copies", timeout = 60_000, args = {{ sum = "sum" }} }}
+states.sharing = {{ call = "work", queue = "pool", count = "copies", args = {{ luck = "random(1000)" }} }}
+states.spinning = {{ rules = [{{ goto = "spinning" }}] }}
+states.done = {{ final = true, args = {{ sum = "sum", version = "version", age = "age" }} }}
+rules = [
+  {{ on = "answer", set = {{ sum = "sum + event.value + random(10)" }} }},
+  {{ on = "share", goto = "sharing" }},
+  {{ on = "finish", goto = "done" }},
+  {{ on = "spin", goto = "spinning" }},
+  {{ on = "timeout", set = {{ sum = "sum - age" }} }},
+  {{ on = "deadline", goto = "done" }},
+]
+)toml",
+                     version);
+}
+
+constexpr std::array kKeys{"old",     "fan-out", "wide \xE2\x9C\x93, and longer than one piece",
+                           "shared",  "kept",    "ended",
+                           "faulted", "closed"};
+
+class Stage {
+ public:
+  Stage(journal::Disk* disk, int64_t start_ms)
+      : now_ms_(start_ms),
+        runtime_(device::make_cpu_backend(),
+                 {.engine = {.sessions_max = 100, .retention_ms = 70'000},
+                  .compaction = {.slack_bytes = 0, .images_min = 1},
+                  .host_ns = [this] { return now_ms_ * device::kNsPerMs; },
+                  .wall_ns = [this] { return (1'798'000'000'000 + now_ms_) * device::kNsPerMs; }},
+                 disk) {
+    for (const auto& away : runtime_.away()) runtime_.detach(away.port);
+  }
+
+  void live_the_past() {
+    load("uid:1000", 1);
+    load("shared:team", 7);
+    connect("shared:team");
+    send(AGENTGPU_OPEN, "old", "survey", "sum", 5);
+    connect("uid:1000");
+    send(AGENTGPU_OPEN, "old", "survey");
+    now_ms_ = 1000;
+    load("uid:1000", 2);
+    for (const char* key : std::span(kKeys).subspan(1)) send(AGENTGPU_OPEN, key, "survey", "copies", 70);
+    send(AGENTGPU_EVENT, kKeys[2], "answer", "value", INT64_MIN / 3);
+    for (const uint32_t index : {0, 69}) send(AGENTGPU_EVENT, "fan-out", "answer", "value", 9, 1, index);
+    for (const char* key : {"kept", "ended"}) send(AGENTGPU_EVENT, key, "finish");
+    send(AGENTGPU_EVENT, "faulted", "spin");
+    send(AGENTGPU_EVENT, "shared", "share");
+    connect("uid:1000");
+    submit(serve(channel().find_name("pool"), 3));
+    send(AGENTGPU_EVENT, "shared", "answer", "value", 4, 2, 1);
+    run();
+  }
+
+  // Leaves the journal in the middle of a compaction.
+  void churn_and_close() {
+    while (runtime_.journal_files().size() < 2) send(AGENTGPU_INSPECT, "old");
+    send(AGENTGPU_CLOSE, "closed");
+  }
+
+  void end_the_past() {
+    send(AGENTGPU_CLOSE, "closed");
+    for (const Connection& connection : connections_) runtime_.detach(connection.port);
+    now_ms_ = 30'000;
+  }
+
+  std::multiset<std::string> live_the_future() {
+    heard_.clear();
+    for (const char* space : {"shared:team", "uid:1000"}) {
+      connect(space);
+      REQUIRE(channel().submit_list(0, true));
+      for (const char* key : kKeys) send(AGENTGPU_INSPECT, key);
+      for (const char* key : kKeys) send(AGENTGPU_RESUME, key);
+    }
+    submit(serve(channel().find_name("pool"), 100));
+    for (const char* key : kKeys) send(AGENTGPU_EVENT, key, "answer", "value", 1);
+    send(AGENTGPU_OPEN, "new", "survey");
+    for (const int64_t ms : {59'999, 60'000, 61'000, 70'999, 71'000, 90'000, 91'000}) {
+      now_ms_ = ms;
+      for (const char* key : kKeys) send(AGENTGPU_INSPECT, key);
+    }
+    return heard_;
+  }
+
+ private:
+  struct Connection {
+    shm::Private<shm::Segment> segment;
+    std::unique_ptr<client::Channel> channel;
+    uint32_t port = 0;
+  };
+
+  client::Channel& channel() { return *connections_.back().channel; }
+
+  void load(const std::string& space, int version) {
+    runtime_.load(runtime_.space(space), program::compile(survey(version), "survey"), survey(version));
+  }
+
+  void connect(const std::string& name) {
+    const core::Space space = runtime_.space(name);
+    Connection& connection = connections_.emplace_back();
+    connection.channel = std::make_unique<client::Channel>(*connection.segment, runtime_.catalog(space));
+    connection.port = runtime_.attach(space, connections_.size(), *connection.segment);
+  }
+
+  void send(uint8_t kind, std::string_view key, const char* name = "", const char* field = nullptr,
+            int64_t value = 0, uint32_t call = 0, uint32_t index = 0) {
+    const Value named{field != nullptr ? channel().find_name(field) : Name{0}, value};
+    Input input =
+        event(client::hash_key(key), channel().find_name(name), {&named, field != nullptr ? 1U : 0U});
+    input.kind = kind;
+    input.call = call;
+    input.index = index;
+    if (kind == AGENTGPU_OPEN) {
+      input.key = key.data();
+      input.key_bytes = static_cast<uint32_t>(key.size());
+      input.flags = key == "kept" ? AGENTGPU_KEEP : 0;
+    } else if (kind == AGENTGPU_EVENT && key == kKeys[2]) {
+      input.flags = AGENTGPU_HAS_SEQ;
+      input.seq = -40;
+    }
+    submit(input);
+  }
+
+  void submit(const Input& input) {
+    REQUIRE(channel().submit({&input, 1}) == 1);
+    run();
+  }
+
+  void run() {
+    device::NoWatcher watcher;
+    runtime_.run_at(now_ms_ * device::kNsPerMs, watcher);
+    for (Decision decision{}; channel().poll({&decision, 1}) > 0; decision = {})
+      heard_.insert(describe(decision));
+  }
+
+  std::string describe(const Decision& d) {
+    std::string text =
+        fmt::format("at {}: {:x} '{}' run {} status {} reason {} flags {} in {} call {}.{}/{} {:x} values {}",
+                    now_ms_, d.session.low, std::string_view(d.key, d.key_bytes), d.run, d.status, d.reason,
+                    d.flags, channel().name_text(d.state), d.call, d.index, d.count,
+                    fmt::join(d.open_indexes, " "), fmt::join(d.values, d.values + d.value_count, " "));
+    if (const agentgpu_inspection* seen = d.inspection) {
+      text += fmt::format(" v{} age {} timers {} {} seq {} kept {}", seen->version, seen->age_ms,
+                          seen->timeout_in_ms, seen->deadline_in_ms, seen->seq, seen->kept);
+      for (const Value& var : std::span(seen->vars, seen->var_count))
+        text += fmt::format(" {}={}", channel().name_text(var.name), var.value);
+    }
+    return text;
+  }
+
+  int64_t now_ms_;
+  std::deque<Connection> connections_;
+  core::Runtime runtime_;
+  std::multiset<std::string> heard_;
+};
+
+TEST_CASE("each stored folder goes on exactly as if its daemon had never stopped") {
+  if (const char* path = std::getenv("AGENTGPU_NEW_FIXTURE")) {
+    const auto disk = journal::open_folder(path, journal::Use::kOwnNew);
+    Stage stage(disk.get(), 0);
+    stage.live_the_past();
+    stage.churn_and_close();
+  }
+  Stage unbroken(nullptr, 0);
+  unbroken.live_the_past();
+  unbroken.end_the_past();
+  const std::multiset<std::string> expected = unbroken.live_the_future();
+  REQUIRE(expected.size() > 150);
+
+  REQUIRE(fs::exists(FIXTURES "/format-1"));
+  for (const fs::directory_entry& fixture : fs::directory_iterator(FIXTURES)) {
+    CAPTURE(fixture.path());
+    std::string copy = fs::temp_directory_path() / "agentgpu-XXXXXX";
+    REQUIRE(::mkdtemp(copy.data()) != nullptr);
+    fs::copy(fixture, copy);
+    const auto disk = journal::open_folder(copy, journal::Use::kOwn);
+    CHECK(core::verify(*disk).sessions == kKeys.size());
+    const std::multiset<std::string> heard = Stage(disk.get(), 30'000).live_the_future();
+    fs::remove_all(copy);
+    CHECK(fmt::to_string(fmt::join(heard, "\n")) == fmt::to_string(fmt::join(expected, "\n")));
+  }
+}
+
+}  // namespace
+}  // namespace agentgpu::test
