@@ -8,8 +8,6 @@
 
 #include <charconv>
 #include <cstddef>
-#include <cstring>
-#include <span>
 
 namespace agentgpu::journal {
 namespace {
@@ -17,7 +15,7 @@ namespace {
 constexpr std::string_view kPrefix = "journal-";
 constexpr std::string_view kMagic = "AGPUJRNL";
 
-uint64_t hash(std::span<const char> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+uint64_t hash(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
 template <typename Header>
 uint32_t check_of(const Header& header) {
@@ -27,8 +25,7 @@ uint32_t check_of(const Header& header) {
 template <typename Header>
 std::optional<Header> read_checked(std::string_view bytes) {
   Header header;
-  if (bytes.size() < sizeof header) return {};
-  std::memcpy(&header, bytes.data(), sizeof header);
+  if (bytes.copy(reinterpret_cast<char*>(&header), sizeof header) < sizeof header) return {};
   if (header.check != check_of(header)) return {};
   return header;
 }

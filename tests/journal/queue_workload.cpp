@@ -15,7 +15,7 @@ namespace {
 constexpr int kActions = 100;
 constexpr int64_t kRestMs = 40;
 constexpr size_t kKeys = 6;
-constexpr uint64_t kLiveBytesMax = 12 << 10;  // Two programs, 12 sessions, 8 clients and their last news.
+constexpr uint64_t kLiveBytesMax = 5 << 10;  // Two programs, 12 sessions, 8 clients and their last news.
 
 constexpr std::string_view kJob = R"(
 name = "job"
@@ -91,7 +91,7 @@ class QueueWorkload {
   }
 
   void play() {
-    const int stall_at = rng_.percent(10) ? kActions / 2 : kActions;
+    const int stall_at = rng_.percent(25) ? kActions / 2 : kActions;
     for (int action = 0; action < kActions; ++action) {
       if (action == stall_at) stall(tenants_[0]);
       act(tenants_.at(rng_.below(tenants_.size())));
