@@ -47,7 +47,8 @@ function(compile_at target level)
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>")
   if(level STREQUAL -O1)
     # GCC 12 finds overruns in std::string that it would optimise away at a higher level.
-    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wno-array-bounds>")
+    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wno-array-bounds>"
+      "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-stringop-overflow>")
   endif()
   target_compile_definitions(${target} PRIVATE $<TARGET_PROPERTY:fmt::fmt,INTERFACE_COMPILE_DEFINITIONS>)
 endfunction()

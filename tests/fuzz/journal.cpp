@@ -84,7 +84,9 @@ void recover(const Files& files) {
   core::Runtime& runtime = world->runtime();
   for (const char* name : {"rogues", "honest"}) {
     const core::Space space = runtime.space(name);
-    for (const core::Runtime::Away& away : runtime.away()) world->take_over(space, away.id);
+    for (const core::Runtime::Away& away : runtime.away()) {
+      if (away.id % 2 != 0) world->take_over(space, away.id);  // The others depart.
+    }
     exercise(*world, space);
   }
   for (const core::Runtime::Away& away : runtime.away()) runtime.detach(away.port);
