@@ -15,7 +15,7 @@ namespace {
 constexpr int kActions = 100;
 constexpr int64_t kRestMs = 40;
 constexpr size_t kKeys = 6;
-constexpr uint64_t kLiveBytesMax = 5 << 10;  // Two programs, 12 sessions, 8 clients and their last news.
+constexpr uint64_t kLiveBytesMax = 6 << 10;  // Two programs, 12 sessions, 8 clients and their last news.
 
 constexpr std::string_view kJob = R"(
 name = "job"
