@@ -15,6 +15,8 @@ pkg_check_modules(hiredis IMPORTED_TARGET hiredis)
 if(hiredis_FOUND)
   add_executable(perf_redis redis_driver.cpp)
   target_link_libraries(perf_redis PRIVATE agentgpu agentgpu_program fmt::fmt PkgConfig::hiredis)
+  # hiredis defines _FILE_OFFSET_BITS, which the shared header was compiled without.
+  set_target_properties(perf_redis PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 else()
   message(STATUS "Building without the Redis benchmark: hiredis is missing")
 endif()
