@@ -29,7 +29,7 @@ class Admission {
   AGENTGPU_LANE uint32_t poll() {
     const uint32_t ports = shard_.polled_count;
     const auto port_at = [&](uint32_t i) {
-      const uint32_t turn = state_.first_turn + i;
+      const uint32_t turn = (state_.first_turn & State::kTurnMask) + i;
       return shard_.polled[turn < ports ? turn : turn - ports];
     };
     // The control words get a lane of their own: on a GPU all the reads then share one trip.
@@ -67,8 +67,8 @@ class Admission {
     });
     team_.each(inputs, [&](uint32_t input) {
       const uint32_t window = window_of(timers + input, windows);
-      const Space space = shard_.ports[scratch_.windows[window].port].space;
-      start_step(timers + input, classify(timers + input, scratch_.windows[window]), window, space);
+      Window& own = scratch_.windows[window];
+      start_step(timers + input, classify(timers + input, own), window, own.space);
     });
     return timers + inputs;
   }
@@ -101,7 +101,7 @@ class Admission {
     team_.each(windows, [&](uint32_t w) {
       const Window& window = scratch_.windows[w];
       Port& port = shard_.ports[window.port];
-      if (starts_next_round(w, windows)) state_.first_turn = port.turn;
+      if (may_start_next_round(w, windows)) Team::lower(state_.first_turn, w << 16 | port.turn);
       if (window.end == window.first) return;
       port.input_head += window.end - window.first;
       port.next_input_slots = 0;
@@ -174,6 +174,7 @@ class Admission {
         },
         [&](uint32_t w, uint32_t before, uint32_t slots) {
           Window& window = scratch_.windows[w];
+          window.space = shard_.ports[window.port].space;
           window.first = timers + arithmetic::min(before, budget);
           window.end = window.copied_end = timers + arithmetic::min(before + slots, budget);
           const uint32_t reserved = (window.end - window.first) * shm::kRoomPerInputSlot;
@@ -188,11 +189,14 @@ class Admission {
     return arithmetic::max(kRoundWork / work / windows, arithmetic::max<uint32_t>(port.next_input_slots, 1));
   }
 
-  // The next round starts with the window that filled this one, or else with the second.
-  [[nodiscard]] AGENTGPU_LANE bool starts_next_round(uint32_t w, uint32_t windows) const {
+  // The next round starts with the window that filled this one, or else with the second. But it never passes
+  // over one that lost all of its share to earlier windows' inputs for the same session.
+  [[nodiscard]] AGENTGPU_LANE bool may_start_next_round(uint32_t w, uint32_t windows) const {
+    const Window& window = scratch_.windows[w];
+    if (w > 0 && window.end == window.first && window.copied_end > window.first) return true;
     const bool filled_by_first = scratch_.windows[0].copied_end == Team::kSteps;
     if (filled_by_first || scratch_.windows[windows - 1].first < Team::kSteps) return w == 1;
-    return scratch_.windows[w].first < Team::kSteps && scratch_.windows[w].copied_end == Team::kSteps;
+    return window.first < Team::kSteps && window.copied_end == Team::kSteps;
   }
 
   [[nodiscard]] AGENTGPU_LANE uint32_t window_of(uint32_t step, uint32_t windows) const {

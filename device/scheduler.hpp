@@ -38,7 +38,10 @@ class Scheduler {
   AGENTGPU_LANE void round() {
     Admission<Team> admission(team_, shard_);
     const Logbook<Team> logbook(shard_);
-    team_.one([&] { state_.made_progress = state_.timer_count = state_.timer_work = state_.is_chained = 0; });
+    team_.one([&] {
+      state_.made_progress = state_.timer_count = state_.timer_work = state_.is_chained = 0;
+      state_.first_turn |= ~State::kTurnMask;
+    });
     const uint32_t windows = admission.poll();
     if (!logbook.open_page(team_)) return;
     team_.one([&] { keep_time(); });

@@ -89,7 +89,8 @@ struct Usage {
 
 // The part of a round that comes from one port.
 struct Window {
-  uint32_t port;
+  uint16_t port;
+  Space space;
   uint32_t first;  // Steps [first, copied_end) are copies of its slots,
   uint32_t copied_end;
   uint32_t end;  // and those before `end` run. The rest stay in the ring.
@@ -169,6 +170,8 @@ struct State {
 
   uint32_t sessions;
   uint32_t roster_version;
+  // Above the turn is the window that asked for it, so that the lowest wins.
+  static constexpr uint32_t kTurnMask = 0xFFFF;
   uint32_t first_turn;
   uint32_t parkings;
   bool has_orphans;
