@@ -170,6 +170,7 @@ void Replay::apply_rings(Fields& fields) {
   require(client.logged.queue == 0 ? client.logged.capacity == 0
                                    : registry_.library.has_queue(client.space, client.logged.queue),
           "a worker is of no known queue");
+  if (numbers[kSlots] == tail - client.read_head) unread.clear();  // As when a sweep repeats them.
   unread.push_back({fields, narrow<uint32_t>(numbers[kSlots], limits::kDecisionSlots), tail});
   while (!unread.empty() && tail - unread.front().tail >= tail - client.read_head) unread.pop_front();
 }
