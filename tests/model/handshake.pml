@@ -17,7 +17,7 @@
 #define SLEEP_FENCE 3      /* Channel::announce_sleep */
 #define WAKE_FENCE 4       /* Runner::wake_sleepers */
 #define INPUT_RELEASE 5    /* Channel::submit */
-#define DECISION_RELEASE 6 /* Publisher::commit */
+#define DECISION_RELEASE 6 /* Publisher::commit, and Client::pass_on */
 #define ROOM_BELL 7        /* Channel::must_ring_for_room */
 #define LAST_ROUND 8       /* Scheduler::serve */
 #define OWED_ROUND 9       /* Runner::while_paused */
@@ -111,7 +111,7 @@ proctype client() {
   od
 }
 
-/* ---- daemon/runner.cpp, and the journal's release of decisions ---- */
+/* ---- daemon/runner.cpp, core/journal.cpp and core/client.cpp ---- */
 
 /* Moves one client's rings on from `released` to `until`. */
 inline publish(buffer, until) {
