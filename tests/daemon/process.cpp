@@ -106,7 +106,7 @@ Child::Child(const std::function<void(const Pause&)>& body) {
 
 Child::~Child() {
   ::shutdown(line_.get(), SHUT_RDWR);  // Also ends a grandchild that pauses.
-  if (pid_ != 0) kill();
+  if (pid_ != 0 && ::kill(pid_, SIGKILL) == 0) ::waitpid(pid_, nullptr, 0);
 }
 
 void Child::release() { REQUIRE(::send(line_.get(), "", 1, MSG_NOSIGNAL) == 1); }

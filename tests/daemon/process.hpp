@@ -30,7 +30,9 @@ int scaled(int usual, int sanitized);
 bool eventually(const std::function<bool()>& condition);
 
 std::string contents_of(const std::string& path);
-inline bool mentions(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
+inline bool mentions(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
 
 // Runs `body` in a forked child, which exits with what it returns, or with 125 at its first failed check.
 pid_t spawn(const std::function<int()>& body);

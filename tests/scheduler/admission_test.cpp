@@ -182,24 +182,31 @@ TEST_CASE("more busy clients than a round holds, with inputs of several slots, a
   });
 }
 
+void check_quiet_client_gets_its_turn(TeamKind team, int flooders) {
+  CAPTURE(flooders);
+  Rig rig(team);
+  std::vector<Channel*> loud(flooders);
+  for (Channel*& flooder : loud) flooder = &rig.connect();
+  Channel& quiet = rig.connect();
+  Rig::open(quiet, 1, "counter");
+  rig.drain(quiet);
+  for (Channel* flooder : loud) {
+    for (int i = 0; i < 200; ++i) Rig::send(*flooder, 1, "add", {{"a", 1}});
+  }
+  Rig::send(quiet, 1, "add");
+  // The total in its answer tells how many of the flood's events went first.
+  const std::vector<Heard> heard = rig.drain(quiet);
+  const auto answer = std::ranges::find_if(heard, [](const Heard& one) { return !one.has(AGENTGPU_NOTICE); });
+  REQUIRE(answer != heard.end());
+  CHECK(answer->values[0] <= flooders * device::CpuTeam::kWaves);
+  CHECK(heard.back().values[0] == flooders * 200);
+}
+
+// Whose turn is next depends on how many windows fill a round, so many numbers are tried.
 TEST_CASE("floods for one session leave a quiet client its turn") {
   on_every_team([](TeamKind team) {
-    Rig rig(team);
-    std::vector<Channel*> flooders{&rig.connect(), &rig.connect(), &rig.connect()};
-    Channel& quiet = rig.connect();
-    Rig::open(quiet, 1, "counter");
-    rig.drain(quiet);
-    for (Channel* flooder : flooders) {
-      for (int i = 0; i < 600; ++i) Rig::send(*flooder, 1, "add", {{"a", 1}});
-    }
-    Rig::send(quiet, 1, "add");
-    // The total in its answer tells how many of the flood's events went first.
-    const std::vector<Heard> heard = rig.drain(quiet);
-    const auto answer =
-        std::ranges::find_if(heard, [](const Decision& d) { return (d.flags & AGENTGPU_NOTICE) == 0; });
-    REQUIRE(answer != heard.end());
-    CHECK(answer->values[0] <= 3 * device::CpuTeam::kWaves);
-    CHECK(heard.back().values[0] == 1800);
+    const int most = team == TeamKind::kThreads ? 3 : 16;
+    for (int flooders = 3; flooders <= most; ++flooders) check_quiet_client_gets_its_turn(team, flooders);
   });
 }
 

@@ -210,38 +210,38 @@ TEST_CASE("of an approval and its timeout in one round, one wins, and a restart 
   }
 }
 
-TEST_CASE("when two clients resume a session and both answer, one counts and the other is told") {
-  for (const int64_t copies : {1, 2}) {
-    for (const bool restarts : {false, true}) {
-      on_every_team([&](TeamKind team) {
-        Lives lives(team,
-                    {"name = 'p'\nstart = 's'\nvars = { n = 0, sum = 0 }\nevents = { done = ['value'] }\n"
+void check_one_answer_counts(TeamKind team, int64_t copies, bool restarts) {
+  Lives lives(team, {"name = 'p'\nstart = 's'\nvars = { n = 0, sum = 0 }\nevents = { done = ['value'] }\n"
                      "states.t = {}\n[states.s]\ncall = 'c'\ncount = 'n'\n"
                      "rules = [{ on = 'done', set = { sum = 'sum + event.value' } },"
                      "         { when = 'pending == 0', goto = 't' }]"});
-        Channel& opener = lives.connect();
-        const Heard call = lives.ask(opener, open(Session{1, 0}, 0), "p", {{"n", copies}});
-        const std::array rivals{&lives.connect(), &lives.connect()};
-        for (Channel* rival : rivals) {
-          const Heard resumed = lives.ask(*rival, resume({1, 0}));
-          CHECK(resumed.call == call.call);
-          CHECK(resumed.has(AGENTGPU_REDELIVERED));
-        }
-        Lives::finish_job(*rivals[0], call, 10);
-        Lives::finish_job(*rivals[1], call, 11);
-        lives.run();
-        if (restarts) lives.restart_at(10);
+  Channel& opener = lives.connect();
+  const Heard call = lives.ask(opener, open(Session{1, 0}, 0), "p", {{"n", copies}});
+  const std::array rivals{&lives.connect(), &lives.connect()};
+  for (Channel* rival : rivals) {
+    const Heard resumed = lives.ask(*rival, resume({1, 0}));
+    CHECK(resumed.call == call.call);
+    CHECK(resumed.has(AGENTGPU_REDELIVERED));
+  }
+  Lives::finish_job(*rivals[0], call, 10);
+  Lives::finish_job(*rivals[1], call, 11);
+  lives.run();
+  if (restarts) lives.restart_at(10);
 
-        std::map<uint8_t, int64_t> value_by_status;
-        for (const size_t i : {0, 1}) {
-          for (const Heard& one : lives.drain(*rivals.at(i))) {
-            if (!one.has(AGENTGPU_NOTICE)) CHECK(value_by_status.emplace(one.status, 10 + i).second);
-          }
-        }
-        CHECK(value_by_status.contains(copies == 1 ? AGENTGPU_STALE : AGENTGPU_DUPLICATE));
-        CHECK(lives.ask(opener, inspect({1, 0})).inspection->vars[1].value ==
-              value_by_status.at(AGENTGPU_APPLIED));
-      });
+  std::map<uint8_t, int64_t> value_by_status;
+  for (const size_t i : {0, 1}) {
+    for (const Heard& one : lives.drain(*rivals.at(i))) {
+      if (!one.has(AGENTGPU_NOTICE)) CHECK(value_by_status.emplace(one.status, 10 + i).second);
+    }
+  }
+  CHECK(value_by_status.contains(copies == 1 ? AGENTGPU_STALE : AGENTGPU_DUPLICATE));
+  CHECK(lives.ask(opener, inspect({1, 0})).inspection->vars[1].value == value_by_status.at(AGENTGPU_APPLIED));
+}
+
+TEST_CASE("when two clients resume a session and both answer, one counts and the other is told") {
+  for (const int64_t copies : {1, 2}) {
+    for (const bool restarts : {false, true}) {
+      on_every_team([&](TeamKind team) { check_one_answer_counts(team, copies, restarts); });
     }
   }
 }

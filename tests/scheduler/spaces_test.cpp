@@ -65,6 +65,22 @@ TEST_CASE("an open that claims more key text than it has is refused") {
   });
 }
 
+// The second open of each is a duplicate, and must not keep any room.
+void open_twice(Rig& rig, Channel& channel, const Keys& keys) {
+  for (const size_t applied : {keys.size(), size_t{0}}) {
+    for (const std::string& key : keys) Rig::open_key(channel, key, "counter");
+    REQUIRE(count_applied(rig.drain(channel)) == applied);
+  }
+}
+
+void end_all(Rig& rig, Channel& channel, const Keys& keys, bool closes) {
+  for (const std::string& key : keys) {
+    const Session session = client::hash_key(key);
+    Rig::submit(channel, closes ? close(session) : event(session, 0), closes ? "" : "finish");
+  }
+  rig.drain(channel);
+}
+
 TEST_CASE("the room of a key is used again after a close, an expiry or an eviction, whatever its length") {
   on_every_team([](TeamKind team) {
     constexpr uint64_t kSize = 100;
@@ -75,17 +91,9 @@ TEST_CASE("the room of a key is used again after a close, an expiry or an evicti
       for (uint64_t i = lap * kSize; i < (lap + 1) * kSize; ++i) {
         keys.insert(key_of(i, lap % 2 == 0 ? 200 - lap / 2 * 13 : 5 + i * 37 % 196));
       }
-      // The second open of each is a duplicate, and must not keep any room.
-      for (int i = 0; i < 2; ++i) {
-        for (const std::string& key : keys) Rig::open_key(channel, key, "counter");
-        REQUIRE(count_applied(rig.drain(channel)) == (i == 0 ? kSize : 0));
-      }
+      open_twice(rig, channel, keys);
       REQUIRE(keys_of(rig.list(channel)) == keys);
-      for (const std::string& key : keys) {
-        const Session session = client::hash_key(key);
-        Rig::submit(channel, lap % 3 == 0 ? close(session) : event(session, 0), lap % 3 == 0 ? "" : "finish");
-      }
-      rig.drain(channel);
+      end_all(rig, channel, keys, lap % 3 == 0);
       if (lap % 3 == 1) rig.pass(10);
     }
     CHECK(rig.total(shm::kExpired) == 10 * kSize);

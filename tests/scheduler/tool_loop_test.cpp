@@ -36,8 +36,8 @@ class Agent {
 
   Rig rig{TeamKind::kCpu};
   Channel& channel = rig.connect();
-  Decision last{};
-  Decision call{};
+  Heard last{};
+  Heard call{};
 
  private:
   std::string hear() {
