@@ -138,9 +138,10 @@ std::vector<std::string> seeds() {
 
     std::string bodies(1, kBodies);
     journal::Reader reader(disk);
-    for (std::string_view path; const std::optional<journal::Block> block = reader.next();
-         path = block->path) {
+    std::string_view path;
+    while (const std::optional<journal::Block> block = reader.next()) {
       if (!path.empty() && path != block->path) bodies += Script::text({});
+      path = block->path;
       bodies += Script::text(block->body);
     }
     Script wrapped(std::string_view(bodies).substr(1));
