@@ -10,7 +10,7 @@ using device::Session;
 using SessionFields = std::array<int64_t, kSessionFields>;
 
 // Entries whose buckets, and then whose sessions, are fetched together.
-constexpr size_t kStrip = 128;
+constexpr size_t kStrip = 32;
 
 // Checks all that the scheduler relies on.
 void fill(Session& session, const SessionFields& fields, const Definitions::State& state,
