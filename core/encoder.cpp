@@ -106,8 +106,11 @@ void Encoder::rings(const Client& client, uint32_t slots) {
       logged.handle, logged.input_head, client.read_head, logged.decision_tail, logged.queue, logged.capacity,
       slots};
   char* out = pack(fields, begin(fields.size() + size_t{8} * slots));
+  shm::DecisionSlot before{};
   for (uint32_t at = logged.decision_tail - slots; at != logged.decision_tail; ++at) {
-    out = pack(client.outbox->decisions.at(at).words, out);
+    const shm::DecisionSlot slot = client.outbox->decisions.at(at);
+    out = pack(differ(slot, before).words, out);
+    before = slot;
   }
   end(Kind::kRings, out);
 }

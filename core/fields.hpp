@@ -123,7 +123,8 @@ class Tolerance {
     attempt([&] {
       while (!body.empty()) {
         // Each record leads to the next, and the processor fetches no further ahead than its page.
-        for (const size_t ahead : {1024, 1088}) __builtin_prefetch(body.data() + std::min(ahead, body.size()));
+        for (const size_t ahead : {1024, 1088})
+          __builtin_prefetch(body.data() + std::min(ahead, body.size()));
         Fields fields(body);
         attempt([&] { action(fields); });
       }

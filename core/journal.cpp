@@ -10,6 +10,8 @@ namespace {
 // While the engine has more to step, a block waits for it up to this size or age.
 constexpr size_t kRipeBytes = 128 << 10;
 constexpr int64_t kRipeNs = 100'000;
+// An idle engine commits a block of a few steps itself, rather than through another thread.
+constexpr size_t kSmallBytes = 1024;
 // Beyond this the engine waits for the disk. Only timers can get so far ahead of it.
 constexpr size_t kFillingBytesMax = 8 << 20;
 // An idle engine sleeps this long on a commit, and so leaves its core to whoever carries that out.
@@ -60,6 +62,9 @@ bool Journal::advance() {
   }
   if (filling_.records.bytes() == 0) {
     if (!passed_on) writer_.mark_end();  // Sleeping clients are woken first.
+  } else if (!passed_on && !is_busy && filling_.records.bytes() <= kSmallBytes) {
+    commit_all();
+    passed_on = true;
   } else if (!passed_on && (!is_busy || is_ripe())) {
     start_commit();
   }
@@ -152,17 +157,26 @@ bool Journal::is_ripe() const {
   return filling_.records.bytes() >= kRipeBytes || latest_.now_ns - filling_.first_round_ns >= kRipeNs;
 }
 
-void Journal::start_commit() {
+std::span<char> Journal::take_block() {
   std::swap(filling_, flying_);
   if (is_sweeping_) order_sweep(kSweptPerStep * flying_.step_images);
-  writer_.start(flying_.records.block());
+  return flying_.records.block();
+}
+
+void Journal::start_commit() {
+  writer_.start(take_block());
   is_flying_ = true;
 }
 
 bool Journal::finish_commit(int64_t wait_ns) {
   if (!writer_.finish(wait_ns)) return false;
   is_flying_ = false;
-  ++commits_;
+  pass_on();
+  return true;
+}
+
+void Journal::pass_on() {
+  shm::store(log_.commits, static_cast<uint32_t>(++commits_), std::memory_order_relaxed);  // It stands alone.
   for (const device::Progress& progress : flying_.progress) {
     registry_.clients.at(device::port_of(progress.handle)).pass_on(progress);
   }
@@ -175,14 +189,13 @@ bool Journal::finish_commit(int64_t wait_ns) {
   flying_.progress.clear();
   flying_.step_images = 0;
   flying_.ends_sweep = false;
-  return true;
 }
 
 void Journal::commit_all() {
   if (is_flying_) finish_commit(kForever);
   if (filling_.records.bytes() == 0) return;
-  start_commit();
-  finish_commit(kForever);
+  writer_.commit(take_block());
+  pass_on();
 }
 
 bool Journal::is_bloated() const {

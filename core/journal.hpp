@@ -48,8 +48,10 @@ class Journal {
   void encode(const device::LogPage& page);
   void encode_images(const device::LogPage& page);
   [[nodiscard]] bool is_ripe() const;
+  std::span<char> take_block();
   void start_commit();
   bool finish_commit(int64_t wait_ns);
+  void pass_on();
   void commit_all();
 
   [[nodiscard]] bool is_bloated() const;

@@ -72,6 +72,13 @@ inline constexpr uint32_t kStoredFlags = 0x77E;
 inline constexpr std::array kFaults{shm::Reason::kNone, shm::Reason::kTooManyMoves,
                                     shm::Reason::kTooManyCopies, shm::Reason::kTooManyCalls};
 
+// Decisions in a row mostly differ in little but their key. So each of a slot's other words is stored as its
+// XOR with the slot before, and the same again brings it back.
+constexpr shm::DecisionSlot differ(shm::DecisionSlot slot, const shm::DecisionSlot& before) {
+  for (size_t i = sizeof(shm::Key) / 8; i < slot.words.size(); ++i) slot.words[i] ^= before.words[i];
+  return slot;
+}
+
 // A year short of the end of the clock.
 inline constexpr int64_t kNowNsMax = device::kNever - (int64_t{1} << 55);
 

@@ -128,6 +128,7 @@ void Replay::apply(Fields& fields) {
 }
 
 void Replay::apply_lease(Fields& record) {
+  if (terms_.is_salvage) return;  // Some may be lost, so they are worked out from the sessions.
   const auto [key, stored_space] = record.key();
   const auto fields = record.numbers<kLeaseFields>();
   device::Lease lease{};
@@ -180,8 +181,10 @@ void Replay::finish_client(KnownClient& known) {
   client.outbox = shm::Private<shm::Segment>();
   for (Rings& rings : known.unread) {
     found_.registry_bytes += rings.slots.rest().size();
-    for (uint32_t at = rings.tail - rings.count; at != rings.tail; ++at)
-      rings.slots.read(client.outbox->decisions.at(at).words);
+    shm::DecisionSlot before{};
+    for (uint32_t at = rings.tail - rings.count; at != rings.tail; ++at) {
+      before = client.outbox->decisions.at(at) = differ({rings.slots.numbers<8>()}, before);
+    }
   }
   restorer_.attach(client.space, client.logged, client.read_head, *client.outbox);
 }
@@ -194,6 +197,7 @@ void Replay::read_backwards() {
     if (terms_.is_salvage) sessions.forget_places();  // A start may be among what is lost.
   }
   found_.image_sizes = sessions.image_sizes();
+  if (terms_.is_salvage) restorer_.return_copies();
 }
 
 Recovered Replay::finish() {

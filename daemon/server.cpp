@@ -23,6 +23,9 @@ constexpr int64_t kPatienceNs = 5'000'000'000;
 // How soon a client that dies while it is away is missed.
 constexpr int kRollCallMs = 100;
 
+// Attaching and loading hold up everyone, so after each a guest must wait this many times as long.
+constexpr int64_t kGuestPace = 10;
+
 // Ends a connection, with the cause for the client.
 struct Refused : std::runtime_error {
   Refused(Refusal why, const std::string& cause) : std::runtime_error(cause), refusal(why) {}
@@ -148,6 +151,18 @@ void Server::or_refuse(Peer& peer, Reply reply) {
   }
 }
 
+// Does the work, unless its user has to wait. A program that has been compiled never does.
+template <typename Work>
+void Server::pace(Peer& peer, Work work) {
+  const uid_t user = peer.credentials.uid;
+  const int64_t start_ns = shm::monotonic_ns();
+  int64_t& until_ns = paced_until_ns_[user];
+  if (start_ns < until_ns && compiling_for_ != peer.token) return;
+  or_refuse(peer, work);
+  if (users_.parts_of(user) > 1)
+    until_ns = std::max(until_ns, start_ns) + (shm::monotonic_ns() - start_ns) * kGuestPace;
+}
+
 void Server::hear_bells(Peer& peer, std::string_view bytes) {
   if (bytes.find_first_not_of(shm::kBell) == std::string_view::npos) return runner_.ring();
   close_segment(*peer.segment, shm::Closure::kBadDoorbell);
@@ -179,7 +194,7 @@ void Server::answer(Peer& peer) {
   } else if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kBackup) {
     offer_files(peer);
   } else if (peer.stage == Peer::Stage::kMapping && header.kind == MessageKind::kMapped) {
-    attach(peer);
+    peer.stage = Peer::Stage::kJoining;
   } else {
     throw Refused(Refusal::kInvalid, fmt::format("unexpected request {}", static_cast<int>(header.kind)));
   }
@@ -319,7 +334,10 @@ int Server::attend_to_waiting() {
     Peer& peer = peers_.at(*next++);
     const bool is_late = peer.deadline_ns <= now_ns;
     if (peer.stage == Peer::Stage::kLoading) {
-      or_refuse(peer, [&] { attend_to_load(peer); });
+      pace(peer, [&] { attend_to_load(peer); });
+      sleep_ms = 1;
+    } else if (peer.stage == Peer::Stage::kJoining) {
+      pace(peer, [&] { attach(peer); });
       sleep_ms = 1;
     } else if (peer.stage == Peer::Stage::kLeaving) {
       if (is_late || finish_inputs(peer)) {

@@ -37,7 +37,7 @@ class Server {
   enum : Token { kListener = 1, kStop, kFailure, kFirstPeer };
 
   struct Peer {
-    enum class Stage { kAsking, kLoading, kMapping, kAttached, kLeaving };
+    enum class Stage { kAsking, kLoading, kMapping, kJoining, kAttached, kLeaving };
 
     Token token = 0;
     Stage stage = Stage::kAsking;
@@ -62,6 +62,8 @@ class Server {
   void hear_bells(Peer& peer, std::string_view bytes);
   template <typename Reply>
   void or_refuse(Peer& peer, Reply reply);
+  template <typename Work>
+  void pace(Peer& peer, Work work);
   void answer(Peer& peer);
   void attend_to_load(Peer& peer);
   void load(Peer& peer, const program::Program& program);
@@ -87,6 +89,7 @@ class Server {
   // One program at a time compiles on another thread, so that doorbells are heard meanwhile.
   std::future<program::Program> compiled_;
   Token compiling_for_ = 0;
+  std::map<uid_t, int64_t> paced_until_ns_;
   Token next_token_ = kFirstPeer;
   int64_t next_roll_call_ns_ = 0;
 };

@@ -4,8 +4,12 @@
 #include <fmt/core.h>
 #include <sys/file.h>
 
+#include <algorithm>
 #include <random>
 #include <set>
+
+#include "journal/copy.hpp"
+#include "journal/format.hpp"
 
 namespace agentgpu::daemon {
 namespace {
@@ -14,10 +18,41 @@ namespace fs = std::filesystem;
 
 constexpr const char* kPasses = "clients";
 
+bool is_pass(const fs::directory_entry& entry) {
+  const std::string name = entry.path().filename();
+  return name.size() == 16 && name.find_first_not_of("0123456789abcdef") == std::string::npos &&
+         entry.is_regular_file() && entry.file_size() == 0;
+}
+
+// A folder that can't be opened is a mistake in the flags, not a failure of the disk.
+std::unique_ptr<journal::Disk> own(const std::string& path) try {
+  return journal::open_folder(path, journal::Use::kOwn);
+} catch (const journal::DiskError& error) {
+  throw std::runtime_error(error.what());
+}
+
 }  // namespace
 
-StateFolder::StateFolder(const std::string& path)
-    : disk_(journal::open_folder(path, journal::Use::kOwn)), path_(fs::absolute(path)) {}
+StateFolder::StateFolder(const std::string& path) : disk_(own(path)), path_(fs::absolute(path)) {
+  const std::vector<std::string> names = disk_->list();
+  const bool has_passes = std::ranges::count(names, kPasses) > 0;
+  if (has_passes && !std::all_of(fs::directory_iterator(path_ / kPasses), {}, is_pass)) {
+    throw std::runtime_error(fmt::format(
+        "{}/{} holds files that are not agentgpud's; give it a folder of its own", path, kPasses));
+  }
+  // Starting anew would hide that sessions are missing.
+  if (std::ranges::any_of(names,
+                          [](const std::string& name) { return journal::generation_of(name).has_value(); }))
+    return;
+  if (has_passes) {
+    throw std::runtime_error(fmt::format(
+        "{0} has lost its journal; restore it, or remove {0}/{1} to start with no sessions", path, kPasses));
+  }
+  if (std::ranges::any_of(
+          names, [](const std::string& name) { return name.starts_with(journal::kUnfinishedCopy); })) {
+    throw std::runtime_error(fmt::format("{} holds a backup that was interrupted", path));
+  }
+}
 
 shm::Descriptor StateFolder::open_to_read(const std::string& name) const {
   return shm::Descriptor(

@@ -23,7 +23,7 @@ class StateFolder {
     shm::Descriptor lock;
   };
 
-  // Throws if another daemon has it.
+  // Throws if another daemon has it, or if going on there would destroy files or hide a loss.
   explicit StateFolder(const std::string& path);
 
   [[nodiscard]] journal::Disk& disk() const { return *disk_; }

@@ -36,7 +36,11 @@ class Admission {
     return team_.scan(
         ports + 1, [&](uint32_t i) { return i < ports ? poll_port(port_at(i)) : poll_control(); },
         [&](uint32_t i, uint32_t before, uint32_t busy) {
-          if (busy != 0) scratch_.windows[before].port = port_at(i);
+          if (busy == 0) return;
+          Window& window = scratch_.windows[before];
+          window.port = port_at(i);
+          window.space = shard_.ports[window.port].space;
+          window.wanted_slots = shard_.ports[window.port].wanted_slots;
         });
   }
 
@@ -70,6 +74,7 @@ class Admission {
       Window& own = scratch_.windows[window];
       start_step(timers + input, classify(timers + input, own), window, own.space);
     });
+    if (shard_.step_work_max > kUsualWork) keep_to_ration(windows);
     return timers + inputs;
   }
 
@@ -166,15 +171,11 @@ class Admission {
     if (windows == 0) return 0;
     const uint32_t budget = Team::kSteps - timers;
     const uint32_t share = arithmetic::max(budget / windows, shm::kInputSlotsMax);
+    if (shard_.step_work_max > kUsualWork) ration_work(windows);
     const uint32_t wanted = team_.scan(
-        windows,
-        [&](uint32_t w) {
-          const Port& port = shard_.ports[scratch_.windows[w].port];
-          return arithmetic::min(arithmetic::min(port.wanted_slots, share), affordable_slots(port, windows));
-        },
+        windows, [&](uint32_t w) { return arithmetic::min(scratch_.windows[w].wanted_slots, share); },
         [&](uint32_t w, uint32_t before, uint32_t slots) {
           Window& window = scratch_.windows[w];
-          window.space = shard_.ports[window.port].space;
           window.first = timers + arithmetic::min(before, budget);
           window.end = window.copied_end = timers + arithmetic::min(before + slots, budget);
           const uint32_t reserved = (window.end - window.first) * shm::kRoomPerInputSlot;
@@ -183,17 +184,43 @@ class Admission {
     return arithmetic::min(wanted, budget);
   }
 
-  [[nodiscard]] AGENTGPU_LANE uint32_t affordable_slots(const Port& port, uint32_t windows) const {
-    const uint32_t work = shard_.tables.spaces[port.space].step_work;
-    if (work <= kUsualWork) return Team::kSteps;
-    return arithmetic::max(kRoundWork / work / windows, arithmetic::max<uint32_t>(port.next_input_slots, 1));
+  // The windows of namespaces with long rules share kRoundWork in turn. The first always gets one input.
+  AGENTGPU_RARE void ration_work(uint32_t windows) {
+    const auto work_of = [&](uint32_t w) {
+      return shard_.tables.spaces[scratch_.windows[w].space].step_work;
+    };
+    team_.scan(
+        windows,
+        [&](uint32_t w) {
+          Window& window = scratch_.windows[w];
+          if (work_of(w) <= kUsualWork) return 0U;
+          const uint32_t least = arithmetic::max<uint32_t>(shard_.ports[window.port].next_input_slots, 1);
+          window.wanted_slots =
+              arithmetic::min(window.wanted_slots, arithmetic::max(kRoundWork / work_of(w) / windows, least));
+          return arithmetic::min(window.wanted_slots * work_of(w), uint32_t{kRoundWork});
+        },
+        [&](uint32_t w, uint32_t before, uint32_t work) {
+          if (work > 0 && before > 0 && before + work > kRoundWork) scratch_.windows[w].wanted_slots = 0;
+        });
+  }
+
+  // A ration that was stretched for a long input buys only one, even if its client has since rewritten it.
+  AGENTGPU_RARE void keep_to_ration(uint32_t windows) {
+    team_.each(windows, [&](uint32_t w) {
+      Window& window = scratch_.windows[w];
+      const bool is_rationed = shard_.tables.spaces[window.space].step_work > kUsualWork;
+      if (!is_rationed || shard_.ports[window.port].next_input_slots == 0 || window.end == window.first)
+        return;
+      const bool is_whole = scratch_.steps[window.first].kind != Step::Kind::kMalformed;
+      window.end = window.first + (is_whole ? scratch_.slots[window.first].slots : 1);
+    });
   }
 
   // The next round starts with the window that filled this one, or else with the second. But it never passes
-  // over one that lost all of its share to earlier windows' inputs for the same session.
+  // over one that got nothing, because earlier windows took all of its session's waves, or all the work.
   [[nodiscard]] AGENTGPU_LANE bool may_start_next_round(uint32_t w, uint32_t windows) const {
     const Window& window = scratch_.windows[w];
-    if (w > 0 && window.end == window.first && window.copied_end > window.first) return true;
+    if (w > 0 && window.end == window.first && shard_.ports[window.port].wanted_slots > 0) return true;
     const bool filled_by_first = scratch_.windows[0].copied_end == Team::kSteps;
     if (filled_by_first || scratch_.windows[windows - 1].first < Team::kSteps) return w == 1;
     return window.first < Team::kSteps && window.copied_end == Team::kSteps;

@@ -106,6 +106,8 @@ void Engine::set_tables(const Tables& tables) {
       copy_of(tables.states, memory),   copy_of(tables.events, memory),     copy_of(tables.vars, memory),
       copy_of(tables.versions, memory), copy_of(tables.spaces, memory),     copy_of(tables.names, memory)};
   table_memory_ = std::move(memory);
+  for (const SpaceEntry& space : tables.spaces)
+    shard_.step_work_max = std::max(shard_.step_work_max, space.step_work);
 }
 
 // Any pool can hold the whole table, so room that one program's sessions free serves every other.

@@ -79,6 +79,7 @@ struct Log {
 
   alignas(shm::kApart) uint32_t filled;
   alignas(shm::kApart) uint32_t drained;
+  uint32_t commits;
   // A sweep logs every session and lease once, so that the journal can drop all that came before it. The
   // high half numbers the sweep that the host wants; the low half is how much of it the host will take.
   uint64_t sweep_order;
@@ -96,6 +97,7 @@ struct LogState {
   uint32_t changes;
   uint32_t filled;
   uint32_t drained;
+  uint32_t commits;
   uint64_t sweep_order;
   uint32_t sweep;
   uint32_t swept;

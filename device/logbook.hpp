@@ -31,6 +31,10 @@ class Logbook {
     // Pairs with the release in `Journal::drain`: the host has read the page that we may now overwrite.
     state_.drained = Team::acquire(shard_.log->drained);
     state_.sweep_order = Team::peek(shard_.log->sweep_order);
+    // Clients answer a decision when they see it, so that is when the quiet spell starts.
+    const uint32_t commits = Team::peek(shard_.log->commits);
+    if (commits != state_.commits) Team::set(shard_.state->made_progress, 1U);
+    state_.commits = commits;
   }
 
   // False if the host is behind. The round is then skipped, and the team stays.

@@ -91,7 +91,7 @@ class Queues {
 
  private:
   static constexpr int32_t kWorkSlots = 2 + shm::kKeySlotsMax;
-  static constexpr uint32_t kTidiedMax = 2;
+  static constexpr uint32_t kTidiedMax = 64;
 
   struct OfWaiting {
     static AGENTGPU_LANE Links& at(const Shard& shard, Ref ref) { return queue_place_at(shard, ref).links; }
@@ -156,14 +156,28 @@ class Queues {
     Logbook<Team>(shard_).note_lease(lease);
   }
 
-  // Goes slowly round the leases, and ends those that no reply will come for and nothing waits on.
+  // Goes round the leases, and ends those that no reply will come for and nothing waits on. It creeps,
+  // unless a call is waiting for a lease.
   AGENTGPU_RARE void tidy() const {
-    for (uint32_t i = 0; i < kTidiedMax; ++i) {
+    const uint32_t hurried = arithmetic::min(state_.unchecked_leases, uint32_t{kTidiedMax});
+    state_.unchecked_leases -= hurried;
+    if (hurried > 0) state_.made_progress = 1;
+    for (uint32_t i = 0; i < hurried + 1; ++i) {
       const Ref ref = state_.checked_lease = state_.checked_lease % state_.used_leases + 1;
       const Lease& lease = shard_.leases[ref];
       if (lease.run == 0 || (lease.places > 0 && is_attached(lease.worker))) continue;
       if (awaiting(lease) == nullptr) end(ref);
     }
+  }
+
+  // One whole round of the leases, if anything has happened since the last that could have freed one.
+  AGENTGPU_LANE void hurry_tidying() const {
+    const uint64_t happenings = state_.roster_version +
+                                state_.totals[static_cast<uint32_t>(shm::Status::kApplied)] +
+                                state_.totals[static_cast<uint32_t>(shm::Status::kTimer)];
+    if (happenings == state_.tidied_after) return;
+    state_.tidied_after = happenings;
+    state_.unchecked_leases = state_.used_leases;
   }
 
   // Deals with the head of the port's queue. False if that has to wait.
@@ -182,7 +196,10 @@ class Queues {
 
   AGENTGPU_LANE bool advance_waiting(Port& port, Ref ref) const {
     const LeaseTable<Team> leases(shard_);
-    if (!leases.has_room() || !leases.is_within_quota(port.space)) return false;
+    if (!leases.has_room() || !leases.is_within_quota(port.space)) {
+      hurry_tidying();
+      return false;
+    }
     Session& session = session_at(shard_, ref);
     const auto index = static_cast<uint16_t>(queue_place_at(shard_, ref).next_copy++);
     if (index + 1 == session.count) dequeue(ref);

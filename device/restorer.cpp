@@ -40,6 +40,28 @@ void Restorer::attach(Space space, const Progress& progress, uint32_t decision_h
   port.space = space;
 }
 
+void Restorer::return_copies() {
+  for (uint32_t pool = 0; pool < kPools; ++pool) {
+    for (uint32_t slot = 0; slot < shard_.state->used_count[pool]; ++slot)
+      return_copies(pool << shard_.slot_bits | slot);
+  }
+}
+
+void Restorer::return_copies(Ref ref) {
+  Session& session = session_at(shard_, ref);
+  const StateEntry& state = shard_.tables.states[session.state];
+  if (state.queue == 0) return;
+  Lease lease{};
+  lease.key = session.key;
+  lease.space = session.space;
+  lease.run = session.run;
+  lease.call = session.call;
+  lease.worker = 1;
+  for (; lease.index < queue_place_at(shard_, ref).next_copy; ++lease.index) {
+    if (!is_answered(session, state, lease.index)) put(lease);
+  }
+}
+
 void Restorer::finish(int64_t now_ns, int64_t host_ns, uint64_t last_run) {
   State& state = *shard_.state;
   shard_.clock_offset_ns = now_ns - host_ns;
@@ -99,23 +121,21 @@ void Restorer::finish_finals(std::vector<Ref>& finals) {
   lists.note_next_expiry();
 }
 
-// A lease is of its worker's queue or, if that has gone, of the call that still waits for it.
+// A lease is of its worker's queue or, if that has gone, of the call that still waits for it. If none does,
+// the scheduler must be the one to end it, so that the journal hears of that.
 void Restorer::finish_lease(Ref ref) {
   const Queues<CpuTeam> queues(shard_);
   Lease& lease = shard_.leases[ref];
   note_handle(lease.worker);
   if (is_served(shard_, lease.worker)) {
     const Port& worker = shard_.ports[port_of(lease.worker)];
-    lease.queue = worker.space == lease.space ? worker.queue : 0;
+    lease.queue = worker.queue;
+    if (worker.space != lease.space || worker.queue == 0) return LeaseTable<CpuTeam>(shard_).erase(ref);
   } else {
     const Session* const session = queues.awaiting(lease);
     lease.queue = session != nullptr ? shard_.tables.states[session->state].queue : 0;
   }
-  if (lease.queue != 0) {
-    queues.place(ref);
-  } else {
-    LeaseTable<CpuTeam>(shard_).erase(ref);
-  }
+  queues.place(ref);
 }
 
 }  // namespace agentgpu::device

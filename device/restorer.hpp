@@ -58,6 +58,9 @@ class Restorer {
   // A lease without a run has ended. Its `queue` is not needed.
   void put(const Lease& lease);
 
+  // In place of leases and clients: every awaited copy that was handed out is taken as a departed worker's.
+  void return_copies();
+
   // Its port must be free. The outbox stands in for its segment until `Engine::give_segment`.
   void attach(Space space, const Progress& progress, uint32_t decision_head, shm::Segment& outbox);
 
@@ -70,6 +73,7 @@ class Restorer {
  private:
   [[noreturn]] static void throw_full(uint32_t most, std::string_view what);
 
+  void return_copies(Ref ref);
   void finish_session(Ref ref, std::vector<Ref>& finals);
   void finish_finals(std::vector<Ref>& finals);
   void finish_lease(Ref ref);

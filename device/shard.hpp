@@ -91,6 +91,7 @@ struct Usage {
 struct Window {
   uint16_t port;
   Space space;
+  uint32_t wanted_slots;
   uint32_t first;  // Steps [first, copied_end) are copies of its slots,
   uint32_t copied_end;
   uint32_t end;  // and those before `end` run. The rest stay in the ring.
@@ -195,6 +196,8 @@ struct State {
   uint32_t used_leases;
   uint32_t free_lease;
   uint32_t checked_lease;
+  uint32_t unchecked_leases;
+  uint64_t tidied_after;
   LogState log;
 };
 
@@ -233,6 +236,7 @@ struct Shard {
   Lease* leases;  // Numbered from 1.
   uint32_t* lease_buckets;
   uint32_t leases_max;
+  uint32_t step_work_max;  // Over all namespaces.
 
   Attachment* roster;
   uint16_t* polled;  // The attached ports.

@@ -35,19 +35,21 @@ BlockHeader check_blocks(const std::string& name, std::string_view bytes) {
   return make_block_header(file->salt, sequence, {});
 }
 
+std::string unfinished_name(std::string_view name) { return fmt::format("{}{}", kUnfinishedCopy, name); }
+
 }  // namespace
 
 void copy_files(std::span<const Source> files, Disk& to) {
   for (const Source& source : files) {
     const Disk::Contents contents = read_source(source);
     const BlockHeader mark = check_blocks(source.name, contents.bytes);
-    const auto copy = to.create(temporary_name(source.name));
+    const auto copy = to.create(unfinished_name(source.name));
     copy->write(0, contents.bytes);
     copy->commit(source.bytes, bytes_of(mark));
   }
   // An older file alone would pass for the whole journal. A newer one shows whether it needs the older.
   for (; !files.empty(); files = files.first(files.size() - 1)) {
-    to.rename(temporary_name(files.back().name), files.back().name);
+    to.rename(unfinished_name(files.back().name), files.back().name);
     to.sync();
   }
 }

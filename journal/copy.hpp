@@ -4,10 +4,14 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "journal/disk.hpp"
 
 namespace agentgpu::journal {
+
+// How the name of a file starts until all have been copied.
+inline constexpr std::string_view kUnfinishedCopy = "copying-";
 
 struct Source {
   std::string name;

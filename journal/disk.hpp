@@ -31,7 +31,7 @@ class File {
   // Returns whether it has, after waiting up to `wait_ns`; without end if that is negative.
   virtual bool finish_commit(int64_t wait_ns) = 0;
 
-  void commit(uint64_t offset, std::string_view bytes) {
+  virtual void commit(uint64_t offset, std::string_view bytes) {
     start_commit(offset, bytes);
     finish_commit(-1);
   }

@@ -86,6 +86,9 @@ class UringFile final : public PlainFile {
     return true;
   }
 
+  // With nothing to do meanwhile, handing it to io_uring's worker would only add two wake-ups.
+  void commit(uint64_t offset, std::string_view bytes) override { PlainFile::start_commit(offset, bytes); }
+
  private:
   enum Step : unsigned { kWrite, kSync, kSteps };
 

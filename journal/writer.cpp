@@ -48,15 +48,25 @@ void Writer::start(std::span<char> block) {
   require(file_ != nullptr, "the journal has no file yet");
   file_->start_commit(files_.back().bytes, seal(block));
   bytes_in_flight_ = block.size();
-  is_marked_ = false;
 }
 
 bool Writer::finish(int64_t wait_ns) {
   if (bytes_in_flight_ == 0) return true;
   if (!file_->finish_commit(wait_ns)) return false;
-  files_.back().bytes += std::exchange(bytes_in_flight_, 0);
-  ++sequence_;
+  count_block(std::exchange(bytes_in_flight_, 0));
   return true;
+}
+
+void Writer::commit(std::span<char> block) {
+  require(file_ != nullptr, "the journal has no file yet");
+  file_->commit(files_.back().bytes, seal(block));
+  count_block(block.size());
+}
+
+void Writer::count_block(uint64_t bytes) {
+  files_.back().bytes += bytes;
+  ++sequence_;
+  is_marked_ = false;
 }
 
 void Writer::mark_end() {

@@ -30,6 +30,9 @@ class Writer {
   // Whether the block is on disk, after waiting up to `wait_ns`; without end if that is negative.
   bool finish(int64_t wait_ns);
 
+  // Both at once, which is quicker.
+  void commit(std::span<char> block);
+
   // None of the following while a block is in flight.
 
   // Leaves a mark that the last block was whole, so that damage to it can't pass for a torn write.
@@ -44,6 +47,7 @@ class Writer {
   [[nodiscard]] const std::vector<SyncedFile>& files() const { return files_; }
 
  private:
+  void count_block(uint64_t bytes);
   std::string_view seal(std::span<char> block) const;
 
   Disk& disk_;

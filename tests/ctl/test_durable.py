@@ -198,6 +198,44 @@ class Workers(Durable):
         )
         wait_for(lambda: self.ctl_json("status")["counters"]["handed_out_again"] == 2)
 
+    def test_what_gone_workers_held_of_closed_sessions_does_not_pile_up(self) -> None:
+        self.ctl("load", SUMMARIZE)
+        for turn in range(3):
+            keys = [f"{turn}.{number}" for number in range(40)]
+            worker = self.spawn(CTL, "send")
+            self.ask(worker, {"serve": "summarizers", "capacity": 20_000})
+            self.send(*({"session": key, "open": "summarize", "vars": {"parts": 256}} for key in keys))
+            for _ in range(40 * 256):
+                self.ask(worker)
+            self.send(*({"session": key, "close": True} for key in keys))
+            self.stop()
+            worker.kill()
+            worker.wait(PATIENCE_S)
+            self.start(self.state)  # With room for 20,000 held calls.
+
+    def test_a_salvage_hands_out_again_what_a_lost_block_had_handed_out(self) -> None:
+        self.ctl("load", SUMMARIZE)
+        self.send({"session": "doc", "open": "summarize"})
+        (file,) = self.state.glob("journal-*")
+        worker = self.spawn(CTL, "send")
+        ends = []
+        for capacity in (1, 2, 3):
+            self.ask(worker, {"serve": "summarizers", "capacity": capacity})
+            self.ask(worker)
+            ends.append(file.stat().st_size)
+        self.stop()
+        worker.kill()
+        data = bytearray(file.read_bytes())
+        data[ends[1] - 40] ^= 1
+        file.write_bytes(data)
+        self.ctl("journal", "salvage", "state", "new")
+        self.start(self.folder / "new")
+        worker = self.spawn(CTL, "send")
+        self.ask(worker, {"serve": "summarizers", "capacity": 9})
+        calls = [self.ask(worker)["call"] for _ in range(4)]
+        marks = {call["index"]: call.get("redelivered", False) for call in calls}
+        self.assertEqual(marks, {0: True, 1: True, 2: True, 3: False})
+
     def test_send_marks_work_that_another_held(self) -> None:
         self.send({**OPEN, "vars": {"people": 1}}, {"session": "s", "event": "answer", "call": 1})
         for redelivered in (None, True):

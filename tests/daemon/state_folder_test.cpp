@@ -228,6 +228,22 @@ TEST_CASE("a state folder takes one daemon, on whatever socket") {
   counter.step();
 }
 
+TEST_CASE("a folder with someone's files, a lost journal or half a backup is refused, and left as it is") {
+  for (const auto& [file, cause] : {std::pair{"clients/acme.txt", "not agentgpud's"},
+                                    {"clients/0123456789abcdef", "lost its journal"},
+                                    {"copying-journal-0000000001", "interrupted"}}) {
+    const Place place(Mode::kDurable);
+    const auto path = std::filesystem::path(place.state_dir()) / file;
+    std::filesystem::create_directories(path.parent_path());
+    std::ofstream(path).flush();
+    Daemon daemon(place, {.waits = false});
+    CHECK(daemon.end(0) == 1);
+    CHECK(mentions(daemon.log(), cause));
+    CHECK(std::filesystem::exists(path));
+    CHECK(std::distance(std::filesystem::directory_iterator(place.state_dir()), {}) == 1);
+  }
+}
+
 // Submits that many, a few hundred at a time, and checks that all are applied.
 void apply_all(Client& client, int count, const std::function<void(const std::string& key)>& submit) {
   for (int first = 0; first < count; first += 500) {

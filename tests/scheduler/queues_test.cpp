@@ -331,6 +331,28 @@ TEST_CASE("a worker whose ring is full holds nobody up, and no copy is lost or d
   });
 }
 
+TEST_CASE("leases that nothing waits on give way when a call needs one") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team, {.sessions_max = 100});  // So 4,096 leases.
+    rig.load(kJobs);
+    Channel& owner = rig.connect();
+    Channel& sloppy = rig.connect();
+    Rig::serve(sloppy, "pool", 5000);
+    for (uint64_t id = 0; id < 16; ++id) Rig::open(owner, id, "jobs", {{"copies", 256}});
+    const std::vector<Heard> jobs = rig.jobs_of(sloppy);
+    REQUIRE(jobs.size() == 4096);
+    // An answer that is ignored frees a place, and leaves the lease.
+    for (const Heard& job : jobs) {
+      if (job.session.low == 7) Rig::finish_job(sloppy, job, -1);
+    }
+    REQUIRE(rig.drain(sloppy).size() == 256);
+    Rig::open(owner, 16, "jobs", {{"copies", 256}});
+    CHECK(rig.jobs_of(sloppy).empty());
+    Rig::submit(owner, close(Session{7, 0}));
+    CHECK(rig.jobs_of(sloppy).size() == 256);
+  });
+}
+
 TEST_CASE("a worker is refused a queue that no program names, and a second queue") {
   on_every_team([](TeamKind team) {
     Pool pool(team);

@@ -352,6 +352,8 @@ TEST_CASE("a namespace with very long rules gets fewer steps in a round, and sti
     const size_t when_long = steps_ahead(team, 3000, 1, 1000, 1000);
     CHECK(when_short >= 500);
     CHECK(when_long <= when_short / 2);
+    // However many clients it has. A GPU's round could afford a step for each of these.
+    if (team == TeamKind::kCpu) CHECK(steps_ahead(team, 3000, 200, 2, 1) <= 100);
   });
 }
 
