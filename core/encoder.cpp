@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "core/packing.hpp"
-#include "journal/writer.hpp"
 
 namespace agentgpu::core {
 namespace {
@@ -18,8 +17,6 @@ char* put_key(shm::Key key, device::Space space, char* out) {
 }
 
 }  // namespace
-
-Encoder::Encoder() : buffer_(journal::kBlockHeaderBytes), used_(journal::kBlockHeaderBytes) {}
 
 size_t Encoder::bytes() const { return used_ - journal::kBlockHeaderBytes; }
 void Encoder::clear() { used_ = journal::kBlockHeaderBytes; }

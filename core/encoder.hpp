@@ -9,13 +9,12 @@
 #include "core/records.hpp"
 #include "core/registry.hpp"
 #include "device/log.hpp"
+#include "journal/writer.hpp"
 
 namespace agentgpu::core {
 
 class Encoder {
  public:
-  Encoder();
-
   void clock(int64_t now_ns, int64_t wall_ns, uint64_t last_run);
   void session(const device::Image& image);
   void erasure(const device::Erasure& erasure);
@@ -41,8 +40,8 @@ class Encoder {
   void end(record::Kind kind, const char* past);
   void plain(record::Kind kind, std::span<const int64_t> numbers, std::string_view text = {});
 
-  std::vector<char> buffer_;
-  size_t used_;
+  std::vector<char> buffer_ = std::vector<char>(journal::kBlockHeaderBytes);
+  size_t used_ = journal::kBlockHeaderBytes;
   int64_t now_ns_ = 0;
   uint64_t last_run_ = 0;
 };

@@ -27,7 +27,7 @@ class Scribe final : public device::Watcher {
 
 // A journal is read into the host's memory. Leaves `backend` with the caller if that is not its own.
 std::unique_ptr<device::Backend> first_backend(std::unique_ptr<device::Backend>& backend, bool has_journal) {
-  return has_journal && !backend->is_host() ? device::make_cpu_backend() : std::move(backend);
+  return has_journal && !backend->is_host() ? device::make_cpu_backend() : std::exchange(backend, nullptr);
 }
 
 }  // namespace

@@ -65,9 +65,12 @@ void close_segment(shm::Segment& segment, shm::Closure cause) {
 
 }  // namespace
 
-Server::Server(shm::Descriptor listener, Poller& poller, Runner& runner, const Users& users,
-               StateFolder* folder)
-    : listener_(std::move(listener)), poller_(poller), runner_(runner), users_(users), folder_(folder) {}
+Server::Server(shm::Descriptor listener, Poller& poller, Runner& runner, Users users, StateFolder* folder)
+    : listener_(std::move(listener)),
+      poller_(poller),
+      runner_(runner),
+      users_(std::move(users)),
+      folder_(folder) {}
 
 Server::~Server() {
   runner_.stop();

@@ -22,7 +22,7 @@ namespace agentgpu::daemon {
 class Server {
  public:
   // `folder` is null without a journal.
-  Server(shm::Descriptor listener, Poller& poller, Runner& runner, const Users& users = {},
+  Server(shm::Descriptor listener, Poller& poller, Runner& runner, Users users = {},
          StateFolder* folder = nullptr);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;

@@ -57,7 +57,8 @@ void Restorer::return_copies(Ref ref) {
   lease.run = session.run;
   lease.call = session.call;
   lease.worker = 1;
-  for (; lease.index < queue_place_at(shard_, ref).next_copy; ++lease.index) {
+  const auto handed_out = static_cast<uint16_t>(queue_place_at(shard_, ref).next_copy);
+  for (; lease.index < handed_out; ++lease.index) {
     if (!is_answered(session, state, lease.index)) put(lease);
   }
 }

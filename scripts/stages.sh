@@ -25,8 +25,13 @@ fail_unless_advice() {
 }
 
 # run_ctest FOLDER [CTEST_ARGUMENT...] runs more tests at once than there are cores, since many sleep.
+# A test's threads yield to each other at every barrier, and would hand whole time slices to clang-tidy.
 run_ctest() {
-  ctest --output-on-failure --no-tests=error --parallel "$(($(nproc) + 1))" --test-dir "$@"
+  local status=0
+  [[ -z $tidy_group ]] || kill -STOP -- "-$tidy_group" 2>/dev/null || true
+  ctest --output-on-failure --no-tests=error --parallel "$(($(nproc) + 1))" --test-dir "$@" || status=$?
+  [[ -z $tidy_group ]] || kill -CONT -- "-$tidy_group" 2>/dev/null || true
+  return "$status"
 }
 
 stage_clang_format() {
@@ -58,10 +63,11 @@ stage_spin() {
   tests/model/check.sh build/model
 }
 
+# The product as it is shipped, under the tests that need its speed. The others run under the sanitizers.
 stage_gcc() {
   configure_test redis-server
-  compile "$TEST"
-  run_ctest "$TEST"
+  compile "$TEST" agentgpud agentgpuctl examples/all perf/all tests/ctl/all daemon_test journal_soak oracle_test
+  run_ctest "$TEST" -E '^((cuda_host|journal|model|program|scheduler)_test|gpu_failures|fuzz_.*)$'
 }
 
 stage_ptx() {
@@ -74,15 +80,15 @@ stage_ptx() {
 stage_gpu_check() {
   configure_test
   pack_gpu_check "$TEST"
-  "$GPU_CHECK/run" "$GPU_REPORT"
+  AGENTGPU_STEPS=50000 "$GPU_CHECK/run" "$GPU_REPORT"  # The gcc stage has made the million.
   python3 scripts/check_gpu_report.py "$GPU_REPORT"
 }
 
-# This is also the build without nvcc.
+# This is also the build without nvcc. What it leaves out runs in another stage.
 stage_asan() {
   configure_sanitized build/asan address,undefined
   compile build/asan
-  run_ctest build/asan
+  run_ctest build/asan -E '^(ctl_demo|cuda_host_test|idle|oracle_shuffled|oracle_threads|stalled_client|start_up)$'
 }
 
 stage_tsan() {
@@ -124,7 +130,7 @@ run_stage() {
   set -e
 }
 
-# clang-tidy gets only the time that nothing else wants, such as while tests sleep. So it starts first.
+# clang-tidy gets only the time that nothing else wants, such as while one linter runs. So it starts first.
 start_clang_tidy() {
   mkdir -p build
   set -m
@@ -134,7 +140,7 @@ start_clang_tidy() {
   } </dev/null >build/clang-tidy.log 2>&1 &
   tidy_group=$!
   set +m
-  trap 'kill -- "-$tidy_group"' EXIT
+  trap 'kill -KILL -- "-$tidy_group"' EXIT
 }
 
 finish_clang_tidy() {

@@ -26,4 +26,4 @@ if(TARGET perf_redis)
 endif()
 
 add_custom_target(threaded_tests)
-add_dependencies(threaded_tests oracle_test scheduler_test daemon_test cuda_host_test)
+add_dependencies(threaded_tests oracle_test scheduler_test cuda_host_test)

@@ -6,19 +6,17 @@ if(AGENTGPU_SANITIZE)
 endif()
 add_dependencies(daemon_fixture agentgpud)
 
-# add_suites(PROGRAM [THREADED ...] [OTHERS ...]) gives each of these doctest suites a ctest entry, so that
-# it can overlap with others or be skipped. The entry PROGRAM runs the tests that are in none.
-function(add_suites program)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "THREADED;OTHERS")
-  set(suites ${arg_THREADED} ${arg_OTHERS})
+# add_suites(PROGRAM LABEL SUITE...) gives each of these doctest suites a ctest entry, so that it can
+# overlap with others or be skipped. The entry PROGRAM runs the tests that are in none.
+function(add_suites program label)
+  set(suites ${ARGN})
   list(JOIN suites , excluded)
   add_test(NAME ${program} COMMAND ${program} --test-suite-exclude=${excluded})
   foreach(suite IN LISTS suites)
     add_test(NAME ${suite} COMMAND ${program} --test-suite=${suite})
   endforeach()
   set_tests_properties(${program} ${suites} PROPERTIES
-    TIMEOUT 600 SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
-  set_tests_properties(${program} ${arg_THREADED} PROPERTIES LABELS threaded)
+    LABELS ${label} TIMEOUT 600 SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 endfunction()
 
 add_executable(daemon_test
@@ -28,9 +26,8 @@ target_link_libraries(daemon_test PRIVATE daemon_fixture agentgpu_channel agentg
 target_compile_definitions(daemon_test PRIVATE
   ONE_AGENT="$<TARGET_FILE:one_agent>" MANY_AGENTS="$<TARGET_FILE:many_agents>")
 add_dependencies(daemon_test one_agent many_agents)
-add_suites(daemon_test
-  THREADED kills scribbles stalled_client
-  OTHERS churn full_disk idle pid_namespaces rubbish start_up timers users)
+add_suites(daemon_test processes
+  churn full_disk idle kills pid_namespaces rubbish scribbles stalled_client start_up timers users)
 # It sleeps the longest, so it starts first.
 set_tests_properties(idle PROPERTIES COST 1000)
 
@@ -41,4 +38,4 @@ add_executable(cuda_host_test cuda_host_test.cpp)
 target_link_libraries(cuda_host_test PRIVATE daemon_fixture agentgpu_daemon test_teams)
 target_compile_definitions(cuda_host_test PRIVATE FAKE_GPU_DAEMON="$<TARGET_FILE:fake_gpu_daemon>")
 add_dependencies(cuda_host_test fake_gpu_daemon)
-add_suites(cuda_host_test THREADED gpu_failures)
+add_suites(cuda_host_test threaded gpu_failures)

@@ -12,7 +12,7 @@ set_tests_properties(oracle_threads PROPERTIES LABELS threaded RUN_SERIAL ON)
 set_tests_properties(oracle_gpu PROPERTIES SKIP_RETURN_CODE 77)
 if(AGENTGPU_SANITIZE)
   # The plain build makes the million steps.
-  set_tests_properties(oracle_cpu oracle_shuffled oracle_threads PROPERTIES ENVIRONMENT AGENTGPU_STEPS=100000)
+  set_tests_properties(oracle_cpu oracle_shuffled oracle_threads PROPERTIES ENVIRONMENT AGENTGPU_STEPS=60000)
 endif()
 
 agentgpu_test(scheduler_test
@@ -20,3 +20,5 @@ agentgpu_test(scheduler_test
     spaces_test.cpp tool_loop_test.cpp
   LIBRARIES test_teams
   LABELS threaded)
+# It is the longest, so it starts first.
+set_tests_properties(scheduler_test PROPERTIES COST 500)

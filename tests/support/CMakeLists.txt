@@ -1,2 +1,5 @@
 add_library(test_teams STATIC backends.cpp fake_gpu.cpp)
 target_link_libraries(test_teams PUBLIC agentgpu_local Threads::Threads)
+if(AGENTGPU_SANITIZE STREQUAL thread)
+  target_compile_definitions(test_teams PUBLIC AGENTGPU_THREAD_SANITIZED)
+endif()
