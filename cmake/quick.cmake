@@ -14,7 +14,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   endif()
 endif()
 
-# Under a sanitizer, optimising these would take longer than running them.
+# Optimising these would take longer than running them.
 set(seldom_run "^(agentgpuctl|agentgpu_command|(cuda_host|daemon|journal|model|program|scheduler)_test)$")
 
 function(targets_under folder result)
@@ -30,9 +30,9 @@ endfunction()
 function(optimisation_of target result)
   get_target_property(folder ${target} SOURCE_DIR)
   cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
-  if(AGENTGPU_SANITIZE AND target MATCHES "${seldom_run}")
+  if(target MATCHES "${seldom_run}")
     set(${result} -O0 PARENT_SCOPE)
-  elseif(AGENTGPU_SANITIZE OR folder MATCHES "^(ctl|examples|perf|tests)" OR target STREQUAL agentgpu_command)
+  elseif(AGENTGPU_SANITIZE OR folder MATCHES "^(ctl|examples|perf|tests)")
     set(${result} -O1 PARENT_SCOPE)
   else()
     # The engine, the daemon and the library are tested as they are shipped.

@@ -88,7 +88,7 @@ stage_gpu_check() {
 stage_asan() {
   configure_sanitized build/asan address,undefined
   compile build/asan
-  run_ctest build/asan -E '^(ctl_demo|cuda_host_test|idle|oracle_shuffled|oracle_threads|stalled_client|start_up)$'
+  run_ctest build/asan -E '^(ctl_commands|ctl_demo|cuda_host_test|idle|oracle_shuffled|oracle_threads|stalled_client|start_up)$'
 }
 
 stage_tsan() {

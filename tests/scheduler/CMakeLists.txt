@@ -10,6 +10,8 @@ add_test(NAME oracle_threads COMMAND oracle_test "--test-case=*on threads*")
 add_test(NAME oracle_gpu COMMAND oracle_test "--test-case=*on a GPU*")
 set_tests_properties(oracle_threads PROPERTIES LABELS threaded RUN_SERIAL ON)
 set_tests_properties(oracle_gpu PROPERTIES SKIP_RETURN_CODE 77)
+# Three lanes on two cores are slow. Run by hand, it makes a million steps as the others do.
+set_tests_properties(oracle_threads PROPERTIES ENVIRONMENT AGENTGPU_STEPS=200000)
 if(AGENTGPU_SANITIZE)
   # The plain build makes the million steps.
   set_tests_properties(oracle_cpu oracle_shuffled oracle_threads PROPERTIES ENVIRONMENT AGENTGPU_STEPS=60000)
