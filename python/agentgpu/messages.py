@@ -1,0 +1,72 @@
+"""A conversation, in no provider's terms, and what a model is given and gives back."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Stop: TypeAlias = Literal["finished", "cut_off", "refused", "paused"]
+Outcome: TypeAlias = Literal[
+    "succeeded", "failed", "timed_out", "unknown", "cancelled", "denied", "unanswered", "not_run"
+]
+
+
+@dataclass(slots=True)
+class UserMessage:
+    text: str
+
+
+@dataclass(slots=True)
+class ToolCall:
+    name: str
+    arguments: Mapping[str, Any] | str = field(default_factory=dict)
+    """A text is what the model wrote where a JSON object belongs."""
+    id: str = ""
+    """One is made up if this is empty, or another call of the reply has it."""
+
+
+@dataclass(slots=True)
+class Reply:
+    text: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    input_tokens: int = 0
+    """With those that were read from or written to a cache."""
+    output_tokens: int = 0
+    cost: float = 0.0
+    stop: Stop = "finished"
+    extra: Mapping[str, Any] | None = None
+    """JSON that the provider wants back with this reply, such as signed reasoning."""
+
+
+@dataclass(slots=True)
+class ToolResult:
+    call: ToolCall
+    text: str
+    outcome: Outcome = "succeeded"
+
+
+Message: TypeAlias = UserMessage | Reply | ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSchema:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    """The JSON Schema of an object."""
+
+
+@dataclass(slots=True)
+class Request:
+    """One call of a model. Right after each reply, `messages` has one result for each of its tool calls."""
+
+    instructions: str
+    messages: Sequence[Message]
+    tools: Sequence[ToolSchema]
+    wrap_up: bool = False
+    """The last call after a limit was reached. Tools that it asks for will not run."""
+    attempt: int = 1
+    timeout: float | None = None
+    """The seconds after which the daemon gives this call up."""
+
+
+Model: TypeAlias = Callable[[Request], Reply | str | Awaitable[Reply | str]]
