@@ -6,9 +6,13 @@ add_library(agentgpu_connection STATIC connection.cpp fork.cpp)
 target_include_directories(agentgpu_connection PUBLIC include)
 target_link_libraries(agentgpu_connection PUBLIC agentgpu_shm)
 
-add_library(agentgpu SHARED
+add_library(agentgpu_static STATIC
   absence.cpp api.cpp attachment.cpp error.cpp handshake.cpp list.cpp reattachment.cpp waker.cpp)
+target_include_directories(agentgpu_static PUBLIC include)
+target_link_libraries(agentgpu_static PRIVATE agentgpu_channel agentgpu_connection)
+
+add_library(agentgpu SHARED $<TARGET_OBJECTS:agentgpu_static>)
 target_include_directories(agentgpu PUBLIC include)
 target_link_libraries(agentgpu PRIVATE agentgpu_channel agentgpu_connection)
 target_link_options(agentgpu PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-set_target_properties(agentgpu PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(agentgpu PROPERTIES LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION} SOVERSION 0)

@@ -1,5 +1,3 @@
-find_library(CSV_LIBRARY csv REQUIRED)
-
 add_executable(agentgpuctl
   bench.cpp check.cpp load.cpp main.cpp send.cpp session.cpp sessions.cpp simulate.cpp state.cpp status.cpp
   decision.cpp identity.cpp json.cpp source.cpp status_page.cpp text.cpp
@@ -8,8 +6,8 @@ add_executable(agentgpuctl
   lines/driver.cpp lines/reader.cpp lines/request.cpp
   trace/csv.cpp trace/rows.cpp)
 target_link_libraries(agentgpuctl PRIVATE
-  agentgpu agentgpu_connection agentgpu_core agentgpu_local
-  Boost::headers CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json ${CSV_LIBRARY})
+  agentgpu_static agentgpu_connection agentgpu_core agentgpu_local
+  Boost::headers CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json csv::csv)
 target_compile_definitions(agentgpuctl PRIVATE AGENTGPU_VERSION="${PROJECT_VERSION}")
 # `demo` starts it.
 add_dependencies(agentgpuctl agentgpud)

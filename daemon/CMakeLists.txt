@@ -3,7 +3,7 @@ add_library(agentgpu_daemon STATIC
   state_folder.cpp users.cpp)
 target_link_libraries(agentgpu_daemon
   PUBLIC agentgpu_local Threads::Threads
-  PRIVATE Boost::headers fmt::fmt PkgConfig::uring)
+  PRIVATE Boost::headers fmt::fmt uring::uring)
 
 add_library(agentgpu_command STATIC command.cpp flags.cpp)
 target_link_libraries(agentgpu_command PUBLIC agentgpu_daemon PRIVATE CLI11::CLI11 fmt::fmt)

@@ -11,12 +11,10 @@ target_link_libraries(perf_reread PRIVATE agentgpu_journal agentgpu_shm fmt::fmt
 add_executable(perf_agentgpud agentgpud_driver.cpp)
 target_link_libraries(perf_agentgpud PRIVATE agentgpu agentgpu_program fmt::fmt)
 
-pkg_check_modules(hiredis IMPORTED_TARGET hiredis)
+import_c_library(hiredis hiredis.h)
 if(hiredis_FOUND)
   add_executable(perf_redis redis_driver.cpp)
-  target_link_libraries(perf_redis PRIVATE agentgpu agentgpu_program fmt::fmt PkgConfig::hiredis)
-  # hiredis defines _FILE_OFFSET_BITS, which the shared header was compiled without.
-  set_target_properties(perf_redis PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
+  target_link_libraries(perf_redis PRIVATE agentgpu agentgpu_program fmt::fmt hiredis::hiredis)
 else()
   message(STATUS "Building without the Redis benchmark: hiredis is missing")
 endif()

@@ -23,4 +23,4 @@ add_library(agentgpu_program STATIC
   suggest.cpp
   verify.cpp)
 target_include_directories(agentgpu_program PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(agentgpu_program PRIVATE fmt::fmt tomlplusplus::tomlplusplus PkgConfig::xxhash)
+target_link_libraries(agentgpu_program PRIVATE fmt::fmt tomlplusplus::tomlplusplus xxhash::xxhash)

@@ -37,7 +37,7 @@ need_packages() {
 
 # Each takes further packages, to install them in the same go.
 need_product_packages() {
-  need_packages g++ cmake ninja-build pkgconf libboost-dev libcli11-dev libcsv-dev libfmt-dev \
+  need_packages g++ cmake ninja-build libboost-dev libcli11-dev libcsv-dev libfmt-dev \
     libtomlplusplus-dev liburing-dev libxxhash-dev nlohmann-json3-dev "$@"
 }
 

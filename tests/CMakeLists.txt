@@ -1,5 +1,3 @@
-find_package(doctest REQUIRED)
-
 add_library(test_main STATIC support/main.cpp)
 target_link_libraries(test_main PUBLIC doctest::doctest fmt::fmt)
 target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
