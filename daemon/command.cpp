@@ -1,13 +1,16 @@
 #include "daemon/command.hpp"
 
 #include <fmt/core.h>
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <sstream>
+#include <thread>
 
 #include "daemon/flags.hpp"
 #include "daemon/log.hpp"
@@ -52,6 +55,25 @@ shm::Descriptor catch_stop_signals() {
   return shm::Descriptor(shm::checked(::signalfd(-1, &signals, SFD_CLOEXEC), "cannot catch signals"));
 }
 
+void read_to_end(int fd) {
+  std::array<char, 4096> ignored;
+  pollfd watched{fd, POLLIN, 0};
+  for (;;) {
+    ::poll(&watched, 1, -1);  // It may be non-blocking.
+    const ssize_t got = ::read(fd, ignored.data(), ignored.size());
+    if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR)) return;
+  }
+}
+
+// Unlike a parent-death signal, a pipe follows the parent's process and not one of its threads.
+void stop_when_stdin_ends(const shm::Descriptor& signals) {
+  if (signals.get() == STDIN_FILENO) throw std::runtime_error("--until-stdin-closes needs a standard input");
+  std::thread([] {
+    read_to_end(STDIN_FILENO);
+    ::kill(::getpid(), SIGTERM);
+  }).detach();
+}
+
 // The usual soft limit is below what `limits::kClients` needs.
 void raise_descriptor_limit() {
   rlimit limit{};
@@ -81,16 +103,19 @@ void come_back(char** argv, const Options& options, const GpuFailure& last, cons
 }  // namespace
 
 int run_command(int argc, char** argv, const OpenGpu& open_gpu) try {
-  Options options;
-  if (const std::optional<int> code = read_flags(argc, argv, options)) return *code;
+  Flags flags;
+  if (const std::optional<int> code = read_flags(argc, argv, flags)) return *code;
+  Options& options = flags.options;
   const GpuFailure last = GpuFailure::inherited();
   if (last.at_ns != 0) ::prctl(PR_SET_NAME, "agentgpud");  // It would be "exe".
   options.recovered_from = last.cause;
   options.shuns_gpu = last.is_repeat;
   options.settings.first_run = first_run();
   raise_descriptor_limit();
+  const shm::Descriptor signals = catch_stop_signals();
+  if (flags.until_stdin_closes) stop_when_stdin_ends(signals);
   try {
-    run_daemon(options, open_gpu, catch_stop_signals().get());
+    run_daemon(options, open_gpu, signals.get());
     return kDone;
   } catch (const GpuLost& lost) {
     come_back(argv, options, last, lost.what());

@@ -95,12 +95,15 @@ void declare_user_flags(CLI::App& app, Options& options) {
 
 }  // namespace
 
-std::optional<int> read_flags(int argc, char** argv, Options& options) {
+std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
+  Options& options = flags.options;
   CLI::App app("Runs the control loop of LLM agents, in the foreground until SIGTERM.", "agentgpud");
   app.set_version_flag("--version", "agentgpud " AGENTGPU_VERSION);
   app.add_option("--socket", options.socket,
                  "Where to listen; else $AGENTGPU_SOCKET, else the run-time folder")
       ->type_name("PATH");
+  app.add_flag("--until-stdin-closes", flags.until_stdin_closes,
+               "Also stop when standard input ends, as a pipe does with its writer");
   declare_journal_flags(app, options);
   declare_engine_flags(app, options);
   declare_user_flags(app, options);

@@ -6,7 +6,12 @@
 
 namespace agentgpu::daemon {
 
+struct Flags {
+  Options options;
+  bool until_stdin_closes = false;
+};
+
 // Returns an exit code if the daemon is not to run: after --help, or a mistake that it has reported.
-std::optional<int> read_flags(int argc, char** argv, Options& options);
+std::optional<int> read_flags(int argc, char** argv, Flags& flags);
 
 }  // namespace agentgpu::daemon
