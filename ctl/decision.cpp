@@ -43,6 +43,7 @@ void add_outcome(Json& object, const Decision& decision, const NameText& text) {
   if (decision.reason != AGENTGPU_REASON_NONE) object.set("fault", agentgpu_reason_text(decision.reason));
   if (has(decision, AGENTGPU_CALL)) object.set("call", call_json(decision, text));
   if (has(decision, AGENTGPU_RESULT)) object.set("result", values_json(decision, text));
+  if (has(decision, AGENTGPU_REPORT)) object.set("report", values_json(decision, text));
 }
 
 }  // namespace agentgpu::ctl

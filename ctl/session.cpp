@@ -50,6 +50,7 @@ void print_text(const std::string& key, const Decision& decision, const NameText
   }
   if (session.queue != 0) row("queue", text(session.queue));
   if ((decision.flags & AGENTGPU_RESULT) != 0) row("result", values_json(decision, text).text());
+  if ((decision.flags & AGENTGPU_REPORT) != 0) row("report", values_json(decision, text).text());
   if (session.timeout_in_ms >= 0) row("timeout", fmt::format("in {} ms", session.timeout_in_ms));
   if (session.deadline_in_ms >= 0) row("deadline", fmt::format("in {} ms", session.deadline_in_ms));
   if (session.has_seq != 0) row("seq", fmt::to_string(session.seq));

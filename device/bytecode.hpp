@@ -8,8 +8,9 @@
 //   a program's open once, to work out the deadline         kGoto
 //   a state's on     for one event: the rules, in order     kGoto, kStay or kNoMatch
 //   a state's enter  after kGoto: count, automatic rules,   kGoto or kRest
-//                    then args and timeout
-//   a state's stay   after kStay: automatic rules           kGoto or kRemain
+//                    then args or report, and timeout
+//   a state's stay   after kStay: automatic rules, then     kGoto or kRemain
+//                    the report
 #pragma once
 
 #include <cstdint>
@@ -68,7 +69,7 @@ enum Frame : uint16_t {
   kTimeoutMs,   // Written by `enter`, if the state has a timeout.
   kDeadlineMs,  // Written by `open`, if the program has a deadline.
   kFirstField,
-  kFirstArg = kFirstField + limits::kFields,  // Written by `enter`.
+  kFirstArg = kFirstField + limits::kFields,  // Written by `enter` and, for a report, by `stay`.
   kFirstTemporary = kFirstArg + limits::kArgs,
   kFrameWords = kFirstTemporary + limits::kVars + 2 * limits::kExpressionDepth + 8,
 };

@@ -32,7 +32,7 @@ class DecisionWriter {
     const StateEntry& state = shard_.tables.states[session.state];
     const int64_t* const values = args_of(session, state);
     const bool has_call = (flags & flag::kCall) != 0;
-    const bool has_values = (flags & (flag::kCall | flag::kResult)) != 0;
+    const bool has_values = (flags & (flag::kCall | flag::kResult | flag::kReport)) != 0;
     const uint32_t value_count = has_values ? state.arg_count : 0;
     if (has_values && session.is(Session::kWideArgs)) flags |= flag::kWide;
     if (session.is(Session::kFinal)) flags |= flag::kFinal;
@@ -121,7 +121,7 @@ class DecisionWriter {
     };
     auto& words = slot(at).words;
     words[shm::kAgeMs] = (now_ns - session.opened_ns) / kNsPerMs;
-    words[shm::kTimeoutInMs] = ms_until(session.timeout_ns);
+    words[shm::kTimeoutInMs] = is_timeout_void(shard_, session, state) ? -1 : ms_until(session.timeout_ns);
     words[shm::kDeadlineInMs] = ms_until(session.deadline_ns);
     words[shm::kHasSeq] = session.is(Session::kHasSeq) ? 1 : 0;
     words[shm::kSeq] = session.seq;

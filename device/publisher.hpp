@@ -4,6 +4,7 @@
 
 #include "device/decision_writer.hpp"
 #include "device/lists.hpp"
+#include "device/timer_tree.hpp"
 
 namespace agentgpu::device {
 
@@ -17,7 +18,7 @@ class Publisher {
     Session& session = step.session();
     if (!session.is(Session::kOwesNotice) || step.kind == Step::Kind::kTimer) return;
     if (sender_of(shard_, step).handle != session.owner) return;
-    send_notice(session);
+    send_notice(session, step.ref);
     step.sequels |= Step::kRelist;
   }
 
@@ -43,7 +44,7 @@ class Publisher {
       const Ref ref = lists.first(port);
       Session& session = session_at(shard_, ref);
       lists.remove(ref);
-      send_notice(session);
+      send_notice(session, ref);
       Logbook<Team>(shard_).note_change(ref);
       if (session.is(Session::kFinal)) lists.leave_chore(ref);
     }
@@ -64,8 +65,6 @@ class Publisher {
   }
 
  private:
-  static constexpr uint32_t kCallOrResult = shm::decision_flag::kCall | shm::decision_flag::kResult;
-
   // A timer is spent even if no rule matches, and only `catch_up` has asked for a relisting so far.
   static AGENTGPU_LANE bool has_changed_session(const Step& step) {
     return step.outcome >= Step::Outcome::kRemained || (step.sequels & Step::kRelist) != 0 ||
@@ -81,6 +80,7 @@ class Publisher {
   }
 
   AGENTGPU_LANE void answer(Step& step, const shm::InputSlot& input) const {
+    namespace flag = shm::decision_flag;
     Port& sender = sender_of(shard_, step);
     const DecisionWriter<Team> writer(shard_, sender);
     if (sender.queue != 0) step.sequels |= Step::kErrand;  // It may free one of the worker's places.
@@ -99,10 +99,12 @@ class Publisher {
     uint32_t flags = 0;
     if (step.outcome >= Step::Outcome::kEntered) {
       flags = show(session, sender.handle == session.owner);
+    } else if (step.outcome == Step::Outcome::kRemained) {
+      flags = show_report(session);
     } else if (applied && step.kind == Step::Kind::kResume) {
       flags = with_open_indexes(resume(step, input));
     } else if (applied && step.kind == Step::Kind::kInspect) {
-      flags = with_open_indexes(show(session, false) & kCallOrResult) | shm::decision_flag::kInspection;
+      flags = with_open_indexes(show(session, false) & ~flag::kElsewhere) | flag::kInspection;
     }
     writer.write(session, step.status, tag_of(input), flags);
     if (step.outcome >= Step::Outcome::kRemained && sender.handle != session.owner) tell_owner(step);
@@ -114,23 +116,38 @@ class Publisher {
     session.clear(Session::kOwesNotice);
     session.owner = sender_of(shard_, step).handle;
     session.owner_tag = tag_of(input);
-    return show(session, true);
+    return show_later(session, step.ref);
   }
 
   static constexpr uint32_t with_open_indexes(uint32_t flags) {
     return flags | ((flags & shm::decision_flag::kCall) != 0 ? shm::decision_flag::kOpenIndexes : 0);
   }
 
-  // The flags that show the result or the awaited call. Notes that the owner has been sent it.
+  // The flags that show the result, the awaited call or the report. Notes that the owner has been sent it.
   AGENTGPU_LANE uint32_t show(Session& session, bool to_owner) const {
     namespace flag = shm::decision_flag;
     if (to_owner) session.clear(Session::kUnseen);
     if (session.is(Session::kFinal)) return flag::kResult;
-    if (session.pending == 0) return 0;
+    if (session.pending == 0) return show_report(session);
     if (!to_owner || shard_.tables.states[session.state].queue != 0) return flag::kCall | flag::kElsewhere;
     const uint32_t again = session.is(Session::kDelivered) ? flag::kRedelivered : 0;
     session.set(Session::kDelivered);
     return flag::kCall | again;
+  }
+
+  [[nodiscard]] AGENTGPU_LANE uint32_t show_report(const Session& session) const {
+    return shard_.tables.states[session.state].has_report ? shm::decision_flag::kReport : 0;
+  }
+
+  // `show` for the owner, when time may have passed since the call was issued. Lanes may arm side by side
+  // in any phase but those of `TimerTree::collect`.
+  AGENTGPU_LANE uint32_t show_later(Session& session, Ref ref) const {
+    const StateEntry& state = shard_.tables.states[session.state];
+    if (state.times_delivery && session.pending > 0) {
+      session.timeout_ns = due_after(state_.now_ns, delivery_timeout_ms(session, state));
+      TimerTree<Team>(shard_).arm(ref, session.due_ns());
+    }
+    return show(session, true);
   }
 
   AGENTGPU_RARE void tell_owner(Step& step) const {
@@ -141,7 +158,7 @@ class Publisher {
     if (session.is(Session::kOwesNotice)) {
       step.sequels &= ~Step::kRelist;  // It keeps its place in the line, with newer news.
     } else if (take_spare_room(shard_.ports[port_of(session.owner)])) {
-      send_notice(session);
+      send_notice(session, step.ref);
     } else {
       session.set(Session::kOwesNotice);
       step.sequels |= Step::kRelist;
@@ -154,8 +171,8 @@ class Publisher {
     return Team::add(port.spare_slots, -kSlots) >= kSlots;
   }
 
-  AGENTGPU_RARE void send_notice(Session& session) const {
-    uint32_t flags = session.is(Session::kUnseen) ? show(session, true) : 0;
+  AGENTGPU_RARE void send_notice(Session& session, Ref ref) const {
+    uint32_t flags = session.is(Session::kUnseen) ? show_later(session, ref) : show_report(session);
     if (session.pending != session.count) flags = with_open_indexes(flags);
     session.clear(Session::kOwesNotice);
     const auto status = session.is(Session::kNoticeOfTimer) ? shm::Status::kTimer : shm::Status::kApplied;

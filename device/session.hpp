@@ -76,8 +76,14 @@ static_assert(sizeof(Session) == 96);
 AGENTGPU_LANE int64_t* args_of(Session& session, const StateEntry& state) {
   return session.words() + state.var_count;
 }
+AGENTGPU_LANE int64_t& delivery_timeout_ms(Session& session, const StateEntry& state) {
+  return args_of(session, state)[state.arg_count];
+}
+constexpr uint32_t words_before_answers(const StateEntry& state) {
+  return uint32_t{state.var_count} + state.arg_count + uint32_t{state.times_delivery};
+}
 AGENTGPU_LANE int64_t* answered(Session& session, const StateEntry& state) {
-  return args_of(session, state) + state.arg_count;
+  return session.words() + words_before_answers(state);
 }
 
 AGENTGPU_LANE bool is_answered(Session& session, const StateEntry& state, uint32_t index) {
@@ -87,7 +93,7 @@ AGENTGPU_LANE bool is_answered(Session& session, const StateEntry& state, uint32
 
 // The words that mean something in this state.
 constexpr uint32_t words_in_use(const StateEntry& state, uint32_t copies) {
-  return state.var_count + state.arg_count + answered_words(copies);
+  return words_before_answers(state) + answered_words(copies);
 }
 
 // A session's place among those whose call has copies that no worker has had yet.
@@ -99,7 +105,7 @@ static_assert(sizeof(QueuePlace) == 8 * kQueueWords);
 
 constexpr uint32_t pool_for(uint32_t session_words) { return (session_words + 1) / 2; }
 constexpr uint32_t record_bytes(uint32_t pool) { return static_cast<uint32_t>(sizeof(Session)) + 16 * pool; }
-inline constexpr uint32_t kSessionWordsMax = limits::kVars + limits::kArgs + limits::kCopies / 64;
+inline constexpr uint32_t kSessionWordsMax = limits::kVars + limits::kArgs + 1 + limits::kCopies / 64;
 inline constexpr uint32_t kPools = pool_for(kSessionWordsMax + kQueueWords) + 1;
 
 // When a timer of `ms` that starts now is due.

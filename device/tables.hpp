@@ -19,8 +19,8 @@ static_assert(limits::kSpaces == 1 << 8 * sizeof(Space));
 // A worker queue, numbered over all namespaces. 0 is none.
 using Queue = uint16_t;
 
-// A session keeps these words after its header: the vars, then its state's args, then, for a call
-// of more than one copy, a bit for each copy that is answered.
+// A session keeps these words after its header: the vars; its state's args or report; its timeout in
+// ms, if that runs from delivery; and, for a call of more than one copy, a bit for each that is answered.
 constexpr uint32_t answered_words(uint32_t copies) { return copies > 1 ? (copies + 63) / 64 : 0; }
 
 // The record of a program that has queues ends in these; see `QueuePlace`.
@@ -48,7 +48,10 @@ struct alignas(32) StateEntry {
   uint8_t arg_count;
   bool is_final;
   bool has_timeout;
+  bool times_delivery;  // Its timeout runs only while the owner holds the call.
+  bool has_report;      // In place of args.
 };
+static_assert(sizeof(StateEntry) == 32);
 
 // A version's declared events form a table of `event_mask + 1` entries, at most half full. A search
 // starts at `name & event_mask`, moves up with wrap-around, and ends at an entry whose name is 0.

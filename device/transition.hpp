@@ -78,7 +78,11 @@ class Transition {
       if (step.kind == Step::Kind::kOpen) {
         session.deadline_ns = due_after(session.opened_ns, Rules::frame(step, bytecode::kDeadlineMs));
       }
-      if (step.outcome != Step::Outcome::kRemained) rest(step);
+      if (step.outcome != Step::Outcome::kRemained) {
+        rest(step);
+      } else if (const StateEntry& state = tables_.states[session.state]; state.has_report) {
+        store_args(step, state);
+      }
     }
     if (session.due_ns() < covered_ns) TimerTree<Team>(shard_).arm(step.ref, session.due_ns());
   }
@@ -214,11 +218,20 @@ class Transition {
 
   AGENTGPU_LANE void fire_timer(Step& step) const {
     Session& session = step.session();
+    step.status = shm::Status::kTimer;
+    start(step, spend_timer(session), session.pending, 0);
+  }
+
+  // Returns the rules that it runs.
+  [[nodiscard]] AGENTGPU_LANE Route spend_timer(Session& session) const {
+    // An owed call that went out earlier in this round has started its timeout anew.
+    if (session.due_ns() > shard_.state->now_ns) return 0;
+    const StateEntry& state = tables_.states[session.state];
     const bool is_deadline = session.deadline_ns <= session.timeout_ns;
     (is_deadline ? session.deadline_ns : session.timeout_ns) = kNever;
+    if (!is_deadline && is_timeout_void(shard_, session, state)) return 0;
     const uint32_t event = is_deadline ? bytecode::kDeadlineEvent : bytecode::kTimeoutEvent;
-    step.status = shm::Status::kTimer;
-    start(step, tables_.dispatch[tables_.states[session.state].first_route + event], session.pending, 0);
+    return tables_.dispatch[state.first_route + event];
   }
 
   AGENTGPU_LANE void record_event(Step& step, const shm::InputSlot& input) const {
@@ -261,16 +274,23 @@ class Transition {
     if (state.is_final) step.sequels |= Step::kRelist;
     if (state.queue != 0 || session.is(Session::kQueued)) step.sequels |= Step::kErrand;
 
+    store_args(step, state);
+    if (state.times_delivery) delivery_timeout_ms(session, state) = Rules::frame(step, bytecode::kTimeoutMs);
+    for (uint32_t i = 0; i < answered_words(count); ++i) answered(session, state)[i] = 0;
+    session.clear(Session::kDelivered);
+    session.set(Session::kUnseen | (state.is_final ? Session::kFinal : 0));
+  }
+
+  static AGENTGPU_LANE void store_args(const Step& step, const StateEntry& state) {
+    Session& session = step.session();
     int64_t* const args = args_of(session, state);
     bool is_wide = state.arg_count > shm::DecisionHead::kNarrowValues;
     for (uint32_t i = 0; i < state.arg_count; ++i) {
       args[i] = Rules::frame(step, bytecode::kFirstArg + i);
       is_wide |= static_cast<int32_t>(args[i]) != args[i];
     }
-    for (uint32_t i = 0; i < answered_words(count); ++i) answered(session, state)[i] = 0;
-    session.clear(Session::kDelivered | Session::kWideArgs);
-    session.set(Session::kUnseen | (state.is_final ? Session::kFinal : 0) |
-                (is_wide ? Session::kWideArgs : 0));
+    session.clear(Session::kWideArgs);
+    session.set(is_wide ? Session::kWideArgs : 0);
   }
 
   const Shard& shard_;

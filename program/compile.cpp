@@ -212,12 +212,17 @@ class Compiler {
     return static_cast<uint32_t>(std::min<int64_t>(most, limits::kCopies));
   }
 
-  [[nodiscard]] Block compile_rest(const source::State& state) const {
+  [[nodiscard]] Block compile_args(const source::State& state, const std::string& prefix) const {
     Block block;
     size_t word = bytecode::kFirstArg;
     for (const auto& [name, text] : state.args) {
-      emit_assignment(block, {Value::frame(word++), expression(text, "args." + name.text)});
+      emit_assignment(block, {Value::frame(word++), expression(text, prefix + name.text)});
     }
+    return block;
+  }
+
+  [[nodiscard]] Block compile_timeout(const source::State& state) const {
+    Block block;
     if (state.timeout) {
       emit_assignment(block, {Value::frame(bytecode::kTimeoutMs), expression(*state.timeout, "timeout")});
     }
@@ -231,11 +236,13 @@ class Compiler {
     state.queue = source.queue;
     state.is_final = source.is_final;
     state.has_timeout = source.timeout.has_value();
+    state.times_delivery = source.times_delivery;
     for (const source::Binding& arg : source.args) state.args.push_back(arg.name.text);
 
     Block count;
     state.copies_max = emit_count(count, source);
-    const Block rest = compile_rest(source);
+    const Block args = compile_args(source, state.has_report() ? "report." : "args.");
+    const Block timeout = compile_timeout(source);
     const RuleSet own = compile_rules(source.rules);
     if (source.timeout && own.on[bytecode::kTimeoutEvent].empty() &&
         global_.on[bytecode::kTimeoutEvent].empty()) {
@@ -246,10 +253,12 @@ class Compiler {
     Assembler enter;
     enter.add(count);
     enter.add_rules(own.automatic, "auto");
-    enter.add(rest);
+    enter.add(args);
+    enter.add(timeout);
     state.enter = finish(enter, {Op::kRest}, source.name.line);
     Assembler stay;
     stay.add_rules(worth_retrying(own.automatic, own.set_while_staying | global_.set_while_staying), "auto");
+    if (state.has_report()) stay.add(args);
     state.stay = finish(stay, {Op::kRemain}, source.name.line);
 
     state.on = source.is_final ? std::vector(events_.size(), kNoRules) : global_on_;

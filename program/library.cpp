@@ -27,7 +27,8 @@ uint32_t size_of(const auto& table) { return static_cast<uint32_t>(table.size())
 uint16_t session_words(const Program& program) {
   size_t most = 0;
   for (const State& state : program.states) {
-    most = std::max(most, state.args.size() + device::answered_words(state.copies_max));
+    most = std::max(
+        most, state.args.size() + (state.times_delivery ? 1 : 0) + device::answered_words(state.copies_max));
   }
   const bool has_queues =
       std::ranges::any_of(program.states, [](const State& s) { return !s.queue.empty(); });
@@ -269,7 +270,9 @@ void Library::link_states(const Program& program, const std::vector<Placed*>& ro
                               .var_count = static_cast<uint8_t>(program.vars.size()),
                               .arg_count = static_cast<uint8_t>(state.args.size()),
                               .is_final = state.is_final,
-                              .has_timeout = state.has_timeout});
+                              .has_timeout = state.has_timeout,
+                              .times_delivery = state.times_delivery,
+                              .has_report = state.has_report()});
     for (size_t event = 0; event < state.on.size(); ++event) {
       Placed* rules = state.on[event] == kNoRules ? nullptr : routines[state.on[event]];
       if (rules != nullptr && rules->route == 0) {

@@ -41,13 +41,16 @@ struct State {
   std::string name;
   std::string effect;  // Empty without a call.
   std::string queue;
-  std::vector<std::string> args;
-  uint32_t copies_max = 0;  // The most that its call can be issued with.
+  std::vector<std::string> args;  // Of its call, its result or its report.
+  uint32_t copies_max = 0;        // The most that its call can be issued with.
   bool is_final = false;
   bool has_timeout = false;
+  bool times_delivery = false;  // timeout_from = "delivery"
   RoutineId enter = 0;
   RoutineId stay = 0;
   std::vector<RoutineId> on;  // By event number; `kNoRules` where there are none.
+
+  [[nodiscard]] bool has_report() const { return !is_final && effect.empty() && !args.empty(); }
 
   bool operator==(const State&) const = default;
 };

@@ -18,8 +18,8 @@ namespace {
 using Keys = std::span<const std::string_view>;
 constexpr auto kTopKeys =
     std::to_array<std::string_view>({"name", "start", "deadline", "vars", "events", "states", "rules"});
-constexpr auto kStateKeys =
-    std::to_array<std::string_view>({"call", "args", "count", "queue", "timeout", "final", "rules"});
+constexpr auto kStateKeys = std::to_array<std::string_view>(
+    {"call", "args", "count", "queue", "timeout", "timeout_from", "report", "final", "rules"});
 constexpr auto kRuleKeys = std::to_array<std::string_view>({"on", "when", "set", "goto"});
 
 bool contains(Keys keys, std::string_view key) { return std::ranges::find(keys, key) != keys.end(); }
@@ -225,6 +225,16 @@ std::vector<Rule> read_rules(const Entry& entry, std::string_view path, uint32_t
   return rules;
 }
 
+bool is_from_delivery(const Entry& entry) {
+  constexpr std::string_view kWanted = R"("entry" or "delivery")";
+  const auto* text = entry.value->as_string();
+  if (text == nullptr) refuse_type(entry, kWanted);
+  if (text->get() != "entry" && text->get() != "delivery") {
+    refuse(entry.line(), "{} must be {}, not {}", quote(entry.key), kWanted, quote(text->get()));
+  }
+  return text->get() == "delivery";
+}
+
 void read_state_key(const Entry& entry, State& state, uint32_t& rule_total) {
   if (entry.key == "call") {
     state.effect = read_name(entry, "effect").text;
@@ -236,6 +246,10 @@ void read_state_key(const Entry& entry, State& state, uint32_t& rule_total) {
     state.queue = read_name(entry, "queue").text;
   } else if (entry.key == "timeout") {
     state.timeout = read_quantity(entry);
+  } else if (entry.key == "timeout_from") {
+    state.times_delivery = is_from_delivery(entry);
+  } else if (entry.key == "report") {
+    state.args = read_bindings(entry, "report value", limits::kArgs);
   } else if (entry.key == "final") {
     if (!entry.value->is_boolean()) refuse_type(entry, "true or false");
     state.is_final = entry.value->value_or(false);
@@ -251,11 +265,20 @@ void check_state_key(const Entry& entry, const State& state) {
     refuse(entry.line(), "state {} is final, so it can have 'args' but not {}", quote(state.name.text),
            quote(entry.key));
   }
-  const bool needs_call = entry.key == "args" || entry.key == "count" || entry.key == "queue";
+  const bool needs_call =
+      entry.key == "args" || entry.key == "count" || entry.key == "queue" || entry.key == "timeout_from";
   if (needs_call && !state.is_final && state.effect.empty()) {
     refuse(entry.line(), "state {} has {} but no 'call'{}", quote(state.name.text), quote(entry.key),
            entry.key == "args" ? "; for a result, add final = true" : "");
   }
+  const auto refuse_if = [&](bool is_wrong, std::string_view key, std::string_view cause) {
+    if (is_wrong && entry.key == key)
+      refuse(entry.line(), "state {} has {} {}", quote(state.name.text), quote(key), cause);
+  };
+  refuse_if(!state.effect.empty(), "report", "and a 'call'; a call's values go in 'args'");
+  refuse_if(!state.timeout, "timeout_from", "but no 'timeout'");
+  refuse_if(state.times_delivery && !state.queue.empty(), "timeout_from",
+            "and a 'queue'; a queued call is timed from entry");
 }
 
 State read_state(const Entry& table, uint32_t& rule_total) {

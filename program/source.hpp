@@ -37,7 +37,8 @@ struct State {
   std::string queue;
   std::optional<Text> count;
   std::optional<Text> timeout;
-  std::vector<Binding> args;
+  bool times_delivery = false;
+  std::vector<Binding> args;  // Or the report.
   std::vector<Rule> rules;
 };
 

@@ -29,8 +29,8 @@ struct Summary {
   uint32_t ops = 0;                    // A bit for each that occurs.
   Words needed;                        // Read on some path before being written.
   Words written;                       // On some path.
-  Words at_rest = Words().set();       // Written on every path to kRest.
-  Words at_goto = Words().set();       // Likewise.
+  Words at_rest = Words().set();       // Written on every path to kRest or kRemain.
+  Words at_goto = Words().set();       // Likewise, to kGoto.
   bool acts_without_counting = false;  // A path writes a var or reaches kGoto before kCountMove.
   int64_t pending_max = 0;
 };
@@ -141,7 +141,7 @@ class Walk {
       summary_.acts_without_counting |= !flow.counted;
     } else if (instruction.op != Op::kStay) {
       require(!flow.wrote_var, "a var is written though no rule runs");
-      if (instruction.op == Op::kRest) summary_.at_rest &= flow.written;
+      if (instruction.op != Op::kNoMatch) summary_.at_rest &= flow.written;
     }
   }
 
@@ -216,6 +216,8 @@ class Verifier {
     if (!state.queue.empty()) check_name(state.queue);
     require(state.copies_max <= (state.effect.empty() ? 0 : limits::kCopies), "too many copies");
     require(!state.is_final || (state.effect.empty() && !state.has_timeout), "a final state waits");
+    require(!state.times_delivery || (state.has_timeout && !state.effect.empty() && state.queue.empty()),
+            "a timeout from delivery has no call for the owner, or no length");
     require(state.on.size() == bytecode::kBuiltinEvents + program_.events.size(),
             "a state does not have one entry for each event");
   }
@@ -225,8 +227,10 @@ class Verifier {
     const Words results = words(bytecode::kFirstArg, state.args.size()) |
                           words(bytecode::kTimeoutMs, state.has_timeout ? 1 : 0);
     const Summary& enter = use(state.enter, moves | bit(Op::kRest), {}, results | words(bytecode::kPending));
-    const Summary& stay = use(state.stay, moves | bit(Op::kRemain), {}, {});
+    const Words report = words(bytecode::kFirstArg, state.has_report() ? state.args.size() : 0);
+    const Summary& stay = use(state.stay, moves | bit(Op::kRemain), {}, report);
     require((results & ~enter.at_rest).none(), "an arg or the timeout is not written");
+    require((report & ~stay.at_rest).none(), "a report is not written");
     require(std::min<int64_t>(enter.pending_max, limits::kCopies) <= state.copies_max,
             "a call may have more copies than its state has room for");
     require(!enter.acts_without_counting && !stay.acts_without_counting, "an automatic move is not counted");

@@ -100,6 +100,7 @@ inline constexpr uint16_t kKey = 512;          // Up to four: a byte of length, 
 
 inline constexpr uint16_t kWork = 1024;   // A notice for a worker: the copy whose index is in `tag`.
 inline constexpr uint16_t kOwned = 2048;  // Of a listed session.
+inline constexpr uint16_t kReport = 4096;
 }  // namespace decision_flag
 
 inline constexpr uint32_t kNoState = 0xFFFF'FFFF;

@@ -68,6 +68,7 @@ class Writer {
   void play(const ModelCall& call) {
     if (std::exchange(listening_, false)) {
       send("message", 0);
+      ++messages_;
       think();
       if (ended_) return;
     }
@@ -98,10 +99,12 @@ class Writer {
         call.signature != 0 && (call.signature == recent_[0] || call.signature == recent_[1]);
     repeats_ = repeated ? repeats_ + 1 : 0;
     recent_ = {call.signature, recent_[0]};
+    if (tokens_ >= settings_.max_tokens) return finish("out_of_tokens");
     if (repeats_ >= settings_.max_repeats) return finish("looping");
     if (call.tool_calls > settings_.max_parallel)
-      return finish("too_many_tools", {{"tool_calls", call.tool_calls}});
+      return finish("too_many_tools", {{"asked", call.tool_calls}});
 
+    tool_calls_ += call.tool_calls;
     issue("acting", "run_tool", call.tool_calls, {{"step", steps_}});
     if (call.tools == Tools::kAnswerLate) return time_out_tools(call);
     if (call.tools != Tools::kNeverAnswer) answer_tools(call);
@@ -133,16 +136,21 @@ class Writer {
   }
 
   void think() {
-    if (steps_ >= settings_.max_steps) return finish("out_of_steps");
     if (tokens_ >= settings_.max_tokens) return finish("out_of_tokens");
+    if (steps_ - turn_start_ >= settings_.max_steps) return finish("out_of_steps");
     issue("thinking", "call_model", 1,
-          {{"step", steps_ + 1}, {"attempt", attempts_ + 1}, {"failed_tools", failed_tools_}});
+          {{"step", steps_ + 1},
+           {"attempt", attempts_ + 1},
+           {"failed_tools", failed_tools_},
+           {"messages", messages_},
+           {"wrap_up", 0}});
   }
 
   void listen() {
     recent_ = {};
     repeats_ = 0;
     if (++turns_ >= settings_.turns) return finish("done");
+    turn_start_ = steps_;
     listening_ = true;
     rest("listening");
   }
@@ -165,7 +173,11 @@ class Writer {
   void finish(const char* state, Named more = {}) {
     rest(state);
     expected().flags |= AGENTGPU_FINAL | AGENTGPU_RESULT;
-    add(expected().values, {{"steps", steps_}, {"tokens", tokens_}});
+    add(expected().values, {{"steps", steps_},
+                            {"tool_calls", tool_calls_},
+                            {"tokens", tokens_},
+                            {"cost", 0},
+                            {"messages", messages_}});
     add(expected().values, more);
     ended_ = true;
   }
@@ -177,7 +189,10 @@ class Writer {
 
   uint32_t call_id_ = 0;
   int64_t steps_ = 0;
+  int64_t turn_start_ = 0;
+  int64_t tool_calls_ = 0;
   int64_t tokens_ = 0;
+  int64_t messages_ = 0;
   int64_t turns_ = 0;
   int64_t attempts_ = 0;
   int64_t failed_tools_ = 0;

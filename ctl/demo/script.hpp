@@ -12,11 +12,11 @@
 
 namespace agentgpu::ctl::demo {
 
-// The final states of tool_loop.
+// The final states of tool_loop that a story can lead to.
 inline constexpr std::array<std::string_view, 7> kEndings{
     "done", "cancelled", "failed", "looping", "out_of_steps", "out_of_tokens", "too_many_tools"};
 
-using Values = boost::container::static_vector<Value, 3>;
+using Values = boost::container::static_vector<Value, 6>;
 
 // The fields mean what they do in a `Decision`.
 struct Expected {

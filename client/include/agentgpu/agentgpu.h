@@ -115,7 +115,8 @@ enum {
   AGENTGPU_REDELIVERED = 32,   /* Someone may have received the call before. */
   AGENTGPU_OPEN_INDEXES = 128, /* Only the copies in `open_indexes` are for you to answer. */
   AGENTGPU_WORK = 1024,        /* A notice from the queue that you serve: copy `index` of the call. */
-  AGENTGPU_OWNED = 2048        /* Of a listed session: some client owns it. */
+  AGENTGPU_OWNED = 2048,       /* Of a listed session: some client owns it. */
+  AGENTGPU_REPORT = 4096       /* `values` are the state's report. */
 };
 
 /* The answer to AGENTGPU_INSPECT, beyond what a decision holds. */

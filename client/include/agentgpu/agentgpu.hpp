@@ -96,7 +96,7 @@ inline Input serve(Name queue, uint32_t capacity) {
 // The key of a worker's session. It is valid until the next poll or wait.
 inline std::string_view key_of(const Decision& decision) { return {decision.key, decision.key_bytes}; }
 
-// A call's argument, or a part of the result.
+// A call's argument, or a part of a result or a report.
 inline std::optional<int64_t> value_of(const Decision& decision, Name name) {
   for (uint32_t i = 0; i < decision.value_count; ++i) {
     if (decision.value_names[i] == name) return decision.values[i];
