@@ -48,6 +48,10 @@ endif()
 import_c_library(csv csv.h)
 import_c_library(uring liburing.h)
 import_c_library(xxhash xxhash.h)
+if(AGENTGPU_STATIC AND xxhash_FOUND)
+  # Debian's archive lacks the variants that choose the vectors at run time. The hashes are the same.
+  target_compile_definitions(xxhash::xxhash INTERFACE XXH_DISPATCH_DISABLE_REPLACE)
+endif()
 
 require(Boost libboost-dev)
 require(CLI11 libcli11-dev)
