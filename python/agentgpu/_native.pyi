@@ -1,5 +1,19 @@
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, final
+"""The C client library, for Python. docs/python-client.md is the manual."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+from typing import Literal, Protocol, SupportsIndex, TypeAlias, final
+
+class _Integers(Protocol):
+    """A list, a range, an `array.array`, a numpy array or the like."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> SupportsIndex: ...
+
+_Column: TypeAlias = SupportsIndex | _Integers
+_Path: TypeAlias = str | PathLike[str]
+_Status: TypeAlias = Literal["applied", "timer", "duplicate", "stale", "ignored", "refused"]
 
 @final
 class Inspection:
@@ -11,27 +25,40 @@ class Inspection:
     def vars(self) -> dict[str, int]: ...
     @property
     def owned(self) -> bool: ...
-    # and: kept, queue, seq, age_ms, timeout_in_ms, deadline_in_ms (None where there is none)
+    @property
+    def kept(self) -> bool: ...
+    @property
+    def queue(self) -> str | None: ...
+    @property
+    def seq(self) -> int | None: ...
+    @property
+    def age_ms(self) -> int: ...
+    @property
+    def timeout_in_ms(self) -> int | None: ...
+    @property
+    def deadline_in_ms(self) -> int | None: ...
 
 @final
 class Decision:
     @property
-    def key(self) -> str: ...
+    def key(self) -> str:
+        """Empty for a `serve`, and for work whose session was opened without its key's text."""
     @property
     def run(self) -> int: ...
     @property
     def tag(self) -> int: ...
     @property
-    def status(self) -> Literal["applied", "timer", "duplicate", "stale", "ignored", "refused"]: ...
+    def status(self) -> _Status: ...
     @property
     def state(self) -> str | None: ...
     @property
     def reason(self) -> str | None:
-        """Of a refusal or a fault, in the words of `agentgpuctl send`: "no such session"."""
+        """Of a refusal or a fault, such as "no such session" or "unknown field 'cost'"."""
     @property
     def final(self) -> bool: ...
     @property
-    def notice(self) -> bool: ...
+    def notice(self) -> bool:
+        """It answers no input: a timer or another client moved the session, or this is work."""
     @property
     def call(self) -> int:
         """The id of the call that this decision issues, or 0."""
@@ -47,30 +74,67 @@ class Decision:
     @property
     def redelivered(self) -> bool: ...
     @property
-    def open_indexes(self) -> list[int]: ...
+    def open_indexes(self) -> list[int]:
+        """The copies of the call that are to be answered."""
     @property
     def inspection(self) -> Inspection | None: ...
-    # and, for workers: work, index, program, version
+    @property
+    def work(self) -> bool:
+        """It is from the queue that this client serves. Only work has the next three."""
+    @property
+    def index(self) -> int: ...
+    @property
+    def program(self) -> str | None: ...
+    @property
+    def version(self) -> int: ...
 
 @final
 class Batch:
+    """Decisions, with no Python object for each until it is asked for."""
+
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[Decision]: ...
     def __getitem__(self, index: int) -> Decision: ...
-    # and: where(...), columns
+    def where(
+        self,
+        *,
+        effect: str | None = None,
+        state: str | None = None,
+        status: _Status | None = None,
+        final: bool | None = None,
+    ) -> Batch:
+        """Those that match all that is given, in order."""
+    @property
+    def keys(self) -> list[str]: ...
+    @property
+    def runs(self) -> array[int]: ...
+    @property
+    def tags(self) -> array[int]: ...
+    @property
+    def calls(self) -> array[int]: ...
+    @property
+    def copies(self) -> array[int]:
+        """How many open copies each decision has."""
+    def values(self, name: str) -> array[int]:
+        """One value of each decision. They must all have it."""
 
 class Connection:
     """Inputs go to the ring at once, in order; those that don't fit wait here and go with later calls."""
 
-    def __init__(self, socket: str) -> None: ...
+    def __init__(self, socket: _Path) -> None: ...
     def open(
-        self, key: str, program: str, vars: Mapping[str, int] | None = None, keep: bool = False, tag: int = 0
+        self,
+        key: str,
+        program: str,
+        vars: Mapping[str, SupportsIndex] | None = None,
+        keep: bool = False,
+        tag: int = 0,
     ) -> None: ...
     def event(
         self,
         key: str,
         event: str,
-        fields: Mapping[str, int] | None = None,
+        fields: Mapping[str, SupportsIndex] | None = None,
         run: int = 0,
         call: int = 0,
         index: int = 0,
@@ -81,37 +145,65 @@ class Connection:
         self,
         decision: Decision,
         event: str,
-        fields: Mapping[str, int] | None = None,
+        fields: Mapping[str, SupportsIndex] | None = None,
         index: int | None = None,
         tag: int | None = None,
-    ) -> None: ...
+    ) -> None:
+        """By default it answers the first open copy, with the decision's tag."""
     def resume(self, key: str, run: int = 0, tag: int = 0) -> None: ...
     def close(self, key: str, run: int = 0, tag: int = 0) -> None: ...
     def inspect(self, key: str, tag: int = 0) -> None: ...
+    def serve(self, queue: str, capacity: int, tag: int = 0) -> None: ...
+    def open_many(
+        self,
+        keys: Iterable[str],
+        program: str,
+        vars: Mapping[str, _Column] | None = None,
+        keep: bool = False,
+        tags: _Column | None = None,
+    ) -> None: ...
+    def event_many(
+        self,
+        sessions: Batch | Iterable[str],
+        event: str,
+        fields: Mapping[str, _Column] | None = None,
+        tags: _Column | None = None,
+    ) -> None:
+        """The events answer no call. With a batch they have its runs, and by default its tags."""
+    def answer_many(self, batch: Batch, event: str, fields: Mapping[str, _Column] | None = None) -> None:
+        """Answers every open copy. A column has a value for each decision, or for each copy."""
+    def close_many(self, sessions: Batch | Iterable[str], tags: _Column | None = None) -> None: ...
     def poll(self) -> Batch: ...
     def poll_list(self) -> list[Decision]: ...
     @property
     def unanswered(self) -> int:
         """Inputs whose decisions have not been polled yet."""
+    @property
+    def backlog(self) -> int:
+        """Those of them that wait behind a full ring."""
     def arm(self) -> bool:
         """True if it is safe to sleep on `fileno()`; false if a poll has something to do."""
     def fileno(self) -> int: ...
-    def disconnect(self) -> None: ...
+    def disconnect(self) -> None:
+        """Sends the backlog first. Unread decisions are dropped."""
 
 @final
 class Listed:
     @property
     def key(self) -> str: ...
     @property
+    def run(self) -> int: ...
+    @property
     def program(self) -> str: ...
+    @property
+    def version(self) -> int: ...
     @property
     def state(self) -> str: ...
     @property
     def final(self) -> bool: ...
     @property
     def owned(self) -> bool: ...
-    # and: run, version
 
-def load(socket: str, file: str, text: str) -> tuple[str, int]: ...
-def sessions(socket: str, ownerless: bool) -> list[Listed]: ...
+def load(socket: _Path, file: _Path, text: str) -> tuple[str, int]: ...
+def sessions(socket: _Path, ownerless: bool) -> list[Listed]: ...
 def check_key(key: str) -> None: ...
