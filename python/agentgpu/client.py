@@ -1,0 +1,162 @@
+"""The low level: programs, sessions, events and decisions, one at a time or in batches."""
+
+import asyncio
+import math
+import os
+import select
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+from . import _native
+from ._daemon import PRESETS, Daemon, default_daemon, preset
+from ._native import Batch, Connection, Decision, Inspection, Listed
+from .errors import InvalidError
+
+__all__ = ["Batch", "Client", "Decision", "Inspection", "Listed"]
+
+PROGRAM_BYTES_MAX = 1 << 20
+SLEEP_SECONDS_MAX = 86_400.0  # poll(2) counts milliseconds in 32 bits.
+
+
+class Client(Connection):
+    """A connection to a daemon. Each input gets one decision, which `poll` or `wait` returns.
+
+    Without a `socket` it uses the process's default daemon, which may be a private one.
+    """
+
+    def __init__(self, socket: str | os.PathLike[str] | Daemon | None = None) -> None:
+        if isinstance(socket, Daemon):
+            self._daemon = socket
+        else:
+            self._daemon = Daemon(socket) if socket else default_daemon()
+        self.socket = self._daemon.socket
+        self._bells: set[_Bell] = set()
+        self._daemon.connect(super().__init__)
+
+    def load(self, source: str | os.PathLike[str]) -> tuple[str, int]:
+        """Loads a program, and returns its name and version.
+
+        A str with a line break is the program's text. Any other is a preset's name, or else a path.
+        """
+        if isinstance(source, str) and "\n" in source:
+            return self._daemon.load("<text>", source)
+        if source in _preset_names():
+            return self._daemon.load(f"{source}.toml", preset(str(source)))
+        return self._daemon.load(os.fspath(source), _read_program(os.fspath(source)))
+
+    def sessions(self, ownerless: bool = False) -> list[Listed]:
+        """The sessions of this user's namespace, in no order."""
+        return self._daemon.connect(lambda socket: _native.sessions(socket, ownerless))
+
+    def wait(self, timeout: float | None = None) -> Batch:
+        """Sleeps until there are decisions. The batch is empty if `timeout` seconds pass first."""
+        deadline = _deadline_after(timeout)
+        while not (batch := self.poll()) and (seconds := _seconds_until(deadline)) > 0:
+            if self.arm():
+                with self._descriptors() as descriptors:
+                    _sleep(descriptors, seconds)
+        return batch
+
+    async def async_wait(self, timeout: float | None = None) -> Batch:
+        """`wait` for asyncio. Cancelling it loses no decision."""
+        deadline = _deadline_after(timeout)
+        await asyncio.sleep(0)  # A client that is never idle must not starve the other tasks.
+        while not (batch := self.poll()) and (seconds := _seconds_until(deadline)) > 0:
+            if self.arm():
+                with self._descriptors() as descriptors:
+                    await _async_sleep(descriptors, seconds)
+            else:
+                await asyncio.sleep(0)
+        return batch
+
+    def disconnect(self) -> None:
+        """Sends what still waits for the ring, and leaves. Whoever is in `wait` gets a `ClosedError`."""
+        try:
+            super().disconnect()
+        finally:
+            for bell in self._bells.copy():
+                os.eventfd_write(bell.fd, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.disconnect()
+
+    @contextmanager
+    def _descriptors(self) -> Iterator[tuple[int, int]]:
+        # Closing a descriptor wakes no one who sleeps on it, so each sleeper also has a bell.
+        bell = _Bell(os.eventfd(0))
+        self._bells.add(bell)
+        try:
+            yield self.fileno(), bell.fd
+        finally:
+            self._bells.discard(bell)
+
+
+class _Bell:
+    """An eventfd that stays open for as long as any thread might ring it."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self) -> None:
+        os.close(self.fd)
+
+
+def _deadline_after(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if math.isnan(timeout):
+        raise InvalidError("the timeout is not a number")
+    return time.monotonic() + timeout
+
+
+def _seconds_until(deadline: float) -> float:
+    return min(deadline - time.monotonic(), SLEEP_SECONDS_MAX)
+
+
+def _sleep(descriptors: tuple[int, int], seconds: float) -> None:
+    watched = select.poll()
+    for fd in descriptors:
+        watched.register(fd, select.POLLIN)
+    watched.poll(seconds * 1000)
+
+
+async def _async_sleep(descriptors: tuple[int, int], seconds: float) -> None:
+    # The loop watches an epoll of ours, since it allows one reader for a descriptor, and must not be left
+    # with one that a disconnect has closed.
+    loop = asyncio.get_running_loop()
+    woken = asyncio.Event()
+    with select.epoll() as watched:
+        for fd in descriptors:
+            watched.register(fd, select.EPOLLIN)
+        loop.add_reader(watched, woken.set)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await woken.wait()
+        finally:
+            loop.remove_reader(watched)
+
+
+def _preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def _read_program(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(PROGRAM_BYTES_MAX + 1)
+    except (OSError, ValueError) as error:
+        presets = ", ".join(_preset_names())
+        raise InvalidError(f"{path!r} is no preset ({presets}), and cannot be read: {error}") from error
+    if len(content) > PROGRAM_BYTES_MAX:
+        raise InvalidError(f"{path}: a program has at most {PROGRAM_BYTES_MAX} bytes")
+    try:
+        return content.decode()
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InvalidError(f"{path}:{line}: a program must be UTF-8") from error

@@ -1,0 +1,184 @@
+"""Workers, which carry out the calls that programs send to a queue."""
+
+import asyncio
+import inspect
+import logging
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import SupportsIndex, TypeAlias
+
+from ._daemon import Daemon
+from .client import Client, Decision
+from .errors import ClosedError, InvalidError, NoDaemonError
+
+CAPACITY_MAX = 65_535
+SERVE_TAG = 1  # Answers have 0.
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """One copy of a call."""
+
+    key: str  # The session's.
+    program: str
+    effect: str
+    args: dict[str, int]
+    index: int
+    count: int
+    redelivered: bool  # A worker that has gone held it, and may have done some or all of it.
+    idempotency_key: str  # The same for each delivery of this copy, and for no other.
+
+
+# An event, alone or with its fields.
+Answer: TypeAlias = str | tuple[str, Mapping[str, SupportsIndex]]
+Handler: TypeAlias = Callable[[Work], Answer | Awaitable[Answer]]
+
+
+class Worker:
+    """Serves `queue` with `handler`, on up to `capacity` copies at once. A plain handler runs in threads.
+
+    If the handler raises, the copy is answered with the event `failure`. Without one, the worker stops as by
+    `stop`, the copy goes to another worker, and `run` raises the exception. So it does when the program
+    refuses or ignores an answer.
+    """
+
+    def __init__(
+        self,
+        queue: str,
+        handler: Handler,
+        *,
+        capacity: int = 1,
+        failure: str | None = None,
+        socket: str | os.PathLike[str] | Daemon | None = None,
+    ) -> None:
+        if not isinstance(capacity, int) or not 1 <= capacity <= CAPACITY_MAX:
+            raise InvalidError(f"a worker's capacity is 1 to {CAPACITY_MAX}, not {capacity!r}")
+        self._queue = queue
+        self._handler = handler
+        self._capacity = capacity
+        self._failure = failure
+        self._client = Client(socket)
+        self._threads = ThreadPoolExecutor(capacity, thread_name_prefix=f"agentgpu-{queue}")
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._running = 0  # Handlers. A task leaves the set only a turn of the loop after its handler ends.
+        self._has_started = False
+        self._is_stopping = False
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        """Serves until `stop`. After Ctrl-C, the copies in hand go to other workers."""
+        asyncio.run(self.arun())
+
+    async def arun(self) -> None:
+        """`run` for asyncio. If it is cancelled, the copies in hand go to other workers."""
+        if self._has_started:
+            raise InvalidError("a worker runs only once")
+        self._has_started = True
+        try:
+            await self._serve()
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            self._client.disconnect()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._error is not None:
+            raise self._error
+
+    def stop(self) -> None:
+        """Takes no more work, and lets `run` return when all in hand is answered.
+
+        Any thread or signal handler may call it.
+        """
+        self._is_stopping = True
+        # The decision for this wakes `run`, which also reports whatever is wrong.
+        with suppress(ClosedError, NoDaemonError, InvalidError):
+            self._client.serve(self._queue, 0, SERVE_TAG)
+
+    async def _serve(self) -> None:
+        if not self._is_stopping:
+            self._client.serve(self._queue, self._capacity, SERVE_TAG)
+        while not self._is_stopping or self._running or self._client.unanswered:
+            for decision in await self._client.async_wait():
+                if not decision.work:
+                    self._check(decision)
+                elif not self._is_stopping:  # Else the disconnect gives it back.
+                    self._start(decision)
+
+    def _check(self, decision: Decision) -> None:
+        # A session may well be closed while its work is out.
+        if decision.status == "refused" and decision.reason != "no such session":
+            if decision.tag == SERVE_TAG:
+                raise InvalidError(f"cannot serve {self._queue!r}: {decision.reason}")
+            self._fail(InvalidError(f"the daemon refused the answer for {decision.key!r}: {decision.reason}"))
+        elif decision.status == "ignored":
+            self._fail(InvalidError(f"no rule of {decision.state!r} took the answer for {decision.key!r}"))
+
+    def _start(self, decision: Decision) -> None:
+        self._running += 1
+        task = asyncio.create_task(self._carry_out(decision))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _carry_out(self, decision: Decision) -> None:
+        try:
+            await self._answer(decision)
+        except BaseException as error:  # Even SystemExit must give the copy back.
+            self._fail(error)
+        finally:
+            self._running -= 1
+
+    async def _answer(self, decision: Decision) -> None:
+        try:
+            self._client.answer(decision, *_event_and_fields(await self._call(_work_of(decision))))
+        except Exception:
+            if self._failure is None:
+                raise
+            logger.exception("copy %d of %s for %r failed", decision.index, decision.effect, decision.key)
+            self._client.answer(decision, self._failure)
+
+    async def _call(self, work: Work) -> object:
+        if inspect.iscoroutinefunction(self._handler):
+            return await self._handler(work)
+        answer = await asyncio.get_running_loop().run_in_executor(self._threads, self._call_plain, work)
+        return await answer if inspect.isawaitable(answer) else answer
+
+    def _call_plain(self, work: Work) -> object:
+        try:
+            return self._handler(work)
+        except StopIteration as error:  # No future can hold one, so its waiter would hang.
+            raise RuntimeError("the handler raised StopIteration") from error
+
+    def _fail(self, error: BaseException) -> None:
+        if self._error is None:
+            self._error = error
+        elif not isinstance(error, asyncio.CancelledError):
+            logger.error("the worker of %r failed again while it was stopping", self._queue, exc_info=error)
+        self.stop()
+
+
+def _work_of(decision: Decision) -> Work:
+    return Work(
+        key=decision.key,
+        program=decision.program or "",
+        effect=decision.effect or "",
+        args=decision.values,
+        index=decision.index,
+        count=decision.count,
+        redelivered=decision.redelivered,
+        idempotency_key=f"{decision.run}:{decision.call}:{decision.index}",
+    )
+
+
+def _event_and_fields(answer: object) -> tuple[str, Mapping[str, SupportsIndex] | None]:
+    match answer:
+        case str():
+            return answer, None
+        case (str() as event, Mapping() as fields):
+            return event, fields
+    raise InvalidError(f"a handler returns an event, or an event and its fields, not {answer!r:.80}")
