@@ -144,7 +144,7 @@ class Publisher {
   AGENTGPU_LANE uint32_t show_later(Session& session, Ref ref) const {
     const StateEntry& state = shard_.tables.states[session.state];
     if (state.times_delivery && session.pending > 0) {
-      session.timeout_ns = due_after(state_.now_ns, delivery_timeout_ms(session, state));
+      restart_timeout(session, state, state_.now_ns);
       TimerTree<Team>(shard_).arm(ref, session.due_ns());
     }
     return show(session, true);

@@ -114,4 +114,8 @@ constexpr int64_t due_after(int64_t now_ns, int64_t ms) {
   return arithmetic::add(now_ns, arithmetic::max<int64_t>(ms, 1) * kNsPerMs);
 }
 
+AGENTGPU_LANE void restart_timeout(Session& session, const StateEntry& state, int64_t now_ns) {
+  session.timeout_ns = due_after(now_ns, delivery_timeout_ms(session, state));
+}
+
 }  // namespace agentgpu::device

@@ -278,10 +278,10 @@ AGENTGPU_LANE bool is_served(const Shard& shard, uint32_t handle) {
 }
 
 // A timeout from delivery starts at entry like any other, which spares the common step a test. It means
-// nothing while no one holds the call, and the next delivery starts it anew.
+// nothing while the call waits for someone to hold it, and a delivery or the last answer starts it anew.
 AGENTGPU_LANE bool is_timeout_void(const Shard& shard, const Session& session, const StateEntry& state) {
-  return state.times_delivery &&
-         !(session.pending > 0 && session.is(Session::kDelivered) && is_served(shard, session.owner));
+  return state.times_delivery && session.pending > 0 &&
+         !(session.is(Session::kDelivered) && is_served(shard, session.owner));
 }
 
 }  // namespace agentgpu::device

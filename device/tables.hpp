@@ -48,7 +48,7 @@ struct alignas(32) StateEntry {
   uint8_t arg_count;
   bool is_final;
   bool has_timeout;
-  bool times_delivery;  // Its timeout runs only while the owner holds the call.
+  bool times_delivery;  // Its timeout does not run while the call waits for an owner.
   bool has_report;      // In place of args.
 };
 static_assert(sizeof(StateEntry) == 32);

@@ -241,10 +241,9 @@ class Transition {
       session.set(Session::kHasSeq);
     }
     if (step.outcome != Step::Outcome::kRemained || call_of(input) == 0) return;
-    --session.pending;
-    if (session.count > 1) {
-      answered(session, tables_.states[session.state])[input.index / 64] |= int64_t{1} << input.index % 64;
-    }
+    const StateEntry& state = tables_.states[session.state];
+    if (session.count > 1) answered(session, state)[input.index / 64] |= int64_t{1} << input.index % 64;
+    if (--session.pending == 0 && state.times_delivery) restart_timeout(session, state, shard_.state->now_ns);
   }
 
   [[nodiscard]] AGENTGPU_LANE shm::Reason fault_of(const Step& step) const {
