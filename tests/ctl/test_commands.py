@@ -113,6 +113,17 @@ class Session(Case):
         self.assertEqual((shown["final"], shown["result"]["total"], shown["timers"]), (True, 7, {}))
         self.assertIn("no such session: 'S'", self.ctl("session", "S", code=1))
 
+    def test_shows_a_report(self):
+        self.start_daemon()
+        self.ctl("load", "budget")
+        _, reserved = self.send(
+            {"session": "b", "open": "budget", "vars": {"total": 2**40}},
+            {"session": "b", "event": "reserve", "fields": {"amount": 300}},
+        )
+        self.assertEqual(reserved["report"], {"ticket": 1, "left": 2**40, "held": 300, "spent": 0})
+        self.assertEqual(self.ctl_json("session", "b")["report"], reserved["report"])
+        self.assertRegex(self.ctl("session", "b"), r'report +\{"ticket": 1,')
+
 
 class Sessions(Case):
     def listed(self, *flags: str) -> dict[str, dict[str, object]]:

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 import unittest
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,35 @@ class Restarts(Durable):
         self.ctl("load", "tool_loop")
         self.assertEqual(self.ask(process, {"session": "t", "open": "tool_loop"})["state"], "thinking")
         wait_for(lambda: self.ctl_json("status")["away_clients"] == 0)
+
+    def kill_all_before_timers(self, wait_ms: int) -> bool:
+        """Leaves one tool running and one backing off. False if this machine was too slow for that."""
+        owner = self.spawn(CTL, "send")
+        settings = {"timeout_ms": wait_ms, "backoff_ms": wait_ms, "safe_to_repeat": 1}
+        began_s = time.monotonic()
+        for key in ("held", "retried"):
+            self.ask(owner, {"session": key, "open": "tool_call", "vars": settings})
+        self.ask(owner, {"session": "retried", "event": "failure"})
+        self.stop()
+        was_in_time = time.monotonic() - began_s < wait_ms / 1000
+        owner.kill()
+        owner.wait(PATIENCE_S)
+        return was_in_time
+
+    def test_timers_that_are_overdue_at_a_restart_know_that_the_owner_has_died(self) -> None:
+        for wait_ms in (300, 3000, 30_000):
+            self.ctl("load", "tool_call")
+            if self.kill_all_before_timers(wait_ms):
+                break
+            self.state = self.folder / f"state{wait_ms}"
+            self.start(self.state)
+        time.sleep(1.5 * wait_ms / 1000)  # The longest backoff.
+        self.start(self.state)
+        calls = [self.send({"session": key, "resume": True})[0]["call"] for key in ("held", "retried")]
+        self.assertEqual(
+            [(call["args"]["attempt"], call.get("redelivered", False)) for call in calls],
+            [(1, True), (2, False)],
+        )
 
     def test_send_ends_when_its_patience_does(self) -> None:
         self.env["AGENTGPU_RECONNECT_MS"] = "100"

@@ -65,6 +65,7 @@ std::string describe(const Decision& decision) {
           flag("final", decision.final);
   if (decision.call) text += describe(*decision.call);
   if (decision.result) text += fmt::format(" result={}", braced(*decision.result));
+  if (decision.report) text += fmt::format(" report={}", braced(*decision.report));
   return text;
 }
 
@@ -76,6 +77,7 @@ std::string describe(const Inspection& inspection) {
   return fmt::format("{} version={} run={} state={} vars={} age_ms={}", inspection.program,
                      inspection.version, inspection.run, inspection.state, braced(inspection.vars),
                      inspection.age_ms) +
+         (inspection.report ? fmt::format(" report={}", braced(*inspection.report)) : "") +
          member("timeout_in_ms", inspection.timeout_in_ms) +
          member("deadline_in_ms", inspection.deadline_in_ms) + member("seq", inspection.seq) +
          flag("kept", inspection.kept) + flag("owned", inspection.owned);

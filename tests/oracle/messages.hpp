@@ -75,6 +75,7 @@ struct Decision {
   bool final = false;
   std::optional<Call> call = {};
   std::optional<Values> result = {};
+  std::optional<Values> report = {};
 
   bool operator==(const Decision&) const = default;
 };
@@ -93,6 +94,7 @@ struct Inspection {
   uint64_t run = 0;
   std::string state = {};
   Values vars = {};
+  std::optional<Values> report = {};
   int64_t age_ms = 0;
   std::optional<int64_t> timeout_in_ms = {};  // None if it isn't running, or is too long for the clock.
   std::optional<int64_t> deadline_in_ms = {};

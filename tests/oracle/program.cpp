@@ -228,7 +228,13 @@ class Printer {
     put_name("queue", state.queue);
     put_expression("count", state.count);
     put_expression("timeout", state.timeout);
+    if (state.timeout_from_delivery) {
+      put_name("timeout_from", "delivery");
+    } else if (state.timeout && !state.call.empty() && state.queue.empty() && vary(20)) {
+      put_name("timeout_from", "entry");
+    }
     put_table(path, "args", state.args);
+    put_table(path, "report", state.report);
     put_rules(path + ".rules", state.rules);
   }
 

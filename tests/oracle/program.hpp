@@ -52,6 +52,8 @@ struct State {
   std::optional<Expression> count = {};
   std::vector<NamedExpression> args = {};
   std::optional<Expression> timeout = {};
+  bool timeout_from_delivery = false;
+  std::vector<NamedExpression> report = {};
   std::vector<Rule> rules = {};
 
   bool operator==(const State&) const = default;

@@ -172,6 +172,7 @@ class ProgramGenerator {
     state.call = rng_.pick(effect_names());
     state.args = args();
     if (rng_.percent(15)) state.queue = rng_.pick(queue_names());
+    if (state.timeout && state.queue.empty()) state.timeout_from_delivery = rng_.percent(40);
     if (rng_.percent(50)) state.count = expressions().count();
     if (state.count && rng_.percent(80)) add_join(state);
   }
@@ -187,6 +188,7 @@ class ProgramGenerator {
     for (int i = rng_.one_of({0, 0, 0, 1, 1, 2}); i > 0; --i) state.rules.push_back(automatic_rule(position));
     if (rng_.percent(40)) rng_.shuffle(state.rules);
     if (rng_.percent(75)) add_call(state);
+    if (state.call.empty() && rng_.percent(60)) state.report = args();
     return state;
   }
 

@@ -57,9 +57,11 @@ class Census {
     note(describe(decision.reason));
     note("notice of an event", decision.notice && decision.status == Status::kApplied);
     note("result", decision.result && !decision.result->empty());
+    const auto wide = [](const auto& arg) { return arg.second > int64_t{1} << 48; };
+    note("report in a notice", decision.report && decision.notice);
+    note("wide report", decision.report && std::ranges::any_of(*decision.report, wide));
     if (!decision.call) return;
     const Call& call = *decision.call;
-    const auto wide = [](const auto& arg) { return arg.second > int64_t{1} << 48; };
     note("elsewhere", call.elsewhere);
     note("redelivered", call.redelivered);
     note("first delivery by resume", !call.open_indexes.empty() && !call.redelivered && !call.elsewhere);
@@ -77,6 +79,9 @@ class Census {
     counts_["unmatched timer"] += tally.timers_unmatched;
     counts_["timer tie"] += tally.timer_ties;
     counts_["forgotten"] += tally.forgotten;
+    counts_["timeout from delivery"] += tally.timeouts_from_delivery;
+    counts_["timeout put off"] += tally.timeouts_put_off;
+    counts_["timeout abandoned"] += tally.timeouts_abandoned;
   }
 
   std::map<std::string, uint64_t> counts_;

@@ -12,12 +12,6 @@ const State& state_named(const Program& program, const std::string& name) {
   return state != nullptr ? *state : faulted;
 }
 
-std::optional<int64_t> due_after(int64_t now_ms, int64_t duration_ms) {
-  const __int128 due_ms = static_cast<__int128>(now_ms) + std::max<int64_t>(duration_ms, 1);
-  if (due_ms * 1'000'000 > kMax) return std::nullopt;
-  return static_cast<int64_t>(due_ms);
-}
-
 class Step {
  public:
   Step(Session& session, const Trigger& trigger, int64_t now_ms, Tally& tally)
@@ -80,6 +74,7 @@ class Step {
   void answer(IssuedCall& call, uint32_t copy) {
     call.unanswered.erase(copy);
     if (!call.unanswered.empty()) return;
+    if (call.patience_ms) session_.timeout_due_ms = due_after(now_ms_, *call.patience_ms);
     if (call.count > 1) ++tally_.joins;
     if (call.count == kCopiesMax) ++tally_.widest_joins;
   }
@@ -94,6 +89,7 @@ class Step {
     const State& state = state_named(*session_.program, name);
     session_.state = &state;
     session_.call.reset();
+    session_.report.reset();
     session_.timeout_due_ms.reset();
     entered_ = true;
     pending_ = 0;
@@ -110,6 +106,7 @@ class Step {
     if (pending_ > kCopiesMax) return fault(Reason::kTooManyCopies);
     if (moves == kMovesMax) ++tally_.longest_chains;
     if (entered_) rest();
+    if (!session_.state->report.empty()) session_.report = values_of(session_.state->report, "report.");
     return {.entered = entered_};
   }
 
@@ -127,11 +124,15 @@ class Step {
       session_.deadline_due_ms.reset();
       return;
     }
-    if (state.timeout) session_.timeout_due_ms = due_after(now_ms_, value_of(*state.timeout, kTimeout));
+    std::optional<int64_t> timeout_ms;
+    if (state.timeout) timeout_ms = value_of(*state.timeout, kTimeout);
+    const bool awaits_delivery = state.timeout_from_delivery && pending_ > 0;
+    if (timeout_ms && !awaits_delivery) session_.timeout_due_ms = due_after(now_ms_, *timeout_ms);
     if (pending_ == 0) return;
     IssuedCall call{.id = ++session_.calls_issued,
                     .count = static_cast<uint32_t>(pending_),
                     .args = values_of(state.args, "args.")};
+    if (state.timeout_from_delivery) call.patience_ms = timeout_ms;
     for (uint32_t copy = 0; copy < call.count; ++copy) call.unanswered.insert(copy);
     session_.call = std::move(call);
   }
@@ -145,6 +146,12 @@ class Step {
 };
 
 }  // namespace
+
+std::optional<int64_t> due_after(int64_t now_ms, int64_t duration_ms) {
+  const __int128 due_ms = static_cast<__int128>(now_ms) + std::max<int64_t>(duration_ms, 1);
+  if (due_ms * 1'000'000 > kMax) return std::nullopt;
+  return static_cast<int64_t>(due_ms);
+}
 
 Outcome start(Session& session, int64_t now_ms, Tally& tally) {
   const Trigger none{};

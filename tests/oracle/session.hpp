@@ -21,6 +21,7 @@ struct IssuedCall {
   Values args = {};
   std::set<uint32_t> unanswered = {};
   bool delivered = false;
+  std::optional<int64_t> patience_ms = {};  // A timeout that each delivery starts, and the last answer.
 };
 
 struct Owner {
@@ -43,6 +44,7 @@ struct Session {
   uint32_t calls_issued = 0;
   std::optional<IssuedCall> call = {};
   Values result = {};
+  std::optional<Values> report = {};
 
   int64_t opened_ms = 0;
   int64_t finished_ms = 0;
@@ -60,6 +62,9 @@ struct Tally {
   uint64_t timers_unmatched = 0;
   uint64_t timer_ties = 0;  // A session's deadline and timeout were due together.
   uint64_t forgotten = 0;
+  uint64_t timeouts_from_delivery = 0;  // Fired.
+  uint64_t timeouts_put_off = 0;        // By a redelivery.
+  uint64_t timeouts_abandoned = 0;      // By an owner that left.
 };
 
 // How a step that ran ended.
@@ -74,6 +79,9 @@ struct Trigger {
   Values fields = {};
   std::optional<uint32_t> copy = {};  // The one that it answers.
 };
+
+// None if that is beyond the clock.
+std::optional<int64_t> due_after(int64_t now_ms, int64_t duration_ms);
 
 // Sets the deadline and enters the first state.
 Outcome start(Session& session, int64_t now_ms, Tally& tally);

@@ -24,7 +24,8 @@ Decision standing(const Session& session, Status status, uint32_t tag) {
 }
 
 // Describes the call to one recipient, and remembers if that is the one who is to make it.
-Call hand_out(IssuedCall& issued, const State& state, bool to_owner) {
+Call hand_out(Session& session, IssuedCall& issued, bool to_owner, int64_t now_ms) {
+  const State& state = *session.state;
   const bool elsewhere = !to_owner || !state.queue.empty();
   Call call{.id = issued.id,
             .effect = state.call,
@@ -32,22 +33,27 @@ Call hand_out(IssuedCall& issued, const State& state, bool to_owner) {
             .args = issued.args,
             .elsewhere = elsewhere,
             .redelivered = issued.delivered};
-  if (!elsewhere) issued.delivered = true;
+  if (elsewhere) return call;
+  issued.delivered = true;
+  if (issued.patience_ms) session.timeout_due_ms = due_after(now_ms, *issued.patience_ms);
   return call;
 }
 
-Decision report(Session& session, const Outcome& outcome, Status status, uint32_t tag, bool to_owner) {
+Decision account(Session& session, const Outcome& outcome, Status status, uint32_t tag, bool to_owner,
+                 int64_t now_ms) {
   Decision decision = standing(session, status, tag);
   decision.reason = outcome.fault;
   if (decision.final) decision.result = session.result;
-  if (outcome.entered && session.call) decision.call = hand_out(*session.call, *session.state, to_owner);
+  decision.report = session.report;
+  if (outcome.entered && session.call) decision.call = hand_out(session, *session.call, to_owner, now_ms);
   return decision;
 }
 
-void notify_owner(Session& session, const Outcome& outcome, Status status, std::vector<Delivery>& out) {
+void notify_owner(Session& session, const Outcome& outcome, Status status, int64_t now_ms,
+                  std::vector<Delivery>& out) {
   if (!session.owner) return;
   const Owner owner = *session.owner;
-  out.push_back({owner.client, report(session, outcome, status, owner.tag, true)});
+  out.push_back({owner.client, account(session, outcome, status, owner.tag, true, now_ms)});
   out.back().decision.notice = true;
 }
 
@@ -79,12 +85,15 @@ std::optional<Decision> check_event(const Input& input, const Session& session) 
   return std::nullopt;
 }
 
-Decision resume(Client sender, const Input& input, Session& session) {
+Decision resume(Client sender, const Input& input, Session& session, int64_t now_ms, Tally& tally) {
   session.owner = Owner{sender, input.tag};
   Decision decision = standing(session, Status::kApplied, input.tag);
   if (decision.final) decision.result = session.result;
+  decision.report = session.report;
   if (session.call && !session.call->unanswered.empty()) {
-    Call call = hand_out(*session.call, *session.state, true);
+    const std::optional<int64_t> old_due_ms = session.timeout_due_ms;
+    Call call = hand_out(session, *session.call, true, now_ms);
+    if (old_due_ms && old_due_ms < session.timeout_due_ms) ++tally.timeouts_put_off;
     call.open_indexes.assign(session.call->unanswered.begin(), session.call->unanswered.end());
     decision.call = std::move(call);
   }
@@ -121,7 +130,7 @@ std::vector<Delivery> World::decide(Client sender, const Input& input) {
   Session& session = found->second;
   if (input.kind == Kind::kEvent) return event(sender, input, session);
   if (names_other_run(input, session)) return {{sender, standing(session, Status::kStale, input.tag)}};
-  if (input.kind == Kind::kResume) return {{sender, resume(sender, input, session)}};
+  if (input.kind == Kind::kResume) return {{sender, resume(sender, input, session, now_ms_, tally_)}};
 
   const Decision closed{.session = session.key, .tag = input.tag, .run = session.run};
   sessions_.erase(found);
@@ -151,7 +160,7 @@ Decision World::open(Client sender, const Input& input) {
              .vars = std::move(vars),
              .opened_ms = now_ms_};
   const Outcome outcome = start(session, now_ms_, tally_);
-  return report(session, outcome, Status::kApplied, input.tag, true);
+  return account(session, outcome, Status::kApplied, input.tag, true, now_ms_);
 }
 
 std::vector<Delivery> World::event(Client sender, const Input& input, Session& session) {
@@ -166,14 +175,19 @@ std::vector<Delivery> World::event(Client sender, const Input& input, Session& s
 
   const bool from_owner = session.owner && session.owner->client == sender;
   std::vector<Delivery> out;
-  out.push_back({sender, report(session, *outcome, Status::kApplied, input.tag, from_owner)});
-  if (!from_owner) notify_owner(session, *outcome, Status::kApplied, out);
+  out.push_back({sender, account(session, *outcome, Status::kApplied, input.tag, from_owner, now_ms_)});
+  if (!from_owner) notify_owner(session, *outcome, Status::kApplied, now_ms_, out);
   return out;
 }
 
 void World::disconnect(Client client) {
   for (auto& [key, session] : sessions_) {
-    if (session.owner && session.owner->client == client) session.owner.reset();
+    if (!session.owner || session.owner->client != client) continue;
+    session.owner.reset();
+    const bool held = session.call && !session.call->unanswered.empty();
+    if (!held || !session.state->timeout_from_delivery || !session.timeout_due_ms) continue;
+    session.timeout_due_ms.reset();
+    ++tally_.timeouts_abandoned;
   }
 }
 
@@ -207,8 +221,10 @@ void World::fire(Session& session, std::optional<int64_t>& due_ms, const char* e
   if (due_ms != now_ms_) return;
   due_ms.reset();
   ++tally_.timers;
+  if (&due_ms == &session.timeout_due_ms && session.state->timeout_from_delivery)
+    ++tally_.timeouts_from_delivery;
   if (const std::optional<Outcome> outcome = step(session, {.event = event}, now_ms_, tally_)) {
-    notify_owner(session, *outcome, Status::kTimer, out);
+    notify_owner(session, *outcome, Status::kTimer, now_ms_, out);
   } else {
     ++tally_.timers_unmatched;
   }
@@ -230,6 +246,7 @@ std::optional<Inspection> World::inspect(const std::string& key) const {
                     .run = session.run,
                     .state = session.state->name,
                     .vars = session.vars,
+                    .report = session.report,
                     .age_ms = now_ms_ - session.opened_ms,
                     .timeout_in_ms = time_to(session.timeout_due_ms),
                     .deadline_in_ms = time_to(session.deadline_due_ms),

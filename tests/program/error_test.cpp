@@ -89,6 +89,23 @@ TEST_CASE("mistakes in a program's shape") {
   check_refused("deadline = 5\n" + kHead, 1, "no rule with on = \"deadline\"");
 }
 
+TEST_CASE("mistakes with timeout_from and report") {
+  const std::string timed = kHead + "call = 'f'\ntimeout = 5\nrules = [{ on = 'timeout' }]\n";
+  CHECK(compile(timed + "timeout_from = 'entry'", "") == compile(timed, ""));
+  CHECK(compile(timed + "timeout_from = 'delivery'", "") != compile(timed, ""));
+  check_refused(timed + "timeout_from = 'sent'", 13, R"(must be "entry" or "delivery", not 'sent')");
+  check_refused(timed + "timeout_from = true", 13, "not a boolean");
+  check_refused(timed + "timeout_from = 'delivery'\nqueue = 'q'", 13, "a queued call is timed from entry");
+  check_refused(kHead + "timeout = 5\ntimeout_from = 'delivery'", 11, "no 'call'");
+  check_refused(kHead + "call = 'f'\ntimeout_from = 'delivery'", 11, "no 'timeout'");
+
+  check_refused(kHead + "report.n = 1\ncall = 'f'", 10, "a call's values go in 'args'");
+  check_refused(kHead + "report.n = 1\nfinal = true", 10, "is final");
+  check_refused(kHead + "report.n = 1\nargs.m = 1", 11, "no 'call'");
+  check_refused(kHead + "report = 'a'", 10, "'report' must be a table");
+  check_refused(kHead + "report.n = 'event.cost'", 10, "outside a rule with 'on'");
+}
+
 TEST_CASE("mistakes in declarations") {
   for (const std::string name :
        {"pending", "index", "age", "event", "true", "false", "min", "max", "random"}) {

@@ -34,6 +34,7 @@ TEST_CASE("each count can reach its limit and no more") {
   check_limit(kStart + "[events]\n", limits::kEvents, [](Text i) { return "e" + i + " = []\n"; });
   check_limit("name = 'p'\nstart = 's0'\n", limits::kStates, [](Text i) { return "[states.s" + i + "]\n"; });
   check_limit(kStart + "call = 'f'\n", limits::kArgs, [](Text i) { return "args.a" + i + " = 0\n"; });
+  check_limit(kStart, limits::kArgs, [](Text i) { return "report.a" + i + " = 0\n"; });
 }
 
 TEST_CASE("fields, names and the text itself have limits") {

@@ -108,6 +108,13 @@ TEST_CASE("no frame word is read before it is written, on any path") {
   check_unsound(with(Kind::kOpen, {plain(Op::kGoto)}), "deadline is not written");
 }
 
+TEST_CASE("a step that stays writes all of a report, and no args") {
+  Program program = compile(kHead + "report.n = 'a'", "");
+  program.states[0].stay = program.states[1].stay;
+  check_unsound(program, "report is not written");
+  check_unsound(with(Kind::kStay, {kSetArg, plain(Op::kRemain)}), "read-only");
+}
+
 TEST_CASE("an ignored event changes nothing, and every automatic move counts") {
   check_unsound(with(Kind::kOn, {jump(2), move(var(1)), plain(Op::kNoMatch)}), "no rule runs");
   check_unsound(with(Kind::kStay, {jump(2), plain(Op::kCountMove), plain(Op::kGoto)}), "not counted");
@@ -139,6 +146,7 @@ TEST_CASE("the declarations must fit the tables") {
   check_unsound_after([](Program& p) { p.states[0].effect.clear(); }, "too many copies");
   check_unsound_after([](Program& p) { p.states[0].is_final = true; }, "final state waits");
   check_unsound_after([](Program& p) { p.states[1].on = p.states[0].on; }, "final state has rules");
+  check_unsound_after([](Program& p) { p.states[1].times_delivery = true; }, "timeout from delivery");
 }
 
 }  // namespace agentgpu::program::test

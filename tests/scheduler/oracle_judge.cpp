@@ -23,6 +23,13 @@ oracle::Reason reason_of(uint8_t reason) {
   }
 }
 
+oracle::Values values_of(const client::Channel& channel, const Decision& real) {
+  oracle::Values values;
+  for (uint32_t i = 0; i < real.value_count; ++i)
+    values[channel.name_text(real.value_names[i])] = real.values[i];
+  return values;
+}
+
 template <typename T>
 void require_same(const T& got, const T& expected) {
   if (got == expected) return;
@@ -122,9 +129,9 @@ oracle::Decision OracleJudge::translate(const client::Channel& channel, const De
                             .notice = has(AGENTGPU_NOTICE),
                             .state = text(real.state),
                             .final = has(AGENTGPU_FINAL)};
-  oracle::Values values;
-  for (uint32_t i = 0; i < real.value_count; ++i) values[text(real.value_names[i])] = real.values[i];
+  const oracle::Values values = values_of(channel, real);
   if (has(AGENTGPU_RESULT)) decision.result = values;
+  if (has(AGENTGPU_REPORT)) decision.report = values;
   if (!has(AGENTGPU_CALL)) return decision;
   decision.call = {real.call, text(real.effect),       real.count,
                    values,    has(AGENTGPU_ELSEWHERE), has(AGENTGPU_REDELIVERED)};
@@ -150,6 +157,7 @@ oracle::Inspection OracleJudge::translate_inspection(const client::Channel& chan
                                 .kept = facts.kept != 0,
                                 .owned = facts.owned != 0};
   for (const auto [name, value] : std::span(facts.vars, facts.var_count)) inspection.vars[text(name)] = value;
+  if ((real.flags & AGENTGPU_REPORT) != 0) inspection.report = values_of(channel, real);
   return inspection;
 }
 

@@ -46,6 +46,30 @@ rules = [
 ]
 )";
 
+// After `wait_ms`, asks its owner for two things, which it may hold for 100 ms. Then it counts nudges.
+inline constexpr std::string_view kPatient = R"(
+name = "patient"
+start = "waiting"
+deadline = "ring_ms"
+vars = { wait_ms = 5, patience_ms = 100, ring_ms = 9_000_000_000_000_000, nudges = 0 }
+events = { done = [], nudge = ["by"] }
+rules = [{ on = "deadline", goto = "rung" }]
+states.waiting = { timeout = "wait_ms", rules = [{ on = "timeout", goto = "asking" }] }
+states.rung = {}
+
+[states.asking]
+call = "ask"
+count = 2
+args = { nudges = "nudges" }
+timeout = "patience_ms"
+timeout_from = "delivery"
+rules = [{ on = "done" }, { on = "timeout", goto = "late" }]
+
+[states.late]
+report = { nudges = "nudges", at_ms = "age" }
+rules = [{ on = "nudge", when = "event.by", set = { nudges = "nudges + event.by" } }]
+)";
+
 // Its result tells its version. The versions also differ in their vars, and in the order of their names.
 inline std::string errand(int version) {
   return fmt::format(R"(

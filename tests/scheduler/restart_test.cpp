@@ -144,6 +144,31 @@ TEST_CASE("a date that went back during a restart neither fires a timer nor puts
   });
 }
 
+TEST_CASE("a timeout from delivery keeps its length through a restart, and a report its values") {
+  constexpr int64_t kWide = int64_t{1} << 40;
+  on_every_team([&](TeamKind team) {
+    Lives lives(team, {kPatient});
+    Channel& owner = lives.connect();
+    lives.ask(owner, open(Session{1, 0}, 0), "patient", {{"patience_ms", 700}});
+    lives.ask(owner, answer(lives.only_at(5, owner), 0, {}, 1), "done");
+    lives.restart_at(400);
+    CHECK(lives.ask(owner, inspect({1, 0})).inspection->timeout_in_ms == 305);
+    CHECK(lives.ask(owner, resume({1, 0})).open_indexes[0] == 1);
+    lives.restart_at(800);
+    CHECK(lives.only_at(1100, owner).has(AGENTGPU_REPORT));
+
+    lives.jump_to(1200);
+    CHECK(lives.ask(owner, event({1, 0}, 0), "nudge", {{"by", kWide}}).values[0] == kWide);
+    lives.restart_at(2000);
+    CHECK(lives.ask(owner, event({1, 0}, 0), "nudge").value_count == 0);
+    for (const Input& input : {resume({1, 0}), inspect({1, 0})}) {
+      const Heard heard = lives.ask(owner, input);
+      CHECK(heard.flags == AGENTGPU_REPORT);
+      CHECK((heard.value_count == 2 && heard.values[0] == kWide && heard.values[1] == 1200));
+    }
+  });
+}
+
 // What each session's approval and timeout came to, from their decisions.
 std::map<uint64_t, std::string> winners_of(const std::vector<Heard>& heard, Channel& channel) {
   std::map<uint64_t, std::string> winners;

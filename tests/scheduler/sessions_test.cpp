@@ -164,6 +164,84 @@ TEST_CASE("inputs of one route run as one cohort") {
   for (const uint64_t steps : {60, 40, 20}) CHECK(cohorts_by_steps.at(steps) <= 2);
 }
 
+TEST_CASE("a timeout from delivery waits for an owner, and starts anew with each one") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    rig.load(kPatient);
+    Channel& opener = rig.connect();
+    rig.ask(opener, open(Session{1, 0}, 0), "patient");
+    rig.disconnect(opener);
+    for (const bool is_first : {true, false}) {
+      rig.pass(1000);
+      Channel& heir = rig.connect();
+      CHECK(rig.ask(heir, inspect({1, 0})).inspection->timeout_in_ms == -1);
+      CHECK(rig.ask(heir, resume({1, 0})).has(AGENTGPU_REDELIVERED) == !is_first);
+      rig.pass(99);
+      CHECK(rig.ask(heir, inspect({1, 0})).inspection->timeout_in_ms == 1);
+      rig.disconnect(heir);
+    }
+    Channel& last = rig.connect();
+    rig.ask(last, resume({1, 0}));
+    rig.pass(500);
+    CHECK(value_of(rig.only(last), last.find_name("at_ms")) == rig.now_ms() - 400);
+  });
+}
+
+TEST_CASE("a timeout from delivery needs no owner once all is answered, and a deadline never does") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    rig.load(kPatient);
+    Channel& owner = rig.connect();
+    rig.ask(owner, open(Session{1, 0}, 0), "patient");
+    rig.ask(owner, open(Session{2, 0}, 0), "patient", {{"wait_ms", 50}, {"ring_ms", 300}});
+    rig.pass(5);
+    const Heard call = rig.only(owner);
+    rig.disconnect(owner);
+    rig.pass(195);
+    Channel& other = rig.connect();
+    for (const uint32_t index : {0, 1}) rig.ask(other, answer(call, 0, {}, index), "done");
+    rig.pass(100);
+    CHECK(value_of(rig.ask(other, inspect({1, 0})), other.find_name("at_ms")) == 300);
+    CHECK(state_of(other, rig.ask(other, inspect({2, 0}))) == "rung");
+  });
+}
+
+// The first of the postponed calls go out in the very round that takes up their timers.
+TEST_CASE("a timeout from delivery does not run while the owner's ring has no room for the call") {
+  constexpr uint64_t kFillers = limits::kDecisionSlots - 40;
+  constexpr uint64_t kTimed = 200;
+  on_every_team([&](TeamKind team) {
+    Rig rig(team);
+    rig.load(kPatient);
+    Channel& owner = rig.connect();
+    for (uint64_t id = 0; id < kTimed + kFillers; ++id) {
+      const bool is_timed = id < kTimed;
+      Rig::open(owner, id, "patient",
+                {{"wait_ms", is_timed ? 5 : 1}, {"patience_ms", is_timed ? 100 : 9999}});
+      if (id % 1000 == 0) rig.drain(owner);
+    }
+    rig.drain(owner);
+    rig.pass(104);
+    std::map<uint64_t, int64_t> due_ms;
+    for (Decision call{}; owner.poll({&call, 1}) > 0;) due_ms[call.session.low] = 105;
+    REQUIRE((due_ms.size() > kFillers && due_ms.size() < kFillers + kTimed));
+
+    uint64_t timeouts = 0;
+    for (const int64_t ms : {1, 100}) {
+      rig.pass(ms);
+      for (const Heard& heard : rig.drain(owner)) {
+        if (heard.has(AGENTGPU_CALL)) {
+          due_ms[heard.session.low] = rig.now_ms() + 100;
+        } else {
+          REQUIRE(value_of(heard, owner.find_name("at_ms")) == due_ms[heard.session.low]);
+          ++timeouts;
+        }
+      }
+    }
+    CHECK(timeouts == kTimed);
+  });
+}
+
 TEST_CASE("a device's clock follows the host's through drift, late readings and a stuck host") {
   for (const int64_t ppm : {-100, 100}) {
     device::FollowingClock clock{};
