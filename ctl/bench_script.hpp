@@ -54,7 +54,7 @@ enum State : uint8_t { kThinking, kListening, kActing };
 struct Vocabulary {
   const char* state;
   const char* event;
-  const char* first_field;  // Only a reply has more: `tool_calls` and `signature`.
+  const char* first_field;  // Only a reply is sent with more: `tool_calls` and `signature`.
 };
 inline constexpr auto kVocabulary = std::to_array<Vocabulary>({
     {.state = "thinking", .event = "reply", .first_field = "tokens"},

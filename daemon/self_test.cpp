@@ -51,7 +51,9 @@ Transcript play(std::unique_ptr<device::Backend> backend) {
   service.load(program::compile(program::preset("tool_loop").value(), "tool_loop"));
   client::Channel& channel = service.connect();
   // Timers that are due on few distinct milliseconds need few launches.
-  const std::array vars{Value{channel.find_name("backoff_ms"), 4}, Value{channel.find_name("turns"), 3}};
+  const std::array vars{Value{channel.find_name("backoff_ms"), 4}, Value{channel.find_name("turns"), 3},
+                        Value{channel.find_name("max_tool_calls"), 6},
+                        Value{channel.find_name("wrap_up"), 1}};
   for (uint64_t i = 0; i < kSessions; ++i) {
     const Input input = open({i, 0}, channel.find_name("tool_loop"), vars);
     channel.submit({&input, 1});
@@ -61,7 +63,7 @@ Transcript play(std::unique_ptr<device::Backend> backend) {
   for (uint32_t batch = 0; batch < kBatches; ++batch) {
     submit_events(channel, random);
     service.run();
-    for (const int64_t until_ms = service.now_ms() + 200'000; service.advance(until_ms);) {
+    for (const int64_t until_ms = service.now_ms() + 400'000; service.advance(until_ms);) {
     }
     record(channel, transcript);
   }

@@ -154,7 +154,7 @@ void print_text(const DemoOptions& options, const Findings& findings) {
   for (size_t i = 0; i < kEndings.size(); ++i) {
     if (findings.tally.endings[i] == 0) continue;
     row(std::exchange(label, ""),
-        fmt::format("{:<15} {:>10}", kEndings[i], grouped(findings.tally.endings[i])));
+        fmt::format("{:<17} {:>10}", kEndings[i], grouped(findings.tally.endings[i])));
   }
 }
 

@@ -7,6 +7,7 @@ namespace agentgpu::ctl::demo {
 namespace {
 
 using Outcome = ModelCall::Outcome;
+using Stop = ModelCall::Stop;
 using Tools = ModelCall::Tools;
 
 // `send` and `await_timer` begin a step, and the functions named for states say where it comes to rest.
@@ -39,14 +40,18 @@ class Writer {
   void open() {
     script_.program = client_.name("tool_loop");
     add(script_.vars, {{"max_steps", settings_.max_steps},
+                       {"max_tool_calls", settings_.max_tool_calls},
                        {"max_tokens", settings_.max_tokens},
+                       {"max_cost", settings_.max_cost},
+                       {"max_ms", settings_.max_ms},
                        {"max_repeats", settings_.max_repeats},
                        {"max_parallel", settings_.max_parallel},
                        {"max_attempts", settings_.max_attempts},
                        {"backoff_ms", settings_.backoff_ms},
                        {"model_timeout_ms", settings_.model_timeout_ms},
                        {"tool_timeout_ms", settings_.tool_timeout_ms},
-                       {"turns", settings_.turns}});
+                       {"turns", settings_.turns},
+                       {"reserve", settings_.reserve}});
     script_.steps.emplace_back();
     think();
   }
@@ -89,9 +94,15 @@ class Writer {
 
   void take_reply(const ModelCall& call) {
     send("reply", call_id_,
-         {{"tokens", call.tokens}, {"tool_calls", call.tool_calls}, {"signature", call.signature}});
+         {{"tokens", call.tokens},
+          {"tool_calls", call.tool_calls},
+          {"signature", call.signature},
+          {"cost", call.cost},
+          {"stop", static_cast<int64_t>(call.stop)}});
     ++steps_;
     tokens_ += call.tokens;
+    cost_ += call.cost;
+    if (call.stop != Stop::kComplete) return finish(call.stop == Stop::kCutOff ? "cut_off" : "refused");
     attempts_ = failed_tools_ = 0;
     if (call.tool_calls == 0) return listen();
 
@@ -99,10 +110,12 @@ class Writer {
         call.signature != 0 && (call.signature == recent_[0] || call.signature == recent_[1]);
     repeats_ = repeated ? repeats_ + 1 : 0;
     recent_ = {call.signature, recent_[0]};
-    if (tokens_ >= settings_.max_tokens) return finish("out_of_tokens");
+    if (const char* ending = spent_limit()) return finish(ending);
     if (repeats_ >= settings_.max_repeats) return finish("looping");
     if (call.tool_calls > settings_.max_parallel)
       return finish("too_many_tools", {{"asked", call.tool_calls}});
+    if (tool_calls_ + call.tool_calls > settings_.max_tool_calls)
+      return finish("out_of_tool_calls", {{"asked", call.tool_calls}});
 
     tool_calls_ += call.tool_calls;
     issue("acting", "run_tool", call.tool_calls, {{"step", steps_}});
@@ -135,9 +148,24 @@ class Writer {
     rest("thinking", AGENTGPU_STALE);
   }
 
+  // Its ending, or null.
+  [[nodiscard]] const char* spent_limit() const {
+    if (tokens_ >= settings_.max_tokens) return "out_of_tokens";
+    if (cost_ >= settings_.max_cost) return "out_of_cost";
+    return settings_.max_ms == 0 ? "out_of_time" : nullptr;
+  }
+
+  bool reserve() {
+    issue("reserving", "reserve", 1, {{"amount", settings_.reserve}});
+    const bool is_granted = ++reservations_ <= story_.reservations;
+    send("reservation", call_id_, {{"granted", is_granted ? 1 : 0}});
+    return is_granted;
+  }
+
   void think() {
-    if (tokens_ >= settings_.max_tokens) return finish("out_of_tokens");
+    if (const char* ending = spent_limit()) return finish(ending);
     if (steps_ - turn_start_ >= settings_.max_steps) return finish("out_of_steps");
+    if (settings_.reserve > 0 && !reserve()) return finish("out_of_budget");
     issue("thinking", "call_model", 1,
           {{"step", steps_ + 1},
            {"attempt", attempts_ + 1},
@@ -176,7 +204,7 @@ class Writer {
     add(expected().values, {{"steps", steps_},
                             {"tool_calls", tool_calls_},
                             {"tokens", tokens_},
-                            {"cost", 0},
+                            {"cost", cost_},
                             {"messages", messages_}});
     add(expected().values, more);
     ended_ = true;
@@ -192,7 +220,9 @@ class Writer {
   int64_t turn_start_ = 0;
   int64_t tool_calls_ = 0;
   int64_t tokens_ = 0;
+  int64_t cost_ = 0;
   int64_t messages_ = 0;
+  int64_t reservations_ = 0;
   int64_t turns_ = 0;
   int64_t attempts_ = 0;
   int64_t failed_tools_ = 0;

@@ -12,9 +12,11 @@
 
 namespace agentgpu::ctl::demo {
 
-// The final states of tool_loop that a story can lead to.
-inline constexpr std::array<std::string_view, 7> kEndings{
-    "done", "cancelled", "failed", "looping", "out_of_steps", "out_of_tokens", "too_many_tools"};
+// The final states of tool_loop.
+inline constexpr std::array<std::string_view, 13> kEndings{
+    "done",        "cancelled",      "failed",       "refused",           "cut_off",
+    "looping",     "too_many_tools", "out_of_steps", "out_of_tool_calls", "out_of_tokens",
+    "out_of_cost", "out_of_time",    "out_of_budget"};
 
 using Values = boost::container::static_vector<Value, 6>;
 

@@ -8,6 +8,7 @@ namespace agentgpu::ctl::demo {
 namespace {
 
 using Outcome = ModelCall::Outcome;
+using Stop = ModelCall::Stop;
 using Tools = ModelCall::Tools;
 
 // Enough for variety, and few enough that the clients' scripts stay in cache.
@@ -19,9 +20,11 @@ class Author {
   explicit Author(uint64_t seed) : random_(seed) {}
 
   Story write(size_t number) {
-    constexpr std::array kPlots{&Author::succeed,      &Author::be_cancelled,  &Author::fail,
-                                &Author::loop,         &Author::spend_steps,   &Author::spend_tokens,
-                                &Author::ask_too_much, &Author::meet_an_outage};
+    constexpr std::array kPlots{&Author::succeed,      &Author::be_cancelled,     &Author::fail,
+                                &Author::loop,         &Author::spend_steps,      &Author::spend_tokens,
+                                &Author::ask_too_much, &Author::meet_an_outage,   &Author::be_cut_off,
+                                &Author::be_refused,   &Author::spend_tool_calls, &Author::spend_money,
+                                &Author::have_no_time, &Author::drain_a_budget};
     story_ = {};
     const size_t plot = number < kPlots.size() ? number : chance(70) ? 0 : between(1, kPlots.size() - 1);
     (this->*kPlots[plot])();
@@ -41,7 +44,10 @@ class Author {
       story_.calls.push_back(
           {.outcome = Outcome::kFailure, .retry_after_ms = chance(30) ? between(2, 4) : 0});
     }
-    ModelCall call{.tool_calls = tool_calls, .tokens = between(200, 8000), .signature = ++signature_};
+    ModelCall call{.tool_calls = tool_calls,
+                   .tokens = between(200, 8000),
+                   .cost = between(1, 40),
+                   .signature = ++signature_};
     if (tool_calls > 0 && chance(10)) call.failed_tools = between(1, tool_calls);
     if (tool_calls > 1 && chance(10)) call.tools = Tools::kAnswerTwice;
     if (story_.settings.tool_timeout_ms == kImpatientMs) call.tools = Tools::kAnswerLate;
@@ -100,6 +106,34 @@ class Author {
     for (const ModelCall& call : story_.calls) tokens += call.tokens;
     story_.settings.max_tokens = tokens - between(0, 1);
   }
+
+  void spend_tool_calls() {
+    const uint32_t tool_calls = between(0, 8);
+    story_.settings.max_tool_calls = tool_calls;
+    use_tools(tool_calls + 1);
+  }
+
+  void spend_money() {
+    use_tools(between(3, 12));
+    int64_t cost = 0;
+    for (const ModelCall& call : story_.calls) cost += call.cost;
+    story_.settings.max_cost = cost - between(0, 1);
+  }
+
+  void have_no_time() { story_.settings.max_ms = 0; }
+
+  void drain_a_budget() {
+    use_tools(between(1, 6));
+    story_.settings.reserve = 8000;
+    story_.reservations = std::ssize(story_.calls);
+  }
+
+  void be_cut_off() {
+    use_tools(between(0, 4));
+    reply(between(0, 2)).stop = Stop::kCutOff;
+  }
+
+  void be_refused() { reply(0).stop = Stop::kRefusal; }
 
   void ask_too_much() {
     use_tools(between(0, 3));

@@ -67,13 +67,9 @@ class Seeded(DemoCase):
     def test_the_check_catches_a_changed_program(self):
         for old, new, cause in [
             ('attempt = "attempts + 1"', 'attempt = "attempts"', '"attempt": 0'),
-            ('count = "tool_calls"', 'count = "min(tool_calls, 2)"', '"count": 2'),
+            ('count = "asked"', 'count = "min(asked, 2)"', '"count": 2'),
             ('when = "repeats >= max_repeats"', 'when = "repeats > max_repeats"', '"looping"'),
-            (
-                'tokens = "tokens", attempts = "attempts"',
-                'tokens = "tokens", attempts = "-1"',
-                '"attempts": -1',
-            ),
+            ('attempts = "attempts" }', 'attempts = "-1" }', '"attempts": -1'),
             ('failed_tools = "failed_tools + pending"', 'failed_tools = "0"', "(timeout)"),
         ]:
             with self.subTest(new):

@@ -31,7 +31,8 @@ TEST_CASE("the examples run, and run again") {
     const Daemon daemon(place);
     load("tool_loop", program::preset("tool_loop").value(), place.socket());
     for (int i = 0; i < 2; ++i) {
-      CHECK(output_of(ONE_AGENT, place).ends_with("call 5: call_model\ndone: steps=3 tokens=360\n"));
+      CHECK(output_of(ONE_AGENT, place)
+                .ends_with("call 5: call_model\ndone: steps=3 tool_calls=2 tokens=360 cost=0 messages=0\n"));
       CHECK(output_of(MANY_AGENTS, place) == "done: 800\nout_of_steps: 200\n");
     }
   });
