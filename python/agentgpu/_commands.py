@@ -21,4 +21,5 @@ def _become(name: str) -> NoReturn:
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execv(BIN / name, [BIN / name, *sys.argv[1:]])
+    program = str(BIN / name)
+    os.execv(program, [program, *sys.argv[1:]])

@@ -36,10 +36,10 @@ class Process:
 
     def __init__(self, folder: Path, flags: list[str], keeps_open: tuple[int, ...] = ()) -> None:
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        command = [BIN / "agentgpud", "--until-stdin-closes", "--socket", SOCKET_NAME, "--socket-mode", "600"]
+        own_flags = ["--until-stdin-closes", "--socket", SOCKET_NAME, "--socket-mode", "600"]
         try:
             self._child = subprocess.Popen(
-                [*command, *flags],
+                [str(BIN / "agentgpud"), *own_flags, *flags],
                 cwd=folder,  # So that the folder's path may be longer than a socket's.
                 bufsize=0,
                 stdin=subprocess.PIPE,
