@@ -1,0 +1,71 @@
+"""Agents whose every control decision is made, and remembered, by a local daemon."""
+
+from agentgpu._native import Batch, Decision
+from agentgpu.agent import Agent
+from agentgpu.chat import Chat
+from agentgpu.client import Client
+from agentgpu.errors import (
+    ClosedError,
+    Error,
+    FullError,
+    InvalidError,
+    ModelError,
+    NoDaemonError,
+    RunError,
+    StoreError,
+    ToolError,
+    TryAgainError,
+    VersionError,
+)
+from agentgpu.limits import Balance, Budget, Limits
+from agentgpu.messages import Message, Model, Reply, Request, ToolCall, ToolResult, ToolSchema, UserMessage
+from agentgpu.result import Ending, Result, Usage
+from agentgpu.run import Run
+from agentgpu.runtime import Runtime
+from agentgpu.steps import Approval, Retry, Step
+from agentgpu.store import SqliteStore, Store
+from agentgpu.tools import Tool, tool
+from agentgpu.worker import Worker
+
+__all__ = [
+    "Agent",
+    "Approval",
+    "Balance",
+    "Batch",
+    "Budget",
+    "Chat",
+    "Client",
+    "ClosedError",
+    "Decision",
+    "Ending",
+    "Error",
+    "FullError",
+    "InvalidError",
+    "Limits",
+    "Message",
+    "Model",
+    "ModelError",
+    "NoDaemonError",
+    "Reply",
+    "Request",
+    "Result",
+    "Retry",
+    "Run",
+    "RunError",
+    "Runtime",
+    "SqliteStore",
+    "Step",
+    "Store",
+    "StoreError",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "ToolResult",
+    "ToolSchema",
+    "TryAgainError",
+    "Usage",
+    "UserMessage",
+    "VersionError",
+    "Worker",
+    "tool",
+]

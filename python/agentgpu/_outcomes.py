@@ -1,0 +1,99 @@
+"""From what a model or a tool returned or raised to what the daemon and the model are told."""
+
+from dataclasses import replace
+from typing import Any
+
+import pydantic_core
+
+from agentgpu._payloads import Record
+from agentgpu._units import NO_LIMIT, cost_units, milliseconds
+from agentgpu.errors import InvalidError, ModelError, ToolError, TryAgainError
+from agentgpu.messages import Reply, ToolCall
+from agentgpu.result import Result
+
+_STOPS = {"finished": 0, "cut_off": 1, "refused": 2, "paused": 3}
+
+
+def describe(error: BaseException) -> str:
+    is_ours = isinstance(error, ModelError | ToolError | TryAgainError)
+    return _encodable(str(error) if is_ours else f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+def as_reply(value: Any, place: int) -> Reply:
+    """`place` is the reply's in the conversation, which makes ids for tool calls that lack one."""
+    if isinstance(value, str):
+        return Reply(value)
+    if not isinstance(value, Reply) or not isinstance(value.text, str):
+        raise InvalidError(f"a model must return a str, or a Reply whose text is one, not {value!r:.200}")
+    calls: dict[str, ToolCall] = {}
+    is_changed = False
+    for index, call in enumerate(value.tool_calls):
+        if not isinstance(call, ToolCall) or not isinstance(call.name, str):
+            raise InvalidError(f"a reply's tool_calls must be named ToolCall objects, not {call!r:.200}")
+        if call.id and call.id not in calls:
+            calls[call.id] = call
+        else:
+            made_up = f"call_{place}_{index}"
+            while made_up in calls:
+                made_up += "_"
+            calls[made_up] = ToolCall(call.name, call.arguments, made_up)
+            is_changed = True
+    return replace(value, tool_calls=list(calls.values())) if is_changed else value
+
+
+def reply_fields(reply: Reply, signature: int) -> dict[str, int]:
+    tokens = reply.input_tokens, reply.output_tokens
+    if not all(isinstance(part, int) and 0 <= part <= NO_LIMIT // 2 for part in tokens):
+        raise InvalidError(f"a reply's tokens must be whole numbers of at least 0, not {tokens}")
+    fields = {"tokens": sum(tokens), "tool_calls": len(reply.tool_calls), "signature": signature}
+    if reply.cost:
+        fields["cost"] = cost_units("a reply's cost", reply.cost)
+    if reply.stop != "finished":
+        if reply.stop not in _STOPS:
+            raise InvalidError(f"a reply's stop is one of {', '.join(_STOPS)}, not {reply.stop!r}")
+        fields["stop"] = _STOPS[reply.stop]
+    return fields
+
+
+def model_failure(error: BaseException) -> dict[str, int]:
+    if isinstance(error, ModelError):
+        return {"retry_after_ms": _wait_ms(error.retry_after), "permanent": not error.retry}
+    return {"permanent": not isinstance(error, ConnectionError | TimeoutError)}
+
+
+def tool_success(value: Any) -> Record:
+    if isinstance(value, str):
+        return {"text": _encodable(value), "outcome": "succeeded"}
+    if not isinstance(value, Result):
+        text = pydantic_core.to_json(value, bytes_mode="base64", fallback=str).decode()
+        return {"text": text, "outcome": "succeeded"}
+    use = (value.usage.input_tokens, value.usage.output_tokens, value.usage.cost)
+    if value.ok:
+        return {"text": value.text, "outcome": "succeeded", "use": use}
+    text = f"The agent stopped early: {value.reason}.\n{value.text}".strip()
+    return {"text": text, "outcome": "failed", "use": use, "failure": {"permanent": 1}}
+
+
+def tool_failure(error: BaseException) -> Record:
+    if isinstance(error, TryAgainError):
+        fields = {"harmless": 1, "retry_after_ms": _wait_ms(error.retry_after)}
+    else:
+        fields = {"permanent": int(isinstance(error, ToolError))}
+    return {"text": f"Error: {describe(error)}", "outcome": "failed", "failure": fields}
+
+
+def result_fields(record: Record) -> dict[str, int] | None:
+    is_failed = record["outcome"] != "succeeded"
+    if "use" not in record:
+        return {"failed": 1} if is_failed else None
+    input_tokens, output_tokens, cost = record["use"]
+    return {"failed": is_failed, "tokens": input_tokens + output_tokens, "cost": cost_units("cost", cost)}
+
+
+def _wait_ms(seconds: float | None) -> int:
+    return milliseconds("retry_after", seconds) if isinstance(seconds, int | float) and seconds > 0 else 0
+
+
+def _encodable(text: str) -> str:
+    """File names can hold lone surrogates, which no provider's client will send."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

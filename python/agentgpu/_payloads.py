@@ -1,0 +1,110 @@
+"""The names and the JSON of stored payloads. This is a stored format: docs/python.md describes it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from agentgpu.errors import InvalidError
+from agentgpu.messages import Message, Reply, ToolCall, ToolResult, UserMessage
+
+Record: TypeAlias = dict[str, Any]
+
+BYTES_MAX = 256 << 20
+START = "start"
+END = "end"
+APPROVAL = "approval"
+
+
+def message_name(number: int) -> str:
+    return f"message {number}"
+
+
+def reply_name(step: int) -> str:
+    return f"reply {step}"
+
+
+def result_name(step: int, index: int) -> str:
+    return f"result {step} {index}"
+
+
+def denial_name(note: int) -> str:
+    return f"denial {note}"
+
+
+def _plain(value: object) -> Record:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} is not JSON")
+
+
+_to_json = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False).encode
+
+
+def encode(record: Record) -> bytes:
+    data = _to_json(record).encode()
+    if len(data) > BYTES_MAX:
+        raise InvalidError(f"it takes {len(data):,} bytes to store, and the limit is {BYTES_MAX:,}")
+    return data
+
+
+def decode(data: bytes) -> Record:
+    record: Record = json.loads(data)
+    return record
+
+
+def from_text(what: str, text: str) -> bytes:
+    if not isinstance(text, str):
+        raise InvalidError(f"{what} must be a str, not {type(text).__name__}")
+    return encode({"text": text})
+
+
+def from_reply(reply: Reply) -> Record:
+    return {
+        "text": reply.text,
+        "tool_calls": [(call.name, call.arguments, call.id) for call in reply.tool_calls],
+        "use": (reply.input_tokens, reply.output_tokens, reply.cost),
+        "stop": reply.stop,
+        "extra": reply.extra,
+    }
+
+
+def to_reply(record: Record) -> Reply:
+    calls = [ToolCall(*call) for call in record["tool_calls"]]
+    input_tokens, output_tokens, cost = record["use"]
+    return Reply(
+        record["text"], calls or (), input_tokens, output_tokens, cost, record["stop"], record["extra"]
+    )
+
+
+def from_messages(messages: Sequence[Message]) -> list[Record]:
+    """Refuses a history that a provider would: each tool call needs its result, right after the reply."""
+    records: list[Record] = []
+    awaited: list[ToolCall] = []
+    for place, message in enumerate(messages):
+        if not isinstance(message, UserMessage | Reply | ToolResult):
+            kind = type(message).__name__
+            raise InvalidError(f"message {place} is a {kind}, not a UserMessage, a Reply or a ToolResult")
+        if isinstance(message, ToolResult):
+            if message.call not in awaited:
+                raise InvalidError(f"message {place} is the result of no tool call in the reply before it")
+            awaited.remove(message.call)
+            call = (message.call.name, message.call.arguments, message.call.id)
+            records.append({"text": message.text, "outcome": message.outcome, "of": call})
+        elif awaited:
+            break
+        elif isinstance(message, Reply):
+            awaited = list(message.tool_calls)
+            records.append(from_reply(message))
+        elif isinstance(message.text, str):
+            records.append({"text": message.text})
+        else:
+            raise InvalidError(f"a user's message must be a str, not {type(message.text).__name__}")
+    if awaited:
+        raise InvalidError(f"the history has no result for the call {awaited[0].id!r} of {awaited[0].name!r}")
+    return records
+
+
+def to_message(record: Record) -> Message:
+    if "of" in record:
+        return ToolResult(ToolCall(*record["of"]), record["text"], record["outcome"])
+    return to_reply(record) if "tool_calls" in record else UserMessage(record["text"])

@@ -1,0 +1,132 @@
+"""An agent: a model, tools and limits."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from typing import Any, Unpack
+
+from agentgpu import _keys
+from agentgpu._opening import Start
+from agentgpu._plan import Plan
+from agentgpu.chat import Chat
+from agentgpu.errors import InvalidError, ToolError
+from agentgpu.limits import Limits
+from agentgpu.messages import Message, Model, UserMessage
+from agentgpu.result import Result
+from agentgpu.run import Run
+from agentgpu.runtime import Runtime, default_runtime
+from agentgpu.steps import Approver, Step
+from agentgpu.tools import Tool, ToolOptions
+
+
+class Agent:
+    """It holds no state, so any number of runs can use it at once, from any thread or event loop.
+
+    A run with a `key` happens once. Asking for it again goes on from where it was, or gives its result.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tools: Iterable["Callable[..., Any] | Agent"] = (),
+        *,
+        instructions: str = "",
+        limits: Limits | None = None,
+        approver: Approver | None = None,
+        name: str | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        if not isinstance(tools, Iterable):
+            raise InvalidError(f"tools must be a list of functions, not {tools!r}")
+        if runtime is not None and not isinstance(runtime, Runtime):
+            raise InvalidError(f"runtime must be a Runtime, such as Runtime('a_folder'), not {runtime!r}")
+        functions = (one.as_tool() if isinstance(one, Agent) else one for one in tools)
+        self.name = name
+        self._plan = Plan(model, functions, instructions, limits or Limits(), approver, name)
+        self._runtime = runtime
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._runtime or default_runtime()
+
+    def run(self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()) -> Result:
+        run = self._start(prompt, key, history, blocking=True, is_watched=False)
+        try:
+            return run.result()
+        finally:
+            run._leave()
+
+    async def arun(self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()) -> Result:
+        run = self._start(prompt, key, history, blocking=False, is_watched=False)
+        try:
+            return await run
+        finally:
+            run._leave()
+
+    def stream(
+        self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()
+    ) -> Iterator[Step | Result]:
+        """Each step as it happens, and last the result."""
+        run = self._start(prompt, key, history, blocking=True)
+        try:
+            yield from run
+            yield run.result()
+        finally:
+            run._leave()
+
+    async def astream(
+        self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()
+    ) -> AsyncIterator[Step | Result]:
+        run = self.start(prompt, key=key, history=history)
+        try:
+            async for step in run:
+                yield step
+            yield await run
+        finally:
+            run._leave()
+
+    def start(self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()) -> Run:
+        """Returns at once. The run uses the caller's event loop if there is one, and else the runtime's."""
+        return self._start(prompt, key, history, blocking=False)
+
+    def chat(self, *, key: str | None = None, history: Sequence[Message] = ()) -> Chat:
+        """A new chat or, if the key names one, that chat."""
+        return Chat(self.runtime, self._plan, None if key is None else _keys.checked(key), history)
+
+    def recover(self) -> list[Run]:
+        """Goes on with every run of this agent whose process has gone. Chats go on through `chat`."""
+        runtime = self.runtime
+        runtime._drop_dead_links()
+        keys = runtime._control.orphans(self._plan.name)
+        return [runtime._start(self._plan, key, None, blocking=False) for key in keys]
+
+    def as_tool(self, **options: Unpack[ToolOptions]) -> Tool[[str], str]:
+        """For another agent's tools. Each call is a run under this agent's limits, in the caller's runtime."""
+        if not (name := options.get("name") or self.name):
+            raise InvalidError("an agent that is a tool needs a `name`")
+
+        def delegate(task: str) -> str:
+            result = self.run(task)
+            if not result.ok:
+                raise ToolError(result.reason)
+            return result.text
+
+        description = f"Hands a task to the agent {name}. {self._plan.instructions}".strip()
+        # Running it again only goes on with its run.
+        defaults = ToolOptions(
+            name=name, description=description, safe_to_repeat=True, timeout=None, attempts=1
+        )
+        sub_agent = Tool(delegate, **(defaults | options))
+        sub_agent._sub_agent = self._plan
+        return sub_agent
+
+    def _start(
+        self,
+        prompt: str,
+        key: str | None,
+        history: Sequence[Message],
+        blocking: bool,
+        is_watched: bool = True,
+    ) -> Run:
+        start = Start.of(self._plan, (*history, UserMessage(prompt)))
+        return self.runtime._start(
+            self._plan, None if key is None else _keys.checked(key), start, blocking, is_watched
+        )

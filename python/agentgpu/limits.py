@@ -1,0 +1,104 @@
+"""What an agent may use, alone or together with others."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from agentgpu import _keys
+from agentgpu._native import check_key
+from agentgpu._units import NO_LIMIT, cost_units, count, milliseconds
+from agentgpu.errors import InvalidError
+
+_COPIES_MAX = 256
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Tokens or money that all runs which name this budget share, in any process of one daemon.
+
+    Each model call first reserves `reserve`, and is then settled to its real use. The reservation of a
+    process that died lapses after `hold` seconds, or up to twice that.
+    """
+
+    name: str
+    _: KW_ONLY
+    reserve: float
+    tokens: int | None = None
+    cost: float | None = None
+    hold: float = 600.0
+
+    def __post_init__(self) -> None:
+        if (self.tokens is None) == (self.cost is None):
+            raise InvalidError("a budget is either of `tokens` or of `cost`")
+        if not 0 < self._reserve_units <= self._vars["total"]:
+            raise InvalidError(f"reserve must be above 0 and within the budget, not {self.reserve!r}")
+        check_key(self._key)
+
+    @property
+    def _key(self) -> str:
+        return _keys.budget("cost" if self.tokens is None else "tokens", self.name)
+
+    @property
+    def _reserve_units(self) -> int:
+        return self._units("reserve", self.reserve)
+
+    @property
+    def _vars(self) -> dict[str, int]:
+        total = self._units("cost", self.cost) if self.tokens is None else self._units("tokens", self.tokens)
+        return {"total": total, "hold_ms": milliseconds("hold", self.hold)}
+
+    def _units(self, name: str, amount: float | None) -> int:
+        return cost_units(name, amount) if self.tokens is None else count(name, amount)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Balance:
+    """A budget at one moment, in its own unit."""
+
+    spent: float
+    reserved: float
+    free: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The daemon checks these before each call. Times are in seconds, and None is no limit."""
+
+    steps: int | None = 50
+    """Model replies in one turn. The other budgets are for the whole run or chat."""
+    tool_calls: int | None = None
+    tokens: int | None = 1_000_000
+    cost: float | None = None
+    time: float | None = None
+    shared: Budget | None = None
+    repeats: int | None = 3
+    """Replies in a row that ask for the same tools and arguments as one of the two before."""
+    parallel: int = 128
+    """Tool calls in one reply; at most 256."""
+    wrap_up: bool = False
+    """At a limit, give the model one last call, without tools, to answer with what it has."""
+    attempts: int | None = 5
+    """Tries of one model call."""
+    backoff: float = 0.5
+    """The first wait before a model or tool is tried again. It doubles each time."""
+    model_timeout: float | None = 600.0
+
+    def __post_init__(self) -> None:
+        if self.shared is not None and not isinstance(self.shared, Budget):
+            raise InvalidError(f"shared must be a Budget, not {self.shared!r}")
+        self._vars()
+
+    def _vars(self) -> dict[str, int]:
+        return {
+            "max_steps": count("steps", self.steps),
+            "max_tool_calls": count("tool_calls", self.tool_calls),
+            "max_tokens": count("tokens", self.tokens),
+            "max_cost": cost_units("cost", self.cost),
+            "max_ms": milliseconds("time", self.time),
+            "reserve": self.shared._reserve_units if self.shared else 0,
+            "max_repeats": count("repeats", self.repeats, least=1),
+            "max_parallel": count("parallel", self.parallel, most=_COPIES_MAX),
+            "wrap_up": int(bool(self.wrap_up)),
+            "max_attempts": count("attempts", self.attempts, least=1),
+            "backoff_ms": milliseconds("backoff", self.backoff),
+            "model_timeout_ms": milliseconds("model_timeout", self.model_timeout),
+            "tool_timeout_ms": NO_LIMIT,  # Each tool call has its own.
+        }

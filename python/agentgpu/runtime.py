@@ -1,0 +1,224 @@
+"""A daemon and a payload store, and the runs that this process carries out with them."""
+
+import asyncio
+import contextvars
+import hashlib
+import os
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from agentgpu import _keys
+from agentgpu._control import Control
+from agentgpu._daemon import Daemon, default_daemon, preset
+from agentgpu._jobs import Threads
+from agentgpu._link import Link
+from agentgpu._loop import AgentLoop
+from agentgpu._native import Connection
+from agentgpu._opening import Opening, Start
+from agentgpu._plan import Plan
+from agentgpu._units import cost_of
+from agentgpu.errors import ClosedError, StoreError
+from agentgpu.limits import Balance, Budget
+from agentgpu.run import Run
+from agentgpu.steps import Approval
+from agentgpu.store import SqliteStore, Store
+
+_PRESETS = ("tool_loop", "tool_call", "budget")
+_THREADS_MAX = 1024
+_WRITERS_MAX = 8
+
+
+class Runtime:
+    """Uses the daemon at `socket` or $AGENTGPU_SOCKET, and otherwise starts one that ends with the program.
+
+    With a `folder`, runs outlast a crash, and other processes that name the folder can reach them.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        socket: str | os.PathLike[str] | None = None,
+        store: Store | None = None,
+        _daemon: Daemon | None = None,
+    ) -> None:
+        self._daemon = _daemon or Daemon(socket, folder)
+        self.socket = self._daemon.socket
+        try:
+            self._load_presets()
+            self._own_store = None if store else SqliteStore(self._store_path(folder))
+        except BaseException:
+            if _daemon is None:
+                self._daemon.close()
+            raise
+        self.store: Store = store or self._own_store  # type: ignore[assignment]
+        self._own_control = Control(self._daemon, self.store)
+        self._threads = Threads(_THREADS_MAX)
+        self._writers = Threads(_WRITERS_MAX)
+        self._lock = threading.RLock()
+        self._links: dict[asyncio.AbstractEventLoop, Link] = {}
+        self._runs: dict[str, tuple[Run, Start | None]] = {}
+        self._background: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._process = os.getpid()
+        self._has_failed_link = self._is_closed = False
+
+    def approvals(self, key: str | None = None) -> list[Approval]:
+        """The tool calls that wait for an answer, in any process: those of one run, or all."""
+        records = (one for one in self._control.approvals() if key is None or one["key"] == key)
+        return [Approval(one["id"], one["key"], one["tool"], one["arguments"], self) for one in records]
+
+    def approve(self, approval_id: str) -> bool:
+        """False if no such call is waiting."""
+        return self._control.tell(_keys.tool_call(approval_id), "approve")
+
+    def deny(self, approval_id: str, reason: str = "") -> bool:
+        return self._control.deny(approval_id, reason)
+
+    def send(self, key: str, text: str) -> bool:
+        """Adds a user's message to a run. False if none with that key is under way."""
+        return self._control.send(key, text) is not None
+
+    def cancel(self, key: str) -> bool:
+        """False if no run with that key is under way."""
+        return self._control.tell(key, "cancel")
+
+    def forget(self, key: str) -> bool:
+        """Drops a run that has ended or has no process, and frees its key. False if there is none."""
+        self._drop_dead_links()
+        return self._control.forget(key)
+
+    def balance(self, budget: Budget) -> Balance:
+        values = self._control.inspect(budget._key).values
+        units = values.get("spent", 0), values.get("held", 0)
+        amounts = (*units, max(budget._vars["total"] - sum(units), 0))
+        return Balance(*(map(cost_of, amounts) if budget.tokens is None else amounts))
+
+    def close(self) -> None:
+        """Runs that are under way raise ClosedError. A durable daemon keeps them for `Agent.recover`."""
+        with self._lock:
+            if self._is_closed or os.getpid() != self._process:
+                return
+            self._is_closed = True
+            links = list(self._links.values())
+        error = ClosedError("the runtime was closed")
+        for link in links:
+            is_elsewhere = link.loop.is_running() and link.loop is not asyncio._get_running_loop()
+            link.post(link.fail, error) if is_elsewhere else link.fail(error)
+        self._stop_background()
+        for part in self._threads, self._writers, self._own_control, self._own_store, self._daemon:
+            if part is not None:
+                part.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _control(self) -> Control:
+        self._check_open()
+        return self._own_control
+
+    def _start(
+        self, plan: Plan, key: str | None, start: Start | None, blocking: bool, is_watched: bool = True
+    ) -> Run:
+        """Starts a run, goes on with one, or joins one that this process is carrying out."""
+        self._check_open()
+        running = asyncio._get_running_loop()
+        with self._lock:
+            link = self._link_for(self._background_loop() if blocking or running is None else running)
+            if key in self._runs:
+                run, first = self._runs[key]
+                if start is not None and first is not None:
+                    start.check_against(key, first.data)
+                return run
+            loop = AgentLoop(link, plan, key or _keys.new_run(), contextvars.copy_context())
+            run = Run(loop)
+            self._runs[run.key] = run, start
+            loop.feed.is_watched = is_watched
+            loop.feed.on_end = partial(self._ended, run.key)
+        opening = Opening(loop, start)
+        link.post(opening.begin_new if key is None else opening.begin)
+        if link.error is not None:
+            loop.end(link.error)
+        return run
+
+    def _ended(self, key: str) -> None:
+        self._runs.pop(key, None)
+
+    def _link_for(self, loop: asyncio.AbstractEventLoop) -> Link:
+        self._drop_dead_links()
+        if loop not in self._links:
+            if self._has_failed_link:  # The daemon may be a new one.
+                self._load_presets()
+                self._has_failed_link = False
+            self._links[loop] = Link(self, loop, self._daemon.connect(Connection))
+        return self._links[loop]
+
+    def _drop_dead_links(self) -> None:
+        with self._lock:
+            for loop, link in list(self._links.items()):
+                if link.error is not None or loop.is_closed():
+                    self._has_failed_link = True
+                    link.fail(ClosedError("the event loop that carried out the run was closed"))
+                    del self._links[loop]
+
+    def _background_loop(self) -> asyncio.AbstractEventLoop:
+        if self._background is None:
+            loop = asyncio.new_event_loop()
+            thread = threading.Thread(target=loop.run_forever, name="agentgpu", daemon=True)
+            thread.start()
+            self._background = loop, thread
+        return self._background[0]
+
+    def _stop_background(self) -> None:
+        if self._background is None:
+            return
+        loop, thread = self._background
+        # One more turn lets the tasks that were just cancelled unwind.
+        loop.call_soon_threadsafe(loop.call_soon, loop.stop)
+        if thread is not threading.current_thread():
+            thread.join()
+            loop.close()
+
+    def _check_open(self) -> None:
+        if os.getpid() != self._process:
+            raise ClosedError("a runtime doesn't survive a fork; make a new one in the child")
+        if self._is_closed:
+            raise ClosedError("the runtime was closed")
+
+    def _load_presets(self) -> None:
+        for name in _PRESETS:
+            self._daemon.load(f"{name}.toml", preset(name))
+
+    def _store_path(self, folder: str | os.PathLike[str] | None) -> Path | None:
+        if folder is not None:
+            path = Path(folder, "payloads.sqlite")
+        elif self._daemon.is_private:
+            return None
+        else:
+            # The processes that share a daemon must share a store too.
+            state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+            daemon = hashlib.sha256(os.fsencode(os.path.realpath(self.socket))).hexdigest()[:16]
+            path = state / "agentgpu" / f"payloads-{daemon}.sqlite"
+        try:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise StoreError(f"cannot make the store's folder: {error}") from error
+        return path
+
+
+_defaults: dict[int, Runtime] = {}
+_locks: dict[int, threading.Lock] = {}
+
+
+def default_runtime() -> Runtime:
+    """The runtime of agents that were given none. Each process has its own."""
+    process = os.getpid()
+    with _locks.setdefault(process, threading.Lock()):
+        if process not in _defaults:
+            _defaults[process] = Runtime(_daemon=default_daemon())
+        return _defaults[process]

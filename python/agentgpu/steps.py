@@ -1,0 +1,43 @@
+"""What a run's stream gives, besides the messages themselves."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from agentgpu.messages import Message, ToolCall
+
+if TYPE_CHECKING:
+    from agentgpu.runtime import Runtime
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """An attempt has failed, and the daemon will ask for another."""
+
+    call: ToolCall | None
+    """None for the model."""
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """A tool call that waits for a yes or a no. Of two answers, the first counts and the other gets False."""
+
+    id: str
+    key: str
+    """The run's. For a sub-agent's call it is that of the outermost run."""
+    tool: str
+    arguments: Mapping[str, Any]
+    _runtime: "Runtime" = field(repr=False, compare=False)
+
+    def approve(self) -> bool:
+        return self._runtime.approve(self.id)
+
+    def deny(self, reason: str = "") -> bool:
+        """The model is shown the reason."""
+        return self._runtime.deny(self.id, reason)
+
+
+Step: TypeAlias = Message | Retry | Approval
+
+Approver: TypeAlias = Callable[[Approval], bool | Awaitable[bool]]

@@ -1,0 +1,160 @@
+"""Where messages and results live. The daemon only ever holds their numbers."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import chain
+from typing import Any, Protocol, TypeAlias
+
+from agentgpu.errors import StoreError, VersionError
+
+Payload: TypeAlias = tuple[str, str, bytes]
+"""A key, a name within that key, and the data."""
+
+
+class Store(Protocol):
+    """Its methods are called from any thread. What one has written when it returns must outlast a crash."""
+
+    @property
+    def blocks(self) -> bool:
+        """True if a write waits for a disk or a network. Writes are then grouped, on another thread."""
+
+    def write(self, payloads: Sequence[Payload], forget: Sequence[str] = ()) -> None:
+        """Stores each payload in order, over any of that name. Then drops all of the keys in `forget`."""
+
+    def add(self, key: str, name: str, data: bytes) -> bool:
+        """Stores a payload, unless there is one of that name: of two processes that try, one gets False."""
+
+    def read(self, key: str, name: str) -> bytes | None: ...
+
+    def read_all(self, key: str) -> dict[str, bytes]: ...
+
+
+_APPLICATION_ID = int.from_bytes(b"agpu")
+_FORMAT = 1
+_BUSY_TIMEOUT_S = 60
+# Each statement takes the GIL anew, so it carries many rows.
+_ROWS_MAX = 128
+
+
+@cache
+def _replace(rows: int) -> str:
+    return "REPLACE INTO payloads VALUES " + ",".join(["(?,?,?)"] * rows)
+
+
+@cache
+def _delete(keys: int) -> str:
+    return f"DELETE FROM payloads WHERE key IN ({','.join('?' * keys)})"
+
+
+class SqliteStore:
+    """Payloads in one SQLite file, which processes can share; or in memory, if there is no path."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.blocks = path is not None
+        self._path = ":memory:" if path is None else os.path.abspath(path)
+        try:
+            if self.blocks:
+                # Conversations are private, and SQLite gives its other files the rights of this one.
+                _create_private(self._path)
+            self._writer = self._connect()
+            self._prepare()
+            self._writing = threading.Lock()
+            # A read of a file need not wait for a commit.
+            self._reader = self._connect() if self.blocks else self._writer
+            self._reading = threading.Lock() if self.blocks else self._writing
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"cannot open {self._path!r}: {error}") from error
+
+    def write(self, payloads: Sequence[Payload], forget: Sequence[str] = ()) -> None:
+        try:
+            with self._writing:
+                if len(payloads) == 1 and not forget:
+                    self._writer.execute(_replace(1), payloads[0])
+                else:
+                    self._write_many(payloads, forget)
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot write to {self._path!r}: {error}") from error
+
+    def add(self, key: str, name: str, data: bytes) -> bool:
+        try:
+            with self._writing:
+                row = (key, name, data)
+                return self._writer.execute("INSERT OR IGNORE INTO payloads VALUES (?,?,?)", row).rowcount > 0
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot write to {self._path!r}: {error}") from error
+
+    def read(self, key: str, name: str) -> bytes | None:
+        rows = self._select("SELECT data FROM payloads WHERE key = ? AND name = ?", key, name)
+        return rows[0][0] if rows else None
+
+    def read_all(self, key: str) -> dict[str, bytes]:
+        return dict(self._select("SELECT name, data FROM payloads WHERE key = ?", key))
+
+    def close(self) -> None:
+        with self._reading:
+            self._reader.close()
+        with self._writing:
+            self._writer.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(
+            self._path, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, cached_statements=512
+        )
+
+    def _prepare(self) -> None:
+        with self._writer as database:
+            database.execute("BEGIN IMMEDIATE")
+            (owner,) = database.execute("PRAGMA application_id").fetchone()
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if owner == 0 and database.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
+                database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                database.execute(f"PRAGMA user_version = {_FORMAT}")
+                database.execute("CREATE TABLE payloads (key, name, data, PRIMARY KEY (key, name))")
+            elif owner != _APPLICATION_ID:
+                raise StoreError(f"{self._path!r} is another program's database")
+            elif version != _FORMAT:
+                raise VersionError(f"{self._path!r} has format {version}; this release reads {_FORMAT}")
+        self._writer.execute("PRAGMA synchronous = FULL")
+        if self.blocks:
+            _switch_to_wal(self._writer)
+
+    def _write_many(self, payloads: Sequence[Payload], forget: Sequence[str]) -> None:
+        with self._writer as database:
+            database.execute("BEGIN IMMEDIATE")
+            for first in range(0, len(payloads), _ROWS_MAX):
+                rows = payloads[first : first + _ROWS_MAX]
+                database.execute(_replace(len(rows)), list(chain.from_iterable(rows)))
+            for first in range(0, len(forget), _ROWS_MAX):
+                keys = forget[first : first + _ROWS_MAX]
+                database.execute(_delete(len(keys)), keys)
+
+    def _select(self, query: str, *arguments: str) -> list[Any]:
+        try:
+            with self._reading:
+                return self._reader.execute(query, arguments).fetchall()
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot read {self._path!r}: {error}") from error
+
+
+def _create_private(path: str) -> None:
+    # Not by opening it: closing a descriptor would drop the locks that this process has on the file.
+    with suppress(FileExistsError):
+        os.mknod(path, 0o600)
+
+
+def _switch_to_wal(database: sqlite3.Connection) -> None:
+    # If two processes switch a new file at once, SQLite refuses one of them in place of making it wait.
+    deadline = time.monotonic() + _BUSY_TIMEOUT_S
+    while True:
+        try:
+            database.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

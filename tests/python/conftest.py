@@ -1,0 +1,47 @@
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import agentgpu._daemon
+import pytest
+from agentgpu import Runtime
+from scripted import CTL, until
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _only_our_own_daemons(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("AGENTGPU_SOCKET", raising=False)
+        patch.setenv("XDG_STATE_HOME", str(home))
+        patch.setenv("XDG_RUNTIME_DIR", str(home))
+        patch.setattr(agentgpu._daemon, "_conventional_socket", lambda: str(home / "none.sock"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def runtime():
+    with Runtime() as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def durable(tmp_path):
+    with Runtime(tmp_path / "state") as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def serve():
+    """Starts a daemon as an operator would, with these flags, and returns its socket."""
+    with ExitStack() as stack:
+
+        def start(*flags):
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "socket"
+            command = [CTL.with_name("agentgpud"), "--engine=cpu", "--until-stdin-closes", "--socket", path]
+            stack.enter_context(subprocess.Popen([*command, *flags], stdin=subprocess.PIPE))
+            until(lambda: agentgpu._daemon._answers(str(path)))
+            return path
+
+        yield start
