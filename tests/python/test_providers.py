@@ -1,0 +1,337 @@
+"""What holds for both providers, through their real client libraries."""
+
+import asyncio
+import gc
+import importlib
+import json
+import os
+import subprocess
+import sys
+import time
+from email.utils import formatdate
+
+import pytest
+from agentgpu.errors import InvalidError, ModelError
+from agentgpu.messages import Reply, Request, ToolCall, ToolResult, ToolSchema, UserMessage
+from agentgpu.models import Price
+from agentgpu.models._retry import retry_after_s
+from provider_server import DRIP, HANG, HANG_UP, PATIENCE_S, Answer, ChatCompletions, Messages, Server
+
+ADD = ToolSchema("add", "Adds.", {"type": "object", "properties": {"a": {"type": "integer"}}})
+HELLO = UserMessage("hello")
+ONE, TWO = ToolCall("add", {"a": 1}, "one"), ToolCall("add", {"a": 2}, "two")
+
+
+@pytest.fixture(params=[ChatCompletions, Messages], ids=["openai", "anthropic"])
+def wire(request):
+    return request.param
+
+
+@pytest.fixture
+def server(wire):
+    with Server(wire) as server:
+        yield server
+
+
+def request(*messages, tools=(ADD,), timeout=PATIENCE_S, **fields):
+    return Request("Be brief.", messages or [HELLO], tools, timeout=timeout, **fields)
+
+
+def ask(model, *messages, **fields):
+    return asyncio.run(model(request(*messages, **fields)))
+
+
+def failure(model, *messages, **fields):
+    with pytest.raises(ModelError) as raised:
+        ask(model, *messages, **fields)
+    return raised.value
+
+
+def users_client(server, is_async):
+    client = getattr(importlib.import_module(server.wire.library), server.wire.clients[is_async])
+    return client(base_url=server.url, api_key="theirs", max_retries=5, timeout=0.000001)
+
+
+def answered(*calls, text="done", outcome="succeeded"):
+    return [Reply("", calls), *(ToolResult(call, text, outcome) for call in calls)]
+
+
+def test_a_reply_has_its_text_calls_and_usage(wire, server):
+    model = server.model(wire.reply("Adding é.", [("one", "add", {"a": 1}), ("two", "add", {"a": 2})]))
+    assert ask(model) == Reply("Adding é.", [ONE, TWO], input_tokens=10, output_tokens=3)
+    assert not model.priced
+
+
+@pytest.mark.parametrize(
+    ("statuses", "retry"),
+    [((408, 409, 429, 500, 502, 503, 504, 529), True), ((400, 401, 402, 403, 404, 413, 422), False)],
+)
+def test_the_status_says_whether_to_retry(wire, server, statuses, retry):
+    model = server.model(*(wire.error(status, "the cause") for status in statuses))
+    for sent, status in enumerate(statuses, 1):
+        error = failure(model)
+        assert (error.retry, len(server.received)) == (retry, sent)
+        assert str(error).endswith(f"HTTP {status}: the cause")
+
+
+def test_x_should_retry_overrules_the_status(wire, server):
+    advice = [(500, "false"), (400, "true"), (500, "perhaps")]
+    model = server.model(*(wire.error(status, headers={"x-should-retry": word}) for status, word in advice))
+    assert [failure(model).retry for _ in advice] == [False, True, True]
+
+
+def test_a_rate_limit_is_retried_after_its_wait_and_spent_credit_never(wire, server):
+    model = server.model(wire.error(429, headers={"Retry-After": "30"}), wire.out_of_credit())
+    limited = failure(model)
+    assert (limited.retry, limited.retry_after) == (True, 30)
+    assert not failure(model).retry
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "standard", "wait_s"),
+    [
+        ("1500", "2", 1.5),
+        ("", "0.25", 0.25),
+        ("soon", "2", 2),
+        ("-1", "2", 2),
+        ("nan", "inf", 0),
+        ("", "-5", 0),
+        ("", "1e30", 86_400),
+        ("", "tomorrow", 0),
+        ("", "Wed, 21 Oct 2015 07:28:00 GMT", 0),
+        ("", "Wed, 21 Oct 99999999999999999999 07:28:00 GMT", 0),
+    ],
+)
+def test_retry_after(milliseconds, standard, wait_s):
+    assert retry_after_s({"retry-after-ms": milliseconds, "retry-after": standard}) == wait_s
+
+
+def test_retry_after_as_a_date(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1_800_000_000)
+    assert retry_after_s({"retry-after": formatdate(1_800_000_090, usegmt=True)}) == 90
+
+
+def test_a_proxys_error_page_gives_one_short_printable_line(server):
+    page = Answer(b"<html>\r\n\x1b[2JBad gateway" + b"." * 100_000, 502, {"content-type": "text/html"})
+    error = failure(server.model(page))
+    assert error.retry and "Bad gateway" in str(error)
+    assert str(error).isprintable() and len(str(error)) < 1100
+
+
+def test_a_200_that_holds_no_reply_is_retried(server):
+    bodies = [b"", b'{"id": ', b"\xff\xfe\xfd", b"null", [], {}, {"choices": [], "content": None}]
+    bodies += [{"choices": [{"message": None}], "content": [7]}, {"error": {"message": "upstream failed"}}]
+    model = server.model(Answer(b"<html>", headers={"content-type": "text/html"}), *map(Answer, bodies))
+    errors = [failure(model) for _ in range(len(bodies) + 1)]
+    assert all(error.retry for error in errors)
+    assert "upstream failed" in str(errors[-1])
+
+
+def test_a_reply_without_usage_is_kept_with_a_warning(server):
+    body = {"choices": [{"message": {"content": "hi"}}], "content": [{"type": "text", "text": "hi"}]}
+    with pytest.warns(RuntimeWarning, match="reports no usage"):
+        assert ask(server.model(Answer(body), price=(1, 2))) == Reply("hi", [])
+
+
+def test_a_lost_connection_is_retried(server):
+    error = failure(server.model(HANG_UP))
+    assert error.retry and f"127.0.0.1:{server.server_port}" in str(error)
+    assert len(server.received) == 1
+
+
+@pytest.mark.parametrize("answer", [HANG, DRIP], ids=["silent", "dripping"])
+def test_the_requests_timeout_ends_it(server, answer):
+    error = failure(server.model(answer), timeout=0.15)
+    assert error.retry and "timed out" in str(error)
+
+
+@pytest.mark.parametrize("own_client", [True, False])
+def test_cancelling_drops_the_request(wire, server, own_client):
+    server.script.append(HANG)
+    model = server.model() if own_client else wire.model("m", client=users_client(server, is_async=True))
+
+    async def cancel():
+        call = asyncio.create_task(model(request(timeout=None)))
+        assert await asyncio.to_thread(server.asked.acquire, timeout=PATIENCE_S)
+        call.cancel()
+        assert await asyncio.to_thread(server.disconnected.acquire, timeout=PATIENCE_S)
+        await asyncio.wait([call])
+        assert call.cancelled()
+
+    asyncio.run(cancel())
+
+
+def test_each_loop_reuses_a_connection_of_its_own_and_closes_it(wire, server):
+    model = server.model(*[wire.reply("hi")] * 4)
+
+    async def twice():
+        return [(await model(request())).text for _ in range(2)]
+
+    for _ in range(2):
+        assert asyncio.run(twice()) == ["hi", "hi"]
+        assert server.disconnected.acquire(timeout=PATIENCE_S)
+    first, second, third, fourth = (received.port for received in server.received)
+    assert (first, third) == (second, fourth)
+
+
+def test_a_dropped_model_closes_its_connection_while_the_loop_lives(wire, server):
+    async def drop():
+        await server.model(wire.reply("hi"))(request())
+        gc.collect()
+        assert await asyncio.to_thread(server.disconnected.acquire, timeout=PATIENCE_S)
+
+    asyncio.run(drop())
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+def test_a_users_client_loses_its_retries_and_timeout_and_serves_any_loop(wire, server, is_async):
+    client = users_client(server, is_async)
+    model = wire.model("m", client=client)
+    server.script.extend([wire.reply("first"), wire.reply("second"), wire.error(500)])
+    assert [ask(model).text, ask(model).text, failure(model).retry] == ["first", "second", True]
+    assert len(server.received) == 3 and "theirs" in str(server.received[0].headers)
+    assert client.max_retries == 5
+
+
+def test_calls_of_a_sync_client_run_side_by_side_and_can_be_cancelled(wire, server):
+    model = wire.model("m", client=users_client(server, is_async=False))
+    server.script.extend([HANG] * 40)
+
+    async def cancel():
+        calls = [asyncio.create_task(model(request())) for _ in range(40)]
+        for _ in calls:
+            assert await asyncio.to_thread(server.asked.acquire, timeout=PATIENCE_S)
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+        assert all(call.cancelled() for call in calls)
+
+    asyncio.run(cancel())
+
+
+NAMELESS = ToolCall("add", {"a": 3})
+HISTORIES = {
+    "parallel calls": answered(ONE, TWO),
+    "results out of order": [Reply("", [ONE, TWO]), ToolResult(TWO, "2"), ToolResult(ONE, "1")],
+    "empty results": [*answered(ONE, text=""), *answered(TWO, text="", outcome="cancelled")],
+    "empty texts": [Reply(""), UserMessage(""), Reply(" \n"), UserMessage(" ")],
+    "a user after results": [*answered(ONE, TWO), UserMessage("and")],
+    "two users in a row": [UserMessage("and"), UserMessage("more")],
+    "two replies in a row": [Reply("a", stop="paused"), Reply("b"), HELLO],
+    "arguments that are text": answered(ToolCall("add", '{"a": ', "one"), ToolCall("add", "[1]", "two")),
+    "an id in two replies": [*answered(ONE), *answered(ONE), *answered(ToolCall("add", {}, "call00001"))],
+    "no ids": answered(NAMELESS, NAMELESS),
+    "foreign ids": answered(ToolCall("add", {}, "functions.add:0"), ToolCall("add", {}, "x" * 300)),
+    "made-up names": answered(ToolCall("multi.use", {}, "one"), ToolCall("", {}, "two")),
+    "a lone surrogate": answered(ToolCall("add", {"a": "\ud800"}, "one"), text="caf\udce9.txt"),
+}
+
+
+@pytest.mark.parametrize("history", HISTORIES.values(), ids=HISTORIES)
+def test_an_awkward_history_is_accepted(wire, server, history):
+    assert ask(server.model(wire.reply("fine")), HELLO, *history).text == "fine"
+    assert len(wire.results(server.last)) == sum(isinstance(message, ToolResult) for message in history)
+
+
+def test_the_server_rejects_a_call_without_exactly_one_result(wire, server):
+    model = server.model(wire.reply("fine"))
+    reply, first, second = answered(ONE, TWO)
+    for broken in [first], [first, second, second], [first, HELLO, second]:
+        assert "HTTP 400" in str(failure(model, HELLO, reply, *broken))
+
+
+def test_a_history_moves_between_the_providers():
+    thinking = {"type": "thinking", "thinking": "private"}
+    history = [HELLO]
+    with Server(ChatCompletions) as chat, Server(Messages) as messages:
+        for _ in range(2):
+            for model in (
+                chat.model(chat.wire.reply("", [("a.b:0", "add", {})], reasoning_content="secret")),
+                messages.model(messages.wire.reply("", [("toolu_1", "add", {})], before=[thinking])),
+            ):
+                reply = ask(model, *history)
+                history += [reply, ToolResult(reply.tool_calls[0], "done")]
+    assert "secret" in json.dumps(chat.last) and "private" not in json.dumps(chat.last)
+    assert "private" in json.dumps(messages.last) and "secret" not in json.dumps(messages.last)
+
+
+def test_a_wrap_up_keeps_the_tools_forbids_them_and_stays_in_the_history(wire, server):
+    model = server.model(wire.reply("so far"), wire.reply("more"))
+    history = [HELLO, *answered(ONE)]
+    reply = ask(model, *history, wrap_up=True)
+    sent = server.last
+    assert len(sent["tools"]) == 1 and sent["tool_choice"] == wire.no_tools
+    assert "Answer now with what you have" in json.dumps(sent["messages"][-1])
+    ask(model, *history, reply, HELLO)
+    assert server.last["messages"][:-2] == sent["messages"] and "tool_choice" not in server.last
+
+
+def test_without_tools_there_is_no_tool_choice(wire, server):
+    model = server.model(wire.reply("fine"), tool_choice=wire.no_tools)
+    assert ask(model, tools=(), wrap_up=True).text == "fine"
+
+
+def test_options_reach_the_server(wire, server):
+    ask(server.model(wire.reply("hi"), max_tokens=7, extra_body={"top_k": 3}, extra_headers={"x-team": "a"}))
+    assert (server.last["model"], server.last["max_tokens"], server.last["top_k"]) == ("m", 7, 3)
+    assert server.received[0].headers["x-team"] == "a"
+
+
+def test_the_environments_key_is_not_sent_to_a_base_url(wire, server, monkeypatch):
+    monkeypatch.setenv(f"{wire.library.upper()}_API_KEY", "from-the-environment")
+    ask(server.model(wire.reply("hi")))
+    ask(server.model(wire.reply("hi"), api_key="given"))
+    monkeypatch.setenv(f"{wire.library.upper()}_BASE_URL", server.url)
+    server.script.append(wire.reply("hi"))
+    ask(wire.model("m"))
+    keyless, given, configured = (str(received.headers) for received in server.received)
+    assert "from-the-environment" not in keyless + given
+    assert "given" in given and "from-the-environment" in configured
+
+
+def test_a_missing_key_is_named_at_once(wire, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
+    with pytest.raises(InvalidError, match=f"set {wire.library.upper()}_API_KEY"):
+        wire.model("m")
+
+
+def test_mistakes_are_named_at_once(wire, server):
+    for cause, arguments in {
+        "no option 'temprature'": {"temprature": 0},
+        "Limits.attempts": {"max_retries": 3},
+        "takes no stream": {"stream": True},
+        "must start with http": {"base_url": "localhost:8080"},
+        "either it or them": {"client": users_client(server, is_async=True)},
+        "a client of the .* package, not str": {"client": "text", "base_url": None},
+        "price must be": {"price": 3},
+        "price's output": {"price": (1, float("nan"))},
+        "price's cache_read": {"price": (1, 2, -1)},
+    }.items():
+        with pytest.raises(InvalidError, match=cause):
+            wire.model("m", **{"base_url": server.url} | arguments)
+
+
+def test_cached_tokens_count_as_input_at_their_own_price(wire, server):
+    details = {"cached_tokens": 600, "cache_write_tokens": 300}
+    usage = {
+        ChatCompletions: {"prompt_tokens": 1000, "completion_tokens": 50, "prompt_tokens_details": details},
+        Messages: {"input_tokens": 100, "output_tokens": 50}
+        | {"cache_read_input_tokens": 600, "cache_creation_input_tokens": 300},
+    }[wire]
+    for price, millionths in (Price(2, 10, cache_read=0, cache_write=3), 1600), (Price(2, 10), 2500):
+        model = server.model(wire.reply("hi", usage=usage), price=price)
+        reply = ask(model)
+        assert (reply.input_tokens, reply.output_tokens, reply.cost) == (1000, 50, millionths / 1e6)
+        assert model.priced
+
+
+def test_a_missing_library_names_its_extra(wire, monkeypatch):
+    monkeypatch.setitem(sys.modules, wire.library, None)
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install 'agentgpu\[{wire.library}\]'"):
+        wire.model("m")
+
+
+def test_importing_the_models_imports_neither_library():
+    code = "import sys, agentgpu.models; sys.exit('openai' in sys.modules or 'anthropic' in sys.modules)"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.call([sys.executable, "-c", code], env=environment, timeout=PATIENCE_S) == 0
