@@ -75,7 +75,7 @@ void Connection::send(const Input& input, nb::handle key) {
 
 void Connection::send(Parcel& parcel) {
   const Parcel& sent = outbox_.send(enter(), parcel);
-  for (size_t i = 0; i < sent.inputs.size(); ++i) keys_.note_input(sent.inputs[i], sent.keys[i]);
+  keys_.note_inputs(sent.inputs, sent.keys);
 }
 
 void Connection::open(Arg key, Arg program, Arg vars, bool keep, Arg tag) {
@@ -138,7 +138,9 @@ std::vector<Record> Connection::read() {
     if (records.empty()) detail::checked(count);
     if (count <= 0) break;
     if (records.empty()) records.reserve(std::cmp_less(count, buffer.size()) ? count : kPolledMax);
-    for (const Decision& decision : std::span(buffer).first(count)) {
+    const auto decisions = std::span(buffer).first(count);
+    keys_.prefetch(decisions);
+    for (const Decision& decision : decisions) {
       records.emplace_back(decision, keys_.note_decision(decision), *link_);
     }
   }

@@ -4,7 +4,8 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
-#include <unordered_map>
+#include <span>
+#include <vector>
 
 #include "agentgpu/agentgpu.hpp"
 
@@ -14,61 +15,42 @@ namespace nb = nanobind;
 
 // A key stays while an input for it is unanswered, or while the client may own a session of it that isn't
 // over. Nothing here runs Python code.
+//
+// The table is flat, with linear probing, so that a batch can fetch its entries ahead. With many sessions,
+// waiting for them would take more time than all else.
 class Keys {
  public:
-  void note_input(const Input& input, nb::handle text) {
-    Entry& entry = entries_[input.session];
-    if (!entry.text.is_valid() || PyUnicode_GET_LENGTH(entry.text.ptr()) == 0) entry.text = nb::borrow(text);
-    ++entry.unanswered;
-    ++unanswered_;
-    if (input.kind == AGENTGPU_OPEN || input.kind == AGENTGPU_RESUME) entry.until_claim = entry.unanswered;
-  }
+  void note_input(const Input& input, nb::handle text);
+  void note_inputs(std::span<const Input> inputs, std::span<const nb::object> texts);
 
+  void prefetch(std::span<const Decision> decisions) const;
   // Gives the key's text, which is empty if it isn't known.
-  nb::object note_decision(const Decision& decision) {
-    if (decision.key_bytes != 0) return nb::str(decision.key, decision.key_bytes);
-    const auto found = entries_.find(decision.session);
-    if (found == entries_.end()) return nb::str("");
-    Entry& entry = found->second;
-    if ((decision.flags & AGENTGPU_NOTICE) == 0) note_answer(entry, decision);
-    if (shows_end(decision)) entry.is_owned = false;
-    nb::object text = entry.text;
-    if (entry.unanswered == 0 && !entry.is_owned) entries_.erase(found);
-    return text;
-  }
+  nb::object note_decision(const Decision& decision);
 
   [[nodiscard]] size_t unanswered() const { return unanswered_; }
 
  private:
-  struct Entry {
-    nb::object text;
+  struct alignas(32) Entry {
+    Session session{};
+    nb::object text;  // Null in a free entry.
     uint32_t unanswered = 0;
-    uint32_t until_claim = 0;  // Answers up to that of the last open or resume; they come in order.
-    bool is_owned = false;
+    uint32_t until_claim : 30 = 0;  // Answers up to that of the last open or resume; they come in order.
+    uint32_t is_owned : 1 = 0;
+    uint32_t is_blank : 1 = 0;  // The text is empty, until an input brings the real one.
   };
 
-  struct Hash {
-    size_t operator()(const Session& session) const noexcept { return session.low; }
-  };
-  struct Equal {
-    bool operator()(const Session& a, const Session& b) const { return a.low == b.low && a.high == b.high; }
-  };
+  static constexpr size_t kEntriesMin = 64;
 
-  void note_answer(Entry& entry, const Decision& decision) {
-    --entry.unanswered;
-    --unanswered_;
-    if (entry.until_claim == 0) return;
-    --entry.until_claim;
-    entry.is_owned |= decision.status == AGENTGPU_APPLIED;
-  }
+  [[nodiscard]] size_t mask() const { return entries_.size() - 1; }
+  [[nodiscard]] size_t home_of(Session session) const { return session.low & mask(); }
+  // Where the session is, or would go.
+  [[nodiscard]] size_t place_of(Session session) const;
+  void note_answer(Entry& entry, const Decision& decision);
+  void erase(size_t place);
+  void resize(size_t entries);
 
-  static bool shows_end(const Decision& decision) {
-    const bool is_closed = decision.status == AGENTGPU_APPLIED && decision.state == 0;
-    return (decision.flags & AGENTGPU_FINAL) != 0 || is_closed ||
-           decision.reason == AGENTGPU_REASON_NO_SESSION;
-  }
-
-  std::unordered_map<Session, Entry, Hash, Equal> entries_;
+  std::vector<Entry> entries_ = std::vector<Entry>(kEntriesMin);  // A power of two, and half free or more.
+  size_t used_ = 0;
   size_t unanswered_ = 0;
 };
 
