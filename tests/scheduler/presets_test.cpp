@@ -42,7 +42,9 @@ class Agent {
   }
 
   [[nodiscard]] std::string state() const { return state_of(*channel, last); }
-  [[nodiscard]] int64_t value(const char* name) const { return value_of(last, channel->find_name(name)).value(); }
+  [[nodiscard]] int64_t value(const char* name) const {
+    return value_of(last, channel->find_name(name)).value();
+  }
 
   Rig rig{TeamKind::kCpu, {.sessions_max = 200}};
   Channel* channel = &rig.connect();
@@ -298,7 +300,7 @@ TEST_CASE("budget grants 3 of 10 that reserve 300 of 1,000 at once, and more as 
   for (const int64_t used : {0, 450, 500}) budget.settle(1, 300, used);
   CHECK((budget.stands_at(1050, 0) && budget.state() == "idle" && budget.value("left") == -50));
   CHECK(budget.reserve(1) == 0);
-  budget.send("add", {{"amount", 51}});
+  budget.send("resize", {{"total", 1051}});
   CHECK(budget.reserve(1) != 0);
 }
 
