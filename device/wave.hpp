@@ -191,6 +191,7 @@ class Wave {
     Team::prefetch(words);
     if (bytes > 64) Team::prefetch(words + 8);
     if (bytes > 128) Team::prefetch(words + 16);
+    if (bytes > 192) Team::prefetch(words + 24);
   }
 
   AGENTGPU_LANE void publish(uint32_t i) {
