@@ -29,7 +29,7 @@ async def model(request: Request) -> Reply:
                 game = int(text.split()[-1])
             case ToolResult(ToolCall(arguments={"number": number}), "right"):
                 return Reply(f"It is {number}.")
-            case ToolResult(ToolCall(arguments={"number": number}), hint):
+            case ToolResult(ToolCall(arguments={"number": int(number)}), hint):
                 low, high = (number + 1, high) if hint == "higher" else (low, number - 1)
     return Reply(tool_calls=[ToolCall("guess", {"game": game, "number": random.randint(low, high)})])
 

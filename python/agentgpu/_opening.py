@@ -42,7 +42,7 @@ class Start:
         ours, theirs = _payloads.decode(self.data), _payloads.decode(stored)
         if (ours["chat"], ours["messages"]) != (theirs["chat"], theirs["messages"]):
             raise RunError(
-                f"the key {key!r} names a run with another prompt; use a new key, or Runtime.forget() this one"
+                f"the key {key!r} names a run with another prompt; use a new key, or Runtime.forget() it"
             )
 
 

@@ -20,7 +20,7 @@ _log = logging.getLogger("agentgpu")
 # What the model is shown where the tool itself gave no result.
 _TEXTS = {
     "timed_out": "The tool did not finish in time. It may have taken effect.",
-    "unknown": "The outcome is unknown: the agent's process ended while the tool ran. It may have taken effect.",
+    "unknown": "The outcome is unknown: the agent crashed while the tool ran. It may have taken effect.",
     "cancelled": "The tool was cancelled before it finished. It may have taken effect.",
     "denied": "The user denied this call, so it was not run.",
     "unanswered": "Nobody approved this call in time, so it was not run.",

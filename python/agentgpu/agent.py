@@ -99,7 +99,7 @@ class Agent:
         return [runtime._start(self._plan, key, None, blocking=False) for key in keys]
 
     def as_tool(self, **options: Unpack[ToolOptions]) -> Tool[[str], str]:
-        """For another agent's tools. Each call is a run under this agent's limits, in the caller's runtime."""
+        """For another agent's tools. Each call is a run with this agent's limits, in the caller's runtime."""
         if not (name := options.get("name") or self.name):
             raise InvalidError("an agent that is a tool needs a `name`")
 

@@ -1,6 +1,7 @@
 """A daemon and a payload store, and the runs that this process carries out with them."""
 
 import asyncio
+import atexit
 import contextvars
 import hashlib
 import os
@@ -28,6 +29,7 @@ from agentgpu.store import SqliteStore, Store
 _PRESETS = ("tool_loop", "tool_call", "budget")
 _THREADS_MAX = 1024
 _WRITERS_MAX = 8
+_UNWIND_S = 1
 
 
 class Runtime:
@@ -63,6 +65,7 @@ class Runtime:
         self._background: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
         self._process = os.getpid()
         self._has_failed_link = self._is_closed = False
+        atexit.register(self.close)
 
     def approvals(self, key: str | None = None) -> list[Approval]:
         """The tool calls that wait for an answer, in any process: those of one run, or all."""
@@ -102,6 +105,7 @@ class Runtime:
                 return
             self._is_closed = True
             links = list(self._links.values())
+        atexit.unregister(self.close)
         error = ClosedError("the runtime was closed")
         for link in links:
             is_elsewhere = link.loop.is_running() and link.loop is not asyncio._get_running_loop()
@@ -169,7 +173,7 @@ class Runtime:
     def _background_loop(self) -> asyncio.AbstractEventLoop:
         if self._background is None:
             loop = asyncio.new_event_loop()
-            thread = threading.Thread(target=loop.run_forever, name="agentgpu", daemon=True)
+            thread = threading.Thread(target=_serve, args=[loop], name="agentgpu", daemon=True)
             thread.start()
             self._background = loop, thread
         return self._background[0]
@@ -178,11 +182,9 @@ class Runtime:
         if self._background is None:
             return
         loop, thread = self._background
-        # One more turn lets the tasks that were just cancelled unwind.
-        loop.call_soon_threadsafe(loop.call_soon, loop.stop)
+        loop.call_soon_threadsafe(loop.stop)
         if thread is not threading.current_thread():
-            thread.join()
-            loop.close()
+            thread.join(_UNWIND_S + 1)
 
     def _check_open(self) -> None:
         if os.getpid() != self._process:
@@ -209,6 +211,15 @@ class Runtime:
         except OSError as error:
             raise StoreError(f"cannot make the store's folder: {error}") from error
         return path
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    # Tools that were cancelled get to clean up, and models to close their connections.
+    if tasks := asyncio.all_tasks(loop):
+        loop.run_until_complete(asyncio.wait(tasks, timeout=_UNWIND_S))
+    loop.run_until_complete(loop.shutdown_asyncgens())
+    loop.close()
 
 
 _defaults: dict[int, Runtime] = {}

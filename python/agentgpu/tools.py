@@ -130,11 +130,11 @@ class _Signature:
             fixed = set(function.keywords) if isinstance(function, functools.partial) else set()
             parameters = {one.name: one for one in parameters.values() if one.name not in fixed}
             named = [one for one in parameters.values() if one.kind is not one.VAR_KEYWORD]
-            arguments: Any = TypedDict(name, {one.name: _field(one) for one in named})  # type: ignore[misc]
-            arguments.__pydantic_config__ = pydantic.ConfigDict(
+            arguments = TypedDict(name, {one.name: _field(one) for one in named})  # type: ignore[misc]
+            config = pydantic.ConfigDict(
                 extra="forbid" if len(named) == len(parameters) else "allow", coerce_numbers_to_str=True
             )
-            adapter: Any = pydantic.TypeAdapter(arguments)
+            adapter: Any = pydantic.TypeAdapter(pydantic.with_config(config)(arguments))
             schema = adapter.json_schema()
         except (NameError, TypeError, ValueError, pydantic.PydanticUserError) as error:
             raise InvalidError(f"tool {name!r} has no schema: {error}") from error

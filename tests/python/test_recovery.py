@@ -1,4 +1,4 @@
-"""Crashes. A real one is a SIGKILL of a child process; `Runtime.close` leaves the daemon in the same state."""
+"""Crashes. A real one is a SIGKILL of a child process; `Runtime.close` leaves the daemon in that state."""
 
 import asyncio
 import itertools
@@ -47,7 +47,7 @@ async def forever():
 
 def victim(folder, *arguments):
     done = subprocess.run(
-        [sys.executable, VICTIM, folder, *arguments], capture_output=True, timeout=PATIENCE_S
+        [sys.executable, VICTIM, folder, *arguments], capture_output=True, check=False, timeout=PATIENCE_S
     )
     assert done.returncode in (0, -signal.SIGKILL), done.stderr.decode()
     return json.loads(done.stdout) if done.returncode == 0 else None

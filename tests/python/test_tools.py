@@ -304,4 +304,4 @@ def test_a_result_that_cannot_be_sent_is_explained_and_the_tool_is_not_run_again
 def test_tools_see_the_callers_context(runtime):
     tenant = contextvars.ContextVar("tenant")
     tenant.set("north")
-    assert call(runtime, tool(lambda: tenant.get(), name="whose")).text == "north"
+    assert call(runtime, tool(lambda: tenant.get("none"), name="whose")).text == "north"

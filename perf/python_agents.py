@@ -1,0 +1,215 @@
+"""The Python high level beside LangGraph: the same conversation, with a model and a tool that take no time.
+
+A step is one call of the model or of the tool. LangGraph gets its leanest form: two plain nodes, messages
+as dicts, no argument checks, and whichever of its sync and async interfaces is the faster in the turn.
+"""
+
+import asyncio
+import itertools
+import operator
+import sqlite3
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any, TypedDict
+
+from agentgpu import Agent, Reply, Request, Runtime, ToolCall
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.graph import END, START, StateGraph
+from processes import MeasurementError
+
+TOOL_CALLS = 10
+STEPS = 2 * TOOL_CALLS + 1
+ANSWER = str(TOOL_CALLS)
+
+
+@dataclass(frozen=True)
+class Case:
+    agents: int
+    is_durable: bool
+
+
+CASES = [Case(1, False), Case(100, False), Case(100, True)]
+
+
+def add_one(n: int) -> int:
+    return n + 1
+
+
+def next_move(messages: int, last_text: str) -> int | None:
+    """The tool's next argument, or None when it is time to answer."""
+    return None if messages == STEPS else 0 if messages == 1 else int(last_text)
+
+
+def model(request: Request) -> Reply:
+    last = request.messages[-1].text
+    n = next_move(len(request.messages), last)
+    return Reply(last) if n is None else Reply(tool_calls=[ToolCall("add_one", {"n": n}, f"call_{n}")])
+
+
+async def async_model(request: Request) -> Reply:
+    return model(request)
+
+
+async def async_add_one(n: int) -> int:
+    return n + 1
+
+
+async_add_one.__name__ = "add_one"
+
+
+class State(TypedDict):
+    messages: Annotated[list[dict[str, Any]], operator.add]
+
+
+def model_node(state: State) -> State:
+    last = state["messages"][-1]["content"]
+    n = next_move(len(state["messages"]), last)
+    calls = [] if n is None else [{"name": "add_one", "args": {"n": n}, "id": f"call_{n}"}]
+    return {"messages": [{"role": "assistant", "content": "" if calls else last, "tool_calls": calls}]}
+
+
+def tool_node(state: State) -> State:
+    (call,) = state["messages"][-1]["tool_calls"]
+    return {"messages": [{"role": "tool", "content": str(add_one(**call["args"])), "id": call["id"]}]}
+
+
+def route(state: State) -> str:
+    return "tool" if state["messages"][-1]["tool_calls"] else str(END)
+
+
+def graph(checkpointer: Any, is_async: bool) -> Any:
+    def node(function: Callable[[State], Any]) -> Callable[[State], Any]:
+        async def awaited(state: State) -> Any:
+            return function(state)
+
+        return awaited if is_async else function
+
+    builder: Any = StateGraph(State)
+    builder.add_node("model", node(model_node)).add_node("tool", node(tool_node))
+    builder.add_edge(START, "model").add_conditional_edges("model", node(route)).add_edge("tool", "model")
+    return builder.compile(checkpointer=checkpointer)
+
+
+_thread_ids = itertools.count()
+
+
+def invocation(case: Case) -> dict[str, Any]:
+    return {
+        "input": {"messages": [{"role": "user", "content": "count"}]},
+        "config": {"configurable": {"thread_id": next(_thread_ids)}, "recursion_limit": 2 * STEPS},
+        "durability": "sync" if case.is_durable else "async",
+    }
+
+
+def check(messages: int, answer: str) -> None:
+    if (messages, answer) != (STEPS + 1, ANSWER):
+        raise MeasurementError(f"a run ended with {messages} messages and the answer {answer!r}")
+
+
+def rate_of_threads(run: Callable[[], None], agents: int, seconds: float) -> float:
+    def agent(_: int) -> int:
+        for runs in itertools.count(1):
+            run()
+            if time.perf_counter() > start + seconds:
+                break
+        return runs
+
+    run()
+    start = time.perf_counter()
+    with ThreadPoolExecutor(agents) as pool:
+        runs = sum(pool.map(agent, range(agents)))
+    return runs * STEPS / (time.perf_counter() - start)
+
+
+async def rate_of_tasks(run: Callable[[], Awaitable[None]], agents: int, seconds: float) -> float:
+    async def agent() -> int:
+        for runs in itertools.count(1):
+            await run()
+            if time.perf_counter() > start + seconds:
+                break
+        return runs
+
+    await run()
+    start = time.perf_counter()
+    runs = sum(await asyncio.gather(*(agent() for _ in range(agents))))
+    return runs * STEPS / (time.perf_counter() - start)
+
+
+def langgraph_sync(case: Case, folder: Path, seconds: float) -> float:
+    with closing(sqlite3.connect(folder / "sync.sqlite", check_same_thread=False)) as database:
+        app = graph(SqliteSaver(database) if case.is_durable else InMemorySaver(), is_async=False)
+
+        def run() -> None:
+            messages = app.invoke(**invocation(case))["messages"]
+            check(len(messages), messages[-1]["content"])
+
+        return rate_of_threads(run, case.agents, seconds)
+
+
+async def langgraph_async(case: Case, folder: Path, seconds: float) -> float:
+    async with AsyncExitStack() as stack:
+        saver: Any = InMemorySaver()
+        if case.is_durable:
+            saver = await stack.enter_async_context(
+                AsyncSqliteSaver.from_conn_string(f"{folder}/async.sqlite")
+            )
+        app = graph(saver, is_async=True)
+
+        async def run() -> None:
+            messages = (await app.ainvoke(**invocation(case)))["messages"]
+            check(len(messages), messages[-1]["content"])
+
+        return await rate_of_tasks(run, case.agents, seconds)
+
+
+async def ours(case: Case, folder: Path, seconds: float, is_async: bool) -> float:
+    with Runtime(folder / str(is_async) if case.is_durable else None) as runtime:
+        if not runtime._daemon.is_private:
+            raise MeasurementError(f"another daemon would be measured: the one at {runtime.socket}")
+        agent = (
+            Agent(async_model, [async_add_one], runtime=runtime)
+            if is_async
+            else Agent(model, [add_one], runtime=runtime)
+        )
+
+        async def run() -> None:
+            # With a key, the conversation is kept, as a checkpointer keeps it.
+            result = await agent.arun("count", key=str(next(_thread_ids)))
+            check(len(result.messages), result.text)
+
+        return await rate_of_tasks(run, case.agents, seconds)
+
+
+def take_turn(case: Case, state_dir: Path, seconds: float) -> dict[str, float]:
+    with TemporaryDirectory(prefix="agentgpu-perf-", dir=state_dir) as name:
+        arguments = case, Path(name), seconds
+        return {
+            "async_functions": asyncio.run(ours(*arguments, is_async=True)),
+            "langgraph_async": asyncio.run(langgraph_async(*arguments)),
+            "plain_functions": asyncio.run(ours(*arguments, is_async=False)),
+            "langgraph_sync": langgraph_sync(*arguments),
+        }
+
+
+def measure(case: Case, state_dir: Path, repeats: int, seconds: float) -> dict[str, Any]:
+    """Steps a second, and our ratios to LangGraph's better rate, as medians over the turns."""
+    turns = [take_turn(case, state_dir, seconds) for _ in range(repeats)]
+    ratios = {
+        name: [turn[name] / max(turn["langgraph_sync"], turn["langgraph_async"]) for turn in turns]
+        for name in ("async_functions", "plain_functions")
+    }
+    return {
+        "agents": case.agents,
+        "durable": case.is_durable,
+        "steps_per_second": {name: round(statistics.median(one[name] for one in turns)) for name in turns[0]},
+        "ratio": {name: round(statistics.median(values), 1) for name, values in ratios.items()},
+        "ratio_by_turn": {name: [round(value, 1) for value in values] for name, values in ratios.items()},
+    }

@@ -1,0 +1,143 @@
+import os
+import shutil
+import sqlite3
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from agentgpu import (
+    Agent,
+    Reply,
+    Runtime,
+    SqliteStore,
+    StoreError,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+    VersionError,
+    tool,
+)
+from scripted import PATIENCE_S, Script, calls, echo, outcomes, until
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.mark.parametrize("name", [None, "store.sqlite"])
+def test_a_store_replaces_in_order_and_then_forgets(tmp_path, name):
+    with closing(SqliteStore(name and tmp_path / name)) as store:
+        rows = [("a", str(n), b"old") for n in range(300)]
+        store.write([*rows, ("a", "7", b"new"), ("b", "7", b""), ("07", "7", b"x")], forget=["b", "7"])
+        assert store.read("a", "7") == b"new" and len(store.read_all("a")) == 300
+        assert store.read_all("b") == {} and store.read("b", "7") is None
+        assert store.read("07", "7") == b"x"
+
+
+def test_of_those_who_make_a_store_and_add_to_it_at_once_one_wins(tmp_path):
+    def add(number):
+        with closing(SqliteStore(tmp_path / "store.sqlite")) as store:
+            return store.add("key", "name", bytes([number]))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(add, range(8))) == [False] * 7 + [True]
+    assert stat.S_IMODE((tmp_path / "store.sqlite").stat().st_mode) == 0o600
+
+
+def test_a_file_that_is_no_store_is_refused_and_left_as_it_is(tmp_path):
+    def refused(kind, words):
+        before = path.read_bytes()
+        with pytest.raises(kind, match=words):
+            SqliteStore(path)
+        assert path.read_bytes() == before
+        path.unlink()
+
+    def execute(statement):
+        with closing(sqlite3.connect(path)) as database:
+            database.execute(statement)
+
+    path = tmp_path / "store.sqlite"
+    path.write_text("a shopping list, " * 100)
+    refused(StoreError, "store.sqlite.*not a database")
+    execute("CREATE TABLE customers (name)")
+    refused(StoreError, "another program's")
+    SqliteStore(path).close()
+    execute("PRAGMA user_version = 2")
+    refused(VersionError, "format 2; this release reads 1")
+
+
+def test_no_event_goes_out_before_its_payload_is_stored(serve):
+    class Slow(SqliteStore):
+        def write(self, payloads, forget=()):
+            for _, name, _ in payloads:
+                session = runtime._control.inspect("k")
+                seen.append((name, session.state, session.inspection and session.inspection.vars["steps"]))
+            super().write(payloads, forget)
+
+    seen, store = [], Slow()
+    store.blocks = True
+    with Runtime(socket=serve(), store=store) as runtime:
+        assert Agent(Script(calls("echo"), "done"), [echo], runtime=runtime).run("go", key="k").ok
+    assert seen == [
+        ("start", None, None),
+        ("reply 1", "thinking", 0),
+        ("result 1 0", "acting", 1),
+        ("reply 2", "thinking", 1),
+        ("end", "done", 2),
+    ]
+
+
+def test_a_damaged_payload_stops_only_its_own_run(runtime):
+    agent = Agent(Script("hello"), runtime=runtime)
+    agent.run("go", key="damaged")
+    runtime.store.write([("damaged", "reply 1", b'{"text"')])
+    with pytest.raises(StoreError, match="'damaged' is damaged"):
+        agent.run("go", key="damaged")
+    assert runtime.forget("damaged") and agent.run("go", key="damaged").ok
+
+
+HISTORY = (
+    UserMessage("earlier"),
+    Reply("", [ToolCall("echo", {"n": 1}, "a")]),
+    ToolResult(ToolCall("echo", {"n": 1}, "a"), "1"),
+)
+
+
+def stored_agent(runtime):
+    helper = Agent(Script(Reply("helped", output_tokens=7)), name="helper")
+    first = Reply(
+        "é", [ToolCall("helper", {"task": "a"}), ToolCall("echo", "{")], 3, 4, 0.5, extra={"a": [1]}
+    )
+    model = Script(None, first, calls("echo", n=2), "done")
+    return Agent(model, [tool(echo, needs_approval=True), helper], name="stored", runtime=runtime)
+
+
+def write_fixture(folder):
+    with Runtime(folder) as runtime:
+        for key in "ended", "waiting":
+            run = stored_agent(runtime).start("go", key=key, history=HISTORY)
+            until(runtime.approvals)
+            run.send("by the way")
+            if key == "ended":
+                runtime.approvals()[0].deny("no")
+                run.result()
+
+
+def test_each_stored_format_opens_whole(tmp_path):
+    """To add the fixture of a new format, set AGENTGPU_NEW_FIXTURE to its folder."""
+    if new := os.environ.get("AGENTGPU_NEW_FIXTURE"):
+        write_fixture(new)
+    folders = sorted(FIXTURES.glob("format-*"))
+    assert folders
+    for folder in folders:
+        with Runtime(shutil.copytree(folder, tmp_path / folder.name)) as runtime:
+            agent = stored_agent(runtime)
+            ended = agent.run("go", key="ended", history=HISTORY)
+            (approval,) = runtime.approvals()
+            assert (approval.key, approval.arguments) == ("waiting", {"n": 2}) and approval.deny("no")
+            (run,) = agent.recover()
+            assert run.result(PATIENCE_S).messages == ended.messages
+            assert outcomes(ended) == ["succeeded", "succeeded", "failed", "denied"]
+            assert ended.messages[4].extra == {"a": [1]} and ended.messages[-2] == UserMessage("by the way")
+            assert (ended.ok, ended.usage.tokens, ended.usage.cost) == (True, 14, 0.5)
+            assert run.result().usage == ended.usage
