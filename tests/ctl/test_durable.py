@@ -129,6 +129,10 @@ class Restarts(Durable):
             self.start(self.state)
         time.sleep(1.5 * wait_ms / 1000)  # The longest backoff.
         self.start(self.state)
+        # Logged before the engine starts, which a later roll call would race with.
+        self.assertIn(
+            b"; 0 clients may return", next(line for line in self.daemon.stderr if b"return" in line)
+        )
         calls = [self.send({"session": key, "resume": True})[0]["call"] for key in ("held", "retried")]
         self.assertEqual(
             [(call["args"]["attempt"], call.get("redelivered", False)) for call in calls],
