@@ -1,12 +1,14 @@
 """The low level: programs, sessions, events and decisions, one at a time or in batches."""
 
 import asyncio
+import atexit
 import math
 import os
 import select
 import time
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
 from . import _native
@@ -34,6 +36,7 @@ class Client(Connection):
         self.socket = self._daemon.socket
         self._bells: set[_Bell] = set()
         self._daemon.connect(super().__init__)
+        _clients.add(self)
 
     def load(self, source: str | os.PathLike[str]) -> tuple[str, int]:
         """Loads a program, and returns its name and version.
@@ -94,6 +97,17 @@ class Client(Connection):
             yield self.fileno(), bell.fd
         finally:
             self._bells.discard(bell)
+
+
+_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+
+
+@atexit.register  # After the private daemons' own handler, so it runs while they still do.
+def _send_backlogs() -> None:
+    with ExitStack() as leaving:
+        for client in list(_clients):
+            if client.backlog:
+                leaving.push(client)
 
 
 class _Bell:

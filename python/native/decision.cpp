@@ -32,7 +32,7 @@ nb::object status_of(const Single& self) {
 
 nb::object reason_of(const Single& self) {
   if (self.raw.reason == AGENTGPU_REASON_NONE) return nb::none();
-  const nb::str reason(agentgpu_reason_text(self.raw.reason));
+  nb::str reason(agentgpu_reason_text(self.raw.reason));
   if (self.raw.subject == 0) return reason;
   return nb::str("{} '{}'").format(reason, self.link->text_of(self.raw.subject));
 }
@@ -122,7 +122,7 @@ std::shared_ptr<const Inspected> copy_of(const agentgpu_inspection& inspection, 
 }  // namespace
 
 Record::Record(const Decision& decision, nb::object key_text, Link& link)
-    : raw(decision), value_names{}, key(std::move(key_text)) {
+    : raw(decision), key(std::move(key_text)) {
   if (!has(AGENTGPU_CALL)) raw.call = 0;
   if (!names_subject(raw.reason)) raw.subject = 0;
   Name highest = std::max({raw.state, raw.effect, raw.subject, raw.program});

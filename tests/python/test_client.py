@@ -143,6 +143,14 @@ def total_of(client, key):
     return drain(client)[-1].inspection.vars["total"]
 
 
+def total_at_the_end(client):
+    """Of the only session, which another client has left to end."""
+    deadline = time.monotonic() + PATIENCE
+    while not (session := client.sessions()[0]).final and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return total_of(client, session.key)
+
+
 def fold_many(client, key):
     """Sends more events than the rings hold, and gives the total that only this order leads to."""
     client.open(key, "tally")
@@ -466,10 +474,21 @@ def test_leaving_sends_the_backlog(daemon, client, is_explicit):
     if is_explicit:
         leaver.disconnect()
     del leaver
-    deadline = time.monotonic() + PATIENCE
-    while not client.sessions()[0].final and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert total_of(client, "a") == total
+    assert total_at_the_end(client) == total
+
+
+def test_the_end_of_the_program_sends_the_backlog(daemon, client):
+    source = f"""
+import threading, time, agentgpu.client
+client = agentgpu.client.Client()
+threading.Thread(target=lambda held: time.sleep(600), args=[client], daemon=True).start()
+client.open("a", "tally")
+client.event_many(["a"] * {OVERFLOW}, "add", {{"amount": 1}})
+client.event("a", "finish")
+assert client.backlog
+"""
+    finish(python(daemon, source))
+    assert total_at_the_end(client) == OVERFLOW
 
 
 def test_a_key_is_let_go_when_no_decision_can_come_for_it(client):
