@@ -48,6 +48,26 @@ build_benchmarks() {
   compile "$RELEASE" agentgpud agentgpuctl perf/all
 }
 
+# configure_python FOLDER adds the extension to a build.
+configure_python() {
+  need_python_tools
+  configure "$1" -DAGENTGPU_PYTHON=ON -DPython_EXECUTABLE="$PWD/$VENV/bin/python"
+}
+
+# build_package FOLDER makes python/agentgpu whole, with links to what a wheel would hold.
+build_package() {
+  configure_python "$1"
+  compile "$1" _native agentgpud agentgpuctl
+  rm -f python/agentgpu/{_native*.so,bin,presets}
+  ln -sr -t python/agentgpu "$1"/lib/_native*.so "$1/bin" program/presets
+}
+
+build_python_benchmarks() {
+  build_benchmarks
+  build_package "$RELEASE"
+  need_venv "$BENCH_VENV" scripts/bench-requirements.txt
+}
+
 build_soak() {
   need_tree_packages
   configure "$RELEASE"

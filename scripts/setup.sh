@@ -2,6 +2,8 @@
 # What ./dev installs, and only when it is missing.
 
 readonly VENV=build/venv
+# shellcheck disable=SC2034  # For the files that source this one.
+readonly BENCH_VENV=build/bench-venv
 # The versions that the tree is kept clean for. A recent clang-tidy passes over system headers, which
 # makes it several times as fast.
 # shellcheck disable=SC2034  # For the files that source this one.
@@ -54,11 +56,18 @@ need_llvm() {
   need_packages "${@//-[0-9][0-9]/}"
 }
 
-need_python_linters() {
+# need_venv FOLDER REQUIREMENTS. Two stages may ask at once.
+need_venv() (
+  mkdir -p build
+  exec 9>"$1.lock"
+  flock 9
   # The copy is made last, so an interrupted installation starts over.
-  cmp -s scripts/requirements.txt "$VENV/requirements.txt" && return
-  need_packages python3 python3-venv
-  python3 -m venv --clear "$VENV"
-  "$VENV/bin/pip" install --quiet --disable-pip-version-check -r scripts/requirements.txt
-  cp scripts/requirements.txt "$VENV/"
-}
+  cmp -s "$2" "$1/requirements.txt" && return
+  need_packages python3 python3-dev python3-venv
+  python3 -m venv --clear "$1"
+  # Most modules are never imported, so compiling them all would waste time.
+  "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile -r "$2"
+  cp "$2" "$1/requirements.txt"
+)
+
+need_python_tools() { need_venv "$VENV" scripts/requirements.txt; }

@@ -3,7 +3,7 @@
 
 # shellcheck disable=SC2034  # For the files that source this one.
 readonly LINT_STAGES=(clang-format shellcheck python-lint clang-tidy) \
-  ALL_STAGES=(clang-format shellcheck python-lint scripts spin gcc ptx gpu-check asan tsan clang-tidy)
+  ALL_STAGES=(clang-format shellcheck scripts spin python-lint gcc python ptx gpu-check asan tsan clang-tidy)
 readonly SKIPPED=77
 declare tool  # Set by need_llvm.
 
@@ -47,7 +47,7 @@ stage_shellcheck() {
 }
 
 stage_python_lint() {
-  need_python_linters
+  need_python_tools
   "$VENV/bin/ruff" check .
   "$VENV/bin/ruff" format --check .
   "$VENV/bin/mypy"
@@ -68,6 +68,12 @@ stage_gcc() {
   configure_test redis-server
   compile "$TEST" agentgpud agentgpuctl examples/all perf/all tests/ctl/all daemon_test journal_soak oracle_test
   run_ctest "$TEST" -E '^((cuda_host|journal|model|program|scheduler)_test|gpu_failures|fuzz_.*)$'
+}
+
+stage_python() {
+  configure_test
+  build_package "$TEST"
+  env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --quiet --durations=5
 }
 
 stage_ptx() {
@@ -102,7 +108,7 @@ stage_tsan() {
 stage_clang_tidy() {
   need_tree_packages
   need_llvm "clang-tidy-$LLVM"
-  configure build/tidy
+  configure_python build/tidy
   local file files=()
   while read -r file; do
     if grep -qF "${file#.}\"" build/tidy/compile_commands.json; then files+=("$file"); fi
@@ -115,7 +121,7 @@ stage_clang_tidy() {
 
 # One go is quicker than one for each stage. Should it fail, each stage still asks for its own.
 install_for_all_stages() {
-  (need_tree_packages binutils lld python3-venv redis-server shellcheck spin "$CLANG_FORMAT" \
+  (need_tree_packages binutils lld python3-dev python3-venv redis-server shellcheck spin "$CLANG_FORMAT" \
     "clang-tidy-$LLVM" "libclang-rt-$LLVM-dev" "llvm-$LLVM") || true
 }
 
