@@ -110,7 +110,7 @@ class Rollouts:
         thinking, acting, listening = (
             applied.where(state=name) for name in ("thinking", "acting", "listening")
         )
-        expect("an applied step of the loop", len(thinking) + len(acting) + len(listening), len(batch))
+        expect("status or state", len(thinking) + len(acting) + len(listening), len(batch))
         expect("run", batch.runs, array("q", map(self._runs.__getitem__, batch.tags)))
         self._run_tools(acting)
         self._send_messages(listening)

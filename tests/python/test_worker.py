@@ -128,7 +128,8 @@ def test_as_many_run_at_once_as_the_capacity_and_a_stop_finishes_them(client, st
     client.open("a", "job", {"parts": 5})
     assert {entered.get(timeout=PATIENCE) for _ in range(3)} == {0, 1, 2}
     worker.stop()
-    assert not run.done()
+    with pytest.raises(TimeoutError):
+        run.result(0.3)
     release.set()
     run.result(PATIENCE)
 
