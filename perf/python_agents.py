@@ -8,13 +8,14 @@ import asyncio
 import itertools
 import operator
 import sqlite3
-import statistics
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypedDict
 
@@ -23,20 +24,25 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, StateGraph
+from outcome import Outcome, Target, progress, rounded
 from processes import MeasurementError
 
 TOOL_CALLS = 10
 STEPS = 2 * TOOL_CALLS + 1
 ANSWER = str(TOOL_CALLS)
+TIMES_LANGGRAPH_MIN = 10
+OURS = ("async functions", "plain functions")
+THEIRS = ("LangGraph, async", "LangGraph, sync")
 
 
 @dataclass(frozen=True)
 class Case:
+    name: str
     agents: int
     is_durable: bool
 
 
-CASES = [Case(1, False), Case(100, False), Case(100, True)]
+CASES = [Case("1 in memory", 1, False), Case("100 in memory", 100, False), Case("100 durable", 100, True)]
 
 
 def add_one(n: int) -> int:
@@ -116,10 +122,10 @@ def check(messages: int, answer: str) -> None:
 
 def rate_of_threads(run: Callable[[], None], agents: int, seconds: float) -> float:
     def agent(_: int) -> int:
-        for runs in itertools.count(1):
+        runs = 0
+        while runs == 0 or time.perf_counter() < start + seconds:
             run()
-            if time.perf_counter() > start + seconds:
-                break
+            runs += 1
         return runs
 
     run()
@@ -131,10 +137,10 @@ def rate_of_threads(run: Callable[[], None], agents: int, seconds: float) -> flo
 
 async def rate_of_tasks(run: Callable[[], Awaitable[None]], agents: int, seconds: float) -> float:
     async def agent() -> int:
-        for runs in itertools.count(1):
+        runs = 0
+        while runs == 0 or time.perf_counter() < start + seconds:
             await run()
-            if time.perf_counter() > start + seconds:
-                break
+            runs += 1
         return runs
 
     await run()
@@ -192,24 +198,27 @@ def take_turn(case: Case, state_dir: Path, seconds: float) -> dict[str, float]:
     with TemporaryDirectory(prefix="agentgpu-perf-", dir=state_dir) as name:
         arguments = case, Path(name), seconds
         return {
-            "async_functions": asyncio.run(ours(*arguments, is_async=True)),
-            "langgraph_async": asyncio.run(langgraph_async(*arguments)),
-            "plain_functions": asyncio.run(ours(*arguments, is_async=False)),
-            "langgraph_sync": langgraph_sync(*arguments),
+            OURS[0]: asyncio.run(ours(*arguments, is_async=True)),
+            THEIRS[0]: asyncio.run(langgraph_async(*arguments)),
+            OURS[1]: asyncio.run(ours(*arguments, is_async=False)),
+            THEIRS[1]: langgraph_sync(*arguments),
         }
 
 
-def measure(case: Case, state_dir: Path, repeats: int, seconds: float) -> dict[str, Any]:
-    """Steps a second, and our ratios to LangGraph's better rate, as medians over the turns."""
-    turns = [take_turn(case, state_dir, seconds) for _ in range(repeats)]
-    ratios = {
-        name: [turn[name] / max(turn["langgraph_sync"], turn["langgraph_async"]) for turn in turns]
-        for name in ("async_functions", "plain_functions")
+def outcome(state_dir: Path, repeats: int, seconds: float) -> Outcome:
+    """Medians over the turns. A ratio is to LangGraph's better rate in the same turn."""
+    table = [["steps a second", *OURS, *THEIRS]]
+    targets: list[Target] = []
+    details: dict[str, object] = {
+        "langgraph": version("langgraph"),
+        "steps_in_a_run": STEPS,
+        "seconds": seconds,
     }
-    return {
-        "agents": case.agents,
-        "durable": case.is_durable,
-        "steps_per_second": {name: round(statistics.median(one[name] for one in turns)) for name in turns[0]},
-        "ratio": {name: round(statistics.median(values), 1) for name, values in ratios.items()},
-        "ratio_by_turn": {name: [round(value, 1) for value in values] for name, values in ratios.items()},
-    }
+    for case in CASES:
+        progress(f"agents: {case.name}")
+        details[case.name] = turns = [take_turn(case, state_dir, seconds) for _ in range(repeats)]
+        table.append([case.name, *(rounded(median(turn[one] for turn in turns)) for one in OURS + THEIRS)])
+        for one in OURS:
+            ratio = median(turn[one] / max(turn[peer] for peer in THEIRS) for turn in turns)
+            targets.append(Target(f"{case.name}, {one}, to LangGraph", ratio, at_least=TIMES_LANGGRAPH_MIN))
+    return Outcome("Agents, with an instant model and tool", [table], targets, details)

@@ -25,7 +25,7 @@ from agentgpu.runtime import Runtime
 from agentgpu.steps import Approval, Retry, Step
 from agentgpu.store import SqliteStore, Store
 from agentgpu.tools import Tool, tool
-from agentgpu.worker import Worker
+from agentgpu.worker import Work, Worker
 
 __all__ = [
     "Agent",
@@ -66,6 +66,7 @@ __all__ = [
     "Usage",
     "UserMessage",
     "VersionError",
+    "Work",
     "Worker",
     "tool",
 ]

@@ -1,0 +1,60 @@
+#!/usr/bin/env python3
+"""Measure the Python package beside LangGraph and Redis. docs/performance.md has the method."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+import machine
+import python_agents
+import python_batch
+from processes import MeasurementError
+
+
+def measure(options: argparse.Namespace) -> dict[str, object]:
+    """Print each part's figures, and give the report."""
+    file_system = machine.file_system(options.state_dir)
+    if file_system in machine.MEMORY_FILE_SYSTEMS:
+        raise MeasurementError(f"{options.state_dir} is in memory, where a sync is free; give --state-dir")
+    report: dict[str, object] = {
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "hardware": machine.describe_hardware("cpu"),
+        "python": sys.version.split()[0],
+        "file_system": file_system,
+    }
+    for name, part in {
+        "agents": lambda: python_agents.outcome(options.state_dir, repeats=5, seconds=1.5),
+        "batches": lambda: python_batch.outcome(options.bin),
+    }.items():
+        outcome = part()
+        outcome.show()
+        report[name] = outcome.report()
+    return report
+
+
+def main() -> int:
+    """Fail on a wrong answer or a broken set-up, but never on speed."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bin", type=Path, default=python_batch.PROGRAMS, help="the built programs")
+    parser.add_argument("--state-dir", type=Path, default=Path(), help="a folder on the disk to measure")
+    parser.add_argument("--report", type=Path, metavar="FILE.json", help="also write every turn there")
+    options = parser.parse_args()
+    os.environ.pop("AGENTGPU_SOCKET", None)
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)  # So that the servers are stopped.
+    try:
+        report = measure(options)
+        if options.report:
+            options.report.write_text(json.dumps(report, indent=1) + "\n")
+    except (MeasurementError, OSError, KeyboardInterrupt) as error:
+        print(f"python.py: {str(error) or 'interrupted'}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
