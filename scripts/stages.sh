@@ -104,19 +104,29 @@ stage_tsan() {
   run_ctest build/tsan -L threaded
 }
 
+# Passes on the paths that build/tidy compiles.
+only_compiled() {
+  local file
+  while read -r file; do
+    if grep -qF "${file#.}\"" build/tidy/compile_commands.json; then echo "$file"; fi
+  done
+}
+
+run_clang_tidy() {
+  xargs -d '\n' -n 1 -P "$(nproc)" chrt --idle 0 "$tool" -p build/tidy --quiet "$@"
+}
+
 # It can't parse CUDA, so it reads every C and C++ file that the build compiles, with their headers.
 stage_clang_tidy() {
   need_tree_packages
   need_llvm "clang-tidy-$LLVM"
   configure_python build/tidy
-  local file files=()
-  while read -r file; do
-    if grep -qF "${file#.}\"" build/tidy/compile_commands.json; then files+=("$file"); fi
-  done < <(sources '.*\.(c|cpp)')
-  echo "${#files[@]} files"
-  printf '%s\n' "${files[@]}" |
-    xargs -d '\n' -n 1 -P "$(nproc)" chrt --idle 0 "$tool" -p build/tidy --quiet ||
-    fail_unless_advice "clang-tidy-$LLVM"
+  local status=0
+  # The files that CMake writes for cmake/unity.cmake include the tests' own.
+  find ./build/tidy/tests -name 'unity_*.cxx' | only_compiled |
+    run_clang_tidy --config-file=tests/.clang-tidy --checks=-bugprone-suspicious-include || status=$?
+  sources '.*\.(c|cpp)' | only_compiled | run_clang_tidy || status=$?
+  ((status == 0)) || fail_unless_advice "clang-tidy-$LLVM"
 }
 
 # One go is quicker than one for each stage. Should it fail, each stage still asks for its own.

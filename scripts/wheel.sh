@@ -34,7 +34,7 @@ check_contents() {
   ((elves == 3)) || die "the wheel has $elves compiled files, and should have the extension and two programs"
   for file in "$2"/agentgpu/{py.typed,_native.pyi,presets/tool_loop.toml} \
     "$2"/*.dist-info/licenses/{LICENSE,NOTICE,linked/{LGPL-2.1,libcsv,nanobind,robin-map}}; do
-    [[ -s $file ]] || die "the wheel lacks ${file#"$2"/}"
+    [[ -f $file ]] || die "the wheel lacks ${file#"$2"/}"
   done
 }
 

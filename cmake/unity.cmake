@@ -1,0 +1,40 @@
+# Compiles a target's files as one, so that their headers are parsed, and their templates compiled, only once.
+# Tests are always built so. The product is in quick builds and for the wheel, and clang-tidy still reads each of
+# its files alone.
+
+# A private name in each of these clashes with one in another file of its target.
+set(compiled_alone
+  ctl/demo/daemon.cpp ctl/lines/reader.cpp ctl/sessions.cpp ctl/status.cpp python/native/decision.cpp
+  tests/journal/folder_test.cpp tests/program/limit_test.cpp tests/scheduler/admission_test.cpp)
+list(TRANSFORM compiled_alone PREPEND ${PROJECT_SOURCE_DIR}/)
+
+function(targets_under folder result)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  get_directory_property(children DIRECTORY ${folder} SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    targets_under(${child} more)
+    list(APPEND targets ${more})
+  endforeach()
+  set(${result} ${targets} PARENT_SCOPE)
+endfunction()
+
+function(unite_sources)
+  set(targets "")
+  if(AGENTGPU_QUICK OR AGENTGPU_STATIC)
+    targets_under(${PROJECT_SOURCE_DIR} targets)
+    # The engine's speed depends on what is inlined, so it is compiled the same way in every build.
+    list(REMOVE_ITEM targets agentgpu_device)
+  elseif(AGENTGPU_TESTS)
+    targets_under(${PROJECT_SOURCE_DIR}/tests targets)
+  endif()
+  foreach(target IN LISTS targets)
+    get_target_property(sources ${target} SOURCES)
+    if(sources MATCHES "\\.cpp;.*\\.cpp")
+      set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+      set_source_files_properties(${compiled_alone} TARGET_DIRECTORY ${target}
+        PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    endif()
+  endforeach()
+endfunction()
+
+cmake_language(DEFER DIRECTORY ${PROJECT_SOURCE_DIR} CALL unite_sources)
