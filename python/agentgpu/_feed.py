@@ -1,4 +1,4 @@
-"""What a run has shown so far. Its loop writes, and any thread or task may wait."""
+"""What a run has shown so far. Its link writes, and any thread or task may wait."""
 
 import asyncio
 import threading
@@ -71,7 +71,7 @@ class Feed:
 
         def wake() -> None:
             with suppress(RuntimeError):  # The waiter's loop is closed.
-                event.set() if loop is self.loop else loop.call_soon_threadsafe(event.set)
+                event.set() if loop is asyncio._get_running_loop() else loop.call_soon_threadsafe(event.set)
 
         self._waiters.append(waiter := (is_ready, wake))
         try:

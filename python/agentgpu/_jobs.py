@@ -1,13 +1,13 @@
-"""Carries out one call of a user's function: as a task if it is async, and else on a thread."""
+"""Carries out calls of users' functions: in a task if they are async, and else on a thread.
+
+The daemon answers in about a microsecond, and a new task or a change of thread costs far more. So the task
+or thread that ends a call reads the decision itself, and goes on with the run's next call if it can.
+"""
 
 import asyncio
 import inspect
-import threading
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextvars import Context
-from functools import partial
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -15,105 +15,89 @@ if TYPE_CHECKING:
 
 Report: TypeAlias = Callable[[Any, BaseException | None], None]
 
+# So that functions which never wait still let the event loop turn.
+_CALLS_IN_A_TASK = 16
+
 
 def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-class Threads:
-    """Unlike an executor's, these don't keep the program alive while a tool that timed out still hangs."""
-
-    def __init__(self, most: int) -> None:
-        self._unborn = deque(range(most))
-        self._idle: deque[None] = deque()
-        self._work: SimpleQueue[Callable[[], Callable[[], None]] | None] = SimpleQueue()
-        self._most = most
-
-    def submit(self, work: Callable[[], Callable[[], None]]) -> None:
-        """`work` returns what announces its end. By then its thread counts as idle, and so is used again."""
-        self._work.put(work)
-        try:
-            self._idle.pop()
-        except IndexError:
-            self._grow()
-
-    def close(self) -> None:
-        for _ in range(self._most - len(self._unborn)):
-            self._work.put(None)
-
-    def _grow(self) -> None:
-        try:
-            number = self._unborn.popleft()
-        except IndexError:
-            return
-        threading.Thread(target=self._serve, name=f"agentgpu-{number}", daemon=True).start()
-
-    def _serve(self) -> None:
-        while work := self._work.get():
-            announce = work()
-            if len(self._idle) < self._most:
-                self._idle.append(None)
-            announce()
-            del work, announce  # They hold a run's messages.
-
-
 class Job:
-    """Calls `report(value, error)` on the link's loop, unless it is cancelled first."""
+    """Calls `report(value, error)` under the link's lock, unless it is cancelled first."""
 
-    __slots__ = ("_context", "_link", "_report", "_task")
+    __slots__ = ("_awaits", "_call", "_context", "_link", "_next", "_report", "_task")
 
     def __init__(
         self, link: "Link", context: Context, call: Callable[[], Any], awaits: bool, report: Report
     ) -> None:
         self._link = link
-        self._context = context.copy()
+        self._context = context
+        self._call = call
+        self._awaits = awaits
         self._report: Report | None = report
         self._task: asyncio.Task[None] | None = None
-        if awaits:
-            self._task = link.loop.create_task(self._await(call), context=self._context)
+        self._next: Job | None = None
+        ending = link.ending_job
+        if ending is not None and ending._context is context and ending._awaits == awaits:
+            link.ending_job = None
+            ending._next, self._task = self, ending._task
+        elif awaits:
+            link.on_loop(self._make_task)
         else:
-            link.threads.submit(partial(self._call, call))
+            link.threads.submit(self._call_in_turn)
 
     def cancel(self) -> None:
         """A thread can't be stopped: a function that has started goes on, and its outcome is dropped."""
         self._report = None
-        if self._task is not None and not self._link.loop.is_closed():
-            self._task.cancel()
+        if self._task is not None:
+            self._link.on_loop(self._task.cancel)
 
     abandon = cancel
 
-    async def _await(self, call: Callable[[], Awaitable[Any]]) -> None:
-        try:
-            value = await call()
-        except asyncio.CancelledError as error:
-            # If the loop is shutting down, the call has no outcome, just as after a crash.
-            if self._task is not None and self._task.cancelling():
-                raise
-            self._finish(None, error)
-        except (Exception, SystemExit) as error:
-            self._finish(None, error)
-        else:
-            self._finish(value, None)
+    def _make_task(self) -> None:
+        if self._report is not None:
+            self._task = self._link.loop.create_task(self._await_in_turn(), context=self._context.copy())
 
-    def _call(self, call: Callable[[], Any]) -> Callable[[], None]:
-        try:
-            value = None if self._report is None else self._context.run(call)
-        except BaseException as error:
-            return partial(self._link.post, self._finish, None, error)
-        return partial(self._link.post, self._returned, value)
-
-    def _returned(self, value: Any) -> None:
-        if not hasattr(value, "__await__"):
-            self._finish(value, None)
-        elif self._report is not None:
-            self._task = self._link.loop.create_task(self._await(lambda: value), context=self._context.copy())
-        elif inspect.iscoroutine(value):
-            value.close()
-
-    def _finish(self, value: Any, error: BaseException | None) -> None:
-        report, self._report, self._task = self._report, None, None
-        if report is not None:
+    async def _await_in_turn(self) -> None:
+        job: Job | None = self
+        task, calls_left = self._task, _CALLS_IN_A_TASK
+        assert task is not None
+        while job is not None and job._report is not None:
+            value = error = None
             try:
-                report(value, error)
-            except Exception as failure:
-                self._link.fail(failure)
+                value = await job._call()
+            except (Exception, SystemExit, asyncio.CancelledError) as raised:
+                # If the loop is shutting down, the call has no outcome, just as after a crash.
+                if isinstance(raised, asyncio.CancelledError) and task.cancelling():
+                    raise
+                error = raised
+            calls_left -= 1
+            job = job._end(value, error, may_go_on=calls_left > 0 and not task.cancelling())
+
+    def _call_in_turn(self) -> None:
+        job: Job | None = self
+        while job is not None and job._report is not None:
+            value = error = None
+            try:
+                value = job._context.copy().run(job._call)
+            except BaseException as raised:
+                error = raised
+            if hasattr(type(value), "__await__"):
+                return self._link.post(job._await_returned, value)
+            job = job._end(value, error, may_go_on=self._link.loop.is_running())
+        return None
+
+    def _await_returned(self, awaitable: Any) -> None:
+        if self._report is None and inspect.iscoroutine(awaitable):
+            awaitable.close()
+        self._call, self._awaits = lambda: awaitable, True
+        self._make_task()
+
+    def _end(self, value: Any, error: BaseException | None, may_go_on: bool) -> "Job | None":
+        with self._link.lock:
+            report, self._report = self._report, None
+            if report is not None:
+                self._link.report(self if may_go_on else None, report, value, error)
+            following, self._next, self._task = self._next, None, None
+        return following

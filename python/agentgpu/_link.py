@@ -1,6 +1,7 @@
-"""One event loop's connection to the daemon and the store. All but `post` is for that loop's thread."""
+"""One event loop's connection to the daemon and the store."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,13 +14,18 @@ from agentgpu.store import Payload
 
 if TYPE_CHECKING:
     from agentgpu._desk import Desk
+    from agentgpu._jobs import Job, Report
     from agentgpu.runtime import Runtime
 
-_Action: TypeAlias = tuple[Callable[..., None], tuple[Any, ...]]
+_Action: TypeAlias = tuple[Callable[..., object], tuple[Any, ...]]
+_NAP_S = 0.002
 
 
 class Link:
-    """Hands each decision to its session's listener, and holds inputs until their payloads are stored."""
+    """Hands each decision to its session's listener, and holds inputs until their payloads are stored.
+
+    `lock` guards the link and all the runs on it. Only `post` and `fail` may be called without it.
+    """
 
     def __init__(self, runtime: "Runtime", loop: asyncio.AbstractEventLoop, client: Connection) -> None:
         self.runtime = runtime
@@ -34,6 +40,9 @@ class Link:
         """Runs whose sessions this connection owns, though nothing follows them any more."""
         self.desks: dict[str, Desk] = {}
         self.error: BaseException | None = None
+        self.lock = threading.RLock()
+        self.ending_job: Job | None = None
+        """While it is being reported: a job whose task or thread is free for another."""
 
         self._groups_writes = self.store.blocks
         self._payloads: list[Payload] = []
@@ -44,9 +53,10 @@ class Link:
         self._posted: deque[_Action] = deque()
         self._is_posted = False
         self._is_awake = False
+        """A pump will come."""
+        self._is_listening = self._is_napping = self._is_read_by_threads = False
         self._context = Context()
         self._descriptor = client.fileno()
-        self.post(loop.add_reader, self._descriptor, self._wake)
 
     def put(self, key: str, name: str, data: bytes) -> None:
         if self._groups_writes:
@@ -73,8 +83,30 @@ class Link:
             if not self._is_awake:
                 self._wake()
 
-    def post(self, action: Callable[..., None], *arguments: Any) -> None:
-        """From any thread: calls `action` on the loop's, in order."""
+    def report(self, job: "Job | None", report: "Report", value: Any, error: BaseException | None) -> None:
+        """Reports a job's end, and follows the decisions that are there at once."""
+        was_awake, self._is_awake, self.ending_job = self._is_awake, True, job
+        try:
+            report(value, error)
+            while self.ending_job is not None and not self._is_holding and self._dispatch():
+                pass
+        except Exception as failure:
+            self.fail(failure)
+        goes_on_in_thread = job is not None and self.ending_job is None and not self._is_on_loop()
+        self._is_awake, self.ending_job = was_awake, None
+        self._is_read_by_threads |= goes_on_in_thread
+        if not (was_awake or (goes_on_in_thread and self._is_napping and not self._is_holding)):
+            self._wake()
+
+    def on_loop(self, action: Callable[..., object], *arguments: Any) -> None:
+        """For what asyncio allows only on the loop's thread. It is dropped if the loop is closed."""
+        if self._is_on_loop():
+            action(*arguments)
+        else:
+            self.post(action, *arguments)
+
+    def post(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Calls `action` later, in order, on the loop's thread and under the lock."""
         self._posted.append((action, arguments))
         if not self._is_posted:
             self._is_posted = True
@@ -83,46 +115,61 @@ class Link:
 
     def fail(self, error: BaseException) -> None:
         """Ends every run here with `error`. Their sessions go on without an owner, so none is lost."""
-        if self.error is not None:
-            return
-        self.error = error
-        self._is_holding = self._is_awake = True
-        self.listeners.clear()
-        if not self.loop.is_closed():
-            self.loop.remove_reader(self._descriptor)
-        self.client.disconnect()
-        while self.dependants:
-            with suppress(KeyError):  # Another thread is adding a run, and has seen the error too.
+        with self.lock:
+            if self.error is not None:
+                return
+            self.error = error
+            self._is_holding = self._groups_writes = True  # So nothing more is stored or sent.
+            self.listeners.clear()
+            self.on_loop(self._hang_up)
+            if not self.loop.is_running():
+                self._hang_up()
+            while self.dependants:
                 self.dependants.popitem()[1](error)
+
+    def _hang_up(self) -> None:
+        if not self.loop.is_closed():
+            self._listen(False)
+        self.client.disconnect()
+
+    def _is_on_loop(self) -> bool:
+        return asyncio._get_running_loop() is self.loop
 
     def _run_posted(self) -> None:
         self._is_posted = False
-        try:
-            while self._posted and self.error is None:
+        with self.lock:
+            while self._posted:
                 action, arguments = self._posted.popleft()
-                action(*arguments)
-        except Exception as error:
-            self.fail(error)
+                try:
+                    action(*arguments)
+                except Exception as error:
+                    self.fail(error)
 
     def _wake(self) -> None:
-        if not self._is_awake:
-            self._is_awake = True
+        if self._is_awake:
+            return
+        self._is_awake = True
+        if self._is_on_loop():
             self.loop.call_soon(self._pump, context=self._context)
+        else:
+            self.post(self._pump)
 
     def _pump(self) -> None:
-        if self.error is not None:
-            return
-        try:
-            is_busy = self._dispatch()
-            if self._is_holding and not self._is_writing:
-                self._start_write()
-            # What a decision started may be done by the loop's next turn. Only a turn with nothing sleeps.
-            if is_busy or not self.client.arm():
-                self.loop.call_soon(self._pump, context=self._context)
-            else:
-                self._is_awake = False
-        except Exception as error:
-            self.fail(error)
+        with self.lock:
+            if self.error is not None:
+                return
+            self._is_awake = True
+            try:
+                is_busy = self._dispatch()
+                if self._is_holding and not self._is_writing:
+                    self._start_write()
+                # What a decision started may be done by the loop's next turn. Only an empty turn sleeps.
+                if is_busy or not self._fall_asleep():
+                    self.loop.call_soon(self._pump, context=self._context)
+                else:
+                    self._is_awake = False
+            except Exception as error:
+                self.fail(error)
 
     def _dispatch(self) -> bool:
         decisions = self.client.poll_list()
@@ -132,22 +179,49 @@ class Link:
                 listener(decision)
         return bool(decisions)
 
+    def _fall_asleep(self) -> bool:
+        # While threads read their own decisions, each would wake the loop for nothing, and cost them the GIL.
+        naps = self._is_read_by_threads and self.client.unanswered == 0
+        self._is_read_by_threads = False
+        self._listen(not naps)
+        if naps and not self._is_napping:
+            self._is_napping = True
+            self.loop.call_later(_NAP_S, self._end_nap, context=self._context)
+        return naps or self.client.arm()
+
+    def _end_nap(self) -> None:
+        with self.lock:
+            self._is_napping = False
+            self._wake()
+
+    def _hear_bell(self) -> None:
+        with self.lock:
+            self._wake()
+
+    def _listen(self, is_wanted: bool) -> None:
+        if is_wanted and not self._is_listening:
+            self.loop.add_reader(self._descriptor, self._hear_bell)
+        elif self._is_listening and not is_wanted:
+            self.loop.remove_reader(self._descriptor)
+        self._is_listening = is_wanted
+
     def _start_write(self) -> None:
         group = self._payloads, self._forgotten, self._held
         self._payloads, self._forgotten, self._held = [], [], []
         self._is_writing = True
         self.runtime._writers.submit(partial(self._write, *group))
 
-    def _write(
-        self, payloads: list[Payload], forgotten: list[str], held: list[_Action]
-    ) -> Callable[[], None]:
+    def _write(self, payloads: list[Payload], forgotten: list[str], held: list[_Action]) -> None:
         try:
             self.store.write(payloads, forgotten)
         except Exception as error:
-            return partial(self.post, self.fail, error)
-        return partial(self.post, self._release, held)
+            self.fail(error)
+        else:
+            self.post(self._release, held)
 
     def _release(self, held: list[_Action]) -> None:
+        if self.error is not None:
+            return
         self._is_writing = False
         if not self._payloads and not self._forgotten:
             held += self._held

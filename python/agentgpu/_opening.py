@@ -101,7 +101,8 @@ class Opening:
         if self._looks_left == 0:
             raise RunError(f"another process is carrying out the run {self._key!r}")
         self._looks_left -= 1
-        self._link.loop.call_later(_OWNER_LOOK_PERIOD_S, self._link.post, self.begin)
+        link = self._link
+        link.on_loop(link.loop.call_later, _OWNER_LOOK_PERIOD_S, link.post, self.begin)
 
     def _resume(self, session: Inspection, stored: dict[str, bytes]) -> None:
         transcript = Transcript.restore(self._key, stored.get, session.vars["steps"])

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import pydantic_core
+
 from agentgpu.errors import InvalidError
 from agentgpu.messages import Message, Reply, ToolCall, ToolResult, UserMessage
 
@@ -37,11 +39,12 @@ def _plain(value: object) -> Record:
     raise TypeError(f"a {type(value).__name__} is not JSON")
 
 
-_to_json = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False).encode
-
-
 def encode(record: Record) -> bytes:
-    data = _to_json(record).encode()
+    try:
+        data = pydantic_core.to_json(record)
+    except pydantic_core.PydanticSerializationError:
+        # A model can write half of a surrogate pair. Only this slower encoder escapes that.
+        data = json.dumps(record, default=_plain).encode()
     if len(data) > BYTES_MAX:
         raise InvalidError(f"it takes {len(data):,} bytes to store, and the limit is {BYTES_MAX:,}")
     return data

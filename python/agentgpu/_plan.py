@@ -1,6 +1,5 @@
 """An agent's settings, checked, and in the form that each step wants them."""
 
-import json
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,8 +10,6 @@ from agentgpu.limits import Limits
 from agentgpu.messages import Model, ToolCall
 from agentgpu.steps import Approver
 from agentgpu.tools import Tool
-
-_canonical = json.JSONEncoder(sort_keys=True, default=dict).encode
 
 
 class Plan:
@@ -38,15 +35,20 @@ class Plan:
         self.tool_vars = {name: one._vars | backoff for name, one in self.tools.items()}
         self._polling = {name for name, one in self.tools.items() if one._is_polling}
         # So that two agents without names don't recover each other's runs.
-        self.name = name or f"agent-{zlib.crc32(_canonical([instructions, sorted(self.tools)]).encode()):08x}"
+        self.name = name or f"agent-{_hash((instructions, sorted(self.tools))):08x}"
 
     def signature(self, calls: Sequence[ToolCall]) -> int:
-        """The same in every process and for every order of the calls. Polling adds nothing."""
+        """The same in every process and for every order of calls or arguments. Polling adds 0."""
         total = 0
         for call in calls:
             if call.name not in self._polling:
-                total += 1 + zlib.crc32(_canonical((call.name, call.arguments)).encode())
+                given = call.arguments
+                total += 1 + _hash((call.name, given if isinstance(given, str) else sorted(given.items())))
         return total
+
+
+def _hash(value: object) -> int:
+    return zlib.crc32(ascii(value).encode())
 
 
 def _check(model: Model, instructions: str, limits: Limits) -> None:

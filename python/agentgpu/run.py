@@ -73,7 +73,7 @@ class Run:
             return self._runtime._control.send(self.key, text) is not None
         # The session is still being opened, by the very loop that called us.
         number = self._runtime._control.store_message(self.key, text, after=0)
-        self._loop.tell("message", {"number": number})
+        self._loop.link.post(self._loop.tell, "message", {"number": number})
         return True
 
     def _has_more_than(self, steps: int) -> bool:

@@ -13,12 +13,12 @@ from typing import Self
 from agentgpu import _keys
 from agentgpu._control import Control
 from agentgpu._daemon import Daemon, default_daemon, preset
-from agentgpu._jobs import Threads
 from agentgpu._link import Link
 from agentgpu._loop import AgentLoop
 from agentgpu._native import Connection
 from agentgpu._opening import Opening, Start
 from agentgpu._plan import Plan
+from agentgpu._threads import Threads
 from agentgpu._units import cost_of
 from agentgpu.errors import ClosedError, StoreError
 from agentgpu.limits import Balance, Budget
@@ -108,8 +108,7 @@ class Runtime:
         atexit.unregister(self.close)
         error = ClosedError("the runtime was closed")
         for link in links:
-            is_elsewhere = link.loop.is_running() and link.loop is not asyncio._get_running_loop()
-            link.post(link.fail, error) if is_elsewhere else link.fail(error)
+            link.fail(error)
         self._stop_background()
         for part in self._threads, self._writers, self._own_control, self._own_store, self._daemon:
             if part is not None:

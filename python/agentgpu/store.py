@@ -56,6 +56,8 @@ class SqliteStore:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.blocks = path is not None
+        # In memory, nobody else can look, so rows wait until they fill a statement or something is read.
+        self._unwritten: list[Payload] = []
         self._path = ":memory:" if path is None else os.path.abspath(path)
         try:
             if self.blocks:
@@ -73,16 +75,16 @@ class SqliteStore:
     def write(self, payloads: Sequence[Payload], forget: Sequence[str] = ()) -> None:
         try:
             with self._writing:
-                if len(payloads) == 1 and not forget:
-                    self._writer.execute(_replace(1), payloads[0])
-                else:
-                    self._write_many(payloads, forget)
+                self._unwritten += payloads
+                if self.blocks or forget or len(self._unwritten) >= _ROWS_MAX:
+                    self._flush(forget)
         except sqlite3.Error as error:
             raise StoreError(f"cannot write to {self._path!r}: {error}") from error
 
     def add(self, key: str, name: str, data: bytes) -> bool:
         try:
             with self._writing:
+                self._flush()
                 row = (key, name, data)
                 return self._writer.execute("INSERT OR IGNORE INTO payloads VALUES (?,?,?)", row).rowcount > 0
         except sqlite3.Error as error:
@@ -123,7 +125,10 @@ class SqliteStore:
         if self.blocks:
             _switch_to_wal(self._writer)
 
-    def _write_many(self, payloads: Sequence[Payload], forget: Sequence[str]) -> None:
+    def _flush(self, forget: Sequence[str] = ()) -> None:
+        payloads, self._unwritten = self._unwritten, []
+        if not payloads and not forget:
+            return
         with self._writer as database:
             database.execute("BEGIN IMMEDIATE")
             for first in range(0, len(payloads), _ROWS_MAX):
@@ -136,6 +141,8 @@ class SqliteStore:
     def _select(self, query: str, *arguments: str) -> list[Any]:
         try:
             with self._reading:
+                if not self.blocks:
+                    self._flush()
                 return self._reader.execute(query, arguments).fetchall()
         except sqlite3.Error as error:
             raise StoreError(f"cannot read {self._path!r}: {error}") from error
