@@ -6,12 +6,14 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
 import machine
 import python_agents
 import python_batch
+from outcome import Outcome
 from processes import MeasurementError
 
 
@@ -26,10 +28,11 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
         "python": sys.version.split()[0],
         "file_system": file_system,
     }
-    for name, part in {
+    parts: dict[str, Callable[[], Outcome]] = {
         "agents": lambda: python_agents.outcome(options.state_dir, repeats=5, seconds=1.5),
         "batches": lambda: python_batch.outcome(options.bin),
-    }.items():
+    }
+    for name, part in parts.items():
         outcome = part()
         outcome.show()
         report[name] = outcome.report()
@@ -40,16 +43,18 @@ def main() -> int:
     """Fail on a wrong answer or a broken set-up, but never on speed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=python_batch.PROGRAMS, help="the built programs")
-    parser.add_argument("--state-dir", type=Path, default=Path(), help="a folder on the disk to measure")
-    parser.add_argument("--report", type=Path, metavar="FILE.json", help="also write every turn there")
+    parser.add_argument(
+        "--state-dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to measure"
+    )
+    parser.add_argument("--output", type=Path, metavar="FILE.json", help="also write every turn there")
     options = parser.parse_args()
     os.environ.pop("AGENTGPU_SOCKET", None)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)  # So that the servers are stopped.
     try:
         report = measure(options)
-        if options.report:
-            options.report.write_text(json.dumps(report, indent=1) + "\n")
+        if options.output:
+            options.output.write_text(json.dumps(report, indent=1) + "\n")
     except (MeasurementError, OSError, KeyboardInterrupt) as error:
         print(f"python.py: {str(error) or 'interrupted'}", file=sys.stderr)
         return 1

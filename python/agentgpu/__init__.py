@@ -23,7 +23,7 @@ from agentgpu.result import Ending, Result, Usage
 from agentgpu.run import Run
 from agentgpu.runtime import Runtime
 from agentgpu.steps import Approval, Retry, Step
-from agentgpu.store import SqliteStore, Store
+from agentgpu.store import MemoryStore, SqliteStore, Store
 from agentgpu.tools import Tool, tool
 from agentgpu.worker import Work, Worker
 
@@ -42,6 +42,7 @@ __all__ = [
     "FullError",
     "InvalidError",
     "Limits",
+    "MemoryStore",
     "Message",
     "Model",
     "ModelError",

@@ -22,23 +22,28 @@ class Feed:
         """A chat's latest answer, and the number of the last message that it covers."""
         self.outcome: Result | BaseException | None = None
         self.on_end: Callable[[], None] | None = None
-        self._waiters: list[tuple[Callable[[], bool], Callable[[], None]]] = []
+        # A waiter without a condition waits for the end, and costs the steps before that nothing.
+        self._watchers: dict[Callable[[], None], Callable[[], bool]] = {}
+        self._waiters: dict[Callable[[], None], None] = {}
 
     def publish(self, step: Step) -> None:
         self.steps.append(step)
-        self.changed()
+        if self._watchers:
+            self.changed()
+
+    def changed(self) -> None:
+        for wake, is_ready in self._watchers.copy().items():
+            if is_ready():
+                wake()
 
     def end(self, outcome: Result | BaseException) -> None:
         on_end, self.on_end = self.on_end, None
-        self.outcome = self.outcome or outcome
+        if self.outcome is None:
+            self.outcome = outcome
         if on_end is not None:
             on_end()
-        self.changed()
-
-    def changed(self) -> None:
-        for is_ready, wake in tuple(self._waiters):
-            if self.outcome is not None or is_ready():
-                wake()
+        for wake in (*self._watchers.copy(), *self._waiters.copy()):
+            wake()
 
     def result(self) -> Result:
         if isinstance(self.outcome, BaseException):
@@ -49,33 +54,44 @@ class Feed:
     def is_on_own_loop(self) -> bool:
         return asyncio._get_running_loop() is self.loop
 
-    def wait(self, is_ready: Callable[[], bool] = bool, timeout: float | None = None) -> None:
+    def wait(self, is_ready: Callable[[], bool] | None = None, timeout: float | None = None) -> None:
         """Until `is_ready()`, or the end of the run."""
         event = threading.Event()
-        self._waiters.append(waiter := (is_ready, event.set))
         try:
-            if self.outcome is not None or is_ready():
+            if not self._enlist(event.set, is_ready):
                 return
             if self.is_on_own_loop():
-                raise RunError(
-                    "this would block the event loop that the run needs; use `await` or `async for`"
-                )
+                raise RunError("this would block the run's own event loop; use `await` or `async for`")
             if not event.wait(timeout):
                 raise TimeoutError(f"the run has not ended within {timeout} s, and goes on")
         finally:
-            self._waiters.remove(waiter)
+            self._release(event.set)
 
-    async def until(self, is_ready: Callable[[], bool] = bool) -> None:
+    async def until(self, is_ready: Callable[[], bool] | None = None) -> None:
         loop = asyncio.get_running_loop()
-        event = asyncio.Event()
+        woken = loop.create_future()
 
         def wake() -> None:
-            with suppress(RuntimeError):  # The waiter's loop is closed.
-                event.set() if loop is asyncio._get_running_loop() else loop.call_soon_threadsafe(event.set)
+            if loop is not asyncio._get_running_loop():
+                with suppress(RuntimeError):  # The waiter's loop is closed.
+                    loop.call_soon_threadsafe(wake)
+            elif not woken.done():
+                woken.set_result(None)
 
-        self._waiters.append(waiter := (is_ready, wake))
         try:
-            if self.outcome is None and not is_ready():
-                await event.wait()
+            if self._enlist(wake, is_ready):
+                await woken
         finally:
-            self._waiters.remove(waiter)
+            self._release(wake)
+
+    def _enlist(self, wake: Callable[[], None], is_ready: Callable[[], bool] | None) -> bool:
+        """True if there is something to wait for. It looks second, so that no change can slip between."""
+        if is_ready is None:
+            self._waiters[wake] = None
+        else:
+            self._watchers[wake] = is_ready
+        return self.outcome is None and not (is_ready and is_ready())
+
+    def _release(self, wake: Callable[[], None]) -> None:
+        self._waiters.pop(wake, None)
+        self._watchers.pop(wake, None)

@@ -26,7 +26,7 @@ def is_async(function: Callable[..., Any]) -> bool:
 class Job:
     """Calls `report(value, error)` under the link's lock, unless it is cancelled first."""
 
-    __slots__ = ("_awaits", "_call", "_context", "_link", "_next", "_report", "_task")
+    __slots__ = ("_call", "_context", "_link", "_next", "_report", "_task", "awaits")
 
     def __init__(
         self, link: "Link", context: Context, call: Callable[[], Any], awaits: bool, report: Report
@@ -34,12 +34,12 @@ class Job:
         self._link = link
         self._context = context
         self._call = call
-        self._awaits = awaits
+        self.awaits = awaits
         self._report: Report | None = report
         self._task: asyncio.Task[None] | None = None
         self._next: Job | None = None
         ending = link.ending_job
-        if ending is not None and ending._context is context and ending._awaits == awaits:
+        if ending is not None and ending._context is context and ending.awaits == awaits:
             link.ending_job = None
             ending._next, self._task = self, ending._task
         elif awaits:
@@ -91,7 +91,7 @@ class Job:
     def _await_returned(self, awaitable: Any) -> None:
         if self._report is None and inspect.iscoroutine(awaitable):
             awaitable.close()
-        self._call, self._awaits = lambda: awaitable, True
+        self._call, self.awaits = lambda: awaitable, True
         self._make_task()
 
     def _end(self, value: Any, error: BaseException | None, may_go_on: bool) -> "Job | None":

@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 
 _Action: TypeAlias = tuple[Callable[..., object], tuple[Any, ...]]
 _NAP_S = 0.002
+_ONE_LOOK, _FEW_LOOKS = range(1), range(16)
 
 
 class Link:
     """Hands each decision to its session's listener, and holds inputs until their payloads are stored.
 
-    `lock` guards the link and all the runs on it. Only `post` and `fail` may be called without it.
+    `lock` guards the link and all the runs on it. `post`, `on_loop` and `fail` take it themselves.
     """
 
     def __init__(self, runtime: "Runtime", loop: asyncio.AbstractEventLoop, client: Connection) -> None:
@@ -88,11 +89,11 @@ class Link:
         was_awake, self._is_awake, self.ending_job = self._is_awake, True, job
         try:
             report(value, error)
-            while self.ending_job is not None and not self._is_holding and self._dispatch():
+            while self.ending_job is not None and self._follow_up():
                 pass
         except Exception as failure:
             self.fail(failure)
-        goes_on_in_thread = job is not None and self.ending_job is None and not self._is_on_loop()
+        goes_on_in_thread = job is not None and self.ending_job is None and not job.awaits
         self._is_awake, self.ending_job = was_awake, None
         self._is_read_by_threads |= goes_on_in_thread
         if not (was_awake or (goes_on_in_thread and self._is_napping and not self._is_holding)):
@@ -101,7 +102,7 @@ class Link:
     def on_loop(self, action: Callable[..., object], *arguments: Any) -> None:
         """For what asyncio allows only on the loop's thread. It is dropped if the loop is closed."""
         if self._is_on_loop():
-            action(*arguments)
+            self._do(action, arguments)
         else:
             self.post(action, *arguments)
 
@@ -137,13 +138,15 @@ class Link:
 
     def _run_posted(self) -> None:
         self._is_posted = False
+        while self._posted:
+            self._do(*self._posted.popleft())
+
+    def _do(self, action: Callable[..., object], arguments: tuple[Any, ...]) -> None:
         with self.lock:
-            while self._posted:
-                action, arguments = self._posted.popleft()
-                try:
-                    action(*arguments)
-                except Exception as error:
-                    self.fail(error)
+            try:
+                action(*arguments)
+            except Exception as error:
+                self.fail(error)
 
     def _wake(self) -> None:
         if self._is_awake:
@@ -161,6 +164,9 @@ class Link:
             self._is_awake = True
             try:
                 is_busy = self._dispatch()
+                # A decision may lead straight to another, as at the start and the end of a run.
+                if is_busy and self._follow_up():
+                    self._follow_up()
                 if self._is_holding and not self._is_writing:
                     self._start_write()
                 # What a decision started may be done by the loop's next turn. Only an empty turn sleeps.
@@ -171,11 +177,16 @@ class Link:
             except Exception as error:
                 self.fail(error)
 
-    def _dispatch(self) -> bool:
-        decisions = self.client.poll_list()
-        find = self.listeners.get
+    def _follow_up(self) -> bool:
+        """The answer to what was just sent is microseconds away: less than one turn of the loop."""
+        return not self._is_holding and self.client.unanswered > 0 and self._dispatch(_FEW_LOOKS)
+
+    def _dispatch(self, looks: range = _ONE_LOOK) -> bool:
+        for _ in looks:
+            if decisions := self.client.poll_list():
+                break
         for decision in decisions:
-            if listener := find(decision.key):
+            if listener := self.listeners.get(decision.key):
                 listener(decision)
         return bool(decisions)
 

@@ -93,8 +93,10 @@ class AgentLoop:
         """One of the tool calls has its result."""
         self._tools_left -= 1
         if self._tools_left == 0:
-            self.transcript.add_results([tool.record for tool in self._tools if tool.record])
-            self._tools = ()
+            for tool in self._tools:
+                assert tool.ending is not None
+                self.transcript.add_result(*tool.ending)
+            self._tools = self.transcript.awaited = ()
             if self._state != "acting":
                 self._follow()
 

@@ -1,5 +1,6 @@
 """Carries out the `reserve` and `call_model` calls of one `tool_loop` session."""
 
+import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ class ModelCaller:
         """Replies that the daemon has yet to accept, by their call, which is also their event's tag."""
         self.error: BaseException | None = None
         """Of the last attempt, unless that timed out."""
-        self._loop = loop
+        self._loop: AgentLoop = weakref.proxy(loop)  # So that a run is freed as soon as it is dropped.
         self._link = loop.link
         self._budget = loop.plan.limits.shared
         self._decision: Decision | None = None

@@ -6,12 +6,13 @@ from typing import Any
 import pydantic_core
 
 from agentgpu._payloads import Record
-from agentgpu._units import NO_LIMIT, cost_units, milliseconds
+from agentgpu._units import cost_units, milliseconds
 from agentgpu.errors import InvalidError, ModelError, ToolError, TryAgainError
 from agentgpu.messages import Reply, ToolCall
 from agentgpu.result import Result
 
 _STOPS = {"finished": 0, "cut_off": 1, "refused": 2, "paused": 3}
+_TOKENS_END = 2**62
 
 
 def describe(error: BaseException) -> str:
@@ -25,27 +26,29 @@ def as_reply(value: Any, place: int) -> Reply:
         return Reply(value)
     if not isinstance(value, Reply) or not isinstance(value.text, str):
         raise InvalidError(f"a model must return a str, or a Reply whose text is one, not {value!r:.200}")
-    calls: dict[str, ToolCall] = {}
-    is_changed = False
-    for index, call in enumerate(value.tool_calls):
+    ids = set()
+    for call in value.tool_calls:
         if not isinstance(call, ToolCall) or not isinstance(call.name, str):
             raise InvalidError(f"a reply's tool_calls must be named ToolCall objects, not {call!r:.200}")
-        if call.id and call.id not in calls:
-            calls[call.id] = call
-        else:
-            made_up = f"call_{place}_{index}"
-            while made_up in calls:
-                made_up += "_"
-            calls[made_up] = ToolCall(call.name, call.arguments, made_up)
-            is_changed = True
-    return replace(value, tool_calls=list(calls.values())) if is_changed else value
+        ids.add(call.id or "")
+    return value if len(ids) == len(value.tool_calls) and "" not in ids else _with_ids(value, place)
+
+
+def _with_ids(reply: Reply, place: int) -> Reply:
+    calls: dict[str, ToolCall] = {}
+    for index, call in enumerate(reply.tool_calls):
+        name = call.id
+        while not name or name in calls:
+            name = f"{name}_" if name else f"call_{place}_{index}"
+        calls[name] = ToolCall(call.name, call.arguments, name)
+    return replace(reply, tool_calls=list(calls.values()))
 
 
 def reply_fields(reply: Reply, signature: int) -> dict[str, int]:
-    tokens = reply.input_tokens, reply.output_tokens
-    if not all(isinstance(part, int) and 0 <= part <= NO_LIMIT // 2 for part in tokens):
-        raise InvalidError(f"a reply's tokens must be whole numbers of at least 0, not {tokens}")
-    fields = {"tokens": sum(tokens), "tool_calls": len(reply.tool_calls), "signature": signature}
+    read, written = reply.input_tokens, reply.output_tokens
+    if not (isinstance(read, int) and isinstance(written, int) and 0 <= read | written < _TOKENS_END):
+        raise InvalidError(f"a reply's tokens must be whole numbers of at least 0, not {read} and {written}")
+    fields = {"tokens": read + written, "tool_calls": len(reply.tool_calls), "signature": signature}
     if reply.cost:
         fields["cost"] = cost_units("a reply's cost", reply.cost)
     if reply.stop != "finished":

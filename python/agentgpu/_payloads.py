@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import pydantic_core
@@ -61,10 +62,13 @@ def from_text(what: str, text: str) -> bytes:
     return encode({"text": text})
 
 
+_from_call = attrgetter("name", "arguments", "id")
+
+
 def from_reply(reply: Reply) -> Record:
     return {
         "text": reply.text,
-        "tool_calls": [(call.name, call.arguments, call.id) for call in reply.tool_calls],
+        "tool_calls": list(map(_from_call, reply.tool_calls)),
         "use": (reply.input_tokens, reply.output_tokens, reply.cost),
         "stop": reply.stop,
         "extra": reply.extra,
@@ -91,8 +95,7 @@ def from_messages(messages: Sequence[Message]) -> list[Record]:
             if message.call not in awaited:
                 raise InvalidError(f"message {place} is the result of no tool call in the reply before it")
             awaited.remove(message.call)
-            call = (message.call.name, message.call.arguments, message.call.id)
-            records.append({"text": message.text, "outcome": message.outcome, "of": call})
+            records.append({"text": message.text, "outcome": message.outcome, "of": _from_call(message.call)})
         elif awaited:
             break
         elif isinstance(message, Reply):

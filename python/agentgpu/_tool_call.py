@@ -31,22 +31,23 @@ _TEXTS = {
 class ToolRun:
     __slots__ = (
         "_arguments", "_call", "_decision", "_has_started", "_id", "_index", "_job", "_key", "_link",
-        "_loop", "_name", "_parent", "_state", "_stored", "_tool", "_was_asked", "record",
+        "_loop", "_name", "_parent", "_state", "_stored", "_tool", "_was_asked", "ending",
     )  # fmt: skip
 
     def __init__(self, loop: "AgentLoop", call: ToolCall, index: int, parent: Decision | None) -> None:
         """`parent` is the loop's call of its tools, or None if it has moved on."""
-        self.record: Record | None = None
+        self.ending: tuple[ToolResult, Record] | None = None
         """The result, once the daemon has said how the call ended."""
         self._loop = loop
         self._link = loop.link
+        transcript = loop.transcript
         self._call = call
         self._index = index
         self._parent = parent
         self._tool = loop.plan.tools.get(call.name)
-        self._id = _keys.idempotency(loop.run, loop.transcript.reply_call, index)
+        self._id = _keys.idempotency(loop.run, transcript.reply_call, index)
         self._key = _keys.tool_call(self._id)
-        self._name = _payloads.result_name(loop.transcript.steps, index)
+        self._name = _payloads.result_name(transcript.steps, index)
         self._arguments: dict[str, Any] | None = None
         self._job: Job | Delegation | None = None
         self._stored: Record | None = None
@@ -73,7 +74,7 @@ class ToolRun:
 
     def cancel(self) -> None:
         """The session decides how that ends: the tool may just have finished."""
-        if self.record is None and self._parent is not None:
+        if self.ending is None and self._parent is not None:
             self._parent = None
             if self._state is not None or self._arguments is not None:
                 self._send_cancel()
@@ -102,7 +103,9 @@ class ToolRun:
         if status not in ("applied", "timer") or not (decision.call or decision.state != self._state):
             return None
         self._state = state = decision.state
-        timed_out = self._stop_job()
+        job, self._job = self._job, None
+        if job is not None:
+            job.cancel()
         if decision.final:
             return self._end(decision)
         if decision.elsewhere:
@@ -114,7 +117,7 @@ class ToolRun:
             return self._recover() if decision.redelivered else self._run()
         if state == "asking":
             return self._ask()
-        cause = self._stored["text"] if self._stored and not timed_out else _TEXTS["timed_out"]
+        cause = self._stored["text"] if self._stored and job is None else _TEXTS["timed_out"]
         return self._loop.feed.publish(Retry(self._call, cause))
 
     def _refused(self, decision: Decision) -> None:
@@ -221,14 +224,15 @@ class ToolRun:
 
     def _conclude(self, record: Record, is_news: bool = True, has_session: bool = False) -> None:
         link, loop = self._link, self._loop
-        self.record = record
+        result = ToolResult(self._call, record["text"], record["outcome"])
+        self.ending = result, record
         if self._parent is not None:
             fields = _outcomes.result_fields(record)
             link.send(link.client.answer, self._parent, "result", fields, self._index, 0)
         if has_session:
             self._clean_up(record)
         if is_news:
-            loop.feed.publish(ToolResult(self._call, record["text"], record["outcome"]))
+            loop.feed.publish(result)
         loop.join()
 
     def _clean_up(self, record: Record) -> None:
@@ -244,9 +248,3 @@ class ToolRun:
 
     def _send_cancel(self) -> None:
         self._link.send(self._link.client.event, self._key, "cancel")
-
-    def _stop_job(self) -> bool:
-        job, self._job = self._job, None
-        if job is not None:
-            job.cancel()
-        return job is not None

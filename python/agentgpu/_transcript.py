@@ -62,16 +62,16 @@ class Transcript:
         self._text = reply.text
         self._add_use(reply.input_tokens, reply.output_tokens, reply.cost)
 
-    def add_results(self, records: Iterable[Record]) -> None:
-        for call, record in zip(self.awaited, records, strict=True):
-            self.messages.append(ToolResult(call, record["text"], record["outcome"]))
-            if "use" in record:
-                self._add_use(*record["use"])
-        self.awaited = ()
+    def add_result(self, result: ToolResult, record: Record) -> None:
+        self.messages.append(result)
+        if "use" in record:
+            self._add_use(*record["use"])
 
     def add_stored_results(self) -> None:
-        names = (_payloads.result_name(self.steps, index) for index in range(len(self.awaited)))
-        self.add_results(map(self.record, names))
+        for index, call in enumerate(self.awaited):
+            record = self.record(_payloads.result_name(self.steps, index))
+            self.add_result(ToolResult(call, record["text"], record["outcome"]), record)
+        self.awaited = ()
 
     def result(
         self, ending: Ending, reason: str, tool_calls: int, error: BaseException | None = None

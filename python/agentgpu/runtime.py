@@ -24,7 +24,7 @@ from agentgpu.errors import ClosedError, StoreError
 from agentgpu.limits import Balance, Budget
 from agentgpu.run import Run
 from agentgpu.steps import Approval
-from agentgpu.store import SqliteStore, Store
+from agentgpu.store import MemoryStore, SqliteStore, Store
 
 _PRESETS = ("tool_loop", "tool_call", "budget")
 _THREADS_MAX = 1024
@@ -50,12 +50,13 @@ class Runtime:
         self.socket = self._daemon.socket
         try:
             self._load_presets()
-            self._own_store = None if store else SqliteStore(self._store_path(folder))
+            needs_file = store is None and (folder is not None or not self._daemon.is_private)
+            self._own_store = SqliteStore(self._store_path(folder)) if needs_file else None
         except BaseException:
             if _daemon is None:
                 self._daemon.close()
             raise
-        self.store: Store = store or self._own_store  # type: ignore[assignment]
+        self.store: Store = store if store is not None else self._own_store or MemoryStore()
         self._own_control = Control(self._daemon, self.store)
         self._threads = Threads(_THREADS_MAX)
         self._writers = Threads(_WRITERS_MAX)
@@ -144,7 +145,7 @@ class Runtime:
             loop.feed.is_watched = is_watched
             loop.feed.on_end = partial(self._ended, run.key)
         opening = Opening(loop, start)
-        link.post(opening.begin_new if key is None else opening.begin)
+        link.on_loop(opening.begin_new if key is None else opening.begin)
         if link.error is not None:
             loop.end(link.error)
         return run
@@ -195,11 +196,9 @@ class Runtime:
         for name in _PRESETS:
             self._daemon.load(f"{name}.toml", preset(name))
 
-    def _store_path(self, folder: str | os.PathLike[str] | None) -> Path | None:
+    def _store_path(self, folder: str | os.PathLike[str] | None) -> Path:
         if folder is not None:
             path = Path(folder, "payloads.sqlite")
-        elif self._daemon.is_private:
-            return None
         else:
             # The processes that share a daemon must share a store too.
             state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")

@@ -4,8 +4,8 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import chain
 from typing import Any, Protocol, TypeAlias
@@ -34,6 +34,35 @@ class Store(Protocol):
     def read_all(self, key: str) -> dict[str, bytes]: ...
 
 
+class MemoryStore:
+    """For a daemon that ends with this process: nothing could use what was stored after that."""
+
+    blocks = False
+
+    def __init__(self) -> None:
+        self._keys: dict[str, dict[str, bytes]] = {}
+        self._adding = threading.Lock()
+
+    def write(self, payloads: Sequence[Payload], forget: Sequence[str] = ()) -> None:
+        for key, name, data in payloads:
+            self._keys.setdefault(key, {})[name] = data
+        for key in forget:
+            self._keys.pop(key, None)
+
+    def add(self, key: str, name: str, data: bytes) -> bool:
+        with self._adding:
+            is_free = self.read(key, name) is None
+            if is_free:
+                self.write([(key, name, data)])
+            return is_free
+
+    def read(self, key: str, name: str) -> bytes | None:
+        return self._keys.get(key, {}).get(name)
+
+    def read_all(self, key: str) -> dict[str, bytes]:
+        return self._keys.get(key, {}).copy()
+
+
 _APPLICATION_ID = int.from_bytes(b"agpu")
 _FORMAT = 1
 _BUSY_TIMEOUT_S = 60
@@ -52,43 +81,34 @@ def _delete(keys: int) -> str:
 
 
 class SqliteStore:
-    """Payloads in one SQLite file, which processes can share; or in memory, if there is no path."""
+    """Payloads in one SQLite file, which processes can share."""
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.blocks = path is not None
-        # In memory, nobody else can look, so rows wait until they fill a statement or something is read.
-        self._unwritten: list[Payload] = []
-        self._path = ":memory:" if path is None else os.path.abspath(path)
-        try:
-            if self.blocks:
-                # Conversations are private, and SQLite gives its other files the rights of this one.
-                _create_private(self._path)
+    blocks = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = os.path.abspath(path)
+        self._writing, self._reading = threading.Lock(), threading.Lock()
+        with self._blamed("open"):
+            # Conversations are private, and SQLite gives its other files the rights of this one.
+            _create_private(self._path)
             self._writer = self._connect()
             self._prepare()
-            self._writing = threading.Lock()
-            # A read of a file need not wait for a commit.
-            self._reader = self._connect() if self.blocks else self._writer
-            self._reading = threading.Lock() if self.blocks else self._writing
-        except (OSError, sqlite3.Error) as error:
-            raise StoreError(f"cannot open {self._path!r}: {error}") from error
+            self._reader = self._connect()  # So that a read need not wait for a commit.
 
     def write(self, payloads: Sequence[Payload], forget: Sequence[str] = ()) -> None:
-        try:
-            with self._writing:
-                self._unwritten += payloads
-                if self.blocks or forget or len(self._unwritten) >= _ROWS_MAX:
-                    self._flush(forget)
-        except sqlite3.Error as error:
-            raise StoreError(f"cannot write to {self._path!r}: {error}") from error
+        with self._blamed("write to"), self._writing, self._writer as database:
+            database.execute("BEGIN IMMEDIATE")
+            for first in range(0, len(payloads), _ROWS_MAX):
+                rows = payloads[first : first + _ROWS_MAX]
+                database.execute(_replace(len(rows)), list(chain.from_iterable(rows)))
+            for first in range(0, len(forget), _ROWS_MAX):
+                keys = forget[first : first + _ROWS_MAX]
+                database.execute(_delete(len(keys)), keys)
 
     def add(self, key: str, name: str, data: bytes) -> bool:
-        try:
-            with self._writing:
-                self._flush()
-                row = (key, name, data)
-                return self._writer.execute("INSERT OR IGNORE INTO payloads VALUES (?,?,?)", row).rowcount > 0
-        except sqlite3.Error as error:
-            raise StoreError(f"cannot write to {self._path!r}: {error}") from error
+        with self._blamed("write to"), self._writing:
+            row = (key, name, data)
+            return self._writer.execute("INSERT OR IGNORE INTO payloads VALUES (?,?,?)", row).rowcount > 0
 
     def read(self, key: str, name: str) -> bytes | None:
         rows = self._select("SELECT data FROM payloads WHERE key = ? AND name = ?", key, name)
@@ -98,10 +118,16 @@ class SqliteStore:
         return dict(self._select("SELECT name, data FROM payloads WHERE key = ?", key))
 
     def close(self) -> None:
-        with self._reading:
+        with self._reading, self._writing:
             self._reader.close()
-        with self._writing:
             self._writer.close()
+
+    @contextmanager
+    def _blamed(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"cannot {action} {self._path!r}: {error}") from error
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(
@@ -122,30 +148,11 @@ class SqliteStore:
             elif version != _FORMAT:
                 raise VersionError(f"{self._path!r} has format {version}; this release reads {_FORMAT}")
         self._writer.execute("PRAGMA synchronous = FULL")
-        if self.blocks:
-            _switch_to_wal(self._writer)
-
-    def _flush(self, forget: Sequence[str] = ()) -> None:
-        payloads, self._unwritten = self._unwritten, []
-        if not payloads and not forget:
-            return
-        with self._writer as database:
-            database.execute("BEGIN IMMEDIATE")
-            for first in range(0, len(payloads), _ROWS_MAX):
-                rows = payloads[first : first + _ROWS_MAX]
-                database.execute(_replace(len(rows)), list(chain.from_iterable(rows)))
-            for first in range(0, len(forget), _ROWS_MAX):
-                keys = forget[first : first + _ROWS_MAX]
-                database.execute(_delete(len(keys)), keys)
+        _switch_to_wal(self._writer)
 
     def _select(self, query: str, *arguments: str) -> list[Any]:
-        try:
-            with self._reading:
-                if not self.blocks:
-                    self._flush()
-                return self._reader.execute(query, arguments).fetchall()
-        except sqlite3.Error as error:
-            raise StoreError(f"cannot read {self._path!r}: {error}") from error
+        with self._blamed("read"), self._reading:
+            return self._reader.execute(query, arguments).fetchall()
 
 
 def _create_private(path: str) -> None:

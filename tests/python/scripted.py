@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import agentgpu
-from agentgpu import Client, Reply, ToolCall, ToolResult
+from agentgpu import Client, MemoryStore, Reply, ToolCall, ToolResult
 
 PATIENCE_S = 60
 CTL = Path(agentgpu.__file__).parent / "bin" / "agentgpuctl"
@@ -77,6 +77,12 @@ def until(condition):
 def sessions(runtime, program=None):
     with Client(runtime.socket) as client:
         return [one for one in client.sessions() if program in (None, one.program)]
+
+
+def stored_keys(store):
+    if isinstance(store, MemoryStore):
+        return list(store._keys)
+    return [key for (key,) in store._select("SELECT DISTINCT key FROM payloads")]
 
 
 def inspect(runtime, key):

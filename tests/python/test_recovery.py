@@ -16,12 +16,12 @@ from agentgpu import (
     Budget,
     Ending,
     Limits,
+    MemoryStore,
     ModelError,
     Reply,
     Retry,
     RunError,
     Runtime,
-    SqliteStore,
     StoreError,
     tool,
 )
@@ -35,6 +35,7 @@ from scripted import (
     outcomes,
     results,
     sessions,
+    stored_keys,
     until,
 )
 
@@ -104,7 +105,7 @@ def test_a_run_that_breaks_off_at_any_write_goes_on_and_repeats_nothing_unsafe(s
             return result
 
     for writes in itertools.count():
-        paid, store = [], SqliteStore()
+        paid, store = [], MemoryStore()
         inner = Script(calls("pay"), "helped")
         model = Script(calls("pay", "echo"), calls("helper", task="a"), calls("wrong"), "done")
         try:
@@ -119,7 +120,7 @@ def test_a_run_that_breaks_off_at_any_write_goes_on_and_repeats_nothing_unsafe(s
         )
         assert len(paid) == len(set(paid)) <= 2
         assert len(model.requests) + len(inner.requests) <= (6 if stores_last else 7)
-        assert store._select("SELECT DISTINCT key FROM payloads") == [(f"k{writes}",)]
+        assert stored_keys(store) == [f"k{writes}"]
     assert writes > 15
 
 
@@ -167,7 +168,7 @@ def test_two_approvals_are_each_asked_once_across_a_restart(tmp_path, first):
 @pytest.fixture
 def restart(serve):
     """Gives runtimes that share a store and a daemon, which outlives them."""
-    socket, store = serve(), SqliteStore()
+    socket, store = serve(), MemoryStore()
     return lambda: Runtime(socket=socket, store=store)
 
 
@@ -226,7 +227,7 @@ def test_a_cancel_and_a_message_reach_a_run_that_has_no_process(restart):
         assert (result.ending, outcomes(result)) == (Ending.CANCELLED, ["cancelled", "not_run"])
         assert result.messages[-1].text == "stop"
         until(lambda: not sessions(runtime))
-        until(lambda: runtime.store._select("SELECT DISTINCT key FROM payloads") == [("k",)])
+        until(lambda: stored_keys(runtime.store) == ["k"])
 
 
 def test_forgetting_a_broken_off_run_leaves_nothing(restart):
@@ -239,7 +240,7 @@ def test_forgetting_a_broken_off_run_leaves_nothing(restart):
     with restart() as runtime:
         until(lambda: not any(one.owned for one in sessions(runtime)))
         assert runtime.forget("k")
-        assert sessions(runtime) == [] and runtime.store._select("SELECT * FROM payloads") == []
+        assert sessions(runtime) == [] and stored_keys(runtime.store) == []
 
 
 def test_a_run_is_not_taken_from_a_process_that_lives(restart, monkeypatch):
@@ -258,7 +259,7 @@ def test_a_run_is_not_taken_from_a_process_that_lives(restart, monkeypatch):
 
 
 def test_a_daemon_that_has_lost_a_run_is_no_reason_to_start_it_again(serve):
-    store, model = SqliteStore(), Script(calls("forever"))
+    store, model = MemoryStore(), Script(calls("forever"))
     with Runtime(socket=serve(), store=store) as runtime:
         next(iter(Agent(model, [forever], runtime=runtime).start("go", key="k")))
     with Runtime(socket=serve(), store=store) as runtime, pytest.raises(RunError, match="no longer has"):

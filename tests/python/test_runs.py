@@ -32,6 +32,7 @@ from scripted import (
     outcomes,
     results,
     sessions,
+    stored_keys,
     until,
 )
 
@@ -71,7 +72,7 @@ def test_many_runs_at_once_keep_apart_and_leave_nothing_behind(tmp_path, folder)
         agent = Agent(model, [echo], runtime=runtime)
         assert [int(result.text) for result in asyncio.run(main())] == list(range(1500))
         assert sessions(runtime) == []
-        assert runtime.store._select("SELECT * FROM payloads") == []
+        assert stored_keys(runtime.store) == []
         assert not runtime._runs and not any(link.listeners for link in runtime._links.values())
 
 
@@ -226,7 +227,7 @@ def test_a_sub_agent_is_a_tool_whose_use_and_approvals_are_its_parents(durable):
     assert inner.requests[0].messages == (UserMessage("count"),)
     assert results(result.messages)[0].text == "three"
     assert (result.usage.steps, result.usage.tokens, result.usage.cost) == (2, 42, 0.5)
-    assert sessions(durable) == [] and durable.store._select("SELECT * FROM payloads") == []
+    assert sessions(durable) == [] and stored_keys(durable.store) == []
 
 
 def test_a_sub_agent_that_stops_early_fails_its_call_and_can_spend_the_parents_budget(runtime):
@@ -243,7 +244,7 @@ def test_a_cancel_reaches_sub_agents(durable):
     until(lambda: len(sessions(durable)) == 4)
     run.cancel()
     assert outcomes(run.result(PATIENCE_S)) == ["cancelled"]
-    until(lambda: not sessions(durable) and not durable.store._select("SELECT * FROM payloads"))
+    until(lambda: not sessions(durable) and not stored_keys(durable.store))
 
 
 @pytest.mark.parametrize(

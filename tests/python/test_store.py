@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from agentgpu import (
     Agent,
+    MemoryStore,
     Reply,
     Runtime,
     SqliteStore,
@@ -24,14 +25,14 @@ from scripted import PATIENCE_S, Script, calls, echo, outcomes, until
 FIXTURES = Path(__file__).with_name("fixtures")
 
 
-@pytest.mark.parametrize("name", [None, "store.sqlite"])
-def test_a_store_replaces_in_order_and_then_forgets(tmp_path, name):
-    with closing(SqliteStore(name and tmp_path / name)) as store:
-        rows = [("a", str(n), b"old") for n in range(300)]
-        store.write([*rows, ("a", "7", b"new"), ("b", "7", b""), ("07", "7", b"x")], forget=["b", "7"])
-        assert store.read("a", "7") == b"new" and len(store.read_all("a")) == 300
-        assert store.read_all("b") == {} and store.read("b", "7") is None
-        assert store.read("07", "7") == b"x"
+@pytest.mark.parametrize("make", [lambda path: MemoryStore(), SqliteStore])
+def test_a_store_replaces_in_order_and_then_forgets(tmp_path, make):
+    store = make(tmp_path / "store.sqlite")
+    rows = [("a", str(n), b"old") for n in range(300)]
+    store.write([*rows, ("a", "7", b"new"), ("b", "7", b""), ("07", "7", b"x")], forget=["b", "7"])
+    assert store.read("a", "7") == b"new" and len(store.read_all("a")) == 300
+    assert store.read_all("b") == {} and store.read("b", "7") is None
+    assert not store.add("07", "7", b"y") and store.read("07", "7") == b"x"
 
 
 def test_of_those_who_make_a_store_and_add_to_it_at_once_one_wins(tmp_path):
@@ -67,7 +68,7 @@ def test_a_file_that_is_no_store_is_refused_and_left_as_it_is(tmp_path):
 
 
 def test_no_event_goes_out_before_its_payload_is_stored(serve):
-    class Slow(SqliteStore):
+    class Slow(MemoryStore):
         def write(self, payloads, forget=()):
             for _, name, _ in payloads:
                 session = runtime._control.inspect("k")
