@@ -39,6 +39,8 @@ class Control:
         if session.inspection is None or session.final:
             return None
         if self._store.read(key, _payloads.START) is None:
+            if self.inspect(key).run != session.run:
+                return None
             raise RunError(f"the key {key!r} names a session that is no run in this runtime's store")
         number = self.store_message(key, text, after=session.inspection.vars["messages"])
         if self.tell(key, "message", {"number": number}, session.run):
@@ -74,13 +76,14 @@ class Control:
         return [record for data in stored if data and (record := _payloads.decode(data))["key"] in live]
 
     def orphans(self, agent: str) -> list[str]:
-        """The keys of that agent's runs which have no owner."""
+        """The keys of that agent's runs which have no owner. A chat with a key waits to be asked for."""
         keys = (one.key for one in self._sessions(ownerless=True) if one.program == "tool_loop")
         stored = ((key, self._store.read(key, _payloads.START)) for key in sorted(keys))
         starts = (
             (key, _payloads.decode(data)) for key, data in stored if data and not _keys.is_sub_agent(key)
         )
-        return [key for key, start in starts if start["agent"] == agent and not start["chat"]]
+        ours = ((key, start) for key, start in starts if start["agent"] == agent)
+        return [key for key, start in ours if not start["chat"] or _keys.is_made_up(key)]
 
     def forget(self, key: str) -> bool:
         stored = self._store.read_all(key)

@@ -25,7 +25,7 @@ _ONE_LOOK, _FEW_LOOKS = range(1), range(16)
 class Link:
     """Hands each decision to its session's listener, and holds inputs until their payloads are stored.
 
-    `lock` guards the link and all the runs on it. `post`, `on_loop` and `fail` take it themselves.
+    `lock` guards the link and all the runs on it. `do`, `on_loop`, `post` and `fail` take it themselves.
     """
 
     def __init__(self, runtime: "Runtime", loop: asyncio.AbstractEventLoop, client: Connection) -> None:
@@ -84,6 +84,11 @@ class Link:
             if not self._is_awake:
                 self._wake()
 
+    def send_now(self, action: Callable[..., None], *arguments: Any) -> None:
+        """For an input that names no payload, and may overtake those that wait for theirs."""
+        action(*arguments)
+        self._wake()
+
     def report(self, job: "Job | None", report: "Report", value: Any, error: BaseException | None) -> None:
         """Reports a job's end, and follows the decisions that are there at once."""
         was_awake, self._is_awake, self.ending_job = self._is_awake, True, job
@@ -99,10 +104,18 @@ class Link:
         if not (was_awake or (goes_on_in_thread and self._is_napping and not self._is_holding)):
             self._wake()
 
+    def do(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Calls `action` now, under the lock."""
+        with self.lock:
+            try:
+                action(*arguments)
+            except Exception as error:
+                self.fail(error)
+
     def on_loop(self, action: Callable[..., object], *arguments: Any) -> None:
         """For what asyncio allows only on the loop's thread. It is dropped if the loop is closed."""
         if self._is_on_loop():
-            self._do(action, arguments)
+            self.do(action, *arguments)
         else:
             self.post(action, *arguments)
 
@@ -139,14 +152,8 @@ class Link:
     def _run_posted(self) -> None:
         self._is_posted = False
         while self._posted:
-            self._do(*self._posted.popleft())
-
-    def _do(self, action: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        with self.lock:
-            try:
-                action(*arguments)
-            except Exception as error:
-                self.fail(error)
+            action, arguments = self._posted.popleft()
+            self.do(action, *arguments)
 
     def _wake(self) -> None:
         if self._is_awake:

@@ -64,11 +64,18 @@ class AgentLoop:
             link.send(link.client.open, self.key, "tool_loop", variables, True)
 
     def tell(self, event: str, fields: dict[str, int] | None = None) -> None:
-        self._is_cancelling |= event == "cancel"
         if not self.run:
             self._untold.append((event, fields))
         elif self.feed.outcome is None:
             self.link.send(self.link.client.event, self.key, event, fields, self.run)
+
+    def cancel(self) -> None:
+        self._is_cancelling = True
+        if not self.run or self._untold:
+            self.tell("cancel")
+        elif self.feed.outcome is None:
+            # The program may be about to end.
+            self.link.send_now(self.link.client.event, self.key, "cancel", None, self.run)
 
     def yield_to_new_owner(self) -> None:
         self.fail(RunError(f"another process has taken over the run {self.key!r}"))
@@ -227,7 +234,7 @@ class Delegation:
     def cancel(self) -> None:
         self._report = None
         self._child.is_kept = False
-        self._child.tell("cancel")
+        self._child.cancel()
 
     def abandon(self) -> None:
         self._report = None

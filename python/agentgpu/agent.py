@@ -92,11 +92,14 @@ class Agent:
         return Chat(self.runtime, self._plan, None if key is None else _keys.checked(key), history)
 
     def recover(self) -> list[Run]:
-        """Goes on with every run of this agent whose process has gone. Chats go on through `chat`."""
+        """Goes on with every run of this agent whose process has gone. For a chat with a key, use `chat`."""
         runtime = self.runtime
         runtime._drop_dead_links()
         keys = runtime._control.orphans(self._plan.name)
-        return [runtime._start(self._plan, key, None, blocking=False) for key in keys]
+        runs = [runtime._start(self._plan, key, None, blocking=False) for key in keys]
+        for run in runs:
+            run._finish()  # Nobody can speak to a chat that had no key.
+        return runs
 
     def as_tool(self, **options: Unpack[ToolOptions]) -> Tool[[str], str]:
         """For another agent's tools. Each call is a run with this agent's limits, in the caller's runtime."""

@@ -40,11 +40,19 @@ class Chat:
         await run._feed.until(_answers(run, number))
         return _answer(run, number)
 
+    def resume(self) -> Result | None:
+        """The latest answer, which is waited for if a crash cut its turn short. None for a new chat."""
+        if not self._exists():
+            return None
+        run = self._join(blocking=True)
+        run._feed.wait(_answers(run, 0))
+        return _answer(run, 0)
+
     def close(self) -> None:
         """Ends the chat once the model has answered. One with a key that is left open can go on later."""
-        if self.run is not None and not self._has_ended():
+        if self._exists():
             run = self._join(blocking=False)
-            run._loop.link.post(run._loop.tell, "finish")
+            run._finish()
             if not run._feed.is_on_own_loop():
                 run.result()
 
@@ -57,16 +65,17 @@ class Chat:
         elif self.run is not None:
             self.run._leave()
 
-    def _has_ended(self) -> bool:
-        return self.run is not None and isinstance(self.run._feed.outcome, Result)
+    def _exists(self) -> bool:
+        if self.run is not None or self.key is None:
+            return self.run is not None
+        data = self._runtime.store.read(self.key, _payloads.START)
+        if data is not None and not _payloads.decode(data)["chat"]:
+            raise RunError(f"the key {self.key!r} names a run that is no chat")
+        return data is not None
 
     def _reach(self, text: str, blocking: bool) -> tuple[Run, bool]:
         """The chat's run, and whether `text` has just started it."""
-        if self.run is not None:
-            return (self.run if self._has_ended() else self._join(blocking)), False
-        if self.key is not None and (data := self._runtime.store.read(self.key, _payloads.START)):
-            if not _payloads.decode(data)["chat"]:
-                raise RunError(f"the key {self.key!r} names a run that is no chat")
+        if self._exists():
             return self._join(blocking), False
         start = Start.of(self._plan, (*self._history, UserMessage(text)), is_chat=True)
         self.run = self._runtime._start(self._plan, self.key, start, blocking)
@@ -74,7 +83,8 @@ class Chat:
         return self.run, True
 
     def _join(self, blocking: bool) -> Run:
-        self.run = self._runtime._start(self._plan, self.key, None, blocking)
+        if self.run is None or not isinstance(self.run._feed.outcome, Result):
+            self.run = self._runtime._start(self._plan, self.key, None, blocking)
         return self.run
 
     def _send(self, run: Run, text: str) -> int:

@@ -60,7 +60,7 @@ class Run:
 
     def cancel(self) -> None:
         """Returns at once. The run ends as CANCELLED, unless it has ended already."""
-        self._loop.link.post(self._loop.tell, "cancel")
+        self._loop.link.do(self._loop.cancel)
 
     def send(self, text: str) -> bool:
         """Adds a user's message, which the model's next call sees. False if the run has ended."""
@@ -73,8 +73,12 @@ class Run:
             return self._runtime._control.send(self.key, text) is not None
         # The session is still being opened, by the very loop that called us.
         number = self._runtime._control.store_message(self.key, text, after=0)
-        self._loop.link.post(self._loop.tell, "message", {"number": number})
+        self._loop.link.do(self._loop.tell, "message", {"number": number})
         return True
+
+    def _finish(self) -> None:
+        """Makes a chat's current turn its last."""
+        self._loop.link.do(self._loop.tell, "finish")
 
     def _has_more_than(self, steps: int) -> bool:
         return len(self._feed.steps) > steps

@@ -277,6 +277,23 @@ def test_a_chat_goes_on_in_the_next_program(tmp_path):
             assert agent.chat(key="talk").say(text).text == answer
 
 
+def test_a_chat_that_broke_off_in_a_turn_still_answers(restart):
+    with restart() as runtime:
+        agent = Agent(lambda request: forever(), name="talker", runtime=runtime)
+        for chat in agent.chat(key="talk"), agent.chat():
+            with pytest.raises(TimeoutError):
+                asyncio.run(asyncio.wait_for(chat.asay("hello"), 0.05))
+            chat._join(blocking=True)
+        until(lambda: [one.state for one in sessions(runtime)] == ["thinking"] * 2)
+    with restart() as runtime:
+        until(lambda: not any(one.owned for one in sessions(runtime)))
+        agent = Agent(Script("hi"), name="talker", runtime=runtime)
+        assert [run.result(PATIENCE_S).text for run in agent.recover()] == ["hi"]
+        assert agent.chat(key="talk").resume().text == "hi" and agent.chat(key="new").resume() is None
+        agent.chat(key="talk").close()
+        assert sessions(runtime) == []
+
+
 def test_runs_ride_out_kills_of_their_daemon(durable):
     paid = []
 
