@@ -17,6 +17,7 @@ struct Settings {
   int64_t retention_ms = 600'000;   // How long a final session stays readable.
   int64_t park_after_ns = 500'000;  // Or kNever.
   uint64_t first_run = 1;
+  shm::Policy policy = shm::kDefaultPolicy;
 };
 
 class Engine {

@@ -32,15 +32,17 @@ Service::Connection& Service::find(const client::Channel& channel) {
 
 void Service::run() {
   device::NoWatcher watcher;
-  next_due_ns_ = runtime_.run_at(now_ms_ * device::kNsPerMs, watcher);
+  next_due_ns_ = runtime_.run_at(now_ns_, watcher);
 }
 
 bool Service::advance(int64_t until_ms) {
-  until_ms = std::min(until_ms, kClockMsMax);
-  // Timers start on whole milliseconds here, so they are due on whole ones.
-  now_ms_ = std::max(now_ms_, std::min(until_ms, next_due_ns_ / device::kNsPerMs));
+  return advance_ns(std::min(until_ms, kClockMsMax) * device::kNsPerMs);
+}
+
+bool Service::advance_ns(int64_t until_ns) {
+  now_ns_ = std::max(now_ns_, std::min(until_ns, next_due_ns_));
   run();
-  return now_ms_ < until_ms;
+  return now_ns_ < until_ns;
 }
 
 }  // namespace agentgpu::local

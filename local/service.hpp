@@ -34,8 +34,13 @@ class Service {
   // Moves the clock towards `until_ms`, but no further than the next timer, and runs. Returns whether
   // there is further to go. Read the channels between calls, and `run` again while they yield any.
   bool advance(int64_t until_ms);
+  // The same, to the nanosecond. It also stops where an event has waited enough.
+  bool advance_ns(int64_t until_ns);
 
-  [[nodiscard]] int64_t now_ms() const { return now_ms_; }
+  [[nodiscard]] int64_t now_ms() const { return now_ns_ / device::kNsPerMs; }
+  [[nodiscard]] int64_t now_ns() const { return now_ns_; }
+  // Nothing happens before this, unless something is submitted. It may be `device::kNever`.
+  [[nodiscard]] int64_t next_due_ns() const { return next_due_ns_; }
   [[nodiscard]] const shm::Counters& counters() const { return runtime_.counters(); }
 
  private:
@@ -49,7 +54,7 @@ class Service {
 
   std::deque<Connection> connections_;
   core::Runtime runtime_;
-  int64_t now_ms_ = 0;
+  int64_t now_ns_ = 0;
   int64_t next_due_ns_ = device::kNever;
 };
 

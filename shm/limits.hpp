@@ -37,6 +37,10 @@ inline constexpr uint32_t kQueues = 4096;          // Each has two list heads am
 inline constexpr uint32_t kCapacity = 0xFFFF;      // A worker's; it travels in 16 bits.
 inline constexpr uint32_t kLeases = 1 << 20;       // Copies that workers hold. A smaller table has fewer.
 
+// A policy.
+inline constexpr uint32_t kCohort = 1024;               // What a GPU's block steps at once.
+inline constexpr int64_t kDeadlineNs = 60'000'000'000;  // A departed client is kept for as long.
+
 // A client's rings, in slots. Decisions get more, since the engine also sends some unasked.
 inline constexpr uint32_t kInputSlots = 4096;
 inline constexpr uint32_t kDecisionSlots = 8192;

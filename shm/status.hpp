@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 
+#include "shm/policy.hpp"
 #include "shm/records.hpp"
 
 namespace agentgpu::shm {
@@ -32,6 +33,7 @@ struct RouteCounters {
 // The part that the scheduler writes.
 struct Counters {
   std::array<uint64_t, kCounterCount> totals;
+  Ledger ledger;
   std::array<RouteCounters, limits::kRoutes> routes;
 };
 
@@ -62,6 +64,7 @@ struct StatusPage {
   std::array<char, 256> recovered_from;  // The GPU's failure that this daemon came back from, if any.
   uint64_t started_ns;
   uint64_t sessions_max;
+  Policy policy;
 
   uint64_t heartbeat_ns;  // The engine's last round or, while it is parked, its thread's last look.
   uint64_t launches;

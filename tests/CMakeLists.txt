@@ -12,7 +12,7 @@ function(agentgpu_test name)
   set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 600)
 endfunction()
 
-foreach(folder support oracle program scheduler journal daemon ctl fuzz)
+foreach(folder support oracle program scheduler journal daemon ctl trace plan replay fuzz)
   add_subdirectory(${folder})
 endforeach()
 

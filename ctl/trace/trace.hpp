@@ -30,4 +30,12 @@ struct Recording {
 // least one. Throws with the file, line and cause.
 std::vector<Recording> read_csv(const std::string& path);
 
+struct Trace {
+  std::vector<Recording> recordings;  // Sorted by session; at least one.
+  std::vector<std::string> notes;     // What was skipped and why, a line each, for standard error.
+};
+
+// Files and folders of any known format, gzipped or not. Throws with the file, place and cause.
+Trace read(const std::vector<std::string>& paths);
+
 }  // namespace agentgpu::ctl::trace
