@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,12 @@ inline ExitCode exit_code_of(const Error& error) {
   return error.code() == AGENTGPU_ERROR_NO_DAEMON || error.code() == AGENTGPU_ERROR_CLOSED ? kNoDaemon
                                                                                            : kFailed;
 }
+
+// Wrong usage that the parser can't see.
+class UsageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
 
 // What every command takes.
 struct Options {

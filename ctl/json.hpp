@@ -2,6 +2,8 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -19,6 +21,9 @@ class Json {
   Json(bool value) : text_(value ? "true" : "false") {}
   Json(std::integral auto value) : text_(std::to_string(value)) {}
   Json(double value);
+  Json(std::nullptr_t) : text_("null") {}
+  template <typename Value>
+  Json(const std::optional<Value>& value) : Json(value ? Json(*value) : Json(nullptr)) {}
   // NOLINTEND(google-explicit-constructor)
 
   Json& set(std::string_view key, const Json& value) { return append(Json(key).text_ + ": " + value.text_); }

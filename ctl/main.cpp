@@ -198,6 +198,8 @@ int run(int argc, char** argv) {
     return exit_code;
   } catch (const CLI::ParseError& error) {
     return fail(kWrongUsage, fmt::format("{} (see agentgpuctl --help)", error.what()));
+  } catch (const UsageError& error) {
+    return fail(kWrongUsage, fmt::format("{} (see agentgpuctl --help)", error.what()));
   } catch (const Error& error) {
     return fail(exit_code_of(error), error.what());
   } catch (const program::Error& error) {
