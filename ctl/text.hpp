@@ -10,6 +10,9 @@ namespace agentgpu::ctl {
 // Throws if the file can't be read or holds more than `bytes_max`.
 std::string read_file(const std::string& path, size_t bytes_max);
 
+// Replaces the file. Throws if it can't.
+void write_file(const std::string& path, std::string_view text);
+
 std::string_view without_bom(std::string_view text);
 
 // Escapes the control characters, but for line feeds. The escapes are JSON's.

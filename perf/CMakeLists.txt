@@ -19,4 +19,8 @@ else()
   message(STATUS "Building without the Redis benchmark: hiredis is missing")
 endif()
 
+# Runs by itself; see docs/plan.md.
+add_executable(perf_solver solver.cpp)
+target_link_libraries(perf_solver PRIVATE agentgpu_plan)
+
 add_subdirectory(gpu)

@@ -33,9 +33,14 @@ inline void add_flags(CLI::App& command, LoadOptions& load) {
   CLI::Option* group =
       command.add_option("--group", load.group, "What a cohort's events share (default: route)")
           ->check(CLI::IsMember({"route", "class"}));
-  command.add_option("--program", load.program, "Group by the compiled routes of this program or preset")
-      ->excludes(group)
-      ->type_name("PROGRAM");
+  CLI::Option* program =
+      command.add_option("--program", load.program, "Group by the compiled routes of this program or preset")
+          ->excludes(group)
+          ->type_name("PROGRAM");
+  command.add_option("--map", load.maps, "What a route or class is to the program; may be repeated")
+      ->needs(program)
+      ->allow_extra_args(false)
+      ->type_name("ROUTE=STATE/EVENT");
 }
 
 // For a `Setting`, or for a type with a list in each of its fields.

@@ -16,8 +16,8 @@ struct Event {
 struct Load {
   std::vector<Event> events;  // By time.
   std::vector<std::string> routes;
-  uint32_t sessions = 0;  // That have an event here. In the primary load each event has its own.
-  int64_t duration_ns = 0;
+  uint32_t sessions = 0;    // That have an event here. In the primary load each event has its own.
+  int64_t duration_ns = 0;  // Of recorded times, from the first event to the last.
 };
 
 }  // namespace agentgpu::ctl::plan

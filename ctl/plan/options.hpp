@@ -14,15 +14,17 @@ inline constexpr int64_t kDurationNs = 60'000'000'000;
 
 inline constexpr uint32_t kSessionsMax = 1'000'000'000;
 inline constexpr uint32_t kMinBatchMax = 1'000'000'000;
-inline constexpr uint64_t kEventsMax = 100'000'000;  // Of 16 bytes each, and as much again to solve them.
+inline constexpr uint64_t kEventsMax = 100'000'000;  // Of 16 bytes each, and as much again to sort them.
+inline constexpr uint32_t kRoutesMax = 100'000;      // The solver keeps over a kilobyte for each.
 
 struct LoadOptions {
   std::vector<std::string> files;
   bool primary = false;                // In place of files.
   std::optional<int64_t> duration_ns;  // Of a generated load; else `kDurationNs`.
   uint64_t seed = 1;
-  std::string group = "route";  // Or "class".
-  std::string program;          // If not empty, its compiled routes are the groups.
+  std::string group = "route";    // Or "class".
+  std::string program;            // If not empty, its compiled routes are the groups.
+  std::vector<std::string> maps;  // Each is "ROUTE=STATE/EVENT", in that program.
 };
 
 struct Setting {

@@ -1,7 +1,8 @@
-// How many of a load's events could run in cohorts. docs/cohorts.md defines the three.
+// How many of a load's events could run in cohorts. docs/plan.md defines the three.
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "ctl/plan/load.hpp"
 
@@ -14,6 +15,8 @@ struct Bounds {
   uint64_t upper;  // U
 };
 
+// `min_batch` is at least 1. With a deadline of 0 the fixed windows are empty.
 Bounds solve(const Load& load, uint32_t min_batch, int64_t deadline_ns);
+std::vector<Bounds> solve_each_route(const Load& load, uint32_t min_batch, int64_t deadline_ns);
 
 }  // namespace agentgpu::ctl::plan

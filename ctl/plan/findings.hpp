@@ -1,0 +1,61 @@
+// What `plan` finds out about a workload.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ctl/plan/load.hpp"
+#include "ctl/plan/panel.hpp"
+#include "ctl/plan/plan.hpp"
+#include "ctl/plan/shares.hpp"
+#include "ctl/plan/step_cost.hpp"
+
+namespace agentgpu::ctl::plan {
+
+// Of all events; 0 if there are none.
+struct Shares {
+  double fixed;
+  double exact;
+  double upper;
+};
+Shares shares_of(const Bounds& bounds, uint64_t events);
+Shares shares_of(const Load& load, const Setting& setting);
+
+struct Row {
+  Setting setting;
+  uint64_t events;
+  std::optional<double> events_per_second;  // None if no time passes.
+  Shares shares;
+  std::optional<uint32_t> onset_sessions;  // From this many on, P* is at least 1%.
+};
+
+struct RouteShares {
+  std::string name;
+  uint64_t events;
+  Shares shares;  // Of this route's events.
+};
+
+enum class Verdict : uint8_t { kUnknown, kOneCore, kMoreCores, kTryGpu };
+inline constexpr std::array kVerdictKeys{"unknown", "one_core", "more_cores", "try_gpu"};
+
+struct Findings {
+  std::vector<Row> rows;
+
+  // The rest is of the row that suits a GPU best: of those with the most sessions, the highest in P*.
+  Row best;
+  Load load;
+  std::vector<RouteShares> routes;  // Largest first.
+  StepCost step_cost;
+  std::optional<double> core_share;
+  Verdict verdict;
+};
+
+Findings examine(const Panel& panel, const PlanOptions& options);
+
+// From a generated load that is just long enough to tell. None if that would be too large.
+std::optional<Shares> sampled_shares(const Panel& panel, const Setting& setting, uint64_t seed);
+
+}  // namespace agentgpu::ctl::plan

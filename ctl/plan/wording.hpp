@@ -1,0 +1,32 @@
+// The findings in words, which the terminal and the page share. Users' text in them is not yet escaped.
+#pragma once
+
+#include <array>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ctl/plan/findings.hpp"
+
+namespace agentgpu::ctl::plan {
+
+// Two digits, and so never "0%" for what is not nothing.
+std::string rough_percent(double share);
+std::string rough_number(double number);
+std::string rate_text(double events_per_second);
+// "1 session" or "2,000 sessions".
+std::string counted(uint64_t count, const char* noun);
+
+// Labels and values that say where the events came from.
+std::vector<std::pair<std::string, std::string>> describe(const Panel& panel, const LoadOptions& options,
+                                                          const Findings& findings);
+
+// The heading comes first.
+using Cells = std::array<std::string, 9>;
+std::vector<Cells> table_of(const std::vector<Row>& rows);
+
+const char* headline_of(Verdict verdict);
+// The sentences that bear the headline out.
+std::vector<std::string> reasons_of(const Findings& findings);
+
+}  // namespace agentgpu::ctl::plan
