@@ -11,6 +11,7 @@
 #include "ctl/commands.hpp"
 #include "ctl/json.hpp"
 #include "ctl/text.hpp"
+#include "ctl/trace/command.hpp"
 #include "program/program.hpp"
 #include "program/suggest.hpp"
 #include "shm/limits.hpp"
@@ -33,6 +34,7 @@ class CommandLine {
     add_state_commands();
     add_bench();
     add_demo();
+    add_trace();
     app_.footer("Examples:\n" + examples_ +
                 "\nExit codes: 0 done, 1 the input or a check failed, 2 wrong usage, 3 no daemon.");
   }
@@ -164,6 +166,12 @@ class CommandLine {
                        "An edited copy of tool_loop, which must decide as it does");
   }
 
+  void add_trace() {
+    add_flags(add("trace", "Print recorded agent runs as CSV, a row for each model call",
+                  "spans.jsonl.gz > calls.csv", [this] { return run_trace(options_, trace_); }),
+              trace_);
+  }
+
   CLI::App app_{"Inspects and drives agentgpud, the control loop of LLM agents.", "agentgpuctl"};
   std::function<int()> chosen_;
   std::string examples_;
@@ -177,6 +185,7 @@ class CommandLine {
   std::vector<std::string> files_;
   BenchOptions bench_;
   DemoOptions demo_;
+  TraceOptions trace_;
 };
 
 int run(int argc, char** argv) {

@@ -1,16 +1,17 @@
-#include <fmt/format.h>
+// The table that `agentgpuctl trace` prints, also as people and spreadsheets save it.
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <charconv>
 #include <cmath>
-#include <map>
 #include <stdexcept>
 
-#include "ctl/text.hpp"
+#include "ctl/trace/cell.hpp"
+#include "ctl/trace/formats.hpp"
+#include "ctl/trace/limits.hpp"
 #include "ctl/trace/rows.hpp"
-#include "ctl/trace/trace.hpp"
+#include "ctl/trace/scalars.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::ctl::trace {
@@ -21,8 +22,7 @@ constexpr std::array<std::string_view, kColumnCount> kColumnNames{
     "session", "time_s", "route", "input_tokens", "output_tokens", "tool_calls"};
 constexpr std::array kRequired{kSession, kTime, kRoute};
 
-constexpr size_t kHeaderLineMax = 50;        // Titles and notes may come before the header.
-constexpr long double kSecondsMax = 9.0e9L;  // As nanoseconds they fit 63 bits.
+constexpr size_t kHeaderLineMax = 50;  // Titles and notes may come before the header.
 
 // "Input Tokens" and "inputTokens" both name input_tokens.
 std::string folded(std::string_view name) {
@@ -31,14 +31,6 @@ std::string folded(std::string_view name) {
     if (std::isalnum(c) != 0) letters += static_cast<char>(std::tolower(c));
   }
   return letters;
-}
-
-template <typename Number>
-std::optional<Number> number_in(std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return number;
 }
 
 struct Header {
@@ -73,7 +65,7 @@ Header take_header(std::string_view& text) {
   for (size_t number = 1; number <= kHeaderLineMax && !best.missing().empty(); ++number) {
     const std::string_view line = take_line(text);
     for (const char delimiter : {',', ';', '\t', '|'}) {
-      for_each_row(line, delimiter, [&](const Cells& cells, size_t) {
+      for_each_row(line, {}, delimiter, [&](const Cells& cells, size_t) {
         Header header(cells, delimiter, number);
         if (header.missing().size() < best.missing().size()) best = std::move(header);
       });
@@ -84,41 +76,43 @@ Header take_header(std::string_view& text) {
 
 class Reader {
  public:
-  explicit Reader(std::string path) : path_(std::move(path)) {}
+  Reader(Input& input, uint32_t file, Collection& collection)
+      : input_(input), file_(file), collection_(collection) {}
 
-  std::vector<Recording> read(std::string_view text) {
-    if (text.find('\0') != std::string_view::npos) fail("zero bytes in the file; save it as CSV in UTF-8");
+  void read() {
+    std::string_view text = input_.chunk();
     header_ = take_header(text);
     line_ = header_.line;
     check_header();
 
-    const auto bad_row = for_each_row(text, header_.delimiter, [this](const Cells& cells, size_t line) {
+    const auto more = [this] { return input_.advance(); };
+    const auto bad_row = for_each_row(text, more, header_.delimiter, [this](const Cells& cells, size_t line) {
       line_ = header_.line + 1 + line;
-      add(cells);
+      try {
+        add(cells);
+      } catch (const BadRecord& error) {
+        fail(error.what());
+      }
     });
     if (bad_row) {
       line_ = header_.line + 1 + bad_row->line;
       fail(bad_row->cause);
     }
-    if (calls_.empty()) fail("no rows follow the header");
-
-    std::vector<Recording> recordings;
-    for (auto& [session, calls] : calls_) {
-      std::ranges::stable_sort(calls, {}, &Call::time_ns);
-      recordings.push_back({session, std::move(calls)});
-    }
-    return recordings;
+    if (!has_rows_) fail("no rows follow the header");
   }
 
  private:
+  template <typename Error = std::runtime_error>
   [[noreturn]] void fail(std::string_view cause) const {
-    throw std::runtime_error(fmt::format("{}:{}: {}", path_, line_, cause));
+    throw Error(fmt::format("{}:{}: {}", input_.name(), line_, cause));
   }
 
   void check_header() const {
-    if (!header_.missing().empty()) {
-      fail(fmt::format("the header lacks '{}'; a trace is CSV with the columns session, time_s and route",
-                       header_.missing().front()));
+    if (const auto missing = header_.missing(); !missing.empty()) {
+      const std::string cause = fmt::format(
+          "the header lacks '{}'; a trace is JSON, or CSV with the columns session, time_s and route",
+          missing.front());
+      missing.size() == 1 ? fail(cause) : fail<Foreign>(cause);
     }
     for (size_t column = 0; column < kColumnCount; ++column) {
       if (header_.places[column].size() > 1)
@@ -136,12 +130,15 @@ class Reader {
     for (const Column column : kRequired) {
       if (cell(cells, column).empty()) fail(fmt::format("'{}' is empty", kColumnNames[column]));
     }
-    calls_[std::string(cell(cells, kSession))].push_back({.time_ns = time_ns(cell(cells, kTime)),
-                                                          .route = std::string(cell(cells, kRoute)),
-                                                          .input_tokens = count(cells, kInputTokens),
-                                                          .output_tokens = count(cells, kOutputTokens),
-                                                          .tool_calls = count(cells, kToolCalls),
-                                                          .line = line_});
+    collection_.add_row(file_, from_cell(cell(cells, kSession)),
+                        {.time_ns = time_ns(cell(cells, kTime)),
+                         .route = std::string(from_cell(cell(cells, kRoute))),
+                         .input_tokens = count(cells, kInputTokens),
+                         .output_tokens = count(cells, kOutputTokens),
+                         .tool_calls = count(cells, kToolCalls),
+                         .line = line_});
+    input_.count_record();
+    has_rows_ = true;
   }
 
   [[nodiscard]] std::string_view cell(const Cells& cells, Column column) const {
@@ -157,7 +154,7 @@ class Reader {
     if (!seconds || std::isnan(*seconds) || std::abs(*seconds) > kSecondsMax) {
       fail(fmt::format("'time_s' is {}; write seconds like 1234.5, at most 9e9", program::quote(text)));
     }
-    return std::llround(*seconds * 1e9L);
+    return std::llrint(*seconds * 1e9L);
   }
 
   [[nodiscard]] std::optional<uint32_t> count(const Cells& cells, Column column) const {
@@ -167,23 +164,23 @@ class Reader {
     // A data frame writes a column with gaps as floats.
     if (text.ends_with(".0")) text.remove_suffix(2);
     const auto number = number_in<uint32_t>(text);
-    if (!number) {
-      fail(fmt::format("'{}' is {}; write a count below 2^32 in plain digits, or nothing",
+    if (!number || *number > kCountMax) {
+      fail(fmt::format("'{}' is {}; write a count up to 4e9 in plain digits, or nothing",
                        kColumnNames[column], program::quote(cell(cells, column))));
     }
     return number;
   }
 
-  std::string path_;
+  Input& input_;
+  uint32_t file_;
+  Collection& collection_;
   Header header_;
   size_t line_ = 1;
-  std::map<std::string, std::vector<Call>> calls_;
+  bool has_rows_ = false;
 };
 
 }  // namespace
 
-std::vector<Recording> read_csv(const std::string& path) {
-  return Reader(path).read(without_bom(read_file(path, kFileBytesMax)));
-}
+void read_csv(Input& input, uint32_t file, Collection& collection) { Reader(input, file, collection).read(); }
 
 }  // namespace agentgpu::ctl::trace

@@ -21,7 +21,8 @@ struct BadRow {
 std::string_view take_line(std::string_view& text);
 
 // Calls `on_row` with each row and the line where it starts, counted from 0. Stops at a bad row.
-std::optional<BadRow> for_each_row(std::string_view text, char delimiter,
-                                   const std::function<void(const Cells&, size_t)>& on_row);
+// `more`, if there is one, gives the text that follows, until that is empty.
+std::optional<BadRow> for_each_row(std::string_view text, const std::function<std::string_view()>& more,
+                                   char delimiter, const std::function<void(const Cells&, size_t)>& on_row);
 
 }  // namespace agentgpu::ctl::trace

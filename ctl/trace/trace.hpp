@@ -1,16 +1,14 @@
-// Recorded runs of agents, as one row for each call of the model.
+// Recorded runs of agents, as one row for each call of the model. docs/traces.md has the formats and rules.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace agentgpu::ctl::trace {
-
-// A trace is held in memory. This is some ten million calls.
-inline constexpr size_t kFileBytesMax = size_t{1} << 30;
 
 struct Call {
   int64_t time_ns = 0;  // When the call ended.
@@ -18,7 +16,7 @@ struct Call {
   std::optional<uint32_t> input_tokens;
   std::optional<uint32_t> output_tokens;
   std::optional<uint32_t> tool_calls;
-  size_t line = 0;
+  size_t line = 0;  // In its CSV; 0 for the other formats.
 };
 
 struct Recording {
@@ -26,16 +24,21 @@ struct Recording {
   std::vector<Call> calls;  // By time; never empty.
 };
 
-// Needs the columns session, time_s and route. The recordings are sorted by session, and there is at
-// least one. Throws with the file, line and cause.
-std::vector<Recording> read_csv(const std::string& path);
-
 struct Trace {
   std::vector<Recording> recordings;  // Sorted by session; at least one.
   std::vector<std::string> notes;     // What was skipped and why, a line each, for standard error.
 };
 
-// Files and folders of any known format, gzipped or not. Throws with the file, place and cause.
+// Files and folders of any known format, gzipped or not; "-" is standard input. Names and notes hold no
+// control characters but line feeds. Throws with the file, place and cause.
 Trace read(const std::vector<std::string>& paths);
+
+inline std::vector<Recording> read_csv(const std::string& path) { return read({path}).recordings; }
+
+using CallVisitor = std::function<void(const std::string& session, Call call)>;
+
+// The same calls in the same order, in a fraction of the memory. No call is visited before every file is
+// accepted. Returns the notes.
+std::vector<std::string> for_each_call(const std::vector<std::string>& paths, const CallVisitor& visit);
 
 }  // namespace agentgpu::ctl::trace

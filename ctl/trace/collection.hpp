@@ -1,0 +1,62 @@
+// Gathers what all the files say, since any of them may hold a session's start or another record of a call.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string_view>
+
+#include "ctl/trace/names.hpp"
+#include "ctl/trace/notes.hpp"
+#include "ctl/trace/output.hpp"
+#include "ctl/trace/sighting.hpp"
+#include "ctl/trace/trace.hpp"
+
+namespace agentgpu::ctl::trace {
+
+// A model call as one JSON record tells it.
+struct Report {
+  uint32_t session;
+  uint64_t id = 0;
+  uint64_t parent = 0;
+  std::optional<int64_t> start_ns{};
+  std::optional<int64_t> end_ns{};
+  std::string_view response_id{};
+  std::optional<uint32_t> input_tokens{};
+  std::optional<uint32_t> output_tokens{};
+  Output output{};
+};
+
+// Whatever adds to it may throw `BadRecord`.
+class Collection {
+ public:
+  Sessions& sessions() { return sessions_; }
+  Notes& notes() { return notes_; }
+
+  // The session had started by then.
+  void saw(uint32_t session, int64_t time_ns);
+
+  void add_call(const Report& report);
+  void add_log(uint32_t session, uint64_t span, const Output& output);
+  void add_link(const Link& link);
+  void add_row(uint32_t file, std::string_view session, const Call& call);
+
+  // Gives each call once, by session and then time, and leaves nothing behind. Returns how many.
+  uint64_t drain(const CallVisitor& visit);
+
+ private:
+  void check_room() const;
+  void add(Sighting sighting, std::string_view route, uint32_t tool_calls);
+  void settle_times(Slice<Sighting> sightings, uint32_t session) const;
+  uint64_t emit(Slice<Sighting> sightings, uint32_t session, const CallVisitor& visit);
+  [[nodiscard]] Call call_of(const Sighting& sighting) const;
+
+  Sessions sessions_;
+  std::deque<int64_t> starts_ns_;  // By session.
+  Names outcomes_;                 // Each is a count of tool calls in four bytes, then a route.
+  std::deque<Sighting> sightings_;
+  std::deque<Link> links_;
+  Notes notes_;
+};
+
+}  // namespace agentgpu::ctl::trace

@@ -1,0 +1,111 @@
+// The formats that have no spans: LiteLLM's standard logging payload, and the results of tau2-bench.
+#include <fmt/core.h>
+
+#include "ctl/trace/formats.hpp"
+#include "ctl/trace/scalars.hpp"
+
+namespace agentgpu::ctl::trace {
+namespace {
+
+bool is_health_check(Value entry) {
+  constexpr std::string_view kTag = "litellm-internal-health-check";
+  for (const Value tag : entry["request_tags"]) {
+    if (tag.text() == kTag) return true;
+  }
+  return entry["metadata"]["user_api_key_alias"].text() == kTag;
+}
+
+// Each has an asynchronous form, with an "a" before it.
+bool generates_text(Value call_type) {
+  const auto is_known = [](std::string_view name) {
+    return is_among(key_of(name), {"completion", "text_completion", "responses", "anthropic_messages",
+                                   "generate_content", "generate_content_stream"});
+  };
+  const std::string_view name = call_type.text();
+  return is_known(name) || (name.starts_with('a') && is_known(name.substr(1)));
+}
+
+}  // namespace
+
+void LiteLlmLogs::start_file(const std::string& path) {
+  path_ = path;
+  session_.reset();
+}
+
+// A copy of a log is the same session under any name. Another log of that name in another folder is not.
+uint32_t LiteLlmLogs::session_of(uint64_t first_entry, Sessions& sessions) {
+  const auto [known, is_new] = sessions_by_first_entry_.try_emplace(first_entry);
+  if (!is_new) return known->second;
+  const std::string folder = path_.substr(0, path_.rfind('/') + 1);
+  const std::string name = path_.substr(folder.size(), path_.find('.', folder.size() + 1) - folder.size());
+  const bool is_taken = folders_by_name_.try_emplace(name, folder).first->second != folder;
+  return known->second = sessions.number(is_taken ? (folder.empty() ? "./" : folder) + name : name);
+}
+
+bool LiteLlmLogs::read(Value entry, Collection& collection) {
+  const Value call_type = entry["call_type"];
+  if (!call_type || !entry.any({"startTime", "endTime"})) return false;
+  if (is_health_check(entry)) {
+    collection.notes().count(Note::kHealthCheck);
+    return true;
+  }
+
+  const auto start_ns = nanoseconds_of(entry["startTime"], Unit::kByMagnitude);
+  const auto end_ns = nanoseconds_of(entry["endTime"], Unit::kByMagnitude);
+  // The attempts at one request may share its id.
+  const uint64_t id = std::hash<std::string>()(fmt::format("{} {} {}", entry.any({"id", "request_id"}).text(),
+                                                           start_ns.value_or(0), end_ns.value_or(0)));
+  if (!session_) session_ = session_of(id, collection.sessions());
+  collection.saw(*session_, start_ns.value_or(INT64_MAX));
+
+  const bool has_failed = entry["status"].is({"failure"});
+  // A request that the proxy turns away has no type.
+  if (!generates_text(call_type) && !(has_failed && call_type.text().empty())) {
+    collection.notes().count(Note::kOtherRequest);
+    return true;
+  }
+  Report report{.session = *session_, .id = id, .start_ns = start_ns, .end_ns = end_ns};
+  if (has_failed) {
+    report.output.fail();  // Its counts are 0, which stands for unknown.
+  } else {
+    report.output.read(entry["response"]);
+    report.input_tokens = count_of(entry["prompt_tokens"]);
+    report.output_tokens = count_of(entry["completion_tokens"]);
+  }
+  collection.add_call(report);
+  return true;
+}
+
+bool read_tau2_simulation(Value record, Collection& collection) {
+  const Value messages = record["messages"];
+  if (messages.kind() != Kind::kArray || !record.any({"start_time", "task_id", "termination_reason"}))
+    return false;
+  const auto start_ns = nanoseconds_of(record["start_time"], Unit::kByMagnitude);
+  if (!start_ns || record["id"].text().empty())
+    throw BadRecord("the simulation that ends here needs 'id' and 'start_time'");
+  const uint32_t session = collection.sessions().number(record["id"].text());
+  collection.saw(session, *start_ns);
+
+  uint64_t place = 0;
+  for (const Value message : messages) {
+    ++place;
+    const Value role = message["role"];
+    const Value usage = message["usage"];
+    if (role.is({"user"})) collection.notes().count(Note::kSimulatedUser);
+    if (!role.is({"assistant"})) continue;
+    if (!usage) {
+      collection.notes().count(Note::kScripted);
+      continue;
+    }
+    Report report{.session = session,
+                  .id = place,
+                  .end_ns = nanoseconds_of(message["timestamp"], Unit::kByMagnitude),
+                  .input_tokens = count_of(usage["prompt_tokens"]),
+                  .output_tokens = count_of(usage["completion_tokens"])};
+    report.output.read(message);
+    collection.add_call(report);
+  }
+  return true;
+}
+
+}  // namespace agentgpu::ctl::trace

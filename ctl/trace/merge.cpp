@@ -1,0 +1,191 @@
+#include "ctl/trace/merge.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "ctl/trace/limits.hpp"
+
+namespace agentgpu::ctl::trace {
+namespace {
+
+bool is_live(const Sighting& call) { return call.origin == Origin::kTimed; }
+bool has_failed(const Sighting& call) { return call.evidence == Evidence::kFailure; }
+int64_t start_ns(const Sighting& call) { return call.end_ns - int64_t{call.duration_us} * 1000; }
+
+// Layers disagree on cached or reasoning tokens, so one count that differs proves nothing.
+bool are_different_calls(const Sighting& one, const Sighting& other) {
+  const auto differ = [](uint32_t a, uint32_t b) { return a != b && std::max(a, b) != Sighting::kUnknown; };
+  const bool share_response = one.response != 0 && one.response == other.response;
+  return !share_response && differ(one.input_tokens, other.input_tokens) &&
+         differ(one.output_tokens, other.output_tokens);
+}
+
+void learn(Sighting& call, const Sighting& other) {
+  if (other.evidence > call.evidence) {
+    call.evidence = other.evidence;
+    call.outcome = other.outcome;
+  }
+  if (call.input_tokens == Sighting::kUnknown) call.input_tokens = other.input_tokens;
+  if (call.output_tokens == Sighting::kUnknown) call.output_tokens = other.output_tokens;
+  if (call.response == 0) call.response = other.response;
+}
+
+template <typename Item>
+auto find_id(Slice<Item> items, uint64_t id) {
+  const auto found =
+      std::partition_point(items.begin(), items.end(), [id](const Item& item) { return item.id < id; });
+  return found != items.end() && found->id == id ? found : items.end();
+}
+
+class Merger {
+ public:
+  Merger(Slice<Sighting> calls, Slice<Link> links, Notes& notes)
+      : calls_(calls), links_(links), notes_(notes) {}
+
+  void run() {
+    drop_copies();
+    attach_logs();
+    std::vector<uint32_t> order(calls_.size());
+    std::iota(order.begin(), order.end(), 0);
+    unwrap_all(order);
+    drop_twins(order);
+  }
+
+ private:
+  static constexpr uint32_t kNone = UINT32_MAX;
+
+  void drop(Sighting& call, Note reason) {
+    call.origin = Origin::kDropped;
+    notes_.count(reason);
+  }
+
+  // The first of each id stays, and that is the one that `find_id` finds.
+  void drop_copies() {
+    Sighting* first = nullptr;
+    for (Sighting& call : calls_) {
+      if (call.id == 0) continue;
+      if (first != nullptr && first->id == call.id) {
+        learn(*first, call);
+        drop(call, Note::kDuplicate);
+      } else {
+        first = &call;
+      }
+    }
+  }
+
+  void attach_logs() {
+    for (Sighting& log : calls_) {
+      if (log.origin != Origin::kLog) continue;
+      log.origin = Origin::kDropped;
+      const auto span = log.parent != 0 ? find_id(calls_, log.parent) : calls_.end();
+      if (span != calls_.end()) {
+        learn(*span, log);
+      } else {
+        notes_.count(Note::kStrayLog);
+      }
+    }
+  }
+
+  // Caches and test servers give one id to many responses, so twins must also overlap in time.
+  void drop_twins(std::span<uint32_t> group) {
+    const auto rank = [this](uint32_t index) {
+      const Sighting& call = calls_[index];
+      return std::tuple(call.response, start_ns(call), -call.end_ns, index);
+    };
+    std::ranges::sort(group, {}, rank);
+    Sighting* first = nullptr;
+    for (const uint32_t index : group) {
+      Sighting& call = calls_[index];
+      if (!is_live(call) || call.response == 0) continue;
+      const bool is_twin = first != nullptr && first->response == call.response &&
+                           (start_ns(call) < first->end_ns || call.end_ns == first->end_ns);
+      if (is_twin) {
+        learn(*first, call);
+        drop(call, Note::kDuplicate);
+      } else {
+        first = &call;
+      }
+    }
+  }
+
+  // The nearest model call above this one. Tools and agents have no link, so the search ends there.
+  [[nodiscard]] uint32_t wrapper_of(const Sighting& call) const {
+    uint64_t parent = call.parent;
+    for (int step = 0; parent != 0 && parent != call.id && step < kAncestorsMax; ++step) {
+      if (const auto outer = find_id(calls_, parent); outer != calls_.end())
+        return static_cast<uint32_t>(outer - calls_.begin());
+      const auto link = find_id(links_, parent);
+      parent = link != links_.end() ? link->parent : 0;
+    }
+    return kNone;
+  }
+
+  // From the inside out, the calls with one wrapper at a time.
+  void unwrap_all(std::span<uint32_t> order) {
+    std::vector<uint32_t> wrappers;
+    wrappers.reserve(calls_.size());
+    for (const Sighting& call : calls_) wrappers.push_back(is_live(call) ? wrapper_of(call) : kNone);
+    if (std::ranges::all_of(wrappers, [](uint32_t wrapper) { return wrapper == kNone; })) return;
+
+    std::vector<uint8_t> depths(calls_.size());
+    for (const uint32_t index : order) {
+      for (uint32_t at = wrappers[index]; at != kNone && depths[index] < kAncestorsMax; at = wrappers[at])
+        ++depths[index];
+    }
+    std::ranges::sort(order, {}, [&](uint32_t index) { return std::pair(-depths[index], wrappers[index]); });
+
+    is_loop_.resize(calls_.size());
+    while (!order.empty() && wrappers[order.front()] != kNone) {
+      const uint32_t wrapper = wrappers[order.front()];
+      size_t count = 1;
+      while (count < order.size() && wrappers[order[count]] == wrapper) ++count;
+      if (is_live(calls_[wrapper])) unwrap(wrapper, order.first(count));
+      order = order.subspan(count);
+    }
+  }
+
+  // A wrapper is one call with its attempts, of which at most one succeeds. With more it is an agent's loop.
+  void unwrap(uint32_t wrapper, std::span<uint32_t> inner) {
+    drop_twins(inner);
+    Sighting& outer = calls_[wrapper];
+    const Sighting* success = nullptr;
+    const Sighting* failure = nullptr;
+    for (const uint32_t index : inner) {
+      const Sighting& call = calls_[index];
+      const bool has_succeeded = is_live(call) && !has_failed(call);
+      if (is_loop_[index] || (has_succeeded && success != nullptr)) {
+        is_loop_[wrapper] = true;
+        return drop(outer, Note::kLoop);
+      }
+      if (is_live(call)) (has_succeeded ? success : failure) = &call;
+    }
+
+    if (success != nullptr) {
+      if (are_different_calls(outer, *success)) return;
+      learn(outer, *success);
+    } else if (failure != nullptr && outer.evidence == Evidence::kNone &&
+               outer.output_tokens == Sighting::kUnknown) {
+      learn(outer, *failure);
+    }
+    for (const uint32_t index : inner) {
+      if (is_live(calls_[index])) drop(calls_[index], Note::kWrapped);
+    }
+  }
+
+  Slice<Sighting> calls_;
+  Slice<Link> links_;
+  Notes& notes_;
+  std::vector<bool> is_loop_;
+};
+
+}  // namespace
+
+void merge(Slice<Sighting> sightings, Slice<Link> links, Notes& notes) {
+  const bool is_alone = sightings.size() == 1 && is_live(sightings[0]);
+  if (!is_alone) Merger(sightings, links, notes).run();
+}
+
+}  // namespace agentgpu::ctl::trace

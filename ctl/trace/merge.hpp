@@ -1,0 +1,14 @@
+// Counts each call of a session once, however many records tell of it.
+#pragma once
+
+#include "ctl/trace/notes.hpp"
+#include "ctl/trace/sighting.hpp"
+
+namespace agentgpu::ctl::trace {
+
+// Marks as dropped the copies of a span, twins that share a response, spans that another wraps, and logs.
+// What they knew passes to the sighting that stays. Both slices are one session's, sorted by id, without
+// rows.
+void merge(Slice<Sighting> sightings, Slice<Link> links, Notes& notes);
+
+}  // namespace agentgpu::ctl::trace

@@ -1,0 +1,150 @@
+// Where each exporter puts a span's ids, times and status. conventions.cpp says what its attributes mean.
+#include "ctl/trace/conventions.hpp"
+#include "ctl/trace/formats.hpp"
+#include "ctl/trace/limits.hpp"
+#include "ctl/trace/scalars.hpp"
+
+namespace agentgpu::ctl::trace {
+namespace {
+
+// A span's members, found in one pass.
+struct Span {
+  explicit Span(Value record) {
+    for (const Value member : record) {
+      if (member) take(member);
+    }
+  }
+
+  void take(Value member) {
+    switch (member.key()) {
+      case key_of("context"):
+      case key_of("span_context"):
+        trace_id = trace_id.otherwise(member["trace_id"]);
+        id = member["span_id"].otherwise(id);
+        // The SDKs' own objects count in nanoseconds.
+        if (member["trace_id"]) unit = Unit::kNanosecond;
+        break;
+      case key_of("trace_id"):
+      case key_of("context.trace_id"): trace_id = member; break;
+      case key_of("span_id"):
+      case key_of("context.span_id"): id = member; break;
+      case key_of("id"): id = id.otherwise(member); break;
+      case key_of("parent_span_id"):
+      case key_of("parent_id"): parent = member; break;
+      case key_of("parent"):
+      case key_of("parent_span_context"): parent = member["span_id"].otherwise(parent); break;
+      case key_of("references"):
+        for (const Value reference : member) {
+          if (reference["ref_type"].is({"child_of"})) parent = reference["span_id"];
+        }
+        break;
+      case key_of("name"):
+      case key_of("operation_name"): name = member; break;
+      case key_of("start_time_unix_nano"): unit = Unit::kNanosecond; [[fallthrough]];
+      case key_of("start_time"): start = member; break;
+      case key_of("timestamp"): start = start.otherwise(member); break;
+      case key_of("end_time_unix_nano"): unit = Unit::kNanosecond; [[fallthrough]];
+      case key_of("end_time"): end = member; break;
+      case key_of("duration"): duration = member; break;
+      case key_of("attributes"): attributes = member; break;
+      case key_of("tags"): attributes = attributes.otherwise(member); break;
+      case key_of("events"):
+      case key_of("logs"): events = member; break;
+      case key_of("status"): status = member.any({"code", "status_code"}).otherwise(member); break;
+      case key_of("status_code"): status = member; break;
+      case key_of("span_kind"): kind = member; break;
+      default: break;
+    }
+  }
+
+  Value trace_id, id, parent, name, start, end, duration, attributes, events, status, kind;
+  Unit unit = Unit::kByMagnitude;
+};
+
+struct Interval {
+  std::optional<int64_t> start_ns;
+  std::optional<int64_t> end_ns;
+};
+
+Interval interval_of(const Span& span) {
+  // Jaeger and Zipkin count in microseconds.
+  const bool has_length = span.duration && !span.end;
+  Interval interval{nanoseconds_of(span.start, has_length ? Unit::kMicrosecond : span.unit),
+                    nanoseconds_of(span.end, span.unit)};
+  if (has_length && interval.start_ns) {
+    const int64_t length_ns = *nanoseconds_of(span.duration, Unit::kMicrosecond);
+    if (length_ns <= kSecondsMax * 1'000'000'000 - *interval.start_ns)
+      interval.end_ns = *interval.start_ns + length_ns;
+  }
+  // Protobuf writes a start that was never set as 0, and no span lasts for decades.
+  if (interval.start_ns == 0 && interval.end_ns > 1'000'000'000'000'000'000) interval.start_ns.reset();
+  return interval;
+}
+
+uint32_t session_of_trace(Value trace_id, Collection& collection) {
+  const auto id = trace_id_of(trace_id);
+  return id ? collection.sessions().number(*id) : collection.sessions().number(trace_id.text());
+}
+
+Attributes attributes_of(const Span& span) {
+  Attributes attributes;
+  attributes.read(span.attributes);
+  attributes.assume_kind(span.kind);
+  for (const Value event : span.events)
+    attributes.read_event(event["name"], event.any({"attributes", "fields"}));
+  if (span.status.is({"2", "error", "status_code_error", "StatusCode.ERROR"})) attributes.fail();
+  return attributes;
+}
+
+}  // namespace
+
+bool read_span(const Record& record, Collection& collection) {
+  const Span span(record.value);
+  const Value trace_id = span.trace_id.otherwise(record.envelope["trace_id"]);
+  const bool is_timed = span.start || span.end;
+  if (!(trace_id && span.id && (is_timed || span.name)) && !(is_timed && span.attributes)) return false;
+
+  const Attributes attributes = attributes_of(span);
+  const Role role = attributes.role(span.name.text());
+  if (role != Role::kModelCall) collection.notes().count(Note::kOtherSpan);
+  if (trace_id.text().empty()) {
+    if (role == Role::kModelCall) throw BadRecord("the model call that ends here has no trace id");
+    return true;
+  }
+
+  const uint32_t session = session_of_trace(trace_id, collection);
+  const auto [start_ns, end_ns] = interval_of(span);
+  const uint64_t id = span_id_of(span.id);
+  const uint64_t parent = span_id_of(span.parent);
+  collection.saw(session, start_ns.value_or(INT64_MAX));
+  if (role == Role::kOther && id != 0 && parent != 0) collection.add_link({session, id, parent});
+  if (role != Role::kModelCall) return true;
+
+  collection.add_call({.session = session,
+                       .id = id,
+                       .parent = parent,
+                       .start_ns = start_ns,
+                       .end_ns = end_ns,
+                       .response_id = attributes.response_id().text(),
+                       .input_tokens = count_of(attributes.input_tokens()),
+                       .output_tokens = count_of(attributes.output_tokens()),
+                       .output = attributes.output()});
+  return true;
+}
+
+bool read_log_record(Value record, Collection& collection) {
+  if (!record.any({"time_unix_nano", "observed_time_unix_nano", "event_name", "severity_number"}))
+    return false;
+  Attributes attributes;
+  const Value trace_id = record["trace_id"];
+  if (!trace_id.text().empty() &&
+      attributes.read_event(record["event_name"], record["attributes"], record["body"])) {
+    collection.add_log(session_of_trace(trace_id, collection), span_id_of(record["span_id"]),
+                       attributes.output());
+  } else {
+    collection.notes().count(Note::kOtherLog);
+  }
+  return true;
+}
+
+}  // namespace agentgpu::ctl::trace

@@ -1,0 +1,191 @@
+// Finds the files, and tells their formats by their content.
+#include "ctl/trace/trace.hpp"
+
+#include <fmt/format.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "ctl/progress.hpp"
+#include "ctl/trace/formats.hpp"
+
+namespace agentgpu::ctl::trace {
+namespace {
+
+struct File {
+  std::string path;
+  bool is_named;  // By the user, and not only found in a folder.
+};
+
+class Listing {
+ public:
+  Listing(const std::vector<std::string>& paths, Notes& notes) : notes_(notes) {
+    for (const std::string& path : paths) add(path, true);
+  }
+
+  [[nodiscard]] const std::vector<File>& files() const { return files_; }
+  [[nodiscard]] uint64_t bytes() const { return bytes_; }
+
+ private:
+  void add(const std::string& path, bool is_named) {
+    struct stat status {};
+    if ((path == kStandardInput ? fstat(STDIN_FILENO, &status) : stat(path.c_str(), &status)) != 0) {
+      if (is_named || errno != ENOENT) throw std::system_error(errno, std::generic_category(), path);
+      return notes_.skip_file(path + ": a link to nothing");
+    }
+    // This also ends a loop of links.
+    if (!seen_.emplace(status.st_dev, status.st_ino).second) return notes_.skip_file(path + ": given twice");
+    if (S_ISDIR(status.st_mode)) return add_folder(path);
+    // A pipe that nobody writes to would be waited for.
+    if (!is_named && !S_ISREG(status.st_mode)) return notes_.skip_file(path + ": not a regular file");
+    files_.push_back({path, is_named});
+    bytes_ += status.st_size;
+  }
+
+  void add_folder(const std::string& folder) {
+    std::error_code error;
+    const std::filesystem::directory_iterator entries(folder, error);
+    if (error) throw std::system_error(error, folder);
+    std::set<std::string> paths;
+    for (const auto& entry : entries) paths.insert(entry.path().string());
+    for (const std::string& path : paths) {
+      if (path[path.rfind('/') + 1] == '.') {
+        notes_.skip_file(path + ": hidden");
+      } else {
+        add(path, false);
+      }
+    }
+  }
+
+  Notes& notes_;
+  std::vector<File> files_;
+  std::set<std::pair<dev_t, ino_t>> seen_;
+  uint64_t bytes_ = 0;
+};
+
+bool has_extension(std::string_view path, std::initializer_list<std::string_view> extensions) {
+  if (path.ends_with(".gz")) path.remove_suffix(3);
+  return std::ranges::any_of(extensions,
+                             [&](std::string_view extension) { return path.ends_with(extension); });
+}
+
+// Stricter than a first bracket, with which a CSV's title or a page of Markdown may also start.
+bool starts_as_json(std::string_view text) {
+  const size_t first = text.find_first_not_of("[] \t\r\n");
+  if (first == std::string_view::npos) return true;
+  const size_t second = text.find_first_not_of(" \t\r\n", first + 1);
+  return text[first] == '{' &&
+         (second == std::string_view::npos || text[second] == '"' || text[second] == '}');
+}
+
+// The members that formats keep their records in.
+bool is_envelope(uint64_t key) {
+  return is_among(key, {"spans", "scope_spans", "resource_spans", "instrumentation_library_spans", "batches",
+                        "log_records", "scope_logs", "resource_logs", "data", "trace", "traces", "result",
+                        "simulations"});
+}
+
+class Loader {
+ public:
+  Loader(Collection& collection, uint64_t bytes)
+      : collection_(collection), progress_("Reading", bytes), has_size_(bytes > 0) {}
+
+  void load(const File& file) {
+    Input input(file.path, [this](size_t bytes) {
+      if (has_size_) progress_.update(read_bytes_ += bytes);
+    });
+    try {
+      read_any(input, file);
+    } catch (const Foreign& foreign) {
+      if (file.is_named) throw;
+      collection_.notes().skip_file(input.name() + ": not a trace");
+    }
+  }
+
+ private:
+  // A name only decides what a file that is not recognised is: broken, or something else.
+  void read_any(Input& input, const File& file) {
+    const std::string_view head = input.chunk();
+    if (head.find('\0') != std::string_view::npos &&
+        (!starts_as_json(head) || head.substr(0, 4).find('\0') != std::string_view::npos)) {
+      const std::string message =
+          input.place(head.find('\0')) + ": zero bytes in the file; save it as CSV or JSON in UTF-8";
+      if (has_extension(file.path, {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}))
+        throw std::runtime_error(message);
+      throw Foreign(message);
+    }
+    if (!head.empty() && starts_as_json(head)) return read_json(input);
+    // Documentation may quote the header.
+    if (!file.is_named && has_extension(file.path, {".md", ".rst"})) throw Foreign(input.name());
+    try {
+      read_csv(input, ++csv_files_, collection_);
+    } catch (const Foreign&) {
+      if (!has_extension(file.path, {".json", ".jsonl", ".ndjson"})) throw;
+      read_json(input);
+    }
+  }
+
+  void read_json(Input& input) {
+    litellm_.start_file(input.name());
+    bool is_trace = false;
+    uint64_t others = 0;
+    for_each_record(input, is_envelope, [&](const Record& record) {
+      if (read_record(record)) {
+        is_trace = true;
+        input.count_record();
+      } else if (record.is_item) {
+        ++others;
+      }
+    });
+    if (!is_trace)
+      throw Foreign(input.name() + ": no spans, LiteLLM log entries or tau2 simulations in the file");
+    collection_.notes().count(Note::kOtherValue, others);
+  }
+
+  bool read_record(const Record& record) {
+    return litellm_.read(record.value, collection_) || read_tau2_simulation(record.value, collection_) ||
+           read_span(record, collection_) || read_log_record(record.value, collection_);
+  }
+
+  Collection& collection_;
+  Progress progress_;
+  bool has_size_;  // A pipe has none.
+  uint64_t read_bytes_ = 0;
+  uint32_t csv_files_ = 0;
+  LiteLlmLogs litellm_;
+};
+
+void load(const std::vector<std::string>& paths, Collection& collection) {
+  const Listing listing(paths, collection.notes());
+  Loader loader(collection, listing.bytes());
+  for (const File& file : listing.files()) loader.load(file);
+}
+
+}  // namespace
+
+std::vector<std::string> for_each_call(const std::vector<std::string>& paths, const CallVisitor& visit) {
+  Collection collection;
+  load(paths, collection);
+  const uint64_t calls = collection.drain(visit);
+  std::vector<std::string> notes = collection.notes().lines();
+  if (calls == 0) {
+    std::string message = fmt::format("{}: no finished model calls", fmt::join(paths, ", "));
+    for (const std::string& note : notes) message += "\n  " + note;
+    throw std::runtime_error(message);
+  }
+  return notes;
+}
+
+Trace read(const std::vector<std::string>& paths) {
+  Trace trace;
+  trace.notes = for_each_call(paths, [&](const std::string& session, Call call) {
+    if (trace.recordings.empty() || trace.recordings.back().session != session)
+      trace.recordings.push_back({session, {}});
+    trace.recordings.back().calls.push_back(std::move(call));
+  });
+  return trace;
+}
+
+}  // namespace agentgpu::ctl::trace
