@@ -158,7 +158,7 @@ bool Channel::move_to(shm::Segment& fresh, const shm::Catalog& catalog) {
   if (journaled != input_tail_ && segment_->inputs.at(journaled).kind == InputKind::kContinuation)
     return false;
 
-  for (uint32_t at = journaled; at != input_tail_; ++at) fresh.inputs.at(at) = segment_->inputs.at(at);
+  copy_inputs(fresh, journaled);
   segment_ = &fresh;
   catalog_ = &catalog;
   input_head_ = journaled;

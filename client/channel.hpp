@@ -19,7 +19,9 @@ const char* problem_with(const agentgpu_input& input);
 
 class Channel {
  public:
-  Channel(shm::Segment& segment, const shm::Catalog& catalog) : segment_(&segment), catalog_(&catalog) {}
+  // Inputs are submitted at `*virtual_now_ns`, if there is one.
+  Channel(shm::Segment& segment, const shm::Catalog& catalog, const int64_t* virtual_now_ns = nullptr)
+      : segment_(&segment), catalog_(&catalog), virtual_now_ns_(virtual_now_ns) {}
 
   // Stops at the first input that has a problem or doesn't fit. Returns how many went in.
   size_t submit(std::span<const agentgpu_input> inputs);
@@ -61,7 +63,9 @@ class Channel {
   bool write_event(const agentgpu_input& input);
   bool write_other(const agentgpu_input& input);
   bool write(const agentgpu_input& input, uint32_t slots, uint32_t index, std::string_view key);
+  void stamp_inputs(shm::Segment& segment, uint32_t first) const;
   void publish_inputs();
+  void copy_inputs(shm::Segment& fresh, uint32_t first) const;
   // These two return whether the same poll may read another.
   bool read(agentgpu_decision& decision);
   bool read_extra_slots(uint32_t at, uint16_t flags, uint32_t state, agentgpu_decision& decision);
@@ -72,6 +76,7 @@ class Channel {
 
   shm::Segment* segment_;
   const shm::Catalog* catalog_;
+  const int64_t* virtual_now_ns_;
 
   // Private copies, so that the hot path seldom touches a line that the engine writes.
   uint32_t input_tail_ = 0;

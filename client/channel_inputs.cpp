@@ -73,13 +73,16 @@ const char* problem_with(const agentgpu_input& input) {
 }
 
 size_t Channel::submit(std::span<const agentgpu_input> inputs) {
+  const uint32_t first = input_tail_;
   size_t count = 0;
   for (const agentgpu_input& input : inputs) {
     const bool is_plain_event = input.kind == AGENTGPU_EVENT && input.key_bytes == 0;
     if (!(is_plain_event ? write_event(input) : write_other(input))) break;
     ++count;
   }
-  if (count > 0) publish_inputs();
+  if (count == 0) return 0;
+  if (segment_->wants_times != 0) stamp_inputs(*segment_, first);
+  publish_inputs();
   return count;
 }
 
@@ -106,6 +109,23 @@ bool Channel::submit_list(uint64_t cursor, bool ownerless) {
   return true;
 }
 
+void Channel::stamp_inputs(shm::Segment& segment, uint32_t first) const {
+  const int64_t now_ns = virtual_now_ns_ != nullptr ? *virtual_now_ns_ : shm::monotonic_ns();
+  for (uint32_t at = first; at != input_tail_; ++at) segment.submitted_ns[at % limits::kInputSlots] = now_ns;
+}
+
+// An input keeps its position and its time. One that the journal has already stepped keeps only its position.
+void Channel::copy_inputs(shm::Segment& fresh, uint32_t first) const {
+  bool is_spent = false;
+  for (uint32_t at = first; at != input_tail_; ++at) {
+    InputSlot& slot = fresh.inputs.at(at) = segment_->inputs.at(at);
+    if (slot.kind != InputKind::kContinuation) is_spent = fresh.spent.has(at);
+    if (is_spent) slot.kind = InputKind::kSpent;
+    fresh.submitted_ns[at % limits::kInputSlots] = segment_->submitted_ns[at % limits::kInputSlots];
+  }
+  if (segment_->wants_times == 0) stamp_inputs(fresh, first);
+}
+
 void Channel::publish_inputs() {
   // Pairs with the acquire in `Admission::poll_port`: the slots are written before the engine reads them.
   shm::store(segment_->inputs.tail, input_tail_, std::memory_order_release);
@@ -113,7 +133,7 @@ void Channel::publish_inputs() {
 
 bool Channel::has_room(uint32_t slots) {
   if (input_tail_ + slots - input_head_ <= limits::kInputSlots) return true;
-  // Pairs with the release in `Admission::commit`: the engine has copied what we now overwrite.
+  // Pairs with the release in `Publisher::commit`: the engine has copied what we now overwrite.
   input_head_ = shm::load(segment_->inputs.head, std::memory_order_acquire);
   return input_tail_ + slots - input_head_ <= limits::kInputSlots;
 }

@@ -6,6 +6,16 @@
 
 namespace agentgpu::core {
 
+// What was spent before a restart stays so, though the new engine has yet to come across it.
+void Client::log(const device::Progress& progress, const shm::SlotSet& waiting) {
+  const uint32_t old_head = std::exchange(logged, progress).input_head;
+  if (progress.span == 0 && spent.is_empty()) return;
+  const auto freed = shm::SlotSet::range(old_head, progress.input_head - old_head);
+  const auto admitted = shm::SlotSet::range(progress.input_head, progress.span);
+  for (size_t i = 0; i < spent.words.size(); ++i)
+    spent.words[i] = (spent.words[i] & ~freed.words[i]) | (admitted.words[i] & ~waiting.words[i]);
+}
+
 void Client::catch_up() {
   if (segment != nullptr) {
     // It orders nothing: the scheduler makes its own load before it reuses the room.
@@ -32,6 +42,7 @@ void Client::come_back(shm::Segment& fresh) {
   segment = &fresh;
   shm::store(fresh.inputs.tail, logged.input_head, std::memory_order_relaxed);  // The socket publishes these.
   shm::store(fresh.decisions.head, read_head, std::memory_order_relaxed);
+  fresh.spent = spent;
   passed_tail = read_head;
   pass_on(logged);
 }

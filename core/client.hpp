@@ -19,6 +19,10 @@ struct Client {
   device::Progress logged{};
   uint32_t passed_tail = 0;
   uint32_t read_head = 0;
+  shm::SlotSet spent{};  // The inputs past `logged.input_head` that have been stepped.
+
+  // Takes what a round has logged. `waiting` means something only if that has a span.
+  void log(const device::Progress& progress, const shm::SlotSet& waiting);
 
   // Moves `read_head` on. The client's word for it is taken only where that could be true.
   void catch_up();

@@ -110,6 +110,10 @@ void Encoder::rings(const Client& client, uint32_t slots) {
     before = slot;
   }
   end(Kind::kRings, out);
+  if (client.spent.is_empty()) return;
+  std::array<int64_t, 1 + shm::SlotSet::kWords> numbers{logged.handle};
+  std::ranges::copy(client.spent.words, numbers.begin() + 1);
+  plain(Kind::kSpent, numbers);
 }
 
 void Encoder::departure(uint32_t handle) { plain(Kind::kDeparture, std::array<int64_t, 1>{handle}); }

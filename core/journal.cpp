@@ -127,9 +127,11 @@ void Journal::encode(const device::LogPage& page) {
   for (const auto& erasure : std::span(page.erasures).first(latest_.erasures)) records.erasure(erasure);
   encode_images(page);
   for (const auto& lease : std::span(page.leases).first(latest_.leases)) records.lease(lease);
-  for (const auto& progress : std::span(page.progress).first(latest_.progress)) {
+  for (uint32_t i = 0; i < latest_.progress; ++i) {
+    const device::Progress& progress = page.progress[i];
     Client& client = registry_.clients.at(device::port_of(progress.handle));
-    const uint32_t slots = progress.decision_tail - std::exchange(client.logged, progress).decision_tail;
+    const uint32_t slots = progress.decision_tail - client.logged.decision_tail;
+    client.log(progress, page.waiting[i]);
     client.catch_up();
     records.rings(client, std::min(slots, limits::kDecisionSlots));
     filling_.progress.push_back(progress);

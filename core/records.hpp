@@ -23,6 +23,7 @@ enum class Kind : uint8_t {
   kDeparture,  // The client's handle.
   kWhole,      // This file needs no earlier one.
   kStart,      // A daemon has started, so places mean something else from here on. First in its block.
+  kSpent,      // A client's handle, and the words of a `SlotSet`. It holds until that client's next kRings.
 };
 inline constexpr size_t kHeadBytes = 4;
 inline constexpr size_t kKeyBytes = sizeof(shm::Key) + 1;

@@ -49,6 +49,8 @@ class Replay {
   void apply_lease(Fields& record);
   void apply_client(Fields& fields);
   void apply_rings(Fields& fields);
+  void apply_spent(Fields& fields);
+  KnownClient* find_client(int64_t handle);
   void finish_client(KnownClient& known);
   void read_backwards();
   Recovered finish();
@@ -120,6 +122,7 @@ void Replay::apply(Fields& fields) {
     case Kind::kProgram: return definitions_.add_program(fields);
     case Kind::kClient: return apply_client(fields);
     case Kind::kRings: return apply_rings(fields);
+    case Kind::kSpent: return apply_spent(fields);
     case Kind::kDeparture: clients_.erase(device::port_of(narrow<uint32_t>(fields.numbers<1>()[0]))); return;
     case Kind::kStart: return;
     case Kind::kWhole: has_whole_file_ = found_.is_newest_file_whole = true; return;
@@ -157,14 +160,29 @@ void Replay::apply_client(Fields& fields) {
   known.client.logged.handle = handle;
 }
 
+Replay::KnownClient* Replay::find_client(int64_t handle) {
+  const auto found = clients_.find(device::port_of(narrow<uint32_t>(handle)));
+  return found != clients_.end() && found->second.client.logged.handle == handle ? &found->second : nullptr;
+}
+
+void Replay::apply_spent(Fields& fields) {
+  const auto numbers = fields.numbers<1 + shm::SlotSet::kWords>();
+  if (KnownClient* const known = find_client(numbers[0]))
+    std::copy(numbers.begin() + 1, numbers.end(), known->client.spent.words.begin());
+}
+
 void Replay::apply_rings(Fields& fields) {
   const auto numbers = fields.numbers<kRingsFields>();
-  const auto found = clients_.find(device::port_of(narrow<uint32_t>(numbers[kHandle])));
-  if (found == clients_.end() || found->second.client.logged.handle != numbers[kHandle]) return;
-  auto& [client, unread] = found->second;
-  client.logged = {client.logged.handle, narrow<uint32_t>(numbers[kInputHead]),
-                   narrow<uint32_t>(numbers[kDecisionTail]), narrow<device::Queue>(numbers[kQueue]),
-                   narrow<uint16_t>(numbers[kCapacity])};
+  KnownClient* const known = find_client(numbers[kHandle]);
+  if (known == nullptr) return;
+  auto& [client, unread] = *known;
+  client.spent = {};
+  client.logged = {client.logged.handle,
+                   narrow<uint32_t>(numbers[kInputHead]),
+                   narrow<uint32_t>(numbers[kDecisionTail]),
+                   narrow<device::Queue>(numbers[kQueue]),
+                   narrow<uint16_t>(numbers[kCapacity]),
+                   0};
   client.read_head = narrow<uint32_t>(numbers[kDecisionHead]);
   const uint32_t tail = client.passed_tail = client.logged.decision_tail;
   require(tail - client.read_head <= limits::kDecisionSlots, "a client's ring overflows");

@@ -11,6 +11,7 @@
 #include "ctl/status_page.hpp"
 #include "ctl/text.hpp"
 #include "shm/atomics.hpp"
+#include "shm/duration.hpp"
 #include "shm/protocol.hpp"
 
 namespace agentgpu::ctl {
@@ -35,6 +36,9 @@ constexpr std::array<std::pair<std::string_view, size_t>, 13> kCounters{{
     {"handed_out", shm::kHandedOut},
     {"handed_out_again", shm::kHandedOutAgain},
 }};
+
+constexpr std::array<std::string_view, shm::kMarginNs> kFates{"admitted", "in_cohort", "fallback",
+                                                              "late",     "refused",   "waiting"};
 
 // Relaxed: each number stands alone, and guards no other memory.
 template <typename T>
@@ -99,6 +103,19 @@ void add_durability(Json& object, const shm::StatusPage& page) {
   if (page.recovered_from.front() != '\0') object.set("recovered_from", text_of(page.recovered_from));
 }
 
+void add_policy(Json& object, const shm::StatusPage& page) {
+  const shm::Policy& policy = page.policy;
+  object.set("policy", policy.name());
+  if (!policy.has_deadline()) return;
+  object.set("min_batch", policy.min_batch).set("max_batch", policy.max_batch);
+  object.set("deadline_ns", policy.deadline_ns);
+  const auto ledger = ledger_of(page);
+  if (!ledger) return;
+  Json events = Json::object();
+  for (size_t i = 0; i < kFates.size(); ++i) events.set(kFates[i], ledger->at(i));
+  object.set("margin_ns", ledger->at(shm::kMarginNs)).set("events", events);
+}
+
 void print_json(const shm::StatusPage& page) {
   const auto clients = clients_of(page);
   Json queues = Json::array();
@@ -130,6 +147,7 @@ void print_json(const shm::StatusPage& page) {
   object.set("sessions", read(page.counters.totals[shm::kSessions])).set("sessions_max", page.sessions_max);
   object.set("program_versions", read(page.version_count)).set("clients", clients.size());
   add_durability(object, page);
+  add_policy(object, page);
   object.set("queues", queues).set("counters", counters).set("routes", routes).print();
 }
 
@@ -153,6 +171,24 @@ void print_durability(const shm::StatusPage& page) {
   if (page.recovered_from.front() != '\0') print_row("recovered from", text_of(page.recovered_from));
 }
 
+void print_policy(const shm::StatusPage& page) {
+  const shm::Policy& policy = page.policy;
+  if (!policy.has_deadline()) return print_row("policy", policy.name());
+  print_row("policy",
+            fmt::format("{}: cohorts of {} to {}, within {}", policy.name(), grouped(policy.min_batch),
+                        grouped(policy.max_batch), shm::format_duration(policy.deadline_ns)));
+  const auto ledger = ledger_of(page);
+  if (!ledger) return;
+  print_row("margin", shm::format_duration(static_cast<int64_t>(ledger->at(shm::kMarginNs))));
+  const uint64_t admitted = ledger->at(shm::kAdmitted);
+  fmt::print("\n");
+  print_row("events admitted", grouped(admitted));
+  for (size_t i = shm::kInCohort; i < kFates.size() && admitted > 0; ++i) {
+    const double percent = 100 * static_cast<double>(ledger->at(i)) / static_cast<double>(admitted);
+    print_row(fmt::format("  {}", kFates[i]), fmt::format("{} ({:.2f}%)", grouped(ledger->at(i)), percent));
+  }
+}
+
 void print_text(const shm::StatusPage& page) {
   const auto clients = clients_of(page);
   const int64_t heartbeat_age_ms = age_ms(page.heartbeat_ns);
@@ -168,6 +204,7 @@ void print_text(const shm::StatusPage& page) {
   print_row("program versions", grouped(read(page.version_count)));
   print_row("clients", grouped(clients.size()));
   print_durability(page);
+  print_policy(page);
   fmt::print("\n");
   for (const auto& [name, counter] : kCounters) print_row(name, grouped(read(page.counters.totals[counter])));
 

@@ -4,8 +4,10 @@
 #include <fmt/format.h>
 
 #include <cerrno>
+#include <thread>
 
 #include "agentgpu/agentgpu.hpp"
+#include "shm/ledger.hpp"
 #include "shm/protocol.hpp"
 
 namespace agentgpu::ctl {
@@ -52,6 +54,14 @@ shm::Mapped<const shm::StatusPage> map_status_page(const std::string& socket) {
                             shm::kLayoutVersion));
   }
   return {file, shm::Access::kReadOnly};
+}
+
+std::optional<shm::Ledger::Entries> ledger_of(const shm::StatusPage& page) {
+  for (int tries = 0; tries < 100; ++tries) {
+    if (const auto entries = shm::read_ledger(page.counters.ledger)) return entries;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return std::nullopt;
 }
 
 }  // namespace agentgpu::ctl

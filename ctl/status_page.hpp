@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string>
 
 #include "shm/mapping.hpp"
@@ -12,6 +13,9 @@ namespace agentgpu::ctl {
 
 // Throws `agentgpu::Error` if no daemon lives at the socket, or if its layout is another version's.
 shm::Mapped<const shm::StatusPage> map_status_page(const std::string& socket);
+
+// Nothing if the daemon has stopped in the middle of writing it.
+std::optional<shm::Ledger::Entries> ledger_of(const shm::StatusPage& page);
 
 template <size_t Bytes>
 std::string text_of(const std::array<char, Bytes>& field) {

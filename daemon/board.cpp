@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "shm/atomics.hpp"
+#include "shm/ledger.hpp"
 
 namespace agentgpu::daemon {
 namespace {
@@ -48,6 +48,7 @@ Board::Board(const std::string& path, const Facts& facts) {
   write_text(page_->recovered_from, facts.recovered_from);
   page_->started_ns = page_->heartbeat_ns = shm::monotonic_ns();
   page_->sessions_max = facts.sessions_max;
+  page_->policy = facts.policy;
   page_->parked = 1;
   std::filesystem::rename(draft, path);
 }
@@ -65,6 +66,7 @@ void Board::show_parked(int64_t now_ns) {
 void Board::show_counters(const shm::Counters& counters) {
   shm::Counters& shown = page_->counters;
   for (size_t i = 0; i < counters.totals.size(); ++i) show(shown.totals[i], read(counters.totals[i]));
+  if (const auto entries = shm::read_ledger(counters.ledger)) shm::write_ledger(shown.ledger, *entries);
   for (uint32_t route = 0; route < route_count_; ++route) {
     show(shown.routes[route].cohorts, read(counters.routes[route].cohorts));
     show(shown.routes[route].steps, read(counters.routes[route].steps));

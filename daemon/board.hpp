@@ -21,6 +21,7 @@ class Board {
     std::string_view journal_io;
     std::string_view state_dir;
     std::string_view recovered_from;
+    shm::Policy policy = shm::kDefaultPolicy;
   };
 
   Board(const std::string& path, const Facts& facts);

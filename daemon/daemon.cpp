@@ -60,7 +60,7 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   Board board(
       shm::status_path(endpoint.path()),
       {engine, reason, poller->name(), options.settings.sessions_max, folder ? folder->disk().io_name() : "",
-       folder ? std::string_view(folder->path()) : "", options.recovered_from});
+       folder ? std::string_view(folder->path()) : "", options.recovered_from, options.settings.policy});
   Runner runner(*runtime, board, options.engine_cpu);
   try {
     Server server(endpoint.listen(options.socket_mode), *poller, runner, options.users, folder.get());

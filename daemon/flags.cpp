@@ -5,10 +5,50 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 
+#include "daemon/config.hpp"
+#include "shm/duration.hpp"
+
 namespace agentgpu::daemon {
 namespace {
 
 constexpr int kWrongUsage = 2;
+constexpr int64_t kUsualDeadlineNs = 50'000'000;
+
+// Gives CLI11 the entries whose flags the command line lacks, and remembers where each stood.
+class ConfigReader final : public CLI::Config {
+ public:
+  explicit ConfigReader(const CLI::App& app) : app_(app) {}
+
+  std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
+    std::vector<std::string> flags;
+    for (const CLI::Option* option : app_.get_options()) {
+      if (option->get_configurable()) flags.push_back(option->get_single_name());
+    }
+    std::vector<CLI::ConfigItem> given;
+    for (ConfigEntry& entry : read_config(file, app_.get_config_ptr()->as<std::string>(), flags)) {
+      if (app_.count("--" + entry.flag) > 0) continue;
+      given.push_back({{}, entry.flag, entry.values});
+      taken_.push_back(std::move(entry));
+    }
+    return given;
+  }
+  std::string to_config(const CLI::App* /*app*/, bool /*defaults*/, bool /*help*/,
+                        std::string /*prefix*/) const override {
+    throw std::logic_error("the daemon writes no config");
+  }
+
+  // Throws the mistake with its place, if it is about an entry.
+  void blame(std::string_view mistake) const {
+    for (const ConfigEntry& entry : taken_) {
+      if (mistake.find("--" + entry.flag) != std::string_view::npos)
+        throw ConfigError(entry.place + ": " + std::string(mistake));
+    }
+  }
+
+ private:
+  const CLI::App& app_;
+  mutable std::vector<ConfigEntry> taken_;
+};
 
 void declare_engine_flags(CLI::App& app, Options& options) {
   device::Settings& settings = options.settings;
@@ -43,6 +83,43 @@ void declare_engine_flags(CLI::App& app, Options& options) {
                                    "How long the kernel may go without a heartbeat")
       ->check(CLI::Range(1, 86'400'000))
       ->default_str(std::to_string(options.gpu_patience.count()));
+}
+
+void declare_policy_flags(CLI::App& app, shm::Policy& policy) {
+  const auto& names = shm::Policy::kNames;
+  const auto set_kind = [&](const std::string& name) {
+    policy.kind = static_cast<shm::Policy::Kind>(std::ranges::find(names, name) - names.begin());
+  };
+  app.add_option_function<std::string>("--policy", set_kind, "Whether events wait for others of their route")
+      ->check(CLI::IsMember(std::vector<std::string>(names.begin(), names.end())))
+      ->default_str(std::string(policy.name()));
+  app.add_option("--min-batch", policy.min_batch, "The smallest cohort, K")
+      ->check(CLI::Range(int64_t{1}, int64_t{limits::kCohort}))
+      ->capture_default_str();
+  app.add_option("--max-batch", policy.max_batch, "The largest cohort")
+      ->check(CLI::Range(int64_t{1}, int64_t{limits::kCohort}))
+      ->capture_default_str();
+  const auto set_deadline = [&policy](const std::string& text) {
+    try {
+      shm::Policy alone = shm::kDefaultPolicy;
+      policy.deadline_ns = alone.deadline_ns = shm::parse_duration_ns(text);
+      shm::check(alone);
+    } catch (const std::invalid_argument& error) {
+      throw CLI::ValidationError("--deadline", error.what());
+    }
+  };
+  app.add_option_function<std::string>(
+         "--deadline", set_deadline,
+         "By when an event must start; with eager, only for the account in status")
+      ->type_name("TIME")
+      ->default_str(shm::format_duration(kUsualDeadlineNs));
+  app.final_callback([&app, &policy] {
+    const bool needs_deadline = policy.kind != shm::Policy::Kind::kEager || app.count("--min-batch") > 0;
+    if (needs_deadline && !policy.has_deadline()) policy.deadline_ns = kUsualDeadlineNs;
+    if (policy.min_batch <= policy.max_batch) return;
+    throw CLI::ValidationError("--max-batch",
+                               "it is below the smallest cohort, " + std::to_string(policy.min_batch));
+  });
 }
 
 void declare_journal_flags(CLI::App& app, Options& options) {
@@ -99,6 +176,10 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
   Options& options = flags.options;
   CLI::App app("Runs the control loop of LLM agents, in the foreground until SIGTERM.", "agentgpud");
   app.set_version_flag("--version", "agentgpud " AGENTGPU_VERSION);
+  const auto config = std::make_shared<ConfigReader>(app);
+  app.config_formatter(config);
+  app.set_config("--config", "", "TOML with these flags as keys, such as min_batch = 64; flags override it")
+      ->type_name("FILE");
   app.add_option("--socket", options.socket,
                  "Where to listen; else $AGENTGPU_SOCKET, else the run-time folder")
       ->type_name("PATH");
@@ -106,10 +187,12 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
                "Also stop when standard input ends, as a pipe does with its writer");
   declare_journal_flags(app, options);
   declare_engine_flags(app, options);
+  declare_policy_flags(app, options.settings.policy);
   declare_user_flags(app, options);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() != 0) config->blame(error.what());
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
   return std::nullopt;

@@ -12,6 +12,7 @@ struct Flags {
 };
 
 // Returns an exit code if the daemon is not to run: after --help, or a mistake that it has reported.
+// Throws for a mistake in the config file.
 std::optional<int> read_flags(int argc, char** argv, Flags& flags);
 
 }  // namespace agentgpu::daemon

@@ -17,7 +17,7 @@ namespace {
 using shm::MessageKind;
 using shm::Refusal;
 
-// For a request to arrive whole, and for a departed client's inputs to be stepped.
+// For a request to arrive whole, and for a departed client's inputs to be stepped once they are due.
 constexpr int64_t kPatienceNs = 5'000'000'000;
 
 // How soon a client that dies while it is away is missed.
@@ -296,7 +296,7 @@ void Server::hang_up(Peer& peer) {
   if (peer.stage != Peer::Stage::kAttached || finish_inputs(peer)) return remove(peer);
   poller_.forget(peer.socket.get(), peer.token);
   peer.stage = Peer::Stage::kLeaving;
-  peer.deadline_ns = shm::monotonic_ns() + kPatienceNs;
+  peer.deadline_ns = shm::monotonic_ns() + kPatienceNs + std::max<int64_t>(runner_.policy().deadline_ns, 0);
   timed_.insert(peer.token);
 }
 

@@ -11,8 +11,10 @@ namespace agentgpu::device {
 inline constexpr uint32_t kAmpleRoom = limits::kDecisionSlots / 2;
 static_assert(kAmpleRoom / 2 >= shm::kInputSlotsMax * shm::kRoomPerInputSlot, "ample for any one input");
 
+// Less what is kept for the events that wait.
 constexpr uint32_t known_room(const Port& port) {
-  return limits::kDecisionSlots - (port.decision_tail - port.decision_head);
+  const uint32_t taken = port.decision_tail - port.decision_head + port.span * shm::kRoomPerWaitingSlot;
+  return limits::kDecisionSlots - arithmetic::min(taken, uint32_t{limits::kDecisionSlots});
 }
 
 template <typename Team>
@@ -52,7 +54,7 @@ class Admission {
     if (i >= kTimersMax) return false;
     scratch_.slots[i].words[0] = session.key.low;
     scratch_.slots[i].words[1] = session.key.high;
-    start_step(i, Step::Kind::kTimer, kTimerWindow, session.space);
+    SessionTable<Team>(shard_).start_step(i, Step::Kind::kTimer, kTimerWindow, session.space);
     return true;
   }
 
@@ -72,7 +74,7 @@ class Admission {
     team_.each(inputs, [&](uint32_t input) {
       const uint32_t window = window_of(timers + input, windows);
       Window& own = scratch_.windows[window];
-      start_step(timers + input, classify(timers + input, own), window, own.space);
+      SessionTable<Team>(shard_).start_step(timers + input, classify(timers + input, own), window, own.space);
     });
     if (shard_.step_work_max > kUsualWork) keep_to_ration(windows);
     return timers + inputs;
@@ -101,7 +103,7 @@ class Admission {
         });
   }
 
-  // Gives the slots that were stepped back to their clients.
+  // Moves past the slots that were admitted. With lobbies, `Lobbies::settle` says which of them are free.
   AGENTGPU_LANE void commit(uint32_t windows) {
     team_.each(windows, [&](uint32_t w) {
       const Window& window = scratch_.windows[w];
@@ -110,8 +112,8 @@ class Admission {
       if (window.end == window.first) return;
       port.input_head += window.end - window.first;
       port.next_input_slots = 0;
-      // Pairs with the acquire in `Channel::has_room`: our copy is made before the client overwrites.
-      Team::release(port.outbox->inputs.head, port.input_head);
+      if (has_lobbies(shard_)) port.span += static_cast<uint16_t>(window.end - window.first);
+      port.has_freed_slots = true;
       Team::set(state_.made_progress, 1U);
     });
   }
@@ -133,8 +135,9 @@ class Admission {
     if (port.handle == 0) return 0;
     Team::prefetch(&port.segment->inputs.at(port.input_head));  // So that it travels along with the tail.
     // Pairs with the release in `Channel::submit`: the slots are written before we copy them.
-    port.input_slots = Team::acquire(port.segment->inputs.tail) - port.input_head;
-    if (port.input_slots > limits::kInputSlots) return drop(port, shm::Closure::kBadInputTail);
+    const uint32_t unread = Team::acquire(port.segment->inputs.tail) - port.input_head;
+    if (unread > limits::kInputSlots - port.span) return drop(port, shm::Closure::kBadInputTail);
+    port.input_slots = static_cast<uint16_t>(unread);
     if (known_room(port) < kAmpleRoom && !refresh_room(port))
       return drop(port, shm::Closure::kBadDecisionHead);
     port.spare_slots = static_cast<int32_t>(known_room(port));
@@ -142,7 +145,7 @@ class Admission {
         Lists<Team>(shard_).first(number) != kNoRef || Queues<Team>(shard_).has_work_for(port);
     // Waiting notices keep half of the room, or a steady sender would never hear them.
     port.wanted_slots =
-        arithmetic::min(port.input_slots, known_room(port) / (has_notices ? 2 : 1) / shm::kRoomPerInputSlot);
+        arithmetic::min(unread, known_room(port) / (has_notices ? 2 : 1) / shm::kRoomPerInputSlot);
     // A window that can't move would take its share of the round from one that can.
     if (port.wanted_slots < arithmetic::min<uint32_t>(port.next_input_slots, port.input_slots))
       port.wanted_slots = 0;
@@ -248,6 +251,7 @@ class Admission {
       const shm::InputSlot& head = scratch_.slots[i - slot.slots];
       if (starts_input(head) && head.slots > slot.slots) return Step::Kind::kSkip;
     }
+    if (slot.kind == shm::InputKind::kSpent) return Step::Kind::kSkip;
     if (!starts_input(slot)) return Step::Kind::kMalformed;
     if (slot.kind == shm::InputKind::kInspect && slot.slots < shm::kInspectSlots)
       return Step::Kind::kMalformed;
@@ -273,18 +277,6 @@ class Admission {
       Team::set(state_.made_progress, 1U);  // The next round shares out differently.
     }
     return Step::Kind::kSkip;
-  }
-
-  AGENTGPU_LANE void start_step(uint32_t i, Step::Kind kind, uint32_t window, Space space) {
-    const SessionTable<Team> table(shard_);
-    Step& step = scratch_.steps[i];
-    step.kind = kind;
-    step.window = static_cast<uint16_t>(window);
-    step.successor = Step::kNone;
-    step.is_first = kind != Step::Kind::kSkip;
-    step.space = space;
-    step.hash = table.hash(key_of(scratch_.slots[i]), space);
-    table.prefetch_bucket(step.hash);
   }
 
   // Two sessions that share these bits only take turns. Steps without a session get a key each.

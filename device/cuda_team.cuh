@@ -154,6 +154,9 @@ class CudaTeam {
   static AGENTGPU_LANE void full_fence() {
     cuda::atomic_thread_fence(cuda::memory_order_seq_cst, cuda::thread_scope_system);
   }
+  static AGENTGPU_LANE void release_fence() {
+    cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system);
+  }
 
   // Volatile, so that no cache answers with what the slot held a lap ago.
   static AGENTGPU_LANE void copy_in(char* to, const char* from) {

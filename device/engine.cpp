@@ -23,6 +23,9 @@ constexpr uint64_t whole_timer_nodes(uint64_t children) {
   return (children + kTimerFanOut - 1) / kTimerFanOut;
 }
 
+// Until releases have been timed. It is about what waking a thread takes.
+constexpr int64_t kFirstMarginNs = 100'000;
+
 }  // namespace
 
 template <typename T>
@@ -58,6 +61,7 @@ void Engine::each_fixed_array(Visit visit) {
   visit(shard_.state, 1);
   visit(shard_.scratch, 1);
   visit(shard_.route_counters, limits::kRoutes);
+  if (shard_.policy.has_deadline()) visit(shard_.hall, 1);
   shard_.timer_level_count = 0;
   for (uint64_t nodes = uint64_t{kPools} << shard_.slot_bits; nodes > 1;) {
     nodes = whole_timer_nodes(nodes);
@@ -70,6 +74,8 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Settings& settings)
   if (settings.sessions_max < 1 || settings.sessions_max > limits::kSessions) {
     throw std::invalid_argument("a table holds 1 to " + std::to_string(limits::kSessions) + " sessions");
   }
+  shm::check(settings.policy);
+  shard_.policy = settings.policy;
   shard_.sessions_max = settings.sessions_max;
   shard_.leases_max = std::clamp(settings.sessions_max, kLeasesMin, limits::kLeases);
   shard_.slot_bits = std::max<uint32_t>(std::bit_width(settings.sessions_max - 1), kTimerFanOutBits);
@@ -92,6 +98,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Settings& settings)
   state.next_expiry_ns = kNever;
   state.last_run = settings.first_run - 1;
   state.log.sweep_pool = kPools + 1;
+  if (has_lobbies(shard_)) state.hall.margin_ns = std::min(kFirstMarginNs, settings.policy.deadline_ns / 2);
   backend_->upload(shard_.state, &state, sizeof state);
 }
 
@@ -143,19 +150,23 @@ void Engine::move_to(std::unique_ptr<Backend> backend, const Tables& tables) {
     backend_->upload(pools_[i].free_slots, host_pools[i].free_slots, state.free_count[i] * sizeof(uint32_t));
   }
   for (Client& client : clients_) {
-    if (client.handle != 0)
-      client.segment = client.outbox = backend_->share(client.outbox.get(), sizeof(shm::Segment));
+    if (client.handle == 0) continue;
+    client.segment = client.outbox = backend_->share(client.outbox.get(), sizeof(shm::Segment));
+    client.lobby = new_lobby();
   }
 }
+
+Memory Engine::new_lobby() { return has_lobbies(shard_) ? backend_->allocate(sizeof(Lobby)) : nullptr; }
 
 uint32_t Engine::attach(shm::Segment& segment, Space space, shm::Segment* outbox) {
   // Counting on through the ports repeats a handle only after 2^32 of them.
   for (uint32_t tried = 0; tried <= limits::kClients; ++tried) {
     Client& client = clients_[port_of(++last_handle_)];
     if (client.handle != 0 || last_handle_ == 0) continue;
+    segment.wants_times = shard_.policy.has_deadline();
     const Memory shared = backend_->share(&segment, sizeof segment);
-    client = {shared, outbox != nullptr ? backend_->share(outbox, sizeof *outbox) : shared, last_handle_,
-              space};
+    client = {shared, outbox != nullptr ? backend_->share(outbox, sizeof *outbox) : shared, new_lobby(),
+              last_handle_, space};
     has_new_roster_ = true;
     return port_of(last_handle_);
   }
@@ -163,6 +174,7 @@ uint32_t Engine::attach(shm::Segment& segment, Space space, shm::Segment* outbox
 }
 
 void Engine::give_segment(uint32_t port, shm::Segment& segment) {
+  segment.wants_times = shard_.policy.has_deadline();
   clients_[port].segment = backend_->share(&segment, sizeof segment);
   has_new_roster_ = true;
 }
@@ -178,7 +190,8 @@ void Engine::upload_roster() {
   for (const Client& client : clients_) {
     if (client.handle != 0) polled.push_back(static_cast<uint16_t>(roster.size()));
     roster.push_back({static_cast<shm::Segment*>(client.segment.get()),
-                      static_cast<shm::Segment*>(client.outbox.get()), client.handle, client.space});
+                      static_cast<shm::Segment*>(client.outbox.get()),
+                      static_cast<Lobby*>(client.lobby.get()), client.handle, client.space});
   }
   backend_->upload(shard_.roster, roster.data(), roster.size() * sizeof(Attachment));
   if (!polled.empty()) backend_->upload(shard_.polled, polled.data(), polled.size() * sizeof(uint16_t));

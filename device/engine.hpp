@@ -51,6 +51,7 @@ class Engine {
   void request_stop(bool stop);
 
   [[nodiscard]] std::string_view name() const { return backend_->name(); }
+  [[nodiscard]] const shm::Policy& policy() const { return shard_.policy; }
   [[nodiscard]] const shm::Counters& counters() const { return *counters_; }
 
  private:
@@ -59,6 +60,7 @@ class Engine {
   struct Client {
     Memory segment;
     Memory outbox;
+    Memory lobby;
     uint32_t handle = 0;
     Space space = 0;
   };
@@ -73,6 +75,7 @@ class Engine {
   template <typename Visit>
   void each_fixed_array(Visit visit);
 
+  Memory new_lobby();
   void add_pool(uint32_t number);
   void upload_roster();
   int64_t launch(int64_t virtual_now_ns, Watcher& watcher);

@@ -25,6 +25,7 @@ struct HostWords {
     shm::store(word, value, std::memory_order_relaxed);
   }
   static void full_fence() { shm::full_fence(); }
+  static void release_fence() { std::atomic_thread_fence(std::memory_order_release); }
 
   template <size_t Bytes>
   static void copy_once(char* to, const char* from) {

@@ -45,14 +45,15 @@ struct Progress {
   uint32_t decision_tail;
   Queue queue;
   uint16_t capacity;
+  uint32_t span;  // The slots from `input_head` on that have been stepped, but for those that wait.
 };
 
 struct LogPage {
-  // Each of a round's sources of change has at most kStepsMax: steps, owed notices, hand-outs (which may
-  // each end two leases and grant one), housekeeping and the sweep.
-  static constexpr uint32_t kImagesMax = 5 * kStepsMax;
+  // Each of a round's sources of change has at most kStepsMax: steps, the waiting events that they bring
+  // out, owed notices, hand-outs (which may each end two leases and grant one), housekeeping and the sweep.
+  static constexpr uint32_t kImagesMax = 6 * kStepsMax;
   static constexpr uint32_t kErasuresMax = 2 * kStepsMax;
-  static constexpr uint32_t kLeasesMax = 6 * kStepsMax;
+  static constexpr uint32_t kLeasesMax = 7 * kStepsMax;
 
   struct Summary {
     int64_t now_ns;
@@ -69,8 +70,9 @@ struct LogPage {
 
   Summary summary;
   std::array<Progress, limits::kClients> progress;
-  std::array<Erasure, kErasuresMax> erasures;  // They precede the images: a key may be opened again.
-  std::array<Lease, kLeasesMax> leases;        // In order. One that has ended has no run.
+  std::array<shm::SlotSet, limits::kClients> waiting;  // Beside each progress that has a span.
+  std::array<Erasure, kErasuresMax> erasures;          // They precede the images: a key may be opened again.
+  std::array<Lease, kLeasesMax> leases;                // In order. One that has ended has no run.
   std::array<ImageUnit, size_t{kImagesMax} * Image::units_for(kSessionWordsMax, limits::kKeyBytes)> images;
 };
 

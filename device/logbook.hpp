@@ -20,7 +20,7 @@ class Logbook {
   AGENTGPU_LANE void note_lease(const Lease& lease) const {
     if (is_on()) page().leases[Team::add(state_.page.leases, 1U)] = lease;
   }
-  // Every input gets a decision, so it is enough to call this for a port that got any.
+  // For a port that got decisions, or slots back.
   AGENTGPU_LANE void note_progress(uint16_t port) const {
     if (is_on()) shard_.scratch->progressed[Team::add(state_.page.progress, 1U)] = port;
   }
@@ -49,9 +49,11 @@ class Logbook {
     if (team.agree([&] { return is_sweeping(); })) sweep(team);
     const uint32_t changes = team.agree([&] { return state_.changes; });
     team.each(team.agree([&] { return state_.page.progress; }), [&](uint32_t i) {
-      const Port& port = shard_.ports[shard_.scratch->progressed[i]];
-      page().progress[i] = {port.roster_handle, port.input_head, port.decision_tail, port.queue,
-                            port.capacity};
+      const uint32_t number = shard_.scratch->progressed[i];
+      const Port& port = shard_.ports[number];
+      page().progress[i] = {port.roster_handle, port.freed_head(), port.decision_tail,
+                            port.queue,         port.capacity,     port.span};
+      if (port.span > 0) page().waiting[i] = shard_.roster[number].lobby->waiting;
     });
     const uint32_t units = team.scan(
         changes, [&](uint32_t i) { return units_of(shard_.scratch->changes[i]); },

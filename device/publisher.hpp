@@ -54,7 +54,10 @@ class Publisher {
   AGENTGPU_LANE void commit(Team& team) const {
     team.each(shard_.polled_count, [&](uint32_t turn) {
       Port& port = shard_.ports[shard_.polled[turn]];
-      if (port.published_tail == port.decision_tail) return;
+      if (port.published_tail == port.decision_tail && !port.has_freed_slots) return;
+      port.has_freed_slots = false;
+      // Pairs with the acquire in `Channel::has_room`: our copy is made before the client overwrites.
+      Team::release(port.outbox->inputs.head, port.freed_head());
       port.published_tail = port.decision_tail;
       // Pairs with the acquire in `Channel::poll`. The barrier before this phase makes it cover the
       // slots that other lanes wrote.

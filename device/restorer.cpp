@@ -27,7 +27,7 @@ void Restorer::attach(Space space, const Progress& progress, uint32_t decision_h
   outbox.decisions.tail = progress.decision_tail;
   outbox.decisions.head = decision_head;
   const Memory shared = engine_.backend_->share(&outbox, sizeof outbox);
-  engine_.clients_[port_of(progress.handle)] = {shared, shared, progress.handle, space};
+  engine_.clients_[port_of(progress.handle)] = {shared, shared, engine_.new_lobby(), progress.handle, space};
   note_handle(progress.handle);
 
   Port& port = shard_.ports[port_of(progress.handle)];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/admission.hpp"
+#include "device/release.hpp"
 #include "device/wave.hpp"
 
 namespace agentgpu::device {
@@ -42,16 +43,18 @@ class Scheduler {
       state_.made_progress = state_.timer_count = state_.timer_work = state_.is_chained = 0;
       state_.first_turn |= ~State::kTurnMask;
     });
-    const uint32_t windows = admission.poll();
+    const uint32_t busy_ports = admission.poll();
     if (!logbook.open_page(team_)) return;
     team_.one([&] { keep_time(); });
-    const uint32_t timers = admit_timers(admission);
-    if (windows + timers > 0) {
-      const uint32_t steps = admission.admit_inputs(windows, timers);
-      send_unasked(windows);
-      run_waves(admission.order(steps));
-      Publisher<Team>(shard_).commit(team_);
+    // A round either releases waiting events, or admits timers and inputs.
+    const uint32_t released = has_lobbies(shard_) ? Release<Team>(team_, shard_).start(busy_ports) : 0;
+    const uint32_t windows = released > 0 ? 0 : busy_ports;
+    const uint32_t timers = released > 0 ? 0 : admit_timers(admission);
+    if (released + windows + timers > 0) {
+      run_waves(released > 0 ? released : admit(admission, windows, timers));
       admission.commit(windows);
+      if (has_lobbies(shard_)) Lobbies<Team>(shard_).settle(team_);
+      Publisher<Team>(shard_).commit(team_);
     }
     logbook.close_page(team_);
   }
@@ -78,6 +81,13 @@ class Scheduler {
     return team_.agree([&] { return arithmetic::min(state_.timer_count, Admission<Team>::kTimersMax); });
   }
 
+  // Returns the size of the first wave.
+  AGENTGPU_LANE uint32_t admit(Admission<Team>& admission, uint32_t windows, uint32_t timers) {
+    const uint32_t steps = admission.admit_inputs(windows, timers);
+    send_unasked(windows);
+    return admission.order(steps);
+  }
+
   // Owed notices, and calls for workers.
   AGENTGPU_LANE void send_unasked(uint32_t windows) {
     static_assert(limits::kClients <= kStepsMax, "each window has room for a chore");
@@ -94,10 +104,10 @@ class Scheduler {
 
   AGENTGPU_LANE void run_waves(uint32_t count) {
     Wave<Team> wave(team_, shard_);
-    const bool is_chained = team_.agree([&] { return state_.is_chained != 0; });
     for (uint32_t side = 0; count > 0; side ^= 1) {
-      const uint16_t* members = scratch_.waves[side].data();
+      uint16_t* const members = scratch_.waves[side].data();
       wave.run(members, count);
+      const bool is_chained = team_.agree([&] { return state_.is_chained != 0; });
       count = is_chained ? wave.successors(members, count, scratch_.waves[side ^ 1].data()) : 0;
     }
   }
@@ -113,11 +123,13 @@ class Scheduler {
   }
 
   [[nodiscard]] AGENTGPU_LANE int64_t next_due_ns() const {
-    return arithmetic::min(TimerTree<Team>(shard_).earliest_ns(), state_.next_expiry_ns);
+    const int64_t due_ns = arithmetic::min(TimerTree<Team>(shard_).earliest_ns(), state_.next_expiry_ns);
+    return arithmetic::min(due_ns, Release<Team>::next_ns(shard_));
   }
 
   // Only inputs and decisions start the quiet spell anew. Housekeeping finishes, and the team leaves.
   [[nodiscard]] AGENTGPU_LANE Mood mood() const {
+    if (Release<Team>::is_in_progress(state_.hall)) return Mood::kBusy;
     if (state_.stop_requested) return Mood::kStopping;
     const bool is_quiet =
         state_.made_progress == 0 && state_.now_ns - state_.quiet_since_ns >= shard_.park_after_ns;
@@ -131,6 +143,7 @@ class Scheduler {
     Team::poke(shard_.control->heartbeat_ns, state_.now_ns);
     for (uint32_t i = 0; i < shm::kCounterCount; ++i)
       Team::poke(shard_.counters->totals[i], state_.totals[i]);
+    if (shard_.hall != nullptr) Ledger<Team>(shard_).report();
   }
 
   AGENTGPU_LANE void arrive() {
@@ -144,6 +157,7 @@ class Scheduler {
       const Attachment& attachment = shard_.roster[number];
       Port& port = shard_.ports[number];
       if (port.roster_handle != attachment.handle) {
+        if (port.span > 0) Team::set(state_.hall.has_lost_lobby, 1U);
         port = {};
         port.handle = port.roster_handle = attachment.handle;
         Lists<Team>(shard_).leave_chore(number);
@@ -151,6 +165,9 @@ class Scheduler {
       port.segment = attachment.segment;
       port.outbox = attachment.outbox;
       port.space = attachment.space;
+      Window& window = scratch_.windows[kFirstLobbyWindow + number];
+      window.port = static_cast<uint16_t>(number);
+      window.end = kFirstUshered + Team::kSteps;
     });
     team_.each(shard_.polled_count,
                [&](uint32_t turn) { shard_.ports[shard_.polled[turn]].turn = static_cast<uint16_t>(turn); });
@@ -163,6 +180,7 @@ class Scheduler {
       state_.roster_version = shard_.roster_version;
       scratch_.windows[kTimerWindow].end = Team::kSteps;
     });
+    if (team_.agree([&] { return state_.hall.has_lost_lobby != 0; })) Lobbies<Team>(shard_).count_anew(team_);
   }
 
   // After this the team makes one more round, and leaves only if that finds nothing.

@@ -36,6 +36,7 @@ struct alignas(16) Session {
     kNoticeOfTimer = 512,  // The latest news for the owner is a timer's step.
     kAging = 1024,         // Final, and on its way to being forgotten. It no longer counts against a quota.
     kQueued = 2048,        // Its `QueuePlace` is in use.
+    kHasWaiter = 4096,  // One of its events waits in the `Seat` in `links.next`, unless that client has gone.
   };
 
   shm::Key key;
@@ -107,6 +108,10 @@ constexpr uint32_t pool_for(uint32_t session_words) { return (session_words + 1)
 constexpr uint32_t record_bytes(uint32_t pool) { return static_cast<uint32_t>(sizeof(Session)) + 16 * pool; }
 inline constexpr uint32_t kSessionWordsMax = limits::kVars + limits::kArgs + 1 + limits::kCopies / 64;
 inline constexpr uint32_t kPools = pool_for(kSessionWordsMax + kQueueWords) + 1;
+
+// Due times are stored like this, so that untouched memory means never.
+constexpr uint64_t urgency(int64_t due_ns) { return static_cast<uint64_t>(kNever - due_ns); }
+constexpr int64_t due_of(uint64_t urgency) { return kNever - static_cast<int64_t>(urgency); }
 
 // When a timer of `ms` that starts now is due.
 constexpr int64_t due_after(int64_t now_ns, int64_t ms) {

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "device/input.hpp"
 #include "device/key_texts.hpp"
 #include "device/logbook.hpp"
 
@@ -22,6 +23,18 @@ class SessionTable {
   }
 
   AGENTGPU_LANE void prefetch_bucket(uint64_t hash) const { Team::prefetch(&shard_.buckets[home(hash)]); }
+
+  // Begins a round's step i, whose slot has the key, and the search for its session.
+  AGENTGPU_LANE void start_step(uint32_t i, Step::Kind kind, uint32_t window, Space space) const {
+    Step& step = shard_.scratch->steps[i];
+    step.kind = kind;
+    step.window = static_cast<uint16_t>(window);
+    step.successor = Step::kNone;
+    step.is_first = kind != Step::Kind::kSkip;
+    step.space = space;
+    step.hash = hash(key_of(shard_.scratch->slots[i]), space);
+    prefetch_bucket(step.hash);
+  }
 
   // Nearly always the session, if it exists. It compares all tags at once, and touches no record.
   [[nodiscard]] AGENTGPU_LANE Ref guess(uint64_t hash) const {

@@ -7,6 +7,7 @@
 #include "device/bytecode.hpp"
 #include "device/clock.hpp"
 #include "device/lease.hpp"
+#include "device/lobby.hpp"
 #include "device/log.hpp"
 #include "device/session.hpp"
 #include "device/tables.hpp"
@@ -52,6 +53,7 @@ inline constexpr uint32_t kTimerFrontierMax = kStepsMax / 16;
 struct Attachment {
   shm::Segment* segment;
   shm::Segment* outbox;
+  Lobby* lobby;     // Null under the eager policy.
   uint32_t handle;  // 0 if the port is free.
   Space space;
 };
@@ -64,9 +66,10 @@ struct alignas(64) Port {
   // one, from which the host passes them on once they are on disk.
   shm::Segment* outbox;
   uint32_t roster_handle;
-  uint32_t handle;  // The same, until the scheduler drops the client; then 0.
-  uint32_t input_head;
-  uint32_t input_slots;   // Waiting, at the last poll.
+  uint32_t handle;      // The same, until the scheduler drops the client; then 0.
+  uint32_t input_head;  // The next to admit.
+  uint16_t span;  // The slots before it that the client does not have back: from its oldest waiting event on.
+  uint16_t input_slots;   // Unread, at the last poll.
   uint32_t wanted_slots;  // Those of them that there is room to answer.
   uint32_t decision_head;
   uint32_t decision_tail;
@@ -78,6 +81,9 @@ struct alignas(64) Port {
   uint16_t held;             // Leases that take up its capacity.
   uint8_t next_input_slots;  // The length of the oldest input, if a round has had too little room for it.
   Space space;
+  bool has_freed_slots;  // In this round.
+
+  [[nodiscard]] constexpr uint32_t freed_head() const { return input_head - span; }
 };
 static_assert(sizeof(Port) == 64);
 
@@ -97,6 +103,7 @@ struct Window {
   uint32_t end;  // and those before `end` run. The rest stay in the ring.
 };
 inline constexpr uint16_t kTimerWindow = limits::kClients;
+inline constexpr uint16_t kFirstLobbyWindow = kTimerWindow + 1;  // By port, for events that have waited.
 
 // One input or timer on its way through a round.
 struct alignas(64) Step {
@@ -110,7 +117,8 @@ struct alignas(64) Step {
     kServe,
     kList,
     kMalformed,
-    kTimer
+    kTimer,
+    kRelease  // Only brings out its session's waiting event.
   };
   enum class Outcome : uint8_t { kNotRun, kAwaitsRecord, kNoMatch, kRemained, kEntered, kFaulted };
   // What one lane must see to after the wave.
@@ -143,10 +151,10 @@ static_assert(sizeof(Step) == 64);
 
 // Used within a round only.
 struct Scratch {
-  std::array<shm::InputSlot, kStepsMax> slots;
-  std::array<Step, kStepsMax> steps;
+  std::array<shm::InputSlot, kFirstUshered + kStepsMax> slots;
+  std::array<Step, kFirstUshered + kStepsMax> steps;
   std::array<int64_t, size_t{bytecode::kFrameWords} * frame_stride(kStepsMax)> frames;
-  std::array<Window, limits::kClients + 1> windows;
+  std::array<Window, kFirstLobbyWindow + limits::kClients> windows;
   std::array<std::array<uint16_t, kStepsMax>, 2> waves;
   std::array<uint16_t, kStepsMax> opens;
   std::array<uint16_t, kStepsMax> cohorts;
@@ -199,6 +207,7 @@ struct State {
   uint32_t unchecked_leases;
   uint64_t tidied_after;
   LogState log;
+  HallState hall;
 };
 
 // Host memory, through which the host and a running team talk.
@@ -250,13 +259,22 @@ struct Shard {
 
   Control* control;
   shm::Counters* counters;
-  Log* log;  // Null without a journal.
+  Log* log;    // Null without a journal.
+  Hall* hall;  // Null if the policy has no deadline.
 
+  shm::Policy policy;
   int64_t retention_ns;
   int64_t park_after_ns;
   int64_t virtual_now_ns;   // Negative on the real clock.
   int64_t clock_offset_ns;  // From the host's clock to the sessions', which goes on across restarts.
 };
+
+constexpr bool has_lobbies(const Shard& shard) { return shard.policy.kind != shm::Policy::Kind::kEager; }
+
+// No time passes in a round on the virtual clock.
+AGENTGPU_LANE int64_t margin_ns(const Shard& shard) {
+  return shard.virtual_now_ns >= 0 ? 0 : shard.state->hall.margin_ns;
+}
 
 AGENTGPU_LANE Session& session_at(const Shard& shard, Ref ref) {
   const uint32_t pool = ref >> shard.slot_bits;

@@ -1,7 +1,7 @@
 // A wide tree over the session records, whose every node is no later than any timer below it.
 //
 // Arming lowers a few minima. Cancelling does nothing: the node comes due, finds no timer, and is
-// corrected then. A node holds `kNever - due`, so that untouched memory means no timer.
+// corrected then. A node holds an `urgency`.
 #pragma once
 
 #include "device/session_table.hpp"
@@ -14,7 +14,7 @@ class TimerTree {
   AGENTGPU_LANE explicit TimerTree(const Shard& shard) : shard_(shard) {}
 
   [[nodiscard]] AGENTGPU_LANE int64_t earliest_ns() const {
-    return kNever - static_cast<int64_t>(shard_.timer_levels[shard_.timer_level_count - 1][0]);
+    return due_of(shard_.timer_levels[shard_.timer_level_count - 1][0]);
   }
 
   AGENTGPU_LANE void prefetch_leaf(Ref ref) const {
@@ -54,8 +54,6 @@ class TimerTree {
 
  private:
   static constexpr uint32_t kFrontier = Team::kSteps / 16;
-
-  static constexpr uint64_t urgency(int64_t due_ns) { return static_cast<uint64_t>(kNever - due_ns); }
 
   AGENTGPU_LANE uint32_t frontier_size(Team& team, uint32_t level) const {
     return team.agree([&] { return arithmetic::min(shard_.state->frontier_count[level], kFrontier); });

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/listing.hpp"
+#include "device/lobbies.hpp"
 #include "device/publisher.hpp"
 #include "device/queues.hpp"
 #include "device/transition.hpp"
@@ -16,8 +17,9 @@ class Wave {
       : team_(team), shard_(shard), state_(*shard.state), scratch_(*shard.scratch) {}
 
   // New sessions go second: making room for them may erase a session that another step has found.
-  AGENTGPU_LANE void run(const uint16_t* members, uint32_t count) {
+  AGENTGPU_LANE void run(uint16_t* members, uint32_t count) {
     resolve(members, count);
+    if (shard_.hall != nullptr) admit_events(members, count);
     while (count > 0) {
       step_cohorts(members, count);
       team_.one([&] {
@@ -41,8 +43,8 @@ class Wave {
  private:
   using Rules = Transition<Team>::Rules;
 
-  // Finds each step's session and route.
-  AGENTGPU_LANE void resolve(const uint16_t* members, uint32_t count) {
+  // Finds each step's session and route. A waiting event takes the place of its session's step.
+  AGENTGPU_LANE void resolve(uint16_t* members, uint32_t count) {
     const SessionTable<Team> table(shard_);
     const auto step_at = [&](uint32_t i) -> Step& { return scratch_.steps[members[i]]; };
     team_.pipeline(
@@ -57,6 +59,7 @@ class Wave {
     team_.warm(count, [&](uint32_t i) {
       if (step_at(i).ref != kNoRef) table.prefetch_header(step_at(i).session());
     });
+    if (has_lobbies(shard_)) usher_waiters(members, count);
     team_.pipeline(
         count,
         [&](uint32_t i) {
@@ -68,27 +71,62 @@ class Wave {
         [&](uint32_t i) { resolve_step(members[i]); });
   }
 
-  AGENTGPU_LANE void resolve_step(uint32_t i) {
-    Step& step = scratch_.steps[i];
-    const shm::InputSlot& input = scratch_.slots[i];
-    step.route = 0;
-    step.subject = 0;
-    step.outcome = Step::Outcome::kNotRun;
-    step.status = shm::Status::kApplied;
-    step.reason = shm::Reason::kNone;
-    step.sequels = 0;
-    step.spaces[bytecode::kFrame] = &scratch_.frames[i];
-    if (i >= scratch_.windows[step.window].end) {
-      step.kind = Step::Kind::kSkip;
-      return;
-    }
+  AGENTGPU_RARE void usher_waiters(uint16_t* members, uint32_t count) {
+    team_.each(count, [&](uint32_t k) {
+      const uint32_t i = members[k];
+      Step& step = scratch_.steps[i];
+      if (i >= scratch_.windows[step.window].end) return;
+      find_session(step, scratch_.slots[i]);
+      if (step.ref != kNoRef) members[k] = static_cast<uint16_t>(Lobbies<Team>(shard_).usher(i));
+    });
+  }
 
+  // Enters the new events in the ledger, and lets those wait that may.
+  AGENTGPU_RARE void admit_events(const uint16_t* members, uint32_t count) {
+    team_.each(count, [&](uint32_t k) {
+      const uint32_t i = members[k];
+      if (scratch_.steps[i].kind != Step::Kind::kEvent || i >= kFirstUshered) return;
+      const Window& window = scratch_.windows[scratch_.steps[i].window];
+      const Port& port = shard_.ports[window.port];
+      const uint32_t position = port.input_head + (i - window.first);
+      const int64_t submitted_ns = Ledger<Team>(shard_).admit(i, *port.segment, position);
+      if (has_lobbies(shard_)) Lobbies<Team>(shard_).offer(i, position, submitted_ns);
+    });
+  }
+
+  AGENTGPU_RARE void start_events(const uint16_t* members, uint32_t count) {
+    team_.each(count, [&](uint32_t k) {
+      if (scratch_.steps[members[k]].kind == Step::Kind::kEvent) Ledger<Team>(shard_).start(members[k]);
+    });
+  }
+
+  // Confirms the guess, or corrects it.
+  AGENTGPU_LANE void find_session(Step& step, const shm::InputSlot& input) const {
     if (step.kind >= Step::Kind::kServe && step.kind <= Step::Kind::kMalformed) {
       step.ref = kNoRef;
     } else if (step.ref == kNoRef || !step.session().is_named(key_of(input), step.space)) {
       step.ref = SessionTable<Team>(shard_).find(key_of(input), step.space, step.hash);
       if (step.ref != kNoRef) step.spaces[bytecode::kVar] = session_at(shard_, step.ref).words();
     }
+  }
+
+  AGENTGPU_LANE void resolve_step(uint32_t i) {
+    Step& step = scratch_.steps[i];
+    const shm::InputSlot& input =
+        i < kFirstUshered ? scratch_.slots[i] : *shard_.hall->usher_inputs[i - kFirstUshered];
+    step.route = 0;
+    step.subject = 0;
+    step.outcome = Step::Outcome::kNotRun;
+    step.status = shm::Status::kApplied;
+    step.reason = shm::Reason::kNone;
+    step.sequels = 0;
+    step.spaces[bytecode::kFrame] = &scratch_.frames[i % kFirstUshered];
+    if (i >= scratch_.windows[step.window].end) {
+      step.kind = Step::Kind::kSkip;
+      return;
+    }
+
+    find_session(step, input);
     if (step.ref != kNoRef) {
       step.state = step.session().state;
       Publisher<Team>(shard_).catch_up(step);
@@ -147,6 +185,7 @@ class Wave {
         count, [&](uint32_t i) { return uint32_t{scratch_.steps[members[i]].route}; },
         [&](uint32_t i, uint32_t position) { scratch_.cohorts[position] = members[i]; },
         [&](uint32_t route, uint32_t size) { count_cohort(route, size); });
+    if (shard_.hall != nullptr) start_events(members, count);
     // Publishing follows at once, while the records are in cache and the branches all go one way.
     team_.strips(count, [&](uint32_t first, uint32_t size) {
       run_rules(&scratch_.cohorts[first], size);
@@ -176,6 +215,12 @@ class Wave {
   // The sums stay with the team and the host gets copies: a GPU's read of host memory would stall it.
   AGENTGPU_LANE void count_cohort(uint32_t route, uint32_t size) {
     if (route == 0) return;
+    if (shard_.hall != nullptr) {
+      HallState& hall = state_.hall;
+      shard_.hall->cohort_sizes[route] = static_cast<uint16_t>(size);
+      if (hall.cohort_size > 0 && hall.is_cohort_counted++ > 0) return;
+      size = arithmetic::max(size, hall.cohort_size);
+    }
     shm::RouteCounters& sums = shard_.route_counters[route];
     shm::RouteCounters& shown = shard_.counters->routes[route];
     Team::poke(shown.cohorts, ++sums.cohorts);

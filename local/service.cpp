@@ -17,7 +17,8 @@ program::Loaded Service::load(const program::Program& program, const std::string
 client::Channel& Service::connect(const std::string& space) {
   const core::Space number = runtime_.space(space);
   Connection connection;
-  connection.channel = std::make_unique<client::Channel>(*connection.segment, runtime_.catalog(number));
+  connection.channel =
+      std::make_unique<client::Channel>(*connection.segment, runtime_.catalog(number), &now_ns_);
   connection.port = runtime_.attach(number, connections_.size() + 1, *connection.segment);
   return *connections_.emplace_back(std::move(connection)).channel;
 }
@@ -40,7 +41,7 @@ bool Service::advance(int64_t until_ms) {
 }
 
 bool Service::advance_ns(int64_t until_ns) {
-  now_ns_ = std::max(now_ns_, std::min(until_ns, next_due_ns_));
+  skip_to_ns(until_ns);
   run();
   return now_ns_ < until_ns;
 }

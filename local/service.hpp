@@ -2,6 +2,7 @@
 // tests run. It is driven from one thread.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -36,6 +37,8 @@ class Service {
   bool advance(int64_t until_ms);
   // The same, to the nanosecond. It also stops where an event has waited enough.
   bool advance_ns(int64_t until_ns);
+  // Moves the clock as that does, but runs nothing, so that the inputs of that moment can be submitted first.
+  void skip_to_ns(int64_t until_ns) { now_ns_ = std::max(now_ns_, std::min(until_ns, next_due_ns_)); }
 
   [[nodiscard]] int64_t now_ms() const { return now_ns_ / device::kNsPerMs; }
   [[nodiscard]] int64_t now_ns() const { return now_ns_; }

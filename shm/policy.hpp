@@ -15,14 +15,18 @@ struct Policy {
   static constexpr int64_t kNoDeadline = -1;
 
   Kind kind;
-  uint32_t min_batch;   // K
-  uint32_t max_batch;   // From K to limits::kCohort.
-  int64_t deadline_ns;  // δ, from the client's submit. Only `kEager` can do without, and then keeps no ledger.
+  uint32_t min_batch;  // K
+  uint32_t max_batch;  // From K to limits::kCohort.
+  int64_t
+      deadline_ns;  // δ, from the client's submit. Only `kEager` can do without, and then keeps no ledger.
 
   [[nodiscard]] constexpr bool has_deadline() const { return deadline_ns != kNoDeadline; }
   [[nodiscard]] constexpr std::string_view name() const { return kNames.at(static_cast<size_t>(kind)); }
 };
 inline constexpr Policy kDefaultPolicy{Policy::Kind::kEager, 256, limits::kCohort, Policy::kNoDeadline};
+
+// Throws `std::invalid_argument` with the cause.
+void check(const Policy& policy);
 
 // Of events alone. The first is the sum of the next five.
 enum LedgerEntry : uint8_t {

@@ -29,7 +29,18 @@ struct Key {
 // kServe makes the client a worker of queue `name`, with a capacity of `index`.
 // kList takes a cursor in place of `run`, none at first. It gets a notice for each of some sessions, and
 // then a decision whose `run` is the next cursor, or 0 at the end.
-enum class InputKind : uint8_t { kOpen = 1, kEvent, kResume, kClose, kInspect, kServe, kList, kContinuation };
+// kSpent gets no decision. After a restart it stands in for a slot of an input that has had one.
+enum class InputKind : uint8_t {
+  kOpen = 1,
+  kEvent,
+  kResume,
+  kClose,
+  kInspect,
+  kServe,
+  kList,
+  kContinuation,
+  kSpent
+};
 
 namespace input_flag {
 inline constexpr uint8_t kKeep = 1;
@@ -133,6 +144,7 @@ enum InspectionWord : uint8_t { kAgeMs, kTimeoutInMs, kDeadlineInMs, kHasSeq, kS
 // padded to buy more.
 inline constexpr uint32_t kDecisionSlotsMax = 3;
 inline constexpr uint32_t kRoomPerInputSlot = 2 * kDecisionSlotsMax;
+inline constexpr uint32_t kRoomPerWaitingSlot = 2;  // Its session owes no notice, and it shows no indexes.
 inline constexpr uint32_t kInspectSlots = 4;
 inline constexpr uint32_t kListSlots = kInputSlotsMax;
 inline constexpr uint32_t kKeySlotsMax = limits::kKeyBytes / sizeof(DecisionSlot) + 1;

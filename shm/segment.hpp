@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "shm/records.hpp"
+#include "shm/slot_set.hpp"
 
 namespace agentgpu::shm {
 
@@ -33,16 +34,22 @@ struct Segment {
   // 0 while the engine polls. Otherwise a number that differs from one parking to the next, so that
   // a client rings the doorbell once for each.
   alignas(kApart) uint32_t parked;
-  uint32_t closure;  // A `Closure`.
+  uint32_t closure;      // A `Closure`.
+  uint32_t wants_times;  // Set before the client gets the segment, if the policy has a deadline.
 
   // The client raises it before it sleeps on its socket. The daemon sends one byte for each value.
   alignas(kApart) uint32_t sleeps;
 
   Ring<InputSlot, limits::kInputSlots> inputs;
   Ring<DecisionSlot, limits::kDecisionSlots> decisions;
+
+  // The client's, if `wants_times`: when the input in each slot was submitted.
+  std::array<int64_t, limits::kInputSlots> submitted_ns;
+  // For a client that returns: its inputs past the head that were stepped ahead of a waiting one.
+  SlotSet spent;
 };
 
 static_assert(offsetof(Segment, inputs) == 256 && offsetof(Segment, decisions) == 512 + 64 * 4096);
-static_assert(sizeof(Segment) == 768 + 64 * (4096 + 8192));
+static_assert(sizeof(Segment) == 768 + 64 * (4096 + 8192) + 8 * 4096 + 512);
 
 }  // namespace agentgpu::shm

@@ -5,6 +5,7 @@
 
 #include "program/compile.hpp"
 #include "tests/support/backends.hpp"
+#include "tests/support/policies.hpp"
 
 namespace agentgpu::test {
 namespace {
@@ -85,6 +86,7 @@ void Host::start() {
   ++lives_;
 
   const TeamKind team = rng_.percent(20) ? TeamKind::kShuffled : TeamKind::kCpu;
+  options_.engine.policy = timeless_policy(rng_.bits());
   runtime_ = std::make_unique<core::Runtime>(make_backend(team, rng_.bits()), options_, &disk_);
   tally_.torn_tails += runtime_->torn_tail().has_value();
   const auto away = runtime_->away();
@@ -132,7 +134,8 @@ Peer& Host::connect(const std::string& space, std::function<void(const Decision&
     Peer& peer = in_passing_.emplace_back(Peer{++last_id_, space, {}});
     const core::Space number = runtime_->space(space);
     peer.port = runtime_->attach(number, peer.id, *peer.segment);
-    peer.channel = std::make_unique<client::Channel>(*peer.segment, runtime_->catalog(number));
+    // The hosts' clocks differ. An input from the future counts as submitted when it is admitted.
+    peer.channel = std::make_unique<client::Channel>(*peer.segment, runtime_->catalog(number), &device::kNever);
   });
   peers_.splice(peers_.end(), in_passing_);
   peers_.back().on_decision = std::move(on_decision);
@@ -159,6 +162,7 @@ void Host::bring_back(Peer& peer) {
   const auto port = runtime_->attach_again(space, peer.id, *fresh.segment);
   require(port.has_value(), "client {} can't return", peer.id);
   check_nothing_seen_is_lost(*peer.segment, *fresh.segment);
+  tally_.out_of_order += !fresh.segment->spent.is_empty();
   require(peer.channel->move_to(*fresh.segment, runtime_->catalog(space)), "client {} can't go on", peer.id);
   peer.port = port;
   peer.segment = fresh.segment;

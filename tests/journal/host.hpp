@@ -30,6 +30,7 @@ struct Tally {
   std::array<uint64_t, 4> crashes{};  // By `Fault`.
   uint64_t in_recovery = 0;
   uint64_t in_compaction = 0;
+  uint64_t out_of_order = 0;  // Clients that came back with inputs stepped ahead of a waiting one.
   uint64_t torn_tails = 0;
   uint64_t files = 0;
   uint64_t decisions = 0;

@@ -6,6 +6,7 @@
 #include "local/service.hpp"
 #include "program/compile.hpp"
 #include "tests/scheduler/oracle_judge.hpp"
+#include "tests/support/policies.hpp"
 
 namespace agentgpu::test {
 namespace {
@@ -13,11 +14,11 @@ namespace {
 class Harness {
  public:
   Harness(uint64_t seed, std::unique_ptr<device::Backend> backend)
-      : scenario_(seed),
+      : keeps_ledger_(timeless_policy(seed).has_deadline()), scenario_(seed),
         // No larger than the keys need, so that buckets overflow and slots are reused.
         service_(std::move(backend), {.sessions_max = oracle::Scenario::kKeysMax,
                                       .retention_ms = scenario_.world().retention_ms(),
-                                      .first_run = OracleJudge::kFirstRun}) {
+                                      .first_run = OracleJudge::kFirstRun, .policy = timeless_policy(seed)}) {
     for (client::Channel*& channel : clients_) channel = &service_.connect();
   }
 
@@ -29,6 +30,7 @@ class Harness {
       if (count % 64 == 0) inspect_all();
     }
     inspect_all();
+    check_ledger();
     return scenario_.steps_done();
   }
 
@@ -40,7 +42,10 @@ class Harness {
   }
 
   void act(const oracle::Batch& batch) {
-    for (const oracle::Input& input : batch.inputs) judge_.submit(*clients_.at(batch.client), input);
+    for (const oracle::Input& input : batch.inputs) {
+      judge_.submit(*clients_.at(batch.client), input);
+      events_ += input.kind == oracle::Kind::kEvent ? 1 : 0;
+    }
     service_.run();
     compare_decisions();
   }
@@ -74,6 +79,16 @@ class Harness {
     }
   }
 
+  void check_ledger() const {
+    const auto& ledger = service_.counters().ledger.entries;
+    const uint64_t ended = ledger[shm::kInCohort] + ledger[shm::kFallback] + ledger[shm::kRefusedEvent];
+    if (!keeps_ledger_ || (ledger[shm::kAdmitted] == events_ && ended == events_)) return;
+    throw std::runtime_error(
+        fmt::format("of {} events, {} were admitted and {} ended on time", events_, ledger[shm::kAdmitted], ended));
+  }
+
+  bool keeps_ledger_;
+  uint64_t events_ = 0;
   oracle::Scenario scenario_;
   OracleJudge judge_{scenario_};
   local::Service service_;
