@@ -1,6 +1,7 @@
 // Text in a cell of CSV, which a spreadsheet must never take for a formula.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 
@@ -14,13 +15,13 @@ inline bool reads_as_formula(std::string_view text) {
 }
 
 inline std::string to_cell(std::string_view text) {
-  std::string cell = reads_as_formula(text) ? "'" : "";
-  bool needs_quotes = text.starts_with(' ') || text.ends_with(' ');
-  for (const char c : text) {
-    needs_quotes |= c == ',' || c == ';' || c == '"' || c == '\n';
-    cell.append(c == '"' ? 2 : 1, c);
-  }
-  return needs_quotes ? '"' + cell + '"' : cell;
+  const std::string guard = reads_as_formula(text) ? "'" : "";
+  const auto is_special = [](char c) { return c == ',' || c == ';' || c == '"' || c == '\n'; };
+  if (!text.starts_with(' ') && !text.ends_with(' ') && std::ranges::none_of(text, is_special))
+    return guard + std::string(text);
+  std::string cell = '"' + guard;
+  for (const char c : text) cell.append(c == '"' ? 2 : 1, c);
+  return cell + '"';
 }
 
 // Takes a cell whose quotes are gone already.

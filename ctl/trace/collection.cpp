@@ -45,6 +45,13 @@ Slice<Item> leading(std::deque<Item>& items, uint32_t session) {
                                       [=](const Item& item) { return item.session != session; })};
 }
 
+// As its row would be read, so that a trace and its CSV give the same events.
+void round_as_printed(Sighting& call) {
+  if (is_row(call)) return;
+  call.end_ns = (call.end_ns + 500) / 1000 * 1000;
+  call.file = 0;
+}
+
 // Rows that are alike in one file are calls that ended together. In another file they are the same calls
 // again.
 class Repeats {
@@ -65,10 +72,7 @@ class Repeats {
 }  // namespace
 
 void Collection::saw(uint32_t session, int64_t time_ns) {
-  if (session >= starts_ns_.size()) {
-    if (session >= kRecordsMax) throw BadRecord("more sessions than the limit of " + grouped(kRecordsMax));
-    starts_ns_.resize(session + 1, INT64_MAX);
-  }
+  if (session >= starts_ns_.size()) starts_ns_.resize(session + 1, INT64_MAX);
   starts_ns_[session] = std::min(starts_ns_[session], time_ns);
 }
 
@@ -133,6 +137,10 @@ void Collection::add(Sighting sighting, std::string_view route, uint32_t tool_ca
 }
 
 uint64_t Collection::drain(const CallVisitor& visit) {
+  for (Sighting& call : sightings_) {
+    if (call.origin == Origin::kTimed) call.end_ns -= starts_ns_[call.session];
+  }
+  starts_ns_ = std::vector<int64_t>();  // The sort needs the room.
   const std::vector<uint32_t> order = sessions_.sorted();
   sort_by_session(order, sightings_, links_);
   uint64_t total = 0;
@@ -150,20 +158,11 @@ uint64_t Collection::drain(const CallVisitor& visit) {
   return total;
 }
 
-// Dates become whole microseconds since the session's start, so a trace and its CSV give the same events.
-void Collection::settle_times(Slice<Sighting> sightings, uint32_t session) const {
-  for (Sighting& call : sightings) {
-    if (call.origin != Origin::kTimed) continue;
-    call.end_ns = (call.end_ns - starts_ns_[session] + 500) / 1000 * 1000;
-    call.file = 0;
-  }
-}
-
 uint64_t Collection::emit(Slice<Sighting> sightings, uint32_t session, const CallVisitor& visit) {
   sightings.last = std::remove_if(sightings.begin(), sightings.end(),
                                   [](const Sighting& call) { return call.origin == Origin::kDropped; });
   if (sightings.size() == 0) return 0;
-  settle_times(sightings, session);
+  std::for_each(sightings.begin(), sightings.end(), round_as_printed);
   std::sort(sightings.begin(), sightings.end(), [](const Sighting& a, const Sighting& b) {
     return std::tie(a.end_ns, a.file, b.duration_us, a.id) < std::tie(b.end_ns, b.file, a.duration_us, b.id);
   });

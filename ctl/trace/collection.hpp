@@ -5,6 +5,7 @@
 #include <deque>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "ctl/trace/names.hpp"
 #include "ctl/trace/notes.hpp"
@@ -47,13 +48,13 @@ class Collection {
  private:
   void check_room() const;
   void add(Sighting sighting, std::string_view route, uint32_t tool_calls);
-  void settle_times(Slice<Sighting> sightings, uint32_t session) const;
+
   uint64_t emit(Slice<Sighting> sightings, uint32_t session, const CallVisitor& visit);
   [[nodiscard]] Call call_of(const Sighting& sighting) const;
 
   Sessions sessions_;
-  std::deque<int64_t> starts_ns_;  // By session.
-  Names outcomes_;                 // Each is a count of tool calls in four bytes, then a route.
+  std::vector<int64_t> starts_ns_;  // By session.
+  Names outcomes_;                  // Each is a count of tool calls in four bytes, then a route.
   std::deque<Sighting> sightings_;
   std::deque<Link> links_;
   Notes notes_;

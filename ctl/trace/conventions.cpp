@@ -48,15 +48,17 @@ void read_flattened(std::string_view name, Value value, Output& output, Output& 
   output.add_text();
   if (name.ends_with(".finish_reason")) output.read_finish(value);
   if (name.ends_with(".tool_calls")) output.read_tool_calls(value);
-  if (name.ends_with(".function_call.name") || name.ends_with(".function_call_name"))
-    function_calls.add_tool(scalar_of(value).text());
+  const std::string_view text = scalar_of(value).text();
+  if (!text.empty() && (name.ends_with(".function_call.name") || name.ends_with(".function_call_name")))
+    function_calls.add_tool(text);
 
   constexpr std::string_view kList = ".tool_calls.";
   const size_t list = name.find(kList);
   if (list == std::string_view::npos) return;
+  output.suspect_tool();
   const std::string_view field = name.substr(name.find('.', list + kList.size()) + 1);
   if (field == "name" || field == "function.name" || field == "tool_call.function.name")
-    output.add_tool(scalar_of(value).text());
+    output.add_tool(text);
 }
 
 }  // namespace
@@ -79,7 +81,7 @@ void Attributes::read_nested(const std::string& name, Value value) {
 
 void Attributes::read_one(std::string_view name, Value value) {
   if (!value || !starts_with_any(name, {"gen_ai.", "llm.", "openinference.", "error", "otel.", "traceloop.",
-                                        "gcp.", "ai."}))
+                                        "gcp.", "ai.", "output."}))
     return;
   if (name.starts_with("gen_ai.completion."))
     return read_flattened(name, value, completions_, function_calls_);
@@ -112,6 +114,7 @@ void Attributes::read_one(std::string_view name, Value value) {
     case key_of("gen_ai.output.messages"): messages_ = value; break;
     case key_of("gen_ai.completion"):
     case key_of("gcp.vertex.agent.llm_response"): response_ = value; break;
+    case key_of("output.value"): raw_output_ = value; break;
     case key_of("gen_ai.output"): any_agent_output_ = value; break;
     case key_of("ai.response.toolCalls"): tool_calls_ = value; break;
     case key_of("gen_ai.response.finish_reasons"):
@@ -138,23 +141,20 @@ bool Attributes::read_event(Value name, Value attributes, Value body) {
   if (!name.is({"gen_ai.choice"})) return false;
 
   // A span's event has no body, so each library finds it a place among the attributes.
-  Output choice;
-  choice.add_text();
-  choice.read(body.otherwise(attribute_of(attributes, "gen_ai.event.content"))
-                  .otherwise(attribute_of(attributes, "message")));
-  if (choice.evidence() < Evidence::kTools) {
-    Output unused;
-    for_each_attribute(attributes, [&](std::string_view field, Value value) {
-      read_flattened("." + std::string(field), value, choice, unused);
+  events_.add_text();
+  const Value content = body.otherwise(attribute_of(attributes, "gen_ai.event.content"));
+  events_.read(content.otherwise(attribute_of(attributes, "message")));
+  if (events_.evidence() < Evidence::kTools) {
+    for_each_attribute(attributes, [this](std::string_view field, Value value) {
+      read_flattened("." + std::string(field), value, events_, function_calls_);
     });
   }
-  events_.keep_fuller(choice);
   return true;
 }
 
 std::optional<Role> Attributes::declared_role() const {
   if (operation_.is({"chat", "text_completion", "generate_content", "call_llm"})) return Role::kModelCall;
-  if (operation_.is({"execute_tool", "invoke_agent", "create_agent", "invoke_workflow"}))
+  if (operation_.is({"execute_tool", "invoke_agent", "create_agent", "invoke_workflow", "plan"}))
     return Role::kOwnWork;
   if (operation_.is({"embeddings", "retrieval"})) return Role::kOther;
   if (kind_.is({"llm"})) return Role::kModelCall;
@@ -179,10 +179,9 @@ Role Attributes::role(std::string_view span_name) const {
   const bool is_named = span_name == "call_llm" ||
                         starts_with_any(span_name, {"chat ", "text_completion ", "generate_content "});
   const bool has_answered = has_output || output_tokens_ || finish_reasons_;
-  return (names_model_ && (has_answered || is_named || has_failed_)) ||
-                 (has_output && (is_named || output_tokens_))
-             ? Role::kModelCall
-             : Role::kOther;
+  const bool is_call = names_model_ ? has_answered || (!operation_ && (is_named || has_failed_))
+                                    : has_output && (is_named || output_tokens_);
+  return is_call ? Role::kModelCall : Role::kOther;
 }
 
 Output Attributes::output() const {
@@ -195,6 +194,7 @@ Output Attributes::output() const {
     output.keep_fuller(parsed);
   }
   if (tool_calls_ && output.evidence() < Evidence::kTools) output.read_tool_calls(tool_calls_);
+  if (output.evidence() == Evidence::kNone) output.read(raw_output_);
   output.read_finish(finish_reasons_);
   if (has_failed_) output.fail();
   return output;

@@ -55,6 +55,7 @@ class Attributes {
   // Only a model call's are worth parsing.
   Value messages_;
   Value response_;
+  Value raw_output_;
   Value any_agent_output_;
   Value tool_calls_;
   Value finish_reasons_;

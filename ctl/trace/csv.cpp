@@ -33,6 +33,25 @@ std::string folded(std::string_view name) {
   return letters;
 }
 
+// Spreadsheets save numbers as they show them. This drops the marks between groups of three digits, and makes
+// `decimal_mark` a point. Any other mark stays, and so spoils the number.
+std::string plain_number(std::string_view text, char decimal_mark) {
+  const auto is_digit = [&](size_t at) { return at < text.size() && text[at] >= '0' && text[at] <= '9'; };
+  const std::array<std::string_view, 5> marks{decimal_mark == '.' ? "," : ".", " ", "'", "\u00a0", "\u202f"};
+  std::string number;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const bool may_group =
+        !is_digit(at) && at > 0 && is_digit(at - 1) && number.find('.') == std::string::npos;
+    const auto mark =
+        may_group ? std::ranges::find_if(marks, [&](auto m) { return text.substr(at).starts_with(m); })
+                  : marks.end();
+    const size_t group = mark != marks.end() ? at + mark->size() : text.size();
+    if (is_digit(group) && is_digit(group + 1) && is_digit(group + 2) && !is_digit(group + 3)) at = group;
+    number += text[at] == decimal_mark ? '.' : text[at];
+  }
+  return number;
+}
+
 struct Header {
   Header() = default;
   Header(Cells row, char row_delimiter, size_t row_line)
@@ -146,11 +165,21 @@ class Reader {
     return cells[header_.places[column].front()];
   }
 
-  [[nodiscard]] int64_t time_ns(std::string_view text) const {
-    std::string number(text);
+  // The last mark in a time, but for a lone comma before three digits: 1,234 may be either.
+  [[nodiscard]] char decimal_mark(std::string_view text) const {
+    const size_t last = text.find_last_of(".,");
+    if (last == std::string_view::npos || text[last] == '.') return '.';
     // Spreadsheets part cells with semicolons where the comma is the decimal mark.
-    if (header_.delimiter == ';') std::ranges::replace(number, ',', '.');
-    const auto seconds = number_in<long double>(number);
+    if (header_.delimiter != ';' && text.size() - last == 4 && text.find_first_of(".,") == last) {
+      fail(fmt::format(
+          "'time_s' is {}, where the comma may be a decimal mark or part thousands; write it as 1234.5",
+          program::quote(text)));
+    }
+    return ',';
+  }
+
+  [[nodiscard]] int64_t time_ns(std::string_view text) const {
+    const auto seconds = number_in<long double>(plain_number(text, decimal_mark(text)));
     if (!seconds || std::isnan(*seconds) || std::abs(*seconds) > kSecondsMax) {
       fail(fmt::format("'time_s' is {}; write seconds like 1234.5, at most 9e9", program::quote(text)));
     }
@@ -159,11 +188,16 @@ class Reader {
 
   [[nodiscard]] std::optional<uint32_t> count(const Cells& cells, Column column) const {
     std::string_view text = cell(cells, column);
-    const std::string word = folded(text);
-    if (text.empty() || word == "na" || word == "nan" || word == "null") return std::nullopt;
     // A data frame writes a column with gaps as floats.
-    if (text.ends_with(".0")) text.remove_suffix(2);
-    const auto number = number_in<uint32_t>(text);
+    for (const std::string_view zeros : {".0", ",0", ".00", ",00"}) {
+      if (text.ends_with(zeros)) text.remove_suffix(zeros.size());
+    }
+    auto number = number_in<uint32_t>(text);
+    if (!number) {
+      const std::string word = folded(text);
+      if (cell(cells, column).empty() || word == "na" || word == "nan" || word == "null") return std::nullopt;
+      number = number_in<uint32_t>(plain_number(text, header_.delimiter == ';' ? ',' : '.'));
+    }
     if (!number || *number > kCountMax) {
       fail(fmt::format("'{}' is {}; write a count up to 4e9 in plain digits, or nothing",
                        kColumnNames[column], program::quote(cell(cells, column))));

@@ -45,19 +45,19 @@ uint32_t LiteLlmLogs::session_of(uint64_t first_entry, Sessions& sessions) {
 bool LiteLlmLogs::read(Value entry, Collection& collection) {
   const Value call_type = entry["call_type"];
   if (!call_type || !entry.any({"startTime", "endTime"})) return false;
+  const auto start_ns = nanoseconds_of(entry["startTime"], Unit::kByMagnitude);
+  const auto end_ns = nanoseconds_of(entry["endTime"], Unit::kByMagnitude);
+  const std::string_view request = entry.any({"id", "request_id"}).text();
+  // The attempts at one request may share its id.
+  const uint64_t id =
+      std::hash<std::string>()(fmt::format("{} {} {}", request, start_ns.value_or(0), end_ns.value_or(0)));
+  if (!session_) session_ = session_of(id, collection.sessions());
+  collection.saw(*session_, start_ns.value_or(INT64_MAX));
+
   if (is_health_check(entry)) {
     collection.notes().count(Note::kHealthCheck);
     return true;
   }
-
-  const auto start_ns = nanoseconds_of(entry["startTime"], Unit::kByMagnitude);
-  const auto end_ns = nanoseconds_of(entry["endTime"], Unit::kByMagnitude);
-  // The attempts at one request may share its id.
-  const uint64_t id = std::hash<std::string>()(fmt::format("{} {} {}", entry.any({"id", "request_id"}).text(),
-                                                           start_ns.value_or(0), end_ns.value_or(0)));
-  if (!session_) session_ = session_of(id, collection.sessions());
-  collection.saw(*session_, start_ns.value_or(INT64_MAX));
-
   const bool has_failed = entry["status"].is({"failure"});
   // A request that the proxy turns away has no type.
   if (!generates_text(call_type) && !(has_failed && call_type.text().empty())) {
@@ -68,6 +68,7 @@ bool LiteLlmLogs::read(Value entry, Collection& collection) {
   if (has_failed) {
     report.output.fail();  // Its counts are 0, which stands for unknown.
   } else {
+    report.response_id = request;
     report.output.read(entry["response"]);
     report.input_tokens = count_of(entry["prompt_tokens"]);
     report.output_tokens = count_of(entry["completion_tokens"]);
@@ -78,8 +79,7 @@ bool LiteLlmLogs::read(Value entry, Collection& collection) {
 
 bool read_tau2_simulation(Value record, Collection& collection) {
   const Value messages = record["messages"];
-  if (messages.kind() != Kind::kArray || !record.any({"start_time", "task_id", "termination_reason"}))
-    return false;
+  if (messages.kind() != Kind::kArray || !record.any({"start_time", "termination_reason"})) return false;
   const auto start_ns = nanoseconds_of(record["start_time"], Unit::kByMagnitude);
   if (!start_ns || record["id"].text().empty())
     throw BadRecord("the simulation that ends here needs 'id' and 'start_time'");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <tuple>
 #include <vector>
@@ -21,6 +22,13 @@ bool are_different_calls(const Sighting& one, const Sighting& other) {
   const bool share_response = one.response != 0 && one.response == other.response;
   return !share_response && differ(one.input_tokens, other.input_tokens) &&
          differ(one.output_tokens, other.output_tokens);
+}
+
+// Two libraries that watch one request, where only one of them may see the response's id.
+bool look_alike(const Sighting& one, const Sighting& other) {
+  const bool overlap = start_ns(one) < other.end_ns && start_ns(other) < one.end_ns;
+  return overlap && (one.response == 0 || other.response == 0) && one.output_tokens != Sighting::kUnknown &&
+         one.output_tokens == other.output_tokens && one.input_tokens == other.input_tokens;
 }
 
 void learn(Sighting& call, const Sighting& other) {
@@ -151,19 +159,28 @@ class Merger {
   void unwrap(uint32_t wrapper, std::span<uint32_t> inner) {
     drop_twins(inner);
     Sighting& outer = calls_[wrapper];
-    const Sighting* success = nullptr;
+    const auto give_way = [&] {
+      is_loop_[wrapper] = true;
+      drop(outer, Note::kLoop);
+    };
+    std::optional<Sighting> success;
     const Sighting* failure = nullptr;
     for (const uint32_t index : inner) {
       const Sighting& call = calls_[index];
-      const bool has_succeeded = is_live(call) && !has_failed(call);
-      if (is_loop_[index] || (has_succeeded && success != nullptr)) {
-        is_loop_[wrapper] = true;
-        return drop(outer, Note::kLoop);
+      if (is_loop_[index]) return give_way();
+      if (!is_live(call)) continue;
+      if (has_failed(call)) {
+        failure = &call;
+      } else if (!success) {
+        success = call;
+      } else if (look_alike(*success, call)) {
+        learn(*success, call);
+      } else {
+        return give_way();
       }
-      if (is_live(call)) (has_succeeded ? success : failure) = &call;
     }
 
-    if (success != nullptr) {
+    if (success) {
       if (are_different_calls(outer, *success)) return;
       learn(outer, *success);
     } else if (failure != nullptr && outer.evidence == Evidence::kNone &&

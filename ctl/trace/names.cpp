@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 #include "ctl/text.hpp"
 #include "ctl/trace/input.hpp"
@@ -57,46 +56,68 @@ uint32_t Sessions::number(const TraceId& id) {
 
 uint32_t Sessions::add(std::string_view key, bool is_base64) {
   const uint32_t session = keys_.number(key);
+  if (session == kRecordsMax) throw BadRecord("more sessions than the limit of " + grouped(kRecordsMax));
   if (session == is_base64_.size()) is_base64_.push_back(is_base64);
   if (!is_base64) is_base64_[session] = false;
   return session;
 }
 
-uint8_t Sessions::letter(uint32_t session, size_t place) const {
+std::string_view Sessions::spell(uint32_t session, Letters& letters) const {
   const std::string_view key = keys_[session];
-  const auto byte = [&](size_t at) { return at < key.size() ? static_cast<uint8_t>(key[at]) : uint8_t{0}; };
-  if (!key.starts_with('\0')) return byte(place);
-
-  const auto digit = [&](size_t bits) {
-    const size_t first = place * bits;
-    const unsigned pair = byte(1 + first / 8) << 8 | byte(2 + first / 8);
-    return pair >> (16 - bits - first % 8) & ((1U << bits) - 1);
-  };
-  if (!is_base64_[session]) return place < 32 ? kHexDigits[digit(4)] : '\0';
-  return place < 22 ? kBase64Digits[digit(6)] : place < 24 ? '=' : '\0';
+  if (!key.starts_with('\0')) return key;
+  const bool is_base64 = is_base64_[session];
+  const std::string_view digits = is_base64 ? kBase64Digits : kHexDigits;
+  const int digit_bits = is_base64 ? 6 : 4;
+  char* next = letters.data();
+  unsigned pending = 0;
+  int bits = 0;
+  for (const unsigned char byte : key.substr(1)) {
+    pending = pending << 8 | byte;
+    for (bits += 8; bits >= digit_bits; bits -= digit_bits)
+      *next++ = digits[pending >> (bits - digit_bits) & (digits.size() - 1)];
+  }
+  if (is_base64) {
+    *next++ = digits[pending << (digit_bits - bits) & (digits.size() - 1)];
+    next = std::fill_n(next, 2, '=');
+  }
+  return {letters.data(), next};
 }
 
 std::string Sessions::name(uint32_t session) const {
-  std::string text;
-  while (const uint8_t next = letter(session, text.size())) text += static_cast<char>(next);
-  return text;
+  Letters letters;
+  return std::string(spell(session, letters));
 }
 
 bool Sessions::precedes(uint32_t one, uint32_t other) const {
-  // Hex sorts as its bytes do.
-  if (keys_[one].starts_with('\0') == keys_[other].starts_with('\0') && !is_base64_[one] &&
-      !is_base64_[other])
-    return keys_[one] < keys_[other];
-  size_t place = 0;
-  while (letter(one, place) != 0 && letter(one, place) == letter(other, place)) ++place;
-  return letter(one, place) < letter(other, place);
+  const auto is_hex = [this](uint32_t session) {
+    return keys_[session].starts_with('\0') && !is_base64_[session];
+  };
+  if (is_hex(one) && is_hex(other)) return keys_[one] < keys_[other];
+  std::array<Letters, 2> letters;
+  return spell(one, letters[0]) < spell(other, letters[1]);
 }
 
 std::vector<uint32_t> Sessions::sorted() {
   keys_.shrink();
-  std::vector<uint32_t> order(keys_.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, [this](uint32_t one, uint32_t other) { return precedes(one, other); });
+  // Looking a name up misses the cache. Its first bits, kept above its number, settle most comparisons.
+  constexpr int kNumberBits = std::bit_width(kRecordsMax);
+  const auto number_of = [](uint64_t entry) {
+    return static_cast<uint32_t>(entry % (uint64_t{1} << kNumberBits));
+  };
+  std::vector<uint64_t> entries(keys_.size());
+  for (uint32_t session = 0; session < entries.size(); ++session) {
+    Letters letters;
+    const std::string_view name = spell(session, letters);
+    uint64_t head = 0;
+    for (size_t at = 0; at < sizeof head; ++at)
+      head = head << 8 | (at < name.size() ? static_cast<uint8_t>(name[at]) : 0U);
+    entries[session] = head >> kNumberBits << kNumberBits | session;
+  }
+  std::sort(entries.begin(), entries.end(), [&](uint64_t a, uint64_t b) {
+    return (a ^ b) >> kNumberBits != 0 ? a < b : precedes(number_of(a), number_of(b));
+  });
+  std::vector<uint32_t> order(entries.size());
+  std::ranges::transform(entries, order.begin(), number_of);
   return order;
 }
 

@@ -1,6 +1,7 @@
 // Numbers for texts, in little memory: a file may name millions of sessions.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -49,8 +50,10 @@ class Sessions {
   std::vector<uint32_t> sorted();
 
  private:
-  // The byte at a place in the name, or 0 at its end.
-  [[nodiscard]] uint8_t letter(uint32_t session, size_t place) const;
+  using Letters = std::array<char, 32>;
+
+  // An id is written out in `letters`.
+  std::string_view spell(uint32_t session, Letters& letters) const;
   [[nodiscard]] bool precedes(uint32_t one, uint32_t other) const;
   uint32_t add(std::string_view key, bool is_base64);
 

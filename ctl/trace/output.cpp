@@ -67,7 +67,7 @@ void Output::read_finish(Value reasons) {
   // A list may have been turned into a string.
   const std::string_view text = scalar_of(reasons).text();
   for (const std::string_view word : {"tool_call", "tool-call", "tool_use", "function_call", "TOOL_CALL"}) {
-    if (contains(text, word)) raise(Evidence::kUnnamedTool);
+    if (contains(text, word)) suspect_tool();
   }
 }
 

@@ -25,6 +25,7 @@ class Output {
   void read_finish(Value reasons);
 
   void add_text() { raise(Evidence::kText); }
+  void suspect_tool() { raise(Evidence::kUnnamedTool); }
   void add_tool(std::string_view name);
   void fail() { raise(Evidence::kFailure); }
 

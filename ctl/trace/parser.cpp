@@ -9,9 +9,12 @@
 #include <utility>
 
 #include "ctl/trace/limits.hpp"
+#include "program/suggest.hpp"
 
 namespace agentgpu::ctl::trace {
 namespace {
+
+constexpr size_t kExcerptBytes = 12;
 
 [[noreturn]] void refuse_size() {
   throw BadRecord(fmt::format("one record is larger than the limit of {} MiB", kRecordBytesMax >> 20));
@@ -195,7 +198,9 @@ void for_each_record(Input& input, bool (*is_envelope)(uint64_t key),
   Parser parser(writer);
   try {
     for (std::string_view text = input.chunk(); !text.empty(); text = input.advance()) {
-      if (!parser.feed(text)) throw BadRecord("not valid JSON: " + parser.syntax_error());
+      if (parser.feed(text)) continue;
+      const std::string_view rest = text.substr(std::min(parser.offset(), text.size()), kExcerptBytes);
+      throw BadRecord(fmt::format("not valid JSON at {}: {}", program::quote(rest), parser.syntax_error()));
     }
     // The line's end makes YAJL give up a token that it was still gathering.
     if (writer.is_inside_value() || !parser.feed("\n"))

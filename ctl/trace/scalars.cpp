@@ -60,6 +60,12 @@ std::optional<TraceId> id_from(std::optional<Wide> number, bool is_base64) {
   return id;
 }
 
+// Python's SDK has ids as integers, and a program that passes them on may add ".0".
+std::optional<Wide> from_decimal(std::string_view text) {
+  if (text.ends_with(".0")) text.remove_suffix(2);
+  return text.size() <= 39 ? from_digits(text, kHexValues, 10) : std::nullopt;
+}
+
 std::string_view without_0x(std::string_view text) { return text.substr(text.starts_with("0x") ? 2 : 0); }
 
 // Takes the parts of a date from the front of a text.
@@ -157,8 +163,8 @@ std::optional<TraceId> trace_id_in(std::string_view text) {
 }
 
 std::optional<TraceId> trace_id_of(Value value) {
-  if (value.kind() == Kind::kNumber) return id_from(from_digits(value.text(), kHexValues, 10), false);
   const std::string_view hex = without_0x(value.text());
+  if (value.kind() == Kind::kNumber || hex.size() > 32) return id_from(from_decimal(hex), false);
   return hex.size() == 32 ? id_from(from_digits(hex, kHexValues, 16), false) : trace_id_in(value.text());
 }
 
@@ -167,9 +173,9 @@ uint64_t span_id_of(Value value) {
   std::optional<Wide> number;
   if (value.text().ends_with('=')) {
     number = from_base64(value.text(), 8);
-  } else if (value.kind() == Kind::kNumber) {
-    number = from_digits(text, kHexValues, 10);
-  } else if (text.size() <= 16) {
+  } else if (value.kind() == Kind::kNumber || text.size() > 16) {
+    number = from_decimal(text);
+  } else {
     number = from_digits(text, kHexValues, 16);
   }
   return number ? static_cast<uint64_t>(*number) : std::hash<std::string_view>()(text);

@@ -100,7 +100,7 @@ Attributes attributes_of(const Span& span) {
 
 bool read_span(const Record& record, Collection& collection) {
   const Span span(record.value);
-  const Value trace_id = span.trace_id.otherwise(record.envelope["trace_id"]);
+  const Value trace_id = span.trace_id ? span.trace_id : record.envelope["trace_id"];
   const bool is_timed = span.start || span.end;
   if (!(trace_id && span.id && (is_timed || span.name)) && !(is_timed && span.attributes)) return false;
 

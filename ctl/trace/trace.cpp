@@ -1,7 +1,6 @@
 // Finds the files, and tells their formats by their content.
 #include "ctl/trace/trace.hpp"
 
-#include <fmt/format.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -98,7 +97,7 @@ class Loader {
     });
     try {
       read_any(input, file);
-    } catch (const Foreign& foreign) {
+    } catch (const Foreign&) {
       if (file.is_named) throw;
       collection_.notes().skip_file(input.name() + ": not a trace");
     }
@@ -108,15 +107,14 @@ class Loader {
   // A name only decides what a file that is not recognised is: broken, or something else.
   void read_any(Input& input, const File& file) {
     const std::string_view head = input.chunk();
-    if (head.find('\0') != std::string_view::npos &&
-        (!starts_as_json(head) || head.substr(0, 4).find('\0') != std::string_view::npos)) {
+    if (!head.empty() && starts_as_json(head)) return read_json(input);
+    if (const size_t zero = head.find('\0'); zero != std::string_view::npos) {
       const std::string message =
-          input.place(head.find('\0')) + ": zero bytes in the file; save it as CSV or JSON in UTF-8";
+          input.place(zero) + ": zero bytes in the file; save it as CSV or JSON in UTF-8";
       if (has_extension(file.path, {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}))
         throw std::runtime_error(message);
       throw Foreign(message);
     }
-    if (!head.empty() && starts_as_json(head)) return read_json(input);
     // Documentation may quote the header.
     if (!file.is_named && has_extension(file.path, {".md", ".rst"})) throw Foreign(input.name());
     try {
@@ -171,7 +169,8 @@ std::vector<std::string> for_each_call(const std::vector<std::string>& paths, co
   const uint64_t calls = collection.drain(visit);
   std::vector<std::string> notes = collection.notes().lines();
   if (calls == 0) {
-    std::string message = fmt::format("{}: no finished model calls", fmt::join(paths, ", "));
+    std::string message = paths.size() == 1 ? paths.front() + ": " : "";
+    message += "no finished model calls";
     for (const std::string& note : notes) message += "\n  " + note;
     throw std::runtime_error(message);
   }

@@ -33,8 +33,6 @@ struct Trace {
 // control characters but line feeds. Throws with the file, place and cause.
 Trace read(const std::vector<std::string>& paths);
 
-inline std::vector<Recording> read_csv(const std::string& path) { return read({path}).recordings; }
-
 using CallVisitor = std::function<void(const std::string& session, Call call)>;
 
 // The same calls in the same order, in a fraction of the memory. No call is visited before every file is
