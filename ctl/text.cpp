@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -58,6 +59,18 @@ std::string grouped(size_t number) { return fmt::to_string(fmt::group_digits(num
 
 void print_row(std::string_view label, std::string_view value) {
   fmt::print("{:<16} {}\n", label, printable(value));
+}
+
+void print_table(const Table& table) {
+  std::vector<size_t> widths(table.front().size());
+  for (const auto& row : table) {
+    for (size_t at = 0; at < row.size(); ++at) widths[at] = std::max(widths[at], row[at].size());
+  }
+  for (const auto& row : table) {
+    for (size_t at = 0; at < row.size(); ++at)
+      fmt::print("{}{:>{}}", at == 0 ? "" : "  ", row[at], widths[at]);
+    fmt::print("\n");
+  }
 }
 
 void flush_output() {

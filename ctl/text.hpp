@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace agentgpu::ctl {
 
@@ -23,6 +24,11 @@ std::string grouped(size_t number);
 
 // A line of a two-column table. The value is made printable.
 void print_row(std::string_view label, std::string_view value);
+
+// Rows of equal length, in ASCII.
+using Table = std::vector<std::vector<std::string>>;
+// Aligns each column to the right.
+void print_table(const Table& table);
 
 // Throws if what was printed so far could not be written.
 void flush_output();

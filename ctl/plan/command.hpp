@@ -10,11 +10,7 @@ namespace agentgpu::ctl::plan {
 
 inline void add_flags(CLI::App& command, PlanOptions& options) {
   add_flags(command, options.load);
-  add_setting_flags(command, options.sweep);
-  for (const char* name : {"--sessions", "--min-batch", "--deadline"}) {
-    CLI::Option& flag = *command.get_option(name);
-    flag.delimiter(',')->allow_extra_args(false)->description(flag.get_description() + "; a,b sweeps");
-  }
+  add_sweep_flags(command, options.sweep);
   command.add_option("--report", options.report, "Also write a page with plots")->type_name("FILE.html");
 }
 

@@ -34,11 +34,9 @@ double sessions_past_onset(const Panel& panel, const Setting& setting) {
 std::optional<uint32_t> find_onset(const Panel& panel, Setting setting, uint64_t seed) {
   if (setting.min_batch == 1) return 1;
   if (!panel.has_length() || setting.deadline_ns == 0) return std::nullopt;
-  const double past = std::ceil(sessions_past_onset(panel, setting));
-  if (past > kSessionsMax) return std::nullopt;
-
   uint32_t low = 1;
-  auto high = static_cast<uint32_t>(past);
+  auto high =
+      static_cast<uint32_t>(std::min(std::ceil(sessions_past_onset(panel, setting)), kSessionsMax + 1.0));
   while (low + high / 50 < high) {
     setting.sessions = static_cast<uint32_t>(std::sqrt(static_cast<double>(low) * high));
     const std::optional<Shares> shares = sampled_shares(panel, setting, seed);
@@ -50,12 +48,7 @@ std::optional<uint32_t> find_onset(const Panel& panel, Setting setting, uint64_t
       low = setting.sessions + 1;
     }
   }
-  return high;
-}
-
-std::optional<double> events_per_second(const Load& load) {
-  if (load.duration_ns == 0) return std::nullopt;
-  return static_cast<double>(load.events.size()) * 1e9 / static_cast<double>(load.duration_ns);
+  return high <= kSessionsMax ? std::optional(high) : std::nullopt;
 }
 
 std::vector<RouteShares> route_shares(const Load& load, const Setting& setting) {
@@ -78,41 +71,25 @@ Verdict judge(std::optional<double> core_share, double exact_share) {
 }
 
 // Fills in the rows, and keeps the load of the most sessions.
-void solve_rows(const Panel& panel, const PlanOptions& options, Findings& findings) {
-  const Sweep& sweep = options.sweep;
-  const uint32_t most = std::ranges::max(sweep.sessions);
-  if (most != kAsRecorded) panel.check_size(most, options.load.duration_ns.value_or(kDurationNs));
-
-  Progress progress("Solving", sweep.sessions.size() * sweep.deadline_ns.size() * sweep.min_batch.size());
+void solve_rows(const Panel& panel, const LoadOptions& options, const Sweep& sweep, Findings& findings) {
+  Progress progress("Solving", sweep.size());
   std::map<std::pair<int64_t, uint32_t>, std::optional<uint32_t>> onsets;
   for (const uint32_t sessions : sweep.sessions) {
-    Load load = make_load(panel, options.load, sessions);
+    Load load = make_load(panel, options, sessions);
     for (const int64_t deadline_ns : sweep.deadline_ns) {
       for (const uint32_t min_batch : sweep.min_batch) {
         const Setting setting{sessions, min_batch, deadline_ns};
         const auto [onset, is_new] = onsets.try_emplace({deadline_ns, min_batch});
-        if (is_new) onset->second = find_onset(panel, setting, options.load.seed);
-        findings.rows.push_back(
-            {setting, load.events.size(), events_per_second(load), shares_of(load, setting), onset->second});
+        if (is_new) onset->second = find_onset(panel, setting, options.seed);
+        findings.rows.push_back({figures_of(load, setting), onset->second});
         progress.update(findings.rows.size());
       }
     }
-    if (sessions == most) findings.load = std::move(load);
+    if (sessions == std::ranges::max(sweep.sessions)) findings.load = std::move(load);
   }
 }
 
 }  // namespace
-
-Shares shares_of(const Bounds& bounds, uint64_t events) {
-  const auto share = [&](uint64_t part) {
-    return static_cast<double>(part) / static_cast<double>(std::max<uint64_t>(events, 1));
-  };
-  return {share(bounds.fixed), share(bounds.exact), share(bounds.upper)};
-}
-
-Shares shares_of(const Load& load, const Setting& setting) {
-  return shares_of(solve(load, setting.min_batch, setting.deadline_ns), load.events.size());
-}
 
 std::optional<Shares> sampled_shares(const Panel& panel, const Setting& setting, uint64_t seed) {
   constexpr double kEventsWanted = 50'000;
@@ -126,12 +103,13 @@ std::optional<Shares> sampled_shares(const Panel& panel, const Setting& setting,
   const double wanted_ns = std::max(kEventsWanted / rate, kDeadlinesWanted * deadline_ns);
   const double duration_ns = std::min({wanted_ns, kSampleEventsMax / rate, kSampleNsMax});
   if (duration_ns < std::max(kDeadlinesMin * deadline_ns, 1.0)) return std::nullopt;
-  return shares_of(panel.generate(setting.sessions, static_cast<int64_t>(duration_ns), seed), setting);
+  return figures_of(panel.generate(setting.sessions, static_cast<int64_t>(duration_ns), seed), setting)
+      .shares;
 }
 
-Findings examine(const Panel& panel, const PlanOptions& options) {
+Findings examine(const Panel& panel, const LoadOptions& options, const Sweep& sweep) {
   Findings findings{};
-  solve_rows(panel, options, findings);
+  solve_rows(panel, options, sweep, findings);
   findings.best = std::ranges::max(
       findings.rows, {}, [](const Row& row) { return std::pair(row.setting.sessions, row.shares.exact); });
 
@@ -139,7 +117,8 @@ Findings examine(const Panel& panel, const PlanOptions& options) {
   const bool is_recorded = best.setting.sessions == kAsRecorded;
   findings.routes = route_shares(findings.load, best.setting);
   findings.step_cost = measure_step_cost(is_recorded ? findings.load.sessions : best.setting.sessions);
-  if (best.events_per_second) findings.core_share = *best.events_per_second * findings.step_cost.cpu_ns / 1e9;
+  if (best.events_per_second > 0)
+    findings.core_share = *best.events_per_second * findings.step_cost.cpu_ns / 1e9;
   findings.verdict = judge(findings.core_share, best.shares.exact);
   return findings;
 }

@@ -7,28 +7,13 @@
 #include <string>
 #include <vector>
 
-#include "ctl/plan/load.hpp"
+#include "ctl/plan/figures.hpp"
 #include "ctl/plan/panel.hpp"
-#include "ctl/plan/plan.hpp"
-#include "ctl/plan/shares.hpp"
 #include "ctl/plan/step_cost.hpp"
 
 namespace agentgpu::ctl::plan {
 
-// Of all events; 0 if there are none.
-struct Shares {
-  double fixed;
-  double exact;
-  double upper;
-};
-Shares shares_of(const Bounds& bounds, uint64_t events);
-Shares shares_of(const Load& load, const Setting& setting);
-
-struct Row {
-  Setting setting;
-  uint64_t events;
-  std::optional<double> events_per_second;  // None if no time passes.
-  Shares shares;
+struct Row : Figures {
   std::optional<uint32_t> onset_sessions;  // From this many on, P* is at least 1%.
 };
 
@@ -53,7 +38,7 @@ struct Findings {
   Verdict verdict;
 };
 
-Findings examine(const Panel& panel, const PlanOptions& options);
+Findings examine(const Panel& panel, const LoadOptions& options, const Sweep& sweep);
 
 // From a generated load that is just long enough to tell. None if that would be too large.
 std::optional<Shares> sampled_shares(const Panel& panel, const Setting& setting, uint64_t seed);

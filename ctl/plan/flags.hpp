@@ -23,6 +23,15 @@ inline CLI::Validator duration_in_ns() {
   return {rewrite, ""};
 }
 
+// CLI11 would read "1,050" as a list of 1 and an octal 40.
+inline CLI::Validator count_up_to(uint32_t most) {
+  const auto check = [most](std::string& text) -> std::string {
+    if (text.size() < 2 || text.front() != '0') return CLI::Range(1U, most)(text);
+    return "a comma parts the values of a sweep, so write 100000 and not 100,000";
+  };
+  return {check, ""};
+}
+
 inline void add_flags(CLI::App& command, LoadOptions& load) {
   CLI::Option* files = command.add_option("FILE", load.files, "Traces, or folders of them, as for `trace`");
   command.add_flag("--primary", load.primary, "The primary load, in place of files")->excludes(files);
@@ -43,18 +52,16 @@ inline void add_flags(CLI::App& command, LoadOptions& load) {
       ->type_name("ROUTE=STATE/EVENT");
 }
 
-// For a `Setting`, or for a type with a list in each of its fields.
-template <typename Values>
-void add_setting_flags(CLI::App& command, Values& values) {
-  command.add_option("--sessions", values.sessions, "Generate the load of this many sessions at once")
-      ->check(CLI::Range(1U, kSessionsMax).description(""))
-      ->type_name("C");
-  command.add_option("--min-batch", values.min_batch, "The fewest events of a cohort (default: 256)")
-      ->check(CLI::Range(1U, kMinBatchMax).description(""))
-      ->type_name("K");
-  command.add_option("--deadline", values.deadline_ns, "How long an event may wait (default: 50ms)")
-      ->transform(duration_in_ns())
-      ->type_name("TIME");
+inline void add_sweep_flags(CLI::App& command, Sweep& sweep) {
+  const auto add_list = [&](const char* name, auto& values, const char* type, const char* help) {
+    return command.add_option(name, values, help)->delimiter(',')->allow_extra_args(false)->type_name(type);
+  };
+  add_list("--sessions", sweep.sessions, "C,", "Generate the load of this many sessions at once; lists sweep")
+      ->check(count_up_to(kSessionsMax));
+  add_list("--min-batch", sweep.min_batch, "K,", "The fewest events of a cohort (default: 256)")
+      ->check(count_up_to(kMinBatchMax));
+  add_list("--deadline", sweep.deadline_ns, "TIME,", "How long an event may wait (default: 50ms)")
+      ->transform(duration_in_ns());
 }
 
 }  // namespace agentgpu::ctl::plan

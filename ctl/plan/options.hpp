@@ -28,9 +28,20 @@ struct LoadOptions {
 };
 
 struct Setting {
-  uint32_t sessions = kAsRecorded;   // C. For the primary load `kAsRecorded` means `kPrimarySessions`.
+  uint32_t sessions = kAsRecorded;   // C
   uint32_t min_batch = 256;          // K
   int64_t deadline_ns = 50'000'000;  // δ
+};
+
+// Each combination is a `Setting`.
+struct Sweep {
+  static constexpr size_t kSettingsMax = 1000;
+
+  std::vector<uint32_t> sessions{Setting().sessions};
+  std::vector<uint32_t> min_batch{Setting().min_batch};
+  std::vector<int64_t> deadline_ns{Setting().deadline_ns};
+
+  [[nodiscard]] size_t size() const { return sessions.size() * min_batch.size() * deadline_ns.size(); }
 };
 
 }  // namespace agentgpu::ctl::plan

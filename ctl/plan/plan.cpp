@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <filesystem>
 
 #include "ctl/json.hpp"
@@ -16,47 +15,25 @@
 namespace agentgpu::ctl::plan {
 namespace {
 
-void check_plan(const PlanOptions& plan) {
-  const Sweep& sweep = plan.sweep;
-  const size_t settings = sweep.sessions.size() * sweep.min_batch.size() * sweep.deadline_ns.size();
-  if (settings > Sweep::kSettingsMax) {
-    throw UsageError(fmt::format("the sweep has {} settings, and the limit is {}", grouped(settings),
-                                 grouped(Sweep::kSettingsMax)));
-  }
-  // `--report *.csv` must not cost the user a trace.
-  const std::string& path = plan.report;
+// `--report *.csv` must not cost the user a trace.
+void check_report_path(const std::string& path) {
   if (!path.ends_with(".html") && std::filesystem::is_regular_file(path) &&
       !std::filesystem::is_empty(path)) {
     throw UsageError(fmt::format("--report would replace {}, whose name does not end in .html", path));
   }
 }
 
-Json& set_shares(Json& json, const Shares& shares) {
-  return json.set("fixed_share", shares.fixed)
-      .set("exact_share", shares.exact)
-      .set("upper_share", shares.upper);
-}
+Json row_json(const Row& row) { return json_of(row).set("cohorts_from_sessions", row.onset_sessions); }
 
-Json json_of(const Row& row) {
-  const Setting& setting = row.setting;
-  Json json = Json::object();
-  json.set("sessions", setting.sessions == kAsRecorded ? Json(nullptr) : Json(setting.sessions))
-      .set("min_batch", setting.min_batch)
-      .set("deadline_ns", setting.deadline_ns)
-      .set("events", row.events)
-      .set("events_per_second", row.events_per_second);
-  return set_shares(json, row.shares).set("cohorts_from_sessions", row.onset_sessions);
-}
-
-Json json_of(const Findings& findings) {
+Json findings_json(const Findings& findings) {
   Json rows = Json::array();
-  for (const Row& row : findings.rows) rows.push(json_of(row));
+  for (const Row& row : findings.rows) rows.push(row_json(row));
   Json routes = Json::array();
   for (const RouteShares& route : findings.routes) {
     routes.push(
         set_shares(Json::object().set("route", route.name).set("events", route.events), route.shares));
   }
-  return json_of(findings.best)
+  return row_json(findings.best)
       .set("duration_ns", findings.load.duration_ns)
       .set("cpu_ns_per_event", findings.step_cost.cpu_ns)
       .set("core_share", findings.core_share)
@@ -65,18 +42,6 @@ Json json_of(const Findings& findings) {
            fmt::format("{} {}", headline_of(findings.verdict), fmt::join(reasons_of(findings), " ")))
       .set("rows", rows)
       .set("routes", routes);
-}
-
-void print_table(const std::vector<Cells>& table) {
-  std::vector<size_t> widths(table.front().size());
-  for (const Cells& cells : table) {
-    for (size_t at = 0; at < cells.size(); ++at) widths[at] = std::max(widths[at], cells[at].size());
-  }
-  for (const Cells& cells : table) {
-    for (size_t at = 0; at < cells.size(); ++at)
-      fmt::print("{:>{}}", cells[at], widths[at] + (at == 0 ? 0 : 2));
-    fmt::print("\n");
-  }
 }
 
 void print_findings(const Panel& panel, const LoadOptions& options, const Findings& findings) {
@@ -90,18 +55,15 @@ void print_findings(const Panel& panel, const LoadOptions& options, const Findin
 }  // namespace
 
 int run_plan(const Options& options, const PlanOptions& plan) {
-  check_plan(plan);
-  PlanOptions asked = plan;
-  const bool has_sessions = plan.sweep.sessions.front() != kAsRecorded;
-  if (plan.load.primary && !has_sessions) asked.sweep.sessions = {kPrimarySessions};
-
-  const Panel panel = make_panel(asked.load, has_sessions);
-  const Findings findings = examine(panel, asked);
-  if (!asked.report.empty()) write_file(asked.report, report_page(panel, asked.load, findings));
+  const Sweep sweep = checked(plan.sweep, plan.load);
+  check_report_path(plan.report);
+  const Panel panel = make_panel(plan.load, sweep);
+  const Findings findings = examine(panel, plan.load, sweep);
+  if (!plan.report.empty()) write_file(plan.report, report_page(panel, plan.load, findings));
   if (options.json) {
-    json_of(findings).print();
+    findings_json(findings).print();
   } else {
-    print_findings(panel, asked.load, findings);
+    print_findings(panel, plan.load, findings);
   }
   return kDone;
 }

@@ -92,9 +92,10 @@ class Plot {
   [[nodiscard]] std::string dots() const {
     std::string svg;
     for (const auto& [x, shares] : points_) {
-      svg += fmt::format(
-          R"(<circle cx="{:.1f}" cy="{:.1f}" r="2"><title>{}: F {:.1f}%, P* {:.1f}%, U {:.1f}%</title></circle>)",
-          x_of(x), y_of(shares.exact), label_(x), 100 * shares.fixed, 100 * shares.exact, 100 * shares.upper);
+      svg += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2">)"
+                         R"(<title>{}: F {:.1f}%, P* {:.1f}%, U {:.1f}%</title></circle>)",
+                         x_of(x), y_of(shares.exact), label_(x), 100 * shares.fixed, 100 * shares.exact,
+                         100 * shares.upper);
     }
     return svg;
   }

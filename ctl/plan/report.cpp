@@ -27,30 +27,33 @@ constexpr std::string_view kHead = R"(<!DOCTYPE html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Cohort plan · agentgpu</title>
 <style>
-:root { color-scheme: light dark; --page: #fff; --card: #f4f6f9; --ink: #1b2330; --soft: #5a6576; --rule: #dce1e9;
-  --exact: #1463d8; --fixed: #d2640a; --upper: #7d8899; }
-@media (prefers-color-scheme: dark) { :root { --page: #12161c; --card: #1c222b; --ink: #e7ebf1; --soft: #9ea9b9;
-  --rule: #323b48; --exact: #62a4ff; --fixed: #f5a04c; } }
+:root { color-scheme: light dark; --page: #fff; --card: #f4f6f9; --ink: #1b2330; --soft: #5a6576;
+  --rule: #dce1e9; --exact: #1463d8; --fixed: #d2640a; --upper: #7d8899; }
+@media (prefers-color-scheme: dark) { :root { --page: #12161c; --card: #1c222b; --ink: #e7ebf1;
+  --soft: #9ea9b9; --rule: #323b48; --exact: #62a4ff; --fixed: #f5a04c; } }
 body { max-width: 920px; margin: 0 auto; padding: 32px 20px; background: var(--page); color: var(--ink);
   font: 16px/1.5 system-ui, sans-serif; overflow-wrap: anywhere; }
 h1 { margin: 0 0 12px; font-size: 30px; line-height: 1.2; }
-h2 { margin: 36px 0 2px; font-size: 18px; }
+h2 { margin: 40px 0 4px; font-size: 20px; } h3 { margin: 18px 0 0; font-size: 16px; }
 p, ul { margin: 0 0 8px; } ul { padding-left: 20px; }
 .soft, dt, th, .tiles span { color: var(--soft); font-size: 14px; font-weight: normal; }
-.tiles, .pair { display: grid; gap: 0 16px; grid-template-columns: repeat(auto-fit, minmax(160px, 1fr)); }
+.tiles, .pair, dl { display: grid; gap: 0 16px; }
+.tiles { grid-template-columns: repeat(auto-fit, minmax(160px, 1fr)); }
 .pair { grid-template-columns: repeat(auto-fit, minmax(min(340px, 100%), 1fr)); }
 .tiles div { margin-top: 16px; padding: 12px 16px; border-radius: 8px; background: var(--card); }
 .tiles b { display: block; font-size: 26px; }
-dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px; font-size: 14px; } dd { margin: 0; }
+dl { grid-template-columns: max-content 1fr; font-size: 14px; } dd { margin: 0; }
 .scroll { overflow-x: auto; } .scroll svg { min-width: 640px; }
 table { width: 100%; border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: 5px 8px; border-bottom: 1px solid var(--rule); text-align: right; white-space: nowrap; }
-.routes :is(th, td):first-child { max-width: 280px; overflow: hidden; text-overflow: ellipsis; text-align: left; }
+.routes :is(th, td):first-child { max-width: 280px; overflow: hidden; text-overflow: ellipsis;
+  text-align: left; }
 .routes td:last-child { width: 45%; min-width: 120px; }
 .bar, .bar div { height: 12px; background: var(--rule); } .bar div { background: var(--exact); }
 svg { display: block; width: 100%; }
 text { fill: var(--soft); font-size: 12px; text-anchor: middle; } text.y { text-anchor: end; }
-.grid { stroke: var(--rule); } path.mark { stroke: var(--ink); stroke-dasharray: 2 3; } text.mark { fill: var(--ink); }
+.grid { stroke: var(--rule); } path.mark { stroke: var(--ink); stroke-dasharray: 2 3; }
+text.mark { fill: var(--ink); }
 polyline { fill: none; stroke: currentColor; stroke-width: 2; stroke-linejoin: round; }
 circle { fill: var(--exact); stroke: transparent; stroke-width: 12; }
 .exact { color: var(--exact); stroke-width: 2.5; } .fixed { color: var(--fixed); }
@@ -64,18 +67,19 @@ circle { fill: var(--exact); stroke: transparent; stroke-width: 12; }
 <p class="soft">agentgpuctl plan</p>
 )";
 
-constexpr std::string_view kKey = R"(<p class="key soft">
+constexpr std::string_view kKey = R"(<h2>The share of events in cohorts</h2>
+<p class="key soft">
 <span><b class="exact">P*</b> the best schedule</span>
 <span><b class="fixed">F</b> fixed windows</span>
 <span><b class="upper">U</b> an upper bound</span></p>
 )";
 
 constexpr std::string_view kFoot = R"(<h2>Terms</h2>
-<p class="soft">An event is the end of a model call, and must start within the deadline. A cohort is at least K
-events of one route that start together. Cohorts appear where P* reaches 1%. The share of a core counts the
-scheduler's own time in full rounds, with the tool_loop program, on the machine that wrote this page; a daemon that
-polls for events spends more. The definitions and the generated load are those of the <i>Ready Cohorts</i> study,
-github.com/josefchen/ready-cohorts.</p>
+<p class="soft">An event is the end of a model call, and must start within the deadline. A cohort is at
+least K events of one route that start together. Cohorts appear where P* reaches 1%. The share of a core
+counts the scheduler's own time in full rounds, with the tool_loop program, on the machine that wrote this
+page; a daemon that polls for events spends more. The definitions and the generated load are those of the
+<i>Ready Cohorts</i> study, github.com/josefchen/ready-cohorts.</p>
 </body>
 </html>
 )";
@@ -125,7 +129,7 @@ std::vector<Plot::Point> curve(const std::set<int64_t>& values,
 }
 
 std::string section(std::string_view title, std::string_view caption, std::string_view body) {
-  return fmt::format("<section><h2>{}</h2>\n<p class=\"soft\">{}</p>\n{}</section>\n", title, caption, body);
+  return fmt::format("<section><h3>{}</h3>\n<p class=\"soft\">{}</p>\n{}</section>\n", title, caption, body);
 }
 
 std::string scrolling(std::string_view body) { return fmt::format("<div class=\"scroll\">{}</div>", body); }
@@ -143,9 +147,9 @@ std::string by_sessions(const Panel& panel, const Row& row, uint64_t seed) {
         return sessions == asked ? row.shares : sampled_shares(panel, setting, seed);
       });
   if (points.size() < 2) return "";
-  constexpr std::string_view kTitle = "Events in cohorts, by the number of sessions";
+  constexpr std::string_view kTitle = "By the number of sessions";
   return section(kTitle,
-                 fmt::format("With K = {} and a deadline of {}. Each point is a short generated load.",
+                 fmt::format("With K = {} and a deadline of {}. Each point is a generated load.",
                              grouped(row.setting.min_batch), shm::format_duration(row.setting.deadline_ns)),
                  scrolling(Plot(points, count_label, kWideWidth).svg(kTitle, asked)));
 }
@@ -153,7 +157,7 @@ std::string by_sessions(const Panel& panel, const Row& row, uint64_t seed) {
 std::string by_deadline(const Load& load, const Setting& asked) {
   const double middle = std::max(static_cast<double>(asked.deadline_ns), 50.0);
   const auto points = curve(steps(middle / 10, middle * 100, asked.deadline_ns), [&](int64_t deadline_ns) {
-    return shares_of(load, {asked.sessions, asked.min_batch, deadline_ns});
+    return figures_of(load, {asked.sessions, asked.min_batch, deadline_ns}).shares;
   });
   constexpr std::string_view kTitle = "By the deadline";
   return section(
@@ -164,7 +168,7 @@ std::string by_deadline(const Load& load, const Setting& asked) {
 std::string by_min_batch(const Load& load, const Setting& asked) {
   const auto points =
       curve(steps(1, std::max(1024.0, 4.0 * asked.min_batch), asked.min_batch), [&](int64_t size) {
-        return shares_of(load, {asked.sessions, static_cast<uint32_t>(size), asked.deadline_ns});
+        return figures_of(load, {asked.sessions, static_cast<uint32_t>(size), asked.deadline_ns}).shares;
       });
   constexpr std::string_view kTitle = "By K, the smallest cohort";
   return section(kTitle,
@@ -185,7 +189,7 @@ std::string summary(const Findings& findings) {
     tile(rough_percent(*findings.core_share), "of one core");
   }
   tile(fmt::format("{:.1f}%", 100 * row.shares.exact), "in cohorts, at best");
-  if (row.onset_sessions) tile(rough_number(*row.onset_sessions), "sessions until cohorts appear");
+  if (row.onset_sessions) tile(rough_number(*row.onset_sessions), "sessions for cohorts");
   return page + "</div>\n";
 }
 
@@ -205,8 +209,10 @@ std::string routes_table(const Findings& findings) {
   }
   const std::string which =
       shown < routes.size() ? fmt::format("The {} largest of {}. ", shown, grouped(routes.size())) : "";
-  return section("Routes", which + "A bar is a route's events, and its blue part could run in cohorts.",
-                 scrolling(fmt::format("<table class=\"routes\">\n{}</table>", rows)));
+  return fmt::format(
+      "<h2>Routes</h2>\n<p class=\"soft\">{}A bar is a route's events, and its blue part could run in "
+      "cohorts.</p>\n{}\n",
+      which, scrolling("<table class=\"routes\">\n" + rows + "</table>"));
 }
 
 std::string settings_table(const Panel& panel, const LoadOptions& options, const Findings& findings) {
@@ -215,7 +221,7 @@ std::string settings_table(const Panel& panel, const LoadOptions& options, const
     facts += fmt::format("<dt>{}<dd>{}\n", label, html(value));
   }
   std::string rows;
-  for (const Cells& cells : table_of(findings.rows)) {
+  for (const std::vector<std::string>& cells : table_of(findings.rows)) {
     const char* tag = rows.empty() ? "<th>" : "<td>";
     rows += fmt::format("<tr>{}{}\n", tag, fmt::join(cells, tag));
   }
@@ -227,9 +233,9 @@ std::string settings_table(const Panel& panel, const LoadOptions& options, const
 
 std::string report_page(const Panel& panel, const LoadOptions& options, const Findings& findings) {
   const Setting& setting = findings.best.setting;
-  return fmt::format("{}{}{}<div class=\"pair\">\n{}{}</div>\n{}{}{}{}", kHead, summary(findings),
+  return fmt::format("{}{}{}{}<div class=\"pair\">\n{}{}</div>\n{}{}{}", kHead, summary(findings), kKey,
                      by_sessions(panel, findings.best, options.seed), by_deadline(findings.load, setting),
-                     by_min_batch(findings.load, setting), kKey, routes_table(findings),
+                     by_min_batch(findings.load, setting), routes_table(findings),
                      settings_table(panel, options, findings), kFoot);
 }
 

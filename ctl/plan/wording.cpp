@@ -41,9 +41,8 @@ std::string routes_of(const LoadOptions& options, const Findings& findings) {
 
 std::string load_sentence(const Findings& findings) {
   const Row& row = findings.best;
-  if (!findings.core_share) {
-    return "All events are at one instant, so they have no rate to compare with a core's.";
-  }
+  if (row.events == 0) return "The load is too short to hold an event; raise --duration.";
+  if (!findings.core_share) return "All events are at one instant, so they have no rate.";
   return fmt::format("{} events a second take {} of one core here, at {:.0f} ns an event in full rounds.",
                      rate_text(*row.events_per_second), rough_percent(*findings.core_share),
                      findings.step_cost.cpu_ns);
@@ -57,8 +56,7 @@ std::string share_sentence(const Row& row) {
 }
 
 std::string onset_sentence(const Row& row) {
-  if (!row.onset_sessions)
-    return "More sessions would not make cohorts appear, as far as these recordings tell.";
+  if (!row.onset_sessions) return "No number of sessions was found from which such cohorts appear.";
   return fmt::format("Cohorts of {} appear from about {} session{} at once.", grouped(row.setting.min_batch),
                      rough_number(*row.onset_sessions), *row.onset_sessions == 1 ? "" : "s");
 }
@@ -66,16 +64,16 @@ std::string onset_sentence(const Row& row) {
 std::string advice_sentence(const Findings& findings) {
   const uint32_t sessions = findings.best.setting.sessions;
   if (findings.verdict == Verdict::kTryGpu) {
-    return "Run `agentgpuctl calibrate` on the GPU to see from what size of cohort it wins, if it does.";
+    return "Run agentgpuctl calibrate on the GPU to see from what size of cohort it wins, if it does.";
   }
   if (findings.verdict == Verdict::kMoreCores) {
-    return "Most events would reach a GPU without a cohort. Spread the sessions over daemons, or wait "
-           "longer.";
+    return "Most events would reach a GPU alone. Spread the sessions over daemons, or raise the deadline.";
   }
-  if (sessions == kAsRecorded)
+  if (!findings.core_share) return "";
+  if (sessions == kAsRecorded) {
     return "These are the recordings' own times; --sessions C runs C such sessions at once.";
-  if (findings.best.events == 0) return "The load is too short to hold an event; raise --duration.";
-  return fmt::format("At that cost, these events would fill one core at about {} sessions.",
+  }
+  return fmt::format("At the same cost an event, one core would be full at about {} sessions.",
                      rough_number(sessions / findings.core_share.value()));
 }
 
@@ -110,10 +108,9 @@ std::vector<std::pair<std::string, std::string>> describe(const Panel& panel, co
           {"routes", routes_of(options, findings)}};
 }
 
-std::vector<Cells> table_of(const std::vector<Row>& rows) {
+Table table_of(const std::vector<Row>& rows) {
   const auto percent = [](double share) { return fmt::format("{:.2f}%", 100 * share); };
-  std::vector<Cells> table{
-      {"sessions", "deadline", "K", "events", "a second", "F", "P*", "U", "cohorts from"}};
+  Table table{{"sessions", "deadline", "K", "events", "a second", "F", "P*", "U", "cohorts from"}};
   for (const Row& row : rows) {
     const Setting& setting = row.setting;
     table.push_back({setting.sessions == kAsRecorded ? "recorded" : grouped(setting.sessions),
@@ -127,9 +124,9 @@ std::vector<Cells> table_of(const std::vector<Row>& rows) {
 
 const char* headline_of(Verdict verdict) {
   constexpr std::array kHeadlines{
-      "These times can't say whether a GPU would pay.",
+      "This load can't say whether a GPU would pay.",
       "This workload needs no GPU.",
-      "This workload needs more than one core, but it does not suit a GPU.",
+      "This workload keeps a core busy, but it does not suit a GPU.",
       "This workload may suit a GPU.",
   };
   return kHeadlines.at(static_cast<size_t>(verdict));
@@ -139,6 +136,7 @@ std::vector<std::string> reasons_of(const Findings& findings) {
   const Row& row = findings.best;
   std::vector<std::string> reasons{load_sentence(findings), share_sentence(row), onset_sentence(row),
                                    advice_sentence(findings)};
+  std::erase(reasons, "");
   if (findings.rows.size() > 1) {
     const uint32_t sessions = row.setting.sessions;
     reasons.insert(

@@ -1,12 +1,12 @@
 // The findings in words, which the terminal and the page share. Users' text in them is not yet escaped.
 #pragma once
 
-#include <array>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "ctl/plan/findings.hpp"
+#include "ctl/text.hpp"
 
 namespace agentgpu::ctl::plan {
 
@@ -22,8 +22,7 @@ std::vector<std::pair<std::string, std::string>> describe(const Panel& panel, co
                                                           const Findings& findings);
 
 // The heading comes first.
-using Cells = std::array<std::string, 9>;
-std::vector<Cells> table_of(const std::vector<Row>& rows);
+Table table_of(const std::vector<Row>& rows);
 
 const char* headline_of(Verdict verdict);
 // The sentences that bear the headline out.

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <unordered_map>
 
@@ -13,17 +14,6 @@
 
 namespace agentgpu::ctl::plan {
 namespace {
-
-void check_options(const LoadOptions& options, bool has_sessions) {
-  if (options.files.empty() && !options.primary) throw UsageError("a FILE or --primary is required");
-  if (options.primary && (options.group != "route" || !options.program.empty())) {
-    throw UsageError("the primary load's routes have no class, so --group class and --program need a FILE");
-  }
-  if (options.duration_ns && !options.primary && !has_sessions) {
-    throw UsageError("--duration is that of a generated load, so it needs --sessions");
-  }
-  if (options.duration_ns == 0) throw UsageError("--duration must be above 0");
-}
 
 // Numbers names in the order in which they appear.
 class Numbering {
@@ -44,47 +34,67 @@ class Numbering {
 };
 
 std::vector<Panel::Recording> read_recordings(const std::vector<std::string>& files, Numbering& routes) {
-  const trace::Trace trace = trace::read(files);
-  for (const std::string& note : trace.notes) fmt::print(stderr, "{}\n", printable(note));
   std::vector<Panel::Recording> recordings;
-  for (const auto& [session, calls] : trace.recordings) {
-    if (calls.front().time_ns < 0) {
+  std::string last_session;
+  const auto add = [&](const std::string& session, const trace::Call& call) {
+    if (call.time_ns < 0) {
       throw std::runtime_error(fmt::format("the session {} has a call at {} s, and times start at 0",
-                                           program::quote(session),
-                                           static_cast<double>(calls.front().time_ns) / 1e9));
+                                           program::quote(session), static_cast<double>(call.time_ns) / 1e9));
     }
-    Panel::Recording& recording = recordings.emplace_back();
-    for (const trace::Call& call : calls) recording.push_back({call.time_ns, routes.number_of(call.route)});
-  }
+    if (recordings.empty() || session != last_session) {
+      recordings.emplace_back();
+      last_session = session;
+    }
+    recordings.back().push_back({call.time_ns, routes.number_of(call.route)});
+  };
+  for (const std::string& note : trace::for_each_call(files, add))
+    fmt::print(stderr, "agentgpuctl: {}\n", printable(note));
   return recordings;
 }
 
-}  // namespace
-
-Panel make_panel(const LoadOptions& options, bool has_sessions) {
-  check_options(options, has_sessions);
-  if (options.primary) return Panel::primary();
-
+Panel read_panel(const LoadOptions& options) {
   Numbering routes;
   std::vector<Panel::Recording> recordings = read_recordings(options.files, routes);
   Numbering groups;
   std::vector<uint32_t> group_of;
-  for (const std::string& name : group_names(options, routes.names()))
+  for (const std::string& name : group_names(options, routes.names())) {
     group_of.push_back(groups.number_of(name));
+  }
   for (Panel::Recording& recording : recordings) {
     for (Panel::Call& call : recording) call.route = group_of[call.route];
   }
   return {std::move(recordings), groups.names()};
 }
 
-Load make_load(const Panel& panel, const LoadOptions& options, uint32_t sessions) {
-  if (sessions == kAsRecorded && !options.primary) return panel.as_recorded();
-  return panel.generate(sessions == kAsRecorded ? kPrimarySessions : sessions,
-                        options.duration_ns.value_or(kDurationNs), options.seed);
+}  // namespace
+
+Sweep checked(Sweep sweep, const LoadOptions& options) {
+  if (options.files.empty() && !options.primary) throw UsageError("a FILE or --primary is required");
+  if (options.primary && (options.group != "route" || !options.program.empty())) {
+    throw UsageError("the primary load's routes have no class, so --group class and --program need a FILE");
+  }
+  if (options.primary && sweep.sessions.front() == kAsRecorded) sweep.sessions = {kPrimarySessions};
+  if (options.duration_ns && sweep.sessions.front() == kAsRecorded) {
+    throw UsageError("--duration is that of a generated load, so it needs --sessions");
+  }
+  if (options.duration_ns == 0) throw UsageError("--duration must be above 0");
+  if (sweep.size() > Sweep::kSettingsMax) {
+    throw UsageError(fmt::format("the sweep has {} settings, and the limit is {}", grouped(sweep.size()),
+                                 grouped(Sweep::kSettingsMax)));
+  }
+  return sweep;
 }
 
-Load make_load(const LoadOptions& options, uint32_t sessions) {
-  return make_load(make_panel(options, sessions != kAsRecorded), options, sessions);
+Panel make_panel(const LoadOptions& options, const Sweep& sweep) {
+  Panel panel = options.primary ? Panel::primary() : read_panel(options);
+  const uint32_t most = std::ranges::max(sweep.sessions);
+  if (most != kAsRecorded) panel.check_size(most, options.duration_ns.value_or(kDurationNs));
+  return panel;
+}
+
+Load make_load(const Panel& panel, const LoadOptions& options, uint32_t sessions) {
+  if (sessions == kAsRecorded) return panel.as_recorded();
+  return panel.generate(sessions, options.duration_ns.value_or(kDurationNs), options.seed);
 }
 
 }  // namespace agentgpu::ctl::plan

@@ -9,12 +9,14 @@
 
 namespace agentgpu::ctl::plan {
 
-// Reads the files, and says on standard error what it skipped. Throws `UsageError` for options that
-// contradict each other, for which it must know whether `--sessions` was given.
-Panel make_panel(const LoadOptions& options, bool has_sessions);
+// Throws `UsageError` for options that contradict each other or pass a limit. Gives the sweep back, with the
+// primary load's number of sessions if it has none.
+Sweep checked(Sweep sweep, const LoadOptions& options);
+
+// Reads the files, and says on standard error what it skipped. Throws if a load of the sweep can't be made.
+Panel make_panel(const LoadOptions& options, const Sweep& sweep);
 
 // A generated load may have no events.
 Load make_load(const Panel& panel, const LoadOptions& options, uint32_t sessions);
-Load make_load(const LoadOptions& options, uint32_t sessions);
 
 }  // namespace agentgpu::ctl::plan
