@@ -4,19 +4,21 @@ target_link_libraries(agentgpu_output PUBLIC fmt::fmt PRIVATE nlohmann_json::nlo
 add_library(agentgpu_source STATIC source.cpp)
 target_link_libraries(agentgpu_source PRIVATE agentgpu_output agentgpu_program)
 
-foreach(folder trace plan replay)
+foreach(folder trace plan stage replay calibrate)
   add_subdirectory(${folder})
 endforeach()
 
 add_executable(agentgpuctl
   bench.cpp check.cpp load.cpp main.cpp send.cpp session.cpp sessions.cpp simulate.cpp state.cpp status.cpp
   decision.cpp identity.cpp status_page.cpp
-  demo/daemon.cpp demo/demo.cpp demo/process.cpp demo/recorded.cpp demo/replay.cpp demo/script.cpp
-  demo/seeded.cpp
-  lines/driver.cpp lines/reader.cpp lines/request.cpp)
+  calibrate/calibrate.cpp replay/replay.cpp stage/daemon.cpp stage/live.cpp stage/process.cpp
+  demo/demo.cpp demo/recorded.cpp demo/replay.cpp demo/script.cpp demo/seeded.cpp
+  lines/driver.cpp lines/reader.cpp lines/request.cpp
+  plan/findings.cpp plan/plan.cpp plan/report.cpp plan/step_cost.cpp plan/wording.cpp)
 target_link_libraries(agentgpuctl PRIVATE
+  agentgpu_calibrate agentgpu_plan agentgpu_replay
   agentgpu_static agentgpu_connection agentgpu_core agentgpu_local agentgpu_output agentgpu_source
   agentgpu_trace Boost::headers CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
 target_compile_definitions(agentgpuctl PRIVATE AGENTGPU_VERSION="${PROJECT_VERSION}")
-# `demo` starts it.
+# `demo`, `replay` and `calibrate` start it.
 add_dependencies(agentgpuctl agentgpud)

@@ -8,8 +8,11 @@
 
 #include "agentgpu/agentgpu.hpp"
 #include "ctl/bench.hpp"
+#include "ctl/calibrate/command.hpp"
 #include "ctl/commands.hpp"
 #include "ctl/json.hpp"
+#include "ctl/plan/command.hpp"
+#include "ctl/replay/command.hpp"
 #include "ctl/text.hpp"
 #include "ctl/trace/command.hpp"
 #include "program/program.hpp"
@@ -35,6 +38,9 @@ class CommandLine {
     add_bench();
     add_demo();
     add_trace();
+    add_plan();
+    add_replay();
+    add_calibrate();
     app_.footer("Examples:\n" + examples_ +
                 "\nExit codes: 0 done, 1 the input or a check failed, 2 wrong usage, 3 no daemon.");
   }
@@ -153,8 +159,7 @@ class CommandLine {
         add("demo", "Replay agent sessions through a private daemon, and check every decision",
             "trace.csv --clients 2", [this] { return run_demo(options_, demo_); });
     command.option_defaults()->always_capture_default();
-    command.add_option("TRACE", demo_.trace,
-                       "A CSV of recorded model calls, in place of the seeded workload");
+    command.add_option("TRACE", demo_.trace, "A trace or a folder of them, in place of the seeded workload");
     command.add_option("--sessions", demo_.sessions, "Sessions to replay")
         ->check(CLI::Range(1U, limits::kSessions));
     command.add_option("--clients", demo_.clients, "Client processes")
@@ -172,6 +177,26 @@ class CommandLine {
               trace_);
   }
 
+  void add_plan() {
+    add_flags(add("plan", "Say how much of a workload could run in cohorts, and whether a GPU would pay",
+                  "traces/ --sessions 1000,100000 --report plan.html",
+                  [this] { return run_plan(options_, plan_); }),
+              plan_);
+  }
+
+  void add_replay() {
+    add_flags(add("replay", "Send a workload through the scheduler, and measure how much ran in cohorts",
+                  "traces/ --sessions 100000 --policy window,cohort",
+                  [this] { return run_replay(options_, replay_); }),
+              replay_);
+  }
+
+  void add_calibrate() {
+    add_flags(add("calibrate", "Time cohorts on each engine, and find from what size the GPU wins",
+                  "tool_loop", [this] { return run_calibrate(options_, calibrate_); }),
+              calibrate_);
+  }
+
   CLI::App app_{"Inspects and drives agentgpud, the control loop of LLM agents.", "agentgpuctl"};
   std::function<int()> chosen_;
   std::string examples_;
@@ -186,6 +211,9 @@ class CommandLine {
   BenchOptions bench_;
   DemoOptions demo_;
   TraceOptions trace_;
+  plan::PlanOptions plan_;
+  ReplayOptions replay_;
+  CalibrateOptions calibrate_;
 };
 
 int run(int argc, char** argv) {

@@ -8,10 +8,10 @@
 #include <span>
 
 #include "ctl/commands.hpp"
-#include "ctl/demo/daemon.hpp"
 #include "ctl/demo/replay.hpp"
 #include "ctl/json.hpp"
 #include "ctl/source.hpp"
+#include "ctl/stage/daemon.hpp"
 #include "ctl/status_page.hpp"
 #include "ctl/text.hpp"
 
@@ -57,7 +57,7 @@ class ClientProcess {
 
   boost::interprocess::mapped_region memory_ = boost::interprocess::anonymous_shared_memory(sizeof(Report));
   Report* report_ = std::construct_at(static_cast<Report*>(memory_.get_address()));
-  Child process_;
+  stage::Child process_;
 };
 
 struct Findings {
@@ -73,8 +73,8 @@ struct Findings {
   Tally tally;
 };
 
-Tally run_clients(const DemoOptions& options, const std::vector<Script>& scripts, PrivateDaemon& daemon,
-                  const HeldSignals& signals) {
+Tally run_clients(const DemoOptions& options, const std::vector<Script>& scripts,
+                  stage::PrivateDaemon& daemon, const stage::HeldSignals& signals) {
   const auto first_of = [&](uint64_t client) {
     return static_cast<uint32_t>(client * options.sessions / options.clients);
   };
@@ -100,8 +100,9 @@ Findings perform(const DemoOptions& options) {
   const std::vector<Story> stories = options.trace.empty()
                                          ? seeded_stories(options.seed, options.sessions)
                                          : recorded_stories(options.trace, options.seed, options.sessions);
-  const HeldSignals signals;
-  PrivateDaemon daemon(options, signals);
+  const stage::HeldSignals signals;
+  stage::PrivateDaemon daemon(
+      {"--engine", options.engine, "--max-sessions", std::to_string(options.sessions)}, signals);
   load(options.program, program, daemon.socket());
   const std::vector<Script> scripts = write_scripts(stories, daemon.socket());
 

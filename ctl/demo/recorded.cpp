@@ -18,8 +18,8 @@ using Outcome = ModelCall::Outcome;
 // A trace has no tool arguments, so the signature stays 0: never a repeat.
 ModelCall model_call(const trace::Call& row, const std::string& path) {
   const auto refuse = [&](std::string_view cause) {
-    throw std::runtime_error(
-        fmt::format("{}:{}: the route {} {}", path, row.line, program::quote(row.route), cause));
+    const std::string place = row.line == 0 ? path : fmt::format("{}:{}", path, row.line);
+    throw std::runtime_error(fmt::format("{}: the route {} {}", place, program::quote(row.route), cause));
   };
   std::string route = row.route;
   for (char& c : route) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
@@ -62,10 +62,12 @@ Story story_of(const trace::Recording& recording, const std::string& path) {
 
 }  // namespace
 
-std::vector<Story> recorded_stories(const std::string& csv_path, uint64_t seed, size_t count_max) {
+std::vector<Story> recorded_stories(const std::string& path, uint64_t seed, size_t count_max) {
+  const trace::Trace trace = trace::read({path});
+  for (const std::string& note : trace.notes) fmt::print(stderr, "agentgpuctl: {}\n", note);
   std::vector<Story> stories;
-  for (const trace::Recording& recording : trace::read_csv(csv_path))
-    stories.push_back(story_of(recording, csv_path));
+  stories.reserve(trace.recordings.size());
+  for (const trace::Recording& recording : trace.recordings) stories.push_back(story_of(recording, path));
   std::ranges::shuffle(stories, std::mt19937_64(seed));
   stories.resize(std::min(stories.size(), count_max));
   return stories;

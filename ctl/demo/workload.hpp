@@ -54,6 +54,6 @@ struct Story {
 
 // Both give at most `count_max` stories. The first fourteen seeded ones lead to every ending.
 std::vector<Story> seeded_stories(uint64_t seed, size_t count_max);
-std::vector<Story> recorded_stories(const std::string& csv_path, uint64_t seed, size_t count_max);
+std::vector<Story> recorded_stories(const std::string& path, uint64_t seed, size_t count_max);
 
 }  // namespace agentgpu::ctl::demo

@@ -35,11 +35,15 @@ def processes_naming(folder):
     return found
 
 
-class DemoCase(Case):
+class TidyCase(Case):
+    """For commands that start a private daemon, and must leave no trace of it."""
+
     def tearDown(self):
-        self.assertEqual(list(self.folder.glob("agentgpu-demo-*")), [])
+        self.assertEqual(list(self.folder.glob("agentgpuctl-*")), [])
         self.assertEqual(processes_naming(self.folder), {})
 
+
+class DemoCase(TidyCase):
     def demo(self, *arguments, code=0):
         return self.ctl_json("demo", "--engine", "cpu", *arguments, code=code)
 

@@ -1,0 +1,13 @@
+find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
+
+add_executable(replay_test replay_test.cpp)
+target_link_libraries(replay_test PRIVATE test_main agentgpu_calibrate agentgpu_plan agentgpu_program agentgpu_replay)
+add_test(NAME ctl_replay_checks COMMAND replay_test)
+set_tests_properties(ctl_replay_checks PROPERTIES TIMEOUT 600)
+
+foreach(topic calibrate replay)
+  add_test(NAME ctl_${topic}
+    COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
+  set_tests_properties(ctl_${topic} PROPERTIES TIMEOUT 600
+    ENVIRONMENT "AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/ctl")
+endforeach()

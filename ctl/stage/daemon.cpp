@@ -1,4 +1,4 @@
-#include "ctl/demo/daemon.hpp"
+#include "ctl/stage/daemon.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -6,9 +6,11 @@
 
 #include <cstdio>
 
+#include "agentgpu/agentgpu.hpp"
+#include "ctl/commands.hpp"
 #include "ctl/text.hpp"
 
-namespace agentgpu::ctl::demo {
+namespace agentgpu::ctl::stage {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -20,8 +22,8 @@ constexpr size_t kLogBytesMax = 16 << 20;
 
 }  // namespace
 
-PrivateDaemon::PrivateDaemon(const DemoOptions& options, const HeldSignals& signals)
-    : signals_(signals), process_([&] { return execute(options); }) {
+PrivateDaemon::PrivateDaemon(const std::vector<std::string>& flags, const HeldSignals& signals)
+    : signals_(signals), process_([&] { return execute(flags); }) {
   const auto deadline = Clock::now() + kPatience;
   while (!takes_clients()) {
     check_alive();
@@ -45,7 +47,7 @@ void PrivateDaemon::stop() {
 }
 
 // Runs in the child.
-int PrivateDaemon::execute(const DemoOptions& options) const {
+int PrivateDaemon::execute(const std::vector<std::string>& flags) const {
   const int log = ::open(log_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
   if (log < 0) {
     std::perror(log_.c_str());
@@ -54,8 +56,10 @@ int PrivateDaemon::execute(const DemoOptions& options) const {
   dup2(log, STDOUT_FILENO);
   dup2(log, STDERR_FILENO);
   signals_.release();
-  execl(program_.c_str(), program_.c_str(), "--socket", socket_.c_str(), "--engine", options.engine.c_str(),
-        "--max-sessions", std::to_string(options.sessions).c_str(), nullptr);
+  std::vector<const char*> arguments{program_.c_str(), "--socket", socket_.c_str()};
+  for (const std::string& flag : flags) arguments.push_back(flag.c_str());
+  arguments.push_back(nullptr);
+  execv(program_.c_str(), const_cast<char* const*>(arguments.data()));
   std::perror(program_.c_str());
   return kFailed;
 }
@@ -76,4 +80,4 @@ void PrivateDaemon::fail(std::string_view what) const {
   throw std::runtime_error(fmt::format("agentgpud {}{}{}", what, log.empty() ? "" : ":\n", log));
 }
 
-}  // namespace agentgpu::ctl::demo
+}  // namespace agentgpu::ctl::stage

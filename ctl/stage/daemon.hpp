@@ -2,25 +2,25 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
-#include "agentgpu/agentgpu.hpp"
-#include "ctl/commands.hpp"
-#include "ctl/demo/process.hpp"
+#include "ctl/stage/process.hpp"
 
-namespace agentgpu::ctl::demo {
+namespace agentgpu::ctl::stage {
 
 // Each function throws, with what the daemon printed, if the daemon does not do its part.
 class PrivateDaemon {
  public:
   // Returns once it takes clients.
-  PrivateDaemon(const DemoOptions& options, const HeldSignals& signals);
+  PrivateDaemon(const std::vector<std::string>& flags, const HeldSignals& signals);
 
   [[nodiscard]] const std::string& socket() const { return socket_; }
+  [[nodiscard]] int64_t cpu_ns() const { return process_.cpu_ns(); }
   void check_alive();
   void stop();
 
  private:
-  [[nodiscard]] int execute(const DemoOptions& options) const;
+  [[nodiscard]] int execute(const std::vector<std::string>& flags) const;
   [[nodiscard]] bool takes_clients() const;
   [[noreturn]] void fail(std::string_view what) const;
 
@@ -32,4 +32,4 @@ class PrivateDaemon {
   Child process_;
 };
 
-}  // namespace agentgpu::ctl::demo
+}  // namespace agentgpu::ctl::stage

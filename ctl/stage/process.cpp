@@ -1,4 +1,4 @@
-#include "ctl/demo/process.hpp"
+#include "ctl/stage/process.hpp"
 
 #include <fmt/format.h>
 #include <sys/prctl.h>
@@ -7,9 +7,10 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <ctime>
 #include <system_error>
 
-namespace agentgpu::ctl::demo {
+namespace agentgpu::ctl::stage {
 
 HeldSignals::HeldSignals() {
   // If whoever started us ignores SIGCHLD, children would vanish without an exit status.
@@ -34,7 +35,7 @@ void HeldSignals::sleep(std::chrono::milliseconds duration) const {
 void HeldSignals::release() const { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
 
 TemporaryFolder::TemporaryFolder() {
-  std::string name = std::filesystem::temp_directory_path() / "agentgpu-demo-XXXXXX";
+  std::string name = std::filesystem::temp_directory_path() / "agentgpuctl-XXXXXX";
   if (mkdtemp(name.data()) == nullptr) throw std::system_error(errno, std::generic_category(), name);
   path_ = name;
 }
@@ -64,6 +65,15 @@ void Child::terminate() const {
   if (!wait_status_) kill(pid_, SIGTERM);
 }
 
+int64_t Child::cpu_ns() const {
+  clockid_t clock = 0;
+  timespec used{};
+  int error = clock_getcpuclockid(pid_, &clock);
+  if (error == 0 && clock_gettime(clock, &used) != 0) error = errno;
+  if (error != 0) throw std::system_error(error, std::generic_category(), "cannot read a process's CPU time");
+  return used.tv_sec * 1'000'000'000 + used.tv_nsec;
+}
+
 bool Child::has_ended() {
   int status = 0;
   if (!wait_status_ && waitpid(pid_, &status, WNOHANG) == pid_) wait_status_ = status;
@@ -76,4 +86,4 @@ std::string Child::ending() const {
                              : fmt::format("exited with code {}", WEXITSTATUS(status));
 }
 
-}  // namespace agentgpu::ctl::demo
+}  // namespace agentgpu::ctl::stage

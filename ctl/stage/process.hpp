@@ -1,17 +1,18 @@
-// Owners of what the demo must not leave behind.
+// Owners of what a command must not leave behind.
 #pragma once
 
 #include <sys/types.h>
 
 #include <chrono>
 #include <csignal>
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <optional>
 #include <stdexcept>
 #include <string>
 
-namespace agentgpu::ctl::demo {
+namespace agentgpu::ctl::stage {
 
 // While it lives, a signal to stop is held back. `sleep` throws on seeing one, the destructors clean
 // up, and the signal then ends the process as it would have.
@@ -54,6 +55,8 @@ class Child {
   ~Child();
 
   void terminate() const;
+  // Over all its threads.
+  [[nodiscard]] int64_t cpu_ns() const;
   bool has_ended();
   // These two are for a child that has ended.
   [[nodiscard]] bool succeeded() const { return wait_status_ == 0; }
@@ -64,4 +67,4 @@ class Child {
   std::optional<int> wait_status_;
 };
 
-}  // namespace agentgpu::ctl::demo
+}  // namespace agentgpu::ctl::stage
