@@ -9,11 +9,16 @@ from pathlib import Path
 from typing import Any
 
 KEYS = {"status", "started", "seconds", "commit", "machine", "driver", "gpu", "parts"}
-CPU_PARTS = {"oracle_cpu", "demo_cpu", "bench_cpu", "durable_cpu"}
+CPU_PARTS = {"oracle_cpu", "demo_cpu", "bench_cpu", "durable_cpu", "calibrate_cpu", "replay_cpu"}
 PROBES = ("registration", "records", "costs", "parking", "sigkill", "neighbour")
 CUDA_PARTS = {name.replace("_cpu", "_cuda") for name in CPU_PARTS}
 GPU_PARTS = {"device"} | CUDA_PARTS | {f"probe_{name}" for name in PROBES}
 EVIDENCE = {"passed": "result", "failed": "output", "timed_out": "output", "skipped": "cause"}
+
+
+def engines_of(kind: str, result: dict[str, Any]) -> set[str]:
+    runs = result["rows"] if kind == "replay" else [result["status"] if kind == "bench" else result]
+    return {run["engine"] for run in runs}
 
 
 def part_problems(part: dict[str, Any]) -> Iterator[str]:
@@ -25,10 +30,8 @@ def part_problems(part: dict[str, Any]) -> Iterator[str]:
     if status == "skipped" and name in CPU_PARTS:
         yield f"{name} is skipped, though it needs no GPU"
     kind, _, engine = name.partition("_")
-    if status == "passed" and kind in ("demo", "bench", "durable"):
-        result = part["result"]
-        ran_on = (result["status"] if kind == "bench" else result)["engine"]
-        if ran_on != engine:
+    if status == "passed" and kind != "oracle" and name in CPU_PARTS | CUDA_PARTS:
+        for ran_on in sorted(engines_of(kind, part["result"]) - {engine}):
             yield f"{name} ran on the {ran_on} engine"
 
 

@@ -22,9 +22,10 @@ WORKING = {
     "../durable": r"""echo "{\"engine\":\"$1\"}" """,
     "agentgpud": """trap exit TERM; echo "$2" >"$TMPDIR/engine"; while :; do sleep 0.02; done""",
     "agentgpuctl": r"""
-        [[ $1 == demo ]] && engine=$4 || engine=$(cat "$TMPDIR/engine")
+        [[ $3 == --engine ]] && engine=$4 || engine=$(cat "$TMPDIR/engine")
         [[ -n $engine ]] || exit 3
-        echo "{\"engine\":\"$engine\"}"
+        result="{\"engine\":\"$engine\"}"
+        [[ $1 == replay ]] && echo "{\"rows\":[$result]}" || echo "$result"
     """,
 }
 
@@ -149,6 +150,8 @@ class GpuCheck(unittest.TestCase):
             ("probe_costs", "probe_other", "the parts are"),
             ('{"status":"passed"', '{"status":"cpu_only"', "the parts make it passed"),
             ('"engine":"cuda"', '"engine":"cpu"', "demo_cuda ran on the cpu engine"),
+            ('"engine":"cuda"', '"engine":"cpu"', "calibrate_cuda ran on the cpu engine"),
+            ('[{"engine":"cuda"', '[{"engine":"cpu"', "replay_cuda ran on the cpu engine"),
             ('"device","status":"passed"', '"device","status":"failed"', "has no output"),
             ('"device","status":"passed"', '"device","status":"skipped"', "there is a GPU"),
             ('"demo_cpu","status":"passed"', '"demo_cpu","status":"skipped"', "needs no GPU"),
