@@ -43,14 +43,17 @@ Output any_agent_output(Value value) {
   return output;
 }
 
-// An attribute of a flattened message, such as gen_ai.completion.0.tool_calls.1.name.
-void read_flattened(std::string_view name, Value value, Output& output, Output& function_calls) {
+// An attribute of a flattened message, such as gen_ai.completion.0.tool_calls.1.name. Calls that stand
+// outside that list go to `other_calls`, because a message may give them in both places.
+void read_flattened(std::string_view name, Value value, Output& output, Output& other_calls) {
   output.add_text();
   if (name.ends_with(".finish_reason")) output.read_finish(value);
   if (name.ends_with(".tool_calls")) output.read_tool_calls(value);
   const std::string_view text = scalar_of(value).text();
-  if (!text.empty() && (name.ends_with(".function_call.name") || name.ends_with(".function_call_name")))
-    function_calls.add_tool(text);
+  const bool is_elsewhere =
+      name.ends_with(".function_call.name") || name.ends_with(".function_call_name") ||
+      (name.ends_with(".tool_call.function.name") && name.find(".contents.") != std::string_view::npos);
+  if (is_elsewhere && !text.empty()) other_calls.add_tool(text);
 
   constexpr std::string_view kList = ".tool_calls.";
   const size_t list = name.find(kList);
@@ -83,10 +86,9 @@ void Attributes::read_one(std::string_view name, Value value) {
   if (!value || !starts_with_any(name, {"gen_ai.", "llm.", "openinference.", "error", "otel.", "traceloop.",
                                         "gcp.", "ai.", "output."}))
     return;
-  if (name.starts_with("gen_ai.completion."))
-    return read_flattened(name, value, completions_, function_calls_);
+  if (name.starts_with("gen_ai.completion.")) return read_flattened(name, value, completions_, other_calls_);
   if (name.starts_with("llm.output_messages."))
-    return read_flattened(name, value, output_messages_, function_calls_);
+    return read_flattened(name, value, output_messages_, other_calls_);
 
   const Value scalar = scalar_of(value);
   switch (key_of(name)) {
@@ -114,6 +116,7 @@ void Attributes::read_one(std::string_view name, Value value) {
     case key_of("gen_ai.output.messages"): messages_ = value; break;
     case key_of("gen_ai.completion"):
     case key_of("gcp.vertex.agent.llm_response"): response_ = value; break;
+    case key_of("llm.function_call"): function_call_ = scalar; break;
     case key_of("output.value"): raw_output_ = value; break;
     case key_of("gen_ai.output"): any_agent_output_ = value; break;
     case key_of("ai.response.toolCalls"): tool_calls_ = value; break;
@@ -146,7 +149,7 @@ bool Attributes::read_event(Value name, Value attributes, Value body) {
   events_.read(content.otherwise(attribute_of(attributes, "message")));
   if (events_.evidence() < Evidence::kTools) {
     for_each_attribute(attributes, [this](std::string_view field, Value value) {
-      read_flattened("." + std::string(field), value, events_, function_calls_);
+      read_flattened(std::string(".").append(field), value, events_, other_calls_);
     });
   }
   return true;
@@ -186,7 +189,7 @@ Role Attributes::role(std::string_view span_name) const {
 
 Output Attributes::output() const {
   Output output = any_agent_output(any_agent_output_);
-  for (const Output* flattened : {&completions_, &output_messages_, &function_calls_, &events_})
+  for (const Output* flattened : {&completions_, &output_messages_, &other_calls_, &events_})
     output.keep_fuller(*flattened);
   for (const Value whole : {messages_, response_}) {
     Output parsed;
@@ -194,6 +197,10 @@ Output Attributes::output() const {
     output.keep_fuller(parsed);
   }
   if (tool_calls_ && output.evidence() < Evidence::kTools) output.read_tool_calls(tool_calls_);
+  if (function_call_ && output.evidence() < Evidence::kTools) {
+    const Embedded call(function_call_.text());
+    if (const Value name = call.value().any({"name", "function_name"})) output.add_tool(name.text());
+  }
   if (output.evidence() == Evidence::kNone) output.read(raw_output_);
   output.read_finish(finish_reasons_);
   if (has_failed_) output.fail();

@@ -58,10 +58,11 @@ class Attributes {
   Value raw_output_;
   Value any_agent_output_;
   Value tool_calls_;
+  Value function_call_;
   Value finish_reasons_;
   Output completions_;
   Output output_messages_;
-  Output function_calls_;
+  Output other_calls_;
   Output events_;
 };
 

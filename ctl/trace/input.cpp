@@ -75,7 +75,8 @@ std::string Input::place(size_t offset) const {
 
 void Input::count_record() {
   last_record_at_ = passed_bytes_;
-  if (++records_ > kGzipHarmlessRecords && records_ > read_bytes_) fail(kBomb);
+  ++records_;
+  if (records_ > kGzipHarmlessRecords && records_ > read_bytes_) fail(kBomb);
 }
 
 void Input::Position::pass(std::string_view text) {

@@ -42,7 +42,7 @@ void learn(Sighting& call, const Sighting& other) {
 }
 
 template <typename Item>
-auto find_id(Slice<Item> items, uint64_t id) {
+auto find_id(const Slice<Item>& items, uint64_t id) {
   const auto found =
       std::partition_point(items.begin(), items.end(), [id](const Item& item) { return item.id < id; });
   return found != items.end() && found->id == id ? found : items.end();
@@ -50,7 +50,7 @@ auto find_id(Slice<Item> items, uint64_t id) {
 
 class Merger {
  public:
-  Merger(Slice<Sighting> calls, Slice<Link> links, Notes& notes)
+  Merger(const Slice<Sighting>& calls, const Slice<Link>& links, Notes& notes)
       : calls_(calls), links_(links), notes_(notes) {}
 
   void run() {
@@ -192,15 +192,15 @@ class Merger {
     }
   }
 
-  Slice<Sighting> calls_;
-  Slice<Link> links_;
+  const Slice<Sighting>& calls_;
+  const Slice<Link>& links_;
   Notes& notes_;
   std::vector<bool> is_loop_;
 };
 
 }  // namespace
 
-void merge(Slice<Sighting> sightings, Slice<Link> links, Notes& notes) {
+void merge(const Slice<Sighting>& sightings, const Slice<Link>& links, Notes& notes) {
   const bool is_alone = sightings.size() == 1 && is_live(sightings[0]);
   if (!is_alone) Merger(sightings, links, notes).run();
 }

@@ -9,6 +9,6 @@ namespace agentgpu::ctl::trace {
 // Marks as dropped the copies of a span, twins that share a response, spans that another wraps, and logs.
 // What they knew passes to the sighting that stays. Both slices are one session's, sorted by id, without
 // rows.
-void merge(Slice<Sighting> sightings, Slice<Link> links, Notes& notes);
+void merge(const Slice<Sighting>& sightings, const Slice<Link>& links, Notes& notes);
 
 }  // namespace agentgpu::ctl::trace

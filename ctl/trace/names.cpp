@@ -88,10 +88,12 @@ std::string Sessions::name(uint32_t session) const {
   return std::string(spell(session, letters));
 }
 
+bool Sessions::is_hex(uint32_t session) const {
+  return keys_[session].starts_with('\0') && !is_base64_[session];
+}
+
+// Hex sorts as its bytes do.
 bool Sessions::precedes(uint32_t one, uint32_t other) const {
-  const auto is_hex = [this](uint32_t session) {
-    return keys_[session].starts_with('\0') && !is_base64_[session];
-  };
   if (is_hex(one) && is_hex(other)) return keys_[one] < keys_[other];
   std::array<Letters, 2> letters;
   return spell(one, letters[0]) < spell(other, letters[1]);
@@ -105,9 +107,11 @@ std::vector<uint32_t> Sessions::sorted() {
     return static_cast<uint32_t>(entry % (uint64_t{1} << kNumberBits));
   };
   std::vector<uint64_t> entries(keys_.size());
+  bool are_all_hex = true;
+  for (uint32_t session = 0; session < entries.size(); ++session) are_all_hex &= is_hex(session);
   for (uint32_t session = 0; session < entries.size(); ++session) {
     Letters letters;
-    const std::string_view name = spell(session, letters);
+    const std::string_view name = are_all_hex ? keys_[session].substr(1) : spell(session, letters);
     uint64_t head = 0;
     for (size_t at = 0; at < sizeof head; ++at)
       head = head << 8 | (at < name.size() ? static_cast<uint8_t>(name[at]) : 0U);

@@ -54,6 +54,7 @@ class Sessions {
 
   // An id is written out in `letters`.
   std::string_view spell(uint32_t session, Letters& letters) const;
+  [[nodiscard]] bool is_hex(uint32_t session) const;
   [[nodiscard]] bool precedes(uint32_t one, uint32_t other) const;
   uint32_t add(std::string_view key, bool is_base64);
 

@@ -58,7 +58,7 @@ std::optional<BadRow> for_each_row(std::string_view text, const std::function<st
   for (char last = '\0'; !text.empty() || (more && !(text = more()).empty());) {
     // Only a part of the line, where the text ends before it does.
     const std::string_view line = take_line(text);
-    if (ends_line(line.back()) && !(last == '\r' && line == "\n")) ++next_line;
+    if (ends_line(line.back()) && (last != '\r' || line != "\n")) ++next_line;
     last = line.back();
     row_bytes += line.size();
     if (row_bytes > kRecordBytesMax) return BadRow{row_line, kTooLong};

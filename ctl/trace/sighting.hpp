@@ -48,7 +48,7 @@ struct Link {
 // A deque grows without a second copy of itself.
 template <typename Item>
 struct Slice {
-  using Iterator = typename std::deque<Item>::iterator;
+  using Iterator = decltype(std::deque<Item>().begin());
 
   [[nodiscard]] Iterator begin() const { return first; }
   [[nodiscard]] Iterator end() const { return last; }

@@ -116,8 +116,9 @@ class Spans(TraceCase):
         ids = [number for number in ids if number >> 122 != 62] + list(range(1, 90))
         spans = [otlp_span(Span(1, 0, 1, chat(), trace=id_), (as_hex, as_base64)[id_ % 2]) for id_ in ids]
         spans += [{**spans[0], "traceId": name} for name in ("0", "0000000", "abc", "é")]
-        sessions = [row.split(",")[0] for row in self.trace(self.save("file", spans)).splitlines()]
-        self.assertEqual(sessions, sorted((span["traceId"] for span in spans), key=str.encode))
+        for some in (spans, [span for span in spans if len(span["traceId"]) == 32][::-1]):
+            sessions = [row.split(",")[0] for row in self.trace(self.save("file", some)).splitlines()]
+            self.assertEqual(sessions, sorted((span["traceId"] for span in some), key=str.encode))
 
     def test_an_unfinished_call_is_skipped(self):
         running = {**console_span(Span(2, 5, 6, chat("late"))), "end_time": None}
@@ -184,6 +185,7 @@ class Conventions(TraceCase):
             "llm.token_count.completion": 6,
         }
         tool = "llm.{}_messages.0.message.tool_calls.{}.tool_call.function.name".format
+        content_item = "llm.output_messages.0.message.contents.1.tool_call.function.name"
         nested = {
             "output_messages": [{"message": {"tool_calls": [{"tool_call": {"function": {"name": "f"}}}]}}]
         }
@@ -207,6 +209,9 @@ class Conventions(TraceCase):
                 ({**inference, tool("output", 0): "f", tool("input", 0): "g"}, "tool:f,5,6,1"),
                 ({**inference, tool("output", 0): "f", tool("output", 10): "g"}, "tool:<multi>,5,6,2"),
                 ({**inference, "llm.output_messages.0.message.function_call_name": "f"}, "tool:f,5,6,1"),
+                ({**inference, content_item: "f"}, "tool:f,5,6,1"),
+                ({**inference, content_item: "f", tool("output", 0): "f"}, "tool:f,5,6,1"),
+                ({**inference, "llm.function_call": '{"name": "f"}'}, "tool:f,5,6,1"),
                 ({**inference, "output.value": json.dumps({"candidates": [gemini]})}, "tool:f,5,6,1"),
             ]
         )
