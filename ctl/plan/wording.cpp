@@ -23,7 +23,7 @@ std::string source_of(const Panel& panel, const LoadOptions& options) {
 std::string times_of(const Panel& panel, const LoadOptions& options, const Findings& findings) {
   const std::string duration = shm::format_duration(findings.load.duration_ns);
   if (findings.best.setting.sessions == kAsRecorded) return fmt::format("as recorded, over {}", duration);
-  const std::string generated = fmt::format("generated for {} with seed {}", duration, options.seed);
+  std::string generated = fmt::format("generated for {} with seed {}", duration, options.seed);
   if (options.primary) return generated;
   return fmt::format("{}; a session lasts {}s on average", generated,
                      rough_number(panel.mean_length_ns() / 1e9));
