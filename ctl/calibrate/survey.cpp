@@ -24,6 +24,7 @@ class Explorer {
   std::vector<Path> explore() {
     for (uint32_t i = 0; i < kWalks; ++i) walk();
     std::vector<Path> paths;
+    paths.reserve(shortest_.size());
     for (auto& [rules, path] : shortest_) paths.push_back(vary(std::move(path), program_.routines[rules]));
     std::ranges::stable_sort(paths, {}, [](const Path& path) { return path.moves.size(); });
     return paths;

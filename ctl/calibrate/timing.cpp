@@ -49,7 +49,7 @@ Times Timing::times() const {
 
 std::optional<uint32_t> measured_min_batch(const Times& cpu, const Times& gpu) {
   std::optional<uint32_t> smallest;
-  for (size_t i = kSizes.size(); i-- > 0 && gpu[i] < cpu[i];) smallest = kSizes[i];
+  for (size_t end = kSizes.size(); end > 0 && gpu[end - 1] < cpu[end - 1]; --end) smallest = kSizes[end - 1];
   return smallest;
 }
 

@@ -57,7 +57,8 @@ class LiveStage final : public Stage {
       look_around(std::chrono::milliseconds(0));
       next_look_ns_ = from_ns + kLookPeriodNs;
     }
-    if (from_ns >= until_ns || !explained([&] { return std::ranges::all_of(clients_, &Client::arm); }))
+    if (until_ns - from_ns < kShortestSleepNs ||
+        !explained([&] { return std::ranges::all_of(clients_, &Client::arm); }))
       return;
     const timespec timeout =
         client::timespec_of(std::max<int64_t>(std::min(until_ns, next_look_ns_) - now_ns(), 0));
@@ -82,6 +83,7 @@ class LiveStage final : public Stage {
   }
 
  private:
+  static constexpr int64_t kShortestSleepNs = 10'000;  // A shorter one takes more time than it lasts.
   static constexpr int64_t kLookPeriodNs = 100'000'000;
   static constexpr std::chrono::milliseconds kSettling{10};
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ctime>
 #include <stdexcept>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -63,8 +64,9 @@ class VirtualStage final : public Stage {
 std::unique_ptr<Stage> make_virtual(const Setup& setup) { return std::make_unique<VirtualStage>(setup); }
 
 void exchange(Stage& stage, uint32_t client, std::span<const Input> inputs, std::span<Decision> answers) {
-  // After this many empty polls the answer is not about to come, and the engine may need our core.
-  constexpr uint32_t kSpinsMax = 1 << 16;
+  // In empty polls. The engine may be on our core, and must not be timed as it waits for that.
+  constexpr uint32_t kYieldPeriod = 1 << 8;
+  constexpr uint32_t kSpinsMax = 1 << 17;
   const auto is_notice = [](const Decision& decision) { return (decision.flags & AGENTGPU_NOTICE) != 0; };
 
   answers = answers.first(inputs.size());
@@ -73,7 +75,9 @@ void exchange(Stage& stage, uint32_t client, std::span<const Input> inputs, std:
     if (!inputs.empty()) inputs = inputs.subspan(stage.submit(client, inputs));
     const std::span read = stage.poll(client, answers);
     answers = answers.subspan(read.size() - std::ranges::remove_if(read, is_notice).size());
-    if (!read.empty() || ++spins < kSpinsMax) continue;
+    if (!read.empty()) continue;
+    if (++spins % kYieldPeriod == 0) std::this_thread::yield();
+    if (spins < kSpinsMax) continue;
     if (stage.now_ns() >= until_ns) throw std::runtime_error("the scheduler left an input unanswered");
     stage.wait(until_ns);
   }

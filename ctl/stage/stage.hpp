@@ -40,7 +40,7 @@ class Stage {
   virtual std::span<Decision> poll(uint32_t client, std::span<Decision> buffer) = 0;
 
   [[nodiscard]] virtual int64_t now_ns() const = 0;
-  // Returns at `until_ns` at the latest, and as soon as there may be a decision to read.
+  // Returns by `until_ns`, and as soon as there may be a decision to read. It may also return for nothing.
   virtual void wait(int64_t until_ns) = 0;
 
   // It holds every event whose decision has been read.

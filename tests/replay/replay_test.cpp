@@ -1,6 +1,5 @@
 // The real scheduler against the solver's bounds, and that replay and calibrate notice what is wrong.
 #include <doctest/doctest.h>
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <deque>
@@ -110,10 +109,10 @@ TEST_CASE("replay fails on a decision or a ledger that is wrong") {
   const replay::Script script = replay::write_script(load);
   const stage::Setup setup{"replay", script.program, 1, 1, {Kind::kCohort, 2, 2, 1}};
   Crooked stage(setup);
-  const auto on_event = [&](uint32_t number, std::function<std::vector<Decision>(Decision)> forge) {
+  const auto on_event = [&](uint32_t number, const std::function<std::vector<Decision>(Decision)>& forge) {
     stage.forge = [=](Decision one) { return one.values[0] == number ? forge(one) : std::vector{one}; };
   };
-  const auto alter = [&](std::function<void(Decision&)> change) {
+  const auto alter = [&](const std::function<void(Decision&)>& change) {
     on_event(2, [=](Decision one) {
       change(one);
       return std::vector{one};

@@ -44,7 +44,9 @@ class Virtual(TidyCase):
         self.assertRegex(self.ctl("replay", *flags), rf"cohort .* {replayed['achieved_share']:.2%} ")
 
     def test_the_primary_load_recovers_most_of_what_windows_lose(self):
-        runs = [self.ctl_json("replay", "--primary", "--seed", seed) for seed in range(1, 6)]
+        runs = [
+            self.ctl_json("replay", "--primary", "--duration", "10s", "--seed", seed) for seed in range(1, 6)
+        ]
         self.assertGreaterEqual(statistics.mean(run["recovered"] for run in runs), 0.85)
         self.assertEqual({run["late"] for run in runs}, {0})
 
