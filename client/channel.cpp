@@ -18,7 +18,8 @@ constexpr bool same(A a, B b) {
 }
 static_assert(same(AGENTGPU_OPEN, InputKind::kOpen) && same(AGENTGPU_SERVE, InputKind::kServe));
 static_assert(same(AGENTGPU_KEEP, shm::input_flag::kKeep) &&
-              same(AGENTGPU_HAS_SEQ, shm::input_flag::kHasSeq));
+              same(AGENTGPU_HAS_SEQ, shm::input_flag::kHasSeq) &&
+              same(AGENTGPU_IF_OWNERLESS, shm::input_flag::kOwnerless));
 static_assert(same(AGENTGPU_REFUSED, shm::Status::kRefused));
 static_assert(same(AGENTGPU_REASON_TOO_MANY_CALLS, shm::Reason::kTooManyCalls));
 static_assert(same(AGENTGPU_NOTICE, flag::kNotice) && same(AGENTGPU_FINAL, flag::kFinal) &&

@@ -50,7 +50,8 @@ const char* problem_with_serve(const agentgpu_input& input) {
 
 // All that can be wrong with an event that has no key.
 [[gnu::always_inline]] inline const char* problem_with_content(const agentgpu_input& input) {
-  if ((input.flags & ~(AGENTGPU_KEEP | AGENTGPU_HAS_SEQ)) != 0) return "the input has an unknown flag";
+  if ((input.flags & ~(AGENTGPU_KEEP | AGENTGPU_HAS_SEQ | AGENTGPU_IF_OWNERLESS)) != 0)
+    return "the input has an unknown flag";
   if (input.value_count == 0) return nullptr;
   static_assert(limits::kVars == 96 && limits::kFields == 8, "the messages name the limits");
   if (input.kind > AGENTGPU_EVENT) return "only an open or an event can have values";

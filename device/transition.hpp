@@ -21,6 +21,11 @@ class Transition {
     if (step.ref == kNoRef) return check_sessionless(step, input);
     if (step.kind == Step::Kind::kEvent) return check_event(step, input);
     if (step.kind == Step::Kind::kTimer) return fire_timer(step);
+    if (step.kind == Step::Kind::kResume && (input.flags & shm::input_flag::kOwnerless) != 0) {
+      const uint32_t owner = step.session().owner;
+      if (is_served(shard_, owner) && owner != sender_of(shard_, step).handle)
+        step.status = shm::Status::kIgnored;
+    }
     if (has_run(input) && run_of(input) != step.session().run) step.status = shm::Status::kStale;
   }
 

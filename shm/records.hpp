@@ -46,7 +46,8 @@ namespace input_flag {
 inline constexpr uint8_t kKeep = 1;
 inline constexpr uint8_t kHasSeq = 2;
 inline constexpr uint8_t kHasRun = 4;
-inline constexpr uint8_t kOwnerless = 8;  // Narrows a kList.
+inline constexpr uint8_t kOwnerless =
+    8;  // Narrows a kList, and keeps a kResume from taking another client's session.
 }  // namespace input_flag
 
 // An input is a stream of words over one or more slots:

@@ -18,11 +18,22 @@ from agentgpu.errors import (
     VersionError,
 )
 from agentgpu.limits import Balance, Budget, Limits
-from agentgpu.messages import Message, Model, Reply, Request, ToolCall, ToolResult, ToolSchema, UserMessage
+from agentgpu.messages import (
+    Message,
+    Model,
+    Outcome,
+    Reply,
+    Request,
+    Stop,
+    ToolCall,
+    ToolResult,
+    ToolSchema,
+    UserMessage,
+)
 from agentgpu.result import Ending, Result, Usage
 from agentgpu.run import Run
 from agentgpu.runtime import Runtime
-from agentgpu.steps import Approval, Retry, Step
+from agentgpu.steps import Approval, Approver, Retry, Step
 from agentgpu.store import MemoryStore, SqliteStore, Store
 from agentgpu.tools import Tool, tool
 from agentgpu.worker import Work, Worker
@@ -30,6 +41,7 @@ from agentgpu.worker import Work, Worker
 __all__ = [
     "Agent",
     "Approval",
+    "Approver",
     "Balance",
     "Batch",
     "Budget",
@@ -47,6 +59,7 @@ __all__ = [
     "Model",
     "ModelError",
     "NoDaemonError",
+    "Outcome",
     "Reply",
     "Request",
     "Result",
@@ -56,6 +69,7 @@ __all__ = [
     "Runtime",
     "SqliteStore",
     "Step",
+    "Stop",
     "Store",
     "StoreError",
     "Tool",

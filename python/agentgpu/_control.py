@@ -3,6 +3,7 @@
 import secrets
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from agentgpu import _keys, _native, _payloads
@@ -101,13 +102,17 @@ class Control:
 
     def _forget_tool_calls(self, run: int, reply: Record) -> None:
         for index in range(len(reply["tool_calls"])):
-            name = _keys.idempotency(run, reply["call"], index)
+            name = _keys.call_id(run, reply["call"], index)
             if self._ask(Client.close, _keys.tool_call(name)).status == "applied":
                 self.forget(_keys.sub_agent(name))
                 self._store.write((), (_keys.tool_call(name),))
 
     def _sessions(self, ownerless: bool) -> list[_native.Listed]:
-        return self._daemon.connect(lambda socket: _native.sessions(socket, ownerless))
+        list_them = partial(self._daemon.connect, lambda socket: _native.sessions(socket, ownerless))
+        try:
+            return list_them()
+        except ClosedError:  # A listing doesn't ride out a restart of the daemon.
+            return list_them()
 
     def _ask(self, submit: Callable[..., None], *arguments: Any) -> Decision:
         with self._lock:

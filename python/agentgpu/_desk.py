@@ -37,6 +37,11 @@ class Desk:
         fields = {"ticket": ticket, "amount": amount, "used": used}
         self._link.send(self._link.client.event, self._key, "settle", fields)
 
+    def give_back(self, ticket: int, amount: int) -> None:
+        """Settles to 0, even while the link is going down."""
+        fields = {"ticket": ticket, "amount": amount}
+        self._link.send_now(self._link.client.event, self._key, "settle", fields)
+
     def _hear(self, decision: Decision) -> None:
         if decision.status == "refused":
             self._declared = None  # Somebody closed it, or there was no room; the next run opens it again.

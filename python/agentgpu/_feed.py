@@ -13,10 +13,11 @@ from agentgpu.steps import Step
 class Feed:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
+        self._loop_thread = threading.get_ident() if self.is_on_own_loop() else None
         self.steps: list[Step] = []
         self.is_attached = False
         """The session exists, and this process owns it."""
-        self.is_watched = True
+        self.is_watched = False
         """Somebody may be reading the steps."""
         self.turn: tuple[int, Result] | None = None
         """A chat's latest answer, and the number of the last message that it covers."""
@@ -54,13 +55,18 @@ class Feed:
     def is_on_own_loop(self) -> bool:
         return asyncio._get_running_loop() is self.loop
 
+    def may_block(self) -> bool:
+        """Not on the run's event loop, nor on the thread that would have to run that again."""
+        has_left_loop = self._loop_thread == threading.get_ident() and not self.loop.is_running()
+        return not (self.is_on_own_loop() or has_left_loop)
+
     def wait(self, is_ready: Callable[[], bool] | None = None, timeout: float | None = None) -> None:
         """Until `is_ready()`, or the end of the run."""
         event = threading.Event()
         try:
             if not self._enlist(event.set, is_ready):
                 return
-            if self.is_on_own_loop():
+            if not self.may_block():
                 raise RunError("this would block the run's own event loop; use `await` or `async for`")
             if not event.wait(timeout):
                 raise TimeoutError(f"the run has not ended within {timeout} s, and goes on")

@@ -67,7 +67,9 @@ class Job:
             value = error = None
             try:
                 value = await job._call()
-            except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            except (KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as raised:
                 # If the loop is shutting down, the call has no outcome, just as after a crash.
                 if isinstance(raised, asyncio.CancelledError) and task.cancelling():
                     raise

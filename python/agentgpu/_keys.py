@@ -1,5 +1,6 @@
 """The keys of the sessions that the package opens for itself."""
 
+import hashlib
 import secrets
 
 from agentgpu._native import check_key
@@ -25,21 +26,26 @@ def new_run() -> str:
     return f"{_OURS}run/{secrets.token_hex(12)}"
 
 
-def idempotency(run: int, reply_call: int, index: int) -> str:
+def call_id(run: int, reply_call: int, index: int) -> str:
     # `tool_loop` issues a reply's tools as its very next call, so this is known even if it never does.
     return f"{run}-{reply_call + 1}-{index}"
 
 
-def tool_call(idempotency_key: str) -> str:
-    return _TOOL_CALL + idempotency_key
+def idempotency(key: str, call: str) -> str:
+    """Two daemons can give out the same run numbers, so the key of the session counts too."""
+    return f"{hashlib.blake2b(key.encode(), digest_size=12).hexdigest()}-{call}"
+
+
+def tool_call(call: str) -> str:
+    return _TOOL_CALL + call
 
 
 def is_tool_call(key: str) -> bool:
     return key.startswith(_TOOL_CALL)
 
 
-def sub_agent(idempotency_key: str) -> str:
-    return _SUB_AGENT + idempotency_key
+def sub_agent(call: str) -> str:
+    return _SUB_AGENT + call
 
 
 def is_sub_agent(key: str) -> bool:

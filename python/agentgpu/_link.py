@@ -3,13 +3,15 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from agentgpu._feed import Feed
 from agentgpu._native import Connection, Decision
+from agentgpu.errors import ClosedError, Error
 from agentgpu.store import Payload
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 _Action: TypeAlias = tuple[Callable[..., object], tuple[Any, ...]]
 _NAP_S = 0.002
+UNWIND_S = 1
 _ONE_LOOK, _FEW_LOOKS = range(1), range(16)
 
 
@@ -37,8 +40,8 @@ class Link:
         self.listeners: dict[str, Callable[[Decision], None]] = {}
         self.dependants: dict[str, Callable[[BaseException], None]] = {}
         """By a run's key: what to tell if this link fails."""
-        self.given_up: set[str] = set()
-        """Runs whose sessions this connection owns, though nothing follows them any more."""
+        self.leavers: set[Feed] = set()
+        """Of the runs that are cancelled, and have yet to end."""
         self.desks: dict[str, Desk] = {}
         self.error: BaseException | None = None
         self.lock = threading.RLock()
@@ -48,6 +51,7 @@ class Link:
         self._groups_writes = self.store.blocks
         self._payloads: list[Payload] = []
         self._forgotten: list[str] = []
+        self._defaults: list[Payload] = []
         self._held: list[_Action] = []
         self._is_holding = False
         self._is_writing = False
@@ -58,6 +62,8 @@ class Link:
         self._is_listening = self._is_napping = self._is_read_by_threads = False
         self._context = Context()
         self._descriptor = client.fileno()
+        self._mourner = self._outlive_loop()
+        self.on_loop(_start, self._mourner)
 
     def put(self, key: str, name: str, data: bytes) -> None:
         if self._groups_writes:
@@ -66,6 +72,15 @@ class Link:
             self._wake()
         else:
             self.store.write(((key, name, data),))
+
+    def put_default(self, key: str, name: str, data: bytes) -> None:
+        """`put`, unless there is a payload of that name."""
+        if self._groups_writes:
+            self._defaults.append((key, name, data))
+            self._is_holding = True
+            self._wake()
+        else:
+            self.store.add(key, name, data)
 
     def forget(self, key: str) -> None:
         if self._groups_writes:
@@ -86,8 +101,12 @@ class Link:
 
     def send_now(self, action: Callable[..., None], *arguments: Any) -> None:
         """For an input that names no payload, and may overtake those that wait for theirs."""
-        action(*arguments)
-        self._wake()
+        if self.error is None:
+            action(*arguments)
+            self._wake()
+        else:
+            with suppress(Error):  # The connection may be what failed.
+                action(*arguments)
 
     def report(self, job: "Job | None", report: "Report", value: Any, error: BaseException | None) -> None:
         """Reports a job's end, and follows the decisions that are there at once."""
@@ -133,13 +152,24 @@ class Link:
             if self.error is not None:
                 return
             self.error = error
-            self._is_holding = self._groups_writes = True  # So nothing more is stored or sent.
+            self._is_holding = self._groups_writes = True  # So nothing more is stored, or sent by `send`.
             self.listeners.clear()
+            while self.dependants:
+                self.dependants.popitem()[1](error)
             self.on_loop(self._hang_up)
             if not self.loop.is_running():
                 self._hang_up()
-            while self.dependants:
-                self.dependants.popitem()[1](error)
+
+    async def _outlive_loop(self) -> AsyncGenerator[None, None]:
+        """asyncio has no hook for a loop's end, but it closes the generators that are left."""
+        try:
+            yield
+        finally:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(UNWIND_S):
+                    for feed in self.leavers.copy():
+                        await feed.until()
+            self.fail(ClosedError("the event loop that carried out the run was closed"))
 
     def _hang_up(self) -> None:
         if not self.loop.is_closed():
@@ -224,14 +254,15 @@ class Link:
         self._is_listening = is_wanted
 
     def _start_write(self) -> None:
-        group = self._payloads, self._forgotten, self._held
-        self._payloads, self._forgotten, self._held = [], [], []
+        write = partial(self.store.write, self._payloads, self._forgotten, self._defaults)
+        held, self._held = self._held, []
+        self._payloads, self._forgotten, self._defaults = [], [], []
         self._is_writing = True
-        self.runtime._writers.submit(partial(self._write, *group))
+        self.runtime._writers.submit(partial(self._write, write, held))
 
-    def _write(self, payloads: list[Payload], forgotten: list[str], held: list[_Action]) -> None:
+    def _write(self, write: Callable[[], None], held: list[_Action]) -> None:
         try:
-            self.store.write(payloads, forgotten)
+            write()
         except Exception as error:
             self.fail(error)
         else:
@@ -241,10 +272,15 @@ class Link:
         if self.error is not None:
             return
         self._is_writing = False
-        if not self._payloads and not self._forgotten:
+        if not (self._payloads or self._forgotten or self._defaults):
             held += self._held
             self._held = []
             self._is_holding = False
         for action, arguments in held:
             action(*arguments)
         self._wake()
+
+
+def _start(generator: AsyncGenerator[None, None]) -> None:
+    with suppress(StopIteration):
+        generator.asend(None).send(None)

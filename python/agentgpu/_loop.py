@@ -52,16 +52,26 @@ class AgentLoop:
     def root(self) -> "AgentLoop":
         return self._parent.root if self._parent else self
 
-    def attach(self, transcript: Transcript, variables: dict[str, int] | None) -> None:
-        """Opens the session with these vars or, given none, resumes it."""
-        link = self.link
+    def attach(self, transcript: Transcript, heard: Sequence[Decision], is_recovering: bool) -> None:
+        """`heard` is the decision for the open or the resume, and any since."""
+        link, first = self.link, heard[0]
+        if first.status != "applied":
+            if not self.is_kept:
+                link.forget(self.key)
+            kind = RunError if "unknown" in (first.reason or "unknown") else FullError
+            return self.end(kind(f"the daemon refused the run {self.key!r}: {first.reason or first.status}"))
         self.transcript = transcript
-        self._is_recovering = variables is None
-        link.listeners[self.key] = self._hear_first
-        if variables is None:
-            link.send(link.client.resume, self.key)
-        else:
-            link.send(link.client.open, self.key, "tool_loop", variables, True)
+        self._is_recovering = is_recovering
+        self.run = first.run
+        link.listeners[self.key] = self._hear
+        for event, fields in self._untold:
+            self.tell(event, fields)
+        self.feed.is_attached = True
+        self.feed.changed()
+        for decision in heard:
+            if listener := link.listeners.get(self.key):
+                link.do(listener, decision)
+        return None
 
     def tell(self, event: str, fields: dict[str, int] | None = None) -> None:
         if not self.run:
@@ -71,6 +81,8 @@ class AgentLoop:
 
     def cancel(self) -> None:
         self._is_cancelling = True
+        if self.feed.outcome is None:
+            self.link.leavers.add(self.feed)
         if not self.run or self._untold:
             self.tell("cancel")
         elif self.feed.outcome is None:
@@ -79,12 +91,9 @@ class AgentLoop:
 
     def yield_to_new_owner(self) -> None:
         self.fail(RunError(f"another process has taken over the run {self.key!r}"))
-        self.link.given_up.discard(self.key)
 
     def fail(self, error: BaseException) -> None:
         """Stops following the session, which stays as it is."""
-        if self.run:
-            self.link.given_up.add(self.key)
         self._model.stop()
         for tool in self._tools:
             tool.abandon()
@@ -94,6 +103,7 @@ class AgentLoop:
         if self.feed.outcome is None:
             self.link.listeners.pop(self.key, None)
             self.link.dependants.pop(self.key, None)
+            self.link.leavers.discard(self.feed)
             self.feed.end(outcome)
 
     def join(self) -> None:
@@ -107,35 +117,19 @@ class AgentLoop:
             if self._state != "acting":
                 self._follow()
 
-    def delegate(self, plan: Plan, idempotency_key: str, task: str, report: Report) -> "Delegation":
-        child = AgentLoop(self.link, plan, _keys.sub_agent(idempotency_key), self.context, self)
+    def delegate(self, plan: Plan, call_id: str, task: str, report: Report) -> "Delegation":
+        child = AgentLoop(self.link, plan, _keys.sub_agent(call_id), self.context, self)
         delegation = Delegation(child, report)
         Opening(child, Start.of(plan, [UserMessage(task)])).begin()
         return delegation
 
-    def dismiss(self, plan: Plan, idempotency_key: str) -> None:
+    def dismiss(self, plan: Plan, call_id: str) -> None:
         """Cancels a sub-agent that a process which died has left behind."""
-        key = _keys.sub_agent(idempotency_key)
+        key = _keys.sub_agent(call_id)
         if key not in self.link.dependants:
             child = AgentLoop(self.link, plan, key, self.context, self)
             Delegation(child, None).cancel()
             Opening(child, None).begin()
-
-    def _hear_first(self, decision: Decision) -> None:
-        if decision.status == "duplicate":
-            return self.end(RunError(f"another process has just started a run with the key {self.key!r}"))
-        if decision.status == "refused":
-            if not self.is_kept and not self._is_recovering:
-                self.link.forget(self.key)
-            kind = RunError if self._is_recovering or "unknown" in (decision.reason or "") else FullError
-            return self.end(kind(f"the daemon refused the run {self.key!r}: {decision.reason}"))
-        self.run = decision.run
-        self.link.listeners[self.key] = self._hear
-        for event, fields in self._untold:
-            self.tell(event, fields)
-        self.feed.is_attached = True
-        self.feed.changed()
-        return self._hear(decision)
 
     def _hear(self, decision: Decision) -> None:
         status = decision.status

@@ -36,7 +36,9 @@ class ModelCaller:
             self._job = None
             keeps_ticket = False
         if self._ticket and not keeps_ticket:
-            self._settle(0)
+            assert self._budget is not None
+            Desk.of(self._link, self._budget).give_back(self._ticket, self._reserved)
+            self._ticket = self._reserved = 0
 
     def reserve(self, decision: Decision) -> None:
         if self._budget is None:
@@ -75,7 +77,7 @@ class ModelCaller:
         assert self._budget is not None
         ticket, amount = answer.values["ticket"], call.values["amount"]
         if call is not self._decision:
-            return Desk.of(self._link, self._budget).settle(ticket, amount, 0)
+            return Desk.of(self._link, self._budget).give_back(ticket, amount)
         self._ticket, self._reserved = ticket, amount
         fields = {"granted": ticket, "left": answer.values["left"]}
         return self._link.send(self._link.client.answer, call, "reservation", fields, 0, 0)

@@ -1,11 +1,11 @@
 """Finds out, from the daemon and the store, whether a key names a new run, a broken-off one or a past one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from agentgpu import _payloads
+from agentgpu import _keys, _payloads
 from agentgpu._native import Decision, Inspection
 from agentgpu._plan import Plan
 from agentgpu._transcript import Transcript
@@ -38,11 +38,19 @@ class Start:
             raise InvalidError(f"the prompt and history can't be stored: {error}") from None
         return Start(messages, data, plan.loop_vars | {"turns": NO_LIMIT} if is_chat else plan.loop_vars)
 
+    def equals(self, stored: bytes | None) -> bool:
+        return stored is not None and _payloads.decode(stored) == _payloads.decode(self.data)
+
     def check_against(self, key: str, stored: bytes) -> None:
         ours, theirs = _payloads.decode(self.data), _payloads.decode(stored)
         if (ours["chat"], ours["messages"]) != (theirs["chat"], theirs["messages"]):
             raise RunError(
                 f"the key {key!r} names a run with another prompt; use a new key, or Runtime.forget() it"
+            )
+        if ours["agent"] != theirs["agent"]:
+            raise RunError(
+                f"the key {key!r} names a run of another agent, {theirs['agent']!r}. "
+                "An agent keeps its runs through changes if it has a `name`"
             )
 
 
@@ -54,29 +62,39 @@ class Opening:
         self._key = loop.key
         self._start = start
         self._looks_left = _OWNER_LOOKS
+        self._has_seen_progress = False
+        self._heard: list[Decision] = []
 
     def begin(self) -> None:
-        self._link.listeners[self._key] = self._hear
+        self._listen(self._hear_inspection)
         self._link.send(self._link.client.inspect, self._key, _INSPECT_TAG)
 
     def begin_new(self) -> None:
-        loop, start = self._loop, self._start
+        link, start = self._link, self._start
         assert start is not None
-        self._link.put(self._key, _payloads.START, start.data)
-        read = partial(self._link.store.read, self._key)
-        loop.attach(Transcript(self._key, start.messages, read), start.variables)
+        # Another process may be about to start the same key. The daemon picks one, and so does the store.
+        is_contested = not _keys.is_made_up(self._key)
+        (link.put_default if is_contested else link.put)(self._key, _payloads.START, start.data)
+        self._listen(self._hear_contested if is_contested else self._hear_opened)
+        link.send(link.client.open, self._key, "tool_loop", start.variables, True)
 
-    def _hear(self, decision: Decision) -> None:
-        if decision.tag != _INSPECT_TAG or decision.notice:
-            return
+    def _listen(self, hear: Callable[[Decision], None]) -> None:
+        self._link.listeners[self._key] = partial(self._guard, hear)
+
+    def _guard(self, hear: Callable[[Decision], None], decision: Decision) -> None:
         try:
-            self._go_on(decision.inspection, self._link.store.read_all(self._key))
+            hear(decision)
         except Error as error:
             self._loop.end(error)
         except (KeyError, TypeError, ValueError) as error:
             self._loop.end(StoreError(f"a payload of the run {self._key!r} is damaged: {error!r}"))
 
-    def _go_on(self, session: Inspection | None, stored: dict[str, bytes]) -> None:
+    def _hear_inspection(self, decision: Decision) -> None:
+        if decision.tag == _INSPECT_TAG and not decision.notice:
+            self._go_on(decision, self._link.store.read_all(self._key))
+
+    def _go_on(self, answer: Decision, stored: dict[str, bytes]) -> None:
+        session = answer.inspection
         key = self._key
         if _payloads.START not in stored:
             if session is not None:
@@ -86,9 +104,11 @@ class Opening:
         if _payloads.END in stored:
             return self._repeat_result(stored)
         if session is not None:
-            is_taken = session.owned and key not in self._link.given_up
-            return self._look_again() if is_taken else self._resume(session, stored)
+            return self._claim(answer.run)
         if _payloads.reply_name(1) in stored:
+            if not self._has_seen_progress:  # Another process may have started it since the daemon answered.
+                self._has_seen_progress = True
+                return self.begin()
             raise RunError(
                 f"the daemon no longer has the unfinished run {key!r}: it was restarted without its state "
                 "folder, or the session was closed. Runtime.forget() frees the key"
@@ -104,12 +124,48 @@ class Opening:
         link = self._link
         link.on_loop(link.loop.call_later, _OWNER_LOOK_PERIOD_S, link.post, self.begin)
 
+    def _hear_opened(self, decision: Decision) -> None:
+        assert self._start is not None
+        read = partial(self._link.store.read, self._key)
+        self._loop.attach(Transcript(self._key, self._start.messages, read), [decision], is_recovering=False)
+
+    def _hear_contested(self, decision: Decision) -> None:
+        if decision.status == "duplicate":
+            return self.begin()
+        if decision.status == "applied":
+            assert self._start is not None
+            stored = self._link.store.read_all(self._key)
+            # Since we looked, another process may have stored its prompt, or even done the whole run.
+            if _payloads.END in stored or not self._start.equals(stored.get(_payloads.START)):
+                self._link.send(self._link.client.close, self._key, decision.run)
+                return self.begin()
+        return self._hear_opened(decision)
+
+    def _claim(self, run: int) -> None:
+        """The session may move until it is ours, so only the inspection after that counts."""
+        link = self._link
+        self._heard = []
+        self._listen(self._hear_claim)
+        link.send(link.client.resume, self._key, run, 0, True)
+        link.send(link.client.inspect, self._key, _INSPECT_TAG)
+
+    def _hear_claim(self, decision: Decision) -> None:
+        if decision.tag != _INSPECT_TAG or decision.notice:
+            # What comes before the claim's answer is left from an earlier time with this session.
+            if self._heard or (decision.tag == 0 and not decision.notice):
+                self._heard.append(decision)
+        elif self._heard[0].status != "applied" or decision.inspection is None:
+            self._look_again()
+        else:
+            self._resume(decision.inspection, self._link.store.read_all(self._key))
+
     def _resume(self, session: Inspection, stored: dict[str, bytes]) -> None:
+        if _payloads.END in stored:
+            return self._repeat_result(stored)
         transcript = Transcript.restore(self._key, stored.get, session.vars["steps"])
         transcript.read = partial(self._link.store.read, self._key)
         self._loop.tool_calls = session.vars["tool_calls"]
-        self._link.given_up.discard(self._key)
-        self._loop.attach(transcript, None)
+        return self._loop.attach(transcript, self._heard, is_recovering=True)
 
     def _repeat_result(self, stored: dict[str, bytes]) -> None:
         end = _payloads.decode(stored[_payloads.END])

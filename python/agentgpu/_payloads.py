@@ -40,7 +40,7 @@ def _plain(value: object) -> Record:
     raise TypeError(f"a {type(value).__name__} is not JSON")
 
 
-def encode(record: Record) -> bytes:
+def encode(record: Mapping[str, Any]) -> bytes:
     try:
         data = pydantic_core.to_json(record)
     except pydantic_core.PydanticSerializationError:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from agentgpu._jobs import is_async
+from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError
 from agentgpu.limits import Limits
 from agentgpu.messages import Model, ToolCall
@@ -23,6 +24,8 @@ class Plan:
         name: str | None,
     ) -> None:
         _check(model, instructions, limits)
+        if approver is not None and not callable(approver):
+            raise InvalidError(f"an approver is a function that takes an Approval, not {approver!r}")
         self.model = model
         self.model_is_async = is_async(model)
         self.instructions = instructions
@@ -33,6 +36,9 @@ class Plan:
         self.schemas = tuple(one.schema for one in self.tools.values())
         backoff = {"backoff_ms": self.loop_vars["backoff_ms"]}
         self.tool_vars = {name: one._vars | backoff for name, one in self.tools.items()}
+        for one in self.tools.values():
+            if one._sub_agent is not None:  # Its own calls are given up if they keep killing the process.
+                self.tool_vars[one.schema.name]["max_losses"] = NO_LIMIT
         self._polling = {name for name, one in self.tools.items() if one._is_polling}
         # So that two agents without names don't recover each other's runs.
         self.name = name or f"agent-{_hash((instructions, sorted(self.tools))):08x}"

@@ -45,7 +45,7 @@ class ToolRun:
         self._index = index
         self._parent = parent
         self._tool = loop.plan.tools.get(call.name)
-        self._id = _keys.idempotency(loop.run, transcript.reply_call, index)
+        self._id = _keys.call_id(loop.run, transcript.reply_call, index)
         self._key = _keys.tool_call(self._id)
         self._name = _payloads.result_name(transcript.steps, index)
         self._arguments: dict[str, Any] | None = None
@@ -131,7 +131,10 @@ class ToolRun:
         if self._tool is None:
             names = ", ".join(self._loop.plan.tools) or "none"
             raise ToolError(f"there is no tool {self._call.name!r}; the tools are: {names}")
-        return self._tool._bind(self._call.arguments, self._id)
+        return self._tool._bind(self._call.arguments, self._idempotency_key)
+
+    def _idempotency_key(self) -> str:
+        return _keys.idempotency(self._loop.root.key, self._id)
 
     def _run(self) -> None:
         # An earlier attempt may have changed the arguments that it was given.

@@ -48,14 +48,14 @@ class Agent:
         return self._runtime or default_runtime()
 
     def run(self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()) -> Result:
-        run = self._start(prompt, key, history, blocking=True, is_watched=False)
+        run = self._start(prompt, key, history, blocking=True)
         try:
             return run.result()
         finally:
             run._leave()
 
     async def arun(self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()) -> Result:
-        run = self._start(prompt, key, history, blocking=False, is_watched=False)
+        run = self._start(prompt, key, history, blocking=False)
         try:
             return await run
         finally:
@@ -65,7 +65,7 @@ class Agent:
         self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()
     ) -> Iterator[Step | Result]:
         """Each step as it happens, and last the result."""
-        run = self._start(prompt, key, history, blocking=True)
+        run = self._start(prompt, key, history, blocking=True, is_watched=True)
         try:
             yield from run
             yield run.result()
@@ -127,8 +127,10 @@ class Agent:
         key: str | None,
         history: Sequence[Message],
         blocking: bool,
-        is_watched: bool = True,
+        is_watched: bool = False,
     ) -> Run:
+        if not isinstance(history, Iterable):
+            raise InvalidError(f"a history is the `messages` of an earlier result, not {history!r:.80}")
         start = Start.of(self._plan, (*history, UserMessage(prompt)))
         return self.runtime._start(
             self._plan, None if key is None else _keys.checked(key), start, blocking, is_watched

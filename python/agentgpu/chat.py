@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Self
 
 from agentgpu import _payloads
@@ -48,13 +49,26 @@ class Chat:
         run._feed.wait(_answers(run, 0))
         return _answer(run, 0)
 
+    async def aresume(self) -> Result | None:
+        if not self._exists():
+            return None
+        run = self._join(blocking=False)
+        await run._feed.until(_answers(run, 0))
+        return _answer(run, 0)
+
     def close(self) -> None:
         """Ends the chat once the model has answered. One with a key that is left open can go on later."""
         if self._exists():
             run = self._join(blocking=False)
             run._finish()
-            if not run._feed.is_on_own_loop():
+            if run._feed.may_block():
                 run.result()
+
+    async def aclose(self) -> None:
+        if self._exists():
+            run = self._join(blocking=False)
+            run._finish()
+            await run
 
     def __enter__(self) -> Self:
         return self
@@ -64,6 +78,15 @@ class Chat:
             self.close()
         elif self.run is not None:
             self.run._leave()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            await self.aclose()
+        else:
+            self.__exit__(kind)
 
     def _exists(self) -> bool:
         if self.run is not None or self.key is None:
@@ -101,4 +124,8 @@ def _answers(run: Run, number: int) -> Callable[[], bool]:
 
 def _answer(run: Run, number: int) -> Result:
     turn = run._feed.turn
-    return turn[1] if turn is not None and turn[0] >= number else run._feed.result()
+    if turn is not None and turn[0] >= number:
+        return turn[1]
+    result = run._feed.result()
+    # A turn that got no reply must not pass off the one before as its answer.
+    return replace(result, text="") if isinstance(result.messages[-1], UserMessage) else result

@@ -38,6 +38,7 @@ class Run:
 
     def __iter__(self) -> Iterator[Step]:
         self._runtime._drop_dead_links()
+        self._feed.is_watched = True
         shown = 0
         while True:
             self._feed.wait(partial(self._has_more_than, shown))
@@ -49,6 +50,7 @@ class Run:
 
     async def __aiter__(self) -> AsyncIterator[Step]:
         self._runtime._drop_dead_links()
+        self._feed.is_watched = True
         shown = 0
         while True:
             await self._feed.until(partial(self._has_more_than, shown))
@@ -65,7 +67,7 @@ class Run:
     def send(self, text: str) -> bool:
         """Adds a user's message, which the model's next call sees. False if the run has ended."""
         feed = self._feed
-        if not feed.is_on_own_loop():
+        if feed.may_block():
             feed.wait(lambda: feed.is_attached)
         if self.done:
             return False

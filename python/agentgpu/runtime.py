@@ -6,6 +6,8 @@ import contextvars
 import hashlib
 import os
 import threading
+import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -13,14 +15,14 @@ from typing import Self
 from agentgpu import _keys
 from agentgpu._control import Control
 from agentgpu._daemon import Daemon, default_daemon, preset
-from agentgpu._link import Link
+from agentgpu._link import UNWIND_S, Link
 from agentgpu._loop import AgentLoop
 from agentgpu._native import Connection
 from agentgpu._opening import Opening, Start
 from agentgpu._plan import Plan
 from agentgpu._threads import Threads
 from agentgpu._units import cost_of
-from agentgpu.errors import ClosedError, StoreError
+from agentgpu.errors import ClosedError, InvalidError, StoreError
 from agentgpu.limits import Balance, Budget
 from agentgpu.run import Run
 from agentgpu.steps import Approval
@@ -29,7 +31,6 @@ from agentgpu.store import MemoryStore, SqliteStore, Store
 _PRESETS = ("tool_loop", "tool_call", "budget")
 _THREADS_MAX = 1024
 _WRITERS_MAX = 8
-_UNWIND_S = 1
 
 
 class Runtime:
@@ -46,6 +47,10 @@ class Runtime:
         store: Store | None = None,
         _daemon: Daemon | None = None,
     ) -> None:
+        if store is not None and not isinstance(store, Store):
+            raise InvalidError(
+                f"a store has `blocks` and the methods of agentgpu.Store, unlike {store!r:.80}"
+            )
         self._daemon = _daemon or Daemon(socket, folder)
         self.socket = self._daemon.socket
         try:
@@ -107,6 +112,7 @@ class Runtime:
             self._is_closed = True
             links = list(self._links.values())
         atexit.unregister(self.close)
+        _await_leavers(links)
         error = ClosedError("the runtime was closed")
         for link in links:
             link.fail(error)
@@ -127,7 +133,7 @@ class Runtime:
         return self._own_control
 
     def _start(
-        self, plan: Plan, key: str | None, start: Start | None, blocking: bool, is_watched: bool = True
+        self, plan: Plan, key: str | None, start: Start | None, blocking: bool, is_watched: bool = False
     ) -> Run:
         """Starts a run, goes on with one, or joins one that this process is carrying out."""
         self._check_open()
@@ -184,7 +190,7 @@ class Runtime:
         loop, thread = self._background
         loop.call_soon_threadsafe(loop.stop)
         if thread is not threading.current_thread():
-            thread.join(_UNWIND_S + 1)
+            thread.join(UNWIND_S + 1)
 
     def _check_open(self) -> None:
         if os.getpid() != self._process:
@@ -211,11 +217,20 @@ class Runtime:
         return path
 
 
+def _await_leavers(links: list[Link]) -> None:
+    """After Ctrl-C, cancelled runs get a moment to end, so that they leave nothing behind."""
+    deadline = time.monotonic() + UNWIND_S
+    with suppress(TimeoutError):
+        for feed in [feed for link in links if link.loop.is_running() for feed in link.leavers.copy()]:
+            if feed.may_block():
+                feed.wait(timeout=deadline - time.monotonic())
+
+
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_forever()
     # Tools that were cancelled get to clean up, and models to close their connections.
     if tasks := asyncio.all_tasks(loop):
-        loop.run_until_complete(asyncio.wait(tasks, timeout=_UNWIND_S))
+        loop.run_until_complete(asyncio.wait(tasks, timeout=UNWIND_S))
     loop.run_until_complete(loop.shutdown_asyncgens())
     loop.close()
 
@@ -228,6 +243,6 @@ def default_runtime() -> Runtime:
     """The runtime of agents that were given none. Each process has its own."""
     process = os.getpid()
     with _locks.setdefault(process, threading.Lock()):
-        if process not in _defaults:
+        if process not in _defaults or _defaults[process]._is_closed:
             _defaults[process] = Runtime(_daemon=default_daemon())
         return _defaults[process]

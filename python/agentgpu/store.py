@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import chain
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from agentgpu.errors import StoreError, VersionError
 
@@ -16,6 +16,7 @@ Payload: TypeAlias = tuple[str, str, bytes]
 """A key, a name within that key, and the data."""
 
 
+@runtime_checkable
 class Store(Protocol):
     """Its methods are called from any thread. What one has written when it returns must outlast a crash."""
 
@@ -23,8 +24,10 @@ class Store(Protocol):
     def blocks(self) -> bool:
         """True if a write waits for a disk or a network. Writes are then grouped, on another thread."""
 
-    def write(self, payloads: Sequence[Payload], forget: Sequence[str] = ()) -> None:
-        """Stores each payload in order, over any of that name. Then drops all of the keys in `forget`."""
+    def write(
+        self, payloads: Sequence[Payload], forget: Sequence[str] = (), defaults: Sequence[Payload] = ()
+    ) -> None:
+        """Stores `defaults` as `add` does, then each payload over any of its name. Then drops `forget`."""
 
     def add(self, key: str, name: str, data: bytes) -> bool:
         """Stores a payload, unless there is one of that name: of two processes that try, one gets False."""
@@ -43,7 +46,11 @@ class MemoryStore:
         self._keys: dict[str, dict[str, bytes]] = {}
         self._adding = threading.Lock()
 
-    def write(self, payloads: Sequence[Payload], forget: Sequence[str] = ()) -> None:
+    def write(
+        self, payloads: Sequence[Payload], forget: Sequence[str] = (), defaults: Sequence[Payload] = ()
+    ) -> None:
+        for payload in defaults:
+            self.add(*payload)
         for key, name, data in payloads:
             self._keys.setdefault(key, {})[name] = data
         for key in forget:
@@ -53,7 +60,7 @@ class MemoryStore:
         with self._adding:
             is_free = self.read(key, name) is None
             if is_free:
-                self.write([(key, name, data)])
+                self._keys.setdefault(key, {})[name] = data
             return is_free
 
     def read(self, key: str, name: str) -> bytes | None:
@@ -71,8 +78,8 @@ _ROWS_MAX = 128
 
 
 @cache
-def _replace(rows: int) -> str:
-    return "REPLACE INTO payloads VALUES " + ",".join(["(?,?,?)"] * rows)
+def _insert(conflict: str, rows: int) -> str:
+    return f"INSERT OR {conflict} INTO payloads VALUES " + ",".join(["(?,?,?)"] * rows)
 
 
 @cache
@@ -95,20 +102,22 @@ class SqliteStore:
             self._prepare()
             self._reader = self._connect()  # So that a read need not wait for a commit.
 
-    def write(self, payloads: Sequence[Payload], forget: Sequence[str] = ()) -> None:
+    def write(
+        self, payloads: Sequence[Payload], forget: Sequence[str] = (), defaults: Sequence[Payload] = ()
+    ) -> None:
         with self._blamed("write to"), self._writing, self._writer as database:
             database.execute("BEGIN IMMEDIATE")
-            for first in range(0, len(payloads), _ROWS_MAX):
-                rows = payloads[first : first + _ROWS_MAX]
-                database.execute(_replace(len(rows)), list(chain.from_iterable(rows)))
+            for conflict, group in ("IGNORE", defaults), ("REPLACE", payloads):
+                for first in range(0, len(group), _ROWS_MAX):
+                    rows = group[first : first + _ROWS_MAX]
+                    database.execute(_insert(conflict, len(rows)), list(chain.from_iterable(rows)))
             for first in range(0, len(forget), _ROWS_MAX):
                 keys = forget[first : first + _ROWS_MAX]
                 database.execute(_delete(len(keys)), keys)
 
     def add(self, key: str, name: str, data: bytes) -> bool:
         with self._blamed("write to"), self._writing:
-            row = (key, name, data)
-            return self._writer.execute("INSERT OR IGNORE INTO payloads VALUES (?,?,?)", row).rowcount > 0
+            return self._writer.execute(_insert("IGNORE", 1), (key, name, data)).rowcount > 0
 
     def read(self, key: str, name: str) -> bytes | None:
         rows = self._select("SELECT data FROM payloads WHERE key = ? AND name = ?", key, name)
@@ -131,7 +140,11 @@ class SqliteStore:
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(
-            self._path, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, cached_statements=512
+            self._path,
+            timeout=_BUSY_TIMEOUT_S,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=512,
         )
 
     def _prepare(self) -> None:

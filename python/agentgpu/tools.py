@@ -12,6 +12,7 @@ import pydantic_core
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
+from agentgpu import _payloads
 from agentgpu._jobs import is_async
 from agentgpu._units import count, milliseconds
 from agentgpu.errors import InvalidError, ToolError
@@ -56,6 +57,8 @@ class Tool(Generic[_P, _R]):
             raise InvalidError(
                 f"the tool name {name!r} is not 1 to 64 of A-Z a-z 0-9 _ -; use tool(name=...)"
             )
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise InvalidError(f"the tool {name!r} is a generator; a tool returns its whole result")
         signature = _Signature.of(name, function)
         description = options.get("description", inspect.getdoc(inner) or "")
         self.function = function
@@ -83,19 +86,20 @@ class Tool(Generic[_P, _R]):
     def __repr__(self) -> str:
         return f"<Tool {self.schema.name}>"
 
-    def _bind(self, arguments: Mapping[str, Any] | str, idempotency_key: str) -> dict[str, Any]:
+    def _bind(self, arguments: Mapping[str, Any] | str, idempotency_key: Callable[[], str]) -> dict[str, Any]:
         """Raises ToolError, in words for the model."""
         if isinstance(arguments, str):
             raise ToolError("the arguments are not a JSON object")
         try:
-            bound: dict[str, Any] = self._signature.validator.validate_python(arguments)
+            # Through JSON, so that the tool gets a copy, and a strict type the form that JSON has for it.
+            bound: dict[str, Any] = self._signature.validator.validate_json(_payloads.encode(arguments))
         except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
             raise ToolError(f"invalid arguments: {'; '.join(problems)}") from None
         if taken := self._signature.fixed and self._signature.fixed & bound.keys():
             raise ToolError(f"invalid arguments: there is no {min(taken)}")
         if self._signature.wants_key:
-            bound[_KEY_PARAMETER] = idempotency_key
+            bound[_KEY_PARAMETER] = idempotency_key()
         return bound
 
 

@@ -5,12 +5,15 @@ import inspect
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import SupportsIndex, TypeAlias
 
+from . import _keys
 from ._daemon import Daemon
+from ._threads import Threads
 from .client import Client, Decision
 from .errors import ClosedError, InvalidError, NoDaemonError
 
@@ -63,7 +66,7 @@ class Worker:
         self._capacity = capacity
         self._failure = failure
         self._client = Client(socket)
-        self._threads = ThreadPoolExecutor(capacity, thread_name_prefix=f"agentgpu-{queue}")
+        self._threads = Threads(capacity)
         self._tasks: set[asyncio.Task[None]] = set()
         self._running = 0  # Handlers. A task leaves the set only a turn of the loop after its handler ends.
         self._has_started = False
@@ -84,7 +87,7 @@ class Worker:
         finally:
             for task in self._tasks:
                 task.cancel()
-            self._threads.shutdown(wait=False, cancel_futures=True)
+            self._threads.close()
             self._client.disconnect()
             await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._error is not None:
@@ -145,14 +148,20 @@ class Worker:
     async def _call(self, work: Work) -> object:
         if inspect.iscoroutinefunction(self._handler):
             return await self._handler(work)
-        answer = await asyncio.get_running_loop().run_in_executor(self._threads, self._call_plain, work)
+        future: Future[object] = Future()
+        self._threads.submit(partial(self._call_plain, work, future))
+        answer = await asyncio.wrap_future(future)
         return await answer if inspect.isawaitable(answer) else answer
 
-    def _call_plain(self, work: Work) -> object:
+    def _call_plain(self, work: Work, future: Future[object]) -> None:
+        if not future.set_running_or_notify_cancel():
+            return
         try:
-            return self._handler(work)
-        except StopIteration as error:  # No future can hold one, so its waiter would hang.
-            raise RuntimeError("the handler raised StopIteration") from error
+            future.set_result(self._handler(work))
+        except StopIteration:  # No asyncio future can hold one, so its waiter would hang.
+            future.set_exception(RuntimeError("the handler raised StopIteration"))
+        except BaseException as error:
+            future.set_exception(error)
 
     def _fail(self, error: BaseException) -> None:
         if self._error is None:
@@ -171,7 +180,7 @@ def _work_of(decision: Decision) -> Work:
         index=decision.index,
         count=decision.count,
         redelivered=decision.redelivered,
-        idempotency_key=f"{decision.run}:{decision.call}:{decision.index}",
+        idempotency_key=_keys.idempotency(decision.key, f"{decision.run}-{decision.call}-{decision.index}"),
     )
 
 

@@ -113,9 +113,10 @@ void Connection::answer(const Single& decision, Arg event, Arg fields, Arg index
   send(input, decision.key);
 }
 
-void Connection::send_plain(uint8_t kind, Arg key, uint64_t run, Arg tag) {
+void Connection::send_plain(uint8_t kind, Arg key, uint64_t run, Arg tag, uint8_t flags) {
   const Key known = to_key(key);
   Input input = detail::input(kind, known.session);
+  input.flags = flags;
   input.run = run;
   input.tag = to_narrow(tag, kTag);
   send(input, known.text);

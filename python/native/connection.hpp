@@ -39,7 +39,9 @@ class Connection {
   void open(Arg key, Arg program, Arg vars, bool keep, Arg tag);
   void event(Arg key, Arg event, Arg fields, Arg run, Arg call, Arg index, Arg tag, Arg seq);
   void answer(const Single& decision, Arg event, Arg fields, Arg index, Arg tag);
-  void resume(Arg key, Arg run, Arg tag) { send_plain(AGENTGPU_RESUME, key, to_integer(run, kRun), tag); }
+  void resume(Arg key, Arg run, Arg tag, bool if_ownerless) {
+    send_plain(AGENTGPU_RESUME, key, to_integer(run, kRun), tag, if_ownerless ? AGENTGPU_IF_OWNERLESS : 0);
+  }
   void close(Arg key, Arg run, Arg tag) { send_plain(AGENTGPU_CLOSE, key, to_integer(run, kRun), tag); }
   void inspect(Arg key, Arg tag) { send_plain(AGENTGPU_INSPECT, key, 0, tag); }
   void serve(Arg queue, Arg capacity, Arg tag);
@@ -63,7 +65,7 @@ class Connection {
   void forget_parent();
   void send(const Input& input, nb::handle key);
   void send(Parcel& parcel);
-  void send_plain(uint8_t kind, Arg key, uint64_t run, Arg tag);
+  void send_plain(uint8_t kind, Arg key, uint64_t run, Arg tag, uint8_t flags = 0);
   std::vector<Record> read();
 
   std::shared_ptr<Link> link_;

@@ -74,7 +74,7 @@ void bind_connection(nb::module_& module) {
       .def("event", &Connection::event, "key"_a, "event"_a, none("fields"), "run"_a = 0, "call"_a = 0,
            "index"_a = 0, "tag"_a = 0, none("seq"))
       .def("answer", &Connection::answer, "decision"_a, "event"_a, none("fields"), none("index"), none("tag"))
-      .def("resume", &Connection::resume, "key"_a, "run"_a = 0, "tag"_a = 0)
+      .def("resume", &Connection::resume, "key"_a, "run"_a = 0, "tag"_a = 0, "if_ownerless"_a = false)
       .def("close", &Connection::close, "key"_a, "run"_a = 0, "tag"_a = 0)
       .def("inspect", &Connection::inspect, "key"_a, "tag"_a = 0)
       .def("serve", &Connection::serve, "queue"_a, "capacity"_a, "tag"_a = 0)

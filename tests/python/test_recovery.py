@@ -80,10 +80,10 @@ class Fuse:
         self.add, self.read, self.read_all = store.add, store.read, store.read_all
         self.store, self.writes, self.stores_last = store, writes, stores_last
 
-    def write(self, payloads, forget=()):
+    def write(self, payloads, forget=(), defaults=()):
         self.writes -= 1
         if self.writes >= 0 or (self.writes == -1 and self.stores_last):
-            self.store.write(payloads, forget)
+            self.store.write(payloads, forget, defaults)
         if self.writes < 0:
             raise StoreError("the disk is full")
 

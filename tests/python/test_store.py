@@ -69,11 +69,11 @@ def test_a_file_that_is_no_store_is_refused_and_left_as_it_is(tmp_path):
 
 def test_no_event_goes_out_before_its_payload_is_stored(serve):
     class Slow(MemoryStore):
-        def write(self, payloads, forget=()):
-            for _, name, _ in payloads:
+        def write(self, payloads, forget=(), defaults=()):
+            for _, name, _ in (*defaults, *payloads):
                 session = runtime._control.inspect("k")
                 seen.append((name, session.state, session.inspection and session.inspection.vars["steps"]))
-            super().write(payloads, forget)
+            super().write(payloads, forget, defaults)
 
     seen, store = [], Slow()
     store.blocks = True

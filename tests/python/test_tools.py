@@ -246,7 +246,7 @@ def test_a_result_that_comes_too_late_is_stale(runtime, how):
         next(step for step in chat.run if isinstance(step, ToolResult))
         release.set()
         returned.wait(PATIENCE_S)
-        run, call_id, index = map(int, keys[0].split("-"))
+        run, call_id, index = map(int, keys[0].split("-")[1:])
         client.event(chat.key, "result", run=run, call=call_id, index=index)
         (late,) = client.wait(PATIENCE_S)
     assert late.status == "stale" or (how == "cancelled" and late.reason == "no such session")

@@ -17,13 +17,13 @@
 namespace agentgpu::test {
 namespace {
 
-constexpr uint32_t kSessions = 512;
+constexpr uint32_t kRacedSessions = 512;
 constexpr int64_t kPatienceNs = 60'000'000'000;
 
 class Handshake : device::Watcher {
  public:
   explicit Handshake(TeamKind team)
-      : engine_(make_backend(team), {.sessions_max = kSessions, .park_after_ns = 0}) {
+      : engine_(make_backend(team), {.sessions_max = kRacedSessions, .park_after_ns = 0}) {
     library_.load(library_.add_space(*catalog_), program::compile(kCounter, "counter"));
     engine_.set_tables(library_.tables());
     engine_.attach(*segment_);
@@ -56,8 +56,8 @@ class Handshake : device::Watcher {
 
   bool submit_next() {
     const std::array one{Value{channel_.find_name("a"), 1}};
-    const Session session{sent_ % kSessions, 0};
-    const Input input = sent_ < kSessions ? open(session, channel_.find_name("counter"))
+    const Session session{sent_ % kRacedSessions, 0};
+    const Input input = sent_ < kRacedSessions ? open(session, channel_.find_name("counter"))
                                           : event(session, channel_.find_name("add"), one);
     if (channel_.submit({&input, 1}) == 0) return false;
     ++sent_;
@@ -85,7 +85,7 @@ class Handshake : device::Watcher {
   program::Library library_;
   client::Channel channel_{*segment_, *catalog_};
   device::Engine engine_;
-  std::array<int64_t, kSessions> totals_{};
+  std::array<int64_t, kRacedSessions> totals_{};
   uint32_t sent_ = 0;
   uint32_t received_ = 0;
   uint32_t rings_ = 0;

@@ -261,5 +261,23 @@ TEST_CASE("a device's clock follows the host's through drift, late readings and 
   }
 }
 
+TEST_CASE("of clients that resume a session only if it is ownerless, one gets it") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    Channel& first = rig.connect();
+    const std::array rivals{&rig.connect(), &rig.connect()};
+    rig.open(first, 1, "counter");
+    rig.only(first);
+    const Input claim = resume_if_ownerless({1, 0});
+    CHECK(rig.ask(first, claim).status == AGENTGPU_APPLIED);
+    CHECK(rig.ask(*rivals[0], claim).status == AGENTGPU_IGNORED);
+    rig.disconnect(first);
+    for (Channel* rival : rivals) Rig::submit(*rival, claim);
+    const std::array heard{rig.only(*rivals[0]), rig.only(*rivals[1])};
+    CHECK(std::ranges::count(heard, AGENTGPU_IGNORED, &Decision::status) == 1);
+    CHECK(heard[0].has(AGENTGPU_CALL) != heard[1].has(AGENTGPU_CALL));
+  });
+}
+
 }  // namespace
 }  // namespace agentgpu::test

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "device/team.hpp"
+#include "device/lobby.hpp"
 #include "shm/limits.hpp"
 
 namespace agentgpu::test {
@@ -39,7 +39,7 @@ class PlainCollectives {
   }
 
  private:
-  static constexpr uint32_t kItems = std::max(device::kStepsMax, limits::kClients + 1);
+  static constexpr uint32_t kItems = std::max(device::Hall::kGatheredMax, limits::kClients + 1);
 
   template <typename Team, typename Key>
   void sort(Team& team, uint32_t count, int key_bits, Key key) {

@@ -56,8 +56,9 @@ enum {
 };
 
 enum {
-  AGENTGPU_KEEP = 1,   /* With OPEN: keep the session, once final, until it is closed. */
-  AGENTGPU_HAS_SEQ = 2 /* With EVENT: `seq` is set. */
+  AGENTGPU_KEEP = 1,        /* With OPEN: keep the session, once final, until it is closed. */
+  AGENTGPU_HAS_SEQ = 2,     /* With EVENT: `seq` is set. */
+  AGENTGPU_IF_OWNERLESS = 8 /* With RESUME: it is IGNORED if another client owns the session. */
 };
 
 /* Start from all zeros. */

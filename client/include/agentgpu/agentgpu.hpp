@@ -85,6 +85,12 @@ inline Input answer(const Decision& decision, Name event, std::span<const Value>
   return answer(decision, event, fields, decision.index);
 }
 inline Input resume(Session session) { return detail::input(AGENTGPU_RESUME, session); }
+// Of several clients that try, one gets the session.
+inline Input resume_if_ownerless(Session session) {
+  Input input = resume(session);
+  input.flags = AGENTGPU_IF_OWNERLESS;
+  return input;
+}
 inline Input close(Session session) { return detail::input(AGENTGPU_CLOSE, session); }
 inline Input inspect(Session session) { return detail::input(AGENTGPU_INSPECT, session); }
 inline Input serve(Name queue, uint32_t capacity) {
