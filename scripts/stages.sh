@@ -87,14 +87,15 @@ stage_ptx() {
 stage_gpu_check() {
   configure_test
   pack_gpu_check "$TEST"
-  AGENTGPU_STEPS=50000 "$GPU_CHECK/run" "$GPU_REPORT"  # The gcc stage has made the million.
+  # The gcc stage has made the million steps.
+  AGENTGPU_STEPS=50000 GPU_CHECK_REPLAY=300ms "$GPU_CHECK/run" "$GPU_REPORT"
   python3 scripts/check_gpu_report.py "$GPU_REPORT"
 }
 
 # This is also the build without nvcc. What it leaves out runs in another stage.
 stage_asan() {
   configure_sanitized build/asan address,undefined
-  compile build/asan {cuda_host,daemon,journal,model,oracle,program,scheduler}_test tests/fuzz/all
+  compile build/asan {cuda_host,daemon,journal,model,oracle,plan,program,scheduler}_test tests/fuzz/all
   run_ctest build/asan \
     -E '^(ctl_.*|cuda_host_test|idle|journal_soak|oracle_shuffled|oracle_threads|stalled_client|start_up)$'
 }

@@ -12,7 +12,7 @@ add_executable(gpu_probes
   records.cpp
   registration.cpp
   sharing.cpp
-  ${PROJECT_SOURCE_DIR}/ctl/demo/process.cpp)
+  ${PROJECT_SOURCE_DIR}/ctl/stage/process.cpp)
 target_include_directories(gpu_probes SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(gpu_probes PRIVATE
   agentgpu agentgpu_shm fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "agentgpu/agentgpu.hpp"
-#include "ctl/demo/process.hpp"
+#include "ctl/stage/process.hpp"
 #include "shm/mapping.hpp"
 #include "shm/status.hpp"
 
@@ -16,7 +16,7 @@ enum class Parking { kWhenQuiet, kNever };
 class Daemon {
  public:
   // Returns once the engine has answered. The socket goes in `folder`.
-  Daemon(const ctl::demo::TemporaryFolder& folder, Parking parking);
+  Daemon(const ctl::stage::TemporaryFolder& folder, Parking parking);
 
   // Sends an input through the engine and spins for its decision.
   void round_trip();
@@ -34,7 +34,7 @@ class Daemon {
 
   std::string socket_;
   std::string log_;
-  std::optional<ctl::demo::Child> process_;
+  std::optional<ctl::stage::Child> process_;
   std::optional<Client> client_;
   shm::Mapped<shm::StatusPage> status_;
 };

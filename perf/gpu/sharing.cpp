@@ -51,7 +51,7 @@ int64_t free_bytes() {
 }  // namespace
 
 void probe_sigkill(Findings& findings) {
-  const ctl::demo::TemporaryFolder folder;
+  const ctl::stage::TemporaryFolder folder;
   const Neighbour neighbour;
   const double alone = neighbour.kernels_per_second();
   const int64_t free_before = free_bytes();
@@ -84,7 +84,7 @@ void probe_sigkill(Findings& findings) {
 }
 
 void probe_neighbour(Findings& findings) {
-  const ctl::demo::TemporaryFolder folder;
+  const ctl::stage::TemporaryFolder folder;
   const Neighbour neighbour;
   const double alone = neighbour.kernels_per_second();
   findings.add("alone_kernels_per_second", rounded(alone));

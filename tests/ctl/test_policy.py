@@ -1,6 +1,5 @@
-"""The daemon under a policy: its config file, the account in status, and waiting events in a crash."""
+"""The daemon under a policy: its config file, and the account in status."""
 
-import json
 import signal
 import subprocess
 import time
@@ -46,7 +45,8 @@ class Config(Policy):
         return done.stderr.decode()
 
     def test_the_file_sets_flags_and_the_command_line_overrides_it(self):
-        text = '\ufeffpolicy = "cohort"\nmin_batch = 8 # K\n\nmax_batch = 64\ndeadline = "2.5ms"\nno_park = false\n'
+        text = '\ufeffpolicy = "cohort"\nmin_batch = 8 # K\n\nmax_batch = 64\n'
+        text += 'deadline = "2.5ms"\nno_park = false\n'
         self.start_daemon("--config", self.write("a.toml", text.replace("\n", "\r\n")), "--max-batch", 32)
         status = self.ctl_json("status")
         keys = ("policy", "min_batch", "max_batch", "deadline_ns")
@@ -81,11 +81,13 @@ class Waiting(Policy):
     def test_events_wait_through_parking_until_their_cohort_is_full(self):
         self.start_daemon("--policy", "cohort", "--min-batch", 3, "--max-batch", 3, "--deadline", LONG)
         self.send(*opens(3))
-        first = self.sender(answer(0), answer(1))
+        senders = [self.sender(answer(0)), self.sender(answer(1))]
         self.wait_for_events(waiting=2)
         wait_for(lambda: self.ctl_json("status")["parked"])
-        self.assertEqual([line["status"] for line in self.send(answer(2), answer(9), code=1)].count("applied"), 1)
-        self.assertEqual([self.ask(first)["status"] for _ in range(2)], ["applied"] * 2)
+        self.assertEqual(
+            [line["status"] for line in self.send(answer(2), answer(9), code=1)].count("applied"), 1
+        )
+        self.assertEqual([self.ask(sender)["status"] for sender in senders], ["applied"] * 2)
         self.wait_for_events(admitted=4, in_cohort=3, refused=1)
         self.assertRegex(self.ctl("status"), r"in_cohort +3 \(75.00%\)")
 
@@ -107,21 +109,6 @@ class Waiting(Policy):
         time.sleep(1)
         daemon.send_signal(signal.SIGCONT)
         self.wait_for_events(admitted=1, late=1)
-
-    def test_in_a_crash_a_waiting_event_is_kept_and_those_that_passed_it_are_not_repeated(self):
-        self.env["AGENTGPU_RECONNECT_MS"] = str(PATIENCE_S * 1000)
-        state = ("--state-dir", self.folder / "state")
-        daemon = self.start_daemon(*state, "--policy", "cohort", "--deadline", LONG)
-        self.send(*opens(2))
-        sender = self.sender(answer(0, score=5), answer(1, score=7), {"session": "k1", "resume": True})
-        self.assertEqual([self.ask(sender)["session"] for _ in range(2)], ["k1"] * 2)
-        daemon.kill()
-        daemon.wait()
-        self.start_daemon(*state)
-        sender.stdin.close()
-        self.assertEqual([json.loads(line)["session"] for line in sender.stdout], ["k0"])
-        for key, total in ("k0", 5), ("k1", 7):
-            self.assertIn(total, self.ctl_json("session", key)["vars"].values())
 
 
 if __name__ == "__main__":

@@ -65,6 +65,9 @@ void kill_under_load(int kills, const std::function<void()>& before_exec) {
     crowd.await_progress(members);
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 20'000));
     if (members > 0) compactions += shown(place.status()->journal.compactions);
+    // Events that wait leave a ring stepped out of order, for a daemon of any policy to go on from.
+    const char* const policy = std::array{"--policy=eager", "--policy=cohort", "--policy=window"}.at(kill % 3);
+    daemon.launch.flags = {"--max-sessions=10000", policy, "--min-batch=3", "--max-batch=4", "--deadline=2ms"};
     daemon.restart();
   }
   daemon.launch.waits = true;
@@ -84,6 +87,23 @@ TEST_CASE("200 kills under load lose no decision and apply no input twice" * tes
 
 TEST_CASE("kills without io_uring lose no decision and apply no input twice" * test_suite("kills")) {
   kill_under_load(scaled(24, 12), refuse_io_uring);
+}
+
+TEST_CASE("a kill loses no waiting event, and repeats none that was stepped ahead of it" * test_suite("kills")) {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place, {.flags = {"--policy=cohort", "--deadline=60s"}});
+  Client client = connect_with(place, kCounter);
+  const std::array one{Value{client.name("a"), 1}};
+  for (const char* key : {"waits", "passes"}) ask(client, open(key, client.name("counter")));
+  for (const char* key : {"waits", "passes"}) client.submit(event(session_of(key), client.name("add"), one));
+  client.submit(resume(session_of("passes")));
+  for (int i = 0; i < 2; ++i) CHECK(next_decision(client).session.low == session_of("passes").low);
+
+  daemon.restart();  // The client has not come back by the second.
+  daemon.launch.flags = {};
+  daemon.restart();
+  CHECK(next_decision(client).session.low == session_of("waits").low);
+  for (const char* key : {"waits", "passes"}) CHECK(total_of(client, key) == 1);
 }
 
 // Opens a 1,000 ms timer at 0, and has the daemon down from 400 ms until `back_at`.
