@@ -132,7 +132,7 @@ std::vector<std::string> seeds() {
   std::vector<std::string> inputs;
   for (const std::string& script : rogue_scripts()) {
     test::SimulatedDisk disk(1);
-    play_rogues(script, &disk);
+    play_rogues(script, &disk, shm::Policy::Kind::kCohort);
     std::string files(1, kFiles);
     for (const auto& [name, bytes] : disk.files()) files += Script::text(bytes);
 

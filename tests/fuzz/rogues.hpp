@@ -5,12 +5,13 @@
 #include <string_view>
 #include <vector>
 
+#include "shm/policy.hpp"
 #include "tests/journal/simulated_disk.hpp"
 
 namespace agentgpu::fuzz {
 
 // Without a disk it is in memory.
-void play_rogues(std::string_view script, test::SimulatedDisk* disk);
+void play_rogues(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy);
 
 std::vector<std::string> rogue_scripts();
 

@@ -37,12 +37,12 @@ class Nobody final : public device::Watcher {
 
 std::unique_ptr<device::Backend> make_guarded_backend() { return std::make_unique<GuardedBackend>(); }
 
-World::World(test::SimulatedDisk* disk) : disk_(disk) { start(); }
+World::World(test::SimulatedDisk* disk, const shm::Policy& policy) : disk_(disk), policy_(policy) { start(); }
 
 // Everything is small, so that a short input fills the table, outlasts the retention and compacts.
 void World::start() {
   core::Options options;
-  options.engine = {.sessions_max = 2 * kSessionsQuota, .retention_ms = 1000};
+  options.engine = {.sessions_max = 2 * kSessionsQuota, .retention_ms = 1000, .policy = policy_};
   options.quota_of = [](const std::string&) { return program::Quota{.sessions = kSessionsQuota}; };
   options.compaction = {.slack_bytes = 1024, .images_min = 2};
   options.host_ns = options.wall_ns = [this] { return now_ns_; };
@@ -71,7 +71,7 @@ World::Client& World::connect(core::Space space) {
 
 World::Client& World::connect_with_channel(core::Space space) {
   Client& client = connect(space);
-  client.channel = std::make_unique<client::Channel>(*client.segment, runtime_->catalog(space));
+  client.channel = std::make_unique<client::Channel>(*client.segment, runtime_->catalog(space), &now_ns_);
   return client;
 }
 

@@ -28,7 +28,7 @@ class World {
   };
 
   // Without a disk it is in memory. Throws what recovery throws.
-  explicit World(test::SimulatedDisk* disk);
+  explicit World(test::SimulatedDisk* disk, const shm::Policy& policy = shm::kDefaultPolicy);
 
   [[nodiscard]] core::Runtime& runtime() { return *runtime_; }
 
@@ -50,6 +50,7 @@ class World {
   void attach(Client& client);
 
   test::SimulatedDisk* disk_;
+  shm::Policy policy_;
   int64_t now_ns_ = 0;
   uint64_t last_id_ = 0;
   std::deque<Client> clients_;
