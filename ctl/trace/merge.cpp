@@ -103,11 +103,14 @@ class Merger {
       const Sighting& call = calls_[index];
       return std::tuple(call.response, start_ns(call), -call.end_ns, index);
     };
+    const auto may_be_twin = [this](uint32_t index) {
+      return is_live(calls_[index]) && calls_[index].response != 0;
+    };
+    group = {group.begin(), std::partition(group.begin(), group.end(), may_be_twin)};
     std::ranges::sort(group, {}, rank);
     Sighting* first = nullptr;
     for (const uint32_t index : group) {
       Sighting& call = calls_[index];
-      if (!is_live(call) || call.response == 0) continue;
       const bool is_twin = first != nullptr && first->response == call.response &&
                            (start_ns(call) < first->end_ns || call.end_ns == first->end_ns);
       if (is_twin) {
