@@ -98,7 +98,10 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Settings& settings)
   state.next_expiry_ns = kNever;
   state.last_run = settings.first_run - 1;
   state.log.sweep_pool = kPools + 1;
-  if (has_lobbies(shard_)) state.hall.margin_ns = std::min(kFirstMarginNs, settings.policy.deadline_ns / 2);
+  if (has_lobbies(shard_)) {
+    state.hall.margin_ns =
+        std::clamp(kFirstMarginNs, least_margin_ns(settings.policy), settings.policy.deadline_ns / 2);
+  }
   backend_->upload(shard_.state, &state, sizeof state);
 }
 

@@ -55,6 +55,9 @@ static_assert(kStepsMax <= limits::kCohort, "a round's fallbacks fit `released`"
 // The waiting event that step i brings out becomes step `kFirstUshered + i`, and runs first, in i's frame.
 inline constexpr uint32_t kFirstUshered = kStepsMax;
 
+// So little costs few cohorts, and lets most decisions also reach their clients by the deadline.
+constexpr int64_t least_margin_ns(const shm::Policy& policy) { return policy.deadline_ns / 256; }
+
 struct HallState {
   uint64_t urgency;  // Of the oldest event of all.
   int64_t margin_ns;

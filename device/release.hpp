@@ -171,7 +171,7 @@ class Release {
       margin_ns = arithmetic::min(arithmetic::min(lag_ns, 2 * margin_ns + 1), shard_.policy.deadline_ns / 2);
       state_.overran_ns = now_ns();
     } else {
-      margin_ns -= (margin_ns - lag_ns) / kMarginDecay;
+      margin_ns -= (margin_ns - arithmetic::max(lag_ns, least_margin_ns(shard_.policy))) / kMarginDecay;
     }
   }
 
