@@ -66,8 +66,10 @@ void kill_under_load(int kills, const std::function<void()>& before_exec) {
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 20'000));
     if (members > 0) compactions += shown(place.status()->journal.compactions);
     // Events that wait leave a ring stepped out of order, for a daemon of any policy to go on from.
-    const char* const policy = std::array{"--policy=eager", "--policy=cohort", "--policy=window"}.at(kill % 3);
-    daemon.launch.flags = {"--max-sessions=10000", policy, "--min-batch=3", "--max-batch=4", "--deadline=2ms"};
+    const char* const policy =
+        std::array{"--policy=eager", "--policy=cohort", "--policy=window"}.at(kill % 3);
+    daemon.launch.flags = {"--max-sessions=10000", policy, "--min-batch=3", "--max-batch=4",
+                           "--deadline=2ms"};
     daemon.restart();
   }
   daemon.launch.waits = true;
@@ -89,7 +91,8 @@ TEST_CASE("kills without io_uring lose no decision and apply no input twice" * t
   kill_under_load(scaled(24, 12), refuse_io_uring);
 }
 
-TEST_CASE("a kill loses no waiting event, and repeats none that was stepped ahead of it" * test_suite("kills")) {
+TEST_CASE("a kill loses no waiting event, and repeats none that was stepped ahead of it" *
+          test_suite("kills")) {
   const Place place(Mode::kDurable);
   Daemon daemon(place, {.flags = {"--policy=cohort", "--deadline=60s"}});
   Client client = connect_with(place, kCounter);

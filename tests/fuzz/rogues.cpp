@@ -62,7 +62,8 @@ const program::Program& counter() {
 constexpr int64_t kDeadlineMs = 20;
 
 shm::Policy policy_of(shm::Policy::Kind kind) {
-  return kind == shm::Policy::Kind::kEager ? shm::kDefaultPolicy : shm::Policy{kind, 2, 5, kDeadlineMs * device::kNsPerMs};
+  return kind == shm::Policy::Kind::kEager ? shm::kDefaultPolicy
+                                           : shm::Policy{kind, 2, 5, kDeadlineMs * device::kNsPerMs};
 }
 
 // It uses the keys that the rogues use most.
@@ -92,7 +93,8 @@ class Honest {
     input.value_count = value != nullptr ? 1 : 0;
     channel_->submit({&input, 1});
     world_.run();
-    if (!channel_->has_unread_decisions() && world_.runtime().engine().policy().has_deadline()) world_.wait(kDeadlineMs);
+    if (!channel_->has_unread_decisions() && world_.runtime().engine().policy().has_deadline())
+      world_.wait(kDeadlineMs);
     std::array<agentgpu_decision, 2> decisions{};
     require(channel_->poll(decisions) == 1, "the honest client gets one decision for an input");
     require(decisions[0].status == AGENTGPU_APPLIED, "the honest client's input is applied");
@@ -108,7 +110,10 @@ class Honest {
 class Play {
  public:
   Play(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy)
-      : script_(script), restarts_left_(disk != nullptr ? kRestartsMax : 0), world_(disk, policy_of(policy)), honest_(world_) {
+      : script_(script),
+        restarts_left_(disk != nullptr ? kRestartsMax : 0),
+        world_(disk, policy_of(policy)),
+        honest_(world_) {
     world_.runtime().load(space_, survey(), kSurvey);
     for (Rogue& rogue : rogues_) rogue.client = &world_.connect(space_);
     client::Channel names(*rogues_[0].client->segment, world_.runtime().catalog(space_));
@@ -133,7 +138,8 @@ class Play {
     [[nodiscard]] shm::Segment& segment() const { return *client->segment; }
     // Its time is as late as can be, unless the slot's last word says otherwise.
     void push(const InputSlot& slot) const {
-      segment().submitted_ns[segment().inputs.tail % limits::kInputSlots] = static_cast<int64_t>(device::kNever - slot.words.back());
+      segment().submitted_ns[segment().inputs.tail % limits::kInputSlots] =
+          static_cast<int64_t>(device::kNever - slot.words.back());
       segment().inputs.at(segment().inputs.tail++) = slot;
     }
   };
@@ -229,7 +235,9 @@ std::string flood(char count, const Sketch& sketch) { return step(kFlood) + coun
 
 }  // namespace
 
-void play_rogues(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy) { Play(script, disk, policy).play(); }
+void play_rogues(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy) {
+  Play(script, disk, policy).play();
+}
 
 std::vector<std::string> rogue_scripts() {
   constexpr uint8_t kNoName = UINT8_MAX;
@@ -248,8 +256,9 @@ std::vector<std::string> rogue_scripts() {
           input(1, {InputKind::kClose, kNoName}),
       flood(30, open) + flood(9, plan) + input(1, serve) + run + flood(4, {InputKind::kEvent, kStop}) + run +
           step(kRead) + step(kLoad) + flood(20, plan) + run + step(kWait) + '\11' + input(2, list),
-      flood(9, open) + run + input(0, plan) + flood(3, {InputKind::kInspect, kNoName, 3}) + step(kWait) + '\0' + step(kRestart) +
-          input(1, plan) + step(kWait) + '\0' + step(kReplace, 1) + input(0, plan) + run,
+      flood(9, open) + run + input(0, plan) + flood(3, {InputKind::kInspect, kNoName, 3}) + step(kWait) +
+          '\0' + step(kRestart) + input(1, plan) + step(kWait) + '\0' + step(kReplace, 1) + input(0, plan) +
+          run,
       handed_out + step(kSlot) + bytes_of(InputSlot{InputKind::kEvent, 1, 0, 0, 1, 0, {}}) + run +
           step(kScribble, 1) + '\0' + bytes_of(uint32_t{5000}) + run + step(kRestart),
   };

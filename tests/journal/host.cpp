@@ -135,7 +135,8 @@ Peer& Host::connect(const std::string& space, std::function<void(const Decision&
     const core::Space number = runtime_->space(space);
     peer.port = runtime_->attach(number, peer.id, *peer.segment);
     // The hosts' clocks differ. An input from the future counts as submitted when it is admitted.
-    peer.channel = std::make_unique<client::Channel>(*peer.segment, runtime_->catalog(number), &device::kNever);
+    peer.channel =
+        std::make_unique<client::Channel>(*peer.segment, runtime_->catalog(number), &device::kNever);
   });
   peers_.splice(peers_.end(), in_passing_);
   peers_.back().on_decision = std::move(on_decision);

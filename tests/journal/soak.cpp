@@ -38,8 +38,8 @@ void print(uint64_t seeds, const Tally& tally) {
              io_errors);
   fmt::print("  {} in recovery, {} in compaction; {} torn tails, {} files begun\n", tally.in_recovery,
              tally.in_compaction, tally.torn_tails, tally.files);
-  fmt::print("  {} copies delivered again, {} late timers, {} full rings, {} rings stepped out of order\n", tally.redeliveries,
-             tally.late_timers, tally.full_rings, tally.out_of_order);
+  fmt::print("  {} copies delivered again, {} late timers, {} full rings, {} rings stepped out of order\n",
+             tally.redeliveries, tally.late_timers, tally.full_rings, tally.out_of_order);
 }
 
 int soak(int argc, char** argv) {

@@ -59,7 +59,8 @@ class CohortRig : public Rig {
     const auto& ledger = counters().ledger.entries;
     const Fates fates{ledger[shm::kInCohort], ledger[shm::kFallback], ledger[shm::kLate],
                       ledger[shm::kRefusedEvent], ledger[shm::kWaiting]};
-    CHECK(ledger[shm::kAdmitted] == fates.in_cohort + fates.fallback + fates.late + fates.refused + fates.waiting);
+    CHECK(ledger[shm::kAdmitted] ==
+          fates.in_cohort + fates.fallback + fates.late + fates.refused + fates.waiting);
     return fates;
   }
 
@@ -181,7 +182,9 @@ TEST_CASE("a full cohort goes at once, with the earliest deadlines, however few 
     send(rig.one, 700, 720, 1020);
     CHECK(rig.hear_until(2000) == expected);
     CHECK(rig.fates() == Fates{.in_cohort = 700, .fallback = 20});
-    const auto is_the_cohort = [](const shm::RouteCounters& route) { return route.steps == 720 && route.largest == 700; };
+    const auto is_the_cohort = [](const shm::RouteCounters& route) {
+      return route.steps == 720 && route.largest == 700;
+    };
     CHECK(std::ranges::count_if(rig.counters().routes, is_the_cohort) == 1);
   });
 }
@@ -212,8 +215,9 @@ TEST_CASE("a waiting event neither stalls its client's ring nor loses its fields
     };
     // These take 3 slots each, so some lie across the ring's end.
     for (uint64_t id = 0; id < kSessions; ++id) {
-      REQUIRE(rig.send(rig.one, id, "add",
-                       {{"a", kWide}, {"b", kWide}, {"c", kWide}, {"d", kWide}, {"e", kWide}, {"f", kWide}, {"h", id}}));
+      REQUIRE(rig.send(
+          rig.one, id, "add",
+          {{"a", kWide}, {"b", kWide}, {"c", kWide}, {"d", kWide}, {"e", kWide}, {"f", kWide}, {"h", id}}));
       if (id % 100 == 0) hear();
     }
     rig.skip_to_ns(1000);
@@ -225,7 +229,8 @@ TEST_CASE("a waiting event neither stalls its client's ring nor loses its fields
       if (i % 1000 == 0) CHECK(rig.drain(rig.one).size() == std::min(i, 1000U));
       REQUIRE(Rig::submit(rig.one, resume({1, 0})));
     }
-    CHECK(std::ranges::count(rig.drain(rig.one), true, [](const Heard& one) { return one.has(AGENTGPU_FINAL); }) == 1);
+    CHECK(std::ranges::count(rig.drain(rig.one), true,
+                             [](const Heard& one) { return one.has(AGENTGPU_FINAL); }) == 1);
   });
 }
 
@@ -244,7 +249,8 @@ TEST_CASE("a client that doesn't read still has room for its waiting events, and
     CHECK(rig.only(rig.two).status == AGENTGPU_APPLIED);
     CHECK(rig.fates().waiting == 0);
     const std::vector<Heard> heard = rig.drain(rig.one);
-    CHECK(std::ranges::count(heard, false, [](const Heard& one) { return one.has(AGENTGPU_NOTICE); }) == sent);
+    CHECK(std::ranges::count(heard, false, [](const Heard& one) { return one.has(AGENTGPU_NOTICE); }) ==
+          sent);
   });
 }
 

@@ -58,7 +58,7 @@ class Handshake : device::Watcher {
     const std::array one{Value{channel_.find_name("a"), 1}};
     const Session session{sent_ % kRacedSessions, 0};
     const Input input = sent_ < kRacedSessions ? open(session, channel_.find_name("counter"))
-                                          : event(session, channel_.find_name("add"), one);
+                                               : event(session, channel_.find_name("add"), one);
     if (channel_.submit({&input, 1}) == 0) return false;
     ++sent_;
     if (channel_.must_ring_for_inputs()) ring();

@@ -14,11 +14,13 @@ namespace {
 class Harness {
  public:
   Harness(uint64_t seed, std::unique_ptr<device::Backend> backend)
-      : keeps_ledger_(timeless_policy(seed).has_deadline()), scenario_(seed),
+      : keeps_ledger_(timeless_policy(seed).has_deadline()),
+        scenario_(seed),
         // No larger than the keys need, so that buckets overflow and slots are reused.
         service_(std::move(backend), {.sessions_max = oracle::Scenario::kKeysMax,
                                       .retention_ms = scenario_.world().retention_ms(),
-                                      .first_run = OracleJudge::kFirstRun, .policy = timeless_policy(seed)}) {
+                                      .first_run = OracleJudge::kFirstRun,
+                                      .policy = timeless_policy(seed)}) {
     for (client::Channel*& channel : clients_) channel = &service_.connect();
   }
 
@@ -83,8 +85,8 @@ class Harness {
     const auto& ledger = service_.counters().ledger.entries;
     const uint64_t ended = ledger[shm::kInCohort] + ledger[shm::kFallback] + ledger[shm::kRefusedEvent];
     if (!keeps_ledger_ || (ledger[shm::kAdmitted] == events_ && ended == events_)) return;
-    throw std::runtime_error(
-        fmt::format("of {} events, {} were admitted and {} ended on time", events_, ledger[shm::kAdmitted], ended));
+    throw std::runtime_error(fmt::format("of {} events, {} were admitted and {} ended on time", events_,
+                                         ledger[shm::kAdmitted], ended));
   }
 
   bool keeps_ledger_;
