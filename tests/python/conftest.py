@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -7,6 +8,9 @@ import agentgpu._daemon
 import pytest
 from agentgpu import Runtime
 from scripted import CTL, until
+
+# A shell's background jobs ignore Ctrl-C, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -663,8 +663,7 @@ def test_async_waits_share_a_client_and_may_be_cancelled(client):
 
 def test_ctrl_c_ends_a_wait_and_the_exit_is_quiet(daemon):
     source = """
-import signal, threading, agentgpu.client
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import threading, agentgpu.client
 threading.Thread(target=agentgpu.client.Client().wait, daemon=True).start()
 client = agentgpu.client.Client()
 client.open("a", "tally")

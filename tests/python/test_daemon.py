@@ -203,7 +203,6 @@ def test_a_daemon_in_memory_that_is_killed_says_so():
 
 def test_ctrl_c_leaves_the_program_its_daemon_until_it_exits(place):
     code = f"""
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 try:
     print("waiting", flush=True)
     time.sleep(600)
