@@ -57,6 +57,10 @@ std::string printable(std::string_view text) {
 
 std::string grouped(size_t number) { return fmt::to_string(fmt::group_digits(number)); }
 
+std::string counted(size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", grouped(count), noun, count == 1 ? "" : "s");
+}
+
 void print_row(std::string_view label, std::string_view value) {
   fmt::print("{:<16} {}\n", label, printable(value));
 }

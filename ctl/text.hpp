@@ -22,6 +22,9 @@ std::string printable(std::string_view text);
 // 1234567 as "1,234,567".
 std::string grouped(size_t number);
 
+// "1 call", "2,000 calls".
+std::string counted(size_t count, std::string_view noun);
+
 // A line of a two-column table. The value is made printable.
 void print_row(std::string_view label, std::string_view value);
 

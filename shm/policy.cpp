@@ -1,11 +1,16 @@
 #include "shm/policy.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
 #include "shm/duration.hpp"
 
 namespace agentgpu::shm {
+
+Policy::Kind kind_named(std::string_view name) {
+  return static_cast<Policy::Kind>(std::ranges::find(Policy::kNames, name) - Policy::kNames.begin());
+}
 
 void check(const Policy& policy) {
   const auto require = [](bool holds, const std::string& cause) {

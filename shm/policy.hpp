@@ -17,13 +17,16 @@ struct Policy {
   Kind kind;
   uint32_t min_batch;  // K
   uint32_t max_batch;  // From K to limits::kCohort.
-  int64_t
-      deadline_ns;  // δ, from the client's submit. Only `kEager` can do without, and then keeps no ledger.
+  // δ, from the client's submit. Only `kEager` can do without, and then keeps no ledger.
+  int64_t deadline_ns;
 
   [[nodiscard]] constexpr bool has_deadline() const { return deadline_ns != kNoDeadline; }
   [[nodiscard]] constexpr std::string_view name() const { return kNames.at(static_cast<size_t>(kind)); }
 };
 inline constexpr Policy kDefaultPolicy{Policy::Kind::kEager, 256, limits::kCohort, Policy::kNoDeadline};
+
+// For one of `Policy::kNames`.
+Policy::Kind kind_named(std::string_view name);
 
 // Throws `std::invalid_argument` with the cause.
 void check(const Policy& policy);

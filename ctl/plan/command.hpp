@@ -11,7 +11,9 @@ namespace agentgpu::ctl::plan {
 inline void add_flags(CLI::App& command, PlanOptions& options) {
   add_flags(command, options.load);
   add_sweep_flags(command, options.sweep);
-  command.add_option("--report", options.report, "Also write a page with plots")->type_name("FILE.html");
+  command.add_option("--report", options.report, "Also write a page with plots")
+      ->type_name("FILE.html")
+      ->check(is_named);
 }
 
 }  // namespace agentgpu::ctl::plan

@@ -23,9 +23,14 @@ inline CLI::Validator duration_in_ns() {
   return {rewrite, ""};
 }
 
+// An unset shell variable would pass for no flag.
+inline std::string is_named(const std::string& name) { return name.empty() ? "the name is empty" : ""; }
+
 // CLI11 would read "1,050" as a list of 1 and an octal 40.
 inline CLI::Validator count_up_to(uint32_t most) {
   const auto check = [most](std::string& text) -> std::string {
+    if (text.find_first_not_of("0123456789") != std::string::npos)
+      return "write a count in digits, such as 100000";
     if (text.size() < 2 || text.front() != '0') return CLI::Range(1U, most)(text);
     return "a comma parts the values of a sweep, so write 100000 and not 100,000";
   };
@@ -38,13 +43,15 @@ inline void add_flags(CLI::App& command, LoadOptions& load) {
   command.add_option("--duration", load.duration_ns, "Of a generated load (default: 60s)")
       ->transform(duration_in_ns())
       ->type_name("TIME");
-  command.add_option("--seed", load.seed, "Of a generated load (default: 1)");
+  command.add_option("--seed", load.seed, "Of a generated load (default: 1)")
+      ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
   CLI::Option* group =
       command.add_option("--group", load.group, "What a cohort's events share (default: route)")
           ->check(CLI::IsMember({"route", "class"}));
   CLI::Option* program =
       command.add_option("--program", load.program, "Group by the compiled routes of this program or preset")
           ->excludes(group)
+          ->check(is_named)
           ->type_name("PROGRAM");
   command.add_option("--map", load.maps, "What a route or class is to the program; may be repeated")
       ->needs(program)

@@ -43,9 +43,9 @@ std::string load_sentence(const Findings& findings) {
   const Row& row = findings.best;
   if (row.events == 0) return "The load is too short to hold an event; raise --duration.";
   if (!findings.core_share) return "All events are at one instant, so they have no rate.";
-  return fmt::format("{} events a second take {} of one core here, at {:.0f} ns an event in full rounds.",
-                     rate_text(*row.events_per_second), rough_percent(*findings.core_share),
-                     findings.step_cost.cpu_ns);
+  return fmt::format(
+      "{} events a second take {} of one core here, at tool_loop's {:.0f} ns an event in full rounds.",
+      rate_text(*row.events_per_second), rough_percent(*findings.core_share), findings.step_cost.cpu_ns);
 }
 
 std::string share_sentence(const Row& row) {
@@ -69,10 +69,7 @@ std::string advice_sentence(const Findings& findings) {
   if (findings.verdict == Verdict::kMoreCores) {
     return "Most events would reach a GPU alone. Spread the sessions over daemons, or raise the deadline.";
   }
-  if (!findings.core_share) return "";
-  if (sessions == kAsRecorded) {
-    return "These are the recordings' own times; --sessions C runs C such sessions at once.";
-  }
+  if (!findings.core_share || sessions == kAsRecorded) return "";
   return fmt::format("At the same cost an event, one core would be full at about {} sessions.",
                      rough_number(sessions / findings.core_share.value()));
 }
@@ -95,10 +92,6 @@ std::string rough_percent(double share) { return rough_number(100 * share) + '%'
 
 std::string rate_text(double events_per_second) {
   return events_per_second < 10 ? rough_number(events_per_second) : grouped(std::llround(events_per_second));
-}
-
-std::string counted(uint64_t count, const char* noun) {
-  return fmt::format("{} {}{}", grouped(count), noun, count == 1 ? "" : "s");
 }
 
 std::vector<std::pair<std::string, std::string>> describe(const Panel& panel, const LoadOptions& options,
@@ -136,6 +129,11 @@ std::vector<std::string> reasons_of(const Findings& findings) {
   const Row& row = findings.best;
   std::vector<std::string> reasons{load_sentence(findings), share_sentence(row), onset_sentence(row),
                                    advice_sentence(findings)};
+  if (row.setting.sessions == kAsRecorded) {
+    reasons.emplace_back(
+        "Unless a CSV's times part them, all sessions start together here. For your real load, give "
+        "--sessions C.");
+  }
   std::erase(reasons, "");
   if (findings.rows.size() > 1) {
     const uint32_t sessions = row.setting.sessions;

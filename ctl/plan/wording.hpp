@@ -15,7 +15,6 @@ std::string rough_percent(double share);
 std::string rough_number(double number);
 std::string rate_text(double events_per_second);
 // "1 session" or "2,000 sessions".
-std::string counted(uint64_t count, const char* noun);
 
 // Labels and values that say where the events came from.
 std::vector<std::pair<std::string, std::string>> describe(const Panel& panel, const LoadOptions& options,

@@ -44,8 +44,7 @@ std::vector<shm::Policy> policies_of(const ReplayOptions& options) try {
   for (const int64_t deadline_ns : options.sweep.deadline_ns) {
     for (const uint32_t min_batch : options.sweep.min_batch) {
       for (const std::string& name : options.policies) {
-        const auto kind = std::ranges::find(shm::Policy::kNames, name) - shm::Policy::kNames.begin();
-        policies.push_back({static_cast<shm::Policy::Kind>(kind), min_batch, options.max_batch, deadline_ns});
+        policies.push_back({shm::kind_named(name), min_batch, options.max_batch, deadline_ns});
         shm::check(policies.back());
       }
     }
@@ -145,14 +144,15 @@ std::vector<std::string> cells_of(const Result& result) {
           recovered ? fmt::format("{:.2f}", *recovered) : "-",
           percent(outcome.ledger[shm::kFallback]),
           percent(outcome.ledger[shm::kLate]),
+          ms(static_cast<int64_t>(outcome.ledger[shm::kMarginNs])),
           ms(outcome.latency.p50_ns),
           ms(outcome.latency.p99_ns),
           fmt::format("{:.1f}", result.per_event(outcome.cpu_ns) / 1e3)};
 }
 
 void print_text(const ReplayOptions& options, const std::vector<Result>& results) {
-  Table table{{"sessions", "deadline", "K", "policy", "F", "P*", "U", "A", "R", "fallback", "late", "p50 ms",
-               "p99 ms", "CPU us"}};
+  Table table{{"sessions", "deadline", "K", "policy", "F", "P*", "U", "A", "R", "fallback", "late",
+               "margin ms", "p50 ms", "p99 ms", "CPU us"}};
   uint64_t events = 0;
   int64_t lag_ns = 0;
   for (const Result& result : results) {
@@ -172,6 +172,8 @@ void print_text(const ReplayOptions& options, const std::vector<Result>& results
       "\nThe share of events in cohorts: F with fixed windows, P* at best, U as an upper bound, A as "
       "achieved.\n"
       "R is (A - F) / (P* - F). Latency counts from an event's time, and CPU time is for one event.\n");
+  if (options.clock == "real")
+    fmt::print("Other work on the engine's core raises the margin by which it acts early, which lowers A.\n");
 }
 
 }  // namespace

@@ -96,11 +96,13 @@ void Collection::add_call(const Report& report) {
   add(sighting, report.output.route(), report.output.tool_calls());
 }
 
-void Collection::add_log(uint32_t session, uint64_t span, const Output& output) {
+void Collection::add_log(uint32_t session, uint64_t span, const Output& output,
+                         std::optional<uint32_t> input_tokens, std::optional<uint32_t> output_tokens) {
   Sighting sighting{};
   sighting.parent = span;
   sighting.session = session;
-  sighting.input_tokens = sighting.output_tokens = Sighting::kUnknown;
+  sighting.input_tokens = input_tokens.value_or(Sighting::kUnknown);
+  sighting.output_tokens = output_tokens.value_or(Sighting::kUnknown);
   sighting.evidence = output.evidence();
   sighting.origin = Origin::kLog;
   add(sighting, output.route(), output.tool_calls());

@@ -38,7 +38,8 @@ class Collection {
   void saw(uint32_t session, int64_t time_ns);
 
   void add_call(const Report& report);
-  void add_log(uint32_t session, uint64_t span, const Output& output);
+  void add_log(uint32_t session, uint64_t span, const Output& output, std::optional<uint32_t> input_tokens,
+               std::optional<uint32_t> output_tokens);
   void add_link(const Link& link);
   void add_row(uint32_t file, std::string_view session, const Call& call);
 

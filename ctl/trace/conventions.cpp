@@ -67,10 +67,13 @@ void read_flattened(std::string_view name, Value value, Output& output, Output& 
 }  // namespace
 
 void Attributes::read(Value attributes) {
-  for_each_attribute(attributes, [this](std::string_view name, Value value) {
-    const bool is_namespace = name == "gen_ai" || name == "llm" || name == "openinference";
-    is_namespace ? read_nested(std::string(name), value) : read_one(name, value);
-  });
+  for_each_attribute(attributes, [this](std::string_view name, Value value) { read(name, value); });
+}
+
+void Attributes::read(std::string_view name, Value value) {
+  const bool is_nested = name == "gen_ai" || name == "llm" || name == "openinference" ||
+                         (name == "llm.output_messages" && value.kind() == Kind::kArray);
+  is_nested ? read_nested(std::string(name), value) : read_one(name, value);
 }
 
 // Some stores turn dotted names into nested objects.
@@ -125,7 +128,9 @@ void Attributes::read_one(std::string_view name, Value value) {
     case key_of("llm.finish_reason"): finish_reasons_ = value; break;
 
     case key_of("error.type"): has_failed_ |= !scalar.text().empty(); break;
-    case key_of("error"): has_failed_ |= scalar.is({"true"}); break;
+    case key_of("error"):
+      has_failed_ |= !scalar.text().empty() && !scalar.is({"false", "0", "none", "null"});
+      break;
     case key_of("otel.status_code"): has_failed_ |= scalar.is({"error"}); break;
     default: break;
   }
@@ -139,7 +144,10 @@ bool Attributes::read_event(Value name, Value attributes, Value body) {
     const Value messages = attribute_of(attributes, "gen_ai.output.messages");
     messages_ = messages_.otherwise(messages);
     response_ = response_.otherwise(attribute_of(attributes, "gen_ai.completion"));
-    return messages || response_;
+    input_tokens_ = input_tokens_.otherwise(scalar_of(attribute_of(attributes, "gen_ai.usage.input_tokens")));
+    output_tokens_ =
+        output_tokens_.otherwise(scalar_of(attribute_of(attributes, "gen_ai.usage.output_tokens")));
+    return messages || response_ || input_tokens_ || output_tokens_;
   }
   if (!name.is({"gen_ai.choice"})) return false;
 

@@ -22,6 +22,7 @@ class Attributes {
  public:
   // Takes an object, or a list of {key, value}.
   void read(Value attributes);
+  void read(std::string_view name, Value value);
   // Takes a span's event or a log record. False if that is not about the model's output.
   bool read_event(Value name, Value attributes, Value body = {});
 

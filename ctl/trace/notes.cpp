@@ -36,10 +36,6 @@ constexpr std::array<Wording, static_cast<size_t>(Note::kCount)> kWordings{{
     {"wrote tool:<unknown> for", "call", "a tool was called, and the trace does not name it"},
 }};
 
-std::string counted(uint64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", grouped(count), noun, count == 1 ? "" : "s");
-}
-
 }  // namespace
 
 void Notes::skip_file(const std::string& cause) {

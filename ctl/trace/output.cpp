@@ -34,7 +34,10 @@ Value scalar_of(Value value) {
   return inner.kind() < Kind::kArray ? inner : Value();
 }
 
-Value items_of(Value value) { return value.kind() == Kind::kArray ? value : value["array_value"]["values"]; }
+Value items_of(Value value) {
+  if (value.kind() == Kind::kArray) return value;
+  return value["type"].is({"stringslice"}) ? value["value"] : value["array_value"]["values"];
+}
 
 Value member_of(Value value, Key key) {
   const Value pairs = value["kvlist_value"]["values"];
@@ -47,6 +50,8 @@ Value member_of(Value value, Key key) {
 
 void Output::read(Value value) {
   const std::string_view text = scalar_of(value).text();
+  // What OpenInference and Google's ADK write when they are told to record no content.
+  if (text == "__REDACTED__" || text == "{}") return;
   if (!may_hold_tool_calls(text)) {
     if (value) add_text();
     return search(value);
@@ -81,8 +86,8 @@ void Output::search(Value value) {
     return add_call(value);
 
   const uint32_t before = tool_calls_;
-  for (const Key key :
-       std::initializer_list<Key>{"parts", "content", "message", "choices", "candidates", "output"})
+  for (const Key key : std::initializer_list<Key>{"parts", "content", "message", "choices", "candidates",
+                                                  "output", "generations", "kwargs"})
     search(member_of(value, key));
   // A message may list its calls again in an older form.
   if (tool_calls_ == before) {

@@ -1,4 +1,5 @@
-// The tool calls in a model's output, in the shapes of OpenTelemetry, OpenAI, Anthropic, Gemini and Bedrock.
+// The tool calls in a model's output, in the shapes of OpenTelemetry, OpenAI, Anthropic, Gemini, Bedrock and
+// LangChain.
 #pragma once
 
 #include <cstdint>

@@ -127,7 +127,7 @@ class DateReader {
 };
 
 // Dates from 1973 on differ by their number of digits in each unit.
-int64_t unit_of_date(long double number) {
+int64_t unit_of_magnitude(long double number) {
   int64_t unit = kNsPerSecond;
   while (unit > 1 && number * unit >= 1e20L) unit /= 1000;
   return unit;
@@ -139,7 +139,7 @@ std::optional<int64_t> scaled(std::string_view text, Unit unit) {
   const auto number = whole ? static_cast<long double>(*whole) : number_in<long double>(text);
   if (!number) return std::nullopt;
   const long double ns =
-      *number * (unit == Unit::kByMagnitude ? unit_of_date(*number) : static_cast<int64_t>(unit));
+      *number * (unit == Unit::kByMagnitude ? unit_of_magnitude(*number) : static_cast<int64_t>(unit));
   if (std::isnan(ns) || ns < 0 || ns > kSecondsMax * kNsPerSecond) return std::nullopt;
   return std::llrint(ns);
 }
@@ -194,6 +194,11 @@ std::optional<int64_t> nanoseconds_of(Value value, Unit unit) {
         program::quote(value.name()), program::quote(text)));
   }
   return ns;
+}
+
+std::optional<Unit> unit_of_date(Value value) {
+  const auto number = number_in<double>(value.text());
+  return number ? std::optional(static_cast<Unit>(unit_of_magnitude(*number))) : std::nullopt;
 }
 
 std::optional<uint32_t> count_of(Value value) {

@@ -42,12 +42,16 @@ enum class Unit : int64_t {
   kByMagnitude = 0,
   kNanosecond = 1,
   kMicrosecond = 1'000,
+  kMillisecond = 1'000'000,
   kSecond = 1'000'000'000
 };
 
 // From a number in `unit`, ISO 8601 (UTC if it names no zone) or [seconds, nanoseconds]. Empty for null.
 // Throws `BadRecord` for anything else.
 std::optional<int64_t> nanoseconds_of(Value value, Unit unit);
+
+// The unit that a date's magnitude implies. Empty unless it is a number.
+std::optional<Unit> unit_of_date(Value value);
 
 // Empty for what is no count: exporters write -1, null or "None" where they don't know.
 std::optional<uint32_t> count_of(Value value);

@@ -2,6 +2,7 @@
 #include "ctl/trace/conventions.hpp"
 #include "ctl/trace/formats.hpp"
 #include "ctl/trace/limits.hpp"
+#include "ctl/trace/parser.hpp"
 #include "ctl/trace/scalars.hpp"
 
 namespace agentgpu::ctl::trace {
@@ -21,8 +22,6 @@ struct Span {
       case key_of("span_context"):
         trace_id = trace_id.otherwise(member["trace_id"]);
         id = member["span_id"].otherwise(id);
-        // The SDKs' own objects count in nanoseconds.
-        if (member["trace_id"]) unit = Unit::kNanosecond;
         break;
       case key_of("trace_id"):
       case key_of("context.trace_id"): trace_id = member; break;
@@ -38,8 +37,8 @@ struct Span {
           if (reference["ref_type"].is({"child_of"})) parent = reference["span_id"];
         }
         break;
-      case key_of("name"):
-      case key_of("operation_name"): name = member; break;
+      case key_of("operation_name"): is_jaeger = true; [[fallthrough]];
+      case key_of("name"): name = member; break;
       case key_of("start_time_unix_nano"): unit = Unit::kNanosecond; [[fallthrough]];
       case key_of("start_time"): start = member; break;
       case key_of("timestamp"): start = start.otherwise(member); break;
@@ -53,12 +52,20 @@ struct Span {
       case key_of("status"): status = member.any({"code", "status_code"}).otherwise(member); break;
       case key_of("status_code"): status = member; break;
       case key_of("span_kind"): kind = member; break;
-      default: break;
+      case key_of("observed_timestamp"):
+      case key_of("severity_number"): is_log = true; break;
+      default: has_columns |= member.name().starts_with(kColumn);
     }
   }
 
+  // A table, such as Phoenix's, has a column for each attribute.
+  static constexpr std::string_view kColumn = "attributes.";
+
   Value trace_id, id, parent, name, start, end, duration, attributes, events, status, kind;
   Unit unit = Unit::kByMagnitude;
+  bool is_jaeger = false;
+  bool is_log = false;
+  bool has_columns = false;
 };
 
 struct Interval {
@@ -67,12 +74,14 @@ struct Interval {
 };
 
 Interval interval_of(const Span& span) {
-  // Jaeger and Zipkin count in microseconds.
   const bool has_length = span.duration && !span.end;
-  Interval interval{nanoseconds_of(span.start, has_length ? Unit::kMicrosecond : span.unit),
-                    nanoseconds_of(span.end, span.unit)};
+  const Unit unit = has_length && span.is_jaeger ? Unit::kMicrosecond : span.unit;
+  Interval interval{nanoseconds_of(span.start, unit), nanoseconds_of(span.end, unit)};
   if (has_length && interval.start_ns) {
-    const int64_t length_ns = *nanoseconds_of(span.duration, Unit::kMicrosecond);
+    const auto length_unit = unit == Unit::kByMagnitude ? unit_of_date(span.start) : unit;
+    if (!length_unit)
+      throw BadRecord("the span that ends here has a duration in no known unit; give its end_time");
+    const int64_t length_ns = *nanoseconds_of(span.duration, *length_unit);
     if (length_ns <= kSecondsMax * 1'000'000'000 - *interval.start_ns)
       interval.end_ns = *interval.start_ns + length_ns;
   }
@@ -86,9 +95,13 @@ uint32_t session_of_trace(Value trace_id, Collection& collection) {
   return id ? collection.sessions().number(*id) : collection.sessions().number(trace_id.text());
 }
 
-Attributes attributes_of(const Span& span) {
+Attributes attributes_of(Value record, const Span& span) {
   Attributes attributes;
   attributes.read(span.attributes);
+  for (const Value member : span.has_columns ? record : Value()) {
+    if (member.name().starts_with(Span::kColumn))
+      attributes.read(member.name().substr(Span::kColumn.size()), member);
+  }
   attributes.assume_kind(span.kind);
   for (const Value event : span.events)
     attributes.read_event(event["name"], event.any({"attributes", "fields"}));
@@ -99,12 +112,16 @@ Attributes attributes_of(const Span& span) {
 }  // namespace
 
 bool read_span(const Record& record, Collection& collection) {
-  const Span span(record.value);
+  Span span(record.value);
+  if (span.is_log) return false;
   const Value trace_id = span.trace_id ? span.trace_id : record.envelope["trace_id"];
   const bool is_timed = span.start || span.end;
   if (!(trace_id && span.id && (is_timed || span.name)) && !(is_timed && span.attributes)) return false;
 
-  const Attributes attributes = attributes_of(span);
+  std::optional<Embedded> embedded;  // As a database keeps them.
+  if (span.attributes.kind() == Kind::kString)
+    span.attributes = embedded.emplace(span.attributes.text()).value();
+  const Attributes attributes = attributes_of(record.value, span);
   const Role role = attributes.role(span.name.text());
   if (role != Role::kModelCall) collection.notes().count(Note::kOtherSpan);
   if (trace_id.text().empty()) {
@@ -133,14 +150,16 @@ bool read_span(const Record& record, Collection& collection) {
 }
 
 bool read_log_record(Value record, Collection& collection) {
-  if (!record.any({"time_unix_nano", "observed_time_unix_nano", "event_name", "severity_number"}))
+  if (!record.any({"time_unix_nano", "observed_time_unix_nano", "observed_timestamp", "event_name",
+                   "severity_number"}))
     return false;
   Attributes attributes;
   const Value trace_id = record["trace_id"];
   if (!trace_id.text().empty() &&
       attributes.read_event(record["event_name"], record["attributes"], record["body"])) {
     collection.add_log(session_of_trace(trace_id, collection), span_id_of(record["span_id"]),
-                       attributes.output());
+                       attributes.output(), count_of(attributes.input_tokens()),
+                       count_of(attributes.output_tokens()));
   } else {
     collection.notes().count(Note::kOtherLog);
   }

@@ -90,6 +90,7 @@ class Plan(Case):
     def test_the_table(self):
         text = self.ctl("plan", self.outcomes(), "--min-batch", 2, "--deadline", "1s")
         self.assertRegex(text, r"\nrecorded +1s +2 +6 +1.2 +0.00% +33.33% +33.33% +1\n")
+        self.assertIn("all sessions start together", text)
         self.assertRegex(text, r"needs no GPU.\n  1.2 events a second take [\d.]+% of one core")
         self.assertIn("Cohorts of 2 appear from about 1 session at once.", text)
 

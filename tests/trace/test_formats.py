@@ -68,6 +68,19 @@ def flat(time):
     return {"trace_id": SESSION, "spans": [flat_span(span, time) for span in RUN]}
 
 
+def with_duration(unit_ns):
+    def one(span):
+        length = (span.end_ns - span.start_ns) / unit_ns
+        return {**flat_span(span, lambda ns: ns / unit_ns), "end_time": None, "duration": length}
+
+    return {"trace_id": SESSION, "spans": list(map(one, RUN))}
+
+
+def table_row(span):
+    row = console_span(span)
+    return {**{f"attributes.{name}": value for name, value in row.pop("attributes").items()}, **row}
+
+
 def any_agent_span(span):
     return {
         **console_span(span),
@@ -100,6 +113,16 @@ class Spans(TraceCase):
             "flat, with zones": flat(lambda ns: iso(ns, hours=-3.5 if ns > EPOCH_NS else 2)),
             "flat, in seconds": flat(lambda ns: ns / 1e9),
             "flat, in milliseconds": flat(lambda ns: ns / 1e6),
+            "flat, with durations in milliseconds": with_duration(10**6),
+            "flat, with durations in microseconds": with_duration(10**3),
+            "with a context, in milliseconds": [
+                {**console_span(span), "start_time": span.start_ns / 1e6, "end_time": span.end_ns / 1e6}
+                for span in RUN
+            ],
+            "with attributes as text": [
+                {**console_span(span), "attributes": json.dumps(span.attributes)} for span in RUN
+            ],
+            "with a column for each attribute": lines(map(table_row, RUN)),
             "flat, in pairs": flat(lambda ns: divmod(ns, 10**9)),
         }.items():
             with self.subTest(name):
@@ -119,6 +142,25 @@ class Spans(TraceCase):
         for some in (spans, [span for span in spans if len(span["traceId"]) == 32][::-1]):
             sessions = [row.split(",")[0] for row in self.trace(self.save("file", some)).splitlines()]
             self.assertEqual(sessions, sorted((span["traceId"] for span in some), key=str.encode))
+
+    def test_a_duration_after_a_written_date_has_no_unit(self):
+        span = {**console_span(RUN[0]), "end_time": None, "duration": 5}
+        self.assertIn("a duration in no known unit", self.refusal(self.save("file", span)))
+
+    def test_outputs_that_only_some_exporters_can_write(self):
+        listed = [{"message.tool_calls": [{"tool_call.function.name": "f"}]}]
+        for attributes, row in [
+            ({"llm.output_messages": listed}, "tool:f,,,1"),
+            ({"llm.finish_reason": {"Type": "STRINGSLICE", "Value": ["tool_calls"]}}, "tool:<unknown>,,,"),
+            ({"error": "rate limited"}, "error,,,0"),
+        ]:
+            span = console_span(Span(1, 0, 1, {"openinference.span.kind": "LLM", **attributes}))
+            self.assertEqual(self.rows(span), [f"0.001000,{row}"])
+
+    def test_a_hidden_output_is_noted_as_unknown(self):
+        for hidden in {"output.value": "__REDACTED__"}, {"gcp.vertex.agent.llm_response": "{}"}:
+            self.rows(otlp([Span(1, 0, 1, {"openinference.span.kind": "LLM", **hidden})]))
+            self.assertIn("assumed final_or_text for 1 call", self.notes)
 
     def test_an_unfinished_call_is_skipped(self):
         running = {**console_span(Span(2, 5, 6, chat("late"))), "end_time": None}
@@ -172,6 +214,7 @@ class Conventions(TraceCase):
     def test_outputs_in_attributes(self):
         call = {"gen_ai.operation.name": "chat"}
         gemini = {"content": {"parts": [{"text": "Hm."}, {"functionCall": {"name": "f"}}]}}
+        chain = {"generations": [[{"message": {"kwargs": {"tool_calls": [{"name": "f"}]}}}]]}
         quoted = [{"parts": [{"type": "text", "content": json.dumps(messages("f"))}]}]
         hosted = [{"parts": [{"type": "server_tool_call", "name": "web_search"}]}]
         llmetry = {
@@ -200,6 +243,7 @@ class Conventions(TraceCase):
                 ({**call, "gen_ai.response.finish_reasons": ["tool_calls"]}, "tool:<unknown>,,,"),
                 ({**call, "gen_ai.output": '[{"tool.name": "f", "tool.args": {}}]'}, "tool:f,,,1"),
                 ({**call, "gen_ai.output": '{"tool_calls": [{"name": "f"}]}'}, "final_or_text,,,0"),
+                ({**call, "gen_ai.completion": json.dumps(chain)}, "tool:f,,,1"),
                 ({**call, "ai.response.toolCalls": '[{"toolName": "f"}]'}, "tool:f,,,1"),
                 ({"gcp.vertex.agent.llm_response": json.dumps(gemini)}, {"name": "call_llm"}, "tool:f,,,1"),
                 ({**llmetry, "gen_ai.completion.0.tool_calls.0.name": "f"}, "tool:f,5,6,1"),
@@ -250,6 +294,17 @@ class Conventions(TraceCase):
         self.assertEqual(self.rows(content), ["0.001000,tool:f,,,1", "0.002000,final_or_text,,,0"])
         self.assertIn("1 log record: not a model's output", self.notes)
         self.assertIn("1 log record: output of a model call whose span is not here", self.notes)
+
+    def test_the_console_exporters_log_record_gives_output_and_tokens(self):
+        span = console_span(Span(1, 5, 6, {"gen_ai.operation.name": "chat"}))
+        log = {
+            **span["context"],
+            "timestamp": iso(EPOCH_NS),
+            "observed_timestamp": iso(EPOCH_NS),
+            "event_name": "gen_ai.client.inference.operation.details",
+            "attributes": chat("f"),
+        }
+        self.assertEqual(self.rows(lines([log, span])), ["0.001000,tool:f,10,2,1"])
 
 
 class Logs(TraceCase):
