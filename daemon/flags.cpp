@@ -14,6 +14,9 @@ namespace {
 constexpr int kWrongUsage = 2;
 constexpr int64_t kUsualDeadlineNs = 50'000'000;
 
+// An unset shell variable must not quietly make a daemon that keeps nothing.
+std::string is_named(const std::string& path) { return path.empty() ? "the path is empty" : ""; }
+
 // Gives CLI11 the entries whose flags the command line lacks, and remembers where each stood.
 class ConfigReader final : public CLI::Config {
  public:
@@ -26,7 +29,10 @@ class ConfigReader final : public CLI::Config {
     }
     std::vector<CLI::ConfigItem> given;
     for (ConfigEntry& entry : read_config(file, app_.get_config_ptr()->as<std::string>(), flags)) {
-      if (app_.count("--" + entry.flag) > 0) continue;
+      const CLI::Option& option = *app_.get_option("--" + entry.flag);
+      const bool is_off = option.get_expected_max() == 0 && entry.values == std::vector<std::string>{"false"};
+      const auto is_given = [](const CLI::Option* flag) { return flag->count() > 0; };
+      if (is_off || is_given(&option) || std::ranges::any_of(option.get_excludes(), is_given)) continue;
       given.push_back({{}, entry.flag, entry.values});
       taken_.push_back(std::move(entry));
     }
@@ -40,12 +46,16 @@ class ConfigReader final : public CLI::Config {
   // Throws the mistake with its place, if it is about an entry.
   void blame(std::string_view mistake) const {
     for (const ConfigEntry& entry : taken_) {
-      if (mistake.find("--" + entry.flag) != std::string_view::npos)
-        throw ConfigError(entry.place + ": " + std::string(mistake));
+      if (names(mistake, "--" + entry.flag)) throw ConfigError(entry.place + ": " + std::string(mistake));
     }
   }
 
  private:
+  static bool names(std::string_view text, const std::string& flag) {
+    const size_t at = text.find(flag);
+    return at != std::string_view::npos && !text.substr(at + flag.size()).starts_with('-');
+  }
+
   const CLI::App& app_;
   mutable std::vector<ConfigEntry> taken_;
 };
@@ -87,9 +97,7 @@ void declare_engine_flags(CLI::App& app, Options& options) {
 
 void declare_policy_flags(CLI::App& app, shm::Policy& policy) {
   const auto& names = shm::Policy::kNames;
-  const auto set_kind = [&](const std::string& name) {
-    policy.kind = static_cast<shm::Policy::Kind>(std::ranges::find(names, name) - names.begin());
-  };
+  const auto set_kind = [&](const std::string& name) { policy.kind = shm::kind_named(name); };
   app.add_option_function<std::string>("--policy", set_kind, "Whether events wait for others of their route")
       ->check(CLI::IsMember(std::vector<std::string>(names.begin(), names.end())))
       ->default_str(std::string(policy.name()));
@@ -123,10 +131,6 @@ void declare_policy_flags(CLI::App& app, shm::Policy& policy) {
 }
 
 void declare_journal_flags(CLI::App& app, Options& options) {
-  // An unset shell variable must not quietly make a daemon that keeps nothing.
-  const auto is_named = [](const std::string& path) {
-    return std::string(path.empty() ? "the path is empty" : "");
-  };
   CLI::Option* state_dir = app.add_option("--state-dir", options.state_dir,
                                           "Keep a journal here, and go on from the one that is there")
                                ->type_name("DIR")
@@ -179,7 +183,8 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
   const auto config = std::make_shared<ConfigReader>(app);
   app.config_formatter(config);
   app.set_config("--config", "", "TOML with these flags as keys, such as min_batch = 64; flags override it")
-      ->type_name("FILE");
+      ->type_name("FILE")
+      ->check(is_named);
   app.add_option("--socket", options.socket,
                  "Where to listen; else $AGENTGPU_SOCKET, else the run-time folder")
       ->type_name("PATH");
@@ -191,6 +196,8 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
   declare_user_flags(app, options);
   try {
     app.parse(argc, argv);
+  } catch (const CLI::FileError&) {
+    throw ConfigError(app.get_config_ptr()->as<std::string>() + ": there is no such file that can be read");
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() != 0) config->blame(error.what());
     return app.exit(error) == 0 ? 0 : kWrongUsage;

@@ -41,7 +41,6 @@ class Runner final : private device::Watcher {
   void detach(uint32_t port);
   void while_paused(const std::function<void(core::Runtime&)>& change);
 
-  [[nodiscard]] const shm::Policy& policy() const { return engine_.policy(); }
   [[nodiscard]] int catalog_fd(core::Space space) const { return runtime_.catalog_fd(space); }
 
   // Ends the thread and lets go of every segment. No decision is made after it returns.

@@ -296,7 +296,7 @@ void Server::hang_up(Peer& peer) {
   if (peer.stage != Peer::Stage::kAttached || finish_inputs(peer)) return remove(peer);
   poller_.forget(peer.socket.get(), peer.token);
   peer.stage = Peer::Stage::kLeaving;
-  peer.deadline_ns = shm::monotonic_ns() + kPatienceNs + std::max<int64_t>(runner_.policy().deadline_ns, 0);
+  peer.deadline_ns = shm::monotonic_ns() + kPatienceNs;
   timed_.insert(peer.token);
 }
 
@@ -306,6 +306,7 @@ bool Server::finish_inputs(Peer& peer) {
   shm::Segment& segment = *peer.segment;
   const auto read = [](const uint32_t& word) { return shm::load(word, std::memory_order_relaxed); };
   if (read(segment.inputs.tail) == read(segment.inputs.head) || read(segment.closure) != 0) return true;
+  shm::store(segment.has_left, 1U, std::memory_order_relaxed);
   shm::store(segment.decisions.head, read(segment.decisions.tail), std::memory_order_relaxed);  // Unread.
   runner_.ring();
   return false;

@@ -119,8 +119,6 @@ class Admission {
   }
 
  private:
-  // In instructions. A namespace whose steps can take more gets that many times fewer of them in a round.
-  static constexpr uint32_t kUsualWork = 4096;
   static constexpr uint32_t kRoundWork = Team::kSteps * kUsualWork;
 
   AGENTGPU_LANE uint32_t poll_control() {
@@ -134,6 +132,7 @@ class Admission {
     Port& port = shard_.ports[number];
     if (port.handle == 0) return 0;
     Team::prefetch(&port.segment->inputs.at(port.input_head));  // So that it travels along with the tail.
+    port.has_left = port.span > 0 && Team::peek(port.segment->has_left) != 0;
     // Pairs with the release in `Channel::submit`: the slots are written before we copy them.
     const uint32_t unread = Team::acquire(port.segment->inputs.tail) - port.input_head;
     if (unread > limits::kInputSlots - port.span) return drop(port, shm::Closure::kBadInputTail);
@@ -149,7 +148,8 @@ class Admission {
     // A window that can't move would take its share of the round from one that can.
     if (port.wanted_slots < arithmetic::min<uint32_t>(port.next_input_slots, port.input_slots))
       port.wanted_slots = 0;
-    return port.wanted_slots > 0 || (has_notices && known_room(port) >= shm::kDecisionSlotsMax) ? 1 : 0;
+    const bool can_notify = has_notices && known_room(port) >= shm::kDecisionSlotsMax;
+    return port.wanted_slots > 0 || can_notify || port.has_left ? 1 : 0;
   }
 
   static AGENTGPU_LANE bool refresh_room(Port& port) {

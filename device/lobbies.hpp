@@ -15,6 +15,8 @@ class Lobbies {
  public:
   // An event this far behind its ring's newest input goes at once, or it would hold up its client.
   static constexpr uint32_t kSpanMax = limits::kInputSlots / 4 * 3;
+  // Releases are not rationed, so only this much work of long rules may wait, in units of `kUsualWork`.
+  static constexpr uint32_t kWeightMax = 4 * limits::kCohort;
 
   AGENTGPU_LANE explicit Lobbies(const Shard& shard)
       : shard_(shard), hall_(*shard.hall), state_(shard.state->hall), scratch_(*shard.scratch) {}
@@ -33,16 +35,24 @@ class Lobbies {
     return submitted_ns + deadline_ns - (has_windows ? submitted_ns % deadline_ns + 1 : 0);
   }
 
+  // Whether the port's event at `position` goes before it is due.
+  [[nodiscard]] static AGENTGPU_LANE bool is_forced(const Port& port, uint32_t position) {
+    return port.has_left || port.input_head - position > kSpanMax;
+  }
+
   // For a checked event. Unless that is about to run after all, its step is skipped.
   AGENTGPU_LANE void offer(uint32_t i, uint32_t position, int64_t submitted_ns) const {
     Step& step = scratch_.steps[i];
     if (step.route == 0 || step.session().is(Session::kLinked)) return;
     if (due_ns(submitted_ns) - margin_ns(shard_) < shard_.state->now_ns) return;
+    const uint16_t weight = weight_of(step.session().space);
+    if (weight > 0 && Team::add(state_.weight, uint32_t{weight}) + weight > kWeightMax)
+      return unweigh(weight);
 
     const Seat seat = seat_at(scratch_.windows[step.window].port, position);
     const uint32_t place = position % limits::kInputSlots;
     Lobby& lobby = *lobby_of(seat);
-    lobby.waiters[place] = {submitted_ns, step.ref, step.route};
+    lobby.waiters[place] = {submitted_ns, step.ref, step.route, weight};
     for (uint32_t k = 0; k < scratch_.slots[i].slots; ++k) lobby.slots[place + k] = scratch_.slots[i + k];
     Team::add(lobby.waiting.word_of(position), shm::SlotSet::bit_of(position));
     step.session().set(Session::kHasWaiter);
@@ -119,7 +129,7 @@ class Lobbies {
       port.span = static_cast<uint16_t>(port.input_head - oldest);
       if (port.span == 0) return;
       const int64_t own_ns = due_ns(waiter_at(seat_at(number, oldest)).submitted_ns);
-      const int64_t forced_ns = port.span > kSpanMax ? shard_.state->now_ns + margin_ns(shard_) : kNever;
+      const int64_t forced_ns = is_forced(port, oldest) ? shard_.state->now_ns + margin_ns(shard_) : kNever;
       Lobby& lobby = *shard_.roster[number].lobby;
       Team::raise(state_.urgency, lobby.urgency = urgency(arithmetic::min(own_ns, forced_ns)));
     });
@@ -131,10 +141,11 @@ class Lobbies {
     team.each(limits::kRoutes, [&](uint32_t route) { hall_.waiting[route] = 0; });
     team.one([&] {
       state_.ledger[shm::kRefusedEvent] += state_.ledger[shm::kWaiting];
-      state_.ledger[shm::kWaiting] = state_.has_lost_lobby = 0;
+      state_.ledger[shm::kWaiting] = state_.has_lost_lobby = state_.weight = 0;
     });
     each_waiter(team, [&](Seat, const Waiter& waiter) {
       Team::add(hall_.waiting[waiter.route], 1U);
+      Team::add(state_.weight, uint32_t{waiter.weight});
       ledger.add(shm::kRefusedEvent, -1);
       ledger.add(shm::kWaiting, 1);
     });
@@ -142,6 +153,14 @@ class Lobbies {
   }
 
  private:
+  [[nodiscard]] AGENTGPU_LANE uint16_t weight_of(Space space) const {
+    const uint32_t work = shard_.tables.spaces[space].step_work;
+    return static_cast<uint16_t>(work <= kUsualWork ? 0 : arithmetic::min(work / kUsualWork, kWeightMax) + 1);
+  }
+  AGENTGPU_LANE void unweigh(uint32_t weight) const {
+    if (weight > 0) Team::add(state_.weight, 0U - weight);
+  }
+
   // False if the session's event has gone with its client.
   [[nodiscard]] AGENTGPU_LANE bool take(Seat seat, Ref ref) const {
     Lobby* const lobby = lobby_of(seat);
@@ -150,6 +169,7 @@ class Lobbies {
     if (waiter_at(seat).ref != ref) return false;
     Team::add(lobby->waiting.word_of(seat), -bit);
     Team::add(hall_.waiting[waiter_at(seat).route], ~0U);
+    unweigh(waiter_at(seat).weight);
     Ledger<Team>(shard_).add(shm::kWaiting, -1);
     return true;
   }

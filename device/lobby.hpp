@@ -14,6 +14,7 @@ struct Waiter {
   int64_t submitted_ns;
   Ref ref;
   Route route;
+  uint16_t weight;  // 0 unless its namespace has long rules.
 };
 
 // One client's waiting events, each in the place that it has in the ring. The ring's head stays at the
@@ -63,6 +64,7 @@ struct HallState {
   int64_t margin_ns;
   int64_t overran_ns;  // When the margin last fell short.
   int64_t released_ns;
+  uint32_t weight;  // Of all that wait.
   uint32_t full_count;
   uint32_t gathered_count;
   uint32_t oldest_route;

@@ -148,8 +148,7 @@ class Release {
       for (uint32_t at = port.freed_head(); at != port.input_head;
            at = lobbies_.next_waiter(number, at + 1)) {
         const Waiter& waiter = lobbies_.waiter_at(seat_at(number, at));
-        const bool is_forced = port.input_head - at > Lobbies<Team>::kSpanMax;
-        if (!is_forced && lobbies_.due_ns(waiter.submitted_ns) > until_ns) return;
+        if (!Lobbies<Team>::is_forced(port, at) && lobbies_.due_ns(waiter.submitted_ns) > until_ns) return;
         if (hall_.waiting[waiter.route] >= shard_.policy.min_batch) return;
         const uint32_t i = Team::add(state_.released_count, 1U);
         if (i >= Team::kSteps) return;

@@ -82,6 +82,7 @@ struct alignas(64) Port {
   uint8_t next_input_slots;  // The length of the oldest input, if a round has had too little room for it.
   Space space;
   bool has_freed_slots;  // In this round.
+  bool has_left;
 
   [[nodiscard]] constexpr uint32_t freed_head() const { return input_head - span; }
 };

@@ -72,6 +72,9 @@ struct NameEntry {
   Queue queue;
 };
 
+// In instructions. A namespace whose steps can take more gets that many times fewer of them in a round.
+inline constexpr uint32_t kUsualWork = 4096;
+
 struct SpaceEntry {
   uint32_t sessions_max;
   uint32_t parts;      // It may hold one in this many of the leases.

@@ -36,6 +36,7 @@ struct Segment {
   alignas(kApart) uint32_t parked;
   uint32_t closure;      // A `Closure`.
   uint32_t wants_times;  // Set before the client gets the segment, if the policy has a deadline.
+  uint32_t has_left;     // Set once the client has hung up: its events wait no longer.
 
   // The client raises it before it sleeps on its socket. The daemon sends one byte for each value.
   alignas(kApart) uint32_t sleeps;

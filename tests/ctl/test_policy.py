@@ -37,7 +37,10 @@ class Policy(Case):
 
 class Config(Policy):
     def mistake(self, content, *flags, code=1):
-        command = [BIN / "agentgpud", "--config", self.write("a.toml", content).name, *flags]
+        return self.refusal("--config", self.write("a.toml", content).name, *flags, code=code)
+
+    def refusal(self, *flags, code):
+        command = [BIN / "agentgpud", *flags]
         done = subprocess.run(
             command, cwd=self.folder, env=self.env, capture_output=True, timeout=PATIENCE_S, check=False
         )
@@ -63,12 +66,27 @@ class Config(Policy):
             'deadline = "2min"': "a.toml:1: --deadline: a deadline is from 0 to 60s",
             "max_batch = 8": "a.toml:1: --max-batch: it is below the smallest cohort, 256",
             "socket_mode = 0o660": "a.toml:1: a value is a string, a decimal integer",
+            'engine = "cpu"\nengine_cpu = 5000': "a.toml:2: --engine-cpu",
             "[cohorts]": "a.toml:1: the file has no sections",
             'policy = "cohort': "a.toml:1: Error while parsing string",
         }.items():
             with self.subTest(content):
                 self.assertIn(cause, self.mistake(content))
         self.assertNotIn("a.toml", self.mistake("min_batch = 8", "--min-batch", "0", code=2))
+
+    def test_a_path_that_leads_to_no_file_is_refused(self):
+        for path, code, cause in [("", 2, "path is empty"), ("b.toml", 1, "b.toml: there is no such file")]:
+            self.assertIn(cause, self.refusal("--config", path, code=code))
+
+    def test_a_switch_that_is_off_or_overridden_excludes_nothing(self):
+        for content, flags in (
+            ("no_park = false\npark_after_us = 9", []),
+            ("no_park = true", ["--park-after-us=9"]),
+        ):
+            daemon = self.start_daemon("--config", self.write("a.toml", content), *flags)
+            wait_for(lambda: self.ctl_json("status")["parked"])
+            daemon.terminate()
+            daemon.wait()
 
     def test_by_default_events_neither_wait_nor_are_timed(self):
         self.start_daemon()
@@ -91,13 +109,17 @@ class Waiting(Policy):
         self.wait_for_events(admitted=4, in_cohort=3, refused=1)
         self.assertRegex(self.ctl("status"), r"in_cohort +3 \(75.00%\)")
 
-    def test_a_parked_engine_wakes_for_a_deadline_even_if_the_sender_has_died(self):
+    def test_a_parked_engine_wakes_for_a_deadline(self):
         self.start_daemon("--policy", "cohort", "--deadline", "300ms")
+        self.assertEqual([line["status"] for line in self.send(*opens(1), answer(0))], ["applied"] * 2)
+
+    def test_the_event_of_a_sender_that_has_died_runs_at_once(self):
+        self.start_daemon("--policy", "cohort", "--deadline", LONG)
         self.send(*opens(1))
         sender = self.sender(answer(0, score=7))
-        self.wait_for_events(admitted=1)
+        self.wait_for_events(waiting=1)
         sender.kill()
-        self.wait_for_events(waiting=0, refused=0)
+        self.wait_for_events(fallback=1)
         self.assertIn(7, self.ctl_json("session", "k0")["vars"].values())
 
     def test_the_time_in_the_ring_counts(self):

@@ -275,6 +275,49 @@ TEST_CASE("the waiting events of a client that is removed count as refused, and 
   });
 }
 
+TEST_CASE("the events of a client that has left wait no longer") {
+  on_every_team([](TeamKind team) {
+    CohortRig rig(team, {Kind::kCohort, 4, 8, 1000});
+    rig.open_all(3);
+    rig.send(rig.one, 0, "add");
+    for (const uint64_t id : {1, 2}) rig.send(rig.two, id, "add");
+    rig.run();
+    rig.segment_of(rig.two).has_left = 1;
+    rig.run();
+    CHECK(rig.hear_until(2000) == Times{{0, 1000}, {1, 0}, {2, 0}});
+  });
+}
+
+TEST_CASE("only so much work of long rules waits, and the rest runs under its ration") {
+  std::string sum = "n";
+  for (int term = 0; term < 3000; ++term) sum += " + n / 3";
+  const std::string text = R"(
+name = "long"
+start = "idle"
+vars = { n = 0 }
+events = { go = [], loop = [] }
+states.idle.rules = [{ on = "go", set = { n = "0" } }, { on = "loop", goto = "busy" }]
+states.busy.rules = [{ when = "n > 9", goto = "idle" }, { goto = "busy", set = { n = ")" +
+                           sum + R"( + 1" } }]
+)";
+  on_every_team([&](TeamKind team) {
+    CohortRig rig(team, {Kind::kCohort, 1024, 1024, 1000});
+    rig.load(text);
+    rig.open_all(500, "long");
+    const auto flood = [&] {
+      for (uint64_t id = 0; id < 500; ++id) rig.send(rig.one, id, "go");
+      rig.run();
+      const uint64_t waiting = rig.fates().waiting;
+      CHECK(rig.hear_until(rig.now_ns() + 2000).size() == 500);
+      return waiting;
+    };
+    const uint64_t waiting = flood();
+    CHECK(waiting > 0);
+    CHECK(waiting < 250);
+    CHECK(flood() == waiting);
+  });
+}
+
 TEST_CASE("a tail that would overwrite a waiting event is rubbish") {
   on_every_team([](TeamKind team) {
     CohortRig rig(team, {Kind::kCohort, 3, 8, 1000});
