@@ -14,7 +14,6 @@ namespace agentgpu::ctl::plan {
 std::string rough_percent(double share);
 std::string rough_number(double number);
 std::string rate_text(double events_per_second);
-// "1 session" or "2,000 sessions".
 
 // Labels and values that say where the events came from.
 std::vector<std::pair<std::string, std::string>> describe(const Panel& panel, const LoadOptions& options,
