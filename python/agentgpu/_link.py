@@ -1,6 +1,7 @@
 """One event loop's connection to the daemon and the store."""
 
 import asyncio
+import os
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
@@ -216,7 +217,12 @@ class Link:
 
     def _follow_up(self) -> bool:
         """The answer to what was just sent is microseconds away: less than one turn of the loop."""
-        return not self._is_holding and self.client.unanswered > 0 and self._dispatch(_FEW_LOOKS)
+        if self._is_holding or self.client.unanswered == 0:
+            return False
+        if self._dispatch(_FEW_LOOKS):
+            return True
+        os.sched_yield()  # The engine may be waiting for this very core.
+        return self._dispatch()
 
     def _dispatch(self, looks: range = _ONE_LOOK) -> bool:
         for _ in looks:
