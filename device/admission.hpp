@@ -132,11 +132,12 @@ class Admission {
     Port& port = shard_.ports[number];
     if (port.handle == 0) return 0;
     Team::prefetch(&port.segment->inputs.at(port.input_head));  // So that it travels along with the tail.
-    port.has_left = port.span > 0 && Team::peek(port.segment->has_left) != 0;
+    const uint32_t has_left = port.span > 0 ? Team::peek(port.segment->has_left) : 0;  // Likewise.
     // Pairs with the release in `Channel::submit`: the slots are written before we copy them.
     const uint32_t unread = Team::acquire(port.segment->inputs.tail) - port.input_head;
     if (unread > limits::kInputSlots - port.span) return drop(port, shm::Closure::kBadInputTail);
     port.input_slots = static_cast<uint16_t>(unread);
+    port.has_left = has_left != 0;
     if (known_room(port) < kAmpleRoom && !refresh_room(port))
       return drop(port, shm::Closure::kBadDecisionHead);
     port.spare_slots = static_cast<int32_t>(known_room(port));
