@@ -7,7 +7,9 @@ from pathlib import Path
 import agentgpu._daemon
 import pytest
 from agentgpu import Runtime
+from agentgpu.client import Client
 from scripted import CTL, until
+from tally import TALLY, Server
 
 # A shell's background jobs ignore Ctrl-C, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -34,6 +36,26 @@ def runtime():
 def durable(tmp_path):
     with Runtime(tmp_path / "state") as runtime:
         yield runtime
+
+
+@pytest.fixture
+def daemon():
+    with agentgpu._daemon.Daemon() as private:
+        private.load("tally.toml", TALLY)
+        yield private
+
+
+@pytest.fixture
+def client(daemon):
+    with Client(daemon.socket) as connected:
+        yield connected
+
+
+@pytest.fixture
+def server(tmp_path_factory):
+    started = Server(tmp_path_factory.mktemp("d"))
+    yield started
+    started.kill()
 
 
 @pytest.fixture

@@ -1,180 +1,32 @@
 """The low level, against real daemons."""
 
 import ast
-import asyncio
-import ctypes
 import enum
 import os
 import re
-import signal
-import subprocess
 import sys
-import threading
 import time
 import types
-from array import array
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from agentgpu import _daemon, _native
+from agentgpu import _native
 from agentgpu.client import Client
-from agentgpu.errors import ClosedError, FullError, InvalidError, NoDaemonError
-
-ROOT = Path(__file__).resolve().parents[2]
-PACKAGE = Path(_native.__file__).parent
-PATIENCE = 60
-OVERFLOW = 30_000  # More inputs than both rings hold.
-BACKLOG_MAX = 1 << 20
-NINE_NAMES = ["add", "part", "fold", "finish", "other", "total", "width", "count", "done"]
-
-TALLY = """
-name = "tally"
-start = "counting"
-
-[vars]
-total = 0
-width = 1
-patience_ms = 3_600_000
-
-[events]
-add = ["amount"]
-part = ["amount"]
-fold = ["amount"]
-finish = []
-other = ["unrelated"]
-
-[states.counting]
-call = "count"
-count = "width"
-args = { total = "total" }
-timeout = "patience_ms"
-rules = [
-  { on = "add", set = { total = "total + event.amount" }, goto = "counting" },
-  { on = "fold", set = { total = "(total * 31 + event.amount) % 1000003" } },
-  { on = "part", set = { total = "total + event.amount * (index + 1)" } },
-  { on = "finish", goto = "done" },
-  { on = "timeout", goto = "late" },
-  { when = "pending == 0", goto = "done" },
-]
-
-[states.done]
-final = true
-args = { total = "total" }
-
-[states.late]
-final = true
-"""
-
-
-@pytest.fixture
-def daemon(monkeypatch, tmp_path):
-    monkeypatch.delenv("AGENTGPU_SOCKET", raising=False)
-    monkeypatch.setattr(_daemon, "_conventional_socket", lambda: str(tmp_path / "none"))
-    with _daemon.Daemon() as private:
-        private.load("tally.toml", TALLY)
-        yield private
-
-
-@pytest.fixture
-def client(daemon):
-    with Client(daemon.socket) as connected:
-        yield connected
-
-
-class Server:
-    """A daemon that a test may kill, and that nothing else starts again."""
-
-    def __init__(self, folder):
-        self.socket = str(folder / "s")
-        self.process = None
-
-    def start(self, *options):
-        command = [PACKAGE / "bin/agentgpud", "--engine", "cpu", "--socket", self.socket, *options]
-        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-        deadline = time.monotonic() + PATIENCE
-        while True:
-            try:
-                return _native.load(self.socket, "tally.toml", TALLY)
-            except NoDaemonError:
-                assert time.monotonic() < deadline and self.process.poll() is None
-                time.sleep(0.01)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-
-@pytest.fixture
-def server(tmp_path_factory):
-    started = Server(tmp_path_factory.mktemp("d"))
-    yield started
-    started.kill()
-
-
-def drain(client):
-    decisions = []
-    while client.unanswered:
-        batch = client.wait(PATIENCE)
-        assert batch
-        decisions.extend(batch)
-    return decisions
-
-
-def one(client):
-    [decision] = client.wait(PATIENCE)
-    return decision
-
-
-def opened(client, keys, **vars):
-    """One batch with the decision for each key's open."""
-    for attempt in range(1, 100):
-        client.open_many(keys, "tally", vars)
-        time.sleep(0.01 * attempt)
-        if len(batch := client.wait(PATIENCE)) == len(keys):
-            return batch
-        client.close_many(keys)
-        drain(client)
-    raise AssertionError("the decisions never came together")
-
-
-def total_of(client, key):
-    client.inspect(key)
-    return drain(client)[-1].inspection.vars["total"]
-
-
-def total_at_the_end(client):
-    """Of the only session, which another client has left to end."""
-    deadline = time.monotonic() + PATIENCE
-    while not (session := client.sessions()[0]).final and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return total_of(client, session.key)
-
-
-def fold_many(client, key):
-    """Sends more events than the rings hold, and gives the total that only this order leads to."""
-    client.open(key, "tally")
-    total = 0
-    for amount in range(OVERFLOW):
-        client.event(key, "fold", {"amount": amount})
-        total = (total * 31 + amount) % 1000003
-    assert client.backlog > 0
-    return total
-
-
-def python(daemon, source):
-    environment = {**os.environ, "AGENTGPU_SOCKET": daemon.socket, "PYTHONPATH": str(PACKAGE.parent)}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-c", source], env=environment, cwd=ROOT, text=True, **pipes)
-
-
-def finish(process):
-    try:
-        output, errors = process.communicate(timeout=PATIENCE)
-    finally:
-        process.kill()
-    assert (process.returncode, errors) == (0, "")
-    return output
+from agentgpu.errors import ClosedError, InvalidError, NoDaemonError
+from tally import (
+    OVERFLOW,
+    PACKAGE,
+    PATIENCE,
+    ROOT,
+    TALLY,
+    Index,
+    drain,
+    finish,
+    fold_many,
+    one,
+    python,
+    total_of,
+)
 
 
 def test_a_session_runs_to_its_result(client):
@@ -261,11 +113,6 @@ def test_another_client_lists_inspects_and_resumes(daemon, client):
     assert total_of(client, "a") == 4
 
 
-class Index:
-    def __index__(self):
-        return 40
-
-
 def test_what_stands_for_a_name_an_integer_or_a_mapping(client):
     words = enum.StrEnum("Words", ["add", "amount", "key"])
     client.open(words.key, "tally", types.MappingProxyType({"total": True}))
@@ -341,182 +188,6 @@ def test_a_socket_without_a_daemon_is_an_error(tmp_path):
         Client(tmp_path / "nothing-here")
 
 
-@pytest.mark.parametrize(
-    ("column", "expected"),
-    [
-        (-7, [-7, -7, -7]),
-        (Index(), [40, 40, 40]),
-        ([True, Index(), -(2**63)], [1, 40, -(2**63)]),
-        (range(3), [0, 1, 2]),
-        (array("b", [-1, 0, 1]), [-1, 0, 1]),
-        (array("H", [65535, 0, 1]), [65535, 0, 1]),
-        (array("Q", [2**63 - 1, 0, 1]), [2**63 - 1, 0, 1]),
-        (memoryview(array("i", [1, 2, 3, 4, -5]))[::-2], [-5, 3, 1]),
-        ((ctypes.c_int64 * 3)(4, 5, 6), [4, 5, 6]),
-        ((ctypes.c_int32.__ctype_be__ * 3)(4, 5, 6), [4, 5, 6]),
-    ],
-)
-def test_a_column_is_an_integer_a_sequence_or_a_buffer(client, column, expected):
-    client.open_many(iter("abc"), "tally", {"width": 2, "total": column}, tags=[10, 11, 12])
-    got = sorted((decision.key, decision.tag, decision.values["total"]) for decision in drain(client))
-    assert got == list(zip("abc", [10, 11, 12], expected, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("keys", "column", "cause"),
-    [
-        (["a", "b", ""], 1, "item 2: a session's key has 1 to 200"),
-        ("abc", 1, "many keys, not the one 'abc'"),
-        (["a", "b"], [1, 2, 3], "var 'total' has 3 values for a batch of 2"),
-        (["a", "b"], [1], "var 'total' has 1 values for a batch of 2"),
-        (["a", "b"], [1, "2"], "item 1: var 'total' must be a 64-bit integer, not '2'"),
-        (["a", "b"], "12", "must be a 64-bit integer, not '12'"),
-        (["a", "b"], array("d", [1, 2]), "item 0: .* not 1.0"),
-        (["a", "b"], array("Q", [1, 2**63]), "item 1: .* not 9223372036854775808"),
-        (["a", "b"], memoryview(b"abcd").cast("B", [2, 2]), "one dimension, not 2"),
-    ],
-)
-def test_a_bad_item_refuses_its_whole_batch(client, keys, column, cause):
-    with pytest.raises(InvalidError, match=cause):
-        client.open_many(keys, "tally", {"total": column})
-    client.inspect("a")
-    assert [decision.reason for decision in drain(client)] == ["no such session"]
-
-
-def test_where_and_the_columns(client):
-    batch = opened(client, ["a", "b", "c"], width=[2, 0, 3], total=[10, 11, 12])
-    client.disconnect()  # A batch needs no connection.
-    calls = batch.where(effect="count")
-    assert sorted(zip(calls.keys, calls.copies, calls.calls, calls.values("total"), strict=True)) == [
-        ("a", 2, 1, 10),
-        ("c", 3, 1, 12),
-    ]
-    assert batch.where(final=True).keys == batch.where(state="done", status="applied").keys == ["b"]
-    assert batch.where(final=False).keys == calls.keys
-    assert not batch.where(status="stale") and not batch.where(state="done", final=False)
-    assert list(batch.runs) == [decision.run for decision in batch] and batch[-1].key == batch.keys[2]
-    with pytest.raises(IndexError):
-        batch[3]
-    with pytest.raises(InvalidError, match="has no value 'width'"):
-        batch.values("width")
-
-
-@pytest.mark.parametrize("wrong", [{"effect": "cuont"}, {"state": "dnoe"}, {"status": "aplied"}])
-def test_where_refuses_a_misspelling(client, wrong):
-    with pytest.raises(InvalidError, match=f"unknown {next(iter(wrong))}"):
-        client.poll().where(**wrong)
-
-
-def test_answer_many_takes_a_value_for_each_decision_or_each_copy(client):
-    def totals():
-        return {decision.key: decision.values["total"] for decision in drain(client) if decision.final}
-
-    batch = opened(client, ["a", "b"], width=2)
-    client.answer_many(batch, "part", {"amount": [1, 10]})
-    assert totals() == dict(zip(batch.keys, [1 + 2, 10 + 20], strict=True))
-
-    batch = opened(client, ["c", "d"], width=2)
-    with pytest.raises(InvalidError, match="has 3 values for a batch of 2"):
-        client.answer_many(batch, "part", {"amount": [1, 2, 3]})
-    client.answer_many(batch, "part", {"amount": [1, 10, 100, 1000]})
-    assert totals() == dict(zip(batch.keys, [1 + 20, 100 + 2000], strict=True))
-
-    with pytest.raises(InvalidError, match="for 'f' has no call"):
-        client.answer_many(opened(client, ["e", "f"], width=[1, 0]), "part")
-    assert client.unanswered == 0
-
-
-def test_events_and_closes_for_a_batch_name_its_runs(client):
-    batch = opened(client, ["a", "b"])
-    client.close_many(["a"])
-    client.open("a", "tally")
-    drain(client)
-    client.event_many(batch, "add", {"amount": 3}, tags=1)
-    client.close_many(batch, tags=2)
-    assert sorted((decision.key, decision.tag, decision.status) for decision in drain(client)) == [
-        ("a", 1, "stale"),
-        ("a", 2, "stale"),
-        ("b", 1, "applied"),
-        ("b", 2, "applied"),
-    ]
-
-
-def test_the_backlog_keeps_the_order_of_single_and_batch_calls(client):
-    total = fold_many(client, "a")
-    client.event_many(["a", "a"], "fold", {"amount": [5, 6]})
-    client.event("a", "fold", {"amount": 7})
-    assert client.unanswered == OVERFLOW + 4
-    assert total_of(client, "a") == (((total * 31 + 5) * 31 + 6) * 31 + 7) % 1000003
-    assert client.backlog == 0
-
-
-def test_the_backlog_has_a_limit(server):
-    server.start()
-    client = Client(server.socket)
-    with pytest.raises(FullError, match=str(BACKLOG_MAX)):
-        client.event_many(["a"] * (BACKLOG_MAX + 1), "add")
-    client.event_many(["a"] * BACKLOG_MAX, "add")
-    with pytest.raises(FullError, match=str(BACKLOG_MAX)):
-        for _ in range(OVERFLOW):
-            before = client.unanswered
-            client.event("a", "add")
-    assert (client.unanswered, client.backlog) == (before, BACKLOG_MAX)
-    server.kill()
-    with pytest.raises(ClosedError, match=r"\d+ inputs were never sent: the daemon has gone"):
-        client.disconnect()
-
-
-@pytest.mark.parametrize("is_explicit", [True, False])
-def test_leaving_sends_the_backlog(daemon, client, is_explicit):
-    leaver = Client(daemon)
-    total = fold_many(leaver, "a")
-    leaver.event("a", "finish")
-    if is_explicit:
-        leaver.disconnect()
-    del leaver
-    assert total_at_the_end(client) == total
-
-
-def test_the_end_of_the_program_sends_the_backlog(daemon, client):
-    source = f"""
-import threading, time, agentgpu.client
-client = agentgpu.client.Client()
-threading.Thread(target=lambda held: time.sleep(600), args=[client], daemon=True).start()
-client.open("a", "tally")
-client.event_many(["a"] * {OVERFLOW}, "add", {{"amount": 1}})
-client.event("a", "finish")
-assert client.backlog
-"""
-    finish(python(daemon, source))
-    assert total_at_the_end(client) == OVERFLOW
-
-
-def test_a_key_is_let_go_when_no_decision_can_come_for_it(client):
-    keys = [f"{name}-{os.getpid()}" for name in ("ended", "closed", "absent", "owned")]
-    before = [sys.getrefcount(key) for key in keys]
-    client.open_many([keys[0], keys[1], keys[3]], "tally")
-    client.event(keys[0], "finish")
-    client.close(keys[1])
-    client.resume(keys[2])
-    drain(client)
-    assert [sys.getrefcount(key) for key in keys] == [*before[:3], before[3] + 1]
-    client.disconnect()
-    assert [sys.getrefcount(key) for key in keys] == before
-
-
-def test_keys_stay_right_while_many_come_and_go(client):
-    keys = [f"key-{i}" for i in range(5000)]
-    client.open_many(keys, "tally", tags=range(5000))
-    decisions = drain(client)
-    with Client(client.socket) as other:
-        for first in range(5):
-            other.event_many(keys[first::5], "finish")
-            wanted = len(decisions) + 1000
-            while len(decisions) < wanted and (batch := client.wait(PATIENCE)):
-                decisions += batch
-    assert len(decisions) == 10_000 and all(decision.key == keys[decision.tag] for decision in decisions)
-
-
 def test_a_durable_restart_loses_and_repeats_nothing(server, tmp_path):
     options = ["--state-dir", tmp_path / "state"]
     server.start(*options)
@@ -582,103 +253,6 @@ def test_use_after_a_disconnect_is_an_error(client):
         with pytest.raises(ClosedError, match="has disconnected"):
             use()
     assert (call.key, call.state, call.values) == ("a", "counting", {"total": 0})
-
-
-WAITS = pytest.mark.parametrize(
-    "wait",
-    [Client.wait, lambda client, timeout: asyncio.run(client.async_wait(timeout))],
-    ids=["plain", "asyncio"],
-)
-
-
-def asleep(pool, wait, client):
-    """Starts a wait in a thread, and returns once that sleeps in the kernel."""
-    thread = pool.submit(threading.get_native_id).result()
-    waiting = pool.submit(wait, client, PATIENCE)
-    deadline = time.monotonic() + PATIENCE
-    while not client._bells or "State:\tS" not in Path(f"/proc/self/task/{thread}/status").read_text():
-        assert time.monotonic() < deadline and not waiting.done()
-        time.sleep(0.01)
-    return waiting, thread
-
-
-@WAITS
-def test_a_wait_uses_no_processor_and_holds_no_gil(client, wait):
-    def switches():
-        status = Path(f"/proc/self/task/{thread}/status").read_text()
-        return re.findall(r"ctxt_switches:\s(\d+)", status), "State:\tS" in status
-
-    with ThreadPoolExecutor(1) as pool:
-        waiting, thread = asleep(pool, wait, client)
-        # This thread runs Python meanwhile. The other one, once settled, is never scheduled.
-        for _ in range(100):
-            before = switches()
-            time.sleep(0.2)
-            if before[1] and switches() == before:
-                break
-        else:
-            pytest.fail("the waiting thread keeps waking")
-        assert not waiting.done()
-        client.open("a", "tally")
-        assert waiting.result().keys == ["a"]
-
-
-@WAITS
-def test_a_wait_ends_at_its_timeout(client, wait):
-    start = time.monotonic()
-    assert not wait(client, 0.05) and time.monotonic() - start >= 0.05
-    assert not wait(client, 0) and not wait(client, -1)
-    with pytest.raises(InvalidError, match="not a number"):
-        wait(client, float("nan"))
-
-
-@WAITS
-def test_a_disconnect_ends_a_wait(client, wait):
-    with ThreadPoolExecutor(1) as pool:
-        waiting, _ = asleep(pool, wait, client)
-        client.disconnect()
-        assert isinstance(waiting.exception(PATIENCE / 2), ClosedError)
-
-
-@WAITS
-def test_the_death_of_a_daemon_in_memory_ends_a_wait(server, wait):
-    server.start()
-    with Client(server.socket) as client, ThreadPoolExecutor(1) as pool:
-        waiting, _ = asleep(pool, wait, client)
-        server.kill()
-        assert isinstance(waiting.exception(), ClosedError)
-
-
-def test_async_waits_share_a_client_and_may_be_cancelled(client):
-    async def main():
-        cancelled, kept = (asyncio.create_task(client.async_wait()) for _ in range(2))
-        while len(client._bells) < 2:
-            await asyncio.sleep(0.001)
-        client.open("a", "tally")
-        cancelled.cancel()
-        return await asyncio.wait_for(kept, PATIENCE)
-
-    assert asyncio.run(main()).keys == ["a"]
-
-
-def test_ctrl_c_ends_a_wait_and_the_exit_is_quiet(daemon):
-    source = """
-import threading, agentgpu.client
-threading.Thread(target=agentgpu.client.Client().wait, daemon=True).start()
-client = agentgpu.client.Client()
-client.open("a", "tally")
-kept = client.wait()
-try:
-    print("waiting", flush=True)
-    client.wait()
-except KeyboardInterrupt:
-    print("interrupted")
-"""
-    process = python(daemon, source)
-    assert process.stdout.readline() == "waiting\n"
-    time.sleep(0.1)
-    process.send_signal(signal.SIGINT)
-    assert finish(process) == "interrupted\n"
 
 
 def test_the_stub_matches_the_module():

@@ -6,7 +6,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from agentgpu import _daemon
 from agentgpu.client import Client
 from agentgpu.errors import ClosedError, InvalidError
 from agentgpu.worker import Worker
@@ -45,12 +44,9 @@ args = { sum = "sum", failures = "failures" }
 
 
 @pytest.fixture
-def daemon(monkeypatch, tmp_path):
-    monkeypatch.delenv("AGENTGPU_SOCKET", raising=False)
-    monkeypatch.setattr(_daemon, "_conventional_socket", lambda: str(tmp_path / "none"))
-    with _daemon.Daemon() as private:
-        private.load("job.toml", JOB)
-        yield private
+def daemon(daemon):
+    daemon.load("job.toml", JOB)
+    return daemon
 
 
 @pytest.fixture
