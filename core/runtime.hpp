@@ -76,6 +76,7 @@ class Runtime {
 
   [[nodiscard]] const std::optional<journal::TornTail>& torn_tail() const { return torn_tail_; }
   [[nodiscard]] uint32_t recovered_sessions() const { return recovered_sessions_; }
+  [[nodiscard]] size_t finals_given_way() const { return finals_given_way_; }
   // The journal's clients that had another number of shards, and so can't come back.
   [[nodiscard]] size_t dismissed_clients() const { return dismissed_clients_; }
   [[nodiscard]] shm::StatusPage::Journal journal_figures() const;
@@ -100,6 +101,7 @@ class Runtime {
   std::unique_ptr<Journal> journal_;
   std::optional<journal::TornTail> torn_tail_;
   uint32_t recovered_sessions_ = 0;
+  size_t finals_given_way_ = 0;
   size_t dismissed_clients_ = 0;
   uint32_t away_count_ = 0;
 };

@@ -104,22 +104,31 @@ void SessionReplay::apply(Entry& entry) {
     tombstone = {entry.key, entry.space, true};
     return;
   }
-  if (!tombstone.is_set) {
+  if (!tombstone.is_set && !entry.restorer->has_given_way(entry.key, entry.space)) {
     device::Ref ref = entry.restorer->find(entry.key, entry.space, entry.hash);
     if (ref == device::kNoRef) ref = restore(entry);
-    if (!entry.key_text.empty() && entry.restorer->name(ref, entry.key_text))
+    if (ref != device::kNoRef && !entry.key_text.empty() && entry.restorer->name(ref, entry.key_text))
       image_sizes_.bytes += entry.key_text.size();
   }
   settled_.insert(entry.place);
 }
 
+// Returns no session if this one gives way.
 device::Ref SessionReplay::restore(Entry& entry) {
   const size_t record_bytes = kHeadBytes + sizeof entry.place + 1 + kKeyBytes + entry.fields.rest().size();
   const auto fields = entry.fields.numbers<kSessionFields>();
   const Definitions::State& state = definitions_.state(fields[kState], entry.space);
-  const device::Ref ref = entry.restorer->create(entry.hash, state.pool, [&](Session& session) {
+  const auto fill_header = [&](Session& session) {
     fill(session, fields, state, clocks_[entry.clock]);
     session.key = entry.key;
+  };
+  if (entry.restorer->is_full()) [[unlikely]] {
+    Session newcomer{};
+    fill_header(newcomer);
+    if (!entry.restorer->make_room_for(newcomer)) return device::kNoRef;
+  }
+  const device::Ref ref = entry.restorer->create(entry.hash, state.pool, [&](Session& session) {
+    fill_header(session);
     entry.fields.read({session.words(), static_cast<size_t>(fields[kWords])});
     return narrow<uint16_t>(fields[kNextCopy], session.count);
   });

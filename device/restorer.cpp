@@ -16,6 +16,46 @@ void Restorer::throw_full(uint32_t most, std::string_view what) const {
                           std::string(what) + where + "; raise --max-sessions");
 }
 
+template <typename Visit>
+void Restorer::each_session(Visit visit) {
+  constexpr uint32_t kLead = 16;
+  for (uint32_t pool = 0; pool < kPools; ++pool) {
+    const uint32_t used = shard_.state->used_count[pool];
+    for (uint32_t slot = 0; slot < used; ++slot) {
+      const Ref ref = pool << shard_.slot_bits | slot;
+      if (slot + kLead < used) table_.prefetch_header(session_at(shard_, ref + kLead));
+      if (session_at(shard_, ref).is(Session::kLive)) visit(ref);
+    }
+  }
+}
+
+// None for a session that can't give way.
+std::optional<int64_t> Restorer::expiry_of(const Session& session) const {
+  const bool is_owed = session.is(Session::kOwesNotice) && is_served(shard_, session.owner);
+  if (!session.is(Session::kFinal) || session.is(Session::kKeep) || is_owed) return std::nullopt;
+  return session.is(Session::kAging) ? session.timeout_ns : kNever;
+}
+
+void Restorer::offer_up(Ref ref) {
+  if (const auto expiry_ns = expiry_of(session_at(shard_, ref))) oldest_finals_.emplace(*expiry_ns, ref);
+}
+
+bool Restorer::make_room_for(const Session& newcomer) {
+  if (gone_.empty()) each_session([&](Ref ref) { offer_up(ref); });
+  const std::optional<int64_t> expiry_ns = expiry_of(newcomer);
+  if (expiry_ns && (oldest_finals_.empty() || *expiry_ns <= oldest_finals_.top().first)) {
+    gone_.emplace(newcomer.key.low, newcomer.key.high, newcomer.space);
+    return false;
+  }
+  if (oldest_finals_.empty()) throw_full(shard_.sessions_max, "sessions");
+  const Ref ref = oldest_finals_.top().second;
+  oldest_finals_.pop();
+  const Session& oldest = session_at(shard_, ref);
+  gone_.emplace(oldest.key.low, oldest.key.high, oldest.space);
+  table_.free(hash(oldest.key, oldest.space), ref);
+  return true;
+}
+
 void Restorer::put(const Lease& lease) {
   const LeaseTable<CpuTeam> table(shard_);
   if (const Ref ref = table.find(lease)) table.erase(ref);
@@ -47,10 +87,7 @@ void Restorer::attach(Space space, const Progress& progress, uint32_t decision_h
 }
 
 void Restorer::return_copies() {
-  for (uint32_t pool = 0; pool < kPools; ++pool) {
-    for (uint32_t slot = 0; slot < shard_.state->used_count[pool]; ++slot)
-      return_copies(pool << shard_.slot_bits | slot);
-  }
+  each_session([&](Ref ref) { return_copies(ref); });
 }
 
 void Restorer::return_copies(Ref ref) {
@@ -75,15 +112,8 @@ void Restorer::finish(int64_t now_ns, int64_t host_ns, uint64_t last_run) {
   state.now_ns = now_ns;
   state.last_run = std::max(state.last_run, last_run + shard_.number);
 
-  constexpr uint32_t kLead = 16;
   std::vector<Ref> finals;
-  for (uint32_t pool = 0; pool < kPools; ++pool) {
-    for (uint32_t slot = 0; slot < state.used_count[pool]; ++slot) {
-      const Ref ref = pool << shard_.slot_bits | slot;
-      if (slot + kLead < state.used_count[pool]) table_.prefetch_header(session_at(shard_, ref + kLead));
-      finish_session(ref, finals);
-    }
-  }
+  each_session([&](Ref ref) { finish_session(ref, finals); });
   finish_finals(finals);
   for (Ref ref = 1; ref <= state.used_leases; ++ref) {
     if (shard_.leases[ref].run != 0) finish_lease(ref);

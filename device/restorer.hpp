@@ -2,9 +2,13 @@
 // run. The caller vouches for what it puts; `finish` then works out the lists, timers and counts.
 #pragma once
 
+#include <optional>
+#include <queue>
+#include <set>
 #include <span>
 #include <stdexcept>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "device/cpu_team.hpp"
@@ -34,19 +38,34 @@ class Restorer {
     return ref == kNoRef && !table_.has_overflowed(hash) ? kNoRef : table_.find(key, space, hash);
   }
 
-  // For a key that is new. `fill(session)` returns its call's next copy for a worker, or throws, and there is
-  // then no such session. Throws std::length_error if the table is full.
+  [[nodiscard]] bool is_full() const { return sessions() == shard_.sessions_max; }
+
+  // In a full table the oldest final session gives way, as it would to an open. Returns false if that is the
+  // newcomer itself. Throws std::length_error if there is none.
+  bool make_room_for(const Session& newcomer);
+
+  [[nodiscard]] bool has_given_way(shm::Key key, Space space) const {
+    return !gone_.empty() && gone_.contains({key.low, key.high, space});
+  }
+
+  // For a key that is new, and has room. `fill(session)` returns its call's next copy for a worker, or
+  // throws, and there is then no such session.
   template <typename Fill>
   Ref create(uint64_t hash, uint32_t pool, Fill fill) {
-    if (sessions() == shard_.sessions_max) throw_full(shard_.sessions_max, "sessions");
-    // Nothing is ever freed here, so the next record is known.
-    const Ref ref = pool << shard_.slot_bits | shard_.state->used_count[pool];
-    Session& session = session_at(shard_, ref);
-    const uint16_t next_copy = fill(session);
-    session.set(Session::kLive);
-    if (shard_.tables.states[session.state].queue != 0) queue_place_at(shard_, ref).next_copy = next_copy;
+    const Ref ref = table_.create(hash, pool);
     ++shard_.state->sessions;
-    return table_.create(hash, pool);
+    Session& session = session_at(shard_, ref);
+    session.key_text = 0;
+    try {
+      const uint16_t next_copy = fill(session);
+      if (shard_.tables.states[session.state].queue != 0) queue_place_at(shard_, ref).next_copy = next_copy;
+    } catch (...) {
+      table_.free(hash, ref);
+      throw;
+    }
+    session.set(Session::kLive);
+    if (!gone_.empty()) offer_up(ref);
+    return ref;
   }
 
   // Gives a session its key's text, unless it has one. Returns whether it did.
@@ -76,10 +95,17 @@ class Restorer {
 
   [[nodiscard]] uint32_t sessions() const { return shard_.state->sessions; }
   [[nodiscard]] uint32_t leases() const { return shard_.state->leases; }
+  [[nodiscard]] size_t given_way() const { return gone_.size(); }
 
  private:
+  using Expiry = std::pair<int64_t, Ref>;
+
   [[noreturn]] void throw_full(uint32_t most, std::string_view what) const;
 
+  template <typename Visit>
+  void each_session(Visit visit);
+  [[nodiscard]] std::optional<int64_t> expiry_of(const Session& session) const;
+  void offer_up(Ref ref);
   void return_copies(Ref ref);
   void finish_session(Ref ref, std::vector<Ref>& finals);
   void finish_finals(std::vector<Ref>& finals);
@@ -88,6 +114,9 @@ class Restorer {
   Engine& engine_;
   Shard& shard_;
   SessionTable<CpuTeam> table_;
+  // Both are empty until the table has been full.
+  std::priority_queue<Expiry, std::vector<Expiry>, std::greater<>> oldest_finals_;
+  std::set<std::tuple<uint64_t, uint64_t, Space>> gone_;
 };
 
 // One for each shard.

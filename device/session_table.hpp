@@ -120,6 +120,12 @@ class SessionTable {
     Logbook<Team>(shard_).note_erasure(session);
     Census<Team>(shard_).count_erasure(session);
     if (!session.is(Session::kAging)) Team::add(shard_.usage[session.space].sessions, ~0U);
+    free(hash, ref);
+  }
+
+  // Of a session that nothing has counted or logged.
+  AGENTGPU_LANE void free(uint64_t hash, Ref ref) const {
+    Session& session = session_at(shard_, ref);
     session.clear(~uint32_t{Session::kLinked | Session::kQueued});
     KeyTexts<Team>(shard_).erase(session.key_text);
     const uint32_t pool = ref >> shard_.slot_bits;

@@ -241,6 +241,53 @@ TEST_CASE("a journal opens whole with any number of shards, and its clients conn
   });
 }
 
+TEST_CASE("where a shard's share is too small, its oldest final sessions give way") {
+  constexpr std::string_view kBrief = R"(
+name = "brief"
+start = "running"
+events = { end = [] }
+states.running = { rules = [{ on = "end", goto = "over" }] }
+states.over = { final = true }
+)";
+  constexpr size_t kShare = 667;
+  constexpr size_t kEnded = 100;
+  constexpr size_t kExcess = 33;
+  const std::vector<uint64_t> ids = ids_in(0, kShare + kExcess + 1);
+  for (const bool ends_first : {true, false}) {
+    CAPTURE(ends_first);
+    Lives lives(TeamKind::kCpu, {kBrief});
+    lives.reshard(1);
+    Channel& owner = lives.connect();
+    const auto open_some = [&](size_t from, size_t to) {
+      for (size_t i = from; i < to; ++i) Lives::open(owner, ids[i], "brief");
+      lives.drain(owner);
+    };
+    open_some(0, ends_first ? kEnded : kShare + kExcess);
+    for (size_t i = 0; i < kEnded; ++i) {
+      lives.jump_to(static_cast<int64_t>(i));
+      Lives::send(owner, ids[i], "end");
+      lives.drain(owner);
+    }
+    if (ends_first) open_some(kEnded, kShare + kExcess);
+
+    // The second time, the journal still has them.
+    for (int life = 0; life < 2; ++life) {
+      lives.reshard(kThree);
+      CHECK(lives.runtime().finals_given_way() == kExcess);
+      Channel& channel = lives.connect();
+      for (size_t i = 0; i < kShare + kExcess; ++i) {
+        const Heard heard = lives.ask(channel, inspect({ids[i], 0}));
+        REQUIRE((heard.status == AGENTGPU_REFUSED) == (i < kExcess));
+        REQUIRE(heard.has(AGENTGPU_FINAL) == (i >= kExcess && i < kEnded));
+      }
+    }
+    Channel& channel = lives.connect();
+    Lives::open(channel, ids.back(), "brief");
+    CHECK(lives.only(channel).status == AGENTGPU_APPLIED);
+    CHECK(lives.ask(channel, inspect({ids[kExcess], 0})).status == AGENTGPU_REFUSED);
+  }
+}
+
 TEST_CASE("a journal with more sessions for one shard than that holds is refused, and loses none") {
   Lives lives(TeamKind::kCpu, {kCounter});
   lives.reshard(1);
