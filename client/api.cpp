@@ -72,6 +72,8 @@ int agentgpu_submit(agentgpu_client* client, const agentgpu_input* inputs, size_
   return client->submit({inputs, count});
 }
 
+int agentgpu_shards(const agentgpu_client* client) { return static_cast<int>(client->shards()); }
+
 int agentgpu_poll(agentgpu_client* client, agentgpu_decision* decisions, size_t capacity) {
   return client->poll({decisions, capacity});
 }

@@ -29,6 +29,7 @@ class Attachment {
 
   // For a client with nothing else in its ring.
   void submit_survey(const Query& query);
+  [[nodiscard]] uint32_t shards() const { return channel_.shards(); }
   [[nodiscard]] const Sight& sight() const { return channel_.sight(); }
 
   agentgpu_name find_name(std::string_view text);

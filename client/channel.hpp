@@ -72,6 +72,7 @@ class Channel {
 
   [[nodiscard]] bool has_unread_decisions() const;
   [[nodiscard]] bool has_untaken_inputs() const;
+  [[nodiscard]] uint32_t shards() const { return shards_; }
   [[nodiscard]] shm::Closure closure() const { return shards_ == 1 ? rings_[0].closure() : any_closure(); }
 
   agentgpu_name find_name(std::string_view text);

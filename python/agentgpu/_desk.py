@@ -38,8 +38,11 @@ class Desk:
         self._link.send(self._link.client.event, self._key, "settle", fields)
 
     def after_settling(self, then: Callable[[], None]) -> None:
-        """The budget may be on another shard than a run, and behind it. Reserving 0 holds nothing."""
-        self.reserve(0, lambda _: then())
+        """What `then` sends takes effect after all that was sent to the budget so far."""
+        if self._link.client.shards == 1:
+            then()
+        else:
+            self.reserve(0, lambda _: then())  # It holds nothing.
 
     def give_back(self, ticket: int, amount: int) -> None:
         """Settles to 0, even while the link is going down."""

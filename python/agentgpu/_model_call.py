@@ -118,14 +118,16 @@ class ModelCaller:
         return _outcomes.reply_fields(reply, self._loop.plan.signature(reply.tool_calls))
 
     def _offer(self, decision: Decision, reply: Reply, fields: dict[str, int]) -> None:
-        call = decision.call
-        self.offered[call] = reply
-        self._link.send(self._link.client.answer, decision, "reply", fields, 0, call)
-        # After the reply, so that whoever finds the reply unanswered knows that this is still to do.
-        if self._budget is not None:
-            self._settle(fields.get("cost", 0) if self._budget.tokens is None else fields["tokens"])
-
-    def _settle(self, used: int) -> None:
-        assert self._budget is not None
-        Desk.of(self._link, self._budget).settle(self._ticket, self._reserved, used)
+        self.offered[decision.call] = reply
+        budget = self._budget
+        if budget is None:
+            return self._answer(decision, fields)
+        # The charge comes first: a crash between the two then repeats it, and never loses it.
+        desk = Desk.of(self._link, budget)
+        used = fields.get("cost", 0) if budget.tokens is None else fields["tokens"]
+        desk.settle(self._ticket, self._reserved, used)
         self._ticket = self._reserved = 0
+        return desk.after_settling(partial(self._answer, decision, fields))
+
+    def _answer(self, decision: Decision, fields: dict[str, int]) -> None:
+        self._link.send(self._link.client.answer, decision, "reply", fields, 0, decision.call)

@@ -178,6 +178,9 @@ class Connection:
     def poll(self) -> Batch: ...
     def poll_list(self) -> list[Decision]: ...
     @property
+    def shards(self) -> int:
+        """With one, inputs for different sessions also take effect in order."""
+    @property
     def unanswered(self) -> int:
         """Inputs whose decisions have not been polled yet."""
     @property

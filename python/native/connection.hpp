@@ -56,6 +56,7 @@ class Connection {
   nb::list poll_list();
   bool arm();
   int fileno() { return static_cast<int>(detail::checked(agentgpu_fd(enter()))); }
+  int shards() { return agentgpu_shards(enter()); }
   size_t unanswered();
   size_t backlog();
   void disconnect();

@@ -70,10 +70,11 @@ def serve():
     """Starts a daemon as an operator would, with these flags, and returns its socket."""
     with ExitStack() as stack:
 
-        def start(*flags):
+        def start(*flags, shards=None):
+            flags = (f"--shards={shards}" if shards else SHARDS, *flags)
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "socket"
             command = [CTL.with_name("agentgpud"), "--engine=cpu", "--until-stdin-closes", "--socket", path]
-            stack.enter_context(subprocess.Popen([*command, SHARDS, *flags], stdin=subprocess.PIPE))
+            stack.enter_context(subprocess.Popen([*command, *flags], stdin=subprocess.PIPE))
             until(lambda: agentgpu._daemon._answers(str(path)))
             return path
 

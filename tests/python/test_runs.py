@@ -13,6 +13,7 @@ from agentgpu import (
     FullError,
     InvalidError,
     Limits,
+    MemoryStore,
     NoDaemonError,
     Reply,
     Result,
@@ -337,7 +338,7 @@ def test_a_forked_child_is_told_to_make_its_own_runtime(runtime):
     assert os.waitpid(child, 0)[1] == 0 and agent.run("go").ok
 
 
-def test_a_run_ends_only_once_its_shared_budget_is_charged(runtime, monkeypatch):
+def test_on_several_shards_a_reply_counts_only_once_its_shared_budget_is_charged(serve, monkeypatch):
     budget = Budget("lagging", tokens=1000, reserve=100)
     send = Link.send
 
@@ -347,6 +348,11 @@ def test_a_run_ends_only_once_its_shared_budget_is_charged(runtime, monkeypatch)
             return send(link, action, *arguments)
         return link.on_loop(link.loop.call_later, 0.1, link.do, send, link, action, *arguments)
 
+    def look():
+        return runtime.balance(budget).spent
+
     monkeypatch.setattr(Link, "send", send_late)
-    Agent(lambda _: Reply("ok", input_tokens=100), limits=Limits(shared=budget), runtime=runtime).run("x")
-    assert runtime.balance(budget).spent == 100
+    model = Script(Reply(tool_calls=calls("look").tool_calls, input_tokens=100), Reply("ok", input_tokens=30))
+    with Runtime(socket=serve(shards=2), store=MemoryStore()) as runtime:
+        result = Agent(model, [look], limits=Limits(shared=budget), runtime=runtime).run("x")
+        assert (results(result.messages)[0].text, look()) == ("100", 130)

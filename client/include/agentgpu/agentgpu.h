@@ -219,6 +219,9 @@ AGENTGPU_API const char* agentgpu_name_text(const agentgpu_client* client, agent
  * Every input gets one decision; those of one session come in order. */
 AGENTGPU_API int agentgpu_submit(agentgpu_client* client, const agentgpu_input* inputs, size_t count);
 
+/* How many shards the daemon has. With one, inputs for different sessions also take effect in order. */
+AGENTGPU_API int agentgpu_shards(const agentgpu_client* client);
+
 /* Reads up to `capacity` decisions. Returns how many, which may be 0, or an error. */
 AGENTGPU_API int agentgpu_poll(agentgpu_client* client, agentgpu_decision* decisions, size_t capacity);
 /* The same, but waits up to `timeout_ms` for the first one; without end if that is negative.

@@ -198,6 +198,8 @@ class Client {
     return decision;
   }
 
+  [[nodiscard]] int shards() const { return agentgpu_shards(get()); }
+
   [[nodiscard]] int fd() const { return static_cast<int>(detail::checked(agentgpu_fd(get()))); }
   // True if it is safe to sleep on `fd()`; false if a poll has something to do.
   [[nodiscard]] bool arm() { return detail::checked(agentgpu_arm(get())) == 0; }
