@@ -30,6 +30,10 @@ shm::Mapped<const shm::StatusPage> own_status_page(const std::string& socket) {
   return {file_in(Connection(socket).ask(MessageKind::kView, MessageKind::kDone)), shm::Access::kReadOnly};
 }
 
+shm::Mapped<const shm::StatusPage> recounted_status_page(const std::string& socket) {
+  return {file_in(Connection(socket).ask(MessageKind::kRecount, MessageKind::kDone)), shm::Access::kReadOnly};
+}
+
 std::string source_of(const std::string& socket, const std::string& program, uint32_t version) {
   const Connection::Reply reply =
       Connection(socket).ask(MessageKind::kSource, MessageKind::kDone, naming(program, version));

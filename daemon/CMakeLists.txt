@@ -9,7 +9,7 @@ else()
 endif()
 
 add_library(agentgpu_daemon STATIC
-  board.cpp daemon.cpp endpoint.cpp engine_choice.cpp poller.cpp requests.cpp runner.cpp self_test.cpp server.cpp
+  board.cpp daemon.cpp endpoint.cpp engine_choice.cpp pinning.cpp poller.cpp requests.cpp runner.cpp self_test.cpp server.cpp
   state_folder.cpp users.cpp
   log.cpp programs_folder.cpp reloader.cpp supervision.cpp)
 target_link_libraries(agentgpu_daemon

@@ -216,6 +216,12 @@ void Board::show_queues(const program::Library& library) {
   }
 }
 
+shm::Descriptor Board::copy() const {
+  shm::Descriptor file = shm::create_memfd("agentgpu-status", sizeof(shm::StatusPage));
+  *shm::Mapped<shm::StatusPage>(file, shm::Access::kReadWrite) = *page_;
+  return file;
+}
+
 // Only the caller's thread changes the tables and who is attached, so those need no care.
 shm::Descriptor Board::copy_for(core::Space space) const {
   shm::Descriptor file = shm::create_memfd("agentgpu-status", sizeof(shm::StatusPage));

@@ -35,6 +35,7 @@ class Board {
   // A page in a memfd, with only what is this namespace's.
   [[nodiscard]] shm::Descriptor copy_for(core::Space space) const;
 
+  [[nodiscard]] shm::Descriptor copy() const;
   void show_launch();
   void show_parked(int64_t now_ns);
   void show_counters(std::span<const shm::Counters> shards);

@@ -4,6 +4,7 @@
 
 #include "daemon/endpoint.hpp"
 #include "daemon/log.hpp"
+#include "daemon/pinning.hpp"
 #include "daemon/reloader.hpp"
 #include "daemon/server.hpp"
 #include "daemon/supervision.hpp"
@@ -72,12 +73,20 @@ void take_stock(core::Runtime& runtime, StateFolder& folder) {
             "the number of shards has changed, so {} clients must connect anew; the sessions are kept",
             clients));
   }
+  if (const size_t finals = runtime.finals_given_way())
+    log(Level::kWarning, fmt::format("the table is full, so the oldest final sessions gave way: {}", finals));
   folder.expect(runtime.away());
   for (const uint32_t port : folder.roll_call()) runtime.detach(port);
   const shm::StatusPage::Journal figures = runtime.journal_figures();
   log(Level::kInfo,
       fmt::format("the journal in {} has {} bytes and {} sessions; {} clients may return", folder.path(),
                   figures.bytes, runtime.recovered_sessions(), figures.away_clients));
+}
+
+void log_tuning(const device::Tuning& tuning) {
+  for (const auto& [name, is_on] : tuning_names()) {
+    if (!(tuning.*is_on)) log(Level::kInfo, "the kernel runs without " + name);
+  }
 }
 
 std::unique_ptr<Metrics> serve_metrics(const Options& options, const Board& board) {
@@ -91,6 +100,8 @@ std::unique_ptr<Metrics> serve_metrics(const Options& options, const Board& boar
 
 void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   std::optional<StartUp> start_up(std::in_place);
+  // Before the journal is touched, which a new number of shards changes for its clients.
+  if (options.engine_cpu) check_cpus(*options.engine_cpu, options.settings.shards);
   const Endpoint endpoint = claim_endpoint(options);
   FirstPrograms programs = first_programs(options);
   announce("", options.state_dir.empty() ? "Starting the engine" : "Reading the journal");
@@ -118,6 +129,7 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
     start_up.reset();
     log(Level::kInfo,
         fmt::format("listening on {}, with the {} engine: {}", endpoint.path(), engine, reason));
+    if (engine == "cuda") log_tuning(options.settings.tuning);
     reloader.serve_in(server);
     server.serve(stop_fd);
     announce("STOPPING=1", "Stopping");

@@ -33,6 +33,16 @@ EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish wish,
 
 }  // namespace
 
+const std::map<std::string, bool device::Tuning::*>& tuning_names() {
+  using device::Tuning;
+  static const std::map<std::string, bool Tuning::*> names{{"short_rounds", &Tuning::short_rounds},
+                                                           {"read_ahead", &Tuning::read_ahead},
+                                                           {"fetch_records", &Tuning::fetch_records},
+                                                           {"shared_programs", &Tuning::shared_programs},
+                                                           {"joined_writes", &Tuning::joined_writes}};
+  return names;
+}
+
 EngineChoice choose_engine(EngineWish wish, const OpenGpu& open_gpu, std::chrono::milliseconds patience,
                            uint32_t shards) {
   if (wish == EngineWish::kCpu) return {device::make_cpu_backend(), "asked for with --engine cpu"};

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 
 #include "device/cuda_backend.hpp"
 #include "device/gpu.hpp"
+#include "device/tuning.hpp"
 
 namespace agentgpu::daemon {
 
@@ -17,6 +19,9 @@ struct EngineChoice {
 };
 
 using OpenGpu = std::function<std::shared_ptr<device::Gpu>()>;
+
+// As `--gpu-without` takes them.
+const std::map<std::string, bool device::Tuning::*>& tuning_names();
 
 // kAuto takes the CPU if the GPU won't do; kCuda throws instead.
 EngineChoice choose_engine(EngineWish wish, const OpenGpu& open_gpu,

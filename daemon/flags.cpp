@@ -89,17 +89,6 @@ void declare_service_flags(CLI::App& app, Flags& flags) {
                "Also stop when standard input ends, as a pipe does with its writer");
 }
 
-using Tuning = device::Tuning;
-
-const std::map<std::string, bool Tuning::*>& tuning_names() {
-  static const std::map<std::string, bool Tuning::*> names{{"short_rounds", &Tuning::short_rounds},
-                                                           {"read_ahead", &Tuning::read_ahead},
-                                                           {"fetch_records", &Tuning::fetch_records},
-                                                           {"shared_programs", &Tuning::shared_programs},
-                                                           {"joined_writes", &Tuning::joined_writes}};
-  return names;
-}
-
 void declare_engine_flags(CLI::App& app, Options& options) {
   device::Settings& settings = options.settings;
   const auto set_engine = [&options](const std::string& name) {

@@ -86,6 +86,7 @@ void add_engine(Exposition& out, const Snapshot& now) {
       .sample(1, {{"version", AGENTGPU_VERSION},
                   {"engine", now.engine},
                   {"policy", std::string(now.policy.name())}});
+  out.gauge("agentgpu_shards", "The threads or GPU blocks that divide the sessions.").sample(now.shards);
   out.gauge("agentgpu_heartbeat_age_seconds", "Since the engine last beat, which it does twice a second.")
       .sample(seconds(std::max<int64_t>(now.taken_ns - now.heartbeat_ns, 0)));
   out.gauge("agentgpu_parked", "1 while the engine sleeps for lack of work.").sample(now.is_parked);

@@ -27,6 +27,7 @@ Reply Requests::answer(shm::MessageKind kind, std::string_view body, uid_t user)
     case kBackup: return backup(user);
     case kDrain: return drain(true, user);
     case kStopDraining: return drain(false, user);
+    case kRecount: return recount(user);
     case kSource: return source(body, user);
     case kUnload: return unload(body, user);
     case kView: return view(user);
@@ -69,6 +70,11 @@ Reply Requests::drain(bool is_draining, uid_t user) {
   runner_.set_draining(is_draining);
   log(Level::kInfo, is_draining ? "draining: new sessions are refused" : "new sessions are let in");
   return {};
+}
+
+Reply Requests::recount(uid_t user) {
+  require_operator(user, "count every namespace's sessions");
+  return with_file(runner_.recount());
 }
 
 const program::Version& Requests::named_in(std::string_view body, uid_t user) {

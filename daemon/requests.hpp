@@ -40,6 +40,7 @@ class Requests {
  private:
   Reply backup(uid_t user);
   Reply drain(bool is_draining, uid_t user);
+  Reply recount(uid_t user);
   Reply source(std::string_view body, uid_t user);
   Reply unload(std::string_view body, uid_t user);
   Reply view(uid_t user);

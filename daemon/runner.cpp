@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "daemon/pinning.hpp"
 #include "shm/atomics.hpp"
 #include "shm/protocol.hpp"
 
@@ -14,16 +15,6 @@ namespace {
 
 constexpr int64_t kBoardPeriodNs = 1'000'000;
 constexpr int64_t kRingsPeriodNs = 10'000'000;  // It takes several cache misses for each client.
-
-void pin(std::thread& thread, int cpu) {
-  cpu_set_t set;
-  CPU_ZERO(&set);
-  CPU_SET(cpu, &set);
-  if (const int error = ::pthread_setaffinity_np(thread.native_handle(), sizeof set, &set)) {
-    throw std::system_error(error, std::generic_category(),
-                            "cannot run the engine on CPU " + std::to_string(cpu));
-  }
-}
 
 }  // namespace
 
@@ -36,8 +27,7 @@ Runner::Runner(core::Runtime& runtime, Board& board, std::optional<int> cpu)
   const std::span<std::thread> shards = engine_.threads();
   thread_ = std::thread([this] { serve(); });
   try {
-    if (!cpu) return;
-    for (std::thread& thread : shards.empty() ? std::span(&thread_, 1) : shards) pin(thread, (*cpu)++);
+    if (cpu) pin(shards.empty() ? std::span(&thread_, 1) : shards, *cpu);
   } catch (...) {
     stop();
     throw;
@@ -114,6 +104,15 @@ void Runner::set_draining(bool is_draining) {
     board_.show_counters(runtime.counters());  // So that no session that got in is missing there.
     board_.show_draining(is_draining);
   });
+}
+
+shm::Descriptor Runner::recount() {
+  shm::Descriptor page;
+  while_paused([&](const core::Runtime& runtime) {
+    board_.show_counters(runtime.counters());
+    page = board_.copy();
+  });
+  return page;
 }
 
 std::optional<uint32_t> Runner::attach(const Newcomer& client) {

@@ -43,6 +43,7 @@ class Runner final : private device::Watcher {
   void unload(const program::Version& version);
   void free_unused();
   void set_draining(bool is_draining);
+  shm::Descriptor recount();  // A copy of the status page, with every shard as it is now.
   std::optional<uint32_t> attach(const Newcomer& client);
   void detach(uint32_t port);
   void while_paused(const std::function<void(core::Runtime&)>& change);

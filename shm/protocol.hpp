@@ -10,6 +10,7 @@
 //   kSource (VersionBody) -> kDone (32 bits of length, and the descriptor of the text)
 //   kView -> kDone (the descriptor of a status page with only the sender's namespace)
 //   kDrain or kStopDraining -> kDone
+//   kRecount -> kDone (the descriptor of a status page in which all shards were counted at one moment)
 //
 // Any request may get kRefused instead, and then the daemon hangs up. Once attached, both sides
 // send only `kBell`: the client to wake the engine, the daemon to wake the client.
@@ -42,6 +43,7 @@ enum class MessageKind : uint16_t {
   kView,
   kDrain,
   kStopDraining,
+  kRecount,
   kDone
 };
 enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem, kUnknownClient };

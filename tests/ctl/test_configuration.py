@@ -167,6 +167,7 @@ class Check(Supervised):
             'programs_dir = "none"': "cannot read the programs folder none: No such file",
             'programs_dir = "a.toml"': "Not a directory",
             'state_dir = "a.toml"': "a.toml",
+            "engine_cpu = 1023": "on CPU 1023, which this machine lacks",
             f'socket = "/{"x" * 200}"': "the socket's path has 201 bytes",
         }.items():
             refused(cause, "--config", self.write("a.toml", content).name)

@@ -1,5 +1,6 @@
 """Finding out what a session does: sessions, tail and history. And unload, drain and --user."""
 
+import itertools
 import json
 import os
 import select
@@ -221,6 +222,18 @@ class DrainTest(Inquiry):
         self.assertEqual(drain.wait(PATIENCE_S), 0)
         self.ctl("drain", "--cancel")
         self.assertEqual(self.send(opening("new"))[0]["status"], "applied")
+
+    def test_it_misses_no_session_that_hands_over_to_a_child(self):
+        self.start_daemon()
+        relay = self.spawn(CTL, "send")
+        self.ask(relay, opening("0"))
+        drain = self.spawn(CTL, "drain", "--timeout", "1500ms")
+        for number in itertools.count(1):
+            if drain.poll() is not None:
+                break
+            self.assertEqual(self.ask(relay, opening(str(number), child=True))["status"], "applied")
+            self.ask(relay, {"session": str(number - 1), "event": "withdraw"})
+        self.assertEqual(drain.returncode, 1)
 
 
 @unittest.skipUnless(os.geteuid() == 0, "only root can act as another user")

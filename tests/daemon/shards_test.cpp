@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
+#include <csignal>
 #include <filesystem>
 #include <set>
 
@@ -36,6 +37,7 @@ TEST_CASE("each shard has a thread, and all of them park") {
   in_both_modes([](const Place& place) {
     const Daemon daemon(place, {.flags = {"--shards=16"}});
     CHECK(place.status()->shards == 16);
+    CHECK(Client(place.socket()).shards() == 16);
     Ledger ledger(place, "a");
     for (int i = 0; i < 3; ++i) {
       ledger.exchange();
@@ -54,7 +56,7 @@ TEST_CASE("shards are pinned to consecutive CPUs, and one that isn't there is na
   const Place place;
   Daemon daemon(place, {.flags = {"--shards=2", "--engine-cpu=1023"}, .waits = false});
   CHECK(daemon.end(0) == 1);
-  CHECK(mentions(daemon.log(), "cannot run the engine on CPU 1023"));
+  CHECK(mentions(daemon.log(), "on CPU 1023, which this machine lacks"));
   cpu_set_t allowed;
   REQUIRE(::sched_getaffinity(0, sizeof allowed, &allowed) == 0);
   if (!CPU_ISSET(0, &allowed) || !CPU_ISSET(1, &allowed)) {
@@ -88,6 +90,17 @@ TEST_CASE("a worker with one place gets every shard's calls, one at a time") {
       worker.submit(answer(work, worker.name("done")));
     }
   });
+}
+
+TEST_CASE("a start that fails for want of a CPU has dismissed no client") {
+  const Place place(Mode::kDurable);
+  Daemon daemon(place, {.flags = {"--shards=2"}});
+  Ledger ledger(place, "a");
+  ledger.exchange();
+  REQUIRE(daemon.end(SIGTERM) == 0);
+  CHECK(Daemon(place, {.flags = {"--shards=3", "--engine-cpu=1023"}, .waits = false}).end(0) == 1);
+  const Daemon again(place, {.flags = {"--shards=2"}});
+  CHECK_NOTHROW(ledger.exchange());
 }
 
 TEST_CASE("after a restart with another number of shards the sessions are there, and clients are told") {

@@ -267,7 +267,7 @@ std::vector<std::string> seeds() {
           '\1' + attached + ask(2, MessageKind::kBackup) + step(kRestart, 0) + step(kReturn, 3) + '\0' +
               ask(3, MessageKind::kMapped) + step(kHangUp, 3),
           '\0' + loaded + ask(0, MessageKind::kSource, "survey") + ask(2, MessageKind::kUnload, "survey") +
-              ask(3, MessageKind::kView)};
+              ask(3, MessageKind::kView) + ask(1, MessageKind::kRecount)};
 }
 
 }  // namespace agentgpu::fuzz
