@@ -47,6 +47,15 @@ Finding open_files(const Patient& patient, rlim_t most) {
                       kOpenFilesMin)};
 }
 
+// Shards spin, and so take the time of whichever thread shares their CPU.
+Finding cpus_for(const Patient& patient, uint32_t shards) {
+  const uint32_t cpus = patient.cpus();
+  const std::string text = fmt::format("{} shards have {}", shards, counted(cpus, "CPU"));
+  if (cpus > shards) return {"shards", kOk, text};
+  return {"shards", kWarning, text + ", and need one each and one more",
+          "lower `shards`, or give the daemon more CPUs"};
+}
+
 bool can_use_io_uring() {
   io_uring_params parameters{};
   return shm::Descriptor(static_cast<int>(::syscall(SYS_io_uring_setup, 1, &parameters))).get() >= 0;
@@ -80,6 +89,8 @@ Findings check_host(const Patient& patient, const DoctorOptions& /*options*/) {
     findings.push_back(locked_memory(patient, limit->rlim_cur));
   if (const auto limit = patient.limit("Max open files"))
     findings.push_back(open_files(patient, limit->rlim_max));
+  if (patient.pid && patient.status && patient.status->shards > 1 && !patient.is_on_gpu())
+    findings.push_back(cpus_for(patient, patient.status->shards));
   return findings;
 }
 

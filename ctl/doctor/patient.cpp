@@ -1,6 +1,7 @@
 #include "ctl/doctor/patient.hpp"
 
 #include <fmt/core.h>
+#include <sched.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
@@ -83,6 +84,17 @@ std::optional<rlimit> Patient::limit(std::string_view name) const {
 
 bool Patient::has_seccomp_filter() const {
   return labelled(proc("status"), "Seccomp:") == std::vector<std::string>{"2"};
+}
+
+uint32_t Patient::cpus() const {
+  cpu_set_t all{};
+  std::error_code ignored;
+  for (const auto& thread : std::filesystem::directory_iterator(proc("task"), ignored)) {
+    cpu_set_t own{};
+    ::sched_getaffinity(std::stoi(thread.path().filename()), sizeof own, &own);
+    CPU_OR(&all, &all, &own);
+  }
+  return CPU_COUNT(&all);
 }
 
 std::string Patient::seen_from_here(const std::string& path) const {

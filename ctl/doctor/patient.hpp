@@ -22,6 +22,7 @@ struct Patient {
   [[nodiscard]] std::string_view whose() const { return pid ? "the daemon" : "this shell"; }
   [[nodiscard]] std::optional<rlimit> limit(std::string_view name) const;  // As in /proc/PID/limits.
   [[nodiscard]] bool has_seccomp_filter() const;
+  [[nodiscard]] uint32_t cpus() const;  // That any of its threads may run on.
   // A path of the daemon's, which may have mounts of its own.
   [[nodiscard]] std::string seen_from_here(const std::string& path) const;
   // Gives this process the daemon's choice of GPU and of MPS, if that may be read.

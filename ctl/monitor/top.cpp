@@ -69,7 +69,8 @@ Json sample_json(const Sample& sample) {
   const shm::Snapshot& now = sample.now;
   Json object = Json::object();
   object.set("interval_ns", now.taken_ns - sample.before.taken_ns);
-  object.set("engine", now.engine).set("state", sample.engine_state()).set("draining", now.is_draining);
+  object.set("engine", now.engine).set("shards", now.shards);
+  object.set("state", sample.engine_state()).set("draining", now.is_draining);
   object.set("heartbeat_age_ms", heartbeat_age_ms(now));
   object.set("sessions", now.totals[shm::kSessions]).set("sessions_max", now.sessions_max);
   object.set("per_second", rates_json(sample)).set("latency_ns", percentiles_json(sample.latency()));

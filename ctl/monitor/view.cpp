@@ -131,9 +131,10 @@ double table_fill(const Snapshot& now) {
 }
 
 Line sessions_line(const Snapshot& now) {
+  const std::string shards = now.shards > 1 ? fmt::format(" in {} shards", now.shards) : "";
   return Summary("sessions")
       .say("", grouped(now.totals[shm::kSessions]),
-           fmt::format(" of {} ({:.0f}%)", grouped(now.sessions_max), 100 * table_fill(now)))
+           fmt::format(" of {} ({:.0f}%){}", grouped(now.sessions_max), 100 * table_fill(now), shards))
       .line();
 }
 

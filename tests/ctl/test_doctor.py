@@ -115,6 +115,11 @@ class Daemon(Doctor):
         self.expect("locked_memory", "^warning: the daemon may lock 65.5 kB.*LimitMEMLOCK")
         self.expect("open_files", "^warning: the daemon may open 1,000 files")
 
+    def test_shards_need_more_cpus_than_they_are(self):
+        cpu = min(os.sched_getaffinity(0))
+        self.start("--shards=2", under=("taskset", "-c", str(cpu)), daemon=DAEMON[:-2])
+        self.expect("shards", "^warning: 2 shards have 1 CPU,")
+
     def test_io_uring_is_as_the_daemon_found_it(self):
         self.start()
         self.expect(

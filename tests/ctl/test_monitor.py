@@ -116,6 +116,7 @@ class OneSample(Watched):
         self.until(lambda: self.ctl_json("status"), lambda s: s["counters"]["applied"] == 3 and s["parked"])
         idle = self.ctl_json("top", "--interval", "50ms")
         self.assertGreaterEqual(idle["interval_ns"], 50_000_000)
+        self.assertEqual(idle["shards"], SHARDS)
         self.assertEqual((idle["sessions"], idle["per_second"]["steps"]), (3, 0))
         self.assertEqual((idle["latency_ns"]["samples"], idle["latency_ns"]["p99"]), (0, None))
         self.assertEqual([(row["route"], row["mean"]) for row in idle["routes"]], [("survey/open", None)])
@@ -180,7 +181,7 @@ class InTerminal(Watched):
             r"steps +[1-9][\d.]*k?/s .*[▁-█]",
             r".* [1-9]\d* duplicate .*",
             r"latency +p50 [\d.]+.?s +p90 .* p99 .* max .*",
-            r"sessions +4 of 20,000 .*",
+            r"sessions +4 of 20,000 .*" + (f"in {SHARDS} shards.*" if SHARDS > 1 else ""),
             r"timers +lag 0 +4 running.*",
             r"journal +lag .* commits/s.*",
             r"\nCLIENTS 2 +PID +USER +SERVES +INPUTS +DECISIONS\n.*\n.*",
