@@ -198,16 +198,25 @@ void Runner::watch(int64_t now_ns, bool may_have_decided) {
   courtesy_.after_round(now_ns, may_have_decided);
 }
 
-// In one pass, since each client's page costs a walk of the page tables.
+// Only those that have news, since each client's page costs a walk of the page tables.
 void Runner::tend_clients() {
-  // Pairs with the fence in `Channel::announce_sleep`: either the client sees its decisions, or we
-  // see that it sleeps. With that, the loads need no order of their own.
-  shm::full_fence();
+  addressed_.clear();
   for (Client& client : clients_) {
-    for (Sampler& sampler : client.samplers) {
+    if (client.tended_tails == engine_.news_for(client.port)) continue;
+    uint32_t tails = 0;
+    for (const shm::Segment& segment : client.segments)
+      tails += shm::load(segment.decisions.tail, std::memory_order_relaxed);
+    client.tended_tails = tails;
+    addressed_.push_back(&client);
+  }
+  // Pairs with the fence in `Channel::announce_sleep`: either the client sees the decisions up to those
+  // tails, or we see that it sleeps. With that, the loads need no order of their own.
+  shm::full_fence();
+  for (Client* client : addressed_) {
+    for (Sampler& sampler : client->samplers) {
       if (const std::optional<int64_t> ns = sampler.take()) board_.add_latency(*ns);
     }
-    wake_if_asleep(client);
+    wake_if_asleep(*client);
   }
 }
 

@@ -70,6 +70,7 @@ class Runner final : private device::Watcher {
     uint32_t port;
     uint32_t woken_from;  // The last value of `Segment::sleeps` that got its byte.
     std::vector<Sampler> samplers;
+    std::optional<uint32_t> tended_tails = {};  // Their sum, when it was last tended.
   };
 
   void serve();
@@ -88,7 +89,8 @@ class Runner final : private device::Watcher {
 
   // The engine's thread has these, except during a pause.
   std::vector<Client> clients_;
-  int64_t next_due_ns_ = 0;  // A journal may have brought timers.
+  std::vector<Client*> addressed_;  // Only `tend_clients` uses it.
+  int64_t next_due_ns_ = 0;         // A journal may have brought timers.
   int64_t board_updated_ns_ = 0;
   int64_t rings_shown_ns_ = 0;
   device::Courtesy courtesy_;

@@ -42,11 +42,13 @@ class Admission {
     };
     // On a GPU the control words get a warp of their own, so that all the reads share one trip.
     const uint32_t control = TakesStrips<Team> ? ports : (ports + kFewSteps - 1) / kFewSteps * kFewSteps;
+    const bool skips_resting = ports > kFewPorts && state_.crowded_rounds % kRoundsPerLook != 0;
     const uint32_t sum = team_.scan(
         control + 1,
-        [&](uint32_t i) { return i < ports      ? poll_port(port_at(i))
-                                 : i == control ? poll_control()
-                                                : 0; },
+        [&](uint32_t i) {
+          if (i >= ports) return i == control ? poll_control() : 0;
+          return skips_resting && scratch_.was_at_rest[port_at(i)] ? 0 : poll_port(port_at(i));
+        },
         [&](uint32_t i, uint32_t before, uint32_t busy) {
           if (busy == 0) return;
           Window& window = scratch_.windows[before % kSlotWanted];
@@ -122,6 +124,8 @@ class Admission {
  private:
   static constexpr uint32_t kRoundWork = Team::kSteps * kUsualWork;
   static constexpr uint32_t kFewPorts = 8;
+  // While rounds are crowded, ports at rest are looked at this seldom: each look walks the page tables.
+  static constexpr uint32_t kRoundsPerLook = 4;
   // One scan counts both the busy ports and, in these units, their first few slots.
   static constexpr uint32_t kSlotWanted = 2 * limits::kClients;
   static_assert(uint64_t{limits::kClients} * ((kFewSteps + 1) * kSlotWanted + 1) <= UINT32_MAX);
@@ -181,7 +185,8 @@ class Admission {
     const uint32_t has_left = port.span > 0 ? Team::peek(port.segment->has_left) : 0;
     // Pairs with the release in `Channel::submit`: the slots are written before we copy them.
     const uint32_t unread = Team::acquire(port.segment->inputs.tail) - port.input_head;
-    return unread == 0 && is_at_rest(number) ? 0 : take_stock(number, unread, has_left != 0);
+    const bool rests = scratch_.was_at_rest[number] = unread == 0 && is_at_rest(number);
+    return rests ? 0 : take_stock(number, unread, has_left != 0);
   }
 
   // Whether `take_stock` would change nothing, and find nothing to do.
@@ -229,6 +234,7 @@ class Admission {
     port.handle = 0;
     // Pairs with the acquire in `Channel::closure`.
     Team::release(port.segment->closure, static_cast<uint32_t>(cause));
+    Team::poke(shard_.control->news[&port - shard_.ports], port.published_tail + 1);
     Team::set(state_.made_progress, 1U);
     return 0;
   }

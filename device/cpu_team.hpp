@@ -89,6 +89,10 @@ class CpuTeam : public HostWords {
   // A counting sort over the keys that occur.
   template <typename Key, typename Place, typename Done>
   void group(uint32_t count, Key key, Place place, Done done) {
+    if (count == 1) {
+      done(key(0), 1U);
+      return place(0, 0U);
+    }
     uint32_t groups = 0;
     for (uint32_t i = 0; i < count; ++i) {
       const uint32_t own = items_[i].key = key(i);

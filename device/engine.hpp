@@ -60,6 +60,13 @@ class Engine {
   // From any thread. It holds for every run until it is taken back.
   void request_stop(bool stop) { give_order(controls_, Control::kStop, stop); }
 
+  // From any thread. While this equals the sum of a client's decision tails, nothing is on its way to it.
+  [[nodiscard]] uint32_t news_for(uint32_t port) const {
+    uint32_t sum = 0;
+    for (const Control& control : controls_) sum += shm::load(control.news[port], std::memory_order_relaxed);
+    return sum;
+  }
+
   [[nodiscard]] std::string_view name() const { return backend_->name(); }
   [[nodiscard]] const shm::Policy& policy() const { return shards_.front().policy; }
   [[nodiscard]] uint32_t shards() const { return static_cast<uint32_t>(shards_.size()); }

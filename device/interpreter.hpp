@@ -123,8 +123,8 @@ class Interpreter {
 template <uint32_t Stride>
 class Alone {
  public:
-  static AGENTGPU_LANE void run(const TablesView& tables, Frame<Stride> frame, Session& session,
-                                bool keeps_trail) {
+  [[gnu::flatten]] static AGENTGPU_RARE void run(const TablesView& tables, Frame<Stride> frame,
+                                                 Session& session, bool keeps_trail) {
     Alone alone(frame, session);
     const Interpreter<Alone> interpreter(tables, alone, keeps_trail);
     interpreter.follow(interpreter.start(Course::from_word(frame[bytecode::kCourse])));

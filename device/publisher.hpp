@@ -62,6 +62,7 @@ class Publisher {
       // the slots that other lanes wrote.
       Team::release_both(port.outbox->inputs.head, port.freed_head(), port.outbox->decisions.tail,
                          port.decision_tail);
+      Team::poke(shard_.control->news[shard_.polled[turn]], port.decision_tail);
       Logbook<Team>(shard_).note_progress(shard_.polled[turn]);
       Team::set(state_.made_progress, 1U);
     });

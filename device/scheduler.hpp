@@ -60,6 +60,8 @@ class Scheduler {
       ++state_.round;
       state_.made_progress = state_.timer_count = state_.timer_work = state_.is_chained = 0;
       state_.first_turn |= ~State::kTurnMask;
+      state_.crowded_rounds = state_.is_crowded ? state_.crowded_rounds + 1 : 0;
+      state_.is_crowded = false;
     });
     const auto demand = admission.poll();
     const uint32_t busy_ports = demand.windows;
@@ -119,12 +121,12 @@ class Scheduler {
   // Returns the size of the first wave.
   AGENTGPU_LANE uint32_t admit(Admission<Team>& admission, uint32_t windows, uint32_t timers) {
     const uint32_t steps = admission.admit_inputs(windows, timers);
-    send_unasked(windows);
+    send_unasked(windows, steps);
     return admission.order(steps);
   }
 
   // Owed notices, and calls for workers.
-  AGENTGPU_LANE void send_unasked(uint32_t windows) {
+  AGENTGPU_LANE void send_unasked(uint32_t windows, uint32_t steps) {
     static_assert(limits::kClients <= kStepsMax, "each window has room for a chore");
     team_.each(windows, [&](uint32_t w) {
       const uint32_t port = scratch_.windows[w].port;
@@ -134,6 +136,7 @@ class Scheduler {
     team_.one([&] {
       Lists<Team>(shard_).do_chores();
       Queues<Team>(shard_).hand_out(windows);
+      state_.is_crowded = steps > Team::kSteps / 4 * 3;
     });
   }
 
@@ -213,8 +216,11 @@ class Scheduler {
       window.port = static_cast<uint16_t>(number);
       window.end = kFirstUshered + Team::kSteps;
     });
-    team_.each(shard_.polled_count,
-               [&](uint32_t turn) { shard_.ports[shard_.polled[turn]].turn = static_cast<uint16_t>(turn); });
+    team_.each(shard_.polled_count, [&](uint32_t turn) {
+      Port& port = shard_.ports[shard_.polled[turn]];
+      port.turn = static_cast<uint16_t>(turn);
+      if (port.handle != 0) Team::poke(shard_.control->news[shard_.polled[turn]], port.published_tail);
+    });
     team_.one([&] {
       for (uint32_t i = 0; i < state_.chore_count; ++i) {
         Lists<Team>(shard_).orphan(scratch_.chores[i]);

@@ -208,6 +208,7 @@ struct Scratch {
   std::array<uint16_t, kSightsMax> sights;
   std::array<Change, LogPage::kImagesMax> changes;
   std::array<std::array<uint32_t, kTimerFrontierMax>, kTimerLevelsMax> frontier;
+  std::array<bool, limits::kClients> was_at_rest;  // By port, when it was last polled.
   Lookahead ahead;
   EarlyCopies copies;
 };
@@ -235,6 +236,8 @@ struct State {
   uint32_t lister_count;
   uint32_t watcher_count;
   uint32_t listing_turn;
+  uint32_t crowded_rounds;  // In a row, before this one.
+  bool is_crowded;
   bool is_watched;
   bool has_orphans;
   uint8_t orders;
@@ -273,6 +276,9 @@ struct Control {
   int64_t host_ns;                           // For `FollowingClock`.
   alignas(shm::kApart) int64_t next_due_ns;  // Written as the team leaves.
   int64_t heartbeat_ns;
+  // By port: its decision ring's tail, or one more if it was dropped. So the host finds those that have news
+  // without touching every client's memory.
+  alignas(shm::kApart) std::array<uint32_t, limits::kClients> news;
 };
 
 // The heads of circular lists. Of sessions: one of undelivered notices for each port, then these.

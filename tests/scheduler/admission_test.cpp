@@ -1,7 +1,9 @@
 #include <bit>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <random>
+#include <set>
 
 #include "device/cpu_team.hpp"
 #include "tests/scheduler/rig.hpp"
@@ -127,6 +129,47 @@ TEST_CASE("a client that doesn't read stalls only itself, and loses nothing") {
     CHECK(decisions.size() == sent);
     for (const Decision& decision : decisions) REQUIRE(decision.values[0] == ++totals[decision.session.low]);
   });
+}
+
+TEST_CASE("a quiet client among many is heard within four rounds, while another fills them all") {
+  // Keeps the flood up, and has a quiet client speak after one of the rounds.
+  struct Stage final : device::Watcher {
+    void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override {
+      ++rounds;
+      Decision decision;
+      if (quiet->poll({&decision, 1}) > 0) heard_after = rounds;
+      if (rounds == speaks_after) Rig::send(*quiet, 0, "add");
+      while (loud->poll({&decision, 1}) > 0) continue;
+      while (rounds < speaks_after + 5 && Rig::send(*loud, ++sent, "add")) continue;
+    }
+    Channel* loud = nullptr;
+    Channel* quiet = nullptr;
+    int speaks_after = 0;
+    int rounds = 0;
+    int heard_after = 0;
+    uint64_t sent = 0;
+  };
+  for (const TeamKind team : {TeamKind::kCpu, TeamKind::kShuffled}) {
+    core::Runtime runtime(make_backend(team), {.engine = {.sessions_max = 100}});
+    const core::Space space = runtime.space("");
+    runtime.load(space, program::compile(kCounter, "test.toml"), kCounter);
+    const shm::PerShard<shm::Segment> segments(12);
+    std::deque<Channel> channels;
+    for (shm::Segment& segment : segments) {
+      channels.emplace_back(std::span(&segment, 1), runtime.catalog(space));
+      runtime.attach(space, channels.size(), {&segment, 1});
+    }
+    std::multiset<int> waits;
+    for (int speaks_after = 3; speaks_after < 7; ++speaks_after) {
+      Stage stage;
+      stage.loud = &channels.front();
+      stage.quiet = &channels.back();
+      stage.speaks_after = speaks_after;
+      runtime.run_at(0, stage);
+      waits.insert(stage.heard_after - speaks_after);
+    }
+    CHECK(waits == std::multiset{1, 2, 3, 4});
+  }
 }
 
 TEST_CASE("what was read ahead for a client that then stalls is not mistaken for another's") {
