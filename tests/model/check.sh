@@ -54,6 +54,7 @@ for precaution in RING_FENCE PARK_FENCE SLEEP_FENCE WAKE_FENCE ROOM_BELL LAST_RO
   fails "invalid end state" WITHOUT=$precaution
 done
 fails "invalid end state" WITHOUT=WAKE_FENCE DURABLE=1
+fails "invalid end state" WITHOUT=TAIL_FIRST GPU=1
 fails "invalid end state" WITHOUT=OWED_ROUND PAUSE=1
 fails "assertion violated" WITHOUT=INPUT_RELEASE RECORDS=1
 fails "assertion violated" WITHOUT=DECISION_RELEASE RECORDS=1

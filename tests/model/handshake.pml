@@ -23,7 +23,8 @@
 #define OWED_ROUND 9       /* Runner::while_paused */
 #define HEAD_FIRST 10      /* inputs.head moves before decisions.tail */
 #define SYNC_FIRST 11      /* A commit finishes before its decisions are released. */
-#define HEAD_RELEASE 12    /* Never taken out: what it orders is a load. */
+#define TAIL_FIRST 12      /* Runner::tend_clients notes the tail before it fences. */
+#define HEAD_RELEASE 13    /* Never taken out: what it orders is a load. */
 
 #include "memory.pml"
 
@@ -49,7 +50,7 @@ chan host_stores = STORE_BUFFER;
 /* Passed through the socket or under the runner's mutex. */
 bool has_bell, is_rung, is_running, is_pausing, owes_round;
 /* The daemon's private memory. Each input gets one decision, so one count serves both rings. */
-byte stepped, logged, committing, on_disk, released, woken_from;
+byte stepped, logged, committing, on_disk, released, woken_from, tended_tail;
 bool is_launched;
 
 /* ---- client/channel.cpp, and agentgpu_wait ---- */
@@ -131,13 +132,27 @@ inline publish(buffer, until) {
 /* A thread sees its own stores at once. */
 #define DECISION_TAIL_AT_HOST (GPU && !DURABLE -> memory[DECISION_TAIL] : released)
 
-inline tend_clients() {
-  fence(host_stores, WAKE_FENCE);
+#define NEWS_AT_HOST (DURABLE -> logged : (GPU -> memory[NEWS] : released))
+
+inline wake_if_asleep() {
   seen_sleeps = memory[SLEEPS];
   if
   :: seen_sleeps != woken_from && DECISION_TAIL_AT_HOST != memory[DECISION_HEAD] ->
      d_step { system_call(host_stores) -> woken_from = seen_sleeps; has_bell = true; seen_sleeps = 0 }
   :: d_step { seen_sleeps == woken_from || DECISION_TAIL_AT_HOST == memory[DECISION_HEAD] -> seen_sleeps = 0 }
+  fi
+}
+
+inline tend_clients() {
+  if
+  :: !RECORDS && tended_tail != NEWS_AT_HOST ->
+     tended_tail = DECISION_TAIL_AT_HOST;
+     fence(host_stores, WAKE_FENCE);
+     wake_if_asleep();
+#if WITHOUT == TAIL_FIRST
+     tended_tail = DECISION_TAIL_AT_HOST
+#endif
+  :: else
   fi
 }
 
@@ -196,7 +211,10 @@ inline round() {
   }
 #if !DURABLE
   if
-  :: made_progress -> publish(team_stores, stepped)
+  :: made_progress -> publish(team_stores, stepped);
+#if GPU && !RECORDS
+     store(team_stores, NEWS, stepped)
+#endif
   :: else
   fi
 #endif

@@ -1,16 +1,17 @@
 /* Shared words behind store buffers. A store becomes visible at any later time, and may overtake stores
  * to other words unless it is a release. Loads are in order, so acquires are taken for granted. */
 
-/* The words of shm::Segment. */
+/* The words of shm::Segment, and one of Control. */
 #define PARKED 0
 #define SLEEPS 1
 #define INPUT_TAIL 2
 #define INPUT_HEAD 3
 #define DECISION_TAIL 4
 #define DECISION_HEAD 5
-#define INPUT(i) (6 + (i) % SLOTS)
-#define DECISION(i) (6 + SLOTS + (i) % SLOTS)
-#define WORDS (6 + 2 * SLOTS)
+#define NEWS 6
+#define INPUT(i) (7 + (i) % SLOTS)
+#define DECISION(i) (7 + SLOTS + (i) % SLOTS)
+#define WORDS (7 + 2 * SLOTS)
 
 byte memory[WORDS];
 
@@ -36,6 +37,7 @@ end:
   :: d_step { buffer ? word, value, _; memory[word] = value; word = 0; value = 0 }
   :: overtake(PARKED)
   :: overtake(SLEEPS)
+  :: overtake(NEWS)
   :: overtake(INPUT_TAIL)
   :: overtake(DECISION_TAIL)
   :: overtake(INPUT(0))
