@@ -17,13 +17,13 @@ from turns import PERCENTILES
 from workflows import syncs
 from workflows.servers import ROOT, NotInstalledError, Service, isolated
 from workflows.usage import Processes
+from workflows.worker import LANES_MAX
 
 PYTHON = ROOT / "build/bench-venv/bin/python"
 LAUNCH = [*isolated(signal.SIGKILL, PYTHONPATH=f"{ROOT}/perf:{ROOT}/python"), str(PYTHON)]
 
 WORKERS_MAX = 8  # With the most sessions in each, they still fit PostgreSQL's connections.
 SESSIONS_A_WORKER = (2, 8, 24)
-SESSIONS_A_WORKER_MAX = 64  # Only after such a gain, since a slow peer takes long to open so many.
 GAIN_MIN = 1.15
 WARM_UP_SHARE = 0.1  # Of a turn's time.
 SLOWED_STEPS = 6
@@ -80,7 +80,7 @@ class Peer:
 
         *earlier, last = map(attempt, SESSIONS_A_WORKER)
         if last > GAIN_MIN * max(earlier):
-            attempt(SESSIONS_A_WORKER_MAX)
+            attempt(LANES_MAX)  # Only after such a gain, since a slow peer takes long to open so many.
 
     def take_turn(self, seconds: float) -> None:
         """Run it at its best load."""

@@ -21,6 +21,7 @@ from uuid import uuid4
 from workflows.scripts import Script
 from workflows.tool_loop import Decision, Event, Settings
 
+LANES_MAX = 64
 CANCEL: Event = {"event": "cancel", "fields": {}}
 
 # Runs the session with this key to its end, and gives its last decision. It calls `act` for every outcome.
