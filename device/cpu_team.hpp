@@ -19,8 +19,6 @@ class CpuTeam : public HostWords {
   static constexpr uint32_t kStrip = kStripMax;  // and a strip's in the first.
   static constexpr uint32_t kWaves = 64;
 
-  explicit CpuTeam(VectorUnit unit = vector_units().front()) : unit_(unit) {}
-
   template <typename Action>
   static void one(Action action) {
     action();
@@ -142,7 +140,7 @@ class CpuTeam : public HostWords {
     uint16_t rank;
   };
 
-  VectorUnit unit_;
+  VectorUnit unit_ = vector_units().front();
   std::array<Item, kSteps> items_{};
   std::array<uint16_t, 32 * kSteps> latest_{};
   std::array<uint32_t, kSteps> groups_{};

@@ -16,18 +16,6 @@ using bytecode::Operand;
 // For fewer steps than this, moving their vars into columns and back costs more than it saves.
 constexpr int kLanesMin = 3;
 
-alignas(64) constexpr auto kLaneBits = [] {
-  std::array<int64_t, kStripMax> bits{};
-  for (uint32_t lane = 0; lane < kStripMax; ++lane) bits[lane] = int64_t{1} << lane;
-  return bits;
-}();
-
-alignas(64) constexpr auto kShiftsToSign = [] {
-  std::array<uint64_t, kStripMax> shifts{};
-  for (uint32_t lane = 0; lane < kStripMax; ++lane) shifts[lane] = 63 - lane;
-  return shifts;
-}();
-
 // By operand. Only vars have a bit.
 constexpr auto kPairBits = [] {
   std::array<uint64_t, Operand::kConstantStart> bits{};
@@ -159,7 +147,6 @@ class Together {
   };
 
   static Vector extreme(Vector sign) { return sign < 0 ? INT64_MIN : INT64_MAX; }
-  static const Vector& lane_bits(uint32_t v) { return reinterpret_cast<const Vector*>(kLaneBits.data())[v]; }
 
   template <typename Action>
   static void each_vector(Action action) {
@@ -169,21 +156,15 @@ class Together {
 
   template <typename Test>
   static LaneSet passing(Test holds) {
-    Vector bits{};
-    each_vector([&](uint32_t v) { bits |= holds(v) ? lane_bits(v) : Vector{}; });
-    int64_t all = 0;
-    for (uint32_t i = 0; i < kWidth; ++i) all |= bits[i];
-    return static_cast<LaneSet>(all);
+    LaneSet lanes = 0;
+    each_vector([&](uint32_t v) { lanes |= Vectors::bits_of(Vector(holds(v))) << v * kWidth; });
+    return lanes;
   }
 
   template <typename Result>
   void store(Vector* out, Result result) const {
-    const Bits live = Bits{} + live_;
-    const auto* const shifts = reinterpret_cast<const Bits*>(kShiftsToSign.data());
-    each_vector([&](uint32_t v) {
-      const Vector fresh = result(v);
-      out[v] = Vector(live << shifts[v]) < 0 ? fresh : out[v];
-    });
+    const LaneSet live = live_;
+    each_vector([&](uint32_t v) { Vectors::choose(out[v], result(v), live, v * kWidth); });
   }
 
   // They are numbered as operands are.
@@ -266,15 +247,22 @@ void run_strip(Strip& strip) {
 
 #ifdef __x86_64__
 [[gnu::flatten, gnu::target("avx2,bmi,bmi2")]] void run_avx2(Strip& strip) { run_strip<Avx2Vectors>(strip); }
+
+[[gnu::flatten, gnu::target("avx512dq,avx512vl,avx512bw,bmi,bmi2")]] void run_avx512(Strip& strip) {
+  run_strip<Avx512Vectors>(strip);
+}
 #endif
 
 }  // namespace
 
 std::span<const VectorUnit> vector_units() {
 #ifdef __x86_64__
-  static constexpr std::array<VectorUnit, 2> kUnits{run_avx2, run_baseline};
+  static constexpr std::array<VectorUnit, 3> kUnits{run_avx512, run_avx2, run_baseline};
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
-  return std::span(kUnits).subspan(has_avx2 ? 0 : 1);
+  // Processors from before VBMI2 lower their clock for vectors this wide, which would slow all the rest.
+  const bool has_avx512 = __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi2");
+  return std::span(kUnits).last(!has_avx2 ? 1 : has_avx512 ? 3 : 2);
 #else
   static constexpr std::array<VectorUnit, 1> kUnits{run_baseline};
   return kUnits;

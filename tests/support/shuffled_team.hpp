@@ -1,6 +1,6 @@
 // One thread that takes each phase's items in a seeded random order, to find what depends on lane
-// order. Its rounds are small, so that windows and waves are cut all the time. Its vectors are the
-// narrowest, which the CPU team would not try.
+// order. Its rounds are small, so that windows and waves are cut all the time. Each strip takes any of the
+// processor's vector units, where the CPU team takes only the widest.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ class ShuffledTeam : public device::CpuTeam {
   static constexpr uint32_t kStrip = 13;
   static constexpr uint32_t kWaves = 3;
 
-  explicit ShuffledTeam(uint64_t seed) : CpuTeam(device::vector_units().back()), random_(seed) {}
+  explicit ShuffledTeam(uint64_t seed) : random_(seed) {}
 
   template <typename Action>
   void each(uint32_t count, Action action) {
@@ -41,6 +41,11 @@ class ShuffledTeam : public device::CpuTeam {
          [&](uint32_t i) { action(i * kStrip, std::min(kStrip, count - i * kStrip)); });
   }
 
+  void run_strip(device::Strip& strip) const {
+    const std::span units = device::vector_units();
+    units[random_() % units.size()](strip);
+  }
+
   template <typename Value, typename Place>
   uint32_t scan(uint32_t count, Value value, Place place) {
     return collectives_.scan(*this, count, value, place);
@@ -55,7 +60,7 @@ class ShuffledTeam : public device::CpuTeam {
   }
 
  private:
-  std::mt19937_64 random_;
+  mutable std::mt19937_64 random_;
   PlainCollectives collectives_;
 };
 
