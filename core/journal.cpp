@@ -41,6 +41,7 @@ Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recov
   if (reader.is_empty()) begin_file(is_whole);
   filling_.records.start();
   for (const uint32_t handle : recovered.dismissed) filling_.records.departure(handle);
+  note_giving_way(recovered.given_way);
   if (is_whole) {
     writer_.remove_older_files();
   } else {
@@ -111,6 +112,13 @@ void Journal::note_client(const Client& client) {
 }
 
 void Journal::note_departure(const Client& client) { filling_.records.departure(client.handle()); }
+
+// Or they would be back after the next start, perhaps in a version that has been freed since.
+void Journal::note_giving_way(std::span<const device::Erasure> erasures) {
+  if (erasures.empty()) return;
+  filling_.records.clock(now_ns_, options_.wall_ns(), last_run_);
+  for (const device::Erasure& erasure : erasures) records_with_room().erasure(erasure);
+}
 
 shm::StatusPage::Journal Journal::figures() const {
   shm::StatusPage::Journal figures{};
@@ -233,6 +241,12 @@ void Journal::commit_all() {
   pass_on();
 }
 
+// For records that a crash may part.
+Encoder& Journal::records_with_room() {
+  if (filling_.records.bytes() > kFillingBytesMax) commit_all();
+  return filling_.records;
+}
+
 bool Journal::is_bloated() const {
   if (is_sweeping_) return false;
   uint64_t live_bytes = registry_bytes_;
@@ -251,19 +265,15 @@ void Journal::begin_file(bool is_whole) {
 // All that is logged is on disk, so these records only repeat the journal, and a crash may cut them anywhere.
 void Journal::begin_sweep() {
   const uint64_t bytes_before = files().back().bytes;
-  const auto records = [this]() -> Encoder& {
-    if (filling_.records.bytes() > kFillingBytesMax) commit_all();
-    return filling_.records;
-  };
   for (size_t i = 0; i < registry_.spaces.size(); ++i) {
     const auto space = static_cast<device::Space>(i);
-    records().space(space, registry_.spaces[i].name);
+    records_with_room().space(space, registry_.spaces[i].name);
     for (const program::NameRecord& name : std::span(registry_.library.names().of(space)).subspan(1))
-      records().name(name);
+      records_with_room().name(name);
   }
-  for (const program::Version& version : registry_.library.versions()) records().program(version);
+  for (const program::Version& version : registry_.library.versions()) records_with_room().program(version);
   for (auto& [port, client] : registry_.clients) {
-    records().client(client);
+    records_with_room().client(client);
     for (Rings& rings : client.rings) {
       rings.catch_up();
       filling_.records.rings(rings, rings.logged.decision_tail - rings.read_head);

@@ -61,6 +61,7 @@ class Journal {
     bool is_sweeping = false;
   };
 
+  void note_giving_way(std::span<const device::Erasure> erasures);
   bool drain();
   bool drain(Feed& feed);
   void encode(Feed& feed, const device::LogPage& page);
@@ -71,6 +72,7 @@ class Journal {
   bool finish_commit(int64_t wait_ns);
   void pass_on();
   void commit_all();
+  Encoder& records_with_room();
 
   [[nodiscard]] bool is_bloated() const;
   void begin_file(bool is_whole);

@@ -254,7 +254,7 @@ Recovered Replay::finish() {
   for (device::Restorer& restorer : restorers_) {
     restorer.finish(found_.now_ns, host_ns, found_.last_run);
     found_.sessions += restorer.sessions();
-    found_.given_way += restorer.given_way();
+    restorer.list_given_way(found_.given_way);
     found_.live.push_back({restorer.sessions(), restorer.leases()});
   }
   for (const Source& source : registry_.sources) found_.registry_bytes += source.text.size();

@@ -23,7 +23,7 @@ struct Recovered {
   int64_t last_wall_ns = 0;
   uint64_t last_run = 0;
   uint32_t sessions = 0;
-  size_t given_way = 0;  // Final sessions for which the table has no room.
+  std::vector<device::Erasure> given_way = {};  // Final sessions for which the table has no room.
   struct Live {
     uint32_t sessions;
     uint32_t leases;

@@ -45,7 +45,7 @@ void Runtime::recover(journal::Disk& disk, std::unique_ptr<device::Backend> back
       replay(reader, registry_, engine_, {.wall_ns = options_.wall_ns, .host_ns = options_.host_ns});
   torn_tail_ = reader.torn_tail();
   recovered_sessions_ = recovered.sessions;
-  finals_given_way_ = recovered.given_way;
+  finals_given_way_ = recovered.given_way.size();
   dismissed_clients_ = recovered.dismissed.size();
   away_count_ = static_cast<uint32_t>(registry_.clients.size());
 

@@ -56,6 +56,10 @@ bool Restorer::make_room_for(const Session& newcomer) {
   return true;
 }
 
+void Restorer::list_given_way(std::vector<Erasure>& to) const {
+  for (const auto& [low, high, space] : gone_) to.push_back({{low, high}, space});
+}
+
 void Restorer::put(const Lease& lease) {
   const LeaseTable<CpuTeam> table(shard_);
   if (const Ref ref = table.find(lease)) table.erase(ref);

@@ -95,7 +95,7 @@ class Restorer {
 
   [[nodiscard]] uint32_t sessions() const { return shard_.state->sessions; }
   [[nodiscard]] uint32_t leases() const { return shard_.state->leases; }
-  [[nodiscard]] size_t given_way() const { return gone_.size(); }
+  void list_given_way(std::vector<Erasure>& to) const;
 
  private:
   using Expiry = std::pair<int64_t, Ref>;

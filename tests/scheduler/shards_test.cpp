@@ -241,14 +241,15 @@ TEST_CASE("a journal opens whole with any number of shards, and its clients conn
   });
 }
 
-TEST_CASE("where a shard's share is too small, its oldest final sessions give way") {
-  constexpr std::string_view kBrief = R"(
+constexpr std::string_view kBrief = R"(
 name = "brief"
 start = "running"
 events = { end = [] }
 states.running = { rules = [{ on = "end", goto = "over" }] }
 states.over = { final = true }
 )";
+
+TEST_CASE("where a shard's share is too small, its oldest final sessions give way") {
   constexpr size_t kShare = 667;
   constexpr size_t kEnded = 100;
   constexpr size_t kExcess = 33;
@@ -270,10 +271,10 @@ states.over = { final = true }
     }
     if (ends_first) open_some(kEnded, kShare + kExcess);
 
-    // The second time, the journal still has them.
-    for (int life = 0; life < 2; ++life) {
-      lives.reshard(kThree);
-      CHECK(lives.runtime().finals_given_way() == kExcess);
+    // They stay away, also where there would be room.
+    for (const auto& [shards, giving_way] : {std::pair{kThree, kExcess}, {1, 0}, {kThree, 0}}) {
+      lives.reshard(shards);
+      CHECK(lives.runtime().finals_given_way() == giving_way);
       Channel& channel = lives.connect();
       for (size_t i = 0; i < kShare + kExcess; ++i) {
         const Heard heard = lives.ask(channel, inspect({ids[i], 0}));
@@ -286,6 +287,24 @@ states.over = { final = true }
     CHECK(lives.only(channel).status == AGENTGPU_APPLIED);
     CHECK(lives.ask(channel, inspect({ids[kExcess], 0})).status == AGENTGPU_REFUSED);
   }
+}
+
+TEST_CASE("a journal opens after the version of a session that gave way has been freed") {
+  constexpr size_t kShare = 667;
+  const std::vector<uint64_t> ids = ids_in(0, kShare + 1);
+  Lives lives(TeamKind::kCpu, {kBrief, kCounter});
+  lives.reshard(1);
+  Channel& owner = lives.connect();
+  for (const uint64_t id : ids) Lives::open(owner, id, id == ids.front() ? "brief" : "counter");
+  Lives::send(owner, ids.front(), "end");
+  lives.drain(owner);
+  lives.unload("brief");
+
+  lives.reshard(kThree);
+  REQUIRE(lives.runtime().free_unused() == 1);
+  lives.run();
+  lives.reshard(kThree);
+  CHECK(lives.runtime().recovered_sessions() == kShare);
 }
 
 TEST_CASE("a journal with more sessions for one shard than that holds is refused, and loses none") {
