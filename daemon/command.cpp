@@ -16,7 +16,6 @@
 
 #include "daemon/flags.hpp"
 #include "daemon/log.hpp"
-#include "daemon/pinning.hpp"
 #include "daemon/programs_folder.hpp"
 #include "journal/reader.hpp"
 #include "shm/protocol.hpp"
@@ -114,7 +113,7 @@ void come_back(char** argv, const Options& options, const GpuFailure& last, cons
 // What can be known without taking the socket, the state folder or the GPU, which a daemon may be using.
 void check_config(const Options& options) {
   shm::socket_address(shm::listening_path(options.socket));
-  if (options.engine_cpu) check_cpus(*options.engine_cpu, options.settings.shards);
+  check_engine_cpus(options);
   std::error_code ignored;  // The daemon may be another user, who can see more.
   const std::filesystem::file_status state = std::filesystem::status(options.state_dir, ignored);
   if (exists(state) && !is_directory(state))

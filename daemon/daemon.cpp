@@ -89,20 +89,27 @@ void log_tuning(const device::Tuning& tuning) {
   }
 }
 
-std::unique_ptr<Metrics> serve_metrics(const Options& options, const Board& board) {
-  if (!options.metrics) return nullptr;
-  auto metrics = std::make_unique<Metrics>(*options.metrics, board.page());
+std::unique_ptr<Metrics> serve_metrics(std::unique_ptr<Metrics> metrics, const Board& board) {
+  if (!metrics) return nullptr;
+  metrics->show(board.page());
   log(Level::kInfo, "serving metrics at " + metrics->url());
   return metrics;
 }
 
 }  // namespace
 
+// A GPU's shards share one thread of the host, but any other wish may end on the CPU.
+void check_engine_cpus(const Options& options) {
+  if (options.engine_cpu)
+    check_cpus(*options.engine_cpu, options.engine == EngineWish::kCuda ? 1 : options.settings.shards);
+}
+
 void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   std::optional<StartUp> start_up(std::in_place);
-  // Before the journal is touched, which a new number of shards changes for its clients.
-  if (options.engine_cpu) check_cpus(*options.engine_cpu, options.settings.shards);
+  // What can be refused comes before the state folder, where a new number of shards dismisses the clients.
+  check_engine_cpus(options);
   const Endpoint endpoint = claim_endpoint(options);
+  auto metrics_port = options.metrics ? std::make_unique<Metrics>(*options.metrics) : nullptr;
   FirstPrograms programs = first_programs(options);
   announce("", options.state_dir.empty() ? "Starting the engine" : "Reading the journal");
   const auto folder = options.state_dir.empty() ? nullptr : std::make_unique<StateFolder>(options.state_dir);
@@ -115,7 +122,7 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
               {engine, reason, poller->name(), options.settings.sessions_max,
                folder ? folder->disk().io_name() : "", folder ? std::string_view(folder->path()) : "",
                options.recovered_from, options.settings.policy, options.settings.shards});
-  const std::unique_ptr<Metrics> metrics = serve_metrics(options, board);
+  const std::unique_ptr<Metrics> metrics = serve_metrics(std::move(metrics_port), board);
   Runner runner(*runtime, board, options.engine_cpu);
   try {
     Reloader reloader(options.programs_dir, std::move(programs.files), runner, board);

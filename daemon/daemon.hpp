@@ -36,6 +36,9 @@ class GpuLost : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Throws, with the cause, unless the engine could have the CPUs that it is to be pinned to.
+void check_engine_cpus(const Options& options);
+
 // Starts, serves until `stop_fd` is readable, and cleans up. Throws if it can't start, or the engine or the
 // journal fails. SIGHUP must be blocked.
 void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd);

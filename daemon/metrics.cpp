@@ -60,14 +60,18 @@ struct Metrics::Server {
   prometheus::Exposer exposer;
 };
 
-Metrics::Metrics(const MetricsAddress& address, const shm::StatusPage& page)
-    : server_(new Server{address.host, std::make_shared<MetricsCollector>(page), listen_on(address)}) {
+Metrics::Metrics(const MetricsAddress& address)
+    : server_(new Server{address.host, nullptr, listen_on(address)}) {}
+
+void Metrics::show(const shm::StatusPage& page) {
+  server_->collector = std::make_shared<MetricsCollector>(page);
   server_->exposer.RegisterCollectable(server_->collector);
 }
 
 // CivetWeb takes up to 2 s to see that it should stop, and a restart must not wait for that.
 Metrics::~Metrics() {
-  server_->exposer.RemoveCollectable(server_->collector);  // Waits for a scrape that is reading the page.
+  // It waits for a scrape that is reading the page.
+  if (server_->collector) server_->exposer.RemoveCollectable(server_->collector);
   std::thread([server = std::move(server_)] {}).detach();
 }
 

@@ -23,9 +23,12 @@ struct MetricsAddress {
 
 class Metrics {
  public:
-  // Throws if it can't listen. The page must outlive it. Its threads inherit the caller's signal mask.
-  Metrics(const MetricsAddress& address, const shm::StatusPage& page);
+  // Throws if it can't listen. Its threads inherit the caller's signal mask.
+  explicit Metrics(const MetricsAddress& address);
   ~Metrics();
+
+  // Until then a scrape gets 404. The page must outlive it.
+  void show(const shm::StatusPage& page);
 
   // With the port that it really has.
   [[nodiscard]] std::string url() const;

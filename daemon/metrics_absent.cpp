@@ -19,7 +19,10 @@ struct Metrics::Server {
   std::string url;
 };
 
-Metrics::Metrics(const MetricsAddress& /*address*/, const shm::StatusPage& /*page*/) { refuse_metrics(); }
+Metrics::Metrics(const MetricsAddress& /*address*/) { refuse_metrics(); }
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static)
+void Metrics::show(const shm::StatusPage& /*page*/) { refuse_metrics(); }
 
 Metrics::~Metrics() = default;
 

@@ -57,6 +57,10 @@ TEST_CASE("shards are pinned to consecutive CPUs, and one that isn't there is na
   Daemon daemon(place, {.flags = {"--shards=2", "--engine-cpu=1023"}, .waits = false});
   CHECK(daemon.end(0) == 1);
   CHECK(mentions(daemon.log(), "on CPU 1023, which this machine lacks"));
+  Daemon on_gpu(place, {.flags = {"--engine=cuda", "--check-config", "--shards=16",
+                                  "--engine-cpu=" + std::to_string(::sched_getcpu())},
+                        .waits = false});
+  CHECK(on_gpu.end(0) == 0);
   cpu_set_t allowed;
   REQUIRE(::sched_getaffinity(0, sizeof allowed, &allowed) == 0);
   if (!CPU_ISSET(0, &allowed) || !CPU_ISSET(1, &allowed)) {
@@ -92,13 +96,20 @@ TEST_CASE("a worker with one place gets every shard's calls, one at a time") {
   });
 }
 
-TEST_CASE("a start that fails for want of a CPU has dismissed no client") {
+TEST_CASE("a start that fails for want of a CPU or a port has dismissed no client") {
   const Place place(Mode::kDurable);
   Daemon daemon(place, {.flags = {"--shards=2"}});
   Ledger ledger(place, "a");
   ledger.exchange();
   REQUIRE(daemon.end(SIGTERM) == 0);
   CHECK(Daemon(place, {.flags = {"--shards=3", "--engine-cpu=1023"}, .waits = false}).end(0) == 1);
+  const Place elsewhere;
+  const Daemon holder(elsewhere, {.flags = {"--metrics=0"}});
+  const std::string log = holder.log();
+  const int port = std::stoi(log.substr(log.rfind(':', log.find("/metrics")) + 1));
+  Daemon refused(place, {.flags = {"--shards=3", "--metrics=" + std::to_string(port)}, .waits = false});
+  CHECK(refused.end(0) == 1);
+  CHECK(mentions(refused.log(), "cannot serve metrics"));
   const Daemon again(place, {.flags = {"--shards=2"}});
   CHECK_NOTHROW(ledger.exchange());
 }
