@@ -83,13 +83,13 @@ class ModelCaller:
         return self._link.send(self._link.client.answer, call, "reservation", fields, 0, 0)
 
     def _recover(self, decision: Decision) -> None:
-        """A reply that was stored just before the crash is not paid for twice."""
+        """A reply that was stored just before the crash is not asked for again."""
         transcript = self._loop.transcript
         record = transcript.find(_payloads.reply_name(transcript.steps + 1))
         if record is None or record["call"] != decision.call:
             return self._link.send(self._link.client.answer, decision, "lost", None, 0, 0)
         reply = _payloads.to_reply(record)
-        self._ticket, self._reserved = record.get("reservation", (0, 0))
+        # Its reservation is left to lapse. It may be settled, and a second time would free another run's.
         return self._offer(decision, reply, self._fields_of(reply))
 
     def _report(self, value: Any, error: BaseException | None) -> None:
@@ -102,8 +102,6 @@ class ModelCaller:
             reply = _outcomes.as_reply(value, len(transcript.messages))
             record = _payloads.from_reply(reply)
             record["call"], record["seen"] = decision.call, transcript.seen
-            if self._ticket:
-                record["reservation"] = (self._ticket, self._reserved)
             data, fields = _payloads.encode(record), self._fields_of(reply)
         except Exception as problem:
             return self._report_failure(decision, problem)

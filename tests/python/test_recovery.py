@@ -13,6 +13,7 @@ import pytest
 from agentgpu import (
     Agent,
     Approval,
+    Balance,
     Budget,
     Ending,
     Limits,
@@ -25,6 +26,7 @@ from agentgpu import (
     StoreError,
     tool,
 )
+from agentgpu._desk import Desk
 from scripted import (
     PATIENCE_S,
     Script,
@@ -211,6 +213,22 @@ def test_the_reservation_of_a_holder_that_died_lapses(restart):
     with restart() as runtime:
         assert Agent(Script(Reply("done", input_tokens=30)), limits=limits, runtime=runtime).run("go").ok
         assert runtime.balance(limits.shared).free == 70
+
+
+def test_a_charge_that_is_repeated_leaves_the_reservations_of_others(serve, monkeypatch):
+    socket, store = serve(), MemoryStore()
+    limits = Limits(shared=Budget("team", tokens=1000, reserve=400))
+    model = Script(Reply("done", input_tokens=100))
+    with Runtime(socket=socket, store=MemoryStore()) as other:
+        Agent(lambda request: forever(), limits=limits, runtime=other).start("go")
+        until(lambda: other.balance(limits.shared).reserved)
+        with monkeypatch.context() as crash, Runtime(socket=socket, store=store) as runtime:
+            crash.setattr(Desk, "after_settling", lambda desk, then: None)
+            Agent(model, limits=limits, runtime=runtime).start("go", key="k")
+            until(lambda: other.balance(limits.shared).spent)
+        with Runtime(socket=socket, store=store) as runtime:
+            assert Agent(model, limits=limits, runtime=runtime).run("go", key="k").text == "done"
+        assert other.balance(limits.shared) == Balance(spent=200, reserved=400, free=400)
 
 
 def test_a_cancel_and_a_message_reach_a_run_that_has_no_process(restart):
