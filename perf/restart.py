@@ -161,5 +161,6 @@ def present(raw: Raw) -> Outcome:
         [tabulate(turns)],
         [Target("restart, to the baseline's", ratio, at_most=2)],
         warnings=warnings,
-        remark=f"A restart takes {rounded(statistics.median(turn.restart_ns for turn in turns) / 1e6)} ms.",
+        remark=f"A restart takes {rounded(statistics.median(turn.restart_ns for turn in turns) / 1e6)} ms, "
+        "with the journal in the page cache.",
     )

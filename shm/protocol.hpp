@@ -28,6 +28,7 @@
 
 namespace agentgpu::shm {
 
+// Released clients know these by number, so a new one goes at the end.
 enum class MessageKind : uint16_t {
   kAttach = 1,
   kMemory,

@@ -34,10 +34,12 @@ FORMS = [
     Form("agentgpu", "agentgpu from Python, event by event", "agentgpu", start_agentgpud),
     Form("DBOS", "DBOS on PostgreSQL", "dbos", start_postgres),
     Form("LangGraph", "LangGraph on PostgreSQL", "langgraph", start_postgres),
-    on_temporal("Temporal, updates", arguments=("updates",)),
-    on_temporal("Temporal, activities", arguments=("activities",)),
+    on_temporal("Temporal's dev server, updates", arguments=("updates",)),
+    on_temporal("Temporal's dev server, activities", arguments=("activities",)),
     on_temporal(
-        "Temporal, local activities", arguments=("local-activities",), loses="the steps of a workflow task"
+        "Temporal's dev server, local activities",
+        arguments=("local-activities",),
+        loses="the steps of a workflow task",
     ),
 ]
 
