@@ -74,7 +74,8 @@ void take_stock(core::Runtime& runtime, StateFolder& folder) {
             clients));
   }
   if (const size_t finals = runtime.finals_given_way())
-    log(Level::kWarning, fmt::format("the table is full, so the oldest final sessions gave way: {}", finals));
+    log(Level::kWarning,
+        fmt::format("the table is full, so the oldest final sessions are forgotten for good: {}", finals));
   folder.expect(runtime.away());
   for (const uint32_t port : folder.roll_call()) runtime.detach(port);
   const shm::StatusPage::Journal figures = runtime.journal_figures();
@@ -106,7 +107,8 @@ void check_engine_cpus(const Options& options) {
 
 void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   std::optional<StartUp> start_up(std::in_place);
-  // What can be refused comes before the state folder, where a new number of shards dismisses the clients.
+  // A wrong CPU or a taken port shows before the state folder, where a new number of shards dismisses the
+  // clients.
   check_engine_cpus(options);
   const Endpoint endpoint = claim_endpoint(options);
   auto metrics_port = options.metrics ? std::make_unique<Metrics>(*options.metrics) : nullptr;

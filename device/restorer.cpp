@@ -29,10 +29,9 @@ void Restorer::each_session(Visit visit) {
   }
 }
 
-// None for a session that can't give way.
+// None for a session that can't give way. An owner that is dismissed may still come for its result.
 std::optional<int64_t> Restorer::expiry_of(const Session& session) const {
-  const bool is_owed = session.is(Session::kOwesNotice) && is_served(shard_, session.owner);
-  if (!session.is(Session::kFinal) || session.is(Session::kKeep) || is_owed) return std::nullopt;
+  if (!session.is(Session::kFinal) || session.is(Session::kKeep | Session::kOwesNotice)) return std::nullopt;
   return session.is(Session::kAging) ? session.timeout_ns : kNever;
 }
 

@@ -244,8 +244,8 @@ TEST_CASE("a journal opens whole with any number of shards, and its clients conn
 constexpr std::string_view kBrief = R"(
 name = "brief"
 start = "running"
-events = { end = [] }
-states.running = { rules = [{ on = "end", goto = "over" }] }
+events = { poke = [], end = [] }
+states.running = { rules = [{ on = "poke", goto = "running" }, { on = "end", goto = "over" }] }
 states.over = { final = true }
 )";
 
@@ -287,6 +287,23 @@ TEST_CASE("where a shard's share is too small, its oldest final sessions give wa
     CHECK(lives.only(channel).status == AGENTGPU_APPLIED);
     CHECK(lives.ask(channel, inspect({ids[kExcess], 0})).status == AGENTGPU_REFUSED);
   }
+}
+
+TEST_CASE("a result that its owner had no room for does not give way to a new number of shards") {
+  const std::vector<uint64_t> ids = ids_in(0, 700);
+  Lives lives(TeamKind::kCpu, {kBrief});
+  lives.reshard(1);
+  Channel& owner = lives.connect();
+  Channel& other = lives.connect();
+  for (const uint64_t id : ids) Lives::open(owner, id, "brief");
+  lives.drain(owner);
+  const auto send_all = [&](const char* event) {
+    for (const uint64_t id : ids) Lives::send(other, id, event);
+    lives.drain(other);
+  };
+  for (size_t notices = 0; notices < limits::kDecisionSlots; notices += ids.size()) send_all("poke");
+  send_all("end");
+  CHECK_THROWS_WITH(lives.reshard(kThree), doctest::Contains("raise --max-sessions"));
 }
 
 TEST_CASE("a journal opens after the version of a session that gave way has been freed") {

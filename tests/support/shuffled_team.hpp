@@ -41,6 +41,7 @@ class ShuffledTeam : public device::CpuTeam {
          [&](uint32_t i) { action(i * kStrip, std::min(kStrip, count - i * kStrip)); });
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): teams are template arguments.
   void run_strip(device::Strip& strip) const {
     const std::span units = device::vector_units();
     units[random_() % units.size()](strip);
