@@ -127,7 +127,7 @@ class Express {
   [[gnu::noinline, gnu::flatten]] LaneSet enter(const Strip& strip, LaneSet lanes, Course course,
                                                 StateEntry state) const {
     const int64_t now_ns = shard_.state->now_ns;
-    const auto finite_ms = static_cast<uint64_t>((kNever - 1 - now_ns) / kNsPerMs);
+    const int64_t finite_ms = (kNever - 1 - now_ns) / kNsPerMs;
     return finish_each(strip, lanes, [&](Step& step, Frame<kStripMax> frame) {
       Session& session = step.session();
       const auto count = static_cast<uint64_t>(frame[bytecode::kPending]);
@@ -140,8 +140,12 @@ class Express {
       int64_t* words = args_of(session, state);
       if (state.has_timeout) {
         const int64_t timeout_ms = frame[bytecode::kTimeoutMs];
-        if (static_cast<uint64_t>(timeout_ms) - 1 >= finite_ms) return false;
-        start_timeout(step, now_ns + timeout_ms * kNsPerMs);
+        if (timeout_ms < 1) return false;
+        if (timeout_ms <= finite_ms) {
+          start_timeout(step, now_ns + timeout_ms * kNsPerMs);
+        } else {
+          stop_timeout(session);
+        }
         if (state.times_delivery) words[Args] = timeout_ms;
       } else {
         stop_timeout(session);

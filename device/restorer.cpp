@@ -30,7 +30,7 @@ void Restorer::each_session(Visit visit) {
 }
 
 // None for a session that can't give way. An owner that is dismissed may still come for its result.
-std::optional<int64_t> Restorer::expiry_of(const Session& session) const {
+std::optional<int64_t> Restorer::expiry_of(const Session& session) {
   if (!session.is(Session::kFinal) || session.is(Session::kKeep | Session::kOwesNotice)) return std::nullopt;
   return session.is(Session::kAging) ? session.timeout_ns : kNever;
 }

@@ -104,7 +104,7 @@ class Restorer {
 
   template <typename Visit>
   void each_session(Visit visit);
-  [[nodiscard]] std::optional<int64_t> expiry_of(const Session& session) const;
+  [[nodiscard]] static std::optional<int64_t> expiry_of(const Session& session);
   void offer_up(Ref ref);
   void return_copies(Ref ref);
   void finish_session(Ref ref, std::vector<Ref>& finals);
