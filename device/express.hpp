@@ -141,11 +141,7 @@ class Express {
       if (state.has_timeout) {
         const int64_t timeout_ms = frame[bytecode::kTimeoutMs];
         if (timeout_ms < 1) return false;
-        if (timeout_ms <= finite_ms) {
-          start_timeout(step, now_ns + timeout_ms * kNsPerMs);
-        } else {
-          stop_timeout(session);
-        }
+        start_timeout(step, now_ns, timeout_ms, finite_ms);
         if (state.times_delivery) words[Args] = timeout_ms;
       } else {
         stop_timeout(session);
@@ -171,8 +167,11 @@ class Express {
     });
   }
 
-  void start_timeout(const Step& step, int64_t due_ns) const {
+  // One of more than `finite_ms` would end after the clock does.
+  void start_timeout(const Step& step, int64_t now_ns, int64_t timeout_ms, int64_t finite_ms) const {
     Session& session = step.session();
+    if (timeout_ms > finite_ms) return stop_timeout(session);
+    const int64_t due_ns = now_ns + timeout_ms * kNsPerMs;
     const int64_t covered_ns =
         arithmetic::min(std::exchange(session.timeout_ns, due_ns), session.deadline_ns);
     if (due_ns >= covered_ns) [[likely]]
