@@ -201,8 +201,10 @@ void Runner::watch(int64_t now_ns, bool may_have_decided) {
 // Only those that have news, since each client's page costs a walk of the page tables.
 void Runner::tend_clients() {
   addressed_.clear();
+  const device::News news = engine_.news();
   for (Client& client : clients_) {
-    if (client.tended_tails == engine_.news_for(client.port)) continue;
+    if (client.tended_tails == news.of(client.port)) [[likely]]
+      continue;
     uint32_t tails = 0;
     for (const shm::Segment& segment : client.segments)
       tails += shm::load(segment.decisions.tail, std::memory_order_relaxed);

@@ -36,27 +36,17 @@ class Admission {
   // Gives a window to each port that has inputs or notices to move.
   AGENTGPU_LANE Demand poll() {
     const uint32_t ports = shard_.polled_count;
-    const auto port_at = [&](uint32_t i) {
-      const uint32_t turn = (state_.first_turn & State::kTurnMask) + i;
+    const uint32_t first_turn = state_.first_turn & State::kTurnMask;
+    if constexpr (TakesStrips<Team>) {
+      if (ports >= Team::kSentryPorts) {
+        const auto stirring = Sentry<Team>(shard_).stirring(first_turn);
+        return poll(static_cast<uint32_t>(stirring.size()), [&](uint32_t i) { return stirring[i]; });
+      }
+    }
+    return poll(ports, [&](uint32_t i) {
+      const uint32_t turn = first_turn + i;
       return shard_.polled[turn < ports ? turn : turn - ports];
-    };
-    // On a GPU the control words get a warp of their own, so that all the reads share one trip.
-    const uint32_t control = TakesStrips<Team> ? ports : (ports + kFewSteps - 1) / kFewSteps * kFewSteps;
-    const bool skips_resting = ports > kFewPorts && state_.crowded_rounds % kRoundsPerLook != 0;
-    const uint32_t sum = team_.scan(
-        control + 1,
-        [&](uint32_t i) {
-          if (i >= ports) return i == control ? poll_control() : 0;
-          return skips_resting && scratch_.was_at_rest[port_at(i)] ? 0 : poll_port(port_at(i));
-        },
-        [&](uint32_t i, uint32_t before, uint32_t busy) {
-          if (busy == 0) return;
-          Window& window = scratch_.windows[before % kSlotWanted];
-          window.port = port_at(i);
-          window.space = shard_.ports[window.port].space;
-          window.wanted_slots = shard_.ports[window.port].wanted_slots;
-        });
-    return {sum % kSlotWanted, sum / kSlotWanted <= kFewSteps};
+    });
   }
 
   // For `TimerTree::collect`. A timer goes through the round as an input with only a key.
@@ -115,8 +105,11 @@ class Admission {
       if (window.end == window.first) return;
       port.input_head += window.end - window.first;
       port.next_input_slots = 0;
-      if (has_lobbies(shard_)) port.span += static_cast<uint16_t>(window.end - window.first);
-      port.has_freed_slots = true;
+      if (has_lobbies(shard_)) {
+        port.span += static_cast<uint16_t>(window.end - window.first);
+      } else {
+        address<Team>(shard_, port);
+      }
       Team::set(state_.made_progress, 1U);
     });
   }
@@ -124,8 +117,6 @@ class Admission {
  private:
   static constexpr uint32_t kRoundWork = Team::kSteps * kUsualWork;
   static constexpr uint32_t kFewPorts = 8;
-  // While rounds are crowded, ports at rest are looked at this seldom: each look walks the page tables.
-  static constexpr uint32_t kRoundsPerLook = 4;
   // One scan counts both the busy ports and, in these units, their first few slots.
   static constexpr uint32_t kSlotWanted = 2 * limits::kClients;
   static_assert(uint64_t{limits::kClients} * ((kFewSteps + 1) * kSlotWanted + 1) <= UINT32_MAX);
@@ -170,6 +161,26 @@ class Admission {
     });
   }
 
+  template <typename PortAt>
+  AGENTGPU_LANE Demand poll(uint32_t ports, PortAt port_at) {
+    // On a GPU the control words get a warp of their own, so that all the reads share one trip.
+    const uint32_t control = TakesStrips<Team> ? ports : (ports + kFewSteps - 1) / kFewSteps * kFewSteps;
+    const uint32_t sum = team_.scan(
+        control + 1,
+        [&](uint32_t i) {
+          if (i >= ports) return i == control ? poll_control() : 0;
+          return poll_port(port_at(i));
+        },
+        [&](uint32_t i, uint32_t before, uint32_t busy) {
+          if (busy == 0) return;
+          Window& window = scratch_.windows[before % kSlotWanted];
+          window.port = port_at(i);
+          window.space = shard_.ports[window.port].space;
+          window.wanted_slots = shard_.ports[window.port].wanted_slots;
+        });
+    return {sum % kSlotWanted, sum / kSlotWanted <= kFewSteps};
+  }
+
   AGENTGPU_LANE uint32_t poll_control() {
     Logbook<Team>(shard_).poll();
     state_.orders = static_cast<uint8_t>(Team::peek(shard_.control->orders));
@@ -185,7 +196,9 @@ class Admission {
     const uint32_t has_left = port.span > 0 ? Team::peek(port.segment->has_left) : 0;
     // Pairs with the release in `Channel::submit`: the slots are written before we copy them.
     const uint32_t unread = Team::acquire(port.segment->inputs.tail) - port.input_head;
-    const bool rests = scratch_.was_at_rest[number] = unread == 0 && is_at_rest(number);
+    const bool rests = unread == 0 && is_at_rest(number);
+    if constexpr (TakesStrips<Team>)
+      rests ? Sentry<Team>(shard_).let_rest(port) : Sentry<Team>(shard_).rouse(port);
     return rests ? 0 : take_stock(number, unread, has_left != 0);
   }
 

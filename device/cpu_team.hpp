@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "device/host_words.hpp"
+#include "device/sentry.hpp"
 #include "device/strip_stepper.hpp"
 #include "device/team.hpp"
 
@@ -18,6 +19,7 @@ class CpuTeam : public HostWords {
   static constexpr uint32_t kSteps = 256;        // A round's records then stay in the second-level cache,
   static constexpr uint32_t kStrip = kStripMax;  // and a strip's in the first.
   static constexpr uint32_t kWaves = 64;
+  static constexpr uint32_t kSentryPorts = 9;  // Fewer are all polled in every round.
 
   template <typename Action>
   static void one(Action action) {

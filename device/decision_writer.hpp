@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "device/addressees.hpp"
 #include "device/input.hpp"
 #include "device/key_texts.hpp"
 
@@ -158,6 +159,8 @@ class DecisionWriter {
 
   [[nodiscard]] AGENTGPU_LANE uint32_t claim(uint32_t slots) const {
     const uint32_t at = Team::add(port_.decision_tail, slots);
+    if (at == port_.published_tail) [[unlikely]]
+      address<Team>(shard_, port_);
     Team::prefetch_to_write(&slot(at + kPrefetchSlots));
     return at;
   }

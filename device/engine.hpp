@@ -24,6 +24,23 @@ struct Settings {
   uint32_t shards = 1;  // They divide `sessions_max` and the quotas on sessions among them.
 };
 
+// For any thread.
+class News {
+ public:
+  explicit News(std::span<const Control> controls) : controls_(controls) {}
+
+  // While this equals the sum of a client's decision tails, nothing is on its way to it.
+  [[nodiscard]] uint32_t of(uint32_t port) const {
+    uint32_t sum = shm::load(controls_.front().news[port], std::memory_order_relaxed);
+    for (const Control& control : controls_.subspan(1))
+      [[unlikely]] sum += shm::load(control.news[port], std::memory_order_relaxed);
+    return sum;
+  }
+
+ private:
+  std::span<const Control> controls_;
+};
+
 class Engine {
  public:
   Engine(std::unique_ptr<Backend> backend, const Settings& settings);
@@ -60,12 +77,7 @@ class Engine {
   // From any thread. It holds for every run until it is taken back.
   void request_stop(bool stop) { give_order(controls_, Control::kStop, stop); }
 
-  // From any thread. While this equals the sum of a client's decision tails, nothing is on its way to it.
-  [[nodiscard]] uint32_t news_for(uint32_t port) const {
-    uint32_t sum = 0;
-    for (const Control& control : controls_) sum += shm::load(control.news[port], std::memory_order_relaxed);
-    return sum;
-  }
+  [[nodiscard]] News news() const { return News(controls_); }
 
   [[nodiscard]] std::string_view name() const { return backend_->name(); }
   [[nodiscard]] const shm::Policy& policy() const { return shards_.front().policy; }

@@ -4,6 +4,7 @@
 // about the session changes meanwhile, and the event keeps its route.
 #pragma once
 
+#include "device/addressees.hpp"
 #include "device/input.hpp"
 #include "device/ledger.hpp"
 #include "device/timer_tree.hpp"
@@ -125,7 +126,7 @@ class Lobbies {
       Port& port = shard_.ports[number];
       if (port.span == 0) return;
       const uint32_t oldest = next_waiter(number, port.freed_head());
-      port.has_freed_slots = oldest != port.freed_head();
+      if (oldest != port.freed_head()) address<Team>(shard_, port);
       port.span = static_cast<uint16_t>(port.input_head - oldest);
       if (port.span == 0) return;
       const int64_t own_ns = due_ns(waiter_at(seat_at(number, oldest)).submitted_ns);

@@ -23,10 +23,6 @@ class Logbook {
   AGENTGPU_LANE void note_lease(const Lease& lease) const {
     if (is_on()) page().leases[Team::add(state_.page.leases, 1U)] = lease;
   }
-  // For a port that got decisions, or slots back.
-  AGENTGPU_LANE void note_progress(uint16_t port) const {
-    if (is_on()) shard_.scratch->progressed[Team::add(state_.page.progress, 1U)] = port;
-  }
 
   // One lane, along with the rings.
   AGENTGPU_LANE void poll() const {
@@ -51,8 +47,8 @@ class Logbook {
     if (!is_on()) return;
     if (team.agree([&] { return is_sweeping(); })) sweep(team);
     const uint32_t changes = team.agree([&] { return state_.changes; });
-    team.each(team.agree([&] { return state_.page.progress; }), [&](uint32_t i) {
-      const uint32_t number = shard_.scratch->progressed[i];
+    team.each(shard_.state->addressee_count, [&](uint32_t i) {
+      const uint32_t number = shard_.scratch->addressees[i];
       const Port& port = shard_.ports[number];
       const bool is_onlooker = shard_.surveys->onlookers[number] == port.roster_handle;
       page().progress[i] = {port.roster_handle, port.freed_head(), port.decision_tail, port.queue,
@@ -107,6 +103,7 @@ class Logbook {
   AGENTGPU_LANE void hand_over(uint32_t image_units) const {
     LogPage::Summary& summary = state_.page;
     state_.changes = 0;
+    summary.progress = shard_.state->addressee_count;
     if ((image_units | summary.notes | summary.erasures | summary.leases | summary.progress |
          summary.ended_sweep) == 0)
       return;

@@ -52,18 +52,19 @@ class Publisher {
 
   // One release store for each ring that got anything in this round.
   AGENTGPU_LANE void commit(Team& team) const {
-    team.each(shard_.polled_count, [&](uint32_t turn) {
-      Port& port = shard_.ports[shard_.polled[turn]];
-      if (port.published_tail == port.decision_tail && !port.has_freed_slots) return;
-      port.has_freed_slots = false;
+    // The count stands still until the next round, so the lanes need no barrier to agree on it.
+    team.each(state_.addressee_count, [&](uint32_t i) {
+      const uint32_t number = shard_.scratch->addressees[i];
+      Port& port = shard_.ports[number];
+      port.is_addressed = false;
+      if constexpr (TakesStrips<Team>) Sentry<Team>(shard_).rouse(port);
       port.published_tail = port.decision_tail;
       // The head pairs with the acquire in `Rings::has_room`: our copy is made before the client
       // overwrites. The tail pairs with that in `Channel::poll`. The barrier before this phase makes it cover
       // the slots that other lanes wrote.
       Team::release_both(port.outbox->inputs.head, port.freed_head(), port.outbox->decisions.tail,
                          port.decision_tail);
-      Team::poke(shard_.control->news[shard_.polled[turn]], port.decision_tail);
-      Logbook<Team>(shard_).note_progress(shard_.polled[turn]);
+      Team::poke(shard_.control->news[number], port.decision_tail);
       Team::set(state_.made_progress, 1U);
     });
   }

@@ -59,6 +59,7 @@ class Scheduler {
     team_.one([&] {
       ++state_.round;
       state_.made_progress = state_.timer_count = state_.timer_work = state_.is_chained = 0;
+      state_.addressee_count = 0;
       state_.first_turn |= ~State::kTurnMask;
       state_.crowded_rounds = state_.is_crowded ? state_.crowded_rounds + 1 : 0;
       state_.is_crowded = false;
@@ -219,6 +220,7 @@ class Scheduler {
     team_.each(shard_.polled_count, [&](uint32_t turn) {
       Port& port = shard_.ports[shard_.polled[turn]];
       port.turn = static_cast<uint16_t>(turn);
+      if constexpr (TakesStrips<Team>) Sentry<Team>(shard_).rouse(port);
       if (port.handle != 0) Team::poke(shard_.control->news[shard_.polled[turn]], port.published_tail);
     });
     team_.one([&] {

@@ -85,7 +85,7 @@ struct alignas(64) Port {
   uint16_t held;             // Leases that take up its capacity.
   uint8_t next_input_slots;  // The length of the oldest input, if a round has had too little room for it.
   Space space;
-  bool has_freed_slots;  // In this round.
+  bool is_addressed;  // It gets decisions in this round, or slots back.
   bool has_left;
 
   [[nodiscard]] constexpr uint32_t freed_head() const { return input_head - span; }
@@ -190,6 +190,12 @@ struct EarlyCopies {
   std::array<Dated, limits::kClients> by_port;
 };
 
+// What `Sentry` needs of a port at rest.
+struct Vigil {
+  const uint32_t* tail;  // Of its input ring. Null if it is not at rest.
+  uint32_t head;
+};
+
 inline constexpr uint32_t kSightsMax = 128;
 
 // Used within a round, or from one to the next.
@@ -204,11 +210,12 @@ struct Scratch {
   std::array<Ref, kStepsMax> chores;
   std::array<uint16_t, kStepsMax> errands;
   std::array<uint16_t, limits::kClients> takers;
-  std::array<uint16_t, limits::kClients> progressed;
+  std::array<uint16_t, limits::kClients> addressees;
   std::array<uint16_t, kSightsMax> sights;
   std::array<Change, LogPage::kImagesMax> changes;
   std::array<std::array<uint32_t, kTimerFrontierMax>, kTimerLevelsMax> frontier;
-  std::array<bool, limits::kClients> was_at_rest;  // By port, when it was last polled.
+  std::array<Vigil, limits::kClients> vigils;  // By turn.
+  std::array<uint16_t, limits::kClients> stirring;
   Lookahead ahead;
   EarlyCopies copies;
 };
@@ -248,6 +255,7 @@ struct State {
   uint32_t granted_opens;
   uint32_t chore_count;
   uint32_t errand_count;
+  uint32_t addressee_count;
   uint32_t lister;
   uint32_t timer_work;
   uint32_t is_chained;

@@ -24,7 +24,7 @@
 //                                               release_fence, copy_out
 // For the word that shards share:               peek, replace
 // Besides: lowest_bit, find_tag, now_ns, prefetch, prefetch_to_write, and prefetch_own for the team's memory
-// A team of one thread also has: copy_in, run_strip
+// A team of one thread also has: copy_in, run_strip, kSentryPorts
 //
 // Sizes: kSteps in a round, kWaves in a round, kStrip.
 #pragma once
@@ -63,6 +63,8 @@ template <typename Team>
 class Express;
 template <typename Team>
 class Scout;
+template <typename Team>
+class Sentry;
 template <typename Team>
 class StripStepper;
 

@@ -1,0 +1,47 @@
+// For a team of one thread: tells which of many ports are worth polling. Of a port at rest, it reads nothing
+// but the tail.
+#pragma once
+
+#include <span>
+
+#include "device/shard.hpp"
+
+namespace agentgpu::device {
+
+template <typename Team>
+class Sentry {
+ public:
+  explicit Sentry(const Shard& shard) : shard_(shard), vigils_(shard.scratch->vigils.data()) {}
+
+  // Until its tail moves, or `rouse`.
+  void let_rest(const Port& port) const {
+    vigils_[port.turn] = {&port.segment->inputs.tail, port.input_head};
+  }
+  void rouse(const Port& port) const { vigils_[port.turn].tail = nullptr; }
+
+  // Their numbers, from `first_turn` on.
+  [[nodiscard, gnu::noinline]] std::span<const uint16_t> stirring(uint32_t first_turn) const {
+    const bool looks = shard_.state->crowded_rounds % kRoundsPerLook == 0;
+    uint16_t* const first = shard_.scratch->stirring.data();
+    uint16_t* end = first;
+    const auto pass = [&](uint32_t from, uint32_t to) {
+      for (uint32_t turn = from; turn < to; ++turn) {
+        const auto [tail, head] = vigils_[turn];
+        if (tail == nullptr || (looks && Team::peek(*tail) != head)) [[unlikely]]
+          *end++ = shard_.polled[turn];
+      }
+    };
+    pass(first_turn, shard_.polled_count);
+    pass(0, first_turn);
+    return {first, end};
+  }
+
+ private:
+  // While rounds are crowded, ports at rest are looked at this seldom: each look walks the page tables.
+  static constexpr uint32_t kRoundsPerLook = 4;
+
+  const Shard& shard_;
+  Vigil* vigils_;
+};
+
+}  // namespace agentgpu::device
