@@ -52,7 +52,11 @@ void narrow_to_copy(agentgpu_decision& decision) {
 
 Channel::Channel(std::span<shm::Segment> segments, const shm::Catalog& catalog, const int64_t* virtual_now_ns)
     : catalog_(&catalog), virtual_now_ns_(virtual_now_ns), shards_(static_cast<uint32_t>(segments.size())) {
-  for (uint32_t shard = 0; shard < shards_; ++shard) rings_.at(shard).segment = &segments[shard];
+  for (uint32_t shard = 0; shard < shards_; ++shard) {
+    Rings& rings = rings_.at(shard);
+    rings.segment = &segments[shard];
+    rings.input_tail = rings.input_head = rings.decision_head = shm::kFirstPosition;
+  }
 }
 
 template <typename Keeps>

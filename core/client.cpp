@@ -6,6 +6,11 @@
 
 namespace agentgpu::core {
 
+void Rings::start(shm::Segment& own) {
+  segment = &own;
+  logged.input_head = logged.decision_tail = passed_tail = read_head = shm::kFirstPosition;
+}
+
 // What was spent before a restart stays so, though the new engine has yet to come across it.
 void Rings::log(const device::Progress& progress, const shm::SlotSet& waiting) {
   const uint32_t old_head = std::exchange(logged, progress).input_head;

@@ -21,6 +21,9 @@ struct Rings {
   uint32_t read_head = 0;
   shm::SlotSet spent{};  // The inputs past `logged.input_head` that have been stepped.
 
+  // For a new client.
+  void start(shm::Segment& own);
+
   // Takes what a round has logged. `waiting` means something only if that has a span.
   void log(const device::Progress& progress, const shm::SlotSet& waiting);
 

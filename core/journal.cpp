@@ -108,6 +108,7 @@ void Journal::note_freeing(const program::Version& version) {
 
 void Journal::note_client(const Client& client) {
   filling_.records.client(client);
+  for (const Rings& rings : client.rings) filling_.records.rings(rings, 0);
   commit_all();
 }
 

@@ -110,7 +110,7 @@ uint32_t Runtime::attach(Space space, uint64_t id, std::span<shm::Segment> segme
   if (journal_) client.make_outboxes();
   const uint32_t port = engine_.attach(segments, space, client.outboxes);
   client.name_rings(engine_.handle_of(port));
-  for (Rings& rings : client.rings) rings.segment = &segments[rings.shard];
+  for (Rings& rings : client.rings) rings.start(segments[rings.shard]);
   const Client& added = registry_.clients[port] = std::move(client);
   try {
     if (journal_) journal_->note_client(added);

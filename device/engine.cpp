@@ -272,6 +272,8 @@ uint32_t Engine::attach(std::span<shm::Segment> segments, Space space, std::span
     if (clients_[port].handle != 0 || last_handle_ == 0) continue;
     const uint64_t no_places = 0;
     if (shards() > 1) backend_->upload(shards_.front().places + port, &no_places, sizeof no_places);
+    std::ranges::for_each(segments, &shm::Segment::start);
+    std::ranges::for_each(outboxes, &shm::Segment::start);
     const Memory shared = share_segments(segments);
     clients_[port] = {shared, outboxes.empty() ? shared : share_segments(outboxes), new_lobbies(),
                       last_handle_, space};

@@ -208,6 +208,7 @@ class Scheduler {
         if (port.span > 0) Team::set(state_.hall.has_lost_lobby, 1U);
         port = {};
         port.handle = port.roster_handle = attachment.handle;
+        port.input_head = port.decision_head = port.decision_tail = port.published_tail = shm::kFirstPosition;
         Lists<Team>(shard_).leave_chore(number);
       }
       port.segment = attachment.segment;

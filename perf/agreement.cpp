@@ -101,7 +101,10 @@ class Engine final : public RingSide {
 
 class Handwritten final : public RingSide {
  public:
-  Handwritten() { handwritten::fill_catalog(*catalog_); }
+  Handwritten() {
+    handwritten::fill_catalog(*catalog_);
+    segments_[0].start();
+  }
 
   Decisions skip_to(int64_t now_ns) override {
     now_ns_ = now_ns;

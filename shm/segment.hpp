@@ -14,6 +14,9 @@ namespace agentgpu::shm {
 // Processors fetch cache lines in pairs, so words of different writers keep this far apart.
 inline constexpr size_t kApart = 128;
 
+// Where a new client's indexes start. From 0 a busy one would take minutes to wrap them, and no test would.
+inline constexpr uint32_t kFirstPosition = -uint32_t{100};
+
 // One producer, one consumer. The indexes only count up, and wrap at 2^32.
 template <typename Slot, uint32_t Slots>
 struct Ring {
@@ -55,6 +58,9 @@ struct Segment {
   std::array<int64_t, limits::kInputSlots> submitted_ns;
   // For a client that returns: its inputs past the head that were stepped ahead of a waiting one.
   SlotSet spent;
+
+  // Before the client gets it.
+  constexpr void start() { inputs.tail = inputs.head = decisions.tail = decisions.head = kFirstPosition; }
 };
 
 static_assert(offsetof(Segment, inputs) == 256 && offsetof(Segment, decisions) == 512 + 64 * 4096);

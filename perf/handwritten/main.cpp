@@ -89,6 +89,7 @@ void attach(int socket, uint32_t sessions_max) {
   const shm::Descriptor rings = shm::create_memfd("rings", sizeof(shm::Segment));
   const shm::Descriptor names = shm::create_memfd("catalog", sizeof(shm::Catalog));
   const shm::Mapped<shm::Segment> segment(rings, shm::Access::kReadWrite);
+  segment->start();
   fill_catalog(*shm::Mapped<shm::Catalog>(names, shm::Access::kReadWrite));
   shm::send_message(socket, {.kind = MessageKind::kMemory}, shm::as_body(kShards),
                     std::array{rings.get(), names.get()});

@@ -92,7 +92,7 @@ class Outbox {
   }
 
   shm::Segment& segment_;
-  uint32_t tail_ = 0;
+  uint32_t tail_ = shm::kFirstPosition;
 };
 
 }  // namespace agentgpu::perf::handwritten

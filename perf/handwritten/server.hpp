@@ -136,8 +136,8 @@ class Server {
   Table table_;
   Outbox outbox_;
   Stepper stepper_;
-  uint32_t head_ = 0;
-  uint32_t decision_head_ = 0;
+  uint32_t head_ = shm::kFirstPosition;
+  uint32_t decision_head_ = shm::kFirstPosition;
   std::array<shm::InputSlot, kSlots> slots_{};
   std::array<Table::Probe, kSlots> probes_{};
   std::array<Session*, kSlots> guesses_{};

@@ -95,7 +95,7 @@ TEST_CASE("a client with a corrupt index is told why, and dropped alone") {
     Rig rig(team);
     Channel& bad_tail = rig.connect();
     Channel& bad_head = rig.connect();
-    rig.segment_of(bad_tail).inputs.tail = limits::kInputSlots + 1;
+    rig.segment_of(bad_tail).inputs.tail += limits::kInputSlots + 1;
     rig.segment_of(bad_head).decisions.head = 1'000'000;
     for (int lap = 0; lap < 2; ++lap) {
       while (Rig::send(bad_head, 1, "add")) {
@@ -238,7 +238,7 @@ TEST_CASE("stalled clients with room for a short input, but not for their next, 
     Channel& healthy = rig.connect();
     Rig::open(healthy, 1, "counter");
     rig.run();
-    CHECK(rig.segment_of(healthy).decisions.tail == 1);
+    CHECK(rig.segment_of(healthy).decisions.tail == shm::kFirstPosition + 1);
     CHECK(rig.drain(*stalled[0]).back().reason == AGENTGPU_REASON_UNKNOWN_PROGRAM);
   }
 }

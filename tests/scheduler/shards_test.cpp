@@ -73,7 +73,7 @@ TEST_CASE("an open in another shard's ring is refused") {
   on_every_team([](TeamKind team) {
     Trio trio(team);
     Rig::open(trio.owner, ids_in(0, 1)[0], "counter");
-    trio.segment_of(trio.owner, 0).inputs.at(0).words[0] = ids_in(1, 1)[0];
+    trio.segment_of(trio.owner, 0).inputs.at(shm::kFirstPosition).words[0] = ids_in(1, 1)[0];
     CHECK(trio.only(trio.owner).reason == AGENTGPU_REASON_MALFORMED);
   });
 }
@@ -85,7 +85,7 @@ TEST_CASE("one full ring holds up only its own keys, and a serve goes into all r
   while (Rig::submit(trio.owner, resume({crowded, 0}))) ++sent;
   CHECK(sent == limits::kInputSlots);
   CHECK_FALSE(Rig::serve(trio.owner, "pool", 1));
-  CHECK(trio.segment_of(trio.owner, 0).inputs.tail == 0);
+  CHECK(trio.segment_of(trio.owner, 0).inputs.tail == shm::kFirstPosition);
   CHECK(Rig::submit(trio.owner, resume({ids_in(2, 1)[0], 0})));
   CHECK(trio.drain(trio.owner).size() == sent + 1);
 }
