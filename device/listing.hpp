@@ -20,7 +20,9 @@ class Listing {
     const Port& port = shard_.ports[number];
 
     team_.one([&] { pass_ends_of_pools(survey); });
-    const uint32_t looks = team_.agree([&] { return arithmetic::min(slots_left(survey), uint32_t{kLooks}); });
+    const uint32_t looks = team_.agree([&] {
+      return arithmetic::min(slots_left(survey), state_.is_crowded ? kLooks / 4 : uint32_t{kLooks});
+    });
     const uint32_t found = team_.scan(
         looks,
         [&](uint32_t i) {
@@ -37,7 +39,7 @@ class Listing {
 
  private:
   static constexpr uint32_t kNobody = limits::kClients;
-  // In one round: about half the time of a full round's steps.
+  // In one round. They take about as long as a full round's steps, so a crowded one makes a quarter of them.
   static constexpr uint32_t kLooks = 8 * Team::kSteps;
   static constexpr uint32_t kShownMax = kSightsMax - 1;
   static constexpr uint32_t kLead = 32;
