@@ -60,18 +60,18 @@ class Express {
   [[nodiscard]] LaneSet finish(const Strip& strip, LaneSet lanes, Course course) const {
     const StateEntry& state = shard_.tables.states[course.state];
     if (lanes == 0 || state.has_report) return 0;
-    if (course.outcome == Outcome::kRemained) return remain(strip, lanes, course, state);
+    if (course.outcome == Outcome::kRemained) return remain(strip, lanes, course);
     if (course.outcome != Outcome::kEntered || state.is_final || state.queue != 0) return 0;
     if (strip.frame(std::countr_zero(lanes))[bytecode::kPending] == 0)
-      return state.arg_count == 0 ? enter<0, false>(strip, lanes, course, state) : 0;
+      return state.arg_count == 0 ? enter<0, false>(strip, lanes, course) : 0;
     static_assert(shm::DecisionHead::kNarrowValues == 5);
     switch (state.arg_count) {
-      case 0: return enter<0, true>(strip, lanes, course, state);
-      case 1: return enter<1, true>(strip, lanes, course, state);
-      case 2: return enter<2, true>(strip, lanes, course, state);
-      case 3: return enter<3, true>(strip, lanes, course, state);
-      case 4: return enter<4, true>(strip, lanes, course, state);
-      case 5: return enter<5, true>(strip, lanes, course, state);
+      case 0: return enter<0, true>(strip, lanes, course);
+      case 1: return enter<1, true>(strip, lanes, course);
+      case 2: return enter<2, true>(strip, lanes, course);
+      case 3: return enter<3, true>(strip, lanes, course);
+      case 4: return enter<4, true>(strip, lanes, course);
+      case 5: return enter<5, true>(strip, lanes, course);
       default: return 0;
     }
   }
@@ -110,8 +110,8 @@ class Express {
     return DecisionWriter<Team>(shard_, *step.sender).write_applied(session, course.state, tag_of(input));
   }
 
-  [[gnu::noinline, gnu::flatten]] LaneSet remain(const Strip& strip, LaneSet lanes, Course course,
-                                                 StateEntry state) const {
+  [[gnu::noinline, gnu::flatten]] LaneSet remain(const Strip& strip, LaneSet lanes, Course course) const {
+    const StateEntry state = shard_.tables.states[course.state];  // A copy, which no store can change.
     return finish_each(strip, lanes, [&](Step& step, Frame<kStripMax> /*frame*/) {
       Session& session = step.session();
       if (call_of(*step.input) != 0) {
@@ -124,8 +124,8 @@ class Express {
   }
 
   template <uint32_t Args, bool Calls>
-  [[gnu::noinline, gnu::flatten]] LaneSet enter(const Strip& strip, LaneSet lanes, Course course,
-                                                StateEntry state) const {
+  [[gnu::noinline, gnu::flatten]] LaneSet enter(const Strip& strip, LaneSet lanes, Course course) const {
+    const StateEntry state = shard_.tables.states[course.state];
     const int64_t now_ns = shard_.state->now_ns;
     const int64_t finite_ms = (kNever - 1 - now_ns) / kNsPerMs;
     return finish_each(strip, lanes, [&](Step& step, Frame<kStripMax> frame) {
