@@ -31,7 +31,8 @@ void let_go_in_child() {
     holding->descriptor = shm::Descriptor();
     if (holding->segments.empty()) continue;
     // Covered and not unmapped, so that the addresses are still the owner's to unmap.
-    std::ignore = ::mmap(holding->segments.begin(), holding->segments.bytes(), PROT_NONE,
+    const std::span pages = shm::from_page_start(holding->segments.begin(), holding->segments.bytes());
+    std::ignore = ::mmap(pages.data(), pages.size(), PROT_NONE,
                          MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   }
   ++forks;

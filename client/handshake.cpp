@@ -29,11 +29,11 @@ bool Handshake::proceed(int64_t until_ns) {
 
 void Handshake::map_memory(const NoFork& scope) {
   auto [body, files] = grant_.connection.receive(MessageKind::kMemory);
-  const auto shards = shm::body_of<uint32_t>(body);
+  const auto [shards, offset] = shm::body_of<shm::MemoryBody>(body);
   if (shards < 1 || shards > limits::kShards)
     throw std::runtime_error("the daemon named no number of shards");
   if (files.size() != 2) throw std::runtime_error("cannot receive the rings: too many open files");
-  grant_.rings = {scope, shm::PerShard<shm::Segment>(files[0], shards)};
+  grant_.rings = {scope, shm::PerShard<shm::Segment>(files[0], shards, offset)};
   grant_.catalog = {files[1], shm::Access::kReadOnly};
   grant_.catalog_file = {scope, std::move(files[1])};
   grant_.connection.send(MessageKind::kMapped);

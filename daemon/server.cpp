@@ -234,11 +234,12 @@ void Server::conclude(Peer& peer, const Reply& reply) {
 void Server::offer_memory(Peer& peer) {
   peer.client_id = shm::body_of<shm::AttachBody>(std::exchange(peer.received, {})).client_id;
   peer.space = runner_.space(users_.space_of(peer.credentials.uid));
-  const uint32_t shards = runner_.runtime().shards();
-  peer.memfd = shm::create_memfd("agentgpu-rings", shards * sizeof(shm::Segment));
-  peer.segments = {peer.memfd, shards};
+  last_offset_ = (last_offset_ + shm::kApart) % shm::kPageBytes;
+  const shm::MemoryBody body{runner_.runtime().shards(), last_offset_};
+  peer.memfd = shm::create_memfd("agentgpu-rings", body.offset + body.shards * sizeof(shm::Segment));
+  peer.segments = {peer.memfd, body.shards, body.offset};
   peer.stage = Peer::Stage::kMapping;
-  send(peer.socket.get(), MessageKind::kMemory, shm::as_body(shards),
+  send(peer.socket.get(), MessageKind::kMemory, shm::as_body(body),
        std::array{peer.memfd.get(), runner_.runtime().catalog_fd(peer.space)});
 }
 

@@ -96,6 +96,7 @@ class Server {
   Token compiling_for_ = 0;
   std::map<uid_t, int64_t> paced_until_ns_;
   Token next_token_ = kFirstPeer;
+  uint32_t last_offset_ = 0;  // See `shm::MemoryBody`.
   int64_t next_roll_call_ns_ = 0;
   int64_t next_reaping_ns_ = 0;
 };

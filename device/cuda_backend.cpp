@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "shm/atomics.hpp"
+#include "shm/mapping.hpp"
 
 namespace agentgpu::device {
 namespace {
@@ -31,8 +32,10 @@ class CudaBackend final : public Backend {
   void upload(void* to, const void* from, size_t bytes) override { usable_gpu().upload(to, from, bytes); }
 
   Memory share(void* host, size_t bytes) override {
-    return {usable_gpu().register_host(host, bytes), [this, host](void*) {
-              if (!may_be_running_) gpu_->unregister_host(host);
+    const std::span pages = shm::from_page_start(host, bytes);
+    char* const first = static_cast<char*>(usable_gpu().register_host(pages.data(), pages.size()));
+    return {first + (pages.size() - bytes), [this, pages](void*) {
+              if (!may_be_running_) gpu_->unregister_host(pages.data());
             }};
   }
 

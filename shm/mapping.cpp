@@ -33,12 +33,13 @@ void seal_writes(const Descriptor& memfd) {
   checked(::fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE | F_SEAL_SEAL), "cannot seal a memfd");
 }
 
-std::shared_ptr<void> map_file(const Descriptor& file, size_t bytes, Access access) {
+std::shared_ptr<void> map_file(const Descriptor& file, size_t bytes, Access access, size_t offset) {
   struct stat facts {};
   checked(::fstat(file.get(), &facts), "cannot map shared memory");
-  if (static_cast<size_t>(facts.st_size) < bytes) throw std::runtime_error("shared memory is too short");
+  if (static_cast<size_t>(facts.st_size) < offset + bytes)
+    throw std::runtime_error("shared memory is too short");
   const auto mode = access == Access::kReadOnly ? ipc::read_only : ipc::read_write;
-  const auto region = std::make_shared<ipc::mapped_region>(Mappable{file.get()}, mode, 0, bytes);
+  const auto region = std::make_shared<ipc::mapped_region>(Mappable{file.get()}, mode, offset, bytes);
   return {region, region->get_address()};
 }
 

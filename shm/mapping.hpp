@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <span>
 
 #include "shm/descriptor.hpp"
 
@@ -16,8 +18,17 @@ Descriptor create_memfd(const char* name, size_t bytes);
 // From here on only the mappings that exist can write, and nobody can punch a hole under them.
 void seal_writes(const Descriptor& memfd);
 
-// Maps the start of a file. Throws if the file is shorter than `bytes`.
-std::shared_ptr<void> map_file(const Descriptor& file, size_t bytes, Access access);
+// Throws if the file is too short.
+std::shared_ptr<void> map_file(const Descriptor& file, size_t bytes, Access access, size_t offset = 0);
+
+// The smallest that a page can be.
+inline constexpr size_t kPageBytes = 4096;
+
+// For a call that wants the start of a mapping, of memory that lies less than kPageBytes into it.
+inline std::span<char> from_page_start(void* memory, size_t bytes) {
+  const size_t offset = reinterpret_cast<uintptr_t>(memory) % kPageBytes;
+  return {static_cast<char*>(memory) - offset, offset + bytes};
+}
 
 // Memory of this process alone. It takes pages only when touched: huge ones, if it is large.
 std::shared_ptr<void> map_private(size_t bytes);
@@ -51,8 +62,8 @@ class PerShard {
  public:
   PerShard() = default;
   explicit PerShard(size_t shards) : memory_(map_private(shards * sizeof(T))), size_(shards) {}
-  PerShard(const Descriptor& file, size_t shards)
-      : memory_(map_file(file, shards * sizeof(T), Access::kReadWrite)), size_(shards) {}
+  PerShard(const Descriptor& file, size_t shards, size_t offset)
+      : memory_(map_file(file, shards * sizeof(T), Access::kReadWrite, offset)), size_(shards) {}
 
   [[nodiscard]] T* begin() const { return static_cast<T*>(memory_.get()); }
   [[nodiscard]] T* end() const { return begin() + size(); }

@@ -3,7 +3,7 @@
 // A connection serves one purpose, set by its first message:
 //
 //   kLoad (file name, a zero byte, text) -> kLoaded (VersionBody)
-//   kAttach (AttachBody) -> kMemory (32 bits: the shards; descriptors of their segments and the catalog),
+//   kAttach (AttachBody) -> kMemory (MemoryBody; descriptors of the segments and the catalog),
 //     kMapped -> kAttached (AttachBody; for a new client with an id, the descriptor of its pass)
 //   kBackup -> kFiles (a JournalFile and a descriptor for each file)
 //   kUnload (VersionBody) -> kDone (32 bits: the version that was current)
@@ -68,6 +68,13 @@ static_assert(sizeof(MessageHeader) == 16);
 // that it may not have read are in place; it submits again whatever lies beyond `inputs.head`.
 struct AttachBody {
   uint64_t client_id;  // In the request, 0 for a new client. In the reply, 0 if there is no journal.
+};
+
+struct MemoryBody {
+  uint32_t shards;
+  // Of the first segment in its file, within a page. It differs from client to client: the engine reads all
+  // their tails in a row, and at one offset these would compete for a few sets of the cache.
+  uint32_t offset;
 };
 
 struct JournalFile {

@@ -10,7 +10,7 @@
 namespace agentgpu::shm {
 
 // Raise it with any change to a structure in this folder.
-inline constexpr uint32_t kLayoutVersion = 4;
+inline constexpr uint32_t kLayoutVersion = 5;
 
 // An interned name of a program, state, event, field, var, effect or argument. 0 is none.
 using Name = uint16_t;

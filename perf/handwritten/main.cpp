@@ -14,7 +14,7 @@ using shm::checked;
 using shm::MessageKind;
 
 constexpr int64_t kParkAfterNs = 500'000;  // The daemon's default.
-constexpr uint32_t kShards = 1;
+constexpr shm::MemoryBody kMemory{.shards = 1, .offset = 0};
 
 // Drops the body. Gives no kind if the client has hung up.
 MessageKind receive(int socket) {
@@ -91,7 +91,7 @@ void attach(int socket, uint32_t sessions_max) {
   const shm::Mapped<shm::Segment> segment(rings, shm::Access::kReadWrite);
   segment->start();
   fill_catalog(*shm::Mapped<shm::Catalog>(names, shm::Access::kReadWrite));
-  shm::send_message(socket, {.kind = MessageKind::kMemory}, shm::as_body(kShards),
+  shm::send_message(socket, {.kind = MessageKind::kMemory}, shm::as_body(kMemory),
                     std::array{rings.get(), names.get()});
   if (receive(socket) != MessageKind::kMapped) return;
   shm::send_message(socket, {.kind = MessageKind::kAttached}, shm::as_body(shm::AttachBody{}));

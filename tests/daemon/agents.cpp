@@ -268,7 +268,8 @@ RawClient::RawClient(const Place& place, uint64_t returning_id) : connection(pla
   client::Connection::Reply reply =
       connection.ask(shm::MessageKind::kAttach, shm::MessageKind::kMemory, shm::as_body(body));
   memory = std::move(reply.descriptors);
-  segments = {memory.at(0), shm::body_of<uint32_t>(reply.body)};
+  const auto [shards, offset] = shm::body_of<shm::MemoryBody>(reply.body);
+  segments = {memory.at(0), shards, offset};
   catalog = {memory.at(1), shm::Access::kReadOnly};
 }
 

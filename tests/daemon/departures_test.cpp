@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <cstring>
+#include <fstream>
 #include <random>
 #include <thread>
 
@@ -112,6 +113,8 @@ TEST_CASE("of 20 clients one is killed mid-write 1,000 times: the rest lose noth
 // On the client that it has inherited, with the names that its parent looked up.
 void count_alone(Counter& inherited, int64_t first_total, const Child::Pause& pause) {
   Client& client = inherited.client;
+  std::ifstream mappings("/proc/self/maps");
+  for (std::string line; std::getline(mappings, line);) REQUIRE(line.find("agentgpu-rings") == line.npos);
   pause();
   const std::string key = std::to_string(first_total);
   inherited.session = session_of(key);
