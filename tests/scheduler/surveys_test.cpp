@@ -67,6 +67,29 @@ TEST_CASE("a listing finds what fits all of its terms, once, whatever the page's
   });
 }
 
+TEST_CASE("a listing of many slices finds each session once, in crowded rounds and in empty ones") {
+  on_every_team([](TeamKind team) {
+    constexpr uint64_t kSessions = 12'000;
+    Rig rig(team);
+    Channel& owner = rig.connect();
+    Channel& reader = rig.connect();
+    for (uint64_t id = 0; id < kSessions; ++id) {
+      Rig::open(owner, id, "counter");
+      if (id % 1000 == 999) rig.drain(owner);
+    }
+    for (uint64_t id = 0; id < 1000; ++id) Rig::send(owner, id, "add");
+    uint64_t found = 0;
+    client::Query query{.only_counts = true};
+    do {
+      REQUIRE(reader.submit_survey(query));
+      const Heard end = rig.only(reader);
+      found += end.call;
+      query.cursor = end.run;
+    } while (query.cursor != 0);
+    CHECK(found == kSessions);
+  });
+}
+
 TEST_CASE("a listing that isn't read holds up no step, and goes on when it is") {
   Rig rig(TeamKind::kCpu);
   Channel& owner = rig.connect();

@@ -39,7 +39,9 @@ class PlainCollectives {
   }
 
  private:
-  static constexpr uint32_t kItems = std::max(device::Hall::kGatheredMax, limits::kClients + 1);
+  // The last is a listing's slice.
+  static constexpr uint32_t kItems =
+      std::max({device::Hall::kGatheredMax, limits::kClients + 1, 8 * device::kStepsMax});
 
   template <typename Team, typename Key>
   void sort(Team& team, uint32_t count, int key_bits, Key key) {
