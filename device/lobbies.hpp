@@ -150,7 +150,7 @@ class Lobbies {
       ledger.add(shm::kRefusedEvent, -1);
       ledger.add(shm::kWaiting, 1);
     });
-    settle(team);
+    settle(team);  // No head moves, so it addresses no port, which only a round may.
   }
 
  private:

@@ -52,7 +52,6 @@ class Publisher {
 
   // One release store for each ring that got anything in this round.
   AGENTGPU_LANE void commit(Team& team) const {
-    // The count stands still until the next round, so the lanes need no barrier to agree on it.
     team.each(state_.addressee_count, [&](uint32_t i) {
       const uint32_t number = shard_.scratch->addressees[i];
       Port& port = shard_.ports[number];

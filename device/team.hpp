@@ -1,5 +1,6 @@
 // The scheduler is written once, as phases between barriers, over a Team of lanes. All lanes run the
-// code outside the phases, so that code may only look at what `agree` or a collective returned.
+// code outside the phases, so that code may only look at what `agree` or a collective returned, or at a
+// variable that the next phase leaves alone.
 //
 // Phases. Each ends in a barrier.
 //   one(f)                     one lane calls f()
