@@ -63,8 +63,11 @@ class Scout {
   // Once the buckets have had time to come.
   [[gnu::noinline]] void find_records() const {
     const std::span<Hint> hints = std::span(ahead_.hints).first(ahead_.count);
-    const uint64_t* hash = ahead_.hashes.data();
-    for (Hint& hint : hints) hint = table_.hint(*hash++);
+    const uint64_t* const hashes = ahead_.hashes.data();
+    for (size_t k = 0; k < hints.size(); ++k) {
+      if (k + kLead < hints.size()) fetch_bucket(hashes[k + kLead]);  // Again, in case it was dropped.
+      hints[k] = table_.hint(hashes[k]);
+    }
     // A first touch walks the page tables, and walks overlap only if they are issued close together.
     for (const Hint& hint : hints) Team::prefetch(hint.record);
   }
@@ -79,6 +82,8 @@ class Scout {
   void rest() const { ahead_.count = ahead_.taken = 0; }
 
  private:
+  static constexpr size_t kLead = 32;
+
   const Shard& shard_;
   SessionTable<Team> table_;
   Lookahead& ahead_;

@@ -20,8 +20,9 @@ class StripStepper {
     const uint32_t next_size = std::min(size, count - first - size);
     for (uint32_t lane = 0; lane < next_size; ++lane) {
       const Step& step = scratch.steps[scratch.cohorts[first + size + lane]];
-      if (step.ref != kNoRef)
-        next[lane] = {step.record, step.ref, record_bytes(step.ref >> shard_.slot_bits) - 1};
+      if (step.ref == kNoRef) continue;
+      next[lane] = {step.record, step.ref, record_bytes(step.ref >> shard_.slot_bits) - 1};
+      TimerTree<Team>(shard_).prefetch_leaf(step.ref);
     }
 
     const Express<Team> express(shard_);
