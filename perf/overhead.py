@@ -167,7 +167,7 @@ def parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument(
-        "--bin", type=Path, default=Path(__file__).parents[1] / "build/bin", help="the programs"
+        "--bin", type=Path, default=Path(__file__).parents[1] / "build/release/bin", help="the programs"
     )
     parser.add_argument("--sessions", type=int, default=1_000_000, help="live at once")
     parser.add_argument("--pairs", type=int, default=40, help="of turns; at least 2")
