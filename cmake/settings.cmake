@@ -27,6 +27,10 @@ endif()
 if(AGENTGPU_WERROR)
   add_compile_options("$<${host}:-Werror>" "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
 endif()
+if(AGENTGPU_QUICK OR AGENTGPU_SANITIZE)
+  # Of the kernels, only the emulated one has them: the other is checked as it is shipped.
+  add_compile_definitions("$<${host}:AGENTGPU_ASSERTIONS>")
+endif()
 if(AGENTGPU_SANITIZE)
   add_compile_options("$<${host}:-fsanitize=${AGENTGPU_SANITIZE};-fno-sanitize-recover=all>")
   # GCC does not instrument a memcpy that it inlines, and that is how ring slots are read.

@@ -19,7 +19,9 @@ function(with_shards name shards label)
     ENVIRONMENT "AGENTGPU_TEST_SHARDS=${shards};AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 endfunction()
 
-foreach(folder support oracle program scheduler journal daemon ctl trace plan replay fuzz)
+set(AGENTGPU_EMULATED_BIN ${PROJECT_BINARY_DIR}/emulated/bin)
+
+foreach(folder emulator support oracle program scheduler journal daemon ctl trace plan replay fuzz)
   add_subdirectory(${folder})
 endforeach()
 

@@ -1,0 +1,49 @@
+# The stand-in for the CUDA runtime, and the programs that are linked with it in place of the real one. None is
+# installed.
+
+add_library(emulated_cudart STATIC
+  runtime/calls.cpp runtime/context.cpp
+  runtime/cuda_device.cpp runtime/cuda_graphs.cpp runtime/cuda_launch.cpp runtime/cuda_memory.cpp)
+target_include_directories(emulated_cudart SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(emulated_cudart PUBLIC emulator PRIVATE backtrace Threads::Threads ${CMAKE_DL_LIBS})
+# libbacktrace comes with GCC, and gives the files and lines of a faulty call.
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=include/backtrace.h
+  OUTPUT_VARIABLE backtrace_header OUTPUT_STRIP_TRAILING_WHITESPACE)
+target_compile_definitions(emulated_cudart PRIVATE
+  BOOST_STACKTRACE_USE_BACKTRACE "BOOST_STACKTRACE_BACKTRACE_INCLUDE_FILE=\"${backtrace_header}\"")
+
+# Its kernels become PTX for an H100 that the emulator can find, with their source lines.
+function(link_with_emulator target)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES 90-virtual CUDA_RUNTIME_LIBRARY None)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo;--no-compress>")
+  target_link_libraries(${target} PUBLIC emulated_cudart)
+endfunction()
+
+# open_gpu() and the kernel, with its assertions in any build.
+add_library(emulated_gpu STATIC ${PROJECT_SOURCE_DIR}/device/gpu.cpp ${PROJECT_SOURCE_DIR}/device/kernel.cu)
+target_compile_definitions(emulated_gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:AGENTGPU_ASSERTIONS>)
+link_with_emulator(emulated_gpu)
+
+# emulated_program(NAME SOURCES ... LIBRARIES ...) builds emulated/bin/NAME, as the target emulated_NAME.
+function(emulated_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(emulated_${name} ${arg_SOURCES})
+  set_target_properties(emulated_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${AGENTGPU_EMULATED_BIN})
+  target_link_libraries(emulated_${name} PRIVATE ${arg_LIBRARIES})
+  link_with_emulator(emulated_${name})
+endfunction()
+
+emulated_program(agentgpud SOURCES ${PROJECT_SOURCE_DIR}/daemon/main.cpp LIBRARIES agentgpu_command emulated_gpu)
+
+# The kernel as it is shipped, without assertions, for the oldest architecture, an H100 and the newest.
+foreach(architecture 75 90 120)
+  set(target shipped_ptx_${architecture})
+  add_library(${target} OBJECT ${PROJECT_SOURCE_DIR}/device/kernel.cu)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES ${architecture}-virtual CUDA_PTX_COMPILATION ON)
+  target_compile_options(${target} PRIVATE -lineinfo)
+  set(ptx ${PROJECT_BINARY_DIR}/emulated/sm_${architecture}.ptx)
+  add_custom_command(OUTPUT ${ptx} DEPENDS ${target} $<TARGET_OBJECTS:${target}>
+    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_OBJECTS:${target}> ${ptx})
+  list(APPEND shipped_ptx ${ptx})
+endforeach()
+add_custom_target(shipped_ptx ALL DEPENDS ${shipped_ptx})
