@@ -57,6 +57,7 @@ void Rings::pass_on(const device::Progress& progress) {
 }
 
 void Rings::come_back(shm::Segment& fresh) {
+  AGENTGPU_ASSERT(segment == nullptr && passed_tail == logged.decision_tail);
   segment = &fresh;
   shm::store(fresh.inputs.tail, logged.input_head, std::memory_order_relaxed);  // The socket publishes these.
   shm::store(fresh.decisions.head, read_head, std::memory_order_relaxed);

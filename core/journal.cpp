@@ -141,6 +141,7 @@ bool Journal::drain() {
 bool Journal::drain(Feed& feed) {
   // Pairs with the release in `Logbook::hand_over`: the pages and their decisions are written.
   const uint32_t filled = shm::load(feed.log->filled, std::memory_order_acquire);
+  AGENTGPU_ASSERT(filled - feed.drained <= device::Log::kPages);
   if (feed.drained == filled) return false;
   for (; feed.drained != filled; ++feed.drained)
     encode(feed, feed.log->pages[feed.drained % device::Log::kPages]);
@@ -165,6 +166,8 @@ void Journal::encode(Feed& feed, const device::LogPage& page) {
   for (uint32_t i = 0; i < round.progress; ++i) {
     const device::Progress& progress = page.progress[i];
     Rings& rings = registry_.clients.at(device::port_of(progress.handle)).rings[feed.shard];
+    AGENTGPU_ASSERT(progress.handle == rings.logged.handle);
+    AGENTGPU_ASSERT(progress.input_head - rings.logged.input_head <= limits::kInputSlots);
     const uint32_t slots = progress.decision_tail - rings.logged.decision_tail;
     rings.log(progress, page.waiting[i]);
     rings.catch_up();
@@ -175,6 +178,7 @@ void Journal::encode(Feed& feed, const device::LogPage& page) {
   feed.live_leases = round.live_leases;
   feed.swept += round.swept;
   if (round.ended_sweep == 0) return;
+  AGENTGPU_ASSERT(feed.is_sweeping && round.ended_sweep == sweeps_);
   feed.is_sweeping = false;
   if (std::ranges::any_of(feeds_, &Feed::is_sweeping)) return;
   records.whole();
@@ -185,6 +189,8 @@ void Journal::encode_images(const device::LogPage& page) {
   uint32_t images = 0;
   for (uint32_t unit = 0; unit < page.summary.image_units; ++images) {
     const auto& image = reinterpret_cast<const device::Image&>(page.images[unit]);
+    AGENTGPU_ASSERT(image.session.is(device::Session::kLive) &&
+                    unit + image.units() <= page.summary.image_units);
     const size_t before = filling_.records.bytes();
     filling_.records.session(image);
     if (image.with_key) image_sizes_.add(filling_.records.bytes() - before);
@@ -198,6 +204,7 @@ bool Journal::is_ripe() const {
 }
 
 std::span<char> Journal::take_block() {
+  AGENTGPU_ASSERT(!is_flying_ && flying_.records.bytes() == 0 && flying_.progress.empty());
   std::swap(filling_, flying_);
   taken_ns_ = options_.host_ns();
   if (is_sweeping_) order_sweep(kSweptPerStep * flying_.step_images);
@@ -217,6 +224,7 @@ bool Journal::finish_commit(int64_t wait_ns) {
 }
 
 void Journal::pass_on() {
+  AGENTGPU_ASSERT(!is_flying_ && flying_.records.bytes() > 0);
   ++commits_;
   for (const Feed& feed : feeds_)
     shm::store(feed.log->commits, static_cast<uint32_t>(commits_),
@@ -224,6 +232,7 @@ void Journal::pass_on() {
   commit_time_.add(options_.host_ns() - taken_ns_);
   for (const auto& [rings, progress] : flying_.progress) rings->pass_on(progress);
   if (flying_.ends_sweep) {
+    AGENTGPU_ASSERT(is_sweeping_);
     writer_.remove_older_files();
     is_sweeping_ = false;
     ++compactions_;
@@ -257,6 +266,7 @@ bool Journal::is_bloated() const {
 }
 
 void Journal::begin_file(bool is_whole) {
+  AGENTGPU_ASSERT(!is_flying_ && filling_.records.bytes() == 0);
   Encoder first(registry_);
   first.clock(now_ns_, options_.wall_ns(), last_run_);
   if (is_whole) first.whole();
@@ -265,6 +275,7 @@ void Journal::begin_file(bool is_whole) {
 
 // All that is logged is on disk, so these records only repeat the journal, and a crash may cut them anywhere.
 void Journal::begin_sweep() {
+  AGENTGPU_ASSERT(!is_sweeping_ && !is_flying_ && filling_.progress.empty());
   const uint64_t bytes_before = files().back().bytes;
   for (size_t i = 0; i < registry_.spaces.size(); ++i) {
     const auto space = static_cast<device::Space>(i);

@@ -111,6 +111,7 @@ void Replay::link_programs() {
 
 // It is one of `blocks_`.
 void Replay::apply(const journal::Block& block) {
+  AGENTGPU_ASSERT(&block >= blocks_.data() && &block < blocks_.data() + blocks_.size());
   if (block.path != block_.path) found_.is_newest_file_whole = false;
   block_ = block;
   tolerance_.each_record(block.body, [&](Fields& fields) {

@@ -115,6 +115,7 @@ void SessionReplay::apply(Entry& entry) {
 
 // Returns no session if this one gives way.
 device::Ref SessionReplay::restore(Entry& entry) {
+  AGENTGPU_ASSERT(entry.clock < clocks_.size());
   const size_t record_bytes = kHeadBytes + sizeof entry.place + 1 + kKeyBytes + entry.fields.rest().size();
   const auto fields = entry.fields.numbers<kSessionFields>();
   const Definitions::State& state = definitions_.state(fields[kState], entry.space);
@@ -139,6 +140,7 @@ device::Ref SessionReplay::restore(Entry& entry) {
 // Its own, or the free one where that belongs.
 SessionReplay::Tombstone& SessionReplay::tombstone_for(const Entry& entry) {
   for (uint64_t at = entry.hash;; ++at) {
+    AGENTGPU_ASSERT(at - entry.hash <= tombstone_mask_);
     Tombstone& tombstone = tombstones_[at & tombstone_mask_];
     if (!tombstone.is_set || (tombstone.key == entry.key && tombstone.space == entry.space)) return tombstone;
   }

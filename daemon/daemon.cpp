@@ -54,7 +54,8 @@ Started start_runtime(const Options& options, const OpenGpu& open_gpu, journal::
   if (options.shuns_gpu)
     return start_on({device::make_cpu_backend(), "the GPU failed twice: " + options.recovered_from});
   try {
-    return start_on(choose_engine(options.engine, open_gpu, options.gpu_patience, options.settings.shards));
+    return start_on(
+        choose_engine(options.engine, open_gpu, {options.settings, disk != nullptr}, options.gpu_patience));
   } catch (const device::GpuError& error) {  // It has no room for the table, say.
     if (options.engine != EngineWish::kAuto) throw;
     return start_on({device::make_cpu_backend(), error.what()});

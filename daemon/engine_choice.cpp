@@ -2,14 +2,14 @@
 
 #include <fmt/core.h>
 
-#include "daemon/self_test.hpp"
 #include "device/cpu_backend.hpp"
 
 namespace agentgpu::daemon {
 namespace {
 
-EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish wish,
-                      std::chrono::milliseconds patience, uint32_t shards) {
+EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish wish, const EngineUse& use,
+                      std::chrono::milliseconds patience) {
+  const uint32_t shards = use.settings.shards;
   const device::Gpu::Facts facts = gpu->facts();
   if (facts.has_display_watchdog) {
     throw device::GpuError(facts.name + " drives a display, whose watchdog would kill a resident kernel");
@@ -24,7 +24,7 @@ EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish wish,
     throw device::GpuError(facts.name + " would be time-sliced with another process");
   }
   try {
-    self_test(device::make_cuda_backend(gpu, patience), shards);
+    self_test(device::make_cuda_backend(gpu, patience), use);
   } catch (const std::exception& error) {
     throw device::GpuError(facts.name + " failed the self-test: " + error.what());
   }
@@ -43,11 +43,11 @@ const std::map<std::string, bool device::Tuning::*>& tuning_names() {
   return names;
 }
 
-EngineChoice choose_engine(EngineWish wish, const OpenGpu& open_gpu, std::chrono::milliseconds patience,
-                           uint32_t shards) {
+EngineChoice choose_engine(EngineWish wish, const OpenGpu& open_gpu, const EngineUse& use,
+                           std::chrono::milliseconds patience) {
   if (wish == EngineWish::kCpu) return {device::make_cpu_backend(), "asked for with --engine cpu"};
   try {
-    return take_gpu(open_gpu(), wish, patience, shards);
+    return take_gpu(open_gpu(), wish, use, patience);
   } catch (const device::GpuError& error) {
     if (wish == EngineWish::kCuda) throw device::GpuError(std::string("--engine cuda: ") + error.what());
     return {device::make_cpu_backend(), error.what()};

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "daemon/self_test.hpp"
 #include "device/cuda_backend.hpp"
 #include "device/gpu.hpp"
 #include "device/tuning.hpp"
@@ -24,7 +25,7 @@ using OpenGpu = std::function<std::shared_ptr<device::Gpu>()>;
 const std::map<std::string, bool device::Tuning::*>& tuning_names();
 
 // kAuto takes the CPU if the GPU won't do; kCuda throws instead.
-EngineChoice choose_engine(EngineWish wish, const OpenGpu& open_gpu,
-                           std::chrono::milliseconds patience = device::kGpuPatience, uint32_t shards = 1);
+EngineChoice choose_engine(EngineWish wish, const OpenGpu& open_gpu, const EngineUse& use = {},
+                           std::chrono::milliseconds patience = device::kGpuPatience);
 
 }  // namespace agentgpu::daemon

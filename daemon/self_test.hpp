@@ -2,12 +2,19 @@
 
 #include <memory>
 
-#include "device/backend.hpp"
+#include "device/engine.hpp"
 
 namespace agentgpu::daemon {
 
-// Puts a few thousand `tool_loop` steps through the backend and through the CPU engine, and throws
-// if they decide differently.
-void self_test(std::unique_ptr<device::Backend> backend, uint32_t shards);
+// What a daemon will ask of its engine.
+struct EngineUse {
+  device::Settings settings = {};
+  bool is_durable = false;
+};
+
+// Plays a few thousand steps on the backend and on the CPU engine, and throws if they decide differently.
+// They make every kind of round that such a daemon does: short and full, with timers, workers, a listing and
+// a watch, and if it has them, with its policy's releases and with a journal, which is then read back.
+void self_test(std::unique_ptr<device::Backend> backend, const EngineUse& use);
 
 }  // namespace agentgpu::daemon

@@ -10,7 +10,7 @@ template <typename Team>
 AGENTGPU_RARE void address(const Shard& shard, Port& port) {
   if (port.is_addressed) return;
   port.is_addressed = true;
-  shard.scratch->addressees[Team::add(shard.state->addressee_count, 1U)] =
+  next_in<Team>(shard.scratch->addressees, shard.state->addressee_count) =
       static_cast<uint16_t>(&port - shard.ports);
 }
 

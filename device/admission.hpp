@@ -86,6 +86,7 @@ class Admission {
           if (rank >= Team::kWaves && step.kind != Step::Kind::kTimer) {
             return Team::lower(scratch_.windows[step.window].end, i);
           }
+          AGENTGPU_ASSERT(previous < i);
           scratch_.steps[previous].successor = static_cast<uint16_t>(i);
           Team::set(state_.is_chained, 1U);
         });
@@ -102,6 +103,8 @@ class Admission {
       const Window& window = scratch_.windows[w];
       Port& port = shard_.ports[window.port];
       if (may_start_next_round(w, windows)) Team::lower(state_.first_turn, w << 16 | port.turn);
+      AGENTGPU_ASSERT(window.first <= window.end && window.end <= window.copied_end);
+      AGENTGPU_ASSERT(window.copied_end - window.first <= port.input_slots);
       if (window.end == window.first) return;
       port.input_head += window.end - window.first;
       port.next_input_slots = 0;
@@ -181,10 +184,13 @@ class Admission {
     return {sum % kSlotWanted, sum / kSlotWanted <= kFewSteps};
   }
 
+  // A GPU waits for a read where its result is first used, so all are made before any is stored.
   AGENTGPU_LANE uint32_t poll_control() {
+    const uint32_t orders = Team::peek(shard_.control->orders);
+    const int64_t host_ns = Team::peek(shard_.control->host_ns);
     Logbook<Team>(shard_).poll();
-    state_.orders = static_cast<uint8_t>(Team::peek(shard_.control->orders));
-    state_.host_ns = Team::peek(shard_.control->host_ns);
+    state_.orders = static_cast<uint8_t>(orders);
+    state_.host_ns = host_ns;
     return 0;
   }
 
@@ -195,7 +201,8 @@ class Admission {
     if (shard_.polled_count <= kFewPorts) Team::prefetch(&port.segment->inputs.at(port.input_head));
     const uint32_t has_left = port.span > 0 ? Team::peek(port.segment->has_left) : 0;
     // Pairs with the release in `Channel::submit`: the slots are written before we copy them.
-    const uint32_t unread = Team::acquire(port.segment->inputs.tail) - port.input_head;
+    const uint32_t unread =
+        Team::acquire_change(port.segment->inputs.tail, port.input_head) - port.input_head;
     const bool rests = unread == 0 && is_at_rest(number);
     if constexpr (TakesStrips<Team>)
       rests ? Sentry<Team>(shard_).let_rest(port) : Sentry<Team>(shard_).rouse(port);
@@ -266,6 +273,7 @@ class Admission {
           window.end = window.copied_end = timers + arithmetic::min(before + slots, budget);
           const uint32_t reserved = (window.end - window.first) * shm::kRoomPerInputSlot;
           shard_.ports[window.port].spare_slots -= static_cast<int32_t>(reserved);
+          AGENTGPU_ASSERT(shard_.ports[window.port].spare_slots >= 0);
         });
     return arithmetic::min(wanted, budget);
   }

@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "device/lull.hpp"
 #include "shm/atomics.hpp"
 #include "shm/mapping.hpp"
 
@@ -15,8 +16,8 @@ constexpr int64_t kLongestStepNs = 10'000'000;
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(std::shared_ptr<Gpu> gpu, std::chrono::nanoseconds patience)
-      : gpu_(std::move(gpu)), patience_ns_(patience.count()) {}
+  CudaBackend(std::shared_ptr<Gpu> gpu, std::chrono::nanoseconds patience, std::chrono::microseconds nap)
+      : gpu_(std::move(gpu)), patience_ns_(patience.count()), nap_(nap) {}
 
   [[nodiscard]] std::string_view name() const override { return "cuda"; }
   [[nodiscard]] bool is_host() const override { return false; }
@@ -40,10 +41,37 @@ class CudaBackend final : public Backend {
   }
 
   void run(std::span<const Shard> shards, std::span<Control> controls, Watcher& watcher) override {
-    int64_t looked_ns = tell_time(controls);
-    usable_gpu().launch(shards);
+    const bool is_virtual = shards[0].virtual_now_ns >= 0;
+    const int64_t now_ns = tell_time(controls);
+    // `FollowingClock` keeps a reading for a whole window.
+    const bool sets_clock = !is_virtual && now_ns - clock_set_ns_ > FollowingClock::kWindowNs / 2;
+    if (sets_clock) clock_set_ns_ = now_ns;
+    const Launch launch{controls, oldest_heartbeat_ns(controls), is_virtual, sets_clock};
+    usable_gpu().launch(shards, sets_clock);
     may_be_running_ = true;
-    int64_t heartbeat_ns = 0;
+    try {
+      watch_until_end(launch, watcher);
+    } catch (const GpuError&) {
+      throw;
+    } catch (...) {
+      abandon(launch);
+      throw;
+    }
+    watcher.watch(shm::monotonic_ns(), true);
+  }
+
+ private:
+  struct Launch {
+    std::span<Control> controls;
+    int64_t earlier_heartbeat_ns;
+    bool is_virtual;
+    bool sets_clock;
+  };
+
+  void watch_until_end(const Launch& launch, Watcher& watcher) {
+    const std::span controls = launch.controls;
+    int64_t looked_ns = shm::monotonic_ns();
+    int64_t heartbeat_ns = launch.earlier_heartbeat_ns;
     int64_t silent_ns = 0;
     int64_t overdue_ns = 0;
     while (gpu_->is_running()) {
@@ -54,15 +82,23 @@ class CudaBackend final : public Backend {
       const int64_t step_ns = std::min(now_ns - std::exchange(looked_ns, now_ns), kLongestStepNs);
       const int64_t last_ns = std::exchange(heartbeat_ns, oldest_heartbeat_ns(controls));
       silent_ns = heartbeat_ns == last_ns ? silent_ns + step_ns : 0;
-      if (shards[0].virtual_now_ns >= 0 || shm::load(controls[0].orders, std::memory_order_relaxed) != 0)
+      if (launch.is_virtual || shm::load(controls[0].orders, std::memory_order_relaxed) != 0)
         overdue_ns += step_ns;
-      std::this_thread::sleep_for(kNap);
+      const bool is_awaited = launch.sets_clock && heartbeat_ns == launch.earlier_heartbeat_ns;
+      if (!is_awaited) std::this_thread::sleep_for(nap_);
     }
     may_be_running_ = false;
-    watcher.watch(shm::monotonic_ns(), true);
   }
 
- private:
+  // The watcher has failed, as on a disk error. A kernel that stayed would hold the GPU, and go on writing to
+  // memory that its owners are about to give up.
+  void abandon(const Launch& launch) try {
+    give_order(launch.controls, Control::kStop, true);
+    NoWatcher nobody;
+    watch_until_end(launch, nobody);
+  } catch (const GpuError&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report.
+  }
+
   static int64_t tell_time(std::span<Control> controls) {
     const int64_t now_ns = shm::monotonic_ns();
     // It publishes nothing else.
@@ -84,14 +120,17 @@ class CudaBackend final : public Backend {
 
   std::shared_ptr<Gpu> gpu_;
   int64_t patience_ns_;
+  std::chrono::microseconds nap_;
+  int64_t clock_set_ns_ = -FollowingClock::kWindowNs;
   // Stays set after a failure. Freeing would then wait for ever, so the memory goes with the process.
   bool may_be_running_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cuda_backend(std::shared_ptr<Gpu> gpu, std::chrono::milliseconds patience) {
-  return std::make_unique<CudaBackend>(std::move(gpu), patience);
+std::unique_ptr<Backend> make_cuda_backend(std::shared_ptr<Gpu> gpu, std::chrono::milliseconds patience,
+                                           std::chrono::microseconds nap) {
+  return std::make_unique<CudaBackend>(std::move(gpu), patience, nap);
 }
 
 }  // namespace agentgpu::device

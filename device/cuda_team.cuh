@@ -9,6 +9,7 @@
 #include <cuda/ptx>
 
 #include "device/clock.hpp"
+#include "device/marks.hpp"
 #include "device/ring_traffic.cuh"
 #include "device/team.hpp"
 #include "shm/records.hpp"
@@ -21,6 +22,8 @@ class CudaTeam {
   static constexpr uint32_t kSteps = kStepsMax;
   static constexpr uint32_t kStrip = 1;
   static constexpr uint32_t kWaves = 8;  // Each costs barriers, however few steps it has.
+  static_assert(kSteps >= limits::kCohort,
+                "a release takes one round, so a block can stop while its log is full");
 
  private:
   static constexpr int kItemsPerLane = kSteps / kLanes;
@@ -68,6 +71,7 @@ class CudaTeam {
   // The other warps wait at one barrier, however many phases the first runs.
   [[nodiscard]] AGENTGPU_LANE bool narrow(bool is_little) {
     lanes_ = is_little ? kWarp : kLanes;
+    is_little ? mark<Mark::kShortRound>() : mark<Mark::kWideRound>();
     return threadIdx.x < lanes_;
   }
   AGENTGPU_LANE void widen() {
@@ -176,14 +180,27 @@ class CudaTeam {
   static AGENTGPU_LANE uint32_t acquire(uint32_t& word) {
     return InSystem<uint32_t>(word).load(cuda::memory_order_acquire);
   }
+  // It acquires only if the word is no longer `known`. An acquire empties the first-level cache, which a poll
+  // that finds nothing should leave alone. Before sm_90, a fence for it would take another trip to the host.
+  static AGENTGPU_LANE uint32_t acquire_change(uint32_t& word, [[maybe_unused]] uint32_t known) {
+#if __CUDA_ARCH__ >= 900
+    const uint32_t value = peek(word);
+    if (value != known) asm volatile("fence.acquire.sys;" : : : "memory");
+    return value;
+#else
+    return acquire(word);
+#endif
+  }
   static AGENTGPU_LANE void release(uint32_t& word, uint32_t value) {
     InSystem<uint32_t>(word).store(value, cuda::memory_order_release);
   }
-  // A release waits for the lane's earlier writes to reach the host, so two would take two trips.
+  // A release waits for the lane's earlier writes to reach the host, so two would take two trips. Unless they
+  // must be `in_order`, these share one, and the host may see either first.
   static AGENTGPU_LANE void release_both(uint32_t& first, uint32_t first_value, uint32_t& second,
-                                         uint32_t second_value) {
+                                         uint32_t second_value, bool in_order) {
     release_fence();
     poke(first, first_value);
+    if (in_order) release_fence();
     poke(second, second_value);
   }
   // For flags and counters, which publish nothing but themselves.
@@ -204,7 +221,11 @@ class CudaTeam {
     cuda::atomic_thread_fence(cuda::memory_order_seq_cst, cuda::thread_scope_system);
   }
   static AGENTGPU_LANE void release_fence() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.release.sys;" : : : "memory");  // libcu++'s would acquire too.
+#else
     cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system);
+#endif
   }
 
   template <typename Fill>
@@ -228,8 +249,9 @@ class CudaTeam {
   }
   static AGENTGPU_LANE void prefetch_to_write(const void*) {}
 
+  static AGENTGPU_LANE int64_t timer_ns() { return static_cast<int64_t>(cuda::ptx::get_sreg_globaltimer()); }
   static AGENTGPU_LANE int64_t now_ns(FollowingClock& clock, int64_t host_ns) {
-    return clock.now_ns(static_cast<int64_t>(cuda::ptx::get_sreg_globaltimer()), host_ns);
+    return clock.now_ns(timer_ns(), host_ns);
   }
 
  private:
@@ -254,7 +276,9 @@ class CudaTeam {
   // A stable sort of the items by key, into the storage.
   template <typename Key>
   AGENTGPU_LANE void sort(uint32_t count, int key_bits, Key key) {
+    AGENTGPU_ASSERT(count <= kSteps);
     if (count <= kFewItems || is_narrow()) return sort_few(count, key);
+    mark<Mark::kRadixSort>();
     uint32_t keys[kItemsPerLane];
     uint16_t items[kItemsPerLane];
     const uint32_t first = threadIdx.x * kItemsPerLane;

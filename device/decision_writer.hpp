@@ -159,6 +159,7 @@ class DecisionWriter {
 
   [[nodiscard]] AGENTGPU_LANE uint32_t claim(uint32_t slots) const {
     const uint32_t at = Team::add(port_.decision_tail, slots);
+    AGENTGPU_ASSERT(at + slots - port_.decision_head <= limits::kDecisionSlots);
     if (at == port_.published_tail) [[unlikely]]
       address<Team>(shard_, port_);
     Team::prefetch_to_write(&slot(at + kPrefetchSlots));

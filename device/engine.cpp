@@ -134,7 +134,7 @@ void Engine::set_up(Shard& shard, const Settings& settings) {
   shard.retention_ns = arithmetic::multiply(settings.retention_ms, kNsPerMs);
   std::random_device entropy;
   std::uniform_int_distribution<uint64_t> any;
-  shard.hash_seed = {any(entropy), any(entropy)};
+  shard.hash_seed = settings.hash_seed.value_or(shm::Key{any(entropy), any(entropy)});
 
   each_fixed_array(shard, [this]<typename T>(T*& items, size_t count) { items = allocate<T>(count); });
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -22,6 +23,7 @@ struct Settings {
   shm::Policy policy = shm::kDefaultPolicy;
   Tuning tuning = kDefaultTuning;
   uint32_t shards = 1;  // They divide `sessions_max` and the quotas on sessions among them.
+  std::optional<shm::Key> hash_seed = {};  // For a run that must repeat exactly. Otherwise it is secret.
 };
 
 // For any thread.

@@ -104,6 +104,8 @@ class Express {
   shm::DecisionHead& conclude(Step& step, Course course) const {
     const shm::InputSlot& input = *step.input;
     Session& session = step.session();
+    mark<Mark::kFastPath>();
+    AGENTGPU_ASSERT(session.is_named(key_of(input), step.space) && step.sender->handle == session.owner);
     step.outcome = course.outcome;
     session.history += course.moves + 1;
     Transition<Team>::record_seq(session, input);

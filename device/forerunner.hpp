@@ -18,6 +18,7 @@ class Forerunner {
     const auto& [round, stretch] = ahead_.by_port[window.port];
     const bool is_here =
         round == state_.copied_round && stretch.position == port.input_head && k < stretch.count;
+    if (is_here) mark<Mark::kReadAhead>();
     return is_here ? &ahead_.slots[stretch.first + k] : &port.segment->inputs.at(port.input_head + k);
   }
 

@@ -93,8 +93,8 @@ class CudaGpu final : public Gpu {
   }
   void unregister_host(void* host) noexcept override { cudaHostUnregister(host); }
 
-  void launch(std::span<const Shard> shards) override {
-    check(launch_scheduler(shards, stream_), "cannot launch the kernel");
+  void launch(std::span<const Shard> shards, bool sets_clock) override {
+    check(launch_scheduler(shards, sets_clock, stream_), "cannot launch the kernel");
   }
 
   bool is_running() override {

@@ -1,4 +1,4 @@
-// The few calls of the CUDA runtime that the engine makes, so that a test double can stand in.
+// The few calls of the CUDA runtime that the engine makes, so that nothing else needs its headers.
 #pragma once
 
 #include <cstddef>
@@ -39,8 +39,8 @@ class Gpu {
   virtual void* register_host(void* host, size_t bytes) = 0;
   virtual void unregister_host(void* host) noexcept = 0;
 
-  // A block for each shard.
-  virtual void launch(std::span<const Shard> shards) = 0;
+  // A block for each shard. If it `sets_clock`, each first waits for `Control::host_ns` to change.
+  virtual void launch(std::span<const Shard> shards, bool sets_clock) = 0;
   virtual bool is_running() = 0;
 };
 

@@ -19,8 +19,10 @@ namespace agentgpu::device {
 
 struct HostWords {
   static uint32_t acquire(const uint32_t& word) { return shm::load(word, std::memory_order_acquire); }
+  static uint32_t acquire_change(const uint32_t& word, uint32_t /*known*/) { return acquire(word); }
   static void release(uint32_t& word, uint32_t value) { shm::store(word, value, std::memory_order_release); }
-  static void release_both(uint32_t& first, uint32_t first_value, uint32_t& second, uint32_t second_value) {
+  static void release_both(uint32_t& first, uint32_t first_value, uint32_t& second, uint32_t second_value,
+                           bool /*in_order*/) {
     release(first, first_value);
     release(second, second_value);
   }

@@ -9,6 +9,6 @@
 namespace agentgpu::device {
 
 // Starts the persistent kernel: a block for each shard, which stays until it is idle or asked to stop.
-cudaError_t launch_scheduler(std::span<const Shard> shards, cudaStream_t stream);
+cudaError_t launch_scheduler(std::span<const Shard> shards, bool sets_clock, cudaStream_t stream);
 
 }  // namespace agentgpu::device

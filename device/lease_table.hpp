@@ -35,6 +35,7 @@ class LeaseTable {
 
   // The caller puts it on a list.
   [[nodiscard]] AGENTGPU_LANE Ref create(const Lease& lease) const {
+    AGENTGPU_ASSERT(has_room() && lease.run != 0 && find(lease) == 0);
     Ref ref = state_.free_lease;
     if (ref != 0) {
       state_.free_lease = shard_.leases[ref].next;
@@ -52,6 +53,7 @@ class LeaseTable {
   // The caller has taken it off its list.
   AGENTGPU_LANE void erase(Ref ref) const {
     Lease& lease = shard_.leases[ref];
+    AGENTGPU_ASSERT(lease.run != 0 && state_.leases > 0);
     Ref* link = &bucket(lease);
     while (*link != ref) link = &shard_.leases[*link].next;
     *link = lease.next;

@@ -20,12 +20,14 @@ class List {
 
   AGENTGPU_LANE void remove(Ref ref) const {
     const Links own = links(ref);
+    AGENTGPU_ASSERT(links(own.previous).next == ref && links(own.next).previous == ref);
     links(own.previous).next = own.next;
     links(own.next).previous = own.previous;
   }
 
   // In constant time. `from` is not empty.
   AGENTGPU_LANE void move_all(uint32_t from, uint32_t to) const {
+    AGENTGPU_ASSERT(first(from) != kNoRef);
     const Links ends = shard_.lists[from];
     shard_.lists[from] = {kFirstListRef + from, kFirstListRef + from};
     append(to, ends.next, ends.previous);

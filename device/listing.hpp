@@ -16,6 +16,7 @@ class Listing {
     team_.one([&] { state_.lister = next_with_room(); });
     const uint32_t number = team_.agree([&] { return state_.lister; });
     if (number == kNobody) return;
+    mark<Mark::kListing>();
     Survey& survey = shard_.surveys->by_port[number];
     const Port& port = shard_.ports[number];
 

@@ -15,17 +15,19 @@ class Lists {
   [[nodiscard]] AGENTGPU_LANE Ref first(uint32_t list) const { return Linked(shard_).first(list); }
 
   AGENTGPU_LANE void remove(Ref ref) const {
+    AGENTGPU_ASSERT(session_at(shard_, ref).is(Session::kLinked));
     Linked(shard_).remove(ref);
     session_at(shard_, ref).clear(Session::kLinked);
   }
 
   AGENTGPU_LANE void append(uint32_t list, Ref ref) const {
+    AGENTGPU_ASSERT(!session_at(shard_, ref).is(Session::kLinked | Session::kHasWaiter));
     Linked(shard_).append(list, ref);
     session_at(shard_, ref).set(Session::kLinked);
   }
 
   AGENTGPU_LANE void leave_chore(Ref ref) const {
-    shard_.scratch->chores[Team::add(shard_.state->chore_count, 1U)] = ref;
+    next_in<Team>(shard_.scratch->chores, shard_.state->chore_count) = ref;
   }
 
   // One lane only, as is everything below.
@@ -59,6 +61,7 @@ class Lists {
     uint32_t count = 0;
     for (Ref ref = first(kFinalsList); count < most && ref != kNoRef; ++count, ref = first(kFinalsList)) {
       Session& session = session_at(shard_, ref);
+      AGENTGPU_ASSERT(session.is(Session::kFinal) && session.is(Session::kAging));
       if (session.timeout_ns > until_ns) break;
       remove(ref);
       table.erase(table.hash(session.key, session.space), ref);

@@ -50,6 +50,7 @@ class Lobbies {
     if (weight > 0 && Team::add(state_.weight, uint32_t{weight}) + weight > kWeightMax)
       return unweigh(weight);
 
+    AGENTGPU_ASSERT(!step.session().is(Session::kHasWaiter));
     const Seat seat = seat_at(scratch_.windows[step.window].port, position);
     const uint32_t place = position % limits::kInputSlots;
     Lobby& lobby = *lobby_of(seat);
@@ -62,7 +63,7 @@ class Lobbies {
     Ledger<Team>(shard_).add(shm::kWaiting, 1);
     const bool fills = Team::add(hall_.waiting[step.route], 1U) + 1 == shard_.policy.max_batch;
     if (fills && shard_.policy.kind == shm::Policy::Kind::kCohort) {
-      hall_.full_routes[Team::add(state_.full_count, 1U)] = step.route;
+      next_in<Team>(hall_.full_routes, state_.full_count) = step.route;
     }
     step.kind = Step::Kind::kSkip;
     step.outcome = Outcome::kNotRun;

@@ -12,26 +12,28 @@ class Logbook {
 
   // The session is read when the round ends, so this may come before the change, or twice.
   AGENTGPU_LANE void note_change(Ref ref, bool with_key = false) const {
-    if (is_on()) shard_.scratch->changes[Team::add(state_.changes, 1U)] = {ref, with_key};
+    if (is_on()) next_in<Team>(shard_.scratch->changes, state_.changes) = {ref, with_key};
   }
   [[nodiscard]] AGENTGPU_LANE Note& add_note() const {
-    return page().notes[Team::add(state_.page.notes, 1U)];
+    return next_in<Team>(page().notes, state_.page.notes);
   }
   AGENTGPU_LANE void note_erasure(const Session& session) const {
-    if (is_on()) page().erasures[Team::add(state_.page.erasures, 1U)] = {session.key, session.space};
+    if (is_on()) next_in<Team>(page().erasures, state_.page.erasures) = {session.key, session.space};
   }
   AGENTGPU_LANE void note_lease(const Lease& lease) const {
-    if (is_on()) page().leases[Team::add(state_.page.leases, 1U)] = lease;
+    if (is_on()) next_in<Team>(page().leases, state_.page.leases) = lease;
   }
 
   // One lane, along with the rings.
   AGENTGPU_LANE void poll() const {
     if (!is_on()) return;
-    // Pairs with the release in `Journal::drain`: the host has read the page that we may now overwrite.
-    state_.drained = Team::acquire(shard_.log->drained);
-    state_.sweep_order = Team::peek(shard_.log->sweep_order);
-    // Clients answer a decision when they see it, so that is when the quiet spell starts.
+    const uint64_t sweep_order = Team::peek(shard_.log->sweep_order);
     const uint32_t commits = Team::peek(shard_.log->commits);
+    // Pairs with the release in `Journal::drain`: the host has read the page that we may now overwrite. It is
+    // the last read, since a later one would wait for it.
+    state_.drained = Team::acquire_change(shard_.log->drained, state_.drained);
+    state_.sweep_order = sweep_order;
+    // Clients answer a decision when they see it, so that is when the quiet spell starts.
     if (commits != state_.commits) Team::set(shard_.state->made_progress, 1U);
     state_.commits = commits;
   }
@@ -84,6 +86,7 @@ class Logbook {
     Session& session = session_at(shard_, change.ref);
     const StateEntry& state = shard_.tables.states[session.state];
     const uint32_t words = words_in_use(state, session.count);
+    AGENTGPU_ASSERT(sizeof(Session) + 8 * words <= record_bytes(change.ref >> shard_.slot_bits));
     auto& image = *reinterpret_cast<Image*>(to);
     image.session = session;
     const uint32_t pool = change.ref >> shard_.slot_bits;
@@ -107,6 +110,8 @@ class Logbook {
     if ((image_units | summary.notes | summary.erasures | summary.leases | summary.progress |
          summary.ended_sweep) == 0)
       return;
+    mark<Mark::kLogPage>();
+    AGENTGPU_ASSERT(state_.filled - state_.drained < Log::kPages);
     summary.now_ns = shard_.state->now_ns;
     summary.last_run = shard_.state->last_run;
     summary.live_sessions = shard_.state->sessions;
@@ -165,8 +170,10 @@ class Logbook {
     }
     const Ref ref = state_.sweep_pool << shard_.slot_bits | slot;
     const bool is_live = session_at(shard_, ref).is(Session::kLive);
-    if (is_live) note_change(ref, true);
-    return is_live;
+    if (!is_live) return false;
+    mark<Mark::kSweep>();
+    note_change(ref, true);
+    return true;
   }
 
   const Shard& shard_;

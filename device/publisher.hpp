@@ -55,14 +55,19 @@ class Publisher {
     team.each(state_.addressee_count, [&](uint32_t i) {
       const uint32_t number = shard_.scratch->addressees[i];
       Port& port = shard_.ports[number];
+      AGENTGPU_ASSERT(port.is_addressed && port.span <= limits::kInputSlots);
+      AGENTGPU_ASSERT(port.decision_tail - port.decision_head <= limits::kDecisionSlots);
       port.is_addressed = false;
       if constexpr (TakesStrips<Team>) Sentry<Team>(shard_).rouse(port);
       port.published_tail = port.decision_tail;
       // The head pairs with the acquire in `Rings::has_room`: our copy is made before the client
       // overwrites. The tail pairs with that in `Channel::poll`. The barrier before this phase makes it cover
       // the slots that other lanes wrote.
+      //
+      // Behind a waiting event, one round can free a whole ring. A client that saw its last decision before
+      // that room would wait for ever.
       Team::release_both(port.outbox->inputs.head, port.freed_head(), port.outbox->decisions.tail,
-                         port.decision_tail);
+                         port.decision_tail, has_lobbies(shard_));
       Team::poke(shard_.control->news[number], port.decision_tail);
       Team::set(state_.made_progress, 1U);
     });
@@ -79,7 +84,7 @@ class Publisher {
   AGENTGPU_LANE void leave_sequels(const Step& step) const {
     if ((step.sequels & Step::kRelist) != 0) Lists<Team>(shard_).leave_chore(step.ref);
     if ((step.sequels & Step::kErrand) == 0) return;
-    shard_.scratch->errands[Team::add(state_.errand_count, 1U)] =
+    next_in<Team>(shard_.scratch->errands, state_.errand_count) =
         static_cast<uint16_t>(&step - shard_.scratch->steps.data());
   }
 
@@ -178,6 +183,7 @@ class Publisher {
   }
 
   AGENTGPU_RARE void send_notice(Session& session, Ref ref) const {
+    AGENTGPU_ASSERT(is_served(shard_, session.owner));
     uint32_t flags = session.is(Session::kUnseen) ? show_later(session, ref) : show_report(session);
     if (session.pending != session.count) flags = with_open_indexes(flags);
     session.clear(Session::kOwesNotice);

@@ -146,6 +146,7 @@ class Queues {
 
   AGENTGPU_LANE void dequeue(Ref ref) const {
     const QueuePlace& place = queue_place_at(shard_, ref);
+    AGENTGPU_ASSERT(tallies_.waiting[place.queue] >= uint32_t{place.count} - place.next_copy);
     tallies_.waiting[place.queue] -= place.count - place.next_copy;
     Waiting(shard_).remove(ref);
     session_at(shard_, ref).clear(Session::kQueued);
@@ -246,6 +247,8 @@ class Queues {
   AGENTGPU_LANE void advance_waiting(Port& port, Ref ref) const {
     Session& session = session_at(shard_, ref);
     const uint16_t index = queue_place_at(shard_, ref).next_copy++;
+    AGENTGPU_ASSERT(session.is(Session::kQueued) && index < session.count &&
+                    tallies_.waiting[port.queue] > 0);
     --tallies_.waiting[port.queue];
     if (index + 1 == session.count) dequeue(ref);
     Logbook<Team>(shard_).note_change(ref);
@@ -262,6 +265,7 @@ class Queues {
       lease.places += shard_.leases[earlier].places;
       end(earlier);
     }
+    mark<Mark::kHandOut>();
     place(leases.create(lease));
     Logbook<Team>(shard_).note_lease(lease);
     port.spare_slots -= kWorkSlots;

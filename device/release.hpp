@@ -180,6 +180,7 @@ class Release {
     Scratch& scratch = *shard_.scratch;
     scratch.slots[i].words[0] = key.low;
     scratch.slots[i].words[1] = key.high;
+    mark<Mark::kRelease>();
     scratch.waves[0][i] = static_cast<uint16_t>(i);
     const Space space = shard_.ports[seat / limits::kInputSlots].space;
     SessionTable<Team>(shard_).start_step(i, Step::Kind::kRelease, {kTimerWindow, space, shard_.ports});

@@ -41,6 +41,7 @@ void Restorer::offer_up(Ref ref) {
 
 bool Restorer::make_room_for(const Session& newcomer) {
   if (gone_.empty()) each_session([&](Ref ref) { offer_up(ref); });
+  AGENTGPU_ASSERT(is_full());
   const std::optional<int64_t> expiry_ns = expiry_of(newcomer);
   if (expiry_ns && (oldest_finals_.empty() || *expiry_ns <= oldest_finals_.top().first)) {
     gone_.emplace(newcomer.key.low, newcomer.key.high, newcomer.space);
@@ -50,6 +51,7 @@ bool Restorer::make_room_for(const Session& newcomer) {
   const Ref ref = oldest_finals_.top().second;
   oldest_finals_.pop();
   const Session& oldest = session_at(shard_, ref);
+  AGENTGPU_ASSERT(expiry_of(oldest).has_value());
   gone_.emplace(oldest.key.low, oldest.key.high, oldest.space);
   table_.free(hash(oldest.key, oldest.space), ref);
   return true;
@@ -80,6 +82,8 @@ void Restorer::attach(Space space, const Progress& progress, uint32_t decision_h
   note_handle(progress.handle);
 
   Port& port = shard_.ports[port_of(progress.handle)];
+  AGENTGPU_ASSERT(port.handle == 0 && progress.span == 0);
+  AGENTGPU_ASSERT(progress.decision_tail - decision_head <= limits::kDecisionSlots);
   port.handle = port.roster_handle = progress.handle;
   port.input_head = progress.input_head;
   port.decision_head = decision_head;
@@ -115,6 +119,7 @@ void Restorer::finish(int64_t now_ns, int64_t host_ns, uint64_t last_run) {
   state.now_ns = now_ns;
   state.last_run = std::max(state.last_run, last_run + shard_.number);
 
+  AGENTGPU_ASSERT(state.sessions <= shard_.sessions_max && state.round == 0);
   std::vector<Ref> finals;
   each_session([&](Ref ref) { finish_session(ref, finals); });
   finish_finals(finals);
@@ -126,6 +131,10 @@ void Restorer::finish(int64_t now_ns, int64_t host_ns, uint64_t last_run) {
 
 void Restorer::finish_session(Ref ref, std::vector<Ref>& finals) {
   Session& session = session_at(shard_, ref);
+  AGENTGPU_ASSERT(find(session.key, session.space, hash(session.key, session.space)) == ref);
+  AGENTGPU_ASSERT(shm::shard_of(session.key, shard_.shards) == shard_.number);
+  AGENTGPU_ASSERT(!session.is(Session::kLinked | Session::kQueued | Session::kHasWaiter));
+  AGENTGPU_ASSERT(session.pending <= session.count);
   note_handle(session.owner);
   if (shard_.ports[port_of(session.owner)].space != session.space && is_served(shard_, session.owner))
     session.owner = 0;

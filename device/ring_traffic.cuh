@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "device/marks.hpp"
 #include "device/team.hpp"
 #include "shm/records.hpp"
 
@@ -66,6 +67,7 @@ AGENTGPU_LANE void write_slot(shm::DecisionSlot& to, const shm::DecisionHead& he
     for (uint32_t i = 0; i < kSlotParts; ++i) reinterpret_cast<uint4*>(&to)[i] = parts[i];
     return;
   }
+  mark<Mark::kJoinedWrite>();
   trade(parts[0], parts[1], quad, 1);
   trade(parts[2], parts[3], quad, 1);
   trade(parts[0], parts[2], quad, 2);

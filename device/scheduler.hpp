@@ -115,6 +115,7 @@ class Scheduler {
   AGENTGPU_LANE uint32_t admit_timers(Admission<Team>& admission) {
     const TimerTree<Team> tree(shard_);
     if (team_.agree([&] { return tree.earliest_ns() > state_.now_ns; })) return 0;
+    mark<Mark::kTimers>();
     tree.collect(team_, [&](const Session& session) { return admission.admit_timer(session); });
     return team_.agree([&] { return arithmetic::min(state_.timer_count, Admission<Team>::kTimersMax); });
   }
@@ -122,6 +123,7 @@ class Scheduler {
   // Returns the size of the first wave.
   AGENTGPU_LANE uint32_t admit(Admission<Team>& admission, uint32_t windows, uint32_t timers) {
     const uint32_t steps = admission.admit_inputs(windows, timers);
+    AGENTGPU_ASSERT(steps <= Team::kSteps);
     send_unasked(windows, steps);
     return admission.order(steps);
   }
@@ -154,6 +156,9 @@ class Scheduler {
 
   template <typename AfterRound>
   AGENTGPU_LANE void end_round(AfterRound& after_round) {
+    AGENTGPU_ASSERT(state_.chore_count == 0 && state_.errand_count == 0 && state_.open_count == 0);
+    AGENTGPU_ASSERT(state_.log.changes == 0);
+    AGENTGPU_ASSERT(state_.sessions <= shard_.sessions_max && state_.leases <= shard_.leases_max);
     if (state_.made_progress != 0) {
       ++state_.totals[shm::kRounds];
       state_.quiet_since_ns = state_.now_ns;

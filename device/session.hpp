@@ -6,6 +6,7 @@
 #include "device/arithmetic.hpp"
 #include "device/tables.hpp"
 #include "device/team.hpp"
+#include "shm/assert.hpp"
 #include "shm/records.hpp"
 
 namespace agentgpu::device {
@@ -94,6 +95,7 @@ AGENTGPU_LANE bool is_answered(Session& session, const StateEntry& state, uint32
 }
 
 AGENTGPU_LANE void mark_answered(Session& session, const StateEntry& state, uint32_t index) {
+  AGENTGPU_ASSERT(index < session.count && !is_answered(session, state, index));
   if (session.count > 1) answered(session, state)[index / 64] |= int64_t{1} << index % 64;
   --session.pending;
 }

@@ -83,7 +83,10 @@ class SessionTable {
     if (guessed.record == nullptr) return false;
     step.record = guessed.record;
     step.ref = guessed.ref;
-    if (TakesStrips<Team> || shard_.tuning.fetch_records) guessed.fetch_rest<Team, 0>();
+    if (TakesStrips<Team> || shard_.tuning.fetch_records) {
+      mark<Mark::kFetchedRecord>();
+      guessed.fetch_rest<Team, 0>();
+    }
     return true;
   }
 
@@ -103,6 +106,7 @@ class SessionTable {
   // The caller has made sure that the key is new and the table has room.
   [[nodiscard]] AGENTGPU_LANE Ref create(uint64_t hash, uint32_t pool) const {
     const Ref ref = pool << shard_.slot_bits | Slots<Team>(shard_, pool).take();
+    AGENTGPU_ASSERT(ref >> shard_.slot_bits == pool && !session_at(shard_, ref).is(Session::kLive));
     for (uint32_t at = home(hash);; at = after(at)) {
       Bucket& bucket = buckets_[at];
       for (uint32_t i = 0; i < Bucket::kEntries; ++i) {
@@ -126,6 +130,7 @@ class SessionTable {
   // Of a session that nothing has counted or logged.
   AGENTGPU_LANE void free(uint64_t hash, Ref ref) const {
     Session& session = session_at(shard_, ref);
+    AGENTGPU_ASSERT(session.is(Session::kLive) && hash == this->hash(session.key, session.space));
     session.clear(~uint32_t{Session::kLinked | Session::kQueued});
     KeyTexts<Team>(shard_).erase(session.key_text);
     const uint32_t pool = ref >> shard_.slot_bits;

@@ -10,6 +10,7 @@
 #include "device/lease.hpp"
 #include "device/lobby.hpp"
 #include "device/log.hpp"
+#include "device/marks.hpp"
 #include "device/session.hpp"
 #include "device/survey.hpp"
 #include "device/tables.hpp"
@@ -289,6 +290,14 @@ struct Control {
   alignas(shm::kApart) std::array<uint32_t, limits::kClients> news;
 };
 
+// Takes the next place in an array that lanes fill side by side.
+template <typename Team, typename T, size_t Size>
+AGENTGPU_LANE T& next_in(std::array<T, Size>& items, uint32_t& count) {
+  const uint32_t i = Team::add(count, 1U);
+  AGENTGPU_ASSERT(i < Size);
+  return items[i];
+}
+
 // The heads of circular lists. Of sessions: one of undelivered notices for each port, then these.
 inline constexpr uint32_t kFinalsList = limits::kClients;       // Oldest first.
 inline constexpr uint32_t kOrphansList = limits::kClients + 1;  // Notices whose owner has gone.
@@ -361,6 +370,7 @@ AGENTGPU_LANE int64_t margin_ns(const Shard& shard) {
 AGENTGPU_LANE Session& session_at(const Shard& shard, Ref ref) {
   const uint32_t pool = ref >> shard.slot_bits;
   const size_t slot = ref - (pool << shard.slot_bits);
+  AGENTGPU_ASSERT(pool < kPools && shard.pools[pool].records != nullptr);
   return *reinterpret_cast<Session*>(shard.pools[pool].records + slot * record_bytes(pool));
 }
 

@@ -16,6 +16,7 @@ class Slots {
   // Freed ones first, so that a pool touches no more memory than it ever needed at once.
   [[nodiscard]] AGENTGPU_LANE uint32_t take() const {
     const int32_t top = Team::add(free_count_, -1);
+    AGENTGPU_ASSERT(top <= static_cast<int32_t>(Team::get(used_count_)));
     if (top > 0) return free_slots_[top - 1];
     Team::add(free_count_, 1);
     return Team::add(used_count_, 1U);

@@ -28,6 +28,7 @@ class Stepper {
   AGENTGPU_LANE void finish(Step& step, Frame frame) const {
     const shm::InputSlot& input = *step.input;
     if (step.outcome == Outcome::kNoMatch) {
+      mark<Mark::kGeneralPath>();
       Transition<Team>(shard_).apply(step, input, frame);
     } else if (step.kind == Step::Kind::kSkip || step.outcome == Outcome::kAwaitsRecord) {
       return;

@@ -21,8 +21,8 @@
 //   group(n, key, place, done) place(i, position), equal keys side by side; done(key, size) for each
 //
 // Within a phase, for words that lanes share:  get, set, add, count, lower, raise, claim
-// For words shared with a client or the host:   acquire, release, release_both, peek, poke, full_fence,
-//                                               release_fence, copy_out
+// For words shared with a client or the host:   acquire, acquire_change, release, release_both, peek, poke,
+//                                               full_fence, release_fence, copy_out
 // For the word that shards share:               peek, replace
 // Besides: lowest_bit, find_tag, now_ns, prefetch, prefetch_to_write, and prefetch_own for the team's memory
 // A team of one thread also has: copy_in, run_strip, kSentryPorts

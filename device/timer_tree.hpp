@@ -22,6 +22,7 @@ class TimerTree {
   }
 
   AGENTGPU_LANE void arm(Ref ref, int64_t due_ns) const {
+    AGENTGPU_ASSERT(due_ns >= 0);
     for (uint32_t level = 0; level < shard_.timer_level_count; ++level) {
       ref >>= kTimerFanOutBits;
       if (!Team::raise(shard_.timer_levels[level][ref], urgency(due_ns))) return;

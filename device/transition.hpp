@@ -116,6 +116,7 @@ class Transition {
   // Makes what the rules decided the session's state.
   AGENTGPU_LANE void apply(Step& step, const shm::InputSlot& input, Frame frame) const {
     Session& session = step.session();
+    AGENTGPU_ASSERT(session.is_named(key_of(input), step.space) && session.state == step.state);
     const auto course = Course::from_word(frame[bytecode::kCourse]);
     step.outcome = course.outcome;
     // The tree covers the earlier due time, unless it has just handed that timer out.
@@ -352,6 +353,8 @@ class Transition {
     }
     if (state.queue != 0 || session.is(Session::kQueued)) step.sequels |= Step::kErrand;
 
+    AGENTGPU_ASSERT(sizeof(Session) + 8 * words_in_use(state, count) <=
+                    record_bytes(step.ref >> shard_.slot_bits));
     store_args(session, state, frame);
     if (state.times_delivery) delivery_timeout_ms(session, state) = frame[bytecode::kTimeoutMs];
     for (uint32_t i = 0; i < answered_words(count); ++i) answered(session, state)[i] = 0;

@@ -152,6 +152,7 @@ class Wave {
   }
 
   AGENTGPU_LANE void make_room(uint32_t opens) {
+    AGENTGPU_ASSERT(opens == state_.open_count && state_.sessions <= shard_.sessions_max);
     const uint32_t room = shard_.sessions_max - state_.sessions;
     const uint32_t evicted = opens > room ? Lists<Team>(shard_).forget_finals(opens - room, kNever) : 0;
     state_.totals[shm::kEvicted] += evicted;

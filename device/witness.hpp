@@ -90,6 +90,7 @@ class Witness {
       return;
     if (Team::add(port.spare_slots, -surveyor.kSightSlots) < surveyor.kSightSlots)
       return Team::set(survey.is_blind, 1U);
+    mark<Mark::kWatch>();
     shm::Sighting sighting = step.ref != kNoRef ? surveyor.sighting_of(step.session()) : shm::Sighting{};
     sighting.host_ns = shard_.state->now_ns - shard_.clock_offset_ns;
     sighting.gaps = survey.gaps;

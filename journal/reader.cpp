@@ -6,6 +6,8 @@
 #include <cstring>
 #include <map>
 
+#include "shm/assert.hpp"
+
 namespace agentgpu::journal {
 namespace {
 
@@ -94,6 +96,7 @@ std::optional<Block> Reader::take_block() {
   last_block_ = rest_.substr(0, kBlockHeaderBytes + body->size());
   rest_.remove_prefix(last_block_.size());
   file.end += last_block_.size();
+  AGENTGPU_ASSERT(file.end + rest_.size() == file.contents.bytes.size());
   ++sequence_;
   return block;
 }

@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "shm/assert.hpp"
+
 namespace agentgpu::journal {
 namespace {
 
@@ -64,6 +66,7 @@ void Writer::commit(std::span<char> block) {
 }
 
 void Writer::count_block(uint64_t bytes) {
+  AGENTGPU_ASSERT(bytes > kBlockHeaderBytes && bytes_in_flight_ == 0);
   files_.back().bytes += bytes;
   ++sequence_;
   is_marked_ = false;
@@ -93,6 +96,7 @@ void Writer::begin_file(std::span<char> block) {
 }
 
 void Writer::remove_older_files() {
+  AGENTGPU_ASSERT(!files_.empty() && files_.back().name == file_name(generation_));
   // One at a time, so that no crash leaves a gap between files.
   while (files_.size() > 1) {
     disk_.remove(files_.front().name);

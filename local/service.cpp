@@ -7,11 +7,17 @@ namespace agentgpu::local {
 Service::Service(std::unique_ptr<device::Backend> backend, const device::Settings& settings)
     : Service(std::move(backend), core::Options{.engine = settings}) {}
 
-Service::Service(std::unique_ptr<device::Backend> backend, core::Options options)
-    : runtime_(std::move(backend), std::move(options)) {}
+Service::Service(std::unique_ptr<device::Backend> backend, core::Options options, journal::Disk* disk)
+    : runtime_(std::move(backend), on_own_clock(std::move(options)), disk) {}
 
-program::Loaded Service::load(const program::Program& program, const std::string& space) {
-  return runtime_.load(runtime_.space(space), program, {});
+core::Options Service::on_own_clock(core::Options options) {
+  options.host_ns = options.wall_ns = [this] { return now_ns_; };
+  return options;
+}
+
+program::Loaded Service::load(const program::Program& program, const std::string& space,
+                              std::string_view text) {
+  return runtime_.load(runtime_.space(space), program, text);
 }
 
 client::Channel& Service::connect(const std::string& space) {

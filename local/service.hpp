@@ -20,9 +20,11 @@ class Service {
   static constexpr int64_t kClockMsMax = 9'000'000'000'000;
 
   Service(std::unique_ptr<device::Backend> backend, const device::Settings& settings);
-  Service(std::unique_ptr<device::Backend> backend, core::Options options);
+  Service(std::unique_ptr<device::Backend> backend, core::Options options, journal::Disk* disk = nullptr);
 
-  program::Loaded load(const program::Program& program, const std::string& space = "");
+  // A journal needs the program's `text`.
+  program::Loaded load(const program::Program& program, const std::string& space = "",
+                       std::string_view text = {});
 
   // The channel lives as long as the service.
   client::Channel& connect(const std::string& space = "");
@@ -54,11 +56,12 @@ class Service {
     uint32_t port = 0;
   };
 
+  core::Options on_own_clock(core::Options options);
   Connection& find(const client::Channel& channel);
 
   std::deque<Connection> connections_;
-  core::Runtime runtime_;
   int64_t now_ns_ = 0;
+  core::Runtime runtime_;
   int64_t next_due_ns_ = device::kNever;
 };
 

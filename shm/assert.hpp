@@ -1,5 +1,5 @@
-// AGENTGPU_ASSERT states what only a bug could make false, never what a client or a file could. It is checked in
-// the tests' builds, and costs nothing in the product's.
+// AGENTGPU_ASSERT states what only a bug could make false, never what a client or a file could. It is checked
+// in the tests' builds, and costs nothing in the product's.
 #pragma once
 
 #include <cstdio>
@@ -26,5 +26,6 @@ inline constexpr bool kHasAssertions = false;
 // The emulator finds the file and line from the instruction.
 #define AGENTGPU_ASSERT(condition) ((condition) ? void() : [] { asm volatile("trap;"); }())
 #else
-#define AGENTGPU_ASSERT(condition) ((condition) ? void() : ::agentgpu::fail_assertion(#condition, __FILE__, __LINE__))
+#define AGENTGPU_ASSERT(condition) \
+  ((condition) ? void() : ::agentgpu::fail_assertion(#condition, __FILE__, __LINE__))
 #endif

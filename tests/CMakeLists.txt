@@ -20,6 +20,15 @@ function(with_shards name shards label)
 endfunction()
 
 set(AGENTGPU_EMULATED_BIN ${PROJECT_BINARY_DIR}/emulated/bin)
+set(AGENTGPU_EMULATED_ARCHITECTURES 75 90 120)
+
+# kernel_test(NAME COMMAND ... [ENVIRONMENT ...]) adds a test that runs the kernel on the emulator.
+function(kernel_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "COMMAND;ENVIRONMENT")
+  add_test(NAME ${name} COMMAND ${arg_COMMAND})
+  set_tests_properties(${name} PROPERTIES LABELS kernel TIMEOUT 900 ENVIRONMENT "${arg_ENVIRONMENT}"
+    FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+endfunction()
 
 foreach(folder emulator support oracle program scheduler journal daemon ctl trace plan replay fuzz)
   add_subdirectory(${folder})

@@ -5,7 +5,6 @@
 
 #include "device/cpu_backend.hpp"
 #include "device/cuda_backend.hpp"
-#include "perf/mechanisms/awaited_gpu.hpp"
 #include "perf/mechanisms/cpu_core.hpp"
 #include "perf/mechanisms/scheduler.hpp"
 
@@ -32,7 +31,9 @@ inline std::unique_ptr<device::Backend> make_backend(std::string_view engine, La
   require_gpu();
   // It lives as long as the process, since its end would reset the device under the other mechanisms.
   static const std::shared_ptr<device::Gpu> gpu = device::open_gpu();
-  return device::make_cuda_backend(launch == Launch::kOncePerRound ? std::make_shared<AwaitedGpu>(gpu) : gpu);
+  // A host that launches each round would not nap while it runs.
+  const std::chrono::microseconds nap = launch == Launch::kOncePerRound ? device::kNap.zero() : device::kNap;
+  return device::make_cuda_backend(gpu, device::kGpuPatience, nap);
 }
 
 inline void add_schedulers(std::vector<Contender>& contenders, std::string_view engine) {

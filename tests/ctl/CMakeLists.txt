@@ -9,7 +9,7 @@ foreach(topic commands configuration demo doctor durable graph inquiry lines met
   add_test(NAME ctl_${topic}
     COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
   set_tests_properties(ctl_${topic} PROPERTIES
-    ENVIRONMENT AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} TIMEOUT 600)
+    ENVIRONMENT "AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};AGENTGPU_HAS_CUDA=${AGENTGPU_HAS_CUDA}" TIMEOUT 600)
 endforeach()
 # Without tmux or Prometheus, or for want of root.
 set_tests_properties(ctl_metrics ctl_monitor PROPERTIES SKIP_REGULAR_EXPRESSION "OK \\(skipped=")

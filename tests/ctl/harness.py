@@ -17,6 +17,9 @@ DAEMON = (BIN / "agentgpud", "--engine", "cpu", "--max-sessions", "20000", "--sh
 HERE = Path(__file__).resolve().parent
 SURVEY = HERE / "survey.toml"
 PATIENCE_S = 120  # Only bounds a hang.
+# agentgpud on the emulated GPU. SIGUSR1 makes its kernel fault, and SIGUSR2 makes it hang.
+GPU_DAEMON = BIN / "failing_gpu_daemon"
+needs_kernel = unittest.skipIf(os.environ.get("AGENTGPU_HAS_CUDA") == "OFF", "this build has no kernel")
 
 
 def wait_for(condition):

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import unittest
 
-from harness import BIN, CTL, DAEMON, PATIENCE_S, SURVEY, wait_for
+from harness import BIN, CTL, DAEMON, GPU_DAEMON, PATIENCE_S, SURVEY, needs_kernel, wait_for
 from supervised import Supervised
 
 NOBODY = 65534
@@ -229,8 +229,9 @@ class Gpu(Doctor):
         self.expect("driver", "^note: there is none")
         self.assertEqual(self.problems, 0)
 
+    @needs_kernel
     def test_the_daemon_is_not_another_user_of_its_gpu(self):
-        daemon = self.start(daemon=(BIN / "fake_gpu_daemon", "--max-sessions=1000"))
+        daemon = self.start(daemon=(GPU_DAEMON, "--max-sessions=1000"))
         self.expect("gpu_users", "^ok: no other", pids=daemon.pid)
         self.expect("gpu_users", "^warning: the GPU is used by process 0;", pids=f"{daemon.pid} 0")
         self.expect("gpu_users", "^ok: no other", pids=0)

@@ -11,10 +11,10 @@ import subprocess
 import time
 import unittest
 
-from harness import BIN, CTL, DAEMON, PATIENCE_S, SURVEY, wait_for
+from harness import CTL, DAEMON, GPU_DAEMON, PATIENCE_S, SURVEY, needs_kernel, wait_for
 from supervised import Supervised, held_up, program
 
-FAKE_GPU = (BIN / "fake_gpu_daemon", "--engine", "cuda", "--max-sessions", "1000")
+FAILING_GPU = (GPU_DAEMON, "--engine", "cuda", "--max-sessions", "1000")
 ANSWER = {"session": "a", "event": "answer", "call": 1, "fields": {"score": 1}}
 
 
@@ -104,10 +104,11 @@ class Activation(Supervised):
             self.assertEqual(self.hand_over(sockets, *DAEMON).wait(PATIENCE_S), 1)
             self.assertRegex(self.log().splitlines()[-1], f"passed {cause}.*one ListenStream")
 
+    @needs_kernel
     def test_all_of_it_outlasts_a_gpu_failure_even_with_a_bad_programs_folder(self):
         self.env["WATCHDOG_USEC"] = "40000"
         self.put("survey.toml", SURVEY.read_text())
-        daemon = self.activate(*FAKE_GPU, "--state-dir", self.folder / "state", *self.programs_flag)
+        daemon = self.activate(*FAILING_GPU, "--state-dir", self.folder / "state", *self.programs_flag)
         self.hear("READY")
         client = self.spawn(CTL, "send")
         self.ask(client, {"session": "a", "open": "survey"})
@@ -147,8 +148,9 @@ class Signs(Supervised):
         yield
         ptrace(detach, daemon.pid, None, None)
 
+    @needs_kernel
     def test_a_stuck_engine_starves_the_watchdog(self):
-        daemon = self.launch(*FAKE_GPU, "--no-park", "--gpu-patience-ms", "600000")
+        daemon = self.launch(*FAILING_GPU, "--no-park", "--gpu-patience-ms", "600000")
         self.hear("READY")
         for _ in range(3):
             self.assertEqual(self.hear("WATCHDOG"), {"WATCHDOG": "1"})

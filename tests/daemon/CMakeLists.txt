@@ -16,7 +16,7 @@ function(add_suites program label)
     add_test(NAME ${suite} COMMAND ${program} --test-suite=${suite})
   endforeach()
   set_tests_properties(${program} ${suites} PROPERTIES
-    LABELS ${label} TIMEOUT 600 SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+    LABELS "${label}" TIMEOUT 600 SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 endfunction()
 
 add_executable(daemon_test
@@ -31,15 +31,20 @@ add_suites(daemon_test processes
 # It sleeps the longest, so it starts first.
 set_tests_properties(idle PROPERTIES COST 1000)
 
-add_executable(fake_gpu_daemon fake_gpu_daemon.cpp)
-target_link_libraries(fake_gpu_daemon PRIVATE agentgpu_command test_teams)
-
-add_executable(cuda_host_test cuda_host_test.cpp)
-target_link_libraries(cuda_host_test PRIVATE daemon_fixture agentgpu_daemon test_teams)
-target_compile_definitions(cuda_host_test PRIVATE FAKE_GPU_DAEMON="$<TARGET_FILE:fake_gpu_daemon>")
-add_dependencies(cuda_host_test fake_gpu_daemon)
-add_suites(cuda_host_test threaded gpu_failures)
-
 with_shards(daemon 3 processes daemon_test "--test-case-exclude=a table that is too small*,200 kills*"
   "--test-suite-exclude=churn,idle,pid_namespaces,rubbish,stalled_client,start_up,timers,users")
-with_shards(cuda_host 2 threaded cuda_host_test "--test-case=one launch*,a parked kernel*,without a state folder a fault*,under load*")
+
+if(NOT AGENTGPU_HAS_CUDA)
+  return()
+endif()
+
+add_executable(failing_gpu_daemon failing_gpu_daemon.cpp)
+target_link_libraries(failing_gpu_daemon PRIVATE agentgpu_command emulated_gpu)
+
+add_executable(cuda_host_test cuda_backend_test.cpp cuda_daemon_test.cpp engine_choice_test.cpp)
+target_link_libraries(cuda_host_test PRIVATE daemon_fixture agentgpu_channel agentgpu_daemon test_gpu)
+target_compile_definitions(cuda_host_test PRIVATE FAILING_GPU_DAEMON="$<TARGET_FILE:failing_gpu_daemon>")
+add_dependencies(cuda_host_test failing_gpu_daemon)
+add_suites(cuda_host_test "kernel;threaded" gpu_failures)
+with_shards(cuda_host 2 "kernel;threaded" cuda_host_test
+  "--test-case=one launch*,a parked kernel*,without a state folder a fault*,under load*")

@@ -36,7 +36,7 @@ endfunction()
 emulated_program(agentgpud SOURCES ${PROJECT_SOURCE_DIR}/daemon/main.cpp LIBRARIES agentgpu_command emulated_gpu)
 
 # The kernel as it is shipped, without assertions, for the oldest architecture, an H100 and the newest.
-foreach(architecture 75 90 120)
+foreach(architecture IN LISTS AGENTGPU_EMULATED_ARCHITECTURES)
   set(target shipped_ptx_${architecture})
   add_library(${target} OBJECT ${PROJECT_SOURCE_DIR}/device/kernel.cu)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES ${architecture}-virtual CUDA_PTX_COMPILATION ON)

@@ -33,6 +33,7 @@ Host::Host(uint64_t seed, const device::Settings& settings, Tally& tally)
     : rng_(~seed), tally_(tally), disk_(rng_.bits()) {
   options_.engine = settings;
   options_.engine.shards = shards_for(seed);
+  options_.engine.hash_seed = {arithmetic::mix(seed), arithmetic::mix(~seed)};
   options_.engine.sessions_max *= shards_for(seed);
   options_.compaction = {.slack_bytes = rng_.one_of<uint64_t>({0, 1 << 10, 16 << 10}),
                          .images_min = rng_.one_of<uint32_t>({1, 4, 64})};
@@ -91,7 +92,9 @@ void Host::start() {
   host_offset_ms_ = (now_ms_ == 0 ? 0 : rng_.between(0, 1'000'000)) - now_ms_;
   ++lives_;
 
-  const TeamKind team = rng_.percent(20) ? TeamKind::kShuffled : TeamKind::kCpu;
+  TeamKind team = rng_.percent(20) ? TeamKind::kShuffled : TeamKind::kCpu;
+  // Now and then a folder goes to the other engine.
+  if (teams().front() == TeamKind::kKernel && rng_.percent(80)) team = TeamKind::kKernel;
   options_.engine.policy = timeless_policy(rng_.bits());
   runtime_ = std::make_unique<core::Runtime>(make_backend(team, rng_.bits()), options_, &disk_);
   tally_.torn_tails += runtime_->torn_tail().has_value();

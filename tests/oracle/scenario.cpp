@@ -41,6 +41,7 @@ std::optional<Action> Scenario::next() {
   if (steps_done() >= steps_) return std::nullopt;
   if (std::exchange(long_wait_next_, false)) return wait(kLongWaitMs);
   if (loaded_.size() < kFirstLoads || rng_.percent(5)) return load();
+  if (steps_done() >= steps_ / 2 && !std::exchange(has_flooded_, true)) return flood();
   if (rng_.percent(3)) return replace_client();
   if (rng_.percent(22)) return wait(rng_.one_of({0, 1, 1, 2, 3, 5, 5, 10, 20}));
   if (rng_.percent(1) && world_.next_due_ms()) return close_busy_sessions();
@@ -72,7 +73,7 @@ std::vector<std::string> Scenario::keys_for(Client client) {
 Action Scenario::batch() {
   const auto client = static_cast<Client>(rng_.below(kClients));
   const std::vector<std::string> keys = keys_for(client);
-  const size_t size = 1 + rng_.below(rng_.one_of<size_t>({1, 4, 16, 64, 64, 200, kBatchMax, kBatchMax}));
+  const size_t size = 1 + rng_.below(rng_.one_of<size_t>({1, 4, 16, 64, 64, 200, kKeysMax, kKeysMax}));
   generator_.begin_batch(rng_.one_of({0, 0, 10, 20, 30, 50}));
 
   Action action{Batch{client, {}}};
@@ -80,6 +81,14 @@ Action Scenario::batch() {
   for (size_t i = 0; i < size; ++i) {
     submit(generator_.next(in_turn ? keys[i % keys.size()] : rng_.pick(keys)), action);
   }
+  return action;
+}
+
+// It goes round the keys, so that no session has enough inputs to cut a round short.
+Action Scenario::flood() {
+  generator_.begin_batch(0);
+  Action action{Batch{static_cast<Client>(rng_.below(kClients)), {}}};
+  for (size_t i = 0; i < kBatchMax; ++i) submit(generator_.next(keys_[i % keys_.size()]), action);
   return action;
 }
 

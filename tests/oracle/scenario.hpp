@@ -56,7 +56,7 @@ class Scenario {
  public:
   static constexpr Client kClients = 4;  // Numbered from 0.
   static constexpr size_t kKeysMax = 600;
-  static constexpr size_t kBatchMax = 600;
+  static constexpr size_t kBatchMax = 1500;      // More than any team takes in one round.
   static constexpr int kInstantsPerWaitMax = 8;  // Times at which some timer is due.
 
   // A step is an input or a fired timer. The last action may overshoot `steps`.
@@ -74,6 +74,7 @@ class Scenario {
  private:
   Action load();
   Action batch();
+  Action flood();
   Action close_busy_sessions();
   Action wait(int64_t span_ms);
   Action replace_client();
@@ -88,6 +89,7 @@ class Scenario {
   uint64_t steps_;
   uint64_t inputs_ = 0;
   bool long_wait_next_ = false;
+  bool has_flooded_ = false;
 };
 
 }  // namespace oracle

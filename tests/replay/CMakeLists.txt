@@ -8,6 +8,6 @@ set_tests_properties(ctl_replay_checks PROPERTIES TIMEOUT 600)
 foreach(topic calibrate replay)
   add_test(NAME ctl_${topic}
     COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
-  set_tests_properties(ctl_${topic} PROPERTIES TIMEOUT 600
-    ENVIRONMENT "AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/ctl")
+  set_tests_properties(ctl_${topic} PROPERTIES TIMEOUT 600 ENVIRONMENT
+    "AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};AGENTGPU_HAS_CUDA=${AGENTGPU_HAS_CUDA};PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/ctl")
 endforeach()

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import unittest
 
-from harness import BIN, CTL, PATIENCE_S
+from harness import CTL, GPU_DAEMON, PATIENCE_S, needs_kernel
 from test_demo import TidyCase
 
 SIZES = [8, 16, 32, 64, 128, 256, 512, 1024]
@@ -59,7 +59,7 @@ class Engines(TidyCase):
     def beside(self, daemon, *arguments):
         """Runs a copy of agentgpuctl that finds `daemon` in place of agentgpud."""
         copy = shutil.copy(CTL, self.folder)
-        (self.folder / "agentgpud").symlink_to(BIN / daemon)
+        (self.folder / "agentgpud").symlink_to(daemon)
         command = [copy, "calibrate", "budget", "--repeats", "1", *arguments]
         return subprocess.run(
             command, env=self.env, capture_output=True, timeout=PATIENCE_S, check=True
@@ -71,11 +71,11 @@ class Engines(TidyCase):
         self.assertIn(f"no K to measure: {reason}\n", self.ctl("calibrate", "budget", "--repeats", 1))
         self.assertIn(reason, self.ctl("calibrate", "budget", "--engine", "cuda", code=1))
 
-    def test_both_engines_are_timed_with_a_fake_gpu(self):
-        result = json.loads(self.beside("fake_gpu_daemon", "--json"))
-        self.assertEqual(
-            (result["engine"], result["engine_reason"]), ("cuda", "Fake GPU passed the self-test")
-        )
+    @needs_kernel
+    def test_both_engines_are_timed_with_an_emulated_gpu(self):
+        result = json.loads(self.beside(GPU_DAEMON, "--json"))
+        self.assertEqual(result["engine"], "cuda")
+        self.assertRegex(result["engine_reason"], "^an emulated GPU .* passed the self-test$")
         self.assertEqual(result["steps"], 2 * len(result["routes"]) * sum(SIZES))
         wins = [cohort["cuda_ns"] < cohort["cpu_ns"] for cohort in result["cohorts"]]
         smallest = next((size for i, size in enumerate(SIZES) if all(wins[i:])), None)

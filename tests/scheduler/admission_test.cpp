@@ -296,7 +296,7 @@ void check_quiet_client_gets_its_turn(TeamKind team, int flooders) {
 // Whose turn is next depends on how many windows fill a round, so many numbers are tried.
 TEST_CASE("floods for one session leave a quiet client its turn") {
   on_every_team([](TeamKind team) {
-    const int most = team == TeamKind::kThreads ? 3 : 16;
+    const int most = team == TeamKind::kKernel ? 3 : 16;
     for (int flooders = 3; flooders <= most; ++flooders) check_quiet_client_gets_its_turn(team, flooders);
   });
 }

@@ -97,12 +97,12 @@ std::pair<Times, Fates> model(const std::vector<Arrival>& arrivals, const shm::P
 
 TEST_CASE("each event starts when a plain model of its policy says, with ties and on the very deadline") {
   on_every_team([](TeamKind team) {
-    for (uint32_t seed = 0; seed < (team == TeamKind::kThreads ? 3U : 18U); ++seed) {
+    for (uint32_t seed = 0; seed < (team == TeamKind::kKernel ? 3U : 18U); ++seed) {
       CAPTURE(seed);
       std::mt19937 random(seed);
       const shm::Policy policy{static_cast<Kind>(seed % 3), 2 + seed % 4, limits::kCohort, 3 + seed % 5};
       CohortRig rig(team, policy);
-      std::vector<Arrival> arrivals(team == TeamKind::kThreads ? 30 : 120);
+      std::vector<Arrival> arrivals(team == TeamKind::kKernel ? 30 : 120);
       rig.open_all(arrivals.size(), "sorter");
       Times starts;
       for (size_t i = 0; i < arrivals.size(); ++i) {

@@ -97,9 +97,9 @@ class Handshake : device::Watcher {
 };
 
 TEST_CASE("no record is torn and no wake-up lost, while the team keeps parking") {
-  using enum TeamKind;
-  for (const auto& [team, shards, exchanges] :
-       {std::tuple{kCpu, 1U, 20'000U}, {kCpu, 3, 1000}, {kThreads, 1, 300}, {kThreads, 2, 100}}) {
+  const TeamKind team = teams().front();
+  const uint32_t most = team == TeamKind::kKernel ? 2000 : 20'000;
+  for (const auto& [shards, exchanges] : {std::tuple{1U, most}, {3, most / 20}}) {
     Handshake handshake(team, shards);
     for (int i = 0; i < 3; ++i) handshake.exchange(20'000);
     for (uint32_t i = 0; i < exchanges; ++i) {

@@ -29,7 +29,8 @@ class Harness {
                                       .first_run = OracleJudge::kFirstRun,
                                       .policy = timeless_policy(seed),
                                       .tuning = tuning_for(seed),
-                                      .shards = shards_for(seed)}) {
+                                      .shards = shards_for(seed),
+                                      .hash_seed = shm::Key{arithmetic::mix(seed), arithmetic::mix(~seed)}}) {
     for (client::Channel*& channel : clients_) channel = &service_.connect();
   }
 

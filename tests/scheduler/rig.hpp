@@ -153,7 +153,7 @@ inline std::string state_of(const Channel& channel, const Decision& decision) {
 
 template <typename Test>
 void on_every_team(Test test) {
-  for (const TeamKind team : kTeams) {
+  for (const TeamKind team : teams()) {
     CAPTURE(static_cast<int>(team));
     test(team);
   }

@@ -1,4 +1,4 @@
-// A team's collectives, spelled out in its own phases. Its lanes share one of these.
+// A team's collectives, spelled out in its own phases.
 #pragma once
 
 #include <algorithm>

@@ -66,4 +66,31 @@ class ShuffledTeam : public device::CpuTeam {
   PlainCollectives collectives_;
 };
 
+// With the kernel's sizes, and so through its branches of the scheduler. The sanitizers then see what the
+// emulator can't: an index that leaves its array but not its allocation, or an overflow.
+class KernelShapedTeam : public ShuffledTeam {
+ public:
+  static constexpr uint32_t kSteps = device::kStepsMax;
+  static constexpr uint32_t kStrip = 1;
+  static constexpr uint32_t kWaves = 8;
+
+  using ShuffledTeam::ShuffledTeam;
+
+  template <typename Action>
+  void strips(uint32_t count, Action action) {
+    each(count, [&](uint32_t i) { action(i, 1); });
+  }
+
+  template <typename Source>
+  void copy(uint32_t count, shm::InputSlot* to, Source source) {
+    each(count, [&](uint32_t i) {
+      if (const shm::InputSlot* const from = source(i)) copy_in(to[i], *from);
+    });
+  }
+  template <typename Source>
+  void copy_aside(uint32_t count, shm::InputSlot* to, Source source) {
+    copy(count, to, source);
+  }
+};
+
 }  // namespace agentgpu::test

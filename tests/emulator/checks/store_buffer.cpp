@@ -16,7 +16,8 @@ void StoreBuffer::add(std::byte* word, uint32_t bytes, uint64_t value, const Act
   const uint32_t offset = offset_in_cell(word);
   Store& store = stores_[word - offset];
   // A cell holds back one thread's weak stores, or one atomic store. Any store may arrive at any time.
-  if (store.by != by || store.due || due) deliver(word - offset, std::exchange(store, {.by = by, .due = due}));
+  if (store.by != by || store.due || due)
+    deliver(word - offset, std::exchange(store, {.by = by, .due = due}));
   std::memcpy(&store.value[offset], &value, bytes);
   store.bytes |= ((1U << bytes) - 1) << offset;
   if (due) arrivals_.emplace(*due, word - offset);

@@ -1,6 +1,6 @@
 // Keeps a kernel's stores from the host for as long as the memory model allows, so that a missing release or
-// fence shows. A weak store waits until one of those follows it. An atomic one also arrives by itself, after a
-// random delay, and so overtakes others.
+// fence shows. A weak store waits until one of those follows it. An atomic one also arrives by itself, after
+// a random delay, and so overtakes others.
 #pragma once
 
 #include <array>

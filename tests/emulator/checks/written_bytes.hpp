@@ -30,7 +30,8 @@ class WrittenBytes {
     chunks_[position / kChunk] |= static_cast<uint16_t>(bytes << position % kChunk);
   }
   [[nodiscard]] bool covers(uint64_t position, uint32_t bytes) const {
-    return is_whole_ || (!chunks_.empty() && (bytes & ~(chunks_[position / kChunk] >> position % kChunk)) == 0);
+    return is_whole_ ||
+           (!chunks_.empty() && (bytes & ~(chunks_[position / kChunk] >> position % kChunk)) == 0);
   }
 
  private:

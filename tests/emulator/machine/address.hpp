@@ -1,5 +1,6 @@
-// Every allocation, registration and variable is a region with an address range of its own, far from the next.
-// So no overrun lands in a neighbour, and no address of the host's is valid on the device or the other way.
+// Every allocation, registration and variable is a region with an address range of its own, far from the
+// next. So no overrun lands in a neighbour, and no address of the host's is valid on the device or the other
+// way.
 #pragma once
 
 #include <cstdint>
@@ -18,8 +19,8 @@ constexpr uint64_t address_of(uint64_t region, uint64_t position) {
 constexpr uint64_t region_of(uint64_t address) { return (address ^ kDeviceTag) >> kPositionBits; }
 constexpr uint64_t position_of(uint64_t address) { return address % (uint64_t{1} << kPositionBits); }
 
-// Shared variables and parameters have 32-bit addresses, made in the same way. Region 0 is the window onto the
-// shared ones.
+// Shared variables and parameters have 32-bit addresses, made in the same way. Region 0 is the window onto
+// the shared ones.
 inline constexpr uint32_t kVariablePositionBits = 24;
 
 constexpr uint32_t variable_address(uint32_t variable, uint32_t position) {

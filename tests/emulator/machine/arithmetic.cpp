@@ -108,7 +108,9 @@ Widest<T> shift_right(T a, uint32_t count) {
   return count < 64 || std::is_signed_v<T> ? Widest<T>{a} >> std::min(count, 63U) : 0;
 }
 
-uint64_t field_mask(uint32_t position, uint32_t length) { return shift_left(shift_left(1, length) - 1, position); }
+uint64_t field_mask(uint32_t position, uint32_t length) {
+  return shift_left(shift_left(1, length) - 1, position);
+}
 uint64_t insert_field(uint64_t field, uint64_t base, uint8_t position, uint8_t length) {
   const uint64_t mask = field_mask(position, length);
   return (base & ~mask) | (shift_left(field, position) & mask);
@@ -161,10 +163,13 @@ struct Lanewise<Function, Output, Result (*)(Inputs...)> {
   }
 
  private:
-  static uint64_t apply(auto... values) { return static_cast<uint64_t>(Function(static_cast<Inputs>(values)...)); }
+  static uint64_t apply(auto... values) {
+    return static_cast<uint64_t>(Function(static_cast<Inputs>(values)...));
+  }
 
   template <size_t... I>
-  static void run(Registers& registers, const Instruction& instruction, Lanes lanes, std::index_sequence<I...>) {
+  static void run(Registers& registers, const Instruction& instruction, Lanes lanes,
+                  std::index_sequence<I...>) {
     const Register output = instruction.outputs[Output];
     if ((registers.is_common(instruction.inputs[I], lanes) && ...))
       return registers.set_common(output, lanes, apply(registers.common(instruction.inputs[I])...));
@@ -197,7 +202,9 @@ using Table = std::map<std::string, Arithmetic, std::less<>>;
 
 template <typename T>
 void define_integer(Table& table) {
-  const auto define = [&](const char* name, Arithmetic arithmetic) { table[name + suffix_of<T>()] = arithmetic; };
+  const auto define = [&](const char* name, Arithmetic arithmetic) {
+    table[name + suffix_of<T>()] = arithmetic;
+  };
   define("mov", kLanewise<move<uint64_t>>);
   define("selp", kLanewise<select>);
   define("add", kLanewise<add>);
@@ -267,7 +274,8 @@ Table make_table() {
               {"cvta.shared.u64", kLanewise<generic_of_shared>},
               {"cvta.global.u64", kLanewise<move<uint64_t>>},
               {"cvta.to.global.u64", kLanewise<move<uint64_t>>}};
-  for_types<int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t>([&]<typename T>() { define_integer<T>(table); });
+  for_types<int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t>(
+      [&]<typename T>() { define_integer<T>(table); });
   for_types<uint16_t, uint32_t, uint64_t>([&]<typename T>() { define_bits<T>(table); });
   define_conversions(table);
   return table;
@@ -291,7 +299,9 @@ const Arithmetic* find_arithmetic(std::string_view opcode) {
 }
 
 Combine find_combine(std::string_view name) {
-  Combine found = name == "cas.b32" ? compare_and_swap<uint32_t> : name == "cas.b64" ? compare_and_swap<uint64_t> : nullptr;
+  Combine found = name == "cas.b32"   ? compare_and_swap<uint32_t>
+                  : name == "cas.b64" ? compare_and_swap<uint64_t>
+                                      : nullptr;
   for_types<int32_t, uint32_t, int64_t, uint64_t>([&]<typename T>() {
     if (name == "add" + suffix_of<T>()) found = combine<uint64_t, add>;
     if (name == "min" + suffix_of<T>()) found = combine<T, minimum<T>>;

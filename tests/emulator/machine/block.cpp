@@ -80,7 +80,8 @@ void Block::run(Warp& warp, Turn turn) {
       if (!execute(warp, group)) return;
     }
   } catch (const Fault& fault) {
-    throw Fault("{}\nin block {}, warp {}:\n{}", fault.what(), number_, warp.self.warp, program_.describe(group.pc));
+    throw Fault("{}\nin block {}, warp {}:\n{}", fault.what(), number_, warp.self.warp,
+                program_.describe(group.pc));
   }
   warp.ready.push_back(group);
 }
@@ -159,7 +160,8 @@ void Block::call(Warp& warp, uint32_t pc, Lanes lanes) {
     for (size_t i = 0; i < operands.back().terms.size(); ++i)
       arguments.push_back(warp.registers.at(instruction.inputs[i], lane));
     const uint64_t result = machine_.call(name, arguments);
-    if (instruction.outputs[0] != kNoRegister) warp.registers.set_common(instruction.outputs[0], only(lane), result);
+    if (instruction.outputs[0] != kNoRegister)
+      warp.registers.set_common(instruction.outputs[0], only(lane), result);
   });
 }
 

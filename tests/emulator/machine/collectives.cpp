@@ -58,10 +58,13 @@ void shuffle(const Program& program, Warp& warp, Lanes members) {
     const Values& controls = registers.read(instruction.inputs[2]);
     Values unused;
     Values& results = registers.write(instruction.outputs[0], lanes);
-    Values& in_range = instruction.outputs[1] != kNoRegister ? registers.write(instruction.outputs[1], lanes) : unused;
+    Values& in_range =
+        instruction.outputs[1] != kNoRegister ? registers.write(instruction.outputs[1], lanes) : unused;
     each_lane(lanes, [&](uint32_t lane) {
-      const std::optional<uint32_t> source = source_lane(instruction.op, lane, operands[lane], controls[lane]);
-      if (!has(members, source.value_or(lane))) throw Fault("a shuffle reads lane {}, which is not in its mask", *source);
+      const std::optional<uint32_t> source =
+          source_lane(instruction.op, lane, operands[lane], controls[lane]);
+      if (!has(members, source.value_or(lane)))
+        throw Fault("a shuffle reads lane {}, which is not in its mask", *source);
       results[lane] = offered[source.value_or(lane)];
       in_range[lane] = source.has_value() ? 1 : 0;
     });
@@ -78,7 +81,8 @@ void let_go(Warp& warp, Lanes lanes) {
 }
 
 std::string describe(const Program& program, const Warp& warp, const Group& group) {
-  return fmt::format("lanes {:#010x} of warp {} wait at\n{}", group.lanes, warp.self.warp, program.describe(group.pc));
+  return fmt::format("lanes {:#010x} of warp {} wait at\n{}", group.lanes, warp.self.warp,
+                     program.describe(group.pc));
 }
 
 void require_no_warp_is_stuck(const Program& program, std::span<const Warp> warps) {
@@ -93,7 +97,9 @@ void require_no_warp_is_stuck(const Program& program, std::span<const Warp> warp
 
 void require_all_at_barrier(const Program& program, std::span<const Warp> warps, const Warp& first_warp) {
   const Group& first = first_warp.waiting.front();
-  const auto is_unaligned = [&](const Group& group) { return program.code[group.pc].op == Op::kUnalignedBarrier; };
+  const auto is_unaligned = [&](const Group& group) {
+    return program.code[group.pc].op == Op::kUnalignedBarrier;
+  };
   for (const Warp& warp : warps) {
     Lanes missing = warp.lanes;
     for (const Group& group : warp.waiting) {
@@ -127,7 +133,8 @@ void arrive_in_warp(Machine& machine, const Program& program, Warp& warp, Group 
       if (its.op == instruction.op) arrived |= lanes_that_name(members, warp, its, other.lanes);
     }
     left &= ~arrived;
-    if ((arrived & ~members) != 0) throw Fault("lane {} is not in its own mask", first_of(arrived & ~members));
+    if ((arrived & ~members) != 0)
+      throw Fault("lane {} is not in its own mask", first_of(arrived & ~members));
     if (arrived != members) continue;
     if (instruction.op == Op::kWarpBarrier) {
       if (members != warp.lanes) throw Fault("only a barrier of the whole warp is emulated");

@@ -35,8 +35,10 @@ const Names<Form> kForms{{"shfl.sync.up.b32", {Op::kShuffleUp, 4, true}},
                          {"ret", {Op::kExit}},
                          {"exit", {Op::kExit}}};
 
-const Names<Op> kMemoryOps{{"ld", Op::kLoad}, {"st", Op::kStore}, {"atom", Op::kAtomic}, {"fence", Op::kFence}};
-const Names<Space> kSpaces{{"global", Space::kGlobal}, {"shared", Space::kShared}, {"param", Space::kParameter}};
+const Names<Op> kMemoryOps{
+    {"ld", Op::kLoad}, {"st", Op::kStore}, {"atom", Op::kAtomic}, {"fence", Op::kFence}};
+const Names<Space> kSpaces{
+    {"global", Space::kGlobal}, {"shared", Space::kShared}, {"param", Space::kParameter}};
 const Names<Scope> kScopes{{"cta", Scope::kBlock}, {"gpu", Scope::kDevice}, {"sys", Scope::kSystem}};
 const Names<Order> kOrders{{"weak", Order::kWeak},       {"nc", Order::kWeak},
                            {"relaxed", Order::kRelaxed}, {"volatile", Order::kRelaxed},
@@ -46,9 +48,9 @@ const Names<uint8_t> kVectors{{"v2", 2}, {"v4", 4}};
 const Names<uint8_t> kTypeBytes{{"b8", 1},  {"u8", 1},  {"s8", 1},  {"b16", 2}, {"u16", 2}, {"s16", 2},
                                 {"b32", 4}, {"u32", 4}, {"s32", 4}, {"b64", 8}, {"u64", 8}, {"s64", 8}};
 
-const Names<Special> kSpecials{{"%tid.x", Special::kThread},         {"%laneid", Special::kLane},
-                               {"%ntid.x", Special::kThreads},       {"%ctaid.x", Special::kBlock},
-                               {"%nctaid.x", Special::kBlocks},      {"%envreg1", Special::kWorkspaceHigh},
+const Names<Special> kSpecials{{"%tid.x", Special::kThread},        {"%laneid", Special::kLane},
+                               {"%ntid.x", Special::kThreads},      {"%ctaid.x", Special::kBlock},
+                               {"%nctaid.x", Special::kBlocks},     {"%envreg1", Special::kWorkspaceHigh},
                                {"%envreg2", Special::kWorkspaceLow}};
 const Names<uint64_t> kOtherDimensions{{"%tid.y", 0},  {"%tid.z", 0},  {"%ctaid.y", 0},  {"%ctaid.z", 0},
                                        {"%ntid.y", 1}, {"%ntid.z", 1}, {"%nctaid.y", 1}, {"%nctaid.z", 1}};
@@ -139,9 +141,13 @@ class Decoder {
     }
     if (i.op == Op::kFence) return bind(false, 0);
     if (i.bytes() == 0 || i.bytes() > 16 || (i.op == Op::kAtomic && i.combine == nullptr)) refuse_opcode();
-    bind(i.op != Op::kStore, i.op == Op::kLoad ? 1 : i.op == Op::kStore ? 1 + i.elements : operation == "cas" ? 3 : 2);
+    bind(i.op != Op::kStore, i.op == Op::kLoad    ? 1
+                             : i.op == Op::kStore ? 1 + i.elements
+                             : operation == "cas" ? 3
+                                                  : 2);
     const Operand& address = operands_[i.op == Op::kStore ? 0 : 1];
-    if (!address.is_address || (i.op == Op::kLoad && operands_[0].terms.size() != i.elements)) refuse_operands();
+    if (!address.is_address || (i.op == Op::kLoad && operands_[0].terms.size() != i.elements))
+      refuse_operands();
     i.offset = address.offset;
     i.used_bytes = static_cast<uint16_t>(statement_.used_bytes & ((1U << i.bytes()) - 1));
     if (address.terms[0].kind == Term::Kind::kCallParameter) make_move();
@@ -161,7 +167,8 @@ class Decoder {
 
   void decode_branch() {
     instruction_.op = statement_.opcode == "bra" ? Op::kBranch : Op::kUniformBranch;
-    if (operands_.size() != 1 || !look_up(program_.entry.labels, operands_[0].terms[0].symbol, instruction_.target))
+    if (operands_.size() != 1 ||
+        !look_up(program_.entry.labels, operands_[0].terms[0].symbol, instruction_.target))
       refuse_operands();
   }
 
@@ -200,12 +207,14 @@ class Decoder {
   Register input(const Term& term) {
     if (term.kind == Term::Kind::kNumber) return constant(term.number);
     if (term.kind != Term::Kind::kSymbol) return static_cast<Register>(term.number);
-    if (Special special{}; look_up(kSpecials, term.symbol, special)) return register_of(program_.specials, special);
+    if (Special special{}; look_up(kSpecials, term.symbol, special))
+      return register_of(program_.specials, special);
     if (uint64_t value = 0; look_up(kOtherDimensions, term.symbol, value)) return constant(value);
     for (const auto* variables : {&program_.entry.shared, &program_.entry.parameters}) {
       const auto found = std::ranges::find(*variables, term.symbol, &Variable::name);
       if (found != variables->end())
-        return constant(variable_address(static_cast<uint32_t>(found - variables->begin()), found->alignment));
+        return constant(
+            variable_address(static_cast<uint32_t>(found - variables->begin()), found->alignment));
     }
     throw Fault("unknown operand `{}`", term.symbol);
   }

@@ -28,7 +28,8 @@ class Grid {
 
  private:
   Machine& machine_;
-  std::map<std::pair<const Program*, uint32_t>, std::deque<Block>> blocks_;  // Their registers are slow to make.
+  std::map<std::pair<const Program*, uint32_t>, std::deque<Block>>
+      blocks_;  // Their registers are slow to make.
   std::vector<Block*> running_;
 };
 

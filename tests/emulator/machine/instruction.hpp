@@ -65,7 +65,9 @@ struct Instruction {
   Combine combine = nullptr;
 
   [[nodiscard]] uint32_t bytes() const { return uint32_t{element_bytes} * elements; }
-  [[nodiscard]] bool is_branch() const { return op == Op::kBranch || op == Op::kUniformBranch || op == Op::kJump; }
+  [[nodiscard]] bool is_branch() const {
+    return op == Op::kBranch || op == Op::kUniformBranch || op == Op::kJump;
+  }
 };
 
 }  // namespace agentgpu::emulator

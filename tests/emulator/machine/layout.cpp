@@ -40,7 +40,8 @@ std::vector<BasicBlock> find_blocks(std::span<const Instruction> code) {
   for (BasicBlock& block : blocks) {
     const Instruction& last = code[block.end - 1];
     if (last.is_branch()) block.taken = block_for(last.target);
-    if (last.guard != kNoRegister || (!last.is_branch() && last.op != Op::kExit)) block.next = block_for(block.end);
+    if (last.guard != kNoRegister || (!last.is_branch() && last.op != Op::kExit))
+      block.next = block_for(block.end);
   }
   return blocks;
 }
@@ -63,7 +64,8 @@ class BlockOrder {
   void append_from(std::initializer_list<uint32_t> roots) {
     std::vector<Component> components;
     for (const uint32_t root : roots) visit(root, components);
-    for (auto component = components.rbegin(); component != components.rend(); ++component) append(*component);
+    for (auto component = components.rbegin(); component != components.rend(); ++component)
+      append(*component);
   }
 
   void append(const Component& component) {
@@ -94,7 +96,8 @@ class BlockOrder {
     const uint32_t by_branch = visit(blocks_[block].taken, components);
     const uint32_t earliest = std::min(by_branch, visit(blocks_[block].next, components));
     if (earliest < own) return earliest;
-    for (const uint32_t member : components.emplace_back(open_.begin() + depth, open_.end())) visits_[member] = kPlaced;
+    for (const uint32_t member : components.emplace_back(open_.begin() + depth, open_.end()))
+      visits_[member] = kPlaced;
     open_.resize(depth);
     return kPlaced;
   }

@@ -72,7 +72,8 @@ auto with_word(std::byte* word, uint32_t bytes, Action action) {
 }
 
 inline uint64_t load_word(std::byte* word, uint32_t bytes) {
-  return with_word(word, bytes, [](auto atomic) -> uint64_t { return atomic.load(std::memory_order_relaxed); });
+  return with_word(word, bytes,
+                   [](auto atomic) -> uint64_t { return atomic.load(std::memory_order_relaxed); });
 }
 
 inline void store_word(std::byte* word, uint32_t bytes, uint64_t value) {

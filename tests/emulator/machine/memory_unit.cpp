@@ -16,7 +16,8 @@ constexpr uint32_t kDelayBitsMax = 15;
   if (space == Space::kShared || space == Space::kParameter || region_of(address) == 0)
     throw Fault("an access out of bounds: {:#x} is in no variable that this instruction can reach", address);
   if (address < 4096) throw Fault("a null pointer");
-  if (region_of(address) >= kRegionsMax) throw Fault("a host pointer on the device, or a wild one: {:#x}", address);
+  if (region_of(address) >= kRegionsMax)
+    throw Fault("a host pointer on the device, or a wild one: {:#x}", address);
   throw Fault("an access to memory that was freed or unregistered: {:#x}", address);
 }
 
@@ -91,7 +92,8 @@ void MemoryUnit::prefetch(Warp& warp, uint32_t pc, Lanes lanes) {
   const Instruction& instruction = program_.code[pc];
   each_lane(lanes, [&](uint32_t lane) {
     const uint64_t address = warp.registers.at(instruction.inputs[0], lane) + instruction.offset;
-    if (const Region* const region = machine_.memory.find(address)) machine_.tracer->on_access(region->kind, address);
+    if (const Region* const region = machine_.memory.find(address))
+      machine_.tracer->on_access(region->kind, address);
   });
 }
 
@@ -129,7 +131,8 @@ inline uint64_t MemoryUnit::load_element(const Instruction& instruction, Target 
   return instruction.is_signed ? static_cast<int64_t>(value << spare_bits) >> spare_bits : value;
 }
 
-void MemoryUnit::store_to_host(const Instruction& instruction, std::byte* word, uint64_t value, const Actor& by) {
+void MemoryUnit::store_to_host(const Instruction& instruction, std::byte* word, uint64_t value,
+                               const Actor& by) {
   std::optional<uint64_t> due;
   if (instruction.order != Order::kWeak)
     due = machine_.instructions + machine_.random_below(1U << machine_.random_below(kDelayBitsMax + 1));

@@ -15,10 +15,13 @@ namespace agentgpu::emulator {
 enum class Special : uint8_t { kThread, kLane, kThreads, kBlock, kBlocks, kWorkspaceHigh, kWorkspaceLow };
 
 struct Program {
-  // The module must outlast it. Throws Fault, with its name, at an instruction that the machine does not know.
+  // The module must outlast it. Throws Fault, with its name, at an instruction that the machine does not
+  // know.
   Program(const Module& source, const Entry& kernel);
 
-  [[nodiscard]] const Statement& statement_at(uint32_t pc) const { return entry.statements[code[pc].statement]; }
+  [[nodiscard]] const Statement& statement_at(uint32_t pc) const {
+    return entry.statements[code[pc].statement];
+  }
   [[nodiscard]] std::string describe(uint32_t pc) const { return module.describe(statement_at(pc)); }
 
   const Module& module;

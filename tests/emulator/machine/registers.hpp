@@ -1,6 +1,7 @@
 // A warp's registers. Each has 64 bits a lane, and an instruction reads as many of them as its type says.
 //
-// Most values are the same in all the lanes that use them. Such a value is kept, and computed with, only once.
+// Most values are the same in all the lanes that use them. Such a value is kept, and computed with, only
+// once.
 #pragma once
 
 #include <array>
@@ -81,7 +82,8 @@ class Registers {
 
   void write_out(Register r, Lanes lanes) {
     if (lanes == 0) return;
-    each_lane(lanes, [&values = values_[r], value = common_[r].value](uint32_t lane) { values[lane] = value; });
+    each_lane(lanes,
+              [&values = values_[r], value = common_[r].value](uint32_t lane) { values[lane] = value; });
   }
 
   std::vector<Common> common_;

@@ -27,7 +27,8 @@ void sort_and_join(std::vector<Group>& groups) {
 
 Turn Warp::next_turn(Schedule schedule, Machine& machine) {
   if (ready.size() > 1) sort_and_join(ready);
-  const bool takes_any = schedule >= Schedule::kRandomBranches && ready.size() > 1 && machine.random_below(4) == 0;
+  const bool takes_any =
+      schedule >= Schedule::kRandomBranches && ready.size() > 1 && machine.random_below(4) == 0;
   if (takes_any) std::swap(ready[machine.random_below(ready.size())], ready.back());
 
   Turn turn{ready.back(), UINT32_MAX, kLongTurn};

@@ -13,7 +13,8 @@ struct Group {
   uint32_t pc;
 };
 
-// A group runs for so many instructions, or until it reaches `end_pc`, where another is to join or overtake it.
+// A group runs for so many instructions, or until it reaches `end_pc`, where another is to join or overtake
+// it.
 struct Turn {
   Group group;
   uint32_t end_pc;

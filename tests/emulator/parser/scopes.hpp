@@ -18,7 +18,9 @@ class Scopes {
   [[nodiscard]] bool is_open() const { return !scopes_.empty(); }
   [[nodiscard]] uint32_t registers() const { return registers_; }
 
-  void declare(std::string_view name, Term::Kind kind) { scopes_.back().singles[name] = {kind, registers_++}; }
+  void declare(std::string_view name, Term::Kind kind) {
+    scopes_.back().singles[name] = {kind, registers_++};
+  }
 
   // `%r<3>` declares %r0, %r1 and %r2.
   void declare_range(std::string_view stem, uint32_t count) {
@@ -31,8 +33,10 @@ class Scopes {
     uint32_t index = UINT32_MAX;
     std::from_chars(name.data() + stem.size(), name.data() + name.size(), index);
     for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-      if (const auto single = scope->singles.find(name); single != scope->singles.end()) return single->second;
-      if (const auto range = scope->ranges.find(stem); range != scope->ranges.end() && index < range->second.count)
+      if (const auto single = scope->singles.find(name); single != scope->singles.end())
+        return single->second;
+      if (const auto range = scope->ranges.find(stem);
+          range != scope->ranges.end() && index < range->second.count)
         return Term{Term::Kind::kRegister, range->second.first + index};
     }
     return std::nullopt;

@@ -5,7 +5,8 @@
 namespace agentgpu::emulator {
 
 void abort_in_call(const std::exception& fault) {
-  abort_with(Fault("{}\nin this call of the host:\n{}", fault.what(), to_string(boost::stacktrace::stacktrace())));
+  abort_with(
+      Fault("{}\nin this call of the host:\n{}", fault.what(), to_string(boost::stacktrace::stacktrace())));
 }
 
 Stream& stream_of(cudaStream_t stream) {

@@ -32,8 +32,8 @@ cudaError_t call_when_idle(const char* name, Action action) {
   for (;;) {
     const cudaError_t error = call([&](Context& context) {
       if (!context.device.is_busy()) return action(context);
-      if (!context.may_wait) throw Fault("{} would wait for the running kernel", name);
-      context.device.run(context.slice);
+      if (!context.options.may_wait) throw Fault("{} would wait for the running kernel", name);
+      context.device.run(context.options.slice);
       return cudaErrorNotReady;
     });
     if (error != cudaErrorNotReady) return error;
@@ -41,6 +41,7 @@ cudaError_t call_when_idle(const char* name, Action action) {
 }
 
 Stream& stream_of(cudaStream_t stream);
-Launch make_launch(Context& context, const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared_bytes);
+Launch make_launch(Context& context, const void* stub, dim3 grid, dim3 block, void** arguments,
+                   size_t shared_bytes);
 
 }  // namespace agentgpu::emulator

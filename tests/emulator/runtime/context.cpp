@@ -67,13 +67,16 @@ class Process {
   Process() try {
     if (const char* const seed = std::getenv("AGENTGPU_EMULATOR_SEED"))
       context.device.machine.random.seed(seed_from(seed));
-    if (const char* const path = std::getenv("AGENTGPU_EMULATOR_PTX")) context.kernels.replace_with(read_ptx(path));
+    if (const char* const path = std::getenv("AGENTGPU_EMULATOR_PTX"))
+      context.kernels.replace_with(read_ptx(path));
     if (std::getenv("AGENTGPU_EMULATOR_COVERAGE") != nullptr) std::atexit(write_all_coverage);
   } catch (const std::exception& fault) {
     abort_with(fault);
   }
 
-  [[nodiscard]] bool can_run() const { return context.runs_unasked && context.device.is_busy() && !context.is_stuck(); }
+  [[nodiscard]] bool can_run() const {
+    return context.options.runs_unasked && context.device.is_busy() && !context.is_stuck();
+  }
 
   [[noreturn]] void run_unasked() try {
     for (;;) {
@@ -81,7 +84,7 @@ class Process {
       std::this_thread::sleep_for(kUnaskedAfter);
       if (calls != before || callers > 0) continue;
       std::unique_lock lock(mutex);
-      while (calls == before && can_run()) context.device.run(context.slice);
+      while (calls == before && can_run()) context.device.run(context.options.slice);
       has_work_.wait(lock, [this] { return can_run(); });
     }
   } catch (const std::exception& fault) {

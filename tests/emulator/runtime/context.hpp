@@ -15,20 +15,25 @@ namespace agentgpu::emulator {
 
 enum class Defect : uint8_t { kNone, kKernelFaults, kKernelHangs, kOutOfMemory, kCannotPin };
 
-struct Context {
-  [[nodiscard]] bool is_stuck() const { return defect == Defect::kKernelFaults || defect == Defect::kKernelHangs; }
-
-  Device device;
-  Kernels kernels;
-  Defect defect = Defect::kNone;
-  uint64_t launches = 0;
-
+struct Options {
   // Kernels run for so many instructions whenever the host asks after them.
   uint64_t slice = 20'000;
   // If it doesn't ask for a while, a thread runs them. Without that, a seed gives the same run each time.
   bool runs_unasked = true;
   // Whether a call may wait for a kernel, as it does on a GPU. Beside a persistent one that is a fault.
   bool may_wait = false;
+};
+
+struct Context {
+  [[nodiscard]] bool is_stuck() const {
+    return defect == Defect::kKernelFaults || defect == Defect::kKernelHangs;
+  }
+
+  Device device;
+  Kernels kernels;
+  Options options;
+  Defect defect = Defect::kNone;
+  uint64_t launches = 0;
 };
 
 // Keeps other threads out of the context, and kernels from running.

@@ -42,8 +42,9 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 // Nodes need no handles of their own, since they run in order.
-cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph, const cudaGraphNode_t* /*before*/,
-                                   size_t /*count*/, const cudaKernelNodeParams* given) {
+cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph,
+                                   const cudaGraphNode_t* /*before*/, size_t /*count*/,
+                                   const cudaKernelNodeParams* given) {
   return call([&](Context& context) {
     graph_of(graph).push_back({make_launch(context, given->func, given->gridDim, given->blockDim,
                                            given->kernelParams, given->sharedMemBytes)});
@@ -53,7 +54,8 @@ cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph, con
 
 #if CUDART_VERSION >= 13000
 cudaError_t cudaGraphAddNode(cudaGraphNode_t* node, cudaGraph_t graph, const cudaGraphNode_t* /*before*/,
-                             const cudaGraphEdgeData* /*edges*/, size_t /*count*/, cudaGraphNodeParams* given) {
+                             const cudaGraphEdgeData* /*edges*/, size_t /*count*/,
+                             cudaGraphNodeParams* given) {
   return add_choice(node, graph, *given);
 }
 #else
@@ -82,7 +84,9 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 cudaError_t cudaGraphUpload(cudaGraphExec_t /*executable*/, cudaStream_t /*stream*/) { return cudaSuccess; }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  return call([&](Context&) { std::ranges::copy(graph_of(executable), std::back_inserter(stream_of(stream).queue)); });
+  return call([&](Context&) {
+    std::ranges::copy(graph_of(executable), std::back_inserter(stream_of(stream).queue));
+  });
 }
 
 // NOLINTEND(readability-identifier-naming)

@@ -17,7 +17,8 @@ struct Configuration {
 thread_local Configuration pushed;
 
 void enqueue(Context& context, cudaStream_t stream, Launch launch) {
-  if (context.device.is_busy() && !context.may_wait) throw Fault("a launch would wait for the running kernel");
+  if (context.device.is_busy() && !context.options.may_wait)
+    throw Fault("a launch would wait for the running kernel");
   ++context.launches;
   stream_of(stream).queue.push_back({std::move(launch)});
 }
@@ -27,7 +28,8 @@ void enqueue(Context& context, cudaStream_t stream, Launch launch) {
 // NOLINTBEGIN(readability-identifier-naming, bugprone-reserved-identifier)
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  return call([&](Context& context) { *stream = reinterpret_cast<cudaStream_t>(&context.device.add_stream()); });
+  return call(
+      [&](Context& context) { *stream = reinterpret_cast<cudaStream_t>(&context.device.add_stream()); });
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -40,7 +42,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
     if (!stream_of(stream).is_busy()) return cudaSuccess;
     if (context.defect == Defect::kKernelFaults) return cudaErrorIllegalAddress;
     try {
-      if (!context.is_stuck()) context.device.run(context.slice);
+      if (!context.is_stuck()) context.device.run(context.options.slice);
     } catch (const Fault& fault) {
       abort_with(fault);  // It is the kernel's, and not this call's.
     }
@@ -50,7 +52,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   call([&](const Context& context) {
-    if (stream_of(stream).is_busy() && !context.may_wait)
+    if (stream_of(stream).is_busy() && !context.options.may_wait)
       throw Fault("cudaStreamSynchronize would wait for the running kernel");
   });
   cudaError_t error = cudaErrorNotReady;
@@ -83,8 +85,8 @@ void __cudaUnregisterFatBinary(void** /*wrapper*/) {}
 char __cudaInitModule(void** /*wrapper*/) { return 1; }
 void __cudaRegisterVar(void** /*wrapper*/, char*, char*, const char*, int, size_t, int, int) {}
 
-void __cudaRegisterFunction(void** wrapper, const char* stub, char*, const char* name, int, uint3*, uint3*, dim3*,
-                            dim3*, int*) {
+void __cudaRegisterFunction(void** wrapper, const char* stub, char*, const char* name, int, uint3*, uint3*,
+                            dim3*, dim3*, int*) {
   call([&](Context& context) {
     context.kernels.add(stub, reinterpret_cast<const __fatBinC_Wrapper_t*>(wrapper)->data, name);
   });
@@ -108,8 +110,8 @@ cudaError_t __cudaGetKernel(cudaKernel_t* kernel, const void* stub) {
   return cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
-                               cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void** arguments,
+                               size_t shared_bytes, cudaStream_t stream) {
   return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
 }
 }

@@ -10,7 +10,8 @@ using namespace agentgpu::emulator;
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   return call_when_idle(__func__, [&](Context& context) {
-    const auto address = context.defect != Defect::kOutOfMemory ? context.device.allocate(bytes) : std::nullopt;
+    const auto address =
+        context.defect != Defect::kOutOfMemory ? context.device.allocate(bytes) : std::nullopt;
     *pointer = std::bit_cast<void*>(address.value_or(0));
     return address ? cudaSuccess : cudaErrorMemoryAllocation;
   });
@@ -36,7 +37,8 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t /*st
   });
 }
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t /*stream*/) {
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t /*stream*/) {
   return call_when_idle(__func__, [&](Context& context) {
     if (kind == cudaMemcpyHostToDevice) {
       context.device.upload(std::bit_cast<uint64_t>(to), {static_cast<const std::byte*>(from), bytes});

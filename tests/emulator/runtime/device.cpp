@@ -30,7 +30,8 @@ void Device::free(uint64_t address) {
 
 std::span<std::byte> Device::device_bytes(uint64_t address, uint64_t bytes) {
   const Region* const region = machine.memory.find(address);
-  if (region == nullptr || region->kind != Region::Kind::kDevice || !region->contains(position_of(address), bytes))
+  if (region == nullptr || region->kind != Region::Kind::kDevice ||
+      !region->contains(position_of(address), bytes))
     throw Fault("{} bytes at {:#x} are not all device memory", bytes, address);
   return {region->at(position_of(address)), bytes};
 }
@@ -56,7 +57,8 @@ void Device::register_host(std::span<std::byte> host) {
   const auto after = registrations_.lower_bound(host.data() + host.size());
   if (after != registrations_.begin()) {
     const Region& before = *machine.memory.find(std::prev(after)->second);
-    if (std::greater()(before.at(before.end), host.data())) throw Fault("some of that memory is registered already");
+    if (std::greater()(before.at(before.end), host.data()))
+      throw Fault("some of that memory is registered already");
   }
   registrations_[host.data()] = machine.memory.add(std::make_unique<Region>(host));
 }
@@ -91,7 +93,9 @@ uint64_t Device::add_workspace() {
 
 void Device::run(uint64_t instructions) {
   for (Stream& stream : streams_) {
-    machine.call = [&](std::string_view name, std::span<const uint64_t> values) { return call(stream, name, values); };
+    machine.call = [&](std::string_view name, std::span<const uint64_t> values) {
+      return call(stream, name, values);
+    };
     const uint64_t end = machine.instructions + instructions;
     while (stream.is_busy() && machine.instructions < end) {
       stream.grid.is_running() ? stream.grid.run(end - machine.instructions) : start_next(stream);

@@ -1,5 +1,5 @@
-// A GPU as the runtime shows it: memory, streams and graphs. One thread uses it at a time, and kernels run only
-// inside `run`. Misuse throws Fault.
+// A GPU as the runtime shows it: memory, streams and graphs. One thread uses it at a time, and kernels run
+// only inside `run`. Misuse throws Fault.
 #pragma once
 
 #include <cstddef>

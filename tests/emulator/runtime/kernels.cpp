@@ -17,7 +17,8 @@ std::string_view find_ptx(const void* fat_binary) {
   if (header.magic != 0xBA55'ED50) throw Fault("this nvcc makes another kind of fat binary");
   const std::string_view contents(static_cast<const char*>(fat_binary) + header.header_bytes, header.bytes);
   const size_t version = contents.find("\n.version ");
-  if (version == std::string_view::npos) throw Fault("a fat binary has no PTX, or was made without --no-compress");
+  if (version == std::string_view::npos)
+    throw Fault("a fat binary has no PTX, or was made without --no-compress");
   const std::string_view ptx = contents.substr(contents.find_last_not_of('\n', version) + 1);
   return ptx.substr(0, ptx.find('\0'));
 }

@@ -1,4 +1,5 @@
-// The kernels that nvcc has linked into this program. Like a driver, it takes their PTX from the fat binaries.
+// The kernels that nvcc has linked into this program. Like a driver, it takes their PTX from the fat
+// binaries.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// The daemon with the CUDA engine's host side on a `FakeGpu`: in this process, and as a program.
+// The daemon on the emulated GPU: in this process, and as a program.
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 #include <sys/eventfd.h>
@@ -7,9 +7,8 @@
 
 #include "daemon/board.hpp"
 #include "daemon/daemon.hpp"
-#include "device/cuda_backend.hpp"
 #include "tests/daemon/agents.hpp"
-#include "tests/support/fake_gpu.hpp"
+#include "tests/daemon/test_gpu.hpp"
 #include "tests/support/programs.hpp"
 #include "tests/support/shards.hpp"
 
@@ -17,7 +16,6 @@ namespace agentgpu::test {
 namespace {
 
 using daemon::EngineWish;
-using Defect = FakeGpu::Defect;
 
 daemon::Options options_for(const Place& place, int64_t park_after_ns) {
   daemon::Options options;
@@ -50,7 +48,7 @@ class GpuDaemon {
   }
 
   Place place;
-  std::shared_ptr<FakeGpu> gpu = std::make_shared<FakeGpu>();
+  std::shared_ptr<TestGpu> gpu = std::make_shared<TestGpu>();
 
  private:
   shm::Descriptor stop_{::eventfd(0, EFD_CLOEXEC)};
@@ -63,9 +61,9 @@ TEST_CASE("one launch serves a busy spell; attach, load and detach park it, and 
   Counter counter(daemon.place, "a");
   REQUIRE(eventually([&] { return daemon.place.clients() == 1; }));
   counter.step();
-  const uint32_t launches = daemon.gpu->launches();
+  const uint64_t launches = TestGpu::launches();
   for (int i = 0; i < 100; ++i) counter.step();
-  CHECK(daemon.gpu->launches() == launches);
+  CHECK(TestGpu::launches() == launches);
 
   for (int i = 0; i < 5; ++i) {
     for (int k = 0; k < 50; ++k) counter.client.submit(counter.add_one());
@@ -75,7 +73,7 @@ TEST_CASE("one launch serves a busy spell; attach, load and detach park it, and 
     for (int k = 0; k < 50; ++k) REQUIRE(counter.next().values[0] == ++counter.total);
   }
   daemon.stop();
-  CHECK(daemon.gpu->held() == 0);
+  CHECK(TestGpu::held() == 0);
 }
 
 TEST_CASE("a parked kernel is launched again by a doorbell or a timer, and not otherwise") {
@@ -88,20 +86,21 @@ TEST_CASE("a parked kernel is launched again by a doorbell or a timer, and not o
   Counter timed(daemon.place, "b", 200);
   CHECK(timed.next().status == AGENTGPU_TIMER);
   daemon.wait_until_parked();
-  const uint32_t launches = daemon.gpu->launches();
+  const uint64_t launches = TestGpu::launches();
   std::this_thread::sleep_for(std::chrono::nanoseconds(2 * shm::kHeartbeatPeriodNs));
-  CHECK(daemon.gpu->launches() <= launches + 1);  // The timer may have been due a tick after the first look.
+  CHECK(TestGpu::launches() <= launches + 1);  // The timer may have been due a tick after the first look.
 }
 
 TEST_CASE("a load or attach that the GPU has no memory for is refused, and leaves no trace") {
   GpuDaemon daemon(100'000);
   Counter counter(daemon.place, "a");
-  daemon.gpu->set_defect(Defect::kOutOfMemory);
-  CHECK_THROWS_WITH(load("t.toml", kTicker, daemon.place.socket()), "out of memory");
-  daemon.gpu->set_defect(Defect::kCannotPin);
-  CHECK_THROWS_WITH(Client{daemon.place.socket()}, "cannot pin shared memory");
+  TestGpu::set_defect(Defect::kOutOfMemory);
+  CHECK_THROWS_WITH(load("t.toml", kTicker, daemon.place.socket()),
+                    doctest::Contains("on the GPU: out of memory"));
+  TestGpu::set_defect(Defect::kCannotPin);
+  CHECK_THROWS_WITH(Client{daemon.place.socket()}, "cannot pin shared memory: out of memory");
   counter.step();
-  daemon.gpu->set_defect(Defect::kNone);
+  TestGpu::set_defect(Defect::kNone);
   const agentgpu_loaded loaded = load("t.toml", kTicker, daemon.place.socket());
   CHECK(loaded.version == 1);
   CHECK(loaded.is_new == 1);
@@ -111,44 +110,9 @@ TEST_CASE("without a state folder a fault ends the daemon with its cause, and cl
   GpuDaemon daemon(100'000);
   Counter counter(daemon.place, "a");
   daemon.wait_until_parked();
-  daemon.gpu->set_defect(Defect::kFaults);
+  TestGpu::set_defect(Defect::kKernelFaults);
   CHECK_THROWS_WITH(counter.step(), "the daemon has stopped");
   CHECK_THROWS_WITH(daemon.join(), doctest::Contains("illegal memory access"));
-}
-
-TEST_CASE("a kernel that doesn't end is given up, without a call that would wait for it") {
-  const auto gpu = std::make_shared<FakeGpu>();
-  device::Engine engine(device::make_cuda_backend(gpu, std::chrono::milliseconds(20)), {.sessions_max = 1});
-  gpu->set_defect(Defect::kNeverEnds);
-  CHECK_THROWS_WITH(engine.run_at(0), "the kernel does not end");
-  CHECK_THROWS_WITH(engine.run_at(0), "the GPU is lost to this process");
-}
-
-std::string choice(EngineWish wish, const device::Gpu::Facts& facts, Defect defect = Defect::kNone,
-                   uint32_t shards = 1) {
-  const auto gpu = std::make_shared<FakeGpu>(facts);
-  gpu->set_defect(defect);
-  const auto [backend, reason] = choose_engine(
-      wish, [&] { return std::shared_ptr<device::Gpu>(gpu); }, device::kGpuPatience, shards);
-  return fmt::format("{}: {}", backend->name(), reason);
-}
-
-TEST_CASE("auto takes a GPU that will do, and otherwise says why not") {
-  using enum EngineWish;
-  CHECK(choice(kAuto, {"G"}) == "cuda: G passed the self-test");
-  CHECK(choice(kCpu, {"G"}) == "cpu: asked for with --engine cpu");
-  CHECK(choice(kAuto, {"G", true, false}).starts_with("cpu: G drives a display"));
-  CHECK(choice(kAuto, {"G", false, true}) == "cpu: G would be time-sliced with another process");
-  CHECK(choice(kAuto, {"G"}, Defect::kWrongResults) ==
-        "cpu: G failed the self-test: its decisions differ from the CPU engine's");
-  CHECK(choice(kAuto, {"G"}, Defect::kFaults).starts_with("cpu: G failed the self-test: the kernel failed"));
-}
-
-TEST_CASE("a GPU needs a multiprocessor for each shard") {
-  const device::Gpu::Facts small{.name = "G", .multiprocessors = 2};
-  CHECK(choice(EngineWish::kAuto, small, Defect::kNone, 2) == "cuda: G passed the self-test");
-  CHECK(choice(EngineWish::kAuto, small, Defect::kNone, 3) ==
-        "cpu: G has 2 multiprocessors, too few for 3 shards");
 }
 
 TEST_CASE("one stuck shard stops the heartbeat that the watchdog goes by") {
@@ -162,25 +126,16 @@ TEST_CASE("one stuck shard stops the heartbeat that the watchdog goes by") {
   CHECK(board.page().heartbeat_ns == stuck_ns);
 }
 
-TEST_CASE("cuda fails rather than fall back") {
-  using enum EngineWish;
-  CHECK(choice(kCuda, {"G", false, true}).starts_with("cuda"));
-  CHECK_THROWS_WITH(choice(kCuda, {"G"}, Defect::kFaults), doctest::Contains("--engine cuda: G failed"));
-  const auto no_gpu = []() -> std::shared_ptr<device::Gpu> { throw device::GpuError("no driver"); };
-  CHECK_THROWS_WITH(choose_engine(kCuda, no_gpu), "--engine cuda: no driver");
-  CHECK(choose_engine(kAuto, no_gpu).reason == "no driver");
-}
-
-// See fake_gpu_daemon.cpp.
+// See failing_gpu_daemon.cpp.
 constexpr int kFault = SIGUSR1;
 constexpr int kHang = SIGUSR2;
 
-// The patience is for a round of three threads on a busy machine.
-Launch on_fake_gpu(const char* engine) {
+// The patience is for an emulated round on a busy machine.
+Launch on_failing_gpu(const char* engine) {
   return {.flags = {engine, "--max-sessions=1000",
                     kIsSanitized ? "--gpu-patience-ms=5000" : "--gpu-patience-ms=2000"},
           .slack_kb = 64,
-          .program = FAKE_GPU_DAEMON};
+          .program = FAILING_GPU_DAEMON};
 }
 
 void await_recovery(const Place& place, const Daemon& daemon, std::string_view engine) {
@@ -195,7 +150,7 @@ void await_recovery(const Place& place, const Daemon& daemon, std::string_view e
 TEST_CASE("under load, a fault brings the daemon back on the GPU, a stopped heartbeat then on the CPU" *
           doctest::test_suite("gpu_failures")) {
   const Place place(Mode::kDurable);
-  Daemon daemon(place, on_fake_gpu("--engine=auto"));
+  Daemon daemon(place, on_failing_gpu("--engine=auto"));
   CHECK(std::string(place.status()->engine.data()) == "cuda");
   CHECK(std::string(place.status()->recovered_from.data()).empty());
   Crowd crowd(place);
@@ -223,7 +178,7 @@ TEST_CASE(
   Daemon daemon(place);
   Crowd crowd(place);
   crowd.await_progress();
-  daemon.launch = on_fake_gpu("--engine=cuda");
+  daemon.launch = on_failing_gpu("--engine=cuda");
   daemon.restart();
   crowd.await_progress();
 
@@ -243,7 +198,7 @@ TEST_CASE(
 TEST_CASE("without a state folder a stopped heartbeat ends the daemon with its cause" *
           doctest::test_suite("gpu_failures")) {
   const Place place;
-  Daemon daemon(place, on_fake_gpu("--engine=auto"));
+  Daemon daemon(place, on_failing_gpu("--engine=auto"));
   Counter counter(place, "a");
   ::kill(daemon.pid(), kHang);
   const Input input = counter.add_one();
