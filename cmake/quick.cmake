@@ -15,7 +15,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
 endif()
 
 # Optimising these would take longer than running them.
-set(seldom_run "^(agentgpuctl|agentgpu_command|nanobind.*|(cuda_host|daemon|journal|model|program|scheduler)_test)$")
+set(seldom_run "^(agentgpuctl|agentgpu_command|nanobind.*|(cuda_host|cuda_runtime|daemon|emulator|journal|model|program|scheduler)_test)$")
 
 function(optimisation_of target result)
   get_target_property(folder ${target} SOURCE_DIR)
@@ -38,7 +38,7 @@ endfunction()
 # A precompiled header serves only files with its own flags, so there is one for each level.
 function(compile_at target level)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
-  target_compile_options(${target} PRIVATE ${level} "$<$<COMPILE_LANGUAGE:CXX>:-fPIC>"
+  target_compile_options(${target} PRIVATE "$<${host}:${level}>" "$<$<COMPILE_LANGUAGE:CXX>:-fPIC>"
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>")
   if(level STREQUAL -O1)
     # GCC 12 finds overruns in std::string that it would optimise away at a higher level.

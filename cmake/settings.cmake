@@ -30,6 +30,7 @@ endif()
 if(AGENTGPU_QUICK OR AGENTGPU_SANITIZE)
   # Of the kernels, only the emulated one has them: the other is checked as it is shipped.
   add_compile_definitions("$<${host}:AGENTGPU_ASSERTIONS>")
+  add_compile_options("$<${host}:-g1>")  # Files and lines for a backtrace.
 endif()
 if(AGENTGPU_SANITIZE)
   add_compile_options("$<${host}:-fsanitize=${AGENTGPU_SANITIZE};-fno-sanitize-recover=all>")

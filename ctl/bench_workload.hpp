@@ -45,11 +45,11 @@ class Workload {
 
   // The agents are walked in order, which is cheap for the client. They are opened in a random order,
   // so the same walk jumps all over the server's table.
-  void open(Timers timers = {}) {
+  // Their keys begin with `prefix`.
+  void open(Timers timers = {}, uint32_t prefix = std::random_device()()) {
     std::vector<Value> settings;
     for (const auto& [var, value] : settings_with(timers)) settings.push_back({server_.name(var), value});
     const Name program = server_.name(kProgram);
-    const uint32_t prefix = std::random_device()();
 
     const auto add_open = [&](uint32_t tag) {
       const Input input = agentgpu::open(write_key(keys_[batch_size_], prefix, tag), program, settings);

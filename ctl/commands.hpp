@@ -36,6 +36,7 @@ struct DemoOptions {
   uint32_t sessions = 100'000;
   uint32_t clients = 4;
   uint64_t seed = 1;
+  bool is_untimed = false;
 };
 
 struct DrainOptions {

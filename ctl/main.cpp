@@ -233,6 +233,7 @@ class CommandLine {
         ->check(CLI::IsMember({"auto", "cuda", "cpu"}));
     command.add_option("--program", demo_.program,
                        "An edited copy of tool_loop, which must decide as it does");
+    command.add_flag("--untimed", demo_.is_untimed, "Check the decisions, and show no rate or latency");
   }
 
   void add_trace() {

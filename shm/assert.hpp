@@ -21,7 +21,7 @@ inline constexpr bool kHasAssertions = false;
 }  // namespace agentgpu
 
 #if !defined(AGENTGPU_ASSERTIONS)
-#define AGENTGPU_ASSERT(condition) static_cast<void>(sizeof(condition))
+#define AGENTGPU_ASSERT(condition) static_cast<void>(noexcept(condition))  // Compiled, but not run.
 #elif defined(__CUDA_ARCH__)
 // The emulator finds the file and line from the instruction.
 #define AGENTGPU_ASSERT(condition) ((condition) ? void() : [] { asm volatile("trap;"); }())

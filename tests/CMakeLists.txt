@@ -3,7 +3,7 @@ target_link_libraries(test_main PUBLIC doctest::doctest fmt::fmt)
 target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
 # agentgpu_test(NAME SOURCES ... LIBRARIES ... [LABELS ...]) builds one doctest program.
-# The label `threaded` selects what also runs under ThreadSanitizer.
+# The labels `threaded` and `processes` select what also runs under ThreadSanitizer.
 function(agentgpu_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")
   add_executable(${name} ${arg_SOURCES})
@@ -45,4 +45,7 @@ if(TARGET perf_mechanisms)
 endif()
 
 add_custom_target(threaded_tests)
-add_dependencies(threaded_tests oracle_test scheduler_test cuda_host_test)
+add_dependencies(threaded_tests daemon_test scheduler_test)
+if(AGENTGPU_HAS_CUDA)
+  add_dependencies(threaded_tests cuda_host_test)
+endif()

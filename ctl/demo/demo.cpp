@@ -125,10 +125,11 @@ void print_json(const DemoOptions& options, const Findings& findings) {
   if (!options.trace.empty()) object.set("trace", options.trace);
   object.set("seed", options.seed).set("scripts", findings.stories).set("sessions", options.sessions);
   object.set("clients", options.clients).set("window", kWindow);
-  object.set("events", findings.events())
-      .set("timers", findings.tally.timers)
-      .set("seconds", findings.seconds());
-  object.set("events_per_second", findings.events_per_second()).set("latency_under_load_ns", latency);
+  object.set("events", findings.events()).set("timers", findings.tally.timers);
+  if (!options.is_untimed) {
+    object.set("seconds", findings.seconds());
+    object.set("events_per_second", findings.events_per_second()).set("latency_under_load_ns", latency);
+  }
   object.set("endings", endings).print();
 }
 
@@ -147,10 +148,13 @@ void print_text(const DemoOptions& options, const Findings& findings) {
   row("clients", fmt::format("{} processes, each with up to {} events in flight", options.clients, kWindow));
   row("checked", fmt::format("{} decisions, {} of them from timers; all as expected",
                              grouped(findings.events()), grouped(findings.tally.timers)));
-  row("rate", fmt::format("{} events a second, over {:.2f} s", grouped(findings.events_per_second()),
-                          findings.seconds()));
-  row("latency", fmt::format("p50 {:.0f} us, p90 {:.0f} us, p99 {:.0f} us under this load, queueing included",
-                             latency_us(0.5), latency_us(0.9), latency_us(0.99)));
+  if (!options.is_untimed) {
+    row("rate", fmt::format("{} events a second, over {:.2f} s", grouped(findings.events_per_second()),
+                            findings.seconds()));
+    row("latency",
+        fmt::format("p50 {:.0f} us, p90 {:.0f} us, p99 {:.0f} us under this load, queueing included",
+                    latency_us(0.5), latency_us(0.9), latency_us(0.99)));
+  }
   std::string_view label = "endings";
   for (size_t i = 0; i < kEndings.size(); ++i) {
     if (findings.tally.endings[i] == 0) continue;

@@ -26,7 +26,7 @@ void time_round_trips(Findings& findings, const Stream& stream) {
   const Shared<Mailbox> mailbox;
   Echo kernel(stream, mailbox);
   kernel.round_trip();
-  std::vector<int64_t> trips_ns(20'000);
+  std::vector<int64_t> trips_ns(sized(20'000, 20));
   for (int64_t& trip_ns : trips_ns) trip_ns = time_ns([&] { kernel.round_trip(); });
   kernel.stop();
   findings.add_percentiles("flag_round_trip_ns", std::move(trips_ns));
@@ -43,7 +43,7 @@ ClockPair read_both_clocks(const Stream& stream) {
   const Shared<Mailbox> mailbox;
   Echo kernel(stream, mailbox, true);
   ClockPair best;
-  for (int i = 0; i < 2000; ++i) {
+  for (int i = 0; i < sized(2000, 20); ++i) {
     const int64_t start_ns = shm::monotonic_ns();
     kernel.round_trip();
     const int64_t trip_ns = shm::monotonic_ns() - start_ns;
@@ -55,7 +55,7 @@ ClockPair read_both_clocks(const Stream& stream) {
 
 void measure_drift(Findings& findings, const Stream& stream) {
   const ClockPair first = read_both_clocks(stream);
-  std::this_thread::sleep_for(3s);
+  std::this_thread::sleep_for(sized(3000ms, 100ms));
   const ClockPair last = read_both_clocks(stream);
   const int64_t elapsed_ns = last.host_ns - first.host_ns;
   const auto ppm = [&](int64_t ns) {

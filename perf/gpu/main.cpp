@@ -1,4 +1,4 @@
-// gpu_probes NAME runs one probe and prints one JSON object. See docs/gpu-check.md.
+// gpu_probes NAME [--small] runs one probe and prints one JSON object. See docs/gpu-check.md.
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -65,7 +65,7 @@ int run_named(std::string_view name) {
     usage.append(1, separator).append(probe.name);
     separator = '|';
   }
-  std::fprintf(stderr, "%s\n", usage.c_str());
+  std::fprintf(stderr, "%s [--small]\n", usage.c_str());
   return kWrongUsage;
 }
 
@@ -76,5 +76,6 @@ int run_named(std::string_view name) {
 int main(int argc, char** argv) {
   // Loading a kernel at its first launch could wait for one that is resident.
   setenv("CUDA_MODULE_LOADING", "EAGER", 1);
-  return agentgpu::probes::run_named(argc == 2 ? argv[1] : "");
+  agentgpu::probes::is_small = argc == 3 && argv[2] == std::string_view("--small");
+  return agentgpu::probes::run_named(argc == 2 || agentgpu::probes::is_small ? argv[1] : "");
 }

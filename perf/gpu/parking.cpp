@@ -10,15 +10,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr uint32_t kTrips = 200;
 constexpr auto kQuietSpell = 5ms;
+
+uint32_t trips() { return sized(200, 10); }
 
 void time_empty_kernel(Findings& findings) {
   const Stream stream;
   const Shared<Mailbox> mailbox;
   std::vector<int64_t> launches_ns;
   std::vector<int64_t> stops_ns;
-  for (uint32_t i = 0; i < kTrips; ++i) {
+  for (uint32_t i = 0; i < trips(); ++i) {
     std::this_thread::sleep_for(kQuietSpell);
     const int64_t start_ns = shm::monotonic_ns();
     Echo kernel(stream, mailbox);
@@ -40,7 +41,7 @@ uint64_t time_daemon(Findings& findings, const std::string& name, Parking parkin
   };
   be_quiet();
   const uint64_t launches_before = daemon.launches();
-  std::vector<int64_t> trips_ns(kTrips);
+  std::vector<int64_t> trips_ns(trips());
   for (int64_t& trip_ns : trips_ns) {
     trip_ns = time_ns([&] { daemon.round_trip(); });
     be_quiet();
@@ -55,11 +56,11 @@ uint64_t time_daemon(Findings& findings, const std::string& name, Parking parkin
 }  // namespace
 
 void probe_parking(Findings& findings) {
-  findings.add("trips", kTrips);
+  findings.add("trips", trips());
   time_empty_kernel(findings);
-  require(time_daemon(findings, "parked", Parking::kWhenQuiet) >= kTrips,
+  require(time_daemon(findings, "parked", Parking::kWhenQuiet) >= trips(),
           "the daemon answered while it claimed to be parked");
-  require(time_daemon(findings, "resident", Parking::kNever) < kTrips / 10,
+  require(time_daemon(findings, "resident", Parking::kNever) < trips() / 10,
           "the daemon keeps relaunching its kernel in spite of --no-park");
 }
 

@@ -10,6 +10,15 @@
 
 namespace agentgpu::probes {
 
+// Set by --small, for a rehearsal: a probe then takes all of its steps, but few of each, and does not judge
+// how the GPU is shared between processes.
+inline bool is_small = false;
+
+template <typename T>
+T sized(T full, T small) {
+  return is_small ? small : full;
+}
+
 // The members of one JSON object. A probe adds them as it goes, so a failure keeps what was found before it.
 class Findings {
  public:

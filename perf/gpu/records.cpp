@@ -5,7 +5,7 @@
 namespace agentgpu::probes {
 namespace {
 
-constexpr uint32_t kRecords = 100'000'000;
+uint32_t records() { return sized(100'000'000U, 4 * Pipe::kSlots); }
 
 // Waits until the kernel's `index` is other than `stuck`. Pairs with `release_to_host`.
 uint32_t await_kernel(const Resident& kernel, const uint32_t& index, uint32_t stuck) {
@@ -18,27 +18,29 @@ uint32_t await_kernel(const Resident& kernel, const uint32_t& index, uint32_t st
 // Each direction returns how many wrong pieces its consumer saw.
 uint64_t send_to_gpu(const Stream& stream, const Shared<Pipe>& pipe) {
   auto& ring = pipe->ring;
+  const uint32_t count = records();
   const Resident kernel(stream, pipe->stop);
-  stream.launch(launch_consume, pipe.on_device(), kRecords);
+  stream.launch(launch_consume, pipe.on_device(), count);
   uint32_t head = 0;
-  for (uint32_t tail = 0; tail < kRecords;) {
+  for (uint32_t tail = 0; tail < count;) {
     head = await_kernel(kernel, ring.head, tail - Pipe::kSlots);
-    for (const uint32_t end = batch_end(head, tail, kRecords); tail < end; ++tail) {
+    for (const uint32_t end = batch_end(head, tail, count); tail < end; ++tail) {
       for (uint32_t i = 0; i < kPieces; ++i) ring.at(tail).pieces[i] = piece_to_send(tail, i);
     }
     shm::store(ring.tail, tail, std::memory_order_release);  // For the acquire in `await_host`.
   }
-  while (head != kRecords) head = await_kernel(kernel, ring.head, head);
+  while (head != count) head = await_kernel(kernel, ring.head, head);
   kernel.stop();
   return pipe->wrong_pieces;
 }
 
 uint64_t receive_from_gpu(const Stream& stream, const Shared<Pipe>& pipe) {
   auto& ring = pipe->ring;
+  const uint32_t count = records();
   const Resident kernel(stream, pipe->stop);
-  stream.launch(launch_produce, pipe.on_device(), kRecords);
+  stream.launch(launch_produce, pipe.on_device(), count);
   uint64_t wrong_pieces = 0;
-  for (uint32_t head = 0; head < kRecords;) {
+  for (uint32_t head = 0; head < count;) {
     const uint32_t tail = await_kernel(kernel, ring.tail, head);
     // The newest record first: if any is late, it is that one.
     for (uint32_t record = tail; record-- > head;) {
@@ -59,14 +61,14 @@ uint64_t measure(Findings& findings, const std::string& name, Direction directio
   const int64_t elapsed_ns = time_ns([&] { wrong_pieces = direction(stream, pipe); });
   require(wrong_pieces > 0, name + ": the consumer missed the stale piece that was planted");
   findings.add(name + "_wrong_pieces", wrong_pieces - 1);
-  findings.add(name + "_records_per_second", int64_t{kRecords} * 1'000'000'000 / elapsed_ns);
+  findings.add(name + "_records_per_second", int64_t{records()} * 1'000'000'000 / elapsed_ns);
   return wrong_pieces - 1;
 }
 
 }  // namespace
 
 void probe_records(Findings& findings) {
-  findings.add("records", kRecords);
+  findings.add("records", records());
   uint64_t wrong_pieces = measure(findings, "to_gpu", send_to_gpu);
   wrong_pieces += measure(findings, "from_gpu", receive_from_gpu);
   require(wrong_pieces == 0, "records arrived torn or stale");

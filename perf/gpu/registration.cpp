@@ -16,13 +16,12 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kSegmentBytes = sizeof(shm::Segment);
-constexpr uint32_t kClientTrips = 1000;
 
 // Runs in a child, which makes no CUDA call and has a mapping of its own, as a client does.
 int act_as_client(const shm::Descriptor& memfd) {
   try {
     const auto memory = shm::map_file(memfd, kSegmentBytes, shm::Access::kReadWrite);
-    for (uint32_t number = 1; number <= kClientTrips; ++number) {
+    for (uint32_t number = 1; number <= sized(1000U, 20U); ++number) {
       if (!exchange(*static_cast<Mailbox*>(memory.get()), number)) return EXIT_FAILURE;
     }
     return EXIT_SUCCESS;
@@ -68,7 +67,7 @@ bool waits_for_a_kernel(const std::function<void()>& call) {
   kernel.round_trip();
 
   std::future<void> calling = std::async(std::launch::async, call);
-  const bool waits = calling.wait_for(1s) == std::future_status::timeout;
+  const bool waits = calling.wait_for(sized(1000ms, 100ms)) == std::future_status::timeout;
   kernel.ask_to_stop();
   calling.get();
   kernel.stop();

@@ -25,9 +25,10 @@ class Neighbour {
     constexpr int kQueued = 16;
     int kernels = 0;
     int64_t elapsed_ns = 0;
-    for (; elapsed_ns < 1'000'000'000; kernels += kQueued) {
+    for (; elapsed_ns < sized(1'000'000'000, 50'000'000); kernels += kQueued) {
       elapsed_ns += time_ns([&] {
-        for (int i = 0; i < kQueued; ++i) stream_.launch(launch_burn, sink_.on_device(), multiprocessors_);
+        for (int i = 0; i < kQueued; ++i)
+          stream_.launch(launch_burn, sink_.on_device(), sized(1U << 18, 1U), multiprocessors_);
         check(stream_.finish(), "the neighbour's kernel failed");
       });
     }
@@ -36,7 +37,7 @@ class Neighbour {
 
  private:
   Stream stream_;
-  Shared<float> sink_;
+  Shared<uint32_t> sink_;
   uint32_t multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
 };
 
@@ -72,7 +73,8 @@ void probe_sigkill(Findings& findings) {
   Daemon victim(folder, Parking::kNever);
   const int64_t taken_bytes = free_before - free_bytes();
   findings.add("daemon_gpu_bytes", taken_bytes);
-  require(taken_bytes > 0, "the daemon's memory does not show; is something else using this GPU?");
+  require(is_small || taken_bytes > 0,
+          "the daemon's memory does not show; is something else using this GPU?");
   require(!victim.is_parked(), "the daemon parked in spite of --no-park");
 
   const int64_t killed_ns = shm::monotonic_ns();
@@ -88,7 +90,7 @@ void probe_sigkill(Findings& findings) {
   // A kernel that lived on would take about half.
   const double share = neighbour.kernels_per_second() / alone;
   findings.add("neighbour_share_afterwards", rounded(share));
-  require(share > 0.75, "the GPU is still busy after the daemon was killed");
+  require(is_small || share > 0.75, "the GPU is still busy after the daemon was killed");
 
   const int64_t restarted_ns = shm::monotonic_ns();
   Daemon successor(folder, Parking::kWhenQuiet);

@@ -20,6 +20,8 @@ inline constexpr auto kSettings = [] {
   return settings;
 }();
 inline constexpr size_t kGoalSetting = 0;
+// The least work that needs several blocks.
+inline constexpr size_t kSmallSetting = 5;
 
 inline constexpr uint32_t kTurnsMax = 99;
 inline constexpr size_t kContendersMax = 32;

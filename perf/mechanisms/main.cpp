@@ -16,9 +16,10 @@ constexpr int kWrongUsage = 2;
 constexpr uint32_t kPatienceSecondsMax = 3600;
 
 [[noreturn]] void refuse(std::string_view cause) {
-  fmt::print(stderr,
-             "{}usage: perf_mechanisms [--turns N] [--patience SECONDS] [--cpu-only] [MECHANISM...]\n",
-             cause);
+  fmt::print(
+      stderr,
+      "{}usage: perf_mechanisms [--turns N] [--patience SECONDS] [--cpu-only] [--small] [MECHANISM...]\n",
+      cause);
   std::exit(kWrongUsage);
 }
 
@@ -51,9 +52,9 @@ void skip_gpu(Study& study) {
 }
 
 Study parse(int argc, char** argv) {
-  constexpr std::array kOptions{option{"turns", required_argument, nullptr, 't'},
-                                option{"patience", required_argument, nullptr, 'p'},
-                                option{"cpu-only", no_argument, nullptr, 'c'}, option{}};
+  constexpr std::array kOptions{
+      option{"turns", required_argument, nullptr, 't'}, option{"patience", required_argument, nullptr, 'p'},
+      option{"cpu-only", no_argument, nullptr, 'c'}, option{"small", no_argument, nullptr, 's'}, option{}};
   Study study;
   bool is_cpu_only = false;
   for (int flag = 0; (flag = getopt_long(argc, argv, "", kOptions.data(), nullptr)) != -1;) {
@@ -63,6 +64,7 @@ Study parse(int argc, char** argv) {
         study.patience = std::chrono::seconds(number("--patience", optarg, kPatienceSecondsMax));
         break;
       case 'c': is_cpu_only = true; break;
+      case 's': study.is_small = true; break;
       default: refuse("");  // getopt has named the cause.
     }
   }

@@ -18,6 +18,7 @@ namespace agentgpu::mechanisms {
 struct Study {
   std::vector<Contender> contenders;
   uint32_t turns = 5;
+  bool is_small = false;  // Only the goal's setting and one more.
   // For one step, such as a turn. It outlasts the CUDA engine's own, whose error says more.
   std::chrono::seconds patience{15};
 };
@@ -27,7 +28,10 @@ class Worker {
   Worker(const Study& study, Board& board) : study_(study), board_(board) {}
 
   void run() {
-    for (; board_.setting < kSettings.size(); ++board_.setting) run_setting(kSettings[board_.setting]);
+    for (; board_.setting < kSettings.size(); ++board_.setting) {
+      if (!study_.is_small || board_.setting == kGoalSetting || board_.setting == kSmallSetting)
+        run_setting(kSettings[board_.setting]);
+    }
   }
 
  private:

@@ -1,11 +1,14 @@
 """`demo`: its check, its reading of traces, and that it leaves nothing behind."""
 
+import json
 import os
+import shutil
 import signal
+import subprocess
 import unittest
 from pathlib import Path
 
-from harness import CTL, HERE, PATIENCE_S, Case, wait_for
+from harness import CTL, GPU_DAEMON, HERE, PATIENCE_S, Case, needs_kernel, wait_for
 
 TOOL_LOOP = HERE.parent.parent / "program/presets/tool_loop.toml"
 
@@ -42,10 +45,35 @@ class TidyCase(Case):
         self.assertEqual(list(self.folder.glob("agentgpuctl-*")), [])
         self.assertEqual(processes_naming(self.folder), {})
 
+    def ctl_on_gpu(self, *arguments):
+        """Runs a copy of agentgpuctl that finds the emulated daemon in place of agentgpud."""
+        copy = shutil.copy(CTL, self.folder)
+        shutil.copy(GPU_DAEMON, self.folder / "agentgpud")
+        return subprocess.run(
+            [copy, *arguments], env=self.env, capture_output=True, timeout=PATIENCE_S, check=True, text=True
+        ).stdout
+
 
 class DemoCase(TidyCase):
     def demo(self, *arguments, code=0):
         return self.ctl_json("demo", "--engine", "cpu", *arguments, code=code)
+
+
+@needs_kernel
+class Emulated(DemoCase):
+    def test_a_trace_runs_on_the_kernel_and_no_time_is_given(self):
+        arguments = ("demo", self.write("trace.csv", TRACE), "--engine=cuda", "--sessions=300", "--untimed")
+        result = json.loads(self.ctl_on_gpu(*arguments, "--json"))
+        self.assertEqual((result["engine"], result["events"]), ("cuda", 100 * TRACE_EVENTS))
+        self.assertFalse(result.keys() & {"seconds", "events_per_second", "latency_under_load_ns"})
+        self.assertNotRegex(self.ctl_on_gpu(*arguments), "(?m)^(rate|latency)")
+
+    def test_status_says_that_the_gpu_is_emulated(self):
+        daemon = self.spawn(GPU_DAEMON, "--max-sessions=100")
+        wait_for(lambda: self.run_ctl("status").returncode == 0)
+        self.assertRegex(self.ctl("status"), r"engine +cuda \(an emulated GPU passed")
+        daemon.terminate()
+        self.assertEqual(daemon.wait(), 0)
 
 
 class Seeded(DemoCase):

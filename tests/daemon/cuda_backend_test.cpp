@@ -7,6 +7,7 @@
 #include "client/channel.hpp"
 #include "core/runtime.hpp"
 #include "device/cuda_backend.hpp"
+#include "journal/memory_disk.hpp"
 #include "program/compile.hpp"
 #include "tests/daemon/test_gpu.hpp"
 #include "tests/support/programs.hpp"
@@ -18,8 +19,10 @@ using namespace std::chrono_literals;
 
 class OnGpu : device::Watcher {
  public:
-  explicit OnGpu(const device::Settings& settings, std::chrono::milliseconds patience = device::kGpuPatience)
-      : segments(settings.shards), runtime_(device::make_cuda_backend(gpu, patience), {.engine = settings}) {
+  explicit OnGpu(const device::Settings& settings, std::chrono::milliseconds patience = device::kGpuPatience,
+                 journal::Disk* disk = nullptr)
+      : segments(settings.shards),
+        runtime_(device::make_cuda_backend(gpu, patience), {.engine = settings}, disk) {
     runtime_.load(runtime_.space(""), program::compile(kCounter, "counter"), kCounter);
     runtime_.attach(0, 1, segments);
     channel.emplace(segments, runtime_.catalog(0),
@@ -100,6 +103,44 @@ TEST_CASE("no timer starts before its input was sent, however late a launch begi
   };
   engine.run();
   CHECK(rung_ns - sent_ns >= kRingMs * device::kNsPerMs);
+}
+
+// The kernel pauses every few instructions, and the input comes at one pause after another.
+TEST_CASE("an input that comes as the kernel parks is answered, or else its client sees that it must ring") {
+  OnGpu engine({.sessions_max = 1});
+  TestGpu::set_options({.slice = 1000, .runs_unasked = false});
+  int answered = 0;
+  int rung = 0;
+  for (int attempt = 0; attempt < 200; ++attempt) {
+    int pauses = attempt % 20;
+    bool must_ring = false;
+    const auto send = [&] {
+      engine.submit(resume({1, 0}));
+      must_ring = engine.channel->must_ring_for_inputs();
+    };
+    engine.on_watch = [&] {
+      if (pauses-- == 0) send();
+    };
+    engine.run_at_once();
+    if (pauses >= 0) send();
+    engine.on_watch = [] {};
+    if (must_ring) engine.run_at_once();
+    REQUIRE_MESSAGE(engine.poll(), "a wake-up was lost");
+    ++(must_ring ? rung : answered);
+  }
+  CHECK(answered > 0);
+  CHECK(rung > 0);
+}
+
+TEST_CASE("the host reads a log page only when it is whole") {
+  const auto disk = journal::make_memory_disk();
+  OnGpu engine({.sessions_max = 20}, device::kGpuPatience, disk.get());
+  TestGpu::set_options({.slice = 100, .runs_unasked = false});
+  for (uint64_t id = 1; id <= 20; ++id) {
+    engine.open_counter(id);
+    engine.run_at_once();
+    REQUIRE_MESSAGE(engine.poll().value_or(Decision{}).session.low == id, "a decision was lost or changed");
+  }
 }
 
 // Otherwise a client whose ring is full behind one waiting event could wait for a decision that it has had.

@@ -7,6 +7,11 @@ add_library(emulator STATIC
   runtime/coverage.cpp runtime/device.cpp runtime/kernels.cpp)
 target_link_libraries(emulator PUBLIC Boost::headers fmt::fmt PRIVATE nlohmann_json::nlohmann_json)
 
+agentgpu_test(emulator_test
+  SOURCES tests/arithmetic_test.cpp tests/checks_test.cpp tests/device_test.cpp tests/machine_test.cpp
+    tests/parser_test.cpp
+  LIBRARIES emulator)
+
 if(AGENTGPU_HAS_CUDA)
   include(programs.cmake)
 endif()

@@ -19,6 +19,11 @@ function(link_with_emulator target)
   target_link_libraries(${target} PUBLIC emulated_cudart)
 endfunction()
 
+add_executable(cuda_runtime_test tests/runtime_kernels.cu tests/runtime_test.cpp)
+target_link_libraries(cuda_runtime_test PRIVATE test_main)
+link_with_emulator(cuda_runtime_test)
+kernel_test(cuda_runtime_test COMMAND cuda_runtime_test)
+
 # open_gpu() and the kernel, with its assertions in any build.
 add_library(emulated_gpu STATIC ${PROJECT_SOURCE_DIR}/device/gpu.cpp ${PROJECT_SOURCE_DIR}/device/kernel.cu)
 target_compile_definitions(emulated_gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:AGENTGPU_ASSERTIONS>)
@@ -47,3 +52,25 @@ foreach(architecture IN LISTS AGENTGPU_EMULATED_ARCHITECTURES)
   list(APPEND shipped_ptx ${ptx})
 endforeach()
 add_custom_target(shipped_ptx ALL DEPENDS ${shipped_ptx})
+
+if(NOT AGENTGPU_PERF)
+  return()
+endif()
+
+set(perf ${PROJECT_SOURCE_DIR}/perf)
+emulated_program(perf_kernel_cost
+  SOURCES ${perf}/kernel_cost/counter.cpp ${perf}/kernel_cost/main.cpp ${perf}/kernel_cost/phases.cpp
+  LIBRARIES agentgpu_static agentgpu_local agentgpu_output emulated_gpu)
+
+# The GPU check's programs, from their own sources. Unlike the daemon, they wait for kernels on purpose.
+function(emulate_with_waiting name)
+  get_target_property(folder ${name} SOURCE_DIR)
+  get_target_property(sources ${name} SOURCES)
+  get_target_property(libraries ${name} LINK_LIBRARIES)
+  list(TRANSFORM sources PREPEND ${folder}/)
+  list(TRANSFORM libraries REPLACE "^agentgpu_gpu$" emulated_gpu)
+  emulated_program(${name} SOURCES ${sources} runtime/allow_waiting.cpp LIBRARIES ${libraries})
+  target_compile_definitions(emulated_${name} PRIVATE $<TARGET_PROPERTY:${name},COMPILE_DEFINITIONS>)
+endfunction()
+emulate_with_waiting(gpu_probes)
+emulate_with_waiting(perf_mechanisms)

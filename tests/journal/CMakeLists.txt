@@ -15,6 +15,8 @@ endif()
 set_tests_properties(journal_soak PROPERTIES TIMEOUT 600)
 
 if(AGENTGPU_HAS_CUDA)
-  # Of these, seeds 2, 7 and 12 have several shards.
-  kernel_test(kernel_soak COMMAND journal_soak --seeds 12 ENVIRONMENT AGENTGPU_TEST_KERNEL=1)
+  # One seed in five has several shards.
+  kernel_test(kernel_soak COMMAND journal_soak --seeds 20 ENVIRONMENT AGENTGPU_TEST_KERNEL=1)
+  kernel_test(kernel_soak_shipped COMMAND journal_soak --seeds 20
+    ENVIRONMENT AGENTGPU_TEST_KERNEL=1 AGENTGPU_EMULATOR_PTX=${PROJECT_BINARY_DIR}/emulated/sm_90.ptx)
 endif()

@@ -45,4 +45,9 @@ endforeach()
 kernel_test(kernel_scheduler COMMAND scheduler_test ENVIRONMENT AGENTGPU_TEST_KERNEL=1)
 kernel_test(kernel_scheduler_shards COMMAND scheduler_test ${with_any_shards}
   ENVIRONMENT AGENTGPU_TEST_KERNEL=1 AGENTGPU_TEST_SHARDS=2)
-set_tests_properties(kernel_scheduler PROPERTIES COST 500)
+kernel_test(kernel_scheduler_shipped COMMAND scheduler_test
+  ENVIRONMENT AGENTGPU_TEST_KERNEL=1 AGENTGPU_EMULATOR_PTX=${PROJECT_BINARY_DIR}/emulated/sm_90.ptx)
+set_tests_properties(kernel_oracle kernel_scheduler kernel_scheduler_shipped PROPERTIES COST 500)
+
+emulated_program(cuda_team_test SOURCES cuda_team_test.cu LIBRARIES test_main)
+kernel_test(kernel_team COMMAND emulated_cuda_team_test)

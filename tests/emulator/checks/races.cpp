@@ -24,7 +24,7 @@ const Access* AccessHistory::add(uint64_t position, const Observer& by, uint32_t
   auto& accesses = (*page)[position % kPageBytes / 8].accesses;
 
   const Access access(by, pc, bytes, writes, scope);
-  Actor actor = by;
+  Actor actor = access.actor();
   Access* replaced = accesses.data();
   for (Access& earlier : accesses) {
     if (earlier.is_like(access) || (!replaced->is_like(access) && earlier.is_older_than(*replaced)))

@@ -156,9 +156,9 @@ void Block::call(Warp& warp, uint32_t pc, Lanes lanes) {
   const std::string_view name = operands[operands.size() - 2].terms[0].symbol;
   if (!machine_.call) throw Fault("unknown function `{}`", name);
   each_lane(lanes, [&](uint32_t lane) {
-    std::vector<uint64_t> arguments;
-    for (size_t i = 0; i < operands.back().terms.size(); ++i)
-      arguments.push_back(warp.registers.at(instruction.inputs[i], lane));
+    std::vector<uint64_t> arguments(operands.back().terms.size());
+    for (size_t i = 0; i < arguments.size(); ++i)
+      arguments[i] = warp.registers.at(instruction.inputs[i], lane);
     const uint64_t result = machine_.call(name, arguments);
     if (instruction.outputs[0] != kNoRegister)
       warp.registers.set_common(instruction.outputs[0], only(lane), result);

@@ -175,7 +175,7 @@ class Parser {
       } while (lexer_.accept(","));
     }
     if (lexer_.peek() != ";") lexer_.refuse("`;`");
-    statement.text = {start, lexer_.take().data()};
+    statement.text = {start, std::to_address(lexer_.take().begin())};
     statement.frame = frame_;
     statement.used_bytes = std::exchange(used_bytes_, statement.used_bytes);
     entry.statements.push_back(std::move(statement));

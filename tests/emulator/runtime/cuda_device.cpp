@@ -22,7 +22,7 @@ cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaE
 // The name is how `status`, the log and the GPU check tell that no GPU is at work.
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
   *properties = {};
-  std::strcpy(properties->name, "an emulated GPU (PTX interpreted on the CPU)");
+  std::strcpy(properties->name, "an emulated GPU");
   properties->multiProcessorCount = Device::kMultiprocessors;
   properties->totalGlobalMem = Device::kMemoryBytes;
   return cudaSuccess;

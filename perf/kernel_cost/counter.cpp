@@ -1,0 +1,103 @@
+#include "perf/kernel_cost/counter.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+namespace agentgpu::kernel_cost {
+namespace {
+
+using emulator::kNoRegister;
+using emulator::Op;
+
+constexpr uint64_t kLineBytes = 128;
+
+}  // namespace
+
+void add_to(Counts& sum, const Counts& counts) {
+  for (size_t phase = 0; phase < sum.size(); ++phase)
+    std::ranges::transform(sum[phase], counts[phase], sum[phase].begin(), std::plus());
+}
+
+std::vector<Round> Counter::take_rounds() {
+  if (!rounds_.empty()) rounds_.pop_back();
+  return std::exchange(rounds_, {});
+}
+
+void Counter::on_instruction(const emulator::Program& program, uint32_t pc, uint32_t warp,
+                             emulator::Lanes lanes) {
+  if (roles_.empty()) roles_ = find_roles(program);
+  instruction_ = &program.code[pc];
+  warp_ = &warps_.at(warp);
+  warp_->phase = roles_[instruction_->statement].phase.value_or(warp_->phase);
+  warp_->ready_at.resize(program.registers);
+  lines_.clear();
+  has_reached_host_ = false;
+
+  add(kInstructions);
+  if (warp == 0) add(kFirstWarpInstructions);
+  const auto wait_for = [&](emulator::Register r) {
+    if (r != kNoRegister) warp_->trips = std::max(warp_->trips, warp_->ready_at[r]);
+  };
+  wait_for(instruction_->guard);
+  std::ranges::for_each(instruction_->inputs, wait_for);
+  if (lanes == 0) return;
+  if (instruction_->op == Op::kWarpBarrier) add(kWarpBarriers);
+  if (instruction_->op == Op::kFence && instruction_->scope == emulator::Scope::kSystem) order_with_host();
+}
+
+void Counter::on_access(emulator::Region::Kind kind, uint64_t address) {
+  const Op op = instruction_->op;
+  if (kind == emulator::Region::Kind::kDevice && lines_.insert(address / kLineBytes).second) {
+    if (op != Op::kStore) add(kLinesLoaded);
+    if (op == Op::kStore || op == Op::kAtomic) add(kLinesStored);
+  }
+  if (kind != emulator::Region::Kind::kHost) return;
+  const Role& role = roles_[instruction_->statement];
+  starts_round_ |= role.starts_round;
+  if (role.writes_decision) since_barrier_.decision_bytes += instruction_->bytes();
+  if (std::exchange(has_reached_host_, true)) return;
+  if (op == Op::kLoad) {
+    const uint64_t ready_at = make_trip();
+    for (const emulator::Register r : instruction_->outputs) {
+      if (r != kNoRegister) warp_->ready_at[r] = ready_at;
+    }
+  }
+  order_with_host();
+}
+
+void Counter::on_barrier() {
+  add(kBarriers);
+  for (Warp& warp : warps_) warp.trips = trips_;
+  if (std::exchange(starts_round_, false)) rounds_.emplace_back();
+  const Round done = std::exchange(since_barrier_, {});
+  if (rounds_.empty()) return;
+  add_to(rounds_.back().counts, done.counts);
+  rounds_.back().decision_bytes += done.decision_bytes;
+}
+
+void Counter::add(Count count) {
+  if (warp_->phase != kParking) ++since_barrier_.counts[warp_->phase][count];
+}
+
+// Returns when it is back.
+uint64_t Counter::make_trip() {
+  const uint64_t back_at = warp_->trips + 1;
+  warp_->trips_asked = std::max(warp_->trips_asked, back_at);
+  if (back_at > trips_) {
+    trips_ = back_at;
+    add(kTrips);
+  }
+  return back_at;
+}
+
+// Either order waits for the warp's earlier loads. A release then waits for its stores to reach the host.
+void Counter::order_with_host() {
+  const bool acquires = emulator::acquires(instruction_->order);
+  const bool releases = emulator::releases(instruction_->order);
+  if (acquires || releases) warp_->trips = std::max(warp_->trips, warp_->trips_asked);
+  if (releases) warp_->trips = make_trip();
+  if (acquires) add(kAcquires);
+}
+
+}  // namespace agentgpu::kernel_cost
