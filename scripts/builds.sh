@@ -5,6 +5,7 @@
 readonly RELEASE=build/release
 readonly TEST=build/test
 readonly GPU_CHECK=build/gpu-check
+readonly EMULATED=build/emulated
 # shellcheck disable=SC2034  # For the files that source this one.
 readonly GPU_REPORT=build/gpu-check.json
 
@@ -69,9 +70,16 @@ build_python_benchmarks() {
 }
 
 build_soak() {
-  need_tree_packages
-  configure "$RELEASE"
-  compile "$RELEASE" journal_soak
+  configure_test
+  compile "$TEST" journal_soak
+}
+
+# They are built beside the tests, whose objects they share.
+build_emulated() {
+  configure_test
+  has_cuda "$TEST" || die "the emulator runs what nvcc makes of the kernel, but there is no nvcc of CUDA 12.8 or later"
+  compile "$TEST" agentgpuctl emulated_agentgpud
+  install -D -t "$EMULATED/bin" "$TEST"/{bin/agentgpuctl,emulated/bin/agentgpud}
 }
 
 # pack_gpu_check FOLDER
@@ -82,6 +90,12 @@ pack_gpu_check() {
   scripts/gpu_check/pack "$GPU_CHECK" "${programs[@]/#/$1/bin/}"
 }
 
+pack_emulated_gpu_check() {
+  local hosts=(agentgpuctl perf_agentgpud) emulated=(agentgpud gpu_probes oracle_test perf_mechanisms)
+  compile "$TEST" "${hosts[@]}" "${emulated[@]/#/emulated_}"
+  scripts/gpu_check/pack "$EMULATED/gpu-check" "${hosts[@]/#/$TEST/bin/}" "${emulated[@]/#/$TEST/emulated/bin/}"
+}
+
 build_gpu_check() {
   need_tree_packages
   configure "$RELEASE"
@@ -89,6 +103,7 @@ build_gpu_check() {
 }
 
 # configure_test [PACKAGE...]
+# shellcheck disable=SC2120  # The stages name packages.
 configure_test() {
   need_tree_packages lld "$@"
   configure "$TEST" -DAGENTGPU_QUICK=ON -DAGENTGPU_WERROR=ON
@@ -100,7 +115,7 @@ configure_test() {
 # configure_sanitized FOLDER SANITIZERS [CMAKE_ARGUMENT...]
 # Clang builds these in half of GCC's time. Assertions stay on.
 configure_sanitized() {
-  local flags="-gline-tables-only -fno-omit-frame-pointer"
+  local flags=-fno-omit-frame-pointer
   export TSAN_OPTIONS=halt_on_error=1 UBSAN_OPTIONS=print_stacktrace=1
   need_tree_packages lld
   need_llvm "clang-$LLVM" "libclang-rt-$LLVM-dev" "llvm-$LLVM"

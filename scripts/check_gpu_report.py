@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-KEYS = {"status", "started", "seconds", "commit", "machine", "driver", "gpu", "goals", "parts"}
+KEYS = {"status", "started", "seconds", "commit", "small", "machine", "driver", "gpu", "goals", "parts"}
 KINDS = ("oracle", "demo", "bench", "crowd", "mechanisms", "durable", "calibrate", "replay")
 SHARDED = tuple(f"shards{count}_cuda" for count in (4, 8, 16))
 CPU_PARTS = {f"{kind}_cpu" for kind in (*KINDS, "shards4")}
@@ -19,7 +19,8 @@ PROBES = ("registration", "records", "costs", "parking", "sigkill", "neighbour")
 TUNINGS = ("short_rounds", "read_ahead", "fetch_records", "shared_programs", "joined_writes")
 SWEPT = [f"{load}_without_{tuning}" for load in ("bench", "crowd") for tuning in TUNINGS]
 CUDA_PARTS = {f"{kind}_cuda" for kind in (*KINDS, *SWEPT)} | set(SHARDED)
-GPU_PARTS = {"device"} | CUDA_PARTS | {f"probe_{name}" for name in PROBES}
+SANITIZERS = {f"sanitizer_{tool}" for tool in ("memcheck", "synccheck", "initcheck", "racecheck")}
+GPU_PARTS = {"device"} | SANITIZERS | CUDA_PARTS | {f"probe_{name}" for name in PROBES}
 EVIDENCE = {"passed": "result", "failed": "output", "timed_out": "output", "skipped": "cause"}
 # Where each goal's figure is: the parts, of which the largest counts, and the keys within a result.
 GOALS = {
@@ -32,7 +33,7 @@ GOALS = {
 
 
 def may_be_refused(part: dict[str, Any]) -> bool:
-    return bool(part["name"].startswith("shards"))
+    return bool(part["name"].startswith(("shards", "sanitizer")))
 
 
 def engines_of(kind: str, result: dict[str, Any]) -> set[str]:
@@ -50,7 +51,7 @@ def part_problems(part: dict[str, Any]) -> Iterator[str]:
     if status == "skipped" and name in CPU_PARTS and not may_be_refused(part):
         yield f"{name} is skipped, though it needs no GPU"
     kind, engine = name.partition("_")[0], name.rpartition("_")[2]
-    if status != "passed" or kind in ("oracle", "device", "probe"):
+    if status != "passed" or kind in ("oracle", "device", "probe", "sanitizer"):
         return
     if kind == "mechanisms":
         for mechanism in part["result"]["mechanisms"]:
@@ -67,6 +68,10 @@ def verdict_of(goal: dict[str, Any]) -> str:
     return "met" if goal.get("at_least", 0) <= goal["measured"] <= goal.get("at_most", math.inf) else "missed"
 
 
+def is_rehearsal(report: dict[str, Any]) -> bool:
+    return bool(report["small"]) or "emulated" in (report["gpu"] or {}).get("name", "")
+
+
 def goal_problems(report: dict[str, Any]) -> Iterator[str]:
     names = [goal["name"] for goal in report["goals"]]
     if names != list(GOALS):
@@ -77,6 +82,10 @@ def goal_problems(report: dict[str, Any]) -> Iterator[str]:
         name, (parts, *keys) = goal["name"], GOALS[goal["name"]]
         figures = [functools.reduce(operator.getitem, keys, results[part]) for part in parts if results[part]]
         figure = max(figures, default=None)
+        if figure is not None and is_rehearsal(report):
+            if (goal["measured"], goal["verdict"]) != (None, "rehearsed"):
+                yield f"{name} is {goal['verdict']} with {goal['measured']}, but this was a rehearsal"
+            continue
         if goal["measured"] != figure:
             yield f"{name} is {goal['measured']}, but {' or '.join(parts)} measured {figure}"
         if goal["verdict"] != verdict_of(goal):
@@ -94,9 +103,8 @@ def problems(report: dict[str, Any]) -> Iterator[str]:
     yield from goal_problems(report)
 
     statuses = {p["status"] for p in report["parts"] if p["status"] != "skipped" or not may_be_refused(p)}
-    due = (
-        "failed" if statuses & {"failed", "timed_out"} else "cpu_only" if "skipped" in statuses else "passed"
-    )
+    passed = "rehearsed" if is_rehearsal(report) else "passed"
+    due = "failed" if statuses & {"failed", "timed_out"} else "cpu_only" if "skipped" in statuses else passed
     if report["status"] != due:
         yield f"the status is {report['status']}, but the parts make it {due}"
     if report["gpu"] and "skipped" in statuses:
@@ -106,9 +114,14 @@ def problems(report: dict[str, Any]) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path)
-    path = parser.parse_args().report
+    parser.add_argument("--status", help="the status that it must have")
+    options = parser.parse_args()
+    path = options.report
     try:
-        found = list(problems(json.loads(path.read_bytes())))
+        report = json.loads(path.read_bytes())
+        found = list(problems(report))
+        if options.status not in (None, report["status"]):
+            found.append(f"the status is {report['status']}, not {options.status}")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         found = [f"it is no report of the GPU check: {error!r}"]
     for problem in found or ["complete and consistent"]:

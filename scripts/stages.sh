@@ -3,7 +3,8 @@
 
 # shellcheck disable=SC2034  # For the files that source this one.
 readonly LINT_STAGES=(clang-format shellcheck python-lint clang-tidy) \
-  ALL_STAGES=(clang-format shellcheck scripts spin python-lint gcc install python ptx gpu-check asan tsan clang-tidy)
+  ALL_STAGES=(clang-format shellcheck scripts spin python-lint gcc install python ptx kernel planted-faults
+    gpu-check asan tsan clang-tidy)
 readonly SKIPPED=77
 # Only under a path with this word does Clang's analyzer look into the files that a unit includes.
 readonly TIDY=build/UnifiedSource
@@ -69,8 +70,9 @@ stage_spin() {
 stage_gcc() {
   configure_test graphviz prometheus redis-server systemd tmux
   compile "$TEST" agentgpud agentgpuctl examples/all perf/all tests/{ctl,trace,plan,replay,perf}/all \
-    daemon_test fake_gpu_daemon journal_soak oracle_test
-  run_ctest "$TEST" -E '^((cuda_host|journal|model|program|scheduler)_test|(cuda_host|scheduler)_shards|gpu_failures|fuzz_.*)$'
+    daemon_test journal_soak oracle_test
+  if has_cuda "$TEST"; then compile "$TEST" failing_gpu_daemon; fi
+  run_ctest "$TEST" -LE kernel -E '^((emulator|journal|model|program|scheduler)_test|scheduler_shards|fuzz_.*)$'
 }
 
 stage_python() {
@@ -81,33 +83,69 @@ stage_python() {
     tests/python/test_{batches,client,runs,worker}.py
 }
 
-stage_ptx() {
+need_kernel() {
   configure_test
   has_cuda "$TEST" || skip "there is no nvcc of CUDA 12.8 or later"
-  compile "$TEST" agentgpu_gpu
-  python3 scripts/check_ptx.py "$TEST/device/kernel.ptx"
 }
 
+# The lines of a PTX file that say what the kernel does.
+ptx_code() { sed -E 's|//.*||; /\.section/,$d; /^\s*(\.(loc|file|global)\s|$)/d' "$1"; }
+
+stage_ptx() {
+  need_kernel
+  compile "$TEST" agentgpu_gpu shipped_ptx
+  local file
+  for file in "$TEST"/emulated/sm_*.ptx; do python3 scripts/check_ptx.py "$file"; done
+  cmp <(ptx_code "$TEST/device/kernel.ptx") <(ptx_code "$TEST/emulated/sm_75.ptx") ||
+    die "the PTX that the emulator runs is not that of the product's own build"
+}
+
+stage_kernel() {
+  need_kernel
+  compile "$TEST" agentgpuctl {cuda_host,cuda_runtime,emulated_cuda_team,emulated_oracle,scheduler}_test \
+    emulated_agentgpud emulated_perf_kernel_cost journal_soak shipped_ptx
+  export AGENTGPU_EMULATOR_COVERAGE=$PWD/$TEST/emulated/coverage
+  rm -rf "$AGENTGPU_EMULATOR_COVERAGE"
+  mkdir "$AGENTGPU_EMULATOR_COVERAGE"
+  run_ctest "$TEST" -L kernel
+  ./dev emulate --sessions 2000
+  python3 scripts/kernel_coverage.py "$AGENTGPU_EMULATOR_COVERAGE"
+  python3 -B perf/kernel_cost.py --check "$TEST"
+}
+
+stage_planted_faults() {
+  need_kernel
+  compile "$TEST" agentgpuctl {cuda_host,emulated_oracle,scheduler}_test emulated_agentgpud \
+    emulated_perf_kernel_cost shipped_ptx
+  python3 -B scripts/plant_faults.py "$TEST"
+}
+
+# Other stages do the same work at full size.
 stage_gpu_check() {
   configure_test
+  export GPU_CHECK_SMALL=1
   pack_gpu_check "$TEST"
-  # The gcc stage has made the million steps.
-  AGENTGPU_STEPS=50000 GPU_CHECK_REPLAY=300ms "$GPU_CHECK/run" "$GPU_REPORT"
+  "$GPU_CHECK/run" "$GPU_REPORT"
   python3 scripts/check_gpu_report.py "$GPU_REPORT"
+  has_cuda "$TEST" || return 0
+  pack_emulated_gpu_check
+  "$EMULATED/gpu-check/run" "$EMULATED/gpu-check.json"
+  python3 scripts/check_gpu_report.py --status rehearsed "$EMULATED/gpu-check.json"
 }
 
 # This is also the build without nvcc. What it leaves out runs in another stage.
 stage_asan() {
   configure_sanitized build/asan address,undefined
-  compile build/asan {cuda_host,daemon,figures,journal,model,oracle,plan,program,scheduler}_test tests/fuzz/all
-  run_ctest build/asan \
-    -E '^(ctl_.*|cuda_host_(test|shards)|idle|journal_soak|oracle_shuffled|oracle_threads|stalled_client|start_up)$'
+  need_packages graphviz prometheus systemd tmux
+  compile build/asan agentgpuctl {daemon,emulator,figures,journal,model,oracle,plan,program,scheduler}_test \
+    examples/all tests/{ctl,fuzz,plan,replay,trace}/all
+  run_ctest build/asan -E '^(idle|journal_soak|oracle_shuffled|stalled_client|start_up)$'
 }
 
 stage_tsan() {
-  configure_sanitized build/tsan thread
+  configure_sanitized build/tsan thread -DAGENTGPU_CUDA=ON
   compile build/tsan threaded_tests
-  run_ctest build/tsan -L threaded
+  run_ctest build/tsan -L 'threaded|processes' -E '^(idle|start_up)$'
 }
 
 # run_clang_tidy REGEX [ARGUMENT...] reads the C and C++ units of the build whose path, from the root, matches.

@@ -37,9 +37,10 @@ std::optional<std::vector<Driver::Process>> processes_on(const char* bus_id) {
   if (nvml("nvmlInit_v2") != 0) return std::nullopt;
   void* device = nullptr;
   std::vector<Entry> entries(kEntriesMax);
+  void* const table = entries.data();
   unsigned count = kEntriesMax;
   const bool is_listed = nvml("nvmlDeviceGetHandleByPciBusId_v2", bus_id, &device) == 0 &&
-                         nvml("nvmlDeviceGetComputeRunningProcesses_v3", device, &count, entries.data()) == 0;
+                         nvml("nvmlDeviceGetComputeRunningProcesses_v3", device, &count, table) == 0;
   nvml("nvmlShutdown");
   if (!is_listed) return std::nullopt;
   std::vector<Driver::Process> processes;

@@ -4,6 +4,9 @@
 bin=$(dirname "$0")/bin
 export AGENTGPU_SOCKET=$TMPDIR/socket
 
+# sized FULL SMALL
+sized() { if [[ -z ${GPU_CHECK_SMALL:-} ]]; then echo "$1"; else echo "$2"; fi; }
+
 die() {
   echo "$1" >&2
   exit 1

@@ -9,7 +9,7 @@
 // NOLINTBEGIN(readability-identifier-naming): the names are the driver's.
 #pragma GCC visibility push(default)
 
-static const char kBusId[] = "0000:3B:00.0";
+static char bus_id[] = "0000:3B:00.0";
 
 static int setting(const char* name, int otherwise) {
   const char* const value = getenv(name);
@@ -42,7 +42,7 @@ int cuDeviceGetName(char* name, int bytes, int device) {
 }
 
 int cuDeviceGetPCIBusId(char* id, int bytes, int device) {
-  return snprintf(id, bytes, "%s", kBusId) < 0 || device;
+  return snprintf(id, bytes, "%s", bus_id) < 0 || device;
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
@@ -60,9 +60,9 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 int nvmlInit_v2(void) { return setting("STUB_NVML", 0); }
 int nvmlShutdown(void) { return 0; }
 
-int nvmlDeviceGetHandleByPciBusId_v2(const char* id, const void** device) {
-  *device = kBusId;
-  return strcmp(id, kBusId) != 0;
+int nvmlDeviceGetHandleByPciBusId_v2(const char* id, void** device) {
+  *device = bus_id;
+  return strcmp(id, bus_id) != 0;
 }
 
 struct Process {
@@ -72,12 +72,13 @@ struct Process {
 };
 
 // The second one's memory is not known.
-int nvmlDeviceGetComputeRunningProcesses_v3(const void* device, unsigned* count, struct Process* processes) {
+int nvmlDeviceGetComputeRunningProcesses_v3(void* device, unsigned* count, void* table) {
+  struct Process* const processes = table;
   char* rest = getenv("STUB_PIDS");
   for (*count = 0; rest != NULL && *rest != '\0'; ++*count)
     processes[*count] =
         (struct Process){(unsigned)strtoul(rest, &rest, 10), *count == 1 ? UINT64_MAX : 2000000000, 0, 0};
-  return device != kBusId;
+  return device != bus_id;
 }
 
 #pragma GCC visibility pop

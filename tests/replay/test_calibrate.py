@@ -1,11 +1,9 @@
 """`calibrate`: that it finds its way through any program, and what it says of the GPU."""
 
 import json
-import shutil
-import subprocess
 import unittest
 
-from harness import CTL, GPU_DAEMON, PATIENCE_S, needs_kernel
+from harness import needs_kernel
 from test_demo import TidyCase
 
 SIZES = [8, 16, 32, 64, 128, 256, 512, 1024]
@@ -56,15 +54,6 @@ class Programs(TidyCase):
 
 
 class Engines(TidyCase):
-    def beside(self, daemon, *arguments):
-        """Runs a copy of agentgpuctl that finds `daemon` in place of agentgpud."""
-        copy = shutil.copy(CTL, self.folder)
-        (self.folder / "agentgpud").symlink_to(daemon)
-        command = [copy, "calibrate", "budget", "--repeats", "1", *arguments]
-        return subprocess.run(
-            command, env=self.env, capture_output=True, timeout=PATIENCE_S, check=True
-        ).stdout
-
     def test_without_a_gpu_it_says_why(self):
         self.env["CUDA_VISIBLE_DEVICES"] = ""
         reason = self.ctl_json("calibrate", "budget", "--repeats", 1)["engine_reason"]
@@ -73,9 +62,9 @@ class Engines(TidyCase):
 
     @needs_kernel
     def test_both_engines_are_timed_with_an_emulated_gpu(self):
-        result = json.loads(self.beside(GPU_DAEMON, "--json"))
+        result = json.loads(self.ctl_on_gpu("calibrate", "budget", "--repeats=1", "--json"))
         self.assertEqual(result["engine"], "cuda")
-        self.assertRegex(result["engine_reason"], "^an emulated GPU .* passed the self-test$")
+        self.assertEqual(result["engine_reason"], "an emulated GPU passed the self-test")
         self.assertEqual(result["steps"], 2 * len(result["routes"]) * sum(SIZES))
         wins = [cohort["cuda_ns"] < cohort["cpu_ns"] for cohort in result["cohorts"]]
         smallest = next((size for i, size in enumerate(SIZES) if all(wins[i:])), None)

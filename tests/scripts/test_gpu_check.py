@@ -13,6 +13,7 @@ from pathlib import Path
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 HAS_REAL_GPU = any(Path("/dev").glob("nvidia[0-9]*"))
+HAS_SANITIZER = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
 
 NO_GPU = """echo '{"skipped":"no driver"}'; exit 77"""
 STUDY = """echo '{"times_sooner_cuda": %s, "mechanisms": [%s], "rows": []}'"""
@@ -25,6 +26,7 @@ WORKING = {
     "oracle_test": "echo '[doctest] test cases:  2 | 2 passed'; echo '[doctest] assertions: 30 | 30 passed'",
     "perf_mechanisms": STUDY % (10.0, TAIL_LAUNCH % "passed"),
     "perf_agentgpud": BUSY,
+    "compute-sanitizer": 'echo "$2" >>tools; "${@:7}"; [[ $2 != "${FINDS:-}" ]] || exit "$4"',
     "../durable": r"""echo "{\"engine\":\"$1\"}" """,
     "agentgpud": """
         if [[ $1 == --check-config ]]; then
@@ -104,6 +106,26 @@ class GpuCheck(unittest.TestCase):
         self.assertEqual([verdict for _, verdict in self.goals()], ["met"] * 5)
         crowd = parts["crowd_cuda"]["result"]["bench"]
         self.assertEqual((crowd["events"], crowd["clients_waited_percent"]), (crowd["clients"] * 10**11, 25))
+
+    def test_each_sanitizer_runs_the_oracle_and_a_finding_fails_its_part(self):
+        parts = self.check("failed", FINDS="racecheck")
+        tools = (self.folder / "tools").read_text().split()
+        self.assertEqual(
+            {tool: parts[f"sanitizer_{tool}"]["status"] for tool in tools},
+            {"memcheck": "passed", "synccheck": "passed", "initcheck": "passed", "racecheck": "failed"},
+        )
+
+    @unittest.skipIf(HAS_SANITIZER, "this machine has compute-sanitizer")
+    def test_the_check_passes_without_the_sanitizer(self):
+        (self.folder / "bin" / "compute-sanitizer").unlink()
+        self.assertEqual(self.check("passed")["sanitizer_memcheck"]["cause"], "there is no compute-sanitizer")
+
+    def test_a_small_run_or_an_emulated_gpu_measures_no_goal(self):
+        self.check("rehearsed", GPU_CHECK_SMALL="1")
+        self.assertEqual(self.goals(), [(None, "rehearsed")] * 5)
+        self.program("gpu_probes", """echo '{"name":"an emulated GPU"}'""")
+        self.assertEqual(self.check("rehearsed")["sanitizer_memcheck"]["status"], "skipped")
+        self.assertEqual(self.goals(), [(None, "rehearsed")] * 5)
 
     def test_the_best_number_of_shards_counts_and_a_refused_one_is_skipped(self):
         self.program("perf_agentgpud", f'[[ $(<"$TMPDIR/shards") == 8 ]] || exec bash -c "$IDLE"; {BUSY}')

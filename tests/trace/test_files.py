@@ -6,6 +6,7 @@ import io
 import json
 import os
 import subprocess
+import unittest
 
 from fixtures import HEADER, SESSION, Span, TraceCase, chat, console_span, lines, otlp, otlp_span
 from harness import CTL
@@ -59,6 +60,7 @@ class Sources(TraceCase):
         ]
         self.assertEqual(self.rows(otlp(spans)), ["0.001000,tool:\U0001f600,10,2,1"] * len(prompts))
 
+    @unittest.skipIf(os.environ.get("AGENTGPU_SANITIZE"), "a sanitizer maps more than the limit")
     def test_memory_does_not_follow_the_files_size(self):
         span = json.dumps(otlp_span(Span(1, 0, 1, {**chat(), "prompt": "x" * 60_000}))).encode() + b","
         content = gzip.compress(b'{"batches": [{"spans": [') + repeated(span, 96) + gzip.compress(b"{}]}]}")
