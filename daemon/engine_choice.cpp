@@ -23,12 +23,13 @@ EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish wish, 
   if (facts.is_time_sliced && wish == EngineWish::kAuto) {
     throw device::GpuError(facts.name + " would be time-sliced with another process");
   }
+  const auto make_backend = [&] { return device::make_cuda_backend(gpu, patience); };
   try {
-    self_test(device::make_cuda_backend(gpu, patience), use);
+    self_test(make_backend, use);
   } catch (const std::exception& error) {
     throw device::GpuError(facts.name + " failed the self-test: " + error.what());
   }
-  return {device::make_cuda_backend(gpu, patience), facts.name + " passed the self-test"};
+  return {make_backend(), facts.name + " passed the self-test"};
 }
 
 }  // namespace

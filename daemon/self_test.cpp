@@ -5,6 +5,7 @@
 #include <array>
 #include <map>
 #include <random>
+#include <thread>
 
 #include "agentgpu/agentgpu.hpp"
 #include "client/key.hpp"
@@ -37,6 +38,16 @@ count = 3
 rules = [{ on = "done", set = { sum = "sum + event.value" } }, { when = "pending == 0", goto = "finished" }]
 )";
 
+constexpr int64_t kAlarmMs = 20;
+constexpr std::string_view kAlarmProgram = R"(
+name = "alarm"
+start = "waiting"
+deadline = "after_ms"
+vars = { after_ms = 0 }
+states = { waiting = {}, rung = { final = true } }
+rules = [{ on = "deadline", goto = "rung" }]
+)";
+
 // By session, since only there is the order of decisions fixed.
 using Transcript = std::map<uint64_t, std::string>;
 
@@ -58,6 +69,26 @@ std::vector<Session> choose_sessions(uint32_t shards) {
     if (counts[shard]++ < (shard == 0 ? kCrowdedSessions : kSparseSessions)) sessions.push_back({number, 0});
   }
   return sessions;
+}
+
+void submit(client::Channel& channel, const Input& input) {
+  if (channel.submit({&input, 1}) != 1) throw std::runtime_error("it does not take its inputs");
+}
+
+std::string describe(const Decision& decision) {
+  std::string text = fmt::format("\n{} {} {} {} {} {} [{}]", decision.tag, decision.status, decision.state,
+                                 decision.flags, decision.call, decision.count,
+                                 fmt::join(std::span(decision.values, decision.value_count), " "));
+  if (decision.inspection == nullptr) return text;
+  for (const Value& var : std::span(decision.inspection->vars, decision.inspection->var_count))
+    text += fmt::format(" {}", var.value);
+  return text;
+}
+
+std::string describe(const client::Sight& sight) {
+  const shm::StepFacts& step = sight.step;
+  return fmt::format(" {} {} {} {} {} {} {} {}", sight.age_ms, sight.pending, sight.host_ns, sight.from,
+                     step.answered_call, step.index, step.name, fmt::underlying(step.cause));
 }
 
 class Play {
@@ -96,32 +127,14 @@ class Play {
   }
 
  private:
-  static void submit(client::Channel& channel, const Input& input) {
-    if (channel.submit({&input, 1}) != 1) throw std::runtime_error("it does not take its inputs");
-  }
-
   Name name(std::string_view text) { return owner_.find_name(text); }
 
-  // Calls `visit` for each decision about a session. Returns the last one that is about none.
-  Decision record(client::Channel& channel, const std::function<void(const Decision&)>& visit = {}) {
-    Decision other{};
+  void record(client::Channel& channel, const std::function<void(const Decision&)>& visit = {}) {
     for (Decision decision{}; channel.poll({&decision, 1}) > 0;) {
-      if (decision.session.low == 0) {
-        other = decision;
-        continue;
-      }
-      std::string& lines = transcript_[decision.session.low];
-      lines += fmt::format("{} {} {} {} {} {} [{}]", decision.tag, decision.status, decision.state,
-                           decision.flags, decision.call, decision.count,
-                           fmt::join(std::span(decision.values, decision.value_count), " "));
-      if (decision.inspection != nullptr) {
-        for (const Value& var : std::span(decision.inspection->vars, decision.inspection->var_count))
-          lines += fmt::format(" {}", var.value);
-      }
-      lines += '\n';
+      const bool is_sight = decision.session.low != 0 && decision.program != 0;
+      transcript_[decision.session.low] += describe(decision) + (is_sight ? describe(channel.sight()) : "");
       if (visit) visit(decision);
     }
-    return other;
   }
 
   void open_sessions() {
@@ -167,6 +180,7 @@ class Play {
     }
     service_.run();
     record(worker, [&](const Decision& job) {
+      if ((job.flags & AGENTGPU_WORK) == 0) return;
       const std::array value{Value{name("value"), job.key_bytes + job.index}};
       submit(worker, answer(job, name("done"), value));
     });
@@ -182,7 +196,7 @@ class Play {
     for (uint32_t shard = 0; shard < service_.shards(); ++shard) {
       owner_.submit_survey({.cursor = cursor});
       service_.run();
-      cursor = record(owner_).run;
+      record(owner_, [&](const Decision& last) { cursor = last.run; });
     }
   }
 
@@ -193,19 +207,52 @@ class Play {
   std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): both plays need the same inputs.
 };
 
-Transcript play(std::unique_ptr<device::Backend> backend, const EngineUse& use) {
+Transcript play(const MakeBackend& make_backend, const EngineUse& use) {
   const std::unique_ptr<journal::Disk> disk = use.is_durable ? journal::make_memory_disk() : nullptr;
   Transcript transcript;
-  Play(std::move(backend), use, disk.get(), transcript).run_sessions();
-  if (use.is_durable) Play(device::make_cpu_backend(), use, disk.get(), transcript).inspect_sessions();
+  Play(make_backend(), use, disk.get(), transcript).run_sessions();
+  if (use.is_durable) Play(make_backend(), use, disk.get(), transcript).inspect_sessions();
   return transcript;
+}
+
+class TimeLimit final : public device::Watcher {
+ public:
+  void watch(int64_t now_ns, bool /*may_have_decided*/) override {
+    if (now_ns > end_ns_) throw std::runtime_error("its timer does not fire");
+  }
+
+ private:
+  int64_t end_ns_ = shm::monotonic_ns() + 30'000 * device::kNsPerMs;
+};
+
+// The plays have a virtual clock, so only here does a GPU read its own.
+void ring_alarm(std::unique_ptr<device::Backend> backend, const EngineUse& use) {
+  shm::PerShard<shm::Segment> segments(use.settings.shards);
+  core::Runtime runtime(std::move(backend), options_for(use.settings));
+  const core::Space space = runtime.space("");
+  runtime.load(space, program::compile(kAlarmProgram, "self-test"), kAlarmProgram);
+  runtime.attach(space, 1, segments);
+  client::Channel channel(segments, runtime.catalog(space));
+
+  const std::array vars{Value{channel.find_name("after_ms"), kAlarmMs}};
+  const int64_t sent_ns = shm::monotonic_ns();
+  submit(channel, open(Session{1, 0}, channel.find_name("alarm"), vars));
+  TimeLimit limit;
+  for (Decision decision{}; decision.status != AGENTGPU_TIMER; channel.poll({&decision, 1})) {
+    runtime.run(limit);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  // A GPU's timer may be coarse, so only a gross error counts.
+  if (shm::monotonic_ns() - sent_ns < kAlarmMs * device::kNsPerMs / 2)
+    throw std::runtime_error("its timer fires early");
 }
 
 }  // namespace
 
-void self_test(std::unique_ptr<device::Backend> backend, const EngineUse& use) {
-  if (play(std::move(backend), use) != play(device::make_cpu_backend(), use))
+void self_test(const MakeBackend& make_backend, const EngineUse& use) {
+  if (play(make_backend, use) != play([] { return device::make_cpu_backend(); }, use))
     throw std::runtime_error("its decisions differ from the CPU engine's");
+  ring_alarm(make_backend(), use);
 }
 
 }  // namespace agentgpu::daemon

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "device/engine.hpp"
@@ -12,9 +13,12 @@ struct EngineUse {
   bool is_durable = false;
 };
 
+using MakeBackend = std::function<std::unique_ptr<device::Backend>()>;
+
 // Plays a few thousand steps on the backend and on the CPU engine, and throws if they decide differently.
 // They make every kind of round that such a daemon does: short and full, with timers, workers, a listing and
-// a watch, and if it has them, with its policy's releases and with a journal, which is then read back.
-void self_test(std::unique_ptr<device::Backend> backend, const EngineUse& use);
+// a watch, and if it has them, with its policy's releases and with a journal, from which it restarts.
+// Last, a timer must fire on the real clock.
+void self_test(const MakeBackend& make_backend, const EngineUse& use);
 
 }  // namespace agentgpu::daemon

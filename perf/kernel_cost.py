@@ -57,7 +57,7 @@ def compiler_of(ptx: Path) -> str:
 def flattened(rounds: Rounds) -> Counts:
     """Give every count under its whole name."""
     return {
-        f"{name} of {phase}, in a round of {kind}": count
+        f"{name} of {phase} ({kind})": count
         for kind, phases in rounds.items()
         for phase, counts in phases.items()
         for name, count in counts.items()
@@ -75,9 +75,9 @@ def changes(reported: Rounds, measured: Rounds) -> Iterator[str]:
 def table(rounds: Rounds, region: str) -> str:
     """Lay out the totals of all rounds, or the phases of one."""
     if region == "totals":
-        title, rows = "events in a round", {kind: phases["total"] for kind, phases in rounds.items()}
+        title, rows = "round", {kind: phases["total"] for kind, phases in rounds.items()}
     else:
-        title, rows = f"phase, {region}", {p: c for p, c in rounds[region].items() if p != "total"}
+        title, rows = region, {p: c for p, c in rounds[region].items() if p != "total"}
     body = [[label, *(f"{counts[name]:,}" for name in COLUMNS)] for label, counts in rows.items()]
     return markdown([[title, *COLUMNS.values()], *body])
 
@@ -90,9 +90,9 @@ def filled(page: str, rounds: Rounds) -> str:
 def check(rounds: Rounds, compiler: str) -> int:
     """Compare with what is committed."""
     report = json.loads((ROOT / REPORT).read_text())
-    problems = list(changes(report["rounds"], rounds))
     if (page := (ROOT / PAGE).read_text()) != filled(page, report["rounds"]):
-        problems.append(f"{PAGE} differs from the report")
+        sys.exit(f"{PAGE} differs from {REPORT}. Run ./dev kernel-cost and commit what it writes.")
+    problems = list(changes(report["rounds"], rounds))
     if not problems:
         print(f"{len(flattened(rounds))} counts are within {TOLERANCE:.0%} of {REPORT}")
         return 0
@@ -109,7 +109,9 @@ def main() -> int:
     parser.add_argument("build", type=Path, help="a build folder with the emulated programs")
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if a count has moved")
     options = parser.parse_args()
-    ptx = Path(os.environ.get("AGENTGPU_EMULATOR_PTX", options.build / PTX))
+    ptx = options.build / PTX
+    if options.check:  # The report itself is always of the shipped kernel.
+        ptx = Path(os.environ.get("AGENTGPU_EMULATOR_PTX", ptx))
     try:
         rounds, compiler = measure(options.build, ptx), compiler_of(ptx)
         if options.check:

@@ -74,10 +74,10 @@ RULES = (
         most=1,
     ),
     Rule(
-        "acquire loads at system scope",
-        "a ring's index must be read before its slots",
-        lambda i: i.opcode == "ld" and i.has("acquire", "sys"),
-        least=1,
+        "acquires at system scope",
+        "the input ring, the decision ring and the log each have an index to read before their slots",
+        lambda i: i.opcode in ("ld", "fence") and i.has("acquire", "sys"),
+        least=3,
     ),
     Rule(
         "release stores at system scope",

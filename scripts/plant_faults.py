@@ -16,6 +16,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE_S = 300
+PTX = "emulated/sm_90.ptx"
+NEEDED = (
+    PTX,
+    *(f"bin/{name}" for name in ("agentgpuctl", "cuda_host_test", "scheduler_test")),
+    *(f"emulated/bin/{name}" for name in ("agentgpud", "oracle_test", "perf_kernel_cost")),
+)
 LOCATION = re.compile(r"\s*\.loc\s+(\d+) (\d+) (\d+)(?:.*inlined_at (\d+) (\d+) (\d+))?")
 
 Command = tuple[str, ...]
@@ -31,6 +37,7 @@ SHARDED_SELF_TEST = (*SELF_TEST, "--shards=2")
 DEMO = ("{bin}/agentgpuctl", "demo", "--engine=cuda", "--sessions=300")
 ORACLE = ("env", "AGENTGPU_STEPS=1", "{build}/emulated/bin/oracle_test", "--test-case=*on a GPU*")
 COST = (sys.executable, "-B", f"{ROOT}/perf/kernel_cost.py", "--check", "{build}")
+CHECK_PTX = (sys.executable, f"{ROOT}/scripts/check_ptx.py", "{tmp}/kernel.ptx")
 WORKERS = ("env", "AGENTGPU_TEST_KERNEL=1", "{build}/bin/scheduler_test", "--source-file=*shards_test*")
 
 
@@ -130,6 +137,9 @@ FAULTS = (
     ),
     Fault("the acquire of a poll lost", "", r"fence\.acquire\.sys;", "", COST, "acquires of poll.*, 0 now"),
     Fault(
+        "the acquire of a ring's head lost", "", r"ld\.acquire", "ld.relaxed", CHECK_PTX, "FAILED 2 acquires"
+    ),
+    Fault(
         "slots are read through the cache",
         "",
         r"ld\.volatile\.v4",
@@ -185,6 +195,22 @@ FAULTS = (
         r"mov.u16 \1, 0;",
         backend_test("no timer starts"),
         "rung_ns - sent_ns",
+    ),
+    Fault(
+        "reading the GPU's timer faults",
+        "",
+        r"mov\.u64\s+%\w+, %globaltimer;",
+        "trap;",
+        SELF_TEST,
+        r"\Aemulated GPU: ",  # Before the daemon has said anything.
+    ),
+    Fault(
+        "a listing shows a wrong age",
+        "surveyor.hpp: sighting.age_ms = age_ms(session)",
+        r"mul\.hi\.s64",
+        "mul.lo.s64",
+        SELF_TEST,
+        "its decisions differ",
     ),
     Fault(
         "a rule's max is a min",
@@ -284,7 +310,9 @@ def main() -> int:
     if not faults:
         parser.error(f"no fault has {options.words!r} in its name")
     build = options.build.resolve()
-    ptx = (build / "emulated/sm_90.ptx").read_text()
+    if missing := [name for name in NEEDED if not (build / name).exists()]:
+        parser.error(f"there is no {build / missing[0]}; `./dev test planted-faults` builds it")
+    ptx = (build / PTX).read_text()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     missed = 0

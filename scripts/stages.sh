@@ -28,7 +28,7 @@ fail_unless_advice() {
 }
 
 # run_ctest FOLDER [CTEST_ARGUMENT...] runs more tests at once than there are cores, since many sleep.
-# A test's threads yield to each other at every barrier, and would hand whole time slices to clang-tidy.
+# An idle engine or client yields its core, and would hand whole time slices to clang-tidy.
 run_ctest() {
   local status=0
   [[ -z $tidy_group ]] || kill -STOP -- "-$tidy_group" 2>/dev/null || true
@@ -106,7 +106,6 @@ stage_kernel() {
     emulated_agentgpud emulated_perf_kernel_cost journal_soak shipped_ptx
   export AGENTGPU_EMULATOR_COVERAGE=$PWD/$TEST/emulated/coverage
   rm -rf "$AGENTGPU_EMULATOR_COVERAGE"
-  mkdir "$AGENTGPU_EMULATOR_COVERAGE"
   run_ctest "$TEST" -L kernel
   ./dev emulate --sessions 2000
   python3 scripts/kernel_coverage.py "$AGENTGPU_EMULATOR_COVERAGE"
@@ -133,13 +132,17 @@ stage_gpu_check() {
   python3 scripts/check_gpu_report.py --status rehearsed "$EMULATED/gpu-check.json"
 }
 
-# This is also the build without nvcc. What it leaves out runs in another stage.
+# This is also the build without nvcc, until its end. What it leaves out runs in another stage.
 stage_asan() {
   configure_sanitized build/asan address,undefined
   need_packages graphviz prometheus systemd tmux
   compile build/asan agentgpuctl {daemon,emulator,figures,journal,model,oracle,plan,program,scheduler}_test \
     examples/all tests/{ctl,fuzz,plan,replay,trace}/all
   run_ctest build/asan -E '^(idle|journal_soak|oracle_shuffled|stalled_client|start_up)$'
+  configure_sanitized build/asan address,undefined -DAGENTGPU_CUDA=ON
+  has_cuda build/asan || return 0
+  compile build/asan cuda_host_test
+  run_ctest build/asan -R '^(cuda_host_test|gpu_failures)$'
 }
 
 stage_tsan() {

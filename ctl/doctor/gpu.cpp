@@ -40,13 +40,15 @@ const char* way_past(int error) {
   }
 }
 
-Finding judge_driver(const Driver& driver) {
+Finding judge_driver(const Driver& driver, const Patient& patient) {
+  const char* const outcome =
+      patient.is_on_gpu() ? "though the daemon has one" : "so the engine runs on the CPU";
   if (!driver.load_error.empty()) {
-    return {"driver", kNote, "there is none of NVIDIA's, so the engine runs on the CPU: " + driver.load_error,
+    return {"driver", kNote, fmt::format("there is none of NVIDIA's, {}: {}", outcome, driver.load_error),
             "all works without a GPU; to use one, install its driver, or run the container with --gpus"};
   }
   if (driver.error == Driver::kNoDevice) {
-    return {"driver", kNote, "it sees no GPU, so the engine runs on the CPU",
+    return {"driver", kNote, fmt::format("it sees no GPU, {}", outcome),
             "if there is one, see CUDA_VISIBLE_DEVICES, and that /dev/nvidia* can be opened"};
   }
   if (driver.error != 0)
@@ -124,8 +126,8 @@ Findings judge(const std::optional<Driver>& driver, const Patient& patient, int6
              "try a longer --timeout, and see `nvidia-smi` and `dmesg`; engine = \"cpu\" keeps the daemon "
              "clear of it"}};
   }
-  if (!driver->gpu) return {judge_driver(*driver)};
-  Findings findings{judge_driver(*driver), judge_gpu(*driver->gpu), judge_display(*driver->gpu)};
+  if (!driver->gpu) return {judge_driver(*driver, patient)};
+  Findings findings{judge_driver(*driver, patient), judge_gpu(*driver->gpu), judge_display(*driver->gpu)};
   std::ranges::move(judge_sharing(*driver->gpu, patient), std::back_inserter(findings));
   if (kBuiltForCuda == 0) {
     findings.push_back({"build", kNote, "this build has no CUDA engine",

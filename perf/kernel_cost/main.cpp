@@ -22,16 +22,17 @@ struct Case {
   bool is_durable = false;
   bool device::Tuning::*without = nullptr;
 };
-constexpr std::array kCases{Case{"0 in memory", 0},
-                            Case{"1 in memory", 1},
-                            Case{"32 in memory", 32},
-                            Case{"1024 in memory", 1024},
-                            Case{"0 durable", 0, true},
-                            Case{"1 durable", 1, true},
-                            Case{"32 durable", 32, true},
-                            Case{"1024 durable", 1024, true},
-                            Case{"1 without short_rounds", 1, false, &device::Tuning::short_rounds},
-                            Case{"1024 without read_ahead", 1024, false, &device::Tuning::read_ahead}};
+constexpr std::array kCases{
+    Case{"no event, in memory", 0},
+    Case{"1 event, in memory", 1},
+    Case{"32 events, in memory", 32},
+    Case{"1,024 events, in memory", 1024},
+    Case{"no event, durable", 0, true},
+    Case{"1 event, durable", 1, true},
+    Case{"32 events, durable", 32, true},
+    Case{"1,024 events, durable", 1024, true},
+    Case{"1 event, without short_rounds", 1, false, &device::Tuning::short_rounds},
+    Case{"1,024 events, without read_ahead", 1024, false, &device::Tuning::read_ahead}};
 
 constexpr uint32_t kTableSessions = 1'000'000;  // It sets the depth of the timers' tree.
 constexpr uint32_t kRoundsMin = 4;

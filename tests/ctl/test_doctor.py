@@ -236,6 +236,7 @@ class Gpu(Doctor):
         self.expect("gpu_users", "^warning: the GPU is used by process 0;", pids=f"{daemon.pid} 0")
         self.expect("gpu_users", "^ok: no other", pids=0)
         self.expect("gpu_users", "^warning: .* the daemon among them", pids="0 0")
+        self.expect("driver", "^note: it sees no GPU, though the daemon has one", init=100)
 
     def test_the_daemons_choices_count(self):
         daemon = self.start()

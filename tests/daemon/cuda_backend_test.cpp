@@ -85,13 +85,13 @@ TEST_CASE("if the kernel hangs too, the watcher's failure is the one that is rep
 
 // The host told the time before that delay, and the input is sent after it.
 TEST_CASE("no timer starts before its input was sent, however late a launch begins") {
-  constexpr int64_t kRingMs = 100;
+  constexpr int64_t kRingMs = 1000;
   OnGpu engine({.sessions_max = 1, .park_after_ns = device::kNever});
   TestGpu::set_options({.slice = 200'000, .runs_unasked = false});
   int64_t sent_ns = 0;
   int64_t rung_ns = 0;
   engine.gpu->before_launch = [&](auto) {
-    std::this_thread::sleep_for(80ms);
+    std::this_thread::sleep_for(std::chrono::milliseconds(kRingMs));
     sent_ns = shm::monotonic_ns();
     engine.open_counter(1, kRingMs);
   };

@@ -12,7 +12,8 @@ ACQUIRE = "ld.acquire.sys.b32 %r6,[%rd4];"
 RELEASE = "st.release.sys.b32 [%rd5],%r6;"
 SLOT_LOAD = "ld.relaxed.sys.v2.u64 {%rd24,%rd25}, [%rd3];"
 FENCE = "fence.sc.sys;"
-SOUND = (ACQUIRE, RELEASE, SLOT_LOAD, FENCE)
+ACQUIRE_FENCE = "fence.acquire.sys;"
+SOUND = (ACQUIRE, ACQUIRE, ACQUIRE_FENCE, RELEASE, SLOT_LOAD, FENCE)
 
 
 def run(path):
@@ -82,8 +83,9 @@ class CheckPtx(unittest.TestCase):
         for subject, strong, weak in (
             ("0 sequentially consistent", FENCE, "fence.acq_rel.sys;"),
             ("0 sequentially consistent", FENCE, "// fence.sc.sys;"),
-            ("acquire loads", ACQUIRE, "ld.acquire.gpu.b32 %r6,[%rd4];"),
-            ("acquire loads", ACQUIRE, "ld.relaxed.sys.b32 %r6,[%rd4];"),
+            ("2 acquires", ACQUIRE_FENCE, "fence.release.sys;"),
+            ("acquires", ACQUIRE, "ld.acquire.gpu.b32 %r6,[%rd4];"),
+            ("acquires", ACQUIRE, "ld.relaxed.sys.b32 %r6,[%rd4];"),
             ("release stores", RELEASE, "st.release.gpu.b32 [%rd5],%r6;"),
             ("release stores", RELEASE, "st.relaxed.sys.b32 [%rd5],%r6;"),
             ("vector loads", SLOT_LOAD, "ld.global.v2.u64 {%rd24,%rd25}, [%rd3];"),
@@ -93,7 +95,7 @@ class CheckPtx(unittest.TestCase):
             self.assert_breaks_only(subject, replacing(strong, weak))
 
     def test_a_failure_names_its_line(self):
-        self.assertIn("line 7: membar.sys", check("/* two\nlines */", *SOUND, "membar.sys;").stdout)
+        self.assertIn("line 9: membar.sys", check("/* two\nlines */", *SOUND, "membar.sys;").stdout)
 
     def test_an_empty_file_fails(self):
         self.assertEqual(check().returncode, 1)

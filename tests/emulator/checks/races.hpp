@@ -1,8 +1,8 @@
 // Finds data races as the PTX memory model defines them: two accesses to one byte, of which one writes, that
 // nothing orders and that are not atomic towards each other. The order in which they ran does not matter.
 //
-// Like ThreadSanitizer it keeps four accesses for each 8 bytes. So it can miss a race, but never invents one.
-// Only barriers and launches count as order, which suits kernels whose blocks never wait for each other.
+// Like ThreadSanitizer it keeps four accesses for each 8 bytes. So it can miss a race.
+// Only barriers and launches count as order, so blocks that waited for each other would seem to race.
 #pragma once
 
 #include <array>

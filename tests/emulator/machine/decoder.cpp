@@ -139,7 +139,10 @@ class Decoder {
         operation = part;
       }
     }
-    if (i.op == Op::kFence) return bind(false, 0);
+    if (i.op == Op::kFence) {
+      if (i.element_bytes != 0 || i.elements != 1 || i.space != Space::kGeneric) refuse_opcode();
+      return bind(false, 0);
+    }
     if (i.bytes() == 0 || i.bytes() > 16 || (i.op == Op::kAtomic && i.combine == nullptr)) refuse_opcode();
     bind(i.op != Op::kStore, i.op == Op::kLoad    ? 1
                              : i.op == Op::kStore ? 1 + i.elements

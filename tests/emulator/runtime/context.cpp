@@ -69,7 +69,10 @@ class Process {
       context.device.machine.random.seed(seed_from(seed));
     if (const char* const path = std::getenv("AGENTGPU_EMULATOR_PTX"))
       context.kernels.replace_with(read_ptx(path));
-    if (std::getenv("AGENTGPU_EMULATOR_COVERAGE") != nullptr) std::atexit(write_all_coverage);
+    if (const char* const folder = std::getenv("AGENTGPU_EMULATOR_COVERAGE")) {
+      std::filesystem::create_directories(folder);
+      std::atexit(write_all_coverage);
+    }
   } catch (const std::exception& fault) {
     abort_with(fault);
   }

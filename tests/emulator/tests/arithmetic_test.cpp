@@ -136,8 +136,8 @@ TEST_CASE("a move packs and unpacks with the low half first") {
 
 TEST_CASE(
     "an instruction, qualifier or operand that is not known is refused by name, even if it never runs") {
-  for (const char* const opcode :
-       {"fma.rn.f32", "add.sat.s32", "bfe.s32", "ld.local.u32", "atom.inc.u32", "ld.cv.u32"})
+  for (const char* const opcode : {"fma.rn.f32", "add.sat.s32", "bfe.s32", "ld.local.u32", "atom.inc.u32",
+                                   "ld.cv.u32", "fence.sys.global"})
     check_faults(fmt::format("ret; {} %r0, %r1, %r2;", opcode),
                  fmt::format("unknown instruction `{}`", opcode).c_str());
   check_faults("mov.u32 %r0, %smid;", "unknown operand `%smid`");
