@@ -9,8 +9,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   if(AGENTGPU_SANITIZE MATCHES address AND NOT AGENTGPU_FUZZ)
     # These two checks add much code, so they are left to `./dev fuzz`: returned frames, and UBSan in libraries.
     file(CONFIGURE OUTPUT ignored.txt CONTENT "[undefined]\nsrc:/usr/include/*\nsrc:/usr/lib/*\n")
-    add_compile_options(
-      -fsanitize-address-use-after-return=never -fsanitize-ignorelist=${PROJECT_BINARY_DIR}/ignored.txt)
+    set(flags -fsanitize-address-use-after-return=never -fsanitize-ignorelist=${PROJECT_BINARY_DIR}/ignored.txt)
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
   endif()
 endif()
 

@@ -350,9 +350,10 @@ TEST_CASE("a flood from one client or from many leaves another namespace its tur
 
 TEST_CASE("a namespace with very long rules gets fewer steps in a round, and still all of them") {
   on_every_team([](TeamKind team) {
-    const size_t when_short = steps_ahead(team, 0, 1, 1000, 1000);
-    const size_t when_long = steps_ahead(team, 3000, 1, 1000, 1000);
-    CHECK(when_short >= 500);
+    // Within a round the order is free, so it takes several for the last not to matter.
+    const size_t when_short = steps_ahead(team, 0, 1, 3000, 3000);
+    const size_t when_long = steps_ahead(team, 3000, 1, 3000, 3000);
+    CHECK(when_short >= 2500);
     CHECK(when_long <= when_short / 2);
     // However many clients it has. A GPU's round could afford a step for each of these.
     if (team == TeamKind::kCpu) CHECK(steps_ahead(team, 3000, 200, 2, 1) <= 100);
