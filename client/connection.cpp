@@ -89,9 +89,6 @@ Connection::Reply Connection::receive(shm::MessageKind expected) {
   if (header.magic != shm::MessageHeader::kMagic || header.body_bytes > shm::kBodyBytesMax) {
     throw Error(AGENTGPU_ERROR_NO_DAEMON, "what listens at " + path_ + " is not agentgpud");
   }
-  if (header.layout_version != shm::kLayoutVersion) {
-    throw Error(AGENTGPU_ERROR_VERSION, shm::version_mismatch(shm::kLayoutVersion, header.layout_version));
-  }
   reply.body.resize(header.body_bytes);
   receive(reply.body.data(), reply.body.size(), reply.descriptors);
   if (header.refusal == shm::Refusal::kUnknownClient) {

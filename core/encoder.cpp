@@ -130,7 +130,7 @@ void Encoder::freeing(const program::Version& version) {
 }
 
 void Encoder::client(const Client& client) {
-  const std::array<int64_t, kClientFields> fields{shm::kLayoutVersion, client.handle(), client.space,
+  const std::array<int64_t, kClientFields> fields{shm::kRingsVersion, client.handle(), client.space,
                                                   static_cast<int64_t>(client.id)};
   const std::array<int64_t, 1> shards{std::ssize(client.rings)};
   end(Kind::kClient, pack(shards, pack(fields, begin(fields.size() + shards.size()))));

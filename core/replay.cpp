@@ -162,10 +162,10 @@ void Replay::apply_lease(Fields& record) {
   restorers_.of(key).put(lease);
 }
 
-// A client of another layout version could not attach, so its records are passed over.
+// A client with another version of the rings could not attach, so its records are passed over.
 void Replay::apply_client(Fields& fields) {
   const auto numbers = fields.numbers<kClientFields>();
-  if (terms_.is_salvage || numbers[kLayout] != shm::kLayoutVersion) return;
+  if (terms_.is_salvage || numbers[kLayout] != shm::kRingsVersion) return;
   const auto handle = narrow<uint32_t>(numbers[kClientHandle]);
   require(handle != 0, "a client has no handle");
   const auto shards = narrow<uint32_t>(fields.numbers<1>()[0], limits::kShards);

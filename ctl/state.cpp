@@ -60,12 +60,12 @@ int report(const Options& options, const std::string& folder, std::string_view v
 
 // The descriptors are the reply's.
 std::vector<journal::Source> sources_of(const client::Connection::Reply& reply) {
-  if (reply.descriptors.empty() || reply.body.size() != reply.descriptors.size() * sizeof(shm::JournalFile)) {
+  if (reply.descriptors.empty() || reply.body.size() != reply.descriptors.size() * sizeof(shm::BackupFile)) {
     throw std::runtime_error("cannot receive the journal's files: too many open files");
   }
   std::vector<journal::Source> sources;
   for (const shm::Descriptor& descriptor : reply.descriptors) {
-    shm::JournalFile file{};
+    shm::BackupFile file{};
     std::memcpy(&file, &reply.body[sources.size() * sizeof file], sizeof file);
     sources.push_back({text_of(file.name), descriptor.get(), file.bytes});
   }

@@ -48,10 +48,10 @@ shm::Mapped<const shm::StatusPage> map_status_page(const std::string& socket) {
   }
   // By itself, since another version's page may be shorter.
   const uint32_t version = *shm::Mapped<const uint32_t>(file, shm::Access::kReadOnly);
-  if (version != shm::kLayoutVersion) {
+  if (version != shm::kStatusVersion) {
     throw Error(AGENTGPU_ERROR_VERSION,
-                fmt::format("the daemon has layout version {} and this agentgpuctl has version {}", version,
-                            shm::kLayoutVersion));
+                fmt::format("the daemon's status page has version {} and this agentgpuctl reads version {}",
+                            version, shm::kStatusVersion));
   }
   return {file, shm::Access::kReadOnly};
 }

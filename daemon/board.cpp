@@ -69,7 +69,7 @@ Board::Board(const std::string& path, const Facts& facts) {
     throw std::system_error(error, std::generic_category(), "cannot create " + draft);
   }
   page_ = {file, shm::Access::kReadWrite};
-  page_->layout_version = shm::kLayoutVersion;
+  page_->layout_version = shm::kStatusVersion;
   page_->pid = ::getpid();
   write_text(page_->engine, facts.engine);
   write_text(page_->engine_reason, facts.engine_reason);
@@ -228,7 +228,7 @@ shm::Descriptor Board::copy_for(core::Space space) const {
   const shm::Mapped<shm::StatusPage> copy(file, shm::Access::kReadWrite);
   const shm::Census& census = page_->counters.census;
   shm::Census& own = copy->counters.census;
-  copy->layout_version = shm::kLayoutVersion;
+  copy->layout_version = shm::kStatusVersion;
   copy->policy = shm::kDefaultPolicy;
   copy->heartbeat_ns = read(page_->heartbeat_ns);
   copy->draining = page_->draining;

@@ -54,7 +54,7 @@ Reply Requests::backup(uid_t user) {
   Reply reply{shm::MessageKind::kFiles};
   runner_.while_paused([&](const core::Runtime& runtime) {
     for (const journal::SyncedFile& file : runtime.journal_files()) {
-      shm::JournalFile entry{.name = {}, .bytes = file.bytes};
+      shm::BackupFile entry{.name = {}, .bytes = file.bytes};
       file.name.copy(entry.name.data(), entry.name.size() - 1);
       reply.body += shm::as_body(entry);
       reply.files.push_back(folder_->open_to_read(file.name));

@@ -40,9 +40,8 @@ constexpr size_t body_bytes_max(MessageKind kind) {
 }
 
 void check_header(const shm::MessageHeader& header) {
-  if (header.layout_version != shm::kLayoutVersion) {
-    throw Refused(Refusal::kVersion, shm::version_mismatch(header.layout_version, shm::kLayoutVersion));
-  }
+  if (header.version != shm::version_of(header.kind))
+    throw Refused(Refusal::kVersion, shm::version_mismatch(header.kind, header.version));
   if (header.body_bytes > body_bytes_max(header.kind)) {
     throw Refused(Refusal::kInvalid, fmt::format("a request of {} bytes is too long", header.body_bytes));
   }

@@ -38,6 +38,7 @@ struct alignas(16) Session {
     kAging = 1024,         // Final, and on its way to being forgotten. It no longer counts against a quota.
     kQueued = 2048,        // Its `QueuePlace` is in use.
     kHasWaiter = 4096,  // One of its events waits in the `Seat` in `links.next`, unless that client has gone.
+    kTellsClose = 8192,  // The owner wants to hear if another client closes it.
   };
 
   // Finding a session and its route reads no further than `space`, and so one cache line.

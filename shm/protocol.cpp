@@ -46,13 +46,14 @@ sockaddr_un socket_address(const std::string& path) {
   return address;
 }
 
-std::string version_mismatch(uint32_t client_version, uint32_t daemon_version) {
-  return "the client was built for layout version " + std::to_string(client_version) +
-         " and the daemon for layout version " + std::to_string(daemon_version) +
-         "; use the libagentgpu that came with the daemon";
+std::string version_mismatch(MessageKind request, uint32_t client_version) {
+  return "the client was built for version " + std::to_string(client_version) + " of the " +
+         (is_about_rings(request) ? "rings" : "socket's requests") + " and the daemon for version " +
+         std::to_string(version_of(request)) + "; use the libagentgpu that came with the daemon";
 }
 
 bool send_message(int socket, MessageHeader header, std::string_view body, std::span<const int> descriptors) {
+  header.version = version_of(header.kind);
   header.body_bytes = static_cast<uint32_t>(body.size());
   std::string bytes(reinterpret_cast<const char*>(&header), sizeof header);
   bytes += body;

@@ -2,10 +2,13 @@
 //
 // A connection serves one purpose, set by its first message:
 //
-//   kLoad (file name, a zero byte, text) -> kLoaded (VersionBody)
 //   kAttach (AttachBody) -> kMemory (MemoryBody; descriptors of the segments and the catalog),
 //     kMapped -> kAttached (AttachBody; for a new client with an id, the descriptor of its pass)
-//   kBackup -> kFiles (a JournalFile and a descriptor for each file)
+//   kLoad (file name, a zero byte, text) -> kLoaded (VersionBody)
+//   kLoadIfAbsent: the same as kLoad, but a current version of that name stays
+//   kStore (StoreBody) -> kDone (StoreInfo), and from then on the frames of shm/store_protocol.hpp
+//   kBackup -> kFiles (a BackupFile and a descriptor for the store, and then for each journal file).
+//     The store's file stays as it is until either side hangs up
 //   kUnload (VersionBody) -> kDone (32 bits: the version that was current)
 //   kSource (VersionBody) -> kDone (32 bits of length, and the descriptor of the text)
 //   kView -> kDone (the descriptor of a status page with only the sender's namespace)
@@ -37,24 +40,34 @@ enum class MessageKind : uint16_t {
   kLoad,
   kLoaded,
   kRefused,
-  kBackup,
-  kFiles,
+  kFiles = 9,
   kUnload,
   kSource,
   kView,
   kDrain,
   kStopDraining,
   kRecount,
-  kDone
+  kDone,
+  kBackup,
+  kLoadIfAbsent,
+  kStore
 };
 enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem, kUnknownClient };
 
-// The same in every layout version, as is kRefused, so that any two can tell each other theirs.
+// Raise it with a change to a request or its reply that the other side would misread. A new kind is none.
+inline constexpr uint32_t kRequestsVersion = 5;
+
+constexpr bool is_about_rings(MessageKind kind) { return kind <= MessageKind::kAttached; }
+constexpr uint32_t version_of(MessageKind kind) {
+  return is_about_rings(kind) ? kRingsVersion : kRequestsVersion;
+}
+
+// The same in every version, as is kRefused, so that any two can tell each other theirs.
 struct MessageHeader {
   static constexpr uint32_t kMagic = 0x5550'4741;  // "AGPU"
 
   uint32_t magic = kMagic;
-  uint32_t layout_version = kLayoutVersion;
+  uint32_t version = 0;  // `version_of(kind)`, which `send_message` fills in.
   MessageKind kind{};
   Refusal refusal{};  // In kRefused, whose body is the cause as text.
   uint32_t body_bytes = 0;
@@ -77,7 +90,17 @@ struct MemoryBody {
   uint32_t offset;
 };
 
-struct JournalFile {
+struct StoreBody {
+  uint64_t client_id;  // Of the client that it writes for, or 0.
+  uint64_t writer_id;  // Random, and the same when it connects again.
+};
+
+struct StoreInfo {
+  uint64_t folder_device;  // These two are 0 without a state folder.
+  uint64_t folder_inode;
+};
+
+struct BackupFile {
   std::array<char, 32> name;
   uint64_t bytes;  // That are synced, and never change.
 };
@@ -103,7 +126,7 @@ Body body_of(std::string_view bytes) {
 
 inline constexpr uint32_t kFileNameBytesMax = 4096;
 inline constexpr uint32_t kBodyBytesMax = kFileNameBytesMax + 1 + limits::kProgramBytes;
-inline constexpr uint32_t kDescriptorsMax = 2;
+inline constexpr uint32_t kDescriptorsMax = 3;
 inline constexpr char kBell = '!';
 
 // `chosen` unless it is empty; else $AGENTGPU_SOCKET; else agentgpu/agentgpu.sock under
@@ -116,7 +139,7 @@ std::string socket_path(std::string_view chosen);
 // Throws std::invalid_argument if the path is too long for a socket.
 sockaddr_un socket_address(const std::string& path);
 
-std::string version_mismatch(uint32_t client_version, uint32_t daemon_version);
+std::string version_mismatch(MessageKind request, uint32_t client_version);
 
 // Sends a whole message and up to `kDescriptorsMax` descriptors, or returns false and leaves the cause in
 // errno.

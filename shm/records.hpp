@@ -9,8 +9,8 @@
 
 namespace agentgpu::shm {
 
-// Raise it with any change to a structure in this folder.
-inline constexpr uint32_t kLayoutVersion = 5;
+// Raise it with a change to the segments, their records or the catalog that a client would misread.
+inline constexpr uint32_t kRingsVersion = 5;
 
 // An interned name of a program, state, event, field, var, effect or argument. 0 is none.
 using Name = uint16_t;
@@ -56,6 +56,8 @@ inline constexpr uint8_t kOwnerless = 8;
 inline constexpr uint8_t kChild = 16;  // An open for work under way, which a drain lets in.
 // For a survey whose client will not ride out a restart. The journal then keeps none of its decisions.
 inline constexpr uint8_t kOnlooker = 32;
+// For an open or a resume: the owner gets a notice if another client closes the session.
+inline constexpr uint8_t kTellClose = 64;
 }  // namespace input_flag
 
 enum Term : Name { kStateTerm = 1, kAgeMinMsTerm, kAgeMaxMsTerm, kLimitTerm, kOnlyCountsTerm };

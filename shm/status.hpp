@@ -11,6 +11,9 @@
 
 namespace agentgpu::shm {
 
+// Raise it with any change to the page. Only agentgpuctl reads that, so clients are not affected.
+inline constexpr uint32_t kStatusVersion = 5;
+
 enum Counter : uint8_t {
   // The first `kStatusCount` count steps by their `Status`.
   kRounds = kStatusCount,  // That did some work.

@@ -85,7 +85,7 @@ class Daemon(Doctor):
         self.start()
         with open(f"{self.socket}.status", "r+b") as page:
             page.write(b"\xff\xff")
-        self.expect("daemon", "^problem: .* layout version 65535 .* -> after an upgrade, restart")
+        self.expect("daemon", "^problem: .* status page has version 65535 .* -> after an upgrade, restart")
 
     def test_a_failed_reload(self):
         daemon = self.start(*self.programs_flag)

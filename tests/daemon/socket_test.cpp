@@ -17,7 +17,8 @@ namespace {
 using shm::MessageHeader;
 using shm::MessageKind;
 
-std::string bytes_of(const MessageHeader& header) {
+std::string bytes_of(MessageHeader header) {
+  if (header.version == 0) header.version = shm::version_of(header.kind);
   return {reinterpret_cast<const char*>(&header), sizeof header};
 }
 
@@ -69,18 +70,19 @@ TEST_CASE("rubbish in place of a doorbell drops that client, and tells it why") 
   });
 }
 
-TEST_CASE("a client of another layout version gets an error that names both") {
+TEST_CASE("the rings and the requests each have their version, and an error names both sides'") {
   in_both_modes([](const Place& place) {
     const Daemon daemon(place);
-    const std::string cause =
-        refusal_of(place, bytes_of({.layout_version = 900, .kind = MessageKind::kAttach}));
-    CHECK(cause.starts_with(
-        fmt::format("the client was built for layout version 900 and the daemon for layout version {}",
-                    shm::kLayoutVersion)));
+    CHECK(
+        mentions(refusal_of(place, bytes_of({.version = 900, .kind = MessageKind::kAttach})),
+                 fmt::format("version 900 of the rings and the daemon for version {}", shm::kRingsVersion)));
+    CHECK(mentions(refusal_of(place, bytes_of({.version = 900, .kind = MessageKind::kLoad})),
+                   fmt::format("version 900 of the socket's requests and the daemon for version {}",
+                               shm::kRequestsVersion)));
   });
 }
 
-// Listens in a daemon's place, and refuses one connection as layout version 900.
+// Listens in a daemon's place, and refuses one connection for its version.
 std::jthread start_other_version(const Place& place) {
   ::unlink(place.socket().c_str());
   shm::Descriptor listener(shm::checked(::socket(AF_UNIX, SOCK_STREAM, 0), "socket"));
@@ -89,25 +91,21 @@ std::jthread start_other_version(const Place& place) {
   REQUIRE(::listen(listener.get(), 1) == 0);
   return std::jthread([listener = std::move(listener)] {
     const shm::Descriptor peer(::accept(listener.get(), nullptr, nullptr));
-    shm::send_message(peer.get(), {.layout_version = 900, .kind = MessageKind::kRefused});
+    const std::string refusal = bytes_of(
+        {.version = 900, .kind = MessageKind::kRefused, .refusal = shm::Refusal::kVersion, .body_bytes = 3});
+    ::send(peer.get(), (refusal + "why").data(), refusal.size() + 3, MSG_NOSIGNAL);
   });
 }
 
-bool names_both_versions(std::string_view cause) {
-  return mentions(
-      cause, fmt::format("the client was built for layout version {} and the daemon for layout version 900",
-                         shm::kLayoutVersion));
-}
-
-TEST_CASE("a daemon of another layout version gives an error that names both") {
+TEST_CASE("a daemon of another version is quoted") {
   const Place place;
   const std::jthread other_daemon = start_other_version(place);
   agentgpu_client* client = nullptr;
   CHECK(agentgpu_connect(place.socket().c_str(), &client) == AGENTGPU_ERROR_VERSION);
-  CHECK(names_both_versions(agentgpu_last_error()));
+  CHECK(mentions(agentgpu_last_error(), "why"));
 }
 
-TEST_CASE("a client whose daemon comes back with another layout version gets an error that names both") {
+TEST_CASE("a client whose daemon comes back with another version hears its refusal") {
   const Place place(Mode::kDurable);
   Daemon daemon(place);
   Counter counter(place, "a");
@@ -115,7 +113,7 @@ TEST_CASE("a client whose daemon comes back with another layout version gets an 
   const std::jthread other_daemon = start_other_version(place);
   Decision decision;
   CHECK(agentgpu_wait(counter.client.get(), &decision, 1, 60'000) == AGENTGPU_ERROR_VERSION);
-  CHECK(names_both_versions(agentgpu_last_error()));
+  CHECK(mentions(agentgpu_last_error(), "why"));
 }
 
 TEST_CASE("a client can't resize or punch its rings, nor write the catalog or its pass") {

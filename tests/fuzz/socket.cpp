@@ -184,7 +184,9 @@ class Peer {
 };
 
 std::string message(MessageKind kind, std::string_view body) {
-  return bytes_of(shm::MessageHeader{.kind = kind, .body_bytes = static_cast<uint32_t>(body.size())})
+  return bytes_of(shm::MessageHeader{.version = shm::version_of(kind),
+                                     .kind = kind,
+                                     .body_bytes = static_cast<uint32_t>(body.size())})
       .append(body);
 }
 

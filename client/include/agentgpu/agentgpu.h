@@ -24,7 +24,7 @@ extern "C" {
 enum {
   AGENTGPU_ERROR_INVALID = -1,   /* An argument, key or program can't be used. */
   AGENTGPU_ERROR_NO_DAEMON = -2, /* Nothing answers at the socket. A later call may succeed. */
-  AGENTGPU_ERROR_VERSION = -3,   /* The daemon has another layout version. */
+  AGENTGPU_ERROR_VERSION = -3,   /* The daemon has another version of the rings or the requests. */
   AGENTGPU_ERROR_FULL = -4,      /* The input ring, or a limit or quota of the daemon. */
   AGENTGPU_ERROR_CLOSED = -5,    /* No daemon will serve this client again. */
   AGENTGPU_ERROR_SYSTEM = -6
@@ -60,7 +60,9 @@ enum {
   AGENTGPU_KEEP = 1,         /* With OPEN: keep the session, once final, until it is closed. */
   AGENTGPU_HAS_SEQ = 2,      /* With EVENT: `seq` is set. */
   AGENTGPU_IF_OWNERLESS = 8, /* With RESUME: it is IGNORED if another client owns the session. */
-  AGENTGPU_CHILD = 16 /* With OPEN: it is part of work under way, so a daemon that drains lets it in. */
+  AGENTGPU_CHILD = 16, /* With OPEN: it is part of work under way, so a daemon that drains lets it in. */
+  /* With OPEN or RESUME: if another client closes the session, you get a notice whose state is 0. */
+  AGENTGPU_TELL_CLOSE = 64
 };
 
 /* Start from all zeros. */
