@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "program/program.hpp"
+#include "program/screen.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::daemon {
@@ -44,7 +46,9 @@ std::vector<ConfigEntry> read_config(std::istream& file, const std::string& path
   for (const std::string& flag : flags) keys.push_back(with('_', '-', flag));
 
   std::vector<ConfigEntry> entries;
-  const toml::table table = toml::parse(text_of(file, path));
+  const std::string text = text_of(file, path);
+  program::screen(text);
+  const toml::table table = toml::parse(text);
   for (const auto& [key, value] : table) {
     const std::string place = fmt::format("{}:{}", path, key.source().begin.line);
     if (value.is_table()) throw ConfigError(place + ": the file has no sections; keys stand at the top");
@@ -61,6 +65,8 @@ std::vector<ConfigEntry> read_config(std::istream& file, const std::string& path
     if (!entry.values.empty()) entries.push_back(std::move(entry));
   }
   return entries;
+} catch (const program::Error& error) {
+  throw ConfigError(fmt::format("{}:{}: {}", path, error.line(), error.cause()));
 } catch (const toml::parse_error& error) {
   throw ConfigError(fmt::format("{}:{}: {}", path, error.source().begin.line, error.description()));
 }

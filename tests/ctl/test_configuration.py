@@ -163,6 +163,9 @@ class Check(Supervised):
         for content, cause in {
             '\nlog_level = "loud"': "a.toml:2: --log-level: loud not in",
             'metrics = "nowhere"': "a.toml:1: --metrics: ",
+            "\n" + "a." * 400_000 + "a = 1": "a.toml:2: a key has more than 16 parts",
+            "[" + "a." * 400_000 + "a]": "a.toml:1: a key has more than 16 parts",
+            "[[a]]\n" * 100_000: "a.toml:32769: too many tables",
             "check_config = true": "a.toml:1: unknown key 'check_config'",
             'programs_dir = "none"': "cannot read the programs folder none: No such file",
             'programs_dir = "a.toml"': "Not a directory",
