@@ -65,8 +65,10 @@ Started start_runtime(const Options& options, const OpenGpu& open_gpu, journal::
 // Before the first round, so that nothing is sent to a client that ended while no daemon ran.
 void take_stock(core::Runtime& runtime, StateFolder& folder) {
   if (const auto& torn = runtime.torn_tail()) {
-    log(Level::kWarning, fmt::format("cut a torn tail of {} bytes from {}, offset {}; no client had seen it",
-                                     torn->bytes, torn->path, torn->offset));
+    log(Level::kWarning,
+        fmt::format("cut a torn tail of {} bytes from {}, offset {}; after a crash that is an unfinished "
+                    "write, but if the file was cut short or damaged, decisions may be lost",
+                    torn->bytes, torn->path, torn->offset));
   }
   if (const size_t clients = runtime.dismissed_clients()) {
     log(Level::kWarning,

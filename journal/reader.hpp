@@ -27,7 +27,8 @@ struct Block {
   uint64_t offset;        // Of its header.
 };
 
-// A last write that did not finish. No client has seen what it held.
+// Bytes at the journal's end that are no whole block. A write that did not finish leaves them, but so does a
+// file that has lost its end.
 struct TornTail {
   std::string path;
   uint64_t offset;
