@@ -22,7 +22,7 @@ else()
   target_link_libraries(agentgpu_daemon PRIVATE systemd::systemd)
 endif()
 
-add_library(agentgpu_command STATIC command.cpp config.cpp flags.cpp)
+add_library(agentgpu_command STATIC address_space.cpp command.cpp config.cpp flags.cpp)
 target_link_libraries(agentgpu_command PUBLIC agentgpu_daemon PRIVATE CLI11::CLI11 fmt::fmt tomlplusplus::tomlplusplus)
 target_compile_definitions(agentgpu_command PRIVATE AGENTGPU_VERSION="${PROJECT_VERSION}")
 

@@ -14,6 +14,7 @@
 #include <sstream>
 #include <thread>
 
+#include "daemon/address_space.hpp"
 #include "daemon/flags.hpp"
 #include "daemon/log.hpp"
 #include "daemon/programs_folder.hpp"
@@ -155,6 +156,7 @@ int run_command(int argc, char** argv, const OpenGpu& open_gpu) try {
   Flags flags;
   if (const std::optional<int> code = read_flags(argc, argv, flags)) return *code;
   set_log_level(flags.log_level);
+  fit_address_space(flags.options);
   if (flags.check_config) {
     check_config(flags.options);
   } else {

@@ -19,6 +19,7 @@ struct Options {
   EngineWish engine = EngineWish::kAuto;
   std::optional<int> engine_cpu = {};
   device::Settings settings = {};
+  bool is_table_size_given = false;
   std::string state_dir = {};  // Empty to keep nothing.
   std::string programs_dir = {};
   std::optional<MetricsAddress> metrics = {};

@@ -242,6 +242,7 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
     if (error.get_exit_code() != 0) config->blame(error.what());
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
+  options.is_table_size_given = app.count("--max-sessions") > 0;
   return std::nullopt;
 }
 

@@ -32,6 +32,22 @@ size_t checked_shards(const Settings& settings) {
   throw std::invalid_argument("an engine has 1 to " + std::to_string(limits::kShards) + " shards");
 }
 
+// All that decides how much memory a shard has.
+void set_sizes(Shard& shard, const Settings& settings) {
+  // All shards together stay within the limits, so that their journal opens with one.
+  const uint32_t shards = settings.shards;
+  shard.sessions_max = std::min(shm::share_of(settings.sessions_max, shards), limits::kSessions / shards);
+  shard.leases_max = std::clamp(shard.sessions_max, kLeasesMin, limits::kLeases / shards);
+  shard.slot_bits = std::max<uint32_t>(std::bit_width(shard.sessions_max - 1), kTimerFanOutBits);
+  shard.bucket_count = (shard.sessions_max + Bucket::kSessions - 1) / Bucket::kSessions;
+  shard.policy = settings.policy;
+}
+
+// Any pool can hold the shard's whole table, so room that one program's sessions free serves every other.
+constexpr uint64_t slot_count(const Shard& shard, uint32_t pool) {
+  return whole_timer_nodes(shard.sessions_max) * kTimerFanOut * (pool == kKeyPool ? KeyPiece::kPerKeyMax : 1);
+}
+
 template <typename T>
 T* own(const Memory& one_for_each, const Shard& shard) {
   return one_for_each != nullptr ? static_cast<T*>(one_for_each.get()) + shard.number : nullptr;
@@ -123,13 +139,23 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Settings& settings)
   share(counters_, &Shard::counters);
 }
 
+size_t Engine::address_space(const Settings& settings, uint32_t record_sizes) {
+  AGENTGPU_ASSERT(record_sizes <= kPools);
+  Shard shard{};
+  set_sizes(shard, settings);
+  size_t bytes = 0;
+  const auto add = [&bytes](size_t count, size_t size) { bytes += shm::reserved_bytes(count * size); };
+  each_fixed_array(shard, [&]<typename T>(T*& /*items*/, size_t count) { add(count, sizeof(T)); });
+  static_assert(kKeyPool == kPools, "the keys' pool follows those of the largest records");
+  for (uint32_t pool = kPools - record_sizes; pool <= kKeyPool; ++pool) {
+    add(slot_count(shard, pool), slot_bytes(pool));
+    add(slot_count(shard, pool), sizeof(uint32_t));
+  }
+  return bytes * settings.shards;
+}
+
 void Engine::set_up(Shard& shard, const Settings& settings) {
-  // All shards together stay within the limits, so that their journal opens with one.
-  shard.sessions_max = std::min(shm::share_of(settings.sessions_max, shards()), limits::kSessions / shards());
-  shard.leases_max = std::clamp(shard.sessions_max, kLeasesMin, limits::kLeases / shards());
-  shard.slot_bits = std::max<uint32_t>(std::bit_width(shard.sessions_max - 1), kTimerFanOutBits);
-  shard.bucket_count = (shard.sessions_max + Bucket::kSessions - 1) / Bucket::kSessions;
-  shard.policy = settings.policy;
+  set_sizes(shard, settings);
   shard.tuning = settings.tuning;
   shard.retention_ns = arithmetic::multiply(settings.retention_ms, kNsPerMs);
   std::random_device entropy;
@@ -205,10 +231,8 @@ void Engine::reset_free_routes(const std::vector<uint32_t>& route_code) {
   route_count_ = route_code.size();
 }
 
-// Any pool can hold the shard's whole table, so room that one program's sessions free serves every other.
 void Engine::add_pool(const Shard& shard, uint32_t number) {
-  const uint64_t slots =
-      whole_timer_nodes(shard.sessions_max) * kTimerFanOut * (number == kKeyPool ? KeyPiece::kPerKeyMax : 1);
+  const uint64_t slots = slot_count(shard, number);
   Pool& pool = pools_[shard.number].at(number);
   if (pool.records == nullptr) pool.records = allocate<char>(slots * slot_bytes(number));
   if (pool.free_slots == nullptr) pool.free_slots = allocate<uint32_t>(slots);

@@ -47,6 +47,9 @@ class Engine {
  public:
   Engine(std::unique_ptr<Backend> backend, const Settings& settings);
 
+  // The most that an engine's table reserves, once its programs have records of so many sizes.
+  static size_t address_space(const Settings& settings, uint32_t record_sizes);
+
   // Replaces the programs' tables with ones that keep the states and routes of every session. If it
   // throws, the old ones stay.
   void set_tables(const Tables& tables);
@@ -107,7 +110,7 @@ class Engine {
   template <typename T>
   void share(const shm::PerShard<T>& host, T* Shard::*member);
   template <typename Visit>
-  void each_fixed_array(Shard& shard, Visit visit);
+  static void each_fixed_array(Shard& shard, Visit visit);
 
   void set_up(Shard& shard, const Settings& settings);
   Memory share_segments(std::span<shm::Segment> segments);

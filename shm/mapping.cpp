@@ -43,14 +43,15 @@ std::shared_ptr<void> map_file(const Descriptor& file, size_t bytes, Access acce
   return {region, region->get_address()};
 }
 
+size_t reserved_bytes(size_t bytes) { return bytes + (bytes >= kHugePageBytes ? kHugePageBytes : 0); }
+
 std::shared_ptr<void> map_private(size_t bytes) {
-  const bool huge = bytes >= kHugePageBytes;
-  const size_t reserved = bytes + (huge ? kHugePageBytes : 0);
+  const size_t reserved = reserved_bytes(bytes);
   void* const start =
       ::mmap(nullptr, reserved, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED) checked(-1, "cannot reserve " + std::to_string(bytes) + " bytes");
+  if (start == MAP_FAILED) checked(-1, "cannot reserve " + std::to_string(bytes) + " bytes of address space");
   void* aligned = start;
-  if (huge) {
+  if (reserved > bytes) {
     size_t space = reserved;
     std::align(kHugePageBytes, bytes, aligned, space);
     ::madvise(aligned, bytes, MADV_HUGEPAGE);  // Only a hint: small pages work too.

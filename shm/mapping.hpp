@@ -33,6 +33,9 @@ inline std::span<char> from_page_start(void* memory, size_t bytes) {
 // Memory of this process alone. It takes pages only when touched: huge ones, if it is large.
 std::shared_ptr<void> map_private(size_t bytes);
 
+// The address space that `map_private` takes for so many bytes.
+size_t reserved_bytes(size_t bytes);
+
 template <typename T>
 class Mapped {
  public:

@@ -1,10 +1,11 @@
-"""The programs folder, --check-config, and the files that describe the settings."""
+"""The programs folder, --check-config, a limit on address space, and the files that describe the settings."""
 
 import os
 import re
 import signal
 import subprocess
 import unittest
+from pathlib import Path
 
 from harness import BIN, CTL, DAEMON, HERE, PATIENCE_S, SURVEY, wait_for
 from supervised import Supervised, held_up, program
@@ -228,6 +229,59 @@ class Check(Supervised):
         variants = [text.replace(f"\n#{key} =", f"\n{key} =") for key in settings]
         for variant in [*variants, re.sub(r"^#(\w)", r"\1", text, flags=re.MULTILINE)]:
             self.agentgpud("--check-config", "--config", self.write("a.toml", variant), *self.programs_flag)
+
+
+@unittest.skipIf(b"san_init" in (BIN / "agentgpud").read_bytes(), "a sanitizer reserves terabytes")
+class AddressSpace(Supervised):
+    LIMIT_KB = 2 << 20
+
+    def start(self, *flags):
+        return self.launch(
+            "sh", "-c", f'ulimit -v {self.LIMIT_KB} && exec "$@"', "sh", BIN / "agentgpud", *flags
+        )
+
+    def spare_mb(self, daemon):
+        status = Path(f"/proc/{daemon.pid}/status").read_text()
+        return (self.LIMIT_KB - int(re.findall(r"VmPeak:\s*(\d+)", status)[0])) >> 10
+
+    def test_the_default_table_shrinks_to_fit_and_leaves_room(self):
+        durable = ("--state-dir", self.folder / "state")
+        for life, flags in enumerate([(), ("--shards=16",), durable, durable]):
+            daemon = self.start(*flags)
+            self.hear("READY")
+            for source in ("tool_loop", "tool_call", "budget", SURVEY):
+                self.ctl("load", source)
+            clients = [self.spawn(CTL, "send") for _ in range(8)]
+            for i, client in enumerate(clients):
+                opened = self.ask(client, {"session": f"{life}/{i}", "open": "tool_loop"})
+                self.assertEqual(opened["status"], "applied")
+            self.assertGreater(self.spare_mb(daemon), 400, flags)
+            for process in (*clients, daemon):
+                process.terminate()
+                process.wait()
+        self.assertIn("2048 MiB (ulimit -v), so the table holds 524288 sessions and not 2097152", self.log())
+        self.assertIn("and 8 sessions", self.log())
+
+    def test_a_size_that_is_asked_for_is_kept_or_refused(self):
+        config = self.write("a.toml", "max_sessions = 2097152")
+        for flags in (["--max-sessions=2097152"], ["--config", config, "--check-config"]):
+            self.assertEqual(self.start(*flags).wait(PATIENCE_S), 1)
+        refusals = re.findall(r"too little for --max-sessions 2097152; (\d+) would fit", self.log())
+        self.assertEqual(len(refusals), 2, self.log())
+        self.start("--max-sessions", refusals[0])
+        self.hear("READY")
+        self.assertEqual(self.ctl_json("status")["sessions_max"], int(refusals[0]))
+
+    def test_a_program_whose_pool_does_not_fit_is_refused_and_the_daemon_goes_on(self):
+        self.start("--programs-dir", self.put("a.toml", program("a")).parent)
+        self.hear("READY")
+        for size in range(96, 80, -2):
+            variables = "".join(f"v{i} = 0\n" for i in range(size))
+            done = self.run_ctl("load", self.write("b.toml", program(f"b{size}") + "[vars]\n" + variables))
+            if done.returncode != 0:
+                break
+        self.assertIn(b"bytes of address space", done.stderr)
+        self.assertEqual(self.send({"session": "s", "open": "a"})[0]["result"], {"number": 1})
 
 
 if __name__ == "__main__":
