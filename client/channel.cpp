@@ -21,7 +21,8 @@ static_assert(same(AGENTGPU_OPEN, InputKind::kOpen) && same(AGENTGPU_SERVE, Inpu
 static_assert(same(AGENTGPU_KEEP, shm::input_flag::kKeep) &&
               same(AGENTGPU_HAS_SEQ, shm::input_flag::kHasSeq) &&
               same(AGENTGPU_IF_OWNERLESS, shm::input_flag::kOwnerless) &&
-              same(AGENTGPU_CHILD, shm::input_flag::kChild));
+              same(AGENTGPU_CHILD, shm::input_flag::kChild) &&
+              same(AGENTGPU_TELL_CLOSE, shm::input_flag::kTellClose));
 static_assert(same(AGENTGPU_REFUSED, shm::Status::kRefused));
 static_assert(same(AGENTGPU_REASON_DRAINING, shm::Reason::kDraining));
 static_assert(same(AGENTGPU_NOTICE, flag::kNotice) && same(AGENTGPU_FINAL, flag::kFinal) &&

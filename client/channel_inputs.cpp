@@ -11,6 +11,9 @@ namespace {
 using shm::InputKind;
 using shm::InputSlot;
 
+constexpr uint8_t kKnownFlags =
+    AGENTGPU_KEEP | AGENTGPU_HAS_SEQ | AGENTGPU_IF_OWNERLESS | AGENTGPU_CHILD | AGENTGPU_TELL_CLOSE;
+
 constexpr bool is_wide(int64_t value) { return value << 16 >> 16 != value; }
 
 uint32_t words_for(const agentgpu_input& input) {
@@ -61,8 +64,7 @@ const char* problem_with_serve(const agentgpu_input& input) {
 
 // All that can be wrong with an event that has no key.
 [[gnu::always_inline]] inline const char* problem_with_content(const agentgpu_input& input) {
-  if ((input.flags & ~(AGENTGPU_KEEP | AGENTGPU_HAS_SEQ | AGENTGPU_IF_OWNERLESS | AGENTGPU_CHILD)) != 0)
-    return "the input has an unknown flag";
+  if ((input.flags & ~kKnownFlags) != 0) return "the input has an unknown flag";
   if (input.value_count == 0) return nullptr;
   static_assert(limits::kVars == 96 && limits::kFields == 8, "the messages name the limits");
   if (input.kind > AGENTGPU_EVENT) return "only an open or an event can have values";

@@ -33,6 +33,19 @@ class DecisionWriter {
     });
   }
 
+  AGENTGPU_LANE void write_close_notice(const Session& session) const {
+    write_short([&](shm::DecisionHead& head) {
+      head = {};
+      head.key = session.key;
+      head.run = session.run;
+      head.tag = session.owner_tag;
+      head.state = shm::kNoState;
+      head.flags = shm::decision_flag::kNotice;
+      head.status = shm::Status::kApplied;
+      head.slots = 1;
+    });
+  }
+
   // For a team on the host, which may add a call to it before the round ends.
   shm::DecisionHead& write_applied(const Session& session, uint32_t state, uint32_t tag) const {
     auto& head = *::new (&slot(claim(1))) shm::DecisionHead;

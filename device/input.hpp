@@ -13,6 +13,9 @@ constexpr uint32_t call_of(const shm::InputSlot& input) {
 }
 constexpr bool has_run(const shm::InputSlot& input) { return (input.flags & shm::input_flag::kHasRun) != 0; }
 constexpr bool has_seq(const shm::InputSlot& input) { return (input.flags & shm::input_flag::kHasSeq) != 0; }
+constexpr bool wants_close_notice(const shm::InputSlot& input) {
+  return (input.flags & shm::input_flag::kTellClose) != 0;
+}
 constexpr uint64_t run_of(const shm::InputSlot& input) { return input.words[shm::InputSlot::kFixedWords]; }
 constexpr int64_t seq_of(const shm::InputSlot& input) {
   return static_cast<int64_t>(input.words[shm::InputSlot::kFixedWords + (has_run(input) ? 1 : 0)]);

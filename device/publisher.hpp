@@ -99,6 +99,7 @@ class Publisher {
     const bool applied = step.status == shm::Status::kApplied;
     if (applied && step.kind == Step::Kind::kClose) {
       writer.write_bare(step, input, session.run);
+      if (session.is(Session::kTellsClose) && sender.handle != session.owner) tell_close(session);
       step.sequels &= ~Step::kRelist;
       if (session.is(Session::kLinked)) step.sequels |= Step::kRelist;
       if (session.is(Session::kQueued)) step.sequels |= Step::kErrand;
@@ -122,7 +123,8 @@ class Publisher {
   AGENTGPU_RARE uint32_t resume(Step& step, const shm::InputSlot& input) const {
     Session& session = step.session();
     if (session.is(Session::kOwesNotice)) step.sequels |= Step::kRelist;
-    session.clear(Session::kOwesNotice);
+    session.clear(Session::kOwesNotice | Session::kTellsClose);
+    session.set(wants_close_notice(input) ? Session::kTellsClose : 0);
     session.owner = step.sender->handle;
     session.owner_tag = tag_of(input);
     return show_later(session, step.ref);
@@ -177,9 +179,16 @@ class Publisher {
     }
   }
 
-  static AGENTGPU_LANE bool take_spare_room(Port& port) {
-    constexpr auto kSlots = static_cast<int32_t>(shm::kDecisionSlotsMax);
-    return Team::add(port.spare_slots, -kSlots) >= kSlots;
+  // Now or never: the record that would owe the notice is about to go.
+  AGENTGPU_RARE void tell_close(const Session& session) const {
+    Port& owner = shard_.ports[port_of(session.owner)];
+    if (!is_served(shard_, session.owner) || !take_spare_room(owner, 1)) return;
+    DecisionWriter<Team>(shard_, owner).write_close_notice(session);
+    Team::count(state_.totals[shm::kNotices], 1);
+  }
+
+  static AGENTGPU_LANE bool take_spare_room(Port& port, int32_t slots = shm::kDecisionSlotsMax) {
+    return Team::add(port.spare_slots, -slots) >= slots;
   }
 
   AGENTGPU_RARE void send_notice(Session& session, Ref ref) const {

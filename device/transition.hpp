@@ -91,7 +91,8 @@ class Transition {
     session.state = step.state = version.first_state;
     session.owner = owner;
     session.owner_tag = tag_of(input);
-    session.set(Session::kLive | ((input.flags & shm::input_flag::kKeep) != 0 ? Session::kKeep : 0));
+    session.set(Session::kLive | ((input.flags & shm::input_flag::kKeep) != 0 ? Session::kKeep : 0) |
+                (wants_close_notice(input) ? Session::kTellsClose : 0));
     Census<Team>(shard_).count_open(session);
 
     int64_t* const vars = session.words();

@@ -48,6 +48,7 @@ Input InputGenerator::next(const std::string& key) {
   const auto found = world_.sessions().find(key);
   Input input = found == world_.sessions().end() ? for_no_session() : for_session(found->second);
   input.session = key;
+  input.tell_close = (input.kind == Kind::kOpen || input.kind == Kind::kResume) && rng_.percent(50);
   return input;
 }
 

@@ -53,8 +53,9 @@ std::string describe(const Input& input) {
   static constexpr std::array kKinds{"open", "event", "resume", "close"};
   std::string text = fmt::format("'{}' {}", input.session, kKinds.at(static_cast<size_t>(input.kind)));
   if (!input.name.empty()) text += " " + input.name + braced(input.values);
-  return text + flag("keep", input.keep) + member("run", input.run) + member("call", input.call) +
-         member("index", input.index) + member("seq", input.seq) + member("tag", input.tag);
+  return text + flag("keep", input.keep) + flag("tell_close", input.tell_close) + member("run", input.run) +
+         member("call", input.call) + member("index", input.index) + member("seq", input.seq) +
+         member("tag", input.tag);
 }
 
 std::string describe(const Decision& decision) {

@@ -24,6 +24,7 @@ struct Input {
   std::string name = {};                // The program to open, or the event.
   std::vector<NamedValue> values = {};  // The vars to override, or the fields. No name comes twice.
   bool keep = false;                    // Only in an open.
+  bool tell_close = false;              // Only in an open or a resume.
   uint64_t run = 0;                     // 0 is none. Never in an open.
   uint32_t call = 0;                    // 0 is none. This and the next two are only in an event.
   uint32_t index = 0;
@@ -62,7 +63,7 @@ struct Call {
 };
 
 // A refusal has only `session`, `tag`, `status`, `reason` and `subject`. An applied close has only
-// `session`, `tag`, `run` and `status`.
+// `session`, `tag`, `run` and `status`, and the owner's copy also `notice`.
 struct Decision {
   std::string session = {};
   uint32_t tag = 0;  // The input's. A notice has that of the open or resume that made the owner.
@@ -70,7 +71,7 @@ struct Decision {
   Status status = Status::kApplied;
   Reason reason = Reason::kNone;
   std::string subject = {};  // The unknown name in a refusal.
-  bool notice = false;       // For the owner, about a timer or another client's event.
+  bool notice = false;       // For the owner, about a timer or another client's event or close.
   std::string state = {};
   bool final = false;
   std::optional<Call> call = {};

@@ -55,7 +55,9 @@ class Census {
   void add(const Decision& decision) {
     if (!decision.notice || decision.status == Status::kTimer) note(describe(decision.status));
     note(describe(decision.reason));
-    note("notice of an event", decision.notice && decision.status == Status::kApplied);
+    note("notice of an event",
+         decision.notice && decision.status == Status::kApplied && !decision.state.empty());
+    note("notice of a close", decision.notice && decision.state.empty());
     note("result", decision.result && !decision.result->empty());
     const auto wide = [](const auto& arg) { return arg.second > int64_t{1} << 48; };
     note("report in a notice", decision.report && decision.notice);

@@ -27,6 +27,7 @@ struct IssuedCall {
 struct Owner {
   Client client = 0;
   uint32_t tag = 0;
+  bool hears_close = false;
 };
 
 struct Session {

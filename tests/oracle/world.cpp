@@ -86,7 +86,7 @@ std::optional<Decision> check_event(const Input& input, const Session& session) 
 }
 
 Decision resume(Client sender, const Input& input, Session& session, int64_t now_ms, Tally& tally) {
-  session.owner = Owner{sender, input.tag};
+  session.owner = Owner{sender, input.tag, input.tell_close};
   Decision decision = standing(session, Status::kApplied, input.tag);
   if (decision.final) decision.result = session.result;
   decision.report = session.report;
@@ -132,9 +132,13 @@ std::vector<Delivery> World::decide(Client sender, const Input& input) {
   if (names_other_run(input, session)) return {{sender, standing(session, Status::kStale, input.tag)}};
   if (input.kind == Kind::kResume) return {{sender, resume(sender, input, session, now_ms_, tally_)}};
 
-  const Decision closed{.session = session.key, .tag = input.tag, .run = session.run};
+  std::vector<Delivery> out{{sender, {.session = session.key, .tag = input.tag, .run = session.run}}};
+  if (const auto& owner = session.owner; owner && owner->hears_close && owner->client != sender) {
+    out.push_back(
+        {owner->client, {.session = session.key, .tag = owner->tag, .run = session.run, .notice = true}});
+  }
   sessions_.erase(found);
-  return {{sender, closed}};
+  return out;
 }
 
 Decision World::open(Client sender, const Input& input) {
@@ -156,7 +160,7 @@ Decision World::open(Client sender, const Input& input) {
              .program = program,
              .version = static_cast<uint32_t>(versions_.at(input.name).size()),
              .kept = input.keep,
-             .owner = Owner{sender, input.tag},
+             .owner = Owner{sender, input.tag, input.tell_close},
              .vars = std::move(vars),
              .opened_ms = now_ms_};
   const Outcome outcome = start(session, now_ms_, tally_);

@@ -54,7 +54,8 @@ void OracleJudge::submit(client::Channel& channel, const oracle::Input& given) c
   constexpr std::array<uint8_t, 4> kKinds{AGENTGPU_OPEN, AGENTGPU_EVENT, AGENTGPU_RESUME, AGENTGPU_CLOSE};
   Input input = event(client::hash_key(given.session), channel.find_name(given.name), values);
   input.kind = kKinds.at(static_cast<size_t>(given.kind));
-  input.flags = (given.keep ? AGENTGPU_KEEP : 0) | (given.seq ? AGENTGPU_HAS_SEQ : 0);
+  input.flags = (given.keep ? AGENTGPU_KEEP : 0) | (given.seq ? AGENTGPU_HAS_SEQ : 0) |
+                (given.tell_close ? AGENTGPU_TELL_CLOSE : 0);
   input.run = given.run == 0 || given.run == oracle::kNoSuchRun ? given.run : real_runs_.at(given.run);
   input.seq = given.seq.value_or(0);
   input.tag = given.tag;

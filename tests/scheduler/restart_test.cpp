@@ -88,6 +88,24 @@ TEST_CASE("a timeout from delivery keeps its length through a restart, and a rep
   });
 }
 
+TEST_CASE("an owner hears of a close once, with restarts before and after it") {
+  on_every_team([](TeamKind team) {
+    Lives lives(team, {kCounter});
+    Channel& owner = lives.connect();
+    Channel& other = lives.connect();
+    const uint64_t run = lives.ask(owner, telling_close(open(Session{1, 0}, 0), 11), "counter").run;
+    lives.ask(owner, telling_close(open(Session{2, 0}, 0)), "counter");
+    lives.ask(owner, resume({2, 0}));
+    lives.restart_at(1);
+    for (const uint64_t id : {1, 2}) CHECK(lives.ask(other, close({id, 0})).status == AGENTGPU_APPLIED);
+    lives.restart_at(2);
+    const Heard notice = lives.only(owner);
+    CHECK((notice.flags == AGENTGPU_NOTICE && notice.state == 0 && notice.run == run && notice.tag == 11));
+    lives.restart_at(3);
+    CHECK(lives.drain(owner).empty());
+  });
+}
+
 // What each session's approval and timeout came to, from their decisions.
 std::map<uint64_t, std::string> winners_of(const std::vector<Heard>& heard, Channel& channel) {
   std::map<uint64_t, std::string> winners;

@@ -147,6 +147,12 @@ class Rig : public local::Service, public Conversation<Rig> {
   }
 };
 
+inline Input telling_close(Input input, uint32_t tag = 0) {
+  input.flags |= AGENTGPU_TELL_CLOSE;
+  input.tag = tag;
+  return input;
+}
+
 inline std::string state_of(const Channel& channel, const Decision& decision) {
   return channel.name_text(decision.state);
 }

@@ -148,6 +148,68 @@ TEST_CASE("what a departed owner never heard goes to whoever resumes, or is forg
   });
 }
 
+TEST_CASE("an owner that asked hears once that another client closed its session") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team, {.sessions_max = 100, .shards = 3});
+    Channel& owner = rig.connect();
+    Channel& other = rig.connect();
+    for (uint32_t id = 1; id <= 12; ++id) {
+      const Session session = client::hash_key(std::to_string(id));
+      const uint64_t run = rig.ask(owner, telling_close(open(session, 0), id), "counter").run;
+      CHECK(rig.ask(other, close(session)).flags == 0);
+      CHECK(rig.ask(other, close(session)).status == AGENTGPU_REFUSED);
+      const Heard notice = rig.only(owner);
+      CHECK((notice.flags == AGENTGPU_NOTICE && notice.status == AGENTGPU_APPLIED && notice.state == 0));
+      CHECK((notice.session.low == session.low && notice.session.high == session.high));
+      CHECK((notice.run == run && notice.tag == id));
+    }
+    CHECK(rig.total(shm::kNotices) == 12);
+  });
+}
+
+TEST_CASE("the open or resume that made the owner says whether it hears of a close") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team);
+    Channel& owner = rig.connect();
+    Channel& other = rig.connect();
+    for (const uint64_t id : {1, 2}) rig.ask(owner, open(Session{id, 0}, 0), "counter");
+    for (const uint64_t id : {3, 4, 5}) rig.ask(owner, telling_close(open(Session{id, 0}, 0)), "counter");
+    CHECK(rig.ask(owner, telling_close(open(Session{1, 0}, 0)), "counter").status == AGENTGPU_DUPLICATE);
+    rig.ask(owner, telling_close(resume({2, 0}), 22));
+    rig.ask(owner, resume({3, 0}));
+    CHECK(rig.ask(owner, close({4, 0})).flags == 0);
+    Channel& heir = rig.connect();
+    rig.ask(heir, telling_close(resume({5, 0})));
+    rig.disconnect(heir);
+
+    for (const uint64_t id : {1, 2, 3, 5}) CHECK(rig.ask(other, close({id, 0})).status == AGENTGPU_APPLIED);
+    CHECK(rig.only(owner).tag == 22);
+    CHECK(rig.total(shm::kNotices) == 1);
+  });
+}
+
+TEST_CASE("a close does not wait for an owner whose ring is full, and that owner does not hear of it") {
+  on_every_team([](TeamKind team) {
+    Rig rig(team, {.sessions_max = 20'000});
+    Channel& owner = rig.connect();
+    Channel& other = rig.connect();
+    constexpr uint64_t kSessions = limits::kDecisionSlots + 100;
+    for (uint64_t id = 0; id < kSessions; ++id) {
+      REQUIRE(Rig::submit(owner, telling_close(open(Session{id, 0}, 0)), "counter"));
+      if (id % 1000 == 0) rig.drain(owner);
+    }
+    rig.drain(owner);
+    size_t closed = 0;
+    for (uint64_t id = 0; id < kSessions; ++id) {
+      REQUIRE(Rig::submit(other, close({id, 0})));
+      if (id % 1000 == 0) closed += rig.drain(other).size();
+    }
+    CHECK(closed + rig.drain(other).size() == kSessions);
+    CHECK(rig.total(shm::kSessions) == 0);
+    CHECK(rig.drain(owner).size() == limits::kDecisionSlots);
+  });
+}
+
 TEST_CASE("inputs of one route run as one cohort") {
   Rig rig(TeamKind::kCpu);
   Channel& channel = rig.connect();
