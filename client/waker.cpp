@@ -29,7 +29,14 @@ void Waker::follow(int socket) {
   // This fails if the last one has been closed, which took it out. The new one may have its number.
   if (socket_ >= 0) ::epoll_ctl(fd(), EPOLL_CTL_DEL, socket_, nullptr);
   socket_ = socket;
+  awaits_room_ = false;
   if (socket_ >= 0) watch(fd(), socket_);
+}
+
+void Waker::await_room(bool is_awaited) {
+  if (std::exchange(awaits_room_, is_awaited) == is_awaited) return;
+  epoll_event event{.events = is_awaited ? EPOLLIN | EPOLLOUT : uint32_t{EPOLLIN}, .data = {}};
+  shm::checked(::epoll_ctl(fd(), EPOLL_CTL_MOD, socket_, &event), "cannot watch a descriptor");
 }
 
 void Waker::wake_at(int64_t time_ns) {

@@ -16,6 +16,8 @@ class Waker {
 
   // It is readable while this socket is. -1 is none.
   void follow(int socket);
+  // Or has room to be written to.
+  void await_room(bool is_awaited);
   // And also from this time on.
   void wake_at(int64_t time_ns);
 
@@ -23,6 +25,7 @@ class Waker {
   Uninherited epoll_;
   Uninherited timer_;
   int socket_ = -1;
+  bool awaits_room_ = false;
   int64_t time_ns_ = kNeverNs;
 };
 

@@ -164,6 +164,11 @@ void Encoder::rings(const Rings& client, uint32_t slots) {
 
 void Encoder::departure(uint32_t handle) { plain(Kind::kDeparture, std::array<int64_t, 1>{handle}); }
 
+void Encoder::mark(const journal::Mark& mark) {
+  plain(Kind::kMark, std::array{static_cast<int64_t>(mark.folder), static_cast<int64_t>(mark.start),
+                                static_cast<int64_t>(mark.store_commits)});
+}
+
 void Encoder::start() { plain(Kind::kStart, {}); }
 void Encoder::whole() { plain(Kind::kWhole, {}); }
 

@@ -9,6 +9,7 @@
 #include "core/records.hpp"
 #include "core/registry.hpp"
 #include "device/log.hpp"
+#include "journal/pairing.hpp"
 #include "journal/writer.hpp"
 
 namespace agentgpu::core {
@@ -30,6 +31,7 @@ class Encoder {
   // With its last `slots` decision slots.
   void rings(const Rings& client, uint32_t slots);
   void departure(uint32_t handle);
+  void mark(const journal::Mark& mark);
   void start();
   void whole();
 

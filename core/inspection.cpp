@@ -29,6 +29,7 @@ struct Reading {
                 .programs = static_cast<uint32_t>(registry.library.versions().size()),
                 .sessions = recovered.sessions,
                 .clients = static_cast<uint32_t>(registry.clients.size() + recovered.dismissed.size()),
+                .mark = recovered.mark,
                 .torn_tail = reader.torn_tail(),
                 .damage = {},
                 .dropped_records = recovered.dropped_records};

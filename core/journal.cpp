@@ -30,6 +30,7 @@ Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recov
                  Registry& registry, std::span<device::Log> logs, const Options& options)
     : registry_(registry),
       options_(options),
+      pairing_(options.pair(recovered.mark)),
       writer_(disk, reader),
       now_ns_(recovered.now_ns),
       last_run_(recovered.last_run),
@@ -47,6 +48,7 @@ Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recov
   } else {
     begin_sweep();
   }
+  if (pairing_ != nullptr) commit_all();  // The store counts on finding its mark here.
   writer_.mark_end();
 }
 
@@ -55,7 +57,7 @@ bool Journal::advance() {
   const bool is_full = filling_.records.bytes() > kFillingBytesMax;
   bool passed_on = is_flying_ && finish_commit(is_full ? kForever : is_busy ? 0 : kIdleWaitNs);
   if (is_flying_) return false;
-  if (is_bloated()) {
+  if (needs_new_file()) {
     commit_all();
     begin_file(false);
     begin_sweep();
@@ -76,7 +78,7 @@ void Journal::settle() {
   while (drain()) {
   }
   commit_all();
-  if (is_bloated()) {
+  if (needs_new_file()) {
     begin_file(false);
     begin_sweep();
   }
@@ -205,6 +207,7 @@ bool Journal::is_ripe() const {
 
 std::span<char> Journal::take_block() {
   AGENTGPU_ASSERT(!is_flying_ && flying_.records.bytes() == 0 && flying_.progress.empty());
+  if (pairing_ != nullptr && pairing_->store_commits != marked_commits_) mark(filling_.records);
   std::swap(filling_, flying_);
   taken_ns_ = options_.host_ns();
   if (is_sweeping_) order_sweep(kSweptPerStep * flying_.step_images);
@@ -226,6 +229,7 @@ bool Journal::finish_commit(int64_t wait_ns) {
 void Journal::pass_on() {
   AGENTGPU_ASSERT(!is_flying_ && flying_.records.bytes() > 0);
   ++commits_;
+  if (pairing_ != nullptr) pairing_->blocks = writer_.last_sequence();
   for (const Feed& feed : feeds_)
     shm::store(feed.log->commits, static_cast<uint32_t>(commits_),
                std::memory_order_relaxed);  // It stands alone.
@@ -236,6 +240,7 @@ void Journal::pass_on() {
     writer_.remove_older_files();
     is_sweeping_ = false;
     ++compactions_;
+    if (pairing_ != nullptr) pairing_->purges_done = sweep_purges_;
   }
   flying_.records.clear();
   flying_.progress.clear();
@@ -257,8 +262,14 @@ Encoder& Journal::records_with_room() {
   return filling_.records;
 }
 
-bool Journal::is_bloated() const {
+void Journal::mark(Encoder& records) {
+  marked_commits_ = pairing_->store_commits;
+  records.mark({pairing_->folder, pairing_->start, marked_commits_});
+}
+
+bool Journal::needs_new_file() const {
   if (is_sweeping_) return false;
+  if (pairing_ != nullptr && pairing_->purges_wanted != sweep_purges_) return true;
   uint64_t live_bytes = registry_bytes_;
   for (const Feed& feed : feeds_)
     live_bytes += feed.live_sessions * image_sizes_.mean() + feed.live_leases * kLeaseBytes;
@@ -269,6 +280,10 @@ void Journal::begin_file(bool is_whole) {
   AGENTGPU_ASSERT(!is_flying_ && filling_.records.bytes() == 0);
   Encoder first(registry_);
   first.clock(now_ns_, options_.wall_ns(), last_run_);
+  if (pairing_ != nullptr) {
+    mark(first);
+    sweep_purges_ = pairing_->purges_wanted;
+  }
   if (is_whole) first.whole();
   writer_.begin_file(first.block());
 }

@@ -74,7 +74,8 @@ class Journal {
   void commit_all();
   Encoder& records_with_room();
 
-  [[nodiscard]] bool is_bloated() const;
+  void mark(Encoder& records);
+  [[nodiscard]] bool needs_new_file() const;
   void begin_file(bool is_whole);
   void begin_sweep();
   void order_sweep(uint32_t more_images);
@@ -82,6 +83,9 @@ class Journal {
   Registry& registry_;
   std::vector<Feed> feeds_;
   const Options& options_;
+  journal::Pairing* pairing_;  // Null without a store. Before the writer, which changes the disk.
+  uint64_t marked_commits_ = 0;
+  uint64_t sweep_purges_ = 0;  // Those that were wanted when the newest file began.
 
   Batch filling_{Encoder(registry_)};
   Batch flying_{Encoder(registry_)};

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "device/engine.hpp"
+#include "journal/pairing.hpp"
 #include "program/library.hpp"
 #include "shm/atomics.hpp"
 
@@ -30,6 +31,9 @@ struct Options {
   std::function<int64_t()> host_ns = shm::monotonic_ns;
   // The date, which tells how long a journal has lain.
   std::function<int64_t()> wall_ns = system_wall_ns;
+  // Opens the payload store that goes with a journal, which has been read but not yet written. It may throw.
+  // The pairing must outlive the runtime.
+  std::function<journal::Pairing*(const journal::Mark&)> pair = [](const journal::Mark&) { return nullptr; };
 };
 
 }  // namespace agentgpu::core

@@ -27,11 +27,13 @@ enum class Kind : uint8_t {
   kName,       // NameField, and its text. The last one of a name wins.
   kVersion,    // VersionField. One follows each kProgram.
   kStep,       // Key, StepField, and one list of its rules' ranks and its event's fields.
+  kMark,       // MarkField: the payload store that goes with the journal. The last one wins.
 };
 inline constexpr size_t kHeadBytes = 4;
 inline constexpr size_t kKeyBytes = sizeof(shm::Key) + 1;
 
 enum ClockField : uint8_t { kNowNs, kWallNs, kLastRun, kClockFields };
+enum MarkField : uint8_t { kFolder, kDaemonStart, kStoreCommits, kMarkFields };
 enum SessionField : uint8_t {
   kState,
   kRunsAgo,

@@ -29,6 +29,7 @@ class Replay {
     } catch (const Nonsense& nonsense) {
       throw journal::Damage(std::string(block_.path), block_.offset, nonsense.what());
     }
+    found_.mark.blocks = reader.last_sequence();
     return finish();
   }
 
@@ -140,6 +141,12 @@ void Replay::apply(Fields& fields) {
     case Kind::kRings: return apply_rings(fields);
     case Kind::kSpent: return apply_spent(fields);
     case Kind::kDeparture: clients_.erase(device::port_of(narrow<uint32_t>(fields.numbers<1>()[0]))); return;
+    case Kind::kMark: {
+      const auto numbers = fields.numbers<kMarkFields>();
+      found_.mark = {static_cast<uint64_t>(numbers[kFolder]), static_cast<uint64_t>(numbers[kDaemonStart]),
+                     static_cast<uint64_t>(numbers[kStoreCommits])};
+      return;
+    }
     case Kind::kStart: return;
     case Kind::kWhole: has_whole_file_ = found_.is_newest_file_whole = true; return;
     default: throw Nonsense("a record is of no known kind");

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/session_replay.hpp"
+#include "journal/pairing.hpp"
 #include "journal/reader.hpp"
 
 namespace agentgpu::core {
@@ -30,6 +31,7 @@ struct Recovered {
   };
   std::vector<Live> live = {};           // By shard.
   std::vector<uint32_t> dismissed = {};  // The handles of clients that had another number of shards.
+  journal::Mark mark = {};
   uint64_t blocks = 0;
   uint64_t dropped_records = 0;
   bool is_newest_file_whole = false;

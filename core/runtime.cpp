@@ -148,6 +148,11 @@ std::vector<Runtime::Away> Runtime::away() const {
   return away;
 }
 
+bool Runtime::has_client(Space space, uint64_t id) const {
+  const auto is_it = [&](const auto& entry) { return entry.second.id == id && entry.second.space == space; };
+  return std::ranges::any_of(registry_.clients, is_it);
+}
+
 template <typename Launch>
 int64_t Runtime::run_with_journal(device::Watcher& watcher, Launch launch) {
   if (!journal_) return launch(watcher);

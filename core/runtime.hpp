@@ -68,6 +68,8 @@ class Runtime {
     uint32_t port;
   };
   [[nodiscard]] std::vector<Away> away() const;
+  // Attached or away. Only the thread that attaches clients may ask while the engine runs.
+  [[nodiscard]] bool has_client(Space space, uint64_t id) const;
 
   // As the engine's, and they return with every decision on disk and in its client's ring. While a
   // compaction is under way, the time that they return has come.

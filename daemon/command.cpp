@@ -20,6 +20,7 @@
 #include "daemon/programs_folder.hpp"
 #include "journal/reader.hpp"
 #include "shm/protocol.hpp"
+#include "store/sqlite.hpp"
 
 namespace agentgpu::daemon {
 namespace {
@@ -169,6 +170,9 @@ int run_command(int argc, char** argv, const OpenGpu& open_gpu) try {
               fmt::format("the journal is damaged: {}; nothing was changed; restore a backup, or see "
                           "`agentgpuctl journal salvage --help`",
                           damage.what()));
+} catch (const store::Damage& damage) {
+  return fail(kDamaged, fmt::format("{}; restore a backup, or see `agentgpuctl journal salvage --help`",
+                                    damage.what()));
 } catch (const journal::DiskError& error) {
   return fail(kDiskFailed,
               fmt::format("{}; stopping, and no client has seen what was not written", error.what()));

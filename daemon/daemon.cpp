@@ -42,13 +42,19 @@ FirstPrograms first_programs(const Options& options) try {
   return {{}, error.what()};
 }
 
-Started start_runtime(const Options& options, const OpenGpu& open_gpu, journal::Disk* disk) {
+// With a folder, this opens `store` too, once the journal has said which one that must be.
+Started start_runtime(const Options& options, const OpenGpu& open_gpu, const StateFolder* folder,
+                      std::optional<store::Store>& store) {
+  journal::Disk* const disk = folder != nullptr ? &folder->disk() : nullptr;
+  const auto pair = [folder, &store](const journal::Mark& mark) {
+    return &store.emplace(folder->path(), mark).pairing();
+  };
   const auto start_on = [&](EngineChoice choice) {
     const auto quota_of = [&options](const std::string& space) {
       return options.users.quota_of(space, options.settings.sessions_max);
     };
     const core::Options wanted{
-        .engine = options.settings, .quota_of = quota_of, .compaction = options.compaction};
+        .engine = options.settings, .quota_of = quota_of, .compaction = options.compaction, .pair = pair};
     return Started{std::make_unique<core::Runtime>(std::move(choice.backend), wanted, disk), choice.reason};
   };
   if (options.shuns_gpu)
@@ -80,11 +86,17 @@ void take_stock(core::Runtime& runtime, StateFolder& folder) {
     log(Level::kWarning,
         fmt::format("the table is full, so the oldest final sessions are forgotten for good: {}", finals));
   folder.expect(runtime.away());
-  for (const uint32_t port : folder.roll_call()) runtime.detach(port);
+  for (const core::Runtime::Away& ended : folder.roll_call()) runtime.detach(ended.port);
   const shm::StatusPage::Journal figures = runtime.journal_figures();
   log(Level::kInfo,
       fmt::format("the journal in {} has {} bytes and {} sessions; {} clients may return", folder.path(),
                   figures.bytes, runtime.recovered_sessions(), figures.away_clients));
+}
+
+std::vector<uint64_t> expected_clients(const core::Runtime& runtime) {
+  std::vector<uint64_t> ids;
+  for (const core::Runtime::Away& client : runtime.away()) ids.push_back(client.id);
+  return ids;
 }
 
 void log_tuning(const device::Tuning& tuning) {
@@ -118,8 +130,10 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   FirstPrograms programs = first_programs(options);
   announce("", options.state_dir.empty() ? "Starting the engine" : "Reading the journal");
   const auto folder = options.state_dir.empty() ? nullptr : std::make_unique<StateFolder>(options.state_dir);
-  const auto [runtime, reason] = start_runtime(options, open_gpu, folder ? &folder->disk() : nullptr);
+  std::optional<store::Store> store;
+  const auto [runtime, reason] = start_runtime(options, open_gpu, folder.get(), store);
   if (folder) take_stock(*runtime, *folder);
+  const std::vector<uint64_t> expected = expected_clients(*runtime);
 
   const std::string_view engine = runtime->engine().name();
   const std::unique_ptr<Poller> poller = make_poller();
@@ -132,7 +146,9 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   try {
     Reloader reloader(options.programs_dir, std::move(programs.files), runner, board);
     if (!programs.failure.empty()) reloader.fail(programs.failure);
-    Server server(endpoint.listen(options.socket_mode), *poller, runner, options.users, folder.get());
+    StoreServer store_server(store ? *store : store.emplace(), expected, [&runner] { runner.ring(); });
+    Server server(endpoint.listen(options.socket_mode), *poller, runner, store_server, options.users,
+                  folder.get());
     const Ticker log_window(kLogWindow);
     server.watch(log_window.fd(), [&log_window] {
       if (log_window.take()) log_dropped_lines();
@@ -146,6 +162,7 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
     server.serve(stop_fd);
     announce("STOPPING=1", "Stopping");
     log(Level::kInfo, "stopping");
+    store_server.finish([&runner] { runner.throw_if_failed(); });
   } catch (const device::GpuError& error) {
     throw GpuLost(error.what());
   }

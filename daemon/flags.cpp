@@ -170,10 +170,11 @@ void declare_policy_flags(CLI::App& app, shm::Policy& policy) {
 }
 
 void declare_journal_flags(CLI::App& app, Options& options) {
-  CLI::Option* state_dir = app.add_option("--state-dir", options.state_dir,
-                                          "Keep a journal here, and go on from the one that is there")
-                               ->type_name("DIR")
-                               ->check(is_named);
+  CLI::Option* state_dir =
+      app.add_option("--state-dir", options.state_dir,
+                     "Keep the journal and the payloads here, and go on from what is there")
+          ->type_name("DIR")
+          ->check(is_named);
   const auto set_slack = [&options](int64_t kb) { options.compaction.slack_bytes = kb << 10; };
   app.add_option_function<int64_t>("--journal-slack-kb", set_slack,
                                    "What the journal may take beyond its share of the live state")
@@ -211,6 +212,11 @@ void declare_user_flags(CLI::App& app, Options& options) {
   quota("--quota-sessions", options.users.sessions_quota, limits::kSessions, "sessions");
   quota("--quota-clients", options.users.clients_quota, limits::kClients, "clients");
   quota("--quota-programs", options.users.programs_quota, limits::kVersions, "program versions");
+  app.add_option_function<uint32_t>(
+         "--quota-store-mb", [&options](uint32_t given) { options.users.store_mb_quota = given; },
+         "The most MiB of payloads in a namespace; else " + std::to_string(Users::kGuestStoreMb) +
+             ", for other users")
+      ->check(CLI::Range(int64_t{1}, int64_t{limits::kStoreMb}));
 }
 
 }  // namespace

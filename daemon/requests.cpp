@@ -4,6 +4,7 @@
 
 #include "daemon/log.hpp"
 #include "program/suggest.hpp"
+#include "store/schema.hpp"
 
 namespace agentgpu::daemon {
 namespace {
@@ -29,6 +30,7 @@ Reply Requests::answer(shm::MessageKind kind, std::string_view body, uid_t user)
     case kStopDraining: return drain(false, user);
     case kRecount: return recount(user);
     case kSource: return source(body, user);
+    case kStore: return open_store(body, user);
     case kUnload: return unload(body, user);
     case kView: return view(user);
     default:
@@ -36,9 +38,13 @@ Reply Requests::answer(shm::MessageKind kind, std::string_view body, uid_t user)
   }
 }
 
-Reply Requests::load(const program::Program& program, std::string_view text, uid_t user) {
+Reply Requests::load(const program::Program& program, std::string_view text, bool if_absent, uid_t user) {
   const std::string space = users_.space_of(user);
-  const program::Loaded loaded = runner_.load(runner_.space(space), program, text);
+  const core::Space number = runner_.space(space);
+  const program::Version* const present = runner_.runtime().library().find(number, program.name, 0);
+  const program::Loaded loaded = if_absent && present != nullptr
+                                     ? program::Loaded{present->outline.name, present->number}
+                                     : runner_.load(number, program, text);
   if (loaded.is_new)
     log(Level::kInfo, fmt::format("loaded version {} of {} for {}", loaded.version, loaded.name, space));
   shm::VersionBody body{.program = {}, .version = loaded.version, .is_new = loaded.is_new ? 1U : 0U};
@@ -52,17 +58,40 @@ Reply Requests::backup(uid_t user) {
     throw Refused(shm::Refusal::kInvalid, "this daemon has no state folder, so there is nothing to back up");
   require_operator(user, "back it up");
   Reply reply{shm::MessageKind::kFiles};
-  runner_.while_paused([&](const core::Runtime& runtime) {
-    for (const journal::SyncedFile& file : runtime.journal_files()) {
-      shm::BackupFile entry{.name = {}, .bytes = file.bytes};
-      file.name.copy(entry.name.data(), entry.name.size() - 1);
-      reply.body += shm::as_body(entry);
-      reply.files.push_back(folder_->open_to_read(file.name));
-    }
+  const auto describe = [&reply](std::string_view name, uint64_t bytes) {
+    shm::BackupFile entry{.name = {}, .bytes = bytes};
+    name.copy(entry.name.data(), entry.name.size() - 1);
+    reply.body += shm::as_body(entry);
+  };
+  // With both halves at rest, they are as a crash would leave them.
+  reply.held_store = store_.hold([&] {
+    describe(store::kFileName, std::filesystem::file_size(store::path_in(folder_->path())));
+    runner_.while_paused([&](const core::Runtime& runtime) {
+      for (const journal::SyncedFile& file : runtime.journal_files()) {
+        describe(file.name, file.bytes);
+        reply.files.push_back(folder_->open_to_read(file.name));
+      }
+    });
+    if (reply.files.size() >= shm::kDescriptorsMax)
+      throw std::runtime_error("the state folder has stray journal files");
   });
-  if (reply.files.size() > shm::kDescriptorsMax)
-    throw std::runtime_error("the state folder has stray journal files");
   return reply;
+}
+
+Reply Requests::open_store(std::string_view body, uid_t user) {
+  const auto [client_id, writer_id] = shm::body_of<shm::StoreBody>(body);
+  const std::string space = users_.space_of(user);
+  const core::Space number = runner_.space(space);
+  // What it has yet to write would be from another time than the journal's.
+  if (client_id != 0 && !runner_.runtime().has_client(number, client_id))
+    throw Refused(shm::Refusal::kUnknownClient,
+                  "the daemon that is running now has no record of this client");
+  if (const uint32_t most = limits::kStoreConnections / users_.parts_of(user);
+      store_.connections_of(space) >= most)
+    throw Refused(shm::Refusal::kFull,
+                  fmt::format("your namespace has its {} connections to the store", most));
+  return {.body = std::string(shm::as_body(folder_ != nullptr ? folder_->info() : shm::StoreInfo{})),
+          .writer = store::Writer{space, users_.store_bytes_max(user), client_id, writer_id}};
 }
 
 Reply Requests::drain(bool is_draining, uid_t user) {

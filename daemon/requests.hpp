@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -10,6 +11,7 @@
 
 #include "daemon/runner.hpp"
 #include "daemon/state_folder.hpp"
+#include "daemon/store_server.hpp"
 #include "daemon/users.hpp"
 #include "shm/protocol.hpp"
 
@@ -25,20 +27,23 @@ struct Reply {
   shm::MessageKind kind = shm::MessageKind::kDone;
   std::string body = {};
   std::vector<shm::Descriptor> files = {};
+  int held_store = -1;  // Its file, which goes before the others. The caller must release it.
+  std::optional<store::Writer> writer = {};  // The connection is to go on with the store.
 };
 
 class Requests {
  public:
   // `folder` is null without a journal.
-  Requests(Runner& runner, const Users& users, const StateFolder* folder)
-      : runner_(runner), users_(users), folder_(folder) {}
+  Requests(Runner& runner, StoreServer& store, const Users& users, const StateFolder* folder)
+      : runner_(runner), store_(store), users_(users), folder_(folder) {}
 
   // Throws `Refused`, also for a kind that is none of these.
   Reply answer(shm::MessageKind kind, std::string_view body, uid_t user);
-  Reply load(const program::Program& program, std::string_view text, uid_t user);
+  Reply load(const program::Program& program, std::string_view text, bool if_absent, uid_t user);
 
  private:
   Reply backup(uid_t user);
+  Reply open_store(std::string_view body, uid_t user);
   Reply drain(bool is_draining, uid_t user);
   Reply recount(uid_t user);
   Reply source(std::string_view body, uid_t user);
@@ -47,6 +52,7 @@ class Requests {
   const program::Version& named_in(std::string_view body, uid_t user);
 
   Runner& runner_;
+  StoreServer& store_;
   const Users& users_;
   const StateFolder* folder_;
 };

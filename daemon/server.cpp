@@ -20,6 +20,9 @@ using shm::Refusal;
 // For a request to arrive whole, and for a departed client's inputs to be stepped once they are due.
 constexpr int64_t kPatienceNs = 5'000'000'000;
 
+// For a backup. Until it is over, the store's log grows, and nothing is purged.
+constexpr int64_t kCopyingNs = 3'600'000'000'000;
+
 // How soon a client that dies while it is away is missed.
 constexpr int kRollCallMs = 100;
 
@@ -31,8 +34,10 @@ constexpr int kReapingMs = 1000;
 
 constexpr size_t body_bytes_max(MessageKind kind) {
   switch (kind) {
-    case MessageKind::kLoad: return shm::kBodyBytesMax;
+    case MessageKind::kLoad:
+    case MessageKind::kLoadIfAbsent: return shm::kBodyBytesMax;
     case MessageKind::kAttach: return sizeof(shm::AttachBody);
+    case MessageKind::kStore: return sizeof(shm::StoreBody);
     case MessageKind::kUnload:
     case MessageKind::kSource: return sizeof(shm::VersionBody);
     default: return 0;
@@ -63,10 +68,12 @@ void close_segment(shm::Segment& segment, shm::Closure cause) {
 
 }  // namespace
 
-Server::Server(shm::Descriptor listener, Poller& poller, Runner& runner, Users users, StateFolder* folder)
+Server::Server(shm::Descriptor listener, Poller& poller, Runner& runner, StoreServer& store, Users users,
+               StateFolder* folder)
     : listener_(std::move(listener)),
       poller_(poller),
       runner_(runner),
+      store_(store),
       users_(std::move(users)),
       folder_(folder) {}
 
@@ -87,6 +94,7 @@ void Server::serve(int stop_fd) {
   poller_.watch(listener_.get(), kListener);
   poller_.watch(stop_fd, kStop);
   poller_.watch(runner_.failure_fd(), kFailure);
+  poller_.watch(store_.failure_fd(), kStoreFailure);
   for (;;) {
     unsigned sleep_ms = attend_to_waiting();  // So that -1 is the longest.
     sleep_ms = std::min<unsigned>(sleep_ms, attend_to_away());
@@ -94,11 +102,22 @@ void Server::serve(int stop_fd) {
     for (const Token token : poller_.wait(static_cast<int>(sleep_ms))) {
       if (token == kStop) return;
       if (token == kFailure) runner_.throw_if_failed();
+      if (token == kStoreFailure) store_.throw_if_failed();
       if (token == kListener) accept();
       if (const auto found = watched_.find(token); found != watched_.end()) found->second();
       if (const auto found = peers_.find(token); found != peers_.end()) hear(found->second);
     }
   }
+}
+
+Server::Peer& Server::add_peer(shm::Descriptor socket, int64_t patience_ns) {
+  Peer& peer = peers_[next_token_];
+  peer.token = next_token_++;
+  peer.socket = std::move(socket);
+  peer.deadline_ns = shm::monotonic_ns() + patience_ns;
+  timed_.insert(peer.token);
+  poller_.watch(peer.socket.get(), peer.token);
+  return peer;
 }
 
 void Server::accept() {
@@ -108,12 +127,7 @@ void Server::accept() {
     if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     return;
   }
-  Peer& peer = peers_[next_token_];
-  peer.token = next_token_++;
-  peer.socket = shm::Descriptor(socket);
-  peer.deadline_ns = shm::monotonic_ns() + kPatienceNs;
-  timed_.insert(peer.token);
-  poller_.watch(socket, peer.token);
+  Peer& peer = add_peer(shm::Descriptor(socket), kPatienceNs);
   socklen_t size = sizeof peer.credentials;
   if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer.credentials, &size) < 0) {
     return refuse(peer, Refusal::kSystem, "cannot identify you");
@@ -145,6 +159,8 @@ void Server::or_refuse(Peer& peer, Reply reply) {
   try {
     reply();
   } catch (const journal::DiskError&) {
+    throw;
+  } catch (const store::Damage&) {
     throw;
   } catch (const Refused& refused) {
     refuse(peer, refused.refusal, refused.what());
@@ -193,7 +209,9 @@ void Server::answer(Peer& peer) {
   }
 
   peer.received.erase(0, sizeof header);
-  if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kLoad) {
+  peer.request = header.kind;
+  if (peer.stage == Peer::Stage::kAsking &&
+      (header.kind == MessageKind::kLoad || header.kind == MessageKind::kLoadIfAbsent)) {
     if (peer.received.find('\0') > shm::kFileNameBytesMax)
       throw Refused(Refusal::kInvalid, "a load starts with a file name");
     poller_.forget(peer.socket.get(), peer.token);
@@ -203,7 +221,6 @@ void Server::answer(Peer& peer) {
   } else if (peer.stage == Peer::Stage::kAsking) {
     poller_.forget(peer.socket.get(), peer.token);
     peer.stage = Peer::Stage::kRequesting;
-    peer.request = header.kind;
   } else if (peer.stage == Peer::Stage::kMapping && header.kind == MessageKind::kMapped) {
     peer.stage = Peer::Stage::kJoining;
   } else {
@@ -218,15 +235,23 @@ void Server::attend_to_load(Peer& peer) {
     compiling_for_ = peer.token;
   } else if (compiling_for_ == peer.token &&
              compiled_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
-    conclude(peer, requests_.load(compiled_.get(), text_of(peer.received), peer.credentials.uid));
+    conclude(peer, requests_.load(compiled_.get(), text_of(peer.received),
+                                  peer.request == MessageKind::kLoadIfAbsent, peer.credentials.uid));
   }
 }
 
 void Server::conclude(Peer& peer, const Reply& reply) {
   std::vector<int> descriptors;
-  descriptors.reserve(reply.files.size());
+  if (reply.held_store >= 0) descriptors.push_back(reply.held_store);
   for (const shm::Descriptor& file : reply.files) descriptors.push_back(file.get());
   send(peer.socket.get(), reply.kind, reply.body, descriptors);
+  if (reply.writer) store_.adopt(std::move(peer.socket), *reply.writer);
+  if (reply.held_store < 0) return remove(peer);
+
+  // Under a new token, since the poller has forgotten the old one.
+  Peer& copier = add_peer(std::move(peer.socket), kCopyingNs);
+  copier.stage = Peer::Stage::kCopying;
+  copier.credentials = peer.credentials;
   remove(peer);
 }
 
@@ -301,6 +326,11 @@ bool Server::finish_inputs(Peer& peer) {
 
 void Server::remove(Peer& peer) {
   const Token token = peer.token;
+  if (peer.stage == Peer::Stage::kCopying) {
+    ::shutdown(peer.socket.get(), SHUT_RDWR);  // First, so that it can't take a changed file for its copy.
+    store_.release();
+  }
+  if (peer.has_pass) store_.dismiss(peer.client_id);
   if (peer.has_port()) runner_.detach(peer.port);
   if (peer.has_pass) folder_->revoke_pass(peer.client_id);
   if (peer.is_watched()) poller_.forget(peer.socket.get(), token);
@@ -312,7 +342,10 @@ int Server::attend_to_away() {
   if (folder_ == nullptr || !folder_->has_away()) return -1;
   if (const int64_t now_ns = shm::monotonic_ns(); now_ns >= next_roll_call_ns_) {
     next_roll_call_ns_ = now_ns + int64_t{kRollCallMs} * 1'000'000;
-    for (const uint32_t port : folder_->roll_call()) runner_.detach(port);
+    for (const auto& [id, port] : folder_->roll_call()) {
+      store_.dismiss(id);
+      runner_.detach(port);
+    }
   }
   return kRollCallMs;
 }

@@ -19,8 +19,8 @@ namespace agentgpu::daemon {
 class Server {
  public:
   // `folder` is null without a journal.
-  Server(shm::Descriptor listener, Poller& poller, Runner& runner, Users users = {},
-         StateFolder* folder = nullptr);
+  Server(shm::Descriptor listener, Poller& poller, Runner& runner, StoreServer& store, Users users,
+         StateFolder* folder);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   // Stops the runner, and tells the clients.
@@ -29,15 +29,15 @@ class Server {
   // Has the loop call `attend` for as long as `fd` is readable. What that throws ends `serve`.
   void watch(int fd, std::function<void()> attend);
 
-  // Returns once `stop_fd` is readable. Throws if the engine or the journal fails.
+  // Returns once `stop_fd` is readable. Throws if the engine, the journal or the store fails.
   void serve(int stop_fd);
 
  private:
   using Token = Poller::Token;
-  enum : Token { kListener = 1, kStop, kFailure, kFirstPeer };
+  enum : Token { kListener = 1, kStop, kFailure, kStoreFailure, kFirstPeer };
 
   struct Peer {
-    enum class Stage { kAsking, kLoading, kRequesting, kMapping, kJoining, kAttached, kLeaving };
+    enum class Stage { kAsking, kLoading, kRequesting, kCopying, kMapping, kJoining, kAttached, kLeaving };
 
     Token token = 0;
     Stage stage = Stage::kAsking;
@@ -45,7 +45,7 @@ class Server {
     ucred credentials{};
     std::string received;
     shm::MessageKind request{};
-    int64_t deadline_ns = 0;  // To finish asking, mapping or leaving.
+    int64_t deadline_ns = 0;  // To finish asking, copying, mapping or leaving.
 
     core::Space space = 0;
     uint64_t client_id = 0;
@@ -60,6 +60,7 @@ class Server {
     [[nodiscard]] bool has_port() const { return stage >= Stage::kAttached; }
   };
 
+  Peer& add_peer(shm::Descriptor socket, int64_t patience_ns);
   void accept();
   void hear(Peer& peer);
   void hear_bells(Peer& peer, std::string_view bytes);
@@ -83,10 +84,11 @@ class Server {
   shm::Descriptor listener_;
   Poller& poller_;
   Runner& runner_;
+  StoreServer& store_;
 
   Users users_;
   StateFolder* folder_;
-  Requests requests_{runner_, users_, folder_};
+  Requests requests_{runner_, store_, users_, folder_};
 
   std::map<Token, std::function<void()>> watched_;
   std::map<Token, Peer> peers_;

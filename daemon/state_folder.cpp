@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <random>
@@ -10,6 +11,7 @@
 
 #include "journal/copy.hpp"
 #include "journal/format.hpp"
+#include "store/layout.hpp"
 
 namespace agentgpu::daemon {
 namespace {
@@ -34,6 +36,7 @@ std::unique_ptr<journal::Disk> own(const std::string& path) try {
 }  // namespace
 
 StateFolder::StateFolder(const std::string& path) : disk_(own(path)), path_(fs::absolute(path)) {
+  store::flatten(*disk_);
   const std::vector<std::string> names = disk_->list();
   const bool has_passes = std::ranges::count(names, kPasses) > 0;
   if (has_passes && !std::all_of(fs::directory_iterator(path_ / kPasses), {}, is_pass)) {
@@ -46,12 +49,18 @@ StateFolder::StateFolder(const std::string& path) : disk_(own(path)), path_(fs::
     return;
   if (has_passes) {
     throw std::runtime_error(fmt::format(
-        "{0} has lost its journal; restore it, or remove {0}/{1} to start with no sessions", path, kPasses));
+        "{} has lost its journal; restore a backup, or see `agentgpuctl journal salvage --help`", path));
   }
   if (std::ranges::any_of(
           names, [](const std::string& name) { return name.starts_with(journal::kUnfinishedCopy); })) {
     throw std::runtime_error(fmt::format("{} holds a backup that was interrupted", path));
   }
+}
+
+shm::StoreInfo StateFolder::info() const {
+  struct stat status {};
+  shm::checked(::stat(path_.c_str(), &status), "cannot find " + path());
+  return {status.st_dev, status.st_ino};
 }
 
 shm::Descriptor StateFolder::open_to_read(const std::string& name) const {
@@ -72,12 +81,12 @@ void StateFolder::expect(const std::vector<core::Runtime::Away>& away) {
   }
 }
 
-std::vector<uint32_t> StateFolder::roll_call() {
-  std::vector<uint32_t> ended;
+std::vector<core::Runtime::Away> StateFolder::roll_call() {
+  std::vector<core::Runtime::Away> ended;
   std::erase_if(away_, [&](const auto& client) {
     if (is_held(client.first)) return false;
     revoke_pass(client.first);
-    ended.push_back(client.second);
+    ended.push_back({client.first, client.second});
     return true;
   });
   return ended;

@@ -13,6 +13,7 @@
 #include "core/runtime.hpp"
 #include "journal/disk.hpp"
 #include "shm/descriptor.hpp"
+#include "shm/protocol.hpp"
 
 namespace agentgpu::daemon {
 
@@ -28,14 +29,15 @@ class StateFolder {
 
   [[nodiscard]] journal::Disk& disk() const { return *disk_; }
   [[nodiscard]] const std::string& path() const { return path_.native(); }
+  [[nodiscard]] shm::StoreInfo info() const;
   [[nodiscard]] shm::Descriptor open_to_read(const std::string& name) const;
 
   // Once the journal is read. Every other pass is void.
   void expect(const std::vector<core::Runtime::Away>& away);
   void welcome_back(uint64_t client_id) { away_.erase(client_id); }
   [[nodiscard]] bool has_away() const { return !away_.empty(); }
-  // The ports of the expected clients that have ended since the last call.
-  std::vector<uint32_t> roll_call();
+  // The expected clients that have ended since the last call.
+  std::vector<core::Runtime::Away> roll_call();
 
   // The id is random, so that nobody can come back as another.
   [[nodiscard]] Pass issue_pass() const;

@@ -64,6 +64,11 @@ program::Quota Users::quota_of(const std::string& space, uint32_t sessions_max) 
           .parts = parts};
 }
 
+int64_t Users::store_bytes_max(uid_t user) const {
+  if (!store_mb_quota && parts_of(user) == 1) return INT64_MAX;
+  return int64_t{store_mb_quota.value_or(kGuestStoreMb)} << 20;
+}
+
 bool Users::is_operator(uid_t user) { return user == 0 || user == ::geteuid(); }
 
 }  // namespace agentgpu::daemon

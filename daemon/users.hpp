@@ -16,18 +16,21 @@ class Users {
  public:
   // Where no quota is given, a namespace other than the daemon's own gets one part in this many.
   static constexpr uint32_t kGuestParts = 4;
+  static constexpr uint32_t kGuestStoreMb = 4096;
 
   // Takes "NAME=USER,USER". Throws std::invalid_argument with the cause.
   void share(const std::string& rule);
 
   [[nodiscard]] std::string space_of(uid_t user) const;
   [[nodiscard]] program::Quota quota_of(const std::string& space, uint32_t sessions_max) const;
+  [[nodiscard]] int64_t store_bytes_max(uid_t user) const;
   [[nodiscard]] uint32_t parts_of(uid_t user) const { return parts_of(space_of(user)); }
   static bool is_operator(uid_t user);
 
   std::optional<uint32_t> sessions_quota;
   std::optional<uint32_t> clients_quota;
   std::optional<uint32_t> programs_quota;
+  std::optional<uint32_t> store_mb_quota;
 
  private:
   [[nodiscard]] uint32_t parts_of(const std::string& space) const;

@@ -57,6 +57,8 @@ class Folder final : public Disk {
   [[nodiscard]] std::string path() const override { return path_; }
   [[nodiscard]] std::string_view io_name() const override { return uses_uring_ ? "io_uring" : "plain"; }
 
+  void require_in_place() override { journal::require_in_place(written_.get(), written_path_); }
+
   std::vector<std::string> list() override {
     std::vector<std::string> names;
     std::error_code error;
@@ -115,13 +117,17 @@ class Folder final : public Disk {
 
   std::unique_ptr<File> open_to_write(const std::string& name, int flags) {
     require_owner();
-    return (uses_uring_ ? make_uring_file : make_plain_file)(open_file(name, O_WRONLY | flags),
-                                                             path_of(name));
+    shm::Descriptor file = open_file(name, O_WRONLY | flags);
+    written_ = open_file(name, O_PATH);
+    written_path_ = path_of(name);
+    return (uses_uring_ ? make_uring_file : make_plain_file)(std::move(file), written_path_);
   }
 
   std::string path_;
   Use use_;
   shm::Descriptor directory_;
+  shm::Descriptor written_;
+  std::string written_path_;
   bool uses_uring_ = false;
   std::jthread closer_;
 };

@@ -52,6 +52,9 @@ class Disk {
   // For a new file's salt. A simulation takes it from its seed.
   virtual uint64_t random();
 
+  // Throws DiskError if a new process would not find the file that was last opened or created.
+  virtual void require_in_place() {}
+
   virtual std::vector<std::string> list() = 0;
   virtual Contents read(const std::string& name) = 0;
   virtual std::unique_ptr<File> open(const std::string& name) = 0;

@@ -1,8 +1,10 @@
 #include "journal/file.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <liburing.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -129,6 +131,17 @@ class UringFile final : public PlainFile {
 
 void fail(std::string_view verb, std::string_view path, int error) {
   throw DiskError(fmt::format("cannot {} {}: {}", verb, path, std::generic_category().message(error)));
+}
+
+// It asks for no times: Linux would then stamp the next write finely, and so give its sync more to do.
+void require_in_place(int descriptor, const std::string& path) {
+  struct statx written {};
+  struct statx named {};
+  if (statx(descriptor, "", AT_EMPTY_PATH, STATX_INO, &written) < 0) fail("check", path, errno);
+  const bool is_found = statx(AT_FDCWD, path.c_str(), 0, STATX_INO, &named) == 0;
+  if (!is_found && errno != ENOENT && errno != ENOTDIR) fail("check", path, errno);
+  if (!is_found || named.stx_ino != written.stx_ino)
+    throw DiskError(path + " was removed, moved or replaced while it was in use");
 }
 
 bool is_uring_allowed() {

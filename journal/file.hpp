@@ -14,6 +14,9 @@ namespace agentgpu::journal {
 // Throws DiskError: "cannot VERB PATH: cause".
 [[noreturn]] void fail(std::string_view verb, std::string_view path, int error);
 
+// Throws DiskError unless `path` still leads to the open file. Writes to one that was removed succeed.
+void require_in_place(int descriptor, const std::string& path);
+
 // Containers and hardened kernels refuse it.
 bool is_uring_allowed();
 std::unique_ptr<File> make_uring_file(shm::Descriptor descriptor, std::string path);

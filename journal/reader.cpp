@@ -39,9 +39,10 @@ Reader::Reader(Disk& disk, std::function<void(const Damage&)> on_damage) : on_da
     const std::string path = fmt::format("{}/{}", disk.path(), name);
     const Disk::Contents contents = disk.read(name);
     const auto header = read_file_header(contents.bytes);
-    if (header && header->version != kFormatVersion)
-      throw std::runtime_error(fmt::format("{} has journal format version {}; this agentgpu reads version {}",
-                                           path, header->version, kFormatVersion));
+    if (header && (header->version == 0 || header->version > kFormatVersion))
+      throw std::runtime_error(
+          fmt::format("{} has journal format version {}; this agentgpu reads up to version {}", path,
+                      header->version, kFormatVersion));
     files_.push_back({generation, path, contents, header});
   }
 }

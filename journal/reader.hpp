@@ -50,6 +50,7 @@ class Reader {
 
   // Once `next` has given nothing.
   [[nodiscard]] std::optional<TornTail> torn_tail() const;
+  [[nodiscard]] uint64_t last_sequence() const { return sequence_ == 0 ? 0 : sequence_ - 1; }
 
  private:
   friend class Writer;

@@ -24,6 +24,8 @@ Writer::Writer(Disk& disk, const Reader& reader) : disk_(disk) {
   salt_ = reader.salt_;
   sequence_ = reader.sequence_;
 
+  if (const auto& newest = reader.files_.back(); newest.header->version != kFormatVersion)
+    raise_version(*newest.header, newest.contents.bytes);
   file_ = disk_.open(files_.back().name);
   if (reader.torn_tail_) file_->truncate(reader.torn_tail_->offset);
   // After a failed sync the cache holds the last block as if it were on disk, so a sync alone is not enough.
@@ -34,6 +36,15 @@ Writer::Writer(Disk& disk, const Reader& reader) : disk_(disk) {
     throw DiskError(reader.files_.back().path + " changed while it was read");
   file_->commit(files_.back().bytes - last_block.size(), last_block);
   disk_.sync();
+}
+
+// In a copy, since a header that is written in place could be torn.
+void Writer::raise_version(const FileHeader& header, std::string_view contents) {
+  const std::string& name = files_.back().name;
+  const auto copy = disk_.create(temporary_name(name));
+  copy->write(0, contents);
+  copy->commit(0, bytes_of(make_file_header(header.salt, header.first_sequence)));
+  disk_.rename(temporary_name(name), name);
 }
 
 std::string_view Writer::seal(std::span<char> block) const {
@@ -67,6 +78,7 @@ void Writer::commit(std::span<char> block) {
 
 void Writer::count_block(uint64_t bytes) {
   AGENTGPU_ASSERT(bytes > kBlockHeaderBytes && bytes_in_flight_ == 0);
+  disk_.require_in_place();
   files_.back().bytes += bytes;
   ++sequence_;
   is_marked_ = false;

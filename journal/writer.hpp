@@ -45,8 +45,10 @@ class Writer {
 
   // Oldest first. At any time.
   [[nodiscard]] const std::vector<SyncedFile>& files() const { return files_; }
+  [[nodiscard]] uint64_t last_sequence() const { return sequence_ - 1; }  // That is on disk.
 
  private:
+  void raise_version(const FileHeader& header, std::string_view contents);
   void count_block(uint64_t bytes);
   std::string_view seal(std::span<char> block) const;
 

@@ -40,6 +40,11 @@ inline constexpr uint32_t kLeases = 1 << 20;       // Copies that workers hold. 
 inline constexpr uint32_t kWatches = 16;           // Each is offered every step.
 inline constexpr uint32_t kWatchesInSpace = 4;
 
+// The payload store. A payload's name has at most `kKeyBytes`.
+inline constexpr int64_t kPayloadBytes = 256 << 20;          // A client holds one in memory whole.
+inline constexpr uint32_t kStoreMb = 800 << 10;              // See `store::kPagesMax`.
+inline constexpr uint32_t kStoreConnections = 2 * kClients;  // Each may have 3 MiB of frames in the daemon.
+
 // A policy.
 inline constexpr uint32_t kCohort = 1024;               // What a GPU's block steps at once.
 inline constexpr int64_t kDeadlineNs = 60'000'000'000;  // A departed client is kept for as long.

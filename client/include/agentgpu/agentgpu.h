@@ -198,6 +198,9 @@ AGENTGPU_API int agentgpu_connect(const char* socket, agentgpu_client** client);
 /* `file` names the text in error messages. `loaded` may be NULL. */
 AGENTGPU_API int agentgpu_load(const char* socket, const char* file, const char* text, size_t text_bytes,
                                agentgpu_loaded* loaded);
+/* The same, but a program of that name that is loaded already stays the current one. */
+AGENTGPU_API int agentgpu_load_if_absent(const char* socket, const char* file, const char* text,
+                                         size_t text_bytes, agentgpu_loaded* loaded);
 /* Calls back for each session of your namespace, in no order, on a connection of its own. One that opens
  * or goes meanwhile may be left out. Fails with AGENTGPU_ERROR_CLOSED if the daemon stops before the end. */
 AGENTGPU_API int agentgpu_list(const char* socket, unsigned flags, agentgpu_list_callback callback,

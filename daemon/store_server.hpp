@@ -1,0 +1,103 @@
+// The payload store's thread. It reads frames from all its connections, carries them out, commits them
+// together, and replies. It waits for no client, and neither the engine nor the socket loop waits for it.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "shm/descriptor.hpp"
+#include "store/housekeeping.hpp"
+#include "store/session.hpp"
+
+namespace agentgpu::daemon {
+
+// Everything public is for the socket loop's thread.
+class StoreServer {
+ public:
+  // The clients are those that may return. `wake_journal` is called on the store's thread.
+  StoreServer(store::Store& store, std::span<const uint64_t> client_ids, std::function<void()> wake_journal);
+  StoreServer(const StoreServer&) = delete;
+  StoreServer& operator=(const StoreServer&) = delete;
+  ~StoreServer();
+
+  [[nodiscard]] uint32_t connections_of(const std::string& space);
+  // Takes over a connection that has had its reply to kStore.
+  void adopt(shm::Descriptor socket, store::Writer writer);
+  // No write of this client follows a read that is asked for from now on. So whoever takes over its sessions
+  // reads all that it will ever have written.
+  void dismiss(uint64_t client_id);
+
+  // Calls `look` while no commit is made. Returns the store's file, which stays as it was then until
+  // `release`.
+  int hold(const std::function<void()>& look);
+  void release();
+
+  // Ends the connections and the thread, and finishes a purge that is owed. That needs the engine, whose
+  // failure `check_engine` throws.
+  void finish(const std::function<void()>& check_engine);
+
+  // Becomes readable when the store has failed; `throw_if_failed` then says how.
+  [[nodiscard]] int failure_fd() const { return failure_fd_.get(); }
+  void throw_if_failed();
+
+ private:
+  struct Newcomer {
+    shm::Descriptor socket;
+    store::Writer writer;
+  };
+  struct Connection {
+    shm::Descriptor socket;
+    store::Writer writer;
+    store::Session session;
+    std::string frame = {};
+    std::string reply = {};
+    size_t sent = 0;
+    bool is_blocked = false;  // Its socket had no room for the whole reply.
+  };
+  using Token = uint64_t;
+
+  void stop();
+  void post(const std::function<void()>& change);
+  void serve();
+  bool take_turn();
+  std::unique_lock<std::mutex> lock_store();
+  bool read_mail();
+  void receive(Token token, Connection& connection);
+  std::vector<Token> carry_out_queued();
+  void send(Token token);
+  void watch(Token token, int socket, int operation, uint32_t events);
+  void close(Token token);
+
+  shm::Descriptor epoll_;
+  shm::Descriptor mail_fd_;
+  shm::Descriptor failure_fd_;
+
+  std::mutex mail_mutex_;
+  std::vector<Newcomer> newcomers_;
+  std::vector<uint64_t> dismissed_;
+  std::map<std::string, uint32_t> connection_counts_;
+  bool is_stopping_ = false;
+  std::exception_ptr failure_;
+
+  // The thread has this but while it sleeps. To take it, take `turn_mutex_` first, so that nobody starves.
+  std::mutex store_mutex_;
+  std::mutex turn_mutex_;
+  store::Store& store_;
+  store::Housekeeping housekeeping_;
+  int64_t sleep_ms_ = 0;
+  std::map<Token, Connection> connections_;
+  std::deque<Token> queue_;  // Of those with a whole frame.
+  Token last_token_ = 0;
+
+  std::thread thread_;
+};
+
+}  // namespace agentgpu::daemon

@@ -1,0 +1,26 @@
+// Whether a folder's store and journal belong together.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "journal/pairing.hpp"
+#include "store/sqlite.hpp"
+
+namespace agentgpu::store {
+
+struct Identity {
+  journal::Mark mark;  // All 0 if there is no store.
+  // The journal's start when the last daemon came. It counts until that daemon's first commit for a client,
+  // since a crash may have kept the new one from the journal.
+  uint64_t earlier_start = 0;
+};
+
+// These two change no file.
+Identity read_identity(Database& database);
+Identity read_identity(const std::string& folder);
+
+// Throws `Damage`, with the cause, unless a crash could have left the two as they are.
+void check_pair(const std::string& folder, const journal::Mark& journal, const Identity& store);
+
+}  // namespace agentgpu::store

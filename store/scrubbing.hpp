@@ -1,0 +1,18 @@
+// SQLite's `secure_delete` wipes a row where it is, but not the copies that a rebalancing of its tree has
+// left in the unused middle of other pages. This layer wipes that part of each page on its way into the file.
+#pragma once
+
+#include <cstdint>
+
+namespace agentgpu::store {
+
+inline constexpr uint32_t kPageBytes = 4096;
+
+// Users' text is only in the leaves of tables, and in overflow pages, which SQLite wipes. A leaf starts with
+// the byte 13. So would an overflow page that names a page past this number, at 832 GiB.
+inline constexpr uint32_t kPagesMax = (13U << 24) - 1;
+
+// The name under which it is registered with SQLite.
+const char* scrubbing_file_system();
+
+}  // namespace agentgpu::store

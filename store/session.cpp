@@ -1,0 +1,267 @@
+#include "store/session.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <ranges>
+
+#include "shm/protocol.hpp"
+#include "store/schema.hpp"
+
+namespace agentgpu::store {
+namespace {
+
+using shm::Finding;
+using Kind = shm::Operation;
+
+// Of `Store::work` and of its reply's bytes, for one frame. Then others have their turn.
+constexpr int64_t kShareBytes = shm::kFrameBytesMax;
+constexpr size_t kExceptionsMax = shm::kFrameBytesMax / sizeof(shm::OperationHead);  // One frame's.
+// With its data, more than any one operation adds.
+constexpr int64_t kRowsBytes = kRunRowBytes + 2 * (kKeyRowBytes + kPayloadRowBytes + limits::kKeyBytes);
+
+void require(bool holds, const char* otherwise) {
+  if (!holds) throw BadFrame(otherwise);
+}
+
+int64_t saturating_sum(int64_t a, int64_t b) { return a > INT64_MAX - b ? INT64_MAX : a + b; }
+
+}  // namespace
+
+Session::Session(Store& store, const Writer& writer)
+    : store_(store), writer_(writer), space_(store.space(writer.space)) {
+  Rows row = store.reading().query(
+      "SELECT next, findings, pieces, piece_bytes FROM writers WHERE id = ? AND space = ? AND client = ?",
+      writer.id, space_, writer.client_id);
+  if (!row.next()) return;
+  next_ = static_cast<uint64_t>(row.integer(0));
+  for (shm::Unpacker stored(row.bytes(1)); !stored.is_empty();)
+    exceptions_.push_back(stored.take<Exception>());
+  pieces_ = row.integer(2);
+  piece_bytes_ = row.integer(3);
+}
+
+std::string Session::carry_out(std::string_view frame, int64_t now_ms) {
+  const auto head = shm::body_of<shm::FrameHead>(frame);
+  const std::vector<Operation> operations = parse(frame.substr(sizeof head));
+  require(head.first < INT64_MAX, "an operation's number is too high");
+  std::erase_if(exceptions_, [&head](const Exception& one) { return one.operation < head.first; });
+  require(exceptions_.size() <= kExceptionsMax, "a frame's numbers go back");
+
+  const uint64_t next_before = next_;
+  reply_.assign(sizeof(shm::ReplyHead), '\0');
+  work_before_ = store_.work();
+  for (done_ = 0; done_ < operations.size() && !has_had_share(); ++done_) {
+    const Operation& operation = operations[done_];
+    if (operation.head.operation != Kind::kGet && operation.head.operation != Kind::kGetAll) {
+      write_once(operation, head.first + done_, now_ms);
+    } else if (!read(operation, done_ == 0 && head.resumes != 0)) {
+      break;
+    }
+  }
+  if (next_ != next_before) save();
+  const shm::ReplyHead reply{static_cast<uint32_t>(reply_.size() - sizeof reply), done_};
+  std::memcpy(reply_.data(), &reply, sizeof reply);
+  return std::move(reply_);
+}
+
+std::vector<Session::Operation> Session::parse(std::string_view operations) {
+  std::vector<Operation> parsed;
+  for (shm::Unpacker rest(operations); !rest.is_empty();) {
+    const auto head = rest.take<shm::OperationHead>();
+    parsed.push_back(
+        {head, rest.take(head.key_bytes), rest.take(head.name_bytes), rest.take(head.data_bytes)});
+    require(!rest.is_short(), "an operation runs past its frame");
+    check(parsed.back());
+  }
+  return parsed;
+}
+
+void Session::check(const Operation& operation) {
+  const auto& [head, key, name, data] = operation;
+  const Kind kind = head.operation;
+  require(kind >= Kind::kPut && kind <= Kind::kPiece, "an operation is of no known kind");
+  require(key.size() <= limits::kKeyBytes && key.empty() == (kind == Kind::kPiece), "a key has a wrong size");
+  require(name.size() <= limits::kKeyBytes && data.size() <= shm::kPieceBytes, "an operation is too large");
+  require(head.number >= 0, "a number is below 0");
+  if (kind == Kind::kPiece) require(head.number <= limits::kPayloadBytes, "a payload is too large");
+  if (kind == Kind::kCharge)
+    require(!data.empty() && data.size() <= limits::kKeyBytes, "an account is no key");
+  if (kind == Kind::kEndRun) require(data.size() == sizeof(shm::RunUsage), "a run's usage has a wrong size");
+}
+
+// Returns whether it is over. The rows are listed at one moment, so the reader gets the key as it then was.
+bool Session::read(const Operation& operation, bool resumes) {
+  if (!resumes || unread_.empty()) {
+    if (resumes) answer(Finding::kStartOver);
+    begin_read(operation);
+  }
+  while (!unread_.empty()) {
+    if (has_had_share()) return false;
+    const Unread row = unread_.back();
+    unread_.pop_back();
+    Id pieces = 0;
+    const bool is_there = store_.read(row.id, [&](const Store::Payload& payload) {
+      answer(row.is_piece ? Finding::kPiece : Finding::kPayload, payload);
+      pieces = payload.pieces;
+    });
+    if (!is_there) {
+      answer(Finding::kStartOver);
+      begin_read(operation);
+    } else if (pieces != 0) {
+      const std::vector<Id> ids = store_.list(pieces);
+      for (const Id id : std::views::reverse(ids)) unread_.push_back({id, true});
+    }
+  }
+  return true;
+}
+
+void Session::begin_read(const Operation& operation) {
+  unread_.clear();
+  const Id key = store_.find_key(space_, operation.key);
+  if (key == 0) return;
+  if (operation.head.operation == Kind::kGetAll) {
+    const std::vector<Id> ids = store_.list(key);
+    for (const Id id : std::views::reverse(ids)) unread_.push_back({id, false});
+  } else if (const Id id = store_.find(key, operation.name)) {
+    unread_.push_back({id, false});
+  }
+}
+
+void Session::write_once(const Operation& operation, uint64_t number, int64_t now_ms) {
+  if (number >= next_) {
+    next_ = number + 1;
+    if (const std::optional<Finding> finding = write(operation, now_ms))
+      exceptions_.push_back({number, static_cast<uint64_t>(*finding)});
+  }
+  const auto exception = std::ranges::lower_bound(exceptions_, number, {}, &Exception::operation);
+  if (exception != exceptions_.end() && exception->operation == number) {
+    answer(static_cast<Finding>(exception->finding));
+  } else if (operation.head.operation == Kind::kCharge) {
+    answer(Finding::kSum, {}, store_.sum(store_.find_key(space_, operation.data)));
+  }
+}
+
+std::optional<Finding> Session::write(const Operation& operation, int64_t now_ms) {
+  const auto& [head, key_text, name, data] = operation;
+  const auto after_ms = head.number > 0 ? std::optional(saturating_sum(now_ms, head.number)) : std::nullopt;
+  const int64_t at_ms = head.number > 0 ? head.number : now_ms;
+  switch (head.operation) {
+    case Kind::kPut:
+    case Kind::kAdd: return store_payload(operation);
+    case Kind::kCharge: return charge(operation);
+    case Kind::kPiece: store_piece(operation); break;
+    case Kind::kForget:
+      if (const Id key = store_.find_key(space_, key_text)) store_.forget(space_, key, after_ms);
+      if ((head.flags & shm::operation_flag::kPurge) != 0) store_.set_purges_owed(store_.purges_owed() + 1);
+      break;
+    case Kind::kExpire:
+      if (const Id key = store_.find_key(space_, key_text)) store_.set_expiry(key, after_ms);
+      break;
+    case Kind::kBeginRun:
+      if (!has_room(0)) return Finding::kOverQuota;
+      store_.begin_run(space_, key_of(key_text), key_text, name, at_ms);
+      break;
+    case Kind::kEndRun:
+      if (const Id key = store_.find_key(space_, key_text))
+        store_.end_run(key, name, shm::body_of<shm::RunUsage>(data), at_ms);
+      break;
+    default: break;
+  }
+  return std::nullopt;
+}
+
+std::optional<Finding> Session::store_payload(const Operation& operation) {
+  const auto& [head, key, name, data] = operation;
+  const bool is_in_pieces = (head.flags & shm::operation_flag::kInPieces) != 0;
+  std::optional<Finding> finding;
+  if (!has_room(std::ssize(data)) || (is_in_pieces && (pieces_ == 0 || piece_bytes_ != head.number))) {
+    const bool exists = head.operation == Kind::kAdd && store_.find(store_.find_key(space_, key), name) != 0;
+    finding = exists ? Finding::kExists : Finding::kOverQuota;
+  } else if (head.operation == Kind::kPut) {
+    store_.put(space_, key_of(key), {name, data, is_in_pieces ? pieces_ : 0});
+  } else if (!store_.add(space_, key_of(key), {name, data, is_in_pieces ? pieces_ : 0})) {
+    finding = Finding::kExists;
+  }
+  if (is_in_pieces && !finding) pieces_ = 0;
+  drop_pieces();
+  return finding;
+}
+
+// The payload is the receipt, by which a charge that is sent again is known.
+std::optional<Finding> Session::charge(const Operation& operation) {
+  const auto& [head, key, name, account_key] = operation;
+  if (head.number == 0) return std::nullopt;
+  if (!has_room(0)) return Finding::kOverQuota;
+  if (store_.add(space_, key_of(key), {name, account_key})) {
+    const Id account = key_of(account_key);
+    store_.set_sum(account, saturating_sum(store_.sum(account), head.number));
+  }
+  return std::nullopt;
+}
+
+// Once one is refused, so are the rest, and the payload that they are for.
+void Session::store_piece(const Operation& operation) {
+  const auto& [head, key, name, data] = operation;
+  if ((head.flags & shm::operation_flag::kFirstPiece) != 0) {
+    drop_pieces();
+    pieces_ = store_.new_id();
+  }
+  if (pieces_ == 0) return;
+  const int64_t missing_bytes = head.number - piece_bytes_;
+  if (data.empty() || std::ssize(data) > missing_bytes || !has_room(missing_bytes)) return drop_pieces();
+  store_.add(space_, pieces_, {std::to_string(piece_bytes_), data});
+  piece_bytes_ += std::ssize(data);
+}
+
+void Session::drop_pieces() {
+  if (pieces_ != 0) store_.discard(space_, pieces_);
+  pieces_ = piece_bytes_ = 0;
+}
+
+// A writer without a client can't come back, and has a row only so that a crash leaves no pieces behind.
+void Session::save() {
+  const Blob findings{
+      {reinterpret_cast<const char*>(exceptions_.data()), exceptions_.size() * sizeof(Exception)}};
+  store_.writing().run("REPLACE INTO writers VALUES (?, ?, ?, ?, ?, ?, ?)", writer_.id, space_,
+                       writer_.client_id, next_, findings, pieces_, piece_bytes_);
+}
+
+void Session::end() {
+  if (next_ == 0) return;
+  drop_pieces();
+  store_.writing().run("DELETE FROM writers WHERE id = ? AND space = ? AND client = ?", writer_.id, space_,
+                       writer_.client_id);
+}
+
+void Session::end_others(Store& store, std::span<const uint64_t> client_ids) {
+  std::vector<Writer> gone;
+  for (Rows rows = store.reading().query(
+           "SELECT name, client, writers.id FROM writers JOIN spaces ON spaces.id = space");
+       rows.next();) {
+    const auto client_id = static_cast<uint64_t>(rows.integer(1));
+    if (std::ranges::count(client_ids, client_id) == 0)
+      gone.push_back({std::string(rows.bytes(0)), 0, client_id, static_cast<uint64_t>(rows.integer(2))});
+  }
+  for (const Writer& writer : gone) Session(store, writer).end();
+}
+
+bool Session::has_room(int64_t bytes) const {
+  return store_.bytes_of(space_) + kRowsBytes + bytes <= writer_.quota_bytes;
+}
+
+bool Session::has_had_share() const {
+  return store_.work() - work_before_ + std::ssize(reply_) >= kShareBytes;
+}
+
+Id Session::key_of(std::string_view text) {
+  const Id key = store_.find_key(space_, text);
+  return key != 0 ? key : store_.make_key(space_, text);
+}
+
+void Session::answer(Finding finding, const Store::Payload& payload, int64_t number) {
+  const shm::AnswerHead head{static_cast<uint16_t>(done_), finding, static_cast<uint8_t>(payload.name.size()),
+                             static_cast<uint32_t>(payload.data.size()), number};
+  reply_.append(shm::as_body(head)).append(payload.name).append(payload.data);
+}
+
+}  // namespace agentgpu::store

@@ -1,0 +1,96 @@
+// One connection's dealings with the store: it carries out frames, within its namespace and its quota.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shm/store_protocol.hpp"
+#include "store/store.hpp"
+
+namespace agentgpu::store {
+
+// The library would not have sent that frame.
+class BadFrame : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+struct Writer {
+  std::string space;
+  int64_t quota_bytes = INT64_MAX;
+  uint64_t client_id = 0;
+  uint64_t id = 0;
+};
+
+class Session {
+ public:
+  // Goes on where a writer of that id and client was when its daemon ended.
+  Session(Store& store, const Writer& writer);
+
+  // Takes a frame with its head. Returns the reply, which must not be sent before the store has committed.
+  // Throws `BadFrame`, and then has done nothing.
+  std::string carry_out(std::string_view frame, int64_t now_ms);
+
+  // Its writer will not come back.
+  void end();
+  // The same for all stored writers, but for those of these clients.
+  static void end_others(Store& store, std::span<const uint64_t> client_ids);
+
+ private:
+  struct Operation {
+    shm::OperationHead head;
+    std::string_view key;
+    std::string_view name;
+    std::string_view data;
+  };
+  // A write that did not go as asked. It is kept until the client has heard, for when it asks again.
+  struct Exception {
+    uint64_t operation;
+    uint64_t finding;
+  };
+  // A row that the read under way has yet to send.
+  struct Unread {
+    Id id;
+    bool is_piece;
+  };
+
+  static std::vector<Operation> parse(std::string_view operations);
+  static void check(const Operation& operation);
+
+  bool read(const Operation& operation, bool resumes);
+  void begin_read(const Operation& operation);
+  void write_once(const Operation& operation, uint64_t number, int64_t now_ms);
+  std::optional<shm::Finding> write(const Operation& operation, int64_t now_ms);
+  std::optional<shm::Finding> store_payload(const Operation& operation);
+  std::optional<shm::Finding> charge(const Operation& operation);
+  void store_piece(const Operation& operation);
+  void drop_pieces();
+  void save();
+
+  [[nodiscard]] bool has_room(int64_t bytes) const;
+  [[nodiscard]] bool has_had_share() const;
+  Id key_of(std::string_view text);
+  void answer(shm::Finding finding, const Store::Payload& payload = {}, int64_t number = 0);
+
+  Store& store_;
+  Writer writer_;
+  Id space_;
+
+  // These four outlast the daemon.
+  uint64_t next_ = 0;  // The number after the last write's.
+  std::vector<Exception> exceptions_;
+  Id pieces_ = 0;
+  int64_t piece_bytes_ = 0;
+
+  std::vector<Unread> unread_;  // Last first.
+  std::string reply_;
+  uint32_t done_ = 0;
+  int64_t work_before_ = 0;
+};
+
+}  // namespace agentgpu::store

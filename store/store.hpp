@@ -1,0 +1,120 @@
+// Payloads by namespace, key and name, and a row for each run. One thread uses it at a time.
+//
+// Changes gather in one transaction until `commit`. After it has thrown, only a new one can go on.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "journal/pairing.hpp"
+#include "shm/descriptor.hpp"
+#include "shm/store_protocol.hpp"
+#include "store/sqlite.hpp"
+
+namespace agentgpu::store {
+
+// Of a namespace, a key, a payload, or the owner of a large payload's pieces. None is used twice; 0 is none.
+using Id = int64_t;
+
+class Store {
+ public:
+  // In memory.
+  Store();
+  // Opens or makes the other half of a journal. Throws `Damage` if it is none, and then has changed nothing.
+  Store(const std::string& folder, const journal::Mark& journal);
+
+  [[nodiscard]] journal::Pairing& pairing() { return pairing_; }
+  [[nodiscard]] bool is_durable() const { return file_.get() >= 0; }
+  // Returns once the changes are on disk. Throws journal::DiskError, also if the file has left its folder.
+  void commit();
+
+  Id space(const std::string& name);
+  [[nodiscard]] int64_t bytes_of(Id space) const { return spaces_.at(space).bytes; }
+
+  Id find_key(Id space, std::string_view key);
+  Id make_key(Id space, std::string_view key);
+  // Its run's row stays until `run_expires_ms`, if that is given.
+  void forget(Id space, Id key, std::optional<int64_t> run_expires_ms);
+  void set_expiry(Id key, std::optional<int64_t> expires_ms);
+  int64_t sum(Id key);
+  void set_sum(Id key, int64_t sum);
+
+  struct Payload {
+    std::string_view name;
+    std::string_view data;
+    Id pieces = 0;  // They follow `data`.
+  };
+  // False if there is one of that name.
+  bool add(Id space, Id owner, const Payload& payload);
+  void put(Id space, Id owner, const Payload& payload);
+  Id find(Id owner, std::string_view name);
+  // In the order of their writing.
+  std::vector<Id> list(Id owner);
+  // False if it has been replaced or removed.
+  bool read(Id payload, const std::function<void(const Payload&)>& take);
+
+  Id new_id() { return ++last_id_; }
+  // Removes an owner's payloads: a few now, and any others by `collect_garbage`.
+  void discard(Id space, Id owner);
+
+  void begin_run(Id space, Id key, std::string_view key_text, std::string_view agent, int64_t at_ms);
+  void end_run(Id key, std::string_view ending, const shm::RunUsage& usage, int64_t at_ms);
+
+  // Each does a bounded part of its work, and returns whether any is left.
+  bool collect_garbage();
+  bool expire(int64_t now_ms);
+  bool shrink();
+
+  // Counts what has been written or removed, in bytes. It tells a caller when it has had its share.
+  [[nodiscard]] int64_t work() const { return work_; }
+  // Whether anything has been removed since `empty_log`.
+  [[nodiscard]] bool has_remains() const { return has_remains_; }
+  // The forgotten keys that the journal may still hold. The count outlasts a crash.
+  [[nodiscard]] uint64_t purges_owed() const { return purges_owed_; }
+  void set_purges_owed(uint64_t count);
+  // Commits, and moves the log into the file.
+  void empty_log();
+
+  // While it is held, the file is the whole store as it was then, and does not change.
+  [[nodiscard]] bool is_held() const { return is_held_; }
+  void hold();
+  void release();
+  // Closing a descriptor of the file would drop SQLite's lock, so the store lends its own.
+  [[nodiscard]] int file() const { return file_.get(); }
+
+  // For tables that others keep. `writing` begins a transaction if there is none.
+  Database& reading() { return database_; }
+  Database& writing();
+
+ private:
+  struct Space {
+    int64_t bytes = 0;
+    int64_t stored_bytes = 0;
+  };
+
+  void load();
+  void count(Id space, int64_t bytes);
+  void remove_run(Id run);
+  bool remove_some(Id space, Id owner);
+  void remove_payload(Id space, Id payload);
+
+  shm::Descriptor file_;  // Before the database, so that it is closed last.
+  Database database_;
+  journal::Pairing pairing_;
+  uint64_t earlier_start_ = 0;
+  std::map<Id, Space> spaces_;
+  Id last_id_ = 0;
+  int64_t work_ = 0;
+  uint64_t purges_owed_ = 0;
+  bool is_writing_ = false;
+  bool is_held_ = false;
+  bool has_garbage_ = true;
+  bool has_remains_ = true;  // A crash may have left some.
+};
+
+}  // namespace agentgpu::store
