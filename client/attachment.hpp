@@ -30,8 +30,8 @@ class Attachment {
   // For a client with nothing else in its ring.
   void submit_survey(const Query& query);
   [[nodiscard]] uint32_t shards() const { return channel_.shards(); }
-  // 0 without a journal, and in a forked child that has yet to connect.
-  [[nodiscard]] uint64_t id() const { return forks_ == forks ? client_id_ : 0; }
+  // 0 without a journal. Throws in a forked child that has yet to attach.
+  [[nodiscard]] uint64_t id() const;
   [[nodiscard]] const Sight& sight() const { return channel_.sight(); }
 
   agentgpu_name find_name(std::string_view text);

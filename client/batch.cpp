@@ -80,11 +80,9 @@ void Batch::append(shm::OperationHead head, std::string_view key, std::string_vi
 }
 
 std::string Batch::next_frame() const {
-  // Far more than the daemon does at a time, and yet little to send again.
-  constexpr size_t kOperationsMax = 1024;
   const size_t start = done_ == 0 ? 0 : operations_[done_ - 1].end;
-  const auto candidates =
-      std::span(operations_).subspan(done_, std::min(operations_.size() - done_, kOperationsMax));
+  const size_t count = std::min<size_t>(operations_.size() - done_, shm::kFrameOperationsMax);
+  const auto candidates = std::span(operations_).subspan(done_, count);
   const size_t end =
       std::prev(std::ranges::upper_bound(candidates, start + shm::kFrameBytesMax, {}, &Operation::end))->end;
   const shm::FrameHead head{static_cast<uint32_t>(end - start), is_in_read_ ? 1U : 0U, first_ + done_};

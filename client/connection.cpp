@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <filesystem>
 
 #include "agentgpu/agentgpu.hpp"
 #include "shm/atomics.hpp"
@@ -46,6 +47,11 @@ Uninherited make_socket(Connection::Temper temper) {
 }
 
 }  // namespace
+
+std::string lasting_path(const std::string& socket) {
+  const std::string absolute = std::filesystem::absolute(socket);
+  return absolute.size() < sizeof(sockaddr_un::sun_path) ? absolute : socket;
+}
 
 bool await_readable(int fd, int64_t until_ns) {
   for (;;) {

@@ -22,6 +22,9 @@ inline timespec timespec_of(int64_t ns) { return {ns / 1'000'000'000, ns % 1'000
 // Returns whether `fd` is readable, as soon as it is or at `until_ns`. With -1 it only sleeps.
 bool await_readable(int fd, int64_t until_ns);
 
+// For connecting again, when the process may be in another folder.
+std::string lasting_path(const std::string& socket);
+
 class Connection {
  public:
   struct Reply {

@@ -2,7 +2,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "client/attachment.hpp"
 #include "client/error.hpp"
@@ -24,12 +23,6 @@ const char* text_of(shm::Closure closure) {
   return "this client's shared memory is corrupt";
 }
 
-// The process may be in another folder by the time it connects again.
-std::string lasting_path(const std::string& socket) {
-  const std::string absolute = std::filesystem::absolute(socket);
-  return absolute.size() < sizeof(sockaddr_un::sun_path) ? absolute : socket;
-}
-
 uint32_t name_count_of(const shm::Catalog& catalog) {
   // As in `Channel::find_name`.
   return shm::load(catalog.name_count, std::memory_order_acquire);
@@ -49,6 +42,12 @@ Attachment::Attachment(const std::string& socket, std::optional<int64_t> patienc
       pass_(std::move(grant.pass)),
       socket_(lasting_path(socket)),
       patience_ns_(patience_ns) {}
+
+uint64_t Attachment::id() const {
+  if (forks_ == forks) return client_id_;
+  throw Error(AGENTGPU_ERROR_INVALID,
+              "a forked child must poll its client before it gives it a store handle");
+}
 
 // Returns 0 if the channel may be used: a daemon serves it, or may yet come back to it.
 int Attachment::tend(Attempt attempt) {

@@ -19,11 +19,11 @@ uint64_t random_id() {
 
 }  // namespace
 
-Store::Store(std::string socket, uint64_t client_id, int64_t patience_ns)
-    : socket_(std::move(socket)),
+Store::Store(const std::string& socket, uint64_t client_id, int64_t patience_ns)
+    : socket_(lasting_path(socket)),
       identity_{client_id, random_id()},
       patience_ns_(patience_ns),
-      connection_(socket_) {
+      connection_(socket) {
   info_ = shm::body_of<shm::StoreInfo>(
       connection_->ask(shm::MessageKind::kStore, shm::MessageKind::kDone, shm::as_body(identity_)).body);
   waker_.follow(connection_->fd());

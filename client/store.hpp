@@ -16,7 +16,7 @@ namespace agentgpu::client {
 class Store {
  public:
   // With a `client_id` of 0 it ends with its daemon.
-  Store(std::string socket, uint64_t client_id, int64_t patience_ns);
+  Store(const std::string& socket, uint64_t client_id, int64_t patience_ns);
 
   [[nodiscard]] const shm::StoreInfo& info() const { return info_; }
   [[nodiscard]] int fd() const { return waker_.fd(); }

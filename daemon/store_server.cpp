@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 
 #include "core/options.hpp"
@@ -39,7 +40,7 @@ StoreServer::StoreServer(store::Store& store, std::span<const uint64_t> client_i
       failure_fd_(new_eventfd()),
       store_(store),
       housekeeping_(store, std::move(wake_journal)) {
-  store::Session::end_others(store, client_ids);
+  store::Session::end_stored(store, [&](uint64_t id) { return std::ranges::count(client_ids, id) == 0; });
   watch(kMailToken, mail_fd_.get(), EPOLL_CTL_ADD, EPOLLIN);
   thread_ = std::thread([this] { serve(); });
 }
@@ -163,16 +164,27 @@ bool StoreServer::read_mail() {
   const std::vector<uint64_t> dismissed = std::exchange(dismissed_, {});
   lock.unlock();
 
-  for (auto& [socket, writer] : newcomers) {
-    watch(++last_token_, socket.get(), EPOLL_CTL_ADD, EPOLLIN);
-    connections_.emplace(last_token_, Connection{std::move(socket), writer, store::Session(store_, writer)});
-  }
-  for (const uint64_t client_id : dismissed) {
-    for (auto next = connections_.begin(); next != connections_.end();) {
-      if (const auto& [token, connection] = *next++; connection.writer.client_id == client_id) close(token);
-    }
-  }
+  for (Newcomer& newcomer : newcomers) admit(std::move(newcomer));
+  if (!dismissed.empty()) end_writers_of(dismissed);
   return true;
+}
+
+void StoreServer::admit(Newcomer newcomer) {
+  auto& [socket, writer] = newcomer;
+  // It takes over from its last connection, or two sessions would own the same pieces.
+  const auto writer_of = [](const auto& entry) -> const store::Writer& { return entry.second.writer; };
+  if (const auto last = std::ranges::find(connections_, writer, writer_of); last != connections_.end())
+    hang_up(last->first);
+  watch(++last_token_, socket.get(), EPOLL_CTL_ADD, EPOLLIN);
+  connections_.emplace(last_token_, Connection{std::move(socket), writer, store::Session(store_, writer)});
+}
+
+void StoreServer::end_writers_of(std::span<const uint64_t> client_ids) {
+  const auto has_left = [client_ids](uint64_t id) { return std::ranges::count(client_ids, id) > 0; };
+  for (auto next = connections_.begin(); next != connections_.end();) {
+    if (const auto& [token, connection] = *next++; has_left(connection.writer.client_id)) close(token);
+  }
+  store::Session::end_stored(store_, has_left);  // Those that have not come back since a restart.
 }
 
 void StoreServer::receive(Token token, Connection& connection) {
@@ -233,12 +245,16 @@ void StoreServer::watch(Token token, int socket, int operation, uint32_t events)
 }
 
 void StoreServer::close(Token token) {
+  connections_.at(token).session.end();
+  hang_up(token);
+}
+
+void StoreServer::hang_up(Token token) {
   auto node = connections_.extract(token);
   Connection& connection = node.mapped();
   // The socket loop may still have a descriptor of it.
   watch(token, connection.socket.get(), EPOLL_CTL_DEL, 0);
   ::shutdown(connection.socket.get(), SHUT_RDWR);
-  connection.session.end();
   const std::scoped_lock lock(mail_mutex_);
   --connection_counts_[connection.writer.space];
 }

@@ -70,11 +70,14 @@ class StoreServer {
   bool take_turn();
   std::unique_lock<std::mutex> lock_store();
   bool read_mail();
+  void admit(Newcomer newcomer);
+  void end_writers_of(std::span<const uint64_t> client_ids);
   void receive(Token token, Connection& connection);
   std::vector<Token> carry_out_queued();
   void send(Token token);
   void watch(Token token, int socket, int operation, uint32_t events);
   void close(Token token);
+  void hang_up(Token token);
 
   shm::Descriptor epoll_;
   shm::Descriptor mail_fd_;

@@ -13,6 +13,7 @@
 namespace agentgpu::shm {
 
 inline constexpr uint32_t kFrameBytesMax = 1 << 20;
+inline constexpr uint32_t kFrameOperationsMax = 1024;
 inline constexpr uint32_t kPieceBytes = 256 << 10;  // The most data in one operation or answer.
 
 // All but the last are the requests of agentgpu_store.h.
@@ -26,7 +27,7 @@ enum class Operation : uint8_t {
   kCharge,
   kBeginRun,
   kEndRun,
-  kPiece  // Of the data of the next kPut or kAdd. `number` is the size of all its pieces.
+  kPiece  // Of the data of the next kPut or kAdd. `number` is the size of all; only the last is not full.
 };
 
 namespace operation_flag {
@@ -86,7 +87,7 @@ struct RunUsage {
 };
 
 static_assert(sizeof(FrameHead) == 16 && sizeof(OperationHead) == 16 && sizeof(AnswerHead) == 16);
-static_assert(kFrameBytesMax / sizeof(OperationHead) <= 1 << 16 && limits::kKeyBytes <= UINT8_MAX);
+static_assert(kFrameOperationsMax <= UINT16_MAX && limits::kKeyBytes <= UINT8_MAX);
 
 // Takes bytes from the front of a message. Once too few were left, it is short for good.
 class Unpacker {

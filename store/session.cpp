@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <ranges>
+#include <unordered_set>
 
 #include "shm/protocol.hpp"
 #include "store/schema.hpp"
@@ -15,7 +16,6 @@ using Kind = shm::Operation;
 
 // Of `Store::work` and of its reply's bytes, for one frame. Then others have their turn.
 constexpr int64_t kShareBytes = shm::kFrameBytesMax;
-constexpr size_t kExceptionsMax = shm::kFrameBytesMax / sizeof(shm::OperationHead);  // One frame's.
 // With its data, more than any one operation adds.
 constexpr int64_t kRowsBytes = kRunRowBytes + 2 * (kKeyRowBytes + kPayloadRowBytes + limits::kKeyBytes);
 
@@ -34,8 +34,7 @@ Session::Session(Store& store, const Writer& writer)
       writer.id, space_, writer.client_id);
   if (!row.next()) return;
   next_ = static_cast<uint64_t>(row.integer(0));
-  for (shm::Unpacker stored(row.bytes(1)); !stored.is_empty();)
-    exceptions_.push_back(stored.take<Exception>());
+  for (shm::Unpacker stored(row.bytes(1)); !stored.is_empty();) outcomes_.push_back(stored.take<Outcome>());
   pieces_ = row.integer(2);
   piece_bytes_ = row.integer(3);
 }
@@ -44,18 +43,22 @@ std::string Session::carry_out(std::string_view frame, int64_t now_ms) {
   const auto head = shm::body_of<shm::FrameHead>(frame);
   const std::vector<Operation> operations = parse(frame.substr(sizeof head));
   require(head.first < INT64_MAX, "an operation's number is too high");
-  std::erase_if(exceptions_, [&head](const Exception& one) { return one.operation < head.first; });
-  require(exceptions_.size() <= kExceptionsMax, "a frame's numbers go back");
+  std::erase_if(outcomes_, [&head](const Outcome& one) { return one.operation < head.first; });
+  require(outcomes_.size() <= shm::kFrameOperationsMax, "a frame's numbers go back");
 
   const uint64_t next_before = next_;
   reply_.assign(sizeof(shm::ReplyHead), '\0');
   work_before_ = store_.work();
+  std::unordered_set<std::string_view> keys_read;
   for (done_ = 0; done_ < operations.size() && !has_had_share(); ++done_) {
     const Operation& operation = operations[done_];
-    if (operation.head.operation != Kind::kGet && operation.head.operation != Kind::kGetAll) {
+    if (operation.head.operation == Kind::kGet || operation.head.operation == Kind::kGetAll) {
+      if (!read(operation, done_ == 0 && head.resumes != 0)) break;
+      keys_read.insert(operation.key);
+    } else {
+      // If the reply were lost, the read would be done again, and find what comes after it.
+      if (keys_read.contains(operation.key)) break;
       write_once(operation, head.first + done_, now_ms);
-    } else if (!read(operation, done_ == 0 && head.resumes != 0)) {
-      break;
     }
   }
   if (next_ != next_before) save();
@@ -71,6 +74,7 @@ std::vector<Session::Operation> Session::parse(std::string_view operations) {
     parsed.push_back(
         {head, rest.take(head.key_bytes), rest.take(head.name_bytes), rest.take(head.data_bytes)});
     require(!rest.is_short(), "an operation runs past its frame");
+    require(parsed.size() <= shm::kFrameOperationsMax, "a frame has too many operations");
     check(parsed.back());
   }
   return parsed;
@@ -130,15 +134,14 @@ void Session::begin_read(const Operation& operation) {
 void Session::write_once(const Operation& operation, uint64_t number, int64_t now_ms) {
   if (number >= next_) {
     next_ = number + 1;
-    if (const std::optional<Finding> finding = write(operation, now_ms))
-      exceptions_.push_back({number, static_cast<uint64_t>(*finding)});
+    if (const std::optional<Finding> finding = write(operation, now_ms)) {
+      const int64_t sum = finding == Finding::kSum ? store_.sum(store_.find_key(space_, operation.data)) : 0;
+      outcomes_.push_back({number, static_cast<uint64_t>(*finding), sum});
+    }
   }
-  const auto exception = std::ranges::lower_bound(exceptions_, number, {}, &Exception::operation);
-  if (exception != exceptions_.end() && exception->operation == number) {
-    answer(static_cast<Finding>(exception->finding));
-  } else if (operation.head.operation == Kind::kCharge) {
-    answer(Finding::kSum, {}, store_.sum(store_.find_key(space_, operation.data)));
-  }
+  const auto outcome = std::ranges::lower_bound(outcomes_, number, {}, &Outcome::operation);
+  if (outcome != outcomes_.end() && outcome->operation == number)
+    answer(static_cast<Finding>(outcome->finding), {}, outcome->sum);
 }
 
 std::optional<Finding> Session::write(const Operation& operation, int64_t now_ms) {
@@ -175,8 +178,7 @@ std::optional<Finding> Session::store_payload(const Operation& operation) {
   const bool is_in_pieces = (head.flags & shm::operation_flag::kInPieces) != 0;
   std::optional<Finding> finding;
   if (!has_room(std::ssize(data)) || (is_in_pieces && (pieces_ == 0 || piece_bytes_ != head.number))) {
-    const bool exists = head.operation == Kind::kAdd && store_.find(store_.find_key(space_, key), name) != 0;
-    finding = exists ? Finding::kExists : Finding::kOverQuota;
+    finding = head.operation == Kind::kAdd && is_stored(key, name) ? Finding::kExists : Finding::kOverQuota;
   } else if (head.operation == Kind::kPut) {
     store_.put(space_, key_of(key), {name, data, is_in_pieces ? pieces_ : 0});
   } else if (!store_.add(space_, key_of(key), {name, data, is_in_pieces ? pieces_ : 0})) {
@@ -188,15 +190,15 @@ std::optional<Finding> Session::store_payload(const Operation& operation) {
 }
 
 // The payload is the receipt, by which a charge that is sent again is known.
-std::optional<Finding> Session::charge(const Operation& operation) {
+Finding Session::charge(const Operation& operation) {
   const auto& [head, key, name, account_key] = operation;
-  if (head.number == 0) return std::nullopt;
-  if (!has_room(0)) return Finding::kOverQuota;
+  if (head.number == 0) return Finding::kSum;
+  if (!has_room(0)) return is_stored(key, name) ? Finding::kSum : Finding::kOverQuota;
   if (store_.add(space_, key_of(key), {name, account_key})) {
     const Id account = key_of(account_key);
     store_.set_sum(account, saturating_sum(store_.sum(account), head.number));
   }
-  return std::nullopt;
+  return Finding::kSum;
 }
 
 // Once one is refused, so are the rest, and the payload that they are for.
@@ -208,7 +210,9 @@ void Session::store_piece(const Operation& operation) {
   }
   if (pieces_ == 0) return;
   const int64_t missing_bytes = head.number - piece_bytes_;
-  if (data.empty() || std::ssize(data) > missing_bytes || !has_room(missing_bytes)) return drop_pieces();
+  // Small ones would give a payload more rows than a frame has time to list.
+  const bool is_full = std::ssize(data) == std::min<int64_t>(missing_bytes, shm::kPieceBytes);
+  if (data.empty() || !is_full || !has_room(missing_bytes)) return drop_pieces();
   store_.add(space_, pieces_, {std::to_string(piece_bytes_), data});
   piece_bytes_ += std::ssize(data);
 }
@@ -220,8 +224,7 @@ void Session::drop_pieces() {
 
 // A writer without a client can't come back, and has a row only so that a crash leaves no pieces behind.
 void Session::save() {
-  const Blob findings{
-      {reinterpret_cast<const char*>(exceptions_.data()), exceptions_.size() * sizeof(Exception)}};
+  const Blob findings{{reinterpret_cast<const char*>(outcomes_.data()), outcomes_.size() * sizeof(Outcome)}};
   store_.writing().run("REPLACE INTO writers VALUES (?, ?, ?, ?, ?, ?, ?)", writer_.id, space_,
                        writer_.client_id, next_, findings, pieces_, piece_bytes_);
 }
@@ -233,13 +236,13 @@ void Session::end() {
                        writer_.client_id);
 }
 
-void Session::end_others(Store& store, std::span<const uint64_t> client_ids) {
+void Session::end_stored(Store& store, const std::function<bool(uint64_t client_id)>& has_left) {
   std::vector<Writer> gone;
   for (Rows rows = store.reading().query(
            "SELECT name, client, writers.id FROM writers JOIN spaces ON spaces.id = space");
        rows.next();) {
     const auto client_id = static_cast<uint64_t>(rows.integer(1));
-    if (std::ranges::count(client_ids, client_id) == 0)
+    if (has_left(client_id))
       gone.push_back({std::string(rows.bytes(0)), 0, client_id, static_cast<uint64_t>(rows.integer(2))});
   }
   for (const Writer& writer : gone) Session(store, writer).end();
@@ -251,6 +254,10 @@ bool Session::has_room(int64_t bytes) const {
 
 bool Session::has_had_share() const {
   return store_.work() - work_before_ + std::ssize(reply_) >= kShareBytes;
+}
+
+bool Session::is_stored(std::string_view key, std::string_view name) {
+  return store_.find(store_.find_key(space_, key), name) != 0;
 }
 
 Id Session::key_of(std::string_view text) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
-#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -25,11 +25,13 @@ struct Writer {
   int64_t quota_bytes = INT64_MAX;
   uint64_t client_id = 0;
   uint64_t id = 0;
+
+  bool operator==(const Writer&) const = default;
 };
 
 class Session {
  public:
-  // Goes on where a writer of that id and client was when its daemon ended.
+  // Goes on where a writer of that id and client was when its daemon ended. A writer has one at a time.
   Session(Store& store, const Writer& writer);
 
   // Takes a frame with its head. Returns the reply, which must not be sent before the store has committed.
@@ -38,8 +40,8 @@ class Session {
 
   // Its writer will not come back.
   void end();
-  // The same for all stored writers, but for those of these clients.
-  static void end_others(Store& store, std::span<const uint64_t> client_ids);
+  // The same for the stored writers of the clients that have left. None of them may have a session.
+  static void end_stored(Store& store, const std::function<bool(uint64_t client_id)>& has_left);
 
  private:
   struct Operation {
@@ -48,10 +50,11 @@ class Session {
     std::string_view name;
     std::string_view data;
   };
-  // A write that did not go as asked. It is kept until the client has heard, for when it asks again.
-  struct Exception {
+  // A write's answer. It is kept until the client has heard, for when it asks again.
+  struct Outcome {
     uint64_t operation;
     uint64_t finding;
+    int64_t sum;
   };
   // A row that the read under way has yet to send.
   struct Unread {
@@ -67,13 +70,14 @@ class Session {
   void write_once(const Operation& operation, uint64_t number, int64_t now_ms);
   std::optional<shm::Finding> write(const Operation& operation, int64_t now_ms);
   std::optional<shm::Finding> store_payload(const Operation& operation);
-  std::optional<shm::Finding> charge(const Operation& operation);
+  shm::Finding charge(const Operation& operation);
   void store_piece(const Operation& operation);
   void drop_pieces();
   void save();
 
   [[nodiscard]] bool has_room(int64_t bytes) const;
   [[nodiscard]] bool has_had_share() const;
+  bool is_stored(std::string_view key, std::string_view name);
   Id key_of(std::string_view text);
   void answer(shm::Finding finding, const Store::Payload& payload = {}, int64_t number = 0);
 
@@ -83,7 +87,7 @@ class Session {
 
   // These four outlast the daemon.
   uint64_t next_ = 0;  // The number after the last write's.
-  std::vector<Exception> exceptions_;
+  std::vector<Outcome> outcomes_;
   Id pieces_ = 0;
   int64_t piece_bytes_ = 0;
 
