@@ -72,7 +72,7 @@ stage_gcc() {
   compile "$TEST" agentgpud agentgpuctl examples/all perf/all tests/{ctl,trace,plan,replay,perf}/all \
     daemon_test journal_soak oracle_test
   if has_cuda "$TEST"; then compile "$TEST" failing_gpu_daemon; fi
-  run_ctest "$TEST" -LE kernel -E '^((emulator|journal|model|program|scheduler)_test|scheduler_shards|fuzz_.*)$'
+  run_ctest "$TEST" -LE kernel -E '^((emulator|journal|model|program|scheduler|store)_test|scheduler_shards|fuzz_.*)$'
 }
 
 stage_python() {
@@ -136,7 +136,7 @@ stage_gpu_check() {
 stage_asan() {
   configure_sanitized build/asan address,undefined
   need_packages graphviz prometheus systemd tmux
-  compile build/asan agentgpuctl {daemon,emulator,figures,journal,model,oracle,plan,program,scheduler}_test \
+  compile build/asan agentgpuctl {daemon,emulator,figures,journal,model,oracle,plan,program,scheduler,store}_test \
     examples/all tests/{ctl,fuzz,plan,replay,trace}/all
   run_ctest build/asan -E '^(idle|journal_soak|oracle_shuffled|stalled_client|start_up)$'
   configure_sanitized build/asan address,undefined -DAGENTGPU_CUDA=ON

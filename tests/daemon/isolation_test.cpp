@@ -11,6 +11,7 @@
 
 #include "client/channel.hpp"
 #include "tests/daemon/agents.hpp"
+#include "tests/daemon/payloads.hpp"
 #include "tests/scheduler/programs.hpp"
 #include "tests/support/programs.hpp"
 
@@ -183,6 +184,30 @@ TEST_CASE("quotas that are given hold for each user apart, the daemon's own too"
   }
 }
 
+TEST_CASE("each namespace has its own payloads, and its quota refuses no other's" * test_suite("users")) {
+  Host host({"--quota-store-mb=1", fmt::format("--share=team={},{}", kSecond, kThird)});
+  const Place& place = host.place;
+  const std::string most(700'000, 'x');
+  for (const uid_t user : {uid_t{0}, kFirst, kSecond}) {
+    as(user, [&] {
+      Store store(place.socket());
+      CHECK_FALSE(get(store, "k"));
+      store.carry_out(std::array{store_request(AGENTGPU_FORGET, "k")});
+      CHECK(put(store, "k", std::to_string(user)));
+      CHECK(put(store, "first", most));
+      CHECK_FALSE(put(store, "second", most));
+    });
+  }
+  host.daemon.restart();
+  for (const uid_t user : {uid_t{0}, kFirst, kThird}) {
+    as(user, [&] {
+      Store store(place.socket());
+      CHECK(get(store, "k") == std::to_string(user == kThird ? kSecond : user));
+      CHECK_FALSE(put(store, "second", most));
+    });
+  }
+}
+
 TEST_CASE("another user gets no backup, can't read the state folder, and can't return as someone's client" *
           test_suite("users")) {
   Host host;
@@ -197,6 +222,10 @@ TEST_CASE("another user gets no backup, can't read the state folder, and can't r
     CHECK_THROWS_WITH(ask_for_backup(), doctest::Contains("only the daemon's user or root"));
     CHECK(::access(place.state_dir().c_str(), X_OK) < 0);
     CHECK_THROWS_AS(RawClient(place, away.id).attach(), Error);
+    const shm::StoreBody writer{away.id, 1};
+    CHECK_THROWS_WITH(client::Connection(place.socket())
+                          .ask(shm::MessageKind::kStore, shm::MessageKind::kDone, shm::as_body(writer)),
+                      doctest::Contains("no record of this client"));
   });
   CHECK_FALSE(ask_for_backup().descriptors.empty());
   CHECK_NOTHROW(RawClient(place, away.id).attach());

@@ -13,6 +13,7 @@
 #include "journal/reader.hpp"
 #include "journal/writer.hpp"
 #include "tests/daemon/agents.hpp"
+#include "tests/daemon/payloads.hpp"
 #include "tests/support/programs.hpp"
 
 namespace agentgpu::test {
@@ -33,9 +34,10 @@ std::map<std::string, std::string> files_of(const Place& place) {
   return files;
 }
 
-uintmax_t bytes_in(const Place& place) {
+uintmax_t journal_bytes_in(const Place& place) {
   uintmax_t bytes = 0;
   for (const fs::directory_entry& entry : fs::directory_iterator(place.state_dir())) {
+    if (!journal::generation_of(entry.path().filename().native())) continue;
     std::error_code gone;
     const uintmax_t size = entry.file_size(gone);
     bytes += gone ? 0 : size;
@@ -145,6 +147,124 @@ TEST_CASE("on a full disk the daemon stops with the cause, and its client goes o
     if (code == kCannotMount) skip("mounting a tmpfs is not allowed here");
     CHECK(code == 0);
   }
+}
+
+TEST_CASE("a payload that fills the disk stops the daemon with the cause, and is stored once there is room" *
+          doctest::test_suite("full_disk")) {
+  constexpr int kCannotMount = 1;
+  const int code = [] {
+    const Place place(Mode::kDurable);
+    return wait_for(spawn([&] {
+      if (!mount_small_disk(place)) return kCannotMount;
+      Daemon daemon(place);
+      const Client client(place.socket());
+      Store store(place.socket(), client.get());
+      CHECK(put(store, "before", "kept"));
+      shm::Descriptor filler(::open(place.state_dir().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
+      const auto room = static_cast<off_t>(fs::space(place.state_dir()).available);
+      REQUIRE(::fallocate(filler.get(), 0, 0, room - 2'000'000) == 0);
+
+      const std::string large(4'000'000, 'x');
+      store.submit(std::array{store_request(AGENTGPU_ADD, "large", "", large)});
+      CHECK(eventually([&] { return store.wait(10ms) || has_ended(daemon.pid()); }));
+      CHECK(daemon.end(0) == kDiskFailed);
+      CHECK_MESSAGE(mentions(daemon.log(), "disk is full"), daemon.log());
+      CHECK_FALSE(store.wait(0ms));
+
+      filler = {};
+      daemon.start();
+      CHECK(store.wait(kPatience).value().empty());
+      CHECK((get(store, "large") == large));
+      CHECK(get(store, "before") == "kept");
+      return 0;
+    }));
+  }();
+  if (code == kCannotMount) skip("mounting a tmpfs is not allowed here");
+  CHECK(code == 0);
+}
+
+TEST_CASE(
+    "a folder that is removed or moved stops its daemon by the next commit, and nobody hears of success") {
+  for (const bool is_moved : {false, true}) {
+    for (const bool is_payload : {false, true}) {
+      CAPTURE(is_moved);
+      CAPTURE(is_payload);
+      const Place place(Mode::kDurable);
+      Daemon daemon(place);
+      Counter counter(place, "a");
+      Store store(place.socket());
+      CHECK(put(store, "k", "kept"));
+      if (is_moved) {
+        fs::rename(place.state_dir(), place.folder() + "/moved");
+      } else {
+        fs::remove_all(place.state_dir());
+      }
+      if (is_payload) {
+        CHECK(try_to_put(store, "k", "lost") == AGENTGPU_ERROR_CLOSED);
+      } else {
+        counter.client.submit(counter.add_one());
+      }
+      CHECK(daemon.end(0) == kDiskFailed);
+      CHECK_MESSAGE(mentions(daemon.log(), "was removed, moved or replaced"), daemon.log());
+      CHECK_FALSE(counter.client.wait(0ms));
+    }
+  }
+}
+
+// Each half then knows of the other's work. The kill leaves the store's log beside it.
+void write_both_halves(const Place& place) {
+  Daemon daemon(place);
+  Counter counter(place, fmt::format("{}", shm::monotonic_ns()));
+  Store store(place.socket());
+  for (int i = 0; i < 2; ++i) {
+    CHECK(put(store, "k", "data"));
+    counter.step();
+  }
+  daemon.kill();
+}
+
+void copy_files(const Place& from, std::string_view prefix, const Place& to) {
+  fs::create_directory(to.state_dir());
+  for (const fs::directory_entry& entry : fs::directory_iterator(from.state_dir())) {
+    if (entry.path().filename().native().starts_with(prefix))
+      fs::copy(entry, to.state_dir() / entry.path().filename(), fs::copy_options::recursive);
+  }
+}
+
+TEST_CASE(
+    "halves from different folders or moments, or one alone, are refused with the cause and left as they "
+    "are") {
+  const Place now(Mode::kDurable);
+  const Place earlier(Mode::kDurable);
+  const Place branch(Mode::kDurable);
+  const Place other(Mode::kDurable);
+  const Place none(Mode::kDurable);
+  write_both_halves(now);
+  for (const Place* copy : {&earlier, &branch}) copy_files(now, "", *copy);
+  for (const Place* place : {&now, &branch, &other}) write_both_halves(*place);
+  fs::create_directory(none.state_dir());
+
+  struct Mix {
+    const Place& journal;
+    const Place& store;
+    std::string cause;
+  };
+  for (const Mix& mix :
+       {Mix{now, other, "from different folders"},
+        Mix{now, earlier, "the payload store is older than the journal"},
+        Mix{earlier, now, "the journal is older than the payload store"},
+        Mix{branch, now, "the payload store"},  // Either may be ahead.
+        Mix{now, none, "the payload store is missing"}, Mix{none, now, "the journal is missing"}}) {
+    CAPTURE(mix.cause);
+    const Place place(Mode::kDurable);
+    copy_files(mix.journal, "journal", place);
+    copy_files(mix.store, "store", place);
+    const std::string log = refusal_to_start(place, kDamaged);
+    CHECK_MESSAGE(mentions(log, mix.cause), log);
+  }
+  copy_files(now, "store", none);
+  copy_files(now, "clients", none);
+  CHECK(mentions(refusal_to_start(none, 1), "has lost its journal"));
 }
 
 struct Spot {
@@ -278,15 +398,15 @@ TEST_CASE("disk use follows the live sessions: not up with events, and down afte
   Client& client = counter.client;
   apply_all(client, kSessions,
             [&](const std::string& key) { client.submit(open(key, client.name("counter"))); });
-  const uintmax_t opened_bytes = bytes_in(place);
+  const uintmax_t opened_bytes = journal_bytes_in(place);
   const Name add = client.name("add");
   for (int lap = 0; lap < (kIsSanitized ? 2 : 15); ++lap) {
     apply_all(client, kSessions, [&](const std::string& key) { client.submit(event(session_of(key), add)); });
-    CHECK(bytes_in(place) <= 6 * opened_bytes);
+    CHECK(journal_bytes_in(place) <= 6 * opened_bytes);
   }
   apply_all(client, kSessions, [&](const std::string& key) { client.submit(close(session_of(key))); });
-  CHECK_MESSAGE(eventually([&] { return bytes_in(place) <= opened_bytes / 4; }), bytes_in(place), " of ",
-                opened_bytes);
+  CHECK_MESSAGE(eventually([&] { return journal_bytes_in(place) <= opened_bytes / 4; }),
+                journal_bytes_in(place), " of ", opened_bytes);
   counter.step();
 }
 

@@ -9,9 +9,10 @@
 #include <filesystem>
 #include <thread>
 
-#include "agentgpu/agentgpu.hpp"
+#include "agentgpu/agentgpu_store.hpp"
 #include "daemon/daemon.hpp"
 #include "shm/protocol.hpp"
+#include "shm/store_protocol.hpp"
 #include "tests/fuzz/programs.hpp"
 #include "tests/fuzz/target.hpp"
 #include "tests/support/programs.hpp"
@@ -122,6 +123,7 @@ class Peer {
   void hang_up() {
     socket_ = {};
     heard_.clear();
+    is_store_ = false;
   }
 
   [[nodiscard]] uint64_t id() const { return id_; }
@@ -160,7 +162,8 @@ class Peer {
   }
 
   void check_replies() {
-    while (heard_.erase(0, heard_.find_first_not_of(shm::kBell)).size() >= sizeof(shm::MessageHeader)) {
+    while (!is_store_ &&
+           heard_.erase(0, heard_.find_first_not_of(shm::kBell)).size() >= sizeof(shm::MessageHeader)) {
       Script reply(heard_);
       const auto header = reply.take<shm::MessageHeader>();
       require(header.magic == shm::MessageHeader::kMagic, "a reply is a message");
@@ -172,8 +175,10 @@ class Peer {
         id_ = reply.take<shm::AttachBody>().client_id;
         std::swap(pass_, received_);
       }
+      is_store_ = header.kind == MessageKind::kDone && header.body_bytes == sizeof(shm::StoreInfo);
       heard_.erase(0, sizeof header + header.body_bytes);
     }
+    if (is_store_) heard_.clear();  // The store's own target checks its replies.
   }
 
   shm::Descriptor socket_;
@@ -181,6 +186,7 @@ class Peer {
   shm::Descriptor pass_;
   std::string heard_;
   uint64_t id_ = 0;
+  bool is_store_ = false;
 };
 
 std::string message(MessageKind kind, std::string_view body) {
@@ -212,6 +218,10 @@ class Play {
     load("ticker", test::kTicker, daemon_.socket());  // Loads take turns, so the script's are over after it.
     const std::array seven{Value{honest.name("a"), 7}};
     require(ask(event(session_of("a"), honest.name("add"), seven)) == 7, "the honest total is right");
+    Store store(daemon_.socket(), honest.get());
+    const auto answers = store.carry_out(
+        std::array{store_request(AGENTGPU_PUT, "honest", "", "data"), store_request(AGENTGPU_GET, "honest")});
+    require(answers.size() == 1 && data_of(answers[0]) == "data", "the honest payload is stored");
   }
 
  private:
@@ -252,6 +262,15 @@ std::string ask(char peer, MessageKind kind, std::string_view body = {}, char sp
   return step(kMessage, peer) + static_cast<char>(kind) + split + Script::text(body);
 }
 
+// With one operation on the key "k".
+std::string frame(shm::Operation kind, uint64_t number, std::string_view data = {}) {
+  const std::string operation =
+      bytes_of(shm::OperationHead{kind, 0, 1, 0, static_cast<uint32_t>(data.size()), 0})
+          .append("k")
+          .append(data);
+  return bytes_of(shm::FrameHead{static_cast<uint32_t>(operation.size()), 0, number}) + operation;
+}
+
 }  // namespace
 
 // The first byte says whether there is a state folder: seldom, since a real disk is slow.
@@ -264,12 +283,21 @@ std::vector<std::string> seeds() {
   const std::string attached =
       ask(0, MessageKind::kAttach, newcomer, 5) + ask(0, MessageKind::kMapped) + say(0, "!!");
   const std::string loaded = ask(1, MessageKind::kLoad, std::string("file", 5).append(kSurvey), 20);
+  const std::string writer = bytes_of(shm::StoreBody{0, 7});
+  const std::string stored = ask(0, MessageKind::kStore, writer, 9) +
+                             say(0, frame(shm::Operation::kPut, 0, "data")) +
+                             ask(1, MessageKind::kStore, writer) + say(1, frame(shm::Operation::kGetAll, 1));
   return {'\0' + attached + loaded + say(2, message(MessageKind::kAttach, newcomer)) + step(kDescriptor, 2) +
               '\3' + step(kShutDown, 2) + '\1' + say(0, "?"),
           '\1' + attached + ask(2, MessageKind::kBackup) + step(kRestart, 0) + step(kReturn, 3) + '\0' +
               ask(3, MessageKind::kMapped) + step(kHangUp, 3),
           '\0' + loaded + ask(0, MessageKind::kSource, "survey") + ask(2, MessageKind::kUnload, "survey") +
-              ask(3, MessageKind::kView) + ask(1, MessageKind::kRecount)};
+              ask(3, MessageKind::kView) + ask(1, MessageKind::kRecount),
+          '\0' + stored + ask(2, MessageKind::kLoadIfAbsent, std::string("file", 5).append(kSurvey)) +
+              say(1, "rubbish, and more of it"),
+          '\1' + stored + ask(2, MessageKind::kBackup) + ask(3, MessageKind::kBackup) +
+              say(1, frame(shm::Operation::kForget, 2)) + step(kHangUp, 2) + ask(3, MessageKind::kBackup) +
+              step(kRestart, 0)};
 }
 
 }  // namespace agentgpu::fuzz

@@ -13,7 +13,9 @@
 #include "core/inspection.hpp"
 #include "core/runtime.hpp"
 #include "device/cpu_backend.hpp"
+#include "journal/format.hpp"
 #include "program/compile.hpp"
+#include "tests/journal/simulated_disk.hpp"
 
 namespace agentgpu::test {
 namespace {
@@ -55,7 +57,8 @@ class Stage {
                  {.engine = {.sessions_max = 100, .retention_ms = 70'000},
                   .compaction = {.slack_bytes = 0, .images_min = 1},
                   .host_ns = [this] { return now_ms_ * device::kNsPerMs; },
-                  .wall_ns = [this] { return (1'798'000'000'000 + now_ms_) * device::kNsPerMs; }},
+                  .wall_ns = [this] { return (1'798'000'000'000 + now_ms_) * device::kNsPerMs; },
+                  .pair = [this](const journal::Mark&) { return &pairing_; }},
                  disk) {
     for (const auto& away : runtime_.away()) runtime_.detach(away.port);
   }
@@ -188,9 +191,17 @@ class Stage {
 
   int64_t now_ms_;
   std::deque<Connection> connections_;
+  journal::Pairing pairing_{.folder = 11, .start = 22, .store_commits = 33};
   core::Runtime runtime_;
   std::multiset<std::string> heard_;
 };
+
+std::multiset<std::string> unbroken_future() {
+  Stage unbroken(nullptr, 0);
+  unbroken.live_the_past();
+  unbroken.end_the_past();
+  return unbroken.live_the_future();
+}
 
 TEST_CASE("each stored folder goes on exactly as if its daemon had never stopped") {
   if (const char* path = std::getenv("AGENTGPU_NEW_FIXTURE")) {
@@ -200,10 +211,7 @@ TEST_CASE("each stored folder goes on exactly as if its daemon had never stopped
     stage.live_the_past();
     stage.churn_and_close();
   }
-  Stage unbroken(nullptr, 0);
-  unbroken.live_the_past();
-  unbroken.end_the_past();
-  const std::multiset<std::string> expected = unbroken.live_the_future();
+  const std::multiset<std::string> expected = unbroken_future();
   REQUIRE(expected.size() > 150);
 
   REQUIRE(fs::exists(FIXTURES "/format-1"));
@@ -219,6 +227,60 @@ TEST_CASE("each stored folder goes on exactly as if its daemon had never stopped
     fs::remove_all(copy);
     CHECK(fmt::to_string(fmt::join(heard, "\n")) == fmt::to_string(fmt::join(expected, "\n")));
   }
+}
+
+TEST_CASE("the stored folder of format 2 names its payload store") {
+  const journal::Mark mark =
+      core::verify(*journal::open_folder(FIXTURES "/format-2", journal::Use::kRead)).mark;
+  CHECK(std::array{mark.folder, mark.start, mark.store_commits} == std::array<uint64_t, 3>{11, 22, 33});
+}
+
+// Of its newest file.
+uint32_t format_of(const SimulatedDisk& disk) {
+  uint32_t format = 0;
+  for (const auto& [name, bytes] : disk.files()) {
+    if (journal::generation_of(name)) format = journal::read_file_header(bytes).value().version;
+  }
+  return format;
+}
+
+// Returns whether it came to its end.
+bool start_on(SimulatedDisk& disk) try {
+  const Stage stage(&disk, 30'000);
+  return true;
+} catch (const Crash&) {
+  return false;
+} catch (const journal::DiskError&) {
+  return false;
+}
+
+TEST_CASE(
+    "a journal of format 1 is raised to 2 before it gets a mark, and a crash at any point loses nothing") {
+  const std::multiset<std::string> expected = unbroken_future();
+  const auto fixture = journal::open_folder(FIXTURES "/format-1-with-steps", journal::Use::kRead);
+  SimulatedDisk::Files files;
+  for (const std::string& name : fixture->list()) files[name] = fixture->read(name).bytes;
+
+  std::set<uint32_t> formats_after_crashes;
+  uint64_t seed = 0;
+  for (const Fault fault :
+       {Fault::kKill, Fault::kPowerLoss, Fault::kPowerLoss, Fault::kNoSpace, Fault::kIoError}) {
+    for (uint64_t steps = 0;; ++steps) {
+      SimulatedDisk disk(++seed, files);
+      CAPTURE(seed);
+      disk.arm(fault, steps);
+      if (start_on(disk)) break;
+      disk.restart();
+      formats_after_crashes.insert(format_of(disk));
+      // The first release must find either all that it knows, or a format that it refuses.
+      CHECK((format_of(disk) == 2 || core::verify(disk).mark.folder == 0));
+      CHECK((Stage(&disk, 30'000).live_the_future() == expected));
+      CHECK(format_of(disk) == 2);
+      CHECK(std::ranges::all_of(disk.list(),
+                                [](const auto& name) { return journal::generation_of(name).has_value(); }));
+    }
+  }
+  CHECK(formats_after_crashes == std::set<uint32_t>{1, 2});
 }
 
 }  // namespace

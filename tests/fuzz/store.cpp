@@ -1,0 +1,195 @@
+// Whatever frames the writers of one namespace send, they stay within their quota and their share of work,
+// and neither see nor change another namespace's payloads.
+#include <array>
+
+#include "shm/protocol.hpp"
+#include "store/housekeeping.hpp"
+#include "tests/fuzz/target.hpp"
+#include "tests/store/fixture.hpp"
+
+namespace agentgpu::fuzz {
+namespace {
+
+using Kind = shm::Operation;
+
+// A step is a byte for one of these, a byte for the writer, and then what the comment says.
+enum Move : uint8_t {
+  kOperation,  // Adds one to the writer's frame: a byte each for kind, flags, key, name, data and number.
+  kBytes,      // Adds a text.
+  kSend,       // A byte: whether it resumes, and how far its numbers go back.
+  kEnd,
+  kWait,  // A byte of seconds, and housekeeping.
+  kRestart,
+  kMoves
+};
+
+constexpr int kStepsMax = 100;
+constexpr int64_t kPiece = shm::kPieceBytes;
+constexpr int64_t kQuotaBytes = 7 * kPiece;
+constexpr int64_t kShareBytesMax = int64_t{4} * shm::kFrameBytesMax;
+constexpr std::string_view kSecret = "what only the honest namespace has";
+
+// Few, so that operations meet. The honest namespace has the same.
+constexpr std::array<std::string_view, 4> kTexts{"a", "b", "c", ""};
+constexpr std::array<int64_t, 8> kSizes{0, 1, 2, sizeof(shm::RunUsage), 5000, kPiece - 1, kPiece, kPiece + 1};
+constexpr std::array<int64_t, 8> kNumbers{0, 1, 5000, kPiece, kPiece + 1, 6 * kPiece, INT64_MAX, -1};
+
+struct Rogue {
+  store::Writer writer;
+  std::string operations = {};
+  uint64_t next = 0;
+};
+
+class Play {
+ public:
+  Play(std::string_view script, test::Host& host)
+      : script_(script), knows_secret_(script.find(kSecret) != std::string_view::npos), host_(host) {}
+
+  void play() {
+    test::Handle honest(host_, {.space = "honest", .client_id = 1, .id = 1});
+    honest.carry_out({{AGENTGPU_PUT, "a", "a", std::string(kSecret)}, {AGENTGPU_CHARGE, "b", "a", "c", 77}});
+    const std::vector<test::Request> look{{AGENTGPU_GET_ALL, "a"},
+                                          {AGENTGPU_GET_ALL, "b"},
+                                          {AGENTGPU_GET_ALL, "c"},
+                                          {AGENTGPU_CHARGE, "a", "", "c", 0}};
+    const test::Answers seen = honest.carry_out(look);
+    const int64_t honest_bytes = host_.bytes_of("honest");
+
+    for (int i = 0; i < kStepsMax && !script_.is_over(); ++i) {
+      const auto move = static_cast<Move>(byte() % kMoves);
+      step(move, rogues_[byte() % rogues_.size()]);
+    }
+    require(honest_bytes + host_.bytes_of("rogue") == host_.bytes_in_tables(), "the counts are the tables'");
+    forget_everything();
+    require(host_.bytes_of("rogue") == 0 && host_.bytes_in_tables() == honest_bytes,
+            "nothing is left behind");
+    require(honest.carry_out(look) == seen, "another namespace's payloads don't change");
+  }
+
+ private:
+  uint8_t byte() { return script_.take<uint8_t>(); }
+  auto pick(const auto& choices) { return choices[byte() % choices.size()]; }
+
+  void step(Move move, Rogue& rogue) {
+    switch (move) {
+      case kOperation: return add(rogue, take_operation());
+      case kBytes: return add(rogue, script_.take_text());
+      case kSend: return send(rogue, byte());
+      case kEnd: return host_.end(rogue.writer);
+      case kWait:
+        host_.now_ms += int64_t{byte()} * 1000;
+        store::Housekeeping(host_.store(), [] {}).hurry(host_.now_ms);
+        return host_.store().commit();
+      default:
+        if (host_.store().is_durable()) host_.restart();
+    }
+  }
+
+  std::string take_operation() {
+    const auto kind = static_cast<Kind>(byte() % 12);
+    const uint8_t flags = byte();
+    const std::string_view key = pick(kTexts);
+    const std::string_view name = pick(kTexts);
+    const std::string data(pick(kSizes), 'c');
+    return test::raw_operation(kind, flags, key, name, data, pick(kNumbers));
+  }
+
+  // The daemon hangs up on a longer frame before the store sees it.
+  static void add(Rogue& rogue, std::string_view bytes) {
+    if (rogue.operations.size() + bytes.size() <= shm::kFrameBytesMax) rogue.operations += bytes;
+  }
+
+  void send(Rogue& rogue, uint8_t how) {
+    const uint64_t first = rogue.next - how / 2;
+    const std::string frame = test::raw_frame(first, std::exchange(rogue.operations, {}), how % 2 != 0);
+    const int64_t bytes_before = host_.bytes_of("rogue");
+    const int64_t work_before = host_.store().work();
+    try {
+      const std::string reply = host_.carry_out(rogue.writer, frame);
+      require(host_.store().work() - work_before + std::ssize(reply) < kShareBytesMax,
+              "a frame has its share");
+      rogue.next = first + check(reply);
+    } catch (const store::BadFrame&) {
+      require(host_.store().work() == work_before && host_.bytes_of("rogue") == bytes_before,
+              "a bad frame does nothing");
+      host_.end(rogue.writer);
+    }
+    require(host_.bytes_of("rogue") <= kQuotaBytes, "the quota holds");
+    host_.store().commit();
+  }
+
+  // Returns how many operations are done.
+  [[nodiscard]] uint32_t check(std::string_view reply) const {
+    require(knows_secret_ || reply.find(kSecret) == std::string_view::npos,
+            "another namespace's payloads are not seen");
+    shm::Unpacker rest(reply);
+    const auto head = rest.take<shm::ReplyHead>();
+    require(sizeof head + head.bytes == reply.size(), "a reply has its size");
+    while (!rest.is_empty()) {
+      const auto answer = rest.take<shm::AnswerHead>();
+      rest.take(answer.name_bytes + answer.data_bytes);
+      require(!rest.is_short() && answer.operation <= head.done &&
+                  answer.finding <= shm::Finding::kStartOver && answer.number >= 0,
+              "a reply is made of answers");
+    }
+    return head.done;
+  }
+
+  void forget_everything() {
+    for (const Rogue& rogue : rogues_) host_.end(rogue.writer);
+    store::Store& store = host_.store();
+    const store::Id space = store.space("rogue");
+    while (const auto key = store.reading().integer("SELECT id FROM keys WHERE space = ?", space))
+      store.forget(space, *key, std::nullopt);
+    while (store.expire(INT64_MAX)) {
+    }
+    host_.collect_garbage();
+  }
+
+  Script script_;
+  bool knows_secret_;
+  test::Host& host_;
+  // The first has the honest writer's ids.
+  std::array<Rogue, 2> rogues_{Rogue{{"rogue", kQuotaBytes, 1, 1}}, Rogue{{"rogue", kQuotaBytes, 1, 2}}};
+};
+
+std::string step(Move move, char writer, std::initializer_list<char> rest = {}) {
+  return std::string{static_cast<char>(move), writer}.append(rest);
+}
+
+// The last four are places in the tables above.
+std::string operation(char writer, Kind kind, char flags, char key, char name, char size, char number) {
+  return step(kOperation, writer, {static_cast<char>(kind), flags, key, name, size, number});
+}
+
+}  // namespace
+
+// The first byte says whether there is a folder: seldom, since a real disk is slow.
+void run(std::string_view input) {
+  if (input.empty()) return;
+  std::optional<test::TemporaryFolder> folder;
+  test::Host host = input[0] % 8 == 1 ? test::Host(folder.emplace()) : test::Host();
+  Play(input.substr(1), host).play();
+}
+
+std::vector<std::string> seeds() {
+  namespace flag = shm::operation_flag;
+  const auto send = [](char writer, char how = 0) { return step(kSend, writer, {how}); };
+  std::string large;
+  for (int i = 0; i < 6; ++i)
+    large += operation(0, Kind::kPiece, i == 0 ? flag::kFirstPiece : 0, 3, 3, 6, 5) + send(0);
+  const std::string last = operation(0, Kind::kPut, flag::kInPieces, 0, 0, 0, 5) + send(0);
+  const std::string read = operation(1, Kind::kGetAll, 0, 0, 0, 0, 0);
+  const std::string small =
+      operation(0, Kind::kBeginRun, 0, 0, 1, 0, 0) + operation(0, Kind::kAdd, 0, 0, 0, 4, 0) +
+      operation(0, Kind::kCharge, 0, 1, 0, 1, 2) + operation(0, Kind::kEndRun, 0, 0, 2, 3, 0) +
+      operation(0, Kind::kExpire, 0, 1, 0, 0, 2);
+  const std::string forget = operation(0, Kind::kForget, flag::kPurge, 0, 0, 0, 2) + send(0);
+  return {'\0' + small + send(0) + read + send(1) + forget + step(kWait, 0, {9}),
+          '\0' + large + last + read + send(1) + forget + read + send(1, 1) + step(kEnd, 0),
+          '\1' + small + send(0) + step(kRestart, 0) + small + send(0, 10) + large + step(kRestart, 0) +
+              last + step(kBytes, 1) + Script::text(test::raw_operation(Kind::kGet, 0, "a", "a", "", 0)) +
+              send(1)};
+}
+
+}  // namespace agentgpu::fuzz
