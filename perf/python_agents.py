@@ -178,7 +178,7 @@ async def langgraph_async(case: Case, folder: Path, seconds: float) -> float:
 
 async def ours(case: Case, folder: Path, seconds: float, is_async: bool) -> float:
     with Runtime(folder / str(is_async) if case.is_durable else None) as runtime:
-        if not runtime._daemon.is_private:
+        if not runtime._executor.daemon.is_private:
             raise MeasurementError(f"another daemon would be measured: the one at {runtime.socket}")
         agent = (
             Agent(async_model, [async_add_one], runtime=runtime)

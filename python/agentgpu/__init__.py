@@ -32,7 +32,7 @@ from agentgpu.messages import (
 )
 from agentgpu.result import Ending, Result, Usage
 from agentgpu.run import Run
-from agentgpu.runtime import Runtime
+from agentgpu.runtime import Runtime, Stranded
 from agentgpu.steps import Approval, Approver, Retry, Step
 from agentgpu.store import MemoryStore, SqliteStore, Store
 from agentgpu.tools import Tool, tool
@@ -72,6 +72,7 @@ __all__ = [
     "Stop",
     "Store",
     "StoreError",
+    "Stranded",
     "Tool",
     "ToolCall",
     "ToolError",

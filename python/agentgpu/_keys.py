@@ -26,11 +26,6 @@ def new_run() -> str:
     return f"{_OURS}run/{secrets.token_hex(12)}"
 
 
-def call_id(run: int, reply_call: int, index: int) -> str:
-    # `tool_loop` issues a reply's tools as its very next call, so this is known even if it never does.
-    return f"{run}-{reply_call + 1}-{index}"
-
-
 def idempotency(key: str, call: str) -> str:
     """Two daemons can give out the same run numbers, so the key of the session counts too."""
     return f"{hashlib.blake2b(key.encode(), digest_size=12).hexdigest()}-{call}"
@@ -50,6 +45,14 @@ def sub_agent(call: str) -> str:
 
 def is_sub_agent(key: str) -> bool:
     return key.startswith(_SUB_AGENT)
+
+
+def migration() -> str:
+    return _OURS + "migration"
+
+
+def budget_name(key: str | None) -> str | None:
+    return key and key.split("/", 3)[3]
 
 
 def budget(unit: str, name: str) -> str:

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from typing import Any, Unpack
 
 from agentgpu import _keys
-from agentgpu._opening import Start
-from agentgpu._plan import Plan
+from agentgpu._runs.opening import Start
+from agentgpu._runs.plan import Plan
 from agentgpu.chat import Chat
 from agentgpu.errors import InvalidError, ToolError
 from agentgpu.limits import Limits
@@ -92,14 +92,8 @@ class Agent:
         return Chat(self.runtime, self._plan, None if key is None else _keys.checked(key), history)
 
     def recover(self) -> list[Run]:
-        """Goes on with every run of this agent whose process has gone. For a chat with a key, use `chat`."""
-        runtime = self.runtime
-        runtime._drop_dead_links()
-        keys = runtime._control.orphans(self._plan.name)
-        runs = [runtime._start(self._plan, key, None, blocking=False) for key in keys]
-        for run in runs:
-            run._finish()  # Nobody can speak to a chat that had no key.
-        return runs
+        """Goes on with every run and turn of this agent whose process has gone."""
+        return self.runtime._recover(self._plan)
 
     def as_tool(self, **options: Unpack[ToolOptions]) -> Tool[[str], str]:
         """For another agent's tools. Each call is a run with this agent's limits, in the caller's runtime."""
@@ -132,6 +126,5 @@ class Agent:
         if not isinstance(history, Iterable):
             raise InvalidError(f"a history is the `messages` of an earlier result, not {history!r:.80}")
         start = Start.of(self._plan, (*history, UserMessage(prompt)))
-        return self.runtime._start(
-            self._plan, None if key is None else _keys.checked(key), start, blocking, is_watched
-        )
+        key = None if key is None else _keys.checked(key)
+        return self.runtime._run(self._plan, key, start, blocking, is_watched)

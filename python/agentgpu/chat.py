@@ -1,74 +1,96 @@
-"""A conversation of many turns, as one session."""
+"""A conversation of many turns."""
 
-import asyncio
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
-from agentgpu import _payloads
-from agentgpu._opening import Start
-from agentgpu._plan import Plan
-from agentgpu.errors import RunError
+from agentgpu import _keys
+from agentgpu._link.feed import Feed
+from agentgpu._runs.plan import Plan
+from agentgpu._runs.scope import Scope
+from agentgpu._runs.turns import NoChatError, Prompt, Turn, chat_is_over
 from agentgpu.messages import Message, UserMessage
-from agentgpu.result import Result
-from agentgpu.run import Run
+from agentgpu.result import Ending, Result, Usage
+from agentgpu.run import Run, _Execution
 from agentgpu.runtime import Runtime
 
 
 class Chat:
-    """Made by `Agent.chat`. A turn's result has the messages and usage of the whole chat so far."""
+    """Made by `Agent.chat`. A turn's result has the messages and usage of the whole chat so far.
+
+    Each turn runs with its caller's context variables, and with this agent's tools, limits and budget.
+    The turns of one key take place one after the other, in any process.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_closing",
+        "_history",
+        "_plan",
+        "_process",
+        "_runtime",
+        "_turns",
+        "_view",
+        "key",
+    )
 
     def __init__(self, runtime: Runtime, plan: Plan, key: str | None, history: Sequence[Message]) -> None:
-        self.key = key
-        self.run: Run | None = None
-        """From the first turn on: for the chat's steps, and to cancel it."""
+        self._process = 0
+        """Where it took its first turn."""
+        self.key = key or _keys.new_run()
         self._runtime = runtime
         self._plan = plan
         self._history = tuple(history)
+        self._turns: tuple[Scope, ...] = ()
+        self._closing: Scope | None = None
+        self._view: _View | None = None
+
+    @property
+    def run(self) -> Run | None:
+        """From the first turn on: the steps of the turns, until the chat is closed or one ends early."""
+        if self._process and self._view is None:
+            self._view = _View(self._runtime, self.key, self._turns, self._closing)
+        return self._view.run if self._view else None
 
     def say(self, text: str) -> Result:
-        """Waits for the model's answer. An ending other than DONE is also the end of the chat."""
-        run, is_said = self._reach(text, blocking=True)
-        run._feed.wait(lambda: run._feed.is_attached)
-        number = 0 if is_said else self._send(run, text)
-        run._feed.wait(_answers(run, number))
-        return _answer(run, number)
+        """Waits for the model's answer. After a turn that fails or is cancelled, the chat goes on."""
+        turn = self._say(text, blocking=True)
+        try:
+            return turn.result()
+        finally:
+            turn._leave()
 
     async def asay(self, text: str) -> Result:
-        run, is_said = self._reach(text, blocking=False)
-        await run._feed.until(lambda: run._feed.is_attached)
-        number = 0 if is_said else await asyncio.to_thread(self._send, run, text)
-        await run._feed.until(_answers(run, number))
-        return _answer(run, number)
+        turn = self._say(text, blocking=False)
+        try:
+            return await turn
+        finally:
+            turn._leave()
 
     def resume(self) -> Result | None:
         """The latest answer, which is waited for if a crash cut its turn short. None for a new chat."""
-        if not self._exists():
-            return None
-        run = self._join(blocking=True)
-        run._feed.wait(_answers(run, 0))
-        return _answer(run, 0)
+        with suppress(NoChatError):
+            return self._resume(blocking=True).result()
+        return None
 
     async def aresume(self) -> Result | None:
-        if not self._exists():
-            return None
-        run = self._join(blocking=False)
-        await run._feed.until(_answers(run, 0))
-        return _answer(run, 0)
+        with suppress(NoChatError):
+            return await self._resume(blocking=False)
+        return None
 
     def close(self) -> None:
         """Ends the chat once the model has answered. One with a key that is left open can go on later."""
-        if self._exists():
-            run = self._join(blocking=False)
-            run._finish()
-            if run._feed.may_block():
-                run.result()
+        closing = self._close()
+        if closing._feed.may_block():
+            with suppress(NoChatError):
+                closing.result()
 
     async def aclose(self) -> None:
-        if self._exists():
-            run = self._join(blocking=False)
-            run._finish()
-            await run
+        with suppress(NoChatError):
+            await self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -76,8 +98,12 @@ class Chat:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
-        elif self.run is not None:
-            self.run._leave()
+        elif _keys.is_made_up(self.key) and self._process:
+            for turn in self._turns:
+                turn.link.do(turn, turn.cancel)
+            closing = self._close()._feed
+            if self._closing is not None and closing.outcome is None:
+                self._closing.link.leavers.add(closing)  # The program may be about to end.
 
     async def __aenter__(self) -> Self:
         return self
@@ -88,44 +114,114 @@ class Chat:
         else:
             self.__exit__(kind)
 
-    def _exists(self) -> bool:
-        if self.run is not None or self.key is None:
-            return self.run is not None
-        data = self._runtime.store.read(self.key, _payloads.START)
-        if data is not None and not _payloads.decode(data)["chat"]:
-            raise RunError(f"the key {self.key!r} names a run that is no chat")
-        return data is not None
+    def __del__(self) -> None:
+        if self._process == os.getpid() and self._closing is None and _keys.is_made_up(self.key):
+            self._runtime._dropped_chats.append(self.key)
 
-    def _reach(self, text: str, blocking: bool) -> tuple[Run, bool]:
-        """The chat's run, and whether `text` has just started it."""
-        if self._exists():
-            return self._join(blocking), False
-        start = Start.of(self._plan, (*self._history, UserMessage(text)), is_chat=True)
-        self.run = self._runtime._start(self._plan, self.key, start, blocking)
-        self.key = self.run.key
-        return self.run, True
+    def _say(self, text: str, blocking: bool) -> Run:
+        prompt = Prompt.of(self._plan, text, self._history)
+        if self._is_closed():
+            raise chat_is_over(None)
+        self._runtime._forget_dropped_chats()
+        return self._take_turn(partial(Turn.say, prompt=prompt), blocking)
 
-    def _join(self, blocking: bool) -> Run:
-        if self.run is None or not isinstance(self.run._feed.outcome, Result):
-            self.run = self._runtime._start(self._plan, self.key, None, blocking)
-        return self.run
+    def _resume(self, blocking: bool) -> Run:
+        if self._is_closed():
+            assert self._closing is not None
+            return self._handle(self._closing)
+        return self._take_turn(Turn.resume, blocking)
 
-    def _send(self, run: Run, text: str) -> int:
-        number = None if run.done else self._runtime._control.send(run.key, text)
-        if number is None:
-            reason = run.result().reason or "it was closed"
-            raise RunError(f"the chat is over: {reason}. Its messages can be the `history` of a new one")
-        return number
+    def _close(self) -> Run:
+        if self._closing is None or isinstance(self._closing.feed.outcome, BaseException):
+            self._closing = self._start(Turn.close, blocking=False)
+            if self._view is not None:
+                self._view.follow(self._closing, is_last=True)
+        return self._handle(self._closing)
+
+    def _is_closed(self) -> bool:
+        return self._closing is not None and not isinstance(self._closing.feed.outcome, BaseException)
+
+    def _take_turn(self, wish: Callable[[Turn], Coroutine[Any, Any, None]], blocking: bool) -> Run:
+        if self._view is not None and self._view.feed.outcome is not None:
+            self._view = None
+        turn = self._start(wish, blocking)
+        self._process = self._process or os.getpid()
+        with turn.link.lock:
+            if turn.feed.outcome is None:
+                self._turns += (turn,)
+                turn.feed.on_end.append(self._drop_ended_turns)
+        if self._view is not None:
+            self._view.follow(turn)
+        return self._handle(turn)
+
+    def _start(self, wish: Callable[[Turn], Coroutine[Any, Any, None]], blocking: bool) -> Scope:
+        executor = self._runtime._executor
+        return executor.start(
+            self._runtime,
+            self._plan,
+            self.key,
+            lambda scope: wish(Turn(scope, executor.recent_chats)),
+            blocking=blocking,
+            is_turn=True,
+        )
+
+    def _handle(self, turn: Scope) -> Run:
+        return Run(_Execution(self._runtime._executor, turn))
+
+    def _drop_ended_turns(self) -> None:
+        self._turns = tuple(turn for turn in self._turns if turn.feed.outcome is None)
 
 
-def _answers(run: Run, number: int) -> Callable[[], bool]:
-    return lambda: run._feed.turn is not None and run._feed.turn[0] >= number
+class _View:
+    """A chat as one run. It is made only when asked for, since it keeps every step."""
 
+    def __init__(self, runtime: Runtime, key: str, turns: tuple[Scope, ...], closing: Scope | None) -> None:
+        self.key = key
+        self.feed = Feed(None)
+        self.executor = runtime._executor
+        self.run = Run(self)
+        self._runtime = runtime
+        self._turns: list[Scope] = []
+        outcome = closing.feed.outcome if closing else None
+        self._latest = outcome if isinstance(outcome, Result) else self.executor.control.latest_answer(key)
+        if self._latest is not None:
+            messages = self._latest.messages
+            prompt = next((n for n, one in enumerate(messages) if isinstance(one, UserMessage)), -1)
+            self.feed.steps += messages[prompt + 1 :]
+        for turn in turns:
+            self.follow(turn)
+        if closing is not None:
+            self.follow(closing, is_last=True)
+        elif not turns and self._latest is not None and not self._latest.ok:
+            self.feed.end(self._latest)
 
-def _answer(run: Run, number: int) -> Result:
-    turn = run._feed.turn
-    if turn is not None and turn[0] >= number:
-        return turn[1]
-    result = run._feed.result()
-    # A turn that got no reply must not pass off the one before as its answer.
-    return replace(result, text="") if isinstance(result.messages[-1], UserMessage) else result
+    def follow(self, turn: Scope, is_last: bool = False) -> None:
+        with turn.link.lock:
+            for step in turn.feed.steps:
+                self.feed.publish(step)
+            turn.feed.follower, turn.feed.is_watched = self.feed, self.feed.is_watched
+            self._turns.append(turn)
+            if turn.feed.outcome is None:
+                turn.feed.on_end.append(partial(self._turn_ended, turn, is_last))
+            else:
+                self._turn_ended(turn, is_last)
+
+    def cancel(self) -> None:
+        turns = list(self._turns)
+        for turn in turns:
+            turn.link.do(turn, turn.cancel)
+        if not turns:
+            latest = self._latest or Result(Ending.DONE, "", "", Usage(), self.key, ())
+            self.feed.end(replace(latest, ending=Ending.CANCELLED, reason="the run was cancelled"))
+
+    def send(self, text: str) -> bool:
+        return self._runtime.send(self.key, text)
+
+    def _turn_ended(self, turn: Scope, is_last: bool) -> None:
+        self._turns.remove(turn)
+        outcome = turn.feed.outcome
+        assert outcome is not None
+        if isinstance(outcome, Result):
+            self._latest = outcome
+        if is_last or turn.is_cancelling or not (isinstance(outcome, Result) and outcome.ok):
+            self.feed.end(outcome)

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
-from . import _native
-from ._daemon import PRESETS, Daemon, default_daemon, preset
-from ._native import Batch, Connection, Decision, Inspection, Listed
-from .errors import InvalidError
+from agentgpu import _native
+from agentgpu._daemon import presets
+from agentgpu._daemon.discovery import Daemon, default_daemon
+from agentgpu._native import Batch, Connection, Decision, Inspection, Listed
+from agentgpu.errors import InvalidError
 
 __all__ = ["Batch", "Client", "Decision", "Inspection", "Listed"]
 
@@ -33,9 +34,9 @@ class Client(Connection):
             self._daemon = socket
         else:
             self._daemon = Daemon(socket) if socket else default_daemon()
-        self.socket = self._daemon.socket
         self._bells: set[_Bell] = set()
         self._daemon.connect(super().__init__)
+        self.socket = self._daemon.socket
         _clients.add(self)
 
     def load(self, source: str | os.PathLike[str]) -> tuple[str, int]:
@@ -45,8 +46,8 @@ class Client(Connection):
         """
         if isinstance(source, str) and "\n" in source:
             return self._daemon.load("<text>", source)
-        if source in _preset_names():
-            return self._daemon.load(f"{source}.toml", preset(str(source)))
+        if source in presets.NAMES:
+            return self._daemon.load(f"{source}.toml", presets.text(str(source)))
         return self._daemon.load(os.fspath(source), _read_program(os.fspath(source)))
 
     def sessions(self, ownerless: bool = False) -> list[Listed]:
@@ -156,17 +157,13 @@ async def _async_sleep(descriptors: tuple[int, int], seconds: float) -> None:
             loop.remove_reader(watched)
 
 
-def _preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.toml"))
-
-
 def _read_program(path: str) -> str:
     try:
         with open(path, "rb") as file:
             content = file.read(PROGRAM_BYTES_MAX + 1)
     except (OSError, ValueError) as error:
-        presets = ", ".join(_preset_names())
-        raise InvalidError(f"{path!r} is no preset ({presets}), and cannot be read: {error}") from error
+        names = ", ".join(presets.NAMES)
+        raise InvalidError(f"{path!r} is no preset ({names}), and cannot be read: {error}") from error
     if len(content) > PROGRAM_BYTES_MAX:
         raise InvalidError(f"{path}: a program has at most {PROGRAM_BYTES_MAX} bytes")
     try:

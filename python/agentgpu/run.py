@@ -2,21 +2,33 @@
 
 from collections.abc import AsyncIterator, Generator, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
-from agentgpu._loop import AgentLoop
+from agentgpu import _keys
+from agentgpu._link.feed import Feed
+from agentgpu._runs.executor import Executor
+from agentgpu._runs.scope import Scope
 from agentgpu.result import Result
 from agentgpu.steps import Step
+
+
+class _Source(Protocol):
+    key: str
+    feed: Feed
+    executor: Executor
+
+    def cancel(self) -> None: ...
+
+    def send(self, text: str) -> bool: ...
 
 
 class Run:
     """Iterate over it for its steps, from the first; wait for it with `result()` or `await`. Thread-safe."""
 
-    def __init__(self, loop: AgentLoop) -> None:
-        self.key = loop.key
-        self._loop = loop
-        self._feed = loop.feed
-        self._runtime = loop.link.runtime
+    def __init__(self, source: _Source) -> None:
+        self.key = source.key
+        self._source = source
+        self._feed = source.feed
 
     def __repr__(self) -> str:
         return f"<Run {self.key!r}>"
@@ -27,17 +39,17 @@ class Run:
 
     def result(self, timeout: float | None = None) -> Result:
         """Raises TimeoutError after `timeout` seconds, and the run goes on."""
-        self._runtime._drop_dead_links()
+        self._notice_closed_loop()
         self._feed.wait(timeout=timeout)
         return self._feed.result()
 
     def __await__(self) -> Generator[Any, None, Result]:
-        self._runtime._drop_dead_links()
+        self._notice_closed_loop()
         yield from self._feed.until().__await__()
         return self._feed.result()
 
     def __iter__(self) -> Iterator[Step]:
-        self._runtime._drop_dead_links()
+        self._notice_closed_loop()
         self._feed.is_watched = True
         shown = 0
         while True:
@@ -49,7 +61,7 @@ class Run:
         self._feed.result()
 
     async def __aiter__(self) -> AsyncIterator[Step]:
-        self._runtime._drop_dead_links()
+        self._notice_closed_loop()
         self._feed.is_watched = True
         shown = 0
         while True:
@@ -62,30 +74,46 @@ class Run:
 
     def cancel(self) -> None:
         """Returns at once. The run ends as CANCELLED, unless it has ended already."""
-        self._loop.link.do(self._loop.cancel)
+        if not self.done:
+            self._source.cancel()
 
     def send(self, text: str) -> bool:
         """Adds a user's message, which the model's next call sees. False if the run has ended."""
-        feed = self._feed
-        if feed.may_block():
-            feed.wait(lambda: feed.is_attached)
-        if self.done:
-            return False
-        if feed.is_attached:
-            return self._runtime._control.send(self.key, text) is not None
-        # The session is still being opened, by the very loop that called us.
-        number = self._runtime._control.store_message(self.key, text, after=0)
-        self._loop.link.do(self._loop.tell, "message", {"number": number})
-        return True
+        return not self.done and self._source.send(text)
 
-    def _finish(self) -> None:
-        """Makes a chat's current turn its last."""
-        self._loop.link.do(self._loop.tell, "finish")
+    def _notice_closed_loop(self) -> None:
+        if self._feed.loop is not None and self._feed.loop.is_closed():
+            self._source.executor.drop_dead_links()
 
     def _has_more_than(self, steps: int) -> bool:
         return len(self._feed.steps) > steps
 
     def _leave(self) -> None:
         """Its caller has stopped waiting. Only a run with a key of the user's can be found again."""
-        if not self.done and not self._loop.is_kept:
+        if _keys.is_made_up(self.key):
             self.cancel()
+
+
+class _Execution:
+    """A run or a turn that this process carries out."""
+
+    def __init__(self, executor: Executor, scope: Scope) -> None:
+        self.key = scope.key
+        self.feed = scope.feed
+        self.executor = executor
+        self._scope = scope
+
+    def cancel(self) -> None:
+        self._scope.link.do(self._scope, self._scope.cancel)
+
+    def send(self, text: str) -> bool:
+        feed, scope = self.feed, self._scope
+        if feed.may_block():
+            feed.wait(lambda: feed.is_attached)
+        if feed.outcome is not None:
+            return False
+        if feed.is_attached:
+            return self.executor.control.send(self.key, text)
+        # The session is still being opened, by the very loop that called us.
+        scope.early_message = self.executor.control.store_message(self.key, text, after=0)
+        return True

@@ -2,12 +2,15 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from agentgpu.messages import Message, ToolCall
 
-if TYPE_CHECKING:
-    from agentgpu.runtime import Runtime
+
+class _Answerer(Protocol):
+    def approve(self, approval_id: str) -> bool: ...
+
+    def deny(self, approval_id: str, reason: str = "") -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +31,8 @@ class Approval:
     """The run's. For a sub-agent's call it is that of the outermost run."""
     tool: str
     arguments: Mapping[str, Any]
-    _runtime: "Runtime" = field(repr=False, compare=False)
+    """As JSON, and as the tool will get them: converted, and with their defaults."""
+    _runtime: _Answerer = field(repr=False, compare=False)
 
     def approve(self) -> bool:
         return self._runtime.approve(self.id)

@@ -1,11 +1,12 @@
-"""Where messages and results live. The daemon only ever holds their numbers."""
+"""Stores for `Runtime(store=...)`, in place of the daemon's own."""
 
 import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from itertools import chain
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -44,7 +45,6 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self._keys: dict[str, dict[str, bytes]] = {}
-        self._adding = threading.Lock()
 
     def write(
         self, payloads: Sequence[Payload], forget: Sequence[str] = (), defaults: Sequence[Payload] = ()
@@ -57,7 +57,7 @@ class MemoryStore:
             self._keys.pop(key, None)
 
     def add(self, key: str, name: str, data: bytes) -> bool:
-        with self._adding:
+        with _adding:
             is_free = self.read(key, name) is None
             if is_free:
                 self._keys.setdefault(key, {})[name] = data
@@ -94,18 +94,17 @@ class SqliteStore:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.abspath(path)
-        self._writing, self._reading = threading.Lock(), threading.Lock()
-        with self._blamed("open"):
-            # Conversations are private, and SQLite gives its other files the rights of this one.
-            _create_private(self._path)
-            self._writer = self._connect()
-            self._prepare()
-            self._reader = self._connect()  # So that a read need not wait for a commit.
+        self._lock = threading.RLock()
+        self._database: sqlite3.Connection | None = None
+        with _adding:
+            _open_stores.add(self)
+        with self._using("open"):
+            pass
 
     def write(
         self, payloads: Sequence[Payload], forget: Sequence[str] = (), defaults: Sequence[Payload] = ()
     ) -> None:
-        with self._blamed("write to"), self._writing, self._writer as database:
+        with self._using("write to") as database, database:
             database.execute("BEGIN IMMEDIATE")
             for conflict, group in ("IGNORE", defaults), ("REPLACE", payloads):
                 for first in range(0, len(group), _ROWS_MAX):
@@ -116,8 +115,8 @@ class SqliteStore:
                 database.execute(_delete(len(keys)), keys)
 
     def add(self, key: str, name: str, data: bytes) -> bool:
-        with self._blamed("write to"), self._writing:
-            return self._writer.execute(_insert("IGNORE", 1), (key, name, data)).rowcount > 0
+        with self._using("write to") as database:
+            return database.execute(_insert("IGNORE", 1), (key, name, data)).rowcount > 0
 
     def read(self, key: str, name: str) -> bytes | None:
         rows = self._select("SELECT data FROM payloads WHERE key = ? AND name = ?", key, name)
@@ -127,28 +126,39 @@ class SqliteStore:
         return dict(self._select("SELECT name, data FROM payloads WHERE key = ?", key))
 
     def close(self) -> None:
-        with self._reading, self._writing:
-            self._reader.close()
-            self._writer.close()
+        """Until its next use."""
+        with self._lock:
+            if self._database is not None:
+                self._database.close()
+                self._database = None
 
     @contextmanager
-    def _blamed(self, action: str) -> Iterator[None]:
+    def _using(self, action: str) -> Iterator[sqlite3.Connection]:
         try:
-            yield
+            with self._lock:
+                self._database = self._database or self._connect()
+                yield self._database
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"cannot {action} {self._path!r}: {error}") from error
 
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(
+        # Conversations are private, and SQLite gives its other files the rights of this one.
+        _create_private(self._path)
+        database = sqlite3.connect(
             self._path,
             timeout=_BUSY_TIMEOUT_S,
             isolation_level=None,
             check_same_thread=False,
             cached_statements=512,
         )
+        with ExitStack() as failure:
+            failure.callback(database.close)
+            self._prepare(database)
+            failure.pop_all()
+        return database
 
-    def _prepare(self) -> None:
-        with self._writer as database:
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        with database:
             database.execute("BEGIN IMMEDIATE")
             (owner,) = database.execute("PRAGMA application_id").fetchone()
             (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -159,13 +169,16 @@ class SqliteStore:
             elif owner != _APPLICATION_ID:
                 raise StoreError(f"{self._path!r} is another program's database")
             elif version != _FORMAT:
-                raise VersionError(f"{self._path!r} has format {version}; this release reads {_FORMAT}")
-        self._writer.execute("PRAGMA synchronous = FULL")
-        _switch_to_wal(self._writer)
+                raise VersionError(
+                    f"{self._path!r} has format {version}, and a SqliteStore reads {_FORMAT}. "
+                    "If a daemon has taken its payloads in, leave `store` out"
+                )
+        database.execute("PRAGMA synchronous = FULL")
+        _switch_to_wal(database)
 
     def _select(self, query: str, *arguments: str) -> list[Any]:
-        with self._blamed("read"), self._reading:
-            return self._reader.execute(query, arguments).fetchall()
+        with self._using("read") as database:
+            return database.execute(query, arguments).fetchall()
 
 
 def _create_private(path: str) -> None:
@@ -185,3 +198,23 @@ def _switch_to_wal(database: sqlite3.Connection) -> None:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
+
+
+_adding = threading.Lock()
+_open_stores: weakref.WeakSet[SqliteStore] = weakref.WeakSet()
+_held_for_fork = ExitStack()
+
+
+def _before_fork() -> None:
+    """A child with an inherited SQLite connection believes that it has locks, and loses commits."""
+    _held_for_fork.enter_context(_adding)
+    for store in _open_stores:
+        _held_for_fork.enter_context(store._lock)
+        store.close()
+
+
+def _after_fork() -> None:
+    _held_for_fork.pop_all().close()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

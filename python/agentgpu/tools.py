@@ -5,21 +5,18 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Generic, NotRequired, ParamSpec, TypeVar, Unpack, overload
+from typing import Annotated, Any, Generic, NotRequired, ParamSpec, TypeVar, Unpack, overload
 
 import pydantic
 import pydantic_core
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
-from agentgpu import _payloads
-from agentgpu._jobs import is_async
+from agentgpu._link.jobs import is_async
+from agentgpu._storage import records
 from agentgpu._units import count, milliseconds
 from agentgpu.errors import InvalidError, ToolError
 from agentgpu.messages import ToolSchema
-
-if TYPE_CHECKING:
-    from agentgpu._plan import Plan
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -67,7 +64,7 @@ class Tool(Generic[_P, _R]):
         self._signature = signature
         self._is_async = is_async(function)
         self._is_polling = options.get("polling", False)
-        self._sub_agent: Plan | None = None
+        self._sub_agent: object = None  # The plan of the agent that it stands for.
         self._vars = {
             "safe_to_repeat": int(bool(options.get("safe_to_repeat"))),
             "needs_approval": int(bool(options.get("needs_approval"))),
@@ -92,7 +89,7 @@ class Tool(Generic[_P, _R]):
             raise ToolError("the arguments are not a JSON object")
         try:
             # Through JSON, so that the tool gets a copy, and a strict type the form that JSON has for it.
-            bound: dict[str, Any] = self._signature.validator.validate_json(_payloads.encode(arguments))
+            bound: dict[str, Any] = self._signature.validator.validate_json(records.encode(arguments))
         except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
             raise ToolError(f"invalid arguments: {'; '.join(problems)}") from None
@@ -101,6 +98,14 @@ class Tool(Generic[_P, _R]):
         if self._signature.wants_key:
             bound[_KEY_PARAMETER] = idempotency_key()
         return bound
+
+    def _shown(self, bound: Mapping[str, Any]) -> dict[str, Any]:
+        """For an approver. It uses up any iterator among them."""
+        wanted = {name: value for name, value in bound.items() if name != _KEY_PARAMETER}
+        shown: dict[str, Any] = pydantic_core.to_jsonable_python(
+            wanted, fallback=lambda value: f"<{type(value).__name__}>"
+        )
+        return shown
 
 
 @overload

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import SupportsIndex, TypeAlias
 
-from . import _keys
-from ._daemon import Daemon
-from ._threads import Threads
-from .client import Client, Decision
-from .errors import ClosedError, InvalidError, NoDaemonError
+from agentgpu import _keys
+from agentgpu._daemon.discovery import Daemon
+from agentgpu._link.threads import Threads
+from agentgpu.client import Client, Decision
+from agentgpu.errors import ClosedError, InvalidError, NoDaemonError
 
 CAPACITY_MAX = 65_535
 SERVE_TAG = 1  # Answers have 0.

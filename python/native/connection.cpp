@@ -78,12 +78,13 @@ void Connection::send(Parcel& parcel) {
   keys_.note_inputs(sent.inputs, sent.keys);
 }
 
-void Connection::open(Arg key, Arg program, Arg vars, bool keep, Arg tag, bool child) {
+void Connection::open(Arg key, Arg program, Arg vars, bool keep, Arg tag, bool child, bool tell_close) {
   const Key known = to_key(key);
   const Name name = link_->number_of(program, "program");
   const Values values(*link_, vars, kVars);
   Input input = agentgpu::open(utf8_of(known.text, "a key"), name, values.span());
-  input.flags = (keep ? AGENTGPU_KEEP : 0) | (child ? AGENTGPU_CHILD : 0);
+  input.flags =
+      (keep ? AGENTGPU_KEEP : 0) | (child ? AGENTGPU_CHILD : 0) | (tell_close ? AGENTGPU_TELL_CLOSE : 0);
   input.tag = to_narrow(tag, kTag);
   send(input, known.text);
 }

@@ -36,11 +36,12 @@ class Connection {
   Connection& operator=(const Connection&) = delete;
   ~Connection();
 
-  void open(Arg key, Arg program, Arg vars, bool keep, Arg tag, bool child);
+  void open(Arg key, Arg program, Arg vars, bool keep, Arg tag, bool child, bool tell_close);
   void event(Arg key, Arg event, Arg fields, Arg run, Arg call, Arg index, Arg tag, Arg seq);
   void answer(const Single& decision, Arg event, Arg fields, Arg index, Arg tag);
-  void resume(Arg key, Arg run, Arg tag, bool if_ownerless) {
-    send_plain(AGENTGPU_RESUME, key, to_integer(run, kRun), tag, if_ownerless ? AGENTGPU_IF_OWNERLESS : 0);
+  void resume(Arg key, Arg run, Arg tag, bool if_ownerless, bool tell_close) {
+    send_plain(AGENTGPU_RESUME, key, to_integer(run, kRun), tag,
+               (if_ownerless ? AGENTGPU_IF_OWNERLESS : 0) | (tell_close ? AGENTGPU_TELL_CLOSE : 0));
   }
   void close(Arg key, Arg run, Arg tag) { send_plain(AGENTGPU_CLOSE, key, to_integer(run, kRun), tag); }
   void inspect(Arg key, Arg tag) { send_plain(AGENTGPU_INSPECT, key, 0, tag); }
@@ -59,10 +60,12 @@ class Connection {
   int shards() { return agentgpu_shards(enter()); }
   size_t unanswered();
   size_t backlog();
+  bool knows(const std::string& name) { return agentgpu_find_name(enter(), name.c_str()) != 0; }
   void disconnect();
 
- private:
   agentgpu_client* enter();
+
+ private:
   void forget_parent();
   void send(const Input& input, nb::handle key);
   void send(Parcel& parcel);

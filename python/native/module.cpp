@@ -9,6 +9,7 @@
 #include <string>
 
 #include "python/native/connection.hpp"
+#include "python/native/store.hpp"
 
 namespace agentgpu::python {
 namespace {
@@ -36,12 +37,14 @@ void translate(const std::exception_ptr& failure, void* errors) {
   }
 }
 
-nb::tuple load_text(const Path& socket, const Path& file, nb::handle text) {
+nb::tuple load_text(const Path& socket, const Path& file, nb::handle text, bool if_absent) {
   const std::string_view bytes = utf8_of(text, "a program");
-  const agentgpu_loaded loaded = [&] {
+  agentgpu_loaded loaded{};
+  {
     const nb::gil_scoped_release released;
-    return load(file, bytes, socket);
-  }();
+    const auto request = if_absent ? agentgpu_load_if_absent : agentgpu_load;
+    detail::checked(request(socket.c_str(), file.c_str(), bytes.data(), bytes.size(), &loaded));
+  }
   return nb::make_tuple(nb::str(loaded.program), loaded.version);
 }
 
@@ -71,11 +74,12 @@ void bind_connection(nb::module_& module) {
       .def(
           "__init__", [](Connection* self, const Path& socket) { new (self) Connection(socket); }, "socket"_a)
       .def("open", &Connection::open, "key"_a, "program"_a, none("vars"), "keep"_a = false, "tag"_a = 0,
-           "child"_a = false)
+           "child"_a = false, "tell_close"_a = false)
       .def("event", &Connection::event, "key"_a, "event"_a, none("fields"), "run"_a = 0, "call"_a = 0,
            "index"_a = 0, "tag"_a = 0, none("seq"))
       .def("answer", &Connection::answer, "decision"_a, "event"_a, none("fields"), none("index"), none("tag"))
-      .def("resume", &Connection::resume, "key"_a, "run"_a = 0, "tag"_a = 0, "if_ownerless"_a = false)
+      .def("resume", &Connection::resume, "key"_a, "run"_a = 0, "tag"_a = 0, "if_ownerless"_a = false,
+           "tell_close"_a = false)
       .def("close", &Connection::close, "key"_a, "run"_a = 0, "tag"_a = 0)
       .def("inspect", &Connection::inspect, "key"_a, "tag"_a = 0)
       .def("serve", &Connection::serve, "queue"_a, "capacity"_a, "tag"_a = 0)
@@ -89,6 +93,7 @@ void bind_connection(nb::module_& module) {
       .def_prop_ro("shards", &Connection::shards)
       .def_prop_ro("unanswered", &Connection::unanswered)
       .def_prop_ro("backlog", &Connection::backlog)
+      .def("knows", &Connection::knows, "name"_a)
       .def("arm", &Connection::arm)
       .def("fileno", &Connection::fileno)
       .def("disconnect", &Connection::disconnect);
@@ -102,7 +107,8 @@ void bind(nb::module_& module) {
   bind_batch(module);
   bind_listed(module);
   bind_connection(module);
-  module.def("load", load_text, "socket"_a, "file"_a, "text"_a);
+  bind_store(module);
+  module.def("load", load_text, "socket"_a, "file"_a, "text"_a, "if_absent"_a = false);
   module.def("sessions", list_sessions, "socket"_a, "ownerless"_a);
   module.def(
       "check_key", [](nb::handle key) { to_key(key); }, "key"_a);

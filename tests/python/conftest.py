@@ -4,10 +4,10 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-import agentgpu._daemon
-import agentgpu._host
 import pytest
 from agentgpu import Runtime
+from agentgpu._daemon import discovery
+from agentgpu._daemon.process import Process
 from agentgpu.client import Client
 from scripted import CTL, until
 from tally import SHARDS, TALLY, Server
@@ -23,10 +23,10 @@ def _only_our_own_daemons(tmp_path_factory):
         patch.delenv("AGENTGPU_SOCKET", raising=False)
         patch.setenv("XDG_STATE_HOME", str(home))
         patch.setenv("XDG_RUNTIME_DIR", str(home))
-        patch.setattr(agentgpu._daemon, "_conventional_socket", lambda: str(home / "none.sock"))
-        start = agentgpu._host.Process.__init__
+        patch.setattr(discovery, "_conventional_socket", lambda: str(home / "none.sock"))
+        start = Process.__init__
         patch.setattr(
-            agentgpu._host.Process,
+            Process,
             "__init__",
             lambda self, folder, flags, *rest, **named: start(self, folder, [*flags, SHARDS], *rest, **named),
         )
@@ -47,7 +47,7 @@ def durable(tmp_path):
 
 @pytest.fixture
 def daemon():
-    with agentgpu._daemon.Daemon() as private:
+    with discovery.Daemon() as private:
         private.load("tally.toml", TALLY)
         yield private
 
@@ -75,7 +75,7 @@ def serve():
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "socket"
             command = [CTL.with_name("agentgpud"), "--engine=cpu", "--until-stdin-closes", "--socket", path]
             stack.enter_context(subprocess.Popen([*command, *flags], stdin=subprocess.PIPE))
-            until(lambda: agentgpu._daemon._answers(str(path)))
+            until(lambda: discovery._answers(str(path)))
             return path
 
         yield start

@@ -4,9 +4,12 @@ import json
 import os
 import signal
 import socket
+import sqlite3
 import struct
 import subprocess
+import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import agentgpu
@@ -76,13 +79,24 @@ def until(condition):
 
 def sessions(runtime, program=None):
     with Client(runtime.socket) as client:
-        return [one for one in client.sessions() if program in (None, one.program)]
+        return [one for one in client.sessions() if program in (None, one.program.partition("@")[0])]
 
 
-def stored_keys(store):
+def stored_keys(source):
+    """Of a runtime or a MemoryStore, but for those of budgets."""
+    store = getattr(source, "store", source)
     if isinstance(store, MemoryStore):
         return list(store._keys)
-    return [key for (key,) in store._select("SELECT DISTINCT key FROM payloads")]
+    keys = query(Path(source.socket).parent, "SELECT key FROM keys")
+    return [key for (key,) in keys if not key.startswith("agentgpu/budget/")]
+
+
+def query(folder, statement):
+    """Reads a copy of a state folder's store, which its daemon keeps to itself."""
+    with tempfile.TemporaryDirectory() as copy:
+        ctl("--folder", folder, "backup", copy)
+        with closing(sqlite3.connect(Path(copy, "store.sqlite"))) as database:
+            return database.execute(statement).fetchall()
 
 
 def inspect(runtime, key):

@@ -15,9 +15,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from agentgpu import _daemon, _host, _native
-from agentgpu._commands import BIN
-from agentgpu._daemon import Daemon, _conventional_socket, default_daemon, preset
+from agentgpu import _native
+from agentgpu._daemon import commands, discovery, hosts, presets
+from agentgpu._daemon.commands import BIN
+from agentgpu._daemon.discovery import Daemon, _conventional_socket, default_daemon
 from agentgpu.client import Client
 from agentgpu.errors import ClosedError, InvalidError, NoDaemonError
 
@@ -31,9 +32,9 @@ states.counting.rules = [{ on = "tick", set = { count = "count + 1" } }]
 """
 PRELUDE = """
 import os, signal, sys, time
-from agentgpu import _daemon
-_daemon._conventional_socket = lambda: os.environ["XDG_RUNTIME_DIR"] + "/none.sock"
-daemon = _daemon.Daemon(folder=sys.argv[1] or None)
+from agentgpu._daemon import discovery
+discovery._conventional_socket = lambda: os.environ["XDG_RUNTIME_DIR"] + "/none.sock"
+daemon = discovery.Daemon(folder=sys.argv[1] or None)
 print(daemon.socket, flush=True)
 """
 
@@ -48,8 +49,8 @@ def place(monkeypatch):
         monkeypatch.setenv("TMPDIR", f"{name}/tmp")
         monkeypatch.setenv("PYTHONPATH", str(BIN.parents[1]))
         monkeypatch.setattr(tempfile, "tempdir", f"{name}/tmp")
-        monkeypatch.setattr(_daemon, "_conventional_socket", lambda: f"{name}/agentgpu.sock")
-        monkeypatch.setattr(_daemon, "_default", None)
+        monkeypatch.setattr(discovery, "_conventional_socket", lambda: f"{name}/agentgpu.sock")
+        monkeypatch.setattr(discovery, "_default", None)
         yield Path(name)
 
 
@@ -91,8 +92,8 @@ def program(code="sys.stdin.read()", folder=""):
 
 
 @contextmanager
-def by_hand(path):
-    command = [BIN / "agentgpud", "--engine", "cpu", "--socket", path, "--until-stdin-closes"]
+def by_hand(path, *flags):
+    command = [BIN / "agentgpud", "--engine", "cpu", "--socket", path, "--until-stdin-closes", *flags]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         assert any(b"listening on" in line for line in child.stderr)
         yield child
@@ -134,7 +135,7 @@ def test_the_daemon_stops_when_its_input_ends_and_not_before(place):
 
 
 def test_a_configured_daemon_is_used_and_left_running(place, monkeypatch):
-    with by_hand(place / "a.sock"):
+    with by_hand(place / "a.sock", "--state-dir", place / "theirs"):
         monkeypatch.chdir(place)
         monkeypatch.setenv("AGENTGPU_SOCKET", "a.sock")
         with Daemon(folder="state") as daemon:
@@ -192,13 +193,6 @@ def test_threads_share_one_default_daemon_until_it_is_closed():
         assert tick(start_counting(first)) == 1
     with default_daemon() as second:
         assert tick(start_counting(second)) == 1
-
-
-def test_a_daemon_in_memory_that_is_killed_says_so():
-    with Daemon() as daemon:
-        Listener(daemon.socket).kill()
-        with pytest.raises(NoDaemonError, match="ended by signal 9"):
-            daemon.load("counter.toml", COUNTER)
 
 
 def test_ctrl_c_leaves_the_program_its_daemon_until_it_exits(place):
@@ -264,7 +258,7 @@ def test_a_folder_keeps_its_sessions(place, name):
     with Daemon(folder=folder) as daemon:
         assert tick(start_counting(daemon)) == 1
         assert (mode_of(folder), mode_of(folder / "agentgpu.sock")) == (0o700, 0o600)
-    assert any((folder / "journal").glob("journal-*"))
+    assert any(folder.glob("journal-*"))
     with Daemon(folder=folder) as daemon:
         assert tick(Client(daemon)) == 2
 
@@ -272,7 +266,7 @@ def test_a_folder_keeps_its_sessions(place, name):
 def test_a_killed_daemon_is_started_again_and_its_clients_go_on(place):
     with Daemon(folder=place / "state") as daemon:
         client = start_counting(daemon)
-        for kills in range(1, 2 * _host.FAILURES_MAX):
+        for kills in range(1, 2 * hosts.FAILURES_MAX):
             Listener(daemon.socket).kill()
             assert tick(client) == kills
 
@@ -325,37 +319,37 @@ def test_connect_rides_out_a_daemon_that_is_just_going(place):
 
 
 def test_a_daemon_that_cannot_start_is_quoted_and_the_folder_stays_usable(place):
-    (place / "state/journal/clients").mkdir(parents=True)
+    (place / "state/clients").mkdir(parents=True)
     with pytest.raises(NoDaemonError, match=r"exit code 1:\n(.*\n)*agentgpud: .* has lost its journal"):
         Daemon(folder=place / "state")
-    (place / "state/journal/clients").rmdir()
+    (place / "state/clients").rmdir()
     with Daemon(folder=place / "state") as daemon:
         assert tick(start_counting(daemon)) == 1
 
 
 def test_a_daemon_that_keeps_failing_is_given_up_until_it_is_asked_for(place, monkeypatch, caplog):
-    (place / "agentgpud").write_text("#!/bin/sh\necho >>starts\necho 'agentgpud: no space' >&2\nexit 4\n")
+    (place / "agentgpud").write_text("#!/bin/sh\necho >>starts\necho 'agentgpud: no luck' >&2\nexit 1\n")
     (place / "agentgpud").chmod(0o755)
     threads = set(threading.enumerate())
     with Daemon(folder=place / "state") as daemon:
         (keeper,) = set(threading.enumerate()) - threads
         client = start_counting(daemon)
-        monkeypatch.setattr(_host, "BIN", place)
+        monkeypatch.setattr(commands, "BIN", place)
         Listener(daemon.socket).kill()
         keeper.join(PATIENCE_S)
-        assert (place / "state/starts").read_text() == "\n" * _host.FAILURES_MAX
-        assert "no space" in caplog.text
-        with pytest.raises(NoDaemonError, match="exit code 4:\nagentgpud: no space"):
+        assert (place / "state/starts").read_text() == "\n" * hosts.FAILURES_MAX
+        assert "no luck" in caplog.text
+        with pytest.raises(NoDaemonError, match="exit code 1:\nagentgpud: no luck"):
             daemon.load("counter.toml", COUNTER)
 
-        monkeypatch.setattr(_host, "BIN", BIN)
+        monkeypatch.setattr(commands, "BIN", BIN)
         assert daemon.load("counter.toml", COUNTER) == ("counter", 1)
         Listener(daemon.socket).kill()
         assert tick(client) == 1
 
 
 def test_a_missing_program_is_named(place, monkeypatch):
-    monkeypatch.setattr(_host, "BIN", place)
+    monkeypatch.setattr(commands, "BIN", place)
     with pytest.raises(NoDaemonError, match=f"{place}/agentgpud"):
         Daemon()
     assert list((place / "tmp").iterdir()) == []
@@ -374,12 +368,12 @@ def test_what_cannot_be_a_folder_or_an_engine_is_refused(place):
 def test_presets_load_under_their_names():
     with Daemon() as daemon:
         for name in ("budget", "tool_call", "tool_loop"):
-            assert daemon.load(name, preset(name))[0] == name
+            assert daemon.load(name, presets.text(name))[0] == name
     with pytest.raises(InvalidError, match="choose from budget, tool_call, tool_loop"):
-        preset("../presets/budget")
+        presets.text("../presets/budget")
 
 
 @pytest.mark.parametrize("name", ["agentgpud", "agentgpuctl"])
 def test_a_console_script_becomes_its_program(name):
-    command = [sys.executable, "-c", f"from agentgpu._commands import {name}; {name}()", "--version"]
+    command = [sys.executable, "-c", f"from agentgpu._daemon.commands import {name}; {name}()", "--version"]
     assert subprocess.check_output(command, text=True, timeout=PATIENCE_S).startswith(f"{name} ")

@@ -51,7 +51,7 @@ def test_ctrl_c_gives_a_reservation_back_and_leaves_only_a_run_with_a_key(tmp_pa
             process.stdout.readline()
             process.send_signal(signal.SIGINT)
         until(lambda: runtime.balance(Budget("team", tokens=10, reserve=10)).reserved == 0)
-        assert [one.key for one in sessions(runtime, "tool_loop")] == stored_keys(runtime.store) == left
+        assert [one.key for one in sessions(runtime, "tool_loop")] == stored_keys(runtime) == left
 
 
 def test_the_end_of_its_event_loop_frees_a_run_and_its_waiters(durable):
@@ -84,7 +84,7 @@ def test_an_async_chat_leaves_nothing_behind(durable):
             assert (await chat.aresume()).text == "hello"
 
     asyncio.run(talk())
-    assert sessions(durable) == stored_keys(durable.store) == []
+    assert sessions(durable) == stored_keys(durable) == []
 
 
 def test_a_turn_that_fails_does_not_repeat_the_answer_before_it(runtime):

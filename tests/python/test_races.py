@@ -100,4 +100,4 @@ def test_every_run_ends_whole_and_no_unsafe_tool_runs_twice(tmp_path, folder, re
             <= {Ending.DONE, Ending.CANCELLED, Ending.OUT_OF_TOOL_CALLS}
         )
         assert len(set(ran)) == len(ran) > RUNS / 10
-        until(lambda: not sessions(runtime) and not stored_keys(runtime.store))
+        until(lambda: not sessions(runtime) and not stored_keys(runtime))

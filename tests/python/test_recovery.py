@@ -26,7 +26,8 @@ from agentgpu import (
     StoreError,
     tool,
 )
-from agentgpu._desk import Desk
+from agentgpu._runs.scope import Scope
+from agentgpu._runs.shared_budget import SharedBudget
 from scripted import (
     PATIENCE_S,
     Script,
@@ -215,20 +216,32 @@ def test_the_reservation_of_a_holder_that_died_lapses(restart):
         assert runtime.balance(limits.shared).free == 70
 
 
-def test_a_charge_that_is_repeated_leaves_the_reservations_of_others(serve, monkeypatch):
-    socket, store = serve(), MemoryStore()
+@pytest.mark.parametrize("lost", ["the charge and the reply", "the reply"])
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_reply_that_a_crash_kept_from_its_run_is_charged_once(serve, monkeypatch, lost, is_own):
+    socket, store = serve(), MemoryStore() if is_own else None
     limits = Limits(shared=Budget("team", tokens=1000, reserve=400))
     model = Script(Reply("done", input_tokens=100))
-    with Runtime(socket=socket, store=MemoryStore()) as other:
+    send = Scope.send
+
+    def send_no_reply(scope, action, *arguments):
+        if "reply" not in arguments:
+            send(scope, action, *arguments)
+
+    with Runtime(socket=socket) as other:
         Agent(lambda request: forever(), limits=limits, runtime=other).start("go")
         until(lambda: other.balance(limits.shared).reserved)
         with monkeypatch.context() as crash, Runtime(socket=socket, store=store) as runtime:
-            crash.setattr(Desk, "after_settling", lambda desk, then: None)
+            crash.setattr(Scope, "send", send_no_reply)
+            if lost != "the reply":
+                crash.setattr(SharedBudget, "settle", lambda *_: None)
             Agent(model, limits=limits, runtime=runtime).start("go", key="k")
             until(lambda: other.balance(limits.shared).spent)
         with Runtime(socket=socket, store=store) as runtime:
             assert Agent(model, limits=limits, runtime=runtime).run("go", key="k").text == "done"
-        assert other.balance(limits.shared) == Balance(spent=200, reserved=400, free=400)
+        held = 400 if lost == "the reply" else 800
+        assert other.balance(limits.shared) == Balance(spent=100, reserved=held, free=900 - held)
+        assert len(model.requests) == 1
 
 
 def test_a_cancel_and_a_message_reach_a_run_that_has_no_process(restart):
@@ -245,7 +258,7 @@ def test_a_cancel_and_a_message_reach_a_run_that_has_no_process(restart):
         assert (result.ending, outcomes(result)) == (Ending.CANCELLED, ["cancelled", "not_run"])
         assert result.messages[-1].text == "stop"
         until(lambda: not sessions(runtime))
-        until(lambda: stored_keys(runtime.store) == ["k"])
+        until(lambda: stored_keys(runtime) == ["k"])
 
 
 def test_forgetting_a_broken_off_run_leaves_nothing(restart):
@@ -258,11 +271,11 @@ def test_forgetting_a_broken_off_run_leaves_nothing(restart):
     with restart() as runtime:
         until(lambda: not any(one.owned for one in sessions(runtime)))
         assert runtime.forget("k")
-        assert sessions(runtime) == [] and stored_keys(runtime.store) == []
+        assert sessions(runtime) == [] and stored_keys(runtime) == []
 
 
 def test_a_run_is_not_taken_from_a_process_that_lives(restart, monkeypatch):
-    monkeypatch.setattr("agentgpu._opening._OWNER_LOOKS", 2)
+    monkeypatch.setattr("agentgpu._runs.opening._OWNER_LOOKS", 2)
     release = threading.Event()
     model, tools = Script(calls("wait"), "done"), [tool(release.wait, name="wait")]
     with restart() as one, restart() as other:
@@ -293,23 +306,6 @@ def test_a_chat_goes_on_in_the_next_program(tmp_path):
             agent = Agent(model, runtime=runtime)
             assert agent.recover() == []
             assert agent.chat(key="talk").say(text).text == answer
-
-
-def test_a_chat_that_broke_off_in_a_turn_still_answers(restart):
-    with restart() as runtime:
-        agent = Agent(lambda request: forever(), name="talker", runtime=runtime)
-        for chat in agent.chat(key="talk"), agent.chat():
-            with pytest.raises(TimeoutError):
-                asyncio.run(asyncio.wait_for(chat.asay("hello"), 0.05))
-            chat._join(blocking=True)
-        until(lambda: [one.state for one in sessions(runtime)] == ["thinking"] * 2)
-    with restart() as runtime:
-        until(lambda: not any(one.owned for one in sessions(runtime)))
-        agent = Agent(Script("hi"), name="talker", runtime=runtime)
-        assert [run.result(PATIENCE_S).text for run in agent.recover()] == ["hi"]
-        assert agent.chat(key="talk").resume().text == "hi" and agent.chat(key="new").resume() is None
-        agent.chat(key="talk").close()
-        assert sessions(runtime) == []
 
 
 def test_runs_ride_out_kills_of_their_daemon(durable):

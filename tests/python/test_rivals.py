@@ -4,7 +4,7 @@ import threading
 from contextlib import ExitStack, suppress
 
 import pytest
-from agentgpu import Agent, Reply, RunError, Runtime, SqliteStore, tool
+from agentgpu import Agent, MemoryStore, Reply, RunError, Runtime, tool
 from scripted import PATIENCE_S, Script, calls, outcomes, sessions, until
 
 
@@ -15,23 +15,28 @@ def payer(runtime, paid, **options):
     return Agent(Script(calls("pay"), Reply("paid")), [tool(pay, **options)], name="payer", runtime=runtime)
 
 
-class Gated(SqliteStore):
-    """Its first write waits, as when another process has the file locked."""
+class Gated:
+    """A view of a store whose first addition waits: before it takes effect, or after."""
 
-    def __init__(self, folder):
-        super().__init__(folder / "payloads.sqlite")
+    blocks = True
+
+    def __init__(self, store, is_before):
+        self.write, self.read, self.read_all = store.write, store.read, store.read_all
+        self.store, self.is_before = store, is_before
         self.reached, self.opened = threading.Event(), threading.Event()
 
-    def write(self, *arguments):
+    def add(self, *payload):
+        is_added = self.is_before or self.store.add(*payload)
         self.reached.set()
         assert self.opened.wait(PATIENCE_S)
-        super().write(*arguments)
+        return self.store.add(*payload) if self.is_before else is_added
 
 
-@pytest.mark.parametrize("prompt", ["go", "another"])
-def test_a_key_that_another_process_runs_while_we_start_it_runs_once(tmp_path, prompt):
-    paid = []
-    with Runtime(tmp_path) as quick, Runtime(tmp_path, store=(store := Gated(tmp_path))) as slow:
+@pytest.mark.parametrize(("prompt", "is_before"), [("go", True), ("go", False), ("another", True)])
+def test_a_key_that_another_process_runs_while_we_start_it_runs_once(serve, prompt, is_before):
+    paid, socket, shared = [], serve(), MemoryStore()
+    store = Gated(shared, is_before)
+    with Runtime(socket=socket, store=shared) as quick, Runtime(socket=socket, store=store) as slow:
         late = payer(slow, paid).start(prompt, key="k")
         assert store.reached.wait(PATIENCE_S)
         result = payer(quick, paid).run("go", key="k")
@@ -70,11 +75,3 @@ def test_a_key_belongs_to_its_agent(runtime):
     Agent(Script(Reply("a poem")), name="writer", runtime=runtime).run("go", key="one agent")
     with pytest.raises(RunError, match="another agent, 'writer'"):
         Agent(Script(Reply("a review")), name="critic", runtime=runtime).run("go", key="one agent")
-
-
-def test_daemons_that_number_their_runs_alike_give_different_idempotency_keys(runtime, monkeypatch):
-    monkeypatch.setattr("agentgpu._keys.call_id", lambda *_: "1-2-0")
-    paid = []
-    for _ in range(2):
-        payer(runtime, paid).run("go")
-    assert len(set(paid)) == 2

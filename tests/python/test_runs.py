@@ -6,6 +6,7 @@ import pytest
 from agentgpu import (
     Agent,
     Approval,
+    Balance,
     Budget,
     Client,
     ClosedError,
@@ -24,7 +25,6 @@ from agentgpu import (
     UserMessage,
     tool,
 )
-from agentgpu._link import Link
 from scripted import (
     PATIENCE_S,
     Script,
@@ -75,8 +75,10 @@ def test_many_runs_at_once_keep_apart_and_leave_nothing_behind(tmp_path, folder)
         agent = Agent(model, [echo], runtime=runtime)
         assert [int(result.text) for result in asyncio.run(main())] == list(range(1500))
         assert sessions(runtime) == []
-        assert stored_keys(runtime.store) == []
-        assert not runtime._runs and not any(link.listeners for link in runtime._links.values())
+        assert stored_keys(runtime) == []
+        executor = runtime._executor
+        assert not executor._queues
+        assert not any(link.listeners or link.owners for link, _ in executor._links.values())
 
 
 def test_blocking_calls_work_inside_an_event_loop_unless_they_would_stop_it(runtime):
@@ -176,27 +178,6 @@ def test_a_key_that_is_someone_elses_session_is_left_alone(runtime):
         assert client.wait(PATIENCE_S)[0].status == "applied"
 
 
-def test_a_chat_has_many_turns_each_with_its_own_steps(runtime):
-    model = Script(*[counting("echo"), "answer"] * 4)
-    with Agent(model, [echo], limits=Limits(steps=2), runtime=runtime).chat() as chat:
-        for turn in range(3):
-            assert chat.say(f"turn {turn}").ok
-        last = asyncio.run(chat.asay("last"))
-    assert texts(last.messages) == ["turn 0", "turn 1", "turn 2", "last"]
-    assert (last.usage.steps, last.usage.tool_calls) == (8, 4)
-    assert chat.run.result() == last
-    with pytest.raises(RunError, match="the chat is over: it was closed"):
-        chat.say("more")
-
-
-def test_a_chat_outlives_an_event_loop_and_ends_at_a_limit(runtime):
-    chat = Agent(Script(Reply("hi", output_tokens=6)), limits=Limits(tokens=10), runtime=runtime).chat()
-    assert asyncio.run(chat.asay("one")).ok and asyncio.run(chat.asay("two")).ok
-    assert chat.say("three").ending is Ending.OUT_OF_TOKENS
-    with pytest.raises(RunError, match=r"Limits\.tokens"):
-        chat.say("four")
-
-
 @pytest.mark.parametrize("verdict", [True, False, "yes", OSError("no terminal")])
 def test_only_true_from_an_approver_runs_the_tool(runtime, verdict):
     def approver(approval):
@@ -230,7 +211,7 @@ def test_a_sub_agent_is_a_tool_whose_use_and_approvals_are_its_parents(durable):
     assert inner.requests[0].messages == (UserMessage("count"),)
     assert results(result.messages)[0].text == "three"
     assert (result.usage.steps, result.usage.tokens, result.usage.cost) == (2, 42, 0.5)
-    assert sessions(durable) == [] and stored_keys(durable.store) == []
+    assert sessions(durable) == [] and stored_keys(durable) == []
 
 
 def test_a_sub_agent_that_stops_early_fails_its_call_and_can_spend_the_parents_budget(runtime):
@@ -247,7 +228,7 @@ def test_a_cancel_reaches_sub_agents(durable):
     until(lambda: len(sessions(durable)) == 4)
     run.cancel()
     assert outcomes(run.result(PATIENCE_S)) == ["cancelled"]
-    until(lambda: not sessions(durable) and not stored_keys(durable.store))
+    until(lambda: not sessions(durable) and not stored_keys(durable))
 
 
 @pytest.mark.parametrize(
@@ -261,6 +242,12 @@ def test_a_cancel_reaches_sub_agents(durable):
         (Reply(input_tokens=-1), "-1"),
         (Reply(input_tokens=None), "tokens"),
         (Reply(cost=float("nan")), "cost"),
+        (Reply(cost=None), "cost"),
+        (Reply(cost=float("inf")), "cost"),
+        (Reply(tool_calls=None), "must be a list"),
+        (Reply(tool_calls=iter([ToolCall("echo")])), "must be a list"),
+        (Reply(tool_calls=[ToolCall("echo", None)]), "must be a dict"),
+        (Reply(tool_calls=[ToolCall("echo", {}, 7)]), "its id a str"),
         (Reply(stop="length"), "'length'"),
         (lambda step: 1 / 0, "ZeroDivisionError"),
     ],
@@ -320,39 +307,19 @@ def test_a_full_daemon_refuses_a_run_and_says_why(serve):
         with pytest.raises(FullError, match="full"):
             agent.run("go")
         release.set()
-        assert outcomes(first.result(PATIENCE_S)) == ["not_run"]
+        result = first.result(PATIENCE_S)
+        assert (result.ending, outcomes(result)) == (Ending.FAILED, ["not_run"])
+        assert "'echo': the session table is full" in result.reason
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_is_told_to_make_its_own_runtime(runtime):
-    agent = Agent(Script("hello"), runtime=runtime)
-    agent.run("go")
-    if (child := os.fork()) == 0:
-        try:
-            with pytest.raises(ClosedError, match="fork"):
-                agent.run("go")
-            with Runtime() as own:
-                os._exit(0 if Agent(Script("hello"), runtime=own).run("go").ok else 1)
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0 and agent.run("go").ok
-
-
-def test_on_several_shards_a_reply_counts_only_once_its_shared_budget_is_charged(serve, monkeypatch):
+def test_on_several_shards_a_tool_sees_the_charge_of_the_reply_that_called_it(serve):
     budget = Budget("lagging", tokens=1000, reserve=100)
-    send = Link.send
-
-    # As if the budget's shard were behind.
-    def send_late(link, action, *arguments):
-        if arguments[:1] != (budget._key,):
-            return send(link, action, *arguments)
-        return link.on_loop(link.loop.call_later, 0.1, link.do, send, link, action, *arguments)
 
     def look():
         return runtime.balance(budget).spent
 
-    monkeypatch.setattr(Link, "send", send_late)
     model = Script(Reply(tool_calls=calls("look").tool_calls, input_tokens=100), Reply("ok", input_tokens=30))
     with Runtime(socket=serve(shards=2), store=MemoryStore()) as runtime:
         result = Agent(model, [look], limits=Limits(shared=budget), runtime=runtime).run("x")
-        assert (results(result.messages)[0].text, look()) == ("100", 130)
+        assert results(result.messages)[0].text == "100"
+        assert runtime.balance(budget) == Balance(spent=130, reserved=0, free=870)

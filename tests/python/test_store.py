@@ -64,16 +64,23 @@ def test_a_file_that_is_no_store_is_refused_and_left_as_it_is(tmp_path):
     refused(StoreError, "another program's")
     SqliteStore(path).close()
     execute("PRAGMA user_version = 2")
-    refused(VersionError, "format 2; this release reads 1")
+    refused(VersionError, "format 2, and a SqliteStore reads 1")
 
 
 def test_no_event_goes_out_before_its_payload_is_stored(serve):
+    def look(name):
+        session = runtime._control.inspect("k")
+        seen.append((name, session.state, session.inspection and session.inspection.vars["steps"]))
+
     class Slow(MemoryStore):
         def write(self, payloads, forget=(), defaults=()):
-            for _, name, _ in (*defaults, *payloads):
-                session = runtime._control.inspect("k")
-                seen.append((name, session.state, session.inspection and session.inspection.vars["steps"]))
+            for _, name, _ in payloads:
+                look(name)
             super().write(payloads, forget, defaults)
+
+        def add(self, key, name, data):
+            look(name)
+            return super().add(key, name, data)
 
     seen, store = [], Slow()
     store.blocks = True

@@ -297,7 +297,7 @@ def test_a_result_that_cannot_be_sent_is_explained_and_the_tool_is_not_run_again
         return "caf\udce9"
 
     assert call(runtime, file_name).text == "caf\\udce9"
-    monkeypatch.setattr("agentgpu._payloads.BYTES_MAX", 1000)
+    monkeypatch.setattr("agentgpu._storage.records.BYTES_MAX", 1000)
     assert "the limit is 1,000" in call(runtime, huge).text and runs == [1]
 
 

@@ -2,16 +2,19 @@
 
 import asyncio
 import contextvars
-import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeAlias
 
+from agentgpu._link.threads import Threads
 from agentgpu.models._history import Json
 
 Send: TypeAlias = Callable[[Json], Awaitable[Any]]
 Endpoint: TypeAlias = Callable[[Any], Callable[..., Any]]
 """Gives a client's `create` method."""
+
+_threads = Threads(1024)
 
 
 def with_a_pool_for_each_loop(new_client: Callable[[], Any], endpoint: Endpoint) -> Send:
@@ -52,6 +55,8 @@ def in_a_thread(create: Callable[..., Any]) -> Send:
     """Not the loop's executor: that has few threads, and a cancelled call in it would hold up the exit."""
 
     def run(arguments: Json, response: Future[Any]) -> None:
+        if not response.set_running_or_notify_cancel():
+            return
         try:
             response.set_result(create(**arguments))
         except BaseException as error:
@@ -59,9 +64,8 @@ def in_a_thread(create: Callable[..., Any]) -> Send:
 
     async def send(arguments: Json) -> Any:
         response: Future[Any] = Future()
-        response.set_running_or_notify_cancel()
         context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=(run, arguments, response), daemon=True).start()
+        _threads.submit(partial(context.run, run, arguments, response))
         return await asyncio.wrap_future(response)
 
     return send

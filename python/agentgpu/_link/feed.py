@@ -11,7 +11,8 @@ from agentgpu.steps import Step
 
 
 class Feed:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        """Without a `loop`, any may be the one that writes."""
         self.loop = loop
         self._loop_thread = threading.get_ident() if self.is_on_own_loop() else None
         self.steps: list[Step] = []
@@ -19,10 +20,10 @@ class Feed:
         """The session exists, and this process owns it."""
         self.is_watched = False
         """Somebody may be reading the steps."""
-        self.turn: tuple[int, Result] | None = None
-        """A chat's latest answer, and the number of the last message that it covers."""
+        self.follower: Feed | None = None
+        """It gets the same steps."""
         self.outcome: Result | BaseException | None = None
-        self.on_end: Callable[[], None] | None = None
+        self.on_end: list[Callable[[], None]] = []
         # A waiter without a condition waits for the end, and costs the steps before that nothing.
         self._watchers: dict[Callable[[], None], Callable[[], bool]] = {}
         self._waiters: dict[Callable[[], None], None] = {}
@@ -31,6 +32,8 @@ class Feed:
         self.steps.append(step)
         if self._watchers:
             self.changed()
+        if self.follower is not None:
+            self.follower.publish(step)
 
     def changed(self) -> None:
         for wake, is_ready in self._watchers.copy().items():
@@ -38,11 +41,10 @@ class Feed:
                 wake()
 
     def end(self, outcome: Result | BaseException) -> None:
-        on_end, self.on_end = self.on_end, None
         if self.outcome is None:
             self.outcome = outcome
-        if on_end is not None:
-            on_end()
+        while self.on_end:
+            self.on_end.pop(0)()
         for wake in (*self._watchers.copy(), *self._waiters.copy()):
             wake()
 
@@ -53,11 +55,13 @@ class Feed:
         return self.outcome
 
     def is_on_own_loop(self) -> bool:
-        return asyncio._get_running_loop() is self.loop
+        running = asyncio._get_running_loop()
+        return running is not None and self.loop in (running, None)
 
     def may_block(self) -> bool:
         """Not on the run's event loop, nor on the thread that would have to run that again."""
-        has_left_loop = self._loop_thread == threading.get_ident() and not self.loop.is_running()
+        is_on_its_thread = self._loop_thread == threading.get_ident()
+        has_left_loop = is_on_its_thread and self.loop is not None and not self.loop.is_running()
         return not (self.is_on_own_loop() or has_left_loop)
 
     def wait(self, is_ready: Callable[[], bool] | None = None, timeout: float | None = None) -> None:

@@ -1,23 +1,42 @@
 """From what a model or a tool returned or raised to what the daemon and the model are told."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pydantic_core
 
-from agentgpu._payloads import Record
-from agentgpu._units import cost_units, milliseconds
+from agentgpu._storage.records import Record
+from agentgpu._units import cost_units, count, milliseconds
 from agentgpu.errors import InvalidError, ModelError, ToolError, TryAgainError
 from agentgpu.messages import Reply, ToolCall
 from agentgpu.result import Result
 
 _STOPS = {"finished": 0, "cut_off": 1, "refused": 2, "paused": 3}
 _TOKENS_END = 2**62
+# The usual types come first, since a check against an abstract one is slow.
+_LISTS = (list, tuple, Sequence)
+_ARGUMENTS = (dict, str, Mapping)
+
+# What the model is shown where the tool itself gave no result.
+_NO_RESULT = {
+    "timed_out": "The tool did not finish in time. It may have taken effect.",
+    "unknown": "The outcome is unknown: the agent crashed while the tool ran. It may have taken effect.",
+    "cancelled": "The tool was cancelled before it finished. It may have taken effect.",
+    "denied": "The user denied this call, so it was not run.",
+    "unanswered": "Nobody approved this call in time, so it was not run.",
+    "not_run": "The tool was not run: the agent was stopped first.",
+}
 
 
 def describe(error: BaseException) -> str:
+    try:
+        words = str(error)
+    except BaseException:  # Its class is the user's.
+        return type(error).__name__
     is_ours = isinstance(error, ModelError | ToolError | TryAgainError)
-    return _encodable(str(error) if is_ours else f"{type(error).__name__}: {error}".removesuffix(": "))
+    return _encodable(words if is_ours else f"{type(error).__name__}: {words}".removesuffix(": "))
 
 
 def as_reply(value: Any, place: int) -> Reply:
@@ -26,10 +45,16 @@ def as_reply(value: Any, place: int) -> Reply:
         return Reply(value)
     if not isinstance(value, Reply) or not isinstance(value.text, str):
         raise InvalidError(f"a model must return a str, or a Reply whose text is one, not {value!r:.200}")
+    if not isinstance(value.tool_calls, _LISTS):
+        raise InvalidError(f"a reply's tool_calls must be a list, not {value.tool_calls!r:.200}")
     ids = set()
     for call in value.tool_calls:
         if not isinstance(call, ToolCall) or not isinstance(call.name, str):
             raise InvalidError(f"a reply's tool_calls must be named ToolCall objects, not {call!r:.200}")
+        if not isinstance(call.arguments, _ARGUMENTS) or not isinstance(call.id or "", str):
+            raise InvalidError(
+                f"a tool call's arguments must be a dict or a str, and its id a str: {call!r:.200}"
+            )
         ids.add(call.id or "")
     return value if len(ids) == len(value.tool_calls) and "" not in ids else _with_ids(value, place)
 
@@ -49,6 +74,8 @@ def reply_fields(reply: Reply, signature: int) -> dict[str, int]:
     if not (isinstance(read, int) and isinstance(written, int) and 0 <= read | written < _TOKENS_END):
         raise InvalidError(f"a reply's tokens must be whole numbers of at least 0, not {read} and {written}")
     fields = {"tokens": read + written, "tool_calls": len(reply.tool_calls), "signature": signature}
+    if not (isinstance(reply.cost, (float, int)) and 0 <= reply.cost < math.inf):
+        raise InvalidError(f"a reply's cost must be a number of at least 0, not {reply.cost!r:.200}")
     if reply.cost:
         fields["cost"] = cost_units("a reply's cost", reply.cost)
     if reply.stop != "finished":
@@ -60,7 +87,7 @@ def reply_fields(reply: Reply, signature: int) -> dict[str, int]:
 
 def model_failure(error: BaseException) -> dict[str, int]:
     if isinstance(error, ModelError):
-        return {"retry_after_ms": _wait_ms(error.retry_after), "permanent": not error.retry}
+        return {"retry_after_ms": _wait_ms(error), "permanent": not getattr(error, "retry", True)}
     return {"permanent": not isinstance(error, ConnectionError | TimeoutError)}
 
 
@@ -71,6 +98,7 @@ def tool_success(value: Any) -> Record:
         text = pydantic_core.to_json(value, bytes_mode="base64", fallback=str).decode()
         return {"text": text, "outcome": "succeeded"}
     use = (value.usage.input_tokens, value.usage.output_tokens, value.usage.cost)
+    result_fields({"outcome": "succeeded", "use": use})  # A tool may have made this result itself.
     if value.ok:
         return {"text": value.text, "outcome": "succeeded", "use": use}
     text = f"The agent stopped early: {value.reason}.\n{value.text}".strip()
@@ -79,10 +107,17 @@ def tool_success(value: Any) -> Record:
 
 def tool_failure(error: BaseException) -> Record:
     if isinstance(error, TryAgainError):
-        fields = {"harmless": 1, "retry_after_ms": _wait_ms(error.retry_after)}
+        fields = {"harmless": 1, "retry_after_ms": _wait_ms(error)}
     else:
         fields = {"permanent": int(isinstance(error, ToolError))}
     return {"text": f"Error: {describe(error)}", "outcome": "failed", "failure": fields}
+
+
+def no_result(outcome: str) -> Record:
+    known = (
+        outcome if outcome in _NO_RESULT else "unknown"
+    )  # Another client ended it, or the program faulted.
+    return {"text": _NO_RESULT[known], "outcome": known}
 
 
 def result_fields(record: Record) -> dict[str, int] | None:
@@ -90,10 +125,12 @@ def result_fields(record: Record) -> dict[str, int] | None:
     if "use" not in record:
         return {"failed": 1} if is_failed else None
     input_tokens, output_tokens, cost = record["use"]
-    return {"failed": is_failed, "tokens": input_tokens + output_tokens, "cost": cost_units("cost", cost)}
+    count("a result's tokens", input_tokens + output_tokens)
+    return {"failed": is_failed, "tokens": input_tokens + output_tokens, "cost": cost_units("cost", cost + 0)}
 
 
-def _wait_ms(seconds: float | None) -> int:
+def _wait_ms(error: BaseException) -> int:
+    seconds = getattr(error, "retry_after", 0)  # A subclass may not have called our constructor.
     return milliseconds("retry_after", seconds) if isinstance(seconds, int | float) and seconds > 0 else 0
 
 

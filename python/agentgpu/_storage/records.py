@@ -1,4 +1,4 @@
-"""The names and the JSON of stored payloads. This is a stored format: docs/python.md describes it."""
+"""The names and the JSON of stored payloads. This is a stored format: docs/store.md describes it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,13 @@ from agentgpu.messages import Message, Reply, ToolCall, ToolResult, UserMessage
 
 Record: TypeAlias = dict[str, Any]
 
+FORMAT = 2
 BYTES_MAX = 256 << 20
 START = "start"
 END = "end"
 APPROVAL = "approval"
+VOID = b'{"void":true}'
+"""The end of a turn that never got a session, and is no part of its chat."""
 
 
 def message_name(number: int) -> str:
@@ -28,6 +31,23 @@ def reply_name(step: int) -> str:
 
 def result_name(step: int, index: int) -> str:
     return f"result {step} {index}"
+
+
+def turn_name(turn: int) -> str:
+    return f"turn {turn}" if turn else START
+
+
+def turn_end_name(turn: int) -> str:
+    return f"end {turn}"
+
+
+def receipt_name(reply_id: str) -> str:
+    return f"charge {reply_id}"
+
+
+def reply_id(reply: Record, run: int) -> str:
+    """What the ids of its tool calls start with. In format 1 they were numbered by the daemon."""
+    return reply.get("id") or f"{run}-{reply['call'] + 1}"
 
 
 def denial_name(note: int) -> str:
@@ -52,7 +72,7 @@ def encode(record: Mapping[str, Any]) -> bytes:
 
 
 def decode(data: bytes) -> Record:
-    record: Record = json.loads(data)
+    record: Record = json.loads(data.decode())
     return record
 
 

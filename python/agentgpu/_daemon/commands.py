@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-BIN = Path(__file__).absolute().parent / "bin"
+BIN = Path(__file__).absolute().parents[1] / "bin"
 
 
 def agentgpud() -> NoReturn:

@@ -8,10 +8,11 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from contextvars import Context
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from agentgpu._link import Link
+from agentgpu._link.exits import is_ctrl_c, is_in_job
+from agentgpu._link.link import Link
+from agentgpu._link.store_queue import Owner
 
 Report: TypeAlias = Callable[[Any, BaseException | None], None]
 
@@ -23,15 +24,34 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+class _Anyone:
+    """Owns the tidying up that is due even after a run or its link has failed."""
+
+    is_broken = False
+
+    def fail(self, error: BaseException) -> None:
+        raise error
+
+
+_ANYONE = _Anyone()
+
+
 class Job:
     """Calls `report(value, error)` under the link's lock, unless it is cancelled first."""
 
-    __slots__ = ("_call", "_context", "_link", "_next", "_report", "_task", "awaits")
+    __slots__ = ("_call", "_context", "_link", "_next", "_owner", "_report", "_task", "awaits")
 
     def __init__(
-        self, link: "Link", context: Context, call: Callable[[], Any], awaits: bool, report: Report
+        self,
+        link: Link,
+        owner: Owner,
+        context: Context,
+        call: Callable[[], Any],
+        awaits: bool,
+        report: Report,
     ) -> None:
         self._link = link
+        self._owner = owner
         self._context = context
         self._call = call
         self.awaits = awaits
@@ -43,7 +63,7 @@ class Job:
             link.ending_job = None
             ending._next, self._task = self, ending._task
         elif awaits:
-            link.on_loop(self._make_task)
+            link.on_loop(owner, self._make_task)
         else:
             link.threads.submit(self._call_in_turn)
 
@@ -51,7 +71,7 @@ class Job:
         """A thread can't be stopped: a function that has started goes on, and its outcome is dropped."""
         self._report = None
         if self._task is not None:
-            self._link.on_loop(self._task.cancel)
+            self._link.on_loop(_ANYONE, self._task.cancel)
 
     abandon = cancel
 
@@ -63,19 +83,24 @@ class Job:
         job: Job | None = self
         task, calls_left = self._task, _CALLS_IN_A_TASK
         assert task is not None
+        is_in_job.set(True)
         while job is not None and job._report is not None:
             value = error = None
             try:
                 value = await job._call()
-            except (KeyboardInterrupt, GeneratorExit):
-                raise
             except BaseException as raised:
+                if is_ctrl_c(raised) or (isinstance(raised, GeneratorExit) and not self._is_stepped_by(task)):
+                    raise
                 # If the loop is shutting down, the call has no outcome, just as after a crash.
                 if isinstance(raised, asyncio.CancelledError) and task.cancelling():
                     raise
                 error = raised
             calls_left -= 1
             job = job._end(value, error, may_go_on=calls_left > 0 and not task.cancelling())
+
+    def _is_stepped_by(self, task: asyncio.Task[None]) -> bool:
+        """If not, the coroutine is being closed, as when its loop is dropped."""
+        return asyncio.current_task(self._link.loop) is task
 
     def _call_in_turn(self) -> None:
         job: Job | None = self
@@ -86,7 +111,7 @@ class Job:
             except BaseException as raised:
                 error = raised
             if hasattr(type(value), "__await__"):
-                return self._link.post(job._await_returned, value)
+                return self._link.post(_ANYONE, job._await_returned, value)
             job = job._end(value, error, may_go_on=self._link.loop.is_running())
         return None
 
@@ -100,6 +125,6 @@ class Job:
         with self._link.lock:
             report, self._report = self._report, None
             if report is not None:
-                self._link.report(self if may_go_on else None, report, value, error)
+                self._link.report(self._owner, self if may_go_on else None, report, value, error)
             following, self._next, self._task = self._next, None, None
         return following

@@ -1,10 +1,11 @@
 """An agent's settings, checked, and in the form that each step wants them."""
 
+import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from agentgpu._jobs import is_async
+from agentgpu._link.jobs import is_async
 from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError
 from agentgpu.limits import Limits
@@ -36,12 +37,25 @@ class Plan:
         self.schemas = tuple(one.schema for one in self.tools.values())
         backoff = {"backoff_ms": self.loop_vars["backoff_ms"]}
         self.tool_vars = {name: one._vars | backoff for name, one in self.tools.items()}
-        for one in self.tools.values():
-            if one._sub_agent is not None:  # Its own calls are given up if they keep killing the process.
-                self.tool_vars[one.schema.name]["max_losses"] = NO_LIMIT
+        self.sub_agents: dict[str, Plan] = {
+            name: one._sub_agent for name, one in self.tools.items() if isinstance(one._sub_agent, Plan)
+        }
+        for one in self.sub_agents:  # Its own calls are given up if they keep killing the process.
+            self.tool_vars[one]["max_losses"] = NO_LIMIT
         self._polling = {name for name, one in self.tools.items() if one._is_polling}
         # So that two agents without names don't recover each other's runs.
         self.name = name or f"agent-{_hash((instructions, sorted(self.tools))):08x}"
+        self.budget_key = limits.shared._key if limits.shared else None
+        _plans[id(self)] = self
+
+    def may_take(self, begun: Mapping[str, Any], reserve: int | None) -> bool:
+        """Whether it may go on with a run or turn, given its first record and its session's `reserve`."""
+        return bool(begun["agent"] == self.name) and self.may_pay_for(begun, reserve)
+
+    def may_pay_for(self, begun: Mapping[str, Any], reserve: int | None) -> bool:
+        if "budget" in begun:
+            return bool(begun["budget"] == self.budget_key)
+        return reserve in (None, self.loop_vars["reserve"])  # Records of format 1 name no budget.
 
     def signature(self, calls: Sequence[ToolCall]) -> int:
         """The same in every process and for every order of calls or arguments. Polling adds 0."""
@@ -51,6 +65,13 @@ class Plan:
                 given = call.arguments
                 total += 1 + _hash((call.name, given if isinstance(given, str) else sorted(given.items())))
         return total
+
+
+_plans: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
+
+
+def living_plans() -> list[Plan]:
+    return [plan for reference in _plans.valuerefs() if (plan := reference())]
 
 
 def _hash(value: object) -> int:

@@ -1,0 +1,1 @@
+"""Finding a daemon, and running a private one."""

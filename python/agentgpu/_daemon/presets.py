@@ -1,0 +1,31 @@
+"""The programs that come with the package."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+from agentgpu.errors import InvalidError
+
+NAMES = ("budget", "tool_call", "tool_loop")
+_FOLDER = Path(__file__).absolute().parents[1] / "presets"
+
+
+@cache
+def text(name: str) -> str:
+    if name not in NAMES:
+        raise InvalidError(f"there is no preset {name!r}; choose from {', '.join(NAMES)}")
+    return (_FOLDER / f"{name}.toml").read_text(encoding="utf-8")
+
+
+@cache
+def own_name(name: str) -> str:
+    """What this package's runs open. No program of a user's, nor of another release, takes its place."""
+    return f"{name}@{hashlib.blake2b(text(name).encode(), digest_size=4).hexdigest()}"
+
+
+def own_text(name: str) -> str:
+    return text(name).replace(f'\nname = "{name}"\n', f'\nname = "{own_name(name)}"\n', 1)
+
+
+def plain_name(program: str) -> str:
+    return program.partition("@")[0]

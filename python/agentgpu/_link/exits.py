@@ -1,0 +1,53 @@
+"""In asyncio, SystemExit or KeyboardInterrupt in any task ends the loop. In a tool's subtask, it must not."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Coroutine
+from contextvars import ContextVar
+from typing import Any
+
+is_in_job = ContextVar("agentgpu_is_in_job", default=False)
+
+
+class SubtaskExitError(Exception):
+    """Takes the place of such an exception."""
+
+
+def is_ctrl_c(error: BaseException) -> bool:
+    """Whether it may be the user's wish, and so is not the failure of whatever code it met."""
+    return (
+        isinstance(error, KeyboardInterrupt)
+        and threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+
+
+def contain_exits(loop: asyncio.AbstractEventLoop) -> None:
+    if not isinstance(usual := loop.get_task_factory(), _TaskFactory):
+        loop.set_task_factory(_TaskFactory(usual))
+
+
+class _TaskFactory:
+    """Tasks that no model, tool or approver has started are made as before."""
+
+    def __init__(self, usual: Any) -> None:
+        self._usual = usual or (
+            lambda loop, coroutine, **options: asyncio.Task(coroutine, loop=loop, **options)
+        )
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
+        if not (is_in_job.get() and asyncio.iscoroutine(coroutine)):
+            return self._usual(loop, coroutine, **options)
+        task = self._usual(loop, _contained(coroutine), **options)
+        task.add_done_callback(lambda _: coroutine.close())  # It may be cancelled before it starts.
+        return task
+
+
+async def _contained(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        return await coroutine
+    except (SystemExit, KeyboardInterrupt) as error:
+        if is_ctrl_c(error):
+            raise
+        raise SubtaskExitError(repr(error)) from error

@@ -1,0 +1,305 @@
+"""One event loop's connection to the daemon and the store."""
+
+import asyncio
+import os
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from typing import Any, TypeAlias
+
+from agentgpu._link.exits import contain_exits
+from agentgpu._link.feed import Feed
+from agentgpu._link.store_queue import Batch, Owner, StoreQueue
+from agentgpu._link.threads import Threads
+from agentgpu._native import Connection, Decision, StoreConnection
+from agentgpu.errors import ClosedError, Error, NoDaemonError
+from agentgpu.store import Store
+
+Listener: TypeAlias = tuple[Owner, Callable[[Decision], None]]
+
+_NAP_S = 0.002
+UNWIND_S = 1
+_ONE_LOOK, _FEW_LOOKS = range(1), range(16)
+
+
+class Link:
+    """Hands each decision to its session's listener, and releases inputs once their payloads are stored.
+
+    `lock` guards the link and all the runs on it. `do`, `on_loop`, `post` and `fail` take it themselves.
+    Whatever is done for an owner fails only that one, unless the connection is at fault.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        socket: str,
+        own_store: Store | None,
+        threads: Threads,
+        service_threads: Threads,
+    ) -> None:
+        self.loop = loop
+        self.client = Connection(socket)
+        self.own_store = own_store
+        self.threads = threads
+        connect = partial(StoreConnection, socket, self.client)
+        connection = connect() if own_store is None else None
+        self.stores = StoreQueue(connection, connect, own_store, service_threads, self._wake_from_outside)
+        self.listeners: dict[str, Listener] = {}
+        self.owners: dict[Owner, None] = {}
+        """Whom to tell if this link fails."""
+        self.leavers: set[Feed] = set()
+        """Of the runs that are cancelled, and have yet to end."""
+        self.error: BaseException | None = None
+        self.is_broken = False
+        self.lock = threading.RLock()
+        self.ending_job: Any = None
+        """While it is being reported: a job whose task or thread is free for another."""
+        self.is_awake = False
+        """A pump will come."""
+
+        self._socket = socket
+        self._service_threads = service_threads
+        self._is_durable = connection is not None and connection.folder is not None
+        self._posted: deque[tuple[Owner, Callable[..., object], tuple[Any, ...]]] = deque()
+        self._given_up: list[tuple[list[tuple[str, int]], Callable[[], None]]] = []
+        self._is_posted = self._is_giving_up = self._is_napping = self._is_read_by_threads = False
+        self._context = Context()
+        self._descriptor = self.client.fileno()
+        self._watched: set[int] = set()
+        self._loop_watcher = self._outlive_loop()
+        self.on_loop(self, self._settle_in)
+
+    def send_now(self, action: Callable[..., None], *arguments: Any) -> None:
+        """For an input that names no payload. It is tried even while the link is going down."""
+        if self.error is None:
+            action(*arguments)
+            self.wake()
+        else:
+            with suppress(Error):  # The connection may be what failed.
+                action(*arguments)
+
+    def report(self, owner: Owner, job: Any, report: Callable[..., None], *outcome: Any) -> None:
+        """Reports a job's end, and follows the decisions that are there at once."""
+        was_awake, self.is_awake, self.ending_job = self.is_awake, True, job
+        try:
+            report(*outcome)
+        except Exception as error:
+            self.blame(owner, error)
+        try:
+            while self.ending_job is not None and self._follow_up():
+                pass
+        except Exception as error:
+            self.fail(error)
+        goes_on_in_thread = job is not None and self.ending_job is None and not job.awaits
+        self.is_awake, self.ending_job = was_awake, None
+        self._is_read_by_threads |= goes_on_in_thread
+        if not (was_awake or (goes_on_in_thread and self._is_napping and not self.stores.filling.held)):
+            self.wake()
+
+    def do(self, owner: Owner, action: Callable[..., object], *arguments: Any) -> None:
+        """Calls `action` now, under the lock, unless its owner has failed."""
+        with self.lock:
+            try:
+                if not owner.is_broken:
+                    action(*arguments)
+            except Exception as error:
+                self.blame(owner, error)
+
+    def on_loop(self, owner: Owner, action: Callable[..., object], *arguments: Any) -> None:
+        """For what asyncio allows only on the loop's thread. It is dropped if the loop is closed."""
+        if self._is_on_loop():
+            self.do(owner, action, *arguments)
+        else:
+            self.post(owner, action, *arguments)
+
+    def post(self, owner: Owner, action: Callable[..., object], *arguments: Any) -> None:
+        """Calls `action` later, in order, on the loop's thread and under the lock."""
+        self._posted.append((owner, action, arguments))
+        if not self._is_posted:
+            self._is_posted = True
+            self.call_soon(self._run_posted)
+
+    def call_soon(self, action: Callable[[], object]) -> None:
+        """From any thread, and without the lock."""
+        with suppress(RuntimeError):  # The loop is closed, and the runtime will fail this link.
+            self.loop.call_soon_threadsafe(action, context=self._context)
+
+    def wake(self) -> None:
+        if self.is_awake:
+            return
+        self.is_awake = True
+        if self._is_on_loop():
+            self.loop.call_soon(self._pump, context=self._context)
+        else:
+            self.call_soon(self._pump)
+
+    def blame(self, owner: Owner, error: Exception) -> None:
+        (self if isinstance(error, ClosedError | NoDaemonError) else owner).fail(error)
+
+    def give_up(self, sessions: list[tuple[str, int]], then: Callable[[], None]) -> None:
+        """Leaves the sessions of these keys and runs without an owner, so that any process can take them."""
+        if self.error is not None or not sessions:
+            return then()
+        self._given_up.append((sessions, then))
+        if not self._is_giving_up:
+            self._service_threads.submit(self._disown)
+            self._is_giving_up = True
+        return None
+
+    def fail(self, error: BaseException) -> None:
+        """Ends every run here with `error`. Their sessions go on without an owner, so none is lost."""
+        with self.lock:
+            if self.error is not None:
+                return
+            self.error, self.is_broken = error, True
+            self.listeners.clear()
+            for owner in list(self.owners):
+                owner.fail(error)
+            if self._is_on_loop() or not self.loop.is_running():
+                self._hang_up()
+            else:
+                self.call_soon(self._hang_up)
+
+    def _settle_in(self) -> None:
+        contain_exits(self.loop)
+        with suppress(StopIteration):
+            self._loop_watcher.asend(None).send(None)
+
+    async def _outlive_loop(self) -> AsyncGenerator[None, None]:
+        """asyncio has no hook for a loop's end, but it closes the generators that are left."""
+        try:
+            yield
+        finally:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(UNWIND_S):
+                    for feed in self.leavers.copy():
+                        await feed.until()
+            self.fail(ClosedError("the event loop that carried out the run was closed"))
+
+    def _hang_up(self) -> None:
+        with self.lock:
+            while self._watched and not self.loop.is_closed():
+                self.loop.remove_reader(self._watched.pop())
+            self.stores.close()
+            self.client.disconnect()
+
+    def _disown(self) -> None:
+        """A session loses its owner only when that leaves. So another connection takes them, and leaves."""
+        while True:
+            with self.lock:
+                given_up, self._given_up = self._given_up, []
+                self._is_giving_up = bool(given_up)
+            if not given_up:
+                return
+            with suppress(Error):
+                heir = Connection(self._socket)
+                for sessions, _ in given_up:
+                    for key, run in sessions:
+                        heir.resume(key, run)
+                heir.disconnect()
+            with self.lock:
+                for _, then in given_up:
+                    then()
+
+    def _is_on_loop(self) -> bool:
+        return asyncio._get_running_loop() is self.loop
+
+    def _run_posted(self) -> None:
+        self._is_posted = False
+        while self._posted:
+            owner, action, arguments = self._posted.popleft()
+            self.do(owner, action, *arguments)
+
+    def _wake_from_outside(self) -> None:
+        with self.lock:
+            self.wake()
+
+    def _pump(self) -> None:
+        with self.lock:
+            if self.error is not None:
+                return
+            self.is_awake = True
+            try:
+                if batch := self.stores.advance():
+                    self._release(batch)
+                is_busy = self._dispatch()
+                # A decision may lead straight to another, as at the start and the end of a run.
+                if is_busy and self._follow_up():
+                    self._follow_up()
+                if self.error is not None:
+                    return
+                self.stores.start()
+                # What a decision started may be done by the loop's next turn. Only an empty turn sleeps.
+                if is_busy or not self._fall_asleep():
+                    self.loop.call_soon(self._pump, context=self._context)
+                else:
+                    self.is_awake = False
+            except Exception as error:
+                self.fail(error)
+
+    def _hear_descriptor(self, descriptor: int) -> None:
+        with self.lock:
+            if self.is_awake:
+                return
+            # With no batch under way, a daemon that has gone would keep the store's descriptor readable.
+            if descriptor not in (self._descriptor, self.stores.fileno()):
+                self._watch(descriptor, False)
+            self._pump()
+
+    def _release(self, batch: Batch) -> None:
+        for owner, action, arguments in batch.held:  # It may grow meanwhile.
+            try:
+                if not owner.is_broken:
+                    action(*arguments)
+            except Exception as error:
+                self.blame(owner, error)
+        batch.finish()
+
+    def _follow_up(self) -> bool:
+        """In memory, the answer to what was just sent is microseconds away: less than a turn of the loop."""
+        if self._is_durable or self.error is not None or self.client.unanswered == 0:
+            return False
+        if self._dispatch(_FEW_LOOKS):
+            return True
+        os.sched_yield()  # The engine may be waiting for this very core.
+        return self._dispatch()
+
+    def _dispatch(self, looks: range = _ONE_LOOK) -> bool:
+        for _ in looks:
+            if decisions := self.client.poll_list():
+                break
+        for decision in decisions:
+            if listener := self.listeners.get(decision.key):
+                try:
+                    listener[1](decision)
+                except Exception as error:
+                    self.blame(listener[0], error)
+        return bool(decisions)
+
+    def _fall_asleep(self) -> bool:
+        # While threads read their own decisions, each would wake the loop for nothing, and cost them the GIL.
+        naps = self._is_read_by_threads and self.client.unanswered == 0
+        self._is_read_by_threads = False
+        self._watch(self._descriptor, not naps)
+        if (descriptor := self.stores.fileno()) is not None:
+            self._watch(descriptor, True)
+        if naps and not self._is_napping:
+            self._is_napping = True
+            self.loop.call_later(_NAP_S, self._end_nap, context=self._context)
+        return naps or self.client.arm()
+
+    def _end_nap(self) -> None:
+        with self.lock:
+            self._is_napping = False
+            self.wake()
+
+    def _watch(self, descriptor: int, is_wanted: bool) -> None:
+        if is_wanted and descriptor not in self._watched:
+            self._context.copy().run(self.loop.add_reader, descriptor, self._hear_descriptor, descriptor)
+            self._watched.add(descriptor)
+        elif descriptor in self._watched and not is_wanted:
+            self.loop.remove_reader(descriptor)
+            self._watched.remove(descriptor)

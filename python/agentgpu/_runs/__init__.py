@@ -1,0 +1,1 @@
+"""Carrying out runs and turns, and acting on those of other processes."""

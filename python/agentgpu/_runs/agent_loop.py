@@ -1,0 +1,254 @@
+"""Follows one `tool_loop` session. It decides nothing: it does what the latest decision asks for."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from agentgpu import _keys
+from agentgpu._link.jobs import Report
+from agentgpu._native import Decision
+from agentgpu._runs import outcomes
+from agentgpu._runs.model_call import ModelCaller
+from agentgpu._runs.plan import Plan
+from agentgpu._runs.scope import Scope
+from agentgpu._runs.tool_call import ToolRun
+from agentgpu._storage import records, requests
+from agentgpu._storage.records import Record
+from agentgpu._storage.transcript import Transcript
+from agentgpu.errors import RunError
+from agentgpu.result import Ending, Result, reason_for
+from agentgpu.steps import Retry
+
+_log = logging.getLogger("agentgpu")
+_CLOSE_TAG = 2**32 - 1  # No call has this number.
+_DAY_MS = 86_400_000
+KEYLESS_ROW_MS = 7 * _DAY_MS
+KEYLESS_CHAT_MS = 30 * _DAY_MS
+
+StartSubAgent = Callable[[Scope, str | None], None]
+"""Starts a run on a task or, without one, goes on with it."""
+
+
+class AgentLoop:
+    def __init__(self, scope: Scope, transcript: Transcript, tool_calls: int, start: StartSubAgent) -> None:
+        self._scope = scope
+        self._transcript = transcript
+        self._tool_calls = tool_calls
+        self._start_sub_agent = start
+        self._model = ModelCaller(scope, transcript)
+        self._tools: Sequence[ToolRun] = ()
+        self._tools_left = 0
+        self._state: str | None = None
+        self._forced: tuple[Ending, str] | None = None
+        """An ending that the session knows nothing of."""
+        self._is_recovering = self._is_reading = self._is_over = self._has_session = False
+
+    def attach(self, heard: Sequence[Decision], is_recovering: bool) -> None:
+        """`heard` is the decision for the open or the resume, and any since."""
+        scope = self._scope
+        self._is_recovering, self._has_session = is_recovering, True
+        scope.on_cancel, scope.on_failure = self._cancel, self._abandon
+        scope.listen(scope.key, self._hear)
+        scope.note(requests.begin_run(scope.key, self._transcript.begun["agent"]))
+        if scope.early_message:
+            scope.link.send_now(
+                scope.client.event, scope.key, "message", {"number": scope.early_message}, scope.run
+            )
+        if scope.is_cancelling:
+            self._cancel()
+        scope.feed.is_attached = True
+        scope.feed.changed()
+        for decision in heard:
+            if listener := scope.link.listeners.get(scope.key):
+                listener[1](decision)
+
+    def join(self) -> None:
+        self._tools_left -= 1
+        if self._tools_left == 0:
+            for tool in self._tools:
+                assert tool.ending is not None
+                self._transcript.add_result(*tool.ending)
+            self._tools = self._transcript.awaited = ()
+            if self._state != "acting":
+                self._follow()
+
+    def stop(self, reason: str) -> None:
+        if not self._scope.is_cancelling:
+            self._forced = Ending.FAILED, reason
+            self._scope.cancel()
+
+    def delegate(self, plan: Plan, call_id: str, task: str, report: Report) -> "Delegation":
+        child = self._scope.child(plan, _keys.sub_agent(call_id))
+        self._scope.link.post(child, self._start_sub_agent, child, task)
+        return Delegation(child, report)
+
+    def dismiss(self, call_id: str) -> None:
+        scope, key = self._scope, _keys.sub_agent(call_id)
+        if key not in scope.link.listeners:
+            child = scope.child(scope.plan, key)
+            Delegation(child, None).cancel()
+            scope.link.do(child, self._start_sub_agent, child, None)
+
+    def _cancel(self) -> None:
+        # It overtakes what waits for the store, since the program may be about to end.
+        scope = self._scope
+        scope.link.send_now(scope.client.event, scope.key, "cancel", None, scope.run)
+
+    def _abandon(self) -> list[tuple[str, int]]:
+        self._model.stop()
+        for tool in self._tools:
+            tool.abandon()
+        return [(tool.key, 0) for tool in self._tools]
+
+    def _hear(self, decision: Decision) -> None:
+        status, state = decision.status, decision.state
+        if state is None:
+            return self._lose_session(decision)
+        if call := decision.tag:
+            reply, record = self._model.offered.pop(call)
+            if status == "applied":
+                self._transcript.add_reply(reply, record)
+                self._scope.publish(reply)
+        if status not in ("applied", "timer") or not (decision.call or state != self._state):
+            return None
+        if decision.elsewhere:
+            self._scope.run = 0
+            raise RunError(f"another process has taken over the run {self._scope.key!r}")
+        self._latest = decision
+        self._state = state
+        self._model.stop(state == "thinking")
+        return self._follow()
+
+    def _lose_session(self, decision: Decision) -> None:
+        if decision.reason not in (None, "no such session"):
+            raise RunError(f"the daemon refused an event of the run {self._scope.key!r}: {decision.reason}")
+        if self._has_session:
+            self._has_session, self._state = False, None
+            self._forced = self._forced or (Ending.CANCELLED, "another client closed the run's session")
+            self._model.stop()
+            self._follow()
+
+    def _follow(self) -> None:
+        state, transcript = self._state, self._transcript
+        is_final = not self._has_session or self._latest.final
+        if self._is_reading or self._is_over or (self._scope.is_cancelling and not is_final):
+            return None
+        # Whatever comes next, every tool call first gets its one result.
+        if transcript.awaited:
+            return self._cancel_tools() if self._tools else self._start_tools()
+        self._is_recovering = False
+        if state == "thinking" or is_final:
+            values = self._latest.values if self._has_session else transcript.totals(self._tool_calls)
+            if values.get("messages", 0) > transcript.seen:
+                return self._scope.drive(self._read_messages(values["messages"]))
+            return self._finish(values) if is_final else self._model.call(self._latest, values)
+        if state == "reserving":
+            return self._model.reserve(self._latest)
+        if state == "backing_off":
+            self._scope.publish(Retry(None, self._failure()))
+        return None
+
+    async def _read_messages(self, last: int) -> None:
+        scope, transcript = self._scope, self._transcript
+        self._is_reading = True
+        names = map(records.message_name, range(transcript.seen + 1, last + 1))
+        transcript.stored |= await scope.read(scope.key, *names)
+        self._is_reading = False
+        for message in transcript.add_messages(last):
+            scope.publish(message)
+        self._follow()
+
+    def _start_tools(self) -> None:
+        scope, transcript = self._scope, self._transcript
+        parent = self._latest if self._state == "acting" else None
+        reply_id, step = records.reply_id(transcript.last_reply, scope.run), transcript.steps
+        self._tools = tools = [
+            ToolRun(scope, self, call, reply_id, step, index) for index, call in enumerate(transcript.awaited)
+        ]
+        self._tools_left = len(tools)
+        if parent is not None and not self._is_recovering:
+            self._tool_calls += len(tools)
+        # After a salvage, the store may have results and the daemon sessions of a reply that is played again.
+        if self._is_recovering or self._model.has_replayed:
+            for tool in tools:
+                scope.drive(tool.resume(parent, transcript))
+        else:
+            for tool in tools:
+                tool.open(parent)
+
+    def _cancel_tools(self) -> None:
+        for tool in self._tools:
+            tool.cancel()
+
+    def _failure(self) -> str:
+        error = self._model.error
+        return "no reply came in time" if error is None else outcomes.describe(error)
+
+    def _finish(self, values: dict[str, int]) -> None:
+        scope, transcript = self._scope, self._transcript
+        if self._state == "faulted":
+            raise RunError(f"the session of the run {scope.key!r} faulted: {self._latest.reason}")
+        self._is_over = True
+        if self._forced is not None and self._state in (None, "cancelled"):
+            ending, reason = self._forced
+        else:
+            ending = Ending(self._state or "")
+            reason = reason_for(ending, values, self._failure())
+        if ending is Ending.FAILED:
+            _log.warning("the run %r failed: %r", scope.key, reason)
+        end: Record = values | {"ending": ending, "reason": reason, "by": scope.token}
+        transcript.end_turn(end)
+        result = transcript.result(self._model.error if ending is Ending.FAILED else None)
+        self._store_end(end, result)
+        scope.listen(scope.key, partial(self._hear_closed, result))
+        scope.send(scope.client.close, scope.key, scope.run, _CLOSE_TAG)
+
+    def _store_end(self, end: Record, result: Result) -> None:
+        scope, key = self._scope, self._scope.key
+        scope.note(requests.end_run(key, result.ending, result.usage))
+        if not scope.is_kept:
+            scope.forget(key, KEYLESS_ROW_MS)
+        else:
+            scope.put(key, self._transcript.end_name, records.encode(end))
+            if self._transcript.is_chat and _keys.is_made_up(key):
+                scope.note((requests.EXPIRE, key, "", b"", KEYLESS_CHAT_MS))
+        if self._model.has_charged and scope.link.own_store is not None:
+            scope.request_of_daemon((requests.FORGET, key, "", b"", 0))  # Its receipts.
+
+    def _hear_closed(self, result: Result, decision: Decision) -> None:
+        if decision.tag != _CLOSE_TAG:
+            return
+        scope = self._scope
+        scope.run = 0
+        if self._model.has_charged and scope.plan.limits.shared is not None:
+            scope.budgets.get(scope.plan.limits.shared).after_settling(scope, partial(scope.end, result))
+        else:
+            scope.end(result)
+
+
+class Delegation:
+    """A sub-agent's run, as the job of its tool call."""
+
+    def __init__(self, child: Scope, report: Report | None) -> None:
+        self._child = child
+        self._report = report
+        child.link.owners[child] = None
+        child.feed.on_end.append(self._ended)
+
+    def cancel(self) -> None:
+        self._report = None
+        self._child.is_kept = False
+        self._child.cancel()
+
+    def abandon(self) -> None:
+        self._report = None
+        self._child.fail(RunError("the run that this one works for has stopped"))
+
+    def _ended(self) -> None:
+        child, outcome = self._child, self._child.feed.outcome
+        if self._report is None or child.parent is None or child.link.error is not None:
+            return
+        if isinstance(outcome, BaseException):
+            child.link.do(child.parent, self._report, None, outcome)
+        else:
+            child.link.do(child.parent, self._report, outcome, None)

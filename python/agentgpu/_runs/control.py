@@ -1,0 +1,187 @@
+"""What any process can do to a run, whoever carries it out. Each call waits for the daemon's answer."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from agentgpu import _keys, _native
+from agentgpu._daemon import presets
+from agentgpu._daemon.discovery import Daemon
+from agentgpu._native import Decision
+from agentgpu._storage import records, requests
+from agentgpu._storage.daemon_store import BlockingClient
+from agentgpu._storage.records import Record
+from agentgpu._storage.transcript import Transcript
+from agentgpu.client import Client
+from agentgpu.errors import ClosedError, RunError, StoreError
+from agentgpu.result import Result
+from agentgpu.store import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Orphan:
+    """A run or a turn that is under way, and has no process."""
+
+    key: str
+    is_chat: bool
+    begun: Record
+    reserve: int | None
+
+
+class Control:
+    def __init__(self, daemon: Daemon, client: BlockingClient, store: Store) -> None:
+        self._daemon = daemon
+        self._client = client
+        self._store = store
+
+    def inspect(self, key: str) -> Decision:
+        return self._client.ask(Client.inspect, key)
+
+    def tell(self, key: str, event: str, fields: dict[str, int] | None = None, run: int = 0) -> bool:
+        return self._client.ask(Client.event, key, event, fields, run).status == "applied"
+
+    def send(self, key: str, text: str) -> bool:
+        session = self.inspect(key)
+        start = self._store.read(key, records.START)
+        if start is None:
+            if session.inspection is None or session.final or self.inspect(key).run != session.run:
+                return False
+            raise RunError(f"the key {key!r} names a session that is no run in this runtime's store")
+        is_chat = bool(records.decode(start)["chat"])
+        if session.inspection is None or session.final:
+            return is_chat and self._send_to_idle_chat(key, text)
+        number = self.store_message(key, text, after=session.inspection.vars["messages"])
+        return self.tell(key, "message", {"number": number}, session.run) or (self._is_kept(key) and is_chat)
+
+    def store_message(self, key: str, text: str, after: int) -> int:
+        data = records.from_text("a message", text)
+        number = after + 1
+        while not self._store.add(key, records.message_name(number), data):
+            number += 1
+        return number
+
+    def deny(self, approval_id: str, reason: str) -> bool:
+        key, data = _keys.tool_call(approval_id), records.from_text("a reason", reason)
+        if not reason:
+            return self.tell(key, "deny")
+        if self.inspect(key).state != "asking":
+            return False
+        # Of two who deny at once, the daemon picks one, and with it that one's reason.
+        note = 1 + secrets.randbits(46)
+        self._store.write([(key, records.denial_name(note), data)], (), ())
+        is_denied = self.tell(key, "deny", {"note": note})
+        if not is_denied and self._store.read(key, records.APPROVAL) is None:
+            self._store.write((), (key,), ())
+        return is_denied
+
+    def approvals(self) -> list[Record]:
+        sessions = self._sessions(ownerless=False)
+        # A run that ended without its process has not yet cancelled its tool calls.
+        live = {one.key for one in sessions if not one.final}
+        asking = (one.key for one in sessions if one.state == "asking" and _keys.is_tool_call(one.key))
+        stored = (self._store.read(key, records.APPROVAL) for key in sorted(asking))
+        return [record for data in stored if data and (record := records.decode(data))["key"] in live]
+
+    def approvals_of(self, key: str) -> Iterator[Record]:
+        session = self.inspect(key)
+        for call_id in self._call_ids(session) if session.state == "acting" else ():
+            state = self.inspect(_keys.tool_call(call_id)).state
+            if state == "running":
+                yield from self.approvals_of(_keys.sub_agent(call_id))
+            elif state == "asking" and (data := self._store.read(_keys.tool_call(call_id), records.APPROVAL)):
+                yield records.decode(data)
+
+    def orphans(self) -> Iterator[Orphan]:
+        for session in sorted(self._sessions(ownerless=True), key=lambda one: one.key):
+            key = session.key
+            if presets.plain_name(session.program) != "tool_loop" or not key or _keys.is_sub_agent(key):
+                continue
+            with suppress(StoreError, KeyError, TypeError, ValueError):  # It is found damaged when asked for.
+                if (data := self._store.read(key, records.START)) is not None:
+                    yield from self._orphan(session, records.decode(data))
+                elif session.final and _keys.is_made_up(key):  # Its process died just before it closed this.
+                    self._client.ask(Client.close, key, session.run)
+
+    def latest_answer(self, key: str) -> Result | None:
+        """Of a chat's last turn that has ended."""
+        stored = self._store.read_all(key)
+        if records.START not in stored:
+            return None
+        transcript = Transcript.load(key, dict(stored))
+        if transcript.is_under_way and transcript.turn:
+            del stored[records.turn_name(transcript.turn)]
+            transcript = Transcript.load(key, stored)
+        return transcript.result() if "ending" in transcript.before else None
+
+    def forget(self, key: str) -> bool:
+        has_payloads = self._store.read(key, records.START) is not None
+        session = self.inspect(key)
+        # After a salvage, a run's session may have outlived its payloads.
+        is_ours = session.inspection is not None and session.inspection.program.startswith("tool_loop@")
+        if not (has_payloads or is_ours):
+            return False
+        if session.inspection is not None:
+            if session.inspection.owned:
+                raise RunError(f"a process is carrying out the run {key!r}; cancel it first")
+            for call_id in self._call_ids(session):
+                self._client.ask(Client.close, _keys.tool_call(call_id))
+                self.forget(_keys.sub_agent(call_id))
+                self._store.write((), (_keys.tool_call(call_id),), ())
+            self._client.ask(Client.close, key, session.run)
+        self._store.write((), (key,), ())
+        self._client.carry_out([(requests.PURGE, key, "", b"", 0)])
+        return True
+
+    def spent_and_held(self, budget_key: str) -> tuple[int, int]:
+        session = self.inspect(budget_key)
+        ((*_, total),) = self._client.carry_out([requests.read_sum(budget_key)])
+        values = session.inspection.vars if session.inspection else {"spent": 0, "charged": 0}
+        # A process may have died before it told the session of its last charge.
+        untold = max(total - values.get("charged", total), 0)
+        return values["spent"] + untold, session.values.get("held", 0)
+
+    def _send_to_idle_chat(self, key: str, text: str) -> bool:
+        """Its next turn sees the message."""
+        stored = self._store.read_all(key)
+        transcript = Transcript.load(key, stored) if records.START in stored else None
+        if transcript is None or transcript.is_closed:
+            return False
+        self.store_message(key, text, after=transcript.last_stored_message())
+        return self._is_kept(key)
+
+    def _is_kept(self, key: str) -> bool:
+        """If it has just been forgotten, what was added since goes too."""
+        if self._store.read(key, records.START) is not None:
+            return True
+        self._store.write((), (key,), ())
+        return False
+
+    def _orphan(self, session: _native.Listed, start: Record) -> Iterator[Orphan]:
+        key, begun = session.key, start
+        if start["chat"]:
+            # In format 1, an idle chat had a session. One with a key waits to be spoken to.
+            if session.state == "listening" and not _keys.is_made_up(key):
+                return
+            begun = Transcript.load(key, self._store.read_all(key)).begun
+        seen = None if "budget" in begun else self.inspect(key).inspection
+        yield Orphan(key, start["chat"], begun, seen.vars["reserve"] if seen else None)
+
+    def _call_ids(self, session: Decision) -> list[str]:
+        """Of the tool calls in the last reply that a run's session has accepted."""
+        steps = session.inspection.vars.get("steps", 0) if session.inspection else 0
+        with suppress(KeyError, TypeError, ValueError):
+            if data := self._store.read(session.key, records.reply_name(steps)):
+                reply = records.decode(data)
+                return [
+                    f"{records.reply_id(reply, session.run)}-{n}" for n in range(len(reply["tool_calls"]))
+                ]
+        return []
+
+    def _sessions(self, ownerless: bool) -> list[_native.Listed]:
+        list_them = partial(self._daemon.connect, lambda socket: _native.sessions(socket, ownerless))
+        try:
+            return list_them()
+        except ClosedError:  # A listing doesn't ride out a restart of the daemon.
+            return list_them()

@@ -1,0 +1,238 @@
+"""The runs and turns that one runtime carries out in this process, and their links and threads."""
+
+import asyncio
+import contextvars
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+from agentgpu import _native
+from agentgpu._daemon import presets
+from agentgpu._daemon.discovery import Daemon
+from agentgpu._link.background import BackgroundLoop
+from agentgpu._link.link import UNWIND_S, Link
+from agentgpu._link.threads import Threads
+from agentgpu._runs import opening
+from agentgpu._runs.control import Control
+from agentgpu._runs.opening import Start
+from agentgpu._runs.plan import Plan
+from agentgpu._runs.scope import Scope
+from agentgpu._runs.shared_budget import SharedBudgets
+from agentgpu._runs.turns import RecentChats
+from agentgpu._storage import requests
+from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
+from agentgpu.errors import ClosedError, RunError
+from agentgpu.steps import _Answerer
+from agentgpu.store import Store
+
+Opening: TypeAlias = Callable[[Scope], Coroutine[Any, Any, None]]
+
+_THREADS_MAX = 1024
+_SERVICE_THREADS_MAX = 8
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    scope: Scope
+    opening: Opening
+    is_turn: bool
+    start: Start | None
+
+
+class Executor:
+    """It refers to its runtime only through the runs under way, so a runtime that is dropped can close it."""
+
+    def __init__(self, daemon: Daemon, own_store: Store | None) -> None:
+        self.daemon = daemon
+        self.client = BlockingClient(daemon)
+        self.store: Store = DaemonStore(self.client) if own_store is None else own_store
+        self.is_closed = False
+        self._own_store = own_store
+        self._control = Control(daemon, self.client, self.store)
+        self._threads = Threads(_THREADS_MAX)
+        self._service_threads = Threads(_SERVICE_THREADS_MAX)
+        self._reset()
+        daemon.connect(_load_presets)
+        daemon.on_giving_up = self._fail_links
+        _executors[id(self)] = self
+
+    @property
+    def control(self) -> Control:
+        self._check_open()
+        return self._control
+
+    def start(
+        self,
+        runtime: _Answerer,
+        plan: Plan,
+        key: str,
+        begin: Opening,
+        *,
+        blocking: bool,
+        is_turn: bool = False,
+        start: Start | None = None,
+        is_watched: bool = False,
+    ) -> Scope:
+        """A turn waits for those of its chat that came before it. A run that is under way here is joined."""
+        self._check_open()
+        running = asyncio._get_running_loop()
+        with self._lock:
+            link, budgets = self._link_for(
+                self._background_loop() if blocking or running is None else running
+            )
+            scope = Scope(link, budgets, plan, key, contextvars.copy_context(), runtime)
+            scope.feed.is_watched = is_watched
+            with self._queue_lock:
+                queue = self._queues.get(key)
+                if queue is not None and not is_turn:
+                    return _joined(queue[0], plan, start)
+                scope.feed.on_end.append(partial(self._ended, scope))
+                entry = _Entry(scope, begin, is_turn, start)
+                self._queues.setdefault(key, deque()).append(entry)
+        with link.lock:
+            link.owners[scope] = None
+            if link.error is not None:
+                scope.fail(link.error)
+        if queue is None:
+            link.on_loop(scope, _begin, entry)
+        return scope
+
+    def is_carrying_out(self, key: str) -> bool:
+        return key in self._queues
+
+    def forget(self, keys: list[str], keep_rows_ms: int) -> None:
+        for key in keys:
+            self.recent_chats.take(key)
+        if self._own_store is not None:
+            self._own_store.write((), keys, ())
+        else:
+            self.client.carry_out([(requests.FORGET, key, "", b"", keep_rows_ms) for key in keys])
+
+    def drop_dead_links(self) -> None:
+        has_ended = self.daemon.has_ended()
+        with self._lock:
+            for loop, (link, _) in list(self._links.items()):
+                if has_ended or link.error is not None or loop.is_closed():
+                    cause = "the daemon has ended" if has_ended else "the run's event loop was closed"
+                    link.fail(ClosedError(cause))
+                    del self._links[loop]
+
+    def close(self) -> None:
+        with self._lock:
+            if self.is_closed:
+                return
+            self.is_closed = True
+        _await_leavers([link for link, _ in self._links.values()])
+        self._fail_links(ClosedError("the runtime was closed"))
+        if self._background is not None:
+            self._background.stop()
+        for part in self._threads, self._service_threads, self.client, self.daemon:
+            part.close()
+        self.daemon.on_giving_up = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.recent_chats = RecentChats()
+        self._lock = threading.RLock()
+        self._queue_lock = threading.Lock()  # Nothing else is taken under it.
+        self._links: dict[asyncio.AbstractEventLoop, tuple[Link, SharedBudgets]] = {}
+        self._queues: dict[str, deque[_Entry]] = {}
+        self._background: BackgroundLoop | None = None
+
+    def _after_fork(self) -> None:
+        """The parent goes on with its runs. Their loops share descriptors with it, so none is touched."""
+        for queue in self._queues.values():
+            for entry in queue:
+                entry.scope.feed.outcome = ClosedError(
+                    "the run goes on in the process that this one forked from"
+                )
+        _inherited.append((self._links, self._queues, self._background))
+        self._reset()
+        self.client.after_fork()
+
+    def _ended(self, scope: Scope) -> None:
+        with self._queue_lock:
+            queue = self._queues.get(scope.key, deque())
+            entry = next((one for one in queue if one.scope is scope), None)
+            if entry is None:
+                return
+            was_first = queue[0] is entry
+            queue.remove(entry)
+            if not queue:
+                del self._queues[scope.key]
+            elif was_first:
+                queue[0].scope.link.post(queue[0].scope, _begin, queue[0])
+
+    def _fail_links(self, error: BaseException) -> None:
+        for link, _ in list(self._links.values()):
+            link.fail(error)
+
+    def _link_for(self, loop: asyncio.AbstractEventLoop) -> tuple[Link, SharedBudgets]:
+        self.drop_dead_links()
+        if loop not in self._links:
+            link = self.daemon.connect(partial(self._connect, loop))
+            self._links[loop] = link, SharedBudgets(link)
+        return self._links[loop]
+
+    def _connect(self, loop: asyncio.AbstractEventLoop, socket: str) -> Link:
+        link = Link(loop, socket, self._own_store, self._threads, self._service_threads)
+        if not link.client.knows(presets.own_name(presets.NAMES[-1])):  # The daemon is a new one.
+            _load_presets(socket)
+        return link
+
+    def _background_loop(self) -> asyncio.AbstractEventLoop:
+        self._background = self._background or BackgroundLoop()
+        return self._background.loop
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise ClosedError("the runtime was closed")
+
+
+def _begin(entry: _Entry) -> None:
+    opening.begin(entry.scope, entry.opening(entry.scope))
+
+
+def _joined(entry: _Entry, plan: Plan, start: Start | None) -> Scope:
+    scope = entry.scope
+    if entry.is_turn:
+        raise RunError(f"the key {scope.key!r} names a chat, and so a run with another prompt")
+    if start is not None and entry.start is not None:
+        start.check_against(scope.key, entry.start.data)
+    if (plan.name, plan.budget_key) != (scope.plan.name, scope.plan.budget_key):
+        raise RunError(f"another agent, or one with another shared budget, is carrying out {scope.key!r}")
+    return scope
+
+
+def _load_presets(socket: str) -> None:
+    for name in presets.NAMES:
+        _native.load(socket, f"{name}.toml", presets.text(name), if_absent=True)
+        _native.load(socket, f"{name}.toml", presets.own_text(name))
+
+
+def _await_leavers(links: list[Link]) -> None:
+    """After Ctrl-C, cancelled runs get a moment to end, so that they leave nothing behind."""
+    deadline = time.monotonic() + UNWIND_S
+    with suppress(TimeoutError):
+        for feed in [feed for link in links if link.loop.is_running() for feed in link.leavers.copy()]:
+            if feed.may_block():
+                feed.wait(timeout=deadline - time.monotonic())
+
+
+_executors: weakref.WeakValueDictionary[int, Executor] = weakref.WeakValueDictionary()
+_inherited: list[object] = []
+
+
+def _after_fork() -> None:
+    for executor in _executors.values():
+        executor._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,204 @@
+"""Finds out, from the daemon and the store, whether a key names a new run, a broken-off one or a past one.
+
+The store picks who writes a run's first record, and the daemon who owns its session. Any process may die or
+stall between the two, so what was read before owning the session is read again after.
+"""
+
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agentgpu import _keys
+from agentgpu._native import Decision
+from agentgpu._runs import sessions
+from agentgpu._runs.agent_loop import AgentLoop
+from agentgpu._runs.plan import Plan
+from agentgpu._runs.scope import Scope
+from agentgpu._storage import records, requests
+from agentgpu._storage.records import Record
+from agentgpu._storage.transcript import Transcript
+from agentgpu.errors import Error, InvalidError, RunError, StoreError
+from agentgpu.messages import Message, UserMessage
+
+# The daemon takes a moment to notice that an owner has died.
+_OWNER_LOOKS = 20
+_OWNER_LOOK_PERIOD_S = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """A run's or a chat's first record."""
+
+    messages: Sequence[Message]
+    record: Record
+    data: bytes
+
+    @staticmethod
+    def of(plan: Plan, messages: Sequence[Message], **more: object) -> "Start":
+        record = {
+            "format": records.FORMAT,
+            "agent": plan.name,
+            "budget": plan.budget_key,
+            "chat": False,
+        } | more
+        try:
+            data = records.encode(record | {"messages": records.from_messages(messages)})
+        except (InvalidError, TypeError, ValueError, RecursionError) as error:
+            raise InvalidError(f"the prompt and history can't be stored: {error}") from None
+        return Start(messages, record, data)
+
+    def check_against(self, key: str, stored: bytes) -> None:
+        if stored == self.data:
+            return
+        ours, theirs = records.decode(self.data), records.decode(stored)
+        if (ours["chat"], ours["messages"]) != (theirs["chat"], theirs["messages"]):
+            raise RunError(
+                f"the key {key!r} names a run with another prompt; use a new key, or Runtime.forget() it"
+            )
+        if ours["agent"] != theirs["agent"] and not _keys.is_sub_agent(key):
+            raise _other_agent(key, theirs)
+
+
+def begin(scope: Scope, opening: Coroutine[Any, Any, None]) -> None:
+    async def guarded() -> None:
+        try:
+            await opening
+        except Error:
+            raise
+        except (KeyError, TypeError, ValueError) as error:
+            raise StoreError(f"a payload of the run {scope.key!r} is damaged: {error!r}") from error
+
+    scope.drive(guarded())
+
+
+async def start_without_key(scope: Scope, start: Start) -> None:
+    scope.is_kept = False
+    scope.put(scope.key, records.START, start.data)
+    try:
+        heard = await sessions.open_new(scope, scope.plan.loop_vars)
+    except Error:
+        await scope.ask((requests.FORGET, scope.key, "", b"", 0))
+        raise
+    assert heard is not None
+    follow(scope, Transcript(scope.key, start.record, start.messages), heard)
+
+
+async def run_once(scope: Scope, start: Start | None) -> None:
+    """Without a `start`, the run must exist."""
+    key, looks, has_seemed_lost = scope.key, 0, False
+    while True:
+        seen = await sessions.inspect(scope)
+        stored = await read_all(scope)
+        first = stored.get(records.START)
+        if first is None:
+            if start is None or seen.inspection is not None:
+                raise no_run(key, seen)
+            if await scope.ask((requests.ADD, key, records.START, start.data, 0)):
+                continue
+            first, transcript = start.data, Transcript(key, start.record, start.messages)
+        else:
+            if start is not None:
+                start.check_against(key, first)
+            transcript = Transcript.load(key, stored)
+
+        if not transcript.is_under_way:
+            if seen.inspection is not None:
+                await sessions.close(scope, seen.run)
+            if not scope.is_kept:
+                await scope.ask((requests.FORGET, key, "", b"", 0))
+            return scope.end(transcript.result())
+        check_taker(scope, transcript, seen)
+        if seen.inspection is not None:
+            if await take_over(scope, seen.run):
+                return None
+            if (looks := looks + 1) > _OWNER_LOOKS:
+                raise RunError(f"another process is carrying out the run {key!r}")
+            await sessions.sleep(scope, _OWNER_LOOK_PERIOD_S)
+        elif transcript.stored_reply(1) is not None:
+            # The first time, another process may have started it since the daemon answered.
+            if has_seemed_lost:
+                raise RunError(
+                    f"the daemon no longer has the unfinished run {key!r}: it was restarted without its state "
+                    "folder, or the session was closed. Runtime.forget() frees the key"
+                )
+            has_seemed_lost = True
+        elif heard := await open_session(scope, transcript, first, scope.plan.loop_vars):
+            return follow(scope, transcript, heard)
+
+
+async def read_all(scope: Scope) -> dict[str, bytes]:
+    return requests.payloads_in(await scope.ask((requests.GET_ALL, scope.key, "", b"", 0)))
+
+
+async def open_session(
+    scope: Scope, transcript: Transcript, first: bytes, variables: dict[str, int]
+) -> list[Decision] | None:
+    """For a turn without a session, whose first record is `first`. None if another process was quicker."""
+    heard = await sessions.open_new(scope, variables)
+    if heard is None:
+        return None
+    name = records.turn_name(transcript.turn)
+    if await scope.read(scope.key, name, transcript.end_name) == {name: first}:
+        return heard
+    await sessions.close(scope, scope.run)
+    return None
+
+
+async def take_over(scope: Scope, run: int) -> bool:
+    """Goes on with a session that has no owner. False if it has one, or is not that of the last turn."""
+    claimed = await sessions.claim(scope, run)
+    if claimed is None:
+        return False
+    session, heard = claimed
+    stored = await read_all(scope)
+    transcript = Transcript.load(scope.key, stored) if records.START in stored else None
+    values = session.vars
+    if (
+        transcript is None
+        or not transcript.is_under_way
+        or (transcript.turn and values["turn_start"] != transcript.before["steps"])
+    ):
+        await sessions.close(scope, run)
+        return False
+    if not scope.is_cancelling and not scope.plan.may_pay_for(transcript.begun, values["reserve"]):
+        raise _other_budget(scope.key)
+    transcript.add_stored_replies(values["steps"])
+    if values["turns"] > 1:  # In format 1, a chat had one session for all its turns.
+        scope.link.send_now(scope.client.event, scope.key, "finish", None, run)
+    AgentLoop(scope, transcript, values["tool_calls"], _start_sub_agent).attach(heard, is_recovering=True)
+    return True
+
+
+def follow(scope: Scope, transcript: Transcript, heard: list[Decision]) -> None:
+    AgentLoop(scope, transcript, transcript.before["tool_calls"], _start_sub_agent).attach(heard, False)
+
+
+def check_taker(scope: Scope, transcript: Transcript, seen: Decision) -> None:
+    """Refuses to carry out what another tenant's agent began. A cancel carries out nothing."""
+    if scope.is_cancelling and scope.parent is not None:
+        return
+    if transcript.begun["agent"] != scope.plan.name and scope.parent is None:
+        raise _other_agent(scope.key, transcript.begun)
+    if not scope.plan.may_pay_for(transcript.begun, seen.inspection and seen.inspection.vars.get("reserve")):
+        raise _other_budget(scope.key)
+
+
+def no_run(key: str, seen: Decision) -> RunError:
+    if seen.inspection is not None:
+        return RunError(f"the key {key!r} names a session that is no run in this runtime's store")
+    return RunError(f"there is no run with the key {key!r}")
+
+
+def _other_agent(key: str, begun: Record) -> RunError:
+    return RunError(
+        f"the key {key!r} names a run of another agent, {begun['agent']!r}. "
+        "An agent keeps its runs through changes if it has a `name`"
+    )
+
+
+def _other_budget(key: str) -> RunError:
+    return RunError(f"the run {key!r} began with another shared budget; only an agent with that one takes it")
+
+
+def _start_sub_agent(scope: Scope, task: str | None) -> None:
+    begin(scope, run_once(scope, None if task is None else Start.of(scope.plan, [UserMessage(task)])))

@@ -1,0 +1,184 @@
+"""What all the parts of one run share: who it is for, and its way to the daemon and the store."""
+
+import os
+import types
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import Context
+from functools import partial
+from typing import Any, TypeAlias
+
+from agentgpu._link.feed import Feed
+from agentgpu._link.jobs import Job, Report
+from agentgpu._link.link import Link
+from agentgpu._link.store_queue import Batch
+from agentgpu._native import Decision
+from agentgpu._runs.plan import Plan
+from agentgpu._runs.shared_budget import SharedBudgets
+from agentgpu._storage import requests
+from agentgpu._storage.requests import Answer, Request
+from agentgpu.result import Result
+from agentgpu.steps import Approver, Step, _Answerer
+
+Then: TypeAlias = Callable[[Any], None]
+
+
+@types.coroutine
+def suspend(begin: Callable[[Then], None]) -> Generator[Callable[[Then], None], Any, Any]:
+    """In a coroutine that `Scope.drive` runs: gives the value that `begin` passes to its callback."""
+    return (yield begin)
+
+
+class Scope:
+    """Use it under its link's lock. What it sends takes effect in order, and after all that it has stored."""
+
+    def __init__(
+        self,
+        link: Link,
+        budgets: SharedBudgets,
+        plan: Plan,
+        key: str,
+        context: Context,
+        runtime: _Answerer,
+        parent: "Scope | None" = None,
+    ) -> None:
+        self.link = link
+        self.client = link.client
+        self.budgets = budgets
+        self.plan = plan
+        self.key = key
+        self.context = context
+        self.runtime = runtime
+        self.parent = parent
+        self.feed = Feed(link.loop)
+        self.approver: Approver | None = plan.approver or (parent.approver if parent else None)
+        self.token = os.urandom(10).hex()
+        """Starts the ids of its replies. Numbers from the daemon would come again after a restore."""
+        self.run = 0
+        """Of its session, while it owns one."""
+        self.is_kept = True
+        """Its payloads outlast its end."""
+        self.is_broken = self.is_cancelling = False
+        self.on_cancel: Callable[[], None] | None = None
+        self.on_failure: Callable[[], list[tuple[str, int]]] | None = None
+        """Stops what is under way, and names the further sessions that are to lose their owner."""
+        self.early_message = 0
+        """The number of the last that was sent before it had its session."""
+        self.written_bytes = 0
+
+        own = link.own_store
+        self._at_hand = own if own is not None and not own.blocks else None
+        self._batch: Batch | None = None
+
+    @property
+    def root(self) -> "Scope":
+        return self.parent.root if self.parent else self
+
+    def child(self, plan: Plan, key: str) -> "Scope":
+        return Scope(self.link, self.budgets, plan, key, self.context, self.runtime, self)
+
+    def send(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Calls `action`, mostly a method of `client`."""
+        batch = self._batch
+        if batch is not None and not batch.is_done:
+            batch.held.append((self, action, arguments))
+        elif not self.is_broken:
+            action(*arguments)
+            if not self.link.is_awake:
+                self.link.wake()
+
+    def publish(self, step: Step) -> None:
+        """What a reader has seen must not change, so it waits for the store too."""
+        if self._batch is None:
+            self.feed.publish(step)
+        else:
+            self.send(self.feed.publish, step)
+
+    def listen(self, key: str, hear: Callable[[Decision], None]) -> None:
+        self.link.listeners[key] = self, hear
+
+    def stop_listening(self, key: str) -> None:
+        listener = self.link.listeners.get(key)
+        if listener is not None and listener[0] is self:
+            del self.link.listeners[key]
+
+    def start_job(self, call: Callable[[], Any], awaits: bool, report: Report) -> Job:
+        return Job(self.link, self, self.context, call, awaits, report)
+
+    def put(self, key: str, name: str, data: bytes) -> None:
+        self.written_bytes += len(data)
+        if self._at_hand is None:
+            self.request((requests.PUT, key, name, data, 0))
+        elif not self.is_broken:
+            self._at_hand.write(((key, name, data),), (), ())
+
+    def forget(self, key: str, keep_row_ms: int = 0) -> None:
+        self.request((requests.FORGET, key, "", b"", keep_row_ms))
+
+    def request(self, request: Request, answers: list[Answer] | None = None) -> None:
+        """To the daemon's store, or else the user's. `answers` is filled before any later send."""
+        if self.is_broken:
+            return
+        if self._at_hand is not None:
+            found = requests.carry_out(self._at_hand, (request,))
+            if answers is not None:
+                answers += found
+        else:
+            batch = self._fill()
+            (batch.daemon if self.link.own_store is None else batch.own).add(self, request, answers)
+
+    def request_of_daemon(self, request: Request, answers: list[Answer] | None = None) -> None:
+        if not self.is_broken:
+            self._fill().daemon.add(self, request, answers)
+
+    def note(self, request: Request) -> None:
+        """For what only the daemon's store keeps of a run."""
+        if self.link.own_store is None and self.parent is None:
+            self.request_of_daemon(request)
+
+    async def ask(self, *wanted: Request) -> list[Answer]:
+        answers: list[Answer] = []
+        for request in wanted:
+            self.request(request, answers)
+        if self._at_hand is None:
+            await suspend(lambda then: self.send(then, None))
+        return answers
+
+    async def read(self, key: str, *names: str) -> dict[str, bytes]:
+        return requests.payloads_in(await self.ask(*[(requests.GET, key, name, b"", 0) for name in names]))
+
+    def drive(self, coroutine: Coroutine[Any, Any, None], value: object = None) -> None:
+        """Runs a coroutine that awaits only `suspend`. It needs no task, and stops if the run fails."""
+        try:
+            begin = coroutine.send(value)
+        except StopIteration:
+            return
+        begin(partial(self.drive, coroutine))
+
+    def cancel(self) -> None:
+        if self.feed.outcome is None and not self.is_cancelling:
+            self.is_cancelling = True
+            self.link.leavers.add(self.feed)
+            if self.on_cancel is not None:
+                self.on_cancel()
+
+    def fail(self, error: BaseException) -> None:
+        """Stops following the sessions, which stay as they are for whoever takes them next."""
+        if self.is_broken or self.feed.outcome is not None:
+            return
+        self.is_broken = True
+        self.stop_listening(self.key)
+        sessions = self.on_failure() if self.on_failure else []
+        self.link.give_up([(self.key, self.run), *sessions] if self.run else [], partial(self.end, error))
+
+    def end(self, outcome: Result | BaseException) -> None:
+        self.stop_listening(self.key)
+        self.link.owners.pop(self, None)
+        self.link.leavers.discard(self.feed)
+        self.on_cancel = self.on_failure = None
+        self.feed.end(outcome)
+
+    def _fill(self) -> Batch:
+        self._batch = batch = self.link.stores.filling
+        if not self.link.is_awake:
+            self.link.wake()
+        return batch

@@ -1,0 +1,88 @@
+"""Steps towards owning a key's session, for coroutines that a scope drives."""
+
+from collections.abc import Callable
+from functools import partial
+
+from agentgpu._daemon import presets
+from agentgpu._native import Decision, Inspection
+from agentgpu._runs.scope import Scope, Then, suspend
+from agentgpu.errors import FullError, RunError
+
+# Beyond the numbers of calls, which tag replies.
+_ASK_TAG = 2**32 - 2
+_PROGRAM = presets.own_name("tool_loop")
+
+
+async def inspect(scope: Scope) -> Decision:
+    """All that is left from an earlier time with this key comes before its answer."""
+    return await _ask(scope, scope.client.inspect, scope.key, _ASK_TAG)
+
+
+async def close(scope: Scope, run: int) -> None:
+    scope.run = 0
+    await _ask(scope, scope.client.close, scope.key, run, _ASK_TAG)
+
+
+async def sleep(scope: Scope, seconds: float) -> None:
+    link = scope.link
+    await suspend(lambda then: link.on_loop(scope, link.loop.call_later, seconds, link.do, scope, then, None))
+
+
+async def open_new(scope: Scope, variables: dict[str, int]) -> list[Decision] | None:
+    """The open's decision, in a list that goes on collecting. None if the key has a session already."""
+    heard: list[Decision] = []
+
+    def hear(then: Then, decision: Decision) -> None:
+        heard.append(decision)
+        if len(heard) == 1:
+            then(None)
+
+    def begin(then: Then) -> None:
+        scope.listen(scope.key, partial(hear, then))
+        scope.send(scope.client.open, scope.key, _PROGRAM, variables, True, 0, scope.parent is not None, True)
+
+    await suspend(begin)
+    first = heard[0]
+    if first.status == "refused":
+        kind = RunError if "unknown" in (first.reason or "unknown") else FullError
+        raise kind(f"the daemon refused the run {scope.key!r}: {first.reason}")
+    if first.status != "applied":
+        return None
+    scope.run = first.run
+    return heard
+
+
+async def claim(scope: Scope, run: int) -> tuple[Inspection, list[Decision]] | None:
+    """None if another client has it. It may move until it is ours, so only a later inspection counts."""
+    heard: list[Decision] = []
+
+    def hear(then: Then, decision: Decision) -> None:
+        if decision.tag == _ASK_TAG and not decision.notice:
+            then(decision)
+        elif heard or not decision.notice:
+            heard.append(decision)
+
+    def begin(then: Then) -> None:
+        scope.listen(scope.key, partial(hear, then))
+        scope.send(scope.client.resume, scope.key, run, 0, True, True)
+        scope.send(scope.client.inspect, scope.key, _ASK_TAG)
+
+    seen: Decision = await suspend(begin)
+    if heard[0].status != "applied" or seen.inspection is None or seen.run != run:
+        return None
+    scope.run = run
+    return seen.inspection, heard
+
+
+async def _ask(scope: Scope, submit: Callable[..., None], *arguments: object) -> Decision:
+    def hear(then: Then, decision: Decision) -> None:
+        if decision.tag == _ASK_TAG and not decision.notice:
+            scope.stop_listening(scope.key)
+            then(decision)
+
+    def begin(then: Then) -> None:
+        scope.listen(scope.key, partial(hear, then))
+        scope.send(submit, *arguments)
+
+    answer: Decision = await suspend(begin)
+    return answer

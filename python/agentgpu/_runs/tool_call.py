@@ -1,0 +1,321 @@
+"""Carries out the decisions of one `tool_call` session, and reports its end to the agent's loop."""
+
+import logging
+from functools import partial
+from typing import Any, Protocol
+
+from agentgpu import _keys
+from agentgpu._daemon import presets
+from agentgpu._link.jobs import Job, Report, is_async
+from agentgpu._native import Decision
+from agentgpu._runs import approved_arguments, outcomes
+from agentgpu._runs.plan import Plan
+from agentgpu._runs.scope import Scope
+from agentgpu._storage import records
+from agentgpu._storage.records import Record
+from agentgpu._storage.transcript import Transcript
+from agentgpu.errors import FullError, RunError, ToolError
+from agentgpu.messages import ToolCall, ToolResult
+from agentgpu.steps import Approval, Retry
+
+_log = logging.getLogger("agentgpu")
+_PROGRAM = presets.own_name("tool_call")
+
+
+class Work(Protocol):
+    def cancel(self) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+class Caller(Protocol):
+    """What a tool call needs of its loop."""
+
+    def join(self) -> None:
+        """One of the tool calls has its result."""
+
+    def stop(self, reason: str) -> None:
+        """Ends the run as failed."""
+
+    def delegate(self, plan: Plan, call_id: str, task: str, report: Report) -> Work: ...
+
+    def dismiss(self, call_id: str) -> None:
+        """Cancels a sub-agent that a process which died may have left behind."""
+
+
+class ToolRun:
+    __slots__ = (
+        "_approved", "_arguments", "_call", "_caller", "_decision", "_has_started", "_id", "_index",
+        "_is_opened", "_is_resumed", "_job", "_name", "_parent", "_scope", "_state", "_stored", "_tool",
+        "ending", "key",
+    )  # fmt: skip
+
+    def __init__(
+        self, scope: Scope, caller: Caller, call: ToolCall, reply_id: str, step: int, index: int
+    ) -> None:
+        self.ending: tuple[ToolResult, Record] | None = None
+        """The result, once the daemon has said how the call ended."""
+        self._scope = scope
+        self._caller = caller
+        self._call = call
+        self._index = index
+        self._tool = scope.plan.tools.get(call.name)
+        self._id = f"{reply_id}-{index}"
+        self.key = _keys.tool_call(self._id)
+        self._name = records.result_name(step, index)
+        self._parent: Decision | None = None
+        self._arguments: dict[str, Any] | None = None
+        self._approved: Record | None = None
+        self._job: Work | None = None
+        self._stored: Record | None = None
+        self._state: str | None = None
+        self._has_started = self._is_opened = self._is_resumed = False
+
+    def open(self, parent: Decision | None) -> None:
+        """`parent` is the loop's call of its tools, or None if it has moved on."""
+        scope, self._parent = self._scope, parent
+        if parent is None:
+            return self._conclude(self._store(outcomes.no_result("not_run")))
+        try:
+            self._arguments = self._bind()
+            settings = scope.plan.tool_vars[self._call.name]
+            approval = self._describe() if settings["needs_approval"] else None
+        except BaseException as error:  # Validators are the user's code.
+            return self._conclude(self._store(outcomes.tool_failure(error)))
+        if approval is not None:
+            scope.put(self.key, records.APPROVAL, approval)
+        self._is_opened = True
+        scope.link.listeners[self.key] = scope, self._hear
+        return scope.send(scope.client.open, self.key, _PROGRAM, settings, True, 0, True, True)
+
+    async def resume(self, parent: Decision | None, transcript: Transcript) -> None:
+        scope, self._parent, self._is_resumed = self._scope, parent, True
+        self._stored = record = transcript.find(self._name)
+        # A failure may be followed by another attempt. Any other result is the last word.
+        is_answered = transcript.stored_reply(transcript.steps + 1) is not None
+        if record is not None and ("failure" not in record or is_answered):
+            self._has_started = True
+            return self._conclude(record, is_news=False, has_session=True)
+        if data := (await scope.read(self.key, records.APPROVAL)).get(records.APPROVAL):
+            self._approved = records.decode(data)["arguments"]
+        scope.listen(self.key, self._hear_resumed)
+        return scope.send(scope.client.resume, self.key, 0, 0, False, True)
+
+    def cancel(self) -> None:
+        """The session decides how that ends: the tool may just have finished."""
+        if self.ending is None and self._parent is not None:
+            self._parent = None
+            if self._is_opened:
+                self._send_cancel()
+
+    def abandon(self) -> None:
+        self._scope.stop_listening(self.key)
+        if self._job is not None:
+            self._job.abandon()
+
+    def _hear_resumed(self, decision: Decision) -> None:
+        scope = self._scope
+        if decision.status != "refused":
+            scope.listen(self.key, self._hear)
+            self._is_opened = True
+            # One that has ended may have been running when its process cancelled it, and died.
+            self._has_started = (
+                decision.final
+                or decision.state == "backing_off"
+                or (decision.redelivered and decision.effect == "run_tool")
+            )
+            if self._parent is None:
+                self._send_cancel()
+            return self._hear(decision)
+        scope.stop_listening(self.key)
+        if self._stored is not None:
+            return self._conclude(self._stored, is_news=False)
+        # A session is closed only after its result is stored. So with neither, the call is yet to start.
+        if self._approved is not None:
+            self._approved = None
+            scope.forget(self.key)
+        return self.open(self._parent)
+
+    def _hear(self, decision: Decision) -> None:
+        status, state = decision.status, decision.state
+        if state is None:
+            return self._lose_session(decision)
+        if status not in ("applied", "timer") or not (decision.call or state != self._state):
+            return None
+        self._state = state
+        job, self._job = self._job, None
+        if job is not None:
+            job.cancel()
+        if decision.final:
+            return self._end(state, decision)
+        if decision.elsewhere:
+            self._scope.run = 0
+            raise RunError(f"another process has taken over the run {self._scope.key!r}")
+        self._decision = decision
+        if self._parent is None:
+            return None
+        if state == "running":
+            return self._recover() if decision.redelivered else self._run()
+        if state == "asking":
+            return self._ask()
+        cause = self._stored if self._stored and job is None else outcomes.no_result("timed_out")
+        return self._scope.publish(Retry(self._call, cause["text"]))
+
+    def _lose_session(self, decision: Decision) -> None:
+        """It was refused, or another client has closed it."""
+        self._scope.stop_listening(self.key)
+        if self._job is not None:
+            self._job.cancel()
+        if self._state is None:
+            self._caller.stop(f"the daemon refused a call of {self._call.name!r}: {decision.reason}")
+        record = self._stored
+        if record is None or "failure" in record:
+            record = self._store(outcomes.no_result("cancelled" if self._has_started else "not_run"))
+        self._conclude(record, has_session=True)
+
+    def _bind(self) -> dict[str, Any]:
+        if self._tool is None:
+            names = ", ".join(self._scope.plan.tools) or "none"
+            raise ToolError(f"there is no tool {self._call.name!r}; the tools are: {names}")
+        if self._approved is None:
+            return self._tool._bind(self._call.arguments, self._idempotency_key)
+        return approved_arguments.bind(
+            self._tool, self._call.arguments, self._approved, self._idempotency_key
+        )
+
+    def _describe(self) -> bytes:
+        """The record that an approver is shown."""
+        assert self._tool is not None
+        shown = self._tool._shown(self._arguments or self._bind())
+        record = {"id": self._id, "key": self._scope.root.key, "tool": self._call.name, "arguments": shown}
+        data = records.encode(record)
+        self._arguments, self._approved = None, records.decode(data)["arguments"]
+        return data
+
+    def _idempotency_key(self) -> str:
+        return _keys.idempotency(self._scope.root.key, self._id)
+
+    def _run(self) -> None:
+        # An earlier attempt may have changed the arguments that it was given.
+        arguments, self._arguments = self._arguments, None
+        try:
+            arguments = self._bind() if arguments is None else arguments
+        except BaseException as error:
+            # The code has changed since an earlier attempt, which may have taken effect.
+            return self._give_up_as_unknown() if self._has_started else self._report(None, error)
+        tool, scope = self._tool, self._scope
+        assert tool is not None
+        self._has_started = True
+        if tool._sub_agent is None:
+            call = partial(tool.function, **arguments)
+            self._job = Job(scope.link, scope, scope.context, call, tool._is_async, self._report)
+        else:
+            plan = scope.plan.sub_agents[self._call.name]
+            self._job = self._caller.delegate(plan, self._id, arguments["task"], self._report_of_sub_agent)
+        return None
+
+    def _give_up_as_unknown(self) -> None:
+        self._scope.stop_listening(self.key)
+        self._conclude(self._store(outcomes.no_result("unknown")), has_session=True)
+
+    def _recover(self) -> None:
+        scope, record = self._scope, self._stored
+        if record is not None and record.get("call") == self._decision.call:
+            scope.send(scope.client.answer, self._decision, "failure", record["failure"])
+        else:
+            scope.send(scope.client.answer, self._decision, "lost")
+
+    def _report_of_sub_agent(self, value: Any, error: BaseException | None) -> None:
+        if isinstance(error, FullError):
+            self._caller.stop(str(error))
+        self._report(value, error)
+
+    def _report(self, value: Any, error: BaseException | None) -> None:
+        scope, decision, self._job = self._scope, self._decision, None
+        if error is not None:
+            _log.info("tool %r failed", self._call.name, exc_info=error)
+        try:
+            record = outcomes.tool_success(value) if error is None else outcomes.tool_failure(error)
+            record["call"] = decision.call
+            data = records.encode(record)
+        except BaseException as problem:  # The value's classes are the user's.
+            unusable = ToolError(f"the tool ran, but its result can't be used: {outcomes.describe(problem)}")
+            record = outcomes.tool_failure(unusable) | {"call": decision.call}
+            data = records.encode(record)
+        self._stored = record
+        scope.put(scope.key, self._name, data)
+        failure = record.get("failure")
+        scope.send(scope.client.answer, decision, "failure" if failure else "success", failure)
+
+    def _ask(self) -> None:
+        scope, call = self._scope, self._call
+        if self._approved is None:  # Format 1 stored it only once the daemon had asked.
+            try:
+                self._arguments = self._bind()
+                scope.put(self.key, records.APPROVAL, self._describe())
+            except ToolError:
+                return self._send_cancel()
+        root = scope.root
+        shown = records.decode(records.encode(self._approved or {}))  # A copy, which the approver may change.
+        approval = Approval(self._id, root.key, call.name, shown, scope.runtime)
+        scope.send(root.feed.publish, approval)
+        if approver := scope.approver:
+            self._job = scope.start_job(partial(approver, approval), is_async(approver), self._judged)
+        elif not root.feed.is_watched:
+            _log.warning("tool %r waits for approval %s; see Runtime.approvals()", call.name, self._id)
+        return None
+
+    def _judged(self, verdict: Any, error: BaseException | None) -> None:
+        self._job = None
+        if error is not None:
+            _log.error("the approver failed, so %r is denied", self._call.name, exc_info=error)
+        self._scope.send(self._scope.client.answer, self._decision, "approve" if verdict is True else "deny")
+
+    def _end(self, outcome: str, decision: Decision) -> None:
+        del self._scope.link.listeners[self.key]
+        record = self._stored
+        if record is not None and record["outcome"] == outcome:
+            self._conclude(record, has_session=True)
+        else:
+            self._scope.drive(self._explain(outcome, decision.values))
+
+    async def _explain(self, outcome: str, values: dict[str, int]) -> None:
+        if outcome == "cancelled" and not self._has_started and values["attempts"] == 0:
+            outcome = "not_run"
+        record = outcomes.no_result(outcome)
+        if note := values.get("note"):
+            for data in (await self._scope.read(self.key, records.denial_name(note))).values():
+                record["text"] += f" Their reason: {records.decode(data)['text']}"
+        self._conclude(self._store(record), has_session=True)
+
+    def _store(self, record: Record) -> Record:
+        self._scope.put(self._scope.key, self._name, records.encode(record))
+        return record
+
+    def _conclude(self, record: Record, is_news: bool = True, has_session: bool = False) -> None:
+        scope = self._scope
+        result = ToolResult(self._call, record["text"], record["outcome"])
+        self.ending = result, record
+        if is_news:
+            scope.publish(result)
+        if self._parent is not None:
+            scope.send(
+                scope.client.answer, self._parent, "result", outcomes.result_fields(record), self._index, 0
+            )
+        if has_session:
+            self._clean_up(record)
+        self._caller.join()
+
+    def _clean_up(self, record: Record) -> None:
+        scope = self._scope
+        if self._is_resumed or self._call.name in scope.plan.sub_agents:
+            if "use" in record:
+                scope.forget(_keys.sub_agent(self._id))
+            elif self._has_started:
+                self._caller.dismiss(self._id)
+        if self._is_resumed or self._approved is not None:
+            scope.forget(self.key)
+        scope.send(scope.client.close, self.key)
+
+    def _send_cancel(self) -> None:
+        self._scope.send(self._scope.client.event, self.key, "cancel")

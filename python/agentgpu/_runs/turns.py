@@ -1,0 +1,322 @@
+"""The turns of a chat. Each has a session of its own under the chat's key, and an idle chat has none.
+
+Whoever adds the record `turn N` to the store has the next turn, and may do so only once the last has ended.
+"""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from agentgpu import _keys
+from agentgpu._native import Decision
+from agentgpu._runs import opening, outcomes, sessions
+from agentgpu._runs.agent_loop import KEYLESS_ROW_MS
+from agentgpu._runs.opening import Start
+from agentgpu._runs.plan import Plan
+from agentgpu._runs.scope import Scope, Then, suspend
+from agentgpu._storage import records, requests
+from agentgpu._storage.records import Record
+from agentgpu._storage.transcript import Transcript
+from agentgpu._units import NO_LIMIT
+from agentgpu.errors import Error, RunError
+from agentgpu.messages import Message, UserMessage
+from agentgpu.result import Ending, Result, Usage
+
+# For another process's turn, the waits between looks grow from the first to the second.
+_FIRST_LOOK_S, _LAST_LOOK_S = 0.005, 0.2
+# A turn that has had no session for this long has lost its process.
+_OPENING_PATIENCE_S = 2.0
+_RECENT_BYTES_MAX = 4 << 20
+_BYTES_OF_MESSAGE = 400
+
+
+class NoChatError(RunError):
+    """No turn has been taken under that key."""
+
+
+class RecentChats:
+    """The transcripts of the last turns that ended here, so that a long chat is not read for each."""
+
+    def __init__(self) -> None:
+        self._chats: OrderedDict[str, tuple[Transcript, int]] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def keep(self, transcript: Transcript) -> None:
+        self.take(transcript.key)
+        size = transcript.stored_bytes + _BYTES_OF_MESSAGE * (len(transcript.messages) + 4)
+        with self._lock:
+            self._chats[transcript.key] = transcript, size
+            self._bytes += size
+            while self._bytes > _RECENT_BYTES_MAX and len(self._chats) > 1:
+                self._bytes -= self._chats.popitem(last=False)[1][1]
+
+    def take(self, key: str) -> Transcript | None:
+        with self._lock:
+            transcript, size = self._chats.pop(key, (None, 0))
+            self._bytes -= size
+        return transcript
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    text: str
+    start: Start
+    """For when the chat is new."""
+
+    @staticmethod
+    def of(plan: Plan, text: str, history: Sequence[Message]) -> "Prompt":
+        records.from_text("a user's message", text)
+        return Prompt(text, Start.of(plan, history, chat=True, began=_now_ms()))
+
+
+class Turn:
+    """One caller's wish for a chat: to say something, to get the latest answer, or to close it."""
+
+    def __init__(self, scope: Scope, recent: RecentChats) -> None:
+        self._scope = scope
+        self._key = scope.key
+        self._recent = recent
+        self._look_s = _FIRST_LOOK_S
+        self._waits = True
+        """For a turn that another process is carrying out."""
+        self._unopened: tuple[int, float] | None = None
+        """A turn that was found without a session, and since when."""
+
+    async def say(self, prompt: Prompt) -> None:
+        while (transcript := await self._await_idle(prompt.start)) is not None:
+            self._check_open(transcript)
+            if await self._take(transcript, prompt.text):
+                return
+        self._scope.end(Result(Ending.CANCELLED, "", "the turn was cancelled", Usage(), self._key, ()))
+
+    async def resume(self, waits: bool = True) -> None:
+        """Goes on with a turn that has lost its process, or answers messages that were sent meanwhile."""
+        self._waits = waits
+        while (transcript := await self._await_idle(None, carries_on=True)) is not None:
+            if not waits or transcript.is_closed or transcript.last_stored_message() == transcript.seen:
+                if transcript.before.get("ending") is None:
+                    raise NoChatError(f"the chat {self._key!r} has had no turn")
+                return self._scope.end(transcript.result())
+            if await self._take(transcript, None):
+                break
+        return None
+
+    async def close(self) -> None:
+        scope = self._scope
+        while (transcript := await self._await_idle(None)) is not None:
+            if _keys.is_made_up(self._key):
+                await scope.ask((requests.FORGET, self._key, "", b"", KEYLESS_ROW_MS))
+            elif not transcript.is_closed:
+                name = records.turn_name(transcript.turn + 1)
+                if await scope.ask((requests.ADD, self._key, name, records.encode({"closes": True}), 0)):
+                    continue
+            return scope.end(transcript.result())
+        return scope.end(RunError(f"the closing of the chat {self._key!r} was cancelled"))
+
+    async def _await_idle(self, start: Start | None, carries_on: bool = False) -> Transcript | None:
+        """None if the caller has left, or is now carrying out the turn that was under way."""
+        scope = self._scope
+        while carries_on or not scope.is_cancelling:
+            seen = await sessions.inspect(scope)
+            if seen.inspection is not None and seen.inspection.owned and self._has_waited():
+                await self._wait()
+                continue
+            transcript = await self._read(start, seen)
+            if not transcript.is_under_way:
+                if seen.inspection is not None:
+                    await sessions.close(scope, seen.run)
+                return transcript
+            if seen.inspection is None:
+                if await self._settle_without_session(transcript, carries_on):
+                    return None
+            elif seen.inspection.owned:
+                if not self._waits:
+                    raise RunError(f"another process is carrying out the turn of {self._key!r}")
+                await self._wait()
+            elif not carries_on:
+                await self._cancel_orphan(seen.run)
+            else:
+                if seen.state != "listening":  # In format 1, an idle chat had a session.
+                    opening.check_taker(scope, transcript, seen)
+                if await opening.take_over(scope, seen.run):
+                    return None
+        return None
+
+    def _has_waited(self) -> bool:
+        return self._waits and self._look_s > _FIRST_LOOK_S
+
+    async def _wait(self) -> None:
+        await sessions.sleep(self._scope, self._look_s)
+        self._look_s = min(2 * self._look_s, _LAST_LOOK_S)
+
+    async def _read(self, start: Start | None, seen: Decision) -> Transcript:
+        scope, key = self._scope, self._key
+        if (recent := self._recent.take(key)) is not None and await self._is_current(recent):
+            return recent
+        while records.START not in (stored := await opening.read_all(scope)):
+            if seen.inspection is not None:
+                raise opening.no_run(key, seen)
+            if start is None:
+                raise NoChatError(f"there is no chat with the key {key!r}")
+            if not await scope.ask((requests.ADD, key, records.START, start.data, 0)):
+                transcript = Transcript(key, start.record, start.messages)
+                transcript.stored_bytes = len(start.data)
+                return transcript
+        transcript = Transcript.load(key, stored)
+        if not transcript.is_chat:
+            raise RunError(f"the key {key!r} names a run that is no chat")
+        return transcript
+
+    async def _is_current(self, transcript: Transcript) -> bool:
+        later = records.turn_name(transcript.turn + 1), records.message_name(transcript.seen + 1)
+        found = await self._scope.read(self._key, transcript.end_name, *later)
+        return found == {transcript.end_name: records.encode(transcript.before)}
+
+    def _check_open(self, transcript: Transcript) -> None:
+        """A limit on the whole chat stays reached, unless this turn's agent has a higher one."""
+        end, limits = transcript.before, self._variables(transcript)
+        is_spent = {
+            Ending.OUT_OF_TOKENS: end["tokens"] >= limits["max_tokens"],
+            Ending.OUT_OF_COST: end["cost"] >= limits["max_cost"],
+            Ending.OUT_OF_TIME: limits["max_ms"] == 0,
+        }.get(end.get("ending", Ending.DONE), False)
+        if is_spent or transcript.is_closed:
+            raise chat_is_over(end.get("reason") if is_spent or not transcript.turn else None)
+
+    async def _take(self, transcript: Transcript, text: str | None) -> bool:
+        """False if another process has got the turn."""
+        scope, plan = self._scope, self._scope.plan
+        record: Record = {"agent": plan.name, "budget": plan.budget_key, "by": scope.token}
+        record |= {"messages": transcript.last_stored_message(), "text": text}
+        data = records.encode(record)
+        if _keys.is_made_up(self._key):
+            scope.note((requests.EXPIRE, self._key, "", b"", 0))
+        if await scope.ask((requests.ADD, self._key, records.turn_name(transcript.turn + 1), data, 0)):
+            return False
+        shown = len(transcript.messages) if transcript.before.get("ending") else None
+        transcript.begin_turn(record)
+        transcript.stored = {}
+        transcript.stored_bytes += len(data)
+        try:
+            heard = await self._open(transcript, data)
+        except Error:
+            await scope.ask((requests.ADD, self._key, transcript.end_name, records.VOID, 0))
+            raise
+        if heard is None:
+            return await self._await_rival(transcript)
+        for message in transcript.messages[shown:] if shown else ():
+            assert isinstance(message, UserMessage)
+            scope.publish(message)
+        scope.feed.on_end.insert(0, lambda: self._remember(transcript))
+        opening.follow(scope, transcript, heard)
+        return True
+
+    async def _open(self, transcript: Transcript, first: bytes) -> list[Decision] | None:
+        return await opening.open_session(self._scope, transcript, first, self._variables(transcript))
+
+    async def _await_rival(self, transcript: Transcript) -> bool:
+        """Another process has the key's session: to void our turn, to carry it out, or for a past turn."""
+        scope, name = self._scope, records.turn_name(transcript.turn)
+        while True:
+            seen = await sessions.inspect(scope)
+            found = await scope.read(self._key, name, transcript.end_name)
+            if name not in found or found.get(transcript.end_name) == records.VOID:
+                return False
+            if transcript.end_name in found:
+                stored = await opening.read_all(scope)
+                stored.pop(records.turn_name(transcript.turn + 1), None)
+                scope.end(Transcript.load(self._key, stored).result())
+                return True
+            if seen.inspection is None:
+                if heard := await self._open(transcript, found[name]):
+                    opening.follow(scope, transcript, heard)
+                    return True
+            elif not seen.inspection.owned and await opening.take_over(scope, seen.run):
+                return True
+            await self._wait()
+
+    def _variables(self, transcript: Transcript) -> dict[str, int]:
+        before, variables = transcript.before, self._scope.plan.loop_vars
+        totals = {name: min(before[name], NO_LIMIT) for name in ("steps", "tool_calls", "tokens", "cost")}
+        totals |= {"turn_start": before["steps"], "messages": transcript.seen, "seen": transcript.seen}
+        if variables["max_ms"] < NO_LIMIT and transcript.began_ms is not None:
+            totals["max_ms"] = max(variables["max_ms"] - max(_now_ms() - transcript.began_ms, 0), 0)
+        return variables | totals
+
+    def _remember(self, transcript: Transcript) -> None:
+        if not transcript.is_under_way and isinstance(self._scope.feed.outcome, Result):
+            transcript.stored_bytes += self._scope.written_bytes
+            self._recent.keep(transcript)
+
+    async def _cancel_orphan(self, run: int) -> None:
+        """Its caller has gone, and to carry it out would be to do so as this one."""
+        scope = self._scope
+        stand_in = Scope(scope.link, scope.budgets, scope.plan, self._key, scope.context, scope.runtime)
+        scope.link.owners[stand_in] = None
+        stand_in.cancel()
+
+        async def take_over() -> None:
+            if not await opening.take_over(stand_in, run):
+                stand_in.end(NoChatError())
+
+        def begin(then: Then) -> None:
+            stand_in.feed.on_end.append(lambda: scope.link.post(scope, then, None))
+            scope.link.do(stand_in, opening.begin, stand_in, take_over())
+
+        await suspend(begin)
+        outcome = stand_in.feed.outcome
+        if isinstance(outcome, BaseException) and not isinstance(outcome, NoChatError):
+            raise outcome
+
+    async def _settle_without_session(self, transcript: Transcript, carries_on: bool) -> bool:
+        """Returns whether the caller is now carrying the turn out."""
+        scope = self._scope
+        if self._unopened is None or self._unopened[0] != transcript.turn:
+            self._unopened = transcript.turn, time.monotonic()
+        if time.monotonic() < self._unopened[1] + _OPENING_PATIENCE_S:
+            await self._wait()
+            return False
+        if transcript.stored_reply(transcript.steps + 1) is not None or not transcript.turn:
+            await self._end_lost_turn(transcript)
+            return False
+        name = records.turn_name(transcript.turn)
+        carries_on = carries_on and scope.plan.may_take(transcript.begun, None)
+        heard = await self._open(transcript, transcript.stored[name])
+        if heard is not None and carries_on:
+            opening.follow(scope, transcript, heard)
+            return True
+        if heard is not None:
+            scope.put(self._key, transcript.end_name, records.VOID)
+            await sessions.close(scope, scope.run)
+        return False
+
+    async def _end_lost_turn(self, transcript: Transcript) -> None:
+        """What it had stored stays part of the chat."""
+        # Its session may have been opened since we looked, or have ended in the usual way.
+        if (await sessions.inspect(self._scope)).inspection is not None:
+            return
+        tool_calls, additions = transcript.before["tool_calls"], []
+        while transcript.stored_reply(transcript.steps + 1) is not None:
+            transcript.add_stored_replies(transcript.steps + 1)
+            tool_calls += len(transcript.awaited)
+            for index in range(len(transcript.awaited)):
+                name = records.result_name(transcript.steps, index)
+                if name not in transcript.stored:
+                    transcript.stored[name] = data = records.encode(outcomes.no_result("unknown"))
+                    additions.append((requests.ADD, self._key, name, data, 0))
+        end: Record = {"ending": Ending.FAILED, "reason": "the daemon no longer had the turn's session"}
+        data = records.encode(transcript.totals(tool_calls) | end)
+        await self._scope.ask(*additions, (requests.ADD, self._key, transcript.end_name, data, 0))
+
+
+def chat_is_over(reason: str | None) -> RunError:
+    return RunError(
+        f"the chat is over: {reason or 'it was closed'}. Its messages can be the `history` of a new one"
+    )
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000

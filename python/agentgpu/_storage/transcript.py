@@ -1,0 +1,173 @@
+"""A run's conversation and usage. It holds only what the daemon has accepted.
+
+A plain run is one turn, number 0. A chat's turns count from 1; one of format 1 is all in turn 0.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from agentgpu._storage import records
+from agentgpu._storage.records import Record
+from agentgpu._units import cost_units
+from agentgpu.errors import StoreError
+from agentgpu.messages import Message, Reply, ToolCall, ToolResult, UserMessage
+from agentgpu.result import Ending, Result, Usage
+
+NOTHING_YET: Record = {"steps": 0, "tool_calls": 0, "tokens": 0, "cost": 0, "messages": 0}
+
+
+class Transcript:
+    def __init__(self, key: str, start: Record, messages: Iterable[Message]) -> None:
+        self.key = key
+        self.is_chat: bool = start["chat"]
+        self.began_ms: int | None = start.get("began")
+        self.messages = list(messages)
+        self.stored: dict[str, bytes] = {}
+        """Payloads that have been read, and are not part of it yet."""
+        self.stored_bytes = 0
+
+        self.turn = 0
+        self.begun: Record = start
+        """The turn's first record, which names its agent and its budget."""
+        self.before = NOTHING_YET
+        """The end of the last turn that took place, with the totals so far."""
+        self.is_under_way = not (self.is_chat and "format" in start)
+        self.is_closed = False
+
+        self.steps = 0
+        self.seen = 0
+        """The numbered messages so far."""
+        self.last_reply: Record = {}
+        self.awaited: Sequence[ToolCall] = ()
+        """That reply's tool calls, until their results are added."""
+        self._text = ""
+        self._input_tokens = self._output_tokens = 0
+        self._cost = 0.0
+
+    @staticmethod
+    def load(key: str, stored: dict[str, bytes]) -> "Transcript":
+        """All turns that have ended, and the prompt of one that has not. It takes `stored` over."""
+        size = sum(map(len, stored.values()))
+        start = records.decode(stored.pop(records.START))
+        transcript = Transcript(key, start, map(records.to_message, start.pop("messages")))
+        transcript.stored, transcript.stored_bytes = stored, size
+        transcript._load_turns()
+        return transcript
+
+    @property
+    def end_name(self) -> str:
+        return records.turn_end_name(self.turn) if self.is_chat else records.END
+
+    def find(self, name: str) -> Record | None:
+        data = self.stored.get(name)
+        return None if data is None else records.decode(data)
+
+    def stored_reply(self, step: int) -> Record | None:
+        """An earlier turn may have left one there that came too late for it."""
+        record = self.find(records.reply_name(step))
+        return record if record is not None and record.get("turn", 0) == self.turn else None
+
+    def last_stored_message(self) -> int:
+        last = self.seen
+        while records.message_name(last + 1) in self.stored:
+            last += 1
+        return last
+
+    def begin_turn(self, record: Record) -> None:
+        self.turn += 1
+        self.begun, self.is_under_way, self._text = record, True, ""
+        self.add_messages(record["messages"])
+        if record["text"] is not None:
+            self.messages.append(UserMessage(record["text"]))
+
+    def end_turn(self, record: Record) -> None:
+        self.before, self.is_under_way = record, False
+
+    def add_messages(self, last: int) -> list[UserMessage]:
+        numbers = range(self.seen + 1, last + 1)
+        added = [UserMessage(self._take(records.message_name(number))["text"]) for number in numbers]
+        self.messages += added
+        self.seen += len(added)
+        return added
+
+    def add_reply(self, reply: Reply, record: Record) -> None:
+        self.messages.append(reply)
+        self.steps += 1
+        self.last_reply = record
+        self.awaited = reply.tool_calls
+        self._text = reply.text
+        self._add_use(*record["use"])
+
+    def add_stored_replies(self, steps: int) -> None:
+        """Up to that one, without its results. A later one may be stored, but the daemon counts none."""
+        while self.steps < steps:
+            self._add_stored_results()
+            record = self._take(records.reply_name(self.steps + 1))
+            if record["seen"] > self.seen:
+                self.add_messages(record["seen"])
+            self.add_reply(records.to_reply(record), record)
+
+    def add_result(self, result: ToolResult, record: Record) -> None:
+        self.messages.append(result)
+        if "use" in record:
+            self._add_use(*record["use"])
+
+    def totals(self, tool_calls: int) -> Record:
+        """As a session's result has them, for when there is none."""
+        return {
+            "steps": self.steps,
+            "tool_calls": tool_calls,
+            "tokens": self._input_tokens + self._output_tokens,
+            "cost": cost_units("cost", self._cost),
+            "messages": self.seen,
+        }
+
+    def result(self, error: BaseException | None = None) -> Result:
+        """Of the last turn, which has ended."""
+        end = self.before
+        usage = Usage(self.steps, end["tool_calls"], self._input_tokens, self._output_tokens, self._cost)
+        ending, reason = Ending(end.get("ending", Ending.DONE)), end.get("reason", "")
+        return Result(ending, self._text, reason, usage, self.key, tuple(self.messages), error)
+
+    def _load_turns(self) -> None:
+        if end := self.find(records.END):
+            self.is_closed = True
+            return self._add_stored_turn(end)
+        while self.is_chat:
+            if self.is_under_way:
+                if (end := self.find(self.end_name)) is None:
+                    break
+                self._add_stored_turn(end)
+            begun = self.find(records.turn_name(self.turn + 1))
+            if begun is None or "closes" in begun:
+                self.is_closed = begun is not None
+                break
+            if self.stored.get(records.turn_end_name(self.turn + 1)) == records.VOID:
+                self.turn += 1
+            else:
+                self.begin_turn(begun)
+        return None
+
+    def _add_stored_turn(self, end: Record) -> None:
+        self.add_stored_replies(end["steps"])
+        self._add_stored_results()
+        self.add_messages(end["messages"])
+        self.end_turn(end)
+
+    def _add_stored_results(self) -> None:
+        for index, call in enumerate(self.awaited):
+            record = self._take(records.result_name(self.steps, index))
+            self.add_result(ToolResult(call, record["text"], record["outcome"]), record)
+        self.awaited = ()
+
+    def _take(self, name: str) -> Record:
+        data = self.stored.pop(name, None)
+        if data is None:
+            raise StoreError(
+                f"the store lacks {name!r} of the run {self.key!r}; Runtime.forget() frees the key"
+            )
+        return records.decode(data)
+
+    def _add_use(self, input_tokens: int, output_tokens: int, cost: float) -> None:
+        self._input_tokens += input_tokens
+        self._output_tokens += output_tokens
+        self._cost += cost
