@@ -1,12 +1,14 @@
 // `agentgpuctl drain`: lets no new work in, and waits for the rest to end.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <map>
 #include <thread>
 
 #include "client/admin.hpp"
 #include "ctl/commands.hpp"
 #include "ctl/json.hpp"
+#include "ctl/program_name.hpp"
 #include "ctl/status_page.hpp"
 #include "ctl/text.hpp"
 #include "shm/atomics.hpp"
@@ -22,7 +24,8 @@ constexpr std::chrono::milliseconds kDrainLookPeriod{100};
 struct Running {
   Running(const shm::Snapshot& now, const std::vector<std::string>& ignored) {
     for (const shm::Snapshot::Version& version : now.versions) {
-      if (version.running == 0 || std::ranges::count(ignored, version.program) > 0) continue;
+      const auto covers_it = [&version](const std::string& name) { return covers(name, version.program); };
+      if (version.running == 0 || std::ranges::any_of(ignored, covers_it)) continue;
       by_program[version.program] += version.running;
       total += version.running;
     }

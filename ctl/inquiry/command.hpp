@@ -18,7 +18,8 @@ inline CLI::Option* add_text(CLI::App& command, const std::string& flag, std::op
 }
 
 inline void add_flags(CLI::App& command, Filter& filter) {
-  add_text(command, "--program", filter.program, "Only sessions of this program")->type_name("NAME");
+  add_text(command, "--program", filter.program, "Only sessions of this program, or of NAME@...")
+      ->type_name("NAME");
   add_text(command, "--state", filter.state, "Only those in this state")->type_name("NAME");
   command.add_option("--prefix", filter.prefix, "Only those whose key starts with this")->type_name("TEXT");
   command.add_option("--older-than", filter.older_than_ns, "Only those opened at least this long ago")

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "client/survey.hpp"
 #include "ctl/inquiry/inquiry.hpp"
@@ -11,7 +12,9 @@
 
 namespace agentgpu::ctl {
 
-// Throws for a name that no program of the namespace has used.
+// These two throw for a name that no program of the namespace has used. A query takes one program, so that is
+// left to the caller. The programs are in rising order, and 0 stands for any.
+std::vector<Name> programs_for(const Filter& filter, client::Survey& survey);
 client::Query query_for(const Filter& filter, client::Survey& survey);
 
 // Quoted, as it may hold spaces and line feeds; or the hash, if the open gave no text.

@@ -2,12 +2,64 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "ctl/identity.hpp"
 #include "ctl/inquiry/phrases.hpp"
 #include "ctl/text.hpp"
+#include "shm/sharding.hpp"
 
 namespace agentgpu::ctl {
 namespace {
+
+// The engine lists one program at a time. A cursor has that program's name above the engine's own.
+class Listing {
+ public:
+  Listing(const Options& options, const SessionsOptions& wanted)
+      : survey_(options.socket),
+        programs_(programs_for(wanted.filter, survey_)),
+        query_(query_for(wanted.filter, survey_)) {
+    const bool is_for_eyes = !options.json && ::isatty(STDOUT_FILENO) != 0;
+    limit_ = wanted.limit.value_or(is_for_eyes && !wanted.only_count ? SessionsOptions::kTerminalPage
+                                                                     : UINT32_MAX);
+    query_.only_counts = wanted.only_count;
+    const auto resumed = static_cast<Name>(wanted.after >> kProgramShift);
+    program_ = std::ranges::lower_bound(programs_, resumed);
+    if (program_ == programs_.end()) throw UsageError("--after: this cursor is from another listing");
+    start(*program_ == resumed ? wanted.after % first_cursor_of(1) : 0);
+  }
+
+  const Decision* next() {
+    for (;; start(0)) {
+      if (const Decision* const seen = survey_.next()) return seen;
+      if (survey_.cursor() != 0 || ++program_ == programs_.end() || survey_.found() >= limit_) return nullptr;
+    }
+  }
+
+  [[nodiscard]] const client::Survey& survey() const { return survey_; }
+  // Once it has ended: where the next page begins, or 0 if there is none.
+  [[nodiscard]] uint64_t cursor() const {
+    return program_ == programs_.end() ? 0 : first_cursor_of(*program_) + survey_.cursor();
+  }
+
+ private:
+  static constexpr int kProgramShift = 48;
+  static constexpr uint64_t first_cursor_of(Name program) { return uint64_t{program} << kProgramShift; }
+  static_assert(shm::first_cursor_of(limits::kShards) < uint64_t{1} << kProgramShift);
+
+  void start(uint64_t cursor) {
+    query_.program = *program_;
+    query_.cursor = cursor;
+    query_.limit = limit_ - survey_.found();
+    survey_.start(query_);
+  }
+
+  client::Survey survey_;
+  std::vector<Name> programs_;
+  std::vector<Name>::const_iterator program_;
+  client::Query query_;
+  uint32_t limit_ = 0;
+};
 
 Json listed_json(const Decision& seen, const client::Survey& survey) {
   Json object = identity_json(key_of(seen), seen.session);
@@ -17,17 +69,18 @@ Json listed_json(const Decision& seen, const client::Survey& survey) {
   return object.set("age_ms", survey.sight().age_ms).set("pending", survey.sight().pending);
 }
 
-int list_as_json(client::Survey& survey) {
+int list_as_json(Listing& listing) {
   size_t count = 0;
   try {
-    while (const Decision* const seen = survey.next())
-      fmt::print("{}\n{}", count++ == 0 ? R"({"sessions": [)" : ",", listed_json(*seen, survey).text());
+    while (const Decision* const seen = listing.next())
+      fmt::print("{}\n{}", count++ == 0 ? R"({"sessions": [)" : ",",
+                 listed_json(*seen, listing.survey()).text());
   } catch (const Error& error) {
     if (count == 0) throw;
     fmt::print("\n], \"error\": {}}}\n", Json(error.what()).text());  // Still one object.
     return exit_code_of(error);
   }
-  const std::string next = survey.cursor() == 0 ? "" : fmt::format(R"(, "next": "{}")", survey.cursor());
+  const std::string next = listing.cursor() == 0 ? "" : fmt::format(R"(, "next": "{}")", listing.cursor());
   fmt::print("{}], \"count\": {}{}}}\n", count == 0 ? R"({"sessions": [)" : "\n", count, next);
   return kDone;
 }
@@ -46,37 +99,38 @@ void print_columns(const auto& program, const auto& version, const auto& state, 
   fmt::print("{:<14} {:>7}  {:<20} {:>6}  {:<5}  {}\n", program, version, state, age, owner, key);
 }
 
-int list_as_text(const Options& options, client::Survey& survey, bool ownerless) {
+int list_as_text(const Options& options, Listing& listing, bool ownerless) {
+  const client::Survey& survey = listing.survey();
   size_t count = 0;
-  while (const Decision* const seen = survey.next()) {
-    if (count++ == 0) print_columns("program", "version", "state", "age", "owner", "key");
-    const bool is_final = (seen->flags & AGENTGPU_FINAL) != 0;
-    print_columns(printable(survey.text(seen->program)), seen->version,
-                  printable(survey.text(seen->state)) + (is_final ? " (final)" : ""),
-                  age_phrase(survey.sight().age_ms), (seen->flags & AGENTGPU_OWNED) != 0 ? "yes" : "none",
-                  key_phrase(key_of(*seen), seen->session));
+  try {
+    while (const Decision* const seen = listing.next()) {
+      if (count++ == 0) print_columns("program", "version", "state", "age", "owner", "key");
+      const bool is_final = (seen->flags & AGENTGPU_FINAL) != 0;
+      print_columns(printable(survey.text(seen->program)), seen->version,
+                    printable(survey.text(seen->state)) + (is_final ? " (final)" : ""),
+                    age_phrase(survey.sight().age_ms), (seen->flags & AGENTGPU_OWNED) != 0 ? "yes" : "none",
+                    key_phrase(key_of(*seen), seen->session));
+    }
+  } catch (const Error& error) {
+    if (count == 0) throw;
+    fmt::print(stderr, "agentgpuctl: {}\n", printable(error.what()));  // It is too late to list again.
+    return exit_code_of(error);
   }
   if (count == 0) fmt::print("no {}sessions{}\n", ownerless ? "ownerless " : "", namespace_hint(options));
-  if (survey.cursor() != 0) fmt::print("more follow; add --after {}\n", survey.cursor());
+  if (listing.cursor() != 0) fmt::print("more follow; add --after {}\n", listing.cursor());
   return kDone;
 }
 
 }  // namespace
 
 int run_sessions(const Options& options, const SessionsOptions& sessions) {
-  client::Survey survey(options.socket);
-  client::Query query = query_for(sessions.filter, survey);
-  const bool is_for_eyes = !options.json && ::isatty(STDOUT_FILENO) != 0;
-  query.limit = sessions.limit.value_or(is_for_eyes ? SessionsOptions::kTerminalPage : UINT32_MAX);
-  query.cursor = sessions.after;
-  query.only_counts = sessions.only_count;
-  survey.start(query);
+  Listing listing(options, sessions);
   if (!sessions.only_count)
-    return options.json ? list_as_json(survey) : list_as_text(options, survey, sessions.filter.ownerless);
+    return options.json ? list_as_json(listing) : list_as_text(options, listing, sessions.filter.ownerless);
 
-  survey.next();
-  fmt::print("{}\n", options.json ? Json::object().set("count", survey.found()).text()
-                                  : std::to_string(survey.found()));
+  listing.next();
+  const uint32_t count = listing.survey().found();
+  fmt::print("{}\n", options.json ? Json::object().set("count", count).text() : std::to_string(count));
   return kDone;
 }
 

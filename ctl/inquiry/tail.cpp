@@ -1,6 +1,7 @@
 // `agentgpuctl tail`: steps as they happen. The engine drops what this has no room for.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "core/options.hpp"
@@ -15,19 +16,20 @@ namespace {
 class Tail {
  public:
   Tail(const Options& options, const TailOptions& tail)
-      : is_json_(options.json), key_(tail.key.value_or("")), survey_(options.socket) {
+      : is_json_(options.json),
+        key_(tail.key.value_or("")),
+        survey_(options.socket),
+        programs_(programs_for(tail.filter, survey_)) {
     client::Query query = query_for(tail.filter, survey_);
     query.is_watch = true;
+    if (programs_.size() == 1) query.program = programs_.front();
     if (tail.key) query.session = session_of(*tail.key);
     survey_.start(query);
   }
 
   void print_next() {
-    const Decision* seen = survey_.next(std::chrono::milliseconds(0));
-    while (seen == nullptr) {
-      flush_output();
-      seen = survey_.next();
-    }
+    const Decision* seen = next();
+    while (programs_.size() > 1 && !std::ranges::binary_search(programs_, seen->program)) seen = next();
     const client::Sight& sight = survey_.sight();
     const bool follows_gap = std::exchange(gaps_, sight.gaps) != sight.gaps;
     const std::string time = timestamp(core::system_wall_ns() - (shm::monotonic_ns() - sight.host_ns));
@@ -37,6 +39,15 @@ class Tail {
   }
 
  private:
+  const Decision* next() {
+    const Decision* seen = survey_.next(std::chrono::milliseconds(0));
+    while (seen == nullptr) {
+      flush_output();
+      seen = survey_.next();
+    }
+    return seen;
+  }
+
   [[nodiscard]] std::string_view key_text(const Decision& seen) const {
     return key_.empty() ? key_of(seen) : key_;
   }
@@ -82,6 +93,7 @@ class Tail {
   bool is_json_;
   std::string key_;
   client::Survey survey_;
+  std::vector<Name> programs_;  // The engine can filter by one, and several are filtered here.
   NameText text_ = [this](Name name) { return std::string_view(survey_.text(name)); };
   uint32_t gaps_ = 0;
 };

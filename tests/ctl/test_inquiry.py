@@ -89,6 +89,48 @@ class SessionsTest(Inquiry):
         self.assertIn("no state folder", self.ctl("history", "a", code=1))
 
 
+class SuffixTest(Inquiry):
+    """NAME covers NAME@anything."""
+
+    def load(self, *names):
+        for name in names:
+            self.ctl("load", self.write("ladder.toml", LADDER.replace('"ladder"', f'"{name}"')))
+
+    def test_sessions_on_every_page(self):
+        self.start_daemon()
+        names = ("survey@0a1b2c3d", "survey@unused", "survey@ffffffff", "surveyor", "a@survey")
+        self.load(*names)
+        used = ("survey", "survey@0a1b2c3d", "survey@ffffffff", "surveyor", "a@survey")
+        self.send(*(opening(f"{name} {i}", name) for name in used for i in range(4)))
+        expected = sorted(f"{name} {i}" for name in used[:3] for i in range(4))
+        for limit in (1, 3, 4, 100):
+            keys, after = [], "0"
+            while after:
+                page = self.ctl_json("sessions", "--program", "survey", "--limit", limit, "--after", after)
+                self.assertLessEqual(page["count"], limit)
+                keys += [one["session"] for one in page["sessions"]]
+                after = page.get("next")
+            self.assertEqual(sorted(keys), expected)
+        for name, count in (("survey", 12), ("survey@ffffffff", 4), ("a", 4)):
+            self.assertEqual(self.ctl_json("sessions", "--program", name, "--count")["count"], count)
+        self.assertIn("unknown program", self.ctl("sessions", "--program", "survey@0a", code=1))
+
+    def test_tail(self):
+        self.start_daemon()
+        self.load("survey@0a1b2c3d", "surveyor")
+        tail = self.start_tail("--program", "survey", "--json")
+        self.send(opening("other", "surveyor"), opening("own", "survey@0a1b2c3d"))
+        lines = self.lines_until(tail, '"own"')
+        self.assertEqual([json.loads(line)["program"] for line in lines], ["survey@0a1b2c3d"])
+
+    def test_drain(self):
+        self.start_daemon()
+        self.load("budget@0a1b2c3d", "budgeting")
+        self.send(opening("a", "budget@0a1b2c3d"), opening("b", "budgeting"))
+        self.assertEqual(self.ctl_json("drain", "--no-wait")["programs"], {"budgeting": 1})
+        self.assertEqual(self.ctl_json("drain", "--ignore", "budget,budgeting")["running"], 0)
+
+
 class StepsTest(Inquiry):
     def test_history_names_the_rule_that_ran(self):
         daemon = self.start_daemon("--state-dir", self.folder / "state")
