@@ -16,11 +16,10 @@ constexpr uint64_t kRecordBytesMin = record::kHeadBytes + record::kKeyBytes + 4;
 
 // A journal, read into an engine that is sure to be large enough.
 struct Reading {
-  Reading(journal::Disk& disk, journal::Reader& reader, bool is_salvage)
+  Reading(journal::Reader& reader, bool is_salvage)
       : engine(device::make_cpu_backend(), {.sessions_max = static_cast<uint32_t>(std::min<uint64_t>(
                                                 reader.bytes() / kRecordBytesMin + 1, limits::kSessions)),
                                             .retention_ms = device::kNever}) {
-    if (reader.is_empty()) throw std::runtime_error(fmt::format("{} holds no journal", disk.path()));
     // With the earliest date there is, no time has passed.
     recovered = replay(reader, registry, engine, {is_salvage, [] { return INT64_MIN; }, [] { return 0; }});
     findings = {.bytes = reader.bytes(),
@@ -54,20 +53,23 @@ class Drain final : public device::Watcher {
 
 Findings verify(journal::Disk& disk) {
   journal::Reader reader(disk);
-  return Reading(disk, reader, false).findings;
+  if (reader.is_empty()) throw std::runtime_error(fmt::format("{} holds no journal", disk.path()));
+  return Reading(reader, false).findings;
 }
 
-Findings salvage(journal::Disk& from, journal::Disk& to) {
+Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairing) {
   std::vector<std::string> damage;
   journal::Reader reader(from, [&damage](const journal::Damage& found) {
     if (damage.size() < kDamageShownMax) damage.emplace_back(found.what());
   });
-  Reading reading(from, reader, true);
+  Reading reading(reader, true);
   reading.findings.damage = damage;
 
   // Both clocks stand where the old journal ended, so the time since then counts when a daemon starts.
+  const int64_t wall_ns = reading.recovered.blocks > 0 ? reading.recovered.last_wall_ns : system_wall_ns();
   const Options options{.compaction = {.images_min = 1 << 16},
-                        .wall_ns = [&reading] { return reading.recovered.last_wall_ns; }};
+                        .wall_ns = [wall_ns] { return wall_ns; },
+                        .pair = [pairing](const journal::Mark&) { return pairing; }};
   Journal journal(to, journal::Reader(to), reading.recovered, reading.registry, reading.engine.open_logs(),
                   options);
   for (Drain drain(journal); journal.is_compacting(); journal.settle()) reading.engine.run_at(0, drain);

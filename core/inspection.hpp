@@ -28,7 +28,8 @@ struct Findings {
 // Recovers as a daemon would. Throws journal::Damage, or std::runtime_error if there is no journal.
 Findings verify(journal::Disk& disk);
 
-// Writes a new journal with each session as the last intact block had it, and no clients.
-Findings salvage(journal::Disk& from, journal::Disk& to);
+// Writes a new journal with each session as the last intact block had it, and no clients. It is empty if
+// `from` has none. The pairing is that of the store that goes with it.
+Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairing = nullptr);
 
 }  // namespace agentgpu::core

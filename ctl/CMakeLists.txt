@@ -13,6 +13,7 @@ add_executable(agentgpuctl
   decision.cpp identity.cpp status_page.cpp user.cpp
   calibrate/calibrate.cpp replay/replay.cpp stage/daemon.cpp stage/live.cpp stage/process.cpp
   demo/demo.cpp demo/recorded.cpp demo/replay.cpp demo/script.cpp demo/seeded.cpp
+  folder/folder.cpp folder/host.cpp folder/snapshot.cpp folder/target.cpp
   inquiry/history.cpp inquiry/phrases.cpp inquiry/session.cpp inquiry/sessions.cpp inquiry/tail.cpp
   doctor/daemon.cpp doctor/disk.cpp doctor/doctor.cpp doctor/driver.cpp doctor/gpu.cpp doctor/host.cpp
   doctor/patient.cpp doctor/socket.cpp graph/diagram.cpp graph/formats.cpp graph/graph.cpp
@@ -23,7 +24,7 @@ add_executable(agentgpuctl
 target_link_libraries(agentgpuctl PRIVATE
   agentgpu_calibrate agentgpu_plan agentgpu_replay
   agentgpu_static agentgpu_connection agentgpu_core agentgpu_local agentgpu_output agentgpu_source
-  agentgpu_trace Boost::headers CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
+  agentgpu_store agentgpu_trace Boost::headers CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
   ncursesw::ncursesw tinfo::tinfo)
 target_compile_definitions(agentgpuctl PRIVATE AGENTGPU_VERSION="${PROJECT_VERSION}")
 # `doctor` loads the driver's libraries, and compares their version with the one that the daemon needs.
@@ -33,5 +34,5 @@ if(AGENTGPU_HAS_CUDA)
 endif()
 target_compile_definitions(agentgpuctl PRIVATE AGENTGPU_CUDA_MAJOR=${cuda_major})
 target_link_libraries(agentgpuctl PRIVATE ${CMAKE_DL_LIBS})
-# `demo`, `replay` and `calibrate` start it.
+# `demo`, `replay`, `calibrate` and `--folder` start it.
 add_dependencies(agentgpuctl agentgpud)

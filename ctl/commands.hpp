@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -27,6 +28,8 @@ class UsageError : public std::runtime_error {
 struct Options {
   std::string socket;  // Empty for the default one.
   bool json = false;
+  std::optional<std::string> folder = {};
+  std::optional<std::string> user = {};
 };
 
 struct DemoOptions {
@@ -53,9 +56,9 @@ int run_send(const Options& options);
 int run_simulate(const std::vector<std::string>& files);
 int run_unload(const Options& options, const std::string& program);
 int run_drain(const Options& options, const DrainOptions& drain);
-int run_verify(const Options& options, const std::string& folder);
-int run_salvage(const Options& options, const std::string& folder, const std::string& new_folder);
-int run_backup(const Options& options, const std::string& folder);
+int run_verify(const Options& options, const std::string& path);
+int run_salvage(const Options& options, const std::string& path, const std::string& new_folder);
+int run_backup(const Options& options, const std::string& new_folder);
 int run_demo(const Options& options, const DemoOptions& demo);
 
 }  // namespace agentgpu::ctl

@@ -11,6 +11,7 @@
 #include "ctl/calibrate/command.hpp"
 #include "ctl/commands.hpp"
 #include "ctl/doctor/command.hpp"
+#include "ctl/folder/target.hpp"
 #include "ctl/graph/command.hpp"
 #include "ctl/inquiry/command.hpp"
 #include "ctl/json.hpp"
@@ -19,7 +20,6 @@
 #include "ctl/replay/command.hpp"
 #include "ctl/text.hpp"
 #include "ctl/trace/command.hpp"
-#include "ctl/user.hpp"
 #include "daemon/decimal.hpp"
 #include "program/program.hpp"
 #include "program/suggest.hpp"
@@ -69,11 +69,63 @@ class CommandLine {
     if (!chosen_) {
       throw CLI::RequiredError(app_.get_subcommands().empty() ? "A command" : "One of verify and salvage");
     }
-    if (user_) become(*user_, options_);
+    if (options_.folder && !options_.socket.empty()) throw CLI::ExcludesError("--folder", "--socket");
     return chosen_();
   }
 
  private:
+  using Action = std::function<int()>;
+  using Command = std::function<int(const Options&)>;
+
+  // For a command that talks to a daemon.
+  Action with_daemon(Retry retry, Command command) {
+    return [this, retry, command = std::move(command)] { return Target(options_).run(retry, command); };
+  }
+  Action request(Command command) { return with_daemon(Retry::kIfDaemonLeaves, std::move(command)); }
+  Action once(Command command) { return with_daemon(Retry::kNever, std::move(command)); }
+
+  // For one that needs none, or starts one that keeps nothing.
+  Action standalone(Command command) {
+    return [this, command = std::move(command)] {
+      if (options_.folder) {
+        throw UsageError(fmt::format("--folder is of no use here: this `{}` reads no state folder",
+                                     app_.get_subcommands().front()->get_name()));
+      }
+      return Target(options_).run(Retry::kNever, command);
+    };
+  }
+
+  // For one that reads a folder's files itself, and takes it from --folder or from an argument of its own.
+  [[nodiscard]] std::string folder_from(const std::string& argument, const std::string& name) const {
+    if (options_.folder && !argument.empty()) throw CLI::ExcludesError("--folder", name);
+    if (!options_.folder && argument.empty()) throw CLI::RequiredError(name + " or --folder");
+    return options_.folder.value_or(argument);
+  }
+
+  int history() {
+    if (options_.folder) history_.state_dir = folder_from(history_.state_dir.value_or(""), "--state-dir");
+    const Target target(options_);
+    return run_history(target.options(), history_);
+  }
+
+  // It starts no daemon, since it is for when none will start.
+  int doctor() {
+    Options options = Target(options_).options();
+    if (!options.folder) return run_doctor(options, doctor_);
+    Folder folder(folder_from(doctor_.state_dir, "--state-dir"));
+    const std::optional<std::string> socket = folder.find_daemon();
+    options.socket = socket ? *socket : folder.private_socket();
+    if (!socket) doctor_.state_dir = folder.path();
+    return run_doctor(options, doctor_);
+  }
+
+  int salvage() {
+    if (options_.folder && new_folder_.empty()) std::swap(folder_, new_folder_);
+    const std::string folder = folder_from(folder_, "DIR");
+    if (new_folder_.empty()) throw CLI::RequiredError("NEW_DIR");
+    return run_salvage(options_, folder, new_folder_);
+  }
+
   void refuse_unknown_command() const {
     const CLI::App* level = &app_;
     while (!level->get_subcommands().empty()) level = level->get_subcommands().front();
@@ -88,12 +140,15 @@ class CommandLine {
   void add_common_options(CLI::App& app) {
     app.add_option("--socket", options_.socket, "The daemon's; else $AGENTGPU_SOCKET, else the default")
         ->type_name("PATH");
-    add_text(app, "--user", user_, "As root: act as this user, in that user's namespace")->type_name("USER");
+    add_text(app, "--folder", options_.folder, "A state folder: use its daemon, or start one meanwhile")
+        ->type_name("FOLDER");
+    add_text(app, "--user", options_.user, "As root: act as this user, in that user's namespace")
+        ->type_name("USER");
     app.add_flag("--json", options_.json, "Print one JSON object, also for an error");
   }
 
   CLI::App& add(const std::string& name, const std::string& summary, const std::string& example,
-                std::function<int()> action, CLI::App* group = nullptr) {
+                Action action, CLI::App* group = nullptr) {
     CLI::App& command = *(group != nullptr ? group : &app_)->add_subcommand(name, summary);
     const std::string path = group != nullptr ? fmt::format("{} {}", group->get_name(), name) : name;
     const std::string example_line = fmt::format("  agentgpuctl {} {}\n", path, example);
@@ -105,68 +160,71 @@ class CommandLine {
   }
 
   void add_daemon_commands() {
-    add("status", "Show the engine, sessions, queues and counters", "--json",
-        [this] { return run_status(options_); });
-    add("session", "Show one session", "order-17", [this] { return run_session(options_, key_); })
+    add("status", "Show the engine, sessions, queues and counters", "--json", request(run_status));
+    add("session", "Show one session", "order-17",
+        request([this](const Options& options) { return run_session(options, key_); }))
         .add_option("KEY", key_, "The session's key")
         ->required();
     add_flags(add("sessions", "List the sessions of your namespace", "--state thinking --older-than 10min",
-                  [this] { return run_sessions(options_, sessions_); }),
+                  request([this](const Options& options) { return run_sessions(options, sessions_); })),
               sessions_);
     add_flags(add("history", "Show a session's steps that the journal still holds, and their rules",
-                  "order-17", [this] { return run_history(options_, history_); }),
+                  "order-17", [this] { return history(); }),
               history_);
     add_flags(add("tail", "Print the steps of your namespace as they happen", "--prefix order-",
-                  [this] { return run_tail(options_, tail_); }),
+                  once([this](const Options& options) { return run_tail(options, tail_); })),
               tail_);
     add("send", "Send JSON Lines from standard input, and print the decisions",
-        R"(<<< '{"session": "order-17", "open": "tool_loop"}')", [this] { return run_send(options_); });
+        R"(<<< '{"session": "order-17", "open": "tool_loop"}')", once(run_send));
   }
 
   void add_monitor_commands() {
     add_flags(add("top", "Watch rates, latency, rings, cohorts, queues and the journal", "--interval 500ms",
-                  [this] { return run_top(options_, top_); }),
+                  once([this](const Options& options) { return run_top(options, top_); })),
               top_);
-    add("clients", "List the attached clients and their rings", "--json",
-        [this] { return run_clients(options_); });
-    add("queues", "List the worker queues, with what waits and who serves", "--json",
-        [this] { return run_queues(options_); });
+    add("clients", "List the attached clients and their rings", "--json", request(run_clients));
+    add("queues", "List the worker queues, with what waits and who serves", "--json", request(run_queues));
     add("programs", "List the loaded versions of programs, with their sessions", "--json",
-        [this] { return run_programs(options_); });
+        request(run_programs));
   }
 
   void add_program_commands() {
-    add("check", "Verify a program", "my_agent.toml", [this] { return run_check(options_, file_); })
+    add("check", "Verify a program", "my_agent.toml",
+        standalone([this](const Options& options) { return run_check(options, file_); }))
         .add_option("FILE", file_, kProgramHelp)
         ->required();
-    add("load", "Load a program into the daemon", "tool_loop", [this] { return run_load(options_, file_); })
+    add("load", "Load a program into the daemon", "tool_loop",
+        request([this](const Options& options) { return run_load(options, file_); }))
         .add_option("FILE", file_, kProgramHelp)
         ->required();
     add("unload", "Let no new session start with a program", "my_agent",
-        [this] { return run_unload(options_, file_); })
+        once([this](const Options& options) { return run_unload(options, file_); }))
         .add_option("PROGRAM", file_, "Its name")
         ->required();
     add("simulate", "As send, with no daemon and on a virtual clock", "my_agent.toml < inputs.jsonl",
-        [this] { return run_simulate(files_); })
+        standalone([this](const Options&) { return run_simulate(files_); }))
         .add_option("FILE", files_, kProgramHelp)
         ->required();
   }
 
   void add_doctor() {
     add_flags(add("doctor", "Check the daemon, its socket, the disk and the GPU, and say what to do",
-                  "--state-dir agents.state", [this] { return run_doctor(options_, doctor_); }),
+                  "--state-dir agents.state", [this] { return doctor(); }),
               doctor_);
   }
 
   void add_graph() {
     add_flags(
         add("graph", "Draw a program, as Mermaid or DOT", "tool_loop --format dot | dot -Tsvg > loop.svg",
-            [this] { return run_graph(options_, graph_); }),
+            [this] {
+              const Command draw = [this](const Options& options) { return run_graph(options, graph_); };
+              return (graph_.loaded ? request(draw) : standalone(draw))();
+            }),
         graph_);
   }
 
   void add_state_commands() {
-    add("backup", "Copy a running daemon's journal, and verify the copy", "agents.backup",
+    add("backup", "Copy sessions and payloads from one moment, and verify the copy", "agents.backup",
         [this] { return run_backup(options_, new_folder_); })
         .add_option("DIR", new_folder_, kNewFolderHelp)
         ->required();
@@ -177,28 +235,29 @@ class CommandLine {
     const size_t first_example = examples_.size();
     add(
         "verify", "Read a state folder as a daemon would, and change nothing", "agents.state",
-        [this] { return run_verify(options_, folder_); }, &group)
-        .add_option("DIR", folder_, "A state folder or a backup")
-        ->required();
-    CLI::App& salvage = add(
+        [this] { return run_verify(options_, folder_from(folder_, "DIR")); }, &group)
+        .add_option("DIR", folder_, "A state folder or a backup, unless --folder names it");
+    CLI::App& command = add(
         "salvage", "Copy what is intact of a damaged state folder into a new one",
-        "agents.state agents.salvaged", [this] { return run_salvage(options_, folder_, new_folder_); },
-        &group);
-    salvage.add_option("DIR", folder_, "The damaged state folder; it is not changed")->required();
-    salvage.add_option("NEW_DIR", new_folder_, kNewFolderHelp)->required();
+        "agents.state agents.salvaged", [this] { return salvage(); }, &group);
+    command.add_option("DIR", folder_,
+                       "The damaged state folder, unless --folder names it; it is not changed");
+    command.add_option("NEW_DIR", new_folder_, kNewFolderHelp);
     group.footer("Example:\n" + examples_.substr(first_example));
   }
 
   void add_drain() {
-    CLI::App& command = add("drain", "Refuse new sessions, and wait for the running ones to end",
-                            "--timeout 10min", [this] { return run_drain(options_, drain_); });
+    CLI::App& command =
+        add("drain", "Refuse new sessions, and wait for the running ones to end", "--timeout 10min",
+            once([this](const Options& options) { return run_drain(options, drain_); }));
     CLI::Option* timeout =
         command.add_option("--timeout", drain_.timeout_ns, "Fail if any still runs after this")
             ->transform(plan::duration_in_ns())
             ->type_name("TIME");
     command
-        .add_option("--ignore", drain_.ignored,
-                    "Don't wait for these programs (default: budget, which never ends)")
+        .add_option(
+            "--ignore", drain_.ignored,
+            "Don't wait for these programs, or for NAME@... of each (default: budget, which never ends)")
         ->delimiter(',')
         ->type_name("PROGRAM,...");
     CLI::Option* no_wait = command.add_flag("--no-wait", drain_.no_wait, "Return at once")->excludes(timeout);
@@ -206,12 +265,12 @@ class CommandLine {
   }
 
   void add_bench() {
-    CLI::App& command =
-        add("bench", "Measure the daemon's event rate and round trip", "--sessions 100000", [this] {
-          bench_.socket = options_.socket;
-          bench_.json = options_.json;
-          return run_bench(bench_);
-        });
+    CLI::App& command = add("bench", "Measure the daemon's event rate and round trip", "--sessions 100000",
+                            once([this](const Options& options) {
+                              bench_.socket = options.socket;
+                              bench_.json = options.json;
+                              return run_bench(bench_);
+                            }));
     command.option_defaults()->always_capture_default();
     command.add_option("--sessions", bench_.sessions, "Live sessions")
         ->check(CLI::Range(1U, limits::kSessions));
@@ -221,7 +280,8 @@ class CommandLine {
   void add_demo() {
     CLI::App& command =
         add("demo", "Replay agent sessions through a private daemon, and check every decision",
-            "trace.csv --clients 2", [this] { return run_demo(options_, demo_); });
+            "trace.csv --clients 2",
+            standalone([this](const Options& options) { return run_demo(options, demo_); }));
     command.option_defaults()->always_capture_default();
     command.add_option("TRACE", demo_.trace, "A trace or a folder of them, in place of the seeded workload");
     command.add_option("--sessions", demo_.sessions, "Sessions to replay")
@@ -238,37 +298,38 @@ class CommandLine {
 
   void add_trace() {
     add_flags(add("trace", "Print recorded agent runs as CSV, a row for each model call",
-                  "spans.jsonl.gz > calls.csv", [this] { return run_trace(options_, trace_); }),
+                  "spans.jsonl.gz > calls.csv",
+                  standalone([this](const Options& options) { return run_trace(options, trace_); })),
               trace_);
   }
 
   void add_plan() {
     add_flags(add("plan", "Say how much of a workload could run in cohorts, and whether a GPU would pay",
                   "traces/ --sessions 1000,100000 --report plan.html",
-                  [this] { return run_plan(options_, plan_); }),
+                  standalone([this](const Options& options) { return run_plan(options, plan_); })),
               plan_);
   }
 
   void add_replay() {
     add_flags(add("replay", "Send a workload through the scheduler, and measure how much ran in cohorts",
                   "traces/ --sessions 100000 --policy window,cohort",
-                  [this] { return run_replay(options_, replay_); }),
+                  standalone([this](const Options& options) { return run_replay(options, replay_); })),
               replay_);
   }
 
   void add_calibrate() {
-    add_flags(add("calibrate", "Time cohorts on each engine, and find from what size the GPU wins",
-                  "tool_loop", [this] { return run_calibrate(options_, calibrate_); }),
-              calibrate_);
+    add_flags(
+        add("calibrate", "Time cohorts on each engine, and find from what size the GPU wins", "tool_loop",
+            standalone([this](const Options& options) { return run_calibrate(options, calibrate_); })),
+        calibrate_);
   }
 
   CLI::App app_{"Inspects and drives agentgpud, the control loop of LLM agents.", "agentgpuctl"};
-  std::function<int()> chosen_;
+  Action chosen_;
   std::string examples_;
 
   Options options_;
   std::string key_;
-  std::optional<std::string> user_;
   std::string folder_;
   std::string new_folder_;
   std::string file_;

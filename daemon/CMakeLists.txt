@@ -10,7 +10,7 @@ endif()
 
 add_library(agentgpu_daemon STATIC
   board.cpp daemon.cpp endpoint.cpp engine_choice.cpp pinning.cpp poller.cpp requests.cpp runner.cpp self_test.cpp server.cpp
-  state_folder.cpp store_server.cpp users.cpp
+  socket_link.cpp state_folder.cpp store_server.cpp users.cpp
   log.cpp programs_folder.cpp reloader.cpp supervision.cpp)
 target_link_libraries(agentgpu_daemon
   PUBLIC agentgpu_local agentgpu_metrics agentgpu_store Threads::Threads

@@ -7,6 +7,7 @@
 #include "daemon/pinning.hpp"
 #include "daemon/reloader.hpp"
 #include "daemon/server.hpp"
+#include "daemon/socket_link.hpp"
 #include "daemon/supervision.hpp"
 #include "daemon/ticker.hpp"
 #include "device/cpu_backend.hpp"
@@ -133,6 +134,8 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   std::optional<store::Store> store;
   const auto [runtime, reason] = start_runtime(options, open_gpu, folder.get(), store);
   if (folder) take_stock(*runtime, *folder);
+  std::optional<SocketLink> link;
+  if (folder) link.emplace(folder->path(), endpoint.path(), options.inherited.has_value());
   const std::vector<uint64_t> expected = expected_clients(*runtime);
 
   const std::string_view engine = runtime->engine().name();

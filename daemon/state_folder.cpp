@@ -33,9 +33,17 @@ std::unique_ptr<journal::Disk> own(const std::string& path) try {
   throw std::runtime_error(error.what());
 }
 
+shm::StoreInfo identify(const std::string& path) {
+  struct stat status {};
+  shm::checked(::stat(path.c_str(), &status), "cannot find " + path);
+  return {status.st_dev, status.st_ino};
+}
+
 }  // namespace
 
-StateFolder::StateFolder(const std::string& path) : disk_(own(path)), path_(fs::absolute(path)) {
+StateFolder::StateFolder(const std::string& path)
+    : disk_(own(path)), path_(fs::absolute(path)), info_(identify(path)) {
+  journal::refuse_unfinished_copy(*disk_);
   store::flatten(*disk_);
   const std::vector<std::string> names = disk_->list();
   const bool has_passes = std::ranges::count(names, kPasses) > 0;
@@ -51,16 +59,6 @@ StateFolder::StateFolder(const std::string& path) : disk_(own(path)), path_(fs::
     throw std::runtime_error(fmt::format(
         "{} has lost its journal; restore a backup, or see `agentgpuctl journal salvage --help`", path));
   }
-  if (std::ranges::any_of(
-          names, [](const std::string& name) { return name.starts_with(journal::kUnfinishedCopy); })) {
-    throw std::runtime_error(fmt::format("{} holds a backup that was interrupted", path));
-  }
-}
-
-shm::StoreInfo StateFolder::info() const {
-  struct stat status {};
-  shm::checked(::stat(path_.c_str(), &status), "cannot find " + path());
-  return {status.st_dev, status.st_ino};
 }
 
 shm::Descriptor StateFolder::open_to_read(const std::string& name) const {

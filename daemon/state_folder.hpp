@@ -29,7 +29,8 @@ class StateFolder {
 
   [[nodiscard]] journal::Disk& disk() const { return *disk_; }
   [[nodiscard]] const std::string& path() const { return path_.native(); }
-  [[nodiscard]] shm::StoreInfo info() const;
+  // Of the folder that was opened, also if another has since taken its path.
+  [[nodiscard]] shm::StoreInfo info() const { return info_; }
   [[nodiscard]] shm::Descriptor open_to_read(const std::string& name) const;
 
   // Once the journal is read. Every other pass is void.
@@ -49,6 +50,7 @@ class StateFolder {
 
   std::unique_ptr<journal::Disk> disk_;
   std::filesystem::path path_;
+  shm::StoreInfo info_;
   std::map<uint64_t, uint32_t> away_;  // From id to port.
 };
 

@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
 #include "journal/file.hpp"
@@ -11,6 +13,8 @@
 
 namespace agentgpu::journal {
 namespace {
+
+constexpr uint64_t kChunkBytes = 1 << 20;
 
 Disk::Contents read_source(const Source& source) {
   if (!generation_of(source.name)) throw DiskError("a file to be copied does not have a journal file's name");
@@ -36,6 +40,7 @@ BlockHeader check_blocks(const std::string& name, std::string_view bytes) {
 }
 
 std::string unfinished_name(std::string_view name) { return fmt::format("{}{}", kUnfinishedCopy, name); }
+std::string marker_name() { return unfinished_name("unfinished"); }
 
 }  // namespace
 
@@ -52,6 +57,43 @@ void copy_files(std::span<const Source> files, Disk& to) {
     to.rename(unfinished_name(files.back().name), files.back().name);
     to.sync();
   }
+}
+
+void copy_plain_file(const Source& file, Disk& to) {
+  const auto copy = to.create(file.name);
+  std::string chunk(kChunkBytes, '\0');
+  for (uint64_t done = 0; done < file.bytes;) {
+    const ssize_t got = TEMP_FAILURE_RETRY(
+        ::pread(file.descriptor, chunk.data(), std::min(kChunkBytes, file.bytes - done), done));
+    if (got < 0) fail("read", file.name, errno);
+    if (got == 0) throw DiskError(fmt::format("{} should have {} bytes", file.name, file.bytes));
+    const std::string_view bytes(chunk.data(), got);
+    done + got < file.bytes ? copy->write(done, bytes) : copy->commit(done, bytes);
+    done += got;
+  }
+}
+
+std::unique_ptr<Disk> begin_copy(const std::string& path) {
+  auto copy = open_folder(path, Use::kOwn);
+  if (const auto names = copy->list(); !names.empty() && names != std::vector{marker_name()})
+    throw std::runtime_error(fmt::format("{} is not empty", copy->path()));
+  copy->create(marker_name());
+  copy->sync();
+  return copy;
+}
+
+void finish_copy(Disk& copy) {
+  copy.sync();
+  copy.remove(marker_name());
+  copy.sync();
+}
+
+void refuse_unfinished_copy(Disk& folder) {
+  const std::vector<std::string> names = folder.list();
+  const auto is_unfinished = [](const std::string& name) { return name.starts_with(kUnfinishedCopy); };
+  if (std::ranges::any_of(names, is_unfinished))
+    throw std::runtime_error(
+        fmt::format("{} holds a salvage or a backup that was interrupted", folder.path()));
 }
 
 }  // namespace agentgpu::journal

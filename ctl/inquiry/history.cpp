@@ -7,6 +7,7 @@
 #include "ctl/status_page.hpp"
 #include "ctl/text.hpp"
 #include "shm/protocol.hpp"
+#include "store/layout.hpp"
 
 namespace agentgpu::ctl {
 namespace {
@@ -34,7 +35,7 @@ journal::Reader open_journal(journal::Disk& disk) {
 
 core::History history_in(const std::string& folder, const HistoryOptions& wanted) {
   const Session session = session_of(wanted.key);
-  const auto disk = journal::open_folder(folder, journal::Use::kRead);
+  const auto disk = journal::open_folder(store::journal_folder(folder), journal::Use::kRead);
   journal::Reader reader = open_journal(*disk);
   if (reader.is_empty()) throw std::runtime_error(fmt::format("{} holds no journal", folder));
   return core::read_history(reader, {session.low, session.high}, wanted.limit);

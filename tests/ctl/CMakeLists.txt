@@ -3,9 +3,13 @@ find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 add_executable(open_by_hash open_by_hash.c)
 target_link_libraries(open_by_hash PRIVATE agentgpu)
 
+add_executable(payloads payloads.c)
+target_link_libraries(payloads PRIVATE agentgpu)
+
 add_library(stub_driver MODULE stub_driver.c)
 
-foreach(topic commands configuration demo doctor durable graph inquiry lines metrics monitor policy service)
+foreach(topic commands configuration demo doctor durable folder graph inquiry lines metrics monitor policy service
+    state)
   add_test(NAME ctl_${topic}
     COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
   set_tests_properties(ctl_${topic} PROPERTIES

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import BIN, CTL, DAEMON, HERE, PATIENCE_S, SURVEY, Case, encode, wait_for
+from stored import contents
 
 SUMMARIZE = HERE.parent.parent / "examples" / "summarize.toml"
 OPEN = {"session": "s", "open": "survey"}
@@ -20,10 +21,6 @@ WITHDRAW = {"session": "s", "event": "withdraw"}
 
 def opens(count: int) -> list[dict[str, str]]:
     return [{**OPEN, "session": f"k{number}"} for number in range(count)]
-
-
-def contents(folder: Path) -> dict[Path, bytes]:
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 class Durable(Case):
@@ -187,7 +184,7 @@ class Restarts(Durable):
         older = self.folder / "older"
         process.send_signal(signal.SIGSTOP)
         self.stop()
-        shutil.copytree(self.state, older)
+        shutil.copytree(self.state, older, symlinks=True)
         self.start(self.state)
         process.send_signal(signal.SIGCONT)
         self.ask(process, WITHDRAW)
@@ -359,12 +356,15 @@ class Damage(Durable):
         self.assertEqual(self.keys(), {line["session"] for line in opens(self.COUNT)} - {"k17"})
 
     def test_a_cut_tail_is_reported_and_is_no_failure(self) -> None:
+        self.start(self.state)
+        self.send({**OPEN, "session": "the last"})
+        self.stop()  # A daemon that stops in good order notes the journal's end in its store.
         data = self.file.read_bytes()
-        self.file.write_bytes(data[: data.index(b"k39")])
+        self.file.write_bytes(data[: data.index(b"the last")])
         before = contents(self.state)
         report = self.ctl_json("journal", "verify", "state")
         tail = report["torn_tail"]
-        self.assertEqual(report["sessions"], self.COUNT - 1)
+        self.assertEqual(report["sessions"], self.COUNT)
         self.assertEqual(tail["offset"] + tail["bytes"], self.file.stat().st_size)
         self.assertRegex(self.ctl("journal", "verify", "state"), f"torn tail .*offset {tail['offset']}")
         self.assertEqual(contents(self.state), before)
@@ -372,6 +372,7 @@ class Damage(Durable):
     def test_a_missing_file_or_folder(self) -> None:
         self.file.unlink()
         self.assertIn("no journal", self.ctl("journal", "verify", "state", code=1))
+        (self.state / "store.sqlite").unlink()
         self.assertIn("no journal", self.ctl("journal", "salvage", "state", "new", code=1))
         self.assertRegex(self.ctl("journal", "verify", "\x1b[2J", code=1), r"\\u001b.*No such file")
 
