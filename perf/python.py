@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure the Python package beside LangGraph and Redis. docs/performance.md has the method."""
+"""Measure the Python package beside LangGraph, Redis and its first release. docs/performance.md has the method."""
 
 import argparse
 import json
@@ -13,6 +13,8 @@ from pathlib import Path
 import machine
 import python_agents
 import python_batch
+import python_chats
+import python_release
 from outcome import Outcome
 from processes import MeasurementError
 
@@ -29,8 +31,14 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
         "file_system": file_system,
     }
     parts: dict[str, Callable[[], Outcome]] = {
+        "chats": lambda: python_chats.outcome(
+            options.state_dir
+        ),  # First, while no memory is free to be reused.
         "agents": lambda: python_agents.outcome(options.state_dir, repeats=5, seconds=1.5),
         "batches": lambda: python_batch.outcome(options.bin),
+        "release": lambda: python_release.outcome(
+            options.first_release, options.state_dir, repeats=9, seconds=1.5
+        ),
     }
     for name, part in parts.items():
         outcome = part()
@@ -46,6 +54,7 @@ def main() -> int:
     parser.add_argument(
         "--state-dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to measure"
     )
+    parser.add_argument("--first-release", type=Path, required=True, help="the folder with its package")
     parser.add_argument("--output", type=Path, metavar="FILE.json", help="also write every turn there")
     options = parser.parse_args()
     os.environ.pop("AGENTGPU_SOCKET", None)

@@ -1,7 +1,7 @@
 """The Python high level beside LangGraph: the same conversation, with a model and a tool that take no time.
 
-A step is one call of the model or of the tool. LangGraph gets its leanest form: two plain nodes, messages
-as dicts, no argument checks, and whichever of its sync and async interfaces is the faster in the turn.
+LangGraph gets its leanest form: two plain nodes, messages as dicts, no argument checks,
+and whichever of its sync and async interfaces is the faster in the turn.
 """
 
 import asyncio
@@ -9,66 +9,28 @@ import itertools
 import operator
 import sqlite3
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypedDict
 
-from agentgpu import Agent, Reply, Request, Runtime, ToolCall
+from agent_load import STEPS, Case, add_one, check, next_move, ours, rate_of_tasks
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, StateGraph
 from outcome import Outcome, Target, progress, rounded
-from processes import MeasurementError
 
-TOOL_CALLS = 10
-STEPS = 2 * TOOL_CALLS + 1
-ANSWER = str(TOOL_CALLS)
 TIMES_LANGGRAPH_MIN = 10
 OURS = ("async functions", "plain functions")
 THEIRS = ("LangGraph, async", "LangGraph, sync")
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    agents: int
-    is_durable: bool
-
-
 CASES = [Case("1 in memory", 1, False), Case("100 in memory", 100, False), Case("100 durable", 100, True)]
-
-
-def add_one(n: int) -> int:
-    return n + 1
-
-
-def next_move(messages: int, last_text: str) -> int | None:
-    """The tool's next argument, or None when it is time to answer."""
-    return None if messages == STEPS else 0 if messages == 1 else int(last_text)
-
-
-def model(request: Request) -> Reply:
-    last = request.messages[-1].text
-    n = next_move(len(request.messages), last)
-    return Reply(last) if n is None else Reply(tool_calls=[ToolCall("add_one", {"n": n}, f"call_{n}")])
-
-
-async def async_model(request: Request) -> Reply:
-    return model(request)
-
-
-async def async_add_one(n: int) -> int:
-    return n + 1
-
-
-async_add_one.__name__ = "add_one"
 
 
 class State(TypedDict):
@@ -115,11 +77,6 @@ def invocation(case: Case) -> dict[str, Any]:
     }
 
 
-def check(messages: int, answer: str) -> None:
-    if (messages, answer) != (STEPS + 1, ANSWER):
-        raise MeasurementError(f"a run ended with {messages} messages and the answer {answer!r}")
-
-
 def rate_of_threads(run: Callable[[], None], agents: int, seconds: float) -> float:
     def agent(_: int) -> int:
         runs = 0
@@ -132,20 +89,6 @@ def rate_of_threads(run: Callable[[], None], agents: int, seconds: float) -> flo
     start = time.perf_counter()
     with ThreadPoolExecutor(agents) as pool:
         runs = sum(pool.map(agent, range(agents)))
-    return runs * STEPS / (time.perf_counter() - start)
-
-
-async def rate_of_tasks(run: Callable[[], Awaitable[None]], agents: int, seconds: float) -> float:
-    async def agent() -> int:
-        runs = 0
-        while runs == 0 or time.perf_counter() < start + seconds:
-            await run()
-            runs += 1
-        return runs
-
-    await run()
-    start = time.perf_counter()
-    runs = sum(await asyncio.gather(*(agent() for _ in range(agents))))
     return runs * STEPS / (time.perf_counter() - start)
 
 
@@ -172,24 +115,6 @@ async def langgraph_async(case: Case, folder: Path, seconds: float) -> float:
         async def run() -> None:
             messages = (await app.ainvoke(**invocation(case)))["messages"]
             check(len(messages), messages[-1]["content"])
-
-        return await rate_of_tasks(run, case.agents, seconds)
-
-
-async def ours(case: Case, folder: Path, seconds: float, is_async: bool) -> float:
-    with Runtime(folder / str(is_async) if case.is_durable else None) as runtime:
-        if not runtime._executor.daemon.is_private:
-            raise MeasurementError(f"another daemon would be measured: the one at {runtime.socket}")
-        agent = (
-            Agent(async_model, [async_add_one], runtime=runtime)
-            if is_async
-            else Agent(model, [add_one], runtime=runtime)
-        )
-
-        async def run() -> None:
-            # With a key, the conversation is kept, as a checkpointer keeps it.
-            result = await agent.arun("count", key=str(next(_thread_ids)))
-            check(len(result.messages), result.text)
 
         return await rate_of_tasks(run, case.agents, seconds)
 

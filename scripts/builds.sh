@@ -6,6 +6,7 @@ readonly RELEASE=build/release
 readonly TEST=build/test
 readonly GPU_CHECK=build/gpu-check
 readonly EMULATED=build/emulated
+readonly FIRST_RELEASE=build/first-release
 # shellcheck disable=SC2034  # For the files that source this one.
 readonly GPU_REPORT=build/gpu-check.json
 
@@ -63,7 +64,16 @@ build_package() {
   ln -sr -t python/agentgpu "$1"/lib/_native*.so "$1/bin" program/presets
 }
 
+# From git's history, with its own script.
+build_first_release() {
+  [[ ! -e $FIRST_RELEASE/python/agentgpu/presets ]] || return 0
+  mkdir -p "$FIRST_RELEASE"
+  git archive 5bd92ef | tar -x -C "$FIRST_RELEASE"
+  "$FIRST_RELEASE/dev" python
+}
+
 build_python_benchmarks() {
+  build_first_release
   build_benchmarks
   build_package "$RELEASE"
   need_venv "$BENCH_VENV" scripts/bench-requirements.txt

@@ -68,12 +68,17 @@ def test_the_end_of_its_event_loop_frees_a_run_and_its_waiters(durable):
 
 
 def test_waiting_on_the_thread_of_a_stopped_loop_is_refused(runtime):
-    chat = Agent(Script(Reply("hello")), runtime=runtime).chat()
+    async def start():
+        return Agent(Script(Reply("hello")), runtime=runtime).start("hi")
+
+    async def finish():
+        return await run
+
     with asyncio.Runner() as runner:
-        runner.run(chat.asay("hi"))
+        run = runner.run(start())
         with pytest.raises(RunError, match="await"):
-            chat.run.result()
-        runner.run(chat.aclose())
+            run.result()
+        assert runner.run(finish()).ok
 
 
 def test_an_async_chat_leaves_nothing_behind(durable):

@@ -118,8 +118,8 @@ async def run_once(scope: Scope, start: Start | None) -> None:
             # The first time, another process may have started it since the daemon answered.
             if has_seemed_lost:
                 raise RunError(
-                    f"the daemon no longer has the unfinished run {key!r}: it was restarted without its state "
-                    "folder, or the session was closed. Runtime.forget() frees the key"
+                    f"the daemon no longer has the unfinished run {key!r}: it was restarted without its "
+                    "state folder, or the session was closed. Runtime.forget() frees the key"
                 )
             has_seemed_lost = True
         elif heard := await open_session(scope, transcript, first, scope.plan.loop_vars):
