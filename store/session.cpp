@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <ranges>
 #include <unordered_set>
 
 #include "shm/protocol.hpp"
@@ -112,8 +111,7 @@ bool Session::read(const Operation& operation, bool resumes) {
       answer(Finding::kStartOver);
       begin_read(operation);
     } else if (pieces != 0) {
-      const std::vector<Id> ids = store_.list(pieces);
-      for (const Id id : std::views::reverse(ids)) unread_.push_back({id, true});
+      read_next(store_.list(pieces), true);
     }
   }
   return true;
@@ -124,11 +122,14 @@ void Session::begin_read(const Operation& operation) {
   const Id key = store_.find_key(space_, operation.key);
   if (key == 0) return;
   if (operation.head.operation == Kind::kGetAll) {
-    const std::vector<Id> ids = store_.list(key);
-    for (const Id id : std::views::reverse(ids)) unread_.push_back({id, false});
+    read_next(store_.list(key), false);
   } else if (const Id id = store_.find(key, operation.name)) {
     unread_.push_back({id, false});
   }
+}
+
+void Session::read_next(const std::vector<Id>& rows, bool are_pieces) {
+  for (auto row = rows.rbegin(); row != rows.rend(); ++row) unread_.push_back({*row, are_pieces});
 }
 
 void Session::write_once(const Operation& operation, uint64_t number, int64_t now_ms) {

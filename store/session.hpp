@@ -67,6 +67,7 @@ class Session {
 
   bool read(const Operation& operation, bool resumes);
   void begin_read(const Operation& operation);
+  void read_next(const std::vector<Id>& rows, bool are_pieces);
   void write_once(const Operation& operation, uint64_t number, int64_t now_ms);
   std::optional<shm::Finding> write(const Operation& operation, int64_t now_ms);
   std::optional<shm::Finding> store_payload(const Operation& operation);

@@ -52,7 +52,8 @@ class Rows {
   void bind(int place, std::string_view text);
   void bind(int place, Blob blob);
   // What is not bound is NULL.
-  void bind(int place, const std::optional<auto>& value) {
+  template <typename Value>
+  void bind(int place, const std::optional<Value>& value) {
     if (value) bind(place, *value);
   }
   void bind_integer(int place, int64_t value);

@@ -1,5 +1,6 @@
 // Whatever frames the writers of one namespace send, they stay within their quota and their share of work,
 // and neither see nor change another namespace's payloads.
+#include <algorithm>
 #include <array>
 
 #include "shm/protocol.hpp"
@@ -90,7 +91,8 @@ class Play {
     const uint8_t flags = byte();
     const std::string_view key = pick(kTexts);
     const std::string_view name = pick(kTexts);
-    const std::string data(pick(kSizes), 'c');
+    const std::string data(std::min(pick(kSizes), data_bytes_left_), 'c');
+    data_bytes_left_ -= std::ssize(data);
     return test::raw_operation(kind, flags, key, name, data, pick(kNumbers));
   }
 
@@ -147,6 +149,7 @@ class Play {
   }
 
   Script script_;
+  int64_t data_bytes_left_ = 2 * kQuotaBytes;  // More would only make a run slow.
   bool knows_secret_;
   test::Host& host_;
   // The first has the honest writer's ids.

@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <set>
 
@@ -176,10 +177,13 @@ TEST_CASE("after a purge no forgotten key or payload is in any file, and the fil
 
   // A stale copy of a row does no harm until that row is forgotten, so the purges come in between.
   for (rng.shuffle(kept); kept.size() > 1000;) {
+    const std::set<int> before(kept.begin(), kept.end());
     std::vector<Request> requests;
     for (int i = 0; i < 1000; ++i, kept.pop_back())
       requests.push_back({AGENTGPU_FORGET, text_of(kept.back())});
     handle.carry_out(requests);
+    CHECK(
+        std::ranges::includes(before, secrets_in(folder)));  // The last purge's don't come back from a cache.
     while (!housekeeping.hurry(host.now_ms)) host.store().commit();
     CHECK(secrets_in(folder) == std::set(kept.begin(), kept.end()));
   }

@@ -95,9 +95,9 @@ class CheckedHandle {
     std::vector<Answers> by_request(entries_.size());
     for (Answer& answer : handle.finish()) by_request.at(answer.request).push_back(std::move(answer));
     for (size_t place = 0; place < entries_.size(); ++place) {
-      const auto& [request, number, allowed] = entries_[place];
-      REQUIRE_MESSAGE(std::ranges::count(allowed, by_request[place]) > 0,
-                      fmt::format("request {} is of kind {}", place, request.kind));
+      const Entry& entry = entries_[place];
+      REQUIRE_MESSAGE(std::ranges::count(entry.allowed, by_request[place]) > 0,
+                      fmt::format("request {} is of kind {}", place, entry.request.kind));
     }
   }
 
