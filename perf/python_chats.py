@@ -66,7 +66,7 @@ def outcome(state_dir: Path) -> Outcome:
     stays, moves, reads = times.values()
     table = [[f"after {LONG_TURNS:,} turns", "ms"], *([name, rounded(ms)] for name, ms in times.items())]
     targets = [
-        Target(f"MB that {IDLE_CHATS:,} idle chats add", kept_mb, at_most=IDLE_MB_MAX),
+        Target(f"what {IDLE_CHATS:,} idle chats add", kept_mb, at_most=IDLE_MB_MAX, unit="MB"),
         Target("what moving adds to a turn, to reading the chat", (moves - stays) / reads, at_most=1),
     ]
     return Outcome("Chats", [table], targets, {"idle_mb": kept_mb, "ms": times})
