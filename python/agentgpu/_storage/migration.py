@@ -62,9 +62,10 @@ class OldStore:
 
     def move_to(self, client: BlockingClient) -> None:
         left = self._upload(client)
-        self._database.execute("CREATE TEMP TABLE conflicts (key)")
-        self._database.executemany("INSERT INTO conflicts VALUES (?)", [(key,) for key in left])
-        self._database.execute("DELETE FROM payloads WHERE key NOT IN conflicts")
+        self._database.execute("CREATE TABLE conflicts (key, name, data)")
+        self._database.executemany("INSERT INTO conflicts SELECT * FROM payloads WHERE key = ?", zip(left))
+        # An old process that has made the file and not yet used it has no lock. Its first write must fail.
+        self._database.execute("DROP TABLE payloads")
         self._database.execute(f"PRAGMA user_version = {_TAKEN_IN}")
         self._database.execute("COMMIT")
         self._database.execute("VACUUM")
@@ -87,10 +88,10 @@ class OldStore:
             batch: list[Request] = []
             for place, (key, payloads) in enumerate(group):
                 known = theirs.get(place, {})
-                if any(payloads.get(name) != data for name, data in known.items()):
-                    left.append(key)
-                else:
+                if known.items() <= payloads.items():
                     batch += self._requests_for(key, payloads)
+                elif not payloads.items() <= known.items():  # Else the daemon's is the same run, further on.
+                    left.append(key)
             client.carry_out(batch)
         if left:
             logging.getLogger("agentgpu").warning(
@@ -116,9 +117,7 @@ class OldStore:
         names = sorted(payloads, key=lambda name: (name != records.START, name == records.END))
         batch: list[Request] = [(requests.ADD, key, name, payloads[name], 0) for name in names]
         if records.START in payloads and not _keys.is_sub_agent(key):
-            with suppress(
-                Error, KeyError, TypeError, ValueError
-            ):  # It is found damaged when it is asked for.
+            with suppress(Error, KeyError, TypeError, ValueError):  # It is found damaged when asked for.
                 transcript = Transcript.load(key, dict(payloads))
                 batch.append(requests.begin_run(key, transcript.begun["agent"], self._date_ms))
                 if not transcript.is_under_way:
@@ -146,17 +145,20 @@ def _lock(path: Path) -> sqlite3.Connection | None:
 
 
 def _try_lock(database: sqlite3.Connection) -> bool:
-    def is_old() -> bool:
-        owner, version = (
-            database.execute(f"PRAGMA {one}").fetchone()[0] for one in ("application_id", "user_version")
-        )
-        return (owner, version) == (_APPLICATION_ID, _FORMAT)
+    def pragma(name: str) -> int:
+        return int(database.execute(f"PRAGMA {name}").fetchone()[0])
 
-    if not is_old():
+    if pragma("application_id") != _APPLICATION_ID:
+        return False
+    database.execute("PRAGMA journal_size_limit = 0")  # Or a kill leaves the text in the rollback journal.
+    version = pragma("user_version")
+    if version == _TAKEN_IN and pragma("freelist_count"):
+        database.execute("VACUUM")  # A kill came first, and free pages may hold runs that were forgotten.
+    if version != _FORMAT:
         return False
     # Leaving write-ahead mode succeeds only if no other process has the file open.
     database.executescript(
         "PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL;"
         "PRAGMA secure_delete = ON; PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE"
     )
-    return is_old()
+    return pragma("user_version") == _FORMAT
