@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <sstream>
+#include <system_error>
 #include <thread>
 
 #include "daemon/address_space.hpp"
@@ -176,6 +177,10 @@ int run_command(int argc, char** argv, const OpenGpu& open_gpu) try {
 } catch (const journal::DiskError& error) {
   return fail(kDiskFailed,
               fmt::format("{}; stopping, and no client has seen what was not written", error.what()));
+} catch (const std::system_error& error) {
+  // The status page needs room too, and only this code tells a host to wait for some.
+  const bool is_full = error.code().value() == ENOSPC || error.code().value() == EDQUOT;
+  return fail(is_full ? kDiskFailed : kFailed, error.what());
 } catch (const std::exception& error) {
   return fail(kFailed, error.what());
 }
