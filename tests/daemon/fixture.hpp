@@ -2,6 +2,7 @@
 #pragma once
 
 #include <csignal>
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
@@ -14,6 +15,10 @@
 namespace agentgpu::test {
 
 enum class Mode { kInMemory, kDurable };
+
+// For copying a state folder, with the link to its socket as a link.
+inline constexpr auto kWholeFolder =
+    std::filesystem::copy_options::recursive | std::filesystem::copy_options::copy_symlinks;
 
 // Relaxed: each number of the status page stands alone.
 template <typename T>

@@ -75,7 +75,7 @@ int64_t count_until_it_ends(const Daemon& daemon, Counter& counter) {
 
 int64_t total_in_a_copy(const Place& place) {
   const Place copy(Mode::kDurable);
-  fs::copy(place.state_dir(), copy.state_dir(), fs::copy_options::recursive);
+  fs::copy(place.state_dir(), copy.state_dir(), kWholeFolder);
   const Daemon daemon(copy);
   Client observer(copy.socket());
   return total_of(observer, "a");
@@ -227,7 +227,7 @@ void copy_files(const Place& from, std::string_view prefix, const Place& to) {
   fs::create_directory(to.state_dir());
   for (const fs::directory_entry& entry : fs::directory_iterator(from.state_dir())) {
     if (entry.path().filename().native().starts_with(prefix))
-      fs::copy(entry, to.state_dir() / entry.path().filename(), fs::copy_options::recursive);
+      fs::copy(entry, to.state_dir() / entry.path().filename(), kWholeFolder);
   }
 }
 
@@ -316,7 +316,7 @@ TEST_CASE("a torn tail is cut and logged, and the client's input in it takes eff
   daemon.kill();
   // The torn block is one that a daemon wrote in a copy, which no client of this folder has seen.
   const Place copy(Mode::kDurable);
-  fs::copy(place.state_dir(), copy.state_dir(), fs::copy_options::recursive);
+  fs::copy(place.state_dir(), copy.state_dir(), kWholeFolder);
   {
     const Daemon other(copy);
     Counter(copy, "b").step();

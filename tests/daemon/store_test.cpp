@@ -149,7 +149,7 @@ TEST_CASE("a handle goes on with its own folder, from any working directory, and
   std::optional<std::string> expected;
   SUBCASE("a new one") {}
   SUBCASE("a copy") {
-    fs::copy(place.folder() + "/own", place.state_dir(), fs::copy_options::recursive);
+    fs::copy(place.folder() + "/own", place.state_dir(), kWholeFolder);
     expected = "kept";
   }
   daemon.start();
