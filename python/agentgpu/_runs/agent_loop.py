@@ -38,6 +38,7 @@ class AgentLoop:
         self._model = ModelCaller(scope, transcript)
         self._tools: Sequence[ToolRun] = ()
         self._tools_left = 0
+        self._sub_agents: dict[str, Scope] = {}
         self._state: str | None = None
         self._forced: tuple[Ending, str] | None = None
         """An ending that the session knows nothing of."""
@@ -69,6 +70,7 @@ class AgentLoop:
                 assert tool.ending is not None
                 self._transcript.add_result(*tool.ending)
             self._tools = self._transcript.awaited = ()
+            self._sub_agents.clear()
             if self._state != "acting":
                 self._follow()
 
@@ -79,15 +81,26 @@ class AgentLoop:
 
     def delegate(self, plan: Plan, call_id: str, task: str, report: Report) -> "Delegation":
         child = self._scope.child(plan, _keys.sub_agent(call_id))
+        self._sub_agents[call_id] = child
         self._scope.link.post(child, self._start_sub_agent, child, task)
         return Delegation(child, report)
 
     def dismiss(self, call_id: str) -> None:
-        scope, key = self._scope, _keys.sub_agent(call_id)
-        if key not in scope.link.listeners:
-            child = scope.child(scope.plan, key)
+        """The loop waits for this as for a tool, since nothing would find the sub-agent once it moves on."""
+        scope = self._scope
+
+        def sweep() -> None:
+            child = scope.child(scope.plan, _keys.sub_agent(call_id))
+            child.feed.on_end.append(partial(scope.link.post, scope, self.join))
             Delegation(child, None).cancel()
             scope.link.do(child, self._start_sub_agent, child, None)
+
+        self._tools_left += 1
+        # Two scopes of one key would take each other's decisions.
+        if (ours := self._sub_agents.get(call_id)) is not None and ours.feed.outcome is None:
+            ours.feed.on_end.append(partial(scope.link.post, scope, sweep))
+        else:
+            sweep()
 
     def _cancel(self) -> None:
         # It overtakes what waits for the store, since the program may be about to end.
