@@ -40,7 +40,7 @@ class Daemon:
         """Is called, on another thread, when a folder's daemon will not be started again."""
         self._socket = ""
         self._host: FolderHost | MemoryHost | None = None
-        self._is_closed = False
+        self.is_closed = False
         configured = os.fspath(socket or os.environ.get("AGENTGPU_SOCKET", ""))
         try:
             self._find(configured, None if folder is None else _make(folder_path(folder)), engine)
@@ -64,7 +64,7 @@ class Daemon:
 
     def connect(self, factory: Callable[[str], T]) -> T:
         """Returns `factory(socket)`. A private daemon that has gone is started again first."""
-        if self._is_closed:
+        if self.is_closed:
             raise ClosedError("the daemon was closed")
         if self._host is None:
             return factory(self._socket)
@@ -80,9 +80,9 @@ class Daemon:
     def close(self) -> None:
         """Stops the daemon if this process runs it. Another process that uses its folder takes over."""
         with no_fork:
-            if self._is_closed:
+            if self.is_closed:
                 return
-            self._is_closed = True
+            self.is_closed = True
         if self._host is not None:
             self._host.close()
         _private.discard(self)
@@ -121,7 +121,7 @@ def default_daemon() -> Daemon:
     """The process's `Daemon()`, which its forked children share."""
     global _default  # noqa: PLW0603
     with _default_mutex:
-        if _default is None or _default._is_closed:
+        if _default is None or _default.is_closed:
             _default = Daemon()
         return _default
 

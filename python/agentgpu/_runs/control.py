@@ -1,10 +1,10 @@
 """What any process can do to a run, whoever carries it out. Each call waits for the daemon's answer."""
 
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from agentgpu import _keys, _native
 from agentgpu._daemon import presets
@@ -18,6 +18,8 @@ from agentgpu.client import Client
 from agentgpu.errors import ClosedError, RunError, StoreError
 from agentgpu.result import Result
 from agentgpu.store import Store
+
+_LISTING_PATIENCE_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,8 +182,11 @@ class Control:
         return []
 
     def _sessions(self, ownerless: bool) -> list[_native.Listed]:
-        list_them = partial(self._daemon.connect, lambda socket: _native.sessions(socket, ownerless))
-        try:
-            return list_them()
-        except ClosedError:  # A listing doesn't ride out a restart of the daemon.
-            return list_them()
+        """A listing doesn't ride out a restart of the daemon, and a full disk brings one after another."""
+        deadline = time.monotonic() + _LISTING_PATIENCE_S
+        while True:
+            try:
+                return self._daemon.connect(lambda socket: _native.sessions(socket, ownerless))
+            except ClosedError:
+                if self._daemon.is_closed or time.monotonic() > deadline:
+                    raise
