@@ -179,7 +179,8 @@ int run_command(int argc, char** argv, const OpenGpu& open_gpu) try {
               fmt::format("{}; stopping, and no client has seen what was not written", error.what()));
 } catch (const std::system_error& error) {
   // The status page needs room too, and only this code tells a host to wait for some.
-  const bool is_full = error.code().value() == ENOSPC || error.code().value() == EDQUOT;
+  const int cause = error.code().value();
+  const bool is_full = cause == ENOSPC || cause == EDQUOT || cause == EFBIG;
   return fail(is_full ? kDiskFailed : kFailed, error.what());
 } catch (const std::exception& error) {
   return fail(kFailed, error.what());
