@@ -25,7 +25,7 @@ namespace {
 
 using journal::Use;
 
-// The Python package writes it while a runtime there has a store of the user's.
+// The Python package writes it once a runtime there has had a store of the user's.
 constexpr const char* kOwnStoreFile = "own-store";
 constexpr int kReadingsMax = 5;
 

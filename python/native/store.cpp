@@ -72,7 +72,7 @@ void bind_store(nb::module_& module) {
   nb::class_<StoreConnection>(module, "StoreConnection")
       .def(nb::init<const std::filesystem::path&, Connection*>(), nb::arg("socket"),
            nb::arg("client") = nb::none())
-      .def("submit", &StoreConnection::submit)
+      .def("submit", &StoreConnection::submit, nb::arg("requests"))
       .def("poll", &StoreConnection::poll)
       .def_prop_ro("folder", &StoreConnection::folder)
       .def("fileno", &StoreConnection::fileno)
