@@ -254,8 +254,8 @@ int run_backup(const Options& options, const std::string& new_folder) {
   if (options.folder && std::filesystem::exists(Folder(*options.folder).file(kOwnStoreFile))) {
     throw std::runtime_error(
         fmt::format("the runtime in {} keeps its payloads in a store of its own (`store=`), so a backup "
-                    "would lack them",
-                    *options.folder));
+                    "would lack them. If that is no longer so, remove the file {} there",
+                    *options.folder, kOwnStoreFile));
   }
   prepare_for_owner(options, new_folder);
   Target target(options);

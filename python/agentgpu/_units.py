@@ -1,6 +1,7 @@
 """From the seconds and money that users give to the integers that the daemon counts in."""
 
 import math
+import time
 
 from agentgpu.errors import InvalidError
 
@@ -19,6 +20,10 @@ def count(name: str, value: int | None, least: int = 0, most: int = NO_LIMIT) ->
 
 def milliseconds(name: str, seconds: float | None) -> int:
     return math.ceil(_scaled(name, seconds, 1000))
+
+
+def date_ms() -> int:
+    return time.time_ns() // 1_000_000
 
 
 def cost_units(name: str, cost: float | None) -> int:

@@ -24,7 +24,7 @@ from agentgpu import (
     Usage,
 )
 from agentgpu._runs import outcomes as outcomes_module
-from scripted import PATIENCE_S, Script, calls, echo, outcomes, results, sessions, until
+from scripted import PATIENCE_S, Script, calls, echo, outcomes, results, sessions, stored_keys, until
 
 
 class UnprintableError(Exception):
@@ -221,6 +221,20 @@ def test_a_sub_agent_that_the_table_has_no_room_for_fails_the_run(serve):
         helper = Agent(Script("helped"), name="helper")
         result = Agent(Script(calls("helper", task="a"), "done"), [helper], runtime=runtime).run("go")
     assert result.ending is Ending.FAILED and "table is full" in result.reason
+
+
+def test_a_sub_agent_that_timed_out_is_tried_anew(durable):
+    async def model(_):
+        tries.append(1)
+        return "helped" if len(tries) > 1 else await asyncio.Event().wait()
+
+    tries = []
+    helper = Agent(model, name="helper").as_tool(timeout=0.2, attempts=5)
+    agent = Agent(
+        Script(calls("helper", task="a"), "done"), [helper], limits=Limits(backoff=0), runtime=durable
+    )
+    assert results(agent.run("go").messages)[0].text == "helped"
+    assert sessions(durable) == stored_keys(durable) == []
 
 
 def test_a_run_under_way_here_is_not_joined_with_another_budget(runtime):

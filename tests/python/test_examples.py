@@ -11,9 +11,9 @@ EXAMPLES = ROOT / "examples" / "python"
 
 
 @pytest.fixture
-def configured(serve, monkeypatch):
+def configured(serve, monkeypatch, tmp_path_factory):
     """Keeps a child process from using a daemon that this machine may have."""
-    monkeypatch.setenv("AGENTGPU_SOCKET", str(serve()))
+    monkeypatch.setenv("AGENTGPU_SOCKET", str(serve("--state-dir", tmp_path_factory.mktemp("daemon"))))
 
 
 def python(*arguments, cwd=None):

@@ -342,8 +342,8 @@ def test_a_tilde_is_the_home_folder_and_new_folders_are_synced_into_their_parent
 
 def test_runs_go_on_when_a_full_disk_has_room_again(tmp_path, till, monkeypatch, caplog):
     full, starts = tmp_path / "full", tmp_path / "starts"
-    script = f'#!/bin/sh\necho >>{starts}\n[ -e {full} ] && ulimit -f 0\nexec {commands.BIN}/agentgpud "$@"\n'
-    (tmp_path / "agentgpud").write_text(script.replace("ulimit -f 0", "ulimit -f 1"))
+    script = f'#!/bin/sh\necho >>{starts}\n[ -e {full} ] && ulimit -f 1\nexec {commands.BIN}/agentgpud "$@"\n'
+    (tmp_path / "agentgpud").write_text(script)
     (tmp_path / "agentgpud").chmod(0o755)
     monkeypatch.setattr(commands, "BIN", tmp_path)
     with Runtime(tmp_path / "state") as runtime, ThreadPoolExecutor() as pool:

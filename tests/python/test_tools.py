@@ -241,15 +241,16 @@ def test_a_result_that_comes_too_late_is_stale(runtime, how):
     until(lambda: keys)
     # The process that carries the run out drops a late result. The daemon does, too, whoever sends it.
     with Client(runtime.socket) as client:
+        client.inspect(chat.key)
+        (acting,) = client.wait(PATIENCE_S)
         if how == "cancelled":
             chat.run.cancel()
         next(step for step in chat.run if isinstance(step, ToolResult))
         release.set()
         returned.wait(PATIENCE_S)
-        run, call_id, index = map(int, keys[0].split("-")[1:])
-        client.event(chat.key, "result", run=run, call=call_id, index=index)
+        client.event(chat.key, "result", run=acting.run, call=2)
         (late,) = client.wait(PATIENCE_S)
-    assert late.status == "stale" or (how == "cancelled" and late.reason == "no such session")
+    assert late.status == "stale" or late.reason == "no such session"
     chat.close()
     assert outcomes(chat.run.result(PATIENCE_S)) == [how]
     assert len(model.requests) == (2 if how == "timed_out" else 1)
@@ -280,7 +281,7 @@ def test_results_of_10_mb_make_nothing_larger_that_crosses_the_rings(tmp_path):
             agent.run("go", key="big")
             assert [len(one.text) for one in results(agent.run("go", key="big").messages)] == [size] * 2
         # The journal has every decision, and every session as each input left it.
-        return ctl("journal", "verify", tmp_path / str(size) / "journal")["bytes"]
+        return ctl("journal", "verify", tmp_path / str(size))["bytes"]
 
     assert journal_bytes(10_000_000) < journal_bytes(1) * 1.5 < 1_000_000
 

@@ -168,9 +168,9 @@ class FolderHost:
                 self._keeper = keeper
 
     def _is_served(self) -> bool:
-        if self._process is None:
+        if self._host_lock is None:
             return _accepts_connections(self.socket)
-        if not self._process.is_listening():
+        if self._process is None or not self._process.is_listening():
             return False
         if os.path.exists(self.socket):
             return True

@@ -81,8 +81,8 @@ class AgentLoop:
 
     def delegate(self, plan: Plan, call_id: str, task: str, report: Report) -> "Delegation":
         child = self._scope.child(plan, _keys.sub_agent(call_id))
+        self._after_sub_agent(call_id, child, partial(self._start_sub_agent, child, task))
         self._sub_agents[call_id] = child
-        self._scope.link.post(child, self._start_sub_agent, child, task)
         return Delegation(child, report)
 
     def dismiss(self, call_id: str) -> None:
@@ -96,11 +96,15 @@ class AgentLoop:
             scope.link.do(child, self._start_sub_agent, child, None)
 
         self._tools_left += 1
-        # Two scopes of one key would take each other's decisions.
-        if (ours := self._sub_agents.get(call_id)) is not None and ours.feed.outcome is None:
-            ours.feed.on_end.append(partial(scope.link.post, scope, sweep))
+        self._after_sub_agent(call_id, scope, sweep)
+
+    def _after_sub_agent(self, call_id: str, owner: Scope, action: Callable[[], None]) -> None:
+        """Two scopes of one key would take each other's decisions."""
+        post = partial(self._scope.link.post, owner, action)
+        if (earlier := self._sub_agents.get(call_id)) is not None and earlier.feed.outcome is None:
+            earlier.feed.on_end.append(post)
         else:
-            sweep()
+            post()
 
     def _cancel(self) -> None:
         # It overtakes what waits for the store, since the program may be about to end.
@@ -210,6 +214,8 @@ class AgentLoop:
         if ending is Ending.FAILED:
             _log.warning("the run %r failed: %r", scope.key, reason)
         end: Record = values | {"ending": ending, "reason": reason, "by": scope.token}
+        if transcript.is_chat:
+            end["began"] = transcript.began_ms
         transcript.end_turn(end)
         result = transcript.result(self._model.error if ending is Ending.FAILED else None)
         self._store_end(end, result)

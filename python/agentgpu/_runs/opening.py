@@ -17,6 +17,7 @@ from agentgpu._runs.scope import Scope
 from agentgpu._storage import records, requests
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
+from agentgpu._units import date_ms
 from agentgpu.errors import Error, InvalidError, RunError, StoreError
 from agentgpu.messages import Message, UserMessage
 
@@ -107,6 +108,9 @@ async def run_once(scope: Scope, start: Start | None) -> None:
             if not scope.is_kept:
                 await scope.ask((requests.FORGET, key, "", b"", 0))
             return scope.end(transcript.result())
+        if scope.is_cancelling and not scope.is_kept and seen.inspection is None:
+            await scope.ask((requests.FORGET, key, "", b"", 0))
+            raise no_run(key, seen)
         check_taker(scope, transcript, seen)
         if seen.inspection is not None:
             if await take_over(scope, seen.run):
@@ -163,7 +167,8 @@ async def take_over(scope: Scope, run: int) -> bool:
     if not scope.is_cancelling and not scope.plan.may_pay_for(transcript.begun, values["reserve"]):
         raise _other_budget(scope.key)
     transcript.add_stored_replies(values["steps"])
-    if values["turns"] > 1:  # In format 1, a chat had one session for all its turns.
+    if transcript.is_chat and not transcript.turn:  # In format 1, a chat had one session for all its turns.
+        transcript.began_ms = date_ms() - session.age_ms
         scope.link.send_now(scope.client.event, scope.key, "finish", None, run)
     AgentLoop(scope, transcript, values["tool_calls"], _start_sub_agent).attach(heard, is_recovering=True)
     return True

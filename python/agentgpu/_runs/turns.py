@@ -19,7 +19,7 @@ from agentgpu._runs.scope import Scope, Then, suspend
 from agentgpu._storage import records, requests
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
-from agentgpu._units import NO_LIMIT
+from agentgpu._units import NO_LIMIT, date_ms
 from agentgpu.errors import Error, RunError
 from agentgpu.messages import Message, UserMessage
 from agentgpu.result import Ending, Result, Usage
@@ -69,7 +69,7 @@ class Prompt:
     @staticmethod
     def of(plan: Plan, text: str, history: Sequence[Message]) -> "Prompt":
         records.from_text("a user's message", text)
-        return Prompt(text, Start.of(plan, history, chat=True, began=_now_ms()))
+        return Prompt(text, Start.of(plan, history, chat=True, began=date_ms()))
 
 
 class Turn:
@@ -243,7 +243,7 @@ class Turn:
         totals = {name: min(before[name], NO_LIMIT) for name in ("steps", "tool_calls", "tokens", "cost")}
         totals |= {"turn_start": before["steps"], "messages": transcript.seen, "seen": transcript.seen}
         if variables["max_ms"] < NO_LIMIT and transcript.began_ms is not None:
-            totals["max_ms"] = max(variables["max_ms"] - max(_now_ms() - transcript.began_ms, 0), 0)
+            totals["max_ms"] = max(variables["max_ms"] - max(date_ms() - transcript.began_ms, 0), 0)
         return variables | totals
 
     def _remember(self, transcript: Transcript) -> None:
@@ -316,7 +316,3 @@ def chat_is_over(reason: str | None) -> RunError:
     return RunError(
         f"the chat is over: {reason or 'it was closed'}. Its messages can be the `history` of a new one"
     )
-
-
-def _now_ms() -> int:
-    return time.time_ns() // 1_000_000

@@ -81,6 +81,7 @@ class Transcript:
 
     def end_turn(self, record: Record) -> None:
         self.before, self.is_under_way = record, False
+        self.began_ms = record.get("began", self.began_ms)
 
     def add_messages(self, last: int) -> list[UserMessage]:
         numbers = range(self.seen + 1, last + 1)
