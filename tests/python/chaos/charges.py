@@ -1,0 +1,27 @@
+"""Tells from a budget's sum which replies were charged.
+
+A reply that anybody saw in a conversation was stored. Of a few others that can't be known from outside: a
+cancel may have overtaken them, or their process died. Tokens are large random numbers, so at most one choice
+among those gives the sum, and no sum with a missing, double or foreign charge has one.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tenants import TOKEN_BITS
+
+_CHOICES_MAX = 2 ** (TOKEN_BITS - 8)
+
+
+def is_explained(amount: int, doubts: Sequence[Sequence[int]]) -> bool:
+    """Whether one number from each of `doubts` adds up to `amount`."""
+    assert math.prod(map(len, doubts)) <= _CHOICES_MAX, "so many replies are in doubt that any sum might fit"
+    rest = _sums(doubts[1::2])
+    return any(amount - part in rest for part in _sums(doubts[::2]))
+
+
+def _sums(doubts: Sequence[Sequence[int]]) -> set[int]:
+    sums = {0}
+    for choices in doubts:
+        sums = {total + choice for total in sums for choice in choices}
+    return sums
