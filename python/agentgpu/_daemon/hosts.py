@@ -120,8 +120,9 @@ class FolderHost:
                 if self._closed.is_set():
                     raise ClosedError("the daemon was closed")
                 ended = self._process if self._process and self._process.has_ended() else None
-                is_hopeless = ended and not (waits_for_disk and ended.has_lost_disk())
-                if launches and ended and is_hopeless and (ended.wait() or launches >= FAILURES_MAX):
+                if ended and waits_for_disk and ended.has_lost_disk():
+                    launches = 0
+                if launches and ended and (ended.wait() or launches >= FAILURES_MAX):
                     raise NoDaemonError(ended.describe_end())
                 launches += self._launch_if_due()
                 if self._is_served():
