@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import agentgpu
-
 FAULTS = int(os.environ.get("AGENTGPU_FAULTS", "40"))
 SEED = int(os.environ.get("AGENTGPU_SEED", "1"))
 DRIVER = Path(__file__).parent / "chaos" / "driver.py"
@@ -38,7 +36,7 @@ def on_a_small_disk(folder):
 def test_no_fault_breaks_a_promise(tmp_path):
     (disk := tmp_path / "disk").mkdir()
     command = [*on_a_small_disk(disk), sys.executable, DRIVER, tmp_path, str(FAULTS), str(SEED)]
-    environment = os.environ | {"PYTHONPATH": str(Path(agentgpu.__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     if "AGENTGPU_FAULTS" in os.environ:
         faulthandler.cancel_dump_traceback_later()  # It may take longer than any other test is given.
     driver = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
