@@ -384,6 +384,8 @@ int Server::attend_to_waiting() {
       } else {
         sleep_ms = 1;
       }
+    } else if (is_late && peer.received.empty() && peer.stage != Peer::Stage::kCopying) {
+      remove(peer);  // Its process may be stopped. A client tries again after a hang-up, but not a refusal.
     } else if (is_late) {
       refuse(peer, Refusal::kInvalid,
              fmt::format("no whole request within {} s", kPatienceNs / 1'000'000'000));
