@@ -51,8 +51,8 @@ class MemoryStore:
     ) -> None:
         for payload in defaults:
             self.add(*payload)
-        for key, name, data in payloads:
-            self._keys.setdefault(key, {})[name] = data
+        for payload in payloads:
+            self._put(*payload)
         for key in forget:
             self._keys.pop(key, None)
 
@@ -60,7 +60,7 @@ class MemoryStore:
         with _adding:
             is_free = self.read(key, name) is None
             if is_free:
-                self._keys.setdefault(key, {})[name] = data
+                self._put(key, name, data)
             return is_free
 
     def read(self, key: str, name: str) -> bytes | None:
@@ -68,6 +68,9 @@ class MemoryStore:
 
     def read_all(self, key: str) -> dict[str, bytes]:
         return self._keys.get(key, {}).copy()
+
+    def _put(self, key: str, name: str, data: bytes) -> None:
+        self._keys.setdefault(key, {})[name] = data
 
 
 _APPLICATION_ID = int.from_bytes(b"agpu")

@@ -4,7 +4,7 @@ import asyncio
 import signal
 import threading
 from collections.abc import Coroutine
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
 is_in_job = ContextVar("agentgpu_is_in_job", default=False)
@@ -28,20 +28,36 @@ def contain_exits(loop: asyncio.AbstractEventLoop) -> None:
         loop.set_task_factory(_TaskFactory(usual))
 
 
+def start_job_task(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, None], context: Context
+) -> asyncio.Task[None]:
+    """A job catches exits itself, so its own task needs no wrapper."""
+    factory = loop.get_task_factory()
+    if isinstance(factory, _TaskFactory):
+        if factory.usual is None:
+            return asyncio.Task(coroutine, loop=loop, context=context)
+        task: asyncio.Task[None] = factory.usual(loop, coroutine, context=context)
+        return task
+    return loop.create_task(coroutine, context=context)
+
+
 class _TaskFactory:
     """Tasks that no model, tool or approver has started are made as before."""
 
     def __init__(self, usual: Any) -> None:
-        self._usual = usual or (
-            lambda loop, coroutine, **options: asyncio.Task(coroutine, loop=loop, **options)
-        )
+        self.usual = usual
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         if not (is_in_job.get() and asyncio.iscoroutine(coroutine)):
-            return self._usual(loop, coroutine, **options)
-        task = self._usual(loop, _contained(coroutine), **options)
+            return self._make(loop, coroutine, options)
+        task = self._make(loop, _contained(coroutine), options)
         task.add_done_callback(lambda _: coroutine.close())  # It may be cancelled before it starts.
         return task
+
+    def _make(self, loop: asyncio.AbstractEventLoop, coroutine: Any, options: dict[str, Any]) -> Any:
+        if self.usual is None:
+            return asyncio.Task(coroutine, loop=loop, **options)
+        return self.usual(loop, coroutine, **options)
 
 
 async def _contained(coroutine: Coroutine[Any, Any, Any]) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any, TypeAlias
 
-from agentgpu._link.exits import is_ctrl_c, is_in_job
+from agentgpu._link.exits import is_ctrl_c, is_in_job, start_job_task
 from agentgpu._link.link import Link
 from agentgpu._link.store_queue import Owner
 
@@ -77,7 +77,7 @@ class Job:
 
     def _make_task(self) -> None:
         if self._report is not None:
-            self._task = self._link.loop.create_task(self._await_in_turn(), context=self._context.copy())
+            self._task = start_job_task(self._link.loop, self._await_in_turn(), self._context.copy())
 
     async def _await_in_turn(self) -> None:
         job: Job | None = self

@@ -18,6 +18,7 @@ from agentgpu._storage import requests
 from agentgpu._storage.requests import Answer, Request
 from agentgpu.result import Result
 from agentgpu.steps import Approver, Step, _Answerer
+from agentgpu.store import MemoryStore
 
 Then: TypeAlias = Callable[[Any], None]
 
@@ -67,6 +68,7 @@ class Scope:
 
         own = link.own_store
         self._at_hand = own if own is not None and not own.blocks else None
+        self._put_at_once = own._put if type(own) is MemoryStore and not own.blocks else None
         self._batch: Batch | None = None
 
     @property
@@ -106,10 +108,10 @@ class Scope:
 
     def put(self, key: str, name: str, data: bytes) -> None:
         self.written_bytes += len(data)
-        if self._at_hand is None:
+        if self._put_at_once is None:
             self.request((requests.PUT, key, name, data, 0))
         elif not self.is_broken:
-            self._at_hand.write(((key, name, data),), (), ())
+            self._put_at_once(key, name, data)
 
     def forget(self, key: str, keep_row_ms: int = 0) -> None:
         self.request((requests.FORGET, key, "", b"", keep_row_ms))
