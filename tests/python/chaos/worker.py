@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NoReturn
 
-from agentgpu import Runtime
+from agentgpu import NoDaemonError, Runtime
 from event_log import EventLog
 from load import Load
 
@@ -38,7 +39,7 @@ SHOW_STACKS = signal.SIGUSR1
 
 def work(folder: Path, log: EventLog) -> None:
     _report_to(log)
-    _obey(Runtime(folder), folder, log)
+    _obey(_open(folder), folder, log)
 
 
 def audit(folder: Path, log: EventLog, keys: Iterable[str]) -> None:
@@ -64,6 +65,17 @@ def _end_with_driver() -> None:
     os._exit(1)
 
 
+def _open(folder: Path) -> Runtime:
+    """Runs wait for room on a full disk, but a program that is only starting is told."""
+    while True:
+        try:
+            return Runtime(folder)
+        except NoDaemonError as error:
+            if "exit code 4" not in str(error):
+                raise
+        time.sleep(0.05)
+
+
 def _obey(runtime: Runtime, folder: Path, log: EventLog) -> None:
     load = Load(runtime, log)
     thread = threading.Thread(target=_run, args=[load.work()])
@@ -72,7 +84,7 @@ def _obey(runtime: Runtime, folder: Path, log: EventLog) -> None:
         if os.fork() == 0:
             log.write("forked", order=order.name.lower())
             keeps = order is Order.FORK_AND_KEEP_RUNTIME
-            live(lambda keeps=keeps: _obey(runtime if keeps else Runtime(folder), folder, log), log)
+            live(lambda keeps=keeps: _obey(runtime if keeps else _open(folder), folder, log), log)
     load.is_finishing = True
     if order is Order.FINISH:
         thread.join()
