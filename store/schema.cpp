@@ -11,23 +11,26 @@ constexpr int64_t kApplicationId = 0x6167'7075;  // "agpu"
 
 // Keys are found by their hash, so that no index holds their text. Keys, payloads and the owners of pieces
 // take their ids from one counter, which keeps the rows of runs under way on the same few pages.
+// A column without a type would keep a join with an id from using its index.
 constexpr std::string_view kTables = R"sql(
-  CREATE TABLE folder (identity, start, earlier_start, commits, journal_blocks, last_id, purges_owed);
+  CREATE TABLE folder (identity INT, start INT, earlier_start INT, commits INT, journal_blocks INT,
+                       last_id INT, purges_owed INT);
   INSERT INTO folder VALUES (0, 0, 0, 0, 0, 0, 0);
-  CREATE TABLE spaces (id INTEGER PRIMARY KEY, name UNIQUE, bytes);
-  CREATE TABLE writers (id, space, client, next, findings, pieces, piece_bytes,
+  CREATE TABLE spaces (id INTEGER PRIMARY KEY, name TEXT UNIQUE, bytes INT);
+  CREATE TABLE writers (id INT, space INT, client INT, next INT, findings BLOB, pieces INT, piece_bytes INT,
                         PRIMARY KEY (id, space, client)) WITHOUT ROWID;
 
-  CREATE TABLE keys (id INTEGER PRIMARY KEY, space, hash, key, sum, expires_ms);
+  CREATE TABLE keys (id INTEGER PRIMARY KEY, space INT, hash INT, key TEXT, sum INT, expires_ms INT);
   CREATE INDEX keys_by_hash ON keys (space, hash);
   CREATE INDEX keys_by_expiry ON keys (expires_ms) WHERE expires_ms IS NOT NULL;
 
-  CREATE TABLE payloads (id INTEGER PRIMARY KEY, owner, name, pieces, data);
+  CREATE TABLE payloads (id INTEGER PRIMARY KEY, owner INT, name TEXT, pieces INT, data BLOB);
   CREATE UNIQUE INDEX payloads_by_name ON payloads (owner, name);
-  CREATE TABLE garbage (owner INTEGER PRIMARY KEY, space);
+  CREATE TABLE garbage (owner INTEGER PRIMARY KEY, space INT);
 
-  CREATE TABLE runs (id INTEGER PRIMARY KEY, space, key, agent, began_ms, ended_ms, ending,
-                     steps, tool_calls, input_tokens, output_tokens, cost, expires_ms);
+  CREATE TABLE runs (id INTEGER PRIMARY KEY, space INT, key TEXT, agent TEXT, began_ms INT, ended_ms INT,
+                     ending TEXT, steps INT, tool_calls INT, input_tokens INT, output_tokens INT, cost REAL,
+                     expires_ms INT);
   CREATE INDEX runs_by_time ON runs (space, began_ms);
   CREATE INDEX runs_by_agent ON runs (space, agent, began_ms);
   CREATE INDEX runs_by_ending ON runs (space, ending, began_ms);

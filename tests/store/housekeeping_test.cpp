@@ -87,6 +87,8 @@ TEST_CASE("runs are found by time, agent and ending, and expiries by date, throu
          "runs_by_agent"},
         {"EXPLAIN QUERY PLAN SELECT * FROM runs WHERE space = 1 AND ending = 'e' ORDER BY began_ms DESC",
          "runs_by_ending"},
+        {"EXPLAIN QUERY PLAN SELECT name FROM keys CROSS JOIN payloads ON owner = keys.id WHERE keys.id = 1",
+         "payloads_by_name (owner=?)"},
         {"EXPLAIN QUERY PLAN SELECT id FROM runs WHERE expires_ms <= ?", "runs_by_expiry"},
         {"EXPLAIN QUERY PLAN SELECT id FROM keys WHERE expires_ms <= ?", "keys_by_expiry"}}) {
     const std::string plan = lines_of(host, sql, 3);
