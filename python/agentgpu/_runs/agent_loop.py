@@ -7,7 +7,7 @@ from functools import partial
 from agentgpu import _keys
 from agentgpu._link.jobs import Report
 from agentgpu._native import Decision
-from agentgpu._runs import outcomes
+from agentgpu._runs import outcomes, sessions
 from agentgpu._runs.model_call import ModelCaller
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
@@ -71,7 +71,9 @@ class AgentLoop:
                 self._transcript.add_result(*tool.ending)
             self._tools = self._transcript.awaited = ()
             self._sub_agents.clear()
-            if self._state != "acting":
+            if self._has_session and self._latest.final:
+                self._scope.drive(self._await_closes())
+            elif self._state != "acting":
                 self._follow()
 
     def stop(self, reason: str) -> None:
@@ -164,6 +166,12 @@ class AgentLoop:
         if state == "backing_off":
             self._scope.publish(Retry(None, self._failure()))
         return None
+
+    async def _await_closes(self) -> None:
+        """Once the end is stored, nobody looks for the tool calls' sessions. So they must be gone first."""
+        await sessions.inspect(self._scope)
+        self._scope.listen(self._scope.key, self._hear)
+        self._follow()
 
     async def _read_messages(self, last: int) -> None:
         scope, transcript = self._scope, self._transcript
