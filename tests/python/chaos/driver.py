@@ -33,8 +33,8 @@ _WORKERS = 3
 _PATIENCE_S = 45
 _PAUSE_MAX_S = 0.2
 _REPLIES_BETWEEN_FAULTS = 6
-# The judge can't know which of these a backup holds, so the workers wait for one that takes longer.
-_REPLIES_DURING_BACKUP = 25
+# The judge can't know how much of this work a backup holds, so the workers wait for one that takes longer.
+_LOG_BYTES_DURING_BACKUP = 40_000
 
 # Dealt in a random order, with an audit after each deal. So even a short test has every fault.
 _DECK = {
@@ -130,10 +130,11 @@ class Driver:
         self._await_events("reply", 1)
         shutil.rmtree(self._backup, ignore_errors=True)
         self._log.write("backup_begins")
-        goal = self._heard["reply"] + _REPLIES_DURING_BACKUP
+        goal, deadline = self._log.size() + _LOG_BYTES_DURING_BACKUP, time.monotonic() + 1
         command = [_CTL, "--folder", self._folder, "backup", self._backup]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as backup:
-            self._await(lambda: backup.poll() is not None or self._heard["reply"] >= goal, "a backup ends")
+            while backup.poll() is None and self._log.size() < goal and time.monotonic() < deadline:
+                time.sleep(0.002)  # To judge meanwhile would let the workers run far ahead.
             for one in self._running + self._leaving:
                 self._stop(one)
             require(backup.wait(_PATIENCE_S) == 0, "a backup can be made under load")
