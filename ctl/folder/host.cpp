@@ -98,8 +98,6 @@ void Host::launch_if_due() {
                 fmt::format("no daemon answers in {}, and one can be started there only as its owner",
                             folder_.path()));
   }
-  if (host_lock_.get() < 0) host_lock_ = try_lock(folder_.file("host.lock"));
-  if (host_lock_.get() < 0) return;
   const shm::Descriptor daemon_lock = try_lock(folder_.file("daemon.lock"));
   if (daemon_lock.get() < 0) return;
 

@@ -1,7 +1,6 @@
 // Runs a folder's daemon if nobody else does, in turns with the Python programs that use the folder.
 //
-// The process that has `host.lock` runs the daemon. The daemon holds `daemon.lock`, by which the next host
-// knows when it has gone too.
+// Whoever gets `daemon.lock` starts the daemon, and hands it the lock.
 #pragma once
 
 #include <optional>
@@ -30,7 +29,6 @@ class Host {
   [[nodiscard]] std::string last_words() const;
 
   Folder& folder_;
-  shm::Descriptor host_lock_;
   shm::Descriptor log_;
   shm::Descriptor lifeline_;  // The daemon's standard input.
   std::optional<stage::Child> daemon_;

@@ -8,6 +8,7 @@ from agentgpu.errors import InvalidError
 
 _OURS = "agentgpu/"
 _TOOL_CALL = _OURS + "tool/"
+_BUDGET = _OURS + "budget/"
 _SUB_AGENT = _OURS + "agent/"
 
 
@@ -47,8 +48,16 @@ def is_sub_agent(key: str) -> bool:
     return key.startswith(_SUB_AGENT)
 
 
+def nothing() -> str:
+    return _OURS + "nothing"
+
+
 def migration() -> str:
     return _OURS + "migration"
+
+
+def is_budget(key: str) -> bool:
+    return key.startswith(_BUDGET)
 
 
 def budget_name(key: str | None) -> str | None:
@@ -56,4 +65,4 @@ def budget_name(key: str | None) -> str | None:
 
 
 def budget(unit: str, name: str) -> str:
-    return f"{_OURS}budget/{unit}/{name}"
+    return f"{_BUDGET}{unit}/{name}"

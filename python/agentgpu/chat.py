@@ -96,6 +96,8 @@ class Chat:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._is_inherited():
+            return
         if kind is None:
             self.close()
         elif _keys.is_made_up(self.key) and self._process:
@@ -109,20 +111,24 @@ class Chat:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+        if kind is None and not self._is_inherited():
             await self.aclose()
         else:
             self.__exit__(kind)
 
     def __del__(self) -> None:
-        if self._process == os.getpid() and self._closing is None and _keys.is_made_up(self.key):
-            self._runtime._dropped_chats.append(self.key)
+        if self.key in self._runtime._executor.keyless_chats:
+            self._runtime._executor.dropped_chats.add(self.key)
 
     def _say(self, text: str, blocking: bool) -> Run:
         prompt = Prompt.of(self._plan, text, self._history)
         if self._is_closed():
             raise chat_is_over(None)
-        self._runtime._forget_dropped_chats()
+        executor = self._runtime._executor
+        if executor.dropped_chats:
+            executor.forget_dropped_chats()
+        if not self._process and _keys.is_made_up(self.key):
+            executor.keyless_chats.add(self.key)
         return self._take_turn(partial(Turn.say, prompt=prompt), blocking)
 
     def _resume(self, blocking: bool) -> Run:
@@ -134,15 +140,20 @@ class Chat:
     def _close(self) -> Run:
         if self._closing is None or isinstance(self._closing.feed.outcome, BaseException):
             self._closing = self._start(Turn.close, blocking=False)
+            self._closing.feed.on_end.append(partial(self._runtime._executor.keyless_chats.discard, self.key))
             if self._view is not None:
                 self._view.follow(self._closing, is_last=True)
         return self._handle(self._closing)
+
+    def _is_inherited(self) -> bool:
+        """A forked child that leaves its parent's `with` must not end the parent's chat."""
+        return self._process not in (0, os.getpid())
 
     def _is_closed(self) -> bool:
         return self._closing is not None and not isinstance(self._closing.feed.outcome, BaseException)
 
     def _take_turn(self, wish: Callable[[Turn], Coroutine[Any, Any, None]], blocking: bool) -> Run:
-        if self._view is not None and self._view.feed.outcome is not None:
+        if self._view is not None and (self._view.run.done or self._is_inherited()):
             self._view = None
         turn = self._start(wish, blocking)
         self._process = self._process or os.getpid()

@@ -1,5 +1,6 @@
 """A run that is under way."""
 
+import os
 from collections.abc import AsyncIterator, Generator, Iterator
 from functools import partial
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ from agentgpu import _keys
 from agentgpu._link.feed import Feed
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.scope import Scope
+from agentgpu.errors import ClosedError
 from agentgpu.result import Result
 from agentgpu.steps import Step
 
@@ -29,6 +31,7 @@ class Run:
         self.key = source.key
         self._source = source
         self._feed = source.feed
+        self._process = os.getpid()
 
     def __repr__(self) -> str:
         return f"<Run {self.key!r}>"
@@ -39,17 +42,17 @@ class Run:
 
     def result(self, timeout: float | None = None) -> Result:
         """Raises TimeoutError after `timeout` seconds, and the run goes on."""
-        self._notice_closed_loop()
+        self._notice_if_abandoned()
         self._feed.wait(timeout=timeout)
         return self._feed.result()
 
     def __await__(self) -> Generator[Any, None, Result]:
-        self._notice_closed_loop()
+        self._notice_if_abandoned()
         yield from self._feed.until().__await__()
         return self._feed.result()
 
     def __iter__(self) -> Iterator[Step]:
-        self._notice_closed_loop()
+        self._notice_if_abandoned()
         self._feed.is_watched = True
         shown = 0
         while True:
@@ -61,7 +64,7 @@ class Run:
         self._feed.result()
 
     async def __aiter__(self) -> AsyncIterator[Step]:
-        self._notice_closed_loop()
+        self._notice_if_abandoned()
         self._feed.is_watched = True
         shown = 0
         while True:
@@ -74,15 +77,17 @@ class Run:
 
     def cancel(self) -> None:
         """Returns at once. The run ends as CANCELLED, unless it has ended already."""
-        if not self.done:
+        if not self.done and self._process == os.getpid():
             self._source.cancel()
 
     def send(self, text: str) -> bool:
         """Adds a user's message, which the model's next call sees. False if the run has ended."""
         return not self.done and self._source.send(text)
 
-    def _notice_closed_loop(self) -> None:
-        if self._feed.loop is not None and self._feed.loop.is_closed():
+    def _notice_if_abandoned(self) -> None:
+        if self._process != os.getpid() and not self.done:
+            self._feed.outcome = ClosedError("the run goes on in the process that this one forked from")
+        elif self._feed.loop is not None and self._feed.loop.is_closed():
             self._source.executor.drop_dead_links()
 
     def _has_more_than(self, steps: int) -> bool:

@@ -6,7 +6,6 @@ import logging
 import os
 import threading
 import weakref
-from collections import deque
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,6 @@ from typing import Self
 from agentgpu import _keys
 from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, state_folder_of
 from agentgpu._runs import opening
-from agentgpu._runs.agent_loop import KEYLESS_ROW_MS
 from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.opening import Start
@@ -24,7 +22,7 @@ from agentgpu._runs.scope import Scope
 from agentgpu._runs.turns import Turn
 from agentgpu._storage import migration
 from agentgpu._units import cost_of
-from agentgpu.errors import Error, InvalidError
+from agentgpu.errors import InvalidError
 from agentgpu.limits import Balance, Budget
 from agentgpu.run import Run, _Execution
 from agentgpu.steps import Approval
@@ -67,7 +65,6 @@ class Runtime:
             )
         self._executor = _set_up(folder, socket, store, _daemon)
         self._reported: set[str] = set()
-        self._dropped_chats: deque[str] = deque()
         weakref.finalize(self, _close_dropped, self._executor).atexit = False
         _open.add(self._executor)
 
@@ -117,8 +114,6 @@ class Runtime:
 
     def close(self) -> None:
         """Runs that are under way raise ClosedError. A durable daemon keeps them for `Agent.recover`."""
-        with suppress(Error):
-            self._forget_dropped_chats()
         _close(self._executor)
 
     def __enter__(self) -> Self:
@@ -165,14 +160,6 @@ class Runtime:
             await Turn(scope, self._executor.recent_chats).resume(waits=False)
         else:
             await opening.run_once(scope, None)
-
-    def _forget_dropped_chats(self) -> None:
-        """Those without a key, which nobody can speak to any more."""
-        executor = self._executor
-        keys = [self._dropped_chats.popleft() for _ in range(len(self._dropped_chats))]
-        self._dropped_chats += [key for key in keys if executor.is_carrying_out(key)]
-        if (idle := [key for key in keys if not executor.is_carrying_out(key)]) and not executor.is_closed:
-            executor.forget(idle, KEYLESS_ROW_MS)
 
 
 def _set_up(

@@ -38,10 +38,9 @@ class Folders(Stored):
             return None
         return file
 
-    def host(self) -> IO[bytes]:
-        """Runs the daemon as a Python program does, and returns its host.lock."""
-        lock, daemon_lock = wait_for(lambda: self.try_lock("host.lock")), self.try_lock("daemon.lock")
-        with daemon_lock:
+    def host(self) -> None:
+        """Runs the daemon as a Python program does."""
+        with wait_for(lambda: self.try_lock("daemon.lock")) as daemon_lock:
             command = [*DAEMON, "--socket", "agentgpu.sock", "--state-dir", self.state]
             self.daemon = subprocess.Popen(
                 command, cwd=self.state, stderr=subprocess.PIPE, pass_fds=[daemon_lock.fileno()]
@@ -49,7 +48,6 @@ class Folders(Stored):
         self.addCleanup(self.daemon.__exit__, None, None, None)
         self.addCleanup(self.daemon.kill)
         next(line for line in self.daemon.stderr if b"listening on" in line)
-        return lock
 
     def use_every_command(self) -> None:
         def ctl(*arguments: object, stdin: bytes = b"") -> str:
@@ -83,7 +81,7 @@ class Finding(Folders):
         self.start_daemon()  # At $AGENTGPU_SOCKET, and not to be used.
         self.use_every_command()
         self.assertEqual(self.keys(), set())
-        self.assertTrue(self.try_lock("host.lock") and self.try_lock("daemon.lock"))
+        self.assertTrue(self.try_lock("daemon.lock"))
 
     def test_with_a_programs_daemon_and_a_path_too_long_for_a_socket(self) -> None:
         self.state = self.state.rename(self.folder / ("long" * 40))
@@ -96,7 +94,7 @@ class Finding(Folders):
         self.start(self.state)
         self.assertEqual((self.state / "socket").readlink(), self.socket)
         self.use_every_command()
-        self.assertFalse((self.state / "host.lock").exists())
+        self.assertFalse((self.state / "daemon.lock").exists())
         self.stop()
         self.assertFalse((self.state / "socket").is_symlink())
 
@@ -136,7 +134,7 @@ class Hosting(Folders):
     def test_a_program_can_use_the_commands_daemon_and_take_over(self) -> None:
         process = self.spawn(CTL, "--folder", self.state, "send")
         self.ask(process, {"session": "b", "open": "survey"})
-        self.assertEqual((self.try_lock("host.lock"), self.try_lock("daemon.lock")), (None, None))
+        self.assertIsNone(self.try_lock("daemon.lock"))
         self.assertEqual(self.keys("--socket", self.state / "agentgpu.sock"), {"a", "b"})
         process.kill()
         wait_for(lambda: self.try_lock("daemon.lock")).close()
@@ -144,7 +142,7 @@ class Hosting(Folders):
         self.assertEqual(self.keys("--folder", "state"), {"a", "b"})
 
     def test_it_waits_for_the_host_and_then_takes_its_turn(self) -> None:
-        lock = self.try_lock("host.lock")
+        lock = self.try_lock("daemon.lock")
         process = self.spawn(CTL, "--folder", self.state, "sessions", "--count")
         self.assertRaises(subprocess.TimeoutExpired, process.wait, 0.3)
         lock.close()

@@ -5,6 +5,7 @@ import gc
 import threading
 import uuid
 from datetime import date
+from typing import Annotated
 
 import pydantic
 import pytest
@@ -64,19 +65,48 @@ def test_a_default_that_changes_after_the_approval_is_the_one_that_was_shown(res
     assert results(result.messages)[0].text == "false"
 
 
-def test_a_tool_that_would_now_read_its_arguments_otherwise_is_not_run(restart):
-    def before(euros: int, note: str = ""):
+def as_text(euros: str, route: list[str]):
+    raise AssertionError
+
+
+def in_cents(euros: Annotated[int, pydantic.AfterValidator(lambda euros: 100 * euros)], route: list[str]):
+    raise AssertionError
+
+
+def reversed_route(
+    euros: int, route: Annotated[list[str], pydantic.AfterValidator(lambda route: route[::-1])]
+):
+    raise AssertionError
+
+
+def with_a_new_default(euros: int, route: list[str], close_account: bool = True):
+    raise AssertionError
+
+
+@pytest.mark.parametrize("after", [as_text, in_cents, reversed_route, with_a_new_default])
+def test_a_tool_that_would_now_get_other_arguments_is_not_run(restart, after):
+    def before(euros: int, route: list[str]):
         raise AssertionError
 
-    def after(euros: str, note: str = ""):
-        raise AssertionError
-
-    model = Script(calls("pay", euros="007"), "done")
+    model = Script(calls("pay", euros=7, route=["a", "b"]), "done")
     with restart() as runtime:
         Agent(model, [tool(before, name="pay", needs_approval=True)], name="a", runtime=runtime).start("go")
         until(runtime.approvals)
     result = recover(restart, model, [tool(after, name="pay", needs_approval=True)])
     assert "other arguments than those that were approved" in results(result.messages)[0].text
+
+
+@pytest.mark.parametrize("options", [{}, {"safe_to_repeat": True, "needs_approval": True}])
+def test_a_tool_that_is_no_longer_safe_or_now_needs_approval_is_not_run_again(restart, options):
+    async def work():
+        started.append(1)
+        await asyncio.Event().wait()
+
+    started, model = [], Script(calls("work"), "done")
+    with restart() as runtime:
+        Agent(model, [tool(work, safe_to_repeat=True)], name="a", runtime=runtime).start("go")
+        until(lambda: started)
+    assert outcomes(recover(restart, model, [tool(work, **options)])) == ["unknown"] and started == [1]
 
 
 @pytest.mark.parametrize("kind", ["unsafe", "safe", "sub-agent"])

@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+import os
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 
+import pydantic
 import pytest
 from agentgpu import (
     Agent,
@@ -38,6 +40,10 @@ async def forever(request=None):
 
 def texts(messages):
     return [message.text for message in messages if isinstance(message, UserMessage)]
+
+
+def caller():
+    return user.get()
 
 
 def parrot(request):
@@ -121,6 +127,116 @@ def test_a_turn_has_its_callers_context_agent_and_budget(restart):
     with restart() as runtime:
         assert asyncio.run(main()) == ["admin as Admin", "guest as Guest", "guest as Guest"]
         assert [runtime.balance(budget_of(one)).spent for one in ("admin", "guest")] == [100, 200]
+
+
+@pytest.mark.parametrize("folder", [None, "state"])
+def test_validators_and_serializers_have_the_callers_context_and_no_tool_sets_it_for_the_next(
+    tmp_path, folder
+):
+    class Shown(pydantic.BaseModel):
+        account: str
+
+        @pydantic.field_serializer("account")
+        def _with_reader(self, account):
+            return f"{account} for {user.get()}"
+
+    async def who(account: str = pydantic.Field(default_factory=caller)):
+        seen = Shown(account=f"{account} as {user.get()}")
+        user.set("a tool's own")
+        return seen
+
+    async def request(name):
+        user.set(name)
+        result = await agent.chat(key=name).asay("who am I?")
+        return [one.text for one in result.messages if isinstance(one, ToolResult)]
+
+    async def main():
+        return await asyncio.gather(*map(request, names))
+
+    names = [f"u{n}" for n in range(30)]
+    with Runtime(folder and tmp_path / folder) as runtime:
+        agent = Agent(Script(calls("who"), calls("who"), "done"), [who], runtime=runtime)
+        assert asyncio.run(main()) == [[f'{{"account":"{name} as {name} for {name}"}}'] * 2 for name in names]
+
+
+def test_a_process_that_keeps_a_chat_busy_lets_one_that_waits_have_its_turn(restart):
+    async def slow(request):
+        await asyncio.sleep(0.05)
+        return parrot(request)
+
+    def keep_busy():
+        return [Agent(slow, runtime=busy).chat(key="k").say("busy") for _ in iter(has_spoken.is_set, True)]
+
+    has_spoken = threading.Event()
+    with restart() as busy, restart() as patient, ThreadPoolExecutor() as pool:
+        pool.submit(keep_busy)
+        try:
+            until(lambda: sessions(patient))
+            chat = Agent(parrot, runtime=patient).chat(key="k")
+            said = texts([chat.say("patient") for _ in range(4)][-1].messages)
+        finally:
+            has_spoken.set()
+    assert said.count("patient") == 4 and len(said) < 40
+
+
+def test_a_turn_waits_for_another_process_only_within_its_limit_on_time(restart):
+    with restart() as runtime, restart() as other, ThreadPoolExecutor() as pool:
+        pool.submit(Agent(forever, runtime=other).chat(key="k").say, "one")
+        until(lambda: sessions(runtime))
+        result = Agent(parrot, limits=Limits(time=0.05), runtime=runtime).chat(key="k").say("two")
+        assert result.ending is Ending.OUT_OF_TIME and runtime.cancel("k")
+
+
+@pytest.mark.parametrize("is_begun_anew", [False, True])
+def test_a_turn_that_races_with_forget_brings_nothing_back(serve, is_begun_anew):
+    class Racing(MemoryStore):
+        blocks = True
+
+        def add(self, key, name, data):
+            if name == "turn 2" and races:
+                races.pop()()
+            return super().add(key, name, data)
+
+    def race():
+        assert other.forget("k")
+        if is_begun_anew:
+            Agent(parrot, runtime=other).chat(key="k").say("new")
+
+    socket, store, races = serve(), Racing(), [race]
+    with Runtime(socket=socket, store=store) as runtime, Runtime(socket=socket, store=store) as other:
+        chat = Agent(parrot, runtime=runtime).chat(key="k")
+        results = [chat.say(text) for text in ("secret", "two", "three")]
+        assert texts(results[-1].messages) == ["new"] * is_begun_anew + ["two", "three"]
+        assert Agent(parrot, runtime=other).chat(key="k").resume() == results[-1]
+        assert b"secret" not in b"".join(store.read_all("k").values())
+
+
+def test_no_turn_starts_while_its_chat_is_being_forgotten(serve):
+    class Racing(MemoryStore):
+        def write(self, payloads, forget=(), defaults=()):
+            if "k" in forget:
+                turn.append(pool.submit(chat.say, "two"))
+                assert not wait(turn, timeout=0.1).done
+            super().write(payloads, forget, defaults)
+
+    socket, store, turn = serve(), Racing(), []
+    with Runtime(socket=socket, store=store) as runtime, ThreadPoolExecutor() as pool:
+        chat = Agent(parrot, runtime=runtime).chat(key="k")
+        chat.say("secret")
+        assert runtime.forget("k") and texts(turn[0].result(PATIENCE_S).messages) == ["two"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_that_exits_leaves_its_parents_chat_open(durable):
+    with Agent(parrot, runtime=durable).chat() as chat:
+        chat.say("one")
+        if (child := os.fork()) == 0:
+            chat.__exit__(SystemExit)
+            chat.__exit__(None)
+            durable.close()
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert texts(chat.say("two").messages) == ["one", "two"]
 
 
 def test_turns_that_overlap_take_place_in_order_each_with_its_answer(durable):
@@ -320,6 +436,9 @@ def test_the_run_of_a_chat_shows_later_turns_and_cancels_them(runtime):
 def test_a_chat_without_a_key_leaves_nothing_once_it_is_dropped_or_recovered(tmp_path):
     with Runtime(tmp_path) as runtime:
         Agent(parrot, runtime=runtime).chat().say("dropped")
+        kept = Agent(parrot, runtime=runtime).chat()
+        kept.say("idle at the end")
+        assert stored_keys(runtime) == [kept.key]
         with ThreadPoolExecutor() as pool:
             chat = Agent(forever, name="talker", runtime=runtime).chat()
             pool.submit(chat.say, "cut short")

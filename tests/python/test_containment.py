@@ -112,6 +112,7 @@ async def in_a_subtask(error):
         lambda: in_a_subtask(SystemExit(2)),
         lambda: in_a_subtask(KeyboardInterrupt()),
         lambda: Result(Ending.DONE, "made up", "", Usage(cost=None), "k", ()),
+        lambda: Result(Ending.DONE, "made up", "", Usage(0, 0, -5, 5), "k", ()),
         lambda: nested(5000),
     ],
 )

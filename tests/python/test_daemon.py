@@ -291,7 +291,7 @@ def test_many_may_start_on_a_new_folder_at_once(place):
         assert len({Listener(daemon.socket).pid for daemon in daemons}) == 1
 
 
-def test_a_start_waits_for_the_daemon_of_a_killed_program_to_go(place):
+def test_a_start_goes_on_when_the_daemon_of_a_killed_program_has_gone(place):
     with program(folder=place / "state") as (host, path), ThreadPoolExecutor(1) as pool:
         start_counting(Daemon(path))
         old = Listener(path)
@@ -300,11 +300,19 @@ def test_a_start_waits_for_the_daemon_of_a_killed_program_to_go(place):
             host.kill()
             host.wait()
             starting = pool.submit(Daemon, folder=place / "state")
-            assert not wait([starting], timeout=0.2).done
+            wait([starting], timeout=0.2)
         finally:
             old.send(signal.SIGCONT)
         with starting.result(PATIENCE_S) as daemon:
-            assert tick(Client(daemon.socket)) == 1
+            assert old.ends() and tick(Client(daemon)) == 1
+
+
+def test_a_host_that_is_stopped_keeps_nobody_from_starting_the_next_daemon(place):
+    with program(folder=place / "state") as (host, path), Daemon(folder=place / "state") as guest:
+        client = start_counting(guest)
+        host.send_signal(signal.SIGSTOP)
+        Listener(path).kill()
+        assert tick(client) == 1
 
 
 def test_connect_rides_out_a_daemon_that_is_just_going(place):

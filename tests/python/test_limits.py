@@ -7,6 +7,7 @@ from agentgpu import (
     Agent,
     Balance,
     Budget,
+    Client,
     Ending,
     InvalidError,
     Limits,
@@ -238,6 +239,35 @@ def test_a_reservation_comes_back_after_a_failure_or_a_cancel(runtime):
 
     raised = Budget("money", cost=2.0, reserve=0.6)
     assert run(runtime, model, shared=raised, backoff=0.001).ok
+
+
+def test_a_run_under_way_does_not_undo_a_lower_total(runtime):
+    def spend(total, *script):
+        limits = Limits(shared=Budget("lowered", tokens=total, reserve=10))
+        return Agent(
+            Script(*script), [tool(echo, needs_approval=True)], limits=limits, runtime=runtime
+        ).start("go")
+
+    older = spend(1000, calls("echo"), Reply("done", input_tokens=15))
+    (approval,) = until(lambda: runtime.approvals(older.key))
+    assert spend(30, Reply("done", input_tokens=10)).result(PATIENCE_S).ok
+    assert approval.approve() and older.result(PATIENCE_S).ok
+    assert spend(30, "done").result(PATIENCE_S).ending is Ending.OUT_OF_BUDGET
+
+
+def test_a_budget_keeps_its_spending_when_its_session_is_closed_or_the_runtime_lets_go_of_it(
+    runtime, monkeypatch
+):
+    monkeypatch.setattr("agentgpu._runs.shared_budget._KEPT_MAX", 2)
+    budgets = [Budget(f"one of many {n}", tokens=25, reserve=10) for n in range(5)]
+    with Client(runtime.socket) as operator:
+        for ending in Ending.DONE, Ending.DONE, Ending.OUT_OF_BUDGET:
+            for budget in budgets:
+                assert run(runtime, Script(Reply("done", input_tokens=10)), shared=budget).ending is ending
+            operator.close(budgets[-1]._key)
+            operator.wait(PATIENCE_S)
+            budgets.reverse()
+    assert {runtime.balance(budget).spent for budget in budgets} == {20}
 
 
 @pytest.mark.parametrize(

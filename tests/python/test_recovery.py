@@ -15,6 +15,7 @@ from agentgpu import (
     Approval,
     Balance,
     Budget,
+    Client,
     Ending,
     Limits,
     MemoryStore,
@@ -261,7 +262,8 @@ def test_a_cancel_and_a_message_reach_a_run_that_has_no_process(restart):
         until(lambda: stored_keys(runtime) == ["k"])
 
 
-def test_forgetting_a_broken_off_run_leaves_nothing(restart):
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_forgetting_a_broken_off_run_leaves_nothing(restart, is_closed):
     helper = Agent(Script(calls("echo")), [tool(echo, needs_approval=True)], name="helper")
     with restart() as runtime:
         Agent(Script(calls("helper", task="a")), [helper], runtime=runtime).start("go", key="k")
@@ -270,6 +272,10 @@ def test_forgetting_a_broken_off_run_leaves_nothing(restart):
             runtime.forget("k")
     with restart() as runtime:
         until(lambda: not any(one.owned for one in sessions(runtime)))
+        if is_closed:
+            with Client(runtime.socket) as operator:
+                operator.close("k")
+                operator.wait(PATIENCE_S)
         assert runtime.forget("k")
         assert sessions(runtime) == [] and stored_keys(runtime) == []
 

@@ -243,7 +243,7 @@ def test_a_cancel_reaches_sub_agents(durable):
         (Reply(input_tokens=None), "tokens"),
         (Reply(cost=float("nan")), "cost"),
         (Reply(cost=None), "cost"),
-        (Reply(cost=float("inf")), "cost"),
+        (Reply(cost=10**400), "cost"),
         (Reply(tool_calls=None), "must be a list"),
         (Reply(tool_calls=iter([ToolCall("echo")])), "must be a list"),
         (Reply(tool_calls=[ToolCall("echo", None)]), "must be a dict"),

@@ -19,7 +19,7 @@ from agentgpu.errors import ClosedError, NoDaemonError
 T = TypeVar("T")
 
 START_PATIENCE_S = 60.0
-# How often a process looks whether the host of its folder has gone.
+# How often a process looks whether the daemon of its folder has gone.
 LOOK_EVERY_S = 0.1
 # Doubled after each failure in a row. A daemon that has run for a while begins a new row.
 RESTART_PAUSE_S = 0.02
@@ -92,8 +92,8 @@ class MemoryHost:
 class FolderHost:
     """Keeps a durable daemon running in a folder, in turns with the other processes that use it.
 
-    The process that has `host.lock` runs the daemon. The daemon holds `daemon.lock`, by which the next host
-    knows when it has gone too.
+    Whoever gets `daemon.lock` starts the daemon, and hands it the lock. So a process that is stopped keeps no
+    other from starting the next one.
     """
 
     def __init__(self, folder: Path, engine: str, on_giving_up: Callable[[NoDaemonError], None]) -> None:
@@ -105,7 +105,6 @@ class FolderHost:
             self.socket = f"/proc/self/fd/{self._folder_fd}/{SOCKET_NAME}"
         self._flags = ["--engine", engine, "--state-dir", str(folder)]
         self._on_giving_up = on_giving_up
-        self._host_lock: FileIO | None = None
         self._process: Process | None = None
         self._last_failure = ""
         self._keeper: threading.Thread | None = None
@@ -148,7 +147,7 @@ class FolderHost:
     def close(self) -> None:
         self._closed.set()
         with self._mutex:
-            self._resign()
+            self._stop()
             if self._folder_fd is not None:
                 os.close(self._folder_fd)
 
@@ -159,7 +158,6 @@ class FolderHost:
         if self._process is not None:
             self._process.let_go()
             self._process = None
-        self._resign()
 
     def _watch(self) -> None:
         with self._mutex:
@@ -169,13 +167,13 @@ class FolderHost:
                 self._keeper = keeper
 
     def _is_served(self) -> bool:
-        if self._host_lock is None:
+        if self._process is None:
             return _accepts_connections(self.socket)
-        if self._process is None or not self._process.is_listening():
+        if not self._process.is_listening():
             return False
         if os.path.exists(self.socket):
             return True
-        self._resign()  # A cleaner of temporary files has removed it, and the next daemon makes a new one.
+        self._stop()  # A cleaner of temporary files has removed it, and the next daemon makes a new one.
         return False
 
     def _launch_if_due(self) -> bool:
@@ -186,12 +184,11 @@ class FolderHost:
                 return False
             if self._process.wait():
                 self._note_failure(self._process.describe_end())
-            self._resign()
+            self._stop()
         if not self._folder.exists():  # To make it anew would hide that its runs are gone.
             raise NoDaemonError(f"the folder {self._folder} was removed or moved while it was in use")
         with no_fork:
-            self._host_lock = self._host_lock or _try_lock(self._folder / "host.lock")
-            if self._host_lock is None or (daemon_lock := _try_lock(self._folder / "daemon.lock")) is None:
+            if (daemon_lock := _try_lock(self._folder / "daemon.lock")) is None:
                 return False
             with daemon_lock:
                 self._process = Process(self._folder, self._flags, keeps_open=(daemon_lock.fileno(),))
@@ -227,16 +224,13 @@ class FolderHost:
         _log.error("giving up on %s: %s", self._folder, error)
         with self._mutex:
             self._keeper = None
-            self._resign()
+            self._stop()
         self._on_giving_up(error)
 
-    def _resign(self) -> None:
+    def _stop(self) -> None:
         if self._process is not None:
             self._process.stop()
             self._process = None
-        if self._host_lock is not None:
-            self._host_lock.close()
-            self._host_lock = None
 
 
 def fits(socket_path: str) -> bool:

@@ -7,7 +7,7 @@ or thread that ends a call reads the decision itself, and goes on with the run's
 import asyncio
 import inspect
 from collections.abc import Callable
-from contextvars import Context
+from contextvars import Context, copy_context
 from typing import Any, TypeAlias
 
 from agentgpu._link.exits import is_ctrl_c, is_in_job, start_job_task
@@ -84,6 +84,7 @@ class Job:
         task, calls_left = self._task, _CALLS_IN_A_TASK
         assert task is not None
         is_in_job.set(True)
+        untouched = copy_context()
         while job is not None and job._report is not None:
             value = error = None
             try:
@@ -96,7 +97,8 @@ class Job:
                     raise
                 error = raised
             calls_left -= 1
-            job = job._end(value, error, may_go_on=calls_left > 0 and not task.cancelling())
+            may_go_on = calls_left > 0 and not task.cancelling() and _is_current(untouched)
+            job = job._end(value, error, may_go_on)
 
     def _is_stepped_by(self, task: asyncio.Task[None]) -> bool:
         """If not, the coroutine is being closed, as when its loop is dropped."""
@@ -128,3 +130,11 @@ class Job:
                 self._link.report(self._owner, self if may_go_on else None, report, value, error)
             following, self._next, self._task = self._next, None, None
         return following
+
+
+def _is_current(context: Context) -> bool:
+    """What one call has set must not reach the next. Unless a variable was set, this compares no values."""
+    try:
+        return copy_context() == context
+    except Exception:
+        return False

@@ -51,6 +51,8 @@ class AgentLoop:
         scope.on_cancel, scope.on_failure = self._cancel, self._abandon
         scope.listen(scope.key, self._hear)
         scope.note(requests.begin_run(scope.key, self._transcript.begun["agent"]))
+        if _keys.is_made_up(scope.key):  # From now on, its session leads to it.
+            scope.note((requests.EXPIRE, scope.key, "", b"", 0))
         if scope.early_message:
             scope.link.send_now(
                 scope.client.event, scope.key, "message", {"number": scope.early_message}, scope.run
@@ -247,8 +249,8 @@ class AgentLoop:
             return
         scope = self._scope
         scope.run = 0
-        if self._model.has_charged and scope.plan.limits.shared is not None:
-            scope.budgets.get(scope.plan.limits.shared).after_settling(scope, partial(scope.end, result))
+        if self._model.has_charged:
+            self._model.shared_budget().after_settling(scope, partial(scope.end, result))
         else:
             scope.end(result)
 

@@ -2,23 +2,30 @@
 
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+from agentgpu._storage.records import Record
 from agentgpu.errors import ToolError
 from agentgpu.tools import Tool
 
 
 def bind(
-    tool: Tool[..., Any], written: Mapping[str, Any] | str, approved: Any, idempotency_key: Callable[[], str]
+    tool: Tool[..., Any],
+    written: Mapping[str, Any] | str,
+    approval: Record,
+    idempotency_key: Callable[[], str],
 ) -> dict[str, Any]:
-    """`written` is what the model wrote. Raises ToolError if the tool would get other values."""
-    wanted = _canonical(approved)
+    """`written` is what the model wrote. Raises ToolError unless the tool would get what was shown."""
+    if "format" not in approval:  # In format 1, what the model wrote was shown.
+        return tool._bind(written, idempotency_key)
+    # The order of a set differs between processes.
+    canonical = partial(_canonical, has_sets="uniqueItems" in str(tool._signature.schema))
+    approved = approval["arguments"]
     # A default may have changed, or be new each time. Then the one that was shown is used.
     for arguments in written, _filled_in(written, approved):
-        if _canonical(tool._shown(tool._bind(arguments, idempotency_key))) == wanted:
+        if canonical(tool._shown(tool._bind(arguments, idempotency_key))) == canonical(approved):
             return tool._bind(arguments, idempotency_key)  # Anew, since showing uses up iterators.
-    if _canonical(written) == wanted:  # The approver saw all that the model chose.
-        return tool._bind(written, idempotency_key)
     raise ToolError("the tool was not run: it would get other arguments than those that were approved")
 
 
@@ -30,10 +37,14 @@ def _filled_in(written: Any, approved: Any) -> Any:
     return written
 
 
-def _canonical(value: Any) -> str:
-    """Without the order of lists, since that of a set differs between processes."""
-    if isinstance(value, Mapping):
-        return "{" + ",".join(sorted(f"{name!r}:{_canonical(one)}" for name, one in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(sorted(map(_canonical, value))) + "]"
-    return json.dumps(value, default=str)
+def _canonical(value: Any, has_sets: bool) -> str:
+    if isinstance(value, dict):
+        return (
+            "{"
+            + ",".join(sorted(f"{name!r}:{_canonical(one, has_sets)}" for name, one in value.items()))
+            + "}"
+        )
+    if isinstance(value, list):
+        items = [_canonical(one, has_sets) for one in value]
+        return "[" + ",".join(sorted(items) if has_sets else items) + "]"
+    return json.dumps(value)

@@ -3,13 +3,15 @@
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from agentgpu import _keys, _native
 from agentgpu._daemon import presets
 from agentgpu._daemon.discovery import Daemon
 from agentgpu._native import Decision
+from agentgpu._runs import sessions
 from agentgpu._storage import records, requests
 from agentgpu._storage.daemon_store import BlockingClient
 from agentgpu._storage.records import Record
@@ -48,11 +50,13 @@ class Control:
         session = self.inspect(key)
         start = self._store.read(key, records.START)
         if start is None:
-            if session.inspection is None or session.final or self.inspect(key).run != session.run:
+            if session.inspection is None or session.final or sessions.is_lock(session):
+                return False
+            if self.inspect(key).run != session.run:
                 return False
             raise RunError(f"the key {key!r} names a session that is no run in this runtime's store")
         is_chat = bool(records.decode(start)["chat"])
-        if session.inspection is None or session.final:
+        if session.inspection is None or session.final or sessions.is_lock(session):
             return is_chat and self._send_to_idle_chat(key, text)
         number = self.store_message(key, text, after=session.inspection.vars["messages"])
         return self.tell(key, "message", {"number": number}, session.run) or (self._is_kept(key) and is_chat)
@@ -79,16 +83,19 @@ class Control:
         return is_denied
 
     def approvals(self) -> list[Record]:
-        sessions = self._sessions(ownerless=False)
+        listed = self._sessions(ownerless=False)
         # A run that ended without its process has not yet cancelled its tool calls.
-        live = {one.key for one in sessions if not one.final}
-        asking = (one.key for one in sessions if one.state == "asking" and _keys.is_tool_call(one.key))
+        live = {one.key for one in listed if not one.final}
+        asking = (one.key for one in listed if one.state == "asking" and _keys.is_tool_call(one.key))
         stored = (self._store.read(key, records.APPROVAL) for key in sorted(asking))
         return [record for data in stored if data and (record := records.decode(data))["key"] in live]
 
     def approvals_of(self, key: str) -> Iterator[Record]:
         session = self.inspect(key)
-        for call_id in self._call_ids(session) if session.state == "acting" else ():
+        if session.inspection is None or session.state != "acting":
+            return
+        reply = self._store.read(key, records.reply_name(session.inspection.vars.get("steps", 0)))
+        for call_id in _call_ids(reply, session.run) if reply else ():
             state = self.inspect(_keys.tool_call(call_id)).state
             if state == "running":
                 yield from self.approvals_of(_keys.sub_agent(call_id))
@@ -118,23 +125,56 @@ class Control:
         return transcript.result() if "ending" in transcript.before else None
 
     def forget(self, key: str) -> bool:
-        has_payloads = self._store.read(key, records.START) is not None
-        session = self.inspect(key)
-        # After a salvage, a run's session may have outlived its payloads.
-        is_ours = session.inspection is not None and session.inspection.program.startswith("tool_loop@")
-        if not (has_payloads or is_ours):
+        seen = self.inspect(key)
+        if seen.inspection is None:
+            is_known = bool(self._store.read_all(key))
+        else:  # After a salvage, a run's session may have outlived its payloads.
+            is_ours = seen.inspection.program.startswith("tool_loop@") or sessions.is_lock(seen)
+            is_known = is_ours or self._store.read(key, records.START) is not None
+        if not is_known or _keys.is_budget(key):
             return False
-        if session.inspection is not None:
-            if session.inspection.owned:
-                raise RunError(f"a process is carrying out the run {key!r}; cancel it first")
-            for call_id in self._call_ids(session):
-                self._client.ask(Client.close, _keys.tool_call(call_id))
-                self.forget(_keys.sub_agent(call_id))
-                self._store.write((), (_keys.tool_call(call_id),), ())
-            self._client.ask(Client.close, key, session.run)
-        self._store.write((), (key,), ())
-        self._client.carry_out([(requests.PURGE, key, "", b"", 0)])
+        with self._holding(key) as run:
+            stored = self._store.read_all(key)
+            steps = sum(name.startswith("reply ") for name in stored)
+            # The last may have come too late for the run.
+            for data in filter(None, (stored.get(records.reply_name(step)) for step in (steps - 1, steps))):
+                for call_id in _call_ids(data, run):
+                    self._client.ask(Client.close, _keys.tool_call(call_id))
+                    with suppress(RunError):
+                        self.forget(_keys.sub_agent(call_id))
+                    self._store.write((), (_keys.tool_call(call_id),), ())
+            self._store.write((), (key,), ())
+            self._client.carry_out(
+                [(requests.FORGET, key, "", b"", 0)]
+            )  # Beside a user's store, its receipts.
+        # Only now is the session gone. The key itself may be in use again.
+        self._client.carry_out([(requests.PURGE, _keys.nothing(), "", b"", 0)])
         return True
+
+    @contextmanager
+    def _holding(self, key: str) -> Iterator[int]:
+        """Owns the key's session, so that no run or turn goes on under it, and then closes that."""
+        while True:
+            seen = self.inspect(key)
+            if seen.inspection is None:
+                held = self._client.ask(
+                    partial(Client.open, keep=True, child=True), key, sessions.LOCK_PROGRAM
+                )
+            elif not seen.inspection.owned:
+                held = self._client.ask(partial(Client.resume, if_ownerless=True), key, seen.run)
+            elif sessions.is_lock(seen):
+                time.sleep(0.005)
+                continue
+            else:
+                raise RunError(f"a process is carrying out the run {key!r}; cancel it first")
+            # In a full table no run can start either.
+            if held.status == "applied" or (held.status == "refused" and seen.inspection is None):
+                break
+        try:
+            yield held.run
+        finally:
+            if held.status == "applied":
+                self._client.ask(Client.close, key, held.run)
 
     def spent_and_held(self, budget_key: str) -> tuple[int, int]:
         session = self.inspect(budget_key)
@@ -170,17 +210,6 @@ class Control:
         seen = None if "budget" in begun else self.inspect(key).inspection
         yield Orphan(key, start["chat"], begun, seen.vars["reserve"] if seen else None)
 
-    def _call_ids(self, session: Decision) -> list[str]:
-        """Of the tool calls in the last reply that a run's session has accepted."""
-        steps = session.inspection.vars.get("steps", 0) if session.inspection else 0
-        with suppress(KeyError, TypeError, ValueError):
-            if data := self._store.read(session.key, records.reply_name(steps)):
-                reply = records.decode(data)
-                return [
-                    f"{records.reply_id(reply, session.run)}-{n}" for n in range(len(reply["tool_calls"]))
-                ]
-        return []
-
     def _sessions(self, ownerless: bool) -> list[_native.Listed]:
         """A listing doesn't ride out a restart of the daemon, and a full disk brings one after another."""
         deadline = time.monotonic() + _LISTING_PATIENCE_S
@@ -190,3 +219,10 @@ class Control:
             except ClosedError:
                 if self._daemon.is_closed or time.monotonic() > deadline:
                     raise
+
+
+def _call_ids(reply: bytes, run: int) -> list[str]:
+    with suppress(KeyError, TypeError, ValueError):
+        record = records.decode(reply)
+        return [f"{records.reply_id(record, run)}-{index}" for index in range(len(record["tool_calls"]))]
+    return []

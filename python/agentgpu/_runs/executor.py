@@ -20,6 +20,7 @@ from agentgpu._link.background import BackgroundLoop
 from agentgpu._link.link import UNWIND_S, Link
 from agentgpu._link.threads import Threads
 from agentgpu._runs import opening
+from agentgpu._runs.agent_loop import KEYLESS_ROW_MS
 from agentgpu._runs.control import Control
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan
@@ -28,7 +29,7 @@ from agentgpu._runs.shared_budget import SharedBudgets
 from agentgpu._runs.turns import RecentChats
 from agentgpu._storage import requests
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
-from agentgpu.errors import ClosedError, RunError
+from agentgpu.errors import ClosedError, Error, RunError
 from agentgpu.steps import _Answerer
 from agentgpu.store import Store
 
@@ -107,13 +108,17 @@ class Executor:
     def is_carrying_out(self, key: str) -> bool:
         return key in self._queues
 
-    def forget(self, keys: list[str], keep_rows_ms: int) -> None:
+    def forget_dropped_chats(self) -> None:
+        """Those without a key, which nobody can speak to any more."""
+        keys = [key for key in self.dropped_chats.copy() if key not in self._queues]
+        self.dropped_chats.difference_update(keys)
+        self.keyless_chats.difference_update(keys)
         for key in keys:
             self.recent_chats.take(key)
-        if self._own_store is not None:
+        if keys and self._own_store is not None:
             self._own_store.write((), keys, ())
-        else:
-            self.client.carry_out([(requests.FORGET, key, "", b"", keep_rows_ms) for key in keys])
+        elif keys:
+            self.client.carry_out([(requests.FORGET, key, "", b"", KEYLESS_ROW_MS) for key in keys])
 
     def drop_dead_links(self) -> None:
         has_ended = self.daemon.has_ended()
@@ -130,6 +135,9 @@ class Executor:
                 return
             self.is_closed = True
         _await_leavers([link for link, _ in self._links.values()])
+        self.dropped_chats |= self.keyless_chats
+        with suppress(Error):
+            self.forget_dropped_chats()
         self._fail_links(ClosedError("the runtime was closed"))
         if self._background is not None:
             self._background.stop()
@@ -140,6 +148,8 @@ class Executor:
 
     def _reset(self) -> None:
         self.recent_chats = RecentChats()
+        self.keyless_chats: set[str] = set()
+        self.dropped_chats: set[str] = set()
         self._lock = threading.RLock()
         self._queue_lock = threading.Lock()  # Nothing else is taken under it.
         self._links: dict[asyncio.AbstractEventLoop, tuple[Link, SharedBudgets]] = {}
@@ -148,11 +158,6 @@ class Executor:
 
     def _after_fork(self) -> None:
         """The parent goes on with its runs. Their loops share descriptors with it, so none is touched."""
-        for queue in self._queues.values():
-            for entry in queue:
-                entry.scope.feed.outcome = ClosedError(
-                    "the run goes on in the process that this one forked from"
-                )
         _inherited.append((self._links, self._queues, self._background))
         self._reset()
         self.client.after_fork()

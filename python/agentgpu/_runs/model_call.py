@@ -7,6 +7,7 @@ from agentgpu._link.jobs import Job
 from agentgpu._native import Decision
 from agentgpu._runs import outcomes
 from agentgpu._runs.scope import Scope
+from agentgpu._runs.shared_budget import SharedBudget
 from agentgpu._storage import records, requests
 from agentgpu._storage.records import Record
 from agentgpu._storage.requests import Answer
@@ -28,9 +29,17 @@ class ModelCaller:
         self._scope = scope
         self._transcript = transcript
         self._budget = scope.plan.limits.shared
+        self._shared: SharedBudget | None = None
         self._decision: Decision | None = None
         self._job: Job | None = None
         self._ticket = self._reserved = 0
+
+    def shared_budget(self) -> SharedBudget:
+        """A run declares its total only once, so it doesn't undo a later run's."""
+        assert self._budget is not None
+        if self._shared is None or self._shared.is_broken:
+            self._shared = self._scope.budgets.get(self._budget)
+        return self._shared
 
     def stop(self, keeps_ticket: bool = False) -> None:
         """The daemon has moved on from whatever is under way."""
@@ -49,7 +58,7 @@ class ModelCaller:
             raise RunError(f"the run {scope.key!r} needs the budget that it began with")
         self._decision = decision
         relay = partial(self._relay_reservation, decision)
-        scope.budgets.get(self._budget).reserve(scope, decision.values["amount"], relay)
+        self.shared_budget().reserve(scope, decision.values["amount"], relay)
 
     def call(self, decision: Decision, values: dict[str, int]) -> None:
         scope, transcript = self._scope, self._transcript
@@ -149,5 +158,4 @@ class ModelCaller:
         scope.link.stores.filling.held.append((scope.link, settle, ()))
 
     def _settle(self, ticket: int, amount: int, total: int = 0) -> None:
-        assert self._budget is not None
-        self._scope.budgets.get(self._budget).settle(ticket, amount, total)
+        self.shared_budget().settle(ticket, amount, total)

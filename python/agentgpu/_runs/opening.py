@@ -24,6 +24,8 @@ from agentgpu.messages import Message, UserMessage
 # The daemon takes a moment to notice that an owner has died.
 _OWNER_LOOKS = 20
 _OWNER_LOOK_PERIOD_S = 0.1
+# For the prompt of a run without a key, should its process die before there is a session to find it by.
+_UNOPENED_MS = 7 * 86_400_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,7 @@ def begin(scope: Scope, opening: Coroutine[Any, Any, None]) -> None:
 async def start_without_key(scope: Scope, start: Start) -> None:
     scope.is_kept = False
     scope.put(scope.key, records.START, start.data)
+    scope.note((requests.EXPIRE, scope.key, "", b"", _UNOPENED_MS))
     try:
         heard = await sessions.open_new(scope, scope.plan.loop_vars)
     except Error:
@@ -92,6 +95,8 @@ async def run_once(scope: Scope, start: Start | None) -> None:
         stored = await read_all(scope)
         first = stored.get(records.START)
         if first is None:
+            if seen.inspection is not None and (await sessions.inspect(scope)).run != seen.run:
+                continue  # It has just been forgotten.
             if start is None or seen.inspection is not None:
                 raise no_run(key, seen)
             if await scope.ask((requests.ADD, key, records.START, start.data, 0)):
@@ -142,8 +147,12 @@ async def open_session(
     if heard is None:
         return None
     name = records.turn_name(transcript.turn)
-    if await scope.read(scope.key, name, transcript.end_name) == {name: first}:
-        return heard
+    anchor, token = transcript.anchor
+    found = await scope.read(scope.key, name, transcript.end_name, *([anchor] if transcript.turn else ()))
+    if found.get(name) == first and transcript.end_name not in found:
+        if not transcript.turn or (anchor in found and records.decode(found[anchor]).get("by") == token):
+            return heard
+        scope.put(scope.key, name, records.encode({"after": None}))  # Its chat has been forgotten.
     await sessions.close(scope, scope.run)
     return None
 
@@ -189,7 +198,7 @@ def check_taker(scope: Scope, transcript: Transcript, seen: Decision) -> None:
 
 
 def no_run(key: str, seen: Decision) -> RunError:
-    if seen.inspection is not None:
+    if seen.inspection is not None and not _keys.is_made_up(key):
         return RunError(f"the key {key!r} names a session that is no run in this runtime's store")
     return RunError(f"there is no run with the key {key!r}")
 

@@ -1,6 +1,5 @@
 """From what a model or a tool returned or raised to what the daemon and the model are told."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import pydantic_core
 
 from agentgpu._storage.records import Record
-from agentgpu._units import cost_units, count, milliseconds
+from agentgpu._units import NO_LIMIT, cost_units, milliseconds
 from agentgpu.errors import InvalidError, ModelError, ToolError, TryAgainError
 from agentgpu.messages import Reply, ToolCall
 from agentgpu.result import Result
@@ -74,7 +73,7 @@ def reply_fields(reply: Reply, signature: int) -> dict[str, int]:
     if not (isinstance(read, int) and isinstance(written, int) and 0 <= read | written < _TOKENS_END):
         raise InvalidError(f"a reply's tokens must be whole numbers of at least 0, not {read} and {written}")
     fields = {"tokens": read + written, "tool_calls": len(reply.tool_calls), "signature": signature}
-    if not (isinstance(reply.cost, (float, int)) and 0 <= reply.cost < math.inf):
+    if not (isinstance(reply.cost, (float, int)) and 0 <= reply.cost < _TOKENS_END):
         raise InvalidError(f"a reply's cost must be a number of at least 0, not {reply.cost!r:.200}")
     if reply.cost:
         fields["cost"] = cost_units("a reply's cost", reply.cost)
@@ -98,7 +97,7 @@ def tool_success(value: Any) -> Record:
         text = pydantic_core.to_json(value, bytes_mode="base64", fallback=str).decode()
         return {"text": text, "outcome": "succeeded"}
     use = (value.usage.input_tokens, value.usage.output_tokens, value.usage.cost)
-    result_fields({"outcome": "succeeded", "use": use})  # A tool may have made this result itself.
+    reply_fields(Reply("", (), *use), 0)  # A tool may have made this result itself.
     if value.ok:
         return {"text": value.text, "outcome": "succeeded", "use": use}
     text = f"The agent stopped early: {value.reason}.\n{value.text}".strip()
@@ -125,8 +124,8 @@ def result_fields(record: Record) -> dict[str, int] | None:
     if "use" not in record:
         return {"failed": 1} if is_failed else None
     input_tokens, output_tokens, cost = record["use"]
-    count("a result's tokens", input_tokens + output_tokens)
-    return {"failed": is_failed, "tokens": input_tokens + output_tokens, "cost": cost_units("cost", cost + 0)}
+    tokens = min(input_tokens + output_tokens, NO_LIMIT)
+    return {"failed": is_failed, "tokens": tokens, "cost": cost_units("cost", cost)}
 
 
 def _wait_ms(error: BaseException) -> int:

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from agentgpu._link.feed import Feed
 from agentgpu._link.jobs import Job, Report
@@ -20,6 +20,7 @@ from agentgpu.result import Result
 from agentgpu.steps import Approver, Step, _Answerer
 from agentgpu.store import MemoryStore
 
+T = TypeVar("T")
 Then: TypeAlias = Callable[[Any], None]
 
 
@@ -102,6 +103,10 @@ class Scope:
         listener = self.link.listeners.get(key)
         if listener is not None and listener[0] is self:
             del self.link.listeners[key]
+
+    def as_caller(self, function: Callable[..., T], *arguments: Any) -> T:
+        """For what may call the user's validators or serializers. The current task may be any run's."""
+        return self.context.copy().run(function, *arguments)
 
     def start_job(self, call: Callable[[], Any], awaits: bool, report: Report) -> Job:
         return Job(self.link, self, self.context, call, awaits, report)

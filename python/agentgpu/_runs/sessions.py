@@ -11,11 +11,21 @@ from agentgpu.errors import FullError, RunError
 # Beyond the numbers of calls, which tag replies.
 _ASK_TAG = 2**32 - 2
 _PROGRAM = presets.own_name("tool_loop")
+# While a key is being forgotten, a session of this program keeps any run from starting under it.
+LOCK_PROGRAM = presets.own_name("budget")
+_LOCK_LOOK_S = 0.005
+
+
+def is_lock(seen: Decision) -> bool:
+    return seen.inspection is not None and seen.inspection.program.startswith("budget@")
 
 
 async def inspect(scope: Scope) -> Decision:
     """All that is left from an earlier time with this key comes before its answer."""
-    return await _ask(scope, scope.client.inspect, scope.key, _ASK_TAG)
+    while is_lock(seen := await _ask(scope, scope.client.inspect, scope.key, _ASK_TAG)):
+        assert seen.inspection is not None
+        await (sleep(scope, _LOCK_LOOK_S) if seen.inspection.owned else close(scope, seen.run))
+    return seen
 
 
 async def close(scope: Scope, run: int) -> None:

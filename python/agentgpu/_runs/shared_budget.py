@@ -4,7 +4,7 @@ What was spent is added up in the daemon's store, once for each receipt. The ses
 takes the highest that it has heard. So whatever a crash repeats or loses between the two does no harm.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 
@@ -16,7 +16,8 @@ from agentgpu._storage import requests
 from agentgpu._storage.requests import Answer
 from agentgpu.limits import Budget
 
-_RESERVE_TAG, _INSPECT_TAG = 1, 2
+_RESERVE_TAG, _INSPECT_TAG, _OPEN_TAG = 1, 2, 3
+_KEPT_MAX = 1024  # Beyond this many, a link lets go of the idle budgets that it has used least lately.
 
 
 class SharedBudget:
@@ -25,11 +26,15 @@ class SharedBudget:
         self.is_broken = False
         self._link = link
         self._key = budget._key
-        self._is_declared = False
+        self._is_declared = self._has_room = False
         self._unsent: list[Callable[[], None]] | None = None
         """While the session is being looked at and opened."""
         self._waiting: deque[tuple[Owner, int, Callable[[Decision], None]]] = deque()
         link.listeners[self._key] = self, self._hear
+
+    @property
+    def is_idle(self) -> bool:
+        return self._unsent is None and not self._waiting
 
     def resize(self, budget: Budget) -> None:
         self.budget = budget
@@ -52,10 +57,14 @@ class SharedBudget:
 
     def fail(self, error: BaseException) -> None:
         """Only those who wait for it fail. The next run starts it anew."""
-        self.is_broken = True
-        self._link.listeners.pop(self._key, None)
+        self.drop()
         while self._waiting:
             self._waiting.popleft()[0].fail(error)
+
+    def drop(self) -> None:
+        if not self.is_broken:
+            self.is_broken = True
+            self._link.listeners.pop(self._key, None)
 
     def _send(self, event: str, fields: dict[str, int], tag: int = 0) -> None:
         link = self._link
@@ -70,13 +79,16 @@ class SharedBudget:
     def _hear(self, decision: Decision) -> None:
         if decision.tag == _INSPECT_TAG:
             return self._ask(requests.read_sum(self._key), partial(self._reconcile, decision))
+        if decision.tag == _OPEN_TAG:
+            self._has_room = decision.status != "refused"
+        # Somebody has closed it, or there was no room. It is opened again when it is next needed.
         if decision.status == "refused":
-            self._is_declared = (
-                False  # Somebody closed it, or there was no room; the next run opens it again.
-            )
+            self._is_declared = False
         if decision.tag == _RESERVE_TAG:
             owner, amount, then = self._waiting.popleft()
-            if not owner.is_broken:
+            if decision.reason == "no such session" and self._has_room:
+                self.reserve(owner, amount, then)
+            elif not owner.is_broken:
                 self._link.do(owner, then, decision)
             elif ticket := decision.values.get("ticket"):
                 self.settle(ticket, amount)
@@ -97,7 +109,9 @@ class SharedBudget:
         link, settings = self._link, self.budget._vars
         if old_run:
             link.send_now(link.client.close, self._key, old_run)
-        link.send_now(link.client.open, self._key, presets.own_name("budget"), settings, True, 0, True)
+        link.send_now(
+            link.client.open, self._key, presets.own_name("budget"), settings, True, _OPEN_TAG, True
+        )
         self._is_declared = True
         self.resize(self.budget)
         self.settle(0, 0, total)
@@ -116,7 +130,7 @@ class SharedBudget:
 class SharedBudgets:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._by_key: dict[str, SharedBudget] = {}
+        self._by_key: OrderedDict[str, SharedBudget] = OrderedDict()
 
     def get(self, budget: Budget) -> SharedBudget:
         shared = self._by_key.get(budget._key)
@@ -124,4 +138,7 @@ class SharedBudgets:
             shared = self._by_key[budget._key] = SharedBudget(self._link, budget)
         elif shared.budget != budget:
             shared.resize(budget)
+        self._by_key.move_to_end(budget._key)
+        while len(self._by_key) > _KEPT_MAX and next(iter(self._by_key.values())).is_idle:
+            self._by_key.popitem(last=False)[1].drop()
         return shared

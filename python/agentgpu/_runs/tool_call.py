@@ -77,11 +77,11 @@ class ToolRun:
         if parent is None:
             return self._conclude(self._store(outcomes.no_result("not_run")))
         try:
-            self._arguments = self._bind()
+            self._arguments = scope.as_caller(self._bind)
             settings = scope.plan.tool_vars[self._call.name]
-            approval = self._describe() if settings["needs_approval"] else None
+            approval = scope.as_caller(self._describe) if settings["needs_approval"] else None
         except BaseException as error:  # Validators are the user's code.
-            return self._conclude(self._store(outcomes.tool_failure(error)))
+            return self._conclude(self._store(scope.as_caller(outcomes.tool_failure, error)))
         if approval is not None:
             scope.put(self.key, records.APPROVAL, approval)
         self._is_opened = True
@@ -97,7 +97,7 @@ class ToolRun:
             self._has_started = True
             return self._conclude(record, is_news=False, has_session=True)
         if data := (await scope.read(self.key, records.APPROVAL)).get(records.APPROVAL):
-            self._approved = records.decode(data)["arguments"]
+            self._approved = records.decode(data)
         scope.listen(self.key, self._hear_resumed)
         return scope.send(scope.client.resume, self.key, 0, 0, False, True)
 
@@ -187,22 +187,30 @@ class ToolRun:
         """The record that an approver is shown."""
         assert self._tool is not None
         shown = self._tool._shown(self._arguments or self._bind())
-        record = {"id": self._id, "key": self._scope.root.key, "tool": self._call.name, "arguments": shown}
+        record: Record = {
+            "id": self._id,
+            "key": self._scope.root.key,
+            "tool": self._call.name,
+            "arguments": shown,
+        }
+        record["format"] = records.FORMAT
         data = records.encode(record)
-        self._arguments, self._approved = None, records.decode(data)["arguments"]
+        self._arguments, self._approved = None, records.decode(data)
         return data
 
     def _idempotency_key(self) -> str:
         return _keys.idempotency(self._scope.root.key, self._id)
 
     def _run(self) -> None:
+        if self._is_resumed and (outcome := self._barred_by_new_options()):
+            return self._give_up(outcome)
         # An earlier attempt may have changed the arguments that it was given.
         arguments, self._arguments = self._arguments, None
         try:
-            arguments = self._bind() if arguments is None else arguments
+            arguments = self._scope.as_caller(self._bind) if arguments is None else arguments
         except BaseException as error:
             # The code has changed since an earlier attempt, which may have taken effect.
-            return self._give_up_as_unknown() if self._has_started else self._report(None, error)
+            return self._give_up("unknown") if self._has_started else self._report(None, error)
         tool, scope = self._tool, self._scope
         assert tool is not None
         self._has_started = True
@@ -214,15 +222,27 @@ class ToolRun:
             self._job = self._caller.delegate(plan, self._id, arguments["task"], self._report_of_sub_agent)
         return None
 
-    def _give_up_as_unknown(self) -> None:
+    def _barred_by_new_options(self) -> str | None:
+        """The session has the options of the code that opened it. Stricter ones of today's count too."""
+        options = self._scope.plan.tool_vars.get(self._call.name)
+        is_harmless = self._stored is not None and "harmless" in self._stored.get("failure", ())
+        if options is None or (
+            (options["safe_to_repeat"] or is_harmless or not self._has_started)
+            and (self._approved is not None or not options["needs_approval"])
+        ):
+            return None
+        return "unknown" if self._has_started and not is_harmless else "not_run"
+
+    def _give_up(self, outcome: str) -> None:
         self._scope.stop_listening(self.key)
-        self._conclude(self._store(outcomes.no_result("unknown")), has_session=True)
+        self._conclude(self._store(outcomes.no_result(outcome)), has_session=True)
 
     def _recover(self) -> None:
         scope, record = self._scope, self._stored
         if record is not None and record.get("call") == self._decision.call:
             scope.send(scope.client.answer, self._decision, "failure", record["failure"])
         else:
+            self._stored = None  # It is an earlier attempt's.
             scope.send(scope.client.answer, self._decision, "lost")
 
     def _report_of_sub_agent(self, value: Any, error: BaseException | None) -> None:
@@ -235,7 +255,10 @@ class ToolRun:
         if error is not None:
             _log.info("tool %r failed", self._call.name, exc_info=error)
         try:
-            record = outcomes.tool_success(value) if error is None else outcomes.tool_failure(error)
+            if error is None:
+                record = scope.as_caller(outcomes.tool_success, value)
+            else:
+                record = scope.as_caller(outcomes.tool_failure, error)
             record["call"] = decision.call
             data = records.encode(record)
         except BaseException as problem:  # The value's classes are the user's.
@@ -251,12 +274,13 @@ class ToolRun:
         scope, call = self._scope, self._call
         if self._approved is None:  # Format 1 stored it only once the daemon had asked.
             try:
-                self._arguments = self._bind()
-                scope.put(self.key, records.APPROVAL, self._describe())
+                self._arguments = scope.as_caller(self._bind)
+                scope.put(self.key, records.APPROVAL, scope.as_caller(self._describe))
             except ToolError:
                 return self._send_cancel()
         root = scope.root
-        shown = records.decode(records.encode(self._approved or {}))  # A copy, which the approver may change.
+        assert self._approved is not None
+        shown = records.decode(records.encode(self._approved["arguments"]))  # The approver may change it.
         approval = Approval(self._id, root.key, call.name, shown, scope.runtime)
         scope.send(root.feed.publish, approval)
         if approver := scope.approver:

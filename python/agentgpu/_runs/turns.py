@@ -3,6 +3,7 @@
 Whoever adds the record `turn N` to the store has the next turn, and may do so only once the last has ended.
 """
 
+import secrets
 import threading
 import time
 from collections import OrderedDict
@@ -12,17 +13,18 @@ from dataclasses import dataclass
 from agentgpu import _keys
 from agentgpu._native import Decision
 from agentgpu._runs import opening, outcomes, sessions
-from agentgpu._runs.agent_loop import KEYLESS_ROW_MS
+from agentgpu._runs.agent_loop import KEYLESS_CHAT_MS, KEYLESS_ROW_MS
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope, Then, suspend
+from agentgpu._runs.waiting_line import WaitingLine
 from agentgpu._storage import records, requests
 from agentgpu._storage.records import Record
-from agentgpu._storage.transcript import Transcript
+from agentgpu._storage.transcript import NOTHING_YET, Transcript
 from agentgpu._units import NO_LIMIT, date_ms
 from agentgpu.errors import Error, RunError
 from agentgpu.messages import Message, UserMessage
-from agentgpu.result import Ending, Result, Usage
+from agentgpu.result import Ending, Result, Usage, reason_for
 
 # For another process's turn, the waits between looks grow from the first to the second.
 _FIRST_LOOK_S, _LAST_LOOK_S = 0.005, 0.2
@@ -69,7 +71,7 @@ class Prompt:
     @staticmethod
     def of(plan: Plan, text: str, history: Sequence[Message]) -> "Prompt":
         records.from_text("a user's message", text)
-        return Prompt(text, Start.of(plan, history, chat=True, began=date_ms()))
+        return Prompt(text, Start.of(plan, history, chat=True, began=date_ms(), by=secrets.token_hex(10)))
 
 
 class Turn:
@@ -79,6 +81,7 @@ class Turn:
         self._scope = scope
         self._key = scope.key
         self._recent = recent
+        self._line = WaitingLine(scope)
         self._look_s = _FIRST_LOOK_S
         self._waits = True
         """For a turn that another process is carrying out."""
@@ -88,9 +91,10 @@ class Turn:
     async def say(self, prompt: Prompt) -> None:
         while (transcript := await self._await_idle(prompt.start)) is not None:
             self._check_open(transcript)
-            if await self._take(transcript, prompt.text):
+            if await self._line.is_first(transcript.stored) and await self._take(transcript, prompt.text):
                 return
-        self._scope.end(Result(Ending.CANCELLED, "", "the turn was cancelled", Usage(), self._key, ()))
+        ending = Ending.CANCELLED if self._scope.is_cancelling else Ending.OUT_OF_TIME
+        self._scope.end(Result(ending, "", reason_for(ending, NOTHING_YET), Usage(), self._key, ()))
 
     async def resume(self, waits: bool = True) -> None:
         """Goes on with a turn that has lost its process, or answers messages that were sent meanwhile."""
@@ -111,17 +115,20 @@ class Turn:
                 await scope.ask((requests.FORGET, self._key, "", b"", KEYLESS_ROW_MS))
             elif not transcript.is_closed:
                 name = records.turn_name(transcript.turn + 1)
-                if await scope.ask((requests.ADD, self._key, name, records.encode({"closes": True}), 0)):
+                closing = records.encode({"after": transcript.anchor[1], "closes": True})
+                if await scope.ask((requests.ADD, self._key, name, closing, 0)):
                     continue
             return scope.end(transcript.result())
         return scope.end(RunError(f"the closing of the chat {self._key!r} was cancelled"))
 
     async def _await_idle(self, start: Start | None, carries_on: bool = False) -> Transcript | None:
-        """None if the caller has left, or is now carrying out the turn that was under way."""
+        """None if the caller has left or run out of time, or now carries out the turn under way."""
         scope = self._scope
         while carries_on or not scope.is_cancelling:
             seen = await sessions.inspect(scope)
             if seen.inspection is not None and seen.inspection.owned and self._has_waited():
+                if start is not None and not await self._line.join(seen.run):
+                    return None
                 await self._wait()
                 continue
             transcript = await self._read(start, seen)
@@ -157,11 +164,13 @@ class Turn:
         if (recent := self._recent.take(key)) is not None and await self._is_current(recent):
             return recent
         while records.START not in (stored := await opening.read_all(scope)):
-            if seen.inspection is not None:
+            if seen.inspection is not None and (await sessions.inspect(scope)).run == seen.run:
                 raise opening.no_run(key, seen)
             if start is None:
                 raise NoChatError(f"there is no chat with the key {key!r}")
             if not await scope.ask((requests.ADD, key, records.START, start.data, 0)):
+                if _keys.is_made_up(key):
+                    scope.note((requests.EXPIRE, key, "", b"", KEYLESS_CHAT_MS))
                 transcript = Transcript(key, start.record, start.messages)
                 transcript.stored_bytes = len(start.data)
                 return transcript
@@ -172,7 +181,8 @@ class Turn:
 
     async def _is_current(self, transcript: Transcript) -> bool:
         later = records.turn_name(transcript.turn + 1), records.message_name(transcript.seen + 1)
-        found = await self._scope.read(self._key, transcript.end_name, *later)
+        found = await self._scope.read(self._key, transcript.end_name, *later, records.WAITING)
+        transcript.stored = {records.WAITING: found.pop(records.WAITING, b"")}
         return found == {transcript.end_name: records.encode(transcript.before)}
 
     def _check_open(self, transcript: Transcript) -> None:
@@ -190,10 +200,8 @@ class Turn:
         """False if another process has got the turn."""
         scope, plan = self._scope, self._scope.plan
         record: Record = {"agent": plan.name, "budget": plan.budget_key, "by": scope.token}
-        record |= {"messages": transcript.last_stored_message(), "text": text}
+        record |= {"after": transcript.anchor[1], "messages": transcript.last_stored_message(), "text": text}
         data = records.encode(record)
-        if _keys.is_made_up(self._key):
-            scope.note((requests.EXPIRE, self._key, "", b"", 0))
         if await scope.ask((requests.ADD, self._key, records.turn_name(transcript.turn + 1), data, 0)):
             return False
         shown = len(transcript.messages) if transcript.before.get("ending") else None
@@ -206,7 +214,7 @@ class Turn:
             await scope.ask((requests.ADD, self._key, transcript.end_name, records.VOID, 0))
             raise
         if heard is None:
-            return await self._await_rival(transcript)
+            return await self._await_rival(transcript, data)
         for message in transcript.messages[shown:] if shown else ():
             assert isinstance(message, UserMessage)
             scope.publish(message)
@@ -217,13 +225,13 @@ class Turn:
     async def _open(self, transcript: Transcript, first: bytes) -> list[Decision] | None:
         return await opening.open_session(self._scope, transcript, first, self._variables(transcript))
 
-    async def _await_rival(self, transcript: Transcript) -> bool:
+    async def _await_rival(self, transcript: Transcript, first: bytes) -> bool:
         """Another process has the key's session: to void our turn, to carry it out, or for a past turn."""
         scope, name = self._scope, records.turn_name(transcript.turn)
         while True:
             seen = await sessions.inspect(scope)
             found = await scope.read(self._key, name, transcript.end_name)
-            if name not in found or found.get(transcript.end_name) == records.VOID:
+            if found.get(name) != first or found.get(transcript.end_name) == records.VOID:
                 return False
             if transcript.end_name in found:
                 stored = await opening.read_all(scope)
@@ -231,7 +239,7 @@ class Turn:
                 scope.end(Transcript.load(self._key, stored).result())
                 return True
             if seen.inspection is None:
-                if heard := await self._open(transcript, found[name]):
+                if heard := await self._open(transcript, first):
                     opening.follow(scope, transcript, heard)
                     return True
             elif not seen.inspection.owned and await opening.take_over(scope, seen.run):
@@ -308,6 +316,7 @@ class Turn:
                     transcript.stored[name] = data = records.encode(outcomes.no_result("unknown"))
                     additions.append((requests.ADD, self._key, name, data, 0))
         end: Record = {"ending": Ending.FAILED, "reason": "the daemon no longer had the turn's session"}
+        end["by"] = self._scope.token
         data = records.encode(transcript.totals(tool_calls) | end)
         await self._scope.ask(*additions, (requests.ADD, self._key, transcript.end_name, data, 0))
 

@@ -17,6 +17,7 @@ BYTES_MAX = 256 << 20
 START = "start"
 END = "end"
 APPROVAL = "approval"
+WAITING = "waiting"
 VOID = b'{"void":true}'
 """The end of a turn that never got a session, and is no part of its chat."""
 

@@ -30,6 +30,8 @@ class Transcript:
         """The turn's first record, which names its agent and its budget."""
         self.before = NOTHING_YET
         """The end of the last turn that took place, with the totals so far."""
+        self.anchor: tuple[str, str | None] = records.START, start.get("by")
+        """The name and the `by` of the record that the next turn follows. A forgotten chat's is not it."""
         self.is_under_way = not (self.is_chat and "format" in start)
         self.is_closed = False
 
@@ -82,6 +84,7 @@ class Transcript:
     def end_turn(self, record: Record) -> None:
         self.before, self.is_under_way = record, False
         self.began_ms = record.get("began", self.began_ms)
+        self.anchor = self.end_name, record.get("by")
 
     def add_messages(self, last: int) -> list[UserMessage]:
         numbers = range(self.seen + 1, last + 1)
@@ -139,11 +142,14 @@ class Transcript:
                     break
                 self._add_stored_turn(end)
             begun = self.find(records.turn_name(self.turn + 1))
-            if begun is None or "closes" in begun:
-                self.is_closed = begun is not None
+            if begun is None:
                 break
-            if self.stored.get(records.turn_end_name(self.turn + 1)) == records.VOID:
+            is_void = self.stored.get(records.turn_end_name(self.turn + 1)) == records.VOID
+            if is_void or begun["after"] != self.anchor[1]:
                 self.turn += 1
+            elif "closes" in begun:
+                self.is_closed = True
+                break
             else:
                 self.begin_turn(begun)
         return None
