@@ -1,6 +1,7 @@
 """The programs that come with the package."""
 
 import hashlib
+import tomllib
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +26,17 @@ def own_name(name: str) -> str:
 
 def own_text(name: str) -> str:
     return text(name).replace(f'\nname = "{name}"\n', f'\nname = "{own_name(name)}"\n', 1)
+
+
+def overrides(name: str, settings: dict[str, int]) -> dict[str, int]:
+    """Those that differ from the preset's own. An open with fewer is quicker."""
+    return {var: value for var, value in settings.items() if value != _defaults(name)[var]}
+
+
+@cache
+def _defaults(name: str) -> dict[str, int]:
+    defaults: dict[str, int] = tomllib.loads(text(name))["vars"]
+    return defaults
 
 
 def plain_name(program: str) -> str:

@@ -8,16 +8,14 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import Any, TypeAlias
+from typing import Any
 
 from agentgpu._link.exits import is_ctrl_c, is_in_job, start_job_task
-from agentgpu._link.link import Link
+from agentgpu._link.link import Link, Report
 from agentgpu._link.store_queue import Owner
 
-Report: TypeAlias = Callable[[Any, BaseException | None], None]
-
 # So that functions which never wait still let the event loop turn.
-_CALLS_IN_A_TASK = 16
+_CALLS_IN_A_TASK = 32
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -62,10 +60,12 @@ class Job:
         if ending is not None and ending._context is context and ending.awaits == awaits:
             link.ending_job = None
             ending._next, self._task = self, ending._task
-        elif awaits:
-            link.on_loop(owner, self._make_task)
-        else:
+        elif not awaits:
             link.threads.submit(self._call_in_turn)
+        elif asyncio._get_running_loop() is link.loop:
+            self._make_task()
+        else:
+            link.post(owner, self._make_task)
 
     def cancel(self) -> None:
         """A thread can't be stopped: a function that has started goes on, and its outcome is dropped."""
@@ -97,7 +97,10 @@ class Job:
                     raise
                 error = raised
             calls_left -= 1
-            may_go_on = calls_left > 0 and not task.cancelling() and _is_current(untouched)
+            try:  # What one call has set must not reach the next. Only then does this compare values.
+                may_go_on = calls_left > 0 and not task.cancelling() and copy_context() == untouched
+            except Exception:
+                may_go_on = False
             job = job._end(value, error, may_go_on)
 
     def _is_stepped_by(self, task: asyncio.Task[None]) -> bool:
@@ -130,11 +133,3 @@ class Job:
                 self._link.report(self._owner, self if may_go_on else None, report, value, error)
             following, self._next, self._task = self._next, None, None
         return following
-
-
-def _is_current(context: Context) -> bool:
-    """What one call has set must not reach the next. Unless a variable was set, this compares no values."""
-    try:
-        return copy_context() == context
-    except Exception:
-        return False

@@ -18,11 +18,12 @@ from agentgpu._native import Connection, Decision, StoreConnection
 from agentgpu.errors import ClosedError, Error, NoDaemonError
 from agentgpu.store import Store
 
+Report: TypeAlias = Callable[[Any, BaseException | None], None]
 Listener: TypeAlias = tuple[Owner, Callable[[Decision], None]]
 
 _NAP_S = 0.002
 UNWIND_S = 1
-_ONE_LOOK, _FEW_LOOKS = range(1), range(16)
+_LOOKS = range(15)
 
 
 class Link:
@@ -57,7 +58,7 @@ class Link:
         self.lock = threading.RLock()
         self.ending_job: Any = None
         """While it is being reported: a job whose task or thread is free for another."""
-        self.is_awake = False
+        self._is_awake = False
         """A pump will come."""
 
         self._socket = socket
@@ -66,6 +67,7 @@ class Link:
         self._posted: deque[tuple[Owner, Callable[..., object], tuple[Any, ...]]] = deque()
         self._given_up: list[tuple[list[tuple[str, int]], Callable[[], None]]] = []
         self._is_posted = self._is_giving_up = self._is_napping = self._is_read_by_threads = False
+        self._has_followed = False
         self._context = Context()
         self._descriptor = self.client.fileno()
         self._watched: set[int] = set()
@@ -81,11 +83,13 @@ class Link:
             with suppress(Error):  # The connection may be what failed.
                 action(*arguments)
 
-    def report(self, owner: Owner, job: Any, report: Callable[..., None], *outcome: Any) -> None:
+    def report(
+        self, owner: Owner, job: Any, report: Report, value: Any, failure: BaseException | None
+    ) -> None:
         """Reports a job's end, and follows the decisions that are there at once."""
-        was_awake, self.is_awake, self.ending_job = self.is_awake, True, job
+        was_awake, self._is_awake, self.ending_job = self._is_awake, True, job
         try:
-            report(*outcome)
+            report(value, failure)
         except Exception as error:
             self.blame(owner, error)
         try:
@@ -93,20 +97,27 @@ class Link:
                 pass
         except Exception as error:
             self.fail(error)
-        goes_on_in_thread = job is not None and self.ending_job is None and not job.awaits
-        self.is_awake, self.ending_job = was_awake, None
-        self._is_read_by_threads |= goes_on_in_thread
-        if not (was_awake or (goes_on_in_thread and self._is_napping and not self.stores.filling.held)):
+        goes_on = job is not None and self.ending_job is None
+        self._is_awake, self.ending_job = was_awake, None
+        if not goes_on:
+            # A run that has ended here is often followed by its caller's next, and sleeping is dear.
+            self._has_followed = not self._is_durable and self._is_on_loop()
+        elif not job.awaits:
+            self._is_read_by_threads = True
+            if self._is_napping and not self.stores.filling.held:
+                return
+        if not was_awake:
             self.wake()
 
     def do(self, owner: Owner, action: Callable[..., object], *arguments: Any) -> None:
-        """Calls `action` now, under the lock, unless its owner has failed."""
+        """Calls `action` now, under the lock, unless its owner has failed. A pump follows."""
         with self.lock:
             try:
                 if not owner.is_broken:
                     action(*arguments)
             except Exception as error:
                 self.blame(owner, error)
+            self.wake()
 
     def on_loop(self, owner: Owner, action: Callable[..., object], *arguments: Any) -> None:
         """For what asyncio allows only on the loop's thread. It is dropped if the loop is closed."""
@@ -128,9 +139,9 @@ class Link:
             self.loop.call_soon_threadsafe(action, context=self._context)
 
     def wake(self) -> None:
-        if self.is_awake:
+        if self._is_awake or self.error is not None:
             return
-        self.is_awake = True
+        self._is_awake = True
         if self._is_on_loop():
             self.loop.call_soon(self._pump, context=self._context)
         else:
@@ -221,11 +232,11 @@ class Link:
         with self.lock:
             if self.error is not None:
                 return
-            self.is_awake = True
+            self._is_awake = True
             try:
                 if batch := self.stores.advance():
                     self._release(batch)
-                is_busy = self._dispatch()
+                is_busy = self._dispatch(self.client.poll_list())
                 # A decision may lead straight to another, as at the start and the end of a run.
                 if is_busy and self._follow_up():
                     self._follow_up()
@@ -233,16 +244,17 @@ class Link:
                     return
                 self.stores.start()
                 # What a decision started may be done by the loop's next turn. Only an empty turn sleeps.
+                is_busy, self._has_followed = is_busy or self._has_followed, False
                 if is_busy or not self._fall_asleep():
                     self.loop.call_soon(self._pump, context=self._context)
                 else:
-                    self.is_awake = False
+                    self._is_awake = False
             except Exception as error:
                 self.fail(error)
 
     def _hear_descriptor(self, descriptor: int) -> None:
         with self.lock:
-            if self.is_awake:
+            if self._is_awake:
                 return
             # With no batch under way, a daemon that has gone would keep the store's descriptor readable.
             if descriptor not in (self._descriptor, self.stores.fileno()):
@@ -260,24 +272,28 @@ class Link:
 
     def _follow_up(self) -> bool:
         """In memory, the answer to what was just sent is microseconds away: less than a turn of the loop."""
-        if self._is_durable or self.error is not None or self.client.unanswered == 0:
+        if self._is_durable or self.error is not None:
             return False
-        if self._dispatch(_FEW_LOOKS):
-            return True
-        os.sched_yield()  # The engine may be waiting for this very core.
-        return self._dispatch()
+        poll = self.client.poll_list
+        if not (decisions := poll()):
+            if self.client.unanswered == 0:
+                return False
+            for _ in _LOOKS:
+                if decisions := poll():
+                    break
+            else:
+                os.sched_yield()  # The engine may be waiting for this very core.
+                decisions = poll()
+        return self._dispatch(decisions)
 
-    def _dispatch(self, looks: range = _ONE_LOOK) -> bool:
-        for _ in looks:
-            if decisions := self.client.poll_list():
-                break
+    def _dispatch(self, decisions: list[Decision]) -> bool:
         for decision in decisions:
             if listener := self.listeners.get(decision.key):
                 try:
                     listener[1](decision)
                 except Exception as error:
                     self.blame(listener[0], error)
-        return bool(decisions)
+        return len(decisions) > 0
 
     def _fall_asleep(self) -> bool:
         # While threads read their own decisions, each would wake the loop for nothing, and cost them the GIL.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from agentgpu import _keys
-from agentgpu._link.jobs import Report
+from agentgpu._link.link import Report
 from agentgpu._native import Decision
 from agentgpu._runs import outcomes, sessions
 from agentgpu._runs.model_call import ModelCaller
@@ -21,6 +21,7 @@ from agentgpu.steps import Retry
 
 _log = logging.getLogger("agentgpu")
 _CLOSE_TAG = 2**32 - 1  # No call has this number.
+_BUSY_STATES = ("thinking", "acting")
 _DAY_MS = 86_400_000
 KEYLESS_ROW_MS = 7 * _DAY_MS
 KEYLESS_CHAT_MS = 30 * _DAY_MS
@@ -50,9 +51,10 @@ class AgentLoop:
         self._is_recovering, self._has_session = is_recovering, True
         scope.on_cancel, scope.on_failure = self._cancel, self._abandon
         scope.listen(scope.key, self._hear)
-        scope.note(requests.begin_run(scope.key, self._transcript.begun["agent"]))
-        if _keys.is_made_up(scope.key):  # From now on, its session leads to it.
-            scope.note((requests.EXPIRE, scope.key, "", b"", 0))
+        if scope.has_row:
+            scope.note(requests.begin_run(scope.key, self._transcript.begun["agent"]))
+            if _keys.is_made_up(scope.key):  # From now on, its session leads to it.
+                scope.note((requests.EXPIRE, scope.key, "", b"", 0))
         if scope.early_message:
             scope.link.send_now(
                 scope.client.event, scope.key, "message", {"number": scope.early_message}, scope.run
@@ -73,9 +75,11 @@ class AgentLoop:
                 self._transcript.add_result(*tool.ending)
             self._tools = self._transcript.awaited = ()
             self._sub_agents.clear()
+            if self._state == "acting":
+                return
             if self._has_session and self._latest.final:
                 self._scope.drive(self._await_closes())
-            elif self._state != "acting":
+            else:
                 self._follow()
 
     def stop(self, reason: str) -> None:
@@ -130,14 +134,15 @@ class AgentLoop:
             if status == "applied":
                 self._transcript.add_reply(reply, record)
                 self._scope.publish(reply)
-        if status not in ("applied", "timer") or not (decision.call or state != self._state):
+        if status not in ("applied", "timer") or (state == self._state and not decision.call):
             return None
         if decision.elsewhere:
             self._scope.run = 0
             raise RunError(f"another process has taken over the run {self._scope.key!r}")
         self._latest = decision
         self._state = state
-        self._model.stop(state == "thinking")
+        if self._model.is_busy:
+            self._model.stop(state == "thinking")
         return self._follow()
 
     def _lose_session(self, decision: Decision) -> None:
@@ -151,7 +156,7 @@ class AgentLoop:
 
     def _follow(self) -> None:
         state, transcript = self._state, self._transcript
-        is_final = not self._has_session or self._latest.final
+        is_final = state not in _BUSY_STATES and (not self._has_session or self._latest.final)
         if self._is_reading or self._is_over or (self._scope.is_cancelling and not is_final):
             return None
         # Whatever comes next, every tool call first gets its one result.
@@ -189,9 +194,10 @@ class AgentLoop:
         scope, transcript = self._scope, self._transcript
         parent = self._latest if self._state == "acting" else None
         reply_id, step = records.reply_id(transcript.last_reply, scope.run), transcript.steps
-        self._tools = tools = [
-            ToolRun(scope, self, call, reply_id, step, index) for index, call in enumerate(transcript.awaited)
-        ]
+        tools: list[ToolRun] = []
+        for call in transcript.awaited:
+            tools.append(ToolRun(scope, self, call, reply_id, step, len(tools)))
+        self._tools = tools
         self._tools_left = len(tools)
         if parent is not None and not self._is_recovering:
             self._tool_calls += len(tools)
@@ -220,10 +226,10 @@ class AgentLoop:
             ending, reason = self._forced
         else:
             ending = Ending(self._state or "")
-            reason = reason_for(ending, values, self._failure())
+            reason = "" if ending is Ending.DONE else reason_for(ending, values, self._failure())
         if ending is Ending.FAILED:
             _log.warning("the run %r failed: %r", scope.key, reason)
-        end: Record = values | {"ending": ending, "reason": reason, "by": scope.token}
+        end: Record = values | {"ending": ending.value, "reason": reason, "by": scope.token}
         if transcript.is_chat:
             end["began"] = transcript.began_ms
         transcript.end_turn(end)
@@ -234,7 +240,8 @@ class AgentLoop:
 
     def _store_end(self, end: Record, result: Result) -> None:
         scope, key = self._scope, self._scope.key
-        scope.note(requests.end_run(key, result.ending, result.usage))
+        if scope.has_row:
+            scope.note(requests.end_run(key, result.ending, result.usage))
         if not scope.is_kept:
             scope.forget(key, KEYLESS_ROW_MS)
         else:

@@ -19,7 +19,6 @@ from agentgpu._daemon.discovery import Daemon
 from agentgpu._link.background import BackgroundLoop
 from agentgpu._link.link import UNWIND_S, Link
 from agentgpu._link.threads import Threads
-from agentgpu._runs import opening
 from agentgpu._runs.agent_loop import KEYLESS_ROW_MS
 from agentgpu._runs.control import Control
 from agentgpu._runs.opening import Start
@@ -83,6 +82,8 @@ class Executor:
     ) -> Scope:
         """A turn waits for those of its chat that came before it. A run that is under way here is joined."""
         self._check_open()
+        if key in self._queues:  # Its event loop may have been closed.
+            self.drop_dead_links()
         running = asyncio._get_running_loop()
         with self._lock:
             link, budgets = self._link_for(
@@ -94,8 +95,8 @@ class Executor:
                 queue = self._queues.get(key)
                 if queue is not None and not is_turn:
                     return _joined(queue[0], plan, start)
-                scope.feed.on_end.append(partial(self._ended, scope))
                 entry = _Entry(scope, begin, is_turn, start)
+                scope.feed.on_end.append(partial(self._ended, entry))
                 self._queues.setdefault(key, deque()).append(entry)
         with link.lock:
             link.owners[scope] = None
@@ -162,11 +163,11 @@ class Executor:
         self._reset()
         self.client.after_fork()
 
-    def _ended(self, scope: Scope) -> None:
+    def _ended(self, entry: _Entry) -> None:
+        scope = entry.scope
         with self._queue_lock:
-            queue = self._queues.get(scope.key, deque())
-            entry = next((one for one in queue if one.scope is scope), None)
-            if entry is None:
+            queue = self._queues.get(scope.key)
+            if queue is None or entry not in queue:  # The runtime has been closed.
                 return
             was_first = queue[0] is entry
             queue.remove(entry)
@@ -180,6 +181,9 @@ class Executor:
             link.fail(error)
 
     def _link_for(self, loop: asyncio.AbstractEventLoop) -> tuple[Link, SharedBudgets]:
+        known = self._links.get(loop)
+        if known is not None and known[0].error is None and not self.daemon.has_ended():
+            return known
         self.drop_dead_links()
         if loop not in self._links:
             link = self.daemon.connect(partial(self._connect, loop))
@@ -202,7 +206,7 @@ class Executor:
 
 
 def _begin(entry: _Entry) -> None:
-    opening.begin(entry.scope, entry.opening(entry.scope))
+    entry.scope.drive(entry.opening(entry.scope))
 
 
 def _joined(entry: _Entry, plan: Plan, start: Start | None) -> Scope:

@@ -23,6 +23,8 @@ class ModelCaller:
         """Replies that the daemon has yet to accept, by their call, which is also their event's tag."""
         self.error: BaseException | None = None
         """Of the last attempt, unless that timed out."""
+        self.is_busy = self._is_shared = scope.plan.limits.shared is not None
+        """It may have something to stop."""
         self.has_charged = False
         self.has_replayed = False
         """The last reply came from the store."""
@@ -78,7 +80,7 @@ class ModelCaller:
             values["attempt"],
             plan.limits.model_timeout,
         )
-        self._decision = decision
+        self._decision, self.is_busy = decision, True
         self._job = Job(
             scope.link, scope, scope.context, partial(plan.model, request), plan.model_is_async, self._report
         )
@@ -104,18 +106,20 @@ class ModelCaller:
             transcript.add_messages(record["seen"])
             scope.send(scope.client.event, scope.key, "message", {"number": record["seen"]}, scope.run)
         reply = records.to_reply(record)
-        self._offer(decision, reply, record, self._fields_of(reply))
+        self._offer(
+            decision, reply, record, outcomes.reply_fields(reply, scope.plan.signature(reply.tool_calls))
+        )
         return True
 
     def _report(self, value: Any, error: BaseException | None) -> None:
         decision, scope, transcript = self._decision, self._scope, self._transcript
         assert decision is not None
-        self._job = None
+        self._job, self.is_busy = None, self._is_shared
         if error is not None:
             return self._report_failure(decision, error)
         try:
             reply = outcomes.as_reply(value, len(transcript.messages))
-            fields = self._fields_of(reply)
+            fields = outcomes.reply_fields(reply, scope.plan.signature(reply.tool_calls))
             record = records.from_reply(reply)
             record["id"], record["seen"] = f"{scope.token}-{decision.call}", transcript.seen
             if transcript.turn:
@@ -129,9 +133,6 @@ class ModelCaller:
     def _report_failure(self, decision: Decision, error: BaseException) -> None:
         self.error = error
         self._scope.send(self._scope.client.answer, decision, "failure", outcomes.model_failure(error), 0, 0)
-
-    def _fields_of(self, reply: Reply) -> dict[str, int]:
-        return outcomes.reply_fields(reply, self._scope.plan.signature(reply.tool_calls))
 
     def _offer(self, decision: Decision, reply: Reply, record: Record, fields: dict[str, int]) -> None:
         scope = self._scope

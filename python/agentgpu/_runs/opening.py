@@ -4,9 +4,8 @@ The store picks who writes a run's first record, and the daemon who owns its ses
 stall between the two, so what was read before owning the session is read again after.
 """
 
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from agentgpu import _keys
 from agentgpu._native import Decision
@@ -18,7 +17,7 @@ from agentgpu._storage import records, requests
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu._units import date_ms
-from agentgpu.errors import Error, InvalidError, RunError, StoreError
+from agentgpu.errors import Error, InvalidError, RunError
 from agentgpu.messages import Message, UserMessage
 
 # The daemon takes a moment to notice that an owner has died.
@@ -62,24 +61,12 @@ class Start:
             raise _other_agent(key, theirs)
 
 
-def begin(scope: Scope, opening: Coroutine[Any, Any, None]) -> None:
-    async def guarded() -> None:
-        try:
-            await opening
-        except Error:
-            raise
-        except (KeyError, TypeError, ValueError) as error:
-            raise StoreError(f"a payload of the run {scope.key!r} is damaged: {error!r}") from error
-
-    scope.drive(guarded())
-
-
 async def start_without_key(scope: Scope, start: Start) -> None:
     scope.is_kept = False
     scope.put(scope.key, records.START, start.data)
     scope.note((requests.EXPIRE, scope.key, "", b"", _UNOPENED_MS))
     try:
-        heard = await sessions.open_new(scope, scope.plan.loop_vars)
+        heard = await sessions.open_new(scope, scope.plan.loop_overrides)
     except Error:
         await scope.ask((requests.FORGET, scope.key, "", b"", 0))
         raise
@@ -92,21 +79,23 @@ async def run_once(scope: Scope, start: Start | None) -> None:
     key, looks, has_seemed_lost = scope.key, 0, False
     while True:
         seen = await sessions.inspect(scope)
+        is_new = seen.inspection is None and start is not None
+        if start and is_new and not await scope.ask((requests.ADD, key, records.START, start.data, 0)):
+            transcript = Transcript(key, start.record, start.messages)
+            if heard := await open_session(scope, transcript, start.data, scope.plan.loop_overrides):
+                return follow(scope, transcript, heard)
+            continue
         stored = await read_all(scope)
         first = stored.get(records.START)
         if first is None:
             if seen.inspection is not None and (await sessions.inspect(scope)).run != seen.run:
                 continue  # It has just been forgotten.
-            if start is None or seen.inspection is not None:
+            if not is_new:
                 raise no_run(key, seen)
-            if await scope.ask((requests.ADD, key, records.START, start.data, 0)):
-                continue
-            first, transcript = start.data, Transcript(key, start.record, start.messages)
-        else:
-            if start is not None:
-                start.check_against(key, first)
-            transcript = Transcript.load(key, stored)
-
+            continue
+        if start is not None:
+            start.check_against(key, first)
+        transcript = Transcript.load(key, stored)
         if not transcript.is_under_way:
             if seen.inspection is not None:
                 await sessions.close(scope, seen.run)
@@ -131,7 +120,7 @@ async def run_once(scope: Scope, start: Start | None) -> None:
                     "state folder, or the session was closed. Runtime.forget() frees the key"
                 )
             has_seemed_lost = True
-        elif heard := await open_session(scope, transcript, first, scope.plan.loop_vars):
+        elif heard := await open_session(scope, transcript, first, scope.plan.loop_overrides):
             return follow(scope, transcript, heard)
 
 
@@ -215,4 +204,4 @@ def _other_budget(key: str) -> RunError:
 
 
 def _start_sub_agent(scope: Scope, task: str | None) -> None:
-    begin(scope, run_once(scope, None if task is None else Start.of(scope.plan, [UserMessage(task)])))
+    scope.drive(run_once(scope, None if task is None else Start.of(scope.plan, [UserMessage(task)])))

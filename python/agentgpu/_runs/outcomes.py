@@ -46,6 +46,8 @@ def as_reply(value: Any, place: int) -> Reply:
         raise InvalidError(f"a model must return a str, or a Reply whose text is one, not {value!r:.200}")
     if not isinstance(value.tool_calls, _LISTS):
         raise InvalidError(f"a reply's tool_calls must be a list, not {value.tool_calls!r:.200}")
+    if not value.tool_calls:
+        return value
     ids = set()
     for call in value.tool_calls:
         if not isinstance(call, ToolCall) or not isinstance(call.name, str):

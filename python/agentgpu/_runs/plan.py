@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from agentgpu._daemon import presets
 from agentgpu._link.jobs import is_async
 from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError
@@ -42,6 +43,10 @@ class Plan:
         }
         for one in self.sub_agents:  # Its own calls are given up if they keep killing the process.
             self.tool_vars[one]["max_losses"] = NO_LIMIT
+        self.loop_overrides = presets.overrides("tool_loop", self.loop_vars)
+        self.tool_overrides = {
+            name: presets.overrides("tool_call", one) for name, one in self.tool_vars.items()
+        }
         self._polling = {name for name, one in self.tools.items() if one._is_polling}
         # So that two agents without names don't recover each other's runs.
         self.name = name or f"agent-{_hash((instructions, sorted(self.tools))):08x}"
@@ -63,7 +68,8 @@ class Plan:
         for call in calls:
             if call.name not in self._polling:
                 given = call.arguments
-                total += 1 + _hash((call.name, given if isinstance(given, str) else sorted(given.items())))
+                described = ascii((call.name, given if isinstance(given, str) else sorted(given.items())))
+                total += 1 + zlib.crc32(described.encode())
         return total
 
 

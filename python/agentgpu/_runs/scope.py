@@ -1,5 +1,6 @@
 """What all the parts of one run share: who it is for, and its way to the daemon and the store."""
 
+import operator
 import os
 import types
 from collections.abc import Callable, Coroutine, Generator
@@ -8,14 +9,15 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from agentgpu._link.feed import Feed
-from agentgpu._link.jobs import Job, Report
-from agentgpu._link.link import Link
+from agentgpu._link.jobs import Job
+from agentgpu._link.link import Link, Report
 from agentgpu._link.store_queue import Batch
 from agentgpu._native import Decision
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.shared_budget import SharedBudgets
 from agentgpu._storage import requests
 from agentgpu._storage.requests import Answer, Request
+from agentgpu.errors import Error, StoreError
 from agentgpu.result import Result
 from agentgpu.steps import Approver, Step, _Answerer
 from agentgpu.store import MemoryStore
@@ -31,7 +33,7 @@ def suspend(begin: Callable[[Then], None]) -> Generator[Callable[[Then], None], 
 
 
 class Scope:
-    """Use it under its link's lock. What it sends takes effect in order, and after all that it has stored."""
+    """Use it only in what its link calls. What it sends takes effect in order, after what it has stored."""
 
     def __init__(
         self,
@@ -71,6 +73,14 @@ class Scope:
         self._at_hand = own if own is not None and not own.blocks else None
         self._put_at_once = own._put if type(own) is MemoryStore and not own.blocks else None
         self._batch: Batch | None = None
+        self.has_row = own is None and parent is None
+        """In the daemon's store, which alone takes what is given to `note`."""
+
+        # With a store at hand and no charges, nothing ever has to wait.
+        may_wait = self._at_hand is None or plan.budget_key is not None
+        self.send: Callable[..., None] = self._send_in_order if may_wait else operator.call
+        """Calls its first argument, mostly a method of `client`, with the rest."""
+        self.publish: Callable[[Step], None] = self._publish_in_order if may_wait else self.feed.publish
 
     @property
     def root(self) -> "Scope":
@@ -78,23 +88,6 @@ class Scope:
 
     def child(self, plan: Plan, key: str) -> "Scope":
         return Scope(self.link, self.budgets, plan, key, self.context, self.runtime, self)
-
-    def send(self, action: Callable[..., object], *arguments: Any) -> None:
-        """Calls `action`, mostly a method of `client`."""
-        batch = self._batch
-        if batch is not None and not batch.is_done:
-            batch.held.append((self, action, arguments))
-        elif not self.is_broken:
-            action(*arguments)
-            if not self.link.is_awake:
-                self.link.wake()
-
-    def publish(self, step: Step) -> None:
-        """What a reader has seen must not change, so it waits for the store too."""
-        if self._batch is None:
-            self.feed.publish(step)
-        else:
-            self.send(self.feed.publish, step)
 
     def listen(self, key: str, hear: Callable[[Decision], None]) -> None:
         self.link.listeners[key] = self, hear
@@ -130,27 +123,30 @@ class Scope:
             if answers is not None:
                 answers += found
         else:
-            batch = self._fill()
+            self._batch = batch = self.link.stores.filling
             (batch.daemon if self.link.own_store is None else batch.own).add(self, request, answers)
 
     def request_of_daemon(self, request: Request, answers: list[Answer] | None = None) -> None:
         if not self.is_broken:
-            self._fill().daemon.add(self, request, answers)
+            self._batch = batch = self.link.stores.filling
+            batch.daemon.add(self, request, answers)
 
     def note(self, request: Request) -> None:
-        """For what only the daemon's store keeps of a run."""
-        if self.link.own_store is None and self.parent is None:
+        if self.has_row:
             self.request_of_daemon(request)
 
     async def ask(self, *wanted: Request) -> list[Answer]:
+        if self._at_hand is not None and not self.is_broken:
+            return requests.carry_out(self._at_hand, wanted)
         answers: list[Answer] = []
         for request in wanted:
             self.request(request, answers)
-        if self._at_hand is None:
-            await suspend(lambda then: self.send(then, None))
+        await suspend(lambda then: self.send(then, None))
         return answers
 
     async def read(self, key: str, *names: str) -> dict[str, bytes]:
+        if (store := self._at_hand) is not None:
+            return {name: data for name in names if (data := store.read(key, name)) is not None}
         return requests.payloads_in(await self.ask(*[(requests.GET, key, name, b"", 0) for name in names]))
 
     def drive(self, coroutine: Coroutine[Any, Any, None], value: object = None) -> None:
@@ -159,6 +155,10 @@ class Scope:
             begin = coroutine.send(value)
         except StopIteration:
             return
+        except Error:
+            raise
+        except (KeyError, TypeError, ValueError) as error:  # These coroutines are what reads stored records.
+            raise StoreError(f"a payload of the run {self.key!r} is damaged: {error!r}") from error
         begin(partial(self.drive, coroutine))
 
     def cancel(self) -> None:
@@ -172,7 +172,7 @@ class Scope:
         """Stops following the sessions, which stay as they are for whoever takes them next."""
         if self.is_broken or self.feed.outcome is not None:
             return
-        self.is_broken = True
+        self.is_broken, self.send = True, _ignore
         self.stop_listening(self.key)
         sessions = self.on_failure() if self.on_failure else []
         self.link.give_up([(self.key, self.run), *sessions] if self.run else [], partial(self.end, error))
@@ -182,10 +182,20 @@ class Scope:
         self.link.owners.pop(self, None)
         self.link.leavers.discard(self.feed)
         self.on_cancel = self.on_failure = None
+        self.send = self.publish = _ignore  # They referred to it.
         self.feed.end(outcome)
 
-    def _fill(self) -> Batch:
-        self._batch = batch = self.link.stores.filling
-        if not self.link.is_awake:
-            self.link.wake()
-        return batch
+    def _send_in_order(self, action: Callable[..., object], *arguments: Any) -> None:
+        batch = self._batch
+        if batch is None or batch.is_done:
+            action(*arguments)
+        else:
+            batch.held.append((self, action, arguments))
+
+    def _publish_in_order(self, step: Step) -> None:
+        """What a reader has seen must not change, so it waits for the store too."""
+        self.send(self.feed.publish, step)
+
+
+def _ignore(*_: object) -> None:
+    pass

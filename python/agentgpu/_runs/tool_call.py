@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 from agentgpu import _keys
 from agentgpu._daemon import presets
-from agentgpu._link.jobs import Job, Report, is_async
+from agentgpu._link.jobs import Job, is_async
+from agentgpu._link.link import Report
 from agentgpu._native import Decision
 from agentgpu._runs import approved_arguments, outcomes
 from agentgpu._runs.plan import Plan
@@ -19,6 +20,7 @@ from agentgpu.messages import ToolCall, ToolResult
 from agentgpu.steps import Approval, Retry
 
 _log = logging.getLogger("agentgpu")
+_PLAIN = {str, int, float, bool, type(None)}  # Their serializers are not the user's.
 _PROGRAM = presets.own_name("tool_call")
 
 
@@ -77,9 +79,9 @@ class ToolRun:
         if parent is None:
             return self._conclude(self._store(outcomes.no_result("not_run")))
         try:
-            self._arguments = scope.as_caller(self._bind)
-            settings = scope.plan.tool_vars[self._call.name]
-            approval = scope.as_caller(self._describe) if settings["needs_approval"] else None
+            self._arguments = scope.context.copy().run(self._bind)
+            settings = scope.plan.tool_overrides[self._call.name]
+            approval = scope.as_caller(self._describe) if "needs_approval" in settings else None
         except BaseException as error:  # Validators are the user's code.
             return self._conclude(self._store(scope.as_caller(outcomes.tool_failure, error)))
         if approval is not None:
@@ -137,14 +139,13 @@ class ToolRun:
         return self.open(self._parent)
 
     def _hear(self, decision: Decision) -> None:
-        status, state = decision.status, decision.state
-        if state is None:
+        if (state := decision.state) is None:
             return self._lose_session(decision)
-        if status not in ("applied", "timer") or not (decision.call or state != self._state):
+        if decision.status not in ("applied", "timer") or (state == self._state and not decision.call):
             return None
         self._state = state
-        job, self._job = self._job, None
-        if job is not None:
+        if (job := self._job) is not None:
+            self._job = None
             job.cancel()
         if decision.final:
             return self._end(state, decision)
@@ -255,7 +256,9 @@ class ToolRun:
         if error is not None:
             _log.info("tool %r failed", self._call.name, exc_info=error)
         try:
-            if error is None:
+            if error is None and type(value) in _PLAIN:
+                record = outcomes.tool_success(value)
+            elif error is None:
                 record = scope.as_caller(outcomes.tool_success, value)
             else:
                 record = scope.as_caller(outcomes.tool_failure, error)
@@ -327,7 +330,9 @@ class ToolRun:
                 scope.client.answer, self._parent, "result", outcomes.result_fields(record), self._index, 0
             )
         if has_session:
-            self._clean_up(record)
+            if self._is_resumed or self._approved is not None or self._call.name in scope.plan.sub_agents:
+                self._clean_up(record)
+            scope.send(scope.client.close, self.key)
         self._caller.join()
 
     def _clean_up(self, record: Record) -> None:
@@ -339,7 +344,6 @@ class ToolRun:
                 self._caller.dismiss(self._id)
         if self._is_resumed or self._approved is not None:
             scope.forget(self.key)
-        scope.send(scope.client.close, self.key)
 
     def _send_cancel(self) -> None:
         self._scope.send(self._scope.client.event, self.key, "cancel")

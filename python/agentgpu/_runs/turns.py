@@ -272,7 +272,7 @@ class Turn:
 
         def begin(then: Then) -> None:
             stand_in.feed.on_end.append(lambda: scope.link.post(scope, then, None))
-            scope.link.do(stand_in, opening.begin, stand_in, take_over())
+            scope.link.do(stand_in, stand_in.drive, take_over())
 
         await suspend(begin)
         outcome = stand_in.feed.outcome

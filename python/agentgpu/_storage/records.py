@@ -89,7 +89,7 @@ _from_call = attrgetter("name", "arguments", "id")
 def from_reply(reply: Reply) -> Record:
     return {
         "text": reply.text,
-        "tool_calls": list(map(_from_call, reply.tool_calls)),
+        "tool_calls": [*map(_from_call, reply.tool_calls)],
         "use": (reply.input_tokens, reply.output_tokens, reply.cost),
         "stop": reply.stop,
         "extra": reply.extra,

@@ -99,7 +99,10 @@ class Transcript:
         self.last_reply = record
         self.awaited = reply.tool_calls
         self._text = reply.text
-        self._add_use(*record["use"])
+        input_tokens, output_tokens, cost = record["use"]
+        self._input_tokens += input_tokens
+        self._output_tokens += output_tokens
+        self._cost += cost
 
     def add_stored_replies(self, steps: int) -> None:
         """Up to that one, without its results. A later one may be stored, but the daemon counts none."""
