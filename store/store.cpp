@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <random>
 
 #include "journal/file.hpp"
@@ -48,6 +49,7 @@ Store::Store() : database_("", Database::Use::kWrite) { load(); }
 
 Store::Store(const std::string& folder, const journal::Mark& journal)
     : file_(open_checked(folder, journal)), database_(path_in(folder), Database::Use::kWrite) {
+  has_remains_ = std::filesystem::exists(path_in(folder) + "-wal");  // Only a crash leaves that.
   load();
   const journal::Mark stored = read_identity(database_).mark;
   pairing_.folder = stored.folder != 0 ? stored.folder : random_identity();

@@ -114,7 +114,7 @@ class Store {
   bool is_writing_ = false;
   bool is_held_ = false;
   bool has_garbage_ = true;
-  bool has_remains_ = true;  // A crash may have left some.
+  bool has_remains_ = false;
 };
 
 }  // namespace agentgpu::store

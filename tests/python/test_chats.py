@@ -263,7 +263,7 @@ def test_any_process_takes_the_next_turn_and_none_holds_an_idle_chat(restart):
     assert len(whole) == 90 and all(one.messages == whole[: len(one.messages)] for one in results)
 
 
-def test_a_turn_reads_a_chat_once_if_it_has_moved_and_else_not_at_all(serve):
+def test_a_runtime_reads_a_chat_once_and_then_only_the_turns_that_others_took(serve):
     class Counting(MemoryStore):
         def read_all(self, key):
             reads.append(key)
@@ -274,9 +274,10 @@ def test_a_turn_reads_a_chat_once_if_it_has_moved_and_else_not_at_all(serve):
         counts = []
         for runtime in here, here, there, there, here:
             reads.clear()
-            last = Agent(parrot, runtime=runtime).chat(key="k").say(str(len(counts)))
+            last = agent_of("a", runtime).chat(key="k").say(str(len(counts)))
             counts.append(len(reads))
-        assert counts == [1, 0, 1, 0, 1] and texts(last.messages) == list("01234")
+        assert counts == [1, 0, 1, 0, 0] and texts(last.messages) == list("01234")
+        assert last == Agent(ask_who, runtime=Runtime(socket=socket, store=store)).chat(key="k").resume()
         assert there.forget("k") and Agent(parrot, runtime=there).chat(key="k").say("new").ok
         assert texts(Agent(parrot, runtime=here).chat(key="k").say("next").messages) == ["new", "next"]
 
@@ -293,7 +294,7 @@ def test_idle_chats_take_no_memory(durable, monkeypatch):
     async def main():
         return [await talk(batch) for batch in range(4)]
 
-    monkeypatch.setattr(turns, "_RECENT_BYTES_MAX", 100_000)
+    monkeypatch.setattr("agentgpu._runs.recent_chats._RECENT_BYTES_MAX", 100_000)
     agent = Agent(model, runtime=durable)
     tracemalloc.start()
     try:

@@ -23,7 +23,7 @@ from agentgpu import (
     TryAgainError,
     Usage,
 )
-from agentgpu._runs import outcomes as outcomes_module
+from agentgpu._storage.transcript import Transcript
 from scripted import PATIENCE_S, Script, calls, echo, outcomes, results, sessions, stored_keys, until
 
 
@@ -150,7 +150,7 @@ def test_a_bug_in_one_run_leaves_it_to_any_process(durable, monkeypatch, tmp_pat
     ran = []
     agent = Agent(Script(calls("note"), "done"), [_named("note", lambda: ran.append(1))], runtime=durable)
     with bystander(durable), monkeypatch.context() as bug:
-        bug.setattr(outcomes_module, "result_fields", lambda _: 1 / 0)
+        bug.setattr(Transcript, "add_result", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             agent.run("go", key="k")
     with Runtime(tmp_path / "state") as other:

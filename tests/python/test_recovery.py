@@ -223,7 +223,7 @@ def test_a_reply_that_a_crash_kept_from_its_run_is_charged_once(serve, monkeypat
     socket, store = serve(), MemoryStore() if is_own else None
     limits = Limits(shared=Budget("team", tokens=1000, reserve=400))
     model = Script(Reply("done", input_tokens=100))
-    send = Scope.send
+    send = Scope._send_in_order
 
     def send_no_reply(scope, action, *arguments):
         if "reply" not in arguments:
@@ -233,7 +233,7 @@ def test_a_reply_that_a_crash_kept_from_its_run_is_charged_once(serve, monkeypat
         Agent(lambda request: forever(), limits=limits, runtime=other).start("go")
         until(lambda: other.balance(limits.shared).reserved)
         with monkeypatch.context() as crash, Runtime(socket=socket, store=store) as runtime:
-            crash.setattr(Scope, "send", send_no_reply)
+            crash.setattr(Scope, "_send_in_order", send_no_reply)
             if lost != "the reply":
                 crash.setattr(SharedBudget, "settle", lambda *_: None)
             Agent(model, limits=limits, runtime=runtime).start("go", key="k")

@@ -2,6 +2,7 @@
 
 The daemon answers in about a microsecond, and a new task or a change of thread costs far more. So the task
 or thread that ends a call reads the decision itself, and goes on with the run's next call if it can.
+If the decision waits for a disk, the task waits for it.
 """
 
 import asyncio
@@ -13,9 +14,12 @@ from typing import Any
 from agentgpu._link.exits import is_ctrl_c, is_in_job, start_job_task
 from agentgpu._link.link import Link, Report
 from agentgpu._link.store_queue import Owner
+from agentgpu.messages import Reply
 
 # So that functions which never wait still let the event loop turn.
 _CALLS_IN_A_TASK = 32
+# To look for an attribute that is missing is slow.
+_NEVER_AWAITED = {Reply, str, int, float, dict, list, type(None)}
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -32,6 +36,17 @@ class _Anyone:
 
 
 _ANYONE = _Anyone()
+
+
+def end_spare_task(link: Link, owner: Owner) -> None:
+    """Once the owner has left `link.owners`."""
+    if spare := link.spare_tasks.pop(owner, None):
+        link.on_loop(_ANYONE, _release, spare[1])
+
+
+def _release(following: asyncio.Future[Any]) -> None:
+    if not following.done():
+        following.set_result(None)
 
 
 class Job:
@@ -62,10 +77,13 @@ class Job:
             ending._next, self._task = self, ending._task
         elif not awaits:
             link.threads.submit(self._call_in_turn)
-        elif asyncio._get_running_loop() is link.loop:
-            self._make_task()
-        else:
+        elif asyncio._get_running_loop() is not link.loop:
             link.post(owner, self._make_task)
+        elif (spare := link.spare_tasks.pop(owner, None)) and not spare[1].done():
+            self._task = spare[0]
+            spare[1].set_result(self)
+        else:
+            self._make_task()
 
     def cancel(self) -> None:
         """A thread can't be stopped: a function that has started goes on, and its outcome is dropped."""
@@ -102,6 +120,17 @@ class Job:
             except Exception:
                 may_go_on = False
             job = job._end(value, error, may_go_on)
+            value = error = None
+            if job is None and may_go_on and (following := self._offer_task(task)):
+                job, calls_left = await following, _CALLS_IN_A_TASK
+
+    def _offer_task(self, task: asyncio.Task[None]) -> asyncio.Future["Job | None"] | None:
+        link, owner = self._link, self._owner
+        with link.lock:
+            if owner in link.spare_tasks or owner not in link.owners:
+                return None
+            link.spare_tasks[owner] = spare = task, link.loop.create_future()
+        return spare[1]
 
     def _is_stepped_by(self, task: asyncio.Task[None]) -> bool:
         """If not, the coroutine is being closed, as when its loop is dropped."""
@@ -115,7 +144,7 @@ class Job:
                 value = job._context.copy().run(job._call)
             except BaseException as raised:
                 error = raised
-            if hasattr(type(value), "__await__"):
+            if type(value) not in _NEVER_AWAITED and hasattr(type(value), "__await__"):
                 return self._link.post(_ANYONE, job._await_returned, value)
             job = job._end(value, error, may_go_on=self._link.loop.is_running())
         return None

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from agentgpu._link.exits import contain_exits
 from agentgpu._link.feed import Feed
-from agentgpu._link.store_queue import Batch, Owner, StoreQueue
+from agentgpu._link.store_queue import Owner, StoreQueue
 from agentgpu._link.threads import Threads
 from agentgpu._native import Connection, Decision, StoreConnection
 from agentgpu.errors import ClosedError, Error, NoDaemonError
@@ -58,6 +58,8 @@ class Link:
         self.lock = threading.RLock()
         self.ending_job: Any = None
         """While it is being reported: a job whose task or thread is free for another."""
+        self.spare_tasks: dict[Owner, tuple[asyncio.Task[None], asyncio.Future[Any]]] = {}
+        """For each run, at most one task that awaits its next job."""
         self._is_awake = False
         """A pump will come."""
 
@@ -234,8 +236,7 @@ class Link:
                 return
             self._is_awake = True
             try:
-                if batch := self.stores.advance():
-                    self._release(batch)
+                self._release_stored()
                 is_busy = self._dispatch(self.client.poll_list())
                 # A decision may lead straight to another, as at the start and the end of a run.
                 if is_busy and self._follow_up():
@@ -261,7 +262,9 @@ class Link:
                 self._watch(descriptor, False)
             self._pump()
 
-    def _release(self, batch: Batch) -> None:
+    def _release_stored(self) -> None:
+        if (batch := self.stores.advance()) is None:
+            return
         for owner, action, arguments in batch.held:  # It may grow meanwhile.
             try:
                 if not owner.is_broken:

@@ -23,9 +23,9 @@ from agentgpu._runs.agent_loop import KEYLESS_ROW_MS
 from agentgpu._runs.control import Control
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan
+from agentgpu._runs.recent_chats import RecentChats
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.shared_budget import SharedBudgets
-from agentgpu._runs.turns import RecentChats
 from agentgpu._storage import requests
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
 from agentgpu.errors import ClosedError, Error, RunError

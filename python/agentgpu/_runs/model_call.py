@@ -66,8 +66,9 @@ class ModelCaller:
         scope, transcript = self._scope, self._transcript
         plan = scope.plan
         self.error = None
-        self.has_replayed = bool(transcript.stored) and self._offer_stored(decision)
-        if self.has_replayed:
+        self.has_replayed = False
+        if transcript.stored and self._offer_stored(decision):
+            self.has_replayed = True
             return
         if decision.redelivered:
             scope.send(scope.client.answer, decision, "lost", None, 0, 0)

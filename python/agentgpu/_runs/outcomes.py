@@ -46,8 +46,6 @@ def as_reply(value: Any, place: int) -> Reply:
         raise InvalidError(f"a model must return a str, or a Reply whose text is one, not {value!r:.200}")
     if not isinstance(value.tool_calls, _LISTS):
         raise InvalidError(f"a reply's tool_calls must be a list, not {value.tool_calls!r:.200}")
-    if not value.tool_calls:
-        return value
     ids = set()
     for call in value.tool_calls:
         if not isinstance(call, ToolCall) or not isinstance(call.name, str):
@@ -75,9 +73,9 @@ def reply_fields(reply: Reply, signature: int) -> dict[str, int]:
     if not (isinstance(read, int) and isinstance(written, int) and 0 <= read | written < _TOKENS_END):
         raise InvalidError(f"a reply's tokens must be whole numbers of at least 0, not {read} and {written}")
     fields = {"tokens": read + written, "tool_calls": len(reply.tool_calls), "signature": signature}
-    if not (isinstance(reply.cost, (float, int)) and 0 <= reply.cost < _TOKENS_END):
-        raise InvalidError(f"a reply's cost must be a number of at least 0, not {reply.cost!r:.200}")
-    if reply.cost:
+    if type(reply.cost) is not float or reply.cost:
+        if not (isinstance(reply.cost, float | int) and 0 <= reply.cost < _TOKENS_END):
+            raise InvalidError(f"a reply's cost must be a number of at least 0, not {reply.cost!r:.200}")
         fields["cost"] = cost_units("a reply's cost", reply.cost)
     if reply.stop != "finished":
         if reply.stop not in _STOPS:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from agentgpu._link.feed import Feed
-from agentgpu._link.jobs import Job
+from agentgpu._link.jobs import Job, end_spare_task
 from agentgpu._link.link import Link, Report
 from agentgpu._link.store_queue import Batch
 from agentgpu._native import Decision
@@ -71,7 +71,7 @@ class Scope:
 
         own = link.own_store
         self._at_hand = own if own is not None and not own.blocks else None
-        self._put_at_once = own._put if type(own) is MemoryStore and not own.blocks else None
+        self._memory = own if type(own) is MemoryStore and not own.blocks else None
         self._batch: Batch | None = None
         self.has_row = own is None and parent is None
         """In the daemon's store, which alone takes what is given to `note`."""
@@ -106,10 +106,10 @@ class Scope:
 
     def put(self, key: str, name: str, data: bytes) -> None:
         self.written_bytes += len(data)
-        if self._put_at_once is None:
+        if self._memory is None:
             self.request((requests.PUT, key, name, data, 0))
         elif not self.is_broken:
-            self._put_at_once(key, name, data)
+            self._memory._put(key, name, data)
 
     def forget(self, key: str, keep_row_ms: int = 0) -> None:
         self.request((requests.FORGET, key, "", b"", keep_row_ms))
@@ -180,6 +180,7 @@ class Scope:
     def end(self, outcome: Result | BaseException) -> None:
         self.stop_listening(self.key)
         self.link.owners.pop(self, None)
+        end_spare_task(self.link, self)
         self.link.leavers.discard(self.feed)
         self.on_cancel = self.on_failure = None
         self.send = self.publish = _ignore  # They referred to it.

@@ -270,8 +270,10 @@ class ToolRun:
             data = records.encode(record)
         self._stored = record
         scope.put(scope.key, self._name, data)
-        failure = record.get("failure")
-        scope.send(scope.client.answer, decision, "failure" if failure else "success", failure)
+        if "failure" in record:
+            scope.send(scope.client.answer, decision, "failure", record["failure"])
+        else:
+            scope.send(scope.client.answer, decision, "success")
 
     def _ask(self) -> None:
         scope, call = self._scope, self._call
@@ -326,9 +328,9 @@ class ToolRun:
         if is_news:
             scope.publish(result)
         if self._parent is not None:
-            scope.send(
-                scope.client.answer, self._parent, "result", outcomes.result_fields(record), self._index, 0
-            )
+            is_plain = result.outcome == "succeeded" and "use" not in record
+            fields = None if is_plain else outcomes.result_fields(record)
+            scope.send(scope.client.answer, self._parent, "result", fields, self._index, 0)
         if has_session:
             if self._is_resumed or self._approved is not None or self._call.name in scope.plan.sub_agents:
                 self._clean_up(record)

@@ -4,9 +4,7 @@ Whoever adds the record `turn N` to the store has the next turn, and may do so o
 """
 
 import secrets
-import threading
 import time
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +14,7 @@ from agentgpu._runs import opening, outcomes, sessions
 from agentgpu._runs.agent_loop import KEYLESS_CHAT_MS, KEYLESS_ROW_MS
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan
+from agentgpu._runs.recent_chats import RecentChats, catch_up
 from agentgpu._runs.scope import Scope, Then, suspend
 from agentgpu._runs.waiting_line import WaitingLine
 from agentgpu._storage import records, requests
@@ -30,36 +29,10 @@ from agentgpu.result import Ending, Result, Usage, reason_for
 _FIRST_LOOK_S, _LAST_LOOK_S = 0.005, 0.2
 # A turn that has had no session for this long has lost its process.
 _OPENING_PATIENCE_S = 2.0
-_RECENT_BYTES_MAX = 4 << 20
-_BYTES_OF_MESSAGE = 400
 
 
 class NoChatError(RunError):
     """No turn has been taken under that key."""
-
-
-class RecentChats:
-    """The transcripts of the last turns that ended here, so that a long chat is not read for each."""
-
-    def __init__(self) -> None:
-        self._chats: OrderedDict[str, tuple[Transcript, int]] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def keep(self, transcript: Transcript) -> None:
-        self.take(transcript.key)
-        size = transcript.stored_bytes + _BYTES_OF_MESSAGE * (len(transcript.messages) + 4)
-        with self._lock:
-            self._chats[transcript.key] = transcript, size
-            self._bytes += size
-            while self._bytes > _RECENT_BYTES_MAX and len(self._chats) > 1:
-                self._bytes -= self._chats.popitem(last=False)[1][1]
-
-    def take(self, key: str) -> Transcript | None:
-        with self._lock:
-            transcript, size = self._chats.pop(key, (None, 0))
-            self._bytes -= size
-        return transcript
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,7 +134,7 @@ class Turn:
 
     async def _read(self, start: Start | None, seen: Decision) -> Transcript:
         scope, key = self._scope, self._key
-        if (recent := self._recent.take(key)) is not None and await self._is_current(recent):
+        if (recent := self._recent.take(key)) is not None and await catch_up(scope, recent):
             return recent
         while records.START not in (stored := await opening.read_all(scope)):
             if seen.inspection is not None and (await sessions.inspect(scope)).run == seen.run:
@@ -178,12 +151,6 @@ class Turn:
         if not transcript.is_chat:
             raise RunError(f"the key {key!r} names a run that is no chat")
         return transcript
-
-    async def _is_current(self, transcript: Transcript) -> bool:
-        later = records.turn_name(transcript.turn + 1), records.message_name(transcript.seen + 1)
-        found = await self._scope.read(self._key, transcript.end_name, *later, records.WAITING)
-        transcript.stored = {records.WAITING: found.pop(records.WAITING, b"")}
-        return found == {transcript.end_name: records.encode(transcript.before)}
 
     def _check_open(self, transcript: Transcript) -> None:
         """A limit on the whole chat stays reached, unless this turn's agent has a higher one."""

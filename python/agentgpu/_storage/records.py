@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -26,10 +27,12 @@ def message_name(number: int) -> str:
     return f"message {number}"
 
 
+@lru_cache(1024)
 def reply_name(step: int) -> str:
     return f"reply {step}"
 
 
+@lru_cache(1024)
 def result_name(step: int, index: int) -> str:
     return f"result {step} {index}"
 

@@ -48,11 +48,10 @@ class Transcript:
     @staticmethod
     def load(key: str, stored: dict[str, bytes]) -> "Transcript":
         """All turns that have ended, and the prompt of one that has not. It takes `stored` over."""
-        size = sum(map(len, stored.values()))
-        start = records.decode(stored.pop(records.START))
+        start = records.decode(stored[records.START])
         transcript = Transcript(key, start, map(records.to_message, start.pop("messages")))
-        transcript.stored, transcript.stored_bytes = stored, size
-        transcript._load_turns()
+        transcript.add_turns(stored)
+        del stored[records.START]
         return transcript
 
     @property
@@ -135,7 +134,9 @@ class Transcript:
         ending, reason = Ending(end.get("ending", Ending.DONE)), end.get("reason", "")
         return Result(ending, self._text, reason, usage, self.key, tuple(self.messages), error)
 
-    def _load_turns(self) -> None:
+    def add_turns(self, stored: dict[str, bytes]) -> None:
+        self.stored = stored
+        self.stored_bytes += sum(map(len, stored.values()))
         if end := self.find(records.END):
             self.is_closed = True
             return self._add_stored_turn(end)
