@@ -72,20 +72,22 @@ typedef struct agentgpu_answers {
   size_t count;
 } agentgpu_answers;
 
-/* `client` may be NULL. With a client of a durable daemon, the handle rides out restarts as that does, each write
- * takes effect once, and none takes effect after the client has left. Returns 0 or an error. */
-AGENTGPU_API int agentgpu_store_connect(const char* socket, const agentgpu_client* client, agentgpu_store** store);
+/* `client` may be NULL. With a client of a durable daemon, the handle rides out restarts as that does, each
+ * write takes effect once, and none takes effect after the client has left. Returns 0 or an error. */
+AGENTGPU_API int agentgpu_store_connect(const char* socket, const agentgpu_client* client,
+                                        agentgpu_store** store);
 AGENTGPU_API void agentgpu_store_disconnect(agentgpu_store* store);
 
 /* Returns 1 and names the daemon's state folder as stat(2) does, or 0 if the daemon keeps nothing. */
 AGENTGPU_API int agentgpu_store_folder(const agentgpu_store* store, uint64_t* device, uint64_t* inode);
 
-/* Copies the requests, and starts on them. They take effect in order, and a crash may leave only the first ones
- * done. Returns 0, or an error, and then has sent none. */
+/* Copies the requests, and starts on them. They take effect in order, and a crash may leave only the first
+ * ones done. Returns 0, or an error, and then has sent none. */
 AGENTGPU_API int agentgpu_store_submit(agentgpu_store* store, const agentgpu_request* requests, size_t count);
 
-/* Goes on with the batch for up to `timeout_ms`, or without end if that is negative. Returns 1 when it is done and
- * its writes are on disk, 0 if not yet, or an error. After AGENTGPU_ERROR_NO_DAEMON a later call may succeed. */
+/* Goes on with the batch for up to `timeout_ms`, or without end if that is negative. Returns 1 when it is
+ * done and its writes are on disk, 0 if not yet, or an error. After AGENTGPU_ERROR_NO_DAEMON a later call may
+ * succeed. */
 AGENTGPU_API int agentgpu_store_wait(agentgpu_store* store, int timeout_ms, agentgpu_answers* answers);
 
 /* For event loops: while a batch is under way, it is readable when a wait of 0 ms has something to do. */
