@@ -34,6 +34,7 @@ Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recov
       writer_(disk, reader),
       now_ns_(recovered.now_ns),
       last_run_(recovered.last_run),
+      clock_offset_ns_(arithmetic::subtract(recovered.now_ns, options.host_ns())),
       registry_bytes_(recovered.registry_bytes),
       image_sizes_(recovered.image_sizes) {
   for (uint32_t shard = 0; shard < logs.size(); ++shard)
@@ -116,10 +117,16 @@ void Journal::note_client(const Client& client) {
 
 void Journal::note_departure(const Client& client) { filling_.records.departure(client.handle()); }
 
+// Recovery adds the time since the date to the clock, so both are of now. The last round may be hours old.
+void Journal::note_clock(Encoder& records) const {
+  const int64_t now_ns = std::max(now_ns_, arithmetic::add(options_.host_ns(), clock_offset_ns_));
+  records.clock(std::min(now_ns, record::kNowNsMax), options_.wall_ns(), last_run_);
+}
+
 // Or they would be back after the next start, perhaps in a version that has been freed since.
 void Journal::note_giving_way(std::span<const device::Erasure> erasures) {
   if (erasures.empty()) return;
-  filling_.records.clock(now_ns_, options_.wall_ns(), last_run_);
+  note_clock(filling_.records);
   for (const device::Erasure& erasure : erasures) records_with_room().erasure(erasure);
 }
 
@@ -279,7 +286,7 @@ bool Journal::needs_new_file() const {
 void Journal::begin_file(bool is_whole) {
   AGENTGPU_ASSERT(!is_flying_ && filling_.records.bytes() == 0);
   Encoder first(registry_);
-  first.clock(now_ns_, options_.wall_ns(), last_run_);
+  note_clock(first);
   if (pairing_ != nullptr) {
     mark(first);
     sweep_purges_ = pairing_->purges_wanted;

@@ -61,6 +61,7 @@ class Journal {
     bool is_sweeping = false;
   };
 
+  void note_clock(Encoder& records) const;
   void note_giving_way(std::span<const device::Erasure> erasures);
   bool drain();
   bool drain(Feed& feed);
@@ -93,6 +94,7 @@ class Journal {
   journal::Writer writer_;  // After the batches: it waits for the one in flight before that goes.
   int64_t now_ns_;          // These two are the highest that any shard has logged.
   uint64_t last_run_;
+  int64_t clock_offset_ns_;  // From the host's clock to the sessions'.
   uint64_t commits_ = 0;
   int64_t taken_ns_ = 0;  // When the block in flight set off.
   shm::Histogram commit_time_{};

@@ -44,7 +44,8 @@ class Lives : public Conversation<Lives>, device::Watcher {
     return *client.channel;
   }
 
-  void run() { runtime_->run_at(host_ns(), *this); }
+  void run() { run(*this); }
+  void run(device::Watcher& watcher) { runtime_->run_at(host_ns(), watcher); }
   // Nothing runs on the way.
   void jump_to(int64_t ms) { date_ms_ = ms; }
 

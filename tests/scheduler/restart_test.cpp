@@ -53,6 +53,28 @@ TEST_CASE("a timer keeps its time through many restarts, and is heard once if it
   });
 }
 
+TEST_CASE("a timer keeps its time through a crash just after an idle journal has begun a new file") {
+  Lives lives(TeamKind::kCpu, {kApproval}, {.slack_bytes = 0});
+  Channel& owner = lives.connect();
+  Lives::open(owner, 1, "approval");
+  lives.only(owner);
+  // Each client adds to the file, and logs no round.
+  for (int i = 0; i < 40; ++i) lives.connect();
+  REQUIRE(lives.disk().list().size() == 1);
+  lives.jump_to(700);
+  struct Killer : device::Watcher {
+    explicit Killer(journal::Disk& watched) : disk(watched) {}
+    void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override {
+      if (disk.list().size() == 2) throw std::runtime_error("killed");
+    }
+    journal::Disk& disk;
+  } killer(lives.disk());
+  REQUIRE_THROWS_WITH(lives.run(killer), "killed");
+
+  lives.restart_at(700);
+  CHECK(lives.only_at(1000, owner).status == AGENTGPU_TIMER);
+}
+
 TEST_CASE("a date that went back during a restart neither fires a timer nor puts it off") {
   with_a_timer([](Lives& lives, Channel& owner) {
     lives.ask(owner, resume({1, 0}));
