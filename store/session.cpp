@@ -129,7 +129,7 @@ void Session::begin_read(const Operation& operation) {
 }
 
 void Session::read_next(const std::vector<Id>& rows, bool are_pieces) {
-  for (auto row = rows.rbegin(); row != rows.rend(); ++row) unread_.push_back({*row, are_pieces});
+  for (size_t i = rows.size(); i-- > 0;) unread_.push_back({rows[i], are_pieces});
 }
 
 void Session::write_once(const Operation& operation, uint64_t number, int64_t now_ms) {
