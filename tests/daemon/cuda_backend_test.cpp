@@ -105,6 +105,24 @@ TEST_CASE("no timer starts before its input was sent, however late a launch begi
   CHECK(rung_ns - sent_ns >= kRingMs * device::kNsPerMs);
 }
 
+// A call would take the emulator's lock, which orders everything for ThreadSanitizer.
+TEST_CASE("the rings alone order a client and a kernel, while the host makes no call") {
+  OnGpu engine({.sessions_max = 10, .park_after_ns = device::kNever});
+  TestGpu::set_options({.runs_unasked = true});
+  std::vector<uint64_t> opened;
+  engine.on_watch = [&] {
+    for (uint64_t id = opened.size() + 1; id <= 3; ++id) {
+      engine.open_counter(id);
+      std::optional<Decision> decision;
+      while (!(decision = engine.poll())) std::this_thread::yield();
+      opened.push_back(decision->session.low);
+    }
+    engine.stop();
+  };
+  engine.run();
+  CHECK(opened == std::vector<uint64_t>{1, 2, 3});
+}
+
 // The kernel pauses every few instructions, and the input comes at one pause after another.
 TEST_CASE("an input that comes as the kernel parks is answered, or else its client sees that it must ring") {
   OnGpu engine({.sessions_max = 1});

@@ -64,7 +64,7 @@ void StoreBuffer::deliver(std::byte* cell, const Store& store) {
     for (uint32_t offset = 0; offset < 8; offset += bytes) {
       const uint32_t word = ((1U << bytes) - 1) << offset;
       if ((left & word) != word) continue;
-      store_word(cell + offset, bytes, value >> 8 * offset);
+      (store.due ? release_word : store_word)(cell + offset, bytes, value >> 8 * offset);
       left &= ~word;
     }
   }

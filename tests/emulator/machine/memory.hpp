@@ -82,4 +82,18 @@ inline void store_word(std::byte* word, uint32_t bytes, uint64_t value) {
   });
 }
 
+// For a kernel's atomic accesses to host memory. Its fences can't order the emulator's thread and the host's,
+// since ThreadSanitizer ignores fences. A release that the kernel lacks still shows, through `StoreBuffer`.
+
+inline uint64_t acquire_word(std::byte* word, uint32_t bytes) {
+  return with_word(word, bytes,
+                   [](auto atomic) -> uint64_t { return atomic.load(std::memory_order_acquire); });
+}
+
+inline void release_word(std::byte* word, uint32_t bytes, uint64_t value) {
+  with_word(word, bytes, [value]<typename T>(std::atomic_ref<T> atomic) {
+    atomic.store(static_cast<T>(value), std::memory_order_release);
+  });
+}
+
 }  // namespace agentgpu::emulator

@@ -52,7 +52,6 @@ void MemoryUnit::load(Warp& warp, uint32_t pc, Lanes lanes) {
     });
     for (uint32_t i = 0; i < instruction.elements; ++i) registers.find_common(instruction.outputs[i], lanes);
   }
-  if (acquires(instruction.order)) std::atomic_thread_fence(std::memory_order_acquire);
 }
 
 void MemoryUnit::store(Warp& warp, uint32_t pc, Lanes lanes) {
@@ -126,7 +125,9 @@ inline MemoryUnit::Target MemoryUnit::reach(const Warp& warp, uint32_t pc, Lanes
 inline uint64_t MemoryUnit::load_element(const Instruction& instruction, Target target, uint32_t element) {
   std::byte* const word = target.data + size_t{element} * instruction.element_bytes;
   if (target.is_host) machine_.host_stores.before_load(word);
-  const uint64_t value = load_word(word, instruction.element_bytes);
+  const uint64_t value = target.is_host && instruction.order != Order::kWeak
+                             ? acquire_word(word, instruction.element_bytes)
+                             : load_word(word, instruction.element_bytes);
   const uint32_t spare_bits = 64 - 8 * instruction.element_bytes;
   return instruction.is_signed ? static_cast<int64_t>(value << spare_bits) >> spare_bits : value;
 }
@@ -140,9 +141,8 @@ void MemoryUnit::store_to_host(const Instruction& instruction, std::byte* word, 
 }
 
 inline void MemoryUnit::release(const Warp& warp, const Instruction& instruction, Lanes lanes) {
-  if (!releases(instruction.order) || instruction.scope != Scope::kSystem) return;
-  machine_.host_stores.release(warp.as(lanes));
-  std::atomic_thread_fence(std::memory_order_release);
+  if (releases(instruction.order) && instruction.scope == Scope::kSystem)
+    machine_.host_stores.release(warp.as(lanes));
 }
 
 template <typename Action>
