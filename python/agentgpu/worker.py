@@ -34,7 +34,7 @@ class Work:
     index: int
     count: int
     redelivered: bool  # A worker that has gone held it, and may have done some or all of it.
-    idempotency_key: str  # The same for each delivery of this copy, and for no other.
+    idempotency_key: str  # The same for each delivery of this copy, and for no other work.
 
 
 # An event, alone or with its fields.
@@ -172,6 +172,8 @@ class Worker:
 
 
 def _work_of(decision: Decision) -> Work:
+    # After a restore, a session's call numbers come again. Only the same work may get the same key.
+    work = repr((decision.key, decision.effect, sorted(decision.values.items()), decision.count))
     return Work(
         key=decision.key,
         program=decision.program or "",
@@ -180,7 +182,7 @@ def _work_of(decision: Decision) -> Work:
         index=decision.index,
         count=decision.count,
         redelivered=decision.redelivered,
-        idempotency_key=_keys.idempotency(decision.key, f"{decision.run}-{decision.call}-{decision.index}"),
+        idempotency_key=_keys.idempotency(work, f"{decision.run}-{decision.call}-{decision.index}"),
     )
 
 

@@ -6,9 +6,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from agentgpu._daemon.discovery import Daemon
 from agentgpu.client import Client
 from agentgpu.errors import ClosedError, InvalidError
 from agentgpu.worker import Worker
+from scripted import ctl
 
 PATIENCE = 60
 
@@ -40,6 +42,22 @@ rules = [
 [states.done]
 final = true
 args = { sum = "sum", failures = "failures" }
+"""
+
+ORDERS = """
+name = "orders"
+start = "idle"
+vars = { amount = 0 }
+events = { order = ["amount"], made = [] }
+
+[states.idle]
+rules = [{ on = "order", set = { amount = "event.amount" }, goto = "making" }]
+
+[states.making]
+call = "make"
+args = { amount = "amount" }
+queue = "makers"
+rules = [{ on = "made", goto = "idle" }]
 """
 
 
@@ -110,6 +128,30 @@ def test_work_says_what_to_do(client, start):
     described = [(w.key, w.program, w.effect, w.args, w.index, w.count, w.redelivered) for w in seen]
     assert described == [("é", "job", "make", {"parts": 2}, index, 2, False) for index in (0, 1, 0, 1)]
     assert len({work.idempotency_key for work in seen}) == 4
+
+
+def test_after_a_restore_only_the_same_work_gets_a_used_key(tmp_path):
+    def key_of_order(folder, amount):
+        def note(work):
+            seen.append(work)
+            worker.stop()
+            return "made"
+
+        seen = []
+        with Daemon(folder=folder) as daemon, Client(daemon) as client:
+            client.event("a", "order", {"amount": amount})
+            worker = Worker("makers", note, socket=daemon)
+            worker.run()
+        return seen[0].idempotency_key
+
+    with Daemon(folder=tmp_path / "state") as daemon, Client(daemon) as client:
+        daemon.load("orders.toml", ORDERS)
+        client.open("a", "orders", keep=True)
+        assert client.wait(PATIENCE)[0].status == "applied"
+    for copy in "same", "other":
+        ctl("--folder", tmp_path / "state", "backup", tmp_path / copy)
+    used = key_of_order(tmp_path / "state", 5)
+    assert key_of_order(tmp_path / "same", 5) == used != key_of_order(tmp_path / "other", 6)
 
 
 def test_as_many_run_at_once_as_the_capacity_and_a_stop_finishes_them(client, start):
