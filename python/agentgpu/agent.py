@@ -91,9 +91,9 @@ class Agent:
         """A new chat or, if the key names one, that chat."""
         return Chat(self.runtime, self._plan, None if key is None else _keys.checked(key), history)
 
-    def recover(self) -> list[Run]:
-        """Goes on with every run and turn of this agent whose process has gone."""
-        return self.runtime._recover(self._plan)
+    def recover(self, *keys: str) -> list[Run]:
+        """Goes on with this agent's runs and turns whose process has gone: all, or those with these keys."""
+        return self.runtime._recover(self._plan, keys)
 
     def as_tool(self, **options: Unpack[ToolOptions]) -> Tool[[str], str]:
         """For another agent's tools. Each call is a run with this agent's limits, in the caller's runtime."""

@@ -6,8 +6,9 @@ import logging
 import os
 import threading
 import weakref
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -105,7 +106,10 @@ class Runtime:
     def stranded(self) -> list[Stranded]:
         """What `Agent.recover` leaves to nobody, as after a change of an agent's name or budget."""
         self._executor.drop_dead_links()
-        return _stranded(list(self._control.orphans()))
+        return [
+            Stranded(one.key, one.begun["agent"], _keys.budget_name(one.begun.get("budget")))
+            for one in _stranded(list(self._control.orphans()))
+        ]
 
     def balance(self, budget: Budget) -> Balance:
         units = self._control.spent_and_held(budget._key)
@@ -133,24 +137,25 @@ class Runtime:
         )
         return Run(_Execution(self._executor, scope))
 
-    def _recover(self, plan: Plan) -> list[Run]:
+    def _recover(self, plan: Plan, keys: Collection[str]) -> list[Run]:
         executor = self._executor
         executor.drop_dead_links()
         orphans = [one for one in self._control.orphans() if not executor.is_carrying_out(one.key)]
+        if keys:
+            wanted = set(keys)
+            orphans = [replace(one, is_ambiguous=False) for one in orphans if one.key in wanted]
         for one in _stranded(orphans):
             if one.key not in self._reported:
                 self._reported.add(one.key)
                 _log.warning(
-                    "the run %r is stranded: no agent here has its name, %r, and its budget, %r; "
-                    "see Runtime.stranded()",
-                    *(one.key, one.agent, one.budget),
+                    "the run %r is stranded: %s; see Runtime.stranded()", one.key, _why_stranded(one)
                 )
         scopes = (
             executor.start(
                 self, plan, one.key, partial(self._go_on, one), blocking=False, is_turn=one.is_chat
             )
             for one in orphans
-            if plan.may_take(one.begun, one.reserve)
+            if _may_take(plan, one)
         )
         return [Run(_Execution(executor, scope)) for scope in scopes]
 
@@ -190,14 +195,23 @@ def _set_up(
     return executor
 
 
-def _stranded(orphans: list[Orphan]) -> list[Stranded]:
+def _may_take(plan: Plan, orphan: Orphan) -> bool:
+    return not orphan.is_ambiguous and plan.may_take(orphan.begun, orphan.reserve)
+
+
+def _why_stranded(orphan: Orphan) -> str:
+    if orphan.is_ambiguous:
+        return "an earlier release didn't store which shared budget it uses, so pass its key to recover()"
+    budget = _keys.budget_name(orphan.begun.get("budget"))
+    return f"no agent here has its name, {orphan.begun['agent']!r}, and its budget, {budget!r}"
+
+
+def _stranded(orphans: list[Orphan]) -> list[Orphan]:
     plans: dict[str, list[Plan]] = {}
     for plan in living_plans() if orphans else ():
         plans.setdefault(plan.name, []).append(plan)
     return [
-        Stranded(one.key, one.begun["agent"], _keys.budget_name(one.begun.get("budget")))
-        for one in orphans
-        if not any(plan.may_take(one.begun, one.reserve) for plan in plans.get(one.begun["agent"], ()))
+        one for one in orphans if not any(_may_take(plan, one) for plan in plans.get(one.begun["agent"], ()))
     ]
 
 

@@ -12,6 +12,7 @@ import sys
 import tarfile
 from collections import Counter
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -170,6 +171,20 @@ def test_a_folder_of_each_format_opens_and_goes_on(tmp_path, sharing, name):
     with Runtime(unpack(name, tmp_path) / "state") as runtime:
         # The killed call's reservation has yet to lapse, unless the budget's session was replaced.
         go_on(runtime, tmp_path, reserved=0 if name == FIRST_RELEASE else shop.BUDGET.reserve)
+
+
+def test_among_several_budgets_an_old_run_goes_only_to_an_agent_that_names_it(old, caplog):
+    with Runtime(old / "state") as runtime:
+        limits = replace(shop.LIMITS, shared=replace(shop.BUDGET, name="another tenant"))
+        other = Agent(Script("done"), name="shop", limits=limits, runtime=runtime)
+        assert other.run("go").ok
+        agent = shop.open_shop(runtime, old / "deeds")
+        assert other.recover() == agent.recover() == [] and "pass its key to recover()" in caplog.text
+        stranded = {one.key for one in runtime.stranded()}
+        (keyless,) = (key for key in stranded if key.startswith("agentgpu/"))
+        runs = agent.recover(keyless, "in a safe tool")
+        assert {run.result(PATIENCE_S).text for run in runs} == {"did report look c", "did report look e"}
+        assert {one.key for one in runtime.stranded()} == stranded - {keyless, "in a safe tool"}
 
 
 def test_runs_that_were_taken_in_have_their_rows_and_leave_no_text_behind(old):

@@ -2,10 +2,10 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from agentgpu import _keys, _native
 from agentgpu._daemon import presets
@@ -32,6 +32,8 @@ class Orphan:
     is_chat: bool
     begun: Record
     reserve: int | None
+    is_ambiguous: bool
+    """It uses one of several shared budgets, and its record, of format 1, doesn't say which."""
 
 
 class Control:
@@ -103,13 +105,14 @@ class Control:
                 yield records.decode(data)
 
     def orphans(self) -> Iterator[Orphan]:
+        budgets = cache(self._budget_keys)
         for session in sorted(self._sessions(ownerless=True), key=lambda one: one.key):
             key = session.key
             if presets.plain_name(session.program) != "tool_loop" or not key or _keys.is_sub_agent(key):
                 continue
             with suppress(StoreError, KeyError, TypeError, ValueError):  # It is found damaged when asked for.
                 if (data := self._store.read(key, records.START)) is not None:
-                    yield from self._orphan(session, records.decode(data))
+                    yield from self._orphan(session, records.decode(data), budgets)
                 elif session.final and _keys.is_made_up(key):  # Its process died just before it closed this.
                     self._client.ask(Client.close, key, session.run)
 
@@ -200,7 +203,9 @@ class Control:
         self._store.write((), (key,), ())
         return False
 
-    def _orphan(self, session: _native.Listed, start: Record) -> Iterator[Orphan]:
+    def _orphan(
+        self, session: _native.Listed, start: Record, budgets: Callable[[], list[str]]
+    ) -> Iterator[Orphan]:
         key, begun = session.key, start
         if start["chat"]:
             # In format 1, an idle chat had a session. One with a key waits to be spoken to.
@@ -208,7 +213,14 @@ class Control:
                 return
             begun = Transcript.load(key, self._store.read_all(key)).begun
         seen = None if "budget" in begun else self.inspect(key).inspection
-        yield Orphan(key, start["chat"], begun, seen.vars["reserve"] if seen else None)
+        reserve = seen.vars["reserve"] if seen else None
+        candidates = budgets() if reserve else []
+        if len(candidates) == 1:
+            begun = begun | {"budget": candidates[0]}
+        yield Orphan(key, start["chat"], begun, reserve, is_ambiguous=len(candidates) > 1)
+
+    def _budget_keys(self) -> list[str]:
+        return [one.key for one in self._sessions(ownerless=False) if _keys.is_budget(one.key)]
 
     def _sessions(self, ownerless: bool) -> list[_native.Listed]:
         """A listing doesn't ride out a restart of the daemon, and a full disk brings one after another."""
