@@ -12,7 +12,7 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from agentgpu._link.exits import is_ctrl_c, is_in_job, start_job_task
-from agentgpu._link.link import Link, Report
+from agentgpu._link.link import UNWIND_S, Link, Report
 from agentgpu._link.store_queue import Owner
 from agentgpu.messages import Reply
 
@@ -110,8 +110,8 @@ class Job:
             except BaseException as raised:
                 if is_ctrl_c(raised) or (isinstance(raised, GeneratorExit) and not self._is_stepped_by(task)):
                     raise
-                # If the loop is shutting down, the call has no outcome, just as after a crash.
                 if isinstance(raised, asyncio.CancelledError) and task.cancelling():
+                    job._unless_loop_ends(job._end, None, raised, False)
                     raise
                 error = raised
             calls_left -= 1
@@ -122,7 +122,18 @@ class Job:
             job = job._end(value, error, may_go_on)
             value = error = None
             if job is None and may_go_on and (following := self._offer_task(task)):
-                job, calls_left = await following, _CALLS_IN_A_TASK
+                try:
+                    job, calls_left = await following, _CALLS_IN_A_TASK
+                except asyncio.CancelledError:
+                    if not following.cancelled() and (job := following.result()):
+                        job._unless_loop_ends(job._make_task)
+                    raise
+
+    def _unless_loop_ends(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Another's cancel may be the loop's shutdown. Then the call has no outcome, as after a crash."""
+        if self._report is not None:
+            link, self._task = self._link, None
+            link.loop.call_later(UNWIND_S, link.do, self._owner, action, *arguments)
 
     def _offer_task(self, task: asyncio.Task[None]) -> asyncio.Future["Job | None"] | None:
         link, owner = self._link, self._owner
