@@ -29,7 +29,8 @@ static_assert(same(AGENTGPU_NOTICE, flag::kNotice) && same(AGENTGPU_FINAL, flag:
               same(AGENTGPU_CALL, flag::kCall) && same(AGENTGPU_RESULT, flag::kResult) &&
               same(AGENTGPU_ELSEWHERE, flag::kElsewhere) && same(AGENTGPU_REDELIVERED, flag::kRedelivered) &&
               same(AGENTGPU_OPEN_INDEXES, flag::kOpenIndexes) && same(AGENTGPU_WORK, flag::kWork) &&
-              same(AGENTGPU_OWNED, flag::kOwned) && same(AGENTGPU_REPORT, flag::kReport));
+              same(AGENTGPU_OWNED, flag::kOwned) && same(AGENTGPU_REPORT, flag::kReport) &&
+              same(AGENTGPU_OVERFLOW, flag::kOverflow));
 
 constexpr shm::Catalog::State kNoState{};
 constexpr uint32_t kSlotBytes = sizeof(shm::DecisionSlot);

@@ -12,10 +12,15 @@ namespace agentgpu::device {
 inline constexpr uint32_t kAmpleRoom = limits::kDecisionSlots / 2;
 static_assert(kAmpleRoom / 2 >= shm::kInputSlotsMax * shm::kRoomPerInputSlot, "ample for any one input");
 
-// Less what is kept for the events that wait.
+// With those that are kept for the events that wait.
+constexpr uint32_t taken_slots(const Port& port) {
+  return port.decision_tail - port.decision_head + port.span * shm::kRoomPerWaitingSlot;
+}
+
+// The ring's last slot is kept for `decision_flag::kOverflow`.
 constexpr uint32_t known_room(const Port& port) {
-  const uint32_t taken = port.decision_tail - port.decision_head + port.span * shm::kRoomPerWaitingSlot;
-  return limits::kDecisionSlots - arithmetic::min(taken, uint32_t{limits::kDecisionSlots});
+  constexpr uint32_t kUsable = limits::kDecisionSlots - 1;
+  return kUsable - arithmetic::min(taken_slots(port), kUsable);
 }
 
 template <typename Team>
@@ -227,6 +232,8 @@ class Admission {
     port.has_left = has_left;
     if (known_room(port) < kAmpleRoom && !refresh_room(port))
       return drop(port, shm::Closure::kBadDecisionHead);
+    if (port.spare_slots <= 0) [[unlikely]]
+      scratch_.overflows[number] = taken_slots(port) >= limits::kDecisionSlots ? 1 : 0;
     port.spare_slots = static_cast<int32_t>(known_room(port));
     const bool has_notices =
         Lists<Team>(shard_).first(number) != kNoRef || Queues<Team>(shard_).has_work_for(port);

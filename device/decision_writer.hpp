@@ -33,14 +33,14 @@ class DecisionWriter {
     });
   }
 
-  AGENTGPU_LANE void write_close_notice(const Session& session) const {
+  AGENTGPU_LANE void write_close_notice(const Session& session, uint32_t flags) const {
     write_short([&](shm::DecisionHead& head) {
       head = {};
       head.key = session.key;
       head.run = session.run;
       head.tag = session.owner_tag;
       head.state = shm::kNoState;
-      head.flags = shm::decision_flag::kNotice;
+      head.flags = static_cast<uint16_t>(flags | shm::decision_flag::kNotice);
       head.status = shm::Status::kApplied;
       head.slots = 1;
     });

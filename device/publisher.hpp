@@ -179,11 +179,15 @@ class Publisher {
     }
   }
 
-  // Now or never: the record that would owe the notice is about to go.
+  // It can't wait, since the record that would owe it is about to go.
   AGENTGPU_RARE void tell_close(const Session& session) const {
-    Port& owner = shard_.ports[port_of(session.owner)];
-    if (!is_served(shard_, session.owner) || !take_spare_room(owner, 1)) return;
-    DecisionWriter<Team>(shard_, owner).write_close_notice(session);
+    if (!is_served(shard_, session.owner)) return;
+    const uint32_t number = port_of(session.owner);
+    Port& owner = shard_.ports[number];
+    const bool has_room = take_spare_room(owner, 1);
+    if (!has_room && !Team::claim(shard_.scratch->overflows[number], 1)) return;
+    DecisionWriter<Team>(shard_, owner)
+        .write_close_notice(session, has_room ? 0 : shm::decision_flag::kOverflow);
     Team::count(state_.totals[shm::kNotices], 1);
   }
 

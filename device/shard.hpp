@@ -212,6 +212,7 @@ struct Scratch {
   std::array<uint16_t, kStepsMax> errands;
   std::array<uint16_t, limits::kClients> takers;
   std::array<uint16_t, limits::kClients> addressees;
+  std::array<uint32_t, limits::kClients> overflows;  // By port: 1 if its ring's last slot is in use.
   std::array<uint16_t, kSightsMax> sights;
   std::array<Change, LogPage::kImagesMax> changes;
   std::array<std::array<uint32_t, kTimerFrontierMax>, kTimerLevelsMax> frontier;

@@ -131,6 +131,8 @@ inline constexpr uint16_t kReport = 4096;
 inline constexpr uint16_t kSighting = 8192;  // Adds a last slot.
 // One of several shards' answers to a serve or a watch. The library passes on one of them.
 inline constexpr uint16_t kPartial = 16384;
+// A close notice that found no room to spare. It stands for any others that find none before it is read.
+inline constexpr uint16_t kOverflow = 32768;
 }  // namespace decision_flag
 
 inline constexpr uint32_t kNoState = 0xFFFF'FFFF;

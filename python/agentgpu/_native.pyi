@@ -74,6 +74,8 @@ class Decision:
     @property
     def redelivered(self) -> bool: ...
     @property
+    def overflow(self) -> bool: ...
+    @property
     def open_indexes(self) -> list[int]:
         """The copies of the call that are to be answered."""
     @property

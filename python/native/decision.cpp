@@ -154,6 +154,7 @@ void bind_decision(nb::module_& module) {
       .def_prop_ro("values", values_of)
       .def_prop_ro("elsewhere", has<AGENTGPU_ELSEWHERE>)
       .def_prop_ro("redelivered", has<AGENTGPU_REDELIVERED>)
+      .def_prop_ro("overflow", has<AGENTGPU_OVERFLOW>)
       .def_prop_ro("open_indexes", open_indexes_of)
       .def_prop_ro("inspection", inspection_of)
       .def_prop_ro("work", has<AGENTGPU_WORK>)

@@ -14,6 +14,7 @@ from agentgpu import (
     Ending,
     FullError,
     Limits,
+    MemoryStore,
     ModelError,
     Reply,
     Result,
@@ -22,6 +23,7 @@ from agentgpu import (
     ToolCall,
     TryAgainError,
     Usage,
+    tool,
 )
 from agentgpu._storage.transcript import Transcript
 from scripted import PATIENCE_S, Script, calls, echo, outcomes, results, sessions, stored_keys, until
@@ -103,6 +105,11 @@ async def in_a_subtask(error):
     await asyncio.gather(raising(error)())
 
 
+async def cancels_its_own_task():
+    asyncio.current_task().cancel()
+    await asyncio.Event().wait()
+
+
 @pytest.mark.parametrize(
     "odd",
     [
@@ -114,6 +121,7 @@ async def in_a_subtask(error):
         lambda: Result(Ending.DONE, "made up", "", Usage(cost=None), "k", ()),
         lambda: Result(Ending.DONE, "made up", "", Usage(0, 0, -5, 5), "k", ()),
         lambda: nested(5000),
+        cancels_its_own_task,
     ],
 )
 @pytest.mark.parametrize("whose_loop", ["the runtime's", "the caller's"])
@@ -202,6 +210,31 @@ def test_a_run_whose_session_an_operator_closes_ends_at_once_with_the_cause(dura
     assert (result.ending, result.reason) == (Ending.CANCELLED, "another client closed the run's session")
     assert outcomes(result) == ([] if model is hang else ["cancelled"]) and agent.run("go", key="k") == result
     until(lambda: not sessions(durable))
+
+
+def test_runs_whose_sessions_are_closed_while_their_ring_is_full_all_end(serve):
+    async def wait():
+        started.append(None)
+        await asyncio.Event().wait()
+
+    async def main():
+        agent = Agent(Script(calls("wait"), "done"), [tool(wait, timeout=None)], runtime=runtime)
+        runs = [agent.start("go", key=str(number)) for number in range(count)]
+        while len(started) < count:
+            await asyncio.sleep(0.01)
+        with Client(runtime.socket) as operator:
+            keys = [one.key for one in sessions(runtime)]
+            # The first half lose their tool, and the others that and their own session.
+            for key in [key for key in keys if not key.isdigit()] + [run.key for run in runs[count // 2 :]]:
+                operator.close(key)
+                assert operator.wait(PATIENCE_S)[0].status == "applied"
+        async with asyncio.timeout(PATIENCE_S):
+            return [(await run).ending for run in runs]
+
+    started, count = [], 9000
+    with Runtime(socket=serve(shards=1), store=MemoryStore()) as runtime:
+        endings = asyncio.run(main())
+    assert endings == [Ending.DONE] * (count // 2) + [Ending.CANCELLED] * (count // 2)
 
 
 def test_a_tool_whose_session_an_operator_closes_is_cancelled(runtime):

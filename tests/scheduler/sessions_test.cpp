@@ -188,25 +188,31 @@ TEST_CASE("the open or resume that made the owner says whether it hears of a clo
   });
 }
 
-TEST_CASE("a close does not wait for an owner whose ring is full, and that owner does not hear of it") {
+TEST_CASE("a close does not wait for an owner whose ring is full, and that owner hears that it missed some") {
   on_every_team([](TeamKind team) {
     Rig rig(team, {.sessions_max = 20'000});
     Channel& owner = rig.connect();
     Channel& other = rig.connect();
     constexpr uint64_t kSessions = limits::kDecisionSlots + 100;
-    for (uint64_t id = 0; id < kSessions; ++id) {
-      REQUIRE(Rig::submit(owner, telling_close(open(Session{id, 0}, 0)), "counter"));
-      if (id % 1000 == 0) rig.drain(owner);
+    for (int time = 0; time < 2; ++time) {
+      for (uint64_t id = 0; id < kSessions; ++id) {
+        REQUIRE(Rig::submit(owner, telling_close(open(Session{id, 0}, 0)), "counter"));
+        if (id % 1000 == 0) rig.drain(owner);
+      }
+      rig.drain(owner);
+      size_t closed = 0;
+      for (uint64_t id = 0; id < kSessions; ++id) {
+        REQUIRE(Rig::submit(other, close({id, 0})));
+        if (id % 1000 == 0) closed += rig.drain(other).size();
+      }
+      CHECK(closed + rig.drain(other).size() == kSessions);
+      CHECK(rig.total(shm::kSessions) == 0);
+      const auto notices = rig.drain(owner);
+      const auto overflows = [](const auto& notice) { return (notice.flags & AGENTGPU_OVERFLOW) != 0; };
+      REQUIRE(notices.size() == limits::kDecisionSlots);
+      CHECK(overflows(notices.back()));
+      CHECK(std::ranges::count_if(notices, overflows) == 1);
     }
-    rig.drain(owner);
-    size_t closed = 0;
-    for (uint64_t id = 0; id < kSessions; ++id) {
-      REQUIRE(Rig::submit(other, close({id, 0})));
-      if (id % 1000 == 0) closed += rig.drain(other).size();
-    }
-    CHECK(closed + rig.drain(other).size() == kSessions);
-    CHECK(rig.total(shm::kSessions) == 0);
-    CHECK(rig.drain(owner).size() == limits::kDecisionSlots);
   });
 }
 

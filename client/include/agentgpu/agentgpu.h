@@ -123,7 +123,8 @@ enum {
   AGENTGPU_OPEN_INDEXES = 128, /* Only the copies in `open_indexes` are for you to answer. */
   AGENTGPU_WORK = 1024,        /* A notice from the queue that you serve: copy `index` of the call. */
   AGENTGPU_OWNED = 2048,       /* Of a listed session: some client owns it. */
-  AGENTGPU_REPORT = 4096       /* `values` are the state's report. */
+  AGENTGPU_REPORT = 4096,      /* `values` are the state's report. */
+  AGENTGPU_OVERFLOW = 32768    /* Of a close notice: others may be missing, so inspect your sessions. */
 };
 
 /* The answer to AGENTGPU_INSPECT, beyond what a decision holds. */

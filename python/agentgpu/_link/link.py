@@ -51,6 +51,8 @@ class Link:
         self.listeners: dict[str, Listener] = {}
         self.owners: dict[Owner, None] = {}
         """Whom to tell if this link fails."""
+        self.on_overflow: dict[Owner, Callable[[], None]] = {}
+        """Called when the daemon may have left out that a session was closed."""
         self.leavers: set[Feed] = set()
         """Of the runs that are cancelled, and have yet to end."""
         self.error: BaseException | None = None
@@ -296,6 +298,9 @@ class Link:
                     listener[1](decision)
                 except Exception as error:
                     self.blame(listener[0], error)
+            if decision.overflow:
+                for owner, check in list(self.on_overflow.items()):
+                    self.do(owner, check)
         return len(decisions) > 0
 
     def _fall_asleep(self) -> bool:

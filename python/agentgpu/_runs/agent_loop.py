@@ -50,6 +50,7 @@ class AgentLoop:
         scope = self._scope
         self._is_recovering, self._has_session = is_recovering, True
         scope.on_cancel, scope.on_failure = self._cancel, self._abandon
+        scope.link.on_overflow[scope] = self._check_sessions
         scope.listen(scope.key, self._hear)
         if scope.has_row:
             scope.note(requests.begin_run(scope.key, self._transcript.begun["agent"]))
@@ -125,11 +126,20 @@ class AgentLoop:
             tool.abandon()
         return [(tool.key, 0) for tool in self._tools]
 
+    def _check_sessions(self) -> None:
+        scope = self._scope
+        if self._has_session and not self._is_over:
+            scope.send(scope.client.inspect, scope.key, sessions.CHECK_TAG)
+        for tool in self._tools:
+            tool.check_session()
+
     def _hear(self, decision: Decision) -> None:
         status, state = decision.status, decision.state
         if state is None:
             return self._lose_session(decision)
         if call := decision.tag:
+            if call == sessions.CHECK_TAG:
+                return None if decision.run == self._scope.run else self._lose_session(decision)
             reply, record = self._model.offered.pop(call)
             if status == "applied":
                 self._transcript.add_reply(reply, record)

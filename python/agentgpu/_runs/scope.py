@@ -180,6 +180,7 @@ class Scope:
     def end(self, outcome: Result | BaseException) -> None:
         self.stop_listening(self.key)
         self.link.owners.pop(self, None)
+        self.link.on_overflow.pop(self, None)
         end_spare_task(self.link, self)
         self.link.leavers.discard(self.feed)
         self.on_cancel = self.on_failure = None

@@ -9,6 +9,7 @@ from agentgpu._runs.scope import Scope, Then, suspend
 from agentgpu.errors import FullError, RunError
 
 # Beyond the numbers of calls, which tag replies.
+CHECK_TAG = 2**32 - 3  # Of an inspection that asks only whether a session is still there.
 _ASK_TAG = 2**32 - 2
 _PROGRAM = presets.own_name("tool_loop")
 # While a key is being forgotten, a session of this program keeps any run from starting under it.

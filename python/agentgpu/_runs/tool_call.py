@@ -9,7 +9,7 @@ from agentgpu._daemon import presets
 from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Report
 from agentgpu._native import Decision
-from agentgpu._runs import approved_arguments, outcomes
+from agentgpu._runs import approved_arguments, outcomes, sessions
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
 from agentgpu._storage import records
@@ -110,6 +110,10 @@ class ToolRun:
             if self._is_opened:
                 self._send_cancel()
 
+    def check_session(self) -> None:
+        if self._is_opened and self.ending is None:
+            self._scope.send(self._scope.client.inspect, self.key, sessions.CHECK_TAG)
+
     def abandon(self) -> None:
         self._scope.stop_listening(self.key)
         if self._job is not None:
@@ -141,7 +145,9 @@ class ToolRun:
     def _hear(self, decision: Decision) -> None:
         if (state := decision.state) is None:
             return self._lose_session(decision)
-        if decision.status not in ("applied", "timer") or (state == self._state and not decision.call):
+        if decision.tag == sessions.CHECK_TAG or decision.status not in ("applied", "timer"):
+            return None
+        if state == self._state and not decision.call:
             return None
         self._state = state
         if (job := self._job) is not None:
