@@ -53,8 +53,8 @@ try_installation() (
 
 # check_missing_libraries FOLDER has CMake look for them in an empty folder.
 check_missing_libraries() {
-  local output wanted="apt-get install libcsv-dev libfmt-dev libncurses-dev libtomlplusplus-dev liburing-dev"
-  wanted+=" libxxhash-dev libyajl-dev zlib1g-dev"
+  local output wanted="apt-get install libcsv-dev libfmt-dev libncurses-dev libsqlite3-dev libtomlplusplus-dev"
+  wanted+=" liburing-dev libxxhash-dev libyajl-dev zlib1g-dev"
   mkdir -p "$1/root"
   if output=$(CMAKE_ARGS="-DCMAKE_FIND_ROOT_PATH=$1/root -DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY" \
     fresh_pip "$1/venv" wheel --no-deps --wheel-dir "$1" . 2>&1); then
