@@ -2,6 +2,7 @@
 
 from agentgpu._native import Batch, Decision
 from agentgpu.agent import Agent
+from agentgpu.attachments import File, Image
 from agentgpu.chat import Chat
 from agentgpu.client import Client
 from agentgpu.errors import (
@@ -51,7 +52,9 @@ __all__ = [
     "Decision",
     "Ending",
     "Error",
+    "File",
     "FullError",
+    "Image",
     "InvalidError",
     "Limits",
     "MemoryStore",

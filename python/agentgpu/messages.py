@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from agentgpu.attachments import Attachment
+
 Stop: TypeAlias = Literal["finished", "cut_off", "refused", "paused"]
 Outcome: TypeAlias = Literal[
     "succeeded", "failed", "timed_out", "unknown", "cancelled", "denied", "unanswered", "not_run"
@@ -13,6 +15,8 @@ Outcome: TypeAlias = Literal[
 @dataclass(slots=True)
 class UserMessage:
     text: str
+    attachments: Sequence[Attachment] = ()
+    """They follow the text."""
 
 
 @dataclass(slots=True)
@@ -35,6 +39,10 @@ class Reply:
     stop: Stop = "finished"
     extra: Mapping[str, Any] | None = None
     """JSON that the provider wants back with this reply, such as signed reasoning."""
+    estimated: bool = False
+    """The provider reported no usage, so the tokens and the cost are a guess."""
+    priced: bool = True
+    """False if the model has no known price, and `cost` is 0 for that reason alone."""
 
 
 @dataclass(slots=True)
@@ -42,6 +50,9 @@ class ToolResult:
     call: ToolCall
     text: str
     outcome: Outcome = "succeeded"
+    attachments: Sequence[Attachment] = ()
+    answered_by: str | None = None
+    """Who approved or denied the call, if they gave a name."""
 
 
 Message: TypeAlias = UserMessage | Reply | ToolResult
@@ -67,6 +78,12 @@ class Request:
     attempt: int = 1
     timeout: float | None = None
     """The seconds after which the daemon gives this call up."""
+    output: Mapping[str, Any] | None = None
+    """The JSON Schema of an object. The text of a reply without tool calls must match it."""
+    context: Any = None
+    """The run's."""
+    emit: Callable[[str], None] | None = None
+    """Set if the run streams. Call it, from any thread, with each new piece of the reply's text."""
 
 
 Model: TypeAlias = Callable[[Request], Reply | str | Awaitable[Reply | str]]

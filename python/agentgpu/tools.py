@@ -3,7 +3,8 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, NotRequired, ParamSpec, TypeVar, Unpack, overload
 
@@ -106,6 +107,14 @@ class Tool(Generic[_P, _R]):
             wanted, fallback=lambda value: f"<{type(value).__name__}>"
         )
         return shown
+
+
+class Toolset(ABC):
+    """Tools that are known only when a run asks for them, such as those of a server."""
+
+    @abstractmethod
+    async def _list(self) -> Sequence[Tool[..., Any]]:
+        """Each run calls it once, on its own event loop. A `ModelError` is retried as a model's would be."""
 
 
 @overload

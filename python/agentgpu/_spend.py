@@ -1,0 +1,53 @@
+"""How a provider's calls reach the account of the run that makes them, through any wrapper, hook or tool."""
+
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol, Self
+
+
+class Spend(NamedTuple):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+    estimated: bool = False
+    unpriced: str = ""
+    """The model, if it has no price."""
+
+
+class Account(Protocol):
+    def begin(self, estimate: Spend) -> str:
+        """Gives the call's id."""
+
+    async def stored(self) -> None:
+        """Waits until a crash can't lose what has begun."""
+
+    def end(self, call: str, spend: Spend) -> None: ...
+
+
+current_account: ContextVar[Account | None] = ContextVar("agentgpu_account", default=None)
+
+
+class Metered:
+    """Around one request to a provider. However the block is left, `spend` is then counted.
+
+    If the process dies inside it, the first estimate is. Outside a run it does nothing.
+    """
+
+    __slots__ = ("_account", "_call", "spend")
+
+    def __init__(self, estimate: Spend) -> None:
+        self.spend = estimate
+        self._account = current_account.get()
+
+    async def __aenter__(self) -> Self:
+        if self._account is not None:
+            self._call = self._account.begin(self.spend)
+            try:
+                await self._account.stored()
+            except BaseException:
+                self._account.end(self._call, Spend())  # Nothing was sent.
+                raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._account is not None:
+            self._account.end(self._call, self.spend)
