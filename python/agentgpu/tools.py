@@ -1,27 +1,25 @@
 """Python functions as tools."""
 
 import functools
-import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Generic, NotRequired, ParamSpec, TypeVar, Unpack, overload
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
-import pydantic
 import pydantic_core
-from pydantic.fields import FieldInfo
-from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
 from agentgpu._link.jobs import is_async
-from agentgpu._storage import records
+from agentgpu._tools import approval_check, callables, schemas, signature
+from agentgpu._tools.hints import Context
+from agentgpu._tools.signature import KEY_PARAMETER, Signature
 from agentgpu._units import count, milliseconds
 from agentgpu.errors import InvalidError, ToolError
 from agentgpu.messages import ToolSchema
 
+__all__ = ["Context", "Tool", "ToolOptions", "Toolset", "tool"]
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_KEY_PARAMETER = "idempotency_key"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # What the providers accept.
 
 
@@ -32,7 +30,8 @@ class ToolOptions(TypedDict, total=False):
     """A JSON Schema to show the model, in place of the one made from the type hints."""
     safe_to_repeat: bool
     """It may run again after an error, a timeout or a crash."""
-    needs_approval: bool
+    needs_approval: bool | Callable[..., bool | Awaitable[bool]]
+    """A function names the tool's parameters that it wants, as in `lambda euros: euros > 100`."""
     polling: bool
     """Calling it again and again with the same arguments is no loop."""
     timeout: float | None
@@ -49,62 +48,86 @@ class Tool(Generic[_P, _R]):
         if unknown := options.keys() - ToolOptions.__annotations__.keys():
             known = ", ".join(ToolOptions.__annotations__)
             raise InvalidError(f"a tool has no option {unknown.pop()!r}; there are {known}")
-        inner = function.func if isinstance(function, functools.partial) else function
-        name = options.get("name") or getattr(inner, "__name__", type(inner).__name__)
+        if wrapped := next((one for one in callables.layers(function) if isinstance(one, Tool)), None):
+            options = wrapped._options | options
+        name = options.get("name") or callables.name(function)
         if not _NAME.fullmatch(name):
             raise InvalidError(
                 f"the tool name {name!r} is not 1 to 64 of A-Z a-z 0-9 _ -; use tool(name=...)"
             )
-        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+        if callables.is_generator(function):
             raise InvalidError(f"the tool {name!r} is a generator; a tool returns its whole result")
-        signature = _Signature.of(name, function)
-        description = options.get("description", inspect.getdoc(inner) or "")
+        # For `inspect`, and for `functools.wraps` to copy.
+        self.__wrapped__, self.__name__, self.__doc__ = function, name, callables.docstring(function)
         self.function = function
-        self.schema = ToolSchema(name, description, options.get("parameters", signature.schema))
-        self._options = options
-        self._signature = signature
+        self._options: ToolOptions = options
+        self._signature = derived = self._derive_signature()
+        if "parameters" in options:
+            description, parameters = self.__doc__, schemas.without(options["parameters"], derived.fixed)
+        else:
+            description, parameters = derived.description, derived.schema
+        self.schema = ToolSchema(name, options.get("description", description), parameters)
+        self._schema_of_hints = derived.schema
+        self._has_sets = any(one.get("uniqueItems") for one in schemas.walk(derived.schema))
+        self._wants_context = bool(derived.contexts)
         self._is_async = is_async(function)
         self._is_polling = options.get("polling", False)
         self._sub_agent: object = None  # The plan of the agent that it stands for.
+        approval = options.get("needs_approval")
+        self._approval_check = approval_check.make(name, approval, derived) if callable(approval) else None
+        self._approval_check_is_async = callable(approval) and is_async(approval)
         self._vars = {
             "safe_to_repeat": int(bool(options.get("safe_to_repeat"))),
-            "needs_approval": int(bool(options.get("needs_approval"))),
+            "needs_approval": int(bool(approval) and not callable(approval)),
             "timeout_ms": milliseconds("timeout", options.get("timeout", 300)),
             "max_attempts": count("attempts", options.get("attempts", 3), least=1),
             "approval_timeout_ms": milliseconds("approval_timeout", options.get("approval_timeout")),
         }
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., _R]":
         """A decorated method is a tool of its object."""
-        return self if instance is None else Tool(self.function.__get__(instance), **self._options)
+        if instance is None or not hasattr(self.function, "__get__"):
+            return self
+        return self._with(self.function.__get__(instance, owner), {})
 
     def __repr__(self) -> str:
         return f"<Tool {self.schema.name}>"
 
-    def _bind(self, arguments: Mapping[str, Any] | str, idempotency_key: Callable[[], str]) -> dict[str, Any]:
+    def _derive_signature(self) -> Signature:
+        return signature.of(self.__name__, self.function)
+
+    def _with(self, function: Callable[..., _R], options: ToolOptions) -> "Tool[..., _R]":
+        changed: Tool[..., _R] = Tool(function, **(self._options | options))
+        changed._sub_agent = self._sub_agent
+        return changed
+
+    def _bind(
+        self, arguments: Mapping[str, Any] | str, idempotency_key: Callable[[], str], context: Any = None
+    ) -> dict[str, Any]:
         """Raises ToolError, in words for the model."""
         if isinstance(arguments, str):
             raise ToolError("the arguments are not a JSON object")
-        try:
-            # Through JSON, so that the tool gets a copy, and a strict type the form that JSON has for it.
-            bound: dict[str, Any] = self._signature.validator.validate_json(records.encode(arguments))
-        except pydantic.ValidationError as error:
-            problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
-            raise ToolError(f"invalid arguments: {'; '.join(problems)}") from None
-        if taken := self._signature.fixed and self._signature.fixed & bound.keys():
-            raise ToolError(f"invalid arguments: there is no {min(taken)}")
+        bound = self._signature.validate(arguments)
         if self._signature.wants_key:
-            bound[_KEY_PARAMETER] = idempotency_key()
+            bound[KEY_PARAMETER] = idempotency_key()
+        if self._wants_context:
+            bound |= dict.fromkeys(self._signature.contexts, context)
         return bound
+
+    def _visible(self, bound: Mapping[str, Any]) -> dict[str, Any]:
+        """Without the context and the idempotency key."""
+        visible = {name: value for name, value in bound.items() if name not in self._signature.contexts}
+        if self._signature.wants_key:
+            visible.pop(KEY_PARAMETER, None)
+        return visible
 
     def _shown(self, bound: Mapping[str, Any]) -> dict[str, Any]:
         """For an approver. It uses up any iterator among them."""
-        wanted = {name: value for name, value in bound.items() if name != _KEY_PARAMETER}
         shown: dict[str, Any] = pydantic_core.to_jsonable_python(
-            wanted, fallback=lambda value: f"<{type(value).__name__}>"
+            self._visible(bound), fallback=lambda value: f"<{type(value).__name__}>"
         )
         return shown
 
@@ -125,47 +148,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     """Gives a function options, as `@tool(safe_to_repeat=True)` or `tool(function, needs_approval=True)`."""
     if function is None:
         return functools.partial(tool, **options)
-    if not isinstance(function, Tool):
-        return Tool(function, **options)
-    changed = Tool(function.function, **(function._options | options))
-    changed._sub_agent = function._sub_agent
-    return changed
-
-
-@dataclass(frozen=True, slots=True)
-class _Signature:
-    validator: pydantic_core.SchemaValidator
-    schema: dict[str, Any]
-    wants_key: bool
-    fixed: set[str]
-    """What a partial has set. The model can neither see nor change it."""
-
-    @staticmethod
-    def of(name: str, function: Callable[..., Any]) -> "_Signature":
-        try:
-            parameters = dict(inspect.signature(function, eval_str=True).parameters)
-            wants_key = parameters.pop(_KEY_PARAMETER, None) is not None
-            fixed = set(function.keywords) if isinstance(function, functools.partial) else set()
-            parameters = {one.name: one for one in parameters.values() if one.name not in fixed}
-            named = [one for one in parameters.values() if one.kind is not one.VAR_KEYWORD]
-            arguments = TypedDict(name, {one.name: _field(one) for one in named})  # type: ignore[misc]
-            config = pydantic.ConfigDict(
-                extra="forbid" if len(named) == len(parameters) else "allow", coerce_numbers_to_str=True
-            )
-            adapter: Any = pydantic.TypeAdapter(pydantic.with_config(config)(arguments))
-            schema = adapter.json_schema()
-        except (NameError, TypeError, ValueError, pydantic.PydanticUserError) as error:
-            raise InvalidError(f"tool {name!r} has no schema: {error}") from error
-        schema.pop("title", None)
-        return _Signature(adapter.validator, schema, wants_key and _KEY_PARAMETER not in fixed, fixed)
-
-
-def _field(parameter: inspect.Parameter) -> Any:
-    if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
-        raise TypeError(f"a model passes arguments by name, so it can't fill {parameter.name!r}")
-    hint: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
-    if parameter.default is parameter.empty:
-        return hint
-    if isinstance(parameter.default, FieldInfo):
-        return Annotated[hint, parameter.default]
-    return NotRequired[Annotated[hint, pydantic.Field(default=parameter.default)]]
+    return (
+        function._with(function.function, options)
+        if isinstance(function, Tool)
+        else Tool(function, **options)
+    )

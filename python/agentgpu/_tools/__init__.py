@@ -1,0 +1,1 @@
+"""How functions and the tools of servers become what a model can call."""
