@@ -23,6 +23,7 @@ from agentgpu.messages import (
     Message,
     Model,
     Outcome,
+    Prompt,
     Reply,
     Request,
     Stop,
@@ -34,9 +35,10 @@ from agentgpu.messages import (
 from agentgpu.result import Ending, Result, Usage
 from agentgpu.run import Run
 from agentgpu.runtime import Runtime, Stranded
-from agentgpu.steps import Approval, Approver, Retry, Step
+from agentgpu.steps import Approval, Approver, Retry, Step, TextDelta
 from agentgpu.store import MemoryStore, SqliteStore, Store
-from agentgpu.tools import Tool, tool
+from agentgpu.tools import Context, Tool, tool
+from agentgpu.trimming import trim
 from agentgpu.worker import Work, Worker
 
 __all__ = [
@@ -49,6 +51,7 @@ __all__ = [
     "Chat",
     "Client",
     "ClosedError",
+    "Context",
     "Decision",
     "Ending",
     "Error",
@@ -63,6 +66,7 @@ __all__ = [
     "ModelError",
     "NoDaemonError",
     "Outcome",
+    "Prompt",
     "Reply",
     "Request",
     "Result",
@@ -76,6 +80,7 @@ __all__ = [
     "Store",
     "StoreError",
     "Stranded",
+    "TextDelta",
     "Tool",
     "ToolCall",
     "ToolError",
@@ -88,4 +93,5 @@ __all__ = [
     "Work",
     "Worker",
     "tool",
+    "trim",
 ]

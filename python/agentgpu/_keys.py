@@ -64,5 +64,9 @@ def budget_name(key: str | None) -> str | None:
     return key and key.split("/", 3)[3]
 
 
+def budget_unit(key: str) -> str:
+    return key.split("/", 3)[2]
+
+
 def budget(unit: str, name: str) -> str:
     return f"{_BUDGET}{unit}/{name}"

@@ -1,5 +1,7 @@
 """How a provider's calls reach the account of the run that makes them, through any wrapper, hook or tool."""
 
+import os
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol, Self
 
@@ -13,6 +15,16 @@ class Spend(NamedTuple):
     """The model, if it has no price."""
 
 
+def total(spends: Iterable[Spend]) -> Spend:
+    input_tokens, output_tokens, cost, estimated = 0, 0, 0.0, False
+    for one in spends:
+        input_tokens += one.input_tokens
+        output_tokens += one.output_tokens
+        cost += one.cost
+        estimated |= one.estimated
+    return Spend(input_tokens, output_tokens, cost, estimated)
+
+
 class Account(Protocol):
     def begin(self, estimate: Spend) -> str:
         """Gives the call's id."""
@@ -24,6 +36,7 @@ class Account(Protocol):
 
 
 current_account: ContextVar[Account | None] = ContextVar("agentgpu_account", default=None)
+os.register_at_fork(after_in_child=lambda: current_account.set(None))  # The run stays with the parent.
 
 
 class Metered:

@@ -1,20 +1,21 @@
 """An agent: a model, tools and limits."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 from agentgpu import _keys
 from agentgpu._runs.opening import Start
-from agentgpu._runs.plan import Plan
+from agentgpu._runs.plan import Instructions, Plan, RunOptions
+from agentgpu._storage.records import prompt_messages
 from agentgpu.chat import Chat
 from agentgpu.errors import InvalidError, ToolError
 from agentgpu.limits import Limits
-from agentgpu.messages import Message, Model, UserMessage
+from agentgpu.messages import Message, Model, Prompt, Request
 from agentgpu.result import Result
 from agentgpu.run import Run
 from agentgpu.runtime import Runtime, default_runtime
 from agentgpu.steps import Approver, Step
-from agentgpu.tools import Tool, ToolOptions
+from agentgpu.tools import Tool, ToolOptions, Toolset
 
 
 class Agent:
@@ -26,56 +27,91 @@ class Agent:
     def __init__(
         self,
         model: Model,
-        tools: Iterable["Callable[..., Any] | Agent"] = (),
+        tools: Iterable["Callable[..., Any] | Agent | Toolset"] = (),
         *,
-        instructions: str = "",
+        instructions: Instructions = "",
+        output: Any = None,
+        context: Any = None,
         limits: Limits | None = None,
         approver: Approver | None = None,
+        before_model: Callable[..., Request | Awaitable[Request]] | None = None,
+        before_tool: Callable[..., Any] | None = None,
         name: str | None = None,
         runtime: Runtime | None = None,
     ) -> None:
+        """`output` is the type of the answer, and `context` that of the data which each run is given."""
         if not isinstance(tools, Iterable):
             raise InvalidError(f"tools must be a list of functions, not {tools!r}")
         if runtime is not None and not isinstance(runtime, Runtime):
             raise InvalidError(f"runtime must be a Runtime, such as Runtime('a_folder'), not {runtime!r}")
         functions = (one.as_tool() if isinstance(one, Agent) else one for one in tools)
         self.name = name
-        self._plan = Plan(model, functions, instructions, limits or Limits(), approver, name)
+        self._plan = Plan(
+            model,
+            functions,
+            instructions,
+            limits or Limits(),
+            approver,
+            name,
+            output=output,
+            context=context,
+            before_model=before_model,
+            before_tool=before_tool,
+        )
         self._runtime = runtime
 
     @property
     def runtime(self) -> Runtime:
         return self._runtime or default_runtime()
 
-    def run(self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()) -> Result:
-        run = self._start(prompt, key, history, blocking=True)
+    def run(
+        self,
+        prompt: Prompt,
+        *,
+        key: str | None = None,
+        history: Sequence[Message] = (),
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        run = self._start(prompt, key, history, options, blocking=True)
         try:
             return run.result()
         finally:
             run._leave()
 
-    async def arun(self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()) -> Result:
-        run = self._start(prompt, key, history, blocking=False)
+    async def arun(
+        self,
+        prompt: Prompt,
+        *,
+        key: str | None = None,
+        history: Sequence[Message] = (),
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        run = self._start(prompt, key, history, options, blocking=False)
         try:
             return await run
         finally:
             run._leave()
 
     def stream(
-        self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()
+        self,
+        prompt: Prompt,
+        *,
+        key: str | None = None,
+        history: Sequence[Message] = (),
+        **options: Unpack[RunOptions],
     ) -> Iterator[Step | Result]:
         """Each step as it happens, and last the result."""
-        run = self._start(prompt, key, history, blocking=True, is_watched=True)
-        try:
-            yield from run
-            yield run.result()
-        finally:
-            run._leave()
+        yield from self._start(prompt, key, history, options, blocking=True, is_watched=True)._stream()
 
     async def astream(
-        self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()
+        self,
+        prompt: Prompt,
+        *,
+        key: str | None = None,
+        history: Sequence[Message] = (),
+        **options: Unpack[RunOptions],
     ) -> AsyncIterator[Step | Result]:
-        run = self.start(prompt, key=key, history=history)
+        run = self.start(prompt, key=key, history=history, **options)
         try:
             async for step in run:
                 yield step
@@ -83,13 +119,22 @@ class Agent:
         finally:
             run._leave()
 
-    def start(self, prompt: str, *, key: str | None = None, history: Sequence[Message] = ()) -> Run:
+    def start(
+        self,
+        prompt: Prompt,
+        *,
+        key: str | None = None,
+        history: Sequence[Message] = (),
+        **options: Unpack[RunOptions],
+    ) -> Run:
         """Returns at once. The run uses the caller's event loop if there is one, and else the runtime's."""
-        return self._start(prompt, key, history, blocking=False)
+        return self._start(prompt, key, history, options, blocking=False)
 
-    def chat(self, *, key: str | None = None, history: Sequence[Message] = ()) -> Chat:
-        """A new chat or, if the key names one, that chat."""
-        return Chat(self.runtime, self._plan, None if key is None else _keys.checked(key), history)
+    def chat(
+        self, *, key: str | None = None, history: Sequence[Message] = (), **options: Unpack[RunOptions]
+    ) -> Chat:
+        """A new chat or, if the key names one, that chat. The options are the defaults of its turns."""
+        return Chat(self.runtime, self._plan, None if key is None else _keys.checked(key), history, options)
 
     def recover(self, *keys: str) -> list[Run]:
         """Goes on with this agent's runs and turns whose process has gone: all, or those with these keys."""
@@ -117,14 +162,16 @@ class Agent:
 
     def _start(
         self,
-        prompt: str,
+        prompt: Prompt,
         key: str | None,
         history: Sequence[Message],
+        options: RunOptions,
         blocking: bool,
         is_watched: bool = False,
     ) -> Run:
         if not isinstance(history, Iterable):
             raise InvalidError(f"a history is the `messages` of an earlier result, not {history!r:.80}")
-        start = Start.of(self._plan, (*history, UserMessage(prompt)))
+        plan = self._plan.for_run(options)
+        start = Start.of(plan, (*history, *prompt_messages(prompt)), **plan.options)
         key = None if key is None else _keys.checked(key)
-        return self.runtime._run(self._plan, key, start, blocking, is_watched)
+        return self.runtime._run(plan, key, start, blocking, is_watched)

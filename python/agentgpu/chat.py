@@ -1,21 +1,23 @@
 """A conversation of many turns."""
 
 import os
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from itertools import dropwhile
+from typing import Any, Self, Unpack
 
 from agentgpu import _keys
 from agentgpu._link.feed import Feed
-from agentgpu._runs.plan import Plan
+from agentgpu._runs.plan import Plan, RunOptions
 from agentgpu._runs.scope import Scope
-from agentgpu._runs.turns import NoChatError, Prompt, Turn, chat_is_over
-from agentgpu.messages import Message, UserMessage
+from agentgpu._runs.turns import NoChatError, Saying, Turn, chat_is_over
+from agentgpu.messages import Message, Prompt, UserMessage
 from agentgpu.result import Ending, Result, Usage
 from agentgpu.run import Run, _Execution
 from agentgpu.runtime import Runtime
+from agentgpu.steps import Step
 
 
 class Chat:
@@ -29,6 +31,7 @@ class Chat:
         "__weakref__",
         "_closing",
         "_history",
+        "_options",
         "_plan",
         "_process",
         "_runtime",
@@ -37,12 +40,15 @@ class Chat:
         "key",
     )
 
-    def __init__(self, runtime: Runtime, plan: Plan, key: str | None, history: Sequence[Message]) -> None:
+    def __init__(
+        self, runtime: Runtime, plan: Plan, key: str | None, history: Sequence[Message], options: RunOptions
+    ) -> None:
         self._process = 0
         """Where it took its first turn."""
         self.key = key or _keys.new_run()
         self._runtime = runtime
         self._plan = plan
+        self._options = options
         self._history = tuple(history)
         self._turns: tuple[Scope, ...] = ()
         self._closing: Scope | None = None
@@ -55,18 +61,37 @@ class Chat:
             self._view = _View(self._runtime, self.key, self._turns, self._closing)
         return self._view.run if self._view else None
 
-    def say(self, text: str) -> Result:
+    def say(self, text: Prompt, **options: Unpack[RunOptions]) -> Result:
         """Waits for the model's answer. After a turn that fails or is cancelled, the chat goes on."""
-        turn = self._say(text, blocking=True)
+        turn = self._say(text, options, blocking=True)
         try:
             return turn.result()
         finally:
             turn._leave()
 
-    async def asay(self, text: str) -> Result:
-        turn = self._say(text, blocking=False)
+    async def asay(self, text: Prompt, **options: Unpack[RunOptions]) -> Result:
+        turn = self._say(text, options, blocking=False)
         try:
             return await turn
+        finally:
+            turn._leave()
+
+    def stream(self, text: Prompt, **options: Unpack[RunOptions]) -> Iterator[Step | Result]:
+        """Each step of the turn as it happens, and last its result."""
+        steps = self._say(text, options, blocking=True)._stream()
+        try:
+            yield from dropwhile(lambda step: isinstance(step, UserMessage), steps)
+        finally:
+            steps.close()
+
+    async def astream(self, text: Prompt, **options: Unpack[RunOptions]) -> AsyncIterator[Step | Result]:
+        turn = self._say(text, options, blocking=False)
+        try:
+            is_prompt = True
+            async for step in turn:
+                if not (is_prompt := is_prompt and isinstance(step, UserMessage)):
+                    yield step
+            yield await turn
         finally:
             turn._leave()
 
@@ -120,8 +145,9 @@ class Chat:
         if self.key in self._runtime._executor.keyless_chats:
             self._runtime._executor.dropped_chats.add(self.key)
 
-    def _say(self, text: str, blocking: bool) -> Run:
-        prompt = Prompt.of(self._plan, text, self._history)
+    def _say(self, text: Prompt, options: RunOptions, blocking: bool) -> Run:
+        plan = self._plan.for_run(self._options | options)
+        saying = Saying.of(plan, text, self._history)
         if self._is_closed():
             raise chat_is_over(None)
         executor = self._runtime._executor
@@ -129,17 +155,22 @@ class Chat:
             executor.forget_dropped_chats()
         if not self._process and _keys.is_made_up(self.key):
             executor.keyless_chats.add(self.key)
-        return self._take_turn(partial(Turn.say, prompt=prompt), blocking)
+        return self._take_turn(plan, partial(Turn.say, saying=saying), blocking)
 
     def _resume(self, blocking: bool) -> Run:
         if self._is_closed():
             assert self._closing is not None
             return self._handle(self._closing)
-        return self._take_turn(Turn.resume, blocking)
+        plan = (
+            self._plan.for_run(self._options)
+            if "context" in self._options or not self._plan.needs_context
+            else self._plan
+        )
+        return self._take_turn(plan, partial(Turn.resume, options=self._options), blocking)
 
     def _close(self) -> Run:
         if self._closing is None or isinstance(self._closing.feed.outcome, BaseException):
-            self._closing = self._start(Turn.close, blocking=False)
+            self._closing = self._start(self._plan, Turn.close, blocking=False)
             self._closing.feed.on_end.append(partial(self._runtime._executor.keyless_chats.discard, self.key))
             if self._view is not None:
                 self._view.follow(self._closing, is_last=True)
@@ -152,10 +183,12 @@ class Chat:
     def _is_closed(self) -> bool:
         return self._closing is not None and not isinstance(self._closing.feed.outcome, BaseException)
 
-    def _take_turn(self, wish: Callable[[Turn], Coroutine[Any, Any, None]], blocking: bool) -> Run:
+    def _take_turn(
+        self, plan: Plan, wish: Callable[[Turn], Coroutine[Any, Any, None]], blocking: bool
+    ) -> Run:
         if self._view is not None and (self._view.run.done or self._is_inherited()):
             self._view = None
-        turn = self._start(wish, blocking)
+        turn = self._start(plan, wish, blocking)
         self._process = self._process or os.getpid()
         with turn.link.lock:
             if turn.feed.outcome is None:
@@ -165,11 +198,11 @@ class Chat:
             self._view.follow(turn)
         return self._handle(turn)
 
-    def _start(self, wish: Callable[[Turn], Coroutine[Any, Any, None]], blocking: bool) -> Scope:
+    def _start(self, plan: Plan, wish: Callable[[Turn], Coroutine[Any, Any, None]], blocking: bool) -> Scope:
         executor = self._runtime._executor
         return executor.start(
             self._runtime,
-            self._plan,
+            plan,
             self.key,
             lambda scope: wish(Turn(scope, executor.recent_chats)),
             blocking=blocking,

@@ -1,6 +1,7 @@
 """What an agent may use, alone or together with others."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from typing import Any, Self
 
 from agentgpu import _keys
 from agentgpu._native import check_key
@@ -70,7 +71,7 @@ class Limits:
     time: float | None = None
     shared: Budget | None = None
     repeats: int | None = 3
-    """Replies in a row that ask for the same tools and arguments as one of the two before."""
+    """Replies in a row that repeat a cycle of up to 8 replies' tool calls, with no new results."""
     parallel: int = 128
     """Tool calls in one reply; at most 256."""
     wrap_up: bool = False
@@ -81,10 +82,25 @@ class Limits:
     """The first wait before a model or tool is tried again. It doubles each time."""
     model_timeout: float | None = 600.0
 
+    def __new__(cls, **given: Any) -> Self:
+        limits = super().__new__(cls)
+        limits.__dict__["_given"] = tuple(given)
+        return limits
+
     def __post_init__(self) -> None:
         if self.shared is not None and not isinstance(self.shared, Budget):
             raise InvalidError(f"shared must be a Budget, not {self.shared!r}")
         self._vars()
+
+    def _changes(self) -> dict[str, Any]:
+        """As JSON, those that were named. A run's limits leave the agent's other ones in force."""
+        values = asdict(self)
+        return {name: _finite(values[name]) for name in self.__dict__["_given"]}
+
+    def _changed(self, changes: dict[str, Any]) -> "Limits":
+        if changes.get("shared"):
+            changes = changes | {"shared": Budget(**changes["shared"])}
+        return replace(self, **changes)
 
     def _vars(self) -> dict[str, int]:
         return {
@@ -102,3 +118,10 @@ class Limits:
             "model_timeout_ms": milliseconds("model_timeout", self.model_timeout),
             "tool_timeout_ms": NO_LIMIT,  # Each tool call has its own.
         }
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {name: _finite(one) for name, one in value.items()}
+    return min(value, NO_LIMIT) if isinstance(value, float) else value

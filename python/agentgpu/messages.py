@@ -56,6 +56,7 @@ class ToolResult:
 
 
 Message: TypeAlias = UserMessage | Reply | ToolResult
+Prompt: TypeAlias = str | Attachment | Sequence[str | Attachment]
 
 
 @dataclass(frozen=True, slots=True)

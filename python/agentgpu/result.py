@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from agentgpu._units import cost_of
 from agentgpu.messages import Message
@@ -28,13 +29,15 @@ class Ending(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Tokens and cost include those of sub-agents; steps and tool calls don't."""
+    """Tokens and cost include every attempt, sub-agent, hook and tool. Steps and tool calls don't."""
 
     steps: int = 0
     tool_calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0.0
+    estimated: bool = False
+    """For some call the provider's report is missing, so its part of the tokens and cost is a guess."""
 
     @property
     def tokens(self) -> int:
@@ -54,6 +57,9 @@ class Result:
     """The whole conversation, with a result for every tool call. It can be another run's `history`."""
     error: BaseException | None = field(default=None, repr=False)
     """What the model last raised, if the run FAILED in this process."""
+    output: Any = None
+    """The answer as the agent's `output` type, if it has one and the model gave one."""
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def ok(self) -> bool:
@@ -66,7 +72,7 @@ _REASONS = {
     Ending.FAILED: "the model failed on attempt {attempts}: {failure}",
     Ending.REFUSED: "the model refused to answer",
     Ending.CUT_OFF: "the model's reply was cut off",
-    Ending.LOOPING: "the model is in a loop: it repeats its tool calls more often than Limits.repeats allows",
+    Ending.LOOPING: "the model is in a loop: its calls and results repeat more than Limits.repeats allows",
     Ending.TOO_MANY_TOOLS: "one reply asked for {asked} tool calls, more than Limits.parallel allows",
     Ending.OUT_OF_STEPS: "the budget of steps, Limits.steps, is spent",
     Ending.OUT_OF_TOOL_CALLS: (

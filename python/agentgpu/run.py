@@ -93,6 +93,13 @@ class Run:
     def _has_more_than(self, steps: int) -> bool:
         return len(self._feed.steps) > steps
 
+    def _stream(self) -> Generator[Step | Result]:
+        try:
+            yield from self
+            yield self.result()
+        finally:
+            self._leave()
+
     def _leave(self) -> None:
         """Its caller has stopped waiting. Only a run with a key of the user's can be found again."""
         if _keys.is_made_up(self.key):

@@ -6,15 +6,15 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from agentgpu import _keys
 from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, state_folder_of
-from agentgpu._runs import opening
+from agentgpu._runs import opening, verdicts
 from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.opening import Start
@@ -82,12 +82,14 @@ class Runtime:
         found = self._control.approvals() if key is None else self._control.approvals_of(key)
         return [Approval(one["id"], one["key"], one["tool"], one["arguments"], self) for one in found]
 
-    def approve(self, approval_id: str) -> bool:
-        """False if no such call is waiting."""
-        return self._control.tell(_keys.tool_call(approval_id), "approve")
+    def approve(
+        self, approval_id: str, *, arguments: Mapping[str, Any] | None = None, by: str | None = None
+    ) -> bool:
+        """False if no such call is waiting. See `Approval.approve`."""
+        return verdicts.approve(self._control, approval_id, arguments, by)
 
-    def deny(self, approval_id: str, reason: str = "") -> bool:
-        return self._control.deny(approval_id, reason)
+    def deny(self, approval_id: str, reason: str = "", *, by: str | None = None) -> bool:
+        return verdicts.deny(self._control, approval_id, reason, by)
 
     def send(self, key: str, text: str) -> bool:
         """Adds a user's message to a run or a chat. False if none with that key is under way or open."""
@@ -162,7 +164,7 @@ class Runtime:
     async def _go_on(self, orphan: Orphan, scope: Scope) -> None:
         scope.is_kept = not _keys.is_made_up(orphan.key)  # Nobody can speak to a chat that had no key.
         if orphan.is_chat:
-            await Turn(scope, self._executor.recent_chats).resume(waits=False)
+            await Turn(scope, self._executor.recent_chats).resume({}, waits=False)
         else:
             await opening.run_once(scope, None)
 

@@ -8,9 +8,18 @@ from agentgpu.messages import Message, ToolCall
 
 
 class _Answerer(Protocol):
-    def approve(self, approval_id: str) -> bool: ...
+    def approve(
+        self, approval_id: str, *, arguments: Mapping[str, Any] | None = None, by: str | None = None
+    ) -> bool: ...
 
-    def deny(self, approval_id: str, reason: str = "") -> bool: ...
+    def deny(self, approval_id: str, reason: str = "", *, by: str | None = None) -> bool: ...
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    """A piece of the reply being written. A `Retry` of the model voids those since the last reply."""
+
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,14 +43,15 @@ class Approval:
     """As JSON, and as the tool will get them: converted, and with their defaults."""
     _runtime: _Answerer = field(repr=False, compare=False)
 
-    def approve(self) -> bool:
-        return self._runtime.approve(self.id)
+    def approve(self, *, arguments: Mapping[str, Any] | None = None, by: str | None = None) -> bool:
+        """`arguments` replace those of the same names. `by` is kept as the result's `answered_by`."""
+        return self._runtime.approve(self.id, arguments=arguments, by=by)
 
-    def deny(self, reason: str = "") -> bool:
+    def deny(self, reason: str = "", *, by: str | None = None) -> bool:
         """The model is shown the reason."""
-        return self._runtime.deny(self.id, reason)
+        return self._runtime.deny(self.id, reason, by=by)
 
 
-Step: TypeAlias = Message | Retry | Approval
+Step: TypeAlias = Message | TextDelta | Retry | Approval
 
 Approver: TypeAlias = Callable[[Approval], bool | Awaitable[bool]]

@@ -16,6 +16,7 @@ import agentgpu
 from agentgpu import Client, MemoryStore, Reply, ToolCall, ToolResult
 
 PATIENCE_S = 60
+PNG = b"\x89PNG\r\n\x1a\n and so on"
 CTL = Path(agentgpu.__file__).parent / "bin" / "agentgpuctl"
 
 

@@ -52,7 +52,7 @@ def _release(following: asyncio.Future[Any]) -> None:
 class Job:
     """Calls `report(value, error)` under the link's lock, unless it is cancelled first."""
 
-    __slots__ = ("_call", "_context", "_link", "_next", "_owner", "_report", "_task", "awaits")
+    __slots__ = ("_call", "_context", "_link", "_next", "_owner", "_report", "_task", "awaits", "on_late")
 
     def __init__(
         self,
@@ -71,6 +71,8 @@ class Job:
         self._report: Report | None = report
         self._task: asyncio.Task[None] | None = None
         self._next: Job | None = None
+        self.on_late: Callable[[Any], None] | None = None
+        """Gets the value, if that comes after `cancel`."""
         ending = link.ending_job
         if ending is not None and ending._context is context and ending.awaits == awaits:
             link.ending_job = None
@@ -171,5 +173,7 @@ class Job:
             report, self._report = self._report, None
             if report is not None:
                 self._link.report(self._owner, self if may_go_on else None, report, value, error)
+            elif self.on_late is not None and error is None:
+                self._link.do(self._owner, self.on_late, value)
             following, self._next, self._task = self._next, None, None
         return following

@@ -42,6 +42,7 @@ class Link:
         service_threads: Threads,
     ) -> None:
         self.loop = loop
+        self.socket = socket
         self.client = Connection(socket)
         self.own_store = own_store
         self.threads = threads
@@ -62,10 +63,10 @@ class Link:
         """While it is being reported: a job whose task or thread is free for another."""
         self.spare_tasks: dict[Owner, tuple[asyncio.Task[None], asyncio.Future[Any]]] = {}
         """For each run, at most one task that awaits its next job."""
+        self.urgent: deque[Callable[[], None]] = deque()
         self._is_awake = False
         """A pump will come."""
 
-        self._socket = socket
         self._service_threads = service_threads
         self._is_durable = connection is not None and connection.folder is not None
         self._posted: deque[tuple[Owner, Callable[..., object], tuple[Any, ...]]] = deque()
@@ -92,6 +93,8 @@ class Link:
     ) -> None:
         """Reports a job's end, and follows the decisions that are there at once."""
         was_awake, self._is_awake, self.ending_job = self._is_awake, True, job
+        if self.urgent:
+            self.run_urgent()
         try:
             report(value, failure)
         except Exception as error:
@@ -136,6 +139,15 @@ class Link:
         if not self._is_posted:
             self._is_posted = True
             self.call_soon(self._run_posted)
+
+    def post_urgently(self, action: Callable[[], None]) -> None:
+        """Calls `action` under the lock, before any job that ends after this is reported."""
+        self.urgent.append(action)
+        self.post(self, self.run_urgent)
+
+    def run_urgent(self) -> None:
+        while self.urgent:
+            self.urgent.popleft()()
 
     def call_soon(self, action: Callable[[], object]) -> None:
         """From any thread, and without the lock."""
@@ -210,7 +222,7 @@ class Link:
             if not given_up:
                 return
             with suppress(Error):
-                heir = Connection(self._socket)
+                heir = Connection(self.socket)
                 for sessions, _ in given_up:
                     for key, run in sessions:
                         heir.resume(key, run)

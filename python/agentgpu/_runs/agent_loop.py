@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from agentgpu import _keys
 from agentgpu._link.link import Report
-from agentgpu._native import Decision
+from agentgpu._native import Decision, Inspection
 from agentgpu._runs import outcomes, sessions
+from agentgpu._runs.job_chain import JobChain
+from agentgpu._runs.ledger import Ledger
 from agentgpu._runs.model_call import ModelCaller
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
@@ -31,12 +34,14 @@ StartSubAgent = Callable[[Scope, str | None], None]
 
 
 class AgentLoop:
-    def __init__(self, scope: Scope, transcript: Transcript, tool_calls: int, start: StartSubAgent) -> None:
+    def __init__(self, scope: Scope, transcript: Transcript, start: StartSubAgent) -> None:
         self._scope = scope
         self._transcript = transcript
-        self._tool_calls = tool_calls
+        self._tool_calls: int = transcript.before["tool_calls"]
         self._start_sub_agent = start
-        self._model = ModelCaller(scope, transcript)
+        self._ledger = Ledger(scope, transcript)
+        self._model = ModelCaller(scope, transcript, self._ledger)
+        self._listing: JobChain | None = None
         self._tools: Sequence[ToolRun] = ()
         self._tools_left = 0
         self._sub_agents: dict[str, Scope] = {}
@@ -45,10 +50,17 @@ class AgentLoop:
         """An ending that the session knows nothing of."""
         self._is_recovering = self._is_reading = self._is_over = self._has_session = False
 
-    def attach(self, heard: Sequence[Decision], is_recovering: bool) -> None:
+    def attach(self, heard: Sequence[Decision], taken_over: Inspection | None = None) -> None:
         """`heard` is the decision for the open or the resume, and any since."""
-        scope = self._scope
-        self._is_recovering, self._has_session = is_recovering, True
+        scope, transcript = self._scope, self._transcript
+        self._has_session = True
+        if taken_over is not None:
+            values = taken_over.vars
+            self._is_recovering, self._tool_calls = True, values["tool_calls"]
+            self._model.repeats.restore(values["steps"] - values["turn_start"], values["last_signature"])
+            self._ledger.can_tell = taken_over.program == sessions.PROGRAM
+        if transcript.stored:
+            self._ledger.restore(transcript.before if taken_over is None else taken_over.vars)
         scope.on_cancel, scope.on_failure = self._cancel, self._abandon
         scope.link.on_overflow[scope] = self._check_sessions
         scope.listen(scope.key, self._hear)
@@ -121,7 +133,10 @@ class AgentLoop:
         scope.link.send_now(scope.client.event, scope.key, "cancel", None, scope.run)
 
     def _abandon(self) -> list[tuple[str, int]]:
+        self._ledger.leave()
         self._model.stop()
+        if self._listing is not None:
+            self._listing.cancel()
         for tool in self._tools:
             tool.abandon()
         return [(tool.key, 0) for tool in self._tools]
@@ -140,10 +155,7 @@ class AgentLoop:
         if call := decision.tag:
             if call == sessions.CHECK_TAG:
                 return None if decision.run == self._scope.run else self._lose_session(decision)
-            reply, record = self._model.offered.pop(call)
-            if status == "applied":
-                self._transcript.add_reply(reply, record)
-                self._scope.publish(reply)
+            self._model.hear_verdict(call, status == "applied")
         if status not in ("applied", "timer") or (state == self._state and not decision.call):
             return None
         if decision.elsewhere:
@@ -171,7 +183,9 @@ class AgentLoop:
             return None
         # Whatever comes next, every tool call first gets its one result.
         if transcript.awaited:
-            return self._cancel_tools() if self._tools else self._start_tools()
+            if self._tools:
+                return self._cancel_tools()
+            return self._list_tools() if self._scope.plan.toolsets else self._start_tools()
         self._is_recovering = False
         if state == "thinking" or is_final:
             values = self._latest.values if self._has_session else transcript.totals(self._tool_calls)
@@ -181,6 +195,7 @@ class AgentLoop:
         if state == "reserving":
             return self._model.reserve(self._latest)
         if state == "backing_off":
+            self._model.has_deltas = False
             self._scope.publish(Retry(None, self._failure()))
         return None
 
@@ -198,6 +213,25 @@ class AgentLoop:
         self._is_reading = False
         for message in transcript.add_messages(last):
             scope.publish(message)
+        self._follow()
+
+    def _list_tools(self) -> None:
+        """For calls that another process was given."""
+        if self._state != "acting":
+            if self._listing is not None:
+                self._listing.cancel()
+            self._listing = None
+            self._start_tools()
+        elif self._listing is None:
+            self._listing = JobChain(self._scope, self._model.list_tools(), self._hear_listed)
+            self._listing.start(self._scope.plan.loop_vars["model_timeout_ms"])
+
+    def _hear_listed(self, _: Any, error: BaseException | None) -> None:
+        self._listing = None
+        if error is not None:
+            raise RunError(
+                f"the run {self._scope.key!r} can't go on without its tools: {outcomes.describe(error)}"
+            )
         self._follow()
 
     def _start_tools(self) -> None:
@@ -239,14 +273,22 @@ class AgentLoop:
             reason = "" if ending is Ending.DONE else reason_for(ending, values, self._failure())
         if ending is Ending.FAILED:
             _log.warning("the run %r failed: %r", scope.key, reason)
+        if self._model.offered or transcript.stored:
+            self._ledger.can_tell = False
+            self._model.count_unused_replies()
+        self._ledger.close()
         end: Record = values | {"ending": ending.value, "reason": reason, "by": scope.token}
         if transcript.is_chat:
             end["began"] = transcript.began_ms
-        transcript.end_turn(end)
+        transcript.end_turn(end := transcript.with_spent(end))
+        scope.use_without_entries = transcript.use_without_entries()
         result = transcript.result(self._model.error if ending is Ending.FAILED else None)
-        self._store_end(end, result)
         scope.listen(scope.key, partial(self._hear_closed, result))
-        scope.send(scope.client.close, scope.key, scope.run, _CLOSE_TAG)
+        if self._ledger.has_used_budget and scope.link.own_store is not None:
+            # Its charges go to another store, and nobody makes up for them once the end is stored.
+            scope.send(self._store_end, end, result)
+        else:
+            self._store_end(end, result)
 
     def _store_end(self, end: Record, result: Result) -> None:
         scope, key = self._scope, self._scope.key
@@ -258,16 +300,17 @@ class AgentLoop:
             scope.put(key, self._transcript.end_name, records.encode(end))
             if self._transcript.is_chat and _keys.is_made_up(key):
                 scope.note((requests.EXPIRE, key, "", b"", KEYLESS_CHAT_MS))
-        if self._model.has_charged and scope.link.own_store is not None:
+        if self._ledger.has_used_budget and scope.link.own_store is not None:
             scope.request_of_daemon((requests.FORGET, key, "", b"", 0))  # Its receipts.
+        scope.send(scope.client.close, key, scope.run, _CLOSE_TAG)
 
     def _hear_closed(self, result: Result, decision: Decision) -> None:
         if decision.tag != _CLOSE_TAG:
             return
         scope = self._scope
         scope.run = 0
-        if self._model.has_charged:
-            self._model.shared_budget().after_settling(scope, partial(scope.end, result))
+        if self._ledger.has_used_budget and scope.plan.budget_key is not None:
+            self._ledger.shared_budget(scope).after_settling(scope, partial(scope.end, result))
         else:
             scope.end(result)
 
@@ -297,4 +340,4 @@ class Delegation:
         if isinstance(outcome, BaseException):
             child.link.do(child.parent, self._report, None, outcome)
         else:
-            child.link.do(child.parent, self._report, outcome, None)
+            child.link.do(child.parent, self._report, (outcome, child.use_without_entries), None)

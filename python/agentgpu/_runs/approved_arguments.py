@@ -14,18 +14,26 @@ def bind(
     tool: Tool[..., Any],
     written: Mapping[str, Any] | str,
     approval: Record,
+    edits: Record,
     idempotency_key: Callable[[], str],
+    context: Any,
 ) -> dict[str, Any]:
-    """`written` is what the model wrote. Raises ToolError unless the tool would get what was shown."""
+    """`written` is what the model wrote. Raises ToolError unless the tool would get what was approved."""
+    bound = partial(tool._bind, idempotency_key=idempotency_key, context=context)
+    if isinstance(written, str):
+        return bound(written)
     if "format" not in approval:  # In format 1, what the model wrote was shown.
-        return tool._bind(written, idempotency_key)
-    # The order of a set differs between processes.
-    canonical = partial(_canonical, has_sets="uniqueItems" in str(tool._signature.schema))
+        return bound({**written, **edits})
+
+    def unedited(shown: Record) -> str:
+        # The order of a set differs between processes.
+        return _canonical({name: one for name, one in shown.items() if name not in edits}, tool._has_sets)
+
     approved = approval["arguments"]
     # A default may have changed, or be new each time. Then the one that was shown is used.
-    for arguments in written, _filled_in(written, approved):
-        if canonical(tool._shown(tool._bind(arguments, idempotency_key))) == canonical(approved):
-            return tool._bind(arguments, idempotency_key)  # Anew, since showing uses up iterators.
+    for arguments in {**written, **edits}, _filled_in(written, approved) | edits:
+        if unedited(tool._shown(bound(arguments))) == unedited(approved):
+            return bound(arguments)  # Anew, since showing uses up iterators.
     raise ToolError("the tool was not run: it would get other arguments than those that were approved")
 
 

@@ -1,6 +1,5 @@
 """What any process can do to a run, whoever carries it out. Each call waits for the daemon's answer."""
 
-import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -40,7 +39,7 @@ class Control:
     def __init__(self, daemon: Daemon, client: BlockingClient, store: Store) -> None:
         self._daemon = daemon
         self._client = client
-        self._store = store
+        self.store = store
 
     def inspect(self, key: str) -> Decision:
         return self._client.ask(Client.inspect, key)
@@ -50,7 +49,7 @@ class Control:
 
     def send(self, key: str, text: str) -> bool:
         session = self.inspect(key)
-        start = self._store.read(key, records.START)
+        start = self.store.read(key, records.START)
         if start is None:
             if session.inspection is None or session.final or sessions.is_lock(session):
                 return False
@@ -66,42 +65,28 @@ class Control:
     def store_message(self, key: str, text: str, after: int) -> int:
         data = records.from_text("a message", text)
         number = after + 1
-        while not self._store.add(key, records.message_name(number), data):
+        while not self.store.add(key, records.message_name(number), data):
             number += 1
         return number
-
-    def deny(self, approval_id: str, reason: str) -> bool:
-        key, data = _keys.tool_call(approval_id), records.from_text("a reason", reason)
-        if not reason:
-            return self.tell(key, "deny")
-        if self.inspect(key).state != "asking":
-            return False
-        # Of two who deny at once, the daemon picks one, and with it that one's reason.
-        note = 1 + secrets.randbits(46)
-        self._store.write([(key, records.denial_name(note), data)], (), ())
-        is_denied = self.tell(key, "deny", {"note": note})
-        if not is_denied and self._store.read(key, records.APPROVAL) is None:
-            self._store.write((), (key,), ())
-        return is_denied
 
     def approvals(self) -> list[Record]:
         listed = self._sessions(ownerless=False)
         # A run that ended without its process has not yet cancelled its tool calls.
         live = {one.key for one in listed if not one.final}
         asking = (one.key for one in listed if one.state == "asking" and _keys.is_tool_call(one.key))
-        stored = (self._store.read(key, records.APPROVAL) for key in sorted(asking))
+        stored = (self.store.read(key, records.APPROVAL) for key in sorted(asking))
         return [record for data in stored if data and (record := records.decode(data))["key"] in live]
 
     def approvals_of(self, key: str) -> Iterator[Record]:
         session = self.inspect(key)
         if session.inspection is None or session.state != "acting":
             return
-        reply = self._store.read(key, records.reply_name(session.inspection.vars.get("steps", 0)))
+        reply = self.store.read(key, records.reply_name(session.inspection.vars.get("steps", 0)))
         for call_id in _call_ids(reply, session.run) if reply else ():
             state = self.inspect(_keys.tool_call(call_id)).state
             if state == "running":
                 yield from self.approvals_of(_keys.sub_agent(call_id))
-            elif state == "asking" and (data := self._store.read(_keys.tool_call(call_id), records.APPROVAL)):
+            elif state == "asking" and (data := self.store.read(_keys.tool_call(call_id), records.APPROVAL)):
                 yield records.decode(data)
 
     def orphans(self) -> Iterator[Orphan]:
@@ -111,14 +96,14 @@ class Control:
             if presets.plain_name(session.program) != "tool_loop" or not key or _keys.is_sub_agent(key):
                 continue
             with suppress(StoreError, KeyError, TypeError, ValueError):  # It is found damaged when asked for.
-                if (data := self._store.read(key, records.START)) is not None:
+                if (data := self.store.read(key, records.START)) is not None:
                     yield from self._orphan(session, records.decode(data), budgets)
                 elif session.final and _keys.is_made_up(key):  # Its process died just before it closed this.
                     self._client.ask(Client.close, key, session.run)
 
     def latest_answer(self, key: str) -> Result | None:
         """Of a chat's last turn that has ended."""
-        stored = self._store.read_all(key)
+        stored = self.store.read_all(key)
         if records.START not in stored:
             return None
         transcript = Transcript.load(key, dict(stored))
@@ -130,14 +115,14 @@ class Control:
     def forget(self, key: str) -> bool:
         seen = self.inspect(key)
         if seen.inspection is None:
-            is_known = bool(self._store.read_all(key))
+            is_known = bool(self.store.read_all(key))
         else:  # After a salvage, a run's session may have outlived its payloads.
             is_ours = seen.inspection.program.startswith("tool_loop@") or sessions.is_lock(seen)
-            is_known = is_ours or self._store.read(key, records.START) is not None
+            is_known = is_ours or self.store.read(key, records.START) is not None
         if not is_known or _keys.is_budget(key):
             return False
         with self._holding(key) as run:
-            stored = self._store.read_all(key)
+            stored = self.store.read_all(key)
             steps = sum(name.startswith("reply ") for name in stored)
             # The last may have come too late for the run.
             for data in filter(None, (stored.get(records.reply_name(step)) for step in (steps - 1, steps))):
@@ -145,8 +130,8 @@ class Control:
                     self._client.ask(Client.close, _keys.tool_call(call_id))
                     with suppress(RunError):
                         self.forget(_keys.sub_agent(call_id))
-                    self._store.write((), (_keys.tool_call(call_id),), ())
-            self._store.write((), (key,), ())
+                    self.store.write((), (_keys.tool_call(call_id),), ())
+            self.store.write((), (key,), ())
             self._client.carry_out(
                 [(requests.FORGET, key, "", b"", 0)]
             )  # Beside a user's store, its receipts.
@@ -189,7 +174,7 @@ class Control:
 
     def _send_to_idle_chat(self, key: str, text: str) -> bool:
         """Its next turn sees the message."""
-        stored = self._store.read_all(key)
+        stored = self.store.read_all(key)
         transcript = Transcript.load(key, stored) if records.START in stored else None
         if transcript is None or transcript.is_closed:
             return False
@@ -198,9 +183,9 @@ class Control:
 
     def _is_kept(self, key: str) -> bool:
         """If it has just been forgotten, what was added since goes too."""
-        if self._store.read(key, records.START) is not None:
+        if self.store.read(key, records.START) is not None:
             return True
-        self._store.write((), (key,), ())
+        self.store.write((), (key,), ())
         return False
 
     def _orphan(
@@ -211,7 +196,7 @@ class Control:
             # In format 1, an idle chat had a session. One with a key waits to be spoken to.
             if session.state == "listening" and not _keys.is_made_up(key):
                 return
-            begun = Transcript.load(key, self._store.read_all(key)).begun
+            begun = Transcript.load(key, self.store.read_all(key)).begun
         seen = None if "budget" in begun else self.inspect(key).inspection
         reserve = seen.vars["reserve"] if seen else None
         candidates = budgets() if reserve else []

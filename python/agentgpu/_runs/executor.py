@@ -215,8 +215,10 @@ def _joined(entry: _Entry, plan: Plan, start: Start | None) -> Scope:
         raise RunError(f"the key {scope.key!r} names a chat, and so a run with another prompt")
     if start is not None and entry.start is not None:
         start.check_against(scope.key, entry.start.data)
-    if (plan.name, plan.budget_key) != (scope.plan.name, scope.plan.budget_key):
+    if (plan.name, plan.agents_budget_key) != (scope.plan.name, scope.plan.agents_budget_key):
         raise RunError(f"another agent, or one with another shared budget, is carrying out {scope.key!r}")
+    if start is not None and plan.context != scope.plan.context and "context" in scope.plan.options:
+        raise RunError(f"the key {scope.key!r} names a run with another context; use a new key")
     return scope
 
 

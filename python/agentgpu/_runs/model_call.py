@@ -1,78 +1,90 @@
 """Carries out the `reserve` and `call_model` calls of one `tool_loop` session."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from agentgpu._link.jobs import Job
 from agentgpu._native import Decision
 from agentgpu._runs import outcomes
+from agentgpu._runs.job_chain import Calls, JobChain
+from agentgpu._runs.ledger import Ledger
+from agentgpu._runs.output import InvalidAnswerError
+from agentgpu._runs.plan import no_price
+from agentgpu._runs.repeats import Repeats
 from agentgpu._runs.scope import Scope
-from agentgpu._runs.shared_budget import SharedBudget
-from agentgpu._storage import records, requests
+from agentgpu._spend import Spend
+from agentgpu._storage import records
 from agentgpu._storage.records import Record
-from agentgpu._storage.requests import Answer
 from agentgpu._storage.transcript import Transcript
-from agentgpu._units import NO_LIMIT
-from agentgpu.errors import RunError
-from agentgpu.messages import Reply, Request
+from agentgpu.errors import InvalidError, ModelError, RunError
+from agentgpu.messages import Message, Reply, Request, UserMessage
+from agentgpu.steps import Retry, TextDelta
+
+_CORRECTION = "That answer can't be used: {}\nAnswer again, with only JSON that matches the schema."
 
 
 class ModelCaller:
-    def __init__(self, scope: Scope, transcript: Transcript) -> None:
-        self.offered: dict[int, tuple[Reply, Record]] = {}
+    error: BaseException | None = None
+    """Of the last attempt, unless that timed out."""
+    has_replayed = False
+    """The last reply came from the store."""
+    has_deltas = False
+    """Some were published, and neither their reply nor a retry has been."""
+    _decision: Decision | None = None
+    _job: Job | JobChain | None = None
+    _ticket = _reserved = 0
+    _instructions: str | None = None
+    _rejection: Record | None = None
+
+    def __init__(self, scope: Scope, transcript: Transcript, ledger: Ledger) -> None:
+        plan = scope.plan
+        self.offered: dict[int, tuple[Reply, Record, dict[str, int], object]] = {}
         """Replies that the daemon has yet to accept, by their call, which is also their event's tag."""
-        self.error: BaseException | None = None
-        """Of the last attempt, unless that timed out."""
-        self.is_busy = self._is_shared = scope.plan.limits.shared is not None
+        self.repeats = Repeats(transcript.messages, plan.polling)
+        self.is_busy = self._is_shared = plan.budget_key is not None
         """It may have something to stop."""
-        self.has_charged = False
-        self.has_replayed = False
-        """The last reply came from the store."""
         self._scope = scope
         self._transcript = transcript
-        self._budget = scope.plan.limits.shared
-        self._shared: SharedBudget | None = None
-        self._decision: Decision | None = None
-        self._job: Job | None = None
-        self._ticket = self._reserved = 0
-
-    def shared_budget(self) -> SharedBudget:
-        """A run declares its total only once, so it doesn't undo a later run's."""
-        assert self._budget is not None
-        if self._shared is None or self._shared.is_broken:
-            self._shared = self._scope.budgets.get(self._budget)
-        return self._shared
+        self._ledger = ledger
+        self._is_plain = not (
+            plan.toolsets or plan.instruct or plan.before_model or plan.output or plan.deltas
+        )
 
     def stop(self, keeps_ticket: bool = False) -> None:
         """The daemon has moved on from whatever is under way."""
         self._decision = None
-        if self._job is not None:
-            self._job.cancel()
-            self._job = None
-            keeps_ticket = False
-        if self._ticket and not keeps_ticket:
-            self._settle(self._ticket, self._reserved)
-            self._ticket = self._reserved = 0
+        if (job := self._job) is not None:
+            job.on_late = self._count_late
+            job.cancel()
+            self._job, keeps_ticket = None, False
+            self._ledger.end_model_call()
+            self._ledger.tell()
+        if not keeps_ticket:
+            self._free_ticket()
 
     def reserve(self, decision: Decision) -> None:
         scope = self._scope
-        if self._budget is None:
+        if not self._is_shared:
             raise RunError(f"the run {scope.key!r} needs the budget that it began with")
         self._decision = decision
         relay = partial(self._relay_reservation, decision)
-        self.shared_budget().reserve(scope, decision.values["amount"], relay)
+        self._ledger.shared_budget(scope).reserve(scope, decision.values["amount"], relay)
 
     def call(self, decision: Decision, values: dict[str, int]) -> None:
-        scope, transcript = self._scope, self._transcript
+        scope, transcript, ledger = self._scope, self._transcript, self._ledger
         plan = scope.plan
         self.error = None
         self.has_replayed = False
         if transcript.stored and self._offer_stored(decision):
             self.has_replayed = True
-            return
+            return None
         if decision.redelivered:
-            scope.send(scope.client.answer, decision, "lost", None, 0, 0)
-            return
+            return scope.send(scope.client.answer, decision, "lost", None, 0, 0)
+        if ledger.unpriced:
+            return self._report_failure(decision, InvalidError(no_price(ledger.unpriced)))
         request = Request(
             plan.instructions,
             tuple(transcript.messages),
@@ -80,84 +92,225 @@ class ModelCaller:
             values["wrap_up"] != 0,
             values["attempt"],
             plan.limits.model_timeout,
+            None,
+            plan.context,
         )
         self._decision, self.is_busy = decision, True
-        self._job = Job(
-            scope.link, scope, scope.context, partial(plan.model, request), plan.model_is_async, self._report
-        )
+        if self._is_plain:
+            ledger.is_in_model_call = True
+            call = partial(plan.model, request)
+            self._job = Job(scope.link, scope, scope.context, call, plan.model_is_async, self._report)
+            return None
+        self.void_deltas("the run's time ran out")
+        self._job = chain = JobChain(scope, self._prepare_and_call(decision, request), self._report)
+        return chain.start()
+
+    def hear_verdict(self, call: int, is_accepted: bool) -> None:
+        """The daemon's, on the reply that was offered for that call."""
+        reply, record, fields, calls = self.offered.pop(call)
+        if is_accepted:
+            self._transcript.add_reply(reply, record)
+            self.repeats.add(calls, fields["signature"])
+            self.has_deltas = False
+            self._scope.publish(reply)
+        elif "entered" in record:
+            self._ledger.give_back(fields)
+        else:
+            self._ledger.add(record["id"], self._spend_of(reply))
+
+    def count_unused_replies(self) -> None:
+        """At the run's end."""
+        for call in list(self.offered):
+            self.hear_verdict(call, is_accepted=False)
+        if self._transcript.stored:
+            self._count_stored_reply()
+
+    def void_deltas(self, cause: str) -> None:
+        if self.has_deltas:
+            self.has_deltas = False
+            self._scope.publish(Retry(None, cause))
+
+    def _count_stored_reply(self) -> Record | None:
+        """One that a process stored just before it died was paid for, whether or not it is used."""
+        scope, transcript = self._scope, self._transcript
+        record = transcript.stored_reply(transcript.steps + 1)
+        name = records.reply_name(transcript.steps + 1)
+        transcript.stored.pop(name, None)
+        if record is not None and "entered" not in record:
+            self._ledger.add(records.reply_id(record, scope.run), Spend(*record["use"]))
+            record["entered"] = True
+            scope.put(scope.key, name, records.encode(record))
+        return record
+
+    def list_tools(self) -> Calls[None]:
+        listed = []
+        for toolset in self._scope.plan.toolsets:
+            listed += yield toolset._list, True
+        self._scope.plan = plan = self._scope.plan.with_listed(listed)
+        self.repeats.polling = plan.polling
+
+    def _prepare_and_call(self, decision: Decision, request: Request) -> Calls[Any]:
+        if self._scope.plan.toolsets:
+            yield from self.list_tools()
+        plan = self._scope.plan
+        if plan.instruct is not None and self._instructions is None:
+            instructions = yield plan.instruct.call(plan.context, plan.context)
+            if not isinstance(instructions, str):
+                raise InvalidError(f"instructions must give a str, not {type(instructions).__name__}")
+            self._instructions = instructions
+        request.instructions, request.tools = self._instructions or plan.instructions, plan.schemas
+        if plan.output is not None:
+            request.output = plan.output.schema
+            request.messages = (*request.messages, *self._correction())
+        if plan.before_model is not None:
+            request = yield plan.before_model.call(request, plan.context)
+            if not isinstance(request, Request):
+                raise InvalidError(f"before_model must return a Request, not {type(request).__name__}")
+        if plan.deltas:  # Only now, so that a summary which the hook asks for is not streamed.
+            request = replace(request, emit=partial(self._emit, decision))
+        self._ledger.is_in_model_call = True
+        return (yield partial(plan.model, request), plan.model_is_async)
+
+    def _emit(self, decision: Decision, text: str) -> None:
+        if not isinstance(text, str):
+            raise InvalidError(f"emit takes a str, not {type(text).__name__}")
+        with self._scope.link.lock:
+            if text and decision is self._decision and self._job is not None:
+                self.has_deltas = True
+                self._scope.publish(TextDelta(text))
+
+    def _correction(self) -> tuple[Message, ...]:
+        """The last invalid answer to these very messages, and what is wrong with it."""
+        transcript = self._transcript
+        record = self._rejection or transcript.find(records.rejection_name(transcript.steps + 1))
+        if record is None or record["at"] != [transcript.turn, len(transcript.messages)]:
+            return ()
+        return records.to_reply(record), UserMessage(_CORRECTION.format(record["problems"]))
 
     def _relay_reservation(self, call: Decision, answer: Decision) -> None:
         if answer.status == "refused":
             raise RunError(f"the daemon refused the shared budget: {answer.reason}")
         ticket, amount = answer.values["ticket"], call.values["amount"]
         if call is not self._decision:
-            return self._settle(ticket, amount)
+            return self._ledger.shared_budget(self._scope).settle(ticket, amount)
         self._ticket, self._reserved = ticket, amount
         fields = {"granted": ticket, "left": answer.values["left"]}
         return self._scope.send(self._scope.client.answer, call, "reservation", fields, 0, 0)
 
+    def _free_ticket(self) -> None:
+        """The reservation of a process that died is left to lapse. To free it twice would free another's."""
+        if self._ticket:
+            budget = self._ledger.shared_budget(self._scope)
+            free = partial(budget.settle, self._ticket, self._reserved)
+            self._ticket = self._reserved = 0
+            if self._scope.is_broken:
+                free()
+            else:
+                self._scope.after_store(free)  # After the charge that takes its place.
+
     def _offer_stored(self, decision: Decision) -> bool:
         """No reply is paid for again: one from just before a crash, or one that a salvaged journal lacks."""
         scope, transcript = self._scope, self._transcript
-        record = transcript.stored_reply(transcript.steps + 1)
-        transcript.stored.pop(records.reply_name(transcript.steps + 1), None)
-        if record is None or record["seen"] < transcript.seen:
+        if transcript.stored_reply(transcript.steps + 1) is None:
+            return False
+        self._ledger.is_in_model_call = True
+        record = self._count_stored_reply()
+        self._ledger.end_model_call()
+        assert record is not None
+        if record["seen"] < transcript.seen:
+            self._ledger.tell()
             return False
         if record["seen"] > transcript.seen:
             transcript.add_messages(record["seen"])
             scope.send(scope.client.event, scope.key, "message", {"number": record["seen"]}, scope.run)
         reply = records.to_reply(record)
-        self._offer(
-            decision, reply, record, outcomes.reply_fields(reply, scope.plan.signature(reply.tool_calls))
-        )
+        fields, calls = outcomes.reply_fields(reply), self.repeats.describe(reply.tool_calls)
+        fields["signature"] = self.repeats.signature(calls, transcript.steps + 1)
+        self._free_ticket()
+        self._offer(decision, reply, record, fields | self._ledger.take_untold(), calls)
         return True
 
     def _report(self, value: Any, error: BaseException | None) -> None:
-        decision, scope, transcript = self._decision, self._scope, self._transcript
+        decision, scope, transcript, ledger = self._decision, self._scope, self._transcript, self._ledger
         assert decision is not None
         self._job, self.is_busy = None, self._is_shared
         if error is not None:
             return self._report_failure(decision, error)
+        entry = f"{scope.token}-{decision.call}"
         try:
             reply = outcomes.as_reply(value, len(transcript.messages))
-            fields = outcomes.reply_fields(reply, scope.plan.signature(reply.tool_calls))
+            fields, calls = outcomes.reply_fields(reply), self.repeats.describe(reply.tool_calls)
+            fields["signature"] = self.repeats.signature(calls, transcript.steps + 1)
             record = records.from_reply(reply)
-            record["id"], record["seen"] = f"{scope.token}-{decision.call}", transcript.seen
+            record["id"], record["seen"] = entry, transcript.seen
             if transcript.turn:
                 record["turn"] = transcript.turn
+            if ledger.wants_replies or not self._is_plain or "priced" in record:
+                record["entered"] = True
             data = records.encode(record)
         except BaseException as problem:  # The reply's classes may be the user's.
+            self._count(entry, value, ledger.add_reply)
             return self._report_failure(decision, problem)
+        if "entered" in record:
+            ledger.add_reply(entry, self._spend_of(reply))
+            if (problem_with_reply := self._vet(decision, reply, record)) is not None:
+                return self._report_failure(decision, problem_with_reply)
+            ledger.end_model_call()
+            fields |= ledger.take_untold()
+            self._free_ticket()
+        ledger.is_in_model_call = False
         scope.put(scope.key, records.reply_name(transcript.steps + 1), data)
-        return self._offer(decision, reply, record, fields)
+        return self._offer(decision, reply, record, fields, calls)
+
+    def _vet(self, decision: Decision, reply: Reply, record: Record) -> BaseException | None:
+        scope, plan, transcript = self._scope, self._scope.plan, self._transcript
+        if self._ledger.unpriced:
+            return InvalidError(no_price(self._ledger.unpriced))
+        if plan.deltas and reply.text and not self.has_deltas:  # Its model doesn't stream.
+            self.has_deltas = True
+            scope.publish(TextDelta(reply.text))
+        if plan.output is None or reply.tool_calls or reply.stop != "finished" or decision.values["wrap_up"]:
+            return None
+        try:
+            scope.answer = reply.text, scope.as_caller(plan.output.parse, reply.text, plan.context)
+        except InvalidAnswerError as problems:
+            place = [transcript.turn, len(transcript.messages)]
+            self._rejection = record | {"problems": str(problems), "at": place}
+            scope.put(
+                scope.key, records.rejection_name(transcript.steps + 1), records.encode(self._rejection)
+            )
+            return ModelError(f"the answer is not of the `output` type: {problems}")
+        except BaseException as error:  # Validators are the user's code.
+            return error
+        return None
 
     def _report_failure(self, decision: Decision, error: BaseException) -> None:
         self.error = error
+        self._ledger.end_model_call()
+        self._ledger.tell()
         self._scope.send(self._scope.client.answer, decision, "failure", outcomes.model_failure(error), 0, 0)
 
-    def _offer(self, decision: Decision, reply: Reply, record: Record, fields: dict[str, int]) -> None:
-        scope = self._scope
-        self.offered[decision.call] = reply, record
-        if self._budget is not None:
-            used = fields.get("cost", 0) if self._budget.tokens is None else fields["tokens"]
-            self._charge(records.reply_id(record, scope.run), min(used, NO_LIMIT))
-        scope.send(scope.client.answer, decision, "reply", fields, 0, decision.call)
+    def _offer(
+        self, decision: Decision, reply: Reply, record: Record, fields: dict[str, int], calls: object
+    ) -> None:
+        self.offered[decision.call] = reply, record, fields, calls
+        self._scope.send(self._scope.client.answer, decision, "reply", fields, 0, decision.call)
 
-    def _charge(self, reply_id: str, used: int) -> None:
-        """The reservation of a process that died is left to lapse. To free it twice would free another's."""
-        scope = self._scope
-        assert scope.plan.budget_key is not None
-        answers: list[Answer] = []
-        charge = requests.charge(scope.key, records.receipt_name(reply_id), scope.plan.budget_key, used)
-        scope.request_of_daemon(charge, answers)
-        self.has_charged = True
-        ticket, amount, self._ticket, self._reserved = self._ticket, self._reserved, 0, 0
+    def _count_late(self, value: Any) -> None:
+        """From a thread that outlasted its call. A provider's calls in there have counted themselves."""
+        if not self._ledger.has_direct_calls:
+            self._count(records.new_token(), value, self._ledger.add)
 
-        def settle() -> None:
-            self._settle(ticket, amount, answers[0][-1] if answers else 0)
+    def _count(self, entry: str, value: Any, add: Callable[[str, Spend], None]) -> None:
+        """A reply that can't be used has been paid for all the same."""
+        spend = None
+        with suppress(Exception):
+            if isinstance(value, Reply):
+                outcomes.reply_fields(Reply("", (), value.input_tokens, value.output_tokens, value.cost))
+                spend = self._spend_of(value)
+        if spend is not None:
+            add(entry, spend)
 
-        # As the link's, since it is due even if the run has failed.
-        scope.link.stores.filling.held.append((scope.link, settle, ()))
-
-    def _settle(self, ticket: int, amount: int, total: int = 0) -> None:
-        self.shared_budget().settle(ticket, amount, total)
+    def _spend_of(self, reply: Reply) -> Spend:
+        unpriced = "" if reply.priced else getattr(self._scope.plan.model, "__name__", "of this agent")
+        return Spend(reply.input_tokens, reply.output_tokens, reply.cost, bool(reply.estimated), unpriced)

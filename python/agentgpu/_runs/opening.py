@@ -34,20 +34,21 @@ class Start:
     messages: Sequence[Message]
     record: Record
     data: bytes
+    plan: Plan
 
     @staticmethod
     def of(plan: Plan, messages: Sequence[Message], **more: object) -> "Start":
         record = {
             "format": records.FORMAT,
             "agent": plan.name,
-            "budget": plan.budget_key,
+            "budget": plan.agents_budget_key,
             "chat": False,
         } | more
         try:
             data = records.encode(record | {"messages": records.from_messages(messages)})
         except (InvalidError, TypeError, ValueError, RecursionError) as error:
             raise InvalidError(f"the prompt and history can't be stored: {error}") from None
-        return Start(messages, record, data)
+        return Start(messages, record, data, plan)
 
     def check_against(self, key: str, stored: bytes) -> None:
         if stored == self.data:
@@ -59,6 +60,9 @@ class Start:
             )
         if ours["agent"] != theirs["agent"] and not _keys.is_sub_agent(key):
             raise _other_agent(key, theirs)
+        kind = self.plan.context_type
+        if kind and "context" in theirs and kind.load(theirs["context"]) != self.plan.context:
+            raise RunError(f"the key {key!r} names a run with another context; use a new key")
 
 
 async def start_without_key(scope: Scope, start: Start) -> None:
@@ -101,11 +105,14 @@ async def run_once(scope: Scope, start: Start | None) -> None:
                 await sessions.close(scope, seen.run)
             if not scope.is_kept:
                 await scope.ask((requests.FORGET, key, "", b"", 0))
+            adopt(scope, transcript, has_ended=True)
+            scope.use_without_entries = transcript.use_without_entries()
             return scope.end(transcript.result())
         if scope.is_cancelling and not scope.is_kept and seen.inspection is None:
             await scope.ask((requests.FORGET, key, "", b"", 0))
             raise no_run(key, seen)
         check_taker(scope, transcript, seen)
+        adopt(scope, transcript)
         if seen.inspection is not None:
             if await take_over(scope, seen.run):
                 return None
@@ -164,16 +171,28 @@ async def take_over(scope: Scope, run: int) -> bool:
         return False
     if not scope.is_cancelling and not scope.plan.may_pay_for(transcript.begun, values["reserve"]):
         raise _other_budget(scope.key)
+    adopt(scope, transcript)
     transcript.add_stored_replies(values["steps"])
     if transcript.is_chat and not transcript.turn:  # In format 1, a chat had one session for all its turns.
         transcript.began_ms = date_ms() - session.age_ms
         scope.link.send_now(scope.client.event, scope.key, "finish", None, run)
-    AgentLoop(scope, transcript, values["tool_calls"], _start_sub_agent).attach(heard, is_recovering=True)
+    AgentLoop(scope, transcript, _start_sub_agent).attach(heard, session)
     return True
 
 
 def follow(scope: Scope, transcript: Transcript, heard: list[Decision]) -> None:
-    AgentLoop(scope, transcript, transcript.before["tool_calls"], _start_sub_agent).attach(heard, False)
+    AgentLoop(scope, transcript, _start_sub_agent).attach(heard)
+
+
+def adopt(scope: Scope, transcript: Transcript, has_ended: bool = False) -> None:
+    """A run keeps the options that it began with. A sub-agent has its caller's, and a cancel needs none."""
+    if scope.parent is not None or scope.is_cancelling:
+        return
+    try:
+        plan = scope.plan.with_output_of(transcript.begun)
+        scope.set_plan(plan if has_ended else plan.as_begun(transcript.begun))
+    except InvalidError as error:
+        raise RunError(f"this agent can't go on with the run {scope.key!r}: {error}") from None
 
 
 def check_taker(scope: Scope, transcript: Transcript, seen: Decision) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import pydantic_core
-
+from agentgpu._storage import records
 from agentgpu._storage.records import Record
+from agentgpu._tools import results
 from agentgpu._units import NO_LIMIT, cost_units, milliseconds
 from agentgpu.errors import InvalidError, ModelError, ToolError, TryAgainError
 from agentgpu.messages import Reply, ToolCall
@@ -68,11 +68,11 @@ def _with_ids(reply: Reply, place: int) -> Reply:
     return replace(reply, tool_calls=list(calls.values()))
 
 
-def reply_fields(reply: Reply, signature: int) -> dict[str, int]:
+def reply_fields(reply: Reply) -> dict[str, int]:
     read, written = reply.input_tokens, reply.output_tokens
     if not (isinstance(read, int) and isinstance(written, int) and 0 <= read | written < _TOKENS_END):
         raise InvalidError(f"a reply's tokens must be whole numbers of at least 0, not {read} and {written}")
-    fields = {"tokens": read + written, "tool_calls": len(reply.tool_calls), "signature": signature}
+    fields = {"tokens": read + written, "tool_calls": len(reply.tool_calls)}
     if type(reply.cost) is not float or reply.cost:
         if not (isinstance(reply.cost, float | int) and 0 <= reply.cost < _TOKENS_END):
             raise InvalidError(f"a reply's cost must be a number of at least 0, not {reply.cost!r:.200}")
@@ -93,15 +93,14 @@ def model_failure(error: BaseException) -> dict[str, int]:
 def tool_success(value: Any) -> Record:
     if isinstance(value, str):
         return {"text": _encodable(value), "outcome": "succeeded"}
-    if not isinstance(value, Result):
-        text = pydantic_core.to_json(value, bytes_mode="base64", fallback=str).decode()
-        return {"text": text, "outcome": "succeeded"}
-    use = (value.usage.input_tokens, value.usage.output_tokens, value.usage.cost)
-    reply_fields(Reply("", (), *use), 0)  # A tool may have made this result itself.
-    if value.ok:
-        return {"text": value.text, "outcome": "succeeded", "use": use}
-    text = f"The agent stopped early: {value.reason}.\n{value.text}".strip()
-    return {"text": text, "outcome": "failed", "use": use, "failure": {"permanent": 1}}
+    if isinstance(value, Result):  # Its run has been counted as it went.
+        if value.ok:
+            return {"text": _encodable(value.text), "outcome": "succeeded"}
+        text = f"The agent stopped early: {value.reason}.\n{value.text}".strip()
+        return {"text": _encodable(text), "outcome": "failed", "failure": {"permanent": 1}}
+    text, attachments = results.encode(value)
+    record = {"text": text, "outcome": "succeeded"}
+    return records.with_attachments(record, attachments) if attachments else record
 
 
 def tool_failure(error: BaseException) -> Record:

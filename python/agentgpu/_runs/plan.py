@@ -1,57 +1,160 @@
-"""An agent's settings, checked, and in the form that each step wants them."""
+"""An agent's settings, checked, and in the form that each step wants them. A run may have a changed copy."""
 
+import copy
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias, TypedDict
 
 from agentgpu._daemon import presets
 from agentgpu._link.jobs import is_async
+from agentgpu._runs.context_type import ContextType
+from agentgpu._runs.hooks import Hook
+from agentgpu._runs.output import Output, output_of
+from agentgpu._storage.records import Record
 from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError
 from agentgpu.limits import Limits
-from agentgpu.messages import Model, ToolCall
+from agentgpu.messages import Model
 from agentgpu.steps import Approver
-from agentgpu.tools import Tool
+from agentgpu.tools import Tool, Toolset
+
+Instructions: TypeAlias = str | Callable[..., Any]
+
+_LABELS_MAX = 32
+_LABEL_CHARS_MAX = 200
+
+
+class RunOptions(TypedDict, total=False):
+    """For one run or turn, and stored with it."""
+
+    output: Any
+    """In place of the agent's."""
+    context: Any
+    labels: Mapping[str, str] | None
+    limits: Limits | None
+    """Those that it names take the place of the agent's."""
+    deltas: bool
+    """The steps include each `TextDelta`."""
 
 
 class Plan:
+    context: Any = None
+    deltas = False
+    resizes_budget = True
+    """False for a total that a run has stored, which may be out of date."""
+
     def __init__(
         self,
         model: Model,
-        tools: Iterable[Callable[..., Any]],
-        instructions: str,
+        tools: Iterable[Callable[..., Any] | Toolset],
+        instructions: Instructions,
         limits: Limits,
         approver: Approver | None,
         name: str | None,
+        *,
+        output: Any = None,
+        context: Any = None,
+        before_model: Callable[..., Any] | None = None,
+        before_tool: Callable[..., Any] | None = None,
     ) -> None:
-        _check(model, instructions, limits)
-        if approver is not None and not callable(approver):
-            raise InvalidError(f"an approver is a function that takes an Approval, not {approver!r}")
+        _check(model, instructions, limits, approver)
         self.model = model
         self.model_is_async = is_async(model)
-        self.instructions = instructions
-        self.limits = limits
+        self.instructions = instructions if isinstance(instructions, str) else ""
+        self.instruct = (
+            None if isinstance(instructions, str) else Hook.of_context("instructions", instructions)
+        )
+        self.before_model = None if before_model is None else Hook("before_model", before_model)
+        self.before_tool = None if before_tool is None else Hook("before_tool", before_tool)
         self.approver = approver
-        self.loop_vars = limits._vars()
-        self.tools = _by_name(tools)
-        self.schemas = tuple(one.schema for one in self.tools.values())
-        backoff = {"backoff_ms": self.loop_vars["backoff_ms"]}
-        self.tool_vars = {name: one._vars | backoff for name, one in self.tools.items()}
-        self.sub_agents: dict[str, Plan] = {
-            name: one._sub_agent for name, one in self.tools.items() if isinstance(one._sub_agent, Plan)
-        }
-        for one in self.sub_agents:  # Its own calls are given up if they keep killing the process.
-            self.tool_vars[one]["max_losses"] = NO_LIMIT
-        self.loop_overrides = presets.overrides("tool_loop", self.loop_vars)
-        self.tool_overrides = {
-            name: presets.overrides("tool_call", one) for name, one in self.tool_vars.items()
-        }
-        self._polling = {name for name, one in self.tools.items() if one._is_polling}
+        self.output = output_of(output)
+        self.context_type = None if context is None else ContextType(context)
+        self.options: Record = {}
+        """What a run's first record keeps of its `RunOptions`."""
+
+        tools = list(tools)
+        self.toolsets = [one for one in tools if isinstance(one, Toolset)]
+        """Those that have yet to be listed."""
+        self.tools = _by_name(one for one in tools if not isinstance(one, Toolset))
+        self._set_limits(limits)
+        self._agents_limits = limits
+        self.agents_budget_key = self.budget_key
+        """Tells tenants apart, whatever budget a run has."""
+        self._agents_reserve = self.loop_vars["reserve"]
         # So that two agents without names don't recover each other's runs.
-        self.name = name or f"agent-{_hash((instructions, sorted(self.tools))):08x}"
-        self.budget_key = limits.shared._key if limits.shared else None
+        words = instructions if isinstance(instructions, str) else getattr(instructions, "__qualname__", "")
+        self.name = name or f"agent-{_hash((words, sorted(self.tools))):08x}"
         _plans[id(self)] = self
+
+    def for_run(self, options: RunOptions) -> "Plan":
+        if not options and not self.needs_context:
+            return self
+        if unknown := options.keys() - RunOptions.__annotations__.keys():
+            raise TypeError(f"a run has no option {unknown.pop()!r}")
+        plan = copy.copy(self)
+        stored: Record = {}
+        if self.context_type is not None:
+            plan.context, stored["context"] = self.context_type.dump(options.get("context"))
+        elif options.get("context") is not None or self.needs_context:
+            raise InvalidError("to have a context, an agent needs its type: Agent(..., context=Customer)")
+        if options.get("output") is not None:
+            plan.output = output_of(options["output"])
+            stored["output"] = plan.output and plan.output.own_schema
+        if (limits := options.get("limits")) is not None:
+            _check_limits(limits)
+            stored["limits"] = limits._changes()
+            plan._set_limits(self.limits._changed(stored["limits"]))
+        if labels := options.get("labels"):
+            stored["labels"] = _checked_labels(labels)
+        if options.get("deltas"):
+            plan.deltas = stored["deltas"] = True
+        plan.options = stored
+        return plan
+
+    def with_output_of(self, begun: Record) -> "Plan":
+        """A type can't be stored. So unless it is at hand, a run's own `output` is checked by its schema."""
+        if "output" not in begun or "output" in self.options:
+            return self
+        plan, schema = copy.copy(self), begun["output"]
+        if self.output is None or self.output.own_schema != schema:
+            plan.output = None if schema is None else Output(schema)
+        return plan
+
+    def as_begun(self, begun: Record) -> "Plan":
+        """For going on with a run, with the options in its first record."""
+        plan = copy.copy(self)
+        limits = self._agents_limits
+        plan._set_limits(limits._changed(begun["limits"]) if "limits" in begun else limits)
+        is_current = plan.limits.shared == limits.shared or (
+            "limits" in self.options and plan.limits.shared == self.limits.shared
+        )
+        plan.resizes_budget = is_current
+        if self.context_type is not None and ("context" in begun or "context" not in self.options):
+            plan.context = self.context_type.load(begun.get("context"))
+            plan.options = self.options | {"context": begun.get("context")}
+        plan.deltas = self.deltas or "deltas" in begun
+        return plan
+
+    def for_caller(self, caller: "Plan") -> "Plan":
+        """A sub-agent has its caller's context and, without one of its own, its caller's budget."""
+        plan = copy.copy(self)
+        plan.context = caller.context
+        plan.options = {name: value for name, value in caller.options.items() if name == "context"}
+        if self.context_type is not None:
+            plan.context = self.context_type.load(caller.options.get("context"))
+        if self.limits.shared is None and caller.limits.shared is not None:
+            plan._set_limits(replace(self.limits, shared=caller.limits.shared))
+            plan.resizes_budget = False
+        return plan
+
+    def with_listed(self, listed: Iterable[Tool[..., Any]]) -> "Plan":
+        plan = copy.copy(self)
+        plan.toolsets = []
+        plan.tools = _by_name((*self.tools.values(), *listed))
+        plan._set_limits(self.limits)
+        return plan
 
     def may_take(self, begun: Mapping[str, Any], reserve: int | None) -> bool:
         """Whether it may go on with a run or turn, given its first record and its session's `reserve`."""
@@ -59,18 +162,42 @@ class Plan:
 
     def may_pay_for(self, begun: Mapping[str, Any], reserve: int | None) -> bool:
         if "budget" in begun:
-            return bool(begun["budget"] == self.budget_key)
-        return reserve in (None, self.loop_vars["reserve"])  # Records of format 1 name no budget.
+            return bool(begun["budget"] == self.agents_budget_key)
+        return reserve in (None, self._agents_reserve)  # Records of format 1 name no budget.
 
-    def signature(self, calls: Sequence[ToolCall]) -> int:
-        """The same in every process and for every order of calls or arguments. Polling adds 0."""
-        total = 0
-        for call in calls:
-            if call.name not in self._polling:
-                given = call.arguments
-                described = ascii((call.name, given if isinstance(given, str) else sorted(given.items())))
-                total += 1 + zlib.crc32(described.encode())
-        return total
+    def _set_limits(self, limits: Limits) -> None:
+        """With all that follows from them and the tools."""
+        tools = self.tools
+        self.limits = limits
+        self.budget_key = limits.shared._key if limits.shared else None
+        self.loop_vars = limits._vars()
+        self.loop_overrides = presets.overrides("tool_loop", self.loop_vars)
+        self.schemas = tuple(one.schema for one in tools.values())
+        self.polling = {name for name, one in tools.items() if one._is_polling}
+        self.sub_agents: dict[str, Plan] = {
+            name: one._sub_agent for name, one in tools.items() if isinstance(one._sub_agent, Plan)
+        }
+        backoff = {"backoff_ms": self.loop_vars["backoff_ms"]}
+        self.tool_vars = {name: one._vars | backoff for name, one in tools.items()}
+        for name in self.sub_agents:  # Its own calls are given up if they keep killing the process.
+            self.tool_vars[name]["max_losses"] = NO_LIMIT
+        self.tool_overrides = {
+            name: presets.overrides("tool_call", one) for name, one in self.tool_vars.items()
+        }
+        self.needs_context: bool = (
+            self.context_type is not None
+            or any(one._wants_context for one in tools.values())
+            or any(one.needs_context and one.context_type is None for one in self.sub_agents.values())
+        )
+        self.limits_cost = limits.cost is not None or bool(limits.shared and limits.shared.cost is not None)
+        if self.limits_cost:
+            self._check_priced()
+
+    def _check_priced(self) -> None:
+        if not getattr(self.model, "priced", True):
+            raise InvalidError(no_price(repr(self.model)))
+        for one in self.sub_agents.values():
+            one._check_priced()
 
 
 _plans: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
@@ -80,20 +207,38 @@ def living_plans() -> list[Plan]:
     return [plan for reference in _plans.valuerefs() if (plan := reference())]
 
 
+def no_price(model: str) -> str:
+    return f"a limit on cost would never be reached: give the model {model} a `price`"
+
+
 def _hash(value: object) -> int:
     return zlib.crc32(ascii(value).encode())
 
 
-def _check(model: Model, instructions: str, limits: Limits) -> None:
+def _check(model: Model, instructions: Instructions, limits: Limits, approver: Approver | None) -> None:
     if not callable(model):
         raise InvalidError(f"a model is a callable, such as agentgpu.models.OpenAI(...), not {model!r}")
-    if not isinstance(instructions, str):
-        raise InvalidError(f"instructions must be a str, not {type(instructions).__name__}")
+    if not isinstance(instructions, str) and not callable(instructions):
+        raise InvalidError(f"instructions must be a str or a function, not {type(instructions).__name__}")
+    if approver is not None and not callable(approver):
+        raise InvalidError(f"an approver is a function that takes an Approval, not {approver!r}")
+    _check_limits(limits)
+
+
+def _check_limits(limits: Limits) -> None:
     if not isinstance(limits, Limits):
         raise InvalidError(f"limits must be a Limits, not {type(limits).__name__}")
-    limits_cost = limits.cost is not None or (limits.shared is not None and limits.shared.cost is not None)
-    if limits_cost and not getattr(model, "priced", True):
-        raise InvalidError("a limit on cost would never be reached: give the model a `price`")
+
+
+def _checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(labels, Mapping) or len(labels) > _LABELS_MAX:
+        raise InvalidError(f"labels are a dict with at most {_LABELS_MAX} items, not {labels!r:.80}")
+    for text in (*labels, *labels.values()):
+        if not isinstance(text, str) or len(text) > _LABEL_CHARS_MAX:
+            raise InvalidError(
+                f"labels are texts of at most {_LABEL_CHARS_MAX} characters, unlike {text!r:.80}"
+            )
+    return dict(labels)
 
 
 def _by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:

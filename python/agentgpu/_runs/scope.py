@@ -1,10 +1,10 @@
 """What all the parts of one run share: who it is for, and its way to the daemon and the store."""
 
 import operator
-import os
 import types
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,11 +13,13 @@ from agentgpu._link.jobs import Job, end_spare_task
 from agentgpu._link.link import Link, Report
 from agentgpu._link.store_queue import Batch
 from agentgpu._native import Decision
+from agentgpu._runs.output import InvalidAnswerError
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.shared_budget import SharedBudgets
-from agentgpu._storage import requests
+from agentgpu._storage import records, requests
 from agentgpu._storage.requests import Answer, Request
-from agentgpu.errors import Error, StoreError
+from agentgpu.errors import Error, RunError, StoreError
+from agentgpu.messages import Reply
 from agentgpu.result import Result
 from agentgpu.steps import Approver, Step, _Answerer
 from agentgpu.store import MemoryStore
@@ -48,14 +50,13 @@ class Scope:
         self.link = link
         self.client = link.client
         self.budgets = budgets
-        self.plan = plan
         self.key = key
         self.context = context
         self.runtime = runtime
         self.parent = parent
         self.feed = Feed(link.loop)
         self.approver: Approver | None = plan.approver or (parent.approver if parent else None)
-        self.token = os.urandom(10).hex()
+        self.token = records.new_token()
         """Starts the ids of its replies. Numbers from the daemon would come again after a restore."""
         self.run = 0
         """Of its session, while it owns one."""
@@ -68,6 +69,10 @@ class Scope:
         self.early_message = 0
         """The number of the last that was sent before it had its session."""
         self.written_bytes = 0
+        self.answer: tuple[str, Any] | None = None
+        """The text that was last found to be a valid `output`, and its value."""
+        self.use_without_entries = 0, 0, 0.0
+        """Of a sub-agent of format 1, once it has ended: what its caller has yet to count."""
 
         own = link.own_store
         self._at_hand = own if own is not None and not own.blocks else None
@@ -75,7 +80,10 @@ class Scope:
         self._batch: Batch | None = None
         self.has_row = own is None and parent is None
         """In the daemon's store, which alone takes what is given to `note`."""
+        self.set_plan(plan)
 
+    def set_plan(self, plan: Plan) -> None:
+        self.plan = plan
         # With a store at hand and no charges, nothing ever has to wait.
         may_wait = self._at_hand is None or plan.budget_key is not None
         self.send: Callable[..., None] = self._send_in_order if may_wait else operator.call
@@ -131,6 +139,18 @@ class Scope:
             self._batch = batch = self.link.stores.filling
             batch.daemon.add(self, request, answers)
 
+    def await_charges(self) -> None:
+        """What it sends next waits for what a caller has just requested of the daemon's store, too."""
+        if (batch := self.link.stores.filling).daemon.requests:
+            self._batch = batch
+
+    def after_store(self, action: Callable[[], None]) -> None:
+        """Once all that was requested so far is stored, even if the run has failed by then."""
+        if self._batch is None or self._batch.is_done:
+            action()
+        else:
+            self._batch.held.append((self.link, action, ()))
+
     def note(self, request: Request) -> None:
         if self.has_row:
             self.request_of_daemon(request)
@@ -185,7 +205,25 @@ class Scope:
         self.link.leavers.discard(self.feed)
         self.on_cancel = self.on_failure = None
         self.send = self.publish = _ignore  # They referred to it.
+        if self.plan.output is not None and isinstance(outcome, Result):
+            outcome = self._with_output(outcome)
         self.feed.end(outcome)
+
+    def _with_output(self, result: Result) -> Result | RunError:
+        assert self.plan.output is not None
+        if self.answer is not None and self.answer[0] == result.text:
+            return replace(result, output=self.answer[1])
+        last = result.messages[-1] if result.messages else None
+        if not result.ok and (not isinstance(last, Reply) or last.stop != "finished" or last.tool_calls):
+            return result
+        try:
+            return replace(
+                result, output=self.as_caller(self.plan.output.parse, result.text, self.plan.context)
+            )
+        except BaseException as error:  # Validators are the user's code.
+            cause = str(error) if isinstance(error, InvalidAnswerError) else type(error).__name__
+            problem = f"the stored answer of {self.key!r} is not of this `output` type: {cause}"
+            return RunError(problem) if result.ok else result
 
     def _send_in_order(self, action: Callable[..., object], *arguments: Any) -> None:
         batch = self._batch

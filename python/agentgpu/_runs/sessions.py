@@ -11,7 +11,7 @@ from agentgpu.errors import FullError, RunError
 # Beyond the numbers of calls, which tag replies.
 CHECK_TAG = 2**32 - 3  # Of an inspection that asks only whether a session is still there.
 _ASK_TAG = 2**32 - 2
-_PROGRAM = presets.own_name("tool_loop")
+PROGRAM = presets.own_name("tool_loop")
 # While a key is being forgotten, a session of this program keeps any run from starting under it.
 LOCK_PROGRAM = presets.own_name("budget")
 _LOCK_LOOK_S = 0.005
@@ -50,7 +50,7 @@ async def open_new(scope: Scope, variables: dict[str, int]) -> list[Decision] | 
 
     def begin(then: Then) -> None:
         scope.listen(scope.key, partial(hear, then))
-        scope.send(scope.client.open, scope.key, _PROGRAM, variables, True, 0, scope.parent is not None, True)
+        scope.send(scope.client.open, scope.key, PROGRAM, variables, True, 0, scope.parent is not None, True)
 
     await suspend(begin)
     first = heard[0]

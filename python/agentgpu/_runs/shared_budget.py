@@ -12,6 +12,7 @@ from agentgpu._daemon import presets
 from agentgpu._link.link import Link
 from agentgpu._link.store_queue import Owner
 from agentgpu._native import Decision
+from agentgpu._runs.plan import Plan
 from agentgpu._storage import requests
 from agentgpu._storage.requests import Answer
 from agentgpu.limits import Budget
@@ -21,8 +22,9 @@ _KEPT_MAX = 1024  # Beyond this many, a link lets go of the idle budgets that it
 
 
 class SharedBudget:
-    def __init__(self, link: Link, budget: Budget) -> None:
+    def __init__(self, link: Link, budget: Budget, resizes: bool) -> None:
         self.budget = budget
+        self.resizes = resizes
         self.is_broken = False
         self._link = link
         self._key = budget._key
@@ -37,7 +39,7 @@ class SharedBudget:
         return self._unsent is None and not self._waiting
 
     def resize(self, budget: Budget) -> None:
-        self.budget = budget
+        self.budget, self.resizes = budget, True
         self._send("resize", {"total": budget._vars["total"]})
 
     def reserve(self, owner: Owner, amount: int, then: Callable[[Decision], None]) -> None:
@@ -113,7 +115,8 @@ class SharedBudget:
             link.client.open, self._key, presets.own_name("budget"), settings, True, _OPEN_TAG, True
         )
         self._is_declared = True
-        self.resize(self.budget)
+        if self.resizes:
+            self.resize(self.budget)
         self.settle(0, 0, total)
         unsent, self._unsent = self._unsent or [], None
         for send in unsent:
@@ -132,11 +135,13 @@ class SharedBudgets:
         self._link = link
         self._by_key: OrderedDict[str, SharedBudget] = OrderedDict()
 
-    def get(self, budget: Budget) -> SharedBudget:
+    def get(self, plan: Plan) -> SharedBudget:
+        budget, resizes = plan.limits.shared, plan.resizes_budget
+        assert budget is not None
         shared = self._by_key.get(budget._key)
         if shared is None or shared.is_broken:
-            shared = self._by_key[budget._key] = SharedBudget(self._link, budget)
-        elif shared.budget != budget:
+            shared = self._by_key[budget._key] = SharedBudget(self._link, budget, resizes)
+        elif resizes and (shared.budget != budget or not shared.resizes):
             shared.resize(budget)
         self._by_key.move_to_end(budget._key)
         while len(self._by_key) > _KEPT_MAX and next(iter(self._by_key.values())).is_idle:

@@ -9,7 +9,8 @@ from agentgpu._daemon import presets
 from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Report
 from agentgpu._native import Decision
-from agentgpu._runs import approved_arguments, outcomes, sessions
+from agentgpu._runs import approved_arguments, outcomes, screening, sessions, verdicts
+from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
 from agentgpu._storage import records
@@ -46,11 +47,17 @@ class Caller(Protocol):
 
 
 class ToolRun:
-    __slots__ = (
-        "_approved", "_arguments", "_call", "_caller", "_decision", "_has_started", "_id", "_index",
-        "_is_opened", "_is_resumed", "_job", "_name", "_parent", "_scope", "_state", "_stored", "_tool",
-        "ending", "key",
-    )  # fmt: skip
+    _parent: Decision | None = None
+    _arguments: dict[str, Any] | None = None
+    _job: Work | None = None
+    _state: str | None = None
+    _stored: Record | None = None
+    _checked: Record | None = None
+    """What `before_tool` and a function for `needs_approval` have made of the call."""
+    _approved: Record | None = None
+    """What an approver is shown."""
+    _verdict: Record | None = None
+    _has_started = _is_opened = _is_resumed = False
 
     def __init__(
         self, scope: Scope, caller: Caller, call: ToolCall, reply_id: str, step: int, index: int
@@ -65,13 +72,6 @@ class ToolRun:
         self._id = f"{reply_id}-{index}"
         self.key = _keys.tool_call(self._id)
         self._name = records.result_name(step, index)
-        self._parent: Decision | None = None
-        self._arguments: dict[str, Any] | None = None
-        self._approved: Record | None = None
-        self._job: Work | None = None
-        self._stored: Record | None = None
-        self._state: str | None = None
-        self._has_started = self._is_opened = self._is_resumed = False
 
     def open(self, parent: Decision | None) -> None:
         """`parent` is the loop's call of its tools, or None if it has moved on."""
@@ -80,15 +80,15 @@ class ToolRun:
             return self._conclude(self._store(outcomes.no_result("not_run")))
         try:
             self._arguments = scope.context.copy().run(self._bind)
-            settings = scope.plan.tool_overrides[self._call.name]
-            approval = scope.as_caller(self._describe) if "needs_approval" in settings else None
         except BaseException as error:  # Validators are the user's code.
-            return self._conclude(self._store(scope.as_caller(outcomes.tool_failure, error)))
-        if approval is not None:
-            scope.put(self.key, records.APPROVAL, approval)
-        self._is_opened = True
-        scope.link.listeners[self.key] = scope, self._hear
-        return scope.send(scope.client.open, self.key, _PROGRAM, settings, True, 0, True, True)
+            return self._fail_unopened(error)
+        tool, plan = self._tool, scope.plan
+        assert tool is not None
+        if plan.before_tool is None and tool._approval_check is None:
+            return self._open_session(plan.tool_overrides[self._call.name])
+        check = screening.check(plan, tool, self._call, self._arguments, self._idempotency_key)
+        self._job = chain = JobChain(scope, check, self._hear_checked)
+        return chain.start(plan.tool_vars[self._call.name]["timeout_ms"])
 
     async def resume(self, parent: Decision | None, transcript: Transcript) -> None:
         scope, self._parent, self._is_resumed = self._scope, parent, True
@@ -98,8 +98,9 @@ class ToolRun:
         if record is not None and ("failure" not in record or is_answered):
             self._has_started = True
             return self._conclude(record, is_news=False, has_session=True)
-        if data := (await scope.read(self.key, records.APPROVAL)).get(records.APPROVAL):
-            self._approved = records.decode(data)
+        names = records.CHECKED, records.APPROVAL, records.VERDICT
+        found = {name: records.decode(data) for name, data in (await scope.read(self.key, *names)).items()}
+        self._checked, self._approved, self._verdict = map(found.get, names)
         scope.listen(self.key, self._hear_resumed)
         return scope.send(scope.client.resume, self.key, 0, 0, False, True)
 
@@ -109,6 +110,9 @@ class ToolRun:
             self._parent = None
             if self._is_opened:
                 self._send_cancel()
+            elif (job := self._job) is not None:  # It is being checked.
+                job.cancel()
+                self.open(None)
 
     def check_session(self) -> None:
         if self._is_opened and self.ending is None:
@@ -118,6 +122,33 @@ class ToolRun:
         self._scope.stop_listening(self.key)
         if self._job is not None:
             self._job.abandon()
+
+    def _hear_checked(self, checked: Record, error: BaseException | None) -> None:
+        scope, self._job, self._arguments = self._scope, None, None
+        if error is not None:
+            return self._fail_unopened(error)
+        self._checked = checked
+        scope.put(self.key, records.CHECKED, records.encode(checked))
+        settings = scope.plan.tool_overrides[self._call.name]
+        return self._open_session(settings | {"needs_approval": 1} if checked["needs_approval"] else settings)
+
+    def _open_session(self, settings: dict[str, int]) -> None:
+        scope = self._scope
+        if "needs_approval" in settings:
+            try:
+                approval = scope.as_caller(self._describe)
+            except BaseException as error:
+                return self._fail_unopened(error)
+            scope.put(self.key, records.APPROVAL, approval)
+        self._is_opened = True
+        scope.link.listeners[self.key] = scope, self._hear
+        return scope.send(scope.client.open, self.key, _PROGRAM, settings, True, 0, True, True)
+
+    def _fail_unopened(self, error: BaseException) -> None:
+        _log.info("a call of the tool %r was refused", self._call.name, exc_info=error)
+        if self._checked is not None:
+            self._scope.forget(self.key)
+        self._conclude(self._store(self._scope.as_caller(outcomes.tool_failure, error)))
 
     def _hear_resumed(self, decision: Decision) -> None:
         scope = self._scope
@@ -137,8 +168,8 @@ class ToolRun:
         if self._stored is not None:
             return self._conclude(self._stored, is_news=False)
         # A session is closed only after its result is stored. So with neither, the call is yet to start.
-        if self._approved is not None:
-            self._approved = None
+        if self._approved is not None or self._checked is not None:
+            self._approved = self._checked = self._verdict = None
             scope.forget(self.key)
         return self.open(self._parent)
 
@@ -162,7 +193,11 @@ class ToolRun:
         if self._parent is None:
             return None
         if state == "running":
-            return self._recover() if decision.redelivered else self._run()
+            if decision.redelivered:
+                return self._recover()
+            if self._approved is not None and self._verdict is None:
+                return self._scope.drive(self._run_as_approved(decision))
+            return self._run()
         if state == "asking":
             return self._ask()
         cause = self._stored if self._stored and job is None else outcomes.no_result("timed_out")
@@ -184,11 +219,14 @@ class ToolRun:
         if self._tool is None:
             names = ", ".join(self._scope.plan.tools) or "none"
             raise ToolError(f"there is no tool {self._call.name!r}; the tools are: {names}")
-        if self._approved is None:
-            return self._tool._bind(self._call.arguments, self._idempotency_key)
-        return approved_arguments.bind(
-            self._tool, self._call.arguments, self._approved, self._idempotency_key
+        written = (
+            self._checked.get("arguments", self._call.arguments) if self._checked else self._call.arguments
         )
+        key, context = self._idempotency_key, self._scope.plan.context
+        if self._approved is None:
+            return self._tool._bind(written, key, context)
+        edits = self._verdict.get("arguments", {}) if self._verdict else {}
+        return approved_arguments.bind(self._tool, written, self._approved, edits, key, context)
 
     def _describe(self) -> bytes:
         """The record that an approver is shown."""
@@ -200,13 +238,20 @@ class ToolRun:
             "tool": self._call.name,
             "arguments": shown,
         }
-        record["format"] = records.FORMAT
+        record["format"], record["schema"] = records.FORMAT, self._tool._schema_of_hints
         data = records.encode(record)
         self._arguments, self._approved = None, records.decode(data)
         return data
 
     def _idempotency_key(self) -> str:
         return _keys.idempotency(self._scope.root.key, self._id)
+
+    async def _run_as_approved(self, decision: Decision) -> None:
+        data = (await self._scope.read(self.key, records.VERDICT)).get(records.VERDICT)
+        self._verdict = records.decode(data) if data else {}
+        is_due = decision is self._decision and self._state == "running" and self.ending is None
+        if is_due and self._parent is not None:
+            self._run()
 
     def _run(self) -> None:
         if self._is_resumed and (outcome := self._barred_by_new_options()):
@@ -215,27 +260,35 @@ class ToolRun:
         arguments, self._arguments = self._arguments, None
         try:
             arguments = self._scope.as_caller(self._bind) if arguments is None else arguments
+            sub_agent = self._scope.plan.sub_agents.get(self._call.name)
+            if sub_agent is not None:
+                sub_agent = self._scope.as_caller(sub_agent.for_caller, self._scope.plan)
         except BaseException as error:
             # The code has changed since an earlier attempt, which may have taken effect.
             return self._give_up("unknown") if self._has_started else self._report(None, error)
         tool, scope = self._tool, self._scope
         assert tool is not None
         self._has_started = True
-        if tool._sub_agent is None:
+        if sub_agent is None:
             call = partial(tool.function, **arguments)
             self._job = Job(scope.link, scope, scope.context, call, tool._is_async, self._report)
         else:
-            plan = scope.plan.sub_agents[self._call.name]
-            self._job = self._caller.delegate(plan, self._id, arguments["task"], self._report_of_sub_agent)
+            self._job = self._caller.delegate(
+                sub_agent, self._id, arguments["task"], self._report_of_sub_agent
+            )
         return None
 
     def _barred_by_new_options(self) -> str | None:
         """The session has the options of the code that opened it. Stricter ones of today's count too."""
         options = self._scope.plan.tool_vars.get(self._call.name)
         is_harmless = self._stored is not None and "harmless" in self._stored.get("failure", ())
+        is_guarded = self._scope.plan.before_tool is not None or bool(
+            self._tool and self._tool._approval_check
+        )
         if options is None or (
             (options["safe_to_repeat"] or is_harmless or not self._has_started)
             and (self._approved is not None or not options["needs_approval"])
+            and (self._checked is not None or not is_guarded)
         ):
             return None
         return "unknown" if self._has_started and not is_harmless else "not_run"
@@ -255,9 +308,10 @@ class ToolRun:
     def _report_of_sub_agent(self, value: Any, error: BaseException | None) -> None:
         if isinstance(error, FullError):
             self._caller.stop(str(error))
-        self._report(value, error)
+        result, use = value or (None, None)
+        self._report(result, error, use)
 
-    def _report(self, value: Any, error: BaseException | None) -> None:
+    def _report(self, value: Any, error: BaseException | None, use: object = None) -> None:
         scope, decision, self._job = self._scope, self._decision, None
         if error is not None:
             _log.info("tool %r failed", self._call.name, exc_info=error)
@@ -269,9 +323,13 @@ class ToolRun:
             else:
                 record = scope.as_caller(outcomes.tool_failure, error)
             record["call"] = decision.call
+            if use is not None:
+                record["use"] = use
+            if self._verdict:
+                verdicts.add_to_result(record, self._verdict)
             data = records.encode(record)
         except BaseException as problem:  # The value's classes are the user's.
-            unusable = ToolError(f"the tool ran, but its result can't be used: {outcomes.describe(problem)}")
+            unusable = ToolError(f"the tool ran, but its result can't be shown: {outcomes.describe(problem)}")
             record = outcomes.tool_failure(unusable) | {"call": decision.call}
             data = records.encode(record)
         self._stored = record
@@ -304,7 +362,10 @@ class ToolRun:
         self._job = None
         if error is not None:
             _log.error("the approver failed, so %r is denied", self._call.name, exc_info=error)
-        self._scope.send(self._scope.client.answer, self._decision, "approve" if verdict is True else "deny")
+        if verdict is True:
+            self._scope.drive(verdicts.approve_in_run(self._scope, self.key, self._decision))
+        else:
+            self._scope.send(self._scope.client.answer, self._decision, "deny")
 
     def _end(self, outcome: str, decision: Decision) -> None:
         del self._scope.link.listeners[self.key]
@@ -320,7 +381,9 @@ class ToolRun:
         record = outcomes.no_result(outcome)
         if note := values.get("note"):
             for data in (await self._scope.read(self.key, records.denial_name(note))).values():
-                record["text"] += f" Their reason: {records.decode(data)['text']}"
+                verdicts.add_denial_to_result(record, records.decode(data))
+        elif self._verdict and outcome not in ("denied", "unanswered"):
+            verdicts.add_to_result(record, self._verdict)
         self._conclude(self._store(record), has_session=True)
 
     def _store(self, record: Record) -> Record:
@@ -329,7 +392,7 @@ class ToolRun:
 
     def _conclude(self, record: Record, is_news: bool = True, has_session: bool = False) -> None:
         scope = self._scope
-        result = ToolResult(self._call, record["text"], record["outcome"])
+        result = records.to_result(self._call, record)
         self.ending = result, record
         if is_news:
             scope.publish(result)
@@ -338,7 +401,12 @@ class ToolRun:
             fields = None if is_plain else outcomes.result_fields(record)
             scope.send(scope.client.answer, self._parent, "result", fields, self._index, 0)
         if has_session:
-            if self._is_resumed or self._approved is not None or self._call.name in scope.plan.sub_agents:
+            if (
+                self._is_resumed
+                or self._approved
+                or self._checked
+                or self._call.name in scope.plan.sub_agents
+            ):
                 self._clean_up(record)
             scope.send(scope.client.close, self.key)
         self._caller.join()
@@ -350,7 +418,7 @@ class ToolRun:
                 scope.forget(_keys.sub_agent(self._id))
             elif self._has_started:
                 self._caller.dismiss(self._id)
-        if self._is_resumed or self._approved is not None:
+        if self._is_resumed or self._approved or self._checked:
             scope.forget(self.key)
 
     def _send_cancel(self) -> None:

@@ -13,7 +13,7 @@ from agentgpu._native import Decision
 from agentgpu._runs import opening, outcomes, sessions
 from agentgpu._runs.agent_loop import KEYLESS_CHAT_MS, KEYLESS_ROW_MS
 from agentgpu._runs.opening import Start
-from agentgpu._runs.plan import Plan
+from agentgpu._runs.plan import Plan, RunOptions
 from agentgpu._runs.recent_chats import RecentChats, catch_up
 from agentgpu._runs.scope import Scope, Then, suspend
 from agentgpu._runs.waiting_line import WaitingLine
@@ -22,7 +22,7 @@ from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import NOTHING_YET, Transcript
 from agentgpu._units import NO_LIMIT, date_ms
 from agentgpu.errors import Error, RunError
-from agentgpu.messages import Message, UserMessage
+from agentgpu.messages import Message, Prompt, UserMessage
 from agentgpu.result import Ending, Result, Usage, reason_for
 
 # For another process's turn, the waits between looks grow from the first to the second.
@@ -36,15 +36,20 @@ class NoChatError(RunError):
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
-    text: str
+class Saying:
+    record: Record
+    """The part of the turn's first record that has the prompt."""
     start: Start
     """For when the chat is new."""
 
     @staticmethod
-    def of(plan: Plan, text: str, history: Sequence[Message]) -> "Prompt":
-        records.from_text("a user's message", text)
-        return Prompt(text, Start.of(plan, history, chat=True, began=date_ms(), by=secrets.token_hex(10)))
+    def of(plan: Plan, prompt: Prompt, history: Sequence[Message]) -> "Saying":
+        messages = records.prompt_messages(prompt)
+        record: Record = (
+            {"text": prompt} if isinstance(prompt, str) else {"prompt": records.from_messages(messages)}
+        )
+        records.encode(record)  # Too large a one is refused at once.
+        return Saying(record, Start.of(plan, history, chat=True, began=date_ms(), by=secrets.token_hex(10)))
 
 
 class Turn:
@@ -61,28 +66,30 @@ class Turn:
         self._unopened: tuple[int, float] | None = None
         """A turn that was found without a session, and since when."""
 
-    async def say(self, prompt: Prompt) -> None:
-        while (transcript := await self._await_idle(prompt.start)) is not None:
+    async def say(self, saying: Saying) -> None:
+        while (transcript := await self._await_idle(saying.start)) is not None:
             self._check_open(transcript)
-            if await self._line.is_first(transcript.stored) and await self._take(transcript, prompt.text):
+            if await self._line.is_first(transcript.stored) and await self._take(transcript, saying.record):
                 return
         ending = Ending.CANCELLED if self._scope.is_cancelling else Ending.OUT_OF_TIME
         self._scope.end(Result(ending, "", reason_for(ending, NOTHING_YET), Usage(), self._key, ()))
 
-    async def resume(self, waits: bool = True) -> None:
+    async def resume(self, options: RunOptions, waits: bool = True) -> None:
         """Goes on with a turn that has lost its process, or answers messages that were sent meanwhile."""
         self._waits = waits
         while (transcript := await self._await_idle(None, carries_on=True)) is not None:
             if not waits or transcript.is_closed or transcript.last_stored_message() == transcript.seen:
                 if transcript.before.get("ending") is None:
                     raise NoChatError(f"the chat {self._key!r} has had no turn")
-                return self._scope.end(transcript.result())
-            if await self._take(transcript, None):
+                return self._end_as_stored(transcript)
+            self._scope.set_plan(self._scope.plan.for_run(options))
+            if await self._take(transcript, {"text": None}):
                 break
         return None
 
     async def close(self) -> None:
         scope = self._scope
+        scope.set_plan(scope.plan.with_output_of({"output": None}))
         while (transcript := await self._await_idle(None)) is not None:
             if _keys.is_made_up(self._key):
                 await scope.ask((requests.FORGET, self._key, "", b"", KEYLESS_ROW_MS))
@@ -93,6 +100,10 @@ class Turn:
                     continue
             return scope.end(transcript.result())
         return scope.end(RunError(f"the closing of the chat {self._key!r} was cancelled"))
+
+    def _end_as_stored(self, transcript: Transcript) -> None:
+        opening.adopt(self._scope, transcript, has_ended=True)
+        self._scope.end(transcript.result())
 
     async def _await_idle(self, start: Start | None, carries_on: bool = False) -> Transcript | None:
         """None if the caller has left or run out of time, or now carries out the turn under way."""
@@ -163,11 +174,12 @@ class Turn:
         if is_spent or transcript.is_closed:
             raise chat_is_over(end.get("reason") if is_spent or not transcript.turn else None)
 
-    async def _take(self, transcript: Transcript, text: str | None) -> bool:
+    async def _take(self, transcript: Transcript, prompt: Record) -> bool:
         """False if another process has got the turn."""
         scope, plan = self._scope, self._scope.plan
-        record: Record = {"agent": plan.name, "budget": plan.budget_key, "by": scope.token}
-        record |= {"after": transcript.anchor[1], "messages": transcript.last_stored_message(), "text": text}
+        record: Record = {"agent": plan.name, "budget": plan.agents_budget_key, "by": scope.token}
+        record |= {"after": transcript.anchor[1], "messages": transcript.last_stored_message()}
+        record |= prompt | plan.options
         data = records.encode(record)
         if await scope.ask((requests.ADD, self._key, records.turn_name(transcript.turn + 1), data, 0)):
             return False
@@ -259,6 +271,8 @@ class Turn:
             return False
         name = records.turn_name(transcript.turn)
         carries_on = carries_on and scope.plan.may_take(transcript.begun, None)
+        if carries_on:
+            opening.adopt(scope, transcript)
         heard = await self._open(transcript, transcript.stored[name])
         if heard is not None and carries_on:
             opening.follow(scope, transcript, heard)
@@ -284,7 +298,8 @@ class Turn:
                     additions.append((requests.ADD, self._key, name, data, 0))
         end: Record = {"ending": Ending.FAILED, "reason": "the daemon no longer had the turn's session"}
         end["by"] = self._scope.token
-        data = records.encode(transcript.totals(tool_calls) | end)
+        transcript.take_entries()
+        data = records.encode(transcript.with_spent(transcript.totals(tool_calls) | end))
         await self._scope.ask(*additions, (requests.ADD, self._key, transcript.end_name, data, 0))
 
 

@@ -1,6 +1,8 @@
 """The names and the JSON of stored payloads. This is a stored format: docs/store.md describes it."""
 
+import base64
 import json
+import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
@@ -8,8 +10,9 @@ from typing import Any, TypeAlias
 
 import pydantic_core
 
+from agentgpu.attachments import Attachment, File, Image
 from agentgpu.errors import InvalidError
-from agentgpu.messages import Message, Reply, ToolCall, ToolResult, UserMessage
+from agentgpu.messages import Message, Prompt, Reply, ToolCall, ToolResult, UserMessage
 
 Record: TypeAlias = dict[str, Any]
 
@@ -18,9 +21,16 @@ BYTES_MAX = 256 << 20
 START = "start"
 END = "end"
 APPROVAL = "approval"
+CHECKED = "checked"
+VERDICT = "verdict"
+ENTRY = "spend "
 WAITING = "waiting"
 VOID = b'{"void":true}'
 """The end of a turn that never got a session, and is no part of its chat."""
+
+
+def new_token() -> str:
+    return os.urandom(10).hex()
 
 
 def message_name(number: int) -> str:
@@ -45,8 +55,16 @@ def turn_end_name(turn: int) -> str:
     return f"end {turn}"
 
 
-def receipt_name(reply_id: str) -> str:
-    return f"charge {reply_id}"
+def rejection_name(step: int) -> str:
+    return f"rejected {step}"
+
+
+def entry_name(entry: str) -> str:
+    return ENTRY + entry
+
+
+def receipt_name(entry: str) -> str:
+    return f"charge {entry}"
 
 
 def reply_id(reply: Record, run: int) -> str:
@@ -90,21 +108,73 @@ _from_call = attrgetter("name", "arguments", "id")
 
 
 def from_reply(reply: Reply) -> Record:
-    return {
+    record: Record = {
         "text": reply.text,
         "tool_calls": [*map(_from_call, reply.tool_calls)],
         "use": (reply.input_tokens, reply.output_tokens, reply.cost),
         "stop": reply.stop,
         "extra": reply.extra,
     }
+    if reply.estimated or not reply.priced:
+        record |= {"estimated": bool(reply.estimated), "priced": bool(reply.priced)}
+    return record
 
 
 def to_reply(record: Record) -> Reply:
     calls = [ToolCall(*call) for call in record["tool_calls"]]
     input_tokens, output_tokens, cost = record["use"]
-    return Reply(
+    reply = Reply(
         record["text"], calls or (), input_tokens, output_tokens, cost, record["stop"], record["extra"]
     )
+    if "priced" in record:
+        reply.estimated, reply.priced = record["estimated"], record["priced"]
+    return reply
+
+
+def to_result(call: ToolCall, record: Record) -> ToolResult:
+    if "attachments" not in record and "answered_by" not in record:
+        return ToolResult(call, record["text"], record["outcome"])
+    return ToolResult(
+        call, record["text"], record["outcome"], _attachments(record), record.get("answered_by")
+    )
+
+
+def with_attachments(record: Record, attachments: Sequence[Attachment]) -> Record:
+    for one in attachments:
+        if not isinstance(one, Image | File):
+            raise InvalidError(f"an attachment is an Image or a File, not a {type(one).__name__}")
+        stored = {"data": base64.b64encode(one.data).decode()}
+        if isinstance(one, File):
+            stored |= {"name": one.name, "type": one.media_type}
+        record.setdefault("attachments", []).append(stored)
+    return record
+
+
+def _attachments(record: Record) -> tuple[Attachment, ...]:
+    found = ((base64.b64decode(one["data"]), one) for one in record.get("attachments", ()))
+    return tuple(
+        File(data, name=one["name"], media_type=one["type"]) if "name" in one else Image(data)
+        for data, one in found
+    )
+
+
+def prompt_messages(prompt: Prompt) -> list[UserMessage]:
+    """Each text starts a message, so that texts and attachments keep their order."""
+    if isinstance(prompt, str):
+        return [UserMessage(prompt)]
+    messages: list[UserMessage] = []
+    for part in prompt if isinstance(prompt, list | tuple) else [prompt]:
+        if isinstance(part, str):
+            messages.append(UserMessage(part))
+        elif isinstance(part, Image | File):
+            messages = messages or [UserMessage("")]
+            messages[-1].attachments = (*messages[-1].attachments, part)
+        else:
+            kind = type(part).__name__
+            raise InvalidError(f"a prompt must be a str, or a list of str, Image and File, not {kind}")
+    if not messages:
+        raise InvalidError("a prompt must not be an empty list")
+    return messages
 
 
 def from_messages(messages: Sequence[Message]) -> list[Record]:
@@ -119,14 +189,18 @@ def from_messages(messages: Sequence[Message]) -> list[Record]:
             if message.call not in awaited:
                 raise InvalidError(f"message {place} is the result of no tool call in the reply before it")
             awaited.remove(message.call)
-            records.append({"text": message.text, "outcome": message.outcome, "of": _from_call(message.call)})
+            record = {"text": message.text, "outcome": message.outcome, "of": _from_call(message.call)}
+            if message.answered_by is not None:
+                record["answered_by"] = message.answered_by
+            records.append(with_attachments(record, message.attachments))
         elif awaited:
             break
         elif isinstance(message, Reply):
             awaited = list(message.tool_calls)
             records.append(from_reply(message))
         elif isinstance(message.text, str):
-            records.append({"text": message.text})
+            record = {"text": message.text}
+            records.append(with_attachments(record, message.attachments) if message.attachments else record)
         else:
             raise InvalidError(f"a user's message must be a str, not {type(message.text).__name__}")
     if awaited:
@@ -136,5 +210,5 @@ def from_messages(messages: Sequence[Message]) -> list[Record]:
 
 def to_message(record: Record) -> Message:
     if "of" in record:
-        return ToolResult(ToolCall(*record["of"]), record["text"], record["outcome"])
-    return to_reply(record) if "tool_calls" in record else UserMessage(record["text"])
+        return to_result(ToolCall(*record["of"]), record)
+    return to_reply(record) if "tool_calls" in record else UserMessage(record["text"], _attachments(record))

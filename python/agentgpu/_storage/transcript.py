@@ -5,6 +5,7 @@ A plain run is one turn, number 0. A chat's turns count from 1; one of format 1 
 
 from collections.abc import Iterable, Sequence
 
+from agentgpu._spend import Spend, total
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu._units import cost_units
@@ -13,6 +14,7 @@ from agentgpu.messages import Message, Reply, ToolCall, ToolResult, UserMessage
 from agentgpu.result import Ending, Result, Usage
 
 NOTHING_YET: Record = {"steps": 0, "tool_calls": 0, "tokens": 0, "cost": 0, "messages": 0}
+_NO_SPEND = Spend()
 
 
 class Transcript:
@@ -41,6 +43,8 @@ class Transcript:
         self.last_reply: Record = {}
         self.awaited: Sequence[ToolCall] = ()
         """That reply's tool calls, until their results are added."""
+        self.spent = _NO_SPEND
+        """The sum of its entries. The rest of its usage is in the records of replies and results."""
         self._text = ""
         self._input_tokens = self._output_tokens = 0
         self._cost = 0.0
@@ -77,7 +81,9 @@ class Transcript:
         self.turn += 1
         self.begun, self.is_under_way, self._text = record, True, ""
         self.add_messages(record["messages"])
-        if record["text"] is not None:
+        if "prompt" in record:
+            self.messages += map(records.to_message, record["prompt"])
+        elif record["text"] is not None:
             self.messages.append(UserMessage(record["text"]))
 
     def end_turn(self, record: Record) -> None:
@@ -98,10 +104,25 @@ class Transcript:
         self.last_reply = record
         self.awaited = reply.tool_calls
         self._text = reply.text
-        input_tokens, output_tokens, cost = record["use"]
-        self._input_tokens += input_tokens
-        self._output_tokens += output_tokens
-        self._cost += cost
+        if "entered" not in record:
+            input_tokens, output_tokens, cost = record["use"]
+            self._input_tokens += input_tokens
+            self._output_tokens += output_tokens
+            self._cost += cost
+
+    def add_spend(self, spend: Spend) -> None:
+        self.spent = total((self.spent, spend))
+
+    def take_entries(self) -> dict[str, Record]:
+        """Adds those of the turn under way. The end of any other has their sum."""
+        names = [name for name in self.stored if name.startswith(records.ENTRY)]
+        found = {name.removeprefix(records.ENTRY): self._take(name) for name in names}
+        entries = {entry: record for entry, record in found.items() if record["turn"] == self.turn}
+        self.add_spend(total(Spend(*record["use"]) for record in entries.values()))
+        return entries
+
+    def use_without_entries(self) -> tuple[int, int, float]:
+        return self._input_tokens, self._output_tokens, self._cost
 
     def add_stored_replies(self, steps: int) -> None:
         """Up to that one, without its results. A later one may be stored, but the daemon counts none."""
@@ -117,22 +138,40 @@ class Transcript:
         if "use" in record:
             self._add_use(*record["use"])
 
+    def usage(self, tool_calls: int) -> Usage:
+        input_tokens, output_tokens, cost, estimated, _ = self.spent
+        input_tokens += self._input_tokens
+        output_tokens += self._output_tokens
+        return Usage(self.steps, tool_calls, input_tokens, output_tokens, cost + self._cost, estimated)
+
     def totals(self, tool_calls: int) -> Record:
         """As a session's result has them, for when there is none."""
+        usage = self.usage(tool_calls)
         return {
             "steps": self.steps,
             "tool_calls": tool_calls,
-            "tokens": self._input_tokens + self._output_tokens,
-            "cost": cost_units("cost", self._cost),
+            "tokens": usage.tokens,
+            "cost": cost_units("cost", usage.cost),
             "messages": self.seen,
         }
+
+    def with_spent(self, end: Record) -> Record:
+        """A turn's last record. A call may have been settled after its session ended."""
+        if self.spent[:4] == _NO_SPEND[:4]:
+            return end
+        totals = self.totals(0)
+        return (
+            end
+            | {name: max(end[name], totals[name]) for name in ("tokens", "cost")}
+            | {"spent": self.spent[:4]}
+        )
 
     def result(self, error: BaseException | None = None) -> Result:
         """Of the last turn, which has ended."""
         end = self.before
-        usage = Usage(self.steps, end["tool_calls"], self._input_tokens, self._output_tokens, self._cost)
         ending, reason = Ending(end.get("ending", Ending.DONE)), end.get("reason", "")
-        return Result(ending, self._text, reason, usage, self.key, tuple(self.messages), error)
+        usage, labels = self.usage(end["tool_calls"]), self.begun.get("labels") or {}
+        return Result(ending, self._text, reason, usage, self.key, tuple(self.messages), error, None, labels)
 
     def add_turns(self, stored: dict[str, bytes]) -> None:
         self.stored = stored
@@ -162,12 +201,14 @@ class Transcript:
         self.add_stored_replies(end["steps"])
         self._add_stored_results()
         self.add_messages(end["messages"])
+        if "spent" in end:
+            self.spent = Spend(*end["spent"])
         self.end_turn(end)
 
     def _add_stored_results(self) -> None:
         for index, call in enumerate(self.awaited):
             record = self._take(records.result_name(self.steps, index))
-            self.add_result(ToolResult(call, record["text"], record["outcome"]), record)
+            self.add_result(records.to_result(call, record), record)
         self.awaited = ()
 
     def _take(self, name: str) -> Record:

@@ -1,0 +1,252 @@
+"""One account of what a run or turn spends, for its usage, its limits, its shared budget and its callers.
+
+Each spend is an entry, stored under the key of every run that it counts for, outermost first. So a sub-agent
+may be cancelled or forgotten at any moment, and its callers have lost nothing. Only the reply of a user's own
+model, in a run with no budget and no caller, goes without an entry: the stored reply is its record.
+"""
+
+import asyncio
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
+from functools import partial
+
+from agentgpu import _keys
+from agentgpu._runs.scope import Scope
+from agentgpu._runs.shared_budget import SharedBudget
+from agentgpu._spend import Spend, current_account, total
+from agentgpu._storage import records, requests
+from agentgpu._storage.records import Record
+from agentgpu._storage.requests import Answer
+from agentgpu._storage.transcript import Transcript
+from agentgpu._units import NO_LIMIT, cost_units
+
+# A caller may be blocking the very event loop that would finish the write.
+_STORE_PATIENCE_S = 10
+_NOTHING = Spend()
+
+Charged = frozenset[tuple[str, str]]
+"""The budgets, by socket and key, that an entry has been charged to."""
+
+
+class Ledger:
+    """Any thread may call the methods of `Account`. The rest need the link's lock."""
+
+    is_in_model_call = False
+    """What is spent meanwhile goes to the daemon with the call's answer."""
+    can_tell = True
+    """The session's preset has the event `spend`. If not, the next reply carries all that is untold."""
+    has_entries = has_direct_calls = has_used_budget = False
+    unpriced = ""
+    """A model without a price that was called in spite of a limit on cost."""
+    _untold_tokens = _untold_cost = _begun = 0
+    _shared: SharedBudget | None = None
+    _restored: Collection[str] = ()
+    _behind_reply: list[Spend] | None = None
+    """What the providers and runs that the model has called have spent."""
+
+    def __init__(self, scope: Scope, transcript: Transcript) -> None:
+        caller = scope.context.get(current_account)
+        self._caller = caller if isinstance(caller, Ledger) else None
+        self._behind_callers_reply = self._caller._list_for_reply() if self._caller else None
+        self._link = scope.link
+        self._run: tuple[Scope, Transcript] | None = scope, transcript
+        self.wants_replies = self._caller is not None or scope.plan.budget_key is not None
+        """Even those of a user's own model need an entry."""
+        scope.context = scope.context.copy()
+        scope.context.run(current_account.set, self)
+
+    def begin(self, estimate: Spend) -> str:
+        with self._link.lock:
+            self._prepare()
+            self._begun += 1
+            self.has_direct_calls = True
+            call = f"{self._token}-call{self._begun}"
+            self._own_calls[call] = estimate, self._list_for_reply()
+            self._enter(call, estimate, is_final=False)
+        return call
+
+    async def stored(self) -> None:
+        done: Future[None] = Future()
+        with self._link.lock:
+            if self._run is not None:
+                self._waiters.add(done)
+                self._run[0].send(self._release, done)
+            if done not in self._waiters:
+                return
+        await asyncio.wait([asyncio.wrap_future(done)], timeout=_STORE_PATIENCE_S)
+
+    def end(self, call: str, spend: Spend) -> None:
+        with self._link.lock:
+            if call not in self._own_calls:  # The run has ended, and counted the estimate.
+                return
+            if (behind_reply := self._own_calls.pop(call)[1]) is None:
+                self._note_unpriced(spend.unpriced)
+            else:
+                behind_reply.append(spend)
+            self._enter(call, spend, is_final=True)
+
+    def add(self, entry: str, spend: Spend) -> None:
+        """Once for each id, however often a crash repeats it."""
+        self._prepare()
+        if spend[:3] != _NOTHING[:3] and entry not in self._restored:
+            self._enter(entry, spend, is_final=True)
+
+    def add_reply(self, entry: str, claimed: Spend) -> None:
+        """Counts what a reply says it used, but for what the providers that it came from have reported."""
+        calls = self._behind_reply or []
+        candidates = *reversed(calls), total(calls), total(one for one in calls if not one.estimated)
+        known = next((one for one in candidates if one[:2] == claimed[:2] != (0, 0)), None)
+        if known is None:
+            self.add(entry, claimed)
+        elif cost_units("cost", claimed.cost) > cost_units("cost", known.cost):
+            self.add(entry, Spend(cost=claimed.cost - known.cost, estimated=known.estimated))
+        if not claimed.cost:  # Else a wrapper has priced it.
+            self._note_unpriced(next((one.unpriced for one in (*calls, claimed) if one.unpriced), ""))
+
+    def end_model_call(self) -> None:
+        self.is_in_model_call, self._behind_reply = False, None
+
+    def take_untold(self) -> dict[str, int]:
+        """For an event that adds them to the session's totals."""
+        fields = {"tokens": min(self._untold_tokens, NO_LIMIT), "cost": min(self._untold_cost, NO_LIMIT)}
+        self._untold_tokens = self._untold_cost = 0
+        return fields
+
+    def give_back(self, fields: dict[str, int]) -> None:
+        """That event came too late."""
+        self._untold_tokens += fields["tokens"]
+        self._untold_cost += fields["cost"]
+        self.tell()
+
+    def tell(self) -> None:
+        if self._run is not None and self.can_tell and (self._untold_tokens or self._untold_cost):
+            scope = self._run[0]
+            scope.send(scope.client.event, scope.key, "spend", self.take_untold(), scope.run)
+
+    def restore(self, told: Record) -> None:
+        """Takes in the entries of a process that has gone. `told` has the session's totals."""
+        assert self._run is not None
+        scope, transcript = self._run
+        entries = transcript.take_entries()
+        if not entries:
+            return
+        self._prepare()
+        self._restored = entries.keys()
+        for entry, record in entries.items():
+            if "budget" in record:
+                self._charge(scope, entry, record["budget"], Spend(*record["use"]))
+        totals = transcript.totals(0)
+        self.give_back({name: max(totals[name] - told[name], 0) for name in ("tokens", "cost")})
+
+    def close(self) -> None:
+        """Whatever is still under way counts as its estimate."""
+        self.can_tell = False
+        if self._link.urgent:
+            self._link.run_urgent()
+        if self.has_entries and self._run is not None:
+            for call, (estimate, _) in list(self._own_calls.items()):
+                self.end(call, estimate)
+            for entry, (estimate, is_charged) in list(self._open.items()):
+                self._write(entry, estimate, True, is_charged)
+        self.leave()
+
+    def leave(self) -> None:
+        """The stored entries stay as they are, for whoever takes the run next."""
+        self._run = None
+        for waiter in list(self._waiters) if self.has_entries else ():
+            self._release(waiter)
+
+    def shared_budget(self, scope: Scope) -> SharedBudget:
+        """A run declares its total only once, so it doesn't undo a later run's."""
+        if self._shared is None or self._shared.is_broken:
+            self._shared = scope.budgets.get(scope.plan)
+        self.has_used_budget = True
+        return self._shared
+
+    def _prepare(self) -> None:
+        """Most runs of a user's own model never have an entry, and make none of this."""
+        if self.has_entries:
+            return
+        self._token = records.new_token()
+        self._own_calls: dict[str, tuple[Spend, list[Spend] | None]] = {}
+        self._open: dict[str, tuple[Spend, bool]] = {}
+        self._waiters: set[Future[None]] = set()
+        self.has_entries = self.wants_replies = True
+
+    def _list_for_reply(self) -> list[Spend] | None:
+        if self.is_in_model_call and self._behind_reply is None:
+            self._behind_reply = []
+        return self._behind_reply
+
+    def _note_unpriced(self, model: str) -> None:
+        is_limited = False
+        for ledger in reversed([*self._and_callers()] if model else []):
+            if (run := ledger._run) is not None and (is_limited := is_limited or run[0].plan.limits_cost):
+                ledger.unpriced = model
+
+    def _and_callers(self) -> Iterator["Ledger"]:
+        ledger: Ledger | None = self
+        while ledger is not None:
+            yield ledger
+            ledger = ledger._caller
+
+    def _enter(self, entry: str, spend: Spend, is_final: bool, charged: Charged = frozenset()) -> None:
+        here: list[Ledger] = []
+        elsewhere = None
+        for ledger in self._and_callers():
+            if ledger._link is not self._link:
+                elsewhere = ledger
+                break
+            here.append(ledger)
+        for ledger in reversed(here):
+            if ledger._run is not None:
+                scope = ledger._run[0]
+                budget = self._link.socket, scope.plan.budget_key or ""
+                is_charged = bool(budget[1]) and budget not in charged
+                charged |= {budget}
+                self._link.do(scope, ledger._write, entry, spend, is_final, is_charged)
+        if elsewhere is not None:  # To take a second link's lock could deadlock.
+            elsewhere._link.post_urgently(partial(elsewhere._enter, entry, spend, is_final, charged))
+
+    def _write(self, entry: str, spend: Spend, is_final: bool, is_charged: bool) -> None:
+        assert self._run is not None
+        scope, transcript = self._run
+        self._prepare()
+        if entry in self._open:  # A caller that has ended since has charged the estimate.
+            is_charged = self._open[entry][1]
+        record: Record = {"use": spend[:4], "turn": transcript.turn}
+        if is_charged:
+            record["budget"] = scope.plan.budget_key
+        scope.put(scope.key, records.entry_name(entry), records.encode(record))
+        if not is_final:
+            self._open[entry] = spend, is_charged
+            return
+        self._open.pop(entry, None)
+        transcript.add_spend(spend)
+        if is_charged:
+            self._charge(scope, entry, record["budget"], spend)
+        elif scope.plan.budget_key is not None:
+            scope.await_charges()
+        self._untold_tokens += spend.input_tokens + spend.output_tokens
+        self._untold_cost += cost_units("cost", spend.cost)
+        if self._behind_callers_reply is not None:
+            self._behind_callers_reply.append(spend)
+        if not self.is_in_model_call:
+            self.tell()
+
+    def _charge(self, scope: Scope, entry: str, budget_key: str, spend: Spend) -> None:
+        is_of_tokens = _keys.budget_unit(budget_key) == "tokens"
+        used = spend.input_tokens + spend.output_tokens if is_of_tokens else cost_units("cost", spend.cost)
+        answers: list[Answer] = []
+        charge = requests.charge(scope.key, records.receipt_name(entry), budget_key, min(used, NO_LIMIT))
+        scope.request_of_daemon(charge, answers)
+        self.has_used_budget = True
+        if budget_key == scope.plan.budget_key:  # Any other hears of it with its next charge.
+            scope.after_store(
+                lambda: self.shared_budget(scope).settle(0, 0, answers[0][-1] if answers else 0)
+            )
+
+    def _release(self, waiter: Future[None]) -> None:
+        if waiter in self._waiters:
+            self._waiters.remove(waiter)
+            waiter.set_result(None)
