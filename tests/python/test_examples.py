@@ -38,6 +38,18 @@ def test_the_manuals_examples_run(configured, tmp_path):
     assert "Lisbon" in done.stdout and not done.stderr
 
 
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("streaming.py", "It is 18 °C and sunny in Lisbon. [done]\n"),
+        ("typed_output.py", "Forecast(city='Lisbon', celsius=18)\n"),
+    ],
+)
+def test_a_short_example_prints_its_answer(configured, name, printed):
+    done = python(EXAMPLES / name)
+    assert (done.stdout, done.stderr) == (printed, "")
+
+
 def test_an_approval_comes_from_a_second_process_after_the_first_was_killed(tmp_path):
     def ask():
         process = subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True, cwd=tmp_path)

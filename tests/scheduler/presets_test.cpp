@@ -228,6 +228,13 @@ TEST_CASE("tool_loop answers each message once, also one that came during the la
   CHECK((chat.value("steps") == 2 && chat.value("messages") == 2));
 }
 
+TEST_CASE("tool_loop counts what a lost attempt has spent before it tries again") {
+  Agent agent({{"max_tokens", 100}, {"max_cost", 10}});
+  CHECK(agent.send("spend", {{"tokens", 100}, {"cost", 7}}) == "thinking");
+  CHECK(agent.send("lost") == "out_of_tokens");
+  CHECK((agent.value("tokens") == 100 && agent.value("cost") == 7));
+}
+
 Agent tool_call(Rig::Values vars = {}) { return {vars, "tool_call"}; }
 
 TEST_CASE("tool_call runs only once approved, however long it then waits for an owner") {
