@@ -29,12 +29,12 @@ def make(tool_name: str, function: Callable[..., Any], tool: Signature) -> Check
             )
     by_place = [one.name for one in wanted if one.kind is one.POSITIONAL_ONLY]
     by_name = [one.name for one in wanted if one.kind is not one.POSITIONAL_ONLY]
-    defaults = {one.name: one.default for one in wanted if one.default is not one.empty}
 
     def check(arguments: Mapping[str, Any], context: Any) -> Any:
-        values = {**defaults, **arguments, **tool.fixed, **dict.fromkeys(contexts, context)}
+        given = {**tool.defaults, **arguments}
+        values = {**given, **tool.fixed, **dict.fromkeys(contexts, context)}
         if takes_dict:
-            values[others[0]] = dict(arguments)
+            values[others[0]] = given
         # A server's tool may have optional parameters without defaults.
         return function(*map(values.get, by_place), **{name: values.get(name) for name in by_name})
 

@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any
 
 _LAYERS_MAX = 100
+_PYTHONS_OWN_DOCSTRINGS = inspect.getdoc(partial), inspect.getdoc(type.__call__)
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -47,8 +48,8 @@ def docstring(function: Callable[..., Any]) -> str:
         if is_bare_object and type(layer).__call__.__doc__:
             continue
         text = inspect.getdoc(layer) or ""
-        # A dataclass makes one up, and `wraps` copies that of the class `partial`.
-        if text and not text.startswith(f"{type(layer).__name__}(") and layer.__doc__ != partial.__doc__:
+        is_made_up = text.startswith(f"{type(layer).__name__}(")  # As for a dataclass.
+        if text and not is_made_up and text not in _PYTHONS_OWN_DOCSTRINGS:
             return text
     return ""
 

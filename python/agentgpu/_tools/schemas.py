@@ -30,7 +30,7 @@ def portable(schema: Mapping[str, Any]) -> dict[str, Any]:
         for keyword in [keyword for keyword, value in one.items() if not _is_finite(value)]:
             del one[keyword]
         if one.get("type") == "array" and "items" not in one:
-            kinds = list({json.dumps(kind): kind for kind in one.get("prefixItems", [{}])}.values())
+            kinds = list({json.dumps(kind): kind for kind in one.get("prefixItems") or [{}]}.values())
             one["items"] = kinds[0] if len(kinds) == 1 else {"anyOf": kinds}
     return copy
 

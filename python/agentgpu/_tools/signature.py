@@ -31,6 +31,8 @@ class Signature:
     wants_key: bool = False
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """What a partial or a bound method has set. The model can neither see nor change it."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Those that `validate` leaves for a server to fill in."""
 
 
 def of(name: str, function: Callable[..., Any]) -> Signature:
