@@ -1,0 +1,1 @@
+"""The client side of MCP. These modules import the `mcp` library, so they load when it is first used."""
