@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from agentgpu.errors import InvalidError
-from agentgpu.tools import Tool, ToolOptions, Toolset
+from agentgpu.tools import DEFAULT_TIMEOUT_S, Tool, ToolOptions, Toolset
 
 if TYPE_CHECKING:
     from mcp import types
@@ -107,9 +107,6 @@ class MCP(Toolset):
     def _make_tool(self, listed: "types.Tool") -> Tool[..., Any]:
         from agentgpu._tools.mcp import content, remote_tool
 
-        async def call(**arguments: Any) -> Any:
-            return content.value_of(await self._server.call(listed.name, arguments))
-
         hints = listed.annotations if self._trusts_hints else None
         from_server = ToolOptions(
             name=remote_tool.portable_name(self._prefix + listed.name),
@@ -117,6 +114,11 @@ class MCP(Toolset):
             safe_to_repeat=bool(hints and (hints.read_only_hint or hints.idempotent_hint)),
         )
         options = from_server | self._options | self._per_tool.get(listed.name, {})
+
+        async def call(**arguments: Any) -> Any:
+            timeout = options.get("timeout", DEFAULT_TIMEOUT_S)
+            return content.value_of(await self._server.call(listed.name, arguments, timeout))
+
         return remote_tool.RemoteTool(call, listed.input_schema, **options)
 
 

@@ -18,6 +18,8 @@ from agentgpu.messages import ToolSchema
 
 __all__ = ["Context", "Tool", "ToolOptions", "Toolset", "tool"]
 
+DEFAULT_TIMEOUT_S = 300
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # What the providers accept.
@@ -79,7 +81,7 @@ class Tool(Generic[_P, _R]):
         self._vars = {
             "safe_to_repeat": int(bool(options.get("safe_to_repeat"))),
             "needs_approval": int(bool(approval) and not callable(approval)),
-            "timeout_ms": milliseconds("timeout", options.get("timeout", 300)),
+            "timeout_ms": milliseconds("timeout", options.get("timeout", DEFAULT_TIMEOUT_S)),
             "max_attempts": count("attempts", options.get("attempts", 3), least=1),
             "approval_timeout_ms": milliseconds("approval_timeout", options.get("approval_timeout")),
         }

@@ -166,10 +166,11 @@ def test_a_server_that_hangs_costs_one_call(runtime, place, monkeypatch):
         place.restart()
         return calls("add", numbers=[1])
 
-    if not isinstance(place, Http):
-        monkeypatch.setattr("agentgpu._tools.mcp.server._PROBE_S", 0.1)
-        monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
-    with MCP(**place.address, per_tool={"hang": {"timeout": 0.5}}) as server:
+    monkeypatch.setattr("agentgpu._tools.mcp.server._PROBE_S", 0.1)
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
+    monkeypatch.setattr("mcp.client.stdio.FORCE_KILL_TIMEOUT", 0.1)
+    # To replace the server takes longer than a call may.
+    with MCP(**place.address, timeout=0.8, attempts=100) as server:
         assert outcomes(run(runtime, server, calls("hang"), add)) == ["timed_out", "succeeded"]
     assert place.noted("calls") == ["hang"]
 

@@ -2,8 +2,7 @@
 
 from collections import UserString
 from collections.abc import Collection, Sequence
-from functools import partial
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from pydantic_core import to_json
@@ -15,8 +14,10 @@ def encode(value: Any) -> tuple[str, Sequence[Attachment]]:
     """Raises an exception that says why, if the value has no JSON form."""
     if isinstance(value, str):
         return (value if value.isascii() else _encodable(value)), ()
+    if type(value) is int:
+        return to_json(value).decode(), ()
     found: list[Any] = []
-    data = to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=partial(_stand_in, found))
+    data = to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=MethodType(_stand_in, found))
     return _unwrap(value, data.decode(), found) if found else (data.decode(), ())
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NotRequired
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import PydanticSerializationError, to_json
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
 from agentgpu._storage import records
@@ -60,7 +61,7 @@ def _derive(name: str, function: Callable[..., Any]) -> Signature:
     adapter: Any = pydantic.TypeAdapter(pydantic.with_config(config)(TypedDict(name, fields)))  # type: ignore[operator]
     schema = schemas.portable(adapter.json_schema(schema_generator=_SchemaGenerator))
     schema.pop("title", None)
-    hidden = {*fixed, *contexts, *[KEY_PARAMETER] * wants_key}
+    hidden = {*fixed, *contexts, *[KEY_PARAMETER] * wants_key} if takes_more else set()
     validate = _validator(adapter.validator.validate_json, schema, hidden)
     return Signature(validate, schema, description, tuple(fields), contexts, wants_key, fixed)
 
@@ -90,15 +91,19 @@ def _field(hint: Any, default: Any, documented: str | None) -> Any:
 def _validator(
     validate_json: Callable[[bytes], dict[str, Any]], schema: Mapping[str, Any], hidden: set[str]
 ) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    def validate(arguments: Mapping[str, Any], may_decode: bool = True) -> dict[str, Any]:
+    def validate_decoded(arguments: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            # Through JSON, so that the tool gets a copy, and a strict type the form that JSON has for it.
-            valid = validate_json(records.encode(arguments))
+            return validate_json(records.encode(json_text.decode(arguments, schema)))
         except pydantic.ValidationError as error:
-            if may_decode and (decoded := json_text.decode(arguments, schema)) != arguments:
-                return validate(decoded, may_decode=False)
             problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
             raise ToolError(f"invalid arguments: {'; '.join(problems)}") from None
+
+    def validate(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            # Through JSON, so that the tool gets a copy, and a strict type the form that JSON has for it.
+            valid = validate_json(to_json(arguments))
+        except (pydantic.ValidationError, PydanticSerializationError):
+            valid = validate_decoded(arguments)
         if hidden and not hidden.isdisjoint(valid):
             raise ToolError(f"invalid arguments: there is no {min(hidden & valid.keys())}")
         return valid

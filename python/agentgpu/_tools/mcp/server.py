@@ -40,8 +40,9 @@ class Server:
         """The same object for as long as the tools stay the same. Raises ModelError."""
         return await asyncio.wrap_future(_submit(self._list_tools()))
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        return await asyncio.wrap_future(_submit(self._call(name, arguments)))
+    async def call(self, name: str, arguments: dict[str, Any], timeout: float | None) -> types.CallToolResult:
+        """The daemon gives the call up after `timeout`."""
+        return await asyncio.wrap_future(_submit(self._call(name, arguments, timeout)))
 
     def close(self) -> None:
         wait(self.start_closing(), _CLOSE_S)
@@ -79,9 +80,15 @@ class Server:
         if tools != self._tools:
             self._tools = tools
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def _call(
+        self, name: str, arguments: dict[str, Any], timeout: float | None
+    ) -> types.CallToolResult:
         try:
-            connection = await self._connect()
+            # A call that timed out while it waited here would be reported as one that may have run.
+            async with asyncio.timeout(timeout and timeout / 2):
+                connection = await self._connect()
+        except TimeoutError:
+            raise TryAgainError("the MCP server is not ready yet", retry_after=_PROBE_S) from None
         except Exception as error:
             kind = ToolError if self._is_closed or _is_final(root_cause(error)) else TryAgainError
             raise kind(f"the call did not reach the MCP server: {describe(error)}") from error
