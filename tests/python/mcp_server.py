@@ -61,13 +61,13 @@ def setting(name: str, context: Context) -> str:
 
 
 @server.tool()
-async def meet(count: int) -> int:
-    """Returns once that many calls have arrived."""
-    note("calls", "meet")
-    arrived.append(1)
+async def meet(count: int) -> str:
+    """Returns once that many calls have arrived. With a count of 0, it only looks."""
+    if count:
+        arrived.append(1)
     while len(arrived) < count:
         await asyncio.sleep(0.01)
-    return os.getpid()
+    return f"{os.getpid()} {len(arrived)}"
 
 
 @server.tool()

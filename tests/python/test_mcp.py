@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import signal
 import socket
 import subprocess
 import sys
@@ -138,52 +139,50 @@ def test_the_server_gets_the_headers_or_variables_that_were_given_and_no_others(
     ]
 
 
-def test_one_connection_serves_the_runs_of_several_loops_at_once(runtime, place):
+def test_one_connection_serves_several_loops_at_once_and_a_cancel_disturbs_no_other_call(runtime, shared):
     async def ten_runs():
         return await asyncio.gather(*(agent.arun("go") for _ in range(10)))
 
-    with MCP(**place.address) as server, ThreadPoolExecutor(3) as threads:
-        agent = Agent(Script(calls("meet", count=30), "done"), [server], runtime=runtime)
+    pid, before = call(runtime, shared, PID).text, int(call(runtime, shared, "meet", count=0).text.split()[1])
+    agent = Agent(Script(calls("meet", count=before + 32), "done"), [shared], runtime=runtime)
+    cancelled, waiting = agent.start("go"), agent.start("go")
+    until(lambda: call(runtime, shared, "meet", count=0).text == f"{pid} {before + 2}")
+    cancelled.cancel()
+    assert outcomes(cancelled.result(PATIENCE_S)) == ["cancelled"]
+    with ThreadPoolExecutor(3) as threads:
         ended = [one for ten in threads.map(lambda _: asyncio.run(ten_runs()), range(3)) for one in ten]
-    assert [results(one.messages)[0].text for one in ended] == place.noted("pids") * 30
-    assert "was closed" in run(runtime, server).reason
+    ended.append(waiting.result(PATIENCE_S))
+    assert [results(one.messages)[0].text for one in ended] == [f"{pid} {before + 32}"] * 31
 
 
-def test_a_server_that_dies_costs_one_call_which_is_not_sent_again(runtime, place):
+def test_a_server_that_dies_or_hangs_costs_one_call_which_is_not_sent_again(runtime, place, monkeypatch):
     def add(_):
-        place.restart()
-        return calls("add", numbers=[1])
-
-    with MCP(**place.address) as server:
-        result = run(runtime, server, calls("die"), add)
-    assert outcomes(result) == ["failed", "succeeded"] and place.noted("calls") == ["die"]
-    assert "may have taken effect" in results(result.messages)[0].text
-
-
-def test_a_server_that_hangs_costs_one_call(runtime, place, monkeypatch):
-    def add(_):
-        until(lambda: place.noted("calls"))
         place.restart()
         return calls("add", numbers=[1])
 
     monkeypatch.setattr("agentgpu._tools.mcp.server._PROBE_S", 0.1)
     monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
     monkeypatch.setattr("mcp.client.stdio.FORCE_KILL_TIMEOUT", 0.1)
-    # To replace the server takes longer than a call may.
-    with MCP(**place.address, timeout=0.8, attempts=100) as server:
-        assert outcomes(run(runtime, server, calls("hang"), add)) == ["timed_out", "succeeded"]
-    assert place.noted("calls") == ["hang"]
+    with MCP(**place.address, per_tool={"hang": {"timeout": 1}}) as server:
+        died = run(runtime, server, calls("die"), add)
+        hung = run(runtime, server, calls("hang"), add)
+    assert outcomes(died) + outcomes(hung) == ["failed", "succeeded", "timed_out", "succeeded"]
+    assert "may have taken effect" in results(died.messages)[0].text
+    assert place.noted("calls") == ["die", "hang"]
+    assert "was closed" in run(runtime, server).reason
 
 
-def test_a_cancelled_call_does_not_disturb_the_other_calls(runtime, tmp_path):
-    with closing(Stdio(tmp_path)) as place, MCP(**place.address) as server:
-        agent = Agent(Script(calls("meet", count=3), "done"), [server], runtime=runtime)
-        cancelled, waiting = agent.start("go"), agent.start("go")
-        until(lambda: len(place.noted("calls")) == 2)
-        cancelled.cancel()
-        assert outcomes(cancelled.result(PATIENCE_S)) == ["cancelled"]
-        ended = agent.run("go"), waiting.result(PATIENCE_S)
-        assert [results(one.messages)[0].text for one in ended] == place.noted("pids") * 2
+def test_a_call_that_waits_for_a_connection_is_not_said_to_have_timed_out(runtime, web):
+    def stall(_):
+        web.process.send_signal(signal.SIGSTOP)
+        return calls("add", numbers=[1])
+
+    with MCP(**web.address, timeout=1, attempts=1) as server:
+        try:
+            result = run(runtime, server, stall, calls("add", numbers=[2]))
+        finally:
+            web.process.send_signal(signal.SIGCONT)
+    assert outcomes(result) == ["timed_out", "failed"] and "not ready yet" in results(result.messages)[1].text
 
 
 def test_a_server_that_is_down_fails_no_run_and_one_that_forgot_its_session_fails_no_call(runtime, tmp_path):
