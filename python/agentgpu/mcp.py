@@ -93,10 +93,17 @@ class MCP(Toolset):
         for name in sorted({*(self._only or ()), *self._exclude, *self._per_tool} - names):
             _log.warning("%r has no tool %r; it has: %s", self, name, ", ".join(sorted(names)))
         chosen = (names if self._only is None else self._only) - self._exclude
+        # A guarded tool that is missing may be there under another name, by a typo or a renaming.
+        guarded = {name for name, one in self._per_tool.items() if one.get("needs_approval")}
+        is_in_doubt = not names >= (guarded | self._exclude if self._only is None else guarded)
+        if is_in_doubt:
+            _log.warning(
+                "until that is mended, each tool of %r that `per_tool` doesn't name needs approval", self
+            )
         tools: dict[str, Tool[..., Any]] = {}
         for one in (one for one in listed if one.name in chosen):
             try:
-                made = self._make_tool(one)
+                made = self._make_tool(one, is_in_doubt)
             except Exception as error:
                 _log.warning("the tool %r of %r is left out: %s", one.name, self, error)
                 continue
@@ -104,7 +111,7 @@ class MCP(Toolset):
                 _log.warning("%r has two tools named %r, and the second is left out", self, made.schema.name)
         return tuple(tools.values())
 
-    def _make_tool(self, listed: "types.Tool") -> Tool[..., Any]:
+    def _make_tool(self, listed: "types.Tool", is_in_doubt: bool) -> Tool[..., Any]:
         from agentgpu._tools.mcp import content, remote_tool
 
         hints = listed.annotations if self._trusts_hints else None
@@ -113,7 +120,8 @@ class MCP(Toolset):
             description=listed.description or listed.title or "",
             safe_to_repeat=bool(hints and (hints.read_only_hint or hints.idempotent_hint)),
         )
-        options = from_server | self._options | self._per_tool.get(listed.name, {})
+        own = self._per_tool.get(listed.name, ToolOptions(needs_approval=True) if is_in_doubt else {})
+        options = from_server | self._options | own
 
         async def call(**arguments: Any) -> Any:
             timeout = options.get("timeout", DEFAULT_TIMEOUT_S)

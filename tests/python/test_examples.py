@@ -33,8 +33,9 @@ def test_the_quick_start_is_the_readmes_and_prints_only_its_answer(configured):
     assert (EXAMPLES / "quick_start.py").read_text().endswith(blocks("README.md")[0])
 
 
-def test_the_manuals_examples_run(configured, tmp_path):
-    done = python("-c", "\n".join(blocks("README.md")[:1] + blocks("docs/python.md")), cwd=tmp_path)
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/tools.md"])
+def test_the_manuals_examples_run(configured, tmp_path, page):
+    done = python("-c", "\n".join(blocks("README.md")[:1] + blocks(page)), cwd=tmp_path)
     assert "Lisbon" in done.stdout and not done.stderr
 
 
@@ -42,6 +43,7 @@ def test_the_manuals_examples_run(configured, tmp_path):
     ("name", "printed"),
     [
         ("streaming.py", "It is 18 °C and sunny in Lisbon. [done]\n"),
+        ("mcp_tools.py", "done: It is 18 °C and sunny in Lisbon.\n"),
         ("typed_output.py", "Forecast(city='Lisbon', celsius=18)\n"),
     ],
 )

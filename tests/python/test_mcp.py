@@ -295,6 +295,12 @@ def test_tools_are_chosen_named_and_given_options(web, caplog):
     assert "has no tool 'ad'" in caplog.text
 
 
+@pytest.mark.parametrize("typo", [{"exclude": ["dye"]}, {"per_tool": {"dye": {"needs_approval": True}}}])
+def test_a_misspelled_guard_lets_no_tool_run_unasked(web, typo):
+    with MCP(**web.address, **typo) as server:
+        assert listed(server)["die"]._vars["needs_approval"]
+
+
 @pytest.mark.parametrize(("options", "safe"), [({}, []), ({"trust_hints": True}, ["add"])])
 def test_a_servers_hints_count_only_if_they_are_trusted(web, options, safe):
     with MCP(**web.address, **options) as server:
