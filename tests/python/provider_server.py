@@ -1,19 +1,30 @@
-"""A local server for both providers' protocols. It plays a script, and rejects what the real ones reject."""
+"""A local server for the providers' three APIs. It plays a script, and rejects what the real ones reject."""
 
+import asyncio
 import hashlib
+import importlib
 import json
 import re
 import select
 import threading
 import time
 from collections import deque
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+from agentgpu._spend import current_account
+from agentgpu.errors import ModelError
+from agentgpu.messages import Request, ToolSchema, UserMessage
 from agentgpu.models import Anthropic, OpenAI
+from agentgpu.models._transport import http_of
 
 PATIENCE_S = 30
 NAME = r"[a-zA-Z0-9_-]{1,64}"
+ADD = ToolSchema("add", "Adds.", {"type": "object"})
+HELLO = UserMessage("hello")
 
 
 class RejectedError(Exception):
@@ -32,6 +43,8 @@ class Answer:
     body: object
     status: int = 200
     headers: dict = field(default_factory=dict)
+    edit: object = list
+    """Gives the events of a stream from the usual ones. Among them may be HANG, HANG_UP and functions."""
 
 
 HANG = Answer("no answer until the client leaves")
@@ -47,10 +60,16 @@ class Received:
     at_s: float
 
 
+def pieces(text):
+    return [text[start : start + 5] for start in range(0, len(text), 5)]
+
+
 class ChatCompletions:
     model, library, root, path = OpenAI, "openai", "/v1", "/v1/chat/completions"
     clients = ("OpenAI", "AsyncOpenAI")
-    no_tools = "none"
+    no_tools, any_tool, own_choice = "none", "required", "auto"
+    history = "messages"
+    own_url = "https://api.openai.com/v1"
     cut_off, refused = "length", "content_filter"
 
     @staticmethod
@@ -82,6 +101,29 @@ class ChatCompletions:
         return cls.error(429, "no credit left", kind="insufficient_quota", code="credit_balance_exhausted")
 
     @staticmethod
+    def events(body):
+        def chunk(reason=None, **delta):
+            return body | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}], "usage": None}
+
+        choice = body["choices"][0]
+        yield chunk(role="assistant", content="")
+        for name in "reasoning_content", "content", "refusal":
+            yield from (chunk(**{name: piece}) for piece in pieces(choice["message"].get(name) or ""))
+        for index, call in enumerate(choice["message"].get("tool_calls", ())):
+            yield chunk(
+                tool_calls=[call | {"index": index, "function": call["function"] | {"arguments": ""}}]
+            )
+            for piece in pieces(call["function"]["arguments"]):
+                yield chunk(tool_calls=[{"index": index, "function": {"arguments": piece}}])
+        yield chunk(choice["finish_reason"])
+        yield body | {"choices": []}
+        yield b"data: [DONE]\n\n"
+
+    @staticmethod
+    def output_format(body):
+        return body.get("response_format", {}).get("json_schema")
+
+    @staticmethod
     def results(body):
         return [message["content"] for message in body["messages"] if message["role"] == "tool"]
 
@@ -89,12 +131,14 @@ class ChatCompletions:
     def check(cls, body):
         require(body.get("model") and body.get("messages"), "model and messages are required")
         require(body.get("tools") != [], "tools must not be empty")
+        require(body.get("stream_options") == (body.get("stream") and {"include_usage": True}), "no usage")
         require("tools" in body or not body.keys() & {"tool_choice", "parallel_tool_calls"}, "no tools")
         for tool in body.get("tools", ()):
             require(tool["type"] == "function" and re.fullmatch(NAME, tool["function"]["name"]), "bad tool")
         unanswered, previous = [], None
         for message in body["messages"]:
-            require(isinstance(message["content"], str) or message.get("tool_calls"), "content must be text")
+            is_text = isinstance(message["content"], str) or message.get("tool_calls")
+            require(is_text or message["role"] == "user", "content must be text")
             require(not previous == message["role"] == "user", "the chat template needs alternating roles")
             previous = message["role"]
             if message["role"] == "tool":
@@ -109,7 +153,8 @@ class ChatCompletions:
     def call_ids(message):
         require(message.get("tool_calls") != [], "tool_calls must not be empty")
         ids = [call["id"] for call in message.get("tool_calls", ())]
-        require(len(set(ids)) == len(ids) and all(0 < len(id_) <= 40 for id_ in ids), f"bad ids {ids}")
+        are_valid = all(0 < len(id_) <= 40 or id_.startswith("signed") for id_ in ids)
+        require(len(set(ids)) == len(ids) and are_valid, f"bad ids {ids}")
         for call in message.get("tool_calls", ()):
             require(re.fullmatch(NAME, call["function"]["name"]), "bad function name")
             arguments = strict_json(call["function"]["arguments"])  # llama.cpp and vLLM parse these.
@@ -117,10 +162,84 @@ class ChatCompletions:
         return ids
 
 
+class Responses(ChatCompletions):
+    model, path = partial(OpenAI, api="responses"), "/v1/responses"
+    history = "input"
+    cut_off = "max_output_tokens"
+
+    @classmethod
+    def reply(cls, text="", calls=(), stop=None, usage=None, before=(), **fields):
+        """`calls` are (id, name, arguments), and follow the items `before`."""
+        output = [*before, cls.message(text)] if text else [*before]
+        for id_, name, arguments in calls:
+            call = {"id": f"fc_{id_}", "call_id": id_, "name": name, "arguments": json.dumps(arguments)}
+            output.append({"type": "function_call", "status": "completed"} | call)
+        usage = usage or {"input_tokens": 10, "output_tokens": 3, "total_tokens": 13}
+        head = {"id": "resp_1", "object": "response", "created_at": 1, "model": "m", "error": None}
+        state = {
+            "status": "incomplete" if stop else "completed",
+            "incomplete_details": stop and {"reason": stop},
+        }
+        return Answer(head | state | {"output": output, "usage": usage} | fields)
+
+    @staticmethod
+    def message(text, **fields):
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        head = {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed"}
+        return head | {"content": content} | fields
+
+    @staticmethod
+    def events(body):
+        yield {
+            "type": "response.created",
+            "response": body | {"status": "in_progress", "output": [], "usage": None},
+        }
+        for item in body["output"]:
+            yield {"type": "response.output_item.added", "item": {"type": item["type"], "id": item["id"]}}
+            texts = [(part["type"], part.get("text") or part["refusal"]) for part in item.get("content", ())]
+            for kind, text in [*texts, ("function_call_arguments", item.get("arguments", ""))]:
+                yield from ({"type": f"response.{kind}.delta", "delta": piece} for piece in pieces(text))
+            yield {"type": "response.output_item.done", "item": item}
+        yield {"type": f"response.{body['status']}", "response": body}
+
+    @staticmethod
+    def output_format(body):
+        return body.get("text", {}).get("format")
+
+    @staticmethod
+    def results(body):
+        return [item["output"] for item in body["input"] if item["type"] == "function_call_output"]
+
+    @classmethod
+    def check(cls, body):
+        require(body.get("model") and body.get("input"), "model and input are required")
+        require(body.get("store") is False and "stream_options" not in body, "bad options")
+        require("tools" in body or "tool_choice" not in body, "no tools")
+        unanswered, ids, items = [], [], body["input"]
+        for item, following in zip(items, [*items[1:], {}], strict=True):
+            if item["type"] == "function_call":
+                require(re.fullmatch(NAME, item["name"]), "bad function name")
+                require(0 < len(item["call_id"]) <= 64 and item["call_id"] not in ids, "bad call_id")
+                require(isinstance(strict_json(item["arguments"]), dict), "arguments must be an object")
+                ids.append(item["call_id"])
+                unanswered.append(item["call_id"])
+            elif item["type"] == "function_call_output":
+                require(item["call_id"] in unanswered, "an output answers no call")
+                unanswered.remove(item["call_id"])
+            elif item["type"] == "reasoning":
+                require(item.get("encrypted_content"), "items are not persisted when store is false")
+                require("id" in following, "reasoning came without its required following item")
+            else:
+                require(not unanswered, f"no output answers {unanswered}")
+        require(not unanswered, f"no output answers {unanswered}")
+
+
 class Messages:
     model, library, root, path = Anthropic, "anthropic", "", "/v1/messages"
     clients = ("Anthropic", "AsyncAnthropic")
-    no_tools = {"type": "none"}  # noqa: RUF012
+    no_tools, any_tool, own_choice = ({"type": kind} for kind in ("none", "any", "auto"))
+    history = "messages"
+    own_url = "https://api.anthropic.com"
     cut_off, refused = "max_tokens", "refusal"
 
     @classmethod
@@ -152,6 +271,38 @@ class Messages:
     @classmethod
     def out_of_credit(cls):
         return cls.error(429, "no credit left", kind="rate_limit_error", code="enforced_spend_limit_reached")
+
+    @staticmethod
+    def events(body):
+        ending = {name: body.get(name) for name in ("stop_reason", "stop_details", "container")}
+        usage = body["usage"] and body["usage"] | {"output_tokens": 1}
+        yield {
+            "type": "message_start",
+            "message": body | dict.fromkeys(ending) | {"content": [], "usage": usage},
+        }
+        yield {"type": "ping"}
+        for index, block in enumerate(body["content"]):
+            start, deltas = dict(block), []
+            for name in block.keys() & {"text", "thinking"}:
+                deltas += [{"type": f"{name}_delta", name: piece} for piece in pieces(block[name])]
+                start[name] = ""
+            if "signature" in block:
+                deltas.append({"type": "signature_delta", "signature": start.pop("signature")})
+            deltas += [{"type": "citations_delta", "citation": one} for one in start.pop("citations", ())]
+            if "input" in block:
+                written = pieces(json.dumps(block["input"])) if block["input"] else [""]
+                deltas += [{"type": "input_json_delta", "partial_json": piece} for piece in written]
+                start["input"] = {}
+            yield {"type": "content_block_start", "index": index, "content_block": start}
+            yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+            yield {"type": "content_block_stop", "index": index}
+        usage = body["usage"] and {"input_tokens": None, "output_tokens": body["usage"]["output_tokens"]}
+        yield {"type": "message_delta", "delta": ending, "usage": usage}
+        yield {"type": "message_stop"}
+
+    @staticmethod
+    def output_format(body):
+        return body.get("output_config", {}).get("format")
 
     @classmethod
     def results(cls, body):
@@ -209,11 +360,19 @@ class Messages:
             require(block["content"] or not block.get("is_error"), "an error result is empty")
 
 
+WIRES = [ChatCompletions, Responses, Messages]
+
+
 def strict_json(text):
     try:
         return json.loads(text, parse_constant=int)
     except ValueError as error:
         raise RejectedError(f"not JSON: {error}") from error
+
+
+def server_sent(event):
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n".encode()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -234,8 +393,28 @@ class Handler(BaseHTTPRequestHandler):
             answer = server.wire.error(400, str(error))
         if answer in (HANG, DRIP, HANG_UP):
             self.misbehave(answer)
+            return
+        content = answer.body(body) if callable(answer.body) else answer.body
+        if body.get("stream") and answer.status == 200:
+            self.stream(answer.edit(list(server.wire.events(content))))
         else:
-            self.send(answer, answer.body(body) if callable(answer.body) else answer.body)
+            self.send(answer, content)
+
+    def stream(self, events):
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.send_header("transfer-encoding", "chunked")
+        self.end_headers()
+        for event in events:
+            if event in (HANG, HANG_UP):
+                self.misbehave(event)
+                return
+            if callable(event):
+                event()
+            else:
+                data = event if isinstance(event, bytes) else server_sent(event)
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
+        self.wfile.write(b"0\r\n\r\n")
 
     def send(self, answer, body):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -293,6 +472,69 @@ class Server(ThreadingHTTPServer):
         self.script.extend(script)
         return self.wire.model(name, base_url=self.url, **options)
 
+    def client(self, is_async, **settings):
+        kind = getattr(importlib.import_module(self.wire.library), self.wire.clients[is_async])
+        return kind(**{"base_url": self.url, "api_key": "theirs"} | settings)
+
     @property
     def last(self):
         return self.received[-1].body
+
+
+def hosted(wire, *script, name="m", url=None, **options):
+    """A model at the provider's own address, and the bodies that it sends. None leaves the process."""
+    library = importlib.import_module(wire.library)
+    http = http_of(library)
+    sent = []
+
+    def answer(request):
+        sent.append(json.loads(request.content))
+        wire.check(sent[-1])
+        given = script[len(sent) - 1]
+        return http.Response(given.status, json=given.body(sent[-1]) if callable(given.body) else given.body)
+
+    mock = http.AsyncClient(transport=http.MockTransport(answer), trust_env=False)
+    client = getattr(library, wire.clients[True])(
+        base_url=url or wire.own_url, api_key="none", http_client=mock
+    )
+    return wire.model(name, client=client, **options), sent
+
+
+class Account:
+    """Stands for a run's. It has the first estimate of each request, and what was counted in the end."""
+
+    def __init__(self):
+        self.estimates, self.spends = [], []
+
+    def begin(self, estimate):
+        self.estimates.append(estimate)
+        return str(len(self.estimates))
+
+    async def stored(self):
+        pass
+
+    def end(self, call, spend):
+        self.spends.append(spend)
+
+
+@contextmanager
+def metered():
+    token = current_account.set(account := Account())
+    try:
+        yield account
+    finally:
+        current_account.reset(token)
+
+
+def request(*messages, instructions="Be brief.", tools=(ADD,), timeout=PATIENCE_S, **fields):
+    return Request(instructions, messages or [HELLO], tools, timeout=timeout, **fields)
+
+
+def ask(model, *messages, **fields):
+    return asyncio.run(model(request(*messages, **fields)))
+
+
+def failure(model, *messages, **fields):
+    with pytest.raises(ModelError) as raised:
+        ask(model, *messages, **fields)
+    return raised.value

@@ -6,11 +6,9 @@ from dataclasses import replace
 
 import pytest
 from agentgpu.errors import ModelError
-from agentgpu.messages import Reply, Request, ToolCall, ToolResult, ToolSchema, UserMessage
-from provider_server import PATIENCE_S, Messages, Server
+from agentgpu.messages import Reply, Request, ToolCall, ToolResult, UserMessage
+from provider_server import ADD, HELLO, PATIENCE_S, Messages, Server
 
-ADD = ToolSchema("add", "Adds.", {"type": "object"})
-HELLO = UserMessage("hello")
 THINKING = {"type": "thinking", "thinking": "Let me add."}
 SEARCH = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "sums"}}
 FOUND = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
@@ -68,7 +66,6 @@ def test_a_request_on_the_wire(server):
 @pytest.mark.parametrize(
     ("answer", "text", "stop"),
     [
-        (reply(), "", "finished"),
         (reply("up to", stop="stop_sequence"), "up to", "finished"),
         (reply("half", stop="max_tokens"), "half", "cut_off"),
         (reply("half", stop="model_context_window_exceeded"), "half", "cut_off"),
@@ -132,7 +129,7 @@ def test_an_edited_reply_is_sent_as_edited_without_the_thinking_from_there_on(se
     assert server.last["messages"][3]["content"][0] == {"type": "text", "text": "edited"}
 
 
-@pytest.mark.parametrize("stop", ["max_tokens", "end_turn"])
+@pytest.mark.parametrize("stop", ["max_tokens", "pause_turn"])
 def test_a_reply_of_nothing_but_thinking_is_left_out(server, stop):
     model = server.model(reply(before=[THINKING], stop=stop), reply("ok"))
     ask(model, ask(model), HELLO)
@@ -154,3 +151,25 @@ def test_a_paused_turn_goes_back_as_it_came(server):
 def test_a_wrap_up_after_a_pause_drops_the_open_server_call(server):
     model = server.model(reply(before=[SEARCH], stop="pause_turn"), reply("so far"))
     assert ask(model, ask(model), wrap_up=True).text == "so far"
+
+
+@pytest.mark.parametrize(("year", "next_turn"), [(2999, "box_1"), (2001, None)])
+def test_a_container_goes_back_to_its_model_until_it_expires(server, year, next_turn):
+    container = {"id": "box_1", "expires_at": f"{year}-01-01T00:00:00Z"}
+    first = ask(server.model(reply("", [("one", "add", {})], container=container)))
+    turn = [first, ToolResult(first.tool_calls[0], "1")]
+    ask(server.model(reply("ok")), *turn)
+    ask(server.model(reply("ok"), container={"skills": []}), *turn)
+    ask(server.model(reply("ok"), name="another"), *turn)
+    ask(server.model(reply("ok")), *turn, Reply("ok"), HELLO)
+    sent = [received.body.get("container") for received in server.received[1:]]
+    assert sent == ["box_1", {"id": "box_1", "skills": []}, None, next_turn]
+
+
+def test_a_named_tool_is_not_forced_again(server):
+    choice = {"type": "tool", "name": "add", "disable_parallel_tool_use": True}
+    model = server.model(reply("", [("one", "add", {})]), reply("ok"), tool_choice=choice)
+    first = ask(model)
+    assert server.last["tool_choice"] == choice
+    ask(model, first, ToolResult(first.tool_calls[0], "1"))
+    assert server.last["tool_choice"] == {"type": "auto", "disable_parallel_tool_use": True}

@@ -1,14 +1,14 @@
-"""Agents on both providers: the daemon, the real client library and the local server together."""
+"""Agents on all three APIs: the daemon, the real client library and the local server together."""
 
 import asyncio
 import json
 
 import pytest
 from agentgpu import Agent, Ending, InvalidError, Limits, ToolResult
-from provider_server import HANG, PATIENCE_S, ChatCompletions, Messages, Server
+from provider_server import HANG, PATIENCE_S, WIRES, Messages, Server
 
 
-@pytest.fixture(params=[ChatCompletions, Messages], ids=["openai", "anthropic"])
+@pytest.fixture(params=WIRES)
 def wire(request):
     return request.param
 

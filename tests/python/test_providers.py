@@ -1,28 +1,40 @@
-"""What holds for both providers, through their real client libraries."""
+"""What holds for all three APIs, through their real client libraries."""
 
 import asyncio
 import gc
-import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from email.utils import formatdate
 
 import pytest
-from agentgpu.errors import InvalidError, ModelError
-from agentgpu.messages import Reply, Request, ToolCall, ToolResult, ToolSchema, UserMessage
-from agentgpu.models import Price
-from agentgpu.models._retry import retry_after_s
-from provider_server import DRIP, HANG, HANG_UP, PATIENCE_S, Answer, ChatCompletions, Messages, Server
+from agentgpu.errors import InvalidError
+from agentgpu.messages import Reply, ToolCall, ToolResult, UserMessage
+from agentgpu.models._errors import retry_after_s
+from provider_server import (
+    DRIP,
+    HANG,
+    HANG_UP,
+    HELLO,
+    PATIENCE_S,
+    WIRES,
+    Answer,
+    ChatCompletions,
+    Messages,
+    Responses,
+    Server,
+    ask,
+    failure,
+    request,
+)
 
-ADD = ToolSchema("add", "Adds.", {"type": "object", "properties": {"a": {"type": "integer"}}})
-HELLO = UserMessage("hello")
 ONE, TWO = ToolCall("add", {"a": 1}, "one"), ToolCall("add", {"a": 2}, "two")
 
 
-@pytest.fixture(params=[ChatCompletions, Messages], ids=["openai", "anthropic"])
+@pytest.fixture(params=WIRES)
 def wire(request):
     return request.param
 
@@ -33,23 +45,8 @@ def server(wire):
         yield server
 
 
-def request(*messages, tools=(ADD,), timeout=PATIENCE_S, **fields):
-    return Request("Be brief.", messages or [HELLO], tools, timeout=timeout, **fields)
-
-
-def ask(model, *messages, **fields):
-    return asyncio.run(model(request(*messages, **fields)))
-
-
-def failure(model, *messages, **fields):
-    with pytest.raises(ModelError) as raised:
-        ask(model, *messages, **fields)
-    return raised.value
-
-
 def users_client(server, is_async):
-    client = getattr(importlib.import_module(server.wire.library), server.wire.clients[is_async])
-    return client(base_url=server.url, api_key="theirs", max_retries=5, timeout=0.000001)
+    return server.client(is_async, max_retries=5, timeout=0.000001)
 
 
 def answered(*calls, text="done", outcome="succeeded"):
@@ -58,7 +55,7 @@ def answered(*calls, text="done", outcome="succeeded"):
 
 def test_a_reply_has_its_text_calls_and_usage(wire, server):
     model = server.model(wire.reply("Adding é.", [("one", "add", {"a": 1}), ("two", "add", {"a": 2})]))
-    assert ask(model) == Reply("Adding é.", [ONE, TWO], input_tokens=10, output_tokens=3)
+    assert ask(model) == Reply("Adding é.", [ONE, TWO], input_tokens=10, output_tokens=3, priced=False)
     assert not model.priced
 
 
@@ -127,10 +124,12 @@ def test_a_200_that_holds_no_reply_is_retried(server):
     assert "upstream failed" in str(errors[-1])
 
 
-def test_a_reply_without_usage_is_kept_with_a_warning(server):
-    body = {"choices": [{"message": {"content": "hi"}}], "content": [{"type": "text", "text": "hi"}]}
-    with pytest.warns(RuntimeWarning, match="reports no usage"):
-        assert ask(server.model(Answer(body), price=(1, 2))) == Reply("hi", [])
+def test_a_reply_with_no_answer_or_an_unknown_stop_is_retried(wire, server):
+    script = wire.reply(), wire.reply(" \n"), wire.reply("half", stop="repetition")
+    model = server.model(*script, wire.reply("I'll add.", stop="tool_calls"))
+    for cause in "neither text nor", "neither text nor", "'repetition'", "holds no tool call":
+        error = failure(model)
+        assert error.retry and cause in str(error)
 
 
 def test_a_lost_connection_is_retried(server):
@@ -240,19 +239,30 @@ def test_the_server_rejects_a_call_without_exactly_one_result(wire, server):
         assert "HTTP 400" in str(failure(model, HELLO, reply, *broken))
 
 
-def test_a_history_moves_between_the_providers():
-    thinking = {"type": "thinking", "thinking": "private"}
+def test_a_history_moves_between_the_apis():
+    secrets = {
+        ChatCompletions: {"reasoning_content": "secret 0"},
+        Responses: {"before": [{"type": "reasoning", "id": "rs_1", "encrypted_content": "secret 1"}]},
+        Messages: {"before": [{"type": "thinking", "thinking": "secret 2"}]},
+    }
     history = [HELLO]
-    with Server(ChatCompletions) as chat, Server(Messages) as messages:
-        for _ in range(2):
-            for model in (
-                chat.model(chat.wire.reply("", [("a.b:0", "add", {})], reasoning_content="secret")),
-                messages.model(messages.wire.reply("", [("toolu_1", "add", {})], before=[thinking])),
-            ):
-                reply = ask(model, *history)
-                history += [reply, ToolResult(reply.tool_calls[0], "done")]
-    assert "secret" in json.dumps(chat.last) and "private" not in json.dumps(chat.last)
-    assert "private" in json.dumps(messages.last) and "secret" not in json.dumps(messages.last)
+    with Server(ChatCompletions) as chat, Server(Responses) as responses, Server(Messages) as messages:
+        for number, server in enumerate([chat, responses, messages] * 2):
+            call_id = f"toolu_{number}" if server is messages else f"a.b:{number}"
+            answer = server.wire.reply("", [(call_id, "add", {})], **secrets[server.wire])
+            reply = ask(server.model(answer, name=server.wire.__name__), *history)
+            history += [reply, ToolResult(reply.tool_calls[0], "done")]
+    for number, server in enumerate([chat, responses, messages]):
+        assert re.findall(r"secret \d", json.dumps(server.last)) == [f"secret {number}"]
+
+
+def test_a_forced_tool_choice_holds_only_for_the_first_call_of_a_turn(wire, server):
+    model = server.model(*[wire.reply("fine")] * 3, tool_choice=wire.any_tool)
+    turn = [HELLO, *answered(ONE)]
+    for history in [HELLO], turn, [*turn, Reply("3"), HELLO]:
+        ask(model, *history)
+    choices = [received.body["tool_choice"] for received in server.received]
+    assert choices == [wire.any_tool, wire.own_choice, wire.any_tool]
 
 
 def test_a_wrap_up_keeps_the_tools_forbids_them_and_stays_in_the_history(wire, server):
@@ -261,9 +271,9 @@ def test_a_wrap_up_keeps_the_tools_forbids_them_and_stays_in_the_history(wire, s
     reply = ask(model, *history, wrap_up=True)
     sent = server.last
     assert len(sent["tools"]) == 1 and sent["tool_choice"] == wire.no_tools
-    assert "Answer now with what you have" in json.dumps(sent["messages"][-1])
+    assert "Answer now with what you have" in json.dumps(sent[wire.history][-1])
     ask(model, *history, reply, HELLO)
-    assert server.last["messages"][:-2] == sent["messages"] and "tool_choice" not in server.last
+    assert server.last[wire.history][:-2] == sent[wire.history] and "tool_choice" not in server.last
 
 
 def test_without_tools_there_is_no_tool_choice(wire, server):
@@ -272,8 +282,15 @@ def test_without_tools_there_is_no_tool_choice(wire, server):
 
 
 def test_options_reach_the_server(wire, server):
-    ask(server.model(wire.reply("hi"), max_tokens=7, extra_body={"top_k": 3}, extra_headers={"x-team": "a"}))
-    assert (server.last["model"], server.last["max_tokens"], server.last["top_k"]) == ("m", 7, 3)
+    ask(
+        server.model(
+            wire.reply("hi"),
+            metadata={"user_id": "7"},
+            extra_body={"top_k": 3},
+            extra_headers={"x-team": "a"},
+        )
+    )
+    assert (server.last["model"], server.last["metadata"], server.last["top_k"]) == ("m", {"user_id": "7"}, 3)
     assert server.received[0].headers["x-team"] == "a"
 
 
@@ -287,6 +304,24 @@ def test_the_environments_key_is_not_sent_to_a_base_url(wire, server, monkeypatc
     keyless, given, configured = (str(received.headers) for received in server.received)
     assert "from-the-environment" not in keyless + given
     assert "given" in given and "from-the-environment" in configured
+
+
+def test_nothing_else_from_the_environment_is_sent_to_a_base_url(wire, server, monkeypatch):
+    headers = "X-Gateway: private\nAuthorization: Bearer private\nX-Api-Key: private"
+    for name in "ORG_ID", "PROJECT_ID", "ADMIN_KEY", "AUTH_TOKEN", "WORKSPACE_ID":
+        monkeypatch.setenv(f"{wire.library.upper()}_{name}", "private")
+    monkeypatch.setenv(f"{wire.library.upper()}_CUSTOM_HEADERS", headers)
+    ask(server.model(wire.reply("hi")))
+    ask(server.model(wire.reply("hi"), api_key="given"), emit=len)
+    keyless, given = (str(received.headers) for received in server.received)
+    assert "private" not in keyless + given and "given" in given
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+def test_a_client_gets_one_more_request_after_a_401(wire, server, is_async):
+    model = wire.model("m", client=server.client(is_async))
+    server.script.extend([wire.error(401), wire.reply("hi"), wire.error(401), wire.error(401)])
+    assert (ask(model).text, failure(model).retry, len(server.received)) == ("hi", False, 4)
 
 
 def test_a_missing_key_is_named_at_once(wire, monkeypatch, tmp_path):
@@ -303,6 +338,7 @@ def test_mistakes_are_named_at_once(wire, server):
         "must start with http": {"base_url": "localhost:8080"},
         "either it or them": {"client": users_client(server, is_async=True)},
         "a client of the .* package, not str": {"client": "text", "base_url": None},
+        "stall_timeout must be": {"stall_timeout": 0},
         "price must be": {"price": 3},
         "price's output": {"price": (1, float("nan"))},
         "price's cache_read": {"price": (1, 2, -1)},
@@ -311,27 +347,14 @@ def test_mistakes_are_named_at_once(wire, server):
             wire.model("m", **{"base_url": server.url} | arguments)
 
 
-def test_cached_tokens_count_as_input_at_their_own_price(wire, server):
-    details = {"cached_tokens": 600, "cache_write_tokens": 300}
-    usage = {
-        ChatCompletions: {"prompt_tokens": 1000, "completion_tokens": 50, "prompt_tokens_details": details},
-        Messages: {"input_tokens": 100, "output_tokens": 50}
-        | {"cache_read_input_tokens": 600, "cache_creation_input_tokens": 300},
-    }[wire]
-    for price, millionths in (Price(2, 10, cache_read=0, cache_write=3), 1600), (Price(2, 10), 2500):
-        model = server.model(wire.reply("hi", usage=usage), price=price)
-        reply = ask(model)
-        assert (reply.input_tokens, reply.output_tokens, reply.cost) == (1000, 50, millionths / 1e6)
-        assert model.priced
-
-
 def test_a_missing_library_names_its_extra(wire, monkeypatch):
     monkeypatch.setitem(sys.modules, wire.library, None)
     with pytest.raises(ModuleNotFoundError, match=rf"pip install 'agentgpu\[{wire.library}\]'"):
         wire.model("m")
 
 
-def test_importing_the_models_imports_neither_library():
-    code = "import sys, agentgpu.models; sys.exit('openai' in sys.modules or 'anthropic' in sys.modules)"
+def test_importing_the_models_imports_no_library():
+    libraries = {"openai", "anthropic", "genai_prices"}
+    code = f"import sys, agentgpu.models; sys.exit(len(sys.modules.keys() & {libraries}))"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.call([sys.executable, "-c", code], env=environment, timeout=PATIENCE_S) == 0

@@ -1,7 +1,8 @@
 """Models behind the providers' official clients. Each library is imported when its model is made."""
 
 from agentgpu.models._anthropic import Anthropic
+from agentgpu.models._fallback import Fallback
 from agentgpu.models._openai import OpenAI
 from agentgpu.models._price import Price
 
-__all__ = ["Anthropic", "OpenAI", "Price"]
+__all__ = ["Anthropic", "Fallback", "OpenAI", "Price"]

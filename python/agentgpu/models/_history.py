@@ -1,4 +1,4 @@
-"""Repairs to a history that both providers need. One message that they reject would fail every later call.
+"""Repairs to a history that every API needs. One message that it rejects would fail every later call.
 
 A repair never depends on later messages, so each request starts with the one before it, as prompt caches
 and signed reasoning require.
@@ -7,39 +7,54 @@ and signed reasoning require.
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from agentgpu.messages import Message, Reply, Request, ToolCall, ToolResult, UserMessage
+from agentgpu.models import _media
 
 Json: TypeAlias = dict[str, Any]
+_Input = TypeVar("_Input", UserMessage, ToolResult)
 
 WRAP_UP = (
     "A limit has been reached, and no more tools can be called. "
     "Answer now with what you have, and say what is left undone."
 )
 _BLANK = "(empty)"
+_ANY_ID = re.compile(r".+", re.DOTALL)
 
 
-def repaired(request: Request, valid_id: re.Pattern[str]) -> Iterator[Message]:
-    """The messages, with unique and valid call ids, objects for arguments, and no blank user or tool text."""
+def repaired(
+    request: Request,
+    valid_id: re.Pattern[str],
+    media_types: Container[str],
+    is_own: Callable[[Reply], object] = lambda _: False,
+) -> Iterator[Message]:
+    """The messages, with unique and valid call ids, objects for arguments, and no blank user or tool text.
+
+    A model gets the ids in its own replies back as it wrote them, since a signature may refer to one.
+    """
+    # Only the newest prompt, or one bad file would fail every later turn of a chat.
+    if request.messages and isinstance(prompt := request.messages[-1], UserMessage):
+        _media.check(prompt.attachments, media_types)
     used_ids: set[str] = set()
     unanswered: defaultdict[str, deque[ToolCall]] = defaultdict(deque)
     for message in request.messages:
         if isinstance(message, Reply):
             if message.extra and message.extra.get("wrap_up"):
                 yield UserMessage(WRAP_UP)
-            calls = [_repaired_call(call, valid_id, used_ids) for call in message.tool_calls]
+            valid = _ANY_ID if is_own(message) else valid_id
+            calls = [_repaired_call(call, valid, used_ids) for call in message.tool_calls]
             for original, call in zip(message.tool_calls, calls, strict=True):
                 unanswered[original.id].append(call)
             yield replace(message, tool_calls=calls)
         elif isinstance(message, ToolResult):
             waiting = unanswered[message.call.id]
             call = waiting.popleft() if waiting else message.call
-            yield ToolResult(call, _not_blank(message.text), message.outcome)
+            yield _sendable(replace(message, call=call), media_types)
         else:
-            yield UserMessage(_not_blank(message.text))
+            yield _sendable(message, media_types)
     if request.wrap_up:
         yield UserMessage(WRAP_UP)
 
@@ -48,6 +63,13 @@ def encodable(fields: Json) -> Json:
     """Replaces lone surrogates, which a file name can hold and UTF-8 can't."""
     cleaned: Json = json.loads(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
     return cleaned
+
+
+def at(value: Any, *path: str) -> Any:
+    """A field of nested objects, or None. The libraries don't validate what a server sends."""
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
 
 
 def _repaired_call(call: ToolCall, valid_id: re.Pattern[str], used_ids: set[str]) -> ToolCall:
@@ -61,5 +83,11 @@ def _repaired_call(call: ToolCall, valid_id: re.Pattern[str], used_ids: set[str]
     return ToolCall(name, dict(call.arguments), call_id)
 
 
-def _not_blank(text: str) -> str:
-    return text if text.strip() else _BLANK
+def _sendable(message: _Input, media_types: Container[str]) -> _Input:
+    """Its text is empty only if it has attachments, and those are all of `media_types`."""
+    if not message.attachments:
+        return message if message.text.strip() else replace(message, text=_BLANK)
+    texts = [message.text] if message.text.strip() else []
+    texts += [_media.as_text(one) for one in message.attachments if one.media_type not in media_types]
+    attachments = [one for one in message.attachments if one.media_type in media_types]
+    return replace(message, text="\n\n".join(texts), attachments=attachments)

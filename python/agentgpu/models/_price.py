@@ -1,10 +1,15 @@
-"""What a reply costs."""
+"""What a reply costs: by the user's `Price`, or by the list that the genai-prices package carries."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple, TypeAlias
 
 from agentgpu.errors import InvalidError
+
+# Of the price of input, at both Anthropic and OpenAI. Only Anthropic has a cache that lasts an hour.
+_WRITE_FACTOR = 1.25
+_WRITE_1H_FACTOR = 2
 
 
 class Tokens(NamedTuple):
@@ -13,16 +18,32 @@ class Tokens(NamedTuple):
     output: int = 0
     cache_read: int = 0
     cache_write: int = 0
+    """With `cache_write_1h`."""
+    cache_write_1h: int = 0
+    web_searches: int = 0
+    file_searches: int = 0
+    service_tier: str = ""
+    speed: str = ""
+
+
+Tariff: TypeAlias = Callable[[Tokens], float]
 
 
 @dataclass(frozen=True)
 class Price:
-    """For a million tokens, in any currency. Cached tokens cost `input` unless they have a price."""
+    """For a million tokens, and for a thousand of the provider's own searches.
+
+    By default a cache read costs `input`, a write 1.25 times that, and a write for an hour twice that.
+    """
 
     input: float
     output: float
     cache_read: float | None = None
     cache_write: float | None = None
+    _: KW_ONLY
+    cache_write_1h: float | None = None
+    web_search: float = 10.0
+    file_search: float = 2.5
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -32,10 +53,45 @@ class Price:
                 raise InvalidError(f"a price's {name} must be a number of 0 or more, not {value!r}")
 
     def of(self, tokens: Tokens) -> float:
-        uncached = max(0, tokens.input - tokens.cache_read - tokens.cache_write)
+        read = self.input if self.cache_read is None else self.cache_read
+        write = _WRITE_FACTOR * self.input if self.cache_write is None else self.cache_write
+        write_1h = (
+            max(write, _WRITE_1H_FACTOR * self.input) if self.cache_write_1h is None else self.cache_write_1h
+        )
         return (
-            uncached * self.input
+            max(0, tokens.input - tokens.cache_read - tokens.cache_write) * self.input
             + tokens.output * self.output
-            + tokens.cache_read * (self.input if self.cache_read is None else self.cache_read)
-            + tokens.cache_write * (self.input if self.cache_write is None else self.cache_write)
+            + tokens.cache_read * read
+            + (tokens.cache_write - tokens.cache_write_1h) * write
+            + tokens.cache_write_1h * write_1h
+            + 1000 * (tokens.web_searches * self.web_search + tokens.file_searches * self.file_search)
         ) / 1e6
+
+
+def listed(model: str, url: str) -> Tariff | None:
+    """The model's prices at the service behind `url`. The first call is slow: it loads the list."""
+    try:
+        import genai_prices
+    except ModuleNotFoundError:
+        return None
+
+    def cost(tokens: Tokens) -> float:
+        usage = genai_prices.Usage(
+            input_tokens=max(tokens.input, tokens.cache_read + tokens.cache_write),
+            output_tokens=tokens.output,
+            cache_read_tokens=tokens.cache_read,
+            cache_write_tokens=tokens.cache_write,
+            cache_write_1h_tokens=tokens.cache_write_1h,
+            web_searches=tokens.web_searches,
+            storage_searches=tokens.file_searches,
+        )
+        context = {"service_tier": tokens.service_tier, "speed": tokens.speed}
+        return float(
+            genai_prices.calc_price(usage, model, provider_api_url=url, price_context=context).total_price
+        )
+
+    try:
+        cost(Tokens())
+    except LookupError:
+        return None
+    return cost

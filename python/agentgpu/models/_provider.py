@@ -1,37 +1,44 @@
-"""What the two official clients have in common."""
+"""A model behind one of the official clients: its set-up, and the course of a call."""
 
 import asyncio
-import functools
 import importlib
 import inspect
 import json
-import warnings
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from types import ModuleType
 from typing import Any, ClassVar
 
+from agentgpu._spend import Metered
 from agentgpu.errors import InvalidError, ModelError
 from agentgpu.messages import Reply, Request
-from agentgpu.models import _retry, _transport
-from agentgpu.models._history import Json
-from agentgpu.models._price import Price, Tokens
+from agentgpu.models import _output, _price, _threads, _transport
+from agentgpu.models._api import Api
+from agentgpu.models._connections import connections
+from agentgpu.models._errors import ReportedError
+from agentgpu.models._history import Json, at
+from agentgpu.models._meter import Meter
+from agentgpu.models._price import Price, Tariff
+from agentgpu.models._readers import MALFORMED, Reader
 
 MAX_ERROR_CHARS = 1000
 
-_SET_ELSEWHERE = {
+_REFUSED_OPTIONS = {
     "messages": "they come from the run",
-    "system": "use the agent's instructions",
     "timeout": "use Limits(model_timeout=)",
     "max_retries": "use Limits(attempts=)",
-    "stream": "replies are read whole",
+    "stream": "a run streams if it is started with deltas=True",
 }
 
 
 class Provider(ABC):
-    """A model that makes exactly one HTTP request for each call. Retries are the daemon's to decide."""
+    """Retries are the daemon's. A call sends again only what was turned away and can be put right."""
 
     _PACKAGE: ClassVar[str]
+    _OWN_HOSTS: ClassVar[tuple[str, ...]]
+    """How the names of the provider's own hosts end."""
 
     def __init__(
         self,
@@ -41,151 +48,188 @@ class Provider(ABC):
         api_key: str | None = None,
         client: Any = None,
         price: Price | tuple[float, ...] | None = None,
+        stall_timeout: float | None = 300.0,
         **options: Any,
     ) -> None:
         self.name = name
         self.price = Price(*price) if isinstance(price, tuple) else price
         if not isinstance(self.price, Price | None):
             raise InvalidError(f"price must be Price(input, output), for a million tokens, not {price!r}")
-        self._options = options
+        if not (
+            stall_timeout is None or (isinstance(stall_timeout, int | float) and 0 < stall_timeout < math.inf)
+        ):
+            raise InvalidError(f"stall_timeout must be a number of seconds above 0, not {stall_timeout!r}")
+        self._stall_timeout = stall_timeout
         self._library = _imported(self._PACKAGE)
-        if client is None:
-            self._send = self._own_client(base_url, api_key)
-        elif base_url is None and api_key is None:
-            self._send = self._users_client(client)
-        else:
+        is_users = client is not None
+        if is_users and not (base_url is None and api_key is None):
             raise InvalidError("a client has its own base_url and api_key; give either it or them")
+        client = self._users_client(client) if is_users else self._own_client(base_url, api_key)
+        api = self._choose_api(client, options, is_default=not is_users and base_url is None)
+        self._check_options(api, client, options)
+        self._api = api(name, client.base_url.host, options)
+        self._url = str(client.base_url)
+        if self.price or client.base_url.scheme != "https":  # No listed service is without it.
+            self._tariff = self.price.of if self.price else None
+        self._is_own_host = f".{client.base_url.host}".endswith(self._OWN_HOSTS)
+        self._renews_token = is_users or bool(getattr(client, "credentials", None))
+        self._rejected_formats: set[str] = set()
+        self._send = (
+            _users_send(api, client) if is_users else self._own_send(api, client, base_url is not None)
+        )
 
     @property
     def priced(self) -> bool:
         """Whether replies carry their cost."""
-        return self.price is not None
+        return self._tariff is not None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
     async def __call__(self, request: Request) -> Reply:
-        fields, context = self._encode(request)
         try:
             async with asyncio.timeout(request.timeout):  # The library's own starts again at each read.
-                response = await self._send({**fields, "model": self.name, "timeout": request.timeout})
-        except self._library.APIStatusError as error:
-            return self._refusal_or_raise(error)
-        except (TimeoutError, self._library.APITimeoutError) as error:
-            raise self._error("the request timed out") from error
-        except self._library.APIConnectionError as error:
-            host = error.request.url.netloc.decode()
-            raise self._error(f"the connection to {host} failed: {error.__cause__!r}") from error
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise self._error(f"the response is not JSON: {error}") from error
-        reply = self._reply(response, context)
+                if "_tariff" not in vars(self):  # To load the price list would stall the loop.
+                    await asyncio.wrap_future(_threads.start(lambda: self._tariff))
+                reply = await self._answer(request)
+        except TimeoutError as error:
+            raise ModelError(f"{self!r}: the request timed out") from error
+        except ModelError as error:
+            cause = "".join(char if char.isprintable() else " " for char in str(error)[:MAX_ERROR_CHARS])
+            named = ModelError(f"{self!r}: {cause}", retry=error.retry, retry_after=error.retry_after)
+            raise named from error.__cause__
         if request.wrap_up:
             reply.extra = {**(reply.extra or {}), "wrap_up": True}
         return reply
 
-    def _own_client(self, base_url: str | None, api_key: str | None) -> _transport.Send:
-        if base_url is not None:
-            if not base_url.lower().startswith(("http://", "https://")):
-                raise InvalidError(f"base_url must start with http:// or https://, not {base_url!r}")
-            api_key = api_key or "none"  # The environment's key is for the provider, not for any server.
-        new_pool = functools.partial(self._library.DefaultAsyncHttpxClient, verify=_tls_context())
-        client = self._connect(base_url=base_url, api_key=api_key, max_retries=0, http_client=new_pool())
-        if client is None:
-            variable = f"{self._PACKAGE.upper()}_API_KEY"
-            raise InvalidError(f"{self!r} needs a key: set {variable}, or give api_key or base_url")
-        self._check_options(self._endpoint(client))
-        return _transport.with_a_pool_for_each_loop(
-            lambda: client.with_options(http_client=new_pool()), self._endpoint
-        )
-
-    def _users_client(self, client: Any) -> _transport.Send:
-        try:
-            create = self._endpoint(client.with_options(max_retries=0))
-        except AttributeError:
-            kind = type(client).__name__
-            raise InvalidError(
-                f"client must be a client of the {self._PACKAGE} package, not {kind}"
-            ) from None
-        self._check_options(create)
-        if inspect.iscoroutinefunction(inspect.unwrap(create)):
-            return _transport.without_keep_alive(create)
-        return _transport.in_a_thread(create)
-
-    def _check_options(self, create: Callable[..., Any]) -> None:
-        known = inspect.signature(create).parameters
-        for option in self._options:
-            if option in _SET_ELSEWHERE:
-                raise InvalidError(f"{self!r} takes no {option}: {_SET_ELSEWHERE[option]}")
-            if option not in known:
-                raise InvalidError(
-                    f"the {self._PACKAGE} package knows no option {option!r}; "
-                    "a server's own fields go in extra_body={...}"
-                )
-
-    def _reply(self, response: Any, context: str) -> Reply:
-        # The libraries don't validate a 200, which a proxy can fill with anything.
-        body = response.to_dict(warnings=False) if hasattr(response, "to_dict") else response
-        try:
-            reply = self._decode(body, context)
-            tokens = self._tokens(body.get("usage") or {})
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise self._error(f"the response holds no reply: {body!r}") from error
-        if not any(tokens):
-            message = f"{self!r} reports no usage, so limits on tokens and cost don't count its replies"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        reply.input_tokens, reply.output_tokens = tokens.input, tokens.output
-        reply.cost = self.price.of(tokens) if self.price else 0.0
-        return reply
-
-    def _refusal_or_raise(self, error: Any) -> Reply:
-        status, headers = error.status_code, error.response.headers
-        detail = error.body.get("error", error.body) if isinstance(error.body, dict) else error.body
-        message = detail.get("message", detail) if isinstance(detail, dict) else detail
-        if self._is_filtered(error):
-            return Reply(str(message), stop="refused")
-        raise self._error(
-            f"HTTP {status}: {message or error.response.reason_phrase}",
-            retry=_retry.may_retry(status, headers) and not self._is_out_of_credit(error),
-            retry_after=_retry.retry_after_s(headers),
-        ) from error
-
-    def _error(self, cause: str, *, retry: bool = True, retry_after: float = 0.0) -> ModelError:
-        printable = "".join(char if char.isprintable() else " " for char in cause[:MAX_ERROR_CHARS])
-        return ModelError(f"{self!r}: {printable}", retry=retry, retry_after=retry_after)
+    @cached_property
+    def _tariff(self) -> Tariff | None:
+        return _price.listed(self.name, self._url)
 
     @abstractmethod
     def _connect(self, **settings: Any) -> Any:
         """An async client, or None if it finds no credentials."""
 
+    @abstractmethod
+    def _choose_api(self, client: Any, options: Json, is_default: bool) -> type[Api]:
+        """`is_default` says that neither a `base_url` nor a `client` was given."""
+
     @staticmethod
     @abstractmethod
-    def _endpoint(client: Any) -> Any: ...
+    def _forget_account(client: Any) -> None:
+        """Removes the account's details that the client has read from the environment."""
 
-    @abstractmethod
-    def _encode(self, request: Request) -> tuple[Json, str]:
-        """The endpoint's arguments, and a name for the context in which the reply's reasoning is valid."""
+    def _users_client(self, client: Any) -> Any:
+        if not any(kind.__module__.partition(".")[0] == self._PACKAGE for kind in type(client).__mro__):
+            raise InvalidError(
+                f"client must be a client of the {self._PACKAGE} package, not {type(client).__name__}"
+            )
+        return client.with_options(max_retries=0)
 
-    @abstractmethod
-    def _decode(self, body: Json, context: str) -> Reply: ...
+    def _own_client(self, base_url: str | None, api_key: str | None) -> Any:
+        if base_url is not None:
+            if not base_url.lower().startswith(("http://", "https://")):
+                raise InvalidError(f"base_url must start with http:// or https://, not {base_url!r}")
+            api_key = api_key or "none"  # The environment's key is for the provider, not for any server.
+        pool = _transport.new_pool(self._library)
+        client = self._connect(base_url=base_url, api_key=api_key, max_retries=0, http_client=pool)
+        if client is None:
+            variable = f"{self._PACKAGE.upper()}_API_KEY"
+            raise InvalidError(f"{self!r} needs a key: set {variable}, or give api_key or base_url")
+        return client
 
-    @abstractmethod
-    def _tokens(self, usage: Json) -> Tokens: ...
+    def _check_options(self, api: type[Api], client: Any, options: Json) -> None:
+        for option, value in (options | dict(options.get("extra_body") or {})).items():
+            if reason := _REFUSED_OPTIONS.get(option) or (value and api.REFUSED_OPTIONS.get(option)):
+                raise InvalidError(f"{self!r} takes no {option}: {reason}")
+        if unknown := options.keys() - api.options(client):
+            raise InvalidError(
+                f"the {self._PACKAGE} package knows no option {min(unknown)!r} for {api.__name__}; "
+                "a server's own fields go in extra_body={...}"
+            )
 
-    @abstractmethod
-    def _is_out_of_credit(self, error: Any) -> bool: ...
+    def _own_send(self, api: type[Api], client: Any, has_base_url: bool) -> _transport.Send:
+        forget_account = self._forget_account
 
-    def _is_filtered(self, error: Any) -> bool:
-        return False
+        def create_with(pool: Any) -> _transport.Create:
+            copy = client.with_options(http_client=pool)
+            if has_base_url:  # Each copy reads the environment again, and has no switch against that.
+                copy._custom_headers.clear()
+                forget_account(copy)
+            return api.endpoint(copy)
+
+        return _transport.with_a_pool_for_each_loop(self._library, create_with)
+
+    async def _answer(self, request: Request) -> Reply:
+        """Has the server enforce an output's schema where it can, and else asks the model to follow it."""
+        meter = Meter(repr(self), self._api, self._tariff, request)
+        if request.output is None:
+            return await self._authorized(request, None, meter)
+        asking = replace(
+            request, instructions=_output.instructions_with(request.instructions, request.output)
+        )
+        # Other servers hold all of a reply to the schema, which rules tool calls out, and never show it.
+        may_enforce = self._is_own_host or not request.tools
+        output_format = self._api.output_format(request.output) if may_enforce else None
+        if output_format is None or (key := json.dumps(output_format)) in self._rejected_formats:
+            return await self._authorized(asking, None, meter)
+        try:
+            return await self._authorized(request if self._is_own_host else asking, output_format, meter)
+        except ReportedError as error:
+            if error.status not in (400, 422):
+                raise
+        reply = await self._authorized(asking, None, meter)
+        self._rejected_formats.add(key)  # Only now is the format known to have been the cause.
+        return reply
+
+    async def _authorized(self, request: Request, output_format: Json | None, meter: Meter) -> Reply:
+        """A client drops a token that was rejected, and gets a new one for its next request."""
+        try:
+            return await self._request(request, output_format, meter)
+        except ReportedError as error:
+            if not (error.status == 401 and self._renews_token):
+                raise
+        return await self._request(request, output_format, meter)
+
+    async def _request(self, request: Request, output_format: Json | None, meter: Meter) -> Reply:
+        arguments, context = self._api.encode(request, output_format)
+        arguments |= {"model": self.name, "timeout": request.timeout}
+        reader = Reader()
+        if request.emit is not None:
+            silence_s = min(filter(None, (self._stall_timeout, request.timeout)), default=None)
+            arguments |= {"stream": True, "timeout": self._library.Timeout(request.timeout, read=silence_s)}
+            reader = self._api.READER(request.emit)
+        async with connections, Metered(meter.estimate()) as call:
+            try:
+                with _transport.translated_errors(self._library, reader):
+                    await self._send(arguments, reader)
+                reply = self._decode(reader, context)
+            except ReportedError as error:
+                if not error.is_refusal:
+                    raise
+                reply = Reply(error.message, stop="refused")
+            finally:
+                call.spend = meter.spend(reader)
+        reply.input_tokens, reply.output_tokens, reply.cost, reply.estimated, unpriced = call.spend
+        reply.priced = not unpriced
+        return reply
+
+    def _decode(self, reader: Reader, context: str) -> Reply:
+        if not reader.is_whole:
+            raise ModelError("the stream ended before the reply did")
+        if at(reader.body, "error"):
+            raise ReportedError(reader.body)
+        try:
+            return self._api.decode(reader.body, context)
+        except MALFORMED as error:
+            raise ModelError(f"the response holds no reply: {reader.body!r}") from error
 
 
-def count(fields: Json, name: str) -> int:
-    return max(0, int(fields.get(name) or 0))
-
-
-@functools.cache
-def _tls_context() -> Any:
-    """Loading the certificates for each pool would stall its event loop for tens of milliseconds."""
-    return importlib.import_module("httpx2").create_ssl_context()
+def _users_send(api: type[Api], client: Any) -> _transport.Send:
+    create = api.endpoint(client)
+    if inspect.iscoroutinefunction(inspect.unwrap(create)):
+        return _transport.without_keep_alive(create)
+    return _transport.in_a_thread(create)
 
 
 def _imported(package: str) -> ModuleType:
