@@ -1,3 +1,4 @@
+import multiprocessing
 import signal
 import subprocess
 import tempfile
@@ -37,6 +38,14 @@ def _only_our_own_daemons(tmp_path_factory):
 def runtime():
     with Runtime() as runtime:
         yield runtime
+
+
+@pytest.fixture(scope="session")
+def processes():
+    """They fork from one that has the libraries loaded, and so start in milliseconds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["agentgpu.models", "jsonschema", "openai.resources.chat", "pytest"])
+    return context
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """A run with every option is killed at one point after another, and `recover` ends it as it would have."""
 
 import itertools
-import multiprocessing
 import os
 import random
 import signal
@@ -84,9 +83,7 @@ def victim(folder, key, is_chat, last_point, counted):
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
-def test_every_option_survives_a_kill_at_any_point(tmp_path, is_chat):
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["agentgpu", "pytest", "jsonschema"])
+def test_every_option_survives_a_kill_at_any_point(tmp_path, processes, is_chat):
     counted, recovered = processes.RawValue("i"), 0
 
     def run_victim(key, last_point):

@@ -1,7 +1,6 @@
 """What an earlier release stored opens whole. `fixtures/shop.py` writes the fixture of a new format."""
 
 import hashlib
-import multiprocessing
 import os
 import random
 import shutil
@@ -49,14 +48,6 @@ def sharing(monkeypatch):
 @pytest.fixture
 def old(tmp_path, sharing):
     return unpack(FIRST_RELEASE, tmp_path)
-
-
-@pytest.fixture(scope="module")
-def processes():
-    """They fork from one that has the package loaded, and so start in milliseconds."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["agentgpu", "pytest"])
-    return context
 
 
 def unpack(name, root):
