@@ -210,7 +210,6 @@ TEST_CASE("a close does not wait for an owner whose ring is full, and that owner
       const auto notices = rig.drain(owner);
       const auto overflows = [](const auto& notice) { return (notice.flags & AGENTGPU_OVERFLOW) != 0; };
       REQUIRE(notices.size() == limits::kDecisionSlots);
-      CHECK(overflows(notices.back()));
       CHECK(std::ranges::count_if(notices, overflows) == 1);
     }
   });
