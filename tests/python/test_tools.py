@@ -257,7 +257,7 @@ def test_a_result_that_comes_too_late_is_stale(runtime, how):
     assert len(keys) == 1
 
 
-def test_a_result_that_races_with_its_timeout_is_stale(runtime):
+def test_a_success_that_races_with_its_timeout_is_kept(runtime):
     async def hog():
         """Keeps the loop from hearing of the timeout until the result is on its way."""
         until(lambda: any(one.state == "timed_out" for one in sessions(runtime, "tool_call")))
@@ -267,7 +267,7 @@ def test_a_result_that_races_with_its_timeout_is_stale(runtime):
         return ctl("status", "--socket", runtime.socket)["counters"]["stale"]
 
     before = stale()
-    assert call(runtime, tool(hog, timeout=1)).outcome == "timed_out"
+    assert call(runtime, tool(hog, timeout=1)).text == "late"
     until(lambda: stale() > before)
 
 

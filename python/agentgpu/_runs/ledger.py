@@ -31,13 +31,9 @@ Charged = frozenset[tuple[str, str]]
 class Ledger:
     """Any thread may call the methods of `Account`. The rest need the link's lock."""
 
-    is_in_model_call = False
-    """What is spent meanwhile goes to the daemon with the call's answer."""
     can_tell = True
     """The session's preset has the event `spend`. If not, the next reply carries all that is untold."""
     has_entries = has_direct_calls = has_used_budget = False
-    unpriced = ""
-    """A model without a price that was called in spite of a limit on cost."""
     _untold_tokens = _untold_cost = _begun = 0
     _shared: SharedBudget | None = None
     _restored: Collection[str] = ()
@@ -49,6 +45,10 @@ class Ledger:
         self._caller = caller if isinstance(caller, Ledger) else None
         self._behind_callers_reply = self._caller._list_for_reply() if self._caller else None
         self._link = scope.link
+        self.is_in_model_call = False
+        """What is spent meanwhile goes to the daemon with the call's answer."""
+        self.unpriced = ""
+        """A model without a price that was called in spite of a limit on cost."""
         self._run: tuple[Scope, Transcript] | None = scope, transcript
         self.wants_replies = self._caller is not None or scope.plan.budget_key is not None
         """Even those of a user's own model need an entry."""

@@ -27,28 +27,27 @@ _CORRECTION = "That answer can't be used: {}\nAnswer again, with only JSON that 
 
 
 class ModelCaller:
-    error: BaseException | None = None
-    """Of the last attempt, unless that timed out."""
-    has_replayed = False
-    """The last reply came from the store."""
-    has_deltas = False
-    """Some were published, and neither their reply nor a retry has been."""
-    _decision: Decision | None = None
-    _job: Job | JobChain | None = None
-    _ticket = _reserved = 0
-    _instructions: str | None = None
-    _rejection: Record | None = None
-
     def __init__(self, scope: Scope, transcript: Transcript, ledger: Ledger) -> None:
         plan = scope.plan
         self.offered: dict[int, tuple[Reply, Record, dict[str, int], object]] = {}
         """Replies that the daemon has yet to accept, by their call, which is also their event's tag."""
+        self.error: BaseException | None = None
+        """Of the last attempt, unless that timed out."""
+        self.has_replayed = False
+        """The last reply came from the store."""
+        self.has_deltas = False
+        """Some were published, and neither their reply nor a retry has been."""
         self.repeats = Repeats(transcript.messages, plan.polling)
         self.is_busy = self._is_shared = plan.budget_key is not None
         """It may have something to stop."""
         self._scope = scope
         self._transcript = transcript
         self._ledger = ledger
+        self._decision: Decision | None = None
+        self._job: Job | JobChain | None = None
+        self._ticket = self._reserved = 0
+        self._instructions: str | None = None
+        self._rejection: Record | None = None
         self._is_plain = not (
             plan.toolsets or plan.instruct or plan.before_model or plan.output or plan.deltas
         )
@@ -224,8 +223,8 @@ class ModelCaller:
             transcript.add_messages(record["seen"])
             scope.send(scope.client.event, scope.key, "message", {"number": record["seen"]}, scope.run)
         reply = records.to_reply(record)
-        fields, calls = outcomes.reply_fields(reply), self.repeats.describe(reply.tool_calls)
-        fields["signature"] = self.repeats.signature(calls, transcript.steps + 1)
+        fields = outcomes.reply_fields(reply)
+        fields["signature"], calls = self.repeats.signature(reply.tool_calls, transcript.steps + 1)
         self._free_ticket()
         self._offer(decision, reply, record, fields | self._ledger.take_untold(), calls)
         return True
@@ -239,8 +238,8 @@ class ModelCaller:
         entry = f"{scope.token}-{decision.call}"
         try:
             reply = outcomes.as_reply(value, len(transcript.messages))
-            fields, calls = outcomes.reply_fields(reply), self.repeats.describe(reply.tool_calls)
-            fields["signature"] = self.repeats.signature(calls, transcript.steps + 1)
+            fields = outcomes.reply_fields(reply)
+            fields["signature"], calls = self.repeats.signature(reply.tool_calls, transcript.steps + 1)
             record = records.from_reply(reply)
             record["id"], record["seen"] = entry, transcript.seen
             if transcript.turn:

@@ -91,8 +91,6 @@ def model_failure(error: BaseException) -> dict[str, int]:
 
 
 def tool_success(value: Any) -> Record:
-    if isinstance(value, str):
-        return {"text": _encodable(value), "outcome": "succeeded"}
     if isinstance(value, Result):  # Its run has been counted as it went.
         if value.ok:
             return {"text": _encodable(value.text), "outcome": "succeeded"}

@@ -40,11 +40,6 @@ class RunOptions(TypedDict, total=False):
 
 
 class Plan:
-    context: Any = None
-    deltas = False
-    resizes_budget = True
-    """False for a total that a run has stored, which may be out of date."""
-
     def __init__(
         self,
         model: Model,
@@ -71,6 +66,10 @@ class Plan:
         self.approver = approver
         self.output = output_of(output)
         self.context_type = None if context is None else ContextType(context)
+        self.context: Any = None
+        self.deltas = False
+        self.resizes_budget = True
+        """False for a total that a run has stored, which may be out of date."""
         self.options: Record = {}
         """What a run's first record keeps of its `RunOptions`."""
 

@@ -22,26 +22,26 @@ class Repeats:
 
     def restore(self, rounds: int, last_signature: int) -> None:
         """From that many of the last replies."""
-        self.last_signature = last_signature
         replies = [one for one in self._messages if isinstance(one, Reply)]
         for reply in replies[len(replies) - min(rounds, 2 * _CYCLE_MAX) :]:
-            self._calls.appendleft(self.describe(reply.tool_calls))
+            self._calls.appendleft(self.signature(reply.tool_calls, 0)[1])
+        self.last_signature = last_signature
 
-    def describe(self, calls: Sequence[ToolCall]) -> object:
-        """Equal for any order of calls or arguments. None if there is only polling."""
+    def signature(self, calls: Sequence[ToolCall], step: int) -> tuple[int, object]:
+        """The last reply's again if this one is a repeat, 0 if it only polls, and else `step`.
+
+        With it comes a form of the calls for `add`, which is equal for any order of calls or arguments.
+        """
         if self.polling:
             calls = [call for call in calls if call.name not in self.polling]
-        if len(calls) != 1:
-            return sorted(map(_text, calls)) or None
-        given = calls[0].arguments
-        return calls[0].name, given if isinstance(given, str) else {**given}
-
-    def signature(self, calls: object, step: int) -> int:
-        """The last reply's again if this one is a repeat, and else a new one."""
-        if calls is None:
-            return 0
-        is_repeat = calls in self._calls and self.last_signature and self._is_repeat(calls)
-        return self.last_signature if is_repeat else step
+        described: object
+        if len(calls) == 1:
+            given = calls[0].arguments
+            described = calls[0].name, given if isinstance(given, str) else {**given}
+        elif not (described := sorted(map(_text, calls))):
+            return 0, None
+        is_repeat = described in self._calls and self.last_signature and self._is_repeat(described)
+        return self.last_signature if is_repeat else step, described
 
     def add(self, calls: object, signature: int) -> None:
         self._calls.appendleft(calls)

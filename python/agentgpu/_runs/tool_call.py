@@ -47,23 +47,17 @@ class Caller(Protocol):
 
 
 class ToolRun:
-    _parent: Decision | None = None
-    _arguments: dict[str, Any] | None = None
-    _job: Work | None = None
-    _state: str | None = None
-    _stored: Record | None = None
-    _checked: Record | None = None
-    """What `before_tool` and a function for `needs_approval` have made of the call."""
-    _approved: Record | None = None
-    """What an approver is shown."""
-    _verdict: Record | None = None
-    _has_started = _is_opened = _is_resumed = False
+    __slots__ = (
+        "_approved", "_arguments", "_call", "_caller", "_checked", "_decision", "_has_started", "_id",
+        "_index", "_is_opened", "_is_resumed", "_job", "_name", "_parent", "_scope", "_state", "_stored",
+        "_tool", "_verdict", "ending", "key",
+    )  # fmt: skip
 
     def __init__(
         self, scope: Scope, caller: Caller, call: ToolCall, reply_id: str, step: int, index: int
     ) -> None:
         self.ending: tuple[ToolResult, Record] | None = None
-        """The result, once the daemon has said how the call ended."""
+        """The result, once the tool has succeeded or the daemon has said how else the call ended."""
         self._scope = scope
         self._caller = caller
         self._call = call
@@ -72,6 +66,17 @@ class ToolRun:
         self._id = f"{reply_id}-{index}"
         self.key = _keys.tool_call(self._id)
         self._name = records.result_name(step, index)
+        self._parent: Decision | None = None
+        self._arguments: dict[str, Any] | None = None
+        self._job: Work | None = None
+        self._state: str | None = None
+        self._stored: Record | None = None
+        self._checked: Record | None = None
+        """What `before_tool` and a function for `needs_approval` have made of the call."""
+        self._approved: Record | None = None
+        """What an approver is shown."""
+        self._verdict: Record | None = None
+        self._has_started = self._is_opened = self._is_resumed = False
 
     def open(self, parent: Decision | None) -> None:
         """`parent` is the loop's call of its tools, or None if it has moved on."""
@@ -176,7 +181,7 @@ class ToolRun:
     def _hear(self, decision: Decision) -> None:
         if (state := decision.state) is None:
             return self._lose_session(decision)
-        if decision.tag == sessions.CHECK_TAG or decision.status not in ("applied", "timer"):
+        if decision.status not in ("applied", "timer") or decision.tag == sessions.CHECK_TAG:
             return None
         if state == self._state and not decision.call:
             return None
@@ -337,7 +342,10 @@ class ToolRun:
         if "failure" in record:
             scope.send(scope.client.answer, decision, "failure", record["failure"])
         else:
+            # A stored success is the last word, even if a timeout has just come. So no sync is waited for.
+            del scope.link.listeners[self.key]
             scope.send(scope.client.answer, decision, "success")
+            self._conclude(record, has_session=True)
 
     def _ask(self) -> None:
         scope, call = self._scope, self._call
