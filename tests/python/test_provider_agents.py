@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+from dataclasses import dataclass, replace
 
 import pytest
-from agentgpu import Agent, Ending, InvalidError, Limits, ToolResult
-from provider_server import HANG, PATIENCE_S, WIRES, Messages, Server
+from agentgpu import Agent, Ending, InvalidError, Limits, Retry, TextDelta, ToolResult
+from agentgpu.models import Fallback
+from provider_server import HANG, HANG_UP, PATIENCE_S, WIRES, Messages, Server
 
 
 @pytest.fixture(params=WIRES)
@@ -128,3 +130,37 @@ def test_signed_thinking_survives_a_pause_and_the_store(wire, server, agent):
     stored = doubler.run("Double 2.", key="thinker")
     assert doubler.run("Thanks.", history=stored.messages).text == "welcome"
     assert json.dumps(server.last).count("Hmm.") == 2
+
+
+@dataclass
+class Sum:
+    total: int
+
+
+def test_a_forced_tool_is_not_forced_again_after_an_invalid_answer(wire, server, runtime):
+    def double(number: int) -> int:
+        return 2 * number
+
+    script = asks(wire, 2), wire.reply("four"), wire.reply('{"total": 4}')
+    model = server.model(*script, tool_choice=wire.any_tool)
+    result = Agent(model, [double], output=Sum, limits=Limits(backoff=0.001), runtime=runtime).run(
+        "Double 2."
+    )
+    choices = [received.body["tool_choice"] for received in server.received]
+    assert (result.output, choices) == (Sum(4), [wire.any_tool, wire.own_choice, wire.own_choice])
+
+
+def test_a_broken_stream_is_taken_back_and_the_next_model_answers(wire, server, runtime):
+    broken = replace(wire.reply("A long first answer."), edit=lambda events: [*events[:4], HANG_UP])
+    model = Fallback(server.model(broken, name="first"), server.model(wire.reply("Hi."), name="second"))
+    run = Agent(model, limits=Limits(backoff=0.001), runtime=runtime).start("Hello.", deltas=True)
+    steps = [step for step in run if isinstance(step, TextDelta | Retry)]
+    assert steps[0] == TextDelta("A lon") and isinstance(steps[-2], Retry) and steps[-1] == TextDelta("Hi.")
+    result = run.result()
+    assert [message.text for message in result.messages] == ["Hello.", "Hi."]
+    assert server.last["model"] == "second" and result.usage.estimated and result.usage.output_tokens > 3
+
+
+def test_a_lost_tool_call_is_asked_for_again_and_counted(wire, agent, doubled):
+    result = agent(wire.reply("I will.", stop="tool_calls"), asks(wire, 2), wire.reply("4")).run("Double 2.")
+    assert (result.text, doubled, result.usage.tokens, result.usage.estimated) == ("4", [2], 39, False)
