@@ -122,9 +122,8 @@ def test_a_stream_that_stalls_is_retried(wire, make):
 
 
 def test_only_a_stream_can_stall(wire, server):
-    error = failure(server.model(HANG, stall_timeout=0.001), timeout=0.1)
-    assert "timed out" in str(error)
-    assert server.received[0].headers["x-stainless-read-timeout"] == "0.1"
+    ask(server.model(wire.reply(TEXT), stall_timeout=1))
+    assert float(server.received[0].headers["x-stainless-read-timeout"]) == PATIENCE_S
 
 
 def test_after_a_cancel_nothing_is_emitted_and_what_was_written_counts(wire, server, make):

@@ -120,11 +120,16 @@ class Provider(ABC):
         """Removes the account's details that the client has read from the environment."""
 
     def _users_client(self, client: Any) -> Any:
-        if not any(kind.__module__.partition(".")[0] == self._PACKAGE for kind in type(client).__mro__):
+        """It may be a wrapper around one, so its class says nothing."""
+        try:
+            copy = client.with_options(max_retries=0)
+            self._choose_api(copy, {}, is_default=False).endpoint(copy)
+        except AttributeError:
+            kind = type(client).__name__
             raise InvalidError(
-                f"client must be a client of the {self._PACKAGE} package, not {type(client).__name__}"
-            )
-        return client.with_options(max_retries=0)
+                f"client must be a client of the {self._PACKAGE} package, not {kind}"
+            ) from None
+        return copy
 
     def _own_client(self, base_url: str | None, api_key: str | None) -> Any:
         if base_url is not None:
