@@ -1,7 +1,8 @@
 """How a provider's calls reach the account of the run that makes them, through any wrapper, hook or tool."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol, Self
 
@@ -26,7 +27,7 @@ def total(spends: Iterable[Spend]) -> Spend:
 
 
 class Account(Protocol):
-    def begin(self, estimate: Spend) -> str:
+    def begin(self, estimate: Spend, so_far: Callable[[], Spend]) -> str:
         """Gives the call's id."""
 
     async def stored(self) -> None:
@@ -42,18 +43,20 @@ os.register_at_fork(after_in_child=lambda: current_account.set(None))  # The run
 class Metered:
     """Around one request to a provider. However the block is left, `spend` is then counted.
 
-    If the process dies inside it, the first estimate is. Outside a run it does nothing.
+    If the run ends first, `so_far()` is counted, and if the process dies, the first estimate.
+    Outside a run it does nothing.
     """
 
-    __slots__ = ("_account", "_call", "spend")
+    __slots__ = ("_account", "_call", "_so_far", "spend")
 
-    def __init__(self, estimate: Spend) -> None:
+    def __init__(self, estimate: Spend, so_far: Callable[[], Spend] | None = None) -> None:
         self.spend = estimate
+        self._so_far = so_far
         self._account = current_account.get()
 
     async def __aenter__(self) -> Self:
         if self._account is not None:
-            self._call = self._account.begin(self.spend)
+            self._call = self._account.begin(self.spend, self._latest)
             try:
                 await self._account.stored()
             except BaseException:
@@ -64,3 +67,9 @@ class Metered:
     async def __aexit__(self, *_: object) -> None:
         if self._account is not None:
             self._account.end(self._call, self.spend)
+
+    def _latest(self) -> Spend:
+        with suppress(RuntimeError):  # Another thread may be adding to the reply.
+            if self._so_far is not None:
+                return self._so_far()
+        return self.spend

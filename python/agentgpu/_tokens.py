@@ -1,5 +1,6 @@
 """A guess at the tokens in a request, for where no tokenizer is at hand."""
 
+import re
 import string
 from collections.abc import Iterable
 
@@ -12,7 +13,9 @@ _WORD_BYTES = (string.ascii_letters + " ").encode()
 _NON_ASCII = bytes(range(128, 256))
 _PER_MESSAGE = 6  # Its role and delimiters.
 _PER_IMAGE = 1600  # About the most, after a provider has scaled it down.
-_PDF_BYTES_PER_TOKEN = 30
+_PER_PAGE = 2000  # Its text, and a picture of it.
+_PAGE = re.compile(rb"/Type\s*/Page\b")
+_BYTES_PER_PAGE = 100_000  # For a PDF whose list of pages is compressed.
 
 
 def in_text(text: str) -> int:
@@ -56,7 +59,7 @@ def _in_attachments(attachments: Iterable[Attachment]) -> int:
         if isinstance(one, Image):
             total += _PER_IMAGE
         elif one.media_type == "application/pdf":
-            total += _PER_IMAGE + len(one.data) // _PDF_BYTES_PER_TOKEN
+            total += _PER_PAGE * (len(_PAGE.findall(one.data)) or 1 + len(one.data) // _BYTES_PER_PAGE)
         else:
             total += _in_bytes(one.data)
     return total

@@ -146,7 +146,7 @@ class Chat:
             self._runtime._executor.dropped_chats.add(self.key)
 
     def _say(self, text: Prompt, options: RunOptions, blocking: bool) -> Run:
-        plan = self._plan.for_run(self._options | options)
+        plan = self._plan.for_turn(self._options, options)
         saying = Saying.of(plan, text, self._history)
         if self._is_closed():
             raise chat_is_over(None)

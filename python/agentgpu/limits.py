@@ -1,6 +1,6 @@
 """What an agent may use, alone or together with others."""
 
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import KW_ONLY, InitVar, asdict, dataclass, replace
 from typing import Any, Self
 
 from agentgpu import _keys
@@ -82,12 +82,17 @@ class Limits:
     """The first wait before a model or tool is tried again. It doubles each time."""
     model_timeout: float | None = 600.0
 
+    _named: InitVar[dict[str, Any] | None] = None
+    """Those that were named, with their values. `replace` names all, and passes this on too."""
+
     def __new__(cls, **given: Any) -> Self:
         limits = super().__new__(cls)
-        limits.__dict__["_given"] = tuple(given)
+        if (earlier := given.pop("_named", None)) is not None:
+            given = {name: one for name, one in given.items() if name in earlier or one != getattr(cls, name)}
+        limits.__dict__["_named"] = given
         return limits
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _named: object) -> None:
         if self.shared is not None and not isinstance(self.shared, Budget):
             raise InvalidError(f"shared must be a Budget, not {self.shared!r}")
         self._vars()
@@ -95,7 +100,10 @@ class Limits:
     def _changes(self) -> dict[str, Any]:
         """As JSON, those that were named. A run's limits leave the agent's other ones in force."""
         values = asdict(self)
-        return {name: _finite(values[name]) for name in self.__dict__["_given"]}
+        return {name: _finite(values[name]) for name in vars(self)["_named"]}
+
+    def _with(self, other: "Limits") -> "Limits":
+        return Limits(**vars(self)["_named"] | vars(other)["_named"])
 
     def _changed(self, changes: dict[str, Any]) -> "Limits":
         if changes.get("shared"):

@@ -198,14 +198,21 @@ def _set_up(
 
 
 def _may_take(plan: Plan, orphan: Orphan) -> bool:
-    return not orphan.is_ambiguous and plan.may_take(orphan.begun, orphan.reserve)
+    if orphan.is_ambiguous or not plan.may_take(orphan.begun, orphan.reserve):
+        return False
+    try:
+        plan.as_begun(orphan.begun)
+    except InvalidError:  # A deploy has changed the context's type.
+        return False
+    return True
 
 
 def _why_stranded(orphan: Orphan) -> str:
     if orphan.is_ambiguous:
         return "an earlier release didn't store which shared budget it uses, so pass its key to recover()"
     budget = _keys.budget_name(orphan.begun.get("budget"))
-    return f"no agent here has its name, {orphan.begun['agent']!r}, and its budget, {budget!r}"
+    context = ", and takes its context" if "context" in orphan.begun else ""
+    return f"no agent here has its name, {orphan.begun['agent']!r}, and its budget, {budget!r}{context}"
 
 
 def _stranded(orphans: list[Orphan]) -> list[Orphan]:

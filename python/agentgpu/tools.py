@@ -51,7 +51,9 @@ class Tool(Generic[_P, _R]):
             known = ", ".join(ToolOptions.__annotations__)
             raise InvalidError(f"a tool has no option {unknown.pop()!r}; there are {known}")
         if wrapped := next((one for one in callables.layers(function) if isinstance(one, Tool)), None):
-            options = wrapped._options | options
+            # Behind a wrapper, an agent starts a new run each time, and would repeat its own tools.
+            unsafe = ToolOptions(safe_to_repeat=False) if wrapped._sub_agent else ToolOptions()
+            options = wrapped._options | unsafe | options
         name = options.get("name") or callables.name(function)
         if not _NAME.fullmatch(name):
             raise InvalidError(
@@ -129,7 +131,8 @@ class Tool(Generic[_P, _R]):
     def _shown(self, bound: Mapping[str, Any]) -> dict[str, Any]:
         """For an approver. It uses up any iterator among them."""
         shown: dict[str, Any] = pydantic_core.to_jsonable_python(
-            self._visible(bound), fallback=lambda value: f"<{type(value).__name__}>"
+            {**self._signature.defaults, **self._visible(bound)},
+            fallback=lambda value: f"<{type(value).__name__}>",
         )
         return shown
 

@@ -5,58 +5,65 @@ from dataclasses import replace
 
 from agentgpu import _tokens
 from agentgpu._units import count
-from agentgpu.messages import Message, Request, ToolResult, UserMessage
+from agentgpu.errors import ModelError
+from agentgpu.messages import Message, Reply, Request, ToolResult, UserMessage
 
 _CUT = "\n[... left out ...]\n"
+_EARLIER = UserMessage("[Earlier messages are left out.]")  # Providers want a user's message first.
+_RESULT_TOKENS_MIN = 50
 
 
 def trim(tokens: int) -> Callable[[Request], Request]:
     """A `before_model` hook that leaves out the oldest messages, to keep a request within about `tokens`.
 
-    The instructions, the tools, the user's latest message and the last reply always stay.
+    The instructions, the tools, what the user has said since the last answer, and the last reply always stay.
     """
     count("tokens", tokens, least=1)
 
     def trimmed(request: Request) -> Request:
         messages = _within(request.messages, tokens - _tokens.in_preamble(request))
+        if messages is None:
+            raise ModelError(
+                f"trim({tokens}) has no room for the instructions, the tools, the task and the last reply",
+                retry=False,
+            )
         return request if messages is request.messages else replace(request, messages=messages)
 
     return trimmed
 
 
-def _within(messages: Sequence[Message], room: int) -> Sequence[Message]:
-    task = _latest_task(messages)
-    room -= sum(_tokens.in_message(messages[place]) for place in task)
+def _within(messages: Sequence[Message], room: int) -> Sequence[Message] | None:
+    task = _task(messages)
+    room -= sum(_tokens.in_message(one) for one in task.values())
     starts: list[int] = []  # Where a cut may be, latest first.
     used = 0
     for place in reversed(range(len(messages))):
         used += 0 if place in task else _tokens.in_message(messages[place])
         if isinstance(messages[place], ToolResult):
             continue
-        if used > room and starts:
+        if used + (_tokens.in_message(_EARLIER) if place else 0) > room:
             break
         starts.append(place)
-        if used > room:
-            return *messages[task.start : min(task.stop, place)], *_shortened(messages[place:], room)
     else:
         return messages
-    cut = _steady(starts)
-    if cut >= task.stop:
-        return *messages[task.start : task.stop], *messages[cut:]
-    # Providers want a user's message first.
-    first = next(place for place in range(cut, task.stop) if isinstance(messages[place], UserMessage))
-    return messages[min(first, task.start) :]
+    cut = _steady(starts) if starts else place
+    head = [one for at, one in task.items() if at < cut]
+    if not head and not isinstance(messages[cut], UserMessage):
+        head, room = [_EARLIER], room - _tokens.in_message(_EARLIER)
+    tail = messages[cut:] if starts else _shortened(messages[cut:], room)
+    return None if tail is None else (*head, *tail)
 
 
-def _latest_task(messages: Sequence[Message]) -> range:
-    """The last messages of the user's that stand together."""
-    stop = len(messages)
-    while stop and not isinstance(messages[stop - 1], UserMessage):
-        stop -= 1
-    start = stop
-    while start and isinstance(messages[start - 1], UserMessage):
-        start -= 1
-    return range(start, stop)
+def _task(messages: Sequence[Message]) -> dict[int, Message]:
+    """The user's messages since the last answer, by their places."""
+    task: dict[int, Message] = {}
+    for place in reversed(range(len(messages))):
+        message = messages[place]
+        if isinstance(message, UserMessage):
+            task[place] = message
+        elif task and isinstance(message, Reply) and not message.tool_calls and message.stop != "paused":
+            break
+    return dict(reversed(task.items()))
 
 
 def _steady(starts: list[int]) -> int:
@@ -66,24 +73,27 @@ def _steady(starts: list[int]) -> int:
     return next(place for place in reversed(starts) if place >= wanted)
 
 
-def _shortened(messages: Sequence[Message], room: int) -> list[Message]:
-    """A reply and its results, of which the largest lose their middle."""
+def _shortened(messages: Sequence[Message], room: int) -> list[Message] | None:
+    """The last message, and any results after it, of which the largest lose their middle."""
     shortened = list(messages)
-    room -= _tokens.in_message(messages[0])
+    room -= 0 if isinstance(messages[0], UserMessage) else _tokens.in_message(messages[0])
     sizes = sorted((_tokens.in_message(one), place) for place, one in enumerate(messages) if place)
-    for left, (_, place) in zip(range(len(sizes), 0, -1), sizes, strict=True):
+    for left, (size, place) in zip(range(len(sizes), 0, -1), sizes, strict=True):
         result = messages[place]
         assert isinstance(result, ToolResult)
+        if room // left < min(size, _RESULT_TOKENS_MIN):
+            return None
         shortened[place] = _fitted(result, room // left)
         room -= _tokens.in_message(shortened[place])
-    return shortened
+    return shortened if room >= 0 else None
 
 
 def _fitted(result: ToolResult, room: int) -> ToolResult:
     fitted, half = result, len(result.text) // 2
-    if result.attachments and _tokens.in_message(replace(result, text="")) > room:
+    least = min(_tokens.in_message(result), _tokens.in_message(replace(result, text=_CUT)))
+    if result.attachments and least > room:
         fitted = replace(result, text=result.text + _CUT, attachments=())
     while half and (size := _tokens.in_message(fitted)) > room:
-        half = min(half - 1, half * max(room, 0) // size)
+        half = min(half - 1, half * room // size)
         fitted = replace(fitted, text=result.text[:half] + _CUT + result.text[len(result.text) - half :])
     return fitted

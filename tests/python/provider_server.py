@@ -506,7 +506,7 @@ class Account:
     def __init__(self):
         self.estimates, self.spends = [], []
 
-    def begin(self, estimate):
+    def begin(self, estimate, so_far):
         self.estimates.append(estimate)
         return str(len(self.estimates))
 

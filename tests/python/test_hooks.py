@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import date
+from typing import Annotated
 
 import pytest
 from agentgpu import (
@@ -26,6 +27,7 @@ from agentgpu import (
     tool,
     trim,
 )
+from pydantic import AfterValidator, BaseModel, Field
 from scripted import (
     PATIENCE_S,
     PNG,
@@ -73,6 +75,7 @@ def conversation(rng):
     for turn in range(rng.randrange(1, 5)):
         messages += [UserMessage(f"task {turn} {part}") for part in range(rng.randrange(1, 3))]
         for step in range(rng.randrange(12)):
+            messages += [UserMessage(f"task {turn}, and more")] * (rng.random() < 0.1)
             asked = [ToolCall("read", {}, f"{turn}-{step}-{n}") for n in range(rng.randrange(1, 4))]
             messages.append(Reply("", asked))
             for call in asked:
@@ -85,13 +88,39 @@ def conversation(rng):
 def test_trim_fits_keeps_the_task_and_parts_no_call_from_its_result():
     for seed in range(300):
         rng = random.Random(seed)
-        request, tokens = Request("Be brief.", conversation(rng), ()), rng.choice([300, 2000, 20_000])
+        request, tokens = Request("Be brief.", conversation(rng), ()), rng.choice([400, 2000, 20_000])
         kept = trim(tokens)(request)
         check_history(kept.messages)
         assert _tokens.in_request(kept) <= tokens and isinstance(kept.messages[0], UserMessage)
-        assert [one for one in request.messages if isinstance(one, UserMessage)][-1] in kept.messages
+        said = [one for one in request.messages if isinstance(one, UserMessage)]
+        assert all(one in kept.messages for one in said if one.text[:6] == said[-1].text[:6])
         assert getattr(kept.messages[-1], "call", None) == getattr(request.messages[-1], "call", None)
-        assert (kept is request) == (_tokens.in_request(request) <= tokens)
+        assert kept is request or _tokens.in_request(request) > tokens - 20
+
+
+def test_trim_keeps_the_task_through_a_correction_and_fails_if_it_cannot(runtime):
+    def model(request):
+        step = next(steps)
+        firsts.append(request.messages[0].text)
+        return counting("echo")(step) if step < 40 else "no" if request.attempt == 1 else "1"
+
+    firsts, steps = [], itertools.count()
+    agent = Agent(
+        model, [echo], output=int, before_model=trim(800), limits=Limits(backoff=0.001), runtime=runtime
+    )
+    assert agent.run("add").output == 1 and firsts == ["add"] * 42
+    assert "trim(800) has no room" in agent.run("word " * 1000).reason and len(firsts) == 42
+
+
+def test_a_hook_that_changes_a_message_in_place_changes_only_the_request(runtime):
+    def redact(request):
+        request.messages[0].text = "***"
+        return request
+
+    result = Agent(lambda request: request.messages[0].text, before_model=redact, runtime=runtime).run(
+        "secret"
+    )
+    assert [one.text for one in result.messages] == ["secret", "***"]
 
 
 def test_with_trim_a_long_run_stays_small_and_mostly_keeps_its_prefix(runtime):
@@ -157,15 +186,45 @@ def test_a_cancel_does_not_wait_for_before_tool(runtime):
     assert outcomes(run.result(PATIENCE_S)) == ["not_run"] * 2
 
 
-def test_a_guard_that_a_deploy_adds_is_not_passed_by_a_waiting_call(tmp_path):
+@pytest.mark.parametrize(
+    ("guard", "outcome"), [(refusing, "failed"), (in_place, "failed"), (lambda call: None, "succeeded")]
+)
+def test_a_guard_that_a_deploy_adds_sees_a_waiting_call(tmp_path, guard, outcome):
     model, tools = Script(calls("refund", euros=5), "done"), [tool(refund, needs_approval=True)]
     with Runtime(tmp_path) as runtime:
         Agent(model, tools, runtime=runtime).start("go")
         until(runtime.approvals)
     with Runtime(tmp_path) as runtime:
         assert runtime.approvals()[0].approve()
-        (run,) = Agent(model, tools, before_tool=refusing, runtime=runtime).recover()
-        assert outcomes(run.result(PATIENCE_S)) == ["not_run"]
+        (run,) = Agent(model, tools, before_tool=guard, runtime=runtime).recover()
+        assert outcomes(run.result(PATIENCE_S)) == [outcome]
+
+
+class Payment(BaseModel):
+    cents: Annotated[int, AfterValidator(lambda euros: 100 * euros)]
+    note: str
+    tenant: str = Field("", exclude=True)
+
+
+@pytest.mark.parametrize("who", ["an approver", "a hook"])
+@pytest.mark.parametrize(
+    ("change", "paid"),
+    [({"note": "checked"}, [(500, "checked")]), ({"cents": 300}, []), ({"tenant": "a"}, [])],
+)
+def test_a_change_reaches_the_tool_as_it_was_made_or_the_tool_is_not_run(runtime, who, change, paid):
+    def pay(payment: Payment):
+        seen.append((payment.cents, payment.note))
+
+    def approver(approval):
+        return approval.approve(arguments={"payment": approval.arguments["payment"] | change})
+
+    def guard(call):
+        vars(call.arguments["payment"]).update(change)
+
+    seen, model = [], Script(calls("pay", payment={"cents": 5, "note": "x"}), "done")
+    settings = {"approver": approver} if who == "an approver" else {"before_tool": guard}
+    Agent(model, [tool(pay, needs_approval=who == "an approver")], runtime=runtime, **settings).run("go")
+    assert seen == ([(500, "x")] if (who, change) == ("an approver", {"tenant": "a"}) else paid)
 
 
 def test_a_predicate_sees_what_the_guard_has_left(runtime):

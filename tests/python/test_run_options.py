@@ -1,8 +1,9 @@
 """A run's output type, context, labels, limits and attachments."""
 
 import asyncio
+import gc
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from agentgpu import (
@@ -21,7 +22,7 @@ from agentgpu import (
     tool,
 )
 from pydantic import BaseModel, SecretStr
-from scripted import PATIENCE_S, PNG, Script, calls, counting, echo, results
+from scripted import PATIENCE_S, PNG, Script, calls, counting, echo, results, until
 
 QUICK = Limits(backoff=0.001)
 
@@ -182,6 +183,31 @@ def test_a_runs_limits_leave_the_agents_others_in_force(runtime):
     assert agent.run("go", limits=Limits(time=float("inf"))).usage.steps == 5
     assert agent.run("go", limits=Limits(shared=None)).usage.steps == 5
     assert runtime.balance(budget).spent == 7
+
+
+def test_a_turns_limits_add_to_its_chats_and_count_from_its_own_start(runtime):
+    budget = Budget("of the chat", tokens=1000, reserve=1)
+    agent = Agent(Script(counting("echo", input_tokens=10)), [echo], runtime=runtime)
+    with agent.chat(limits=Limits(shared=budget, steps=5)) as chat:
+        turns = [
+            chat.say("go", limits=limits)
+            for limits in (None, Limits(tokens=20), replace(Limits(steps=3), time=60))
+        ]
+    assert [turn.usage.steps for turn in turns] == [5, 7, 10] and runtime.balance(budget).spent == 100
+
+
+def test_a_run_whose_context_a_deploy_no_longer_takes_is_stranded(tmp_path):
+    model, tools = Script(calls("whose")), [tool(whose, needs_approval=True)]
+    with Runtime(tmp_path) as runtime:
+        Agent(model, tools, name="deployed", context=Customer, runtime=runtime).start(
+            "go", context=Customer("a")
+        )
+        until(runtime.approvals)
+    with Runtime(tmp_path) as runtime:
+        for kind in Answer, None:
+            gc.collect()
+            assert Agent(model, tools, name="deployed", context=kind, runtime=runtime).recover() == []
+        assert len(runtime.stranded()) == 1
 
 
 def test_a_recovered_run_charges_its_own_budget_and_keeps_a_newer_total(tmp_path):

@@ -1,6 +1,7 @@
 """One account of spend, through retries, timeouts, cancels, sub-agents, hooks and wrappers."""
 
 import asyncio
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -202,6 +203,41 @@ def test_a_sub_agent_without_a_budget_stops_at_its_callers(runtime):
         100,
         100,
     )
+
+
+def test_a_sub_agent_with_a_budget_of_its_own_stops_at_its_callers_too(any_runtime, budget):
+    small = replace(budget, cost=3)
+    limits = Limits(shared=replace(budget, name=f"{budget.name}!"))
+    inner = Agent(Script(counting("echo", cost=1.0)), [echo], name="inner", limits=limits)
+    result = Agent(
+        Script(calls("inner", task="a")), [inner], limits=Limits(shared=small), runtime=any_runtime
+    ).run("go")
+    assert (result.ending, result.usage.cost) == (Ending.OUT_OF_BUDGET, 3)
+
+
+def test_a_hooks_run_does_not_wait_for_its_callers_reservation(runtime, budget):
+    async def summarise(request):
+        assert (await Agent(Provider("hi"), limits=limits, runtime=runtime).arun("a")).ok
+        return request
+
+    limits = Limits(shared=replace(budget, cost=1.5))
+    run = Agent(Provider("done"), before_model=summarise, limits=limits, runtime=runtime).start("go")
+    assert spend_of(run.result(PATIENCE_S)) == spent(2)
+
+
+def test_a_stream_that_ends_with_its_run_counts_as_far_as_it_had_come(runtime, budget):
+    async def model(request):
+        async with Metered(ESTIMATE, lambda: Spend(1000, 500, 9.0, estimated=True)):
+            await asyncio.Event().wait()
+
+    result = Agent(model, limits=Limits(time=0.2, shared=budget), runtime=runtime).run("go")
+    assert spend_of(result) == (1000, 500, 9.0, True) and runtime.balance(budget).spent == 9
+
+
+def test_a_wrapped_sub_agent_is_not_run_again_after_a_crash():
+    sub_agent = Agent(Script("done"), name="inner").as_tool()
+    wrapped = tool(functools.wraps(sub_agent)(lambda task: sub_agent(task.strip())))
+    assert (sub_agent._vars["safe_to_repeat"], wrapped._vars["safe_to_repeat"]) == (1, 0)
 
 
 @pytest.mark.parametrize("where", ["this runtime", "another runtime"])

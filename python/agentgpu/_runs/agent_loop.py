@@ -95,9 +95,9 @@ class AgentLoop:
             else:
                 self._follow()
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, ending: Ending = Ending.FAILED) -> None:
         if not self._scope.is_cancelling:
-            self._forced = Ending.FAILED, reason
+            self._forced = ending, reason
             self._scope.cancel()
 
     def delegate(self, plan: Plan, call_id: str, task: str, report: Report) -> "Delegation":
@@ -191,7 +191,11 @@ class AgentLoop:
             values = self._latest.values if self._has_session else transcript.totals(self._tool_calls)
             if values.get("messages", 0) > transcript.seen:
                 return self._scope.drive(self._read_messages(values["messages"]))
-            return self._finish(values) if is_final else self._model.call(self._latest, values)
+            if is_final:
+                return self._finish(values)
+            if self._ledger.caller is not None and self._ledger.has_spent_a_callers_budget():
+                return self.stop("its caller's shared budget has too little left", Ending.OUT_OF_BUDGET)
+            return self._model.call(self._latest, values)
         if state == "reserving":
             return self._model.reserve(self._latest)
         if state == "backing_off":
@@ -271,6 +275,8 @@ class AgentLoop:
         else:
             ending = Ending(self._state or "")
             reason = "" if ending is Ending.DONE else reason_for(ending, values, self._failure())
+            if self._model.error is not None and ending.startswith("out_of"):
+                reason += f"; the last attempt had failed: {self._failure()}"
         if ending is Ending.FAILED:
             _log.warning("the run %r failed: %r", scope.key, reason)
         if self._model.offered or transcript.stored:

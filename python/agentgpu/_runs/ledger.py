@@ -6,7 +6,7 @@ model, in a run with no budget and no caller, goes without an entry: the stored 
 """
 
 import asyncio
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from functools import partial
 
@@ -24,7 +24,7 @@ from agentgpu._units import NO_LIMIT, cost_units
 _STORE_PATIENCE_S = 10
 _NOTHING = Spend()
 
-Charged = frozenset[tuple[str, str]]
+Charged = frozenset[tuple[str, str] | None]
 """The budgets, by socket and key, that an entry has been charged to."""
 
 
@@ -33,7 +33,7 @@ class Ledger:
 
     can_tell = True
     """The session's preset has the event `spend`. If not, the next reply carries all that is untold."""
-    has_entries = has_direct_calls = has_used_budget = False
+    has_entries = has_direct_calls = has_used_budget = holds_reservation = is_budget_spent = False
     _untold_tokens = _untold_cost = _begun = 0
     _shared: SharedBudget | None = None
     _restored: Collection[str] = ()
@@ -42,26 +42,26 @@ class Ledger:
 
     def __init__(self, scope: Scope, transcript: Transcript) -> None:
         caller = scope.context.get(current_account)
-        self._caller = caller if isinstance(caller, Ledger) else None
-        self._behind_callers_reply = self._caller._list_for_reply() if self._caller else None
+        self.caller = caller if isinstance(caller, Ledger) else None
+        self._behind_callers_reply = self.caller._list_for_reply() if self.caller else None
         self._link = scope.link
         self.is_in_model_call = False
         """What is spent meanwhile goes to the daemon with the call's answer."""
         self.unpriced = ""
         """A model without a price that was called in spite of a limit on cost."""
         self._run: tuple[Scope, Transcript] | None = scope, transcript
-        self.wants_replies = self._caller is not None or scope.plan.budget_key is not None
+        self.wants_replies = self.caller is not None or scope.plan.budget_key is not None
         """Even those of a user's own model need an entry."""
         scope.context = scope.context.copy()
         scope.context.run(current_account.set, self)
 
-    def begin(self, estimate: Spend) -> str:
+    def begin(self, estimate: Spend, so_far: Callable[[], Spend]) -> str:
         with self._link.lock:
             self._prepare()
             self._begun += 1
             self.has_direct_calls = True
             call = f"{self._token}-call{self._begun}"
-            self._own_calls[call] = estimate, self._list_for_reply()
+            self._own_calls[call] = so_far, self._list_for_reply()
             self._enter(call, estimate, is_final=False)
         return call
 
@@ -106,6 +106,16 @@ class Ledger:
     def end_model_call(self) -> None:
         self.is_in_model_call, self._behind_reply = False, None
 
+    def may_borrow(self) -> bool:
+        """Whether a caller holds a reservation of this run's budget."""
+        budget = self._budget()
+        return any(one.holds_reservation and one._budget() == budget for one in self._and_callers())
+
+    def has_spent_a_callers_budget(self) -> bool:
+        """One that this run doesn't reserve from."""
+        budget = self._budget()
+        return any(one.is_budget_spent and one._budget() not in (budget, None) for one in self._and_callers())
+
     def take_untold(self) -> dict[str, int]:
         """For an event that adds them to the session's totals."""
         fields = {"tokens": min(self._untold_tokens, NO_LIMIT), "cost": min(self._untold_cost, NO_LIMIT)}
@@ -139,13 +149,13 @@ class Ledger:
         self.give_back({name: max(totals[name] - told[name], 0) for name in ("tokens", "cost")})
 
     def close(self) -> None:
-        """Whatever is still under way counts as its estimate."""
+        """Whatever is still under way counts as far as it has come."""
         self.can_tell = False
         if self._link.urgent:
             self._link.run_urgent()
         if self.has_entries and self._run is not None:
-            for call, (estimate, _) in list(self._own_calls.items()):
-                self.end(call, estimate)
+            for call, (so_far, _) in list(self._own_calls.items()):
+                self.end(call, so_far())
             for entry, (estimate, is_charged) in list(self._open.items()):
                 self._write(entry, estimate, True, is_charged)
         self.leave()
@@ -168,10 +178,14 @@ class Ledger:
         if self.has_entries:
             return
         self._token = records.new_token()
-        self._own_calls: dict[str, tuple[Spend, list[Spend] | None]] = {}
+        self._own_calls: dict[str, tuple[Callable[[], Spend], list[Spend] | None]] = {}
         self._open: dict[str, tuple[Spend, bool]] = {}
         self._waiters: set[Future[None]] = set()
         self.has_entries = self.wants_replies = True
+
+    def _budget(self) -> tuple[str, str] | None:
+        key = run[0].plan.budget_key if (run := self._run) else None
+        return None if key is None else (self._link.socket, key)
 
     def _list_for_reply(self) -> list[Spend] | None:
         if self.is_in_model_call and self._behind_reply is None:
@@ -188,7 +202,7 @@ class Ledger:
         ledger: Ledger | None = self
         while ledger is not None:
             yield ledger
-            ledger = ledger._caller
+            ledger = ledger.caller
 
     def _enter(self, entry: str, spend: Spend, is_final: bool, charged: Charged = frozenset()) -> None:
         here: list[Ledger] = []
@@ -200,11 +214,10 @@ class Ledger:
             here.append(ledger)
         for ledger in reversed(here):
             if ledger._run is not None:
-                scope = ledger._run[0]
-                budget = self._link.socket, scope.plan.budget_key or ""
-                is_charged = bool(budget[1]) and budget not in charged
+                budget = ledger._budget()
+                is_charged = budget is not None and budget not in charged
                 charged |= {budget}
-                self._link.do(scope, ledger._write, entry, spend, is_final, is_charged)
+                self._link.do(ledger._run[0], ledger._write, entry, spend, is_final, is_charged)
         if elsewhere is not None:  # To take a second link's lock could deadlock.
             elsewhere._link.post_urgently(partial(elsewhere._enter, entry, spend, is_final, charged))
 
@@ -225,7 +238,7 @@ class Ledger:
         transcript.add_spend(spend)
         if is_charged:
             self._charge(scope, entry, record["budget"], spend)
-        elif scope.plan.budget_key is not None:
+        elif self.caller is not None:
             scope.await_charges()
         self._untold_tokens += spend.input_tokens + spend.output_tokens
         self._untold_cost += cost_units("cost", spend.cost)
@@ -242,9 +255,12 @@ class Ledger:
         scope.request_of_daemon(charge, answers)
         self.has_used_budget = True
         if budget_key == scope.plan.budget_key:  # Any other hears of it with its next charge.
-            scope.after_store(
-                lambda: self.shared_budget(scope).settle(0, 0, answers[0][-1] if answers else 0)
-            )
+            scope.after_store(partial(self._tell_budget, scope, answers))
+
+    def _tell_budget(self, scope: Scope, answers: list[Answer]) -> None:
+        spent, budget = answers[0][-1] if answers else 0, self.shared_budget(scope)
+        budget.settle(0, 0, spent)
+        self.is_budget_spent = spent + scope.plan.loop_vars["reserve"] > budget.budget._vars["total"]
 
     def _release(self, waiter: Future[None]) -> None:
         if waiter in self._waiters:

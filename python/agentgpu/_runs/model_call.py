@@ -1,5 +1,6 @@
 """Carries out the `reserve` and `call_model` calls of one `tool_loop` session."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -160,11 +161,13 @@ class ModelCaller:
         request.instructions, request.tools = self._instructions or plan.instructions, plan.schemas
         if plan.output is not None:
             request.output = plan.output.schema
-            request.messages = (*request.messages, *self._correction())
         if plan.before_model is not None:
+            request.messages = tuple(map(copy.copy, request.messages))  # It may change them in place.
             request = yield plan.before_model.call(request, plan.context)
             if not isinstance(request, Request):
                 raise InvalidError(f"before_model must return a Request, not {type(request).__name__}")
+        if correction := plan.output and self._correction():  # No hook is to take it for the user's task.
+            request = replace(request, messages=(*request.messages, *correction))
         if plan.deltas:  # Only now, so that a summary which the hook asks for is not streamed.
             request = replace(request, emit=partial(self._emit, decision))
         self._ledger.is_in_model_call = True
@@ -193,7 +196,12 @@ class ModelCaller:
         if call is not self._decision:
             return self._ledger.shared_budget(self._scope).settle(ticket, amount)
         self._ticket, self._reserved = ticket, amount
-        fields = {"granted": ticket, "left": answer.values["left"]}
+        self._ledger.holds_reservation = ticket != 0
+        left = answer.values["left"]
+        # A hook's run must not wait for the reservation of the very call that waits for it.
+        is_granted = ticket != 0 or (left >= amount and self._ledger.may_borrow())
+        self._ledger.is_budget_spent = not is_granted and left < amount
+        fields = {"granted": int(is_granted), "left": left}
         return self._scope.send(self._scope.client.answer, call, "reservation", fields, 0, 0)
 
     def _free_ticket(self) -> None:
@@ -202,6 +210,7 @@ class ModelCaller:
             budget = self._ledger.shared_budget(self._scope)
             free = partial(budget.settle, self._ticket, self._reserved)
             self._ticket = self._reserved = 0
+            self._ledger.holds_reservation = False
             if self._scope.is_broken:
                 free()
             else:

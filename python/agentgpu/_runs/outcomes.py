@@ -110,6 +110,11 @@ def tool_failure(error: BaseException) -> Record:
 
 
 def no_result(outcome: str) -> Record:
+    if outcome == "barred":
+        return {
+            "text": "The tool was not run: it now needs an approval. Call it again.",
+            "outcome": "not_run",
+        }
     known = (
         outcome if outcome in _NO_RESULT else "unknown"
     )  # Another client ended it, or the program faulted.

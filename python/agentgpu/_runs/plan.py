@@ -22,6 +22,7 @@ from agentgpu.tools import Tool, Toolset
 
 Instructions: TypeAlias = str | Callable[..., Any]
 
+_NO_CONTEXT_TYPE = "to have a context, an agent needs its type: Agent(..., context=Customer)"
 _LABELS_MAX = 32
 _LABEL_CHARS_MAX = 200
 
@@ -97,19 +98,29 @@ class Plan:
         if self.context_type is not None:
             plan.context, stored["context"] = self.context_type.dump(options.get("context"))
         elif options.get("context") is not None or self.needs_context:
-            raise InvalidError("to have a context, an agent needs its type: Agent(..., context=Customer)")
+            raise InvalidError(_NO_CONTEXT_TYPE)
         if options.get("output") is not None:
             plan.output = output_of(options["output"])
             stored["output"] = plan.output and plan.output.own_schema
         if (limits := options.get("limits")) is not None:
-            _check_limits(limits)
-            stored["limits"] = limits._changes()
+            stored["limits"] = _checked_limits(limits)._changes()
             plan._set_limits(self.limits._changed(stored["limits"]))
         if labels := options.get("labels"):
             stored["labels"] = _checked_labels(labels)
         if options.get("deltas"):
             plan.deltas = stored["deltas"] = True
         plan.options = stored
+        return plan
+
+    def for_turn(self, defaults: RunOptions, options: RunOptions) -> "Plan":
+        """A turn's own limits add to its chat's, and count from its own start."""
+        own, shared = options.get("limits"), defaults.get("limits")
+        merged = defaults | options
+        if shared is not None:
+            merged["limits"] = _checked_limits(shared)._with(_checked_limits(own or Limits()))
+        plan = self.for_run(merged)
+        if own is not None:
+            plan.options["own_limits"] = list(own._changes())
         return plan
 
     def with_output_of(self, begun: Record) -> "Plan":
@@ -123,6 +134,8 @@ class Plan:
 
     def as_begun(self, begun: Record) -> "Plan":
         """For going on with a run, with the options in its first record."""
+        if self.needs_context and self.context_type is None:
+            raise InvalidError(_NO_CONTEXT_TYPE)
         plan = copy.copy(self)
         limits = self._agents_limits
         plan._set_limits(limits._changed(begun["limits"]) if "limits" in begun else limits)
@@ -221,12 +234,13 @@ def _check(model: Model, instructions: Instructions, limits: Limits, approver: A
         raise InvalidError(f"instructions must be a str or a function, not {type(instructions).__name__}")
     if approver is not None and not callable(approver):
         raise InvalidError(f"an approver is a function that takes an Approval, not {approver!r}")
-    _check_limits(limits)
+    _checked_limits(limits)
 
 
-def _check_limits(limits: Limits) -> None:
+def _checked_limits(limits: Limits) -> Limits:
     if not isinstance(limits, Limits):
         raise InvalidError(f"limits must be a Limits, not {type(limits).__name__}")
+    return limits
 
 
 def _checked_labels(labels: Mapping[str, str]) -> dict[str, str]:

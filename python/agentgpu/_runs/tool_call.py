@@ -1,6 +1,7 @@
 """Carries out the decisions of one `tool_call` session, and reports its end to the agent's loop."""
 
 import logging
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -9,7 +10,8 @@ from agentgpu._daemon import presets
 from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Report
 from agentgpu._native import Decision
-from agentgpu._runs import approved_arguments, outcomes, screening, sessions, verdicts
+from agentgpu._runs import outcomes, screening, sessions, verdicts
+from agentgpu._runs.arguments import bind_approved
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
@@ -87,13 +89,10 @@ class ToolRun:
             self._arguments = scope.context.copy().run(self._bind)
         except BaseException as error:  # Validators are the user's code.
             return self._fail_unopened(error)
-        tool, plan = self._tool, scope.plan
-        assert tool is not None
-        if plan.before_tool is None and tool._approval_check is None:
-            return self._open_session(plan.tool_overrides[self._call.name])
-        check = screening.check(plan, tool, self._call, self._arguments, self._idempotency_key)
-        self._job = chain = JobChain(scope, check, self._hear_checked)
-        return chain.start(plan.tool_vars[self._call.name]["timeout_ms"])
+        assert self._tool is not None
+        if screening.is_due(scope.plan, self._tool):
+            return self._check(self._hear_checked)
+        return self._open_session(scope.plan.tool_overrides[self._call.name])
 
     async def resume(self, parent: Decision | None, transcript: Transcript) -> None:
         scope, self._parent, self._is_resumed = self._scope, parent, True
@@ -127,6 +126,25 @@ class ToolRun:
         self._scope.stop_listening(self.key)
         if self._job is not None:
             self._job.abandon()
+
+    def _check(self, report: Report) -> None:
+        plan = self._scope.plan
+        assert self._tool is not None
+        self._job = chain = JobChain(
+            self._scope, screening.check(plan, self._tool, self._call, self._bind_as), report
+        )
+        chain.start(plan.tool_vars[self._call.name]["timeout_ms"])
+
+    def _hear_checked_late(self, checked: Record, error: BaseException | None) -> None:
+        """A deploy has added the hook since the session was opened."""
+        self._job = None
+        if error is not None:
+            return self._give_up("unknown") if self._has_started else self._report(None, error)
+        if checked["needs_approval"] and self._approved is None:
+            return self._give_up("unknown" if self._has_started else "barred")
+        self._checked = checked
+        self._scope.put(self.key, records.CHECKED, records.encode(checked))
+        return self._run()
 
     def _hear_checked(self, checked: Record, error: BaseException | None) -> None:
         scope, self._job, self._arguments = self._scope, None, None
@@ -227,11 +245,14 @@ class ToolRun:
         written = (
             self._checked.get("arguments", self._call.arguments) if self._checked else self._call.arguments
         )
-        key, context = self._idempotency_key, self._scope.plan.context
         if self._approved is None:
-            return self._tool._bind(written, key, context)
+            return self._tool._bind(written, self._idempotency_key, self._scope.plan.context)
         edits = self._verdict.get("arguments", {}) if self._verdict else {}
-        return approved_arguments.bind(self._tool, written, self._approved, edits, key, context)
+        return bind_approved(self._tool, self._bind_as, written, self._approved, edits)
+
+    def _bind_as(self, written: Mapping[str, Any] | str) -> dict[str, Any]:
+        assert self._tool is not None
+        return self._tool._bind(written, self._idempotency_key, self._scope.plan.context)
 
     def _describe(self) -> bytes:
         """The record that an approver is shown."""
@@ -259,8 +280,11 @@ class ToolRun:
             self._run()
 
     def _run(self) -> None:
-        if self._is_resumed and (outcome := self._barred_by_new_options()):
-            return self._give_up(outcome)
+        if self._is_resumed:
+            if outcome := self._barred_by_new_options():
+                return self._give_up(outcome)
+            if self._checked is None and self._tool and screening.is_due(self._scope.plan, self._tool):
+                return self._check(self._hear_checked_late)
         # An earlier attempt may have changed the arguments that it was given.
         arguments, self._arguments = self._arguments, None
         try:
@@ -287,16 +311,12 @@ class ToolRun:
         """The session has the options of the code that opened it. Stricter ones of today's count too."""
         options = self._scope.plan.tool_vars.get(self._call.name)
         is_harmless = self._stored is not None and "harmless" in self._stored.get("failure", ())
-        is_guarded = self._scope.plan.before_tool is not None or bool(
-            self._tool and self._tool._approval_check
-        )
         if options is None or (
             (options["safe_to_repeat"] or is_harmless or not self._has_started)
             and (self._approved is not None or not options["needs_approval"])
-            and (self._checked is not None or not is_guarded)
         ):
             return None
-        return "unknown" if self._has_started and not is_harmless else "not_run"
+        return "unknown" if self._has_started and not is_harmless else "barred"
 
     def _give_up(self, outcome: str) -> None:
         self._scope.stop_listening(self.key)

@@ -165,7 +165,7 @@ class Turn:
 
     def _check_open(self, transcript: Transcript) -> None:
         """A limit on the whole chat stays reached, unless this turn's agent has a higher one."""
-        end, limits = transcript.before, self._variables(transcript)
+        end, limits = transcript.before, self._variables(transcript, self._scope.plan.options)
         is_spent = {
             Ending.OUT_OF_TOKENS: end["tokens"] >= limits["max_tokens"],
             Ending.OUT_OF_COST: end["cost"] >= limits["max_cost"],
@@ -202,7 +202,9 @@ class Turn:
         return True
 
     async def _open(self, transcript: Transcript, first: bytes) -> list[Decision] | None:
-        return await opening.open_session(self._scope, transcript, first, self._variables(transcript))
+        return await opening.open_session(
+            self._scope, transcript, first, self._variables(transcript, transcript.begun)
+        )
 
     async def _await_rival(self, transcript: Transcript, first: bytes) -> bool:
         """Another process has the key's session: to void our turn, to carry it out, or for a past turn."""
@@ -225,11 +227,14 @@ class Turn:
                 return True
             await self._wait()
 
-    def _variables(self, transcript: Transcript) -> dict[str, int]:
+    def _variables(self, transcript: Transcript, options: Record) -> dict[str, int]:
         before, variables = transcript.before, self._scope.plan.loop_vars
         totals = {name: min(before[name], NO_LIMIT) for name in ("steps", "tool_calls", "tokens", "cost")}
         totals |= {"turn_start": before["steps"], "messages": transcript.seen, "seen": transcript.seen}
-        if variables["max_ms"] < NO_LIMIT and transcript.began_ms is not None:
+        own = options.get("own_limits", ())
+        for name in {"tool_calls", "tokens", "cost"}.intersection(own):
+            totals[f"max_{name}"] = min(variables[f"max_{name}"] + before[name], NO_LIMIT)
+        if variables["max_ms"] < NO_LIMIT and transcript.began_ms is not None and "time" not in own:
             totals["max_ms"] = max(variables["max_ms"] - max(date_ms() - transcript.began_ms, 0), 0)
         return variables | totals
 

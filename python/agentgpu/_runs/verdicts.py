@@ -102,6 +102,11 @@ def _checked(edits: Mapping[str, Any], approval: bytes | None) -> Record:
     shown = records.decode(approval or b"{}")
     before = shown.get("arguments", {})
     changed = {name: one for name, one in given.items() if name not in before or one != before[name]}
-    if problems := _schemas.problems(shown.get("schema", {}) | {"required": []}, changed):
+    schema = shown.get("schema", {})
+    unknown = changed.keys() - before.keys() - schema.get("properties", {}).keys()
+    problems = (
+        f"there is no {min(unknown)}" if unknown else _schemas.problems(schema | {"required": []}, changed)
+    )
+    if problems:
         raise InvalidError(f"the call still waits, since these arguments are invalid: {problems}")
     return changed

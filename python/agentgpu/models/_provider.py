@@ -204,7 +204,7 @@ class Provider(ABC):
             silence_s = min(filter(None, (self._stall_timeout, request.timeout)), default=None)
             arguments |= {"stream": True, "timeout": self._library.Timeout(request.timeout, read=silence_s)}
             reader = self._api.READER(request.emit)
-        async with connections, Metered(meter.estimate()) as call:
+        async with connections, Metered(meter.estimate(), lambda: meter.spend(reader)) as call:
             try:
                 with _transport.translated_errors(self._library, reader):
                     await self._send(arguments, reader)
