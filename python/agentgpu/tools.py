@@ -6,11 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
-import pydantic_core
-
 from agentgpu._link.jobs import is_async
 from agentgpu._tools import approval_check, callables, schemas, signature
 from agentgpu._tools.hints import Context
+from agentgpu._tools.shown import as_json
 from agentgpu._tools.signature import KEY_PARAMETER, Signature
 from agentgpu._units import count, milliseconds
 from agentgpu.errors import InvalidError, ToolError
@@ -130,10 +129,7 @@ class Tool(Generic[_P, _R]):
 
     def _shown(self, bound: Mapping[str, Any]) -> dict[str, Any]:
         """For an approver. It uses up any iterator among them."""
-        shown: dict[str, Any] = pydantic_core.to_jsonable_python(
-            {**self._signature.defaults, **self._visible(bound)},
-            fallback=lambda value: f"<{type(value).__name__}>",
-        )
+        shown: dict[str, Any] = as_json({**self._signature.defaults, **self._visible(bound)})
         return shown
 
 

@@ -209,22 +209,23 @@ class Payment(BaseModel):
 @pytest.mark.parametrize("who", ["an approver", "a hook"])
 @pytest.mark.parametrize(
     ("change", "paid"),
-    [({"note": "checked"}, [(500, "checked")]), ({"cents": 300}, []), ({"tenant": "a"}, [])],
+    [({"note": "y"}, [(500, "y", "b")]), ({"cents": 300}, []), ({"tenant": "a"}, [(500, "x", "a")])],
 )
 def test_a_change_reaches_the_tool_as_it_was_made_or_the_tool_is_not_run(runtime, who, change, paid):
     def pay(payment: Payment):
-        seen.append((payment.cents, payment.note))
+        seen.append((payment.cents, payment.note, payment.tenant))
 
     def approver(approval):
+        assert approval.arguments == {"payment": {"cents": 500, "note": "x", "tenant": "b"}}
         return approval.approve(arguments={"payment": approval.arguments["payment"] | change})
 
     def guard(call):
         vars(call.arguments["payment"]).update(change)
 
-    seen, model = [], Script(calls("pay", payment={"cents": 5, "note": "x"}), "done")
+    seen, model = [], Script(calls("pay", payment={"cents": 5, "note": "x", "tenant": "b"}), "done")
     settings = {"approver": approver} if who == "an approver" else {"before_tool": guard}
     Agent(model, [tool(pay, needs_approval=who == "an approver")], runtime=runtime, **settings).run("go")
-    assert seen == ([(500, "x")] if (who, change) == ("an approver", {"tenant": "a"}) else paid)
+    assert seen == paid
 
 
 def test_a_predicate_sees_what_the_guard_has_left(runtime):
