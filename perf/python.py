@@ -14,6 +14,7 @@ import machine
 import python_agents
 import python_batch
 import python_chats
+import python_deltas
 import python_release
 from outcome import Outcome
 from processes import MeasurementError
@@ -35,6 +36,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
             options.state_dir
         ),  # First, while no memory is free to be reused.
         "agents": lambda: python_agents.outcome(options.state_dir, repeats=5, seconds=1.5),
+        "deltas": lambda: python_deltas.outcome(options.state_dir),
         "batches": lambda: python_batch.outcome(options.bin),
         "release": lambda: python_release.outcome(
             options.first_release, options.state_dir, repeats=9, seconds=1.5

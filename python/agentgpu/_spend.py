@@ -47,11 +47,12 @@ class Metered:
     Outside a run it does nothing.
     """
 
-    __slots__ = ("_account", "_call", "_so_far", "spend")
+    __slots__ = ("_account", "_call", "_has_begun", "_so_far", "spend")
 
     def __init__(self, estimate: Spend, so_far: Callable[[], Spend] | None = None) -> None:
         self.spend = estimate
         self._so_far = so_far
+        self._has_begun = False
         self._account = current_account.get()
 
     async def __aenter__(self) -> Self:
@@ -62,6 +63,7 @@ class Metered:
             except BaseException:
                 self._account.end(self._call, Spend())  # Nothing was sent.
                 raise
+        self._has_begun = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -69,6 +71,8 @@ class Metered:
             self._account.end(self._call, self.spend)
 
     def _latest(self) -> Spend:
+        if not self._has_begun:
+            return Spend()
         with suppress(RuntimeError):  # Another thread may be adding to the reply.
             if self._so_far is not None:
                 return self._so_far()
