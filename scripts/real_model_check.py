@@ -1,7 +1,7 @@
 """Runs an agent against a real model under llama.cpp, and kills it and its daemon twice on the way.
 
 The first kill comes during a model call, the second during a tool that is not safe to repeat.
-docs/models.md says how to run this.
+Then streaming, typed output and trimming are checked. docs/models.md says how to run this.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from typing import Literal
 from agentgpu import Agent, Limits, Runtime
 from agentgpu.messages import Message, Reply, Request, ToolCall, ToolResult, UserMessage
 from agentgpu.models import OpenAI
+from real_model_features import CONTEXT_TOKENS, overflow, streaming, trimming, typed_output
 
 PATIENCE_S = 120
 TASK = "Check the weather in {}, then book a hotel there."
@@ -116,7 +117,8 @@ def llama_server(program: str, gguf: Path, threads: int, log: Path) -> Iterator[
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [program, "--model", str(gguf), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--threads", str(threads), "--parallel", "1", "--ctx-size", "2048"]
+    command += ["--threads", str(threads), "--parallel", "1", "--ctx-size", str(CONTEXT_TOKENS)]
+    command += ["--cache-reuse", "16", "--cache-ram", "0"]  # So a trimmed prompt is not read afresh.
     command += ["--chat-template-file", str(Path(__file__).with_suffix(".jinja"))]
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:
@@ -138,11 +140,16 @@ def answers(url: str) -> bool:
         return False
 
 
-def check(lines: list[str]) -> bool:
+def recovery(url: str, folder: Path) -> dict[str, bool]:
+    lines = []
+    for kill_at in "asked for reply 2", "ran book_hotel", None:
+        say("starting the agent")
+        lines += live(url, folder, kill_at)
+
     def seen(start: str) -> int:
         return sum(line.startswith(start) for line in lines)
 
-    checks = {
+    return {
         "the run finished": seen("ending: done") == 1,
         "the call that was cut short was made again": seen("asked for reply 2") == 2,
         "no reply was requested after it had arrived": seen("asked for reply 1") == seen("got reply 2") == 1,
@@ -150,6 +157,9 @@ def check(lines: list[str]) -> bool:
         "the tool that was cut short ran once": seen("ran book_hotel") == 1,
         "and its outcome is given as unknown": seen("outcome of book_hotel: unknown") == 1,
     }
+
+
+def report(checks: dict[str, bool]) -> bool:
     for claim, holds in checks.items():
         say(f"{'ok' if holds else 'FAILED'}: {claim}")
     return all(checks.values())
@@ -163,15 +173,15 @@ def main() -> None:
     flags = parser.parse_args()
     if shutil.which(flags.server) is None:
         parser.error(f"there is no {flags.server}; install llama.cpp, or give --server")
-    lines = []
     with (
         tempfile.TemporaryDirectory() as folder,
         llama_server(flags.server, flags.gguf, flags.threads, Path(folder, "llama.log")) as url,
     ):
-        for kill_at in "asked for reply 2", "ran book_hotel", None:
-            say("starting the agent")
-            lines += live(url, Path(folder, "state"), kill_at)
-    sys.exit(0 if check(lines) else 1)
+        passed = report(recovery(url, Path(folder, "state")))
+        with Runtime(Path(folder, "features")) as runtime:
+            for check in streaming, typed_output, trimming, overflow:
+                passed &= report(check(url, runtime))
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":
