@@ -6,11 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
-import pydantic_core
-
 from agentgpu._link.jobs import is_async
 from agentgpu._tools import approval_check, callables, schemas, signature
 from agentgpu._tools.hints import Context
+from agentgpu._tools.shown import as_json
 from agentgpu._tools.signature import KEY_PARAMETER, Signature
 from agentgpu._units import count, milliseconds
 from agentgpu.errors import InvalidError, ToolError
@@ -51,7 +50,9 @@ class Tool(Generic[_P, _R]):
             known = ", ".join(ToolOptions.__annotations__)
             raise InvalidError(f"a tool has no option {unknown.pop()!r}; there are {known}")
         if wrapped := next((one for one in callables.layers(function) if isinstance(one, Tool)), None):
-            options = wrapped._options | options
+            # Behind a wrapper, an agent starts a new run each time, and would repeat its own tools.
+            unsafe = ToolOptions(safe_to_repeat=False) if wrapped._sub_agent else ToolOptions()
+            options = wrapped._options | unsafe | options
         name = options.get("name") or callables.name(function)
         if not _NAME.fullmatch(name):
             raise InvalidError(
@@ -128,9 +129,7 @@ class Tool(Generic[_P, _R]):
 
     def _shown(self, bound: Mapping[str, Any]) -> dict[str, Any]:
         """For an approver. It uses up any iterator among them."""
-        shown: dict[str, Any] = pydantic_core.to_jsonable_python(
-            self._visible(bound), fallback=lambda value: f"<{type(value).__name__}>"
-        )
+        shown: dict[str, Any] = as_json({**self._signature.defaults, **self._visible(bound)})
         return shown
 
 

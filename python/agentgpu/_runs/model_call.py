@@ -1,5 +1,6 @@
 """Carries out the `reserve` and `call_model` calls of one `tool_loop` session."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -27,28 +28,27 @@ _CORRECTION = "That answer can't be used: {}\nAnswer again, with only JSON that 
 
 
 class ModelCaller:
-    error: BaseException | None = None
-    """Of the last attempt, unless that timed out."""
-    has_replayed = False
-    """The last reply came from the store."""
-    has_deltas = False
-    """Some were published, and neither their reply nor a retry has been."""
-    _decision: Decision | None = None
-    _job: Job | JobChain | None = None
-    _ticket = _reserved = 0
-    _instructions: str | None = None
-    _rejection: Record | None = None
-
     def __init__(self, scope: Scope, transcript: Transcript, ledger: Ledger) -> None:
         plan = scope.plan
         self.offered: dict[int, tuple[Reply, Record, dict[str, int], object]] = {}
         """Replies that the daemon has yet to accept, by their call, which is also their event's tag."""
+        self.error: BaseException | None = None
+        """Of the last attempt, unless that timed out."""
+        self.has_replayed = False
+        """The last reply came from the store."""
+        self.has_deltas = False
+        """Some were published, and neither their reply nor a retry has been."""
         self.repeats = Repeats(transcript.messages, plan.polling)
         self.is_busy = self._is_shared = plan.budget_key is not None
         """It may have something to stop."""
         self._scope = scope
         self._transcript = transcript
         self._ledger = ledger
+        self._decision: Decision | None = None
+        self._job: Job | JobChain | None = None
+        self._ticket = self._reserved = 0
+        self._instructions: str | None = None
+        self._rejection: Record | None = None
         self._is_plain = not (
             plan.toolsets or plan.instruct or plan.before_model or plan.output or plan.deltas
         )
@@ -161,11 +161,13 @@ class ModelCaller:
         request.instructions, request.tools = self._instructions or plan.instructions, plan.schemas
         if plan.output is not None:
             request.output = plan.output.schema
-            request.messages = (*request.messages, *self._correction())
         if plan.before_model is not None:
+            request.messages = tuple(map(copy.copy, request.messages))  # It may change them in place.
             request = yield plan.before_model.call(request, plan.context)
             if not isinstance(request, Request):
                 raise InvalidError(f"before_model must return a Request, not {type(request).__name__}")
+        if correction := plan.output and self._correction():  # No hook is to take it for the user's task.
+            request = replace(request, messages=(*request.messages, *correction))
         if plan.deltas:  # Only now, so that a summary which the hook asks for is not streamed.
             request = replace(request, emit=partial(self._emit, decision))
         self._ledger.is_in_model_call = True
@@ -194,7 +196,12 @@ class ModelCaller:
         if call is not self._decision:
             return self._ledger.shared_budget(self._scope).settle(ticket, amount)
         self._ticket, self._reserved = ticket, amount
-        fields = {"granted": ticket, "left": answer.values["left"]}
+        self._ledger.holds_reservation = ticket != 0
+        left = answer.values["left"]
+        # A hook's run must not wait for the reservation of the very call that waits for it.
+        is_granted = ticket != 0 or (left >= amount and self._ledger.may_borrow())
+        self._ledger.is_budget_spent = not is_granted and left < amount
+        fields = {"granted": int(is_granted), "left": left}
         return self._scope.send(self._scope.client.answer, call, "reservation", fields, 0, 0)
 
     def _free_ticket(self) -> None:
@@ -203,6 +210,7 @@ class ModelCaller:
             budget = self._ledger.shared_budget(self._scope)
             free = partial(budget.settle, self._ticket, self._reserved)
             self._ticket = self._reserved = 0
+            self._ledger.holds_reservation = False
             if self._scope.is_broken:
                 free()
             else:
@@ -224,8 +232,8 @@ class ModelCaller:
             transcript.add_messages(record["seen"])
             scope.send(scope.client.event, scope.key, "message", {"number": record["seen"]}, scope.run)
         reply = records.to_reply(record)
-        fields, calls = outcomes.reply_fields(reply), self.repeats.describe(reply.tool_calls)
-        fields["signature"] = self.repeats.signature(calls, transcript.steps + 1)
+        fields = outcomes.reply_fields(reply)
+        fields["signature"], calls = self.repeats.signature(reply.tool_calls, transcript.steps + 1)
         self._free_ticket()
         self._offer(decision, reply, record, fields | self._ledger.take_untold(), calls)
         return True
@@ -239,8 +247,8 @@ class ModelCaller:
         entry = f"{scope.token}-{decision.call}"
         try:
             reply = outcomes.as_reply(value, len(transcript.messages))
-            fields, calls = outcomes.reply_fields(reply), self.repeats.describe(reply.tool_calls)
-            fields["signature"] = self.repeats.signature(calls, transcript.steps + 1)
+            fields = outcomes.reply_fields(reply)
+            fields["signature"], calls = self.repeats.signature(reply.tool_calls, transcript.steps + 1)
             record = records.from_reply(reply)
             record["id"], record["seen"] = entry, transcript.seen
             if transcript.turn:

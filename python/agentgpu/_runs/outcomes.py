@@ -91,8 +91,6 @@ def model_failure(error: BaseException) -> dict[str, int]:
 
 
 def tool_success(value: Any) -> Record:
-    if isinstance(value, str):
-        return {"text": _encodable(value), "outcome": "succeeded"}
     if isinstance(value, Result):  # Its run has been counted as it went.
         if value.ok:
             return {"text": _encodable(value.text), "outcome": "succeeded"}
@@ -112,6 +110,11 @@ def tool_failure(error: BaseException) -> Record:
 
 
 def no_result(outcome: str) -> Record:
+    if outcome == "barred":
+        return {
+            "text": "The tool was not run: it now needs an approval. Call it again.",
+            "outcome": "not_run",
+        }
     known = (
         outcome if outcome in _NO_RESULT else "unknown"
     )  # Another client ended it, or the program faulted.

@@ -1,6 +1,7 @@
 """Carries out the decisions of one `tool_call` session, and reports its end to the agent's loop."""
 
 import logging
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -9,7 +10,8 @@ from agentgpu._daemon import presets
 from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Report
 from agentgpu._native import Decision
-from agentgpu._runs import approved_arguments, outcomes, screening, sessions, verdicts
+from agentgpu._runs import outcomes, screening, sessions, verdicts
+from agentgpu._runs.arguments import bind_approved
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
@@ -47,23 +49,17 @@ class Caller(Protocol):
 
 
 class ToolRun:
-    _parent: Decision | None = None
-    _arguments: dict[str, Any] | None = None
-    _job: Work | None = None
-    _state: str | None = None
-    _stored: Record | None = None
-    _checked: Record | None = None
-    """What `before_tool` and a function for `needs_approval` have made of the call."""
-    _approved: Record | None = None
-    """What an approver is shown."""
-    _verdict: Record | None = None
-    _has_started = _is_opened = _is_resumed = False
+    __slots__ = (
+        "_approved", "_arguments", "_call", "_caller", "_checked", "_decision", "_has_started", "_id",
+        "_index", "_is_opened", "_is_resumed", "_job", "_name", "_parent", "_scope", "_state", "_stored",
+        "_tool", "_verdict", "ending", "key",
+    )  # fmt: skip
 
     def __init__(
         self, scope: Scope, caller: Caller, call: ToolCall, reply_id: str, step: int, index: int
     ) -> None:
         self.ending: tuple[ToolResult, Record] | None = None
-        """The result, once the daemon has said how the call ended."""
+        """The result, once the tool has succeeded or the daemon has said how else the call ended."""
         self._scope = scope
         self._caller = caller
         self._call = call
@@ -72,6 +68,17 @@ class ToolRun:
         self._id = f"{reply_id}-{index}"
         self.key = _keys.tool_call(self._id)
         self._name = records.result_name(step, index)
+        self._parent: Decision | None = None
+        self._arguments: dict[str, Any] | None = None
+        self._job: Work | None = None
+        self._state: str | None = None
+        self._stored: Record | None = None
+        self._checked: Record | None = None
+        """What `before_tool` and a function for `needs_approval` have made of the call."""
+        self._approved: Record | None = None
+        """What an approver is shown."""
+        self._verdict: Record | None = None
+        self._has_started = self._is_opened = self._is_resumed = False
 
     def open(self, parent: Decision | None) -> None:
         """`parent` is the loop's call of its tools, or None if it has moved on."""
@@ -82,13 +89,10 @@ class ToolRun:
             self._arguments = scope.context.copy().run(self._bind)
         except BaseException as error:  # Validators are the user's code.
             return self._fail_unopened(error)
-        tool, plan = self._tool, scope.plan
-        assert tool is not None
-        if plan.before_tool is None and tool._approval_check is None:
-            return self._open_session(plan.tool_overrides[self._call.name])
-        check = screening.check(plan, tool, self._call, self._arguments, self._idempotency_key)
-        self._job = chain = JobChain(scope, check, self._hear_checked)
-        return chain.start(plan.tool_vars[self._call.name]["timeout_ms"])
+        assert self._tool is not None
+        if screening.is_due(scope.plan, self._tool):
+            return self._check(self._hear_checked)
+        return self._open_session(scope.plan.tool_overrides[self._call.name])
 
     async def resume(self, parent: Decision | None, transcript: Transcript) -> None:
         scope, self._parent, self._is_resumed = self._scope, parent, True
@@ -122,6 +126,25 @@ class ToolRun:
         self._scope.stop_listening(self.key)
         if self._job is not None:
             self._job.abandon()
+
+    def _check(self, report: Report) -> None:
+        plan = self._scope.plan
+        assert self._tool is not None
+        self._job = chain = JobChain(
+            self._scope, screening.check(plan, self._tool, self._call, self._bind_as), report
+        )
+        chain.start(plan.tool_vars[self._call.name]["timeout_ms"])
+
+    def _hear_checked_late(self, checked: Record, error: BaseException | None) -> None:
+        """A deploy has added the hook since the session was opened."""
+        self._job = None
+        if error is not None:
+            return self._give_up("unknown") if self._has_started else self._report(None, error)
+        if checked["needs_approval"] and self._approved is None:
+            return self._give_up("unknown" if self._has_started else "barred")
+        self._checked = checked
+        self._scope.put(self.key, records.CHECKED, records.encode(checked))
+        return self._run()
 
     def _hear_checked(self, checked: Record, error: BaseException | None) -> None:
         scope, self._job, self._arguments = self._scope, None, None
@@ -176,7 +199,7 @@ class ToolRun:
     def _hear(self, decision: Decision) -> None:
         if (state := decision.state) is None:
             return self._lose_session(decision)
-        if decision.tag == sessions.CHECK_TAG or decision.status not in ("applied", "timer"):
+        if decision.status not in ("applied", "timer") or decision.tag == sessions.CHECK_TAG:
             return None
         if state == self._state and not decision.call:
             return None
@@ -222,11 +245,14 @@ class ToolRun:
         written = (
             self._checked.get("arguments", self._call.arguments) if self._checked else self._call.arguments
         )
-        key, context = self._idempotency_key, self._scope.plan.context
         if self._approved is None:
-            return self._tool._bind(written, key, context)
+            return self._tool._bind(written, self._idempotency_key, self._scope.plan.context)
         edits = self._verdict.get("arguments", {}) if self._verdict else {}
-        return approved_arguments.bind(self._tool, written, self._approved, edits, key, context)
+        return bind_approved(self._tool, self._bind_as, written, self._approved, edits)
+
+    def _bind_as(self, written: Mapping[str, Any] | str) -> dict[str, Any]:
+        assert self._tool is not None
+        return self._tool._bind(written, self._idempotency_key, self._scope.plan.context)
 
     def _describe(self) -> bytes:
         """The record that an approver is shown."""
@@ -254,8 +280,11 @@ class ToolRun:
             self._run()
 
     def _run(self) -> None:
-        if self._is_resumed and (outcome := self._barred_by_new_options()):
-            return self._give_up(outcome)
+        if self._is_resumed:
+            if outcome := self._barred_by_new_options():
+                return self._give_up(outcome)
+            if self._checked is None and self._tool and screening.is_due(self._scope.plan, self._tool):
+                return self._check(self._hear_checked_late)
         # An earlier attempt may have changed the arguments that it was given.
         arguments, self._arguments = self._arguments, None
         try:
@@ -282,16 +311,12 @@ class ToolRun:
         """The session has the options of the code that opened it. Stricter ones of today's count too."""
         options = self._scope.plan.tool_vars.get(self._call.name)
         is_harmless = self._stored is not None and "harmless" in self._stored.get("failure", ())
-        is_guarded = self._scope.plan.before_tool is not None or bool(
-            self._tool and self._tool._approval_check
-        )
         if options is None or (
             (options["safe_to_repeat"] or is_harmless or not self._has_started)
             and (self._approved is not None or not options["needs_approval"])
-            and (self._checked is not None or not is_guarded)
         ):
             return None
-        return "unknown" if self._has_started and not is_harmless else "not_run"
+        return "unknown" if self._has_started and not is_harmless else "barred"
 
     def _give_up(self, outcome: str) -> None:
         self._scope.stop_listening(self.key)
@@ -337,7 +362,10 @@ class ToolRun:
         if "failure" in record:
             scope.send(scope.client.answer, decision, "failure", record["failure"])
         else:
+            # A stored success is the last word, even if a timeout has just come. So no sync is waited for.
+            del scope.link.listeners[self.key]
             scope.send(scope.client.answer, decision, "success")
+            self._conclude(record, has_session=True)
 
     def _ask(self) -> None:
         scope, call = self._scope, self._call
