@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from agentgpu import Agent, Ending, Limits, Reply, Request, Result, Runtime, TextDelta, trim
+from agentgpu import Agent, Ending, Limits, ModelError, Reply, Request, Result, Runtime, TextDelta, trim
 from agentgpu.messages import Message, ToolCall, ToolResult, UserMessage
 from agentgpu.models import OpenAI
 from pydantic import BaseModel
@@ -44,9 +44,8 @@ def trimming(url: str, runtime: Runtime) -> dict[str, bool]:
 
 
 def overflow(url: str, runtime: Runtime) -> dict[str, bool]:
-    """The context fills up in a prompt, which fails, or in a reply, which is cut off."""
     result = _read_book(url, runtime, None)
-    is_full = result.ending in (Ending.FAILED, Ending.CUT_OFF) and _largest(result) > 0.9 * CONTEXT_TOKENS
+    is_full = result.ending is Ending.FAILED and _largest(result) > 0.9 * CONTEXT_TOKENS
     return {f"without trim the context fills up: {_summary(result)}": is_full}
 
 
@@ -60,8 +59,8 @@ def _largest(result: Result) -> int:
 
 def _read_book(url: str, runtime: Runtime, before_model: Callable[[Request], Request] | None) -> Result:
     # Forced, since the model would soon stop. In `extra_body`, a tool choice holds for every call.
-    reading = _llama(url, parallel_tool_calls=False, extra_body={"tool_choice": "required"})
-    answering = _llama(url, tool_choice="none", stop=["."])
+    reading = _llama(url, temperature=0.3, parallel_tool_calls=False, extra_body={"tool_choice": "required"})
+    answering = _llama(url, temperature=0.3, tool_choice="none", stop=["."])
     pages = 0
 
     def turn_page(direction: Literal["forward"]) -> str:
@@ -71,9 +70,13 @@ def _read_book(url: str, runtime: Runtime, before_model: Callable[[Request], Req
         return f"This is page {pages}." if pages < STEPS - 1 else "The book has ended."
 
     async def model(request: Request) -> Reply:
-        return await (reading if pages < STEPS - 1 else answering)(request)
+        reply = await (reading if pages < STEPS - 1 else answering)(request)
+        if reply.stop == "cut_off":  # Now and then it rambles, and never gets to its call.
+            raise ModelError("the reply was cut off")
+        return reply
 
-    agent = Agent(model, [turn_page], before_model=before_model, limits=Limits(steps=STEPS), runtime=runtime)
+    limits = Limits(steps=STEPS, attempts=10, backoff=0.001)
+    agent = Agent(model, [turn_page], before_model=before_model, limits=limits, runtime=runtime)
     return agent.run(TASK, history=_example())
 
 
@@ -87,5 +90,5 @@ def _example() -> list[Message]:
     return example
 
 
-def _llama(url: str, **options: Any) -> OpenAI:
-    return OpenAI("smollm2", base_url=url, temperature=0, max_tokens=100, **options)
+def _llama(url: str, temperature: float = 0, **options: Any) -> OpenAI:
+    return OpenAI("smollm2", base_url=url, temperature=temperature, max_tokens=100, **options)
