@@ -85,6 +85,8 @@ class Request:
     """The run's."""
     emit: Callable[[str], None] | None = None
     """Set if the run streams. Call it, from any thread, with each new piece of the reply's text."""
+    is_correction: bool = False
+    """The last two messages are an answer that did not match `output`, and what is wrong with it."""
 
 
 Model: TypeAlias = Callable[[Request], Reply | str | Awaitable[Reply | str]]

@@ -167,7 +167,7 @@ class ModelCaller:
             if not isinstance(request, Request):
                 raise InvalidError(f"before_model must return a Request, not {type(request).__name__}")
         if correction := plan.output and self._correction():  # No hook is to take it for the user's task.
-            request = replace(request, messages=(*request.messages, *correction))
+            request = replace(request, messages=(*request.messages, *correction), is_correction=True)
         if plan.deltas:  # Only now, so that a summary which the hook asks for is not streamed.
             request = replace(request, emit=partial(self._emit, decision))
         self._ledger.is_in_model_call = True

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 from pydantic_core import from_json
 
-from agentgpu._runs.model_call import _CORRECTION
 from agentgpu.errors import ModelError
 from agentgpu.messages import Reply, Request, Stop, UserMessage
 from agentgpu.models._history import Json
@@ -89,9 +88,8 @@ def stop_of(reason: object, text: str, has_calls: bool) -> Stop:
 
 
 def starts_turn(request: Request) -> bool:
-    """The complaint about an invalid answer is a user's message too, but comes in the middle of a turn."""
     last = request.messages[-1] if request.messages else None
-    return isinstance(last, UserMessage) and not last.text.endswith(_CORRECTION.partition("{}")[2])
+    return isinstance(last, UserMessage) and not request.is_correction
 
 
 def parsed_arguments(written: Any) -> Json | str:
