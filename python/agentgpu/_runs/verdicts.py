@@ -30,8 +30,11 @@ def approve(control: Control, approval_id: str, edits: Mapping[str, Any] | None,
     key, verdict = _keys.tool_call(approval_id), _signed({}, by)
     if control.inspect(key).state != "asking":
         return False
-    if edits is not None and (checked := _checked(edits, control.store.read(key, records.APPROVAL))):
-        verdict["arguments"] = checked
+    if edits is not None:
+        if (approval := control.store.read(key, records.APPROVAL)) is None:  # It has just ended.
+            return False
+        if checked := _checked(edits, records.decode(approval)):
+            verdict["arguments"] = checked
     if control.store.add(key, records.VERDICT, records.encode(verdict)):
         return _tell(control, key, "approve")
     deadline = time.monotonic() + _RIVAL_PATIENCE_S
@@ -93,13 +96,12 @@ def _signed(record: Record, by: str | None) -> Record:
     return record | {"answered_by": by}
 
 
-def _checked(edits: Mapping[str, Any], approval: bytes | None) -> Record:
+def _checked(edits: Mapping[str, Any], shown: Record) -> Record:
     """As JSON, and without those that change nothing. The tool's own validators see them before it runs."""
     try:
         given: Record = pydantic_core.to_jsonable_python({**edits})
     except (TypeError, ValueError) as error:
         raise InvalidError(f"arguments must be a dict of values that have a JSON form: {error}") from None
-    shown = records.decode(approval or b"{}")
     before = shown.get("arguments", {})
     changed = {name: one for name, one in given.items() if name not in before or one != before[name]}
     schema = shown.get("schema", {})
