@@ -86,6 +86,19 @@ nb::object name(const Single& self) {
   return self.link->text_of(self.raw.*kMember);
 }
 
+nb::object key_of(const Single& self) { return self.key; }
+
+// Python calls it directly, where a property goes through nanobind's dispatch. `kRead` must not throw.
+template <auto kRead>
+PyGetSetDef getter(const char* attribute) {
+  const auto get = [](PyObject* self, void* /*closure*/) -> PyObject* {
+    if (nb::inst_ready(self)) return nb::cast(kRead(*nb::inst_ptr<Single>(self))).release().ptr();
+    PyErr_SetString(PyExc_TypeError, "only a client makes decisions");
+    return nullptr;
+  };
+  return {attribute, get, nullptr, nullptr, nullptr};
+}
+
 void bind_inspection(nb::module_& module) {
   using Self = const Inspection&;
   nb::class_<Inspection>(module, "Inspection", nb::is_final())
@@ -139,22 +152,27 @@ uint32_t Record::open_count() const {
 
 void bind_decision(nb::module_& module) {
   bind_inspection(module);
-  nb::class_<Single>(module, "Decision", nb::is_final(), nb::pooled())
-      .def_prop_ro("key", [](const Single& self) { return self.key; })
-      .def_prop_ro("run", member<&Decision::run>)
-      .def_prop_ro("tag", member<&Decision::tag>)
-      .def_prop_ro("status", status_of)
-      .def_prop_ro("state", name<&Decision::state>)
+  // An agent reads these some thirty times in a step.
+  static std::array getters{
+      getter<key_of>("key"),
+      getter<member<&Decision::run>>("run"),
+      getter<member<&Decision::tag>>("tag"),
+      getter<status_of>("status"),
+      getter<name<&Decision::state>>("state"),
+      getter<has<AGENTGPU_FINAL>>("final"),
+      getter<member<&Decision::call>>("call"),
+      getter<has<AGENTGPU_ELSEWHERE>>("elsewhere"),
+      getter<has<AGENTGPU_REDELIVERED>>("redelivered"),
+      getter<has<AGENTGPU_OVERFLOW>>("overflow"),
+      PyGetSetDef{},
+  };
+  static std::array slots{PyType_Slot{Py_tp_getset, getters.data()}, PyType_Slot{}};
+  nb::class_<Single>(module, "Decision", nb::is_final(), nb::pooled(), nb::type_slots(slots.data()))
       .def_prop_ro("reason", reason_of)
-      .def_prop_ro("final", has<AGENTGPU_FINAL>)
       .def_prop_ro("notice", has<AGENTGPU_NOTICE>)
-      .def_prop_ro("call", member<&Decision::call>)
       .def_prop_ro("effect", name<&Decision::effect>)
       .def_prop_ro("count", member<&Decision::count>)
       .def_prop_ro("values", values_of)
-      .def_prop_ro("elsewhere", has<AGENTGPU_ELSEWHERE>)
-      .def_prop_ro("redelivered", has<AGENTGPU_REDELIVERED>)
-      .def_prop_ro("overflow", has<AGENTGPU_OVERFLOW>)
       .def_prop_ro("open_indexes", open_indexes_of)
       .def_prop_ro("inspection", inspection_of)
       .def_prop_ro("work", has<AGENTGPU_WORK>)

@@ -33,6 +33,15 @@ class Link:
     Whatever is done for an owner fails only that one, unless the connection is at fault.
     """
 
+    # Without slots, Python reads the attributes of an object with 30 or more by a slower path.
+    __slots__ = (
+        "__weakref__", "_context", "_descriptor", "_given_up", "_has_followed", "_is_awake", "_is_durable",
+        "_is_giving_up", "_is_napping", "_is_posted", "_is_read_by_threads", "_loop_watcher", "_posted",
+        "_service_threads", "_watched", "client", "ending_job", "error", "is_broken", "leavers", "listeners",
+        "lock", "loop", "on_overflow", "own_store", "owners", "socket", "spare_tasks", "stores", "threads",
+        "urgent",
+    )  # fmt: skip
+
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,

@@ -287,7 +287,8 @@ class AgentLoop:
         if transcript.is_chat:
             end["began"] = transcript.began_ms
         transcript.end_turn(end := transcript.with_spent(end))
-        scope.use_without_entries = transcript.use_without_entries()
+        if scope.parent is not None:
+            scope.use_without_entries = transcript.use_without_entries()
         result = transcript.result(self._model.error if ending is Ending.FAILED else None)
         scope.listen(scope.key, partial(self._hear_closed, result))
         if self._ledger.has_used_budget and scope.link.own_store is not None:

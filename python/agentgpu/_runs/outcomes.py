@@ -40,6 +40,19 @@ def describe(error: BaseException) -> str:
 
 def as_reply(value: Any, place: int) -> Reply:
     """`place` is the reply's in the conversation, which makes ids for tool calls that lack one."""
+    if type(value) is Reply and type(value.text) is str and type(calls := value.tool_calls) is list:
+        call = calls[0] if len(calls) == 1 else None  # The usual reply, quickly.
+        if (
+            type(call) is ToolCall
+            and type(call.arguments) is dict
+            and type(call.name) is type(call.id) is str
+            and call.id
+        ):
+            return value
+    return _checked_reply(value, place)
+
+
+def _checked_reply(value: Any, place: int) -> Reply:
     if isinstance(value, str):
         return Reply(value)
     if not isinstance(value, Reply) or not isinstance(value.text, str):

@@ -41,6 +41,14 @@ class RunOptions(TypedDict, total=False):
 
 
 class Plan:
+    __slots__ = (
+        "__weakref__", "_agents_limits", "_agents_reserve", "agents_budget_key", "approver", "before_model",
+        "before_tool", "budget_key", "context", "context_type", "deltas", "instruct", "instructions",
+        "limits", "limits_cost", "loop_overrides", "loop_vars", "model", "model_is_async", "name",
+        "needs_context", "options", "output", "polling", "resizes_budget", "schemas", "sub_agents",
+        "tool_overrides", "tool_vars", "tools", "toolsets",
+    )  # fmt: skip
+
     def __init__(
         self,
         model: Model,

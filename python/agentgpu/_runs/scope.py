@@ -37,6 +37,13 @@ def suspend(begin: Callable[[Then], None]) -> Generator[Callable[[Then], None], 
 class Scope:
     """Use it only in what its link calls. What it sends takes effect in order, after what it has stored."""
 
+    __slots__ = (
+        "__weakref__", "_at_hand", "_batch", "_memory", "answer", "approver", "budgets", "client", "context",
+        "early_message", "feed", "has_row", "is_broken", "is_cancelling", "is_kept", "key", "link",
+        "on_cancel", "on_failure", "parent", "plan", "publish", "run", "runtime", "send", "token",
+        "use_without_entries", "written_bytes",
+    )  # fmt: skip
+
     def __init__(
         self,
         link: Link,

@@ -157,7 +157,7 @@ class Transcript:
 
     def with_spent(self, end: Record) -> Record:
         """A turn's last record. A call may have been settled after its session ended."""
-        if self.spent[:4] == _NO_SPEND[:4]:
+        if self.spent == _NO_SPEND:
             return end
         totals = self.totals(0)
         return (
