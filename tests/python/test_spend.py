@@ -283,6 +283,27 @@ def test_a_task_that_outlives_its_run_is_not_counted_for_it(runtime):
     assert (spend_of(agent.run("go", key="outlived")), spend_of(late)) == (spent(0), spent(1)) and result.ok
 
 
+def test_runs_that_each_start_the_next_keep_no_chain_of_accounts(runtime):
+    async def start_next():
+        lengths.append(len([*current_account.get()._and_callers()]))
+        if len(lengths) < 50:
+            tasks.append(asyncio.create_task(after(tasks[-1])))
+
+    async def after(earlier):
+        await earlier
+        await agent.arun("go")
+
+    async def main():
+        tasks.append(asyncio.create_task(agent.arun("go")))
+        for task in tasks:
+            await task
+
+    lengths, tasks = [], []
+    agent = Agent(Script(calls("start_next"), "done"), [start_next], runtime=runtime)
+    asyncio.run(main())
+    assert lengths == [1] * 50
+
+
 def test_a_chat_adds_up_its_turns_in_any_process(tmp_path):
     for _ in range(3):
         with Runtime(tmp_path) as runtime:

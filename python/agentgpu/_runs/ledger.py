@@ -42,7 +42,7 @@ class Ledger:
 
     def __init__(self, scope: Scope, transcript: Transcript) -> None:
         caller = scope.context.get(current_account)
-        self.caller = caller if isinstance(caller, Ledger) else None
+        self.caller: Ledger | None = caller._first_open() if isinstance(caller, Ledger) else None
         self._behind_callers_reply = self.caller._list_for_reply() if self.caller else None
         self._link = scope.link
         self.is_in_model_call = False
@@ -163,6 +163,8 @@ class Ledger:
     def leave(self) -> None:
         """The stored entries stay as they are, for whoever takes the run next."""
         self._run = None
+        if self.caller is not None:
+            self.caller = self.caller._first_open()
         for waiter in list(self._waiters) if self.has_entries else ():
             self._release(waiter)
 
@@ -197,6 +199,10 @@ class Ledger:
         for ledger in reversed([*self._and_callers()] if model else []):
             if (run := ledger._run) is not None and (is_limited := is_limited or run[0].plan.limits_cost):
                 ledger.unpriced = model
+
+    def _first_open(self) -> "Ledger | None":
+        """So that runs which each start the next make no endless chain."""
+        return next((one for one in self._and_callers() if one._run is not None), None)
 
     def _and_callers(self) -> Iterator["Ledger"]:
         ledger: Ledger | None = self
