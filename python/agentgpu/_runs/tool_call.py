@@ -11,7 +11,7 @@ from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Report
 from agentgpu._native import Decision
 from agentgpu._runs import outcomes, screening, sessions, verdicts
-from agentgpu._runs.arguments import bind_approved
+from agentgpu._runs.clearance import Clearance
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
@@ -50,9 +50,9 @@ class Caller(Protocol):
 
 class ToolRun:
     __slots__ = (
-        "_approved", "_arguments", "_call", "_caller", "_checked", "_decision", "_has_started", "_id",
-        "_index", "_is_opened", "_is_resumed", "_job", "_name", "_parent", "_scope", "_state", "_stored",
-        "_tool", "_verdict", "ending", "key",
+        "_arguments", "_call", "_caller", "_clearance", "_decision", "_has_started", "_id", "_index",
+        "_is_opened", "_is_resumed", "_job", "_name", "_parent", "_scope", "_state", "_stored", "_tool",
+        "ending", "key",
     )  # fmt: skip
 
     def __init__(
@@ -73,11 +73,8 @@ class ToolRun:
         self._job: Work | None = None
         self._state: str | None = None
         self._stored: Record | None = None
-        self._checked: Record | None = None
-        """What `before_tool` and a function for `needs_approval` have made of the call."""
-        self._approved: Record | None = None
-        """What an approver is shown."""
-        self._verdict: Record | None = None
+        self._clearance: Clearance | None = None
+        """Only for a call that is checked, approved or resumed."""
         self._has_started = self._is_opened = self._is_resumed = False
 
     def open(self, parent: Decision | None) -> None:
@@ -102,9 +99,7 @@ class ToolRun:
         if record is not None and ("failure" not in record or is_answered):
             self._has_started = True
             return self._conclude(record, is_news=False, has_session=True)
-        names = records.CHECKED, records.APPROVAL, records.VERDICT
-        found = {name: records.decode(data) for name, data in (await scope.read(self.key, *names)).items()}
-        self._checked, self._approved, self._verdict = map(found.get, names)
+        await self._cleared().read()
         scope.listen(self.key, self._hear_resumed)
         return scope.send(scope.client.resume, self.key, 0, 0, False, True)
 
@@ -127,6 +122,10 @@ class ToolRun:
         if self._job is not None:
             self._job.abandon()
 
+    def _cleared(self) -> Clearance:
+        self._clearance = self._clearance or Clearance(self._scope, self.key)
+        return self._clearance
+
     def _check(self, report: Report) -> None:
         plan = self._scope.plan
         assert self._tool is not None
@@ -140,18 +139,16 @@ class ToolRun:
         self._job = None
         if error is not None:
             return self._give_up("unknown") if self._has_started else self._report(None, error)
-        if checked["needs_approval"] and self._approved is None:
+        if checked["needs_approval"] and self._cleared().approval is None:
             return self._give_up("unknown" if self._has_started else "barred")
-        self._checked = checked
-        self._scope.put(self.key, records.CHECKED, records.encode(checked))
+        self._cleared().store_check(checked)
         return self._run()
 
     def _hear_checked(self, checked: Record, error: BaseException | None) -> None:
         scope, self._job, self._arguments = self._scope, None, None
         if error is not None:
             return self._fail_unopened(error)
-        self._checked = checked
-        scope.put(self.key, records.CHECKED, records.encode(checked))
+        self._cleared().store_check(checked)
         settings = scope.plan.tool_overrides[self._call.name]
         return self._open_session(settings | {"needs_approval": 1} if checked["needs_approval"] else settings)
 
@@ -162,15 +159,15 @@ class ToolRun:
                 approval = scope.as_caller(self._describe)
             except BaseException as error:
                 return self._fail_unopened(error)
-            scope.put(self.key, records.APPROVAL, approval)
+            self._cleared().store_approval(approval)
         self._is_opened = True
         scope.link.listeners[self.key] = scope, self._hear
         return scope.send(scope.client.open, self.key, _PROGRAM, settings, True, 0, True, True)
 
     def _fail_unopened(self, error: BaseException) -> None:
         _log.info("a call of the tool %r was refused", self._call.name, exc_info=error)
-        if self._checked is not None:
-            self._scope.forget(self.key)
+        if self._clearance is not None and self._clearance.checked is not None:
+            self._clearance.forget()
         self._conclude(self._store(self._scope.as_caller(outcomes.tool_failure, error)))
 
     def _hear_resumed(self, decision: Decision) -> None:
@@ -191,9 +188,9 @@ class ToolRun:
         if self._stored is not None:
             return self._conclude(self._stored, is_news=False)
         # A session is closed only after its result is stored. So with neither, the call is yet to start.
-        if self._approved is not None or self._checked is not None:
-            self._approved = self._checked = self._verdict = None
-            scope.forget(self.key)
+        clearance, self._clearance = self._cleared(), None
+        if clearance.checked or clearance.approval:
+            clearance.forget()
         return self.open(self._parent)
 
     def _hear(self, decision: Decision) -> None:
@@ -218,7 +215,7 @@ class ToolRun:
         if state == "running":
             if decision.redelivered:
                 return self._recover()
-            if self._approved is not None and self._verdict is None:
+            if (clearance := self._clearance) and clearance.approval and clearance.verdict is None:
                 return self._scope.drive(self._run_as_approved(decision))
             return self._run()
         if state == "asking":
@@ -242,39 +239,24 @@ class ToolRun:
         if self._tool is None:
             names = ", ".join(self._scope.plan.tools) or "none"
             raise ToolError(f"there is no tool {self._call.name!r}; the tools are: {names}")
-        written = (
-            self._checked.get("arguments", self._call.arguments) if self._checked else self._call.arguments
-        )
-        if self._approved is None:
-            return self._tool._bind(written, self._idempotency_key, self._scope.plan.context)
-        edits = self._verdict.get("arguments", {}) if self._verdict else {}
-        return bind_approved(self._tool, self._bind_as, written, self._approved, edits)
+        if self._clearance is None:
+            return self._tool._bind(self._call.arguments, self._idempotency_key, self._scope.plan.context)
+        return self._clearance.arguments(self._tool, self._bind_as, self._call.arguments)
 
     def _bind_as(self, written: Mapping[str, Any] | str) -> dict[str, Any]:
         assert self._tool is not None
         return self._tool._bind(written, self._idempotency_key, self._scope.plan.context)
 
     def _describe(self) -> bytes:
-        """The record that an approver is shown."""
+        arguments, self._arguments = self._arguments or self._bind(), None  # Showing uses up iterators.
         assert self._tool is not None
-        shown = self._tool._shown(self._arguments or self._bind())
-        record: Record = {
-            "id": self._id,
-            "key": self._scope.root.key,
-            "tool": self._call.name,
-            "arguments": shown,
-        }
-        record["format"], record["schema"] = records.FORMAT, self._tool._schema_of_hints
-        data = records.encode(record)
-        self._arguments, self._approved = None, records.decode(data)
-        return data
+        return self._cleared().describe(self._id, self._tool, arguments)
 
     def _idempotency_key(self) -> str:
         return _keys.idempotency(self._scope.root.key, self._id)
 
     async def _run_as_approved(self, decision: Decision) -> None:
-        data = (await self._scope.read(self.key, records.VERDICT)).get(records.VERDICT)
-        self._verdict = records.decode(data) if data else {}
+        await self._cleared().read()
         is_due = decision is self._decision and self._state == "running" and self.ending is None
         if is_due and self._parent is not None:
             self._run()
@@ -283,7 +265,11 @@ class ToolRun:
         if self._is_resumed:
             if outcome := self._barred_by_new_options():
                 return self._give_up(outcome)
-            if self._checked is None and self._tool and screening.is_due(self._scope.plan, self._tool):
+            if (
+                self._cleared().checked is None
+                and self._tool
+                and screening.is_due(self._scope.plan, self._tool)
+            ):
                 return self._check(self._hear_checked_late)
         # An earlier attempt may have changed the arguments that it was given.
         arguments, self._arguments = self._arguments, None
@@ -313,7 +299,7 @@ class ToolRun:
         is_harmless = self._stored is not None and "harmless" in self._stored.get("failure", ())
         if options is None or (
             (options["safe_to_repeat"] or is_harmless or not self._has_started)
-            and (self._approved is not None or not options["needs_approval"])
+            and (self._cleared().approval is not None or not options["needs_approval"])
         ):
             return None
         return "unknown" if self._has_started and not is_harmless else "barred"
@@ -350,8 +336,8 @@ class ToolRun:
             record["call"] = decision.call
             if use is not None:
                 record["use"] = use
-            if self._verdict:
-                verdicts.add_to_result(record, self._verdict)
+            if self._clearance is not None and self._clearance.verdict:
+                verdicts.add_to_result(record, self._clearance.verdict)
             data = records.encode(record)
         except BaseException as problem:  # The value's classes are the user's.
             unusable = ToolError(f"the tool ran, but its result can't be shown: {outcomes.describe(problem)}")
@@ -369,15 +355,15 @@ class ToolRun:
 
     def _ask(self) -> None:
         scope, call = self._scope, self._call
-        if self._approved is None:  # Format 1 stored it only once the daemon had asked.
+        clearance = self._cleared()
+        if clearance.approval is None:  # Format 1 stored it only once the daemon had asked.
             try:
-                self._arguments = scope.as_caller(self._bind)
-                scope.put(self.key, records.APPROVAL, scope.as_caller(self._describe))
+                clearance.store_approval(scope.as_caller(self._describe))
             except ToolError:
                 return self._send_cancel()
         root = scope.root
-        assert self._approved is not None
-        shown = records.decode(records.encode(self._approved["arguments"]))  # The approver may change it.
+        assert clearance.approval is not None
+        shown = records.decode(records.encode(clearance.approval["arguments"]))  # The approver may change it.
         approval = Approval(self._id, root.key, call.name, shown, scope.runtime)
         scope.send(root.feed.publish, approval)
         if approver := scope.approver:
@@ -410,8 +396,8 @@ class ToolRun:
         if note := values.get("note"):
             for data in (await self._scope.read(self.key, records.denial_name(note))).values():
                 verdicts.add_denial_to_result(record, records.decode(data))
-        elif self._verdict and outcome not in ("denied", "unanswered"):
-            verdicts.add_to_result(record, self._verdict)
+        elif self._clearance and self._clearance.verdict and outcome not in ("denied", "unanswered"):
+            verdicts.add_to_result(record, self._clearance.verdict)
         self._conclude(self._store(record), has_session=True)
 
     def _store(self, record: Record) -> Record:
@@ -429,12 +415,7 @@ class ToolRun:
             fields = None if is_plain else outcomes.result_fields(record)
             scope.send(scope.client.answer, self._parent, "result", fields, self._index, 0)
         if has_session:
-            if (
-                self._is_resumed
-                or self._approved
-                or self._checked
-                or self._call.name in scope.plan.sub_agents
-            ):
+            if self._is_resumed or self._clearance or self._call.name in scope.plan.sub_agents:
                 self._clean_up(record)
             scope.send(scope.client.close, self.key)
         self._caller.join()
@@ -446,7 +427,7 @@ class ToolRun:
                 scope.forget(_keys.sub_agent(self._id))
             elif self._has_started:
                 self._caller.dismiss(self._id)
-        if self._is_resumed or self._approved or self._checked:
+        if self._is_resumed or self._clearance:
             scope.forget(self.key)
 
     def _send_cancel(self) -> None:
