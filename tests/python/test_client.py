@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import inspect
 import os
 import re
 import sys
@@ -268,7 +269,7 @@ def test_the_stub_matches_the_module():
                 if name[0] != "_":
                     compare(node.body, getattr(real, name))
             elif node.decorator_list:
-                assert isinstance(getattr(real, name), property), name
+                assert inspect.isdatadescriptor(getattr(real, name)), name
             else:
                 [(signature, *_)] = getattr(real, name).__nb_signature__
                 [bound] = ast.parse(re.sub(r"\\=?\d+", "...", signature) + ": ...").body
