@@ -232,18 +232,18 @@ class Admission {
     port.has_left = has_left;
     if (known_room(port) < kAmpleRoom && !refresh_room(port))
       return drop(port, shm::Closure::kBadDecisionHead);
+    const uint32_t room = known_room(port);
     if (port.spare_slots <= 0) [[unlikely]]
       scratch_.overflows[number] = taken_slots(port) >= limits::kDecisionSlots ? 1 : 0;
-    port.spare_slots = static_cast<int32_t>(known_room(port));
+    port.spare_slots = static_cast<int32_t>(room);
     const bool has_notices =
         Lists<Team>(shard_).first(number) != kNoRef || Queues<Team>(shard_).has_work_for(port);
     // Waiting notices keep half of the room, or a steady sender would never hear them.
-    port.wanted_slots =
-        arithmetic::min(unread, known_room(port) / (has_notices ? 2 : 1) / shm::kRoomPerInputSlot);
+    port.wanted_slots = arithmetic::min(unread, room / (has_notices ? 2 : 1) / shm::kRoomPerInputSlot);
     // A window that can't move would take its share of the round from one that can.
     if (port.wanted_slots < arithmetic::min<uint32_t>(port.next_input_slots, port.input_slots))
       port.wanted_slots = 0;
-    const bool can_notify = has_notices && known_room(port) >= shm::kDecisionSlotsMax;
+    const bool can_notify = has_notices && room >= shm::kDecisionSlotsMax;
     if (port.wanted_slots == 0 && !can_notify && !port.has_left) return 0;
     return 1 + arithmetic::min(port.wanted_slots, kFewSteps + 1) * kSlotWanted;
   }
