@@ -5,11 +5,13 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import provider_server
 import pytest
 from agentgpu import Runtime
 from agentgpu._daemon import discovery
 from agentgpu._daemon.process import Process
 from agentgpu.client import Client
+from provider_wires import WIRES
 from scripted import CTL, until
 from tally import SHARDS, TALLY, Server
 
@@ -88,3 +90,16 @@ def serve():
             return path
 
         yield start
+
+
+@pytest.fixture(params=WIRES)
+def wire(request):
+    """Each provider API in turn. Parametrize `wire` to test only some."""
+    return request.param
+
+
+@pytest.fixture
+def wire_server(wire):
+    """A local server that stands for a model provider."""
+    with provider_server.Server(wire) as started:
+        yield started

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 from agentgpu.errors import ModelError
 from agentgpu.messages import Reply, Request, ToolCall, ToolResult, UserMessage
-from provider_server import ADD, HELLO, PATIENCE_S, Messages, Server
+from provider_server import ADD, HELLO, PATIENCE_S, Server
+from provider_wires import Messages
 
 THINKING = {"type": "thinking", "thinking": "Let me add."}
 SEARCH = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "sums"}}

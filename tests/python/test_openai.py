@@ -6,7 +6,8 @@ import json
 import pytest
 from agentgpu.errors import ModelError
 from agentgpu.messages import Reply, Request, ToolCall, ToolResult, UserMessage
-from provider_server import ADD, HELLO, PATIENCE_S, Answer, ChatCompletions, Server
+from provider_server import ADD, HELLO, PATIENCE_S, Server
+from provider_wires import Answer, ChatCompletions
 
 reply, error = ChatCompletions.reply, ChatCompletions.error
 

@@ -11,7 +11,8 @@ from contextlib import ExitStack
 import pytest
 from agentgpu.errors import ModelError
 from agentgpu.models import _connections
-from provider_server import HANG, PATIENCE_S, ChatCompletions, Server, metered, request
+from provider_server import HANG, PATIENCE_S, Server, metered, request
+from provider_wires import ChatCompletions
 
 reply = ChatCompletions.reply
 

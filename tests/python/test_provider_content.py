@@ -10,18 +10,8 @@ from agentgpu._spend import Spend
 from agentgpu.attachments import File, Image
 from agentgpu.messages import Reply, ToolCall, ToolResult, UserMessage
 from agentgpu.models._output import strict
-from provider_server import (
-    HELLO,
-    WIRES,
-    ChatCompletions,
-    Messages,
-    Responses,
-    Server,
-    ask,
-    failure,
-    hosted,
-    metered,
-)
+from provider_server import HELLO, ask, failure, hosted, metered
+from provider_wires import ChatCompletions, Messages, Responses
 from pydantic import BaseModel, Field, create_model
 
 ASKED = "It must match this JSON Schema"
@@ -53,17 +43,6 @@ HOME = Home.model_json_schema()
 
 def schema_with(kind):
     return create_model("Answer", value=kind).model_json_schema()
-
-
-@pytest.fixture(params=WIRES)
-def wire(request):
-    return request.param
-
-
-@pytest.fixture
-def server(wire):
-    with Server(wire) as server:
-        yield server
 
 
 def test_a_strict_schema_is_closed_and_keeps_what_it_cannot_enforce_in_words():
@@ -107,11 +86,11 @@ def test_a_schema_with_no_strict_form_still_reaches_the_model(wire):
         assert wire.output_format(sent[0]).items() >= {"schema": schema, "strict": False}.items()
 
 
-def test_another_server_is_told_the_schema_and_enforces_it_only_without_tools(wire, server):
-    model = server.model(wire.reply("{}"), wire.reply("{}"))
+def test_another_server_is_told_the_schema_and_enforces_it_only_without_tools(wire, wire_server):
+    model = wire_server.model(wire.reply("{}"), wire.reply("{}"))
     ask(model, output=HOME)
     ask(model, output=HOME, tools=())
-    with_tools, without = (received.body for received in server.received)
+    with_tools, without = (received.body for received in wire_server.received)
     assert wire.output_format(with_tools) is None and wire.output_format(without)["schema"] == strict(HOME)
     assert ASKED in json.dumps(with_tools) and ASKED in json.dumps(without)
 
@@ -161,38 +140,38 @@ def parts(wire, *things):
     return [*map(part, things)]
 
 
-def test_user_messages_merge_in_order_with_their_attachments(wire, server):
-    ask(server.model(wire.reply("hi")), UserMessage("", [PNG]), UserMessage("and", [PDF, PNG]), HELLO)
-    assert server.last[wire.history][-1]["content"] == parts(wire, PNG, "and", PDF, PNG, "hello")
+def test_user_messages_merge_in_order_with_their_attachments(wire, wire_server):
+    ask(wire_server.model(wire.reply("hi")), UserMessage("", [PNG]), UserMessage("and", [PDF, PNG]), HELLO)
+    assert wire_server.last[wire.history][-1]["content"] == parts(wire, PNG, "and", PDF, PNG, "hello")
 
 
-def test_attachments_in_results(wire, server):
+def test_attachments_in_results(wire, wire_server):
     results = ToolResult(ONE, "", attachments=[PNG]), ToolResult(TWO, "read", attachments=[PDF])
-    ask(server.model(wire.reply("hi")), HELLO, Reply("", [ONE, TWO]), *results)
+    ask(wire_server.model(wire.reply("hi")), HELLO, Reply("", [ONE, TWO]), *results)
     if wire is ChatCompletions:
-        assert wire.results(server.last) == ["The result is in the next message.", "read"]
+        assert wire.results(wire_server.last) == ["The result is in the next message.", "read"]
         shown = parts(wire, "From the tool call one:", PNG, "From the tool call two:", PDF)
-        assert server.last["messages"][-1] == {"role": "user", "content": shown}
+        assert wire_server.last["messages"][-1] == {"role": "user", "content": shown}
     else:
-        assert wire.results(server.last) == [parts(wire, PNG), parts(wire, "read", PDF)]
+        assert wire.results(wire_server.last) == [parts(wire, PNG), parts(wire, "read", PDF)]
 
 
-def test_a_text_file_is_sent_as_text(wire, server):
+def test_a_text_file_is_sent_as_text(wire, wire_server):
     files = File("é,1".encode(), name="a.csv"), File(b"{}", name="a.json")
-    ask(server.model(wire.reply("hi")), UserMessage("Read.", files))
+    ask(wire_server.model(wire.reply("hi")), UserMessage("Read.", files))
     text = "Read.\n\n<file name='a.csv'>\né,1\n</file>\n\n<file name='a.json'>\n{}\n</file>"
-    assert server.last[wire.history][-1]["content"] in (text, parts(wire, text))
+    assert wire_server.last[wire.history][-1]["content"] in (text, parts(wire, text))
 
 
-def test_a_file_that_the_api_cannot_take_fails_a_prompt_before_it_is_sent(server):
+def test_a_file_that_the_api_cannot_take_fails_a_prompt_before_it_is_sent(wire_server):
     with metered() as account:
-        error = failure(server.model(), UserMessage("Read.", [ZIP]))
+        error = failure(wire_server.model(), UserMessage("Read.", [ZIP]))
     assert not error.retry and "no file of type application/zip, as 'a.zip' is" in str(error)
-    assert not server.received and not account.estimates
+    assert not wire_server.received and not account.estimates
 
 
-def test_in_a_result_or_an_earlier_prompt_such_a_file_becomes_a_note(wire, server):
+def test_in_a_result_or_an_earlier_prompt_such_a_file_becomes_a_note(wire, wire_server):
     history = UserMessage("Read.", [ZIP]), HELLO, Reply("", [ONE]), ToolResult(ONE, "", attachments=[ZIP])
-    ask(server.model(wire.reply("hi")), *history)
+    ask(wire_server.model(wire.reply("hi")), *history)
     note = "[The file 'a.zip' can't be shown, because its type is application/zip.]"
-    assert wire.results(server.last) == [note] and json.dumps(server.last).count(note) == 2
+    assert wire.results(wire_server.last) == [note] and json.dumps(wire_server.last).count(note) == 2

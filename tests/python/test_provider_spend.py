@@ -11,37 +11,12 @@ import pytest
 from agentgpu import _tokens
 from agentgpu._spend import Spend
 from agentgpu.models import Price
-from provider_server import (
-    HANG,
-    HANG_UP,
-    PATIENCE_S,
-    WIRES,
-    Answer,
-    ChatCompletions,
-    Messages,
-    Responses,
-    Server,
-    ask,
-    failure,
-    hosted,
-    metered,
-    request,
-)
+from provider_server import HANG, HANG_UP, PATIENCE_S, ask, failure, hosted, metered, request
+from provider_wires import Answer, ChatCompletions, Messages, Responses
 
 BY_TOKEN = Price(1e6, 2e6)
 READ = _tokens.in_request(request())
 ESTIMATE = Spend(READ, 0, READ, estimated=True)
-
-
-@pytest.fixture(params=WIRES)
-def wire(request):
-    return request.param
-
-
-@pytest.fixture
-def server(wire):
-    with Server(wire) as server:
-        yield server
 
 
 @pytest.fixture
@@ -59,72 +34,76 @@ def spend_of(reply):
     return Spend(reply.input_tokens, reply.output_tokens, reply.cost, reply.estimated)
 
 
-def test_reported_usage_replaces_the_estimate(wire, server, account):
-    reply = ask(server.model(wire.reply("hi"), price=BY_TOKEN))
+def test_reported_usage_replaces_the_estimate(wire, wire_server, account):
+    reply = ask(wire_server.model(wire.reply("hi"), price=BY_TOKEN))
     assert account.estimates == [ESTIMATE]
     assert account.spends == [spend_of(reply)] == [Spend(10, 3, 16)] and reply.priced
 
 
-def test_a_model_without_a_price_is_named(wire, server, account):
-    model = server.model(wire.reply("hi"))
+def test_a_model_without_a_price_is_named(wire, wire_server, account):
+    model = wire_server.model(wire.reply("hi"))
     assert not ask(model).priced
     assert account.spends == [Spend(10, 3, unpriced=repr(model))]
 
 
 @pytest.mark.parametrize("emit", [None, len])
-def test_a_reply_that_is_retried_counts(wire, server, account, emit):
-    failure(server.model(wire.reply("half", stop="repetition"), price=BY_TOKEN), emit=emit)
+def test_a_reply_that_is_retried_counts(wire, wire_server, account, emit):
+    failure(wire_server.model(wire.reply("half", stop="repetition"), price=BY_TOKEN), emit=emit)
     assert account.spends == [Spend(10, 3, 16)]
 
 
 @pytest.mark.parametrize("emit", [None, len])
-def test_a_reply_without_usage_is_estimated(wire, server, account, emit):
-    reply = ask(server.model(without_usage(wire.reply("word " * 80)), price=BY_TOKEN), emit=emit)
+def test_a_reply_without_usage_is_estimated(wire, wire_server, account, emit):
+    reply = ask(wire_server.model(without_usage(wire.reply("word " * 80)), price=BY_TOKEN), emit=emit)
     assert account.spends == [spend_of(reply)] == [Spend(READ, 100, READ + 200, estimated=True)]
 
 
 @pytest.mark.parametrize("wire", [ChatCompletions])
 @pytest.mark.parametrize("tokens", [0, -1, "many", 1e300])
-def test_usage_that_cannot_be_true_is_no_report(wire, server, tokens):
-    reply = ask(server.model(wire.reply("hi", usage={"prompt_tokens": tokens, "completion_tokens": tokens})))
+def test_usage_that_cannot_be_true_is_no_report(wire, wire_server, tokens):
+    reply = ask(
+        wire_server.model(wire.reply("hi", usage={"prompt_tokens": tokens, "completion_tokens": tokens}))
+    )
     assert spend_of(reply) == Spend(READ, 1, estimated=True)
 
 
 @pytest.mark.parametrize("wire", [ChatCompletions])
-def test_thinking_that_is_only_in_the_total_counts_as_output(wire, server):
+def test_thinking_that_is_only_in_the_total_counts_as_output(wire, wire_server):
     usage = {"prompt_tokens": 20, "completion_tokens": 10, "total_tokens": 4030}
-    assert spend_of(ask(server.model(wire.reply("hi", usage=usage), price=BY_TOKEN))) == Spend(20, 4010, 8040)
+    assert spend_of(ask(wire_server.model(wire.reply("hi", usage=usage), price=BY_TOKEN))) == Spend(
+        20, 4010, 8040
+    )
 
 
-def test_a_request_that_gets_no_report_is_estimated(wire, server, account):
-    model = server.model(wire.error(500), Answer(b"<html>"), HANG_UP, price=BY_TOKEN)
+def test_a_request_that_gets_no_report_is_estimated(wire, wire_server, account):
+    model = wire_server.model(wire.error(500), Answer(b"<html>"), HANG_UP, price=BY_TOKEN)
     for _ in range(3):
         failure(model)
     assert account.spends == [ESTIMATE] * 3
 
 
-def test_a_cancelled_request_is_estimated(server, account):
+def test_a_cancelled_request_is_estimated(wire_server, account):
     async def cancel():
-        call = asyncio.create_task(server.model(HANG, price=BY_TOKEN)(request()))
-        assert await asyncio.to_thread(server.asked.acquire, timeout=PATIENCE_S)
+        call = asyncio.create_task(wire_server.model(HANG, price=BY_TOKEN)(request()))
+        assert await asyncio.to_thread(wire_server.asked.acquire, timeout=PATIENCE_S)
         call.cancel()
 
     asyncio.run(cancel())
     assert account.spends == [ESTIMATE]
 
 
-def test_a_4xx_is_free(wire, server, account):
-    model = server.model(wire.error(400), wire.error(429), wire.error(400, kind="content_filter"))
+def test_a_4xx_is_free(wire, wire_server, account):
+    model = wire_server.model(wire.error(400), wire.error(429), wire.error(400, kind="content_filter"))
     failure(model), failure(model)
     assert spend_of(ask(model)) == Spend()
     assert account.spends == [Spend()] * 3
 
 
-def test_a_refused_connection_is_free(wire, server, account):
+def test_a_refused_connection_is_free(wire, wire_server, account):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        clients = [{"client": server.client(is_async, base_url=url)} for is_async in (False, True)]
+        clients = [{"client": wire_server.client(is_async, base_url=url)} for is_async in (False, True)]
         for settings in {"base_url": url}, *clients:
             assert failure(wire.model("m", **settings)).retry
     assert account.spends == [Spend()] * 3
@@ -137,7 +116,7 @@ def test_a_timeout_before_the_connection_is_made_is_free(wire, account):
     assert set(account.spends) <= {Spend()}
 
 
-def test_cached_tokens_count_as_input_at_their_own_price(wire, server):
+def test_cached_tokens_count_as_input_at_their_own_price(wire, wire_server):
     details = {"cached_tokens": 600, "cache_write_tokens": 300}
     usage = {
         ChatCompletions: {"prompt_tokens": 1000, "completion_tokens": 50, "prompt_tokens_details": details},
@@ -146,7 +125,7 @@ def test_cached_tokens_count_as_input_at_their_own_price(wire, server):
         | {"cache_read_input_tokens": 600, "cache_creation_input_tokens": 300},
     }[wire]
     for price, millionths in (Price(2, 10, cache_read=0, cache_write=3), 1600), (Price(2, 10), 2650):
-        reply = ask(server.model(wire.reply("hi", usage=usage), price=price))
+        reply = ask(wire_server.model(wire.reply("hi", usage=usage), price=price))
         assert spend_of(reply) == Spend(1000, 50, millionths / 1e6)
 
 

@@ -8,21 +8,8 @@ import pytest
 from agentgpu._spend import Spend
 from agentgpu.errors import ModelError
 from agentgpu.messages import ToolCall
-from provider_server import (
-    HANG,
-    HANG_UP,
-    PATIENCE_S,
-    WIRES,
-    ChatCompletions,
-    Messages,
-    Responses,
-    Server,
-    ask,
-    failure,
-    metered,
-    pieces,
-    request,
-)
+from provider_server import HANG, HANG_UP, PATIENCE_S, Server, ask, failure, metered, request
+from provider_wires import ChatCompletions, Messages, Responses, pieces
 
 TEXT = "Adding é and ü."
 CALLS = [("one", "add", {"a": [1, "é"]}), ("two", "add", {})]
@@ -40,24 +27,13 @@ REASONING = {
 }
 
 
-@pytest.fixture(params=WIRES)
-def wire(request):
-    return request.param
-
-
-@pytest.fixture
-def server(wire):
-    with Server(wire) as server:
-        yield server
-
-
 @pytest.fixture(params=["own", "async", "sync"])
-def make(request, wire, server):
+def make(request, wire, wire_server):
     def make(*script, **options):
-        server.script.extend(script)
+        wire_server.script.extend(script)
         if request.param == "own":
-            return server.model(**options)
-        return wire.model("m", client=server.client(request.param == "async"), **options)
+            return wire_server.model(**options)
+        return wire.model("m", client=wire_server.client(request.param == "async"), **options)
 
     return make
 
@@ -68,13 +44,13 @@ def up_to_text(events, *then):
     return [*events[: first + 1], *then]
 
 
-def test_a_streamed_reply_equals_the_whole_one(wire, server, make):
+def test_a_streamed_reply_equals_the_whole_one(wire, wire_server, make):
     answer = wire.reply(TEXT, CALLS, **REASONING[wire])
     model, deltas = make(answer, answer, price=(1, 2)), []
     whole, streamed = ask(model), ask(model, emit=deltas.append)
     assert streamed == whole and whole.extra and not whole.estimated
     assert deltas == pieces(TEXT)
-    assert [received.body.get("stream") for received in server.received] == [None, True]
+    assert [received.body.get("stream") for received in wire_server.received] == [None, True]
 
 
 def test_a_piece_is_emitted_before_the_next_one_is_sent(wire, make):
@@ -89,7 +65,7 @@ def test_a_piece_is_emitted_before_the_next_one_is_sent(wire, make):
 
 
 @pytest.mark.parametrize("ending", [[], [HANG_UP], [b'data: {"type": "mess']], ids=["ends", "breaks", "torn"])
-def test_a_stream_that_is_cut_at_any_event_gives_no_half_reply(wire, server, make, ending):
+def test_a_stream_that_is_cut_at_any_event_gives_no_half_reply(wire, wire_server, make, ending):
     answer, events = wire.reply("Adding.", CALLS[:1], **REASONING[wire]), []
     model = make(replace(answer, edit=lambda usual: events.extend(usual) or usual))
 
@@ -98,7 +74,7 @@ def test_a_stream_that_is_cut_at_any_event_gives_no_half_reply(wire, server, mak
         # A chat's reply is whole at its finish_reason. The usage and a marker follow.
         needed = len(events) - 2 * (wire is ChatCompletions and ending != [HANG_UP])
         for kept in range(len(events)):
-            server.script.append(replace(answer, edit=lambda _, kept=kept: [*events[:kept], *ending]))
+            wire_server.script.append(replace(answer, edit=lambda _, kept=kept: [*events[:kept], *ending]))
             if kept < needed:
                 with pytest.raises(ModelError) as raised:
                     await model(request(emit=len))
@@ -121,12 +97,12 @@ def test_a_stream_that_stalls_is_retried(wire, make):
     assert error.retry and "silent for too long" in str(error)
 
 
-def test_only_a_stream_can_stall(wire, server):
-    ask(server.model(wire.reply(TEXT), stall_timeout=1))
-    assert float(server.received[0].headers["x-stainless-read-timeout"]) == PATIENCE_S
+def test_only_a_stream_can_stall(wire, wire_server):
+    ask(wire_server.model(wire.reply(TEXT), stall_timeout=1))
+    assert float(wire_server.received[0].headers["x-stainless-read-timeout"]) == PATIENCE_S
 
 
-def test_after_a_cancel_nothing_is_emitted_and_what_was_written_counts(wire, server, make):
+def test_after_a_cancel_nothing_is_emitted_and_what_was_written_counts(wire, wire_server, make):
     deltas, cancelled = [], threading.Event()
 
     def edit(events):
@@ -143,7 +119,7 @@ def test_after_a_cancel_nothing_is_emitted_and_what_was_written_counts(wire, ser
         call = asyncio.create_task(model(request(emit=emit)))
         await asyncio.wait([call])
         cancelled.set()
-        assert await asyncio.to_thread(server.disconnected.acquire, timeout=PATIENCE_S)
+        assert await asyncio.to_thread(wire_server.disconnected.acquire, timeout=PATIENCE_S)
 
     with metered() as account:
         asyncio.run(cancel(make(replace(wire.reply(TEXT), edit=edit))))
@@ -167,18 +143,18 @@ def test_an_http_error_in_place_of_a_stream_is_free(wire, make):
     assert (error.retry_after, account.spends) == (3, [Spend()])
 
 
-def test_events_that_make_no_sense_are_retried(wire, server):
+def test_events_that_make_no_sense_are_retried(wire, wire_server):
     nonsense = {"type": "content_block_delta", "choices": [7], "index": 9, "delta": 7}
     for event in b"event: message_start\ndata: {\n\n", b"event: message_start\ndata: 7\n\n", nonsense:
         answer = replace(wire.reply(TEXT), edit=lambda events, event=event: up_to_text(events, event))
-        assert failure(server.model(answer), emit=len).retry
+        assert failure(wire_server.model(answer), emit=len).retry
 
 
 def chat_reply(*deltas):
     chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
-    with Server(ChatCompletions) as server:
-        answer = replace(server.wire.reply(), edit=lambda events: [*chunks, *events[1:]])
-        return ask(server.model(answer), emit=len)
+    with Server(ChatCompletions) as wire_server:
+        answer = replace(wire_server.wire.reply(), edit=lambda events: [*chunks, *events[1:]])
+        return ask(wire_server.model(answer), emit=len)
 
 
 @pytest.mark.parametrize("index", [{}, {"index": 0}])
@@ -209,8 +185,8 @@ def test_pieces_of_signed_reasoning_are_joined():
 
 
 @pytest.mark.parametrize("wire", [Responses])
-def test_a_last_event_without_the_output_takes_it_from_those_before(wire, server):
+def test_a_last_event_without_the_output_takes_it_from_those_before(wire, wire_server):
     def edit(events):
         return [*events[:-1], events[-1] | {"response": events[-1]["response"] | {"output": []}}]
 
-    assert ask(server.model(replace(wire.reply(TEXT), edit=edit)), emit=len).text == TEXT
+    assert ask(wire_server.model(replace(wire.reply(TEXT), edit=edit)), emit=len).text == TEXT

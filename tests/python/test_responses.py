@@ -7,7 +7,8 @@ import pytest
 from agentgpu.errors import InvalidError
 from agentgpu.messages import Reply, ToolCall, ToolResult, UserMessage
 from agentgpu.models import OpenAI
-from provider_server import HELLO, Responses, Server, ask, failure, hosted
+from provider_server import HELLO, Server, ask, failure, hosted
+from provider_wires import Responses
 
 REASONING = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"}
 reply, message = Responses.reply, Responses.message
