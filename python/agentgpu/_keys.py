@@ -52,6 +52,10 @@ def nothing() -> str:
     return _OURS + "nothing"
 
 
+def late_charge(token: str) -> str:
+    return f"{_OURS}late {token}"
+
+
 def migration() -> str:
     return _OURS + "migration"
 

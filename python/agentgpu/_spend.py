@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import NamedTuple, Protocol, Self
 
 
@@ -35,9 +35,40 @@ class Account(Protocol):
 
     def end(self, call: str, spend: Spend) -> None: ...
 
+    def add_late_reply(self, reply: object) -> None:
+        """What a user's own model returned after its caller had stopped waiting."""
+
+
+class Invocation:
+    """One call of a user's model, hook or tool. The tasks that it starts inherit it."""
+
+    has_returned = False
+    """A task that goes on after that may serve any run, so it no longer spends for this one."""
+    has_spent = False
+    """It has called a provider or an agent, and those count themselves."""
+
 
 current_account: ContextVar[Account | None] = ContextVar("agentgpu_account", default=None)
 os.register_at_fork(after_in_child=lambda: current_account.set(None))  # The run stays with the parent.
+current_invocation: ContextVar[Invocation | None] = ContextVar("agentgpu_invocation", default=None)
+
+
+def paying_account() -> Account | None:
+    """The account of the run, if any, that pays for what the caller is about to spend."""
+    if (invocation := current_invocation.get()) is not None:
+        if invocation.has_returned:
+            return None
+        invocation.has_spent = True
+    return current_account.get()
+
+
+def context_for_run() -> Context:
+    """The caller's context. Who pays for the run is settled now, since the caller may not wait for it."""
+    context = copy_context()
+    if current_invocation.get() is not None:
+        context.run(current_account.set, paying_account())
+        context.run(current_invocation.set, None)
+    return context
 
 
 class Metered:
@@ -53,7 +84,7 @@ class Metered:
         self.spend = estimate
         self._so_far = so_far
         self._has_begun = False
-        self._account = current_account.get()
+        self._account = paying_account()
 
     async def __aenter__(self) -> Self:
         if self._account is not None:

@@ -18,9 +18,6 @@ from agentgpu.messages import Request, ToolSchema, UserMessage
 from agentgpu.models._transport import http_of
 from provider_wires import Answer, RejectedError, require, server_sent
 
-# test_fallback.py imports these from here.
-from provider_wires import ChatCompletions, Messages  # noqa: F401  # isort: skip
-
 PATIENCE_S = 30
 ADD = ToolSchema("add", "Adds.", {"type": "object"})
 HELLO = UserMessage("hello")

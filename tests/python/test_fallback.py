@@ -8,7 +8,8 @@ import pytest
 from agentgpu.errors import InvalidError, ModelError
 from agentgpu.messages import Reply
 from agentgpu.models import Fallback, _fallback
-from provider_server import PATIENCE_S, ChatCompletions, Messages, Server, ask, failure, metered, request
+from provider_server import PATIENCE_S, Server, ask, failure, metered, request
+from provider_wires import ChatCompletions, Messages
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,10 @@
 """One account of spend, through retries, timeouts, cancels, sub-agents, hooks and wrappers."""
 
 import asyncio
+import contextvars
 import functools
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,6 +13,7 @@ import pytest
 from agentgpu import (
     Agent,
     Budget,
+    Client,
     Ending,
     InvalidError,
     Limits,
@@ -22,6 +26,7 @@ from agentgpu import (
     tool,
 )
 from agentgpu._spend import Metered, Spend, current_account
+from agentgpu.models import Fallback
 from scripted import PATIENCE_S, Script, calls, counting, echo, outcomes, until
 
 ESTIMATE = Spend(1000, 0, 8.0, estimated=True)
@@ -281,6 +286,103 @@ def test_a_task_that_outlives_its_run_is_not_counted_for_it(runtime):
     agent = Agent(Script(calls("spawn"), "done"), [spawn], runtime=runtime)
     result, late = asyncio.run(main())
     assert (spend_of(agent.run("go", key="outlived")), spend_of(late)) == (spent(0), spent(1)) and result.ok
+
+
+@pytest.mark.parametrize("through", ["a provider", "an agent"])
+@pytest.mark.parametrize("passes_context", [False, True])
+def test_a_shared_task_does_not_bill_the_run_that_started_it_for_other_runs(
+    runtime, budget, through, passes_context
+):
+    async def serve():
+        while True:
+            answer, context = await queue.get()
+            call = Provider("hi")(None) if through == "a provider" else ask_agent()
+            answer.set_result(await asyncio.create_task(call, context=context if passes_context else None))
+
+    async def ask_agent():
+        return await Agent(Provider("hi"), runtime=runtime).arun("a")
+
+    async def classify():
+        tasks[:] = tasks or [asyncio.create_task(serve())]
+        answer = asyncio.get_running_loop().create_future()
+        queue.put_nowait((answer, contextvars.copy_context()))
+        await answer
+
+    async def linger():
+        second = Agent(Script(calls("classify"), "done"), [classify], runtime=runtime)
+        others.append(await asyncio.create_task(second.arun("go"), context=contextvars.Context()))
+
+    async def main():
+        first = Agent(Script(calls("classify"), calls("linger"), "done"), [classify, linger], runtime=runtime)
+        return await first.arun("go", limits=Limits(shared=budget))
+
+    queue, tasks, others = asyncio.Queue(), [], []
+    assert spend_of(asyncio.run(main())) == spent(1) and runtime.balance(budget).spent == 0.25
+    assert spend_of(others[0]) == spent(passes_context)
+
+
+@pytest.mark.parametrize("reply", ["its own", "a provider's"])
+@pytest.mark.parametrize("place", ["alone", "in a fallback", "in a sub-agent"])
+def test_a_reply_after_the_end_of_its_run_is_charged_to_the_budget_once(any_runtime, budget, place, reply):
+    def slow(request):
+        has_ended.wait(PATIENCE_S)
+        return Reply("late", cost=0.25) if reply == "its own" else asyncio.run(Provider("late")(request))
+
+    has_ended = threading.Event()
+    model, tools = {
+        "alone": (slow, []),
+        "in a fallback": (Fallback(slow), []),
+        "in a sub-agent": (Script(calls("inner", task="a")), [Agent(slow, name="inner")]),
+    }[place]
+    agent = Agent(model, tools, limits=Limits(time=0.5, shared=budget), runtime=any_runtime)
+    assert asyncio.run(agent.arun("go")).ending is Ending.OUT_OF_TIME
+    threads = set(threading.enumerate())
+    has_ended.set()
+    until(lambda: any_runtime.balance(budget).spent)
+    until(lambda: not any("charge" in one.name for one in set(threading.enumerate()) - threads))
+    assert any_runtime.balance(budget).spent == 0.25
+
+
+@pytest.mark.parametrize("reply", ["its own", "a provider's"])
+def test_a_model_that_a_fallback_gave_up_counts_when_it_replies(runtime, reply):
+    def slow(request):
+        is_given_up.wait(PATIENCE_S)
+        return Reply("late", (), 10, 1, 0.25) if reply == "its own" else asyncio.run(Provider("a")(request))
+
+    def wait_for_it():
+        is_given_up.set()
+        until(lambda: current_account.get()._run[1].spent.cost)
+
+    is_given_up = threading.Event()
+    model = Fallback(slow, Script(calls("wait_for_it"), "done"))
+    result = Agent(model, [wait_for_it], limits=Limits(model_timeout=1), runtime=runtime).run("go")
+    assert result.ok and spend_of(result) == spent(1)
+
+
+def die_in_second_call(folder, budget, is_chat):
+    model = Provider(calls("echo"), HANG)
+    agent = Agent(model, [echo], limits=Limits(shared=budget), runtime=Runtime(folder))
+    go = agent.chat(key="k").say if is_chat else functools.partial(agent.run, key="k")
+    threading.Thread(target=go, args=["go"]).start()
+    model.hanging.wait(PATIENCE_S)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("fate", ["a forgotten run", "a forgotten chat", "a turn without its session"])
+def test_the_call_that_a_crash_cut_off_is_charged_though_nobody_recovers_it(
+    tmp_path, processes, budget, fate
+):
+    with Runtime(tmp_path) as runtime:
+        process = processes.Process(target=die_in_second_call, args=[tmp_path, budget, "run" not in fate])
+        process.start()
+        process.join()
+        until(lambda: not runtime._control.inspect("k").inspection.owned)
+        if "forgotten" in fate:
+            assert runtime.forget("k")
+        else:
+            runtime._control._client.ask(Client.close, "k")
+            assert Agent(Script("done"), runtime=runtime).chat(key="k").say("again").ok
+        assert runtime.balance(budget).spent == 8.25
 
 
 def test_runs_that_each_start_the_next_keep_no_chain_of_accounts(runtime):

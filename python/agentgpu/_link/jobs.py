@@ -14,6 +14,7 @@ from typing import Any
 from agentgpu._link.exits import is_ctrl_c, is_in_job, start_job_task
 from agentgpu._link.link import UNWIND_S, Link, Report
 from agentgpu._link.store_queue import Owner
+from agentgpu._spend import Invocation, current_invocation
 from agentgpu.messages import Reply
 
 # So that functions which never wait still let the event loop turn.
@@ -52,7 +53,10 @@ def _release(following: asyncio.Future[Any]) -> None:
 class Job:
     """Calls `report(value, error)` under the link's lock, unless it is cancelled first."""
 
-    __slots__ = ("_call", "_context", "_link", "_next", "_owner", "_report", "_task", "awaits", "on_late")
+    __slots__ = (
+        "_call", "_context", "_invocation", "_link", "_next", "_owner", "_report", "_task",
+        "awaits", "on_late",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -67,12 +71,13 @@ class Job:
         self._owner = owner
         self._context = context
         self._call = call
+        self._invocation = Invocation()
         self.awaits = awaits
         self._report: Report | None = report
         self._task: asyncio.Task[None] | None = None
         self._next: Job | None = None
         self.on_late: Callable[[Any], None] | None = None
-        """Gets the value, if that comes after `cancel`."""
+        """Gets the value, if that comes after `cancel` and the function has called no provider or agent."""
         ending = link.ending_job
         if ending is not None and ending._context is context and ending.awaits == awaits:
             link.ending_job = None
@@ -104,9 +109,10 @@ class Job:
         task, calls_left = self._task, _CALLS_IN_A_TASK
         assert task is not None
         is_in_job.set(True)
-        untouched = copy_context()
         while job is not None and job._report is not None:
             value = error = None
+            current_invocation.set(job._invocation)
+            untouched = copy_context()
             try:
                 value = await job._call()
             except BaseException as raised:
@@ -153,8 +159,10 @@ class Job:
         job: Job | None = self
         while job is not None and job._report is not None:
             value = error = None
+            context = job._context.copy()
+            context.run(current_invocation.set, job._invocation)
             try:
-                value = job._context.copy().run(job._call)
+                value = context.run(job._call)
             except BaseException as raised:
                 error = raised
             if type(value) not in _NEVER_AWAITED and hasattr(type(value), "__await__"):
@@ -172,8 +180,9 @@ class Job:
         with self._link.lock:
             report, self._report = self._report, None
             if report is not None:
+                self._invocation.has_returned = True
                 self._link.report(self._owner, self if may_go_on else None, report, value, error)
-            elif self.on_late is not None and error is None:
-                self._link.do(self._owner, self.on_late, value)
+            elif self.on_late is not None and error is None and not self._invocation.has_spent:
+                self._link.do(_ANYONE, self.on_late, value)
             following, self._next, self._task = self._next, None, None
         return following

@@ -1,7 +1,6 @@
 """The runs and turns that one runtime carries out in this process, and their links and threads."""
 
 import asyncio
-import contextvars
 import os
 import threading
 import time
@@ -26,6 +25,7 @@ from agentgpu._runs.plan import Plan
 from agentgpu._runs.recent_chats import RecentChats
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.shared_budget import SharedBudgets
+from agentgpu._spend import context_for_run
 from agentgpu._storage import requests
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
 from agentgpu.errors import ClosedError, Error, RunError
@@ -89,7 +89,7 @@ class Executor:
             link, budgets = self._link_for(
                 self._background_loop() if blocking or running is None else running
             )
-            scope = Scope(link, budgets, plan, key, contextvars.copy_context(), runtime)
+            scope = Scope(link, budgets, plan, key, context_for_run(), runtime)
             scope.feed.is_watched = is_watched
             with self._queue_lock:
                 queue = self._queues.get(key)
@@ -187,7 +187,7 @@ class Executor:
         self.drop_dead_links()
         if loop not in self._links:
             link = self.daemon.connect(partial(self._connect, loop))
-            self._links[loop] = link, SharedBudgets(link)
+            self._links[loop] = link, SharedBudgets(link, self._control.charge_late)
         return self._links[loop]
 
     def _connect(self, loop: asyncio.AbstractEventLoop, socket: str) -> Link:

@@ -8,17 +8,19 @@ model, in a run with no budget and no caller, goes without an entry: the stored 
 import asyncio
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
-from agentgpu import _keys
+from agentgpu._runs import charges, outcomes
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.shared_budget import SharedBudget
 from agentgpu._spend import Spend, current_account, total
-from agentgpu._storage import records, requests
+from agentgpu._storage import records
 from agentgpu._storage.records import Record
-from agentgpu._storage.requests import Answer
+from agentgpu._storage.requests import Answer, Request
 from agentgpu._storage.transcript import Transcript
 from agentgpu._units import NO_LIMIT, cost_units
+from agentgpu.messages import Reply
 
 # A caller may be blocking the very event loop that would finish the write.
 _STORE_PATIENCE_S = 10
@@ -33,9 +35,11 @@ class Ledger:
 
     can_tell = True
     """The session's preset has the event `spend`. If not, the next reply carries all that is untold."""
-    has_entries = has_direct_calls = has_used_budget = holds_reservation = is_budget_spent = False
+    has_entries = has_used_budget = holds_reservation = is_budget_spent = False
     _untold_tokens = _untold_cost = _begun = 0
     _shared: SharedBudget | None = None
+    _open: dict[str, tuple[Spend, bool]]
+    """The estimates of calls under way, and whether this run charges them."""
     _restored: Collection[str] = ()
     _behind_reply: list[Spend] | None = None
     """What the providers and runs that the model has called have spent."""
@@ -45,6 +49,7 @@ class Ledger:
         self.caller: Ledger | None = caller._first_open() if isinstance(caller, Ledger) else None
         self._behind_callers_reply = self.caller._list_for_reply() if self.caller else None
         self._link = scope.link
+        self._budgets, self._plan = scope.budgets, scope.plan
         self.is_in_model_call = False
         """What is spent meanwhile goes to the daemon with the call's answer."""
         self.unpriced = ""
@@ -59,7 +64,6 @@ class Ledger:
         with self._link.lock:
             self._prepare()
             self._begun += 1
-            self.has_direct_calls = True
             call = f"{self._token}-call{self._begun}"
             self._own_calls[call] = so_far, self._list_for_reply()
             self._enter(call, estimate, is_final=False)
@@ -85,6 +89,23 @@ class Ledger:
                 behind_reply.append(spend)
             self._enter(call, spend, is_final=True)
 
+    def add_late_reply(self, reply: object) -> None:
+        if (spend := self.spend_of_unusable(reply)) is not None:
+            with self._link.lock:
+                self.add(records.new_token(), spend)
+
+    def spend_of(self, reply: Reply) -> Spend:
+        unpriced = "" if reply.priced else getattr(self._plan.model, "__name__", "of this agent")
+        return Spend(reply.input_tokens, reply.output_tokens, reply.cost, bool(reply.estimated), unpriced)
+
+    def spend_of_unusable(self, reply: object) -> Spend | None:
+        """It has been paid for all the same. None unless it is a `Reply` with valid figures."""
+        with suppress(Exception):
+            if isinstance(reply, Reply):
+                outcomes.reply_fields(Reply("", (), reply.input_tokens, reply.output_tokens, reply.cost))
+                return self.spend_of(reply)
+        return None
+
     def add(self, entry: str, spend: Spend) -> None:
         """Once for each id, however often a crash repeats it."""
         self._prepare()
@@ -109,12 +130,12 @@ class Ledger:
     def may_borrow(self) -> bool:
         """Whether a caller holds a reservation of this run's budget."""
         budget = self._budget()
-        return any(one.holds_reservation and one._budget() == budget for one in self._and_callers())
+        return any(one.holds_reservation and one._budget() == budget for one in self._open_ones())
 
     def has_spent_a_callers_budget(self) -> bool:
         """One that this run doesn't reserve from."""
         budget = self._budget()
-        return any(one.is_budget_spent and one._budget() not in (budget, None) for one in self._and_callers())
+        return any(one.is_budget_spent and one._budget() not in (budget, None) for one in self._open_ones())
 
     def take_untold(self) -> dict[str, int]:
         """For an event that adds them to the session's totals."""
@@ -142,9 +163,8 @@ class Ledger:
             return
         self._prepare()
         self._restored = entries.keys()
-        for entry, record in entries.items():
-            if "budget" in record:
-                self._charge(scope, entry, record["budget"], Spend(*record["use"]))
+        for budget_key, charge in charges.of_entries(scope.key, entries):
+            self._charge(scope, budget_key, charge)
         totals = transcript.totals(0)
         self.give_back({name: max(totals[name] - told[name], 0) for name in ("tokens", "cost")})
 
@@ -154,10 +174,12 @@ class Ledger:
         if self._link.urgent:
             self._link.run_urgent()
         if self.has_entries and self._run is not None:
+            under_way = dict(self._open)
             for call, (so_far, _) in list(self._own_calls.items()):
                 self.end(call, so_far())
             for entry, (estimate, is_charged) in list(self._open.items()):
                 self._write(entry, estimate, True, is_charged)
+            self._open = under_way  # So that they aren't charged again as late ones.
         self.leave()
 
     def leave(self) -> None:
@@ -181,12 +203,12 @@ class Ledger:
             return
         self._token = records.new_token()
         self._own_calls: dict[str, tuple[Callable[[], Spend], list[Spend] | None]] = {}
-        self._open: dict[str, tuple[Spend, bool]] = {}
+        self._open = {}
         self._waiters: set[Future[None]] = set()
         self.has_entries = self.wants_replies = True
 
     def _budget(self) -> tuple[str, str] | None:
-        key = run[0].plan.budget_key if (run := self._run) else None
+        key = self._plan.budget_key
         return None if key is None else (self._link.socket, key)
 
     def _list_for_reply(self) -> list[Spend] | None:
@@ -202,7 +224,10 @@ class Ledger:
 
     def _first_open(self) -> "Ledger | None":
         """So that runs which each start the next make no endless chain."""
-        return next((one for one in self._and_callers() if one._run is not None), None)
+        return next(self._open_ones(), None)
+
+    def _open_ones(self) -> Iterator["Ledger"]:
+        return (one for one in self._and_callers() if one._run is not None)
 
     def _and_callers(self) -> Iterator["Ledger"]:
         ledger: Ledger | None = self
@@ -210,7 +235,13 @@ class Ledger:
             yield ledger
             ledger = ledger.caller
 
-    def _enter(self, entry: str, spend: Spend, is_final: bool, charged: Charged = frozenset()) -> None:
+    def _enter(self, entry: str, spend: Spend, is_final: bool) -> None:
+        self._enter_upwards(entry, spend, is_final, self._run is None, frozenset())
+
+    def _enter_upwards(
+        self, entry: str, spend: Spend, is_final: bool, is_late: bool, charged: Charged
+    ) -> None:
+        """Late spend is that of a function which outlasted its run. It is too late for all but the budget."""
         here: list[Ledger] = []
         elsewhere = None
         for ledger in self._and_callers():
@@ -219,13 +250,19 @@ class Ledger:
                 break
             here.append(ledger)
         for ledger in reversed(here):
+            budget = ledger._budget()
+            is_charged = budget is not None and budget not in charged
             if ledger._run is not None:
-                budget = ledger._budget()
-                is_charged = budget is not None and budget not in charged
                 charged |= {budget}
                 self._link.do(ledger._run[0], ledger._write, entry, spend, is_final, is_charged)
+            elif is_late and is_final:
+                charged |= {budget}
+                if is_charged and budget is not None and not (ledger.has_entries and entry in ledger._open):
+                    self._budgets.charge_late(budget[1], spend)
         if elsewhere is not None:  # To take a second link's lock could deadlock.
-            elsewhere._link.post_urgently(partial(elsewhere._enter, entry, spend, is_final, charged))
+            elsewhere._link.post_urgently(
+                partial(elsewhere._enter_upwards, entry, spend, is_final, is_late, charged)
+            )
 
     def _write(self, entry: str, spend: Spend, is_final: bool, is_charged: bool) -> None:
         assert self._run is not None
@@ -243,7 +280,7 @@ class Ledger:
         self._open.pop(entry, None)
         transcript.add_spend(spend)
         if is_charged:
-            self._charge(scope, entry, record["budget"], spend)
+            self._charge(scope, record["budget"], charges.of_spend(scope.key, entry, record["budget"], spend))
         elif self.caller is not None:
             scope.await_charges()
         self._untold_tokens += spend.input_tokens + spend.output_tokens
@@ -253,11 +290,8 @@ class Ledger:
         if not self.is_in_model_call:
             self.tell()
 
-    def _charge(self, scope: Scope, entry: str, budget_key: str, spend: Spend) -> None:
-        is_of_tokens = _keys.budget_unit(budget_key) == "tokens"
-        used = spend.input_tokens + spend.output_tokens if is_of_tokens else cost_units("cost", spend.cost)
+    def _charge(self, scope: Scope, budget_key: str, charge: Request) -> None:
         answers: list[Answer] = []
-        charge = requests.charge(scope.key, records.receipt_name(entry), budget_key, min(used, NO_LIMIT))
         scope.request_of_daemon(charge, answers)
         self.has_used_budget = True
         if budget_key == scope.plan.budget_key:  # Any other hears of it with its next charge.

@@ -1,8 +1,6 @@
 """Carries out the `reserve` and `call_model` calls of one `tool_loop` session."""
 
 import copy
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,7 +55,7 @@ class ModelCaller:
         """The daemon has moved on from whatever is under way."""
         self._decision = None
         if (job := self._job) is not None:
-            job.on_late = self._count_late
+            job.on_late = self._ledger.add_late_reply
             job.cancel()
             self._job, keeps_ticket = None, False
             self._ledger.end_model_call()
@@ -116,7 +114,7 @@ class ModelCaller:
         elif "entered" in record:
             self._ledger.give_back(fields)
         else:
-            self._ledger.add(record["id"], self._spend_of(reply))
+            self._ledger.add(record["id"], self._ledger.spend_of(reply))
 
     def count_unused_replies(self) -> None:
         """At the run's end."""
@@ -257,10 +255,11 @@ class ModelCaller:
                 record["entered"] = True
             data = records.encode(record)
         except BaseException as problem:  # The reply's classes may be the user's.
-            self._count(entry, value, ledger.add_reply)
+            if (spend := ledger.spend_of_unusable(value)) is not None:
+                ledger.add_reply(entry, spend)
             return self._report_failure(decision, problem)
         if "entered" in record:
-            ledger.add_reply(entry, self._spend_of(reply))
+            ledger.add_reply(entry, ledger.spend_of(reply))
             if (problem_with_reply := self._vet(decision, reply, record)) is not None:
                 return self._report_failure(decision, problem_with_reply)
             ledger.end_model_call()
@@ -303,22 +302,3 @@ class ModelCaller:
     ) -> None:
         self.offered[decision.call] = reply, record, fields, calls
         self._scope.send(self._scope.client.answer, decision, "reply", fields, 0, decision.call)
-
-    def _count_late(self, value: Any) -> None:
-        """From a thread that outlasted its call. A provider's calls in there have counted themselves."""
-        if not self._ledger.has_direct_calls:
-            self._count(records.new_token(), value, self._ledger.add)
-
-    def _count(self, entry: str, value: Any, add: Callable[[str, Spend], None]) -> None:
-        """A reply that can't be used has been paid for all the same."""
-        spend = None
-        with suppress(Exception):
-            if isinstance(value, Reply):
-                outcomes.reply_fields(Reply("", (), value.input_tokens, value.output_tokens, value.cost))
-                spend = self._spend_of(value)
-        if spend is not None:
-            add(entry, spend)
-
-    def _spend_of(self, reply: Reply) -> Spend:
-        unpriced = "" if reply.priced else getattr(self._scope.plan.model, "__name__", "of this agent")
-        return Spend(reply.input_tokens, reply.output_tokens, reply.cost, bool(reply.estimated), unpriced)

@@ -13,6 +13,7 @@ from agentgpu._link.link import Link
 from agentgpu._link.store_queue import Owner
 from agentgpu._native import Decision
 from agentgpu._runs.plan import Plan
+from agentgpu._spend import Spend
 from agentgpu._storage import requests
 from agentgpu._storage.requests import Answer
 from agentgpu.limits import Budget
@@ -131,7 +132,9 @@ class SharedBudget:
 
 
 class SharedBudgets:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, charge_late: Callable[[str, Spend], None]) -> None:
+        self.charge_late = charge_late
+        """For spend that has no run any more. It needs no link, since the run's event loop may be gone."""
         self._link = link
         self._by_key: OrderedDict[str, SharedBudget] = OrderedDict()
 

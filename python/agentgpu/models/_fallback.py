@@ -4,10 +4,11 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from agentgpu._link.jobs import is_async
+from agentgpu._spend import Invocation, current_account, current_invocation
 from agentgpu.errors import InvalidError, ModelError
 from agentgpu.messages import Model, Reply, Request
 from agentgpu.models import _threads
@@ -107,9 +108,32 @@ class Fallback:
 
 
 async def _call(model: Model, request: Request) -> Reply | str:
-    value = (
-        model(request)
-        if is_async(model)
-        else await asyncio.wrap_future(_threads.start(lambda: model(request)))
-    )
+    value = model(request) if is_async(model) else await _call_in_thread(model, request)
     return await value if inspect.isawaitable(value) else value
+
+
+async def _call_in_thread(model: Model, request: Request) -> Reply | str | Awaitable[Reply | str]:
+    """The thread can't be stopped, and what it spends after the model is given up still counts."""
+    account, invocation = None, Invocation()
+    if (outer := current_invocation.get()) is None or not outer.has_returned:
+        account = current_account.get()
+
+    def call() -> Reply | str | Awaitable[Reply | str]:
+        current_account.set(account)
+        current_invocation.set(invocation)
+        return model(request)
+
+    def count_late(_: object) -> None:
+        if account and not (invocation.has_spent or outcome.cancelled() or outcome.exception()):
+            account.add_late_reply(outcome.result())
+
+    outcome = _threads.start(call)
+    try:
+        value = await asyncio.wrap_future(outcome)
+    except asyncio.CancelledError:
+        outcome.add_done_callback(count_late)
+        raise
+    invocation.has_returned = True
+    if outer is not None:
+        outer.has_spent |= invocation.has_spent
+    return value
