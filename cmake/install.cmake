@@ -6,7 +6,7 @@ set(generated ${PROJECT_BINARY_DIR}/install)
 set(data ${CMAKE_INSTALL_DATADIR}/agentgpu)
 
 install(TARGETS agentgpud agentgpuctl)
-install(DIRECTORY program/presets monitoring DESTINATION ${data})
+install(DIRECTORY program/presets packaging/monitoring DESTINATION ${data})
 install(DIRECTORY docs/ DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES NOTICE DESTINATION ${CMAKE_INSTALL_DOCDIR})
 

@@ -4,11 +4,11 @@
 # A private name in each of these clashes with one in another file of its target.
 set(compiled_alone
   ctl/lines/reader.cpp ctl/monitor/terminal.cpp python/native/decision.cpp
-  tests/journal/folder_test.cpp tests/program/limit_test.cpp tests/scheduler/admission_test.cpp)
+  tests/journal/folder_test.cpp tests/program/limit_test.cpp tests/device/round/admission_test.cpp)
 # With this one in sight, clang-tidy objects that a test's daemon may throw as it is destroyed.
 list(APPEND compiled_alone tests/daemon/process.cpp)
 # GCC objects to a member of a private type unless its file is the main one.
-list(APPEND compiled_alone daemon/metrics_collector.cpp)
+list(APPEND compiled_alone daemon/monitoring/metrics_collector.cpp)
 list(TRANSFORM compiled_alone PREPEND ${PROJECT_SOURCE_DIR}/)
 
 function(targets_under folder result)

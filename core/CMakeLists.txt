@@ -1,4 +1,7 @@
 add_library(agentgpu_core STATIC
-  client.cpp definitions.cpp encoder.cpp history.cpp inspection.cpp journal.cpp reaper.cpp registry.cpp replay.cpp runtime.cpp
-  session_replay.cpp)
+  client.cpp durable/definitions.cpp durable/encoder.cpp durable/history.cpp durable/state_tools.cpp durable/committer.cpp reaper.cpp registry.cpp durable/recovery.cpp runtime.cpp
+  durable/session_recovery.cpp)
 target_link_libraries(agentgpu_core PUBLIC agentgpu_device agentgpu_journal agentgpu_program PRIVATE fmt::fmt)
+
+add_library(agentgpu_local STATIC local_service.cpp)
+target_link_libraries(agentgpu_local PUBLIC agentgpu_channel agentgpu_core)

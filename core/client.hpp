@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "device/log.hpp"
+#include "device/observe/change_log.hpp"
 #include "shm/mapping.hpp"
 
 namespace agentgpu::core {

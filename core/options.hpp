@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "device/engine.hpp"
+#include "device/host/engine.hpp"
 #include "journal/pairing.hpp"
 #include "program/library.hpp"
 #include "shm/atomics.hpp"

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "core/journal.hpp"
-#include "device/cpu_backend.hpp"
+#include "core/durable/committer.hpp"
+#include "device/cpu/cpu_backend.hpp"
 
 namespace agentgpu::core {
 namespace {

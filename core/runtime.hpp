@@ -14,7 +14,7 @@
 #include "core/options.hpp"
 #include "core/reaper.hpp"
 #include "core/registry.hpp"
-#include "device/engine.hpp"
+#include "device/host/engine.hpp"
 #include "journal/disk.hpp"
 #include "journal/reader.hpp"
 #include "journal/writer.hpp"

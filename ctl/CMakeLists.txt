@@ -1,24 +1,24 @@
-add_library(agentgpu_output STATIC json.cpp text.cpp)
+add_library(agentgpu_output STATIC output/json.cpp output/text.cpp)
 target_link_libraries(agentgpu_output PUBLIC fmt::fmt PRIVATE nlohmann_json::nlohmann_json)
 
-add_library(agentgpu_source STATIC source.cpp)
+add_library(agentgpu_source STATIC programs/source.cpp)
 target_link_libraries(agentgpu_source PRIVATE agentgpu_output agentgpu_program)
 
-foreach(folder trace plan stage replay calibrate)
+foreach(folder trace plan harness replay calibrate)
   add_subdirectory(${folder})
 endforeach()
 
 add_executable(agentgpuctl
-  bench.cpp check.cpp drain.cpp load.cpp main.cpp send.cpp simulate.cpp state.cpp status.cpp
-  decision.cpp identity.cpp status_page.cpp user.cpp
-  calibrate/calibrate.cpp replay/replay.cpp stage/daemon.cpp stage/live.cpp stage/process.cpp
-  demo/demo.cpp demo/recorded.cpp demo/replay.cpp demo/script.cpp demo/seeded.cpp
+  bench/bench.cpp programs/check.cpp admin/drain.cpp programs/load.cpp main.cpp lines/send.cpp lines/simulate.cpp admin/state.cpp monitor/status.cpp
+  output/decision.cpp output/identity.cpp monitor/status_page.cpp folder/user.cpp
+  calibrate/calibrate.cpp replay/replay.cpp harness/daemon.cpp harness/live.cpp harness/process.cpp
+  demo/demo.cpp demo/recorded.cpp demo/client.cpp demo/script.cpp demo/seeded.cpp
   folder/folder.cpp folder/host.cpp folder/snapshot.cpp folder/target.cpp
-  inquiry/history.cpp inquiry/phrases.cpp inquiry/session.cpp inquiry/sessions.cpp inquiry/tail.cpp
+  sessions/history.cpp sessions/phrases.cpp sessions/session.cpp sessions/sessions.cpp sessions/tail.cpp
   doctor/daemon.cpp doctor/disk.cpp doctor/doctor.cpp doctor/driver.cpp doctor/gpu.cpp doctor/host.cpp
-  doctor/patient.cpp doctor/socket.cpp graph/diagram.cpp graph/formats.cpp graph/graph.cpp
+  doctor/daemon_facts.cpp doctor/socket.cpp graph/diagram.cpp graph/formats.cpp graph/graph.cpp
   lines/driver.cpp lines/reader.cpp lines/request.cpp
-  monitor/facts.cpp monitor/listings.cpp monitor/sheet.cpp monitor/terminal.cpp monitor/top.cpp
+  monitor/facts.cpp monitor/listings.cpp output/styled_table.cpp monitor/terminal.cpp monitor/top.cpp
   monitor/view.cpp monitor/wording.cpp
   plan/findings.cpp plan/plan.cpp plan/report.cpp plan/step_cost.cpp plan/wording.cpp)
 target_link_libraries(agentgpuctl PRIVATE

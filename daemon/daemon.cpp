@@ -2,15 +2,15 @@
 
 #include <fmt/core.h>
 
-#include "daemon/endpoint.hpp"
+#include "daemon/engine/pinning.hpp"
 #include "daemon/log.hpp"
-#include "daemon/pinning.hpp"
-#include "daemon/reloader.hpp"
-#include "daemon/server.hpp"
-#include "daemon/socket_link.hpp"
-#include "daemon/supervision.hpp"
+#include "daemon/programs/reloader.hpp"
+#include "daemon/service/supervision.hpp"
+#include "daemon/socket/endpoint.hpp"
+#include "daemon/socket/server.hpp"
+#include "daemon/socket/socket_link.hpp"
 #include "daemon/ticker.hpp"
-#include "device/cpu_backend.hpp"
+#include "device/cpu/cpu_backend.hpp"
 
 namespace agentgpu::daemon {
 namespace {

@@ -4,10 +4,10 @@
 #include <string>
 
 #include "core/options.hpp"
-#include "daemon/engine_choice.hpp"
-#include "daemon/metrics.hpp"
-#include "daemon/service_manager.hpp"
-#include "daemon/users.hpp"
+#include "daemon/engine/engine_choice.hpp"
+#include "daemon/monitoring/metrics.hpp"
+#include "daemon/service/service_manager.hpp"
+#include "daemon/socket/users.hpp"
 
 namespace agentgpu::daemon {
 

@@ -1,10 +1,10 @@
 // The body of the persistent kernel, and of the CPU engine's thread: rounds until told to stop or idle.
 #pragma once
 
-#include "device/admission.hpp"
-#include "device/listing.hpp"
-#include "device/release.hpp"
-#include "device/wave.hpp"
+#include "device/cohorts/release.hpp"
+#include "device/observe/listing.hpp"
+#include "device/round/admission.hpp"
+#include "device/round/wave.hpp"
 
 namespace agentgpu::device {
 

@@ -1,4 +1,4 @@
-// How files are named, and the two headers. docs/journal-format.md draws them.
+// How files are named, and the two headers. docs/reference/journal-format.md draws them.
 #pragma once
 
 #include <bit>

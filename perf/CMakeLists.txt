@@ -25,7 +25,7 @@ else()
   message(STATUS "Building without the Redis benchmark and the check of the peers: hiredis is missing")
 endif()
 
-# Runs by itself; see docs/plan.md.
+# Runs by itself; see docs/gpu/plan.md.
 add_executable(perf_solver solver.cpp)
 target_link_libraries(perf_solver PRIVATE agentgpu_plan)
 

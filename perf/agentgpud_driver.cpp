@@ -2,7 +2,7 @@
 // LOAD is `tool_loop`, the same with `no_timers` or `all_timers` armed, or `routes` for that of routes.hpp.
 #include <thread>
 
-#include "ctl/bench_workload.hpp"
+#include "ctl/bench/workload.hpp"
 #include "perf/driver.hpp"
 #include "perf/fleet.hpp"
 #include "perf/routes.hpp"

@@ -2,8 +2,8 @@
 #include <map>
 #include <set>
 
-#include "device/cpu_backend.hpp"
-#include "local/service.hpp"
+#include "core/local_service.hpp"
+#include "device/cpu/cpu_backend.hpp"
 #include "perf/driver.hpp"
 #include "perf/handwritten/server.hpp"
 #include "perf/mischief.hpp"

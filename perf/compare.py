@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure agentgpud beside its peers and the machine's own floors. docs/performance.md has the method."""
+"""Measure agentgpud beside its peers and the machine's own floors. docs/internals/performance.md has the method."""
 
 import argparse
 import json
@@ -85,7 +85,7 @@ def run(options: argparse.Namespace) -> None:
     hardware["file_system"] = machine.file_system(options.state_dir)
     print(f"{hardware['cpu']}; {options.engine} engine; state on {hardware['file_system']}", flush=True)
 
-    report: Raw = {"method": "docs/performance.md", "machine": hardware, "parts": {}}
+    report: Raw = {"method": "docs/internals/performance.md", "machine": hardware, "parts": {}}
     for name, part in parts.items():
         progress(name)
         report["parts"][name] = raw = run_part(part, options, redis if part.uses_redis else None)

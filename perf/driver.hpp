@@ -19,7 +19,7 @@
 #include <string>
 #include <string_view>
 
-#include "ctl/bench_figures.hpp"
+#include "ctl/bench/figures.hpp"
 #include "shm/limits.hpp"
 
 namespace agentgpu::perf {

@@ -17,7 +17,7 @@ from outcome import markdown
 from publish import ROOT, write_report
 
 REPORT = Path("perf/kernel_cost.json")
-PAGE = Path("docs/engines.md")
+PAGE = Path("docs/internals/engines.md")
 PTX = "emulated/sm_90.ptx"
 TOLERANCE = 0.05
 REGION = re.compile(r"(<!-- counts: ([^>]*) -->\n).*?(<!-- end -->)", re.DOTALL)

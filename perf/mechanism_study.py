@@ -1,4 +1,4 @@
-"""The part `mechanisms`: runs perf_mechanisms. docs/mechanisms.md has the method."""
+"""The part `mechanisms`: runs perf_mechanisms. docs/internals/mechanisms.md has the method."""
 
 import json
 from contextlib import ExitStack

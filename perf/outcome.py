@@ -1,4 +1,4 @@
-"""What a part of the benchmark gives, and how that is printed: as Markdown, for docs/performance.md."""
+"""What a part of the benchmark gives, and how that is printed: as Markdown, for docs/internals/performance.md."""
 
 import sys
 from collections.abc import Sequence

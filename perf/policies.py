@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Replay a load under each policy, and print the Markdown table of docs/replay.md."""
+"""Replay a load under each policy, and print the Markdown table of docs/gpu/replay.md."""
 
 import argparse
 import json

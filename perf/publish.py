@@ -17,7 +17,7 @@ from processes import MeasurementError
 
 ROOT = Path(__file__).resolve().parent.parent
 REPORT = Path("perf/report.json")
-PLOTS = Path("docs/plots")
+PLOTS = Path("docs/internals/plots")
 
 OPENING = re.compile(r"^<!-- figures: (.*) -->\n", re.MULTILINE)
 CLOSING = "<!-- end -->"
@@ -125,7 +125,7 @@ def stale_files(root: Path) -> dict[Path, str]:
         "goals": goals(list(outcomes.values())),
         "headline": headline(report, list(outcomes.values())),
     }
-    files = {page: fill(page, regions) for page in [root / "README.md", *root.glob("docs/*.md")]}
+    files = {page: fill(page, regions) for page in [root / "README.md", *root.glob("docs/**/*.md")]}
     for outcome in outcomes.values():
         files |= {root / PLOTS / f"{plot.name}.svg": plots.svg(plot) for plot in outcome.plots}
     return {path: text for path, text in files.items() if not path.exists() or path.read_text() != text}

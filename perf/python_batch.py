@@ -27,7 +27,7 @@ PROGRAMS = Path(__file__).resolve().parent.parent / "build" / "bin"
 TIMES_REDIS_MIN = 10
 PATIENCE_SECONDS = 30
 
-# The settings and the mix of events are those of ctl/bench_script.hpp.
+# The settings and the mix of events are those of ctl/bench/script.hpp.
 SETTINGS = {
     **dict.fromkeys(["max_steps", "max_tokens", "turns"], 1 << 46),
     **dict.fromkeys(["model_timeout_ms", "tool_timeout_ms"], 86_400_000),

@@ -1,7 +1,7 @@
 // The workload of `agentgpuctl bench` against Redis.
 #include <csignal>
 
-#include "ctl/bench_workload.hpp"
+#include "ctl/bench/workload.hpp"
 #include "perf/driver.hpp"
 #include "perf/redis_client.hpp"
 

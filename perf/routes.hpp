@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "agentgpu/agentgpu.hpp"
-#include "ctl/bench_figures.hpp"
+#include "ctl/bench/figures.hpp"
 
 namespace agentgpu::perf {
 

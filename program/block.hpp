@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "device/bytecode.hpp"
+#include "device/rules/bytecode.hpp"
 #include "program/expression.hpp"
 
 namespace agentgpu::program {

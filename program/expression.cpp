@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "device/arithmetic.hpp"
+#include "device/rules/arithmetic.hpp"
 
 namespace agentgpu::program {
 namespace {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "device/bytecode.hpp"
+#include "device/rules/bytecode.hpp"
 
 namespace agentgpu::program {
 

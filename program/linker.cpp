@@ -7,7 +7,7 @@
 #include <bit>
 #include <span>
 
-#include "device/bytecode.hpp"
+#include "device/rules/bytecode.hpp"
 
 namespace agentgpu::program {
 namespace {

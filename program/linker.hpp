@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "device/tables.hpp"
+#include "device/rules/tables.hpp"
 #include "program/names.hpp"
 #include "program/program.hpp"
 

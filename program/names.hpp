@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "device/tables.hpp"
+#include "device/rules/tables.hpp"
 #include "shm/catalog.hpp"
 
 namespace agentgpu::program {

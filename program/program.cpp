@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "device/bytecode.hpp"
+#include "device/rules/bytecode.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::program {

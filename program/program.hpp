@@ -9,7 +9,7 @@
 
 namespace agentgpu::program {
 
-// See device/bytecode.hpp.
+// See device/rules/bytecode.hpp.
 struct Routine {
   std::vector<int64_t> words;  // Instructions, then constants.
   uint32_t instruction_count = 0;

@@ -6,7 +6,7 @@
 #include <bitset>
 #include <optional>
 
-#include "device/bytecode.hpp"
+#include "device/rules/bytecode.hpp"
 
 namespace agentgpu::program {
 namespace {

@@ -97,7 +97,7 @@ FAULTS = (
     Fault("two blocks take one shard", "", r"%ctaid\.x", "0", SHARDED_SELF_TEST, "a race between blocks"),
     Fault(
         "a word that blocks share is changed at block scope",
-        "places.hpp: Team::replace(",
+        "worker_capacity.hpp: Team::replace(",
         r"\.relaxed\.gpu",
         ".relaxed.cta",
         WORKERS,
@@ -129,7 +129,7 @@ FAULTS = (
     ),
     Fault(
         "the release of a log page lost",
-        "logbook.hpp: Team::release(shard_.log->filled",
+        "change_log_writer.hpp: Team::release(shard_.log->filled",
         r"st\.release",
         "st.relaxed",
         backend_test("the host reads a log page"),
@@ -206,7 +206,7 @@ FAULTS = (
     ),
     Fault(
         "a listing shows a wrong age",
-        "surveyor.hpp: sighting.age_ms = age_ms(session)",
+        "queries.hpp: sighting.age_ms = age_ms(session)",
         r"mul\.hi\.s64",
         "mul.lo.s64",
         SELF_TEST,
@@ -222,7 +222,7 @@ FAULTS = (
     ),
     Fault(
         "the journal gets wrong vars",
-        "logbook.hpp: rest[i] = session.words()[i]",
+        "change_log_writer.hpp: rest[i] = session.words()[i]",
         r"(st\.u64\s+\[.*\]), %rd\d+;",
         r"\1, 1;",
         DURABLE_SELF_TEST,
@@ -242,8 +242,9 @@ FAULTS = (
 def positions_of(place: str, ptx: str) -> set[tuple[str, str]]:
     """Gives the place's file and lines as `.loc` numbers them."""
     name, _, text = place.partition(": ")
-    files = re.findall(rf'\.file\s+(\d+) ".*/device/{re.escape(name)}"', ptx)
-    lines = enumerate((ROOT / "device" / name).read_text().splitlines(), start=1)
+    files = re.findall(rf'\.file\s+(\d+) ".*/device/(?:\w+/)?{re.escape(name)}"', ptx)
+    (path,) = (ROOT / "device").rglob(name)
+    lines = enumerate(path.read_text().splitlines(), start=1)
     return {(file, str(number)) for number, line in lines if text in line for file in files}
 
 

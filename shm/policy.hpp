@@ -1,4 +1,4 @@
-// When events run, and the account of how they fared. docs/cohorts.md says what the terms mean.
+// When events run, and the account of how they fared. docs/gpu/cohorts.md says what the terms mean.
 #pragma once
 
 #include <array>

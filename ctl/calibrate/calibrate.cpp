@@ -4,13 +4,13 @@
 
 #include <list>
 
-#include "ctl/calibrate/survey.hpp"
+#include "ctl/calibrate/step_search.hpp"
 #include "ctl/calibrate/timing.hpp"
-#include "ctl/json.hpp"
-#include "ctl/progress.hpp"
-#include "ctl/source.hpp"
-#include "ctl/stage/live.hpp"
-#include "ctl/text.hpp"
+#include "ctl/harness/live.hpp"
+#include "ctl/output/json.hpp"
+#include "ctl/output/progress.hpp"
+#include "ctl/output/text.hpp"
+#include "ctl/programs/source.hpp"
 #include "program/compile.hpp"
 
 namespace agentgpu::ctl {

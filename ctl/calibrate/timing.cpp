@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "ctl/calibrate/survey.hpp"
+#include "ctl/calibrate/step_search.hpp"
 
 namespace agentgpu::ctl::calibrate {
 

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "ctl/calibrate/troupe.hpp"
+#include "ctl/calibrate/session_group.hpp"
 
 namespace agentgpu::ctl::calibrate {
 

@@ -8,12 +8,12 @@
 #include <span>
 
 #include "ctl/commands.hpp"
-#include "ctl/demo/replay.hpp"
-#include "ctl/json.hpp"
-#include "ctl/source.hpp"
-#include "ctl/stage/daemon.hpp"
-#include "ctl/status_page.hpp"
-#include "ctl/text.hpp"
+#include "ctl/demo/client.hpp"
+#include "ctl/harness/daemon.hpp"
+#include "ctl/monitor/status_page.hpp"
+#include "ctl/output/json.hpp"
+#include "ctl/output/text.hpp"
+#include "ctl/programs/source.hpp"
 
 namespace agentgpu::ctl {
 namespace demo {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ctl/doctor/daemon_facts.hpp"
 #include "ctl/doctor/doctor.hpp"
-#include "ctl/doctor/patient.hpp"
 
 namespace agentgpu::ctl::doctor {
 

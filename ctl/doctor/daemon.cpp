@@ -7,7 +7,7 @@
 #include "client/connection.hpp"
 #include "ctl/doctor/checks.hpp"
 #include "ctl/monitor/wording.hpp"
-#include "ctl/text.hpp"
+#include "ctl/output/text.hpp"
 #include "shm/atomics.hpp"
 #include "shm/duration.hpp"
 

@@ -6,8 +6,8 @@
 #include <array>
 
 #include "ctl/doctor/checks.hpp"
-#include "ctl/json.hpp"
-#include "ctl/text.hpp"
+#include "ctl/output/json.hpp"
+#include "ctl/output/text.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::ctl {

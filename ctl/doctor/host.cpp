@@ -7,7 +7,7 @@
 
 #include "ctl/doctor/checks.hpp"
 #include "ctl/monitor/wording.hpp"
-#include "ctl/text.hpp"
+#include "ctl/output/text.hpp"
 #include "shm/descriptor.hpp"
 #include "shm/segment.hpp"
 

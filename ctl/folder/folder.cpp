@@ -9,8 +9,8 @@
 
 #include "agentgpu/agentgpu.hpp"
 #include "client/connection.hpp"
-#include "ctl/status_page.hpp"
-#include "daemon/socket_link.hpp"
+#include "ctl/monitor/status_page.hpp"
+#include "daemon/socket/socket_link.hpp"
 #include "journal/copy.hpp"
 #include "journal/format.hpp"
 #include "shm/atomics.hpp"

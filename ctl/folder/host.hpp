@@ -7,7 +7,7 @@
 #include <string>
 
 #include "ctl/folder/folder.hpp"
-#include "ctl/stage/process.hpp"
+#include "ctl/harness/process.hpp"
 #include "shm/descriptor.hpp"
 
 namespace agentgpu::ctl {

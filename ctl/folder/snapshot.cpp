@@ -7,7 +7,7 @@
 #include "client/admin.hpp"
 #include "client/connection.hpp"
 #include "ctl/folder/folder.hpp"
-#include "ctl/status_page.hpp"
+#include "ctl/monitor/status_page.hpp"
 #include "journal/copy.hpp"
 #include "shm/atomics.hpp"
 #include "store/old_payloads.hpp"

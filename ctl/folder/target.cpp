@@ -3,8 +3,8 @@
 #include <sys/stat.h>
 
 #include "ctl/folder/host.hpp"
-#include "ctl/user.hpp"
-#include "daemon/socket_link.hpp"
+#include "ctl/folder/user.hpp"
+#include "daemon/socket/socket_link.hpp"
 
 namespace agentgpu::ctl {
 namespace {

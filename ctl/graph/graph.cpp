@@ -5,8 +5,8 @@
 #include "client/admin.hpp"
 #include "ctl/graph/diagram.hpp"
 #include "ctl/graph/formats.hpp"
-#include "ctl/json.hpp"
-#include "ctl/source.hpp"
+#include "ctl/output/json.hpp"
+#include "ctl/programs/source.hpp"
 #include "program/compile.hpp"
 
 namespace agentgpu::ctl {

@@ -6,13 +6,13 @@
 #include <vector>
 
 #include "ctl/commands.hpp"
-#include "ctl/decision.hpp"
-#include "ctl/identity.hpp"
-#include "ctl/json.hpp"
 #include "ctl/lines/link.hpp"
 #include "ctl/lines/reader.hpp"
 #include "ctl/lines/request.hpp"
-#include "ctl/text.hpp"
+#include "ctl/output/decision.hpp"
+#include "ctl/output/identity.hpp"
+#include "ctl/output/json.hpp"
+#include "ctl/output/text.hpp"
 #include "program/presets.hpp"
 #include "program/suggest.hpp"
 

@@ -8,9 +8,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "ctl/identity.hpp"
 #include "ctl/lines/reader.hpp"
-#include "ctl/text.hpp"
+#include "ctl/output/identity.hpp"
+#include "ctl/output/text.hpp"
 #include "program/suggest.hpp"
 #include "shm/limits.hpp"
 

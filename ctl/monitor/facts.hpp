@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "ctl/json.hpp"
+#include "ctl/output/json.hpp"
 #include "shm/snapshot.hpp"
 
 namespace agentgpu::ctl::monitor {

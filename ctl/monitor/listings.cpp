@@ -4,10 +4,10 @@
 #include "client/admin.hpp"
 #include "ctl/monitor/facts.hpp"
 #include "ctl/monitor/monitor.hpp"
-#include "ctl/monitor/sheet.hpp"
+#include "ctl/monitor/status_page.hpp"
 #include "ctl/monitor/wording.hpp"
-#include "ctl/status_page.hpp"
-#include "ctl/text.hpp"
+#include "ctl/output/styled_table.hpp"
+#include "ctl/output/text.hpp"
 #include "shm/protocol.hpp"
 
 namespace agentgpu::ctl {

@@ -6,10 +6,10 @@
 
 #include "ctl/monitor/facts.hpp"
 #include "ctl/monitor/monitor.hpp"
+#include "ctl/monitor/status_page.hpp"
 #include "ctl/monitor/terminal.hpp"
 #include "ctl/monitor/view.hpp"
 #include "ctl/monitor/wording.hpp"
-#include "ctl/status_page.hpp"
 #include "shm/atomics.hpp"
 #include "shm/protocol.hpp"
 

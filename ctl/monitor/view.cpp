@@ -9,7 +9,7 @@
 
 #include "ctl/monitor/facts.hpp"
 #include "ctl/monitor/wording.hpp"
-#include "ctl/text.hpp"
+#include "ctl/output/text.hpp"
 
 namespace agentgpu::ctl::monitor {
 namespace {

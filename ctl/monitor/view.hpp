@@ -6,7 +6,7 @@
 #include <string>
 
 #include "ctl/monitor/sample.hpp"
-#include "ctl/monitor/sheet.hpp"
+#include "ctl/output/styled_table.hpp"
 
 namespace agentgpu::ctl::monitor {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "ctl/json.hpp"
+#include "ctl/output/json.hpp"
 #include "ctl/plan/options.hpp"
 #include "ctl/plan/shares.hpp"
 

@@ -6,8 +6,8 @@
 #include <map>
 #include <utility>
 
+#include "ctl/output/progress.hpp"
 #include "ctl/plan/workload.hpp"
-#include "ctl/progress.hpp"
 
 namespace agentgpu::ctl::plan {
 namespace {

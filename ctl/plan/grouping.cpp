@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "ctl/commands.hpp"
-#include "ctl/source.hpp"
+#include "ctl/programs/source.hpp"
 #include "program/compile.hpp"
 #include "program/library.hpp"
 #include "program/suggest.hpp"

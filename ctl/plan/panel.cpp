@@ -10,9 +10,9 @@
 #include <span>
 #include <stdexcept>
 
+#include "ctl/output/progress.hpp"
+#include "ctl/output/text.hpp"
 #include "ctl/plan/options.hpp"
-#include "ctl/progress.hpp"
-#include "ctl/text.hpp"
 
 namespace agentgpu::ctl::plan {
 namespace {

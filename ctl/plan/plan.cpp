@@ -5,12 +5,12 @@
 
 #include <filesystem>
 
-#include "ctl/json.hpp"
+#include "ctl/output/json.hpp"
+#include "ctl/output/text.hpp"
 #include "ctl/plan/findings.hpp"
 #include "ctl/plan/report.hpp"
 #include "ctl/plan/wording.hpp"
 #include "ctl/plan/workload.hpp"
-#include "ctl/text.hpp"
 
 namespace agentgpu::ctl::plan {
 namespace {

@@ -9,10 +9,10 @@
 #include <set>
 #include <span>
 
+#include "ctl/output/progress.hpp"
+#include "ctl/output/text.hpp"
 #include "ctl/plan/plot.hpp"
 #include "ctl/plan/wording.hpp"
-#include "ctl/progress.hpp"
-#include "ctl/text.hpp"
 #include "program/suggest.hpp"
 #include "shm/duration.hpp"
 

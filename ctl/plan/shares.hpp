@@ -1,4 +1,4 @@
-// How many of a load's events could run in cohorts. docs/plan.md defines the three.
+// How many of a load's events could run in cohorts. docs/gpu/plan.md defines the three.
 #pragma once
 
 #include <cstdint>

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <ctime>
 
-#include "ctl/bench_workload.hpp"
-#include "device/cpu_backend.hpp"
-#include "local/service.hpp"
+#include "core/local_service.hpp"
+#include "ctl/bench/workload.hpp"
+#include "device/cpu/cpu_backend.hpp"
 #include "program/compile.hpp"
 
 namespace agentgpu::ctl::plan {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ctl/text.hpp"
+#include "ctl/output/text.hpp"
 #include "program/suggest.hpp"
 #include "shm/duration.hpp"
 

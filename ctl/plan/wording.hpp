@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "ctl/output/text.hpp"
 #include "ctl/plan/findings.hpp"
-#include "ctl/text.hpp"
 
 namespace agentgpu::ctl::plan {
 

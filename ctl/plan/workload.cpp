@@ -7,8 +7,8 @@
 #include <unordered_map>
 
 #include "ctl/commands.hpp"
+#include "ctl/output/text.hpp"
 #include "ctl/plan/grouping.hpp"
-#include "ctl/text.hpp"
 #include "ctl/trace/trace.hpp"
 #include "program/suggest.hpp"
 

@@ -3,9 +3,9 @@
 
 #include <CLI/CLI.hpp>
 
+#include "ctl/harness/harness.hpp"
 #include "ctl/plan/flags.hpp"
 #include "ctl/replay/replay.hpp"
-#include "ctl/stage/stage.hpp"
 
 namespace agentgpu::ctl {
 

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "ctl/progress.hpp"
+#include "ctl/output/progress.hpp"
 
 namespace agentgpu::ctl::replay {
 namespace {

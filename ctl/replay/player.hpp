@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
+#include "ctl/harness/harness.hpp"
 #include "ctl/plan/load.hpp"
 #include "ctl/replay/script.hpp"
-#include "ctl/stage/stage.hpp"
 
 namespace agentgpu::ctl::replay {
 

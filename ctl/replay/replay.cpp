@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
-#include "ctl/json.hpp"
+#include "ctl/harness/live.hpp"
+#include "ctl/output/json.hpp"
+#include "ctl/output/text.hpp"
 #include "ctl/plan/figures.hpp"
 #include "ctl/plan/workload.hpp"
 #include "ctl/replay/player.hpp"
-#include "ctl/stage/live.hpp"
-#include "ctl/text.hpp"
 #include "shm/duration.hpp"
 
 namespace agentgpu::ctl {

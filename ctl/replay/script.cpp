@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "ctl/text.hpp"
+#include "ctl/output/text.hpp"
 
 namespace agentgpu::ctl::replay {
 namespace {

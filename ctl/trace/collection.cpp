@@ -5,7 +5,7 @@
 #include <map>
 #include <tuple>
 
-#include "ctl/text.hpp"
+#include "ctl/output/text.hpp"
 #include "ctl/trace/input.hpp"
 #include "ctl/trace/limits.hpp"
 #include "ctl/trace/merge.hpp"

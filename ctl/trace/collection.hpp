@@ -9,8 +9,8 @@
 
 #include "ctl/trace/names.hpp"
 #include "ctl/trace/notes.hpp"
+#include "ctl/trace/observation.hpp"
 #include "ctl/trace/output.hpp"
-#include "ctl/trace/sighting.hpp"
 #include "ctl/trace/trace.hpp"
 
 namespace agentgpu::ctl::trace {

@@ -8,7 +8,7 @@
 #include <new>
 #include <system_error>
 
-#include "ctl/text.hpp"
+#include "ctl/output/text.hpp"
 #include "ctl/trace/limits.hpp"
 
 namespace agentgpu::ctl::trace {

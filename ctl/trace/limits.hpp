@@ -1,4 +1,4 @@
-// Every limit on what a trace may hold, with its reason. docs/traces.md repeats them.
+// Every limit on what a trace may hold, with its reason. docs/gpu/traces.md repeats them.
 #pragma once
 
 #include <cstddef>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ctl/trace/notes.hpp"
-#include "ctl/trace/sighting.hpp"
+#include "ctl/trace/observation.hpp"
 
 namespace agentgpu::ctl::trace {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "ctl/text.hpp"
+#include "ctl/output/text.hpp"
 #include "ctl/trace/input.hpp"
 #include "ctl/trace/limits.hpp"
 

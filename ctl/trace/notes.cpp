@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "ctl/text.hpp"
+#include "ctl/output/text.hpp"
 
 namespace agentgpu::ctl::trace {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "ctl/trace/sighting.hpp"
+#include "ctl/trace/observation.hpp"
 #include "ctl/trace/value.hpp"
 
 namespace agentgpu::ctl::trace {

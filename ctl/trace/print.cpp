@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <optional>
 
-#include "ctl/json.hpp"
-#include "ctl/text.hpp"
+#include "ctl/output/json.hpp"
+#include "ctl/output/text.hpp"
 #include "ctl/trace/cell.hpp"
 #include "ctl/trace/trace.hpp"
 

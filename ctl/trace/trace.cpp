@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <set>
 
-#include "ctl/progress.hpp"
+#include "ctl/output/progress.hpp"
 #include "ctl/trace/formats.hpp"
 
 namespace agentgpu::ctl::trace {

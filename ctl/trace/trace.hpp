@@ -1,4 +1,5 @@
-// Recorded runs of agents, as one row for each call of the model. docs/traces.md has the formats and rules.
+// Recorded runs of agents, as one row for each call of the model. docs/gpu/traces.md has the formats and
+// rules.
 #pragma once
 
 #include <cstddef>

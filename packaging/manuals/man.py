@@ -13,7 +13,7 @@ FILES = {
     "/etc/agentgpu/programs/": "Its programs. After a change, run: systemctl reload agentgpu",
     "/run/agentgpu/agentgpu.sock": "Its socket, for the members of the group agentgpu-clients.",
     "/var/lib/agentgpu/": "Its journal.",
-    "/usr/share/doc/agentgpu/": "The manual. Start with operations.md.",
+    "/usr/share/doc/agentgpu/": "The manual. Start with index.md.",
 }
 ESCAPES = str.maketrans({"\\": r"\e", "-": r"\-", "'": r"\(aq", "`": r"\(ga", "^": r"\(ha", "~": r"\(ti"})
 

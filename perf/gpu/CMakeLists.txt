@@ -1,4 +1,4 @@
-add_library(perf_process STATIC ${PROJECT_SOURCE_DIR}/ctl/stage/process.cpp)
+add_library(perf_process STATIC ${PROJECT_SOURCE_DIR}/ctl/harness/process.cpp)
 target_link_libraries(perf_process PRIVATE fmt::fmt)
 
 if(NOT AGENTGPU_HAS_CUDA)

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "agentgpu/agentgpu.hpp"
-#include "ctl/stage/process.hpp"
+#include "ctl/harness/process.hpp"
 #include "shm/mapping.hpp"
 #include "shm/status.hpp"
 

@@ -1,4 +1,4 @@
-// gpu_probes NAME [--small] runs one probe and prints one JSON object. See docs/gpu-check.md.
+// gpu_probes NAME [--small] runs one probe and prints one JSON object. See docs/gpu/check.md.
 #include <algorithm>
 #include <array>
 #include <cstdlib>

@@ -6,7 +6,7 @@
 #include <optional>
 #include <thread>
 
-#include "ctl/stage/process.hpp"
+#include "ctl/harness/process.hpp"
 #include "perf/gpu/gpu.hpp"
 #include "perf/gpu/probes.hpp"
 

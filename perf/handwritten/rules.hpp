@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "device/arithmetic.hpp"
+#include "device/rules/arithmetic.hpp"
 #include "perf/handwritten/session.hpp"
 
 namespace agentgpu::perf::handwritten {

@@ -7,7 +7,7 @@
 #include <queue>
 #include <tuple>
 
-#include "device/input.hpp"
+#include "device/round/input.hpp"
 #include "perf/handwritten/outbox.hpp"
 #include "perf/handwritten/rules.hpp"
 #include "perf/handwritten/table.hpp"

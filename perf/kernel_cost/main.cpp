@@ -1,12 +1,12 @@
 // Runs the benchmark's load through the emulated kernel, and prints what each kind of round costs as one JSON
-// object. perf/kernel_cost.py runs it; docs/engines.md has the method.
+// object. perf/kernel_cost.py runs it; docs/internals/engines.md has the method.
 #include <cstdio>
 
-#include "ctl/bench_workload.hpp"
-#include "ctl/json.hpp"
-#include "device/cuda_backend.hpp"
+#include "core/local_service.hpp"
+#include "ctl/bench/workload.hpp"
+#include "ctl/output/json.hpp"
+#include "device/cuda/cuda_backend.hpp"
 #include "journal/memory_disk.hpp"
-#include "local/service.hpp"
 #include "perf/kernel_cost/counter.hpp"
 #include "program/compile.hpp"
 #include "tests/emulator/runtime/context.hpp"

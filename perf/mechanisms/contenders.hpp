@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "device/cpu_backend.hpp"
-#include "device/cuda_backend.hpp"
+#include "device/cpu/cpu_backend.hpp"
+#include "device/cuda/cuda_backend.hpp"
 #include "perf/mechanisms/cpu_core.hpp"
 #include "perf/mechanisms/scheduler.hpp"
 

@@ -1,4 +1,4 @@
-// perf_mechanisms runs the mechanism study and prints one JSON object. See docs/mechanisms.md.
+// perf_mechanisms runs the mechanism study and prints one JSON object. See docs/internals/mechanisms.md.
 #include <getopt.h>
 
 #include <charconv>

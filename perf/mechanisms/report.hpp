@@ -1,10 +1,10 @@
-// The board as JSON. docs/mechanisms.md has the keys.
+// The board as JSON. docs/internals/mechanisms.md has the keys.
 #pragma once
 
 #include <cmath>
 #include <optional>
 
-#include "ctl/json.hpp"
+#include "ctl/output/json.hpp"
 #include "perf/mechanisms/study.hpp"
 
 namespace agentgpu::mechanisms {

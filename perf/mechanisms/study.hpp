@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "ctl/stage/process.hpp"
+#include "ctl/harness/process.hpp"
 #include "perf/mechanisms/board.hpp"
 #include "perf/mechanisms/mechanism.hpp"
 #include "shm/atomics.hpp"

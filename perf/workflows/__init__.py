@@ -1,1 +1,1 @@
-"""agentgpud beside DBOS, Temporal and LangGraph. docs/peers.md has the method."""
+"""agentgpud beside DBOS, Temporal and LangGraph. docs/internals/peers.md has the method."""

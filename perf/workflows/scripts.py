@@ -11,7 +11,7 @@ from processes import MeasurementError
 
 from workflows.tool_loop import COPIES_MAX, Decision, Event, Settings, ToolLoop
 
-# The mix of ctl/bench_script.hpp.
+# The mix of ctl/bench/script.hpp.
 ENDLESS = {"max_steps": 1 << 46, "max_tokens": 1 << 46, "turns": 1 << 46}
 TOOL_CALLS = (0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 3)
 TIMED_SCRIPTS = 8

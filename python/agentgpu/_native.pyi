@@ -1,4 +1,4 @@
-"""The C client library, for Python. docs/python-client.md is the manual."""
+"""The C client library, for Python. docs/building/python-client.md is the manual."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping

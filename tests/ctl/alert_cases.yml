@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each alert fires for the instance "bad", and is quiet for the others.
-rule_files: [../../monitoring/alerts.yml]
+rule_files: [../../packaging/monitoring/alerts.yml]
 tests:
   - name: AgentgpuDown
     interval: 1m

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <thread>
 
-#include "tests/scheduler/programs.hpp"
+#include "tests/device/programs.hpp"
 #include "tests/support/programs.hpp"
 
 namespace agentgpu::test {

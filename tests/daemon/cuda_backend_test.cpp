@@ -6,7 +6,7 @@
 #include "agentgpu/agentgpu.hpp"
 #include "client/channel.hpp"
 #include "core/runtime.hpp"
-#include "device/cuda_backend.hpp"
+#include "device/cuda/cuda_backend.hpp"
 #include "journal/memory_disk.hpp"
 #include "program/compile.hpp"
 #include "tests/daemon/test_gpu.hpp"

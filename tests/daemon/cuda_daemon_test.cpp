@@ -5,8 +5,8 @@
 
 #include <future>
 
-#include "daemon/board.hpp"
 #include "daemon/daemon.hpp"
+#include "daemon/monitoring/status_writer.hpp"
 #include "tests/daemon/agents.hpp"
 #include "tests/daemon/test_gpu.hpp"
 #include "tests/support/programs.hpp"

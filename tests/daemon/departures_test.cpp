@@ -10,7 +10,7 @@
 
 #include "client/channel.hpp"
 #include "tests/daemon/agents.hpp"
-#include "tests/scheduler/programs.hpp"
+#include "tests/device/programs.hpp"
 
 namespace agentgpu::test {
 namespace {

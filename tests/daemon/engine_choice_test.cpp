@@ -2,7 +2,7 @@
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
-#include "daemon/engine_choice.hpp"
+#include "daemon/engine/engine_choice.hpp"
 #include "tests/daemon/test_gpu.hpp"
 #include "tests/support/gpu.hpp"
 #include "tests/support/marks.hpp"

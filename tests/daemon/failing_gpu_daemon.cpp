@@ -2,7 +2,7 @@
 #include <csignal>
 #include <thread>
 
-#include "daemon/command.hpp"
+#include "daemon/settings/command.hpp"
 #include "tests/emulator/runtime/context.hpp"
 
 namespace {

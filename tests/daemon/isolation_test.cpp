@@ -12,7 +12,7 @@
 #include "client/channel.hpp"
 #include "tests/daemon/agents.hpp"
 #include "tests/daemon/payloads.hpp"
-#include "tests/scheduler/programs.hpp"
+#include "tests/device/programs.hpp"
 #include "tests/support/programs.hpp"
 
 namespace agentgpu::test {

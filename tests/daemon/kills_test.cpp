@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "tests/daemon/agents.hpp"
-#include "tests/scheduler/programs.hpp"
+#include "tests/device/programs.hpp"
 #include "tests/support/programs.hpp"
 
 namespace agentgpu::test {

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "tests/daemon/agents.hpp"
-#include "tests/scheduler/programs.hpp"
+#include "tests/device/programs.hpp"
 
 namespace agentgpu::test {
 namespace {

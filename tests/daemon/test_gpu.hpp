@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "device/gpu.hpp"
+#include "device/cuda/gpu.hpp"
 #include "tests/emulator/runtime/context.hpp"
 
 namespace agentgpu::test {

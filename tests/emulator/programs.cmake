@@ -25,7 +25,7 @@ link_with_emulator(cuda_runtime_test)
 kernel_test(cuda_runtime_test COMMAND cuda_runtime_test)
 
 # open_gpu() and the kernel, with its assertions in any build.
-add_library(emulated_gpu STATIC ${PROJECT_SOURCE_DIR}/device/gpu.cpp ${PROJECT_SOURCE_DIR}/device/kernel.cu)
+add_library(emulated_gpu STATIC ${PROJECT_SOURCE_DIR}/device/cuda/gpu.cpp ${PROJECT_SOURCE_DIR}/device/cuda/kernel.cu)
 target_compile_definitions(emulated_gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:AGENTGPU_ASSERTIONS>)
 link_with_emulator(emulated_gpu)
 
@@ -43,7 +43,7 @@ emulated_program(agentgpud SOURCES ${PROJECT_SOURCE_DIR}/daemon/main.cpp LIBRARI
 # The kernel as it is shipped, without assertions, for the oldest architecture, an H100 and the newest.
 foreach(architecture IN LISTS AGENTGPU_EMULATED_ARCHITECTURES)
   set(target shipped_ptx_${architecture})
-  add_library(${target} OBJECT ${PROJECT_SOURCE_DIR}/device/kernel.cu)
+  add_library(${target} OBJECT ${PROJECT_SOURCE_DIR}/device/cuda/kernel.cu)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES ${architecture}-virtual CUDA_PTX_COMPILATION ON)
   target_compile_options(${target} PRIVATE -lineinfo)
   set(ptx ${PROJECT_BINARY_DIR}/emulated/sm_${architecture}.ptx)

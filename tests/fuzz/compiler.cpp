@@ -3,8 +3,8 @@
 #include <array>
 #include <optional>
 
-#include "device/cpu_backend.hpp"
-#include "local/service.hpp"
+#include "core/local_service.hpp"
+#include "device/cpu/cpu_backend.hpp"
 #include "program/compile.hpp"
 #include "program/presets.hpp"
 #include "program/verify.hpp"

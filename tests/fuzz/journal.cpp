@@ -3,10 +3,10 @@
 #include <array>
 #include <stdexcept>
 
-#include "core/fields.hpp"
-#include "core/history.hpp"
-#include "core/inspection.hpp"
-#include "core/records.hpp"
+#include "core/durable/decoder.hpp"
+#include "core/durable/history.hpp"
+#include "core/durable/records.hpp"
+#include "core/durable/state_tools.hpp"
 #include "journal/format.hpp"
 #include "tests/fuzz/rogues.hpp"
 #include "tests/fuzz/target.hpp"

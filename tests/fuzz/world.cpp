@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "device/cpu_backend.hpp"
+#include "device/cpu/cpu_backend.hpp"
 #include "tests/fuzz/target.hpp"
 
 namespace agentgpu::fuzz {

@@ -2,8 +2,8 @@
 #include <set>
 
 #include "client/key.hpp"
+#include "tests/device/rules/oracle_judge.hpp"
 #include "tests/journal/host.hpp"
-#include "tests/scheduler/oracle_judge.hpp"
 
 namespace agentgpu::test {
 namespace {

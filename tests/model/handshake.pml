@@ -112,7 +112,7 @@ proctype client() {
   od
 }
 
-/* ---- daemon/runner.cpp, core/journal.cpp and core/client.cpp ---- */
+/* ---- daemon/engine/engine_thread.cpp, core/durable/committer.cpp and core/client.cpp ---- */
 
 /* Moves one client's rings on from `released` to `until`. */
 inline publish(buffer, until) {

@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "ctl/bench_figures.hpp"
+#include "ctl/bench/figures.hpp"
 
 namespace agentgpu::bench {
 namespace {

@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = os.environ["AGENTGPU_BIN"]
 IN_MEMORY = ["agreement", "memory", "sessions", "timers", "clients", "routes", "shards"]
 ON_DISK = ["durable", "restart"]
-PAGE = "docs/performance.md"
+PAGE = "docs/internals/performance.md"
 PROSE = "\n## Written by hand\n\nThis stays.\n"
 
 
@@ -84,15 +84,15 @@ class Published(unittest.TestCase):
         self.assertIn("not the usual plan", goals)
 
     def test_pages_and_plots_come_from_the_report_alone(self):
-        plots = {path.name: path.read_text() for path in self.root.glob("docs/plots/*")}
+        plots = {path.name: path.read_text() for path in self.root.glob("docs/internals/plots/*")}
         self.assertLessEqual({"sessions.svg", "clients.svg", "routes.svg"}, plots.keys())
-        shutil.rmtree(self.root / "docs/plots")
+        shutil.rmtree(self.root / "docs/internals/plots")
         (self.root / PAGE).write_text((ROOT / PAGE).read_text() + PROSE)
         self.assertIn("differ from the report", publish(self.root, "--check").stderr)
         self.republish()
         self.assertEqual((self.root / PAGE).read_text(), (self.measured / PAGE).read_text())
         for name, text in plots.items():
-            self.assertEqual((self.root / "docs/plots" / name).read_text(), text)
+            self.assertEqual((self.root / "docs/internals/plots" / name).read_text(), text)
             self.assertTrue(ElementTree.fromstring(text).findall(".//{*}polyline"))
 
     def test_goals_follow_the_turns(self):

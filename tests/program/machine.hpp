@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "device/arithmetic.hpp"
-#include "device/bytecode.hpp"
+#include "device/rules/arithmetic.hpp"
+#include "device/rules/bytecode.hpp"
 #include "program/compile.hpp"
 
 namespace agentgpu::program::test {

@@ -33,7 +33,7 @@ def test_the_quick_start_is_the_readmes_and_prints_only_its_answer(configured):
     assert (EXAMPLES / "quick_start.py").read_text().endswith(blocks("README.md")[0])
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "docs/tools.md"])
+@pytest.mark.parametrize("page", ["docs/building/agents.md", "docs/building/tools.md"])
 def test_the_manuals_examples_run(configured, tmp_path, page):
     done = python("-c", "\n".join(blocks("README.md")[:1] + blocks(page)), cwd=tmp_path)
     assert "Lisbon" in done.stdout and not done.stderr

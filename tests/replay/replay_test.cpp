@@ -6,7 +6,7 @@
 #include <functional>
 #include <random>
 
-#include "ctl/calibrate/survey.hpp"
+#include "ctl/calibrate/step_search.hpp"
 #include "ctl/calibrate/timing.hpp"
 #include "ctl/plan/shares.hpp"
 #include "ctl/replay/player.hpp"

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "device/cpu_backend.hpp"
-#include "device/cuda_backend.hpp"
+#include "device/cpu/cpu_backend.hpp"
+#include "device/cuda/cuda_backend.hpp"
 #include "device/scheduler.hpp"
 #include "tests/support/gpu.hpp"
 #include "tests/support/shuffled_team.hpp"

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "device/backend.hpp"
+#include "device/host/backend.hpp"
 
 namespace agentgpu::test {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "device/gpu.hpp"
+#include "device/cuda/gpu.hpp"
 
 namespace agentgpu::test {
 

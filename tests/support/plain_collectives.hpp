@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "device/lobby.hpp"
+#include "device/cohorts/waiting_state.hpp"
 #include "shm/limits.hpp"
 
 namespace agentgpu::test {

@@ -8,7 +8,7 @@
 #include <random>
 #include <vector>
 
-#include "device/cpu_team.hpp"
+#include "device/cpu/cpu_team.hpp"
 #include "tests/support/plain_collectives.hpp"
 
 namespace agentgpu::test {

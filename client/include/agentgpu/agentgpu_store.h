@@ -1,5 +1,5 @@
 /* libagentgpu's way to the payloads that agentgpud keeps beside its journal: data by key and name, in the
- * caller's namespace. docs/store.md is the manual.
+ * caller's namespace. docs/building/payloads.md is the manual.
  *
  * A store handle belongs to one thread at a time, and has one batch of requests under way. A forked child
  * makes its own. */

@@ -1,4 +1,4 @@
-"""The names and the JSON of stored payloads. This is a stored format: docs/store.md describes it."""
+"""The names and the JSON of stored payloads. This is a stored format: docs/building/payloads.md describes it."""
 
 import base64
 import json

@@ -1,0 +1,109 @@
+// From the shards' logs to the disk, and only then to the clients. It runs on the engine's thread, between
+// rounds: one block is in flight while the next fills, so a slower disk makes larger groups.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "core/durable/encoder.hpp"
+#include "core/durable/recovery.hpp"
+#include "core/options.hpp"
+#include "journal/writer.hpp"
+#include "shm/status.hpp"
+
+namespace agentgpu::core {
+
+class Journal {
+ public:
+  // Goes on from what `reader` found. If that was nothing, it starts a journal of all that there is.
+  Journal(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered, Registry& registry,
+          std::span<device::Log> logs, const Options& options);
+
+  // Does what can be done without waiting long. Returns whether any client got decisions.
+  bool advance();
+  // With the engine away: returns when all that it logged is on disk and passed on.
+  void settle();
+
+  // Each also with the engine away, for the registry's newest entry. A program, an unloading or a client is
+  // on disk on return.
+  void note_space();
+  void note_program();
+  void note_unloading();
+  void note_freeing(const program::Version& version);
+  void note_client(const Client& client);
+  void note_departure(const Client& client);
+
+  [[nodiscard]] bool is_compacting() const { return is_sweeping_; }
+  [[nodiscard]] const std::vector<journal::SyncedFile>& files() const { return writer_.files(); }
+  [[nodiscard]] shm::StatusPage::Journal figures() const;
+  [[nodiscard]] const shm::Histogram& commit_time() const { return commit_time_; }
+
+ private:
+  struct Batch {
+    Encoder records;
+    std::vector<std::pair<Rings*, device::Progress>> progress = {};
+    int64_t first_round_ns = 0;  // On the sessions' clock.
+    int64_t begun_ns = 0;        // The same on the host's, or 0 without a round.
+    uint32_t step_images = 0;
+    bool ends_sweep = false;
+  };
+
+  // The host's side of a shard's log.
+  struct Feed {
+    device::Log* log;
+    uint32_t shard;
+    uint32_t live_sessions;
+    uint32_t live_leases;
+    uint32_t drained = 0;
+    uint32_t swept = 0;
+    bool is_sweeping = false;
+  };
+
+  void note_clock(Encoder& records) const;
+  void note_giving_way(std::span<const device::Erasure> erasures);
+  bool drain();
+  bool drain(Feed& feed);
+  void encode(Feed& feed, const device::LogPage& page);
+  void encode_images(const device::LogPage& page);
+  [[nodiscard]] bool is_ripe() const;
+  std::span<char> take_block();
+  void start_commit();
+  bool finish_commit(int64_t wait_ns);
+  void pass_on();
+  void commit_all();
+  Encoder& records_with_room();
+
+  void mark(Encoder& records);
+  [[nodiscard]] bool needs_new_file() const;
+  void begin_file(bool is_whole);
+  void begin_sweep();
+  void order_sweep(uint32_t more_images);
+
+  Registry& registry_;
+  std::vector<Feed> feeds_;
+  const Options& options_;
+  journal::Pairing* pairing_;  // Null without a store. Before the writer, which changes the disk.
+  uint64_t marked_commits_ = 0;
+  uint64_t sweep_purges_ = 0;  // Those that were wanted when the newest file began.
+
+  Batch filling_{Encoder(registry_)};
+  Batch flying_{Encoder(registry_)};
+  bool is_flying_ = false;
+  journal::Writer writer_;  // After the batches: it waits for the one in flight before that goes.
+  int64_t now_ns_;          // These two are the highest that any shard has logged.
+  uint64_t last_run_;
+  int64_t clock_offset_ns_;  // From the host's clock to the sessions'.
+  uint64_t commits_ = 0;
+  int64_t taken_ns_ = 0;  // When the block in flight set off.
+  shm::Histogram commit_time_{};
+
+  bool is_sweeping_ = false;
+  uint32_t sweeps_ = 0;
+  uint64_t compactions_ = 0;
+  uint64_t registry_bytes_ = 0;  // What the last sweep started with.
+  ImageSizes image_sizes_;
+};
+
+}  // namespace agentgpu::core

@@ -1,0 +1,256 @@
+#include "core/durable/history.hpp"
+
+#include <deque>
+#include <map>
+
+#include "core/durable/definitions.hpp"
+#include "core/durable/session_recovery.hpp"
+#include "program/source.hpp"
+
+namespace agentgpu::core {
+namespace {
+
+using namespace record;  // NOLINT(google-build-using-namespace): the fields' names.
+namespace source = program::source;
+using shm::Cause;
+
+// A state, in the text of its version.
+struct Whereabouts {
+  const source::File& file;
+  const source::State& state;
+  uint32_t version;
+};
+
+const source::State& state_named(const source::File& file, const std::string& name) {
+  const auto found = std::ranges::find(file.states, name, [](const auto& state) { return state.name.text; });
+  require(found != file.states.end(), "a step leaves its program");
+  return *found;
+}
+
+// The rules are tried in this order. `on` is empty for the automatic ones.
+PastRule rule_at(const source::File& file, const source::State& state, const std::string& on, int64_t rank) {
+  for (const auto* rules : {&state.rules, &file.rules}) {
+    for (const source::Rule& rule : *rules) {
+      if (rule.on.value_or(source::Text{}).text != on || rank-- > 0) continue;
+      return {rule.line,
+              state.name.text,
+              on,
+              rule.when.value_or(source::Text{}).text,
+              rule.target.value_or(source::Text{}).text,
+              rules == &file.rules};
+    }
+  }
+  throw Nonsense("a step ran a rule that its program lacks");
+}
+
+// An open's first rank stands for the move to the start.
+void follow_trail(PastStep& step, const source::File& file, std::span<const int64_t> ranks) {
+  const bool is_open = step.cause == Cause::kOpen;
+  const source::State* state = &state_named(file, is_open ? file.start.text : step.from);
+  std::string on = step.cause == Cause::kTimeout    ? "timeout"
+                   : step.cause == Cause::kDeadline ? "deadline"
+                                                    : step.name;
+  for (size_t i = is_open ? 1 : 0; i < ranks.size(); ++i) {
+    const PastRule& rule = step.rules.emplace_back(rule_at(file, *state, i == 0 ? on : "", ranks[i]));
+    if (!rule.target.empty()) state = &state_named(file, rule.target);
+  }
+}
+
+class Chronicle {
+ public:
+  Chronicle(shm::Key key, size_t steps_max) : key_(key), steps_max_(steps_max) {}
+
+  void read(Fields& fields) {
+    switch (fields.kind()) {
+      case Kind::kClock: return start_round(Clock::from(fields));
+      case Kind::kSpace: return add_space(fields);
+      case Kind::kName: return add_name(read_name(fields));
+      case Kind::kProgram:
+      case Kind::kVersion: return programs_.read(fields);
+      case Kind::kStep: return add_step(fields);
+      case Kind::kSession: return add_image(fields);
+      case Kind::kErasure: return add_erasure(fields);
+      default: return;
+    }
+  }
+
+  History finish() && {
+    history_.steps.assign(steps_.begin(), steps_.end());
+    for (const auto& [number, space] : spaces_) {
+      if (space.is_live) history_.live_in.push_back(space.name);
+    }
+    return std::move(history_);
+  }
+
+ private:
+  struct Space {
+    std::string name;
+    std::map<int64_t, std::string> names;
+    // Of the key's session.
+    uint64_t run = 0;
+    std::vector<int64_t> vars;
+    std::optional<uint64_t> last_step;  // In this round, counted over all steps.
+    bool is_live = false;
+    // In this round.
+    bool is_opened = false;
+    bool is_closed = false;
+  };
+
+  void start_round(const Clock& clock) {
+    clock_ = clock;
+    if (history_.since_wall_ns == 0) history_.since_wall_ns = clock.wall_ns;
+    for (Space* space : stepped_) {
+      space->last_step.reset();
+      space->is_opened = false;
+    }
+    stepped_.clear();
+  }
+
+  void add_space(Fields& fields) {
+    Space& space = spaces_[narrow<uint8_t>(fields.numbers<1>()[0])];
+    space.name = fields.rest();
+  }
+  void add_name(const program::NameRecord& name) { spaces_[name.space].names[name.number] = name.text; }
+
+  // Null for another key's record.
+  Space* take_key(Fields& fields) {
+    const auto [key, space] = fields.key();
+    return key == key_ ? &spaces_[space] : nullptr;
+  }
+
+  Whereabouts locate(int64_t stored) {
+    auto program = programs_.upper_bound(stored);
+    require(program != programs_.begin(), "a session is in no known state");
+    --program;
+    auto file = files_.find(program->first);
+    try {
+      if (file == files_.end())
+        file = files_.emplace(program->first, source::read(program->second.text)).first;
+    } catch (const program::Error& error) {
+      throw Nonsense(error.what());
+    }
+    const auto& states = file->second.states;
+    return {file->second, states[narrow<size_t>(stored - program->first, std::ssize(states) - 1)],
+            program->second.number.value_or(0)};
+  }
+
+  PastStep& append(Space& space, uint64_t run) {
+    if (steps_.size() == steps_max_) {
+      steps_.pop_front();
+      ++history_.earlier_steps;
+    }
+    return steps_.emplace_back(PastStep{.wall_ns = clock_.wall_ns, .space = space.name, .run = run});
+  }
+
+  void add_step(Fields& record) {
+    Space* const space = take_key(record);
+    if (space == nullptr) return;
+    const auto numbers = record.numbers<kStepFields>();
+    const auto rule_count = narrow<uint32_t>(numbers[kRuleCount], limits::kMoves + 1);
+    const size_t ranks = std::min(rule_count, bytecode::kTrailRules);
+    std::vector<int64_t> rest(ranks + narrow<size_t>(numbers[kFieldCount], limits::kFields));
+    record.read(rest);
+
+    const bool has_session = numbers[kToState] != 0;
+    PastStep& step = append(*space, has_session ? clock_.last_run - numbers[kStepRunsAgo] : 0);
+    step.cause = static_cast<Cause>(narrow<uint8_t>(numbers[kCause], static_cast<int>(Cause::kDeadline)));
+    step.status = static_cast<shm::Status>(narrow<uint8_t>(numbers[kStatus], shm::kStatusCount - 1));
+    step.reason = static_cast<shm::Reason>(narrow<uint8_t>(numbers[kReason]));
+    step.name = space->names[numbers[kInputName]];
+    step.subject = space->names[numbers[kSubject]];
+    step.answered_call = narrow<uint32_t>(numbers[kAnsweredCall]);
+    step.index = narrow<uint32_t>(numbers[kAnsweredIndex]);
+    step.issued_call = narrow<uint32_t>(numbers[kIssuedCall]);
+    step.more_rules = rule_count - static_cast<uint32_t>(ranks);
+    if (!has_session) return;
+    if (numbers[kFromState] != 0)
+      step.from = locate(narrow<int64_t>(numbers[kFromState]) - 1).state.name.text;
+    explain(step, locate(narrow<int64_t>(numbers[kToState]) - 1), std::span(rest).first(ranks),
+            std::span(rest).subspan(ranks));
+    remember(*space, step, ranks > 0);
+  }
+
+  static void explain(PastStep& step, const Whereabouts& to, std::span<const int64_t> ranks,
+                      std::span<const int64_t> fields) {
+    step.program = to.file.name;
+    step.version = to.version;
+    step.to = to.state.name.text;
+    step.is_final = to.state.is_final;
+    if (step.issued_call != 0) step.effect = to.state.effect;
+    if (!ranks.empty()) follow_trail(step, to.file, ranks);
+    const auto event = std::ranges::find(to.file.events, step.name, &program::Event::name);
+    for (size_t i = 0; event != to.file.events.end() && i < std::min(fields.size(), event->fields.size());
+         ++i)
+      step.fields.emplace_back(event->fields[i], fields[i]);
+  }
+
+  void remember(Space& space, const PastStep& step, bool ran_rules) {
+    if (step.cause == Cause::kClose && step.status == shm::Status::kApplied) space.is_closed = true;
+    if (!ran_rules) return;
+    space.last_step = history_.earlier_steps + steps_.size() - 1;
+    stepped_.push_back(&space);
+    if (step.cause != Cause::kOpen) return;
+    space.is_opened = true;
+    space.run = step.run;
+    space.vars.clear();
+  }
+
+  void add_image(Fields& record) {
+    record.place();
+    record.short_text();
+    Space* const space = take_key(record);
+    if (space == nullptr) return;
+    const auto fields = record.numbers<kSessionFields>();
+    const std::vector<program::Var>& declared = locate(fields[kState]).file.vars;
+    std::vector<int64_t> vars(narrow<size_t>(fields[kWords], device::kSessionWordsMax));
+    record.read(vars);
+    require(vars.size() >= declared.size(), "a session does not fit its program");
+
+    // An open is compared with the program's first values.
+    const uint64_t run = clock_.last_run - fields[kRunsAgo];
+    if (space->run == run && space->last_step >= history_.earlier_steps) {
+      PastStep& step = steps_[space->last_step.value_or(0) - history_.earlier_steps];
+      for (size_t i = 0; i < declared.size(); ++i) {
+        if (vars[i] != (i < space->vars.size() ? space->vars[i] : declared[i].first_value))
+          step.changes.emplace_back(declared[i].name, vars[i]);
+      }
+    }
+    space->is_live = true;
+    space->run = run;
+    space->vars = std::move(vars);
+  }
+
+  // A round's erasures follow all of its steps, which may have opened the key again. Its images come last.
+  void add_erasure(Fields& record) {
+    Space* const space = take_key(record);
+    if (space == nullptr) return;
+    if (!std::exchange(space->is_closed, false) && !space->is_opened) append(*space, space->run);
+    space->is_live = false;
+  }
+
+  shm::Key key_;
+  size_t steps_max_;
+  Clock clock_;
+  std::map<int64_t, Space> spaces_;
+  std::vector<Space*> stepped_;
+  StoredPrograms programs_;
+  std::map<int64_t, source::File> files_;
+  std::deque<PastStep> steps_;
+  History history_;
+};
+
+}  // namespace
+
+History read_history(journal::Reader& reader, shm::Key key, size_t steps_max) {
+  Chronicle chronicle(key, steps_max);
+  while (const std::optional<journal::Block> block = reader.next()) {
+    try {
+      Tolerance(false).each_record(block->body, [&](Fields& fields) { chronicle.read(fields); });
+    } catch (const Nonsense& nonsense) {
+      throw journal::Damage(std::string(block->path), block->offset, nonsense.what());
+    }
+  }
+  return std::move(chronicle).finish();
+}
+
+}  // namespace agentgpu::core

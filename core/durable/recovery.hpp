@@ -1,0 +1,46 @@
+// From a journal's blocks back to a registry and an engine. It runs no rules.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "core/durable/session_recovery.hpp"
+#include "journal/pairing.hpp"
+#include "journal/reader.hpp"
+
+namespace agentgpu::core {
+
+struct ReplayTerms {
+  // A salvage drops clients, and records that make no sense. Otherwise those are journal::Damage.
+  bool is_salvage = false;
+  // The sessions' clock goes on by the time since the last block, and from there with the host's.
+  std::function<int64_t()> wall_ns;
+  std::function<int64_t()> host_ns;
+};
+
+struct Recovered {
+  int64_t now_ns = 0;
+  int64_t last_wall_ns = 0;
+  uint64_t last_run = 0;
+  uint32_t sessions = 0;
+  std::vector<device::Erasure> given_way = {};  // Final sessions for which the table has no room.
+  struct Live {
+    uint32_t sessions;
+    uint32_t leases;
+  };
+  std::vector<Live> live = {};           // By shard.
+  std::vector<uint32_t> dismissed = {};  // The handles of clients that had another number of shards.
+  journal::Mark mark = {};
+  uint64_t blocks = 0;
+  uint64_t dropped_records = 0;
+  bool is_newest_file_whole = false;
+  uint64_t registry_bytes = 0;
+  ImageSizes image_sizes = {};
+};
+
+// The registry and the engine are empty, and the engine is on the host.
+Recovered replay(journal::Reader& reader, Registry& registry, device::Engine& engine,
+                 const ReplayTerms& terms);
+
+}  // namespace agentgpu::core

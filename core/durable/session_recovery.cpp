@@ -1,0 +1,149 @@
+#include "core/durable/session_recovery.hpp"
+
+#include <bit>
+
+namespace agentgpu::core {
+namespace {
+
+using namespace record;  // NOLINT(google-build-using-namespace): the fields' names.
+using device::Session;
+using SessionFields = std::array<int64_t, kSessionFields>;
+
+// Entries whose buckets, and then whose sessions, are fetched together.
+constexpr size_t kStrip = 32;
+
+// Checks all that the scheduler relies on.
+void fill(Session& session, const SessionFields& fields, const Definitions::State& state,
+          const Clock& clock) {
+  session.space = state.space;
+  session.state = state.number;
+  session.run = clock.last_run - static_cast<uint64_t>(fields[kRunsAgo]);
+  session.seq = fields[kSeq];
+  session.opened_ns = clock.now_ns - narrow<int64_t>(fields[kAgeNs], clock.now_ns);
+  session.timeout_ns = to_due(fields[kTimeout], clock.now_ns);
+  session.deadline_ns = to_due(fields[kDeadline], clock.now_ns);
+  session.call = static_cast<uint32_t>(fields[kCall]);
+  session.history = static_cast<uint32_t>(fields[kHistory]);
+  session.owner = static_cast<uint32_t>(fields[kOwner]);
+  session.owner_tag = static_cast<uint32_t>(fields[kOwnerTag]);
+  session.count = narrow<uint16_t>(fields[kCount], limits::kCopies);
+  session.pending = narrow<uint16_t>(fields[kPending], session.count);
+  session.fault = kFaults[narrow<size_t>(fields[kFault], kFaults.size() - 1)];
+  session.flags = fields[kFlags] & kStoredFlags;
+
+  require(fields[kWords] == device::words_in_use(state.entry, session.count) &&
+              fields[kWords] <= state.words_max && session.is(Session::kFinal) == state.entry.is_final,
+          "a session does not fit its program");
+  const bool may_age = state.entry.is_final && !session.is(Session::kKeep | Session::kOwesNotice);
+  require(session.run != 0 && session.timeout_ns >= 0 && session.deadline_ns >= 0 &&
+              (may_age || !session.is(Session::kAging)),
+          "a session contradicts itself");
+}
+
+}  // namespace
+
+SessionReplay::SessionReplay(const Definitions& definitions, device::Restorers& restorers,
+                             Tolerance& tolerance, uint64_t erasures)
+    : definitions_(definitions),
+      restorers_(restorers),
+      tolerance_(tolerance),
+      tombstone_mask_(std::bit_ceil(erasures + erasures / 2 + 1) - 1),
+      tombstones_(tombstone_mask_ + 1) {}
+
+void SessionReplay::apply(std::string_view body) {
+  list_entries(body);
+  for (std::span<Entry> rest = entries_; !rest.empty();) {
+    const std::span<Entry> strip = rest.last(std::min(rest.size(), kStrip));
+    rest = rest.first(rest.size() - strip.size());
+    prefetch(strip);
+    for (size_t i = strip.size(); i-- > 0;) tolerance_.attempt([&] { apply(strip[i]); });
+  }
+  if (body.starts_with(static_cast<char>(Kind::kStart))) forget_places();
+}
+
+// In tight loops: a first touch walks the page tables, and walks overlap only if they are issued close
+// together.
+void SessionReplay::prefetch(std::span<const Entry> strip) const {
+  for (const Entry& entry : strip) entry.restorer->prefetch_bucket(entry.hash);
+  for (const Entry& entry : strip) __builtin_prefetch(&tombstones_[entry.hash & tombstone_mask_]);
+  std::array<const Session*, kStrip> found;
+  size_t count = 0;
+  for (const Entry& entry : strip) {
+    found[count] = entry.restorer->guess(entry.hash);
+    count += found[count] != nullptr ? 1 : 0;
+  }
+  for (const Session* session : std::span(found).first(count)) restorers_.front().prefetch_header(*session);
+}
+
+void SessionReplay::list_entries(std::string_view body) {
+  entries_.clear();
+  clocks_.assign(1, {});
+  tolerance_.each_record(body, [&](Fields& fields) {
+    if (fields.kind() == Kind::kClock) clocks_.push_back(Clock::from(fields));
+    uint32_t place = 0;
+    std::string_view key_text;
+    if (fields.kind() == Kind::kSession) {
+      place = fields.place();
+      key_text = fields.short_text();
+      if (key_text.empty() && settled_.contains(place)) return;
+      require(key_text.size() <= limits::kKeyBytes, "a key is too long");
+    } else if (fields.kind() != Kind::kErasure) {
+      return;
+    }
+    const auto [key, stored_space] = fields.key();
+    const device::Space space = definitions_.space(stored_space);
+    device::Restorer& restorer = restorers_.of(key);
+    entries_.push_back({fields, key, key_text, &restorer, restorer.hash(key, space), place,
+                        static_cast<uint32_t>(clocks_.size() - 1), space});
+  });
+}
+
+void SessionReplay::apply(Entry& entry) {
+  Tombstone& tombstone = tombstone_for(entry);
+  if (entry.fields.kind() == Kind::kErasure) {
+    tombstone = {entry.key, entry.space, true};
+    return;
+  }
+  if (!tombstone.is_set && !entry.restorer->has_given_way(entry.key, entry.space)) {
+    device::Ref ref = entry.restorer->find(entry.key, entry.space, entry.hash);
+    if (ref == device::kNoRef) ref = restore(entry);
+    if (ref != device::kNoRef && !entry.key_text.empty() && entry.restorer->name(ref, entry.key_text))
+      image_sizes_.bytes += entry.key_text.size();
+  }
+  settled_.insert(entry.place);
+}
+
+// Returns no session if this one gives way.
+device::Ref SessionReplay::restore(Entry& entry) {
+  AGENTGPU_ASSERT(entry.clock < clocks_.size());
+  const size_t record_bytes = kHeadBytes + sizeof entry.place + 1 + kKeyBytes + entry.fields.rest().size();
+  const auto fields = entry.fields.numbers<kSessionFields>();
+  const Definitions::State& state = definitions_.state(fields[kState], entry.space);
+  const auto fill_header = [&](Session& session) {
+    fill(session, fields, state, clocks_[entry.clock]);
+    session.key = entry.key;
+  };
+  if (entry.restorer->is_full()) [[unlikely]] {
+    Session newcomer{};
+    fill_header(newcomer);
+    if (!entry.restorer->make_room_for(newcomer)) return device::kNoRef;
+  }
+  const device::Ref ref = entry.restorer->create(entry.hash, state.pool, [&](Session& session) {
+    fill_header(session);
+    entry.fields.read({session.words(), static_cast<size_t>(fields[kWords])});
+    return narrow<uint16_t>(fields[kNextCopy], session.count);
+  });
+  image_sizes_.add(record_bytes);
+  return ref;
+}
+
+// Its own, or the free one where that belongs.
+SessionReplay::Tombstone& SessionReplay::tombstone_for(const Entry& entry) {
+  for (uint64_t at = entry.hash;; ++at) {
+    AGENTGPU_ASSERT(at - entry.hash <= tombstone_mask_);
+    Tombstone& tombstone = tombstones_[at & tombstone_mask_];
+    if (!tombstone.is_set || (tombstone.key == entry.key && tombstone.space == entry.space)) return tombstone;
+  }
+}
+
+}  // namespace agentgpu::core

@@ -1,0 +1,107 @@
+// Brings a journal's sessions back, newest record first. The first that it meets of a key settles the matter,
+// so each session is unpacked once, into the next free record, and an older image mostly costs one bit's
+// test.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "core/durable/definitions.hpp"
+#include "device/host/restorer.hpp"
+
+namespace agentgpu::core {
+
+// Of the records that hold a session with its key, which is what a sweep writes.
+struct ImageSizes {
+  uint64_t bytes = 0;
+  uint64_t count = 0;
+
+  void add(uint64_t image_bytes) {
+    bytes += image_bytes;
+    ++count;
+  }
+  [[nodiscard]] uint64_t mean() const { return count == 0 ? 0 : bytes / count + 1; }
+};
+
+struct Clock {
+  int64_t now_ns = 0;
+  int64_t wall_ns = 0;
+  uint64_t last_run = 0;
+
+  static Clock from(Fields fields) {
+    const auto numbers = fields.numbers<record::kClockFields>();
+    return {narrow<int64_t>(numbers[record::kNowNs], record::kNowNsMax), numbers[record::kWallNs],
+            narrow<uint64_t>(numbers[record::kLastRun], INT64_MAX)};
+  }
+};
+
+// Where sessions were in the table of the daemon that wrote them. Of two images with one place the older is
+// obsolete, be it of the same session or of one that was erased.
+class Places {
+ public:
+  [[nodiscard]] bool contains(uint32_t place) const {
+    const std::vector<uint64_t>& bits = pools_[place >> device::kPlaceBits];
+    return word_of(place) < bits.size() && (bits[word_of(place)] >> place % 64 & 1) != 0;
+  }
+  void insert(uint32_t place) {
+    std::vector<uint64_t>& bits = pools_[place >> device::kPlaceBits];
+    if (word_of(place) >= bits.size()) bits.resize(word_of(place) + 1);
+    bits[word_of(place)] |= uint64_t{1} << place % 64;
+  }
+
+ private:
+  static constexpr uint32_t word_of(uint32_t place) { return place % limits::kSessions / 64; }
+
+  std::array<std::vector<uint64_t>, 1 << (32 - device::kPlaceBits)> pools_;
+};
+
+class SessionReplay {
+ public:
+  // `erasures` is how many the journal has in all.
+  SessionReplay(const Definitions& definitions, device::Restorers& restorers, Tolerance& tolerance,
+                uint64_t erasures);
+
+  // Blocks come from the last to the first.
+  void apply(std::string_view body);
+  // For when the blocks that follow may be another daemon's.
+  void forget_places() { settled_ = {}; }
+
+  [[nodiscard]] const ImageSizes& image_sizes() const { return image_sizes_; }
+
+ private:
+  // A session's or an erasure's record, with its key read.
+  struct Entry {
+    Fields fields;
+    shm::Key key;
+    std::string_view key_text;
+    device::Restorer* restorer;
+    uint64_t hash;
+    uint32_t place;
+    uint32_t clock;
+    device::Space space;
+  };
+  struct Tombstone {
+    shm::Key key;
+    device::Space space;
+    bool is_set;
+  };
+
+  void list_entries(std::string_view body);
+  void prefetch(std::span<const Entry> strip) const;
+  void apply(Entry& entry);
+  device::Ref restore(Entry& entry);
+  Tombstone& tombstone_for(const Entry& entry);
+
+  const Definitions& definitions_;
+  device::Restorers& restorers_;
+  Tolerance& tolerance_;
+  std::vector<Entry> entries_;  // Of the block at hand,
+  std::vector<Clock> clocks_;   // likewise.
+  Places settled_;
+  uint64_t tombstone_mask_;
+  std::vector<Tombstone> tombstones_;  // A hash table of the keys that were erased.
+  ImageSizes image_sizes_;
+};
+
+}  // namespace agentgpu::core

@@ -1,0 +1,79 @@
+#include "core/durable/state_tools.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/durable/committer.hpp"
+#include "device/cpu/cpu_backend.hpp"
+
+namespace agentgpu::core {
+namespace {
+
+constexpr size_t kDamageShownMax = 100;
+// No record of a session or a lease is shorter.
+constexpr uint64_t kRecordBytesMin = record::kHeadBytes + record::kKeyBytes + 4;
+
+// A journal, read into an engine that is sure to be large enough.
+struct Reading {
+  Reading(journal::Reader& reader, bool is_salvage)
+      : engine(device::make_cpu_backend(), {.sessions_max = static_cast<uint32_t>(std::min<uint64_t>(
+                                                reader.bytes() / kRecordBytesMin + 1, limits::kSessions)),
+                                            .retention_ms = device::kNever}) {
+    // With the earliest date there is, no time has passed.
+    recovered = replay(reader, registry, engine, {is_salvage, [] { return INT64_MIN; }, [] { return 0; }});
+    findings = {.bytes = reader.bytes(),
+                .blocks = recovered.blocks,
+                .namespaces = static_cast<uint32_t>(registry.spaces.size()),
+                .programs = static_cast<uint32_t>(registry.library.versions().size()),
+                .sessions = recovered.sessions,
+                .clients = static_cast<uint32_t>(registry.clients.size() + recovered.dismissed.size()),
+                .mark = recovered.mark,
+                .torn_tail = reader.torn_tail(),
+                .damage = {},
+                .dropped_records = recovered.dropped_records};
+  }
+
+  Registry registry;
+  device::Engine engine;
+  Recovered recovered;
+  Findings findings;
+};
+
+class Drain final : public device::Watcher {
+ public:
+  explicit Drain(Journal& journal) : journal_(journal) {}
+  void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override { journal_.advance(); }
+
+ private:
+  Journal& journal_;
+};
+
+}  // namespace
+
+Findings verify(journal::Disk& disk) {
+  journal::Reader reader(disk);
+  if (reader.is_empty()) throw std::runtime_error(fmt::format("{} holds no journal", disk.path()));
+  return Reading(reader, false).findings;
+}
+
+Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairing) {
+  std::vector<std::string> damage;
+  journal::Reader reader(from, [&damage](const journal::Damage& found) {
+    if (damage.size() < kDamageShownMax) damage.emplace_back(found.what());
+  });
+  Reading reading(reader, true);
+  reading.findings.damage = damage;
+
+  // Both clocks stand where the old journal ended, so the time since then counts when a daemon starts.
+  const int64_t wall_ns = reading.recovered.blocks > 0 ? reading.recovered.last_wall_ns : system_wall_ns();
+  const Options options{.compaction = {.images_min = 1 << 16},
+                        .wall_ns = [wall_ns] { return wall_ns; },
+                        .pair = [pairing](const journal::Mark&) { return pairing; }};
+  Journal journal(to, journal::Reader(to), reading.recovered, reading.registry, reading.engine.open_logs(),
+                  options);
+  for (Drain drain(journal); journal.is_compacting(); journal.settle()) reading.engine.run_at(0, drain);
+  return reading.findings;
+}
+
+}  // namespace agentgpu::core

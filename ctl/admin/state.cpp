@@ -1,0 +1,280 @@
+// `agentgpuctl journal verify`, `journal salvage` and `backup`: the commands that read a whole state folder.
+#include <fmt/core.h>
+
+#include <stdexcept>
+#include <vector>
+
+#include "core/durable/state_tools.hpp"
+#include "ctl/commands.hpp"
+#include "ctl/folder/snapshot.hpp"
+#include "ctl/folder/target.hpp"
+#include "ctl/folder/user.hpp"
+#include "ctl/harness/process.hpp"
+#include "ctl/output/json.hpp"
+#include "ctl/output/text.hpp"
+#include "journal/copy.hpp"
+#include "store/inspection.hpp"
+#include "store/layout.hpp"
+#include "store/old_payloads.hpp"
+#include "store/salvage.hpp"
+#include "store/schema.hpp"
+#include "store/store.hpp"
+
+namespace agentgpu::ctl {
+namespace {
+
+using journal::Use;
+
+// The Python package writes it once a runtime there has had a store of the user's.
+constexpr const char* kOwnStoreFile = "own-store";
+constexpr int kReadingsMax = 5;
+
+constexpr std::string_view kSessionsWarning =
+    "a session may be at an earlier step than a client has seen, be missing, or be back after it was closed, "
+    "and its call may be made again";
+constexpr std::string_view kPayloadsWarning =
+    "a payload may be missing or be an earlier one, so a run may fail or do its work again, and a forgotten "
+    "key may be back";
+
+struct Contents {
+  core::Findings journal;
+  store::Counts store;
+  std::optional<uint64_t> old_payloads;
+};
+
+// In a folder that nothing writes to.
+Contents verify_files(const std::string& folder) {
+  Contents found;
+  found.journal = core::verify(*journal::open_folder(store::journal_folder(folder), Use::kRead));
+  found.store = store::verify(folder, found.journal.mark);
+  if (store::has_old_payloads(folder)) found.old_payloads = store::verify_old_payloads(folder);
+  return found;
+}
+
+// Adds advice to the cause, for damage of either half.
+template <typename Work>
+auto advising(const std::function<std::string(std::string_view cause)>& advise, Work work) {
+  try {
+    return work();
+  } catch (const journal::Damage& damage) {
+    throw std::runtime_error(advise(damage.what()));
+  } catch (const store::Damage& damage) {
+    throw std::runtime_error(advise(damage.what()));
+  }
+}
+
+Json json_of(const std::string& folder, const Contents& contents) {
+  const core::Findings& found = contents.journal;
+  Json object = Json::object();
+  object.set("folder", folder).set("bytes", found.bytes).set("blocks", found.blocks);
+  object.set("namespaces", found.namespaces).set("program_versions", found.programs);
+  object.set("sessions", found.sessions).set("clients", found.clients);
+  object.set("keys", contents.store.keys).set("payloads", contents.store.payloads);
+  object.set("runs", contents.store.runs);
+  if (contents.old_payloads) object.set("old_payloads", *contents.old_payloads);
+  if (const auto& tail = found.torn_tail) {
+    object.set("torn_tail",
+               Json::object().set("file", tail->path).set("offset", tail->offset).set("bytes", tail->bytes));
+  }
+  return object;
+}
+
+void print_text(std::string_view heading, const Contents& contents) {
+  const core::Findings& found = contents.journal;
+  fmt::print("{}\n", printable(heading));
+  print_row("journal", fmt::format("{} bytes in {} blocks", grouped(found.bytes), grouped(found.blocks)));
+  print_row("namespaces", grouped(found.namespaces));
+  print_row("program versions", grouped(found.programs));
+  print_row("sessions", grouped(found.sessions));
+  print_row("clients", grouped(found.clients));
+  print_row("keys", grouped(contents.store.keys));
+  print_row("payloads", grouped(contents.store.payloads));
+  print_row("runs", grouped(contents.store.runs));
+  if (contents.old_payloads) {
+    print_row("old payloads", fmt::format("{} in {}, which the next Python runtime takes in",
+                                          grouped(*contents.old_payloads), store::kOldFileName));
+  }
+  if (const auto& tail = found.torn_tail) {
+    print_row("torn tail",
+              fmt::format("{}, offset {}: {} bytes of a write that did not finish, which are left out",
+                          tail->path, tail->offset, grouped(tail->bytes)));
+  }
+}
+
+int report(const Options& options, const std::string& folder, std::string_view verdict,
+           const Contents& found) {
+  if (options.json) {
+    json_of(folder, found).print();
+  } else {
+    print_text(fmt::format("{} {}", folder, verdict), found);
+  }
+  return kDone;
+}
+
+// Nothing if the daemon went away.
+std::optional<Contents> verify_snapshot(const std::string& socket) try {
+  const stage::HeldSignals signals;  // Or Ctrl-C would leave the copy behind.
+  const stage::TemporaryFolder scratch;
+  const auto copy = journal::open_folder(scratch.file("snapshot"), Use::kOwnNew);
+  take_snapshot(socket, *copy);
+  return verify_files(copy->path());
+} catch (const Error& error) {
+  if (exit_code_of(error) != kNoDaemon) throw;
+  return std::nullopt;
+}
+
+// Nothing if a daemon started meanwhile. A lock would turn that daemon away.
+std::optional<Contents> verify_at_rest(const Folder& folder) {
+  (void)folder.journal();
+  const Stamp before = stamp_of(store::path_in(folder.path()));
+  const auto was_at_rest = [&] { return stamp_of(store::path_in(folder.path())) == before; };
+  try {
+    Contents found = verify_files(folder.path());
+    if (was_at_rest()) return found;
+  } catch (const std::runtime_error&) {
+    if (was_at_rest()) throw;
+  }
+  return std::nullopt;
+}
+
+struct Losses {
+  std::vector<std::string> damage;
+  uint64_t dropped_records = 0;
+  bool of_sessions = false;
+  bool of_payloads = false;
+
+  [[nodiscard]] std::string warning() const {
+    return fmt::format("{}{}{}", of_sessions ? kSessionsWarning : "", of_sessions && of_payloads ? "; " : "",
+                       of_payloads ? kPayloadsWarning : "");
+  }
+};
+
+// Returns what was wrong with them, if anything.
+std::optional<std::string> salvage_old_payloads(const std::string& folder,
+                                                const std::string& new_folder) try {
+  if (!store::has_old_payloads(folder) || store::copy_old_payloads(folder, new_folder)) return std::nullopt;
+  return store::old_path_in(folder) + ": some payloads can't be read";
+} catch (const store::Damage& damage) {
+  return damage.what();
+}
+
+Losses salvage_files(const std::string& folder, journal::Disk& to) {
+  const store::Salvage payloads = store::salvage(folder, to.path());
+  store::Store store(to.path(), {});
+  const core::Findings sessions =
+      core::salvage(*journal::open_folder(store::journal_folder(folder), Use::kRead), to, &store.pairing());
+  store.writing();  // So that it notes how far the journal has come.
+  store.commit();
+
+  Losses lost{sessions.damage, sessions.dropped_records};
+  if (sessions.bytes == 0) lost.damage.push_back(fmt::format("in {}, the journal is missing", folder));
+  lost.of_sessions = !lost.damage.empty() || lost.dropped_records > 0;
+  lost.damage.insert(lost.damage.end(), payloads.damage.begin(), payloads.damage.end());
+  lost.of_payloads = !payloads.damage.empty();
+  try {
+    if (payloads.identity && sessions.bytes > 0) store::check_pair(folder, sessions.mark, *payloads.identity);
+  } catch (const store::Damage& mismatch) {
+    lost.damage.emplace_back(mismatch.what());
+    lost.of_sessions = lost.of_payloads = true;
+  }
+  if (const auto damage = salvage_old_payloads(folder, to.path())) {
+    lost.damage.push_back(*damage);
+    lost.of_payloads = true;
+  }
+  return lost;
+}
+
+void print_salvage(const Options& options, const std::string& folder, const std::string& new_folder,
+                   const Contents& found, const Losses& lost) {
+  if (options.json) {
+    Json damage = Json::array();
+    for (const std::string& place : lost.damage) damage.push(place);
+    Json object = json_of(new_folder, found);
+    object.set("passed_over", damage).set("dropped_records", lost.dropped_records);
+    if (!lost.warning().empty()) object.set("warning", lost.warning());
+    return object.print();
+  }
+  print_text(fmt::format("salvaged {} into {}", folder, new_folder), found);
+  for (const std::string& place : lost.damage) print_row("passed over", place);
+  if (lost.dropped_records > 0) {
+    print_row("dropped",
+              fmt::format("{} records whose program or namespace was lost", grouped(lost.dropped_records)));
+  }
+  if (!lost.warning().empty()) print_row("WARNING", lost.warning());
+  print_row("next", fmt::format("open {} with `agentgpud --state-dir` or a Python Runtime; clients must "
+                                "connect anew and resume their sessions",
+                                new_folder));
+}
+
+// Root goes on as the owner of the --folder, who may not create the copy's folder but must be able to use it.
+void prepare_for_owner(const Options& options, const std::string& new_folder) {
+  if (options.folder && !options.user) make_folder_for(Folder(*options.folder).owner(), new_folder);
+}
+
+}  // namespace
+
+int run_verify(const Options& options, const std::string& path) {
+  const Target target(options);
+  Folder folder(path);
+  const auto advise = [&path](std::string_view cause) {
+    return fmt::format(
+        "{}. This folder is damaged. Restore a backup, or keep what is intact with `agentgpuctl journal "
+        "salvage {} NEW_DIR`",
+        cause, path);
+  };
+  for (int readings = 0; readings < kReadingsMax; ++readings) {
+    const std::optional<std::string> socket = folder.find_daemon();
+    const auto found =
+        advising(advise, [&] { return socket ? verify_snapshot(*socket) : verify_at_rest(folder); });
+    if (found) return report(options, path, socket ? "is intact, as its daemon had it" : "is intact", *found);
+  }
+  throw Error(AGENTGPU_ERROR_NO_DAEMON,
+              fmt::format("a daemon has {}, but can't be reached from there or does not answer", path));
+}
+
+int run_salvage(const Options& options, const std::string& path, const std::string& new_folder) {
+  Folder folder(path);
+  prepare_for_owner(options, new_folder);
+  const Target target(options);
+  const auto in_use = [&path] {
+    return std::runtime_error(fmt::format("a daemon is using {}; stop it first, or take a backup", path));
+  };
+  if (folder.find_daemon()) throw in_use();
+  const auto copy = journal::begin_copy(new_folder);
+  const Stamp before = stamp_of(store::path_in(path));
+  const Losses lost = salvage_files(path, *copy);
+  if (stamp_of(store::path_in(path)) != before) throw in_use();
+  const Contents found = verify_files(new_folder);
+  journal::finish_copy(*copy);
+  print_salvage(options, path, new_folder, found, lost);
+  return kDone;
+}
+
+int run_backup(const Options& options, const std::string& new_folder) {
+  if (options.folder && std::filesystem::exists(Folder(*options.folder).file(kOwnStoreFile))) {
+    throw std::runtime_error(
+        fmt::format("the runtime in {} keeps its payloads in a store of its own (`store=`), so a backup "
+                    "would lack them. If that is no longer so, remove the file {} there",
+                    *options.folder, kOwnStoreFile));
+  }
+  prepare_for_owner(options, new_folder);
+  Target target(options);
+  const auto copy = journal::begin_copy(new_folder);
+  const auto advise = [&new_folder](std::string_view cause) {
+    return fmt::format(
+        "the backup in {} is of no use: {}. Check the daemon's state folder with `agentgpuctl journal "
+        "verify`",
+        new_folder, cause);
+  };
+  const Contents found = advising(advise, [&] {
+    target.run(Retry::kIfDaemonLeaves, [&copy](const Options& daemon) {
+      take_snapshot(daemon.socket, *copy);
+      return kDone;
+    });
+    return verify_files(new_folder);
+  });
+  journal::finish_copy(*copy);
+  return report(options, new_folder, "holds a verified backup", found);
+}
+
+}  // namespace agentgpu::ctl

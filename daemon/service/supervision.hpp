@@ -1,0 +1,34 @@
+// Signs of life for the service manager. Each is given only for as long as it is true.
+#pragma once
+
+#include <ctime>
+#include <future>
+#include <string_view>
+#include <thread>
+
+#include "daemon/socket/server.hpp"
+#include "shm/status.hpp"
+
+namespace agentgpu::daemon {
+
+// `state` is "READY=1" or the like. `status` is what `systemctl status` shows.
+void announce(std::string_view state, std::string_view status);
+
+// Until it is destroyed, asks for more time whenever the thread that made it has used the processor. So a
+// long journal is waited for, and a hung disk or driver is not.
+class StartUp {
+ public:
+  StartUp();
+  StartUp(const StartUp&) = delete;
+  StartUp& operator=(const StartUp&) = delete;
+  ~StartUp();
+
+ private:
+  std::promise<void> done_;
+  std::thread thread_;
+};
+
+// The socket loop feeds it, and only while the engine's heartbeat is fresh, so either thread can starve it.
+void feed_watchdog(Server& server, const shm::StatusPage& page);
+
+}  // namespace agentgpu::daemon

@@ -1,0 +1,150 @@
+#include "daemon/socket/requests.hpp"
+
+#include <fmt/core.h>
+
+#include "daemon/log.hpp"
+#include "program/suggest.hpp"
+#include "store/schema.hpp"
+
+namespace agentgpu::daemon {
+namespace {
+
+void require_operator(uid_t user, std::string_view deed) {
+  if (Users::is_operator(user)) return;
+  throw Refused(shm::Refusal::kInvalid, fmt::format("only the daemon's user or root may {}", deed));
+}
+
+Reply with_file(shm::Descriptor file, std::string_view body = {}) {
+  Reply reply{.body = std::string(body)};
+  reply.files.push_back(std::move(file));
+  return reply;
+}
+
+}  // namespace
+
+Reply Requests::answer(shm::MessageKind kind, std::string_view body, uid_t user) {
+  using enum shm::MessageKind;
+  switch (kind) {
+    case kBackup: return backup(user);
+    case kDrain: return drain(true, user);
+    case kStopDraining: return drain(false, user);
+    case kRecount: return recount(user);
+    case kSource: return source(body, user);
+    case kStore: return open_store(body, user);
+    case kUnload: return unload(body, user);
+    case kView: return view(user);
+    default:
+      throw Refused(shm::Refusal::kInvalid, fmt::format("unexpected request {}", static_cast<int>(kind)));
+  }
+}
+
+Reply Requests::load(const program::Program& program, std::string_view text, bool if_absent, uid_t user) {
+  const std::string space = users_.space_of(user);
+  const core::Space number = runner_.space(space);
+  const program::Version* const present = runner_.runtime().library().find(number, program.name, 0);
+  const program::Loaded loaded = if_absent && present != nullptr
+                                     ? program::Loaded{present->outline.name, present->number}
+                                     : runner_.load(number, program, text);
+  if (loaded.is_new)
+    log(Level::kInfo, fmt::format("loaded version {} of {} for {}", loaded.version, loaded.name, space));
+  shm::VersionBody body{.program = {}, .version = loaded.version, .is_new = loaded.is_new ? 1U : 0U};
+  loaded.name.copy(body.program.data(), limits::kNameBytes);
+  return {shm::MessageKind::kLoaded, std::string(shm::as_body(body))};
+}
+
+// The descriptors outlive a compaction that removes their files.
+Reply Requests::backup(uid_t user) {
+  if (folder_ == nullptr)
+    throw Refused(shm::Refusal::kInvalid, "this daemon has no state folder, so there is nothing to back up");
+  require_operator(user, "back it up");
+  Reply reply{shm::MessageKind::kFiles};
+  const auto describe = [&reply](std::string_view name, uint64_t bytes) {
+    shm::BackupFile entry{.name = {}, .bytes = bytes};
+    name.copy(entry.name.data(), entry.name.size() - 1);
+    reply.body += shm::as_body(entry);
+  };
+  // With both halves at rest, they are as a crash would leave them.
+  reply.held_store = store_.hold([&] {
+    describe(store::kFileName, std::filesystem::file_size(store::path_in(folder_->path())));
+    runner_.while_paused([&](const core::Runtime& runtime) {
+      for (const journal::SyncedFile& file : runtime.journal_files()) {
+        describe(file.name, file.bytes);
+        reply.files.push_back(folder_->open_to_read(file.name));
+      }
+    });
+    if (reply.files.size() >= shm::kDescriptorsMax)
+      throw std::runtime_error("the state folder has stray journal files");
+  });
+  return reply;
+}
+
+Reply Requests::open_store(std::string_view body, uid_t user) {
+  const auto [client_id, writer_id] = shm::body_of<shm::StoreBody>(body);
+  const std::string space = users_.space_of(user);
+  const core::Space number = runner_.space(space);
+  // What it has yet to write would be from another time than the journal's.
+  if (client_id != 0 && !runner_.runtime().has_client(number, client_id))
+    throw Refused(shm::Refusal::kUnknownClient,
+                  "the daemon that is running now has no record of this client");
+  if (const uint32_t most = limits::kStoreConnections / users_.parts_of(user);
+      store_.connections_of(space) >= most)
+    throw Refused(shm::Refusal::kFull,
+                  fmt::format("your namespace has its {} connections to the store", most));
+  return {.body = std::string(shm::as_body(folder_ != nullptr ? folder_->info() : shm::StoreInfo{})),
+          .writer = store::Writer{space, users_.store_bytes_max(user), client_id, writer_id}};
+}
+
+Reply Requests::drain(bool is_draining, uid_t user) {
+  require_operator(user, "drain it");
+  runner_.set_draining(is_draining);
+  log(Level::kInfo, is_draining ? "draining: new sessions are refused" : "new sessions are let in");
+  return {};
+}
+
+Reply Requests::recount(uid_t user) {
+  require_operator(user, "count every namespace's sessions");
+  return with_file(runner_.recount());
+}
+
+const program::Version& Requests::named_in(std::string_view body, uid_t user) {
+  const auto wanted = shm::body_of<shm::VersionBody>(body);
+  const std::string name(wanted.program.begin(), std::ranges::find(wanted.program, '\0'));
+  const core::Space space = runner_.space(users_.space_of(user));
+  const program::Library& library = runner_.runtime().library();
+  if (const program::Version* const found = library.find(space, name, wanted.version)) return *found;
+
+  std::vector<std::string> others;
+  for (const program::Version& version : library.versions()) {
+    if (version.space == space && library.is_current(version) && version.outline.name != name)
+      others.push_back(version.outline.name);
+  }
+  const std::string what = wanted.version == 0 ? "program" : fmt::format("version {} of", wanted.version);
+  throw Refused(shm::Refusal::kInvalid,
+                fmt::format("no {} {} is loaded in the namespace {}{}", what, program::quote(name),
+                            users_.space_of(user), program::suggest(name, others)));
+}
+
+// In a file, since it may not fit the socket's buffer.
+Reply Requests::source(std::string_view body, uid_t user) {
+  const std::string_view text = runner_.runtime().text_of(named_in(body, user));
+  shm::Descriptor file = shm::create_memfd("agentgpu-source", text.size());
+  text.copy(static_cast<char*>(shm::map_file(file, text.size(), shm::Access::kReadWrite).get()), text.size());
+  return with_file(std::move(file), shm::as_body(static_cast<uint32_t>(text.size())));
+}
+
+Reply Requests::unload(std::string_view body, uid_t user) {
+  const program::Version& version = named_in(body, user);
+  const uint32_t number = version.number;
+  const std::string name = version.outline.name;
+  if (!runner_.runtime().library().is_current(version))
+    throw Refused(shm::Refusal::kInvalid, "only the current version can be unloaded");
+  runner_.unload(version);
+  log(Level::kInfo, fmt::format("unloaded version {} of {} for {}", number, name, users_.space_of(user)));
+  return {.body = std::string(shm::as_body(number))};
+}
+
+Reply Requests::view(uid_t user) {
+  return with_file(runner_.board().copy_for(runner_.space(users_.space_of(user))));
+}
+
+}  // namespace agentgpu::daemon

@@ -1,0 +1,60 @@
+// The requests that are over with one reply.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "daemon/engine/engine_thread.hpp"
+#include "daemon/socket/users.hpp"
+#include "daemon/storage/state_folder.hpp"
+#include "daemon/storage/store_server.hpp"
+#include "shm/protocol.hpp"
+
+namespace agentgpu::daemon {
+
+// Ends a connection, with the cause for the client.
+struct Refused : std::runtime_error {
+  Refused(shm::Refusal why, const std::string& cause) : std::runtime_error(cause), refusal(why) {}
+  shm::Refusal refusal;
+};
+
+struct Reply {
+  shm::MessageKind kind = shm::MessageKind::kDone;
+  std::string body = {};
+  std::vector<shm::Descriptor> files = {};
+  int held_store = -1;  // Its file, which goes before the others. The caller must release it.
+  std::optional<store::Writer> writer = {};  // The connection is to go on with the store.
+};
+
+class Requests {
+ public:
+  // `folder` is null without a journal.
+  Requests(Runner& runner, StoreServer& store, const Users& users, const StateFolder* folder)
+      : runner_(runner), store_(store), users_(users), folder_(folder) {}
+
+  // Throws `Refused`, also for a kind that is none of these.
+  Reply answer(shm::MessageKind kind, std::string_view body, uid_t user);
+  Reply load(const program::Program& program, std::string_view text, bool if_absent, uid_t user);
+
+ private:
+  Reply backup(uid_t user);
+  Reply open_store(std::string_view body, uid_t user);
+  Reply drain(bool is_draining, uid_t user);
+  Reply recount(uid_t user);
+  Reply source(std::string_view body, uid_t user);
+  Reply unload(std::string_view body, uid_t user);
+  Reply view(uid_t user);
+  const program::Version& named_in(std::string_view body, uid_t user);
+
+  Runner& runner_;
+  StoreServer& store_;
+  const Users& users_;
+  const StateFolder* folder_;
+};
+
+}  // namespace agentgpu::daemon

@@ -1,0 +1,399 @@
+#include "daemon/socket/server.hpp"
+
+#include <fmt/core.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "daemon/log.hpp"
+#include "program/compile.hpp"
+#include "shm/atomics.hpp"
+
+namespace agentgpu::daemon {
+namespace {
+
+using shm::MessageKind;
+using shm::Refusal;
+
+// For a request to arrive whole, and for a departed client's inputs to be stepped once they are due.
+constexpr int64_t kPatienceNs = 5'000'000'000;
+
+// For a backup. Until it is over, the store's log grows, and nothing is purged.
+constexpr int64_t kCopyingNs = 3'600'000'000'000;
+
+// How soon a client that dies while it is away is missed.
+constexpr int kRollCallMs = 100;
+
+// Attaching and loading hold up everyone, so after each a guest must wait this many times as long.
+constexpr int64_t kGuestPace = 10;
+
+// How soon a program's version is freed after its last session.
+constexpr int kReapingMs = 1000;
+
+constexpr size_t body_bytes_max(MessageKind kind) {
+  switch (kind) {
+    case MessageKind::kLoad:
+    case MessageKind::kLoadIfAbsent: return shm::kBodyBytesMax;
+    case MessageKind::kAttach: return sizeof(shm::AttachBody);
+    case MessageKind::kStore: return sizeof(shm::StoreBody);
+    case MessageKind::kUnload:
+    case MessageKind::kSource: return sizeof(shm::VersionBody);
+    default: return 0;
+  }
+}
+
+void check_header(const shm::MessageHeader& header) {
+  if (header.version != shm::version_of(header.kind))
+    throw Refused(Refusal::kVersion, shm::version_mismatch(header.kind, header.version));
+  if (header.body_bytes > body_bytes_max(header.kind)) {
+    throw Refused(Refusal::kInvalid, fmt::format("a request of {} bytes is too long", header.body_bytes));
+  }
+}
+
+void send(int socket, MessageKind kind, std::string_view body = {}, std::span<const int> descriptors = {}) {
+  // If the client has gone, the loop hears of that next.
+  shm::send_message(socket, {.kind = kind}, body, descriptors);
+}
+
+// A load's body is the file's name, a zero byte and the text.
+std::string_view file_of(std::string_view body) { return body.substr(0, body.find('\0')); }
+std::string_view text_of(std::string_view body) { return body.substr(file_of(body).size() + 1); }
+
+// Pairs with the acquire in `Channel::closure`, for which any of its segments will do.
+void close_segment(shm::Segment& segment, shm::Closure cause) {
+  shm::store(segment.closure, static_cast<uint32_t>(cause), std::memory_order_release);
+}
+
+}  // namespace
+
+Server::Server(shm::Descriptor listener, Poller& poller, Runner& runner, StoreServer& store, Users users,
+               StateFolder* folder)
+    : listener_(std::move(listener)),
+      poller_(poller),
+      runner_(runner),
+      store_(store),
+      users_(std::move(users)),
+      folder_(folder) {}
+
+Server::~Server() {
+  runner_.stop();
+  for (auto& [token, peer] : peers_) {
+    if (peer.has_port()) close_segment(peer.segments[0], shm::Closure::kDaemonStopped);
+    ::shutdown(peer.socket.get(), SHUT_RDWR);
+  }
+}
+
+void Server::watch(int fd, std::function<void()> attend) {
+  poller_.watch(fd, next_token_);
+  watched_[next_token_++] = std::move(attend);
+}
+
+void Server::serve(int stop_fd) {
+  poller_.watch(listener_.get(), kListener);
+  poller_.watch(stop_fd, kStop);
+  poller_.watch(runner_.failure_fd(), kFailure);
+  poller_.watch(store_.failure_fd(), kStoreFailure);
+  for (;;) {
+    unsigned sleep_ms = attend_to_waiting();  // So that -1 is the longest.
+    sleep_ms = std::min<unsigned>(sleep_ms, attend_to_away());
+    sleep_ms = std::min<unsigned>(sleep_ms, attend_to_unused());
+    for (const Token token : poller_.wait(static_cast<int>(sleep_ms))) {
+      if (token == kStop) return;
+      if (token == kFailure) runner_.throw_if_failed();
+      if (token == kStoreFailure) store_.throw_if_failed();
+      if (token == kListener) accept();
+      if (const auto found = watched_.find(token); found != watched_.end()) found->second();
+      if (const auto found = peers_.find(token); found != peers_.end()) hear(found->second);
+    }
+  }
+}
+
+Server::Peer& Server::add_peer(shm::Descriptor socket, int64_t patience_ns) {
+  Peer& peer = peers_[next_token_];
+  peer.token = next_token_++;
+  peer.socket = std::move(socket);
+  peer.deadline_ns = shm::monotonic_ns() + patience_ns;
+  timed_.insert(peer.token);
+  poller_.watch(peer.socket.get(), peer.token);
+  return peer;
+}
+
+void Server::accept() {
+  const int socket = ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
+  if (socket < 0) {
+    // Out of descriptors, the listener stays readable; don't spin on it.
+    if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    return;
+  }
+  Peer& peer = add_peer(shm::Descriptor(socket), kPatienceNs);
+  socklen_t size = sizeof peer.credentials;
+  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer.credentials, &size) < 0) {
+    return refuse(peer, Refusal::kSystem, "cannot identify you");
+  }
+  const auto is_same_user = [&](Token token) {
+    return peers_.at(token).credentials.uid == peer.credentials.uid;
+  };
+  if (timed_.size() > limits::kClients / Users::kGuestParts &&
+      std::ranges::count_if(timed_, is_same_user) >
+          limits::kClients / users_.parts_of(peer.credentials.uid)) {
+    refuse(peer, Refusal::kFull, "too many connections are being set up");
+  }
+}
+
+void Server::hear(Peer& peer) {
+  std::array<char, 1 << 16> buffer;
+  const ssize_t got = ::recv(peer.socket.get(), buffer.data(), buffer.size(), 0);
+  if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
+  if (got <= 0) return hang_up(peer);
+  const std::string_view bytes(buffer.data(), got);
+  if (peer.stage == Peer::Stage::kAttached) return hear_bells(peer, bytes);
+
+  peer.received += bytes;
+  or_refuse(peer, [&] { answer(peer); });
+}
+
+template <typename Reply>
+void Server::or_refuse(Peer& peer, Reply reply) {
+  try {
+    reply();
+  } catch (const journal::DiskError&) {
+    throw;
+  } catch (const store::Damage&) {
+    throw;
+  } catch (const Refused& refused) {
+    refuse(peer, refused.refusal, refused.what());
+  } catch (const program::Error& error) {
+    refuse(peer, Refusal::kInvalid, error.what());
+  } catch (const program::LibraryFull& error) {
+    refuse(peer, Refusal::kFull, error.what());
+  } catch (const std::length_error& error) {
+    refuse(peer, Refusal::kFull, error.what());
+  } catch (const std::exception& error) {
+    log(Level::kWarning, fmt::format("refused a request: {}", error.what()));
+    refuse(peer, Refusal::kSystem, error.what());
+  }
+}
+
+// Does the work, unless its user has to wait. A program that has been compiled never does.
+template <typename Work>
+void Server::pace(Peer& peer, Work work) {
+  const uid_t user = peer.credentials.uid;
+  const int64_t start_ns = shm::monotonic_ns();
+  int64_t& until_ns = paced_until_ns_[user];
+  if (start_ns < until_ns && compiling_for_ != peer.token) return;
+  or_refuse(peer, work);
+  if (users_.parts_of(user) > 1)
+    until_ns = std::max(until_ns, start_ns) + (shm::monotonic_ns() - start_ns) * kGuestPace;
+}
+
+void Server::hear_bells(Peer& peer, std::string_view bytes) {
+  if (bytes.find_first_not_of(shm::kBell) == std::string_view::npos) return runner_.ring();
+  close_segment(peer.segments[0], shm::Closure::kBadDoorbell);
+  remove(peer);
+}
+
+// Acts on a request, if all of it has come.
+void Server::answer(Peer& peer) {
+  shm::MessageHeader header;
+  std::memcpy(static_cast<void*>(&header), peer.received.data(),
+              std::min(peer.received.size(), sizeof header));
+  if (header.magic != shm::MessageHeader::kMagic)
+    throw Refused(Refusal::kInvalid, "that is not agentgpu's protocol");
+  if (peer.received.size() < sizeof header) return;
+  check_header(header);
+  if (peer.received.size() < sizeof header + header.body_bytes) return;
+  if (peer.received.size() > sizeof header + header.body_bytes) {
+    throw Refused(Refusal::kInvalid, "bytes follow the request");
+  }
+
+  peer.received.erase(0, sizeof header);
+  peer.request = header.kind;
+  if (peer.stage == Peer::Stage::kAsking &&
+      (header.kind == MessageKind::kLoad || header.kind == MessageKind::kLoadIfAbsent)) {
+    if (peer.received.find('\0') > shm::kFileNameBytesMax)
+      throw Refused(Refusal::kInvalid, "a load starts with a file name");
+    poller_.forget(peer.socket.get(), peer.token);
+    peer.stage = Peer::Stage::kLoading;
+  } else if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kAttach) {
+    offer_memory(peer);
+  } else if (peer.stage == Peer::Stage::kAsking) {
+    poller_.forget(peer.socket.get(), peer.token);
+    peer.stage = Peer::Stage::kRequesting;
+  } else if (peer.stage == Peer::Stage::kMapping && header.kind == MessageKind::kMapped) {
+    peer.stage = Peer::Stage::kJoining;
+  } else {
+    throw Refused(Refusal::kInvalid, fmt::format("unexpected request {}", static_cast<int>(header.kind)));
+  }
+}
+
+void Server::attend_to_load(Peer& peer) {
+  if (!compiled_.valid()) {
+    compiled_ = std::async(std::launch::async,
+                           [body = peer.received] { return program::compile(text_of(body), file_of(body)); });
+    compiling_for_ = peer.token;
+  } else if (compiling_for_ == peer.token &&
+             compiled_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+    conclude(peer, requests_.load(compiled_.get(), text_of(peer.received),
+                                  peer.request == MessageKind::kLoadIfAbsent, peer.credentials.uid));
+  }
+}
+
+void Server::conclude(Peer& peer, const Reply& reply) {
+  std::vector<int> descriptors;
+  if (reply.held_store >= 0) descriptors.push_back(reply.held_store);
+  for (const shm::Descriptor& file : reply.files) descriptors.push_back(file.get());
+  send(peer.socket.get(), reply.kind, reply.body, descriptors);
+  if (reply.writer) store_.adopt(std::move(peer.socket), *reply.writer);
+  if (reply.held_store < 0) return remove(peer);
+
+  // Under a new token, since the poller has forgotten the old one.
+  Peer& copier = add_peer(std::move(peer.socket), kCopyingNs);
+  copier.stage = Peer::Stage::kCopying;
+  copier.credentials = peer.credentials;
+  remove(peer);
+}
+
+void Server::offer_memory(Peer& peer) {
+  peer.client_id = shm::body_of<shm::AttachBody>(std::exchange(peer.received, {})).client_id;
+  peer.space = runner_.space(users_.space_of(peer.credentials.uid));
+  last_offset_ = (last_offset_ + shm::kApart) % shm::kPageBytes;
+  const shm::MemoryBody body{runner_.runtime().shards(), last_offset_};
+  peer.memfd = shm::create_memfd("agentgpu-rings", body.offset + body.shards * sizeof(shm::Segment));
+  peer.segments = {peer.memfd, body.shards, body.offset};
+  peer.stage = Peer::Stage::kMapping;
+  send(peer.socket.get(), MessageKind::kMemory, shm::as_body(body),
+       std::array{peer.memfd.get(), runner_.runtime().catalog_fd(peer.space)});
+}
+
+// Both sides have mapped the segments. Sealed now, their pages can be pinned and stay the same pages.
+void Server::attach(Peer& peer) {
+  shm::seal_writes(std::exchange(peer.memfd, {}));
+  // So that no round faults on them.
+  std::memset(static_cast<void*>(peer.segments.begin()), 0, peer.segments.bytes());
+
+  const bool is_returning = peer.client_id != 0;
+  StateFolder::Pass pass;
+  if (folder_ != nullptr && !is_returning) {
+    pass = folder_->issue_pass();
+    peer.client_id = pass.client_id;
+    peer.has_pass = true;
+  }
+  const std::optional<uint32_t> port =
+      runner_.attach({peer.space, peer.client_id, is_returning, peer.segments, peer.socket.get(),
+                      static_cast<uint32_t>(peer.credentials.pid), peer.credentials.uid});
+  if (!port)
+    throw Refused(Refusal::kUnknownClient, "the daemon that is running now has no record of this client");
+  peer.port = *port;
+  peer.stage = Peer::Stage::kAttached;
+  timed_.erase(peer.token);
+  if (is_returning) folder_->welcome_back(peer.client_id);
+  peer.has_pass = folder_ != nullptr;
+  const int pass_fd = pass.lock.get();
+  send(peer.socket.get(), MessageKind::kAttached, shm::as_body(shm::AttachBody{peer.client_id}),
+       {&pass_fd, pass_fd < 0 ? 0U : 1U});
+}
+
+void Server::refuse(Peer& peer, Refusal refusal, std::string_view cause) {
+  shm::send_message(peer.socket.get(), {.kind = MessageKind::kRefused, .refusal = refusal}, cause);
+  remove(peer);
+}
+
+void Server::hang_up(Peer& peer) {
+  if (peer.stage != Peer::Stage::kAttached || finish_inputs(peer)) return remove(peer);
+  poller_.forget(peer.socket.get(), peer.token);
+  peer.stage = Peer::Stage::kLeaving;
+  peer.deadline_ns = shm::monotonic_ns() + kPatienceNs;
+  timed_.insert(peer.token);
+}
+
+// What a client submitted before it left still counts, so the daemon reads its decisions in its
+// place, to make room. Returns true when nothing is left to step.
+bool Server::finish_inputs(Peer& peer) {
+  const auto read = [](const uint32_t& word) { return shm::load(word, std::memory_order_relaxed); };
+  const auto is_done = [&](const shm::Segment& segment) {
+    return read(segment.inputs.tail) == read(segment.inputs.head) || read(segment.closure) != 0;
+  };
+  if (std::ranges::all_of(peer.segments, is_done)) return true;
+  for (shm::Segment& segment : peer.segments) {
+    shm::store(segment.has_left, 1U, std::memory_order_relaxed);
+    shm::store(segment.decisions.head, read(segment.decisions.tail), std::memory_order_relaxed);  // Unread.
+  }
+  runner_.ring();
+  return false;
+}
+
+void Server::remove(Peer& peer) {
+  const Token token = peer.token;
+  if (peer.stage == Peer::Stage::kCopying) {
+    ::shutdown(peer.socket.get(), SHUT_RDWR);  // First, so that it can't take a changed file for its copy.
+    store_.release();
+  }
+  if (peer.has_pass) store_.dismiss(peer.client_id);
+  if (peer.has_port()) runner_.detach(peer.port);
+  if (peer.has_pass) folder_->revoke_pass(peer.client_id);
+  if (peer.is_watched()) poller_.forget(peer.socket.get(), token);
+  timed_.erase(token);
+  peers_.erase(token);
+}
+
+int Server::attend_to_away() {
+  if (folder_ == nullptr || !folder_->has_away()) return -1;
+  if (const int64_t now_ns = shm::monotonic_ns(); now_ns >= next_roll_call_ns_) {
+    next_roll_call_ns_ = now_ns + int64_t{kRollCallMs} * 1'000'000;
+    for (const auto& [id, port] : folder_->roll_call()) {
+      store_.dismiss(id);
+      runner_.detach(port);
+    }
+  }
+  return kRollCallMs;
+}
+
+// A daemon whose versions are all current sleeps on, since only a request can change that.
+int Server::attend_to_unused() {
+  using enum core::Reaper::Outlook;
+  const int64_t now_ns = shm::monotonic_ns();
+  if (now_ns < next_reaping_ns_) return static_cast<int>((next_reaping_ns_ - now_ns) / 1'000'000 + 1);
+  const core::Reaper::Outlook outlook = runner_.runtime().unused_outlook();
+  if (outlook == kNow) runner_.free_unused();
+  next_reaping_ns_ = now_ns + int64_t{kReapingMs} * 1'000'000;
+  return outlook == kNothing ? -1 : kReapingMs;
+}
+
+// Returns how long the loop may sleep, in ms, as do the functions above.
+int Server::attend_to_waiting() {
+  int sleep_ms = -1;
+  const int64_t now_ns = shm::monotonic_ns();
+  for (auto next = timed_.begin(); next != timed_.end();) {
+    Peer& peer = peers_.at(*next++);
+    const bool is_late = peer.deadline_ns <= now_ns;
+    if (peer.stage == Peer::Stage::kLoading) {
+      pace(peer, [&] { attend_to_load(peer); });
+      sleep_ms = 1;
+    } else if (peer.stage == Peer::Stage::kRequesting) {
+      pace(peer,
+           [&] { conclude(peer, requests_.answer(peer.request, peer.received, peer.credentials.uid)); });
+      sleep_ms = 1;
+    } else if (peer.stage == Peer::Stage::kJoining) {
+      pace(peer, [&] { attach(peer); });
+      sleep_ms = 1;
+    } else if (peer.stage == Peer::Stage::kLeaving) {
+      if (is_late || finish_inputs(peer)) {
+        remove(peer);
+      } else {
+        sleep_ms = 1;
+      }
+    } else if (is_late && peer.received.empty() && peer.stage != Peer::Stage::kCopying) {
+      remove(peer);  // Its process may be stopped. A client tries again after a hang-up, but not a refusal.
+    } else if (is_late) {
+      refuse(peer, Refusal::kInvalid,
+             fmt::format("no whole request within {} s", kPatienceNs / 1'000'000'000));
+    } else if (sleep_ms < 0) {
+      sleep_ms = 500;
+    }
+  }
+  return sleep_ms;
+}
+
+}  // namespace agentgpu::daemon

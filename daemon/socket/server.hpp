@@ -1,0 +1,106 @@
+// The socket loop: it takes requests, attaches and detaches clients, and passes on their doorbells.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <cstdint>
+#include <functional>
+#include <future>
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "daemon/socket/poller.hpp"
+#include "daemon/socket/requests.hpp"
+
+namespace agentgpu::daemon {
+
+class Server {
+ public:
+  // `folder` is null without a journal.
+  Server(shm::Descriptor listener, Poller& poller, Runner& runner, StoreServer& store, Users users,
+         StateFolder* folder);
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  // Stops the runner, and tells the clients.
+  ~Server();
+
+  // Has the loop call `attend` for as long as `fd` is readable. What that throws ends `serve`.
+  void watch(int fd, std::function<void()> attend);
+
+  // Returns once `stop_fd` is readable. Throws if the engine, the journal or the store fails.
+  void serve(int stop_fd);
+
+ private:
+  using Token = Poller::Token;
+  enum : Token { kListener = 1, kStop, kFailure, kStoreFailure, kFirstPeer };
+
+  struct Peer {
+    enum class Stage { kAsking, kLoading, kRequesting, kCopying, kMapping, kJoining, kAttached, kLeaving };
+
+    Token token = 0;
+    Stage stage = Stage::kAsking;
+    shm::Descriptor socket;
+    ucred credentials{};
+    std::string received;
+    shm::MessageKind request{};
+    int64_t deadline_ns = 0;  // To finish asking, copying, mapping or leaving.
+
+    core::Space space = 0;
+    uint64_t client_id = 0;
+    bool has_pass = false;
+    shm::Descriptor memfd;
+    shm::PerShard<shm::Segment> segments;
+    uint32_t port = 0;
+
+    [[nodiscard]] bool is_watched() const {
+      return stage != Stage::kLoading && stage != Stage::kRequesting && stage != Stage::kLeaving;
+    }
+    [[nodiscard]] bool has_port() const { return stage >= Stage::kAttached; }
+  };
+
+  Peer& add_peer(shm::Descriptor socket, int64_t patience_ns);
+  void accept();
+  void hear(Peer& peer);
+  void hear_bells(Peer& peer, std::string_view bytes);
+  template <typename Reply>
+  void or_refuse(Peer& peer, Reply reply);
+  template <typename Work>
+  void pace(Peer& peer, Work work);
+  void answer(Peer& peer);
+  void attend_to_load(Peer& peer);
+  void conclude(Peer& peer, const Reply& reply);
+  void offer_memory(Peer& peer);
+  void attach(Peer& peer);
+  void refuse(Peer& peer, shm::Refusal refusal, std::string_view cause);
+  void hang_up(Peer& peer);
+  bool finish_inputs(Peer& peer);
+  void remove(Peer& peer);
+  int attend_to_waiting();
+  int attend_to_away();
+  int attend_to_unused();
+
+  shm::Descriptor listener_;
+  Poller& poller_;
+  Runner& runner_;
+  StoreServer& store_;
+
+  Users users_;
+  StateFolder* folder_;
+  Requests requests_{runner_, store_, users_, folder_};
+
+  std::map<Token, std::function<void()>> watched_;
+  std::map<Token, Peer> peers_;
+  std::set<Token> timed_;  // The peers that are not simply attached.
+  // One program at a time compiles on another thread, so that doorbells are heard meanwhile.
+  std::future<program::Program> compiled_;
+  Token compiling_for_ = 0;
+  std::map<uid_t, int64_t> paced_until_ns_;
+  Token next_token_ = kFirstPeer;
+  uint32_t last_offset_ = 0;  // See `shm::MemoryBody`.
+  int64_t next_roll_call_ns_ = 0;
+  int64_t next_reaping_ns_ = 0;
+};
+
+}  // namespace agentgpu::daemon

@@ -1,0 +1,63 @@
+#include "device/cpu/cpu_backend.hpp"
+
+#include <array>
+#include <cstring>
+#include <optional>
+
+#include "device/cpu/cpu_team.hpp"
+#include "device/cpu/shard_threads.hpp"
+#include "device/scheduler.hpp"
+#include "shm/mapping.hpp"
+
+namespace agentgpu::device {
+namespace {
+
+class CpuBackend final : public HostBackend {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "cpu"; }
+
+  void run(std::span<const Shard> shards, std::span<Control> /*controls*/, Watcher& watcher) override {
+    if (shards.size() == 1 || shards.front().virtual_now_ns >= 0) {
+      for (const Shard& shard : shards) serve(shard, watcher);
+    } else {
+      crew(shards.size()).run([&](uint32_t shard, Watcher& own) { serve(shards[shard], own); }, watcher);
+    }
+  }
+
+  std::span<std::thread> threads(uint32_t shards) override {
+    return shards == 1 ? std::span<std::thread>() : crew(shards).threads();
+  }
+
+ private:
+  struct alignas(shm::kApart) Seat {
+    CpuTeam team;
+  };
+
+  Crew& crew(size_t shards) { return crew_ ? *crew_ : crew_.emplace(static_cast<uint32_t>(shards)); }
+
+  // One copy of the scheduler, so that its phases have one caller and are inlined.
+  [[gnu::noinline]] void serve(const Shard& shard, Watcher& watcher) {
+    std::unique_ptr<Seat>& seat = seats_[shard.number];
+    if (seat == nullptr) seat = std::make_unique<Seat>();
+    Scheduler<CpuTeam>(seat->team, shard).serve([&](int64_t now_ns, bool made_progress) {
+      watcher.watch(now_ns, made_progress);
+    });
+  }
+
+  std::array<std::unique_ptr<Seat>, limits::kShards> seats_;
+  std::optional<Crew> crew_;
+};
+
+}  // namespace
+
+Memory HostBackend::allocate(size_t bytes) { return shm::map_private(bytes); }
+
+void HostBackend::upload(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
+
+Memory HostBackend::share(void* host, size_t /*bytes*/) {
+  return {host, [](void*) {}};
+}
+
+std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<CpuBackend>(); }
+
+}  // namespace agentgpu::device

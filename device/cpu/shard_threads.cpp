@@ -1,0 +1,92 @@
+#include "device/cpu/shard_threads.hpp"
+
+#include <pthread.h>
+
+#include <string>
+
+#include "shm/atomics.hpp"
+
+namespace agentgpu::device {
+namespace {
+
+struct Abandoned {};
+
+// What a shard's thread does between rounds.
+class Interlude final : public Watcher {
+ public:
+  explicit Interlude(const std::atomic<bool>& is_abandoned) : is_abandoned_(is_abandoned) {}
+
+  void watch(int64_t now_ns, bool may_have_decided) override {
+    // An order to stop would not do: a team first ends its release, for which the log must be drained.
+    if (is_abandoned_.load(std::memory_order_relaxed)) throw Abandoned();
+    courtesy_.after_round(now_ns, may_have_decided);
+  }
+
+ private:
+  const std::atomic<bool>& is_abandoned_;
+  Courtesy courtesy_;
+};
+
+}  // namespace
+
+Crew::Crew(uint32_t shards) {
+  try {
+    for (uint32_t shard = 0; shard < shards; ++shard) threads_.emplace_back([this, shard] { serve(shard); });
+  } catch (...) {
+    dismiss();
+    throw;
+  }
+}
+
+Crew::~Crew() { dismiss(); }
+
+void Crew::dismiss() {
+  {
+    const std::scoped_lock lock(mutex_);
+    is_dismissed_ = true;
+  }
+  launched_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Crew::run(const Work& work, Watcher& watcher) {
+  {
+    const std::scoped_lock lock(mutex_);
+    work_ = &work;
+    running_ = threads_.size();
+    ++launches_;
+  }
+  launched_.notify_all();
+  const auto ends_within = [this](std::chrono::microseconds time) {
+    std::unique_lock lock(mutex_);
+    return ended_.wait_for(lock, time, [this] { return running_ == 0; });
+  };
+  try {
+    while (!ends_within(kNap)) watcher.watch(shm::monotonic_ns(), true);
+  } catch (...) {
+    is_abandoned_ = true;
+    while (!ends_within(kNap)) {
+    }
+    throw;
+  }
+  watcher.watch(shm::monotonic_ns(), true);
+}
+
+void Crew::serve(uint32_t shard) {
+  ::pthread_setname_np(::pthread_self(), std::string("shard-").append(std::to_string(shard)).c_str());
+  Interlude interlude(is_abandoned_);
+  std::unique_lock lock(mutex_);
+  for (uint64_t served = 0;; ++served) {
+    launched_.wait(lock, [&] { return is_dismissed_ || launches_ != served; });
+    if (is_dismissed_) return;
+    lock.unlock();
+    try {
+      (*work_)(shard, interlude);
+    } catch (const Abandoned&) {  // NOLINT(bugprone-empty-catch): `run` is throwing the cause.
+    }
+    lock.lock();
+    if (--running_ == 0) ended_.notify_one();
+  }
+}
+
+}  // namespace agentgpu::device

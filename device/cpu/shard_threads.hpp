@@ -1,0 +1,47 @@
+// A thread for each shard. They sleep between launches.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "device/host/backend.hpp"
+
+namespace agentgpu::device {
+
+class Crew {
+ public:
+  // Runs one shard's team until it leaves, and calls the watcher after each round.
+  using Work = std::function<void(uint32_t shard, Watcher&)>;
+
+  explicit Crew(uint32_t shards);
+  Crew(const Crew&) = delete;
+  Crew& operator=(const Crew&) = delete;
+  ~Crew();
+
+  // The calling thread only watches, as it does for a GPU. If `watcher` throws, the teams are stopped first.
+  void run(const Work& work, Watcher& watcher);
+
+  [[nodiscard]] std::span<std::thread> threads() { return threads_; }
+
+ private:
+  void serve(uint32_t shard);
+  void dismiss();
+
+  std::mutex mutex_;
+  std::condition_variable launched_;
+  std::condition_variable ended_;
+  const Work* work_ = nullptr;
+  uint64_t launches_ = 0;
+  size_t running_ = 0;
+  bool is_dismissed_ = false;
+  alignas(shm::kApart) std::atomic<bool> is_abandoned_ = false;  // Every round reads it.
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace agentgpu::device

@@ -1,0 +1,78 @@
+// Runs the rules of up to kStripMax steps at once, with a processor's vector instructions.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <span>
+
+#include "device/cpu/host_words.hpp"
+#include "device/rules/frame.hpp"
+#include "device/shard.hpp"
+
+namespace agentgpu::device {
+
+using LaneSet = uint32_t;  // A bit for each.
+static_assert(kStripMax == 8 * sizeof(LaneSet));
+
+constexpr LaneSet first_lanes(size_t count) { return ~LaneSet{0} >> (kStripMax - count); }
+
+template <typename Action>
+[[gnu::always_inline]] inline void each_lane(LaneSet lanes, Action action) {
+  for (; lanes != 0; lanes &= lanes - 1) action(static_cast<uint32_t>(std::countr_zero(lanes)));
+}
+
+// The records that a strip's loops fetch on the side, a few lines for each lane. The next round's come from
+// memory. The next strip's are asked for a second time, since a core drops prefetches when it is busy.
+struct Fetches {
+  std::span<const Hint> next_round;
+  std::span<const Hint> next_strip;
+
+  void before_rules(size_t lane) const {
+    if (lane < next_round.size()) next_round[lane].fetch<HostWords, 0, 2>();
+    if (lane < next_strip.size()) next_strip[lane].fetch<HostWords, 0, 4>();
+  }
+  static void during_rules(const Hint& of_next_round) { of_next_round.fetch<HostWords, 2, 4>(); }
+  void after_rules(size_t lane) const {
+    if (lane < next_round.size()) next_round[lane].fetch_rest<HostWords, 4>();
+    if (lane < next_strip.size()) next_strip[lane].fetch_rest<HostWords, 4>();
+  }
+};
+
+struct Strip {
+  struct Ending {
+    LaneSet lanes;
+    Course course;
+  };
+
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the arrays are filled as far as they are used.
+  Strip(const Shard& shard, Fetches its_fetches, bool with_trail)
+      : tables(shard.tables),
+        columns(shard.scratch->frames.data()),
+        fetches(its_fetches),
+        keeps_trail(with_trail) {}
+
+  [[nodiscard]] int64_t* frames() const {
+    return columns + size_t{bytecode::Operand::kFrameStart} * kStripMax;
+  }
+  [[nodiscard]] Frame<kStripMax> frame(uint32_t lane) const { return Frame<kStripMax>(frames() + lane); }
+
+  const TablesView& tables;
+  int64_t* columns;  // A word for each lane, numbered as operands are.
+  Fetches fetches;
+  bool keeps_trail;
+  LaneSet lanes = 0;  // Those that have rules to run.
+  std::array<Step*, kStripMax> steps;
+
+  // Of the lanes that ran together. No lane is in two.
+  uint32_t ending_count = 0;
+  std::array<Ending, kStripMax> endings;
+};
+
+// Runs the rules of a strip's lanes.
+using VectorUnit = void (*)(Strip& strip);
+
+// Those that this processor has, the widest first.
+std::span<const VectorUnit> vector_units();
+
+}  // namespace agentgpu::device

@@ -1,0 +1,132 @@
+// Puts a journal's sessions, leases and clients into one shard of an engine that is on the host and has not
+// run. The caller vouches for what it puts; `finish` then works out the lists, timers and counts.
+#pragma once
+
+#include <optional>
+#include <queue>
+#include <set>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "device/cpu/cpu_team.hpp"
+#include "device/host/engine.hpp"
+#include "device/sessions/session_table.hpp"
+
+namespace agentgpu::device {
+
+class Restorer {
+ public:
+  Restorer(Engine& engine, uint32_t shard)
+      : engine_(engine), shard_(engine.shards_.at(shard)), table_(shard_) {}
+
+  [[nodiscard]] uint64_t hash(shm::Key key, Space space) const { return table_.hash(key, space); }
+
+  // For a caller that looks ahead.
+  void prefetch_bucket(uint64_t hash) const { table_.prefetch_bucket(hash); }
+  void prefetch_header(const Session& session) const { table_.prefetch_header(session); }
+  [[nodiscard]] const Session* guess(uint64_t hash) const {
+    const Ref ref = table_.guess(hash);
+    return ref != kNoRef ? &session_at(shard_, ref) : nullptr;
+  }
+
+  [[nodiscard]] Ref find(shm::Key key, Space space, uint64_t hash) const {
+    const Ref ref = table_.guess(hash);
+    if (ref != kNoRef && session_at(shard_, ref).is_named(key, space)) return ref;
+    return ref == kNoRef && !table_.has_overflowed(hash) ? kNoRef : table_.find(key, space, hash);
+  }
+
+  [[nodiscard]] bool is_full() const { return sessions() == shard_.sessions_max; }
+
+  // In a full table the oldest final session gives way, as it would to an open. Returns false if that is the
+  // newcomer itself. Throws std::length_error if there is none.
+  bool make_room_for(const Session& newcomer);
+
+  [[nodiscard]] bool has_given_way(shm::Key key, Space space) const {
+    return !gone_.empty() && gone_.contains({key.low, key.high, space});
+  }
+
+  // For a key that is new, and has room. `fill(session)` returns its call's next copy for a worker, or
+  // throws, and there is then no such session.
+  template <typename Fill>
+  Ref create(uint64_t hash, uint32_t pool, Fill fill) {
+    const Ref ref = table_.create(hash, pool);
+    ++shard_.state->sessions;
+    Session& session = session_at(shard_, ref);
+    session.key_text = 0;
+    try {
+      const uint16_t next_copy = fill(session);
+      if (shard_.tables.states[session.state].queue != 0) queue_place_at(shard_, ref).next_copy = next_copy;
+    } catch (...) {
+      table_.free(hash, ref);
+      throw;
+    }
+    session.set(Session::kLive);
+    if (!gone_.empty()) offer_up(ref);
+    return ref;
+  }
+
+  // Gives a session its key's text, unless it has one. Returns whether it did.
+  bool name(Ref ref, std::string_view key_text) {
+    uint32_t& first_piece = session_at(shard_, ref).key_text;
+    if (first_piece != 0) return false;
+    first_piece = KeyTexts<CpuTeam>(shard_).store(static_cast<uint32_t>(key_text.size()),
+                                                  [&](uint32_t i) { return key_text[i]; });
+    return true;
+  }
+
+  // A lease without a run has ended. Its `queue` is not needed.
+  void put(const Lease& lease);
+
+  // In place of leases and clients: every awaited copy that was handed out is taken as a departed worker's.
+  void return_copies();
+
+  // Its port must be free. The outboxes stand in for its segments until `Engine::give_segments`.
+  void attach(Space space, const Progress& progress, uint32_t decision_head,
+              std::span<shm::Segment> outboxes);
+
+  // No new client will get this handle.
+  void note_handle(uint32_t handle) { engine_.last_handle_ = std::max(engine_.last_handle_, handle); }
+
+  // The sessions' clock reads `now_ns` when the host's reads `host_ns`.
+  void finish(int64_t now_ns, int64_t host_ns, uint64_t last_run);
+
+  [[nodiscard]] uint32_t sessions() const { return shard_.state->sessions; }
+  [[nodiscard]] uint32_t leases() const { return shard_.state->leases; }
+  void list_given_way(std::vector<Erasure>& to) const;
+
+ private:
+  using Expiry = std::pair<int64_t, Ref>;
+
+  [[noreturn]] void throw_full(uint32_t most, std::string_view what) const;
+
+  template <typename Visit>
+  void each_session(Visit visit);
+  [[nodiscard]] static std::optional<int64_t> expiry_of(const Session& session);
+  void offer_up(Ref ref);
+  void return_copies(Ref ref);
+  void finish_session(Ref ref, std::vector<Ref>& finals);
+  void finish_finals(std::vector<Ref>& finals);
+  void finish_lease(Ref ref);
+
+  Engine& engine_;
+  Shard& shard_;
+  SessionTable<CpuTeam> table_;
+  // Both are empty until the table has been full.
+  std::priority_queue<Expiry, std::vector<Expiry>, std::greater<>> oldest_finals_;
+  std::set<std::tuple<uint64_t, uint64_t, Space>> gone_;
+};
+
+// One for each shard.
+class Restorers : public std::vector<Restorer> {
+ public:
+  explicit Restorers(Engine& engine) {
+    for (uint32_t shard = 0; shard < engine.shards(); ++shard) emplace_back(engine, shard);
+  }
+
+  Restorer& of(shm::Key key) { return (*this)[shm::shard_of(key, static_cast<uint32_t>(size()))]; }
+};
+
+}  // namespace agentgpu::device

@@ -1,0 +1,183 @@
+// Fills the log. Without a journal all of this does nothing.
+#pragma once
+
+#include "device/sessions/key_texts.hpp"
+
+namespace agentgpu::device {
+
+template <typename Team>
+class Logbook {
+ public:
+  AGENTGPU_LANE explicit Logbook(const Shard& shard) : shard_(shard), state_(shard.state->log) {}
+
+  // The session is read when the round ends, so this may come before the change, or twice.
+  AGENTGPU_LANE void note_change(Ref ref, bool with_key = false) const {
+    if (is_on()) next_in<Team>(shard_.scratch->changes, state_.changes) = {ref, with_key};
+  }
+  [[nodiscard]] AGENTGPU_LANE Note& add_note() const {
+    return next_in<Team>(page().notes, state_.page.notes);
+  }
+  AGENTGPU_LANE void note_erasure(const Session& session) const {
+    if (is_on()) next_in<Team>(page().erasures, state_.page.erasures) = {session.key, session.space};
+  }
+  AGENTGPU_LANE void note_lease(const Lease& lease) const {
+    if (is_on()) next_in<Team>(page().leases, state_.page.leases) = lease;
+  }
+
+  // One lane, along with the rings.
+  AGENTGPU_LANE void poll() const {
+    if (!is_on()) return;
+    const uint64_t sweep_order = Team::peek(shard_.log->sweep_order);
+    const uint32_t commits = Team::peek(shard_.log->commits);
+    // Pairs with the release in `Journal::drain`: the host has read the page that we may now overwrite. It is
+    // the last read, since a later one would wait for it.
+    state_.drained = Team::acquire_change(shard_.log->drained, state_.drained);
+    state_.sweep_order = sweep_order;
+    // Clients answer a decision when they see it, so that is when the quiet spell starts.
+    if (commits != state_.commits) Team::set(shard_.state->made_progress, 1U);
+    state_.commits = commits;
+  }
+
+  // False if the host is behind. The round is then skipped, and the team stays.
+  [[nodiscard]] AGENTGPU_LANE bool open_page(Team& team) const {
+    if (!is_on() || team.agree([&] { return state_.filled - state_.drained < Log::kPages; })) return true;
+    team.one([&] { shard_.state->made_progress = 1; });
+    return false;
+  }
+
+  AGENTGPU_LANE void close_page(Team& team) const {
+    if (!is_on()) return;
+    if (team.agree([&] { return is_sweeping(); })) sweep(team);
+    const uint32_t changes = team.agree([&] { return state_.changes; });
+    team.each(shard_.state->addressee_count, [&](uint32_t i) {
+      const uint32_t number = shard_.scratch->addressees[i];
+      const Port& port = shard_.ports[number];
+      const bool is_onlooker = shard_.surveys->onlookers[number] == port.roster_handle;
+      page().progress[i] = {port.roster_handle, port.freed_head(), port.decision_tail, port.queue,
+                            port.capacity,      port.span,         is_onlooker};
+      if (port.span > 0) page().waiting[i] = shard_.roster[number].lobby->waiting;
+    });
+    const uint32_t units = team.scan(
+        changes, [&](uint32_t i) { return units_of(shard_.scratch->changes[i]); },
+        [&](uint32_t i, uint32_t before, uint32_t own) {
+          if (own > 0) write_image(shard_.scratch->changes[i], &page().images[before]);
+        });
+    team.one([&] { hand_over(units); });
+  }
+
+ private:
+  static constexpr uint32_t kSweepSlots = arithmetic::min(2 * Team::kSteps, kStepsMax);
+
+  [[nodiscard]] AGENTGPU_LANE bool is_on() const { return shard_.log != nullptr; }
+  [[nodiscard]] AGENTGPU_LANE LogPage& page() const { return shard_.log->pages[state_.filled % Log::kPages]; }
+
+  [[nodiscard]] AGENTGPU_LANE uint32_t key_bytes(const Change& change, const Session& session) const {
+    return change.with_key ? KeyTexts<Team>(shard_).bytes(session.key_text) : 0;
+  }
+
+  [[nodiscard]] AGENTGPU_LANE uint32_t units_of(const Change& change) const {
+    const Session& session = session_at(shard_, change.ref);
+    if (!session.is(Session::kLive)) return 0;
+    return Image::units_for(words_in_use(shard_.tables.states[session.state], session.count),
+                            key_bytes(change, session));
+  }
+
+  AGENTGPU_LANE void write_image(const Change& change, ImageUnit* to) const {
+    Session& session = session_at(shard_, change.ref);
+    const StateEntry& state = shard_.tables.states[session.state];
+    const uint32_t words = words_in_use(state, session.count);
+    AGENTGPU_ASSERT(sizeof(Session) + 8 * words <= record_bytes(change.ref >> shard_.slot_bits));
+    auto& image = *reinterpret_cast<Image*>(to);
+    image.session = session;
+    const uint32_t pool = change.ref >> shard_.slot_bits;
+    const uint32_t slot = change.ref - (pool << shard_.slot_bits);
+    image.place = pool << kPlaceBits | (slot * shard_.shards + shard_.number);
+    image.next_copy = state.queue != 0 ? queue_place_at(shard_, change.ref).next_copy : uint16_t{0};
+    image.words = static_cast<uint8_t>(words);
+    image.with_key = change.with_key;
+    auto* const rest = reinterpret_cast<int64_t*>(&image + 1);
+    for (uint32_t i = 0; i < words; ++i) rest[i] = session.words()[i];
+    auto* const text = reinterpret_cast<char*>(rest + words);
+    const auto put = [&](uint32_t i, char byte) { text[i] = byte; };
+    image.key_bytes =
+        static_cast<uint8_t>(change.with_key ? KeyTexts<Team>(shard_).read(session.key_text, put) : 0);
+  }
+
+  AGENTGPU_LANE void hand_over(uint32_t image_units) const {
+    LogPage::Summary& summary = state_.page;
+    state_.changes = 0;
+    summary.progress = shard_.state->addressee_count;
+    if ((image_units | summary.notes | summary.erasures | summary.leases | summary.progress |
+         summary.ended_sweep) == 0)
+      return;
+    mark<Mark::kLogPage>();
+    AGENTGPU_ASSERT(state_.filled - state_.drained < Log::kPages);
+    summary.now_ns = shard_.state->now_ns;
+    summary.last_run = shard_.state->last_run;
+    summary.live_sessions = shard_.state->sessions;
+    summary.live_leases = shard_.state->leases;
+    summary.image_units = image_units;
+    page().summary = summary;
+    state_.swept += summary.swept;
+    summary = {};
+    // Pairs with the acquire in `Journal::drain`. The barrier before this phase makes it cover what other
+    // lanes wrote, in the page and in the outboxes.
+    Team::release(shard_.log->filled, ++state_.filled);
+  }
+
+  [[nodiscard]] AGENTGPU_LANE bool is_sweeping() const {
+    return state_.sweep_order >> 32 != state_.sweep || (state_.sweep_pool <= kPools && allowance() > 0);
+  }
+  [[nodiscard]] AGENTGPU_LANE uint32_t allowance() const {
+    const auto most = static_cast<uint32_t>(state_.sweep_order);
+    return most - arithmetic::min(most, state_.swept);
+  }
+  [[nodiscard]] AGENTGPU_LANE uint32_t slots_left() const {
+    const State& state = *shard_.state;
+    return (state_.sweep_pool < kPools ? state.used_count[state_.sweep_pool] : state.used_leases) -
+           state_.sweep_slot;
+  }
+
+  // Records never move, and one that is created behind the sweep is logged as new.
+  AGENTGPU_RARE void sweep(Team& team) const {
+    team.one([&] { find_unswept(); });
+    const uint32_t count = team.agree([&] {
+      return state_.sweep_pool > kPools
+                 ? 0
+                 : arithmetic::min(arithmetic::min(kSweepSlots, allowance()), slots_left());
+    });
+    team.each(count, [&](uint32_t i) {
+      if (sweep_slot(state_.sweep_slot + i)) Team::add(state_.page.swept, 1U);
+    });
+    team.one([&] { state_.sweep_slot += count; });
+  }
+
+  AGENTGPU_LANE void find_unswept() const {
+    if (const auto wanted = static_cast<uint32_t>(state_.sweep_order >> 32); wanted != state_.sweep) {
+      state_.sweep = wanted;
+      state_.swept = state_.sweep_pool = state_.sweep_slot = 0;
+    }
+    for (; state_.sweep_pool <= kPools && slots_left() == 0; ++state_.sweep_pool) state_.sweep_slot = 0;
+    if (state_.sweep_pool > kPools) state_.page.ended_sweep = state_.sweep;
+    shard_.state->made_progress = 1;
+  }
+
+  [[nodiscard]] AGENTGPU_LANE bool sweep_slot(uint32_t slot) const {
+    if (state_.sweep_pool == kPools) {
+      const Lease& lease = shard_.leases[slot + 1];
+      if (lease.run != 0) note_lease(lease);
+      return lease.run != 0;
+    }
+    const Ref ref = state_.sweep_pool << shard_.slot_bits | slot;
+    const bool is_live = session_at(shard_, ref).is(Session::kLive);
+    if (!is_live) return false;
+    mark<Mark::kSweep>();
+    note_change(ref, true);
+    return true;
+  }
+
+  const Shard& shard_;
+  LogState& state_;
+};
+
+}  // namespace agentgpu::device

@@ -1,0 +1,203 @@
+// A wave is the oldest waiting step of each session in a round. Its steps can't affect each other,
+// so they are free to run in cohorts, and side by side.
+#pragma once
+
+#include "device/cohorts/waiting_events.hpp"
+#include "device/queues/queues.hpp"
+#include "device/round/stepper.hpp"
+
+namespace agentgpu::device {
+
+template <typename Team>
+class Wave {
+ public:
+  AGENTGPU_LANE Wave(Team& team, const Shard& shard, bool is_witnessed)
+      : team_(team),
+        shard_(shard),
+        state_(*shard.state),
+        scratch_(*shard.scratch),
+        is_witnessed_(is_witnessed) {}
+
+  // New sessions go second: making room for them may erase a session that another step has found.
+  AGENTGPU_LANE void run(uint16_t* members, uint32_t count) {
+    resolve(members, count);
+    if (shard_.hall != nullptr) admit_events(members, count);
+    while (count > 0) {
+      step_cohorts(members, count);
+      team_.one([&] {
+        Lists<Team>(shard_).do_chores();
+        if (state_.errand_count > 0) run_errands();
+        if constexpr (TakesStrips<Team>) Scout<Team>(shard_).rest();
+      });
+      count = team_.agree([&] { return state_.open_count; }) > 0 ? create_sessions(members, count) : 0;
+      members = scratch_.opens.data();
+    }
+  }
+
+  // Lists the steps that waited for these. Returns how many.
+  AGENTGPU_LANE uint32_t successors(const uint16_t* members, uint32_t count, uint16_t* next) {
+    return team_.scan(
+        count, [&](uint32_t i) { return scratch_.steps[members[i]].successor != Step::kNone ? 1U : 0U; },
+        [&](uint32_t i, uint32_t before, uint32_t has_one) {
+          if (has_one != 0) next[before] = scratch_.steps[members[i]].successor;
+        });
+  }
+
+ private:
+  // For fewer steps than this, a strip costs more than it saves.
+  static constexpr uint32_t kStripMin = 3;
+
+  // Finds each step's session and route. A waiting event takes the place of its session's step.
+  AGENTGPU_LANE void resolve(uint16_t* members, uint32_t count) {
+    if constexpr (TakesStrips<Team>) Scout<Team>(shard_).make_up({members, count});
+    if (has_lobbies(shard_)) usher_waiters(members, count);
+    if constexpr (TakesStrips<Team>) {
+      count = Express<Team>(shard_).route({members, count}, scratch_.cohorts.data());
+      members = scratch_.cohorts.data();
+      Scout<Team>(shard_).find_records();
+    }
+    team_.each(count, [&](uint32_t i) { resolve_step(members[i]); });
+  }
+
+  AGENTGPU_RARE void usher_waiters(uint16_t* members, uint32_t count) {
+    team_.each(count, [&](uint32_t k) {
+      const uint32_t i = members[k];
+      Step& step = scratch_.steps[i];
+      if (i >= scratch_.windows[step.window].end) return;
+      find_session(step, scratch_.slots[i]);
+      if (step.ref != kNoRef) members[k] = static_cast<uint16_t>(Lobbies<Team>(shard_).usher(i));
+    });
+  }
+
+  // Enters the new events in the ledger, and lets those wait that may.
+  AGENTGPU_RARE void admit_events(const uint16_t* members, uint32_t count) {
+    team_.each(count, [&](uint32_t k) {
+      const uint32_t i = members[k];
+      if (scratch_.steps[i].kind != Step::Kind::kEvent || i >= kFirstUshered) return;
+      const Window& window = scratch_.windows[scratch_.steps[i].window];
+      const Port& port = shard_.ports[window.port];
+      const uint32_t position = port.input_head + (i - window.first);
+      Transition<Team>(shard_).screen(scratch_.steps[i], scratch_.slots[i]);
+      const int64_t submitted_ns = Ledger<Team>(shard_).admit(i, *port.segment, position);
+      if (has_lobbies(shard_)) Lobbies<Team>(shard_).offer(i, position, submitted_ns);
+    });
+  }
+
+  AGENTGPU_RARE void start_events(const uint16_t* members, uint32_t count) {
+    team_.each(count, [&](uint32_t k) {
+      if (scratch_.steps[members[k]].kind == Step::Kind::kEvent) Ledger<Team>(shard_).start(members[k]);
+    });
+  }
+
+  // Confirms the guess, or corrects it.
+  AGENTGPU_LANE void find_session(Step& step, const shm::InputSlot& input) const {
+    if (step.kind >= Step::Kind::kServe && step.kind <= Step::Kind::kMalformed) {
+      step.ref = kNoRef;
+      return;
+    }
+    const bool has_guess = step.record != nullptr || SessionTable<Team>(shard_).guess_record(step);
+    if (has_guess && step.session().is_named(key_of(input), step.space)) [[likely]]
+      return;
+    step.ref = SessionTable<Team>(shard_).find(key_of(input), step.space, step.hash);
+    if (step.ref != kNoRef) step.record = &session_at(shard_, step.ref);
+  }
+
+  AGENTGPU_LANE void resolve_step(uint32_t i) {
+    Step& step = scratch_.steps[i];
+    const shm::InputSlot& input = *step.input;
+    if (i >= scratch_.windows[step.window].end) {
+      step.kind = Step::Kind::kSkip;
+      return;
+    }
+
+    find_session(step, input);
+    if (step.ref != kNoRef) {
+      step.state = step.session().state;
+      Publisher<Team>(shard_).catch_up(step);
+    }
+    Transition<Team>(shard_).route(step, input);
+  }
+
+  // What touches the queues or the surveys, and so takes one lane at a time.
+  AGENTGPU_RARE void run_errands() {
+    for (uint32_t i = 0; i < state_.errand_count; ++i) {
+      Step& step = scratch_.steps[scratch_.errands[i]];
+      const shm::InputSlot& input = *step.input;
+      if (step.kind == Step::Kind::kList || step.kind == Step::Kind::kWatch) {
+        Surveyor<Team>(shard_).start(step, input);
+      } else {
+        Queues<Team>(shard_).follow(step, input);
+      }
+    }
+    state_.errand_count = 0;
+  }
+
+  // Gives the wave's opens their records, in order while there is room. Returns how many they are.
+  AGENTGPU_LANE uint32_t create_sessions(const uint16_t* members, uint32_t count) {
+    const uint32_t opens = team_.scan(
+        count,
+        [&](uint32_t i) { return scratch_.steps[members[i]].outcome == Outcome::kAwaitsRecord ? 1U : 0U; },
+        [&](uint32_t i, uint32_t before, uint32_t is_open) {
+          if (is_open != 0) scratch_.opens[before] = members[i];
+        });
+    team_.one([&] { make_room(opens); });
+    team_.each(opens, [&](uint32_t i) {
+      Step& step = scratch_.steps[scratch_.opens[i]];
+      step.outcome = Outcome::kNotRun;
+      if (i >= state_.granted_opens) return Transition<Team>(shard_).turn_away(step);
+      const uint64_t run = state_.last_run - uint64_t{state_.granted_opens - 1 - i} * shard_.shards;
+      Transition<Team>(shard_).create(step, *step.input, run, step.sender->handle);
+    });
+    return opens;
+  }
+
+  AGENTGPU_LANE void make_room(uint32_t opens) {
+    AGENTGPU_ASSERT(opens == state_.open_count && state_.sessions <= shard_.sessions_max);
+    const uint32_t room = shard_.sessions_max - state_.sessions;
+    const uint32_t evicted = opens > room ? Lists<Team>(shard_).forget_finals(opens - room, kNever) : 0;
+    state_.totals[shm::kEvicted] += evicted;
+    state_.granted_opens = arithmetic::min(opens, room + evicted);
+    state_.sessions += state_.granted_opens;
+    state_.last_run += uint64_t{state_.granted_opens} * shard_.shards;  // The runs between are the others'.
+    state_.open_count = 0;
+  }
+
+  AGENTGPU_LANE void step_cohorts(const uint16_t* members, uint32_t count) {
+    team_.group(
+        count, [&](uint32_t i) { return uint32_t{scratch_.steps[members[i]].route}; },
+        [&](uint32_t i, uint32_t position) { scratch_.cohorts[position] = members[i]; },
+        [&](uint32_t route, uint32_t size) { count_cohort(route, size); });
+    if (shard_.hall != nullptr) start_events(members, count);
+    team_.strips(count, [&](uint32_t first, uint32_t size) {
+      if constexpr (TakesStrips<Team>) {
+        if (size >= kStripMin)
+          return StripStepper<Team>(shard_, is_witnessed_).run(team_, first, size, count);
+      }
+      for (uint32_t at = first; at < first + size; ++at) Stepper<Team>(shard_, is_witnessed_).run(at);
+    });
+  }
+
+  // The sums stay with the team and the host gets copies: a GPU's read of host memory would stall it.
+  AGENTGPU_LANE void count_cohort(uint32_t route, uint32_t size) {
+    if (route == 0) return;
+    if (shard_.hall != nullptr) {
+      HallState& hall = state_.hall;
+      shard_.hall->cohort_sizes[route] = static_cast<uint16_t>(size);
+      if (hall.cohort_size > 0 && hall.is_cohort_counted++ > 0) return;
+      size = arithmetic::max(size, hall.cohort_size);
+    }
+    shm::RouteCounters& sums = shard_.route_counters[route];
+    shm::RouteCounters& shown = shard_.counters->routes[route];
+    Team::poke(shown.cohorts, ++sums.cohorts);
+    Team::poke(shown.steps, sums.steps += size);
+    if (size > sums.largest) Team::poke(shown.largest, sums.largest = size);
+  }
+
+  Team& team_;
+  const Shard& shard_;
+  State& state_;
+  Scratch& scratch_;
+  bool is_witnessed_;
+};
+
+}  // namespace agentgpu::device

@@ -1,2 +1,0 @@
-add_library(agentgpu_local STATIC service.cpp)
-target_link_libraries(agentgpu_local PUBLIC agentgpu_channel agentgpu_core)
