@@ -41,9 +41,9 @@ int Attachment::refuse(const agentgpu_input& input) {
   return fail(AGENTGPU_ERROR_FULL, "the input ring is full; read decisions and submit again");
 }
 
-void Attachment::submit_survey(const Query& query) {
+void Attachment::submit_query(const Query& query) {
   if (!is_served()) detail::checked(tend());
-  if (!channel_.submit_survey(query)) throw Error(AGENTGPU_ERROR_FULL, "the input ring is full");
+  if (!channel_.submit_query(query)) throw Error(AGENTGPU_ERROR_FULL, "the input ring is full");
   if (channel_.must_ring_for_inputs()) ring();
 }
 

@@ -28,11 +28,11 @@ class Attachment {
   int fd();
 
   // For a client with nothing else in its ring.
-  void submit_survey(const Query& query);
+  void submit_query(const Query& query);
   [[nodiscard]] uint32_t shards() const { return channel_.shards(); }
   // 0 without a journal. Throws in a forked child that has yet to attach.
   [[nodiscard]] uint64_t id() const;
-  [[nodiscard]] const Sight& sight() const { return channel_.sight(); }
+  [[nodiscard]] const Match& match() const { return channel_.match(); }
 
   agentgpu_name find_name(std::string_view text);
   [[nodiscard]] const char* name_text(agentgpu_name name) const { return channel_.name_text(name); }

@@ -106,7 +106,8 @@ size_t Channel::poll(std::span<agentgpu_decision> decisions) {
 }
 
 // A ring is read no further than its answer to a serve or a watch, until every shard's has come. So the one
-// decision follows all that came before it on any shard, and precedes the work and the sights that it brings.
+// decision follows all that came before it on any shard, and precedes the work and the matches that it
+// brings.
 bool Channel::completes(Rings& rings, agentgpu_decision& partial) {
   rings.is_held = true;
   if (partial.status == AGENTGPU_REFUSED) refusal_ = partial;
@@ -128,7 +129,7 @@ bool Channel::completes(Rings& rings, agentgpu_decision& partial) {
   decision.tag = head.tag;
   decision.call = head.call;
   decision.count = has_call ? head.count : 0;
-  decision.flags = head.flags & ~(flag::kWide | flag::kInspection | flag::kKey | flag::kSighting);
+  decision.flags = head.flags & ~(flag::kWide | flag::kInspection | flag::kKey | flag::kObservation);
   decision.state = state.name;
   decision.effect = has_call ? state.effect : 0;
   decision.subject = has_call ? 0 : head.count;
@@ -160,18 +161,19 @@ bool Channel::completes(Rings& rings, agentgpu_decision& partial) {
   }
   if ((flags & flag::kKey) != 0) read_key(*rings.segment, at, catalog_->states[state], decision);
   if ((flags & flag::kWork) != 0) narrow_to_copy(decision);
-  if ((flags & flag::kSighting) != 0) read_sight(rings);
-  return (flags & (flag::kInspection | flag::kSighting)) == 0 &&
+  if ((flags & flag::kObservation) != 0) read_match(rings);
+  return (flags & (flag::kInspection | flag::kObservation)) == 0 &&
          keys_.size() - key_bytes_used_ >= kKeyRoomBytes;
 }
 
-void Channel::read_sight(Rings& rings) {
-  const auto sighting = std::bit_cast<shm::Sighting>(rings.segment->decisions.at(rings.decision_head - 1));
+void Channel::read_match(Rings& rings) {
+  const auto observation =
+      std::bit_cast<shm::Observation>(rings.segment->decisions.at(rings.decision_head - 1));
   const bool has_left_state =
-      sighting.step.cause != shm::Cause::kNone && sighting.step.from_state != shm::kNoState;
-  sight_ = {sighting, has_left_state ? catalog_->states[sighting.step.from_state].name : shm::Name{0}};
-  rings.gaps = std::exchange(sight_.gaps, 0);
-  for (const Rings& each : all_rings()) sight_.gaps += each.gaps;
+      observation.step.cause != shm::Cause::kNone && observation.step.from_state != shm::kNoState;
+  match_ = {observation, has_left_state ? catalog_->states[observation.step.from_state].name : shm::Name{0}};
+  rings.gaps = std::exchange(match_.gaps, 0);
+  for (const Rings& each : all_rings()) match_.gaps += each.gaps;
 }
 
 void Channel::read_key(shm::Segment& segment, uint32_t at, const shm::Catalog::State& state,

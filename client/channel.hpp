@@ -20,7 +20,7 @@ namespace agentgpu::client {
 // Why an input can't be put in a ring, or null if it can.
 const char* problem_with(const agentgpu_input& input);
 
-// What a survey is to show. Names and a session of 0 stand for any.
+// What a query is to show. Names and a session of 0 stand for any.
 struct Query {
   bool is_watch = false;
   agentgpu_session session = {};
@@ -34,10 +34,10 @@ struct Query {
   uint64_t cursor = 0;
   uint32_t limit = UINT32_MAX;
   bool only_counts = false;
-  bool is_onlooker = false;  // See `shm::input_flag::kOnlooker`.
+  bool is_transient = false;  // See `shm::input_flag::kTransient`.
 };
 
-struct Sight : shm::Sighting {
+struct Match : shm::Observation {
   agentgpu_name from;  // The name of `step.from_state`.
 };
 
@@ -51,13 +51,13 @@ class Channel {
   size_t submit(std::span<const agentgpu_input> inputs);
 
   // Returns false if a ring is full. A listing ends with its shard, at the next one's first cursor.
-  bool submit_survey(const Query& query);
+  bool submit_query(const Query& query);
 
-  // Returns how many it read. It stops early after an inspection or a sight, and when it has no room for more
-  // keys. A session in a survey has its key, program and version, as work does.
+  // Returns how many it read. It stops early after an inspection or a match, and when it has no room for more
+  // keys. A session in a query has its key, program and version, as work does.
   size_t poll(std::span<agentgpu_decision> decisions);
-  // What goes with the last decision that a survey sent.
-  [[nodiscard]] const Sight& sight() const { return sight_; }
+  // What goes with the last decision that a query sent.
+  [[nodiscard]] const Match& match() const { return match_; }
 
   // Goes on in a returning client's new segments, and submits again what the journal lacks. The old ones
   // must last until then. Returns false, having changed nothing, if the positions don't fit what it has seen.
@@ -128,7 +128,7 @@ class Channel {
   uint32_t read_inspection(shm::Segment& segment, uint32_t at, const shm::Catalog::State& state);
   void read_key(shm::Segment& segment, uint32_t at, const shm::Catalog::State& state,
                 agentgpu_decision& decision);
-  void read_sight(Rings& rings);
+  void read_match(Rings& rings);
   bool must_ring(uint32_t wanted_bits);
 
   // For several shards.
@@ -147,7 +147,7 @@ class Channel {
   uint32_t last_read_ = 0;                    // A shard.
   std::optional<agentgpu_decision> refusal_;  // Among the answers of the rings that are held.
 
-  Sight sight_{};
+  Match match_{};
   agentgpu_inspection inspection_{};
   std::array<agentgpu_value, limits::kVars> inspected_vars_{};
   std::unordered_map<std::string_view, agentgpu_name> names_;

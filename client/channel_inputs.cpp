@@ -174,7 +174,7 @@ bool Channel::have_room(uint32_t slots) {
                      {input.key, input.key_bytes});
 }
 
-bool Channel::submit_survey(const Query& query) {
+bool Channel::submit_query(const Query& query) {
   const std::array<agentgpu_value, 5> terms{{{shm::kStateTerm, query.state},
                                              {shm::kAgeMinMsTerm, query.age_min_ms},
                                              {shm::kAgeMaxMsTerm, query.age_max_ms},
@@ -186,7 +186,7 @@ bool Channel::submit_survey(const Query& query) {
   input.name = query.program;
   input.run = query.cursor;
   input.flags = query.is_ownerless ? shm::input_flag::kOwnerless : 0;
-  if (query.is_onlooker) input.flags |= shm::input_flag::kOnlooker;
+  if (query.is_transient) input.flags |= shm::input_flag::kTransient;
   input.values = terms.data();
   input.value_count = terms.size();
   const auto prefix_bytes = static_cast<uint32_t>(query.prefix.size());

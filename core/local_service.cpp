@@ -40,7 +40,7 @@ Service::Connection& Service::find(const client::Channel& channel) {
 }
 
 void Service::run() {
-  device::NoWatcher watcher;
+  device::NoObserver watcher;
   next_due_ns_ = runtime_.run_at(now_ns_, watcher);
 }
 

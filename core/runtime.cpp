@@ -11,9 +11,9 @@ namespace agentgpu::core {
 namespace {
 
 // Does the journal's work between rounds, and then lets the caller's watcher look.
-class Scribe final : public device::Watcher {
+class Scribe final : public device::RoundObserver {
  public:
-  Scribe(Journal& journal, device::Watcher& next) : journal_(journal), next_(next) {}
+  Scribe(Journal& journal, device::RoundObserver& next) : journal_(journal), next_(next) {}
 
   void watch(int64_t now_ns, bool may_have_decided) override {
     const bool passed_on = journal_.advance();
@@ -22,7 +22,7 @@ class Scribe final : public device::Watcher {
 
  private:
   Journal& journal_;
-  device::Watcher& next_;
+  device::RoundObserver& next_;
 };
 
 // A journal is read into the host's memory. Leaves `backend` with the caller if that is not its own.
@@ -154,7 +154,7 @@ bool Runtime::has_client(Space space, uint64_t id) const {
 }
 
 template <typename Launch>
-int64_t Runtime::run_with_journal(device::Watcher& watcher, Launch launch) {
+int64_t Runtime::run_with_journal(device::RoundObserver& watcher, Launch launch) {
   if (!journal_) return launch(watcher);
   Scribe scribe(*journal_, watcher);
   const int64_t due_ns = launch(scribe);
@@ -164,13 +164,13 @@ int64_t Runtime::run_with_journal(device::Watcher& watcher, Launch launch) {
   return journal_->is_compacting() ? std::min(due_ns, now_ns) : due_ns;
 }
 
-int64_t Runtime::run(device::Watcher& watcher) {
-  return run_with_journal(watcher, [this](device::Watcher& used) { return engine_.run(used); });
+int64_t Runtime::run(device::RoundObserver& watcher) {
+  return run_with_journal(watcher, [this](device::RoundObserver& used) { return engine_.run(used); });
 }
 
-int64_t Runtime::run_at(int64_t virtual_now_ns, device::Watcher& watcher) {
+int64_t Runtime::run_at(int64_t virtual_now_ns, device::RoundObserver& watcher) {
   return run_with_journal(watcher,
-                          [&](device::Watcher& used) { return engine_.run_at(virtual_now_ns, used); });
+                          [&](device::RoundObserver& used) { return engine_.run_at(virtual_now_ns, used); });
 }
 
 shm::StatusPage::Journal Runtime::journal_figures() const {

@@ -73,8 +73,8 @@ class Runtime {
 
   // As the engine's, and they return with every decision on disk and in its client's ring. While a
   // compaction is under way, the time that they return has come.
-  int64_t run(device::Watcher& watcher);
-  int64_t run_at(int64_t virtual_now_ns, device::Watcher& watcher);
+  int64_t run(device::RoundObserver& watcher);
+  int64_t run_at(int64_t virtual_now_ns, device::RoundObserver& watcher);
 
   [[nodiscard]] const std::optional<journal::TornTail>& torn_tail() const { return torn_tail_; }
   [[nodiscard]] uint32_t recovered_sessions() const { return recovered_sessions_; }
@@ -94,7 +94,7 @@ class Runtime {
  private:
   void recover(journal::Disk& disk, std::unique_ptr<device::Backend> backend);
   template <typename Launch>
-  int64_t run_with_journal(device::Watcher& watcher, Launch launch);
+  int64_t run_with_journal(device::RoundObserver& watcher, Launch launch);
 
   Options options_;
   Registry registry_;  // Before the engine, which has its outboxes pinned.

@@ -55,24 +55,24 @@ class Scheduler {
 
   AGENTGPU_LANE void round(Outlook outlook) {
     Admission<Team> admission(team_, shard_);
-    const Logbook<Team> logbook(shard_);
+    const ChangeLogWriter<Team> log_writer(shard_);
     team_.one([&] {
       ++state_.round;
       state_.made_progress = state_.timer_count = state_.timer_work = state_.is_chained = 0;
-      state_.addressee_count = 0;
+      state_.pending_port_count = 0;
       state_.first_turn |= ~State::kTurnMask;
       state_.crowded_rounds = state_.is_crowded ? state_.crowded_rounds + 1 : 0;
       state_.is_crowded = false;
     });
     const auto demand = admission.poll();
     const uint32_t busy_ports = demand.windows;
-    if (!logbook.open_page(team_)) return;
+    if (!log_writer.open_page(team_)) return;
     team_.one([&] {
       keep_time();
       if (busy_ports == 0 && state_.leases > 0) Queues<Team>(shard_).tidy_returned();
     });
     // A round either releases waiting events, or admits timers and inputs.
-    const uint32_t released = has_lobbies(shard_) ? Release<Team>(team_, shard_).start(busy_ports) : 0;
+    const uint32_t released = lets_events_wait(shard_) ? Release<Team>(team_, shard_).start(busy_ports) : 0;
     const uint32_t windows = released > 0 ? 0 : busy_ports;
     const uint32_t timers = released > 0 ? 0 : admit_timers(admission);
     if (released + windows + timers > 0 || outlook.has_listers) {
@@ -81,7 +81,7 @@ class Scheduler {
         work(admission, {released, windows, timers}, outlook);
       team_.widen();
     }
-    logbook.close_page(team_);
+    log_writer.close_page(team_);
   }
 
   AGENTGPU_LANE void work(Admission<Team>& admission, Agenda agenda, Outlook outlook) {
@@ -90,10 +90,10 @@ class Scheduler {
       run_waves(released > 0 ? released : admit(admission, windows, timers),
                 outlook.is_watched || shard_.log != nullptr);
       admission.commit(windows);
-      if (has_lobbies(shard_)) Lobbies<Team>(shard_).settle(team_);
+      if (lets_events_wait(shard_)) WaitingEvents<Team>(shard_).settle(team_);
     }
     if (outlook.has_listers) Listing<Team>(team_, shard_).advance();
-    if constexpr (!TakesStrips<Team>) Forerunner<Team>(shard_).copy(team_);
+    if constexpr (!TakesStrips<Team>) InputPrefetcher<Team>(shard_).copy(team_);
     Publisher<Team>(shard_).commit(team_);
   }
 
@@ -102,7 +102,7 @@ class Scheduler {
     const bool is_virtual = shard_.virtual_now_ns >= 0;
     const int64_t host_ns = is_virtual ? shard_.virtual_now_ns : Team::now_ns(state_.clock, state_.host_ns);
     state_.now_ns = host_ns + shard_.clock_offset_ns;
-    const Lists<Team> lists(shard_);
+    const SessionLists<Team> lists(shard_);
     if (state_.has_orphans) {
       lists.drop_orphans(kSerialWorkMax);
       state_.made_progress = 1;
@@ -133,37 +133,37 @@ class Scheduler {
     static_assert(limits::kClients <= kStepsMax, "each window has room for a chore");
     team_.each(windows, [&](uint32_t w) {
       const uint32_t port = scratch_.windows[w].port;
-      if (Lists<Team>(shard_).first(port) == kNoRef) return;
+      if (SessionLists<Team>(shard_).first(port) == kNoRef) return;
       Publisher<Team>(shard_).send_owed(port, arithmetic::min(kStepsMax / windows, kSerialWorkMax));
     });
     team_.one([&] {
-      Lists<Team>(shard_).do_chores();
+      SessionLists<Team>(shard_).apply_updates();
       Queues<Team>(shard_).hand_out(windows);
       state_.is_crowded = steps > Team::kSteps / 4 * 3;
     });
   }
 
-  AGENTGPU_LANE void run_waves(uint32_t count, bool is_witnessed) {
-    Wave<Team> wave(team_, shard_, is_witnessed);
+  AGENTGPU_LANE void run_waves(uint32_t count, bool is_recorded) {
+    Wave<Team> wave(team_, shard_, is_recorded);
     for (uint32_t side = 0; count > 0; side ^= 1) {
       uint16_t* const members = scratch_.waves[side].data();
       wave.run(members, count);
       const bool is_chained = team_.agree([&] { return state_.is_chained != 0; });
       count = is_chained ? wave.successors(members, count, scratch_.waves[side ^ 1].data()) : 0;
     }
-    if constexpr (TakesStrips<Team>) Scout<Team>(shard_).rest();  // In case there was no wave.
+    if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).rest();  // In case there was no wave.
   }
 
   template <typename AfterRound>
   AGENTGPU_LANE void end_round(AfterRound& after_round) {
-    AGENTGPU_ASSERT(state_.chore_count == 0 && state_.errand_count == 0 && state_.open_count == 0);
+    AGENTGPU_ASSERT(state_.list_update_count == 0 && state_.serial_step_count == 0 && state_.open_count == 0);
     AGENTGPU_ASSERT(state_.log.changes == 0);
     AGENTGPU_ASSERT(state_.sessions <= shard_.sessions_max && state_.leases <= shard_.leases_max);
     if (state_.made_progress != 0) {
       ++state_.totals[shm::kRounds];
       state_.quiet_since_ns = state_.now_ns;
     }
-    state_.is_watched = state_.watcher_count > 0 && Surveyor<Team>(shard_).tend_watches();
+    state_.is_watched = state_.watcher_count > 0 && Queries<Team>(shard_).tend_watches();
     if (state_.now_ns - state_.reported_ns >= kReportPeriodNs) report();
     after_round(state_.now_ns - shard_.clock_offset_ns, state_.made_progress != 0);
   }
@@ -175,7 +175,7 @@ class Scheduler {
 
   // Only inputs and decisions start the quiet spell anew. Housekeeping finishes, and the team leaves.
   [[nodiscard]] AGENTGPU_LANE Mood mood() const {
-    if (Release<Team>::is_in_progress(state_.hall)) return Mood::kBusy;
+    if (Release<Team>::is_in_progress(state_.cohorts)) return Mood::kBusy;
     if (state_.orders != 0) return (state_.orders & Control::kStop) != 0 ? Mood::kStopping : Mood::kIdle;
     const bool is_quiet =
         state_.made_progress == 0 && state_.now_ns - state_.quiet_since_ns >= shard_.park_after_ns;
@@ -196,51 +196,52 @@ class Scheduler {
     Team::poke(shard_.control->heartbeat_ns, state_.now_ns);
     for (uint32_t i = 0; i < shm::kCounterCount; ++i)
       Team::poke(shard_.counters->totals[i], state_.totals[i]);
-    if (shard_.hall != nullptr) Ledger<Team>(shard_).report();
+    if (shard_.cohorts != nullptr) Ledger<Team>(shard_).report();
   }
 
   AGENTGPU_LANE void arrive() {
-    if (team_.agree([&] { return state_.roster_version != shard_.roster_version; })) update_ports();
+    if (team_.agree([&] { return state_.attachments_version != shard_.attachments_version; })) update_ports();
     cancel_parking();
   }
 
   // Takes in the clients that came and went while the team was away.
   AGENTGPU_LANE void update_ports() {
     team_.each(limits::kClients, [&](uint32_t number) {
-      const Attachment& attachment = shard_.roster[number];
+      const Attachment& attachment = shard_.attachments[number];
       Port& port = shard_.ports[number];
-      if (port.roster_handle != attachment.handle) {
-        if (port.span > 0) Team::set(state_.hall.has_lost_lobby, 1U);
+      if (port.attached_handle != attachment.handle) {
+        if (port.span > 0) Team::set(state_.cohorts.has_lost_ring, 1U);
         port = {};
-        port.handle = port.roster_handle = attachment.handle;
+        port.handle = port.attached_handle = attachment.handle;
         port.input_head = port.decision_head = port.decision_tail = port.published_tail = shm::kFirstPosition;
-        Lists<Team>(shard_).leave_chore(number);
+        SessionLists<Team>(shard_).defer_update(number);
       }
       port.segment = attachment.segment;
       port.outbox = attachment.outbox;
       port.space = attachment.space;
-      Window& window = scratch_.windows[kFirstLobbyWindow + number];
+      Window& window = scratch_.windows[kFirstWaitingWindow + number];
       window.port = static_cast<uint16_t>(number);
-      window.end = kFirstUshered + Team::kSteps;
+      window.end = kFirstReleasedStep + Team::kSteps;
     });
     team_.each(shard_.polled_count, [&](uint32_t turn) {
       Port& port = shard_.ports[shard_.polled[turn]];
       port.turn = static_cast<uint16_t>(turn);
-      if constexpr (TakesStrips<Team>) Sentry<Team>(shard_).rouse(port);
+      if constexpr (TakesStrips<Team>) IdlePorts<Team>(shard_).mark_active(port);
       if (port.handle != 0) Team::poke(shard_.control->news[shard_.polled[turn]], port.published_tail);
     });
     team_.one([&] {
-      for (uint32_t i = 0; i < state_.chore_count; ++i) {
-        Lists<Team>(shard_).orphan(scratch_.chores[i]);
-        Queues<Team>(shard_).take_back(scratch_.chores[i]);
+      for (uint32_t i = 0; i < state_.list_update_count; ++i) {
+        SessionLists<Team>(shard_).orphan(scratch_.list_updates[i]);
+        Queues<Team>(shard_).take_back(scratch_.list_updates[i]);
       }
-      Surveyor<Team>(shard_).prune();
-      state_.chore_count = state_.first_turn = 0;
-      state_.roster_version = shard_.roster_version;
-      state_.copied_round = ++state_.round;  // No stretch has this date.
+      Queries<Team>(shard_).prune();
+      state_.list_update_count = state_.first_turn = 0;
+      state_.attachments_version = shard_.attachments_version;
+      state_.copied_round = ++state_.round;  // No range has this date.
       scratch_.windows[kTimerWindow].end = Team::kSteps;
     });
-    if (team_.agree([&] { return state_.hall.has_lost_lobby != 0; })) Lobbies<Team>(shard_).count_anew(team_);
+    if (team_.agree([&] { return state_.cohorts.has_lost_ring != 0; }))
+      WaitingEvents<Team>(shard_).count_anew(team_);
   }
 
   // After this the team makes one more round, and leaves only if that finds nothing.

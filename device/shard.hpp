@@ -58,8 +58,8 @@ inline constexpr uint32_t kTimerFrontierMax = kStepsMax / 16;
 struct Attachment {
   shm::Segment* segment;
   shm::Segment* outbox;
-  Lobby* lobby;     // Null under the eager policy.
-  uint32_t handle;  // 0 if the port is free.
+  WaitingRing* waiting_ring;  // Null under the eager policy.
+  uint32_t handle;            // 0 if the port is free.
   Space space;
 };
 constexpr uint32_t port_of(uint32_t handle) { return handle % limits::kClients; }
@@ -70,7 +70,7 @@ struct alignas(64) Port {
   // Where its decisions and its input ring's head go: the segment itself or, with a journal, a private
   // one, from which the host passes them on once they are on disk.
   shm::Segment* outbox;
-  uint32_t roster_handle;
+  uint32_t attached_handle;
   uint32_t handle;      // The same, until the scheduler drops the client; then 0.
   uint32_t input_head;  // The next to admit.
   uint16_t span;  // The slots before it that the client does not have back: from its oldest waiting event on.
@@ -86,7 +86,7 @@ struct alignas(64) Port {
   uint16_t held;             // Leases that take up its capacity.
   uint8_t next_input_slots;  // The length of the oldest input, if a round has had too little room for it.
   Space space;
-  bool is_addressed;  // It gets decisions in this round, or slots back.
+  bool is_pending;  // It gets decisions in this round, or slots back.
   bool has_left;
 
   [[nodiscard]] constexpr uint32_t freed_head() const { return input_head - span; }
@@ -100,7 +100,7 @@ struct Usage {
 };
 
 // The team's own side of `shm::Census`.
-struct Tallies {
+struct CensusCounts {
   std::array<shm::Census::Version, limits::kVersions> versions;
   std::array<uint32_t, limits::kQueues + 1> waiting;
   std::array<uint32_t, limits::kClients> leases;  // By their worker's port.
@@ -117,7 +117,7 @@ struct Window {
   uint32_t end;  // and those before `end` run. The rest stay in the ring.
 };
 inline constexpr uint16_t kTimerWindow = limits::kClients;
-inline constexpr uint16_t kFirstLobbyWindow = kTimerWindow + 1;  // By port, for events that have waited.
+inline constexpr uint16_t kFirstWaitingWindow = kTimerWindow + 1;  // By port, for events that have waited.
 
 // One input or timer on its way through a round.
 struct alignas(64) Step {
@@ -136,7 +136,7 @@ struct alignas(64) Step {
     kRelease  // Only brings out its session's waiting event.
   };
   // What one lane must see to after the wave.
-  enum Sequel : uint8_t { kRelist = 1, kErrand = 2 };
+  enum FollowUp : uint8_t { kRelist = 1, kSerial = 2 };
   static constexpr uint16_t kNone = 0xFFFF;
 
   // At `ref`, unless that is kNoRef. Until the step is resolved, the two are a guess, and this may be null.
@@ -152,72 +152,72 @@ struct alignas(64) Step {
   Kind kind;
   Space space;
   bool is_first;  // For its session, in this round.
-  uint8_t sequels;
+  uint8_t follow_ups;
   Route route;
   shm::Name subject;  // The name at fault in a refusal, or which timer has fired.
   Outcome outcome;
   shm::Status status;
   shm::Reason reason;
-  bool is_plain;  // For `Express`.
+  bool is_plain;  // For `FastPath`.
 
   [[nodiscard]] AGENTGPU_LANE Session& session() const { return *record; }
 };
 static_assert(sizeof(Step) == 64);
 
 // Some slots of a port's ring, from `position` on, and where the lists below have them.
-struct Stretch {
+struct SlotRange {
   uint32_t position;
   uint16_t first;
   uint16_t count;
 };
 
-// What `Scout` has seen of the next round.
+// What `SessionPrefetcher` has seen of the next round.
 struct Lookahead {
-  std::array<Stretch, limits::kClients> by_port;
+  std::array<SlotRange, limits::kClients> by_port;
   std::array<uint64_t, kStepsMax> hashes;
   std::array<Hint, kStepsMax> hints;
   uint32_t count;
   uint32_t taken;  // Hints that this round has had from the last.
 };
 
-// What `Forerunner` has copied of it.
+// What `InputPrefetcher` has copied of it.
 struct EarlyCopies {
   struct Dated {
     uint64_t round;
-    Stretch stretch;
+    SlotRange range;
   };
   std::array<shm::InputSlot, kStepsMax> slots;
   std::array<const shm::InputSlot*, kStepsMax> sources;
   std::array<Dated, limits::kClients> by_port;
 };
 
-// What `Sentry` needs of a port at rest.
-struct Vigil {
+// What `IdlePorts` needs of a port at rest.
+struct IdlePort {
   const uint32_t* tail;  // Of its input ring. Null if it is not at rest.
   uint32_t head;
 };
 
-inline constexpr uint32_t kSightsMax = 128;
+inline constexpr uint32_t kMatchesMax = 128;
 
 // Used within a round, or from one to the next.
 struct Scratch {
   std::array<shm::InputSlot, kStepsMax> slots;
-  std::array<Step, kFirstUshered + kStepsMax> steps;
+  std::array<Step, kFirstReleasedStep + kStepsMax> steps;
   alignas(64) std::array<int64_t, size_t{bytecode::kTrailEnd} * kStepsMax> frames;
-  std::array<Window, kFirstLobbyWindow + limits::kClients> windows;
+  std::array<Window, kFirstWaitingWindow + limits::kClients> windows;
   std::array<std::array<uint16_t, kStepsMax>, 2> waves;
   std::array<uint16_t, kStepsMax> opens;
   std::array<uint16_t, kStepsMax> cohorts;
-  std::array<Ref, kStepsMax> chores;
-  std::array<uint16_t, kStepsMax> errands;
+  std::array<Ref, kStepsMax> list_updates;
+  std::array<uint16_t, kStepsMax> serial_steps;
   std::array<uint16_t, limits::kClients> takers;
-  std::array<uint16_t, limits::kClients> addressees;
+  std::array<uint16_t, limits::kClients> pending_ports;
   std::array<uint32_t, limits::kClients> overflows;  // By port: 1 if its ring's last slot is in use.
-  std::array<uint16_t, kSightsMax> sights;
-  std::array<Change, LogPage::kImagesMax> changes;
+  std::array<uint16_t, kMatchesMax> matches;
+  std::array<Change, ChangeLogPage::kImagesMax> changes;
   std::array<std::array<uint32_t, kTimerFrontierMax>, kTimerLevelsMax> frontier;
-  std::array<Vigil, limits::kClients> vigils;  // By turn.
-  std::array<uint16_t, limits::kClients> stirring;
+  std::array<IdlePort, limits::kClients> idle_ports;  // By turn.
+  std::array<uint16_t, limits::kClients> active_ports;
   Lookahead ahead;
   EarlyCopies copies;
 };
@@ -237,7 +237,7 @@ struct State {
   std::array<uint64_t, shm::kCounterCount> totals;
 
   uint32_t sessions;
-  uint32_t roster_version;
+  uint32_t attachments_version;
   // Above the turn is the window that asked for it, so that the lowest wins.
   static constexpr uint32_t kTurnMask = 0xFFFF;
   uint32_t first_turn;
@@ -255,9 +255,9 @@ struct State {
   uint32_t timer_count;
   uint32_t open_count;
   uint32_t granted_opens;
-  uint32_t chore_count;
-  uint32_t errand_count;
-  uint32_t addressee_count;
+  uint32_t list_update_count;
+  uint32_t serial_step_count;
+  uint32_t pending_port_count;
   uint32_t lister;
   uint32_t timer_work;
   uint32_t is_chained;
@@ -274,8 +274,8 @@ struct State {
   uint32_t checked_lease;
   uint32_t unchecked_leases;
   uint64_t tidied_after;
-  LogState log;
-  HallState hall;
+  ChangeLogState log;
+  CohortState cohorts;
 };
 
 // Host memory, through which the host and a running team talk.
@@ -331,22 +331,22 @@ struct Shard {
   uint32_t leases_max;
   uint32_t step_work_max;  // Over all namespaces.
 
-  Attachment* roster;
+  Attachment* attachments;
   uint16_t* polled;  // The attached ports.
   Port* ports;
   uint32_t polled_count;
-  uint32_t roster_version;
+  uint32_t attachments_version;
 
   State* state;
   Scratch* scratch;
-  Tallies* tallies;
-  Surveys* surveys;
+  CensusCounts* census_counts;
+  QueryTable* queries;
   shm::RouteCounters* route_counters;
 
   Control* control;
   shm::Counters* counters;
-  Log* log;    // Null without a journal.
-  Hall* hall;  // Null if the policy has no deadline.
+  ChangeLog* log;         // Null without a journal.
+  CohortTables* cohorts;  // Null if the policy has no deadline.
 
   shm::Policy policy;
   Tuning tuning;
@@ -358,14 +358,14 @@ struct Shard {
 
   uint32_t number;
   uint32_t shards;
-  uint64_t* places;  // By port; see `Places`. Null with one shard.
+  uint64_t* capacity_words;  // By port; see `WorkerCapacity`. Null with one shard.
 };
 
-constexpr bool has_lobbies(const Shard& shard) { return shard.policy.kind != shm::Policy::Kind::kEager; }
+constexpr bool lets_events_wait(const Shard& shard) { return shard.policy.kind != shm::Policy::Kind::kEager; }
 
 // No time passes in a round on the virtual clock.
 AGENTGPU_LANE int64_t margin_ns(const Shard& shard) {
-  return shard.virtual_now_ns >= 0 ? 0 : shard.state->hall.margin_ns;
+  return shard.virtual_now_ns >= 0 ? 0 : shard.state->cohorts.margin_ns;
 }
 
 AGENTGPU_LANE Session& session_at(const Shard& shard, Ref ref) {

@@ -25,7 +25,7 @@
 //                                               full_fence, release_fence, copy_out
 // For the word that shards share:               peek, replace
 // Besides: lowest_bit, find_tag, now_ns, prefetch, prefetch_to_write, and prefetch_own for the team's memory
-// A team of one thread also has: copy_in, run_strip, kSentryPorts
+// A team of one thread also has: copy_in, run_strip, kManyPorts
 //
 // Sizes: kSteps in a round, kWaves in a round, kStrip.
 #pragma once
@@ -61,11 +61,11 @@ concept TakesStrips = Team::kStrip >
 
 // Only such a team has these, and includes them: no kernel could hold their code.
 template <typename Team>
-class Express;
+class FastPath;
 template <typename Team>
-class Scout;
+class SessionPrefetcher;
 template <typename Team>
-class Sentry;
+class IdlePorts;
 template <typename Team>
 class StripStepper;
 

@@ -206,7 +206,7 @@ FAULTS = (
     ),
     Fault(
         "a listing shows a wrong age",
-        "queries.hpp: sighting.age_ms = age_ms(session)",
+        "queries.hpp: observation.age_ms = age_ms(session)",
         r"mul\.hi\.s64",
         "mul.lo.s64",
         SELF_TEST,

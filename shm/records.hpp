@@ -26,8 +26,8 @@ struct Key {
 
 // kServe makes the client a worker of queue `name`, with a capacity of `index`. It leaves the key at 0.
 //
-// kList and kWatch survey the sessions that fit the `Term`s among their values, the program `name`, and
-// the prefix in their text. Each sight is a notice with a `Sighting`. A client has one survey at a time.
+// kList and kWatch show the sessions that fit the `Term`s among their values, the program `name`, and
+// the prefix in their text. Each match is a notice with an `Observation`. A client has one query at a time.
 // kList takes a cursor in place of `run`, none at first. Its own decision comes last, with the next cursor
 // or 0 in `run`, and the number found in `call`. kWatch may have a key, and lasts as long as its client.
 //
@@ -51,11 +51,11 @@ namespace input_flag {
 inline constexpr uint8_t kKeep = 1;
 inline constexpr uint8_t kHasSeq = 2;
 inline constexpr uint8_t kHasRun = 4;
-// Narrows a survey, and keeps a kResume from taking another client's session.
+// Narrows a query, and keeps a kResume from taking another client's session.
 inline constexpr uint8_t kOwnerless = 8;
 inline constexpr uint8_t kChild = 16;  // An open for work under way, which a drain lets in.
-// For a survey whose client will not ride out a restart. The journal then keeps none of its decisions.
-inline constexpr uint8_t kOnlooker = 32;
+// For a query whose client will not ride out a restart. The journal then keeps none of its decisions.
+inline constexpr uint8_t kTransient = 32;
 // For an open or a resume: the owner gets a notice if another client closes the session.
 inline constexpr uint8_t kTellClose = 64;
 }  // namespace input_flag
@@ -109,7 +109,7 @@ enum class Reason : uint8_t {
   kTooManyCalls,
   // More refusals.
   kDraining,
-  kBusy,  // The client has a survey already, or there are too many watches.
+  kBusy,  // The client has a query already, or there are too many watches.
 };
 
 namespace decision_flag {
@@ -128,7 +128,7 @@ inline constexpr uint16_t kKey = 512;          // Up to four: a byte of length, 
 inline constexpr uint16_t kWork = 1024;   // A notice for a worker: the copy whose index is in `tag`.
 inline constexpr uint16_t kOwned = 2048;  // Of a listed session.
 inline constexpr uint16_t kReport = 4096;
-inline constexpr uint16_t kSighting = 8192;  // Adds a last slot.
+inline constexpr uint16_t kObservation = 8192;  // Adds a last slot.
 // One of several shards' answers to a serve or a watch. The library passes on one of them.
 inline constexpr uint16_t kPartial = 16384;
 // A close notice that found no room to spare. It stands for any others that find none before it is read.
@@ -173,7 +173,7 @@ struct StepFacts {
   Reason reason;
 };
 
-struct alignas(64) Sighting {
+struct alignas(64) Observation {
   int64_t age_ms;
   uint32_t pending;
   // For a watch.
@@ -194,7 +194,7 @@ inline constexpr uint32_t kKeySlotsMax = limits::kKeyBytes / sizeof(DecisionSlot
 static_assert(kInspectSlots * kRoomPerInputSlot >= kRoomPerInputSlot + 1 + (limits::kVars + 7) / 8);
 static_assert(sizeof(InputSlot) == 64 && offsetof(InputSlot, words) == 8);
 static_assert(sizeof(DecisionHead) == 64 && offsetof(DecisionHead, narrow) == 44);
-static_assert(sizeof(DecisionSlot) == 64 && sizeof(Sighting) == 64 && limits::kArgs <= 8 &&
+static_assert(sizeof(DecisionSlot) == 64 && sizeof(Observation) == 64 && limits::kArgs <= 8 &&
               limits::kNames <= kWideValue);
 
 }  // namespace agentgpu::shm

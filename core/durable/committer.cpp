@@ -27,7 +27,7 @@ constexpr uint64_t kLeaseBytes = 48;
 }  // namespace
 
 Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered,
-                 Registry& registry, std::span<device::Log> logs, const Options& options)
+                 Registry& registry, std::span<device::ChangeLog> logs, const Options& options)
     : registry_(registry),
       options_(options),
       pairing_(options.pair(recovered.mark)),
@@ -148,20 +148,20 @@ bool Journal::drain() {
 }
 
 bool Journal::drain(Feed& feed) {
-  // Pairs with the release in `Logbook::hand_over`: the pages and their decisions are written.
+  // Pairs with the release in `ChangeLogWriter::hand_over`: the pages and their decisions are written.
   const uint32_t filled = shm::load(feed.log->filled, std::memory_order_acquire);
-  AGENTGPU_ASSERT(filled - feed.drained <= device::Log::kPages);
+  AGENTGPU_ASSERT(filled - feed.drained <= device::ChangeLog::kPages);
   if (feed.drained == filled) return false;
   for (; feed.drained != filled; ++feed.drained)
-    encode(feed, feed.log->pages[feed.drained % device::Log::kPages]);
-  // Pairs with the acquire in `Logbook::poll`: we have read what the team may now overwrite.
+    encode(feed, feed.log->pages[feed.drained % device::ChangeLog::kPages]);
+  // Pairs with the acquire in `ChangeLogWriter::poll`: we have read what the team may now overwrite.
   shm::store(feed.log->drained, feed.drained, std::memory_order_release);
   return true;
 }
 
 // A round is never split over two blocks, so it is on disk whole or not at all.
-void Journal::encode(Feed& feed, const device::LogPage& page) {
-  const device::LogPage::Summary round = page.summary;
+void Journal::encode(Feed& feed, const device::ChangeLogPage& page) {
+  const device::ChangeLogPage::Summary round = page.summary;
   now_ns_ = std::max(now_ns_, round.now_ns);
   last_run_ = std::max(last_run_, round.last_run);
   Encoder& records = filling_.records;
@@ -194,7 +194,7 @@ void Journal::encode(Feed& feed, const device::LogPage& page) {
   filling_.ends_sweep = true;
 }
 
-void Journal::encode_images(const device::LogPage& page) {
+void Journal::encode_images(const device::ChangeLogPage& page) {
   uint32_t images = 0;
   for (uint32_t unit = 0; unit < page.summary.image_units; ++images) {
     const auto& image = reinterpret_cast<const device::Image&>(page.images[unit]);

@@ -19,7 +19,7 @@ class Journal {
  public:
   // Goes on from what `reader` found. If that was nothing, it starts a journal of all that there is.
   Journal(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered, Registry& registry,
-          std::span<device::Log> logs, const Options& options);
+          std::span<device::ChangeLog> logs, const Options& options);
 
   // Does what can be done without waiting long. Returns whether any client got decisions.
   bool advance();
@@ -52,7 +52,7 @@ class Journal {
 
   // The host's side of a shard's log.
   struct Feed {
-    device::Log* log;
+    device::ChangeLog* log;
     uint32_t shard;
     uint32_t live_sessions;
     uint32_t live_leases;
@@ -65,8 +65,8 @@ class Journal {
   void note_giving_way(std::span<const device::Erasure> erasures);
   bool drain();
   bool drain(Feed& feed);
-  void encode(Feed& feed, const device::LogPage& page);
-  void encode_images(const device::LogPage& page);
+  void encode(Feed& feed, const device::ChangeLogPage& page);
+  void encode_images(const device::ChangeLogPage& page);
   [[nodiscard]] bool is_ripe() const;
   std::span<char> take_block();
   void start_commit();

@@ -40,7 +40,7 @@ struct Reading {
   Findings findings;
 };
 
-class Drain final : public device::Watcher {
+class Drain final : public device::RoundObserver {
  public:
   explicit Drain(Journal& journal) : journal_(journal) {}
   void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override { journal_.advance(); }

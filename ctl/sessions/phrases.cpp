@@ -16,31 +16,31 @@
 namespace agentgpu::ctl {
 namespace {
 
-Name number_of(const std::optional<std::string>& text, std::string_view what, client::Survey& survey) {
+Name number_of(const std::optional<std::string>& text, std::string_view what, client::QueryResults& results) {
   if (!text) return 0;
-  if (const Name name = survey.find_name(*text)) return name;
+  if (const Name name = results.find_name(*text)) return name;
   std::vector<std::string> known;
-  for (Name name = 1; *survey.text(name) != '\0'; ++name) known.emplace_back(survey.text(name));
+  for (Name name = 1; *results.text(name) != '\0'; ++name) known.emplace_back(results.text(name));
   throw std::runtime_error(fmt::format("unknown {} {} in this namespace{}", what, program::quote(*text),
                                        program::suggest(*text, known)));
 }
 
 }  // namespace
 
-std::vector<Name> programs_for(const Filter& filter, client::Survey& survey) {
+std::vector<Name> programs_for(const Filter& filter, client::QueryResults& results) {
   std::vector<Name> programs;
   for (Name name = 1; filter.program && name < limits::kNames; ++name) {
-    if (covers(*filter.program, survey.text(name))) programs.push_back(name);
+    if (covers(*filter.program, results.text(name))) programs.push_back(name);
   }
-  if (programs.empty()) programs.push_back(number_of(filter.program, "program", survey));
+  if (programs.empty()) programs.push_back(number_of(filter.program, "program", results));
   return programs;
 }
 
-client::Query query_for(const Filter& filter, client::Survey& survey) {
+client::Query query_for(const Filter& filter, client::QueryResults& results) {
   if (filter.prefix.size() > limits::kKeyBytes)
     throw UsageError(fmt::format("--prefix: a key has at most {} bytes", limits::kKeyBytes));
   constexpr int64_t kNsPerMs = 1'000'000;
-  return {.state = number_of(filter.state, "state", survey),
+  return {.state = number_of(filter.state, "state", results),
           .prefix = filter.prefix,
           .age_min_ms = filter.older_than_ns.value_or(0) / kNsPerMs,
           .age_max_ms = filter.newer_than_ns ? *filter.newer_than_ns / kNsPerMs : INT64_MAX,

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "client/survey.hpp"
+#include "client/query.hpp"
 #include "ctl/output/json.hpp"
 #include "ctl/sessions/commands.hpp"
 
@@ -14,8 +14,8 @@ namespace agentgpu::ctl {
 
 // These two throw for a name that no program of the namespace has used. A query takes one program, so that is
 // left to the caller. The programs are in rising order, and 0 stands for any.
-std::vector<Name> programs_for(const Filter& filter, client::Survey& survey);
-client::Query query_for(const Filter& filter, client::Survey& survey);
+std::vector<Name> programs_for(const Filter& filter, client::QueryResults& results);
+client::Query query_for(const Filter& filter, client::QueryResults& results);
 
 // Quoted, as it may hold spaces and line feeds; or the hash, if the open gave no text.
 std::string key_phrase(std::string_view key, Session session);

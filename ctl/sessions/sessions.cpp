@@ -16,9 +16,9 @@ namespace {
 class Listing {
  public:
   Listing(const Options& options, const SessionsOptions& wanted)
-      : survey_(options.socket),
-        programs_(programs_for(wanted.filter, survey_)),
-        query_(query_for(wanted.filter, survey_)) {
+      : results_(options.socket),
+        programs_(programs_for(wanted.filter, results_)),
+        query_(query_for(wanted.filter, results_)) {
     const bool is_for_eyes = !options.json && ::isatty(STDOUT_FILENO) != 0;
     limit_ = wanted.limit.value_or(is_for_eyes && !wanted.only_count ? SessionsOptions::kTerminalPage
                                                                      : UINT32_MAX);
@@ -31,15 +31,16 @@ class Listing {
 
   const Decision* next() {
     for (;; start(0)) {
-      if (const Decision* const seen = survey_.next()) return seen;
-      if (survey_.cursor() != 0 || ++program_ == programs_.end() || survey_.found() >= limit_) return nullptr;
+      if (const Decision* const seen = results_.next()) return seen;
+      if (results_.cursor() != 0 || ++program_ == programs_.end() || results_.found() >= limit_)
+        return nullptr;
     }
   }
 
-  [[nodiscard]] const client::Survey& survey() const { return survey_; }
+  [[nodiscard]] const client::QueryResults& results() const { return results_; }
   // Once it has ended: where the next page begins, or 0 if there is none.
   [[nodiscard]] uint64_t cursor() const {
-    return program_ == programs_.end() ? 0 : first_cursor_of(*program_) + survey_.cursor();
+    return program_ == programs_.end() ? 0 : first_cursor_of(*program_) + results_.cursor();
   }
 
  private:
@@ -50,23 +51,23 @@ class Listing {
   void start(uint64_t cursor) {
     query_.program = *program_;
     query_.cursor = cursor;
-    query_.limit = limit_ - survey_.found();
-    survey_.start(query_);
+    query_.limit = limit_ - results_.found();
+    results_.start(query_);
   }
 
-  client::Survey survey_;
+  client::QueryResults results_;
   std::vector<Name> programs_;
   std::vector<Name>::const_iterator program_;
   client::Query query_;
   uint32_t limit_ = 0;
 };
 
-Json listed_json(const Decision& seen, const client::Survey& survey) {
+Json listed_json(const Decision& seen, const client::QueryResults& results) {
   Json object = identity_json(key_of(seen), seen.session);
-  object.set("run", seen.run).set("program", survey.text(seen.program)).set("version", seen.version);
-  object.set("state", survey.text(seen.state)).set("final", (seen.flags & AGENTGPU_FINAL) != 0);
+  object.set("run", seen.run).set("program", results.text(seen.program)).set("version", seen.version);
+  object.set("state", results.text(seen.state)).set("final", (seen.flags & AGENTGPU_FINAL) != 0);
   object.set("owned", (seen.flags & AGENTGPU_OWNED) != 0);
-  return object.set("age_ms", survey.sight().age_ms).set("pending", survey.sight().pending);
+  return object.set("age_ms", results.match().age_ms).set("pending", results.match().pending);
 }
 
 int list_as_json(Listing& listing) {
@@ -74,7 +75,7 @@ int list_as_json(Listing& listing) {
   try {
     while (const Decision* const seen = listing.next())
       fmt::print("{}\n{}", count++ == 0 ? R"({"sessions": [)" : ",",
-                 listed_json(*seen, listing.survey()).text());
+                 listed_json(*seen, listing.results()).text());
   } catch (const Error& error) {
     if (count == 0) throw;
     fmt::print("\n], \"error\": {}}}\n", Json(error.what()).text());  // Still one object.
@@ -100,15 +101,15 @@ void print_columns(const auto& program, const auto& version, const auto& state, 
 }
 
 int list_as_text(const Options& options, Listing& listing, bool ownerless) {
-  const client::Survey& survey = listing.survey();
+  const client::QueryResults& results = listing.results();
   size_t count = 0;
   try {
     while (const Decision* const seen = listing.next()) {
       if (count++ == 0) print_columns("program", "version", "state", "age", "owner", "key");
       const bool is_final = (seen->flags & AGENTGPU_FINAL) != 0;
-      print_columns(printable(survey.text(seen->program)), seen->version,
-                    printable(survey.text(seen->state)) + (is_final ? " (final)" : ""),
-                    age_phrase(survey.sight().age_ms), (seen->flags & AGENTGPU_OWNED) != 0 ? "yes" : "none",
+      print_columns(printable(results.text(seen->program)), seen->version,
+                    printable(results.text(seen->state)) + (is_final ? " (final)" : ""),
+                    age_phrase(results.match().age_ms), (seen->flags & AGENTGPU_OWNED) != 0 ? "yes" : "none",
                     key_phrase(key_of(*seen), seen->session));
     }
   } catch (const Error& error) {
@@ -129,7 +130,7 @@ int run_sessions(const Options& options, const SessionsOptions& sessions) {
     return options.json ? list_as_json(listing) : list_as_text(options, listing, sessions.filter.ownerless);
 
   listing.next();
-  const uint32_t count = listing.survey().found();
+  const uint32_t count = listing.results().found();
   fmt::print("{}\n", options.json ? Json::object().set("count", count).text() : std::to_string(count));
   return kDone;
 }

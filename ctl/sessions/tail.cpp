@@ -18,32 +18,32 @@ class Tail {
   Tail(const Options& options, const TailOptions& tail)
       : is_json_(options.json),
         key_(tail.key.value_or("")),
-        survey_(options.socket),
-        programs_(programs_for(tail.filter, survey_)) {
-    client::Query query = query_for(tail.filter, survey_);
+        results_(options.socket),
+        programs_(programs_for(tail.filter, results_)) {
+    client::Query query = query_for(tail.filter, results_);
     query.is_watch = true;
     if (programs_.size() == 1) query.program = programs_.front();
     if (tail.key) query.session = session_of(*tail.key);
-    survey_.start(query);
+    results_.start(query);
   }
 
   void print_next() {
     const Decision* seen = next();
     while (programs_.size() > 1 && !std::ranges::binary_search(programs_, seen->program)) seen = next();
-    const client::Sight& sight = survey_.sight();
-    const bool follows_gap = std::exchange(gaps_, sight.gaps) != sight.gaps;
-    const std::string time = timestamp(core::system_wall_ns() - (shm::monotonic_ns() - sight.host_ns));
-    const InputFacts input{sight.step.cause, survey_.text(sight.step.name), sight.step.answered_call,
-                           sight.step.index};
+    const client::Match& match = results_.match();
+    const bool follows_gap = std::exchange(gaps_, match.gaps) != match.gaps;
+    const std::string time = timestamp(core::system_wall_ns() - (shm::monotonic_ns() - match.host_ns));
+    const InputFacts input{match.step.cause, results_.text(match.step.name), match.step.answered_call,
+                           match.step.index};
     is_json_ ? print_json(*seen, input, time, follows_gap) : print_text(*seen, input, time, follows_gap);
   }
 
  private:
   const Decision* next() {
-    const Decision* seen = survey_.next(std::chrono::milliseconds(0));
+    const Decision* seen = results_.next(std::chrono::milliseconds(0));
     while (seen == nullptr) {
       flush_output();
-      seen = survey_.next();
+      seen = results_.next();
     }
     return seen;
   }
@@ -53,7 +53,7 @@ class Tail {
   }
 
   [[nodiscard]] std::string refusal() const {
-    return reason_phrase(survey_.sight().step.reason, survey_.text(survey_.sight().step.subject));
+    return reason_phrase(results_.match().step.reason, results_.text(results_.match().step.subject));
   }
 
   void print_json(const Decision& seen, const InputFacts& input, const std::string& time,
@@ -63,7 +63,7 @@ class Tail {
       object.set("run", seen.run).set("program", text_(seen.program)).set("version", seen.version);
     object.set("time", time).set("input", input.json()).set("status", agentgpu_status_text(seen.status));
     if (seen.status == AGENTGPU_REFUSED) object.set("reason", refusal());
-    if (survey_.sight().from != 0) object.set("from", text_(survey_.sight().from));
+    if (results_.match().from != 0) object.set("from", text_(results_.match().from));
     add_outcome(object, seen, text_);
     if (follows_gap) object.set("follows_gap", true);
     object.print();
@@ -81,7 +81,7 @@ class Tail {
     if (seen.status == AGENTGPU_REFUSED) return "refused, " + refusal();
     if (seen.status > AGENTGPU_TIMER || cause == shm::Cause::kResume || cause == shm::Cause::kClose)
       return fmt::format("{} in {}", agentgpu_status_text(seen.status), text_(seen.state));
-    const Name from = survey_.sight().from;
+    const Name from = results_.match().from;
     std::string text = fmt::format("{}{}-> {}", text_(from), from != 0 ? " " : "", text_(seen.state));
     if ((seen.flags & AGENTGPU_FINAL) != 0) text += " (final)";
     if (seen.reason != AGENTGPU_REASON_NONE) text += fmt::format(", {}", agentgpu_reason_text(seen.reason));
@@ -92,9 +92,9 @@ class Tail {
 
   bool is_json_;
   std::string key_;
-  client::Survey survey_;
+  client::QueryResults results_;
   std::vector<Name> programs_;  // The engine can filter by one, and several are filtered here.
-  NameText text_ = [this](Name name) { return std::string_view(survey_.text(name)); };
+  NameText text_ = [this](Name name) { return std::string_view(results_.text(name)); };
   uint32_t gaps_ = 0;
 };
 

@@ -17,7 +17,7 @@
 
 namespace agentgpu::daemon {
 
-class Runner final : private device::Watcher {
+class Runner final : private device::RoundObserver {
  public:
   Runner(core::Runtime& runtime, Board& board, std::optional<int> cpu);
   Runner(const Runner&) = delete;
@@ -93,7 +93,7 @@ class Runner final : private device::Watcher {
   int64_t next_due_ns_ = 0;         // A journal may have brought timers.
   int64_t board_updated_ns_ = 0;
   int64_t rings_shown_ns_ = 0;
-  device::Courtesy courtesy_;
+  device::YieldPolicy courtesy_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -85,9 +85,9 @@ std::string describe(const Decision& decision) {
   return text;
 }
 
-std::string describe(const client::Sight& sight) {
-  const shm::StepFacts& step = sight.step;
-  return fmt::format(" {} {} {} {} {} {} {} {}", sight.age_ms, sight.pending, sight.host_ns, sight.from,
+std::string describe(const client::Match& match) {
+  const shm::StepFacts& step = match.step;
+  return fmt::format(" {} {} {} {} {} {} {} {}", match.age_ms, match.pending, match.host_ns, match.from,
                      step.answered_call, step.index, step.name, fmt::underlying(step.cause));
 }
 
@@ -104,7 +104,7 @@ class Play {
       service_.load(program::compile(text, "self-test"), "", text);
     open_sessions();
     client::Channel& watcher = service_.connect();
-    watcher.submit_survey({.is_watch = true, .session = sessions_.front()});
+    watcher.submit_query({.is_watch = true, .session = sessions_.front()});
     service_.run();
     for (const uint32_t events : kBatches) {
       submit_events(events);
@@ -132,7 +132,7 @@ class Play {
   void record(client::Channel& channel, const std::function<void(const Decision&)>& visit = {}) {
     for (Decision decision{}; channel.poll({&decision, 1}) > 0;) {
       const bool is_sight = decision.session.low != 0 && decision.program != 0;
-      transcript_[decision.session.low] += describe(decision) + (is_sight ? describe(channel.sight()) : "");
+      transcript_[decision.session.low] += describe(decision) + (is_sight ? describe(channel.match()) : "");
       if (visit) visit(decision);
     }
   }
@@ -194,7 +194,7 @@ class Play {
   void list_sessions() {
     uint64_t cursor = 0;
     for (uint32_t shard = 0; shard < service_.shards(); ++shard) {
-      owner_.submit_survey({.cursor = cursor});
+      owner_.submit_query({.cursor = cursor});
       service_.run();
       record(owner_, [&](const Decision& last) { cursor = last.run; });
     }
@@ -215,7 +215,7 @@ Transcript play(const MakeBackend& make_backend, const EngineUse& use) {
   return transcript;
 }
 
-class TimeLimit final : public device::Watcher {
+class TimeLimit final : public device::RoundObserver {
  public:
   void watch(int64_t now_ns, bool /*may_have_decided*/) override {
     if (now_ns > end_ns_) throw std::runtime_error("its timer does not fire");

@@ -9,7 +9,7 @@ template <typename Team>
 class Ledger {
  public:
   AGENTGPU_LANE explicit Ledger(const Shard& shard)
-      : shard_(shard), hall_(*shard.hall), state_(shard.state->hall) {}
+      : shard_(shard), tables_(*shard.cohorts), state_(shard.state->cohorts) {}
 
   // For an event that has just come out of its ring. Returns when it was submitted.
   AGENTGPU_LANE int64_t admit(uint32_t i, shm::Segment& segment, uint32_t position) const {
@@ -18,11 +18,11 @@ class Ledger {
     const int64_t claimed_ns = Team::peek(segment.submitted_ns[position % limits::kInputSlots]);
     const int64_t age_ns = arithmetic::subtract(now_ns - shard_.clock_offset_ns, claimed_ns);
     add(shm::kAdmitted, 1);
-    return hall_.submitted_ns[i] =
+    return tables_.submitted_ns[i] =
                now_ns - arithmetic::min(arithmetic::max<int64_t>(age_ns, 0), shard_.policy.deadline_ns + 1);
   }
 
-  // For an event that is about to run, once `Hall::cohort_sizes` is known.
+  // For an event that is about to run, once `CohortTables::cohort_sizes` is known.
   AGENTGPU_LANE void start(uint32_t i) const { add(entry_of(i), 1); }
 
   AGENTGPU_LANE void add(shm::LedgerEntry entry, int64_t events) const {
@@ -45,14 +45,14 @@ class Ledger {
     if (step.status == shm::Status::kRefused) return shm::kRefusedEvent;
     const bool is_released = state_.cohort_size > 0;
     const int64_t started_ns = is_released ? state_.released_ns : shard_.state->now_ns;
-    if (started_ns - hall_.submitted_ns[i] > shard_.policy.deadline_ns) return shm::kLate;
-    const bool has_company = step.route != 0 && hall_.cohort_sizes[step.route] >= shard_.policy.min_batch;
+    if (started_ns - tables_.submitted_ns[i] > shard_.policy.deadline_ns) return shm::kLate;
+    const bool has_company = step.route != 0 && tables_.cohort_sizes[step.route] >= shard_.policy.min_batch;
     return is_released || has_company ? shm::kInCohort : shm::kFallback;
   }
 
   const Shard& shard_;
-  Hall& hall_;
-  HallState& state_;
+  CohortTables& tables_;
+  CohortState& state_;
 };
 
 }  // namespace agentgpu::device

@@ -13,19 +13,20 @@ template <typename Team>
 class Release {
  public:
   AGENTGPU_LANE Release(Team& team, const Shard& shard)
-      : team_(team), shard_(shard), hall_(*shard.hall), state_(shard.state->hall), lobbies_(shard) {}
+      : team_(team), shard_(shard), tables_(*shard.cohorts), state_(shard.state->cohorts), waiting_(shard) {}
 
-  [[nodiscard]] static AGENTGPU_LANE bool is_in_progress(const HallState& state) {
+  [[nodiscard]] static AGENTGPU_LANE bool is_in_progress(const CohortState& state) {
     return state.started_count < state.released_count;
   }
 
   [[nodiscard]] static AGENTGPU_LANE int64_t next_ns(const Shard& shard) {
-    const HallState& state = shard.state->hall;
+    const CohortState& state = shard.state->cohorts;
     if (is_in_progress(state) || state.full_count > 0) return shard.state->now_ns;
     return state.urgency == 0 ? kNever : due_of(state.urgency) - margin_ns(shard);
   }
 
-  // Lists this round's steps as the first wave, and returns how many. With none, the round admits inputs.
+  // Lists this round's steps as the first wave, and returns how many. With none, the round admits
+  // inputs.
   AGENTGPU_LANE uint32_t start(uint32_t windows) {
     if (!team_.agree([&] { return is_in_progress(state_); })) {
       team_.one([&] { state_.released_count = state_.started_count = state_.cohort_size = 0; });
@@ -35,7 +36,7 @@ class Release {
     const uint32_t count = team_.agree([&] {
       return arithmetic::min(state_.released_count - state_.started_count, uint32_t{Team::kSteps});
     });
-    team_.each(count, [&](uint32_t i) { start_step(i, hall_.released[state_.started_count + i]); });
+    team_.each(count, [&](uint32_t i) { start_step(i, tables_.released[state_.started_count + i]); });
     team_.one([&] { state_.started_count += count; });
     return count;
   }
@@ -52,7 +53,7 @@ class Release {
     const bool is_due = is_oldest_due(windows);
     const uint32_t route = is_due ? oldest_route() : full_route();
     if (route == 0) return;
-    if (team_.agree([&] { return hall_.waiting[route] >= shard_.policy.min_batch; })) {
+    if (team_.agree([&] { return tables_.waiting[route] >= shard_.policy.min_batch; })) {
       release_cohort(route);
     } else {
       release_fallbacks();
@@ -75,17 +76,18 @@ class Release {
     team_.each(shard_.polled_count, [&](uint32_t turn) {
       const uint32_t number = shard_.polled[turn];
       const Port& port = shard_.ports[number];
-      if (port.span == 0 || shard_.roster[number].lobby->urgency != state_.urgency) return;
-      Team::set(state_.oldest_route, uint32_t{lobbies_.waiter_at(seat_at(number, port.freed_head())).route});
+      if (port.span == 0 || shard_.attachments[number].waiting_ring->urgency != state_.urgency) return;
+      Team::set(state_.oldest_route,
+                uint32_t{waiting_.waiter_at(waiting_slot_at(number, port.freed_head())).route});
     });
     return team_.agree([&] { return state_.oldest_route; });
   }
 
   // 0 if there is none.
   AGENTGPU_LANE uint32_t full_route() {
-    const auto last = [&] { return state_.full_count > 0 ? hall_.full_routes[state_.full_count - 1] : 0U; };
+    const auto last = [&] { return state_.full_count > 0 ? tables_.full_routes[state_.full_count - 1] : 0U; };
     team_.one([&] {
-      while (last() != 0 && hall_.waiting[last()] < shard_.policy.max_batch) --state_.full_count;
+      while (last() != 0 && tables_.waiting[last()] < shard_.policy.max_batch) --state_.full_count;
     });
     return team_.agree(last);
   }
@@ -99,21 +101,22 @@ class Release {
   }
 
   AGENTGPU_LANE void release_cohort(uint32_t route) {
-    const uint32_t size = team_.agree([&] { return cohort_size(hall_.waiting[route]); });
+    const uint32_t size = team_.agree([&] { return cohort_size(tables_.waiting[route]); });
     const uint32_t count = gather(route);
     // Earliest deadlines first: the greatest age that `size` of them have reached, bit by bit.
     uint32_t cut = 0;
     for (uint32_t bit = count > size ? 1 << (kAgeBits - 1) : 0; bit > 0; bit /= 2) {
-      const auto is_as_old = [&](uint32_t i) { return hall_.ages[i] >= cut + bit ? 1U : 0U; };
+      const auto is_as_old = [&](uint32_t i) { return tables_.ages[i] >= cut + bit ? 1U : 0U; };
       if (team_.scan(count, is_as_old, [](uint32_t, uint32_t, uint32_t) {}) >= size) cut += bit;
     }
     uint32_t taken = 0;
     for (uint32_t pass = 0; pass < 2; ++pass) {
       taken += team_.scan(
           count,
-          [&](uint32_t i) { return (pass == 0 ? hall_.ages[i] > cut : hall_.ages[i] == cut) ? 1U : 0U; },
+          [&](uint32_t i) { return (pass == 0 ? tables_.ages[i] > cut : tables_.ages[i] == cut) ? 1U : 0U; },
           [&](uint32_t i, uint32_t before, uint32_t is_taken) {
-            if (is_taken != 0 && taken + before < size) hall_.released[taken + before] = hall_.gathered[i];
+            if (is_taken != 0 && taken + before < size)
+              tables_.released[taken + before] = tables_.gathered[i];
           });
     }
     team_.one([&] {
@@ -127,15 +130,16 @@ class Release {
     const int64_t deadline_ns = shard_.policy.deadline_ns;
     int shift = 0;
     while (deadline_ns >> shift >= 1 << kAgeBits) ++shift;
-    lobbies_.each_waiter(team_, [&](Seat seat, const Waiter& waiter) {
+    waiting_.each_waiter(team_, [&](WaitingSlot waiting_slot, const Waiter& waiter) {
       if (waiter.route != route) return;
       const uint32_t i = Team::add(state_.gathered_count, 1U);
-      if (i >= Hall::kGatheredMax) return;
-      hall_.gathered[i] = seat;
+      if (i >= CohortTables::kGatheredMax) return;
+      tables_.gathered[i] = waiting_slot;
       const int64_t age_ns = arithmetic::min(now_ns() - waiter.submitted_ns, deadline_ns);
-      hall_.ages[i] = static_cast<uint16_t>(age_ns >> shift);
+      tables_.ages[i] = static_cast<uint16_t>(age_ns >> shift);
     });
-    return team_.agree([&] { return arithmetic::min(state_.gathered_count, uint32_t{Hall::kGatheredMax}); });
+    return team_.agree(
+        [&] { return arithmetic::min(state_.gathered_count, uint32_t{CohortTables::kGatheredMax}); });
   }
 
   // Each client's due events, up to the first that has a cohort.
@@ -146,13 +150,14 @@ class Release {
       // With more due than a round takes, keeping to the oldest millisecond starves nobody.
       const int64_t until_ns = arithmetic::min(horizon_ns(), due_of(state_.urgency) + kNsPerMs);
       for (uint32_t at = port.freed_head(); at != port.input_head;
-           at = lobbies_.next_waiter(number, at + 1)) {
-        const Waiter& waiter = lobbies_.waiter_at(seat_at(number, at));
-        if (!Lobbies<Team>::is_forced(port, at) && lobbies_.due_ns(waiter.submitted_ns) > until_ns) return;
-        if (hall_.waiting[waiter.route] >= shard_.policy.min_batch) return;
+           at = waiting_.next_waiter(number, at + 1)) {
+        const Waiter& waiter = waiting_.waiter_at(waiting_slot_at(number, at));
+        if (!WaitingEvents<Team>::is_forced(port, at) && waiting_.due_ns(waiter.submitted_ns) > until_ns)
+          return;
+        if (tables_.waiting[waiter.route] >= shard_.policy.min_batch) return;
         const uint32_t i = Team::add(state_.released_count, 1U);
         if (i >= Team::kSteps) return;
-        hall_.released[i] = seat_at(number, at);
+        tables_.released[i] = waiting_slot_at(number, at);
       }
     });
     team_.one(
@@ -174,23 +179,23 @@ class Release {
     }
   }
 
-  // Like a timer, it has only a key. `Lobbies::usher` does the rest.
-  AGENTGPU_LANE void start_step(uint32_t i, Seat seat) {
-    const shm::Key key = key_of(lobbies_.lobby_of(seat)->slots[seat % limits::kInputSlots]);
+  // Like a timer, it has only a key. `WaitingEvents::take_waiting` does the rest.
+  AGENTGPU_LANE void start_step(uint32_t i, WaitingSlot waiting_slot) {
+    const shm::Key key = key_of(waiting_.ring_of(waiting_slot)->slots[waiting_slot % limits::kInputSlots]);
     Scratch& scratch = *shard_.scratch;
     scratch.slots[i].words[0] = key.low;
     scratch.slots[i].words[1] = key.high;
     mark<Mark::kRelease>();
     scratch.waves[0][i] = static_cast<uint16_t>(i);
-    const Space space = shard_.ports[seat / limits::kInputSlots].space;
+    const Space space = shard_.ports[waiting_slot / limits::kInputSlots].space;
     SessionTable<Team>(shard_).start_step(i, Step::Kind::kRelease, {kTimerWindow, space, shard_.ports});
   }
 
   Team& team_;
   const Shard& shard_;
-  Hall& hall_;
-  HallState& state_;
-  Lobbies<Team> lobbies_;
+  CohortTables& tables_;
+  CohortState& state_;
+  WaitingEvents<Team> waiting_;
 };
 
 }  // namespace agentgpu::device

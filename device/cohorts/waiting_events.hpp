@@ -12,21 +12,21 @@
 namespace agentgpu::device {
 
 template <typename Team>
-class Lobbies {
+class WaitingEvents {
  public:
   // An event this far behind its ring's newest input goes at once, or it would hold up its client.
   static constexpr uint32_t kSpanMax = limits::kInputSlots / 4 * 3;
   // Releases are not rationed, so only this much work of long rules may wait, in units of `kUsualWork`.
   static constexpr uint32_t kWeightMax = 4 * limits::kCohort;
 
-  AGENTGPU_LANE explicit Lobbies(const Shard& shard)
-      : shard_(shard), hall_(*shard.hall), state_(shard.state->hall), scratch_(*shard.scratch) {}
+  AGENTGPU_LANE explicit WaitingEvents(const Shard& shard)
+      : shard_(shard), tables_(*shard.cohorts), state_(shard.state->cohorts), scratch_(*shard.scratch) {}
 
-  [[nodiscard]] AGENTGPU_LANE Lobby* lobby_of(Seat seat) const {
-    return shard_.roster[seat / limits::kInputSlots].lobby;
+  [[nodiscard]] AGENTGPU_LANE WaitingRing* ring_of(WaitingSlot waiting_slot) const {
+    return shard_.attachments[waiting_slot / limits::kInputSlots].waiting_ring;
   }
-  [[nodiscard]] AGENTGPU_LANE const Waiter& waiter_at(Seat seat) const {
-    return lobby_of(seat)->waiters[seat % limits::kInputSlots];
+  [[nodiscard]] AGENTGPU_LANE const Waiter& waiter_at(WaitingSlot waiting_slot) const {
+    return ring_of(waiting_slot)->waiters[waiting_slot % limits::kInputSlots];
   }
 
   // The last moment to start an event.
@@ -51,19 +51,20 @@ class Lobbies {
       return unweigh(weight);
 
     AGENTGPU_ASSERT(!step.session().is(Session::kHasWaiter));
-    const Seat seat = seat_at(scratch_.windows[step.window].port, position);
+    const WaitingSlot waiting_slot = waiting_slot_at(scratch_.windows[step.window].port, position);
     const uint32_t place = position % limits::kInputSlots;
-    Lobby& lobby = *lobby_of(seat);
-    lobby.waiters[place] = {submitted_ns, step.ref, step.route, weight};
-    for (uint32_t k = 0; k < scratch_.slots[i].slots; ++k) lobby.slots[place + k] = scratch_.slots[i + k];
-    Team::add(lobby.waiting.word_of(position), shm::SlotSet::bit_of(position));
+    WaitingRing& waiting_ring = *ring_of(waiting_slot);
+    waiting_ring.waiters[place] = {submitted_ns, step.ref, step.route, weight};
+    for (uint32_t k = 0; k < scratch_.slots[i].slots; ++k)
+      waiting_ring.slots[place + k] = scratch_.slots[i + k];
+    Team::add(waiting_ring.waiting.word_of(position), shm::SlotSet::bit_of(position));
     step.session().set(Session::kHasWaiter);
-    step.session().links.next = seat;
+    step.session().links.next = waiting_slot;
 
     Ledger<Team>(shard_).add(shm::kWaiting, 1);
-    const bool fills = Team::add(hall_.waiting[step.route], 1U) + 1 == shard_.policy.max_batch;
+    const bool fills = Team::add(tables_.waiting[step.route], 1U) + 1 == shard_.policy.max_batch;
     if (fills && shard_.policy.kind == shm::Policy::Kind::kCohort) {
-      next_in<Team>(hall_.full_routes, state_.full_count) = step.route;
+      next_in<Team>(tables_.full_routes, state_.full_count) = step.route;
     }
     step.kind = Step::Kind::kSkip;
     step.outcome = Outcome::kNotRun;
@@ -71,21 +72,21 @@ class Lobbies {
   }
 
   // For a step whose session is found. Returns the step to run now: the waiting event, or else that one.
-  [[nodiscard]] AGENTGPU_LANE uint32_t usher(uint32_t i) const {
+  [[nodiscard]] AGENTGPU_LANE uint32_t take_waiting(uint32_t i) const {
     const Step& step = scratch_.steps[i];
     Session& session = step.session();
     if (!session.is(Session::kHasWaiter)) return i;
     session.clear(Session::kHasWaiter);
-    const Seat seat = session.links.next;
-    if (!take(seat, step.ref)) return i;
+    const WaitingSlot waiting_slot = session.links.next;
+    if (!take(waiting_slot, step.ref)) return i;
 
-    const uint32_t ushered = kFirstUshered + i;
-    hall_.submitted_ns[ushered] = waiter_at(seat).submitted_ns;
+    const uint32_t ushered = kFirstReleasedStep + i;
+    tables_.submitted_ns[ushered] = waiter_at(waiting_slot).submitted_ns;
     Step& event = scratch_.steps[ushered] = step;
     event.kind = Step::Kind::kEvent;
-    event.input = &lobby_of(seat)->slots[seat % limits::kInputSlots];
-    event.sender = &shard_.ports[seat / limits::kInputSlots];
-    event.window = static_cast<uint16_t>(kFirstLobbyWindow + seat / limits::kInputSlots);
+    event.input = &ring_of(waiting_slot)->slots[waiting_slot % limits::kInputSlots];
+    event.sender = &shard_.ports[waiting_slot / limits::kInputSlots];
+    event.window = static_cast<uint16_t>(kFirstWaitingWindow + waiting_slot / limits::kInputSlots);
     if (step.kind != Step::Kind::kRelease) {
       event.successor = static_cast<uint16_t>(i);
       Team::set(shard_.state->is_chained, 1U);
@@ -95,7 +96,7 @@ class Lobbies {
 
   // The position of the first waiting event from `position` on, or else of the port's next input.
   [[nodiscard]] AGENTGPU_LANE uint32_t next_waiter(uint32_t number, uint32_t position) const {
-    const shm::SlotSet& waiting = shard_.roster[number].lobby->waiting;
+    const shm::SlotSet& waiting = shard_.attachments[number].waiting_ring->waiting;
     const uint32_t end = shard_.ports[number].input_head;
     for (uint32_t skipped = 0; skipped < end - position; skipped += 64 - (position + skipped) % 64) {
       const uint64_t bits = waiting.bits_from(position + skipped);
@@ -104,17 +105,17 @@ class Lobbies {
     return end;
   }
 
-  // A phase: `visit(seat, waiter)` for every waiting event.
+  // A phase: `visit(waiting_slot, waiter)` for every waiting event.
   template <typename Visit>
   AGENTGPU_LANE void each_waiter(Team& team, Visit visit) const {
     team.each(shard_.polled_count * shm::SlotSet::kWords, [&](uint32_t i) {
       const uint32_t number = shard_.polled[i / shm::SlotSet::kWords];
       if (shard_.ports[number].span == 0) return;
-      const Lobby& lobby = *shard_.roster[number].lobby;
+      const WaitingRing& waiting_ring = *shard_.attachments[number].waiting_ring;
       const uint32_t word = i % shm::SlotSet::kWords;
-      for (uint64_t bits = lobby.waiting.words[word]; bits != 0; bits &= bits - 1) {
+      for (uint64_t bits = waiting_ring.waiting.words[word]; bits != 0; bits &= bits - 1) {
         const uint32_t place = 64 * word + Team::lowest_bit(bits);
-        visit(seat_at(number, place), lobby.waiters[place]);
+        visit(waiting_slot_at(number, place), waiting_ring.waiters[place]);
       }
     });
   }
@@ -127,26 +128,26 @@ class Lobbies {
       Port& port = shard_.ports[number];
       if (port.span == 0) return;
       const uint32_t oldest = next_waiter(number, port.freed_head());
-      if (oldest != port.freed_head()) address<Team>(shard_, port);
+      if (oldest != port.freed_head()) mark_pending<Team>(shard_, port);
       port.span = static_cast<uint16_t>(port.input_head - oldest);
       if (port.span == 0) return;
-      const int64_t own_ns = due_ns(waiter_at(seat_at(number, oldest)).submitted_ns);
+      const int64_t own_ns = due_ns(waiter_at(waiting_slot_at(number, oldest)).submitted_ns);
       const int64_t forced_ns = is_forced(port, oldest) ? shard_.state->now_ns + margin_ns(shard_) : kNever;
-      Lobby& lobby = *shard_.roster[number].lobby;
-      Team::raise(state_.urgency, lobby.urgency = urgency(arithmetic::min(own_ns, forced_ns)));
+      WaitingRing& waiting_ring = *shard_.attachments[number].waiting_ring;
+      Team::raise(state_.urgency, waiting_ring.urgency = urgency(arithmetic::min(own_ns, forced_ns)));
     });
   }
 
   // After a client was removed with events still waiting. They count as refused.
   AGENTGPU_LANE void count_anew(Team& team) const {
     const Ledger<Team> ledger(shard_);
-    team.each(limits::kRoutes, [&](uint32_t route) { hall_.waiting[route] = 0; });
+    team.each(limits::kRoutes, [&](uint32_t route) { tables_.waiting[route] = 0; });
     team.one([&] {
       state_.ledger[shm::kRefusedEvent] += state_.ledger[shm::kWaiting];
-      state_.ledger[shm::kWaiting] = state_.has_lost_lobby = state_.weight = 0;
+      state_.ledger[shm::kWaiting] = state_.has_lost_ring = state_.weight = 0;
     });
-    each_waiter(team, [&](Seat, const Waiter& waiter) {
-      Team::add(hall_.waiting[waiter.route], 1U);
+    each_waiter(team, [&](WaitingSlot, const Waiter& waiter) {
+      Team::add(tables_.waiting[waiter.route], 1U);
       Team::add(state_.weight, uint32_t{waiter.weight});
       ledger.add(shm::kRefusedEvent, -1);
       ledger.add(shm::kWaiting, 1);
@@ -164,21 +165,22 @@ class Lobbies {
   }
 
   // False if the session's event has gone with its client.
-  [[nodiscard]] AGENTGPU_LANE bool take(Seat seat, Ref ref) const {
-    Lobby* const lobby = lobby_of(seat);
-    const uint64_t bit = shm::SlotSet::bit_of(seat);
-    if (lobby == nullptr || (Team::get(lobby->waiting.word_of(seat)) & bit) == 0) return false;
-    if (waiter_at(seat).ref != ref) return false;
-    Team::add(lobby->waiting.word_of(seat), -bit);
-    Team::add(hall_.waiting[waiter_at(seat).route], ~0U);
-    unweigh(waiter_at(seat).weight);
+  [[nodiscard]] AGENTGPU_LANE bool take(WaitingSlot waiting_slot, Ref ref) const {
+    WaitingRing* const waiting_ring = ring_of(waiting_slot);
+    const uint64_t bit = shm::SlotSet::bit_of(waiting_slot);
+    if (waiting_ring == nullptr || (Team::get(waiting_ring->waiting.word_of(waiting_slot)) & bit) == 0)
+      return false;
+    if (waiter_at(waiting_slot).ref != ref) return false;
+    Team::add(waiting_ring->waiting.word_of(waiting_slot), -bit);
+    Team::add(tables_.waiting[waiter_at(waiting_slot).route], ~0U);
+    unweigh(waiter_at(waiting_slot).weight);
     Ledger<Team>(shard_).add(shm::kWaiting, -1);
     return true;
   }
 
   const Shard& shard_;
-  Hall& hall_;
-  HallState& state_;
+  CohortTables& tables_;
+  CohortState& state_;
   Scratch& scratch_;
 };
 

@@ -20,7 +20,7 @@ struct Waiter {
 // One client's waiting events, each in the place that it has in the ring. The ring's head stays at the
 // oldest. So they are in order of their deadlines, a client can use up only its own room, and after a crash
 // it still has them to send again.
-struct Lobby {
+struct WaitingRing {
   uint64_t urgency;  // Of the oldest.
   shm::SlotSet waiting;
   std::array<Waiter, limits::kInputSlots> waiters;
@@ -28,13 +28,13 @@ struct Lobby {
 };
 
 // `port * limits::kInputSlots + place`.
-using Seat = uint32_t;
-constexpr Seat seat_at(uint32_t port, uint32_t position) {
+using WaitingSlot = uint32_t;
+constexpr WaitingSlot waiting_slot_at(uint32_t port, uint32_t position) {
   return port * limits::kInputSlots + position % limits::kInputSlots;
 }
 
 // What the lobbies have in common.
-struct Hall {
+struct CohortTables {
   // A route that fills up is released before any more is admitted.
   static constexpr uint32_t kGatheredMax = limits::kCohort + kStepsMax;
 
@@ -42,9 +42,9 @@ struct Hall {
   std::array<Route, kStepsMax> full_routes;
 
   // Of the release in progress.
-  std::array<Seat, kGatheredMax> gathered;
+  std::array<WaitingSlot, kGatheredMax> gathered;
   std::array<uint16_t, kGatheredMax> ages;
-  std::array<Seat, limits::kCohort> released;
+  std::array<WaitingSlot, limits::kCohort> released;
 
   // Of the current wave.
   std::array<uint16_t, limits::kRoutes> cohort_sizes;
@@ -52,13 +52,13 @@ struct Hall {
 };
 static_assert(kStepsMax <= limits::kCohort, "a round's fallbacks fit `released`");
 
-// The waiting event that step i brings out becomes step `kFirstUshered + i`, and runs first.
-inline constexpr uint32_t kFirstUshered = kStepsMax;
+// The waiting event that step i brings out becomes step `kFirstReleasedStep + i`, and runs first.
+inline constexpr uint32_t kFirstReleasedStep = kStepsMax;
 
 // So little costs few cohorts, and lets most decisions also reach their clients by the deadline.
 constexpr int64_t least_margin_ns(const shm::Policy& policy) { return policy.deadline_ns / 256; }
 
-struct HallState {
+struct CohortState {
   uint64_t urgency;  // Of the oldest event of all.
   int64_t margin_ns;
   int64_t overran_ns;  // When the margin last fell short.
@@ -72,7 +72,7 @@ struct HallState {
   uint32_t started_count;
   uint32_t cohort_size;  // 0 unless this round steps a released cohort.
   uint32_t is_cohort_counted;
-  uint32_t has_lost_lobby;
+  uint32_t has_lost_ring;
   shm::Ledger::Entries ledger;
   uint32_t ledger_version;
 };

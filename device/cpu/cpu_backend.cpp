@@ -16,11 +16,12 @@ class CpuBackend final : public HostBackend {
  public:
   [[nodiscard]] std::string_view name() const override { return "cpu"; }
 
-  void run(std::span<const Shard> shards, std::span<Control> /*controls*/, Watcher& watcher) override {
+  void run(std::span<const Shard> shards, std::span<Control> /*controls*/, RoundObserver& watcher) override {
     if (shards.size() == 1 || shards.front().virtual_now_ns >= 0) {
       for (const Shard& shard : shards) serve(shard, watcher);
     } else {
-      crew(shards.size()).run([&](uint32_t shard, Watcher& own) { serve(shards[shard], own); }, watcher);
+      crew(shards.size())
+          .run([&](uint32_t shard, RoundObserver& own) { serve(shards[shard], own); }, watcher);
     }
   }
 
@@ -29,23 +30,25 @@ class CpuBackend final : public HostBackend {
   }
 
  private:
-  struct alignas(shm::kApart) Seat {
+  struct alignas(shm::kApart) WaitingSlot {
     CpuTeam team;
   };
 
-  Crew& crew(size_t shards) { return crew_ ? *crew_ : crew_.emplace(static_cast<uint32_t>(shards)); }
+  ShardThreads& crew(size_t shards) {
+    return threads_ ? *threads_ : threads_.emplace(static_cast<uint32_t>(shards));
+  }
 
   // One copy of the scheduler, so that its phases have one caller and are inlined.
-  [[gnu::noinline]] void serve(const Shard& shard, Watcher& watcher) {
-    std::unique_ptr<Seat>& seat = seats_[shard.number];
-    if (seat == nullptr) seat = std::make_unique<Seat>();
-    Scheduler<CpuTeam>(seat->team, shard).serve([&](int64_t now_ns, bool made_progress) {
+  [[gnu::noinline]] void serve(const Shard& shard, RoundObserver& watcher) {
+    std::unique_ptr<WaitingSlot>& waiting_slot = seats_[shard.number];
+    if (waiting_slot == nullptr) waiting_slot = std::make_unique<WaitingSlot>();
+    Scheduler<CpuTeam>(waiting_slot->team, shard).serve([&](int64_t now_ns, bool made_progress) {
       watcher.watch(now_ns, made_progress);
     });
   }
 
-  std::array<std::unique_ptr<Seat>, limits::kShards> seats_;
-  std::optional<Crew> crew_;
+  std::array<std::unique_ptr<WaitingSlot>, limits::kShards> seats_;
+  std::optional<ShardThreads> threads_;
 };
 
 }  // namespace

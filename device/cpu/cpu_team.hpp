@@ -19,7 +19,7 @@ class CpuTeam : public HostWords {
   static constexpr uint32_t kSteps = 256;        // A round's records then stay in the second-level cache,
   static constexpr uint32_t kStrip = kStripMax;  // and a strip's in the first.
   static constexpr uint32_t kWaves = 64;
-  static constexpr uint32_t kSentryPorts = 9;  // Fewer are all polled in every round.
+  static constexpr uint32_t kManyPorts = 9;  // Fewer are all polled in every round.
 
   template <typename Action>
   static void one(Action action) {
@@ -96,15 +96,15 @@ class CpuTeam : public HostWords {
     uint32_t groups = 0;
     for (uint32_t i = 0; i < count; ++i) {
       const uint32_t own = items_[i].key = key(i);
-      if (tallies_[own]++ == 0) groups_[groups++] = own;
+      if (counts_[own]++ == 0) groups_[groups++] = own;
     }
     uint32_t position = 0;
     for (const uint32_t own : std::span(groups_).first(groups)) {
-      done(own, uint32_t{tallies_[own]});
-      position += std::exchange(tallies_[own], static_cast<uint16_t>(position));
+      done(own, uint32_t{counts_[own]});
+      position += std::exchange(counts_[own], static_cast<uint16_t>(position));
     }
-    for (uint32_t i = 0; i < count; ++i) place(i, uint32_t{tallies_[items_[i].key]++});
-    for (const uint32_t own : std::span(groups_).first(groups)) tallies_[own] = 0;
+    for (uint32_t i = 0; i < count; ++i) place(i, uint32_t{counts_[items_[i].key]++});
+    for (const uint32_t own : std::span(groups_).first(groups)) counts_[own] = 0;
   }
 
   template <typename T>
@@ -146,7 +146,7 @@ class CpuTeam : public HostWords {
   std::array<Item, kSteps> items_{};
   std::array<uint16_t, 32 * kSteps> latest_{};
   std::array<uint32_t, kSteps> groups_{};
-  std::array<uint16_t, 1 << kGroupKeyBits> tallies_{};  // All 0 between calls.
+  std::array<uint16_t, 1 << kGroupKeyBits> counts_{};  // All 0 between calls.
 };
 
 }  // namespace agentgpu::device

@@ -11,20 +11,20 @@
 namespace agentgpu::device {
 
 template <typename Team>
-class Express {
+class FastPath {
  public:
-  explicit Express(const Shard& shard) : shard_(shard) {}
+  explicit FastPath(const Shard& shard) : shard_(shard) {}
 
   // Routes the plain events, and lists the other steps. Returns how many those are.
   [[nodiscard, gnu::noinline]] uint32_t route(std::span<const uint16_t> members, uint16_t* others) const {
     const TablesView tables = shard_.tables;
-    const Scout<Team> scout(shard_);
+    const SessionPrefetcher<Team> prefetcher(shard_);
     Scratch& scratch = *shard_.scratch;
     Step* const steps = scratch.steps.data();
-    const std::span<const uint64_t> ahead = scout.hashes();
+    const std::span<const uint64_t> ahead = prefetcher.hashes();
     uint32_t other_count = 0;
     for (size_t k = 0; k < members.size(); ++k) {
-      if (k < ahead.size()) scout.fetch_bucket(ahead[k]);
+      if (k < ahead.size()) prefetcher.fetch_bucket(ahead[k]);
       const uint16_t i = members[k];
       Step& step = steps[i];
       if (is_plain(step) && i < scratch.windows[step.window].end) [[likely]] {
@@ -57,21 +57,21 @@ class Express {
   }
 
   // For lanes that `begin` took, and whose rules have ended alike. Returns those that it has finished.
-  [[nodiscard]] LaneSet finish(const Strip& strip, LaneSet lanes, Course course) const {
-    const StateEntry& state = shard_.tables.states[course.state];
+  [[nodiscard]] LaneSet finish(const Strip& strip, LaneSet lanes, RuleProgress progress) const {
+    const StateEntry& state = shard_.tables.states[progress.state];
     if (lanes == 0 || state.has_report) return 0;
-    if (course.outcome == Outcome::kRemained) return remain(strip, lanes, course);
-    if (course.outcome != Outcome::kEntered || state.is_final || state.queue != 0) return 0;
+    if (progress.outcome == Outcome::kRemained) return remain(strip, lanes, progress);
+    if (progress.outcome != Outcome::kEntered || state.is_final || state.queue != 0) return 0;
     if (strip.frame(std::countr_zero(lanes))[bytecode::kPending] == 0)
-      return state.arg_count == 0 ? enter<0, false>(strip, lanes, course) : 0;
+      return state.arg_count == 0 ? enter<0, false>(strip, lanes, progress) : 0;
     static_assert(shm::DecisionHead::kNarrowValues == 5);
     switch (state.arg_count) {
-      case 0: return enter<0, true>(strip, lanes, course);
-      case 1: return enter<1, true>(strip, lanes, course);
-      case 2: return enter<2, true>(strip, lanes, course);
-      case 3: return enter<3, true>(strip, lanes, course);
-      case 4: return enter<4, true>(strip, lanes, course);
-      case 5: return enter<5, true>(strip, lanes, course);
+      case 0: return enter<0, true>(strip, lanes, progress);
+      case 1: return enter<1, true>(strip, lanes, progress);
+      case 2: return enter<2, true>(strip, lanes, progress);
+      case 3: return enter<3, true>(strip, lanes, progress);
+      case 4: return enter<4, true>(strip, lanes, progress);
+      case 5: return enter<5, true>(strip, lanes, progress);
       default: return 0;
     }
   }
@@ -101,33 +101,35 @@ class Express {
   }
 
   // Returns the head of its decision, which so far shows no call.
-  shm::DecisionHead& conclude(Step& step, Course course) const {
+  shm::DecisionHead& conclude(Step& step, RuleProgress progress) const {
     const shm::InputSlot& input = *step.input;
     Session& session = step.session();
     mark<Mark::kFastPath>();
     AGENTGPU_ASSERT(session.is_named(key_of(input), step.space) && step.sender->handle == session.owner);
-    step.outcome = course.outcome;
-    session.history += course.moves + 1;
+    step.outcome = progress.outcome;
+    session.history += progress.moves + 1;
     Transition<Team>::record_seq(session, input);
-    return DecisionWriter<Team>(shard_, *step.sender).write_applied(session, course.state, tag_of(input));
+    return DecisionWriter<Team>(shard_, *step.sender).write_applied(session, progress.state, tag_of(input));
   }
 
-  [[gnu::noinline, gnu::flatten]] LaneSet remain(const Strip& strip, LaneSet lanes, Course course) const {
-    const StateEntry state = shard_.tables.states[course.state];  // A copy, which no store can change.
+  [[gnu::noinline, gnu::flatten]] LaneSet remain(const Strip& strip, LaneSet lanes,
+                                                 RuleProgress progress) const {
+    const StateEntry state = shard_.tables.states[progress.state];  // A copy, which no store can change.
     return finish_each(strip, lanes, [&](Step& step, Frame<kStripMax> /*frame*/) {
       Session& session = step.session();
       if (call_of(*step.input) != 0) {
         if (session.pending == 1) return false;
         mark_answered(session, state, step.input->index);
       }
-      conclude(step, course);
+      conclude(step, progress);
       return true;
     });
   }
 
   template <uint32_t Args, bool Calls>
-  [[gnu::noinline, gnu::flatten]] LaneSet enter(const Strip& strip, LaneSet lanes, Course course) const {
-    const StateEntry state = shard_.tables.states[course.state];
+  [[gnu::noinline, gnu::flatten]] LaneSet enter(const Strip& strip, LaneSet lanes,
+                                                RuleProgress progress) const {
+    const StateEntry state = shard_.tables.states[progress.state];
     const int64_t now_ns = shard_.state->now_ns;
     const int64_t finite_ms = (kNever - 1 - now_ns) / kNsPerMs;
     return finish_each(strip, lanes, [&](Step& step, Frame<kStripMax> frame) {
@@ -152,11 +154,12 @@ class Express {
       const std::array<int64_t*, 2> answers{&frame[bytecode::kIndex], &words[Args + state.times_delivery]};
       *answers[count > 1] = 0;
 
-      session.state = course.state;
+      session.state = progress.state;
       session.count = session.pending = static_cast<uint16_t>(count);
       session.clear(Session::kDelivered | Session::kUnseen | Session::kWideArgs);
       session.set(Calls ? Session::kDelivered : 0);
-      shm::DecisionHead& head = conclude(step, Course{course.state, 0, Outcome::kEntered, course.moves});
+      shm::DecisionHead& head =
+          conclude(step, RuleProgress{progress.state, 0, Outcome::kEntered, progress.moves});
       if constexpr (Calls) {
         head.call = ++session.call;
         head.flags = shm::decision_flag::kCall;

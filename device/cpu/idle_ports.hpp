@@ -9,24 +9,24 @@
 namespace agentgpu::device {
 
 template <typename Team>
-class Sentry {
+class IdlePorts {
  public:
-  explicit Sentry(const Shard& shard) : shard_(shard), vigils_(shard.scratch->vigils.data()) {}
+  explicit IdlePorts(const Shard& shard) : shard_(shard), idle_ports_(shard.scratch->idle_ports.data()) {}
 
-  // Until its tail moves, or `rouse`.
-  void let_rest(const Port& port) const {
-    vigils_[port.turn] = {&port.segment->inputs.tail, port.input_head};
+  // Until its tail moves, or `mark_active`.
+  void mark_idle(const Port& port) const {
+    idle_ports_[port.turn] = {&port.segment->inputs.tail, port.input_head};
   }
-  void rouse(const Port& port) const { vigils_[port.turn].tail = nullptr; }
+  void mark_active(const Port& port) const { idle_ports_[port.turn].tail = nullptr; }
 
   // Their numbers, from `first_turn` on.
-  [[nodiscard, gnu::noinline]] std::span<const uint16_t> stirring(uint32_t first_turn) const {
+  [[nodiscard, gnu::noinline]] std::span<const uint16_t> active_ports(uint32_t first_turn) const {
     const bool looks = shard_.state->crowded_rounds % kRoundsPerLook == 0;
-    uint16_t* const first = shard_.scratch->stirring.data();
+    uint16_t* const first = shard_.scratch->active_ports.data();
     uint16_t* end = first;
     const auto pass = [&](uint32_t from, uint32_t to) {
       for (uint32_t turn = from; turn < to; ++turn) {
-        const auto [tail, head] = vigils_[turn];
+        const auto [tail, head] = idle_ports_[turn];
         if (tail == nullptr || (looks && Team::peek(*tail) != head)) [[unlikely]]
           *end++ = shard_.polled[turn];
       }
@@ -41,7 +41,7 @@ class Sentry {
   static constexpr uint32_t kRoundsPerLook = 4;
 
   const Shard& shard_;
-  Vigil* vigils_;
+  IdlePort* idle_ports_;
 };
 
 }  // namespace agentgpu::device

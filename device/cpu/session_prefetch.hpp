@@ -10,9 +10,10 @@
 namespace agentgpu::device {
 
 template <typename Team>
-class Scout {
+class SessionPrefetcher {
  public:
-  explicit Scout(const Shard& shard) : shard_(shard), table_(shard), ahead_(shard.scratch->ahead) {}
+  explicit SessionPrefetcher(const Shard& shard)
+      : shard_(shard), table_(shard), ahead_(shard.scratch->ahead) {}
 
   // For the first of the `size` slots that this round takes from the port.
   [[nodiscard]] std::span<const Hint> take_hints(uint32_t number, uint32_t size) const {
@@ -24,13 +25,13 @@ class Scout {
   }
 
   // For a lone input, whose bucket can be on its way while the round gets ready.
-  void glance(const Port& port) const {
+  void prefetch_first(const Port& port) const {
     const auto& words = port.segment->inputs.at(port.input_head).words;
     table_.prefetch_bucket(table_.hash({Team::peek(words[0]), Team::peek(words[1])}, port.space));
   }
 
   // The next round will likely take as many again.
-  void spot(uint32_t number, uint32_t size) const {
+  void look_ahead(uint32_t number, uint32_t size) const {
     const Port& port = shard_.ports[number];
     auto& ring = port.segment->inputs;
     const uint32_t position = port.input_head + size;
@@ -48,7 +49,7 @@ class Scout {
   }
 
   // For the steps of this round that nothing was seen of.
-  void make_up(std::span<const uint16_t> members) const {
+  void guess_missing(std::span<const uint16_t> members) const {
     if (ahead_.taken >= members.size()) return;
     for (const uint16_t i : members) {
       Step& step = shard_.scratch->steps[i];

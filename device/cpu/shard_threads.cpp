@@ -12,7 +12,7 @@ namespace {
 struct Abandoned {};
 
 // What a shard's thread does between rounds.
-class Interlude final : public Watcher {
+class Interlude final : public RoundObserver {
  public:
   explicit Interlude(const std::atomic<bool>& is_abandoned) : is_abandoned_(is_abandoned) {}
 
@@ -24,12 +24,12 @@ class Interlude final : public Watcher {
 
  private:
   const std::atomic<bool>& is_abandoned_;
-  Courtesy courtesy_;
+  YieldPolicy courtesy_;
 };
 
 }  // namespace
 
-Crew::Crew(uint32_t shards) {
+ShardThreads::ShardThreads(uint32_t shards) {
   try {
     for (uint32_t shard = 0; shard < shards; ++shard) threads_.emplace_back([this, shard] { serve(shard); });
   } catch (...) {
@@ -38,9 +38,9 @@ Crew::Crew(uint32_t shards) {
   }
 }
 
-Crew::~Crew() { dismiss(); }
+ShardThreads::~ShardThreads() { dismiss(); }
 
-void Crew::dismiss() {
+void ShardThreads::dismiss() {
   {
     const std::scoped_lock lock(mutex_);
     is_dismissed_ = true;
@@ -49,7 +49,7 @@ void Crew::dismiss() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Crew::run(const Work& work, Watcher& watcher) {
+void ShardThreads::run(const Work& work, RoundObserver& watcher) {
   {
     const std::scoped_lock lock(mutex_);
     work_ = &work;
@@ -72,7 +72,7 @@ void Crew::run(const Work& work, Watcher& watcher) {
   watcher.watch(shm::monotonic_ns(), true);
 }
 
-void Crew::serve(uint32_t shard) {
+void ShardThreads::serve(uint32_t shard) {
   ::pthread_setname_np(::pthread_self(), std::string("shard-").append(std::to_string(shard)).c_str());
   Interlude interlude(is_abandoned_);
   std::unique_lock lock(mutex_);

@@ -14,18 +14,18 @@
 
 namespace agentgpu::device {
 
-class Crew {
+class ShardThreads {
  public:
   // Runs one shard's team until it leaves, and calls the watcher after each round.
-  using Work = std::function<void(uint32_t shard, Watcher&)>;
+  using Work = std::function<void(uint32_t shard, RoundObserver&)>;
 
-  explicit Crew(uint32_t shards);
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
-  ~Crew();
+  explicit ShardThreads(uint32_t shards);
+  ShardThreads(const ShardThreads&) = delete;
+  ShardThreads& operator=(const ShardThreads&) = delete;
+  ~ShardThreads();
 
   // The calling thread only watches, as it does for a GPU. If `watcher` throws, the teams are stopped first.
-  void run(const Work& work, Watcher& watcher);
+  void run(const Work& work, RoundObserver& watcher);
 
   [[nodiscard]] std::span<std::thread> threads() { return threads_; }
 

@@ -26,11 +26,11 @@ constexpr auto kPairBits = [] {
 // Steps that start in one state with one route. Their vars are copied into columns beside the frames', and
 // each instruction is carried out for all of them, but stored only for those that are on its path.
 template <typename Vectors>
-class Together {
+class VectorRunner {
  public:
   using Vector = Vectors::Signed;
 
-  explicit Together(Strip& strip)
+  explicit VectorRunner(Strip& strip)
       : strip_(strip),
         columns_(strip.columns),
         upcoming_(strip.fetches.next_round.data()),
@@ -43,14 +43,14 @@ class Together {
     return true;
   }
 
-  [[nodiscard]] LaneSet with_course(int64_t course) const {
-    const Vector* const courses = column(Operand::kFrameStart + bytecode::kCourse);
-    return passing([&](uint32_t v) { return courses[v] == course; });
+  [[nodiscard]] LaneSet with_progress(int64_t progress) const {
+    const Vector* const words = column(Operand::kFrameStart + bytecode::kProgress);
+    return passing([&](uint32_t v) { return words[v] == progress; });
   }
 
-  void run(LaneSet lanes, Course course) {
+  void run(LaneSet lanes, RuleProgress progress) {
     // Vars move in pairs, since that is the unit of a record's size.
-    const size_t var_count = strip_.tables.states[course.state].var_count;
+    const size_t var_count = strip_.tables.states[progress.state].var_count;
     rows_.fill(no_row_.data());
     each_lane(lanes, [&](uint32_t lane) { rows_[lane] = strip_.steps[lane]->session().words(); });
     each_used_vector(lanes, [&](uint32_t v, Rows rows) {
@@ -61,8 +61,8 @@ class Together {
     });
 
     written_pairs_ = 0;
-    const Interpreter<Together> interpreter(strip_.tables, *this, strip_.keeps_trail);
-    for (wait(interpreter.start(course), lanes); waiting_count_ > 0;) interpreter.follow(resume());
+    const Interpreter<VectorRunner> interpreter(strip_.tables, *this, strip_.keeps_trail);
+    for (wait(interpreter.start(progress), lanes); waiting_count_ > 0;) interpreter.follow(resume());
 
     each_used_vector(lanes, [&](uint32_t v, Rows rows) {
       for (uint64_t rest = written_pairs_; rest != 0; rest &= rest - 1) {
@@ -73,7 +73,7 @@ class Together {
     });
   }
 
-  // The rest is what `Interpreter` asks of its lanes; see `Alone`.
+  // The rest is what `Interpreter` asks of its lanes; see `ScalarRunner`.
   static Vector add(Vector a, Vector b) {
     const auto sum = Vector(Bits(a) + Bits(b));
     return ((a ^ sum) & (b ^ sum)) < 0 ? extreme(a) : sum;
@@ -122,9 +122,9 @@ class Together {
   void fill(uint32_t word, int64_t number) {
     store(column(Operand::kFrameStart + word), [&](uint32_t) { return Vector{} + number; });
   }
-  void end(Course course) {
-    fill(bytecode::kCourse, course.to_word());
-    strip_.endings[strip_.ending_count++] = {live_, course};
+  void end(RuleProgress progress) {
+    fill(bytecode::kProgress, progress.to_word());
+    strip_.endings[strip_.ending_count++] = {live_, progress};
   }
   // Others may be on their way to the same routine.
   bool put_off(const Path& path) {
@@ -224,23 +224,24 @@ class Together {
 };
 
 [[gnu::noinline]] void run_alone(Strip& strip, uint32_t lane) {
-  Alone<kStripMax>::run(strip.tables, strip.frame(lane), strip.steps[lane]->session(), strip.keeps_trail);
+  ScalarRunner<kStripMax>::run(strip.tables, strip.frame(lane), strip.steps[lane]->session(),
+                               strip.keeps_trail);
 }
 
 template <typename Vectors>
 void run_strip(Strip& strip) {
-  Together<Vectors> together(strip);
+  VectorRunner<Vectors> runner(strip);
   for (LaneSet rest = strip.lanes; rest != 0;) {
-    const int64_t course = strip.frame(std::countr_zero(rest))[bytecode::kCourse];
-    const LaneSet lanes = rest & together.with_course(course);
+    const int64_t progress = strip.frame(std::countr_zero(rest))[bytecode::kProgress];
+    const LaneSet lanes = rest & runner.with_progress(progress);
     rest &= ~lanes;
     if (std::popcount(lanes) >= kLanesMin) {
-      together.run(lanes, Course::from_word(course));
+      runner.run(lanes, RuleProgress::from_word(progress));
     } else {
       each_lane(lanes, [&](uint32_t lane) { run_alone(strip, lane); });
     }
   }
-  while (together.fetch_ahead()) continue;
+  while (runner.fetch_ahead()) continue;
 }
 
 [[gnu::flatten]] void run_baseline(Strip& strip) { run_strip<NarrowVectors>(strip); }

@@ -42,7 +42,7 @@ struct Fetches {
 struct Strip {
   struct Ending {
     LaneSet lanes;
-    Course course;
+    RuleProgress progress;
   };
 
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the arrays are filled as far as they are used.

@@ -1,4 +1,4 @@
-// What `Stepper` does, for a strip of steps. The plain ones go by `Express`, and the rest one by one.
+// What `Stepper` does, for a strip of steps. The plain ones go by `FastPath`, and the rest one by one.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@ namespace agentgpu::device {
 template <typename Team>
 class StripStepper {
  public:
-  StripStepper(const Shard& shard, bool is_witnessed) : shard_(shard), is_witnessed_(is_witnessed) {}
+  StripStepper(const Shard& shard, bool is_recorded) : shard_(shard), is_recorded_(is_recorded) {}
 
   // For the steps at these places among a wave's `count`.
   [[gnu::noinline]] void run(const Team& team, uint32_t first, uint32_t size, uint32_t count) const {
@@ -25,8 +25,9 @@ class StripStepper {
       TimerTree<Team>(shard_).prefetch_leaf(step.ref);
     }
 
-    const Express<Team> express(shard_);
-    Strip strip(shard_, {Scout<Team>(shard_).share(first, size), {next.data(), next_size}}, is_witnessed_);
+    const FastPath<Team> express(shard_);
+    Strip strip(shard_, {SessionPrefetcher<Team>(shard_).share(first, size), {next.data(), next_size}},
+                is_recorded_);
     std::fill_n(&strip.frame(0)[bytecode::kFirstField], limits::kFields * kStripMax, 0);
     const LaneSet plain = strip.lanes = express.begin(strip, std::span(scratch.cohorts).subspan(first, size));
     each_lane(first_lanes(size) & ~plain, [&](uint32_t lane) {
@@ -38,23 +39,22 @@ class StripStepper {
 
     LaneSet done = 0;
     for (const Strip::Ending& ending : std::span(strip.endings).first(strip.ending_count))
-      done |= express.finish(strip, ending.lanes & plain, ending.course);
-    if (is_witnessed_)
-      each_lane(done, [&](uint32_t lane) { testify(*strip.steps[lane], strip.frame(lane)); });
+      done |= express.finish(strip, ending.lanes & plain, ending.progress);
+    if (is_recorded_) each_lane(done, [&](uint32_t lane) { record(*strip.steps[lane], strip.frame(lane)); });
     each_lane(first_lanes(size) & ~done, [&](uint32_t lane) {
       strip.fetches.after_rules(lane);
-      Stepper<Team>(shard_, is_witnessed_).finish(*strip.steps[lane], strip.frame(lane));
+      Stepper<Team>(shard_, is_recorded_).finish(*strip.steps[lane], strip.frame(lane));
     });
   }
 
  private:
-  void testify(const Step& step, Frame<kStripMax> frame) const {
-    Logbook<Team>(shard_).note_change(step.ref);
-    Witness<Team>(shard_).testify(step, *step.input, frame);
+  void record(const Step& step, Frame<kStripMax> frame) const {
+    ChangeLogWriter<Team>(shard_).note_change(step.ref);
+    StepRecorder<Team>(shard_).record(step, *step.input, frame);
   }
 
   const Shard& shard_;
-  bool is_witnessed_;
+  bool is_recorded_;
 };
 
 }  // namespace agentgpu::device

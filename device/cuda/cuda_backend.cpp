@@ -40,7 +40,7 @@ class CudaBackend final : public Backend {
             }};
   }
 
-  void run(std::span<const Shard> shards, std::span<Control> controls, Watcher& watcher) override {
+  void run(std::span<const Shard> shards, std::span<Control> controls, RoundObserver& watcher) override {
     const bool is_virtual = shards[0].virtual_now_ns >= 0;
     const int64_t now_ns = tell_time(controls);
     // `FollowingClock` keeps a reading for a whole window.
@@ -68,7 +68,7 @@ class CudaBackend final : public Backend {
     bool sets_clock;
   };
 
-  void watch_until_end(const Launch& launch, Watcher& watcher) {
+  void watch_until_end(const Launch& launch, RoundObserver& watcher) {
     const std::span controls = launch.controls;
     int64_t looked_ns = shm::monotonic_ns();
     int64_t heartbeat_ns = launch.earlier_heartbeat_ns;
@@ -94,7 +94,7 @@ class CudaBackend final : public Backend {
   // memory that its owners are about to give up.
   void abandon(const Launch& launch) try {
     give_order(launch.controls, Control::kStop, true);
-    NoWatcher nobody;
+    NoObserver nobody;
     watch_until_end(launch, nobody);
   } catch (const GpuError&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report.
   }

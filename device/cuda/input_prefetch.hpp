@@ -7,19 +7,18 @@
 namespace agentgpu::device {
 
 template <typename Team>
-class Forerunner {
+class InputPrefetcher {
  public:
-  AGENTGPU_LANE explicit Forerunner(const Shard& shard)
+  AGENTGPU_LANE explicit InputPrefetcher(const Shard& shard)
       : shard_(shard), state_(*shard.state), ahead_(shard.scratch->copies) {}
 
   // Where the k-th of a window's slots is to be had.
   [[nodiscard]] AGENTGPU_LANE const shm::InputSlot* source(const Window& window, uint32_t k) const {
     const Port& port = shard_.ports[window.port];
-    const auto& [round, stretch] = ahead_.by_port[window.port];
-    const bool is_here =
-        round == state_.copied_round && stretch.position == port.input_head && k < stretch.count;
+    const auto& [round, range] = ahead_.by_port[window.port];
+    const bool is_here = round == state_.copied_round && range.position == port.input_head && k < range.count;
     if (is_here) mark<Mark::kReadAhead>();
-    return is_here ? &ahead_.slots[stretch.first + k] : &port.segment->inputs.at(port.input_head + k);
+    return is_here ? &ahead_.slots[range.first + k] : &port.segment->inputs.at(port.input_head + k);
   }
 
   // For each of the round's steps, once all are copied. The next round will likely take as many of a port's

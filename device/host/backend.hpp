@@ -15,15 +15,15 @@
 namespace agentgpu::device {
 
 // The host's share of the work while a team runs.
-class Watcher {
+class RoundObserver {
  public:
-  virtual ~Watcher() = default;
+  virtual ~RoundObserver() = default;
   // Called again and again on the thread that called `run`. If `may_have_decided` is false, nothing
   // was published since the last call.
   virtual void watch(int64_t now_ns, bool may_have_decided) = 0;
 };
 
-class NoWatcher final : public Watcher {
+class NoObserver final : public RoundObserver {
  public:
   void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override {}
 };
@@ -32,7 +32,7 @@ class NoWatcher final : public Watcher {
 inline constexpr std::chrono::microseconds kNap{20};
 
 // An idle team lets others have its core now and then: the client that it waits for may need it.
-class Courtesy {
+class YieldPolicy {
  public:
   void after_round(int64_t now_ns, bool may_have_decided) {
     if (!may_have_decided && now_ns - yielded_ns_ < kPeriodNs) return;
@@ -65,7 +65,7 @@ class Backend {
   virtual Memory share(void* host, size_t bytes) = 0;
 
   // Returns when every team has left. `controls` are the shards' own, at the host's addresses.
-  virtual void run(std::span<const Shard> shards, std::span<Control> controls, Watcher& watcher) = 0;
+  virtual void run(std::span<const Shard> shards, std::span<Control> controls, RoundObserver& watcher) = 0;
 
   // The host's threads that would run so many teams. None if that is the caller of `run`, or a GPU.
   virtual std::span<std::thread> threads(uint32_t /*shards*/) { return {}; }

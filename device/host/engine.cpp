@@ -54,18 +54,18 @@ T* own(const Memory& one_for_each, const Shard& shard) {
 }
 
 // Lets a lull look on, and then the caller's watcher.
-class Both final : public Watcher {
+class Both final : public RoundObserver {
  public:
-  Both(Lull& lull, Watcher& next) : lull_(lull), next_(next) {}
+  Both(Parking& lull, RoundObserver& next) : parking_(lull), next_(next) {}
 
   void watch(int64_t now_ns, bool may_have_decided) override {
-    lull_.watch(now_ns);
+    parking_.watch(now_ns);
     next_.watch(now_ns, may_have_decided);
   }
 
  private:
-  Lull& lull_;
-  Watcher& next_;
+  Parking& parking_;
+  RoundObserver& next_;
 };
 
 }  // namespace
@@ -98,15 +98,15 @@ void Engine::each_fixed_array(Shard& shard, Visit visit) {
   visit(shard.usage, limits::kSpaces);
   visit(shard.leases, shard.leases_max + 1);
   visit(shard.lease_buckets, shard.leases_max);
-  visit(shard.roster, limits::kClients);
+  visit(shard.attachments, limits::kClients);
   visit(shard.polled, limits::kClients);
   visit(shard.ports, limits::kClients);
   visit(shard.state, 1);
   visit(shard.scratch, 1);
-  visit(shard.tallies, 1);
-  visit(shard.surveys, 1);
+  visit(shard.census_counts, 1);
+  visit(shard.queries, 1);
   visit(shard.route_counters, limits::kRoutes);
-  if (shard.policy.has_deadline()) visit(shard.hall, 1);
+  if (shard.policy.has_deadline()) visit(shard.cohorts, 1);
   shard.timer_level_count = 0;
   for (uint64_t nodes = uint64_t{kPools} << shard.slot_bits; nodes > 1;) {
     nodes = whole_timer_nodes(nodes);
@@ -121,7 +121,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Settings& settings)
       counters_(settings.shards),
       clients_(limits::kClients),
       pools_(settings.shards),
-      lull_(controls_, counters_, settings.park_after_ns),
+      parking_(controls_, counters_, settings.park_after_ns),
       park_after_ns_(settings.park_after_ns) {
   if (settings.sessions_max < 1 || settings.sessions_max > limits::kSessions) {
     throw std::invalid_argument("a table holds 1 to " + std::to_string(limits::kSessions) + " sessions");
@@ -132,7 +132,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Settings& settings)
     Shard& shard = shards_[number];
     shard.number = number;
     shard.shards = shards();
-    shard.places = places;
+    shard.capacity_words = places;
     set_up(shard, settings);
   }
   share(controls_, &Shard::control);
@@ -172,8 +172,8 @@ void Engine::set_up(Shard& shard, const Settings& settings) {
   state.next_expiry_ns = kNever;
   state.last_run = settings.first_run - 1 + shard.number;
   state.log.sweep_pool = kPools + 1;
-  if (has_lobbies(shard)) {
-    state.hall.margin_ns =
+  if (lets_events_wait(shard)) {
+    state.cohorts.margin_ns =
         std::clamp(kFirstMarginNs, least_margin_ns(settings.policy), settings.policy.deadline_ns / 2);
   }
   backend_->upload(shard.state, &state, sizeof state);
@@ -238,8 +238,8 @@ void Engine::add_pool(const Shard& shard, uint32_t number) {
   if (pool.free_slots == nullptr) pool.free_slots = allocate<uint32_t>(slots);
 }
 
-std::span<Log> Engine::open_logs() {
-  logs_ = shm::PerShard<Log>(shards());
+std::span<ChangeLog> Engine::open_logs() {
+  logs_ = shm::PerShard<ChangeLog>(shards());
   share(logs_, &Shard::log);
   return logs_;
 }
@@ -254,9 +254,9 @@ void Engine::move_to(std::unique_ptr<Backend> backend, const Tables& tables) {
     const T* const host = std::exchange(items, allocate<T>(count));
     backend_->upload(items, host, count * sizeof(T));
   };
-  if (shards() > 1) move(shards_.front().places, limits::kClients);
+  if (shards() > 1) move(shards_.front().capacity_words, limits::kClients);
   for (Shard& shard : shards_) {
-    shard.places = shards_.front().places;
+    shard.capacity_words = shards_.front().capacity_words;
     each_fixed_array(shard, move);
   }
   share(controls_, &Shard::control);
@@ -275,7 +275,7 @@ void Engine::move_to(std::unique_ptr<Backend> backend, const Tables& tables) {
     if (client.handle == 0) continue;
     client.segments = client.outboxes =
         share_segments({static_cast<shm::Segment*>(client.outboxes.get()), shards()});
-    client.lobbies = new_lobbies();
+    client.lobbies = new_waiting_rings();
   }
 }
 
@@ -285,8 +285,8 @@ Memory Engine::share_segments(std::span<shm::Segment> segments) {
   return backend_->share(segments.data(), segments.size_bytes());
 }
 
-Memory Engine::new_lobbies() {
-  return has_lobbies(shards_.front()) ? backend_->allocate(shards() * sizeof(Lobby)) : nullptr;
+Memory Engine::new_waiting_rings() {
+  return lets_events_wait(shards_.front()) ? backend_->allocate(shards() * sizeof(WaitingRing)) : nullptr;
 }
 
 uint32_t Engine::attach(std::span<shm::Segment> segments, Space space, std::span<shm::Segment> outboxes) {
@@ -295,13 +295,13 @@ uint32_t Engine::attach(std::span<shm::Segment> segments, Space space, std::span
     const uint32_t port = port_of(++last_handle_);
     if (clients_[port].handle != 0 || last_handle_ == 0) continue;
     const uint64_t no_places = 0;
-    if (shards() > 1) backend_->upload(shards_.front().places + port, &no_places, sizeof no_places);
+    if (shards() > 1) backend_->upload(shards_.front().capacity_words + port, &no_places, sizeof no_places);
     std::ranges::for_each(segments, &shm::Segment::start);
     std::ranges::for_each(outboxes, &shm::Segment::start);
     const Memory shared = share_segments(segments);
-    clients_[port] = {shared, outboxes.empty() ? shared : share_segments(outboxes), new_lobbies(),
+    clients_[port] = {shared, outboxes.empty() ? shared : share_segments(outboxes), new_waiting_rings(),
                       last_handle_, space};
-    has_new_roster_ = true;
+    has_new_attachments_ = true;
     return port;
   }
   throw std::length_error("the daemon serves at most " + std::to_string(limits::kClients) + " clients");
@@ -309,56 +309,57 @@ uint32_t Engine::attach(std::span<shm::Segment> segments, Space space, std::span
 
 void Engine::give_segments(uint32_t port, std::span<shm::Segment> segments) {
   clients_[port].segments = share_segments(segments);
-  has_new_roster_ = true;
+  has_new_attachments_ = true;
 }
 
 void Engine::detach(uint32_t port) noexcept {
   clients_[port] = {};
-  has_new_roster_ = true;
+  has_new_attachments_ = true;
 }
 
-void Engine::upload_roster(Shard& shard) {
-  std::vector<Attachment> roster;
+void Engine::upload_attachments(Shard& shard) {
+  std::vector<Attachment> attachments;
   std::vector<uint16_t> polled;
   for (const Client& client : clients_) {
-    if (client.handle != 0) polled.push_back(static_cast<uint16_t>(roster.size()));
-    roster.push_back({own<shm::Segment>(client.segments, shard), own<shm::Segment>(client.outboxes, shard),
-                      own<Lobby>(client.lobbies, shard), client.handle, client.space});
+    if (client.handle != 0) polled.push_back(static_cast<uint16_t>(attachments.size()));
+    attachments.push_back({own<shm::Segment>(client.segments, shard),
+                           own<shm::Segment>(client.outboxes, shard), own<WaitingRing>(client.lobbies, shard),
+                           client.handle, client.space});
   }
-  backend_->upload(shard.roster, roster.data(), roster.size() * sizeof(Attachment));
+  backend_->upload(shard.attachments, attachments.data(), attachments.size() * sizeof(Attachment));
   if (!polled.empty()) backend_->upload(shard.polled, polled.data(), polled.size() * sizeof(uint16_t));
   shard.polled_count = static_cast<uint32_t>(polled.size());
-  ++shard.roster_version;
+  ++shard.attachments_version;
 }
 
-int64_t Engine::run(Watcher& watcher) {
+int64_t Engine::run(RoundObserver& watcher) {
   if (shards() == 1) return launch(-1, park_after_ns_, watcher);
-  Both both(lull_, watcher);
-  lull_.start(shm::monotonic_ns());
+  Both both(parking_, watcher);
+  parking_.start(shm::monotonic_ns());
   const int64_t due_ns = launch(-1, kNever, both);
-  return lull_.has_ordered() && lull_.has_worked(shm::monotonic_ns()) ? 0 : due_ns;
+  return parking_.has_ordered() && parking_.has_worked(shm::monotonic_ns()) ? 0 : due_ns;
 }
 
 // Each team leaves when it is idle, and another may then free a worker's place that it could have used.
-int64_t Engine::run_at(int64_t virtual_now_ns, Watcher& watcher) {
+int64_t Engine::run_at(int64_t virtual_now_ns, RoundObserver& watcher) {
   const bool shares_workers = shards() > 1 && shards_.front().tables.queue_count > 0;
   int64_t due_ns = launch(virtual_now_ns, 0, watcher);
-  while (shares_workers && lull_.has_worked(virtual_now_ns)) due_ns = launch(virtual_now_ns, 0, watcher);
+  while (shares_workers && parking_.has_worked(virtual_now_ns)) due_ns = launch(virtual_now_ns, 0, watcher);
   return due_ns;
 }
 
 int64_t Engine::run_at(int64_t virtual_now_ns) {
-  NoWatcher watcher;
+  NoObserver watcher;
   return run_at(virtual_now_ns, watcher);
 }
 
-int64_t Engine::launch(int64_t virtual_now_ns, int64_t park_after_ns, Watcher& watcher) {
+int64_t Engine::launch(int64_t virtual_now_ns, int64_t park_after_ns, RoundObserver& watcher) {
   for (Shard& shard : shards_) {
-    if (has_new_roster_) upload_roster(shard);
+    if (has_new_attachments_) upload_attachments(shard);
     shard.virtual_now_ns = virtual_now_ns;
     shard.park_after_ns = park_after_ns;
   }
-  has_new_roster_ = false;
+  has_new_attachments_ = false;
   backend_->run(shards_, controls_, watcher);
   int64_t due_ns = kNever;
   for (const Control& control : controls_)

@@ -60,7 +60,7 @@ class Engine {
   }
 
   // From here on each shard logs what it changes, and waits if its log is not drained.
-  std::span<Log> open_logs();
+  std::span<ChangeLog> open_logs();
 
   // For an engine on the host that has not run: takes everything to another backend.
   void move_to(std::unique_ptr<Backend> backend, const Tables& tables);
@@ -74,9 +74,9 @@ class Engine {
   [[nodiscard]] uint32_t handle_of(uint32_t port) const { return clients_[port].handle; }
 
   // Runs rounds until the teams are idle or asked to stop. Returns when they should run again.
-  int64_t run(Watcher& watcher);
+  int64_t run(RoundObserver& watcher);
   // The same on a clock that stands still, until there is nothing left to do.
-  int64_t run_at(int64_t virtual_now_ns, Watcher& watcher);
+  int64_t run_at(int64_t virtual_now_ns, RoundObserver& watcher);
   int64_t run_at(int64_t virtual_now_ns);
 
   // From any thread. It holds for every run until it is taken back.
@@ -114,27 +114,27 @@ class Engine {
 
   void set_up(Shard& shard, const Settings& settings);
   Memory share_segments(std::span<shm::Segment> segments);
-  Memory new_lobbies();
+  Memory new_waiting_rings();
   void add_pool(const Shard& shard, uint32_t number);
   void reset_free_routes(const std::vector<uint32_t>& route_code);
-  void upload_roster(Shard& shard);
-  int64_t launch(int64_t virtual_now_ns, int64_t park_after_ns, Watcher& watcher);
+  void upload_attachments(Shard& shard);
+  int64_t launch(int64_t virtual_now_ns, int64_t park_after_ns, RoundObserver& watcher);
 
   // In the order of their dependence: memory goes before the backend that made it.
   std::unique_ptr<Backend> backend_;
   std::vector<Shard> shards_;
   shm::PerShard<Control> controls_;
   shm::PerShard<shm::Counters> counters_;
-  shm::PerShard<Log> logs_;
+  shm::PerShard<ChangeLog> logs_;
   std::vector<Memory> memory_;
   std::vector<Memory> table_memory_;
   std::vector<Client> clients_;
   std::vector<Pools> pools_;  // By shard.
-  Lull lull_;
+  Parking parking_;
   int64_t park_after_ns_;
   size_t route_count_ = 0;
   uint32_t last_handle_ = 0;
-  bool has_new_roster_ = true;
+  bool has_new_attachments_ = true;
 };
 
 }  // namespace agentgpu::device

@@ -21,9 +21,9 @@ inline void give_order(std::span<Control> controls, Control::Order order, bool h
   }
 }
 
-class Lull {
+class Parking {
  public:
-  Lull(std::span<Control> controls, std::span<const shm::Counters> counters, int64_t park_after_ns)
+  Parking(std::span<Control> controls, std::span<const shm::Counters> counters, int64_t park_after_ns)
       : controls_(controls), counters_(counters), park_after_ns_(park_after_ns) {}
 
   void start(int64_t now_ns) {

@@ -77,14 +77,14 @@ void Restorer::attach(Space space, const Progress& progress, uint32_t decision_h
   outbox.decisions.head = decision_head;
   if (Engine::Client& client = engine_.clients_[port_of(progress.handle)]; client.handle == 0) {
     const Memory shared = engine_.share_segments(outboxes);
-    client = {shared, shared, engine_.new_lobbies(), progress.handle, space};
+    client = {shared, shared, engine_.new_waiting_rings(), progress.handle, space};
   }
   note_handle(progress.handle);
 
   Port& port = shard_.ports[port_of(progress.handle)];
   AGENTGPU_ASSERT(port.handle == 0 && progress.span == 0);
   AGENTGPU_ASSERT(progress.decision_tail - decision_head <= limits::kDecisionSlots);
-  port.handle = port.roster_handle = progress.handle;
+  port.handle = port.attached_handle = progress.handle;
   port.input_head = progress.input_head;
   port.decision_head = decision_head;
   port.decision_tail = port.published_tail = progress.decision_tail;
@@ -126,7 +126,8 @@ void Restorer::finish(int64_t now_ns, int64_t host_ns, uint64_t last_run) {
   for (Ref ref = 1; ref <= state.used_leases; ++ref) {
     if (shard_.leases[ref].run != 0) finish_lease(ref);
   }
-  shard_.counters->census.versions = shard_.tallies->versions;  // The host may look before the first round.
+  shard_.counters->census.versions =
+      shard_.census_counts->versions;  // The host may look before the first round.
 }
 
 void Restorer::finish_session(Ref ref, std::vector<Ref>& finals) {
@@ -146,7 +147,7 @@ void Restorer::finish_session(Ref ref, std::vector<Ref>& finals) {
   if (session.is(Session::kFinal)) census.count_final(session);
 
   if (session.is(Session::kOwesNotice)) {
-    Lists<CpuTeam>(shard_).relist(ref);
+    SessionLists<CpuTeam>(shard_).relist(ref);
   } else if (session.is(Session::kFinal) && !session.is(Session::kKeep)) {
     finals.push_back(ref);
   }
@@ -158,7 +159,7 @@ void Restorer::finish_session(Ref ref, std::vector<Ref>& finals) {
 
 // Oldest first. None stays longer than a new one would, in case the retention time has been shortened.
 void Restorer::finish_finals(std::vector<Ref>& finals) {
-  const Lists<CpuTeam> lists(shard_);
+  const SessionLists<CpuTeam> lists(shard_);
   const int64_t latest_ns = arithmetic::add(shard_.state->now_ns, shard_.retention_ns);
   std::vector<std::pair<int64_t, Ref>> by_age;
   by_age.reserve(finals.size());

@@ -27,14 +27,14 @@ class Census {
   }
 
   AGENTGPU_RARE void publish(Team& team) const {
-    const Tallies& tallies = *shard_.tallies;
+    const CensusCounts& census_counts = *shard_.census_counts;
     shm::Census& shown = shard_.counters->census;
     team.each(shard_.version_count, [&](uint32_t i) {
-      Team::poke(shown.versions[i].sessions, tallies.versions[i].sessions);
-      Team::poke(shown.versions[i].finals, tallies.versions[i].finals);
+      Team::poke(shown.versions[i].sessions, census_counts.versions[i].sessions);
+      Team::poke(shown.versions[i].finals, census_counts.versions[i].finals);
     });
     team.each(shard_.tables.queue_count,
-              [&](uint32_t i) { Team::poke(shown.waiting[i + 1], tallies.waiting[i + 1]); });
+              [&](uint32_t i) { Team::poke(shown.waiting[i + 1], census_counts.waiting[i + 1]); });
     team.each(shard_.space_count,
               [&](uint32_t i) { Team::poke(shown.charged[i], shard_.usage[i].sessions); });
     team.each(shard_.polled_count, [&](uint32_t turn) {
@@ -49,7 +49,7 @@ class Census {
 
  private:
   [[nodiscard]] AGENTGPU_LANE shm::Census::Version& version_of(const Session& session) const {
-    return shard_.tallies->versions[shard_.tables.labels[session.state].version];
+    return shard_.census_counts->versions[shard_.tables.labels[session.state].version];
   }
 
   const Shard& shard_;

@@ -62,10 +62,10 @@ struct Progress {
   Queue queue;
   uint16_t capacity;
   uint32_t span;  // The slots from `input_head` on that have been stepped, but for those that wait.
-  bool is_onlooker = false;
+  bool is_transient = false;
 };
 
-struct LogPage {
+struct ChangeLogPage {
   // Each of a round's sources of change has at most kStepsMax: steps, the waiting events that they bring
   // out, owed notices, hand-outs (which may each end two leases and grant one), housekeeping and the sweep.
   static constexpr uint32_t kImagesMax = 6 * kStepsMax;
@@ -96,7 +96,7 @@ struct LogPage {
   std::array<ImageUnit, size_t{kImagesMax} * Image::units_for(kSessionWordsMax, limits::kKeyBytes)> images;
 };
 
-struct Log {
+struct ChangeLog {
   static constexpr uint32_t kPages = 4;
 
   alignas(shm::kApart) uint32_t filled;
@@ -105,7 +105,7 @@ struct Log {
   // A sweep logs every session and lease once, so that the journal can drop all that came before it. The
   // high half numbers the sweep that the host wants; the low half is how much of it the host will take.
   uint64_t sweep_order;
-  alignas(shm::kApart) std::array<LogPage, kPages> pages;
+  alignas(shm::kApart) std::array<ChangeLogPage, kPages> pages;
 };
 
 struct Change {
@@ -114,8 +114,8 @@ struct Change {
 };
 
 // The scheduler's side of the log.
-struct LogState {
-  LogPage::Summary page;
+struct ChangeLogState {
+  ChangeLogPage::Summary page;
   uint32_t changes;
   uint32_t filled;
   uint32_t drained;

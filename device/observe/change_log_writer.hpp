@@ -6,9 +6,9 @@
 namespace agentgpu::device {
 
 template <typename Team>
-class Logbook {
+class ChangeLogWriter {
  public:
-  AGENTGPU_LANE explicit Logbook(const Shard& shard) : shard_(shard), state_(shard.state->log) {}
+  AGENTGPU_LANE explicit ChangeLogWriter(const Shard& shard) : shard_(shard), state_(shard.state->log) {}
 
   // The session is read when the round ends, so this may come before the change, or twice.
   AGENTGPU_LANE void note_change(Ref ref, bool with_key = false) const {
@@ -40,7 +40,8 @@ class Logbook {
 
   // False if the host is behind. The round is then skipped, and the team stays.
   [[nodiscard]] AGENTGPU_LANE bool open_page(Team& team) const {
-    if (!is_on() || team.agree([&] { return state_.filled - state_.drained < Log::kPages; })) return true;
+    if (!is_on() || team.agree([&] { return state_.filled - state_.drained < ChangeLog::kPages; }))
+      return true;
     team.one([&] { shard_.state->made_progress = 1; });
     return false;
   }
@@ -49,13 +50,13 @@ class Logbook {
     if (!is_on()) return;
     if (team.agree([&] { return is_sweeping(); })) sweep(team);
     const uint32_t changes = team.agree([&] { return state_.changes; });
-    team.each(shard_.state->addressee_count, [&](uint32_t i) {
-      const uint32_t number = shard_.scratch->addressees[i];
+    team.each(shard_.state->pending_port_count, [&](uint32_t i) {
+      const uint32_t number = shard_.scratch->pending_ports[i];
       const Port& port = shard_.ports[number];
-      const bool is_onlooker = shard_.surveys->onlookers[number] == port.roster_handle;
-      page().progress[i] = {port.roster_handle, port.freed_head(), port.decision_tail, port.queue,
-                            port.capacity,      port.span,         is_onlooker};
-      if (port.span > 0) page().waiting[i] = shard_.roster[number].lobby->waiting;
+      const bool is_transient = shard_.queries->transients[number] == port.attached_handle;
+      page().progress[i] = {port.attached_handle, port.freed_head(), port.decision_tail, port.queue,
+                            port.capacity,        port.span,         is_transient};
+      if (port.span > 0) page().waiting[i] = shard_.attachments[number].waiting_ring->waiting;
     });
     const uint32_t units = team.scan(
         changes, [&](uint32_t i) { return units_of(shard_.scratch->changes[i]); },
@@ -69,7 +70,9 @@ class Logbook {
   static constexpr uint32_t kSweepSlots = arithmetic::min(2 * Team::kSteps, kStepsMax);
 
   [[nodiscard]] AGENTGPU_LANE bool is_on() const { return shard_.log != nullptr; }
-  [[nodiscard]] AGENTGPU_LANE LogPage& page() const { return shard_.log->pages[state_.filled % Log::kPages]; }
+  [[nodiscard]] AGENTGPU_LANE ChangeLogPage& page() const {
+    return shard_.log->pages[state_.filled % ChangeLog::kPages];
+  }
 
   [[nodiscard]] AGENTGPU_LANE uint32_t key_bytes(const Change& change, const Session& session) const {
     return change.with_key ? KeyTexts<Team>(shard_).bytes(session.key_text) : 0;
@@ -104,14 +107,14 @@ class Logbook {
   }
 
   AGENTGPU_LANE void hand_over(uint32_t image_units) const {
-    LogPage::Summary& summary = state_.page;
+    ChangeLogPage::Summary& summary = state_.page;
     state_.changes = 0;
-    summary.progress = shard_.state->addressee_count;
+    summary.progress = shard_.state->pending_port_count;
     if ((image_units | summary.notes | summary.erasures | summary.leases | summary.progress |
          summary.ended_sweep) == 0)
       return;
     mark<Mark::kLogPage>();
-    AGENTGPU_ASSERT(state_.filled - state_.drained < Log::kPages);
+    AGENTGPU_ASSERT(state_.filled - state_.drained < ChangeLog::kPages);
     summary.now_ns = shard_.state->now_ns;
     summary.last_run = shard_.state->last_run;
     summary.live_sessions = shard_.state->sessions;
@@ -177,7 +180,7 @@ class Logbook {
   }
 
   const Shard& shard_;
-  LogState& state_;
+  ChangeLogState& state_;
 };
 
 }  // namespace agentgpu::device

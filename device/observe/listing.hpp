@@ -10,92 +10,94 @@ template <typename Team>
 class Listing {
  public:
   AGENTGPU_LANE Listing(Team& team, const Shard& shard)
-      : team_(team), shard_(shard), state_(*shard.state), surveyor_(shard) {}
+      : team_(team), shard_(shard), state_(*shard.state), queries_(shard) {}
 
   AGENTGPU_RARE void advance() {
     team_.one([&] { state_.lister = next_with_room(); });
     const uint32_t number = team_.agree([&] { return state_.lister; });
     if (number == kNobody) return;
     mark<Mark::kListing>();
-    Survey& survey = shard_.surveys->by_port[number];
+    Query& query = shard_.queries->by_port[number];
     const Port& port = shard_.ports[number];
 
-    team_.one([&] { pass_ends_of_pools(survey); });
+    team_.one([&] { pass_ends_of_pools(query); });
     const uint32_t looks = team_.agree([&] {
-      return arithmetic::min(slots_left(survey), state_.is_crowded ? kLooks / 4 : uint32_t{kLooks});
+      return arithmetic::min(slots_left(query), state_.is_crowded ? kLooks / 4 : uint32_t{kLooks});
     });
     const uint32_t found = team_.scan(
         looks,
         [&](uint32_t i) {
-          if (i + kLead < looks) Team::prefetch(&session_of(survey, i + kLead).flags);
-          const Session& session = session_of(survey, i);
+          if (i + kLead < looks) Team::prefetch(&session_of(query, i + kLead).flags);
+          const Session& session = session_of(query, i);
           const bool is_in_space = session.is(Session::kLive) && session.space == port.space;
-          return is_in_space && surveyor_.matches(survey, session) ? 1U : 0U;
+          return is_in_space && queries_.matches(query, session) ? 1U : 0U;
         },
         [&](uint32_t i, uint32_t before, uint32_t is_found) {
-          if (is_found != 0 && before <= kShownMax) shard_.scratch->sights[before] = static_cast<uint16_t>(i);
+          if (is_found != 0 && before <= kShownMax)
+            shard_.scratch->matches[before] = static_cast<uint16_t>(i);
         });
-    team_.one([&] { show(survey, shard_.ports[number], looks, found); });
+    team_.one([&] { show(query, shard_.ports[number], looks, found); });
   }
 
  private:
   static constexpr uint32_t kNobody = limits::kClients;
   // In one round. They take about as long as a full round's steps, so a crowded one makes a quarter of them.
   static constexpr uint32_t kLooks = 8 * Team::kSteps;
-  static constexpr uint32_t kShownMax = kSightsMax - 1;
+  static constexpr uint32_t kShownMax = kMatchesMax - 1;
   static constexpr uint32_t kLead = 32;
-  static constexpr int32_t kRoom = kShownMax * Surveyor<Team>::kSightSlots + 1;
+  static constexpr int32_t kRoom = kShownMax * Queries<Team>::kMatchSlots + 1;
 
   [[nodiscard]] AGENTGPU_LANE uint32_t next_with_room() const {
     for (uint32_t i = 0; i < state_.lister_count; ++i) {
-      const uint32_t number = shard_.surveys->listers[++state_.listing_turn % state_.lister_count];
+      const uint32_t number = shard_.queries->listers[++state_.listing_turn % state_.lister_count];
       if (shard_.ports[number].handle != 0 && shard_.ports[number].spare_slots >= kRoom) return number;
     }
     return kNobody;
   }
 
-  static constexpr bool is_at_end(const Survey& survey) { return survey.cursor >> 32 >= kPools; }
+  static constexpr bool is_at_end(const Query& query) { return query.cursor >> 32 >= kPools; }
 
-  [[nodiscard]] AGENTGPU_LANE uint32_t slots_left(const Survey& survey) const {
-    const uint32_t used = is_at_end(survey) ? 0 : state_.used_count[survey.cursor >> 32];
-    return used - arithmetic::min(used, static_cast<uint32_t>(survey.cursor));
+  [[nodiscard]] AGENTGPU_LANE uint32_t slots_left(const Query& query) const {
+    const uint32_t used = is_at_end(query) ? 0 : state_.used_count[query.cursor >> 32];
+    return used - arithmetic::min(used, static_cast<uint32_t>(query.cursor));
   }
 
-  AGENTGPU_LANE void pass_ends_of_pools(Survey& survey) const {
-    while (!is_at_end(survey) && slots_left(survey) == 0) survey.cursor = ((survey.cursor >> 32) + 1) << 32;
+  AGENTGPU_LANE void pass_ends_of_pools(Query& query) const {
+    while (!is_at_end(query) && slots_left(query) == 0) query.cursor = ((query.cursor >> 32) + 1) << 32;
   }
 
-  [[nodiscard]] AGENTGPU_LANE Session& session_of(const Survey& survey, uint32_t ahead) const {
-    const auto pool = static_cast<uint32_t>(survey.cursor >> 32);
-    return session_at(shard_, pool << shard_.slot_bits | (static_cast<uint32_t>(survey.cursor) + ahead));
+  [[nodiscard]] AGENTGPU_LANE Session& session_of(const Query& query, uint32_t ahead) const {
+    const auto pool = static_cast<uint32_t>(query.cursor >> 32);
+    return session_at(shard_, pool << shard_.slot_bits | (static_cast<uint32_t>(query.cursor) + ahead));
   }
 
   // A page ends only where there is one more to show, or at the shard's end.
-  AGENTGPU_LANE void show(Survey& survey, Port& port, uint32_t looks, uint32_t found) const {
+  AGENTGPU_LANE void show(Query& query, Port& port, uint32_t looks, uint32_t found) const {
     namespace flag = shm::decision_flag;
     const DecisionWriter<Team> writer(shard_, port);
-    const uint32_t most = arithmetic::min(survey.limit - survey.found, uint32_t{kShownMax});
-    const uint32_t taken = survey.only_counts ? found : arithmetic::min(found, most);
-    for (uint32_t i = 0; i < taken && !survey.only_counts; ++i) {
-      Session& session = session_of(survey, shard_.scratch->sights[i]);
-      writer.write_sight(session, shm::Status::kApplied, survey.tag,
-                         is_served(shard_, session.owner) ? flag::kOwned : 0, surveyor_.sighting_of(session));
+    const uint32_t most = arithmetic::min(query.limit - query.found, uint32_t{kShownMax});
+    const uint32_t taken = query.only_counts ? found : arithmetic::min(found, most);
+    for (uint32_t i = 0; i < taken && !query.only_counts; ++i) {
+      Session& session = session_of(query, shard_.scratch->matches[i]);
+      writer.write_match(session, shm::Status::kApplied, query.tag,
+                         is_served(shard_, session.owner) ? flag::kOwned : 0,
+                         queries_.observation_of(session));
     }
-    survey.found += taken;
-    survey.cursor += taken < found ? shard_.scratch->sights[taken] : looks;
+    query.found += taken;
+    query.cursor += taken < found ? shard_.scratch->matches[taken] : looks;
     state_.made_progress = 1;
-    if (!is_at_end(survey) && (taken == found || survey.found < survey.limit)) return;
-    const uint64_t next = is_at_end(survey) ? shm::first_cursor_of((shard_.number + 1) % shard_.shards)
-                                            : shm::first_cursor_of(shard_.number) + survey.cursor;
-    writer.write_end(survey.tag, next, survey.found);
-    survey.handle = 0;
-    surveyor_.prune();
+    if (!is_at_end(query) && (taken == found || query.found < query.limit)) return;
+    const uint64_t next = is_at_end(query) ? shm::first_cursor_of((shard_.number + 1) % shard_.shards)
+                                           : shm::first_cursor_of(shard_.number) + query.cursor;
+    writer.write_end(query.tag, next, query.found);
+    query.handle = 0;
+    queries_.prune();
   }
 
   Team& team_;
   const Shard& shard_;
   State& state_;
-  Surveyor<Team> surveyor_;
+  Queries<Team> queries_;
 };
 
 }  // namespace agentgpu::device

@@ -8,16 +8,16 @@
 
 namespace agentgpu::device {
 
-struct Survey {
+struct Query {
   shm::Key key;  // 0 for any, as are the names.
   int64_t age_min_ms;
   int64_t age_max_ms;
-  uint64_t cursor;    // A listing's: `pool << 32 | slot`.
-  uint32_t is_blind;  // A watch has missed a step, and is shown none until its ring is half empty.
-  uint32_t gaps;      // How often that has ended.
-  uint32_t found;     // By a listing,
-  uint32_t limit;     // which ends at this many.
-  uint32_t handle;    // Of its client, or 0 once it is over.
+  uint64_t cursor;     // A listing's: `pool << 32 | slot`.
+  uint32_t is_paused;  // A watch has missed a step, and is shown none until its ring is half empty.
+  uint32_t gaps;       // How often that has ended.
+  uint32_t found;      // By a listing,
+  uint32_t limit;      // which ends at this many.
+  uint32_t handle;     // Of its client, or 0 once it is over.
   uint32_t tag;
   shm::Name program;
   shm::Name state;
@@ -27,9 +27,9 @@ struct Survey {
   std::array<char, limits::kKeyBytes> prefix;
 };
 
-struct Surveys {
-  std::array<Survey, limits::kClients> by_port;
-  std::array<uint32_t, limits::kClients> onlookers;  // By port: the handle of its last onlooker.
+struct QueryTable {
+  std::array<Query, limits::kClients> by_port;
+  std::array<uint32_t, limits::kClients> transients;  // By port: the handle of its last transient.
   // The ports that have one of each kind. `State` has their counts.
   std::array<uint16_t, limits::kClients> listers;
   std::array<uint16_t, limits::kWatches> watchers;

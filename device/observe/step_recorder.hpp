@@ -7,22 +7,23 @@
 namespace agentgpu::device {
 
 template <typename Team>
-class Witness {
+class StepRecorder {
  public:
   using Frame = Transition<Team>::Frame;
 
-  AGENTGPU_LANE explicit Witness(const Shard& shard) : shard_(shard) {}
+  AGENTGPU_LANE explicit StepRecorder(const Shard& shard) : shard_(shard) {}
 
   // After the step is published. The record of a session that it closed can still be read.
-  AGENTGPU_RARE void testify(const Step& step, const shm::InputSlot& input, Frame frame) const {
+  AGENTGPU_RARE void record(const Step& step, const shm::InputSlot& input, Frame frame) const {
     const shm::Cause cause = cause_of(step);
     if (cause == shm::Cause::kNone) return;
-    if (shard_.log != nullptr) write_note(Logbook<Team>(shard_).add_note(), step, input, frame, cause);
+    if (shard_.log != nullptr)
+      write_note(ChangeLogWriter<Team>(shard_).add_note(), step, input, frame, cause);
     for (uint32_t i = 0; i < shard_.state->watcher_count; ++i) {
-      const uint32_t number = shard_.surveys->watchers[i];
+      const uint32_t number = shard_.queries->watchers[i];
       Port& port = shard_.ports[number];
       if (port.space == step.space && port.handle != 0)
-        show(shard_.surveys->by_port[number], port, step, input, cause);
+        show(shard_.queries->by_port[number], port, step, input, cause);
     }
   }
 
@@ -71,7 +72,7 @@ class Witness {
     note.space = step.space;
     note.status = step.status;
     const uint32_t rule_count = note.rule_count =
-        ran_rules(step) ? Course::from_word(frame[bytecode::kCourse]).moves + 1 : 0;
+        ran_rules(step) ? RuleProgress::from_word(frame[bytecode::kProgress]).moves + 1 : 0;
     for (uint32_t i = 0; i < rule_count && i < bytecode::kTrailRules; ++i)
       note.rules[i] = static_cast<uint16_t>(frame[bytecode::kFirstRule + i]);
 
@@ -81,23 +82,24 @@ class Witness {
     for (uint32_t i = 0; i < field_count; ++i) note.fields[i] = frame[bytecode::kFirstField + i];
   }
 
-  AGENTGPU_RARE void show(Survey& survey, Port& port, const Step& step, const shm::InputSlot& input,
+  AGENTGPU_RARE void show(Query& query, Port& port, const Step& step, const shm::InputSlot& input,
                           shm::Cause cause) const {
-    const Surveyor<Team> surveyor(shard_);
-    if (Team::get(survey.is_blind) != 0 || (survey.key != shm::Key{} && survey.key != key_of(input))) return;
-    if (step.ref == kNoRef ? !surveyor.is_by_key_alone(survey)
-                           : !surveyor.matches(survey, step.session(), state_before(step)))
+    const Queries<Team> queries(shard_);
+    if (Team::get(query.is_paused) != 0 || (query.key != shm::Key{} && query.key != key_of(input))) return;
+    if (step.ref == kNoRef ? !queries.is_by_key_alone(query)
+                           : !queries.matches(query, step.session(), state_before(step)))
       return;
-    if (Team::add(port.spare_slots, -surveyor.kSightSlots) < surveyor.kSightSlots)
-      return Team::set(survey.is_blind, 1U);
+    if (Team::add(port.spare_slots, -queries.kMatchSlots) < queries.kMatchSlots)
+      return Team::set(query.is_paused, 1U);
     mark<Mark::kWatch>();
-    shm::Sighting sighting = step.ref != kNoRef ? surveyor.sighting_of(step.session()) : shm::Sighting{};
-    sighting.host_ns = shard_.state->now_ns - shard_.clock_offset_ns;
-    sighting.gaps = survey.gaps;
-    sighting.step = facts_of(step, input, cause);
+    shm::Observation observation =
+        step.ref != kNoRef ? queries.observation_of(step.session()) : shm::Observation{};
+    observation.host_ns = shard_.state->now_ns - shard_.clock_offset_ns;
+    observation.gaps = query.gaps;
+    observation.step = facts_of(step, input, cause);
     const DecisionWriter<Team> writer(shard_, port);
-    if (step.ref == kNoRef) return writer.write_sight(key_of(input), survey.tag, sighting);
-    writer.write_sight(step.session(), step.status, survey.tag, values_shown(step), sighting);
+    if (step.ref == kNoRef) return writer.write_match(key_of(input), query.tag, observation);
+    writer.write_match(step.session(), step.status, query.tag, values_shown(step), observation);
   }
 
   [[nodiscard]] AGENTGPU_LANE uint32_t values_shown(const Step& step) const {

@@ -9,7 +9,7 @@ namespace agentgpu::device {
 struct OfLeases {
   static AGENTGPU_LANE Links& at(const Shard& shard, Ref ref) { return shard.leases[ref].links; }
 };
-using LeaseList = List<OfLeases>;
+using LeaseList = CircularList<OfLeases>;
 
 template <typename Team>
 class LeaseTable {

@@ -14,13 +14,13 @@ template <typename Team>
 class Queues {
  public:
   AGENTGPU_LANE explicit Queues(const Shard& shard)
-      : shard_(shard), state_(*shard.state), tallies_(*shard.tallies) {}
+      : shard_(shard), state_(*shard.state), counts_(*shard.census_counts) {}
 
   [[nodiscard]] AGENTGPU_LANE bool has_work_for(const Port& port) const {
     if (port.held >= port.capacity) return false;
     const bool has_calls = first_returned(port.queue) != kNoRef || first_waiting(port.queue) != kNoRef;
-    if (shard_.places == nullptr) return has_calls;
-    return Places<Team>(shard_, port).ask(has_calls && can_lease(port), port.capacity) && has_calls;
+    if (shard_.capacity_words == nullptr) return has_calls;
+    return WorkerCapacity<Team>(shard_, port).ask(has_calls && can_lease(port), port.capacity) && has_calls;
   }
 
   // What a step means to the queues.
@@ -56,7 +56,7 @@ class Queues {
 
   // For a round without inputs. A returned copy counts as waiting until it is found to be unwanted.
   AGENTGPU_LANE void tidy_returned() const {
-    if (tallies_.returned_leases == 0) return;
+    if (counts_.returned_leases == 0) return;
     if (state_.unchecked_leases == 0) hurry_tidying();
     if (state_.unchecked_leases > 0) tidy();
   }
@@ -66,9 +66,9 @@ class Queues {
     const Ref first = LeaseList(shard_).first(kHeldLists + port);
     if (first == kNoRef) return;
     LeaseList(shard_).move_all(kHeldLists + port, kReturnedLists + shard_.leases[first].queue);
-    tallies_.waiting[shard_.leases[first].queue] += tallies_.leases[port];
-    tallies_.returned_leases += tallies_.leases[port];
-    tallies_.leases[port] = 0;
+    counts_.waiting[shard_.leases[first].queue] += counts_.leases[port];
+    counts_.returned_leases += counts_.leases[port];
+    counts_.leases[port] = 0;
   }
 
   // Takes a session out of the line, and puts it at the end if its call has copies from `next_copy` on.
@@ -79,7 +79,7 @@ class Queues {
     if (queue == 0 || !session.is(Session::kLive)) return;
     queue_place_at(shard_, ref) = {{}, next_copy, session.count, queue};
     if (next_copy >= session.count) return;
-    tallies_.waiting[queue] += session.count - next_copy;
+    counts_.waiting[queue] += session.count - next_copy;
     Waiting(shard_).append(kWaitingLists + queue, ref);
     session.set(Session::kQueued);
   }
@@ -112,7 +112,7 @@ class Queues {
   struct OfWaiting {
     static AGENTGPU_LANE Links& at(const Shard& shard, Ref ref) { return queue_place_at(shard, ref).links; }
   };
-  using Waiting = List<OfWaiting>;
+  using Waiting = CircularList<OfWaiting>;
 
   [[nodiscard]] AGENTGPU_LANE Ref first_returned(Queue queue) const {
     return LeaseList(shard_).first(kReturnedLists + queue);
@@ -121,7 +121,7 @@ class Queues {
     return Waiting(shard_).first(kWaitingLists + queue);
   }
   [[nodiscard]] AGENTGPU_LANE bool is_attached(uint32_t handle) const {
-    return shard_.ports[port_of(handle)].roster_handle == handle;
+    return shard_.ports[port_of(handle)].attached_handle == handle;
   }
 
   // A returned copy brings its own lease.
@@ -132,22 +132,22 @@ class Queues {
 
   AGENTGPU_LANE void hold(Port& port, int32_t places) const {
     port.held = static_cast<uint16_t>(port.held + places);
-    if (shard_.places != nullptr) Places<Team>(shard_, port).add(places);
+    if (shard_.capacity_words != nullptr) WorkerCapacity<Team>(shard_, port).add(places);
   }
 
   AGENTGPU_LANE void tally(const Lease& lease, uint32_t change) const {
     if (is_attached(lease.worker)) {
-      tallies_.leases[port_of(lease.worker)] += change;
+      counts_.leases[port_of(lease.worker)] += change;
     } else {
-      tallies_.waiting[lease.queue] += change;
-      tallies_.returned_leases += change;
+      counts_.waiting[lease.queue] += change;
+      counts_.returned_leases += change;
     }
   }
 
   AGENTGPU_LANE void dequeue(Ref ref) const {
     const QueuePlace& place = queue_place_at(shard_, ref);
-    AGENTGPU_ASSERT(tallies_.waiting[place.queue] >= uint32_t{place.count} - place.next_copy);
-    tallies_.waiting[place.queue] -= place.count - place.next_copy;
+    AGENTGPU_ASSERT(counts_.waiting[place.queue] >= uint32_t{place.count} - place.next_copy);
+    counts_.waiting[place.queue] -= place.count - place.next_copy;
     Waiting(shard_).remove(ref);
     session_at(shard_, ref).clear(Session::kQueued);
   }
@@ -173,7 +173,7 @@ class Queues {
       hold(port, -1);
     }
     if (lease.places == 0 && !is_awaited) return end(ref);
-    Logbook<Team>(shard_).note_lease(lease);
+    ChangeLogWriter<Team>(shard_).note_lease(lease);
   }
 
   static AGENTGPU_LANE Lease lease_for(const Port& port, shm::Key key, uint32_t call, uint16_t index) {
@@ -193,7 +193,7 @@ class Queues {
     tally(lease, ~0U);
     LeaseList(shard_).remove(ref);
     LeaseTable<Team>(shard_).erase(ref);
-    Logbook<Team>(shard_).note_lease(lease);
+    ChangeLogWriter<Team>(shard_).note_lease(lease);
   }
 
   // Goes round the leases, and ends those that no reply will come for and nothing waits on. It creeps,
@@ -212,7 +212,7 @@ class Queues {
 
   // One whole round of the leases, if anything has happened since the last that could have freed one.
   AGENTGPU_LANE void hurry_tidying() const {
-    const uint64_t happenings = state_.roster_version +
+    const uint64_t happenings = state_.attachments_version +
                                 state_.totals[static_cast<uint32_t>(shm::Status::kApplied)] +
                                 state_.totals[static_cast<uint32_t>(shm::Status::kTimer)];
     if (happenings == state_.tidied_after) return;
@@ -228,10 +228,11 @@ class Queues {
       return false;
     }
     // The place is kept from the other shards until a lease has it, if it comes to one.
-    if (shard_.places != nullptr && !Places<Team>(shard_, port).take(port.capacity)) return false;
+    if (shard_.capacity_words != nullptr && !WorkerCapacity<Team>(shard_, port).take(port.capacity))
+      return false;
     const Ref ref = first_returned(port.queue);
     ref != kNoRef ? advance_returned(port, ref) : advance_waiting(port, first_waiting(port.queue));
-    if (shard_.places != nullptr) Places<Team>(shard_, port).add(-1);
+    if (shard_.capacity_words != nullptr) WorkerCapacity<Team>(shard_, port).add(-1);
     return true;
   }
 
@@ -247,11 +248,10 @@ class Queues {
   AGENTGPU_LANE void advance_waiting(Port& port, Ref ref) const {
     Session& session = session_at(shard_, ref);
     const uint16_t index = queue_place_at(shard_, ref).next_copy++;
-    AGENTGPU_ASSERT(session.is(Session::kQueued) && index < session.count &&
-                    tallies_.waiting[port.queue] > 0);
-    --tallies_.waiting[port.queue];
+    AGENTGPU_ASSERT(session.is(Session::kQueued) && index < session.count && counts_.waiting[port.queue] > 0);
+    --counts_.waiting[port.queue];
     if (index + 1 == session.count) dequeue(ref);
-    Logbook<Team>(shard_).note_change(ref);
+    ChangeLogWriter<Team>(shard_).note_change(ref);
     if (!is_answered(session, shard_.tables.states[session.state], index)) send(port, session, index, 0);
   }
 
@@ -267,7 +267,7 @@ class Queues {
     }
     mark<Mark::kHandOut>();
     place(leases.create(lease));
-    Logbook<Team>(shard_).note_lease(lease);
+    ChangeLogWriter<Team>(shard_).note_lease(lease);
     port.spare_slots -= kWorkSlots;
     flags |= flag::kNotice | flag::kWork | flag::kCall | flag::kKey;
     DecisionWriter<Team>(shard_, port).write(session, shm::Status::kApplied, lease.index, flags);
@@ -276,7 +276,7 @@ class Queues {
 
   const Shard& shard_;
   State& state_;
-  Tallies& tallies_;
+  CensusCounts& counts_;
 };
 
 }  // namespace agentgpu::device

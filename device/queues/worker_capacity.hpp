@@ -7,10 +7,10 @@
 namespace agentgpu::device {
 
 template <typename Team>
-class Places {
+class WorkerCapacity {
  public:
-  AGENTGPU_LANE Places(const Shard& shard, const Port& worker)
-      : shard_(shard), word_(shard.places[port_of(worker.roster_handle)]) {}
+  AGENTGPU_LANE WorkerCapacity(const Shard& shard, const Port& worker)
+      : shard_(shard), word_(shard.capacity_words[port_of(worker.attached_handle)]) {}
 
   // Says whether this shard has a call for the worker. Returns whether there is a place for one.
   [[nodiscard]] AGENTGPU_RARE bool ask(bool has_call, uint32_t capacity) const {

@@ -43,9 +43,9 @@ class Admission {
     const uint32_t ports = shard_.polled_count;
     const uint32_t first_turn = state_.first_turn & State::kTurnMask;
     if constexpr (TakesStrips<Team>) {
-      if (ports >= Team::kSentryPorts) {
-        const auto stirring = Sentry<Team>(shard_).stirring(first_turn);
-        return poll(static_cast<uint32_t>(stirring.size()), [&](uint32_t i) { return stirring[i]; });
+      if (ports >= Team::kManyPorts) {
+        const auto active_ports = IdlePorts<Team>(shard_).active_ports(first_turn);
+        return poll(static_cast<uint32_t>(active_ports.size()), [&](uint32_t i) { return active_ports[i]; });
       }
     }
     return poll(ports, [&](uint32_t i) {
@@ -74,7 +74,7 @@ class Admission {
     } else {
       admit_side_by_side(windows, timers, inputs);
     }
-    if (shard_.step_work_max > kUsualWork) keep_to_ration(windows);
+    if (shard_.step_work_max > kUsualWork) enforce_work_share(windows);
     return timers + inputs;
   }
 
@@ -102,7 +102,8 @@ class Admission {
         });
   }
 
-  // Moves past the slots that were admitted. With lobbies, `Lobbies::settle` says which of them are free.
+  // Moves past the slots that were admitted. With lobbies, `WaitingEvents::settle` says which of them are
+  // free.
   AGENTGPU_LANE void commit(uint32_t windows) {
     team_.each(windows, [&](uint32_t w) {
       const Window& window = scratch_.windows[w];
@@ -113,10 +114,10 @@ class Admission {
       if (window.end == window.first) return;
       port.input_head += window.end - window.first;
       port.next_input_slots = 0;
-      if (has_lobbies(shard_)) {
+      if (lets_events_wait(shard_)) {
         port.span += static_cast<uint16_t>(window.end - window.first);
       } else {
-        address<Team>(shard_, port);
+        mark_pending<Team>(shard_, port);
       }
       Team::set(state_.made_progress, 1U);
     });
@@ -144,27 +145,27 @@ class Admission {
     for (uint32_t k = 0; k < size; ++k) Team::copy_in(copies[k], ring.at(head + k));
 
     const SessionTable<Team> table(shard_);
-    const Scout<Team> scout(shard_);
+    const SessionPrefetcher<Team> prefetcher(shard_);
     uint32_t i = first;
-    for (const Hint& hint : scout.take_hints(window.port, size)) {
+    for (const Hint& hint : prefetcher.take_hints(window.port, size)) {
       table.start_step(i, classify(i, window), origin, hint);
       ++i;
     }
     for (; i < first + size; ++i) table.start_step(i, classify(i, window), origin);
-    scout.spot(window.port, size);
+    prefetcher.look_ahead(window.port, size);
   }
 
   AGENTGPU_LANE void admit_side_by_side(uint32_t windows, uint32_t timers, uint32_t inputs) {
-    const Forerunner<Team> forerunner(shard_);
+    const InputPrefetcher<Team> prefetcher(shard_);
     team_.copy(inputs, scratch_.slots.data() + timers, [&](uint32_t input) {
       const Window& window = scratch_.windows[window_of(timers + input, windows)];
-      return forerunner.source(window, timers + input - window.first);
+      return prefetcher.source(window, timers + input - window.first);
     });
     team_.each(inputs, [&](uint32_t input) {
       const uint32_t i = timers + input;
       const uint32_t w = window_of(i, windows);
       SessionTable<Team>(shard_).start_step(i, classify(i, scratch_.windows[w]), origin_of(w));
-      forerunner.plan(scratch_.windows[w], i);
+      prefetcher.plan(scratch_.windows[w], i);
       if (input == 0) state_.step_count = timers + inputs;
     });
   }
@@ -193,7 +194,7 @@ class Admission {
   AGENTGPU_LANE uint32_t poll_control() {
     const uint32_t orders = Team::peek(shard_.control->orders);
     const int64_t host_ns = Team::peek(shard_.control->host_ns);
-    Logbook<Team>(shard_).poll();
+    ChangeLogWriter<Team>(shard_).poll();
     state_.orders = static_cast<uint8_t>(orders);
     state_.host_ns = host_ns;
     return 0;
@@ -208,24 +209,24 @@ class Admission {
     // Pairs with the release in `Channel::submit`: the slots are written before we copy them.
     const uint32_t unread =
         Team::acquire_change(port.segment->inputs.tail, port.input_head) - port.input_head;
-    const bool rests = unread == 0 && is_at_rest(number);
+    const bool stays_idle = unread == 0 && is_idle(number);
     if constexpr (TakesStrips<Team>)
-      rests ? Sentry<Team>(shard_).let_rest(port) : Sentry<Team>(shard_).rouse(port);
-    return rests ? 0 : take_stock(number, unread, has_left != 0);
+      stays_idle ? IdlePorts<Team>(shard_).mark_idle(port) : IdlePorts<Team>(shard_).mark_active(port);
+    return stays_idle ? 0 : measure_demand(number, unread, has_left != 0);
   }
 
-  // Whether `take_stock` would change nothing, and find nothing to do.
-  [[nodiscard]] AGENTGPU_LANE bool is_at_rest(uint32_t number) const {
+  // Whether `measure_demand` would change nothing, and find nothing to do.
+  [[nodiscard]] AGENTGPU_LANE bool is_idle(uint32_t number) const {
     const Port& port = shard_.ports[number];
     const auto room = static_cast<int32_t>(known_room(port));
     return (port.input_slots | port.span | port.capacity) == 0 && port.spare_slots == room &&
-           room >= int32_t{kAmpleRoom} && Lists<Team>(shard_).first(number) == kNoRef;
+           room >= int32_t{kAmpleRoom} && SessionLists<Team>(shard_).first(number) == kNoRef;
   }
 
-  AGENTGPU_RARE uint32_t take_stock(uint32_t number, uint32_t unread, bool has_left) {
+  AGENTGPU_RARE uint32_t measure_demand(uint32_t number, uint32_t unread, bool has_left) {
     Port& port = shard_.ports[number];
     if constexpr (TakesStrips<Team>) {
-      if (unread == 1) Scout<Team>(shard_).glance(port);
+      if (unread == 1) SessionPrefetcher<Team>(shard_).prefetch_first(port);
     }
     if (unread > limits::kInputSlots - port.span) return drop(port, shm::Closure::kBadInputTail);
     port.input_slots = static_cast<uint16_t>(unread);
@@ -237,7 +238,7 @@ class Admission {
       scratch_.overflows[number] = taken_slots(port) >= limits::kDecisionSlots ? 1 : 0;
     port.spare_slots = static_cast<int32_t>(room);
     const bool has_notices =
-        Lists<Team>(shard_).first(number) != kNoRef || Queues<Team>(shard_).has_work_for(port);
+        SessionLists<Team>(shard_).first(number) != kNoRef || Queues<Team>(shard_).has_work_for(port);
     // Waiting notices keep half of the room, or a steady sender would never hear them.
     port.wanted_slots = arithmetic::min(unread, room / (has_notices ? 2 : 1) / shm::kRoomPerInputSlot);
     // A window that can't move would take its share of the round from one that can.
@@ -271,7 +272,7 @@ class Admission {
     if (windows == 0) return 0;
     const uint32_t budget = Team::kSteps - timers;
     const uint32_t share = arithmetic::max(budget / windows, shm::kInputSlotsMax);
-    if (shard_.step_work_max > kUsualWork) ration_work(windows);
+    if (shard_.step_work_max > kUsualWork) share_work(windows);
     const uint32_t wanted = team_.scan(
         windows, [&](uint32_t w) { return arithmetic::min(scratch_.windows[w].wanted_slots, share); },
         [&](uint32_t w, uint32_t before, uint32_t slots) {
@@ -286,7 +287,7 @@ class Admission {
   }
 
   // The windows of namespaces with long rules share kRoundWork in turn. The first always gets one input.
-  AGENTGPU_RARE void ration_work(uint32_t windows) {
+  AGENTGPU_RARE void share_work(uint32_t windows) {
     const auto work_of = [&](uint32_t w) {
       return shard_.tables.spaces[scratch_.windows[w].space].step_work;
     };
@@ -306,7 +307,7 @@ class Admission {
   }
 
   // A ration that was stretched for a long input buys only one, even if its client has since rewritten it.
-  AGENTGPU_RARE void keep_to_ration(uint32_t windows) {
+  AGENTGPU_RARE void enforce_work_share(uint32_t windows) {
     team_.each(windows, [&](uint32_t w) {
       Window& window = scratch_.windows[w];
       const bool is_rationed = shard_.tables.spaces[window.space].step_work > kUsualWork;

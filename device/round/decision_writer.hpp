@@ -73,26 +73,27 @@ class DecisionWriter {
     });
   }
 
-  AGENTGPU_RARE void write_sight(Session& session, shm::Status status, uint32_t tag, uint32_t flags,
-                                 const shm::Sighting& sighting) const {
+  AGENTGPU_RARE void write_match(Session& session, shm::Status status, uint32_t tag, uint32_t flags,
+                                 const shm::Observation& observation) const {
     namespace flag = shm::decision_flag;
-    write_sighting(write(session, status, tag, flags | flag::kNotice | flag::kKey | flag::kSighting) - 1,
-                   sighting);
+    write_observation(
+        write(session, status, tag, flags | flag::kNotice | flag::kKey | flag::kObservation) - 1,
+        observation);
   }
 
   // Of an input that was refused, and has no session.
-  AGENTGPU_RARE void write_sight(shm::Key key, uint32_t tag, const shm::Sighting& sighting) const {
+  AGENTGPU_RARE void write_match(shm::Key key, uint32_t tag, const shm::Observation& observation) const {
     const uint32_t at = claim(2);
     Team::copy_out(slot(at), false, [&](shm::DecisionHead& head) {
       head = {};
       head.key = key;
       head.tag = tag;
       head.state = shm::kNoState;
-      head.flags = shm::decision_flag::kNotice | shm::decision_flag::kSighting;
+      head.flags = shm::decision_flag::kNotice | shm::decision_flag::kObservation;
       head.status = shm::Status::kRefused;
       head.slots = 2;
     });
-    write_sighting(at + 1, sighting);
+    write_observation(at + 1, observation);
   }
 
   // A decision with the session's state, and whatever else `flags` asks for. Returns where it ends.
@@ -143,7 +144,7 @@ class DecisionWriter {
   [[nodiscard]] AGENTGPU_RARE uint32_t slots_for(uint32_t flags, const Session& session,
                                                  const StateEntry& state) const {
     namespace flag = shm::decision_flag;
-    return 1 + ((flags & flag::kSighting) != 0 ? 1 : 0) + ((flags & flag::kWide) != 0 ? 1 : 0) +
+    return 1 + ((flags & flag::kObservation) != 0 ? 1 : 0) + ((flags & flag::kWide) != 0 ? 1 : 0) +
            ((flags & flag::kOpenIndexes) != 0 ? 1 : 0) +
            ((flags & flag::kInspection) != 0 ? 1 + (state.var_count + 7) / 8 : 0) +
            ((flags & flag::kKey) != 0 ? 1 + KeyTexts<Team>(shard_).bytes(session.key_text) / kSlotBytes : 0);
@@ -158,8 +159,8 @@ class DecisionWriter {
     if ((flags & flag::kKey) != 0) write_key(at, session);  // Never beside an inspection.
   }
 
-  AGENTGPU_LANE void write_sighting(uint32_t at, const shm::Sighting& sighting) const {
-    std::memcpy(&slot(at), &sighting, sizeof sighting);
+  AGENTGPU_LANE void write_observation(uint32_t at, const shm::Observation& observation) const {
+    std::memcpy(&slot(at), &observation, sizeof observation);
   }
 
   AGENTGPU_LANE void write_key(uint32_t at, const Session& session) const {
@@ -174,7 +175,7 @@ class DecisionWriter {
     const uint32_t at = Team::add(port_.decision_tail, slots);
     AGENTGPU_ASSERT(at + slots - port_.decision_head <= limits::kDecisionSlots);
     if (at == port_.published_tail) [[unlikely]]
-      address<Team>(shard_, port_);
+      mark_pending<Team>(shard_, port_);
     Team::prefetch_to_write(&slot(at + kPrefetchSlots));
     return at;
   }

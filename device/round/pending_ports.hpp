@@ -7,10 +7,10 @@ namespace agentgpu::device {
 
 // One lane for each port, in any phase before `Publisher::commit`.
 template <typename Team>
-AGENTGPU_RARE void address(const Shard& shard, Port& port) {
-  if (port.is_addressed) return;
-  port.is_addressed = true;
-  next_in<Team>(shard.scratch->addressees, shard.state->addressee_count) =
+AGENTGPU_RARE void mark_pending(const Shard& shard, Port& port) {
+  if (port.is_pending) return;
+  port.is_pending = true;
+  next_in<Team>(shard.scratch->pending_ports, shard.state->pending_port_count) =
       static_cast<uint16_t>(&port - shard.ports);
 }
 

@@ -19,12 +19,12 @@ class Publisher {
     if (!session.is(Session::kOwesNotice) || step.kind == Step::Kind::kTimer) return;
     if (step.sender->handle != session.owner) return;
     send_notice(session, step.ref);
-    step.sequels |= Step::kRelist;
+    step.follow_ups |= Step::kRelist;
   }
 
   AGENTGPU_LANE void publish(Step& step, const shm::InputSlot& input) const {
     if (shard_.log != nullptr && has_changed_session(step)) {
-      Logbook<Team>(shard_).note_change(step.ref, step.kind == Step::Kind::kOpen);
+      ChangeLogWriter<Team>(shard_).note_change(step.ref, step.kind == Step::Kind::kOpen);
     }
     if (step.kind == Step::Kind::kTimer) {
       if (step.status != shm::Status::kTimer) return;  // No rule matched.
@@ -33,32 +33,32 @@ class Publisher {
       answer(step, input);
     }
     Team::count(state_.totals[static_cast<uint32_t>(step.status)], 1);
-    if (step.sequels != 0) leave_sequels(step);
+    if (step.follow_ups != 0) list_follow_ups(step);
   }
 
   // Sends up to `most` of the notices that a port is owed, oldest first.
   AGENTGPU_LANE void send_owed(uint32_t port, uint32_t most) const {
-    const Lists<Team> lists(shard_);
+    const SessionLists<Team> lists(shard_);
     for (uint32_t i = 0; i < most && lists.first(port) != kNoRef && take_spare_room(shard_.ports[port]);
          ++i) {
       const Ref ref = lists.first(port);
       Session& session = session_at(shard_, ref);
       lists.remove(ref);
       send_notice(session, ref);
-      Logbook<Team>(shard_).note_change(ref);
-      if (session.is(Session::kFinal)) lists.leave_chore(ref);
+      ChangeLogWriter<Team>(shard_).note_change(ref);
+      if (session.is(Session::kFinal)) lists.defer_update(ref);
     }
   }
 
   // One release store for each ring that got anything in this round.
   AGENTGPU_LANE void commit(Team& team) const {
-    team.each(state_.addressee_count, [&](uint32_t i) {
-      const uint32_t number = shard_.scratch->addressees[i];
+    team.each(state_.pending_port_count, [&](uint32_t i) {
+      const uint32_t number = shard_.scratch->pending_ports[i];
       Port& port = shard_.ports[number];
-      AGENTGPU_ASSERT(port.is_addressed && port.span <= limits::kInputSlots);
+      AGENTGPU_ASSERT(port.is_pending && port.span <= limits::kInputSlots);
       AGENTGPU_ASSERT(port.decision_tail - port.decision_head <= limits::kDecisionSlots);
-      port.is_addressed = false;
-      if constexpr (TakesStrips<Team>) Sentry<Team>(shard_).rouse(port);
+      port.is_pending = false;
+      if constexpr (TakesStrips<Team>) IdlePorts<Team>(shard_).mark_active(port);
       port.published_tail = port.decision_tail;
       // The head pairs with the acquire in `Rings::has_room`: our copy is made before the client
       // overwrites. The tail pairs with that in `Channel::poll`. The barrier before this phase makes it cover
@@ -67,7 +67,7 @@ class Publisher {
       // Behind a waiting event, one round can free a whole ring. A client that saw its last decision before
       // that room would wait for ever.
       Team::release_both(port.outbox->inputs.head, port.freed_head(), port.outbox->decisions.tail,
-                         port.decision_tail, has_lobbies(shard_));
+                         port.decision_tail, lets_events_wait(shard_));
       Team::poke(shard_.control->news[number], port.decision_tail);
       Team::set(state_.made_progress, 1U);
     });
@@ -76,15 +76,15 @@ class Publisher {
  private:
   // A timer is spent even if no rule matches, and only `catch_up` has asked for a relisting so far.
   static AGENTGPU_LANE bool has_changed_session(const Step& step) {
-    return step.outcome >= Outcome::kRemained || (step.sequels & Step::kRelist) != 0 ||
+    return step.outcome >= Outcome::kRemained || (step.follow_ups & Step::kRelist) != 0 ||
            step.kind == Step::Kind::kTimer ||
            (step.kind == Step::Kind::kResume && step.status == shm::Status::kApplied);
   }
 
-  AGENTGPU_LANE void leave_sequels(const Step& step) const {
-    if ((step.sequels & Step::kRelist) != 0) Lists<Team>(shard_).leave_chore(step.ref);
-    if ((step.sequels & Step::kErrand) == 0) return;
-    next_in<Team>(shard_.scratch->errands, state_.errand_count) =
+  AGENTGPU_LANE void list_follow_ups(const Step& step) const {
+    if ((step.follow_ups & Step::kRelist) != 0) SessionLists<Team>(shard_).defer_update(step.ref);
+    if ((step.follow_ups & Step::kSerial) == 0) return;
+    next_in<Team>(shard_.scratch->serial_steps, state_.serial_step_count) =
         static_cast<uint16_t>(&step - shard_.scratch->steps.data());
   }
 
@@ -92,7 +92,7 @@ class Publisher {
     namespace flag = shm::decision_flag;
     Port& sender = *step.sender;
     const DecisionWriter<Team> writer(shard_, sender, true);
-    if (sender.queue != 0) step.sequels |= Step::kErrand;  // It may free one of the worker's places.
+    if (sender.queue != 0) step.follow_ups |= Step::kSerial;  // It may free one of the worker's places.
     if (step.status == shm::Status::kRefused) return writer.write_bare(step, input, 0);
     if (step.ref == kNoRef) return;  // Its errand answers it.
     Session& session = step.session();
@@ -100,9 +100,9 @@ class Publisher {
     if (applied && step.kind == Step::Kind::kClose) {
       writer.write_bare(step, input, session.run);
       if (session.is(Session::kTellsClose) && sender.handle != session.owner) tell_close(session);
-      step.sequels &= ~Step::kRelist;
-      if (session.is(Session::kLinked)) step.sequels |= Step::kRelist;
-      if (session.is(Session::kQueued)) step.sequels |= Step::kErrand;
+      step.follow_ups &= ~Step::kRelist;
+      if (session.is(Session::kLinked)) step.follow_ups |= Step::kRelist;
+      if (session.is(Session::kQueued)) step.follow_ups |= Step::kSerial;
       return SessionTable<Team>(shard_).erase(step.hash, step.ref);
     }
 
@@ -122,7 +122,7 @@ class Publisher {
 
   AGENTGPU_RARE uint32_t resume(Step& step, const shm::InputSlot& input) const {
     Session& session = step.session();
-    if (session.is(Session::kOwesNotice)) step.sequels |= Step::kRelist;
+    if (session.is(Session::kOwesNotice)) step.follow_ups |= Step::kRelist;
     session.clear(Session::kOwesNotice | Session::kTellsClose);
     session.set(wants_close_notice(input) ? Session::kTellsClose : 0);
     session.owner = step.sender->handle;
@@ -169,12 +169,12 @@ class Publisher {
     session.clear(Session::kNoticeOfTimer);
     if (step.kind == Step::Kind::kTimer) session.set(Session::kNoticeOfTimer);
     if (session.is(Session::kOwesNotice)) {
-      step.sequels &= ~Step::kRelist;  // It keeps its place in the line, with newer news.
+      step.follow_ups &= ~Step::kRelist;  // It keeps its place in the line, with newer news.
     } else if (take_spare_room(shard_.ports[port_of(session.owner)])) {
       send_notice(session, step.ref);
     } else {
       session.set(Session::kOwesNotice);
-      step.sequels |= Step::kRelist;
+      step.follow_ups |= Step::kRelist;
       Team::count(state_.totals[shm::kPostponed], 1);
     }
   }

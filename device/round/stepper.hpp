@@ -12,7 +12,7 @@ class Stepper {
  public:
   using Frame = Transition<Team>::Frame;
 
-  AGENTGPU_LANE Stepper(const Shard& shard, bool is_witnessed) : shard_(shard), is_witnessed_(is_witnessed) {}
+  AGENTGPU_LANE Stepper(const Shard& shard, bool is_recorded) : shard_(shard), is_recorded_(is_recorded) {}
 
   // For the step at this place among its wave's cohorts.
   AGENTGPU_LANE void run(uint32_t at) const {
@@ -21,7 +21,7 @@ class Stepper {
     const Frame frame(&scratch.frames[at % kFrameStride<Team>]);
     for (uint32_t i = 0; i < limits::kFields; ++i) frame[bytecode::kFirstField + i] = 0;
     if (Transition<Team>(shard_).begin(step, *step.input, frame))
-      Alone<kFrameStride<Team>>::run(shard_.tables, frame, step.session(), is_witnessed_);
+      ScalarRunner<kFrameStride<Team>>::run(shard_.tables, frame, step.session(), is_recorded_);
     finish(step, frame);
   }
 
@@ -34,12 +34,12 @@ class Stepper {
       return;
     }
     Publisher<Team>(shard_).publish(step, input);
-    if (is_witnessed_) Witness<Team>(shard_).testify(step, input, frame);
+    if (is_recorded_) StepRecorder<Team>(shard_).record(step, input, frame);
   }
 
  private:
   const Shard& shard_;
-  bool is_witnessed_;
+  bool is_recorded_;
 };
 
 }  // namespace agentgpu::device

@@ -118,19 +118,19 @@ class Transition {
   AGENTGPU_LANE void apply(Step& step, const shm::InputSlot& input, Frame frame) const {
     Session& session = step.session();
     AGENTGPU_ASSERT(session.is_named(key_of(input), step.space) && session.state == step.state);
-    const auto course = Course::from_word(frame[bytecode::kCourse]);
-    step.outcome = course.outcome;
+    const auto progress = RuleProgress::from_word(frame[bytecode::kProgress]);
+    step.outcome = progress.outcome;
     // The tree covers the earlier due time, unless it has just handed that timer out.
     const int64_t covered_ns = step.kind == Step::Kind::kTimer ? kNever : session.due_ns();
-    if (course.outcome == Outcome::kNoMatch) {
+    if (progress.outcome == Outcome::kNoMatch) {
       step.status = shm::Status::kIgnored;
     } else {
-      session.history += course.moves + 1;
+      session.history += progress.moves + 1;
       if (step.kind == Step::Kind::kEvent) record_event(step, input);
       if (step.kind == Step::Kind::kOpen)
         session.deadline_ns = due_after(session.opened_ns, frame[bytecode::kDeadlineMs]);
-      if (course.outcome != Outcome::kRemained) {
-        rest(step, course.state, frame);
+      if (progress.outcome != Outcome::kRemained) {
+        rest(step, progress.state, frame);
       } else if (const StateEntry& state = tables_.states[session.state]; state.has_report) {
         store_args(session, state, frame);
       }
@@ -153,7 +153,7 @@ class Transition {
     frame[bytecode::kPending] = session.pending - int64_t{answers};
     frame[bytecode::kIndex] = answers ? step.input->index : 0;
     frame[bytecode::kAge] = (now_ns - session.opened_ns) / kNsPerMs;
-    frame[bytecode::kCourse] = Course{step.state, step.route, Outcome::kNoMatch, 0}.to_word();
+    frame[bytecode::kProgress] = RuleProgress{step.state, step.route, Outcome::kNoMatch, 0}.to_word();
   }
 
   // Until its rules say otherwise, none of them has matched.
@@ -181,7 +181,7 @@ class Transition {
     } else if (step.kind != Step::Kind::kList && step.kind != Step::Kind::kWatch) {
       return refuse(step, shm::Reason::kNoSession);
     }
-    step.sequels |= Step::kErrand;
+    step.follow_ups |= Step::kSerial;
   }
 
   // `var_count` if there is none of that name.
@@ -349,10 +349,10 @@ class Transition {
     session.timeout_ns =
         state.has_timeout ? due_after(shard_.state->now_ns, frame[bytecode::kTimeoutMs]) : kNever;
     if (state.is_final) {
-      step.sequels |= Step::kRelist;
+      step.follow_ups |= Step::kRelist;
       Census<Team>(shard_).count_final(session);
     }
-    if (state.queue != 0 || session.is(Session::kQueued)) step.sequels |= Step::kErrand;
+    if (state.queue != 0 || session.is(Session::kQueued)) step.follow_ups |= Step::kSerial;
 
     AGENTGPU_ASSERT(sizeof(Session) + 8 * words_in_use(state, count) <=
                     record_bytes(step.ref >> shard_.slot_bits));

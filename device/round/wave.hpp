@@ -11,23 +11,23 @@ namespace agentgpu::device {
 template <typename Team>
 class Wave {
  public:
-  AGENTGPU_LANE Wave(Team& team, const Shard& shard, bool is_witnessed)
+  AGENTGPU_LANE Wave(Team& team, const Shard& shard, bool is_recorded)
       : team_(team),
         shard_(shard),
         state_(*shard.state),
         scratch_(*shard.scratch),
-        is_witnessed_(is_witnessed) {}
+        is_recorded_(is_recorded) {}
 
   // New sessions go second: making room for them may erase a session that another step has found.
   AGENTGPU_LANE void run(uint16_t* members, uint32_t count) {
     resolve(members, count);
-    if (shard_.hall != nullptr) admit_events(members, count);
+    if (shard_.cohorts != nullptr) admit_events(members, count);
     while (count > 0) {
       step_cohorts(members, count);
       team_.one([&] {
-        Lists<Team>(shard_).do_chores();
-        if (state_.errand_count > 0) run_errands();
-        if constexpr (TakesStrips<Team>) Scout<Team>(shard_).rest();
+        SessionLists<Team>(shard_).apply_updates();
+        if (state_.serial_step_count > 0) run_serial_steps();
+        if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).rest();
       });
       count = team_.agree([&] { return state_.open_count; }) > 0 ? create_sessions(members, count) : 0;
       members = scratch_.opens.data();
@@ -49,23 +49,23 @@ class Wave {
 
   // Finds each step's session and route. A waiting event takes the place of its session's step.
   AGENTGPU_LANE void resolve(uint16_t* members, uint32_t count) {
-    if constexpr (TakesStrips<Team>) Scout<Team>(shard_).make_up({members, count});
-    if (has_lobbies(shard_)) usher_waiters(members, count);
+    if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).guess_missing({members, count});
+    if (lets_events_wait(shard_)) take_waiting_events(members, count);
     if constexpr (TakesStrips<Team>) {
-      count = Express<Team>(shard_).route({members, count}, scratch_.cohorts.data());
+      count = FastPath<Team>(shard_).route({members, count}, scratch_.cohorts.data());
       members = scratch_.cohorts.data();
-      Scout<Team>(shard_).find_records();
+      SessionPrefetcher<Team>(shard_).find_records();
     }
     team_.each(count, [&](uint32_t i) { resolve_step(members[i]); });
   }
 
-  AGENTGPU_RARE void usher_waiters(uint16_t* members, uint32_t count) {
+  AGENTGPU_RARE void take_waiting_events(uint16_t* members, uint32_t count) {
     team_.each(count, [&](uint32_t k) {
       const uint32_t i = members[k];
       Step& step = scratch_.steps[i];
       if (i >= scratch_.windows[step.window].end) return;
       find_session(step, scratch_.slots[i]);
-      if (step.ref != kNoRef) members[k] = static_cast<uint16_t>(Lobbies<Team>(shard_).usher(i));
+      if (step.ref != kNoRef) members[k] = static_cast<uint16_t>(WaitingEvents<Team>(shard_).take_waiting(i));
     });
   }
 
@@ -73,13 +73,13 @@ class Wave {
   AGENTGPU_RARE void admit_events(const uint16_t* members, uint32_t count) {
     team_.each(count, [&](uint32_t k) {
       const uint32_t i = members[k];
-      if (scratch_.steps[i].kind != Step::Kind::kEvent || i >= kFirstUshered) return;
+      if (scratch_.steps[i].kind != Step::Kind::kEvent || i >= kFirstReleasedStep) return;
       const Window& window = scratch_.windows[scratch_.steps[i].window];
       const Port& port = shard_.ports[window.port];
       const uint32_t position = port.input_head + (i - window.first);
       Transition<Team>(shard_).screen(scratch_.steps[i], scratch_.slots[i]);
       const int64_t submitted_ns = Ledger<Team>(shard_).admit(i, *port.segment, position);
-      if (has_lobbies(shard_)) Lobbies<Team>(shard_).offer(i, position, submitted_ns);
+      if (lets_events_wait(shard_)) WaitingEvents<Team>(shard_).offer(i, position, submitted_ns);
     });
   }
 
@@ -118,18 +118,18 @@ class Wave {
     Transition<Team>(shard_).route(step, input);
   }
 
-  // What touches the queues or the surveys, and so takes one lane at a time.
-  AGENTGPU_RARE void run_errands() {
-    for (uint32_t i = 0; i < state_.errand_count; ++i) {
-      Step& step = scratch_.steps[scratch_.errands[i]];
+  // What touches the queues or the queries, and so takes one lane at a time.
+  AGENTGPU_RARE void run_serial_steps() {
+    for (uint32_t i = 0; i < state_.serial_step_count; ++i) {
+      Step& step = scratch_.steps[scratch_.serial_steps[i]];
       const shm::InputSlot& input = *step.input;
       if (step.kind == Step::Kind::kList || step.kind == Step::Kind::kWatch) {
-        Surveyor<Team>(shard_).start(step, input);
+        Queries<Team>(shard_).start(step, input);
       } else {
         Queues<Team>(shard_).follow(step, input);
       }
     }
-    state_.errand_count = 0;
+    state_.serial_step_count = 0;
   }
 
   // Gives the wave's opens their records, in order while there is room. Returns how many they are.
@@ -154,7 +154,8 @@ class Wave {
   AGENTGPU_LANE void make_room(uint32_t opens) {
     AGENTGPU_ASSERT(opens == state_.open_count && state_.sessions <= shard_.sessions_max);
     const uint32_t room = shard_.sessions_max - state_.sessions;
-    const uint32_t evicted = opens > room ? Lists<Team>(shard_).forget_finals(opens - room, kNever) : 0;
+    const uint32_t evicted =
+        opens > room ? SessionLists<Team>(shard_).forget_finals(opens - room, kNever) : 0;
     state_.totals[shm::kEvicted] += evicted;
     state_.granted_opens = arithmetic::min(opens, room + evicted);
     state_.sessions += state_.granted_opens;
@@ -167,24 +168,23 @@ class Wave {
         count, [&](uint32_t i) { return uint32_t{scratch_.steps[members[i]].route}; },
         [&](uint32_t i, uint32_t position) { scratch_.cohorts[position] = members[i]; },
         [&](uint32_t route, uint32_t size) { count_cohort(route, size); });
-    if (shard_.hall != nullptr) start_events(members, count);
+    if (shard_.cohorts != nullptr) start_events(members, count);
     team_.strips(count, [&](uint32_t first, uint32_t size) {
       if constexpr (TakesStrips<Team>) {
-        if (size >= kStripMin)
-          return StripStepper<Team>(shard_, is_witnessed_).run(team_, first, size, count);
+        if (size >= kStripMin) return StripStepper<Team>(shard_, is_recorded_).run(team_, first, size, count);
       }
-      for (uint32_t at = first; at < first + size; ++at) Stepper<Team>(shard_, is_witnessed_).run(at);
+      for (uint32_t at = first; at < first + size; ++at) Stepper<Team>(shard_, is_recorded_).run(at);
     });
   }
 
   // The sums stay with the team and the host gets copies: a GPU's read of host memory would stall it.
   AGENTGPU_LANE void count_cohort(uint32_t route, uint32_t size) {
     if (route == 0) return;
-    if (shard_.hall != nullptr) {
-      HallState& hall = state_.hall;
-      shard_.hall->cohort_sizes[route] = static_cast<uint16_t>(size);
-      if (hall.cohort_size > 0 && hall.is_cohort_counted++ > 0) return;
-      size = arithmetic::max(size, hall.cohort_size);
+    if (shard_.cohorts != nullptr) {
+      CohortState& cohorts = state_.cohorts;
+      shard_.cohorts->cohort_sizes[route] = static_cast<uint16_t>(size);
+      if (cohorts.cohort_size > 0 && cohorts.is_cohort_counted++ > 0) return;
+      size = arithmetic::max(size, cohorts.cohort_size);
     }
     shm::RouteCounters& sums = shard_.route_counters[route];
     shm::RouteCounters& shown = shard_.counters->routes[route];
@@ -197,7 +197,7 @@ class Wave {
   const Shard& shard_;
   State& state_;
   Scratch& scratch_;
-  bool is_witnessed_;
+  bool is_recorded_;
 };
 
 }  // namespace agentgpu::device

@@ -77,9 +77,9 @@ enum Frame : uint16_t {
   kFrameWords = kFirstTemporary + limits::kVars + 2 * limits::kExpressionDepth + 8,
 };
 
-// Behind a frame, out of a program's reach, are the step's `Course` and a trail of its first rules.
+// Behind a frame, out of a program's reach, are the step's `RuleProgress` and a trail of its first rules.
 inline constexpr uint32_t kTrailRules = 8;
-enum Trail : uint16_t { kCourse = kFrameWords, kFirstRule, kTrailEnd = kFirstRule + kTrailRules };
+enum Trail : uint16_t { kProgress = kFrameWords, kFirstRule, kTrailEnd = kFirstRule + kTrailRules };
 
 // One range of numbers for the vars, then the frame, then the constants, so that a strip finds a column with
 // a shift. A constant's offset counts words from the routine's start.

@@ -28,13 +28,13 @@ inline constexpr uint32_t kFrameStride = TakesStrips<Team> ? kStripMax : Team::k
 enum class Outcome : uint8_t { kNotRun, kAwaitsRecord, kNoMatch, kRemained, kEntered, kFaulted };
 
 // One word of a frame: before the rules, where they start; after them, how they ended.
-struct Course {
+struct RuleProgress {
   uint32_t state;
   Route route;
   Outcome outcome;
   uint8_t moves;
 
-  static constexpr Course from_word(int64_t word) {
+  static constexpr RuleProgress from_word(int64_t word) {
     return {static_cast<uint32_t>(word), static_cast<Route>(word >> 32), static_cast<Outcome>(word >> 48),
             static_cast<uint8_t>(word >> 56)};
   }

@@ -1,7 +1,7 @@
 // Runs verified bytecode, from a step's first rule to the state where it rests.
 //
-// It decodes and steers, and leaves the data to its `Lanes`: `Alone` for one step, which is what each lane
-// of a GPU runs, or a strip's vectors (strip.cpp).
+// It decodes and steers, and leaves the data to its `Lanes`: `ScalarRunner` for one step, which is what each
+// lane of a GPU runs, or a strip's vectors (strip.cpp).
 #pragma once
 
 #include "device/rules/frame.hpp"
@@ -26,9 +26,9 @@ class Interpreter {
   AGENTGPU_LANE Interpreter(const TablesView& tables, Lanes& lanes, bool keeps_trail)
       : tables_(tables), lanes_(lanes), keeps_trail_(keeps_trail) {}
 
-  [[nodiscard]] AGENTGPU_LANE Path start(Course course) const {
-    const int64_t* const routine = tables_.code + tables_.route_code[course.route];
-    return {routine, routine, course.state, 0, 0};
+  [[nodiscard]] AGENTGPU_LANE Path start(RuleProgress progress) const {
+    const int64_t* const routine = tables_.code + tables_.route_code[progress.route];
+    return {routine, routine, progress.state, 0, 0};
   }
 
   // Until the lanes' steps end, or the lanes put them off.
@@ -121,13 +121,13 @@ class Interpreter {
 
 // The lanes of one step, whose vars stay in its session's record.
 template <uint32_t Stride>
-class Alone {
+class ScalarRunner {
  public:
   [[gnu::flatten]] static AGENTGPU_RARE void run(const TablesView& tables, Frame<Stride> frame,
                                                  Session& session, bool keeps_trail) {
-    Alone alone(frame, session);
-    const Interpreter<Alone> interpreter(tables, alone, keeps_trail);
-    interpreter.follow(interpreter.start(Course::from_word(frame[bytecode::kCourse])));
+    ScalarRunner alone(frame, session);
+    const Interpreter<ScalarRunner> interpreter(tables, alone, keeps_trail);
+    interpreter.follow(interpreter.start(RuleProgress::from_word(frame[bytecode::kProgress])));
   }
 
   static constexpr int64_t add(int64_t a, int64_t b) { return arithmetic::add(a, b); }
@@ -157,13 +157,13 @@ class Alone {
     return holds(value(path, instruction.a), value(path, instruction.b));
   }
   AGENTGPU_LANE void fill(uint32_t word, int64_t number) const { frame_[word] = number; }
-  AGENTGPU_LANE void end(Course course) const { fill(bytecode::kCourse, course.to_word()); }
+  AGENTGPU_LANE void end(RuleProgress progress) const { fill(bytecode::kProgress, progress.to_word()); }
   static constexpr void fetch_ahead() {}
   // Between two routines: whether the lanes would rather come back to this path later.
   static constexpr bool put_off(const Path& /*path*/) { return false; }
 
  private:
-  AGENTGPU_LANE Alone(Frame<Stride> frame, Session& session) : frame_(frame), session_(session) {}
+  AGENTGPU_LANE ScalarRunner(Frame<Stride> frame, Session& session) : frame_(frame), session_(session) {}
 
   [[nodiscard]] AGENTGPU_LANE int64_t& place(bytecode::Operand operand) const {
     return operand.space() == bytecode::kVar ? session_.words()[operand.offset()] : frame_[operand.offset()];

@@ -7,9 +7,9 @@ namespace agentgpu::device {
 // Circular lists whose heads are in `Shard::lists`, and whose members' links are at `Members::at`.
 // A list belongs to one lane at a time.
 template <typename Members>
-class List {
+class CircularList {
  public:
-  AGENTGPU_LANE explicit List(const Shard& shard) : shard_(shard) {}
+  AGENTGPU_LANE explicit CircularList(const Shard& shard) : shard_(shard) {}
 
   [[nodiscard]] AGENTGPU_LANE Ref first(uint32_t list) const {
     const Ref ref = shard_.lists[list].next;

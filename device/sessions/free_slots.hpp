@@ -6,9 +6,9 @@ namespace agentgpu::device {
 
 // The free slots of a pool. Lanes may take side by side, or give back side by side.
 template <typename Team>
-class Slots {
+class FreeSlots {
  public:
-  AGENTGPU_LANE Slots(const Shard& shard, uint32_t pool)
+  AGENTGPU_LANE FreeSlots(const Shard& shard, uint32_t pool)
       : free_slots_(shard.pools[pool].free_slots),
         free_count_(shard.state->free_count[pool]),
         used_count_(shard.state->used_count[pool]) {}

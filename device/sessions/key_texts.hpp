@@ -14,7 +14,7 @@ class KeyTexts {
   template <typename ByteAt>
   [[nodiscard]] AGENTGPU_LANE uint32_t store(uint32_t bytes, ByteAt byte_at) const {
     if (bytes == 0) return 0;
-    const Slots<Team> slots(shard_, kKeyPool);
+    const FreeSlots<Team> slots(shard_, kKeyPool);
     const uint32_t first = slots.take() + 1;
     for (uint32_t done = 0, number = first; done < bytes; number = at(number).next) {
       KeyPiece& piece = at(number);
@@ -56,7 +56,7 @@ class KeyTexts {
 
   AGENTGPU_LANE void erase(uint32_t first) const {
     for (uint32_t number = first; is_piece(number); number = at(number).next) {
-      Slots<Team>(shard_, kKeyPool).give_back(number - 1);
+      FreeSlots<Team>(shard_, kKeyPool).give_back(number - 1);
     }
   }
 

@@ -37,7 +37,8 @@ struct alignas(16) Session {
     kNoticeOfTimer = 512,  // The latest news for the owner is a timer's step.
     kAging = 1024,         // Final, and on its way to being forgotten. It no longer counts against a quota.
     kQueued = 2048,        // Its `QueuePlace` is in use.
-    kHasWaiter = 4096,  // One of its events waits in the `Seat` in `links.next`, unless that client has gone.
+    kHasWaiter =
+        4096,  // One of its events waits in the `WaitingSlot` in `links.next`, unless that client has gone.
     kTellsClose = 8192,  // The owner wants to hear if another client closes it.
   };
 

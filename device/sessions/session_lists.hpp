@@ -8,9 +8,9 @@
 namespace agentgpu::device {
 
 template <typename Team>
-class Lists {
+class SessionLists {
  public:
-  AGENTGPU_LANE explicit Lists(const Shard& shard) : shard_(shard) {}
+  AGENTGPU_LANE explicit SessionLists(const Shard& shard) : shard_(shard) {}
 
   [[nodiscard]] AGENTGPU_LANE Ref first(uint32_t list) const { return Linked(shard_).first(list); }
 
@@ -26,16 +26,16 @@ class Lists {
     session_at(shard_, ref).set(Session::kLinked);
   }
 
-  AGENTGPU_LANE void leave_chore(Ref ref) const {
-    next_in<Team>(shard_.scratch->chores, shard_.state->chore_count) = ref;
+  AGENTGPU_LANE void defer_update(Ref ref) const {
+    next_in<Team>(shard_.scratch->list_updates, shard_.state->list_update_count) = ref;
   }
 
   // One lane only, as is everything below.
-  AGENTGPU_LANE void do_chores() const {
+  AGENTGPU_LANE void apply_updates() const {
     State& state = *shard_.state;
-    if (state.chore_count == 0) return;
-    for (uint32_t i = 0; i < state.chore_count; ++i) relist(shard_.scratch->chores[i]);
-    state.chore_count = 0;
+    if (state.list_update_count == 0) return;
+    for (uint32_t i = 0; i < state.list_update_count; ++i) relist(shard_.scratch->list_updates[i]);
+    state.list_update_count = 0;
     note_next_expiry();
   }
 
@@ -48,7 +48,7 @@ class Lists {
 
   AGENTGPU_LANE void drop_orphans(uint32_t most) const {
     for (uint32_t i = 0; i < most && first(kOrphansList) != kNoRef; ++i) {
-      Logbook<Team>(shard_).note_change(first(kOrphansList));
+      ChangeLogWriter<Team>(shard_).note_change(first(kOrphansList));
       relist(first(kOrphansList));
     }
     shard_.state->has_orphans = first(kOrphansList) != kNoRef;
@@ -95,7 +95,7 @@ class Lists {
   struct OfSessions {
     static AGENTGPU_LANE Links& at(const Shard& shard, Ref ref) { return session_at(shard, ref).links; }
   };
-  using Linked = List<OfSessions>;
+  using Linked = CircularList<OfSessions>;
 
   const Shard& shard_;
 };

@@ -45,7 +45,7 @@ class SessionTable {
     step.kind = kind;
     step.space = origin.space;
     step.is_first = kind != Step::Kind::kSkip;
-    step.sequels = 0;
+    step.follow_ups = 0;
     step.route = 0;
     step.subject = 0;
     step.outcome = Outcome::kNotRun;
@@ -105,7 +105,7 @@ class SessionTable {
 
   // The caller has made sure that the key is new and the table has room.
   [[nodiscard]] AGENTGPU_LANE Ref create(uint64_t hash, uint32_t pool) const {
-    const Ref ref = pool << shard_.slot_bits | Slots<Team>(shard_, pool).take();
+    const Ref ref = pool << shard_.slot_bits | FreeSlots<Team>(shard_, pool).take();
     AGENTGPU_ASSERT(ref >> shard_.slot_bits == pool && !session_at(shard_, ref).is(Session::kLive));
     for (uint32_t at = home(hash);; at = after(at)) {
       Bucket& bucket = buckets_[at];
@@ -121,7 +121,7 @@ class SessionTable {
   // The record keeps its links until the next `create`, so it can still be taken off its lists.
   AGENTGPU_RARE void erase(uint64_t hash, Ref ref) const {
     Session& session = session_at(shard_, ref);
-    Logbook<Team>(shard_).note_erasure(session);
+    ChangeLogWriter<Team>(shard_).note_erasure(session);
     Census<Team>(shard_).count_erasure(session);
     if (!session.is(Session::kAging)) Team::add(shard_.usage[session.space].sessions, ~0U);
     free(hash, ref);
@@ -134,7 +134,7 @@ class SessionTable {
     session.clear(~uint32_t{Session::kLinked | Session::kQueued});
     KeyTexts<Team>(shard_).erase(session.key_text);
     const uint32_t pool = ref >> shard_.slot_bits;
-    Slots<Team>(shard_, pool).give_back(ref - (pool << shard_.slot_bits));
+    FreeSlots<Team>(shard_, pool).give_back(ref - (pool << shard_.slot_bits));
     Team::add(shard_.state->sessions, ~0U);
     for (uint32_t at = home(hash);; at = after(at)) {
       Bucket& bucket = buckets_[at];

@@ -54,7 +54,7 @@ class Link {
 
  private:
   void launch() {
-    device::NoWatcher watcher;
+    device::NoObserver watcher;
     runtime_.run(watcher);
   }
 

@@ -17,7 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class OnGpu : device::Watcher {
+class OnGpu : device::RoundObserver {
  public:
   explicit OnGpu(const device::Settings& settings, std::chrono::milliseconds patience = device::kGpuPatience,
                  journal::Disk* disk = nullptr)

@@ -285,7 +285,7 @@ class Scribbler {
     const std::array fields{Value{name("value"), INT64_MAX}};
     const std::array vars{Value{name("copies"), 7}, Value{name("limit_ms"), 5}};
     for (bool fits = true; fits;
-         fits = channel.submit_survey({.is_watch = below(4) == 0, .prefix = "1x", .cursor = below(3)})) {
+         fits = channel.submit_query({.is_watch = below(4) == 0, .prefix = "1x", .cursor = below(3)})) {
       const std::string key = fmt::format("{:x<{}}", below(10), 1 + below(4) * 60);
       const Session session = session_of(key);
       Input done = event(session, name("done"), fields);

@@ -10,7 +10,7 @@
 namespace agentgpu::test {
 
 // One life of the runtime after another. Its clients live on, and return after each restart.
-class Lives : public Conversation<Lives>, device::Watcher {
+class Lives : public Conversation<Lives>, device::RoundObserver {
  public:
   static constexpr uint32_t kSessions = 2000;
 
@@ -45,7 +45,7 @@ class Lives : public Conversation<Lives>, device::Watcher {
   }
 
   void run() { run(*this); }
-  void run(device::Watcher& watcher) { runtime_->run_at(host_ns(), watcher); }
+  void run(device::RoundObserver& watcher) { runtime_->run_at(host_ns(), watcher); }
   // Nothing runs on the way.
   void jump_to(int64_t ms) { date_ms_ = ms; }
 

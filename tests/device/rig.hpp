@@ -105,7 +105,7 @@ class Conversation : public Phrases {
       Channel& channel, bool ownerless = false, AfterPage after_page = [] {}) {
     std::vector<Heard> listed;
     for (uint64_t cursor = 0;; after_page()) {
-      REQUIRE(channel.submit_survey({.is_ownerless = ownerless, .cursor = cursor, .limit = 60}));
+      REQUIRE(channel.submit_query({.is_ownerless = ownerless, .cursor = cursor, .limit = 60}));
       const std::vector<Heard> page = drain(channel);
       REQUIRE(std::ranges::count_if(page, [](const Heard& one) { return !one.has(AGENTGPU_NOTICE); }) == 1);
       REQUIRE(page.back().status == AGENTGPU_APPLIED);

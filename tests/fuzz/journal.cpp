@@ -66,7 +66,7 @@ void exercise(World& world, core::Space space) {
     channel.submit({&input, 1});
   };
   submit(AGENTGPU_SERVE, "panel", {}, 2);
-  channel.submit_survey({});
+  channel.submit_query({});
   world.run();
   std::array<agentgpu_decision, 2 * World::kSessionsQuota> listed{};
   size_t count = 0;

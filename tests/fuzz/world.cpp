@@ -19,7 +19,7 @@ class GuardedBackend final : public device::HostBackend {
   }
 
   void run(std::span<const device::Shard> shards, std::span<device::Control> controls,
-           device::Watcher& watcher) override {
+           device::RoundObserver& watcher) override {
     cpu_->run(shards, controls, watcher);
   }
 
@@ -30,7 +30,7 @@ class GuardedBackend final : public device::HostBackend {
   std::unique_ptr<device::Backend> cpu_ = device::make_cpu_backend();
 };
 
-class Nobody final : public device::Watcher {
+class Nobody final : public device::RoundObserver {
   void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override {}
 };
 

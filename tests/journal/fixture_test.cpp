@@ -109,7 +109,7 @@ class Stage {
     heard_.clear();
     for (const char* space : {"shared:team", "uid:1000"}) {
       connect(space);
-      REQUIRE(channel().submit_survey({.is_ownerless = true}));
+      REQUIRE(channel().submit_query({.is_ownerless = true}));
       for (const char* key : kKeys) send(AGENTGPU_INSPECT, key);
       for (const char* key : kKeys) send(AGENTGPU_RESUME, key);
     }
@@ -168,7 +168,7 @@ class Stage {
   }
 
   void run() {
-    device::NoWatcher watcher;
+    device::NoObserver watcher;
     runtime_.run_at(now_ms_ * device::kNsPerMs, watcher);
     for (Decision decision{}; channel().poll({&decision, 1}) > 0; decision = {})
       heard_.insert(describe(decision));

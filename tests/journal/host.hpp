@@ -51,7 +51,7 @@ struct Peer {
   bool may_stay_away = false;  // For some runs after a restart, unless it has inputs waiting.
 };
 
-class Host final : device::Watcher {
+class Host final : device::RoundObserver {
  public:
   Host(uint64_t seed, const device::Settings& settings, Tally& tally);
 

@@ -94,7 +94,7 @@ class OracleWorkload {
     };
     host_.without_faults([&] {
       while (cursor != 0) {
-        inspector_.channel->submit_survey({.cursor = std::exchange(cursor, {}).value_or(0), .limit = 50});
+        inspector_.channel->submit_query({.cursor = std::exchange(cursor, {}).value_or(0), .limit = 50});
         host_.run();
         require(cursor.has_value(), "a page of a listing has no end");
       }

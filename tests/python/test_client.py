@@ -279,6 +279,8 @@ def test_the_stub_matches_the_module():
 
 
 def test_the_examples_of_the_manual_run(daemon):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/building/python-client.md").read_text(), re.DOTALL)
+    examples = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/building/python-client.md").read_text(), re.DOTALL
+    )
     assert len(examples) == 3
     finish(python(daemon, "\n".join(examples)))

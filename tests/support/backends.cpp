@@ -19,7 +19,7 @@ class ShuffledBackend final : public device::HostBackend {
   [[nodiscard]] std::string_view name() const override { return "shuffled"; }
 
   void run(std::span<const device::Shard> shards, std::span<device::Control> /*controls*/,
-           device::Watcher& watcher) override {
+           device::RoundObserver& watcher) override {
     for (const device::Shard& shard : shards) {
       device::Scheduler<Team>(team_, shard).serve([&](int64_t now_ns, bool made_progress) {
         watcher.watch(now_ns, made_progress);

@@ -41,7 +41,7 @@ class PlainCollectives {
  private:
   // The last is a listing's slice.
   static constexpr uint32_t kItems =
-      std::max({device::Hall::kGatheredMax, limits::kClients + 1, 8 * device::kStepsMax});
+      std::max({device::CohortTables::kGatheredMax, limits::kClients + 1, 8 * device::kStepsMax});
 
   template <typename Team, typename Key>
   void sort(Team& team, uint32_t count, int key_bits, Key key) {

@@ -18,7 +18,7 @@ class ShuffledTeam : public device::CpuTeam {
   static constexpr uint32_t kSteps = 64;
   static constexpr uint32_t kStrip = 13;
   static constexpr uint32_t kWaves = 3;
-  static constexpr uint32_t kSentryPorts = 2;
+  static constexpr uint32_t kManyPorts = 2;
 
   explicit ShuffledTeam(uint64_t seed) : random_(seed) {}
 

@@ -225,7 +225,7 @@ TEST_CASE("a waiting event neither stalls its client's ring nor loses its fields
     CHECK(answered == kSessions);
 
     rig.send(rig.one, 0, "finish");
-    for (uint32_t i = 0; i <= device::Lobbies<device::CpuTeam>::kSpanMax; ++i) {
+    for (uint32_t i = 0; i <= device::WaitingEvents<device::CpuTeam>::kSpanMax; ++i) {
       if (i % 1000 == 0) CHECK(rig.drain(rig.one).size() == std::min(i, 1000U));
       REQUIRE(Rig::submit(rig.one, resume({1, 0})));
     }

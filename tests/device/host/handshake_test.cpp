@@ -21,7 +21,7 @@ namespace {
 constexpr uint32_t kRacedSessions = 512;
 constexpr int64_t kPatienceNs = 60'000'000'000;
 
-class Handshake : device::Watcher {
+class Handshake : device::RoundObserver {
  public:
   Handshake(TeamKind team, uint32_t shards)
       : segments_(shards),

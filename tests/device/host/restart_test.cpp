@@ -62,7 +62,7 @@ TEST_CASE("a timer keeps its time through a crash just after an idle journal has
   for (int i = 0; i < 40; ++i) lives.connect();
   REQUIRE(lives.disk().list().size() == 1);
   lives.jump_to(700);
-  struct Killer : device::Watcher {
+  struct Killer : device::RoundObserver {
     explicit Killer(journal::Disk& watched) : disk(watched) {}
     void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override {
       if (disk.list().size() == 2) throw std::runtime_error("killed");

@@ -149,7 +149,7 @@ TEST_CASE("a watch is answered once and sees every shard, and a listing's pages 
   on_every_team([](TeamKind team) {
     Trio trio(team);
     Channel& watcher = trio.connect();
-    REQUIRE(watcher.submit_survey({.is_watch = true}));
+    REQUIRE(watcher.submit_query({.is_watch = true}));
     CHECK(trio.only(watcher).status == AGENTGPU_APPLIED);
     for (uint64_t id = 0; id < 400; ++id) Rig::open(trio.owner, id, "counter");
     trio.drain(trio.owner);
@@ -158,7 +158,7 @@ TEST_CASE("a watch is answered once and sees every shard, and a listing's pages 
       for (const Heard& one : seen) CHECK(ids.insert(one.session.low).second);
       CHECK(ids.size() == 400);
     }
-    REQUIRE(trio.owner.submit_survey({.cursor = shm::first_cursor_of(kThree)}));
+    REQUIRE(trio.owner.submit_query({.cursor = shm::first_cursor_of(kThree)}));
     CHECK(trio.only(trio.owner).run == 0);
   });
 }
@@ -171,7 +171,7 @@ class Reporters final : public device::HostBackend {
   [[nodiscard]] std::string_view name() const override { return "reporters"; }
 
   void run(std::span<const device::Shard> shards, std::span<device::Control> controls,
-           device::Watcher& watcher) override {
+           device::RoundObserver& watcher) override {
     for (const device::Shard& shard : shards) {
       watcher.watch(shm::monotonic_ns(), false);
       CHECK(controls[0].orders == 0);  // This one has yet to report.
@@ -191,7 +191,7 @@ TEST_CASE("shards park only when all are quiet, and run again at once if one wor
   for (const bool works_late : {false, true}) {
     device::Engine engine(std::make_unique<Reporters>(works_late),
                           {.sessions_max = 2, .park_after_ns = 0, .shards = 2});
-    device::NoWatcher watcher;
+    device::NoObserver watcher;
     CHECK(engine.run(watcher) == (works_late ? 0 : device::kNever));
   }
 }

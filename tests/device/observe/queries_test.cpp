@@ -14,7 +14,7 @@ using Texts = std::multiset<std::string>;
 Texts found_by(Rig& rig, Channel& channel, client::Query query) {
   Texts keys;
   do {
-    REQUIRE(channel.submit_survey(query));
+    REQUIRE(channel.submit_query(query));
     const std::vector<Heard> page = rig.drain(channel);
     REQUIRE_FALSE(page.back().has(AGENTGPU_NOTICE));
     REQUIRE(page.back().call == page.size() - 1);
@@ -51,7 +51,7 @@ TEST_CASE("a listing finds what fits all of its terms, once, whatever the page's
       query.limit = 150;
       CHECK(found_by(rig, reader, query) == wanted);
       query.only_counts = true;
-      REQUIRE(reader.submit_survey(query));
+      REQUIRE(reader.submit_query(query));
       CHECK(rig.only(reader).call == wanted.size());
     };
     const Name counter = reader.find_name("counter");
@@ -81,7 +81,7 @@ TEST_CASE("a listing of many slices finds each session once, in crowded rounds a
     uint64_t found = 0;
     client::Query query{.only_counts = true};
     do {
-      REQUIRE(reader.submit_survey(query));
+      REQUIRE(reader.submit_query(query));
       const Heard end = rig.only(reader);
       found += end.call;
       query.cursor = end.run;
@@ -98,11 +98,11 @@ TEST_CASE("a listing that isn't read holds up no step, and goes on when it is") 
     if (id % 1000 == 999) rig.drain(owner);
   }
   Channel& stalled = rig.connect();
-  REQUIRE(stalled.submit_survey({}));
+  REQUIRE(stalled.submit_query({}));
   rig.run();
   CHECK(rig.ask(owner, event({1, 0}, 0), "add").status == AGENTGPU_APPLIED);
   CHECK(rig.list(owner).size() == 9000);
-  REQUIRE(stalled.submit_survey({}));
+  REQUIRE(stalled.submit_query({}));
   const std::vector<Heard> heard = rig.drain(stalled);
   CHECK(std::ranges::count(heard, AGENTGPU_REFUSED, &Heard::status) == 1);
   CHECK(heard.back().call == 9000);
@@ -114,17 +114,17 @@ TEST_CASE("a watch sees each step of its own namespace, with its cause") {
     rig.load(kCounter, "other");
     Channel& owner = rig.connect();
     std::array watchers{&rig.connect(), &rig.connect(), &rig.connect("other")};
-    watchers[0]->submit_survey({.is_watch = true});
-    watchers[1]->submit_survey({.is_watch = true, .session = {2, 0}});
-    watchers[2]->submit_survey({.is_watch = true});
+    watchers[0]->submit_query({.is_watch = true});
+    watchers[1]->submit_query({.is_watch = true, .session = {2, 0}});
+    watchers[2]->submit_query({.is_watch = true});
     for (Channel* watcher : watchers) REQUIRE(rig.only(*watcher).status == AGENTGPU_APPLIED);
 
     Channel& watcher = *watchers[0];
     const auto seen = [&] {
       const Heard heard = rig.only(watcher);
-      const client::Sight& sight = watcher.sight();
-      return fmt::format("{} {} {} {}>{} {}", static_cast<int>(sight.step.cause),
-                         watcher.name_text(sight.step.name), heard.status, watcher.name_text(sight.from),
+      const client::Match& match = watcher.match();
+      return fmt::format("{} {} {} {}>{} {}", static_cast<int>(match.step.cause),
+                         watcher.name_text(match.step.name), heard.status, watcher.name_text(match.from),
                          state_of(watcher, heard), heard.call);
     };
     Rig::open(owner, 1, "counter", {{"ring_ms", 5}});
@@ -140,7 +140,7 @@ TEST_CASE("a watch sees each step of its own namespace, with its cause") {
     CHECK(seen() == "4  0 done>done 0");
     Rig::send(owner, 2, "add");
     CHECK(seen() == "2 add 5 > 0");
-    CHECK(watcher.sight().step.reason == shm::Reason::kNoSession);
+    CHECK(watcher.match().step.reason == shm::Reason::kNoSession);
     CHECK(rig.only(*watchers[1]).session.low == 2);
     CHECK(rig.drain(*watchers[2]).empty());
   });
@@ -150,7 +150,7 @@ TEST_CASE("a watch that isn't read holds up no step, and is told of the gap") {
   Rig rig(TeamKind::kShuffled);
   Channel& owner = rig.connect();
   Channel& watcher = rig.connect();
-  watcher.submit_survey({.is_watch = true});
+  watcher.submit_query({.is_watch = true});
   rig.only(watcher);
   constexpr uint64_t kSteps = 6000;
   for (uint64_t id = 0; id < kSteps; ++id) {
@@ -159,16 +159,16 @@ TEST_CASE("a watch that isn't read holds up no step, and is told of the gap") {
   }
   const size_t shown = rig.drain(watcher).size();
   CHECK((shown > 1000 && shown < kSteps));
-  CHECK(watcher.sight().gaps == 0);
+  CHECK(watcher.match().gaps == 0);
   Rig::send(owner, 1, "add");
   rig.only(watcher);
-  CHECK(watcher.sight().gaps == 1);
+  CHECK(watcher.match().gaps == 1);
 }
 
 TEST_CASE("a namespace has only so many watches, and one that leaves makes room") {
   Rig rig(TeamKind::kCpu);
   const auto watch = [&](Channel& channel) {
-    channel.submit_survey({.is_watch = true});
+    channel.submit_query({.is_watch = true});
     return rig.only(channel).status;
   };
   Channel& first = rig.connect();

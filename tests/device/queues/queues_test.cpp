@@ -377,9 +377,9 @@ TEST_CASE("a worker is refused a queue that no program names, and a second queue
 }
 
 // Checks every copy that its workers get against what they hold and held.
-class Crew {
+class ShardThreads {
  public:
-  explicit Crew(Pool& pool) : pool_(pool) {}
+  explicit ShardThreads(Pool& pool) : pool_(pool) {}
 
   void replace(size_t i, uint32_t capacity) {
     Worker& worker = workers_.at(i);
@@ -427,7 +427,7 @@ class Crew {
 TEST_CASE("while workers come and go at random, every copy is answered exactly once") {
   on_every_team([](TeamKind team) {
     Pool pool(team);
-    Crew crew(pool);
+    ShardThreads crew(pool);
     std::mt19937 random(1);
     const auto capacity = [&] { return static_cast<uint32_t>(1 + random() % 60); };
     for (size_t i = 0; i < 4; ++i) crew.replace(i, capacity());

@@ -133,7 +133,7 @@ TEST_CASE("a client that doesn't read stalls only itself, and loses nothing") {
 
 TEST_CASE("a quiet client among many is heard within four rounds, while another fills them all") {
   // Keeps the flood up, and has a quiet client speak after one of the rounds.
-  struct Stage final : device::Watcher {
+  struct Stage final : device::RoundObserver {
     void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override {
       ++rounds;
       Decision decision;

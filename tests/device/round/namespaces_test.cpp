@@ -190,7 +190,7 @@ TEST_CASE("another namespace's sessions can't be reached or listed, from any cur
     CHECK(rig.list(stranger).empty());
     for (int bit = 0; bit < 64; ++bit) {
       for (const uint64_t cursor : {uint64_t{1} << bit, UINT64_MAX >> bit})
-        stranger.submit_survey({.cursor = cursor});
+        stranger.submit_query({.cursor = cursor});
       for (const Heard& one : rig.drain(stranger)) REQUIRE_FALSE(one.has(AGENTGPU_NOTICE));
     }
     Rig::open_key(stranger, "mine", "counter");

@@ -14,12 +14,12 @@ namespace agentgpu::client {
 
 class Attachment;
 
-class Survey {
+class QueryResults {
  public:
-  explicit Survey(const std::string& socket);
-  Survey(const Survey&) = delete;
-  Survey& operator=(const Survey&) = delete;
-  ~Survey();
+  explicit QueryResults(const std::string& socket);
+  QueryResults(const QueryResults&) = delete;
+  QueryResults& operator=(const QueryResults&) = delete;
+  ~QueryResults();
 
   // 0 if no program has used it.
   Name find_name(std::string_view text);
@@ -28,10 +28,10 @@ class Survey {
   // A watch is in force when this returns. The prefix must last as long as a listing.
   void start(Query query);
 
-  // The next sight. Null at the end of a listing or, for a watch, if none came in time. It lasts, as
-  // does its `sight()`, until the next call.
+  // The next match. Null at the end of a listing or, for a watch, if none came in time. It lasts, as
+  // does its `match()`, until the next call.
   const Decision* next(std::chrono::milliseconds patience = std::chrono::seconds(10));
-  [[nodiscard]] const Sight& sight() const;
+  [[nodiscard]] const Match& match() const;
 
   // Of a listing that has ended.
   [[nodiscard]] uint64_t cursor() const { return decision_.run; }

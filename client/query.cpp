@@ -1,4 +1,4 @@
-#include "client/survey.hpp"
+#include "client/query.hpp"
 
 #include <algorithm>
 
@@ -15,23 +15,23 @@ Error incomplete(const Error& cause) {
 
 }  // namespace
 
-Survey::Survey(const std::string& socket)
+QueryResults::QueryResults(const std::string& socket)
     : client_(std::make_unique<Attachment>(shm::socket_path(socket), std::nullopt)) {}
 
-Survey::~Survey() = default;
+QueryResults::~QueryResults() = default;
 
-Name Survey::find_name(std::string_view text) { return client_->find_name(text); }
-const char* Survey::text(Name name) const { return client_->name_text(name); }
-const Sight& Survey::sight() const { return client_->sight(); }
+Name QueryResults::find_name(std::string_view text) { return client_->find_name(text); }
+const char* QueryResults::text(Name name) const { return client_->name_text(name); }
+const Match& QueryResults::match() const { return client_->match(); }
 
-void Survey::start(Query query) {
-  query.is_onlooker = true;
-  client_->submit_survey(query_ = query);
+void QueryResults::start(Query query) {
+  query.is_transient = true;
+  client_->submit_query(query_ = query);
   if (query.is_watch) next();
   is_watching_ = query.is_watch;
 }
 
-const Decision* Survey::next(std::chrono::milliseconds patience) {
+const Decision* QueryResults::next(std::chrono::milliseconds patience) {
   do {
     if (!read(patience)) {
       if (is_watching_) return nullptr;
@@ -42,8 +42,8 @@ const Decision* Survey::next(std::chrono::milliseconds patience) {
   return nullptr;
 }
 
-// After the survey's own decision. A listing that has come to the end of a shard goes on in the next.
-bool Survey::go_on() {
+// After the query's own decision. A listing that has come to the end of a shard goes on in the next.
+bool QueryResults::go_on() {
   if (decision_.status == AGENTGPU_REFUSED) {
     throw Error(AGENTGPU_ERROR_FULL,
                 std::string("the daemon refused: ") + agentgpu_reason_text(decision_.reason));
@@ -53,14 +53,14 @@ bool Survey::go_on() {
   query_.cursor = cursor();
   query_.limit -= std::min(query_.limit, decision_.call);
   try {
-    client_->submit_survey(query_);
+    client_->submit_query(query_);
   } catch (const Error& error) {
     throw incomplete(error);
   }
   return true;
 }
 
-bool Survey::read(std::chrono::milliseconds patience) try {
+bool QueryResults::read(std::chrono::milliseconds patience) try {
   return detail::checked(client_->wait({&decision_, 1}, static_cast<int>(patience.count()))) > 0;
 } catch (const Error& error) {
   if (is_watching_) throw;
@@ -75,14 +75,14 @@ int agentgpu_list(const char* socket, unsigned flags, agentgpu_list_callback cal
     if (callback == nullptr) throw std::invalid_argument("agentgpu_list needs a callback");
     if ((flags & ~AGENTGPU_LIST_OWNERLESS) != 0)
       throw std::invalid_argument("agentgpu_list got an unknown flag");
-    client::Survey survey(socket != nullptr ? socket : "");
-    survey.start({.is_ownerless = flags != 0});
-    while (const Decision* const seen = survey.next()) {
+    client::QueryResults results(socket != nullptr ? socket : "");
+    results.start({.is_ownerless = flags != 0});
+    while (const Decision* const seen = results.next()) {
       const agentgpu_listed listed{.session = seen->session,
                                    .run = seen->run,
                                    .key = seen->key,
-                                   .program = survey.text(seen->program),
-                                   .state = survey.text(seen->state),
+                                   .program = results.text(seen->program),
+                                   .state = results.text(seen->state),
                                    .key_bytes = seen->key_bytes,
                                    .version = seen->version,
                                    .is_final = (seen->flags & AGENTGPU_FINAL) != 0,
