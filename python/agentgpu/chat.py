@@ -12,7 +12,7 @@ from agentgpu import _keys
 from agentgpu._link.feed import Feed
 from agentgpu._runs.plan import Plan, RunOptions
 from agentgpu._runs.scope import Scope
-from agentgpu._runs.turns import NoChatError, Saying, Turn, chat_is_over
+from agentgpu._runs.turns import NoChatError, Turn, TurnRequest, chat_is_over
 from agentgpu.messages import Message, Prompt, UserMessage
 from agentgpu.result import Ending, Result, Usage
 from agentgpu.run import Run, _Execution
@@ -147,7 +147,7 @@ class Chat:
 
     def _say(self, text: Prompt, options: RunOptions, blocking: bool) -> Run:
         plan = self._plan.for_turn(self._options, options)
-        saying = Saying.of(plan, text, self._history)
+        request = TurnRequest.of(plan, text, self._history)
         if self._is_closed():
             raise chat_is_over(None)
         executor = self._runtime._executor
@@ -155,7 +155,7 @@ class Chat:
             executor.forget_dropped_chats()
         if not self._process and _keys.is_made_up(self.key):
             executor.keyless_chats.add(self.key)
-        return self._take_turn(plan, partial(Turn.say, saying=saying), blocking)
+        return self._take_turn(plan, partial(Turn.say, request=request), blocking)
 
     def _resume(self, blocking: bool) -> Run:
         if self._is_closed():

@@ -68,6 +68,7 @@ def test_a_hook_that_fails_fails_its_run_before_the_model(runtime, settings, cau
     model = Script("done")
     result = Agent(model, limits=Limits(attempts=1, model_timeout=0.3), runtime=runtime, **settings).run("go")
     assert (result.ending, model.requests) == (Ending.FAILED, []) and cause in result.reason
+    assert result.reason.startswith("preparing the request failed")
 
 
 def conversation(rng):

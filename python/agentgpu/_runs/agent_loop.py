@@ -10,9 +10,9 @@ from agentgpu._link.link import Report
 from agentgpu._native import Decision, Inspection
 from agentgpu._runs import outcomes, sessions
 from agentgpu._runs.job_chain import JobChain
-from agentgpu._runs.ledger import Ledger
 from agentgpu._runs.model_call import ModelCaller
 from agentgpu._runs.plan import Plan
+from agentgpu._runs.run_account import RunAccount
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.tool_call import ToolRun
 from agentgpu._storage import records, requests
@@ -39,8 +39,8 @@ class AgentLoop:
         self._transcript = transcript
         self._tool_calls: int = transcript.before["tool_calls"]
         self._start_sub_agent = start
-        self._ledger = Ledger(scope, transcript)
-        self._model = ModelCaller(scope, transcript, self._ledger)
+        self._account = RunAccount(scope, transcript)
+        self._model = ModelCaller(scope, transcript, self._account)
         self._listing: JobChain | None = None
         self._tools: Sequence[ToolRun] = ()
         self._tools_left = 0
@@ -58,9 +58,9 @@ class AgentLoop:
             values = taken_over.vars
             self._is_recovering, self._tool_calls = True, values["tool_calls"]
             self._model.repeats.restore(values["steps"] - values["turn_start"], values["last_signature"])
-            self._ledger.can_tell = taken_over.program == sessions.PROGRAM
+            self._account.can_tell = taken_over.program == sessions.PROGRAM
         if transcript.stored:
-            self._ledger.restore(transcript.before if taken_over is None else taken_over.vars)
+            self._account.restore(transcript.before if taken_over is None else taken_over.vars)
         scope.on_cancel, scope.on_failure = self._cancel, self._abandon
         scope.link.on_overflow[scope] = self._check_sessions
         scope.listen(scope.key, self._hear)
@@ -133,7 +133,7 @@ class AgentLoop:
         scope.link.send_now(scope.client.event, scope.key, "cancel", None, scope.run)
 
     def _abandon(self) -> list[tuple[str, int]]:
-        self._ledger.leave()
+        self._account.leave()
         self._model.stop()
         if self._listing is not None:
             self._listing.cancel()
@@ -193,7 +193,7 @@ class AgentLoop:
                 return self._scope.drive(self._read_messages(values["messages"]))
             if is_final:
                 return self._finish(values)
-            if self._ledger.caller is not None and self._ledger.has_spent_a_callers_budget():
+            if self._account.caller is not None and self._account.has_spent_a_callers_budget():
                 return self.stop("its caller's shared budget has too little left", Ending.OUT_OF_BUDGET)
             return self._model.call(self._latest, values)
         if state == "reserving":
@@ -275,14 +275,16 @@ class AgentLoop:
         else:
             ending = Ending(self._state or "")
             reason = "" if ending is Ending.DONE else reason_for(ending, values, self._failure())
+            if ending is Ending.FAILED and self._model.is_preparing:
+                reason = f"preparing the request failed on attempt {values['attempts']}: {self._failure()}"
             if self._model.error is not None and ending.startswith("out_of"):
                 reason += f"; the last attempt had failed: {self._failure()}"
         if ending is Ending.FAILED:
             _log.warning("the run %r failed: %r", scope.key, reason)
         if self._model.offered or transcript.stored:
-            self._ledger.can_tell = False
+            self._account.can_tell = False
             self._model.count_unused_replies()
-        self._ledger.close()
+        self._account.close()
         end: Record = values | {"ending": ending.value, "reason": reason, "by": scope.token}
         if transcript.is_chat:
             end["began"] = transcript.began_ms
@@ -291,7 +293,7 @@ class AgentLoop:
             scope.use_without_entries = transcript.use_without_entries()
         result = transcript.result(self._model.error if ending is Ending.FAILED else None)
         scope.listen(scope.key, partial(self._hear_closed, result))
-        if self._ledger.has_used_budget and scope.link.own_store is not None:
+        if self._account.has_used_budget and scope.link.own_store is not None:
             # Its charges go to another store, and nobody makes up for them once the end is stored.
             scope.send(self._store_end, end, result)
         else:
@@ -307,7 +309,7 @@ class AgentLoop:
             scope.put(key, self._transcript.end_name, records.encode(end))
             if self._transcript.is_chat and _keys.is_made_up(key):
                 scope.note((requests.EXPIRE, key, "", b"", KEYLESS_CHAT_MS))
-        if self._ledger.has_used_budget and scope.link.own_store is not None:
+        if self._account.has_used_budget and scope.link.own_store is not None:
             scope.request_of_daemon((requests.FORGET, key, "", b"", 0))  # Its receipts.
         scope.send(scope.client.close, key, scope.run, _CLOSE_TAG)
 
@@ -316,8 +318,8 @@ class AgentLoop:
             return
         scope = self._scope
         scope.run = 0
-        if self._ledger.has_used_budget and scope.plan.budget_key is not None:
-            self._ledger.shared_budget(scope).after_settling(scope, partial(scope.end, result))
+        if self._account.has_used_budget and scope.plan.budget_key is not None:
+            self._account.shared_budget(scope).after_settling(scope, partial(scope.end, result))
         else:
             scope.end(result)
 

@@ -9,10 +9,10 @@ from agentgpu._link.jobs import Job
 from agentgpu._native import Decision
 from agentgpu._runs import outcomes
 from agentgpu._runs.job_chain import Calls, JobChain
-from agentgpu._runs.ledger import Ledger
 from agentgpu._runs.output import InvalidAnswerError
 from agentgpu._runs.plan import no_price
 from agentgpu._runs.repeats import Repeats
+from agentgpu._runs.run_account import RunAccount
 from agentgpu._runs.scope import Scope
 from agentgpu._spend import Spend
 from agentgpu._storage import records
@@ -26,12 +26,14 @@ _CORRECTION = "That answer can't be used: {}\nAnswer again, with only JSON that 
 
 
 class ModelCaller:
-    def __init__(self, scope: Scope, transcript: Transcript, ledger: Ledger) -> None:
+    def __init__(self, scope: Scope, transcript: Transcript, account: RunAccount) -> None:
         plan = scope.plan
         self.offered: dict[int, tuple[Reply, Record, dict[str, int], object]] = {}
         """Replies that the daemon has yet to accept, by their call, which is also their event's tag."""
         self.error: BaseException | None = None
         """Of the last attempt, unless that timed out."""
+        self.is_preparing = False
+        """The last attempt is, or ended, in a hook or a listing of tools, before the model was called."""
         self.has_replayed = False
         """The last reply came from the store."""
         self.has_deltas = False
@@ -41,7 +43,7 @@ class ModelCaller:
         """It may have something to stop."""
         self._scope = scope
         self._transcript = transcript
-        self._ledger = ledger
+        self._account = account
         self._decision: Decision | None = None
         self._job: Job | JobChain | None = None
         self._ticket = self._reserved = 0
@@ -55,11 +57,11 @@ class ModelCaller:
         """The daemon has moved on from whatever is under way."""
         self._decision = None
         if (job := self._job) is not None:
-            job.on_late = self._ledger.add_late_reply
+            job.on_late = self._account.add_late_reply
             job.cancel()
             self._job, keeps_ticket = None, False
-            self._ledger.end_model_call()
-            self._ledger.tell()
+            self._account.end_model_call()
+            self._account.tell()
         if not keeps_ticket:
             self._free_ticket()
 
@@ -69,20 +71,20 @@ class ModelCaller:
             raise RunError(f"the run {scope.key!r} needs the budget that it began with")
         self._decision = decision
         relay = partial(self._relay_reservation, decision)
-        self._ledger.shared_budget(scope).reserve(scope, decision.values["amount"], relay)
+        self._account.shared_budget(scope).reserve(scope, decision.values["amount"], relay)
 
     def call(self, decision: Decision, values: dict[str, int]) -> None:
-        scope, transcript, ledger = self._scope, self._transcript, self._ledger
+        scope, transcript, account = self._scope, self._transcript, self._account
         plan = scope.plan
         self.error = None
-        self.has_replayed = False
+        self.has_replayed = self.is_preparing = False
         if transcript.stored and self._offer_stored(decision):
             self.has_replayed = True
             return None
         if decision.redelivered:
             return scope.send(scope.client.answer, decision, "lost", None, 0, 0)
-        if ledger.unpriced:
-            return self._report_failure(decision, InvalidError(no_price(ledger.unpriced)))
+        if account.unpriced:
+            return self._report_failure(decision, InvalidError(no_price(account.unpriced)))
         request = Request(
             plan.instructions,
             tuple(transcript.messages),
@@ -95,7 +97,7 @@ class ModelCaller:
         )
         self._decision, self.is_busy = decision, True
         if self._is_plain:
-            ledger.is_in_model_call = True
+            account.is_in_model_call = True
             call = partial(plan.model, request)
             self._job = Job(scope.link, scope, scope.context, call, plan.model_is_async, self._report)
             return None
@@ -112,9 +114,9 @@ class ModelCaller:
             self.has_deltas = False
             self._scope.publish(reply)
         elif "entered" in record:
-            self._ledger.give_back(fields)
+            self._account.give_back(fields)
         else:
-            self._ledger.add(record["id"], self._ledger.spend_of(reply))
+            self._account.add(record["id"], self._account.spend_of(reply))
 
     def count_unused_replies(self) -> None:
         """At the run's end."""
@@ -135,7 +137,7 @@ class ModelCaller:
         name = records.reply_name(transcript.steps + 1)
         transcript.stored.pop(name, None)
         if record is not None and "entered" not in record:
-            self._ledger.add(records.reply_id(record, scope.run), Spend(*record["use"]))
+            self._account.add(records.reply_id(record, scope.run), Spend(*record["use"]))
             record["entered"] = True
             scope.put(scope.key, name, records.encode(record))
         return record
@@ -148,6 +150,7 @@ class ModelCaller:
         self.repeats.polling = plan.polling
 
     def _prepare_and_call(self, decision: Decision, request: Request) -> Calls[Any]:
+        self.is_preparing = True
         if self._scope.plan.toolsets:
             yield from self.list_tools()
         plan = self._scope.plan
@@ -168,7 +171,7 @@ class ModelCaller:
             request = replace(request, messages=(*request.messages, *correction), is_correction=True)
         if plan.deltas:  # Only now, so that a summary which the hook asks for is not streamed.
             request = replace(request, emit=partial(self._emit, decision))
-        self._ledger.is_in_model_call = True
+        self._account.is_in_model_call, self.is_preparing = True, False
         return (yield partial(plan.model, request), plan.model_is_async)
 
     def _emit(self, decision: Decision, text: str) -> None:
@@ -192,23 +195,23 @@ class ModelCaller:
             raise RunError(f"the daemon refused the shared budget: {answer.reason}")
         ticket, amount = answer.values["ticket"], call.values["amount"]
         if call is not self._decision:
-            return self._ledger.shared_budget(self._scope).settle(ticket, amount)
+            return self._account.shared_budget(self._scope).settle(ticket, amount)
         self._ticket, self._reserved = ticket, amount
-        self._ledger.holds_reservation = ticket != 0
+        self._account.holds_reservation = ticket != 0
         left = answer.values["left"]
         # A hook's run must not wait for the reservation of the very call that waits for it.
-        is_granted = ticket != 0 or (left >= amount and self._ledger.may_borrow())
-        self._ledger.is_budget_spent = not is_granted and left < amount
+        is_granted = ticket != 0 or (left >= amount and self._account.may_borrow())
+        self._account.is_budget_spent = not is_granted and left < amount
         fields = {"granted": int(is_granted), "left": left}
         return self._scope.send(self._scope.client.answer, call, "reservation", fields, 0, 0)
 
     def _free_ticket(self) -> None:
         """The reservation of a process that died is left to lapse. To free it twice would free another's."""
         if self._ticket:
-            budget = self._ledger.shared_budget(self._scope)
+            budget = self._account.shared_budget(self._scope)
             free = partial(budget.settle, self._ticket, self._reserved)
             self._ticket = self._reserved = 0
-            self._ledger.holds_reservation = False
+            self._account.holds_reservation = False
             if self._scope.is_broken:
                 free()
             else:
@@ -219,12 +222,12 @@ class ModelCaller:
         scope, transcript = self._scope, self._transcript
         if transcript.stored_reply(transcript.steps + 1) is None:
             return False
-        self._ledger.is_in_model_call = True
+        self._account.is_in_model_call = True
         record = self._count_stored_reply()
-        self._ledger.end_model_call()
+        self._account.end_model_call()
         assert record is not None
         if record["seen"] < transcript.seen:
-            self._ledger.tell()
+            self._account.tell()
             return False
         if record["seen"] > transcript.seen:
             transcript.add_messages(record["seen"])
@@ -233,11 +236,11 @@ class ModelCaller:
         fields = outcomes.reply_fields(reply)
         fields["signature"], calls = self.repeats.signature(reply.tool_calls, transcript.steps + 1)
         self._free_ticket()
-        self._offer(decision, reply, record, fields | self._ledger.take_untold(), calls)
+        self._offer(decision, reply, record, fields | self._account.take_untold(), calls)
         return True
 
     def _report(self, value: Any, error: BaseException | None) -> None:
-        decision, scope, transcript, ledger = self._decision, self._scope, self._transcript, self._ledger
+        decision, scope, transcript, account = self._decision, self._scope, self._transcript, self._account
         assert decision is not None
         self._job, self.is_busy = None, self._is_shared
         if error is not None:
@@ -251,28 +254,28 @@ class ModelCaller:
             record["id"], record["seen"] = entry, transcript.seen
             if transcript.turn:
                 record["turn"] = transcript.turn
-            if ledger.wants_replies or not self._is_plain or "priced" in record:
+            if account.wants_replies or not self._is_plain or "priced" in record:
                 record["entered"] = True
             data = records.encode(record)
         except BaseException as problem:  # The reply's classes may be the user's.
-            if (spend := ledger.spend_of_unusable(value)) is not None:
-                ledger.add_reply(entry, spend)
+            if (spend := account.spend_of_unusable(value)) is not None:
+                account.add_reply(entry, spend)
             return self._report_failure(decision, problem)
         if "entered" in record:
-            ledger.add_reply(entry, ledger.spend_of(reply))
+            account.add_reply(entry, account.spend_of(reply))
             if (problem_with_reply := self._vet(decision, reply, record)) is not None:
                 return self._report_failure(decision, problem_with_reply)
-            ledger.end_model_call()
-            fields |= ledger.take_untold()
+            account.end_model_call()
+            fields |= account.take_untold()
             self._free_ticket()
-        ledger.is_in_model_call = False
+        account.is_in_model_call = False
         scope.put(scope.key, records.reply_name(transcript.steps + 1), data)
         return self._offer(decision, reply, record, fields, calls)
 
     def _vet(self, decision: Decision, reply: Reply, record: Record) -> BaseException | None:
         scope, plan, transcript = self._scope, self._scope.plan, self._transcript
-        if self._ledger.unpriced:
-            return InvalidError(no_price(self._ledger.unpriced))
+        if self._account.unpriced:
+            return InvalidError(no_price(self._account.unpriced))
         if plan.deltas and reply.text and not self.has_deltas:  # Its model doesn't stream.
             self.has_deltas = True
             scope.publish(TextDelta(reply.text))
@@ -293,8 +296,8 @@ class ModelCaller:
 
     def _report_failure(self, decision: Decision, error: BaseException) -> None:
         self.error = error
-        self._ledger.end_model_call()
-        self._ledger.tell()
+        self._account.end_model_call()
+        self._account.tell()
         self._scope.send(self._scope.client.answer, decision, "failure", outcomes.model_failure(error), 0, 0)
 
     def _offer(

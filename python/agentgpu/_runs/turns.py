@@ -36,20 +36,22 @@ class NoChatError(RunError):
 
 
 @dataclass(frozen=True, slots=True)
-class Saying:
+class TurnRequest:
     record: Record
     """The part of the turn's first record that has the prompt."""
     start: Start
     """For when the chat is new."""
 
     @staticmethod
-    def of(plan: Plan, prompt: Prompt, history: Sequence[Message]) -> "Saying":
+    def of(plan: Plan, prompt: Prompt, history: Sequence[Message]) -> "TurnRequest":
         messages = records.prompt_messages(prompt)
         record: Record = (
             {"text": prompt} if isinstance(prompt, str) else {"prompt": records.from_messages(messages)}
         )
         records.encode(record)  # Too large a one is refused at once.
-        return Saying(record, Start.of(plan, history, chat=True, began=date_ms(), by=secrets.token_hex(10)))
+        return TurnRequest(
+            record, Start.of(plan, history, chat=True, began=date_ms(), by=secrets.token_hex(10))
+        )
 
 
 class Turn:
@@ -66,10 +68,10 @@ class Turn:
         self._unopened: tuple[int, float] | None = None
         """A turn that was found without a session, and since when."""
 
-    async def say(self, saying: Saying) -> None:
-        while (transcript := await self._await_idle(saying.start)) is not None:
+    async def say(self, request: TurnRequest) -> None:
+        while (transcript := await self._await_idle(request.start)) is not None:
             self._check_open(transcript)
-            if await self._line.is_first(transcript.stored) and await self._take(transcript, saying.record):
+            if await self._line.is_first(transcript.stored) and await self._take(transcript, request.record):
                 return
         ending = Ending.CANCELLED if self._scope.is_cancelling else Ending.OUT_OF_TIME
         self._scope.end(Result(ending, "", reason_for(ending, NOTHING_YET), Usage(), self._key, ()))

@@ -30,7 +30,7 @@ Charged = frozenset[tuple[str, str] | None]
 """The budgets, by socket and key, that an entry has been charged to."""
 
 
-class Ledger:
+class RunAccount:
     """Any thread may call the methods of `Account`. The rest need the link's lock."""
 
     can_tell = True
@@ -46,7 +46,7 @@ class Ledger:
 
     def __init__(self, scope: Scope, transcript: Transcript) -> None:
         caller = scope.context.get(current_account)
-        self.caller: Ledger | None = caller._first_open() if isinstance(caller, Ledger) else None
+        self.caller: RunAccount | None = caller._first_open() if isinstance(caller, RunAccount) else None
         self._behind_callers_reply = self.caller._list_for_reply() if self.caller else None
         self._link = scope.link
         self._budgets, self._plan = scope.budgets, scope.plan
@@ -218,22 +218,22 @@ class Ledger:
 
     def _note_unpriced(self, model: str) -> None:
         is_limited = False
-        for ledger in reversed([*self._and_callers()] if model else []):
-            if (run := ledger._run) is not None and (is_limited := is_limited or run[0].plan.limits_cost):
-                ledger.unpriced = model
+        for account in reversed([*self._and_callers()] if model else []):
+            if (run := account._run) is not None and (is_limited := is_limited or run[0].plan.limits_cost):
+                account.unpriced = model
 
-    def _first_open(self) -> "Ledger | None":
+    def _first_open(self) -> "RunAccount | None":
         """So that runs which each start the next make no endless chain."""
         return next(self._open_ones(), None)
 
-    def _open_ones(self) -> Iterator["Ledger"]:
+    def _open_ones(self) -> Iterator["RunAccount"]:
         return (one for one in self._and_callers() if one._run is not None)
 
-    def _and_callers(self) -> Iterator["Ledger"]:
-        ledger: Ledger | None = self
-        while ledger is not None:
-            yield ledger
-            ledger = ledger.caller
+    def _and_callers(self) -> Iterator["RunAccount"]:
+        account: RunAccount | None = self
+        while account is not None:
+            yield account
+            account = account.caller
 
     def _enter(self, entry: str, spend: Spend, is_final: bool) -> None:
         self._enter_upwards(entry, spend, is_final, self._run is None, frozenset())
@@ -242,22 +242,22 @@ class Ledger:
         self, entry: str, spend: Spend, is_final: bool, is_late: bool, charged: Charged
     ) -> None:
         """Late spend is that of a function which outlasted its run. It is too late for all but the budget."""
-        here: list[Ledger] = []
+        here: list[RunAccount] = []
         elsewhere = None
-        for ledger in self._and_callers():
-            if ledger._link is not self._link:
-                elsewhere = ledger
+        for account in self._and_callers():
+            if account._link is not self._link:
+                elsewhere = account
                 break
-            here.append(ledger)
-        for ledger in reversed(here):
-            budget = ledger._budget()
+            here.append(account)
+        for account in reversed(here):
+            budget = account._budget()
             is_charged = budget is not None and budget not in charged
-            if ledger._run is not None:
+            if account._run is not None:
                 charged |= {budget}
-                self._link.do(ledger._run[0], ledger._write, entry, spend, is_final, is_charged)
+                self._link.do(account._run[0], account._write, entry, spend, is_final, is_charged)
             elif is_late and is_final:
                 charged |= {budget}
-                if is_charged and budget is not None and not (ledger.has_entries and entry in ledger._open):
+                if is_charged and budget is not None and not (account.has_entries and entry in account._open):
                     self._budgets.charge_late(budget[1], spend)
         if elsewhere is not None:  # To take a second link's lock could deadlock.
             elsewhere._link.post_urgently(
