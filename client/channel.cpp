@@ -77,7 +77,7 @@ template <typename Keeps>
     if (!keeps(decisions[count])) break;
     ++count;
   }
-  // Pairs with the acquire in `Admission::refresh_room`: we have read what the engine may now overwrite.
+  // Pairs with the acquire in `Poll::refresh_room`: we have read what the engine may now overwrite.
   if (rings.decision_head != first) shm::store(ring.head, rings.decision_head, std::memory_order_release);
   return may_go_on;
 }
@@ -248,7 +248,7 @@ bool Channel::must_ring_for_room() { return must_ring(shm::kWantsRoom); }
 
 // One bell wakes every shard.
 bool Channel::must_ring(uint32_t wanted_bits) {
-  // Pairs with the fence in `Scheduler::announce_parking`: either the engine's last look sees the
+  // Pairs with the fence in `ParkedFlags::raise`: either the engine's last look sees the
   // index that we just stored, or we see its flag.
   shm::full_fence();
   bool must = rings_[0].must_ring(wanted_bits);

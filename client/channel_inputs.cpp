@@ -227,7 +227,7 @@ void Channel::copy_inputs(const Rings& rings, shm::Segment& fresh, uint32_t firs
 }
 
 void Channel::Rings::publish_inputs() const {
-  // Pairs with the acquire in `Admission::poll_port`: the slots are written before the engine reads them.
+  // Pairs with the acquire in `Poll::poll_port`: the slots are written before the engine reads them.
   shm::store(segment->inputs.tail, input_tail, std::memory_order_release);
 }
 

@@ -1,26 +1,26 @@
-// The scheduler is written once, as phases between barriers, over a Team of lanes. All lanes run the
-// code outside the phases, so that code may only look at what `agree` or a collective returned, or at a
-// variable that the next phase leaves alone.
+// The scheduler is written once, as sections between barriers, over a Team of lanes. All lanes run the
+// code outside the sections, so that code may only look at what `agree` or a collective returned, or at a
+// variable that the next section leaves alone.
 //
-// Phases. Each ends in a barrier.
+// Sections. Each ends in a barrier.
 //   one(f)                     one lane calls f()
 //   each(n, f)                 f(i) for every i < n, in any order or all at once
 //   pipeline(n, early, late)   each(n, late), with early(i) some time before late(i) if the team prefetches
 //   strips(n, f)               f(first, count) over runs of up to kStrip items
 //   agree(f)                   returns f(), which reads shared variables, the same to every lane
 //
-// Between narrow(is_little) and widen(), phases are run only by the lanes to which the first returned true.
+// Between narrow(is_little) and widen(), sections are run only by the lanes to which the first returned true.
 //
 // A team of many lanes also has these, for `to[i] = *source(i)` where that is not null.
-//   copy(n, to, source)        a phase
-//   copy_aside(n, to, source)  no phase: some lanes do it before they join the next one
+//   copy(n, to, source)        a section
+//   copy_aside(n, to, source)  no section: some lanes do it before they join the next one
 //
-// Collectives, also phases.
+// Collectives, also sections.
 //   scan(n, value, place)      place(i, sum of the values before i, value(i)); returns the total
 //   chain(n, key, link)        link(i, rank, previous) for each i that has earlier items with its key
 //   group(n, key, place, done) place(i, position), equal keys side by side; done(key, size) for each
 //
-// Within a phase, for words that lanes share:  get, set, add, count, lower, raise, claim
+// Within a section, for words that lanes share:  get, set, add, count, lower, raise, claim
 // For words shared with a client or the host:   acquire, acquire_change, release, release_both, peek, poke,
 //                                               full_fence, release_fence, copy_out
 // For the word that shards share:               peek, replace

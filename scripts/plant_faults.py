@@ -72,7 +72,7 @@ FAULTS = (
     ),
     Fault(
         "a lane skips a barrier",
-        "scheduler.hpp: team_.one([&] { leave(); });",
+        "scheduler.hpp: team_.one([&] { housekeeping().report_leaving(); });",
         BARRIER,
         r"{ .reg .pred skips; setp.eq.u32 skips, %tid.x, 77; @!skips \g<0> }",
         SELF_TEST,
@@ -149,7 +149,7 @@ FAULTS = (
     ),
     Fault(
         "an atomic on host memory",
-        "scheduler.hpp: Team::poke(shard_.control->heartbeat_ns",
+        "housekeeping.hpp: Team::poke(shard_.control->heartbeat_ns",
         r"st\.relaxed\.sys\.b64 (\[.*\]),(\S+);",
         r"{ .reg .b64 old; atom.sys.max.s64 old, \1, \2; }",
         SELF_TEST,

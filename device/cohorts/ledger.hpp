@@ -5,6 +5,11 @@
 
 namespace agentgpu::device {
 
+// No time passes in a round on the virtual clock.
+AGENTGPU_LANE int64_t margin_ns(const Shard& shard) {
+  return shard.virtual_now_ns >= 0 ? 0 : shard.state->cohorts.margin_ns;
+}
+
 template <typename Team>
 class Ledger {
  public:

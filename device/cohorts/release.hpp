@@ -1,8 +1,9 @@
-// The policy: which waiting events run, and when.
+// Decides which waiting events run, and when.
 //
-// When the oldest of all comes due, it takes along all of its route if they are at least K. If not, it goes
-// alone, and the others keep their chance. Under `window` a whole window comes due at once. Under `cohort` a
-// route also goes as soon as it has the largest cohort.
+// When the oldest event comes due, all waiting events of its route run with it, if there are at least
+// `min_batch` of them. Otherwise it runs alone, and the others go on waiting. Under the `window` policy, a
+// whole window comes due at once. Under `cohort`, a route also runs as soon as it has the largest allowed
+// cohort.
 #pragma once
 
 #include "device/cohorts/waiting_events.hpp"

@@ -1,4 +1,4 @@
-// Takes events into the lobbies and out again. `Release` says when.
+// Holds events back while they wait for a cohort, and takes them out again when `Release` says so.
 //
 // A session has at most one waiting event, and any other step for it brings that one out first. So nothing
 // about the session changes meanwhile, and the event keeps its route.
@@ -80,9 +80,9 @@ class WaitingEvents {
     const WaitingSlot waiting_slot = session.links.next;
     if (!take(waiting_slot, step.ref)) return i;
 
-    const uint32_t ushered = kFirstReleasedStep + i;
-    tables_.submitted_ns[ushered] = waiter_at(waiting_slot).submitted_ns;
-    Step& event = scratch_.steps[ushered] = step;
+    const uint32_t released = kFirstReleasedStep + i;
+    tables_.submitted_ns[released] = waiter_at(waiting_slot).submitted_ns;
+    Step& event = scratch_.steps[released] = step;
     event.kind = Step::Kind::kEvent;
     event.input = &ring_of(waiting_slot)->slots[waiting_slot % limits::kInputSlots];
     event.sender = &shard_.ports[waiting_slot / limits::kInputSlots];
@@ -91,7 +91,7 @@ class WaitingEvents {
       event.successor = static_cast<uint16_t>(i);
       Team::set(shard_.state->is_chained, 1U);
     }
-    return ushered;
+    return released;
   }
 
   // The position of the first waiting event from `position` on, or else of the port's next input.
@@ -105,7 +105,7 @@ class WaitingEvents {
     return end;
   }
 
-  // A phase: `visit(waiting_slot, waiter)` for every waiting event.
+  // A section: `visit(waiting_slot, waiter)` for every waiting event.
   template <typename Visit>
   AGENTGPU_LANE void each_waiter(Team& team, Visit visit) const {
     team.each(shard_.polled_count * shm::SlotSet::kWords, [&](uint32_t i) {

@@ -33,7 +33,7 @@ constexpr WaitingSlot waiting_slot_at(uint32_t port, uint32_t position) {
   return port * limits::kInputSlots + position % limits::kInputSlots;
 }
 
-// What the lobbies have in common.
+// What all waiting rings share.
 struct CohortTables {
   // A route that fills up is released before any more is admitted.
   static constexpr uint32_t kGatheredMax = limits::kCohort + kStepsMax;

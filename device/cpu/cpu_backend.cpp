@@ -16,38 +16,38 @@ class CpuBackend final : public HostBackend {
  public:
   [[nodiscard]] std::string_view name() const override { return "cpu"; }
 
-  void run(std::span<const Shard> shards, std::span<Control> /*controls*/, RoundObserver& watcher) override {
+  void run(std::span<const Shard> shards, std::span<Control> /*controls*/, RoundObserver& observer) override {
     if (shards.size() == 1 || shards.front().virtual_now_ns >= 0) {
-      for (const Shard& shard : shards) serve(shard, watcher);
+      for (const Shard& shard : shards) serve(shard, observer);
     } else {
-      crew(shards.size())
-          .run([&](uint32_t shard, RoundObserver& own) { serve(shards[shard], own); }, watcher);
+      threads_for(shards.size())
+          .run([&](uint32_t shard, RoundObserver& own) { serve(shards[shard], own); }, observer);
     }
   }
 
   std::span<std::thread> threads(uint32_t shards) override {
-    return shards == 1 ? std::span<std::thread>() : crew(shards).threads();
+    return shards == 1 ? std::span<std::thread>() : threads_for(shards).threads();
   }
 
  private:
-  struct alignas(shm::kApart) WaitingSlot {
+  struct alignas(shm::kApart) ShardTeam {
     CpuTeam team;
   };
 
-  ShardThreads& crew(size_t shards) {
+  ShardThreads& threads_for(size_t shards) {
     return threads_ ? *threads_ : threads_.emplace(static_cast<uint32_t>(shards));
   }
 
-  // One copy of the scheduler, so that its phases have one caller and are inlined.
-  [[gnu::noinline]] void serve(const Shard& shard, RoundObserver& watcher) {
-    std::unique_ptr<WaitingSlot>& waiting_slot = seats_[shard.number];
-    if (waiting_slot == nullptr) waiting_slot = std::make_unique<WaitingSlot>();
-    Scheduler<CpuTeam>(waiting_slot->team, shard).serve([&](int64_t now_ns, bool made_progress) {
-      watcher.watch(now_ns, made_progress);
+  // One copy of the scheduler, so that its sections have one caller and are inlined.
+  [[gnu::noinline]] void serve(const Shard& shard, RoundObserver& observer) {
+    std::unique_ptr<ShardTeam>& own = teams_[shard.number];
+    if (own == nullptr) own = std::make_unique<ShardTeam>();
+    Scheduler<CpuTeam>(own->team, shard).serve([&](int64_t now_ns, bool made_progress) {
+      observer.watch(now_ns, made_progress);
     });
   }
 
-  std::array<std::unique_ptr<WaitingSlot>, limits::kShards> seats_;
+  std::array<std::unique_ptr<ShardTeam>, limits::kShards> teams_;
   std::optional<ShardThreads> threads_;
 };
 

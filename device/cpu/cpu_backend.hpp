@@ -1,3 +1,4 @@
+// The backend that runs each shard on a host thread.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// The team of one thread: phases are plain loops, and words that lanes share need no atomics.
+// The team of one thread: sections are plain loops, and words that lanes share need no atomics.
 #pragma once
 
 #include <algorithm>

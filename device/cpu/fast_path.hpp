@@ -1,6 +1,6 @@
-// The commonest step, for many lanes at once: an owner's event whose session is in no line or queue, and
-// whose decision fits one slot. Each loop here calls nothing, settles what depends on the state only once,
-// and leaves a step that it has any doubt about untouched, for `Transition` and `Publisher`.
+// The commonest step, for many lanes at once: an event from the session's owner, where the session is on no
+// list or queue and the decision fits one slot. The loops here make no calls, and look up what depends on the
+// state only once. Any unusual step is left untouched, for `Transition` and `Publisher`.
 #pragma once
 
 #include "device/cpu/session_prefetch.hpp"
@@ -131,7 +131,6 @@ class FastPath {
                                                 RuleProgress progress) const {
     const StateEntry state = shard_.tables.states[progress.state];
     const int64_t now_ns = shard_.state->now_ns;
-    const int64_t finite_ms = (kNever - 1 - now_ns) / kNsPerMs;
     return finish_each(strip, lanes, [&](Step& step, Frame<kStripMax> frame) {
       Session& session = step.session();
       const auto count = static_cast<uint64_t>(frame[bytecode::kPending]);
@@ -141,53 +140,27 @@ class FastPath {
         wide_bits |= static_cast<uint64_t>(frame[bytecode::kFirstArg + i]) + (uint64_t{1} << 31);
       if (wide_bits >> 32 != 0) return false;
 
-      int64_t* words = args_of(session, state);
-      if (state.has_timeout) {
-        const int64_t timeout_ms = frame[bytecode::kTimeoutMs];
-        if (timeout_ms < 1) return false;
-        start_timeout(step, now_ns, timeout_ms, finite_ms);
-        if (state.times_delivery) words[Args] = timeout_ms;
-      } else {
-        stop_timeout(session);
-      }
-      // Not a branch, since it would be a hard one to predict.
-      const std::array<int64_t*, 2> answers{&frame[bytecode::kIndex], &words[Args + state.times_delivery]};
-      *answers[count > 1] = 0;
-
-      session.state = progress.state;
-      session.count = session.pending = static_cast<uint16_t>(count);
-      session.clear(Session::kDelivered | Session::kUnseen | Session::kWideArgs);
+      const int64_t covered_ns = arithmetic::min(session.timeout_ns, session.deadline_ns);
+      const CallShape shape{static_cast<uint16_t>(count), Args, false};
+      enter_state<Team>(session, progress.state, state, frame, shape, now_ns);
+      // The sender is the owner, and gets the call in this very decision.
+      session.clear(Session::kUnseen);
       session.set(Calls ? Session::kDelivered : 0);
+      const int64_t due_ns = arithmetic::min(session.timeout_ns, session.deadline_ns);
+      TimerTree<Team>(shard_).update(step.ref, covered_ns, due_ns);
+
       shm::DecisionHead& head =
           conclude(step, RuleProgress{progress.state, 0, Outcome::kEntered, progress.moves});
       if constexpr (Calls) {
-        head.call = ++session.call;
+        head.call = session.call;
         head.flags = shm::decision_flag::kCall;
         head.count = static_cast<uint16_t>(count);
         head.value_count = Args;
         for (uint32_t i = 0; i != Args; ++i)
-          head.narrow[i] = static_cast<int32_t>(words[i] = frame[bytecode::kFirstArg + i]);
+          head.narrow[i] = static_cast<int32_t>(frame[bytecode::kFirstArg + i]);
       }
       return true;
     });
-  }
-
-  // One of more than `finite_ms` would end after the clock does.
-  void start_timeout(const Step& step, int64_t now_ns, int64_t timeout_ms, int64_t finite_ms) const {
-    Session& session = step.session();
-    if (timeout_ms > finite_ms) return stop_timeout(session);
-    const int64_t due_ns = now_ns + timeout_ms * kNsPerMs;
-    const int64_t covered_ns =
-        arithmetic::min(std::exchange(session.timeout_ns, due_ns), session.deadline_ns);
-    if (due_ns >= covered_ns) [[likely]]
-      return;
-    TimerTree<Team>(shard_).arm(step.ref, due_ns);
-    Census<Team>(shard_).count_timer(covered_ns, due_ns);
-  }
-
-  void stop_timeout(Session& session) const {
-    const int64_t old_ns = arithmetic::min(std::exchange(session.timeout_ns, kNever), session.deadline_ns);
-    Census<Team>(shard_).count_timer(old_ns, session.deadline_ns);
   }
 
   const Shard& shard_;

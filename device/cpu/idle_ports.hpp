@@ -1,4 +1,4 @@
-// For a team of one thread: tells which of many ports are worth polling. Of a port at rest, it reads nothing
+// For a team of one thread: tells which of many ports are worth polling. Of an idle port, it reads nothing
 // but the tail.
 #pragma once
 
@@ -37,7 +37,7 @@ class IdlePorts {
   }
 
  private:
-  // While rounds are crowded, ports at rest are looked at this seldom: each look walks the page tables.
+  // While rounds are crowded, idle ports are looked at this seldom: each look walks the page tables.
   static constexpr uint32_t kRoundsPerLook = 4;
 
   const Shard& shard_;

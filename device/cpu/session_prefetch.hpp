@@ -80,7 +80,7 @@ class SessionPrefetcher {
   }
 
   // After a round's first wave.
-  void rest() const { ahead_.count = ahead_.taken = 0; }
+  void reset() const { ahead_.count = ahead_.taken = 0; }
 
  private:
   static constexpr size_t kLead = 32;

@@ -12,19 +12,19 @@ namespace {
 struct Abandoned {};
 
 // What a shard's thread does between rounds.
-class Interlude final : public RoundObserver {
+class BetweenRounds final : public RoundObserver {
  public:
-  explicit Interlude(const std::atomic<bool>& is_abandoned) : is_abandoned_(is_abandoned) {}
+  explicit BetweenRounds(const std::atomic<bool>& is_abandoned) : is_abandoned_(is_abandoned) {}
 
   void watch(int64_t now_ns, bool may_have_decided) override {
     // An order to stop would not do: a team first ends its release, for which the log must be drained.
     if (is_abandoned_.load(std::memory_order_relaxed)) throw Abandoned();
-    courtesy_.after_round(now_ns, may_have_decided);
+    yield_policy_.after_round(now_ns, may_have_decided);
   }
 
  private:
   const std::atomic<bool>& is_abandoned_;
-  YieldPolicy courtesy_;
+  YieldPolicy yield_policy_;
 };
 
 }  // namespace
@@ -33,23 +33,23 @@ ShardThreads::ShardThreads(uint32_t shards) {
   try {
     for (uint32_t shard = 0; shard < shards; ++shard) threads_.emplace_back([this, shard] { serve(shard); });
   } catch (...) {
-    dismiss();
+    stop();
     throw;
   }
 }
 
-ShardThreads::~ShardThreads() { dismiss(); }
+ShardThreads::~ShardThreads() { stop(); }
 
-void ShardThreads::dismiss() {
+void ShardThreads::stop() {
   {
     const std::scoped_lock lock(mutex_);
-    is_dismissed_ = true;
+    is_stopped_ = true;
   }
   launched_.notify_all();
   for (std::thread& thread : threads_) thread.join();
 }
 
-void ShardThreads::run(const Work& work, RoundObserver& watcher) {
+void ShardThreads::run(const Work& work, RoundObserver& observer) {
   {
     const std::scoped_lock lock(mutex_);
     work_ = &work;
@@ -62,26 +62,26 @@ void ShardThreads::run(const Work& work, RoundObserver& watcher) {
     return ended_.wait_for(lock, time, [this] { return running_ == 0; });
   };
   try {
-    while (!ends_within(kNap)) watcher.watch(shm::monotonic_ns(), true);
+    while (!ends_within(kPollPeriod)) observer.watch(shm::monotonic_ns(), true);
   } catch (...) {
     is_abandoned_ = true;
-    while (!ends_within(kNap)) {
+    while (!ends_within(kPollPeriod)) {
     }
     throw;
   }
-  watcher.watch(shm::monotonic_ns(), true);
+  observer.watch(shm::monotonic_ns(), true);
 }
 
 void ShardThreads::serve(uint32_t shard) {
   ::pthread_setname_np(::pthread_self(), std::string("shard-").append(std::to_string(shard)).c_str());
-  Interlude interlude(is_abandoned_);
+  BetweenRounds between_rounds(is_abandoned_);
   std::unique_lock lock(mutex_);
   for (uint64_t served = 0;; ++served) {
-    launched_.wait(lock, [&] { return is_dismissed_ || launches_ != served; });
-    if (is_dismissed_) return;
+    launched_.wait(lock, [&] { return is_stopped_ || launches_ != served; });
+    if (is_stopped_) return;
     lock.unlock();
     try {
-      (*work_)(shard, interlude);
+      (*work_)(shard, between_rounds);
     } catch (const Abandoned&) {  // NOLINT(bugprone-empty-catch): `run` is throwing the cause.
     }
     lock.lock();

@@ -25,11 +25,12 @@ class StripStepper {
       TimerTree<Team>(shard_).prefetch_leaf(step.ref);
     }
 
-    const FastPath<Team> express(shard_);
+    const FastPath<Team> fast_path(shard_);
     Strip strip(shard_, {SessionPrefetcher<Team>(shard_).share(first, size), {next.data(), next_size}},
                 is_recorded_);
     std::fill_n(&strip.frame(0)[bytecode::kFirstField], limits::kFields * kStripMax, 0);
-    const LaneSet plain = strip.lanes = express.begin(strip, std::span(scratch.cohorts).subspan(first, size));
+    const LaneSet plain = strip.lanes =
+        fast_path.begin(strip, std::span(scratch.cohorts).subspan(first, size));
     each_lane(first_lanes(size) & ~plain, [&](uint32_t lane) {
       Step& step = *strip.steps[lane];
       if (Transition<Team>(shard_).begin(step, *step.input, strip.frame(lane))) strip.lanes |= 1U << lane;
@@ -39,7 +40,7 @@ class StripStepper {
 
     LaneSet done = 0;
     for (const Strip::Ending& ending : std::span(strip.endings).first(strip.ending_count))
-      done |= express.finish(strip, ending.lanes & plain, ending.progress);
+      done |= fast_path.finish(strip, ending.lanes & plain, ending.progress);
     if (is_recorded_) each_lane(done, [&](uint32_t lane) { record(*strip.steps[lane], strip.frame(lane)); });
     each_lane(first_lanes(size) & ~done, [&](uint32_t lane) {
       strip.fetches.after_rules(lane);

@@ -1,3 +1,4 @@
+// The scheduler's clock on a GPU.
 #pragma once
 
 #include <cstdint>

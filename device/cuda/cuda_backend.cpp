@@ -40,7 +40,7 @@ class CudaBackend final : public Backend {
             }};
   }
 
-  void run(std::span<const Shard> shards, std::span<Control> controls, RoundObserver& watcher) override {
+  void run(std::span<const Shard> shards, std::span<Control> controls, RoundObserver& observer) override {
     const bool is_virtual = shards[0].virtual_now_ns >= 0;
     const int64_t now_ns = tell_time(controls);
     // `FollowingClock` keeps a reading for a whole window.
@@ -50,14 +50,14 @@ class CudaBackend final : public Backend {
     usable_gpu().launch(shards, sets_clock);
     may_be_running_ = true;
     try {
-      watch_until_end(launch, watcher);
+      watch_until_end(launch, observer);
     } catch (const GpuError&) {
       throw;
     } catch (...) {
       abandon(launch);
       throw;
     }
-    watcher.watch(shm::monotonic_ns(), true);
+    observer.watch(shm::monotonic_ns(), true);
   }
 
  private:
@@ -68,7 +68,7 @@ class CudaBackend final : public Backend {
     bool sets_clock;
   };
 
-  void watch_until_end(const Launch& launch, RoundObserver& watcher) {
+  void watch_until_end(const Launch& launch, RoundObserver& observer) {
     const std::span controls = launch.controls;
     int64_t looked_ns = shm::monotonic_ns();
     int64_t heartbeat_ns = launch.earlier_heartbeat_ns;
@@ -78,7 +78,7 @@ class CudaBackend final : public Backend {
       if (overdue_ns > patience_ns_) throw GpuError("the kernel does not end");
       if (silent_ns > patience_ns_) throw GpuError("the kernel's heartbeat has stopped");
       const int64_t now_ns = tell_time(controls);
-      watcher.watch(now_ns, true);
+      observer.watch(now_ns, true);
       const int64_t step_ns = std::min(now_ns - std::exchange(looked_ns, now_ns), kLongestStepNs);
       const int64_t last_ns = std::exchange(heartbeat_ns, oldest_heartbeat_ns(controls));
       silent_ns = heartbeat_ns == last_ns ? silent_ns + step_ns : 0;
@@ -90,8 +90,8 @@ class CudaBackend final : public Backend {
     may_be_running_ = false;
   }
 
-  // The watcher has failed, as on a disk error. A kernel that stayed would hold the GPU, and go on writing to
-  // memory that its owners are about to give up.
+  // The observer has failed, as on a disk error. A kernel that stayed would hold the GPU, and go on writing
+  // to memory that its owners are about to give up.
   void abandon(const Launch& launch) try {
     give_order(launch.controls, Control::kStop, true);
     NoObserver nobody;

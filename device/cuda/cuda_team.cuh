@@ -68,7 +68,7 @@ class CudaTeam {
     barrier();
   }
 
-  // The other warps wait at one barrier, however many phases the first runs.
+  // The other warps wait at one barrier, however many sections the first runs.
   [[nodiscard]] AGENTGPU_LANE bool narrow(bool is_little) {
     lanes_ = is_little ? kWarp : kLanes;
     is_little ? mark<Mark::kShortRound>() : mark<Mark::kWideRound>();
@@ -95,7 +95,7 @@ class CudaTeam {
     copy_slots(count, to, source, threadIdx.x, lanes_);
     barrier();
   }
-  // The first warp, which has all of a small phase, goes straight on.
+  // The first warp, which has all of a small section, goes straight on.
   template <typename Source>
   AGENTGPU_LANE void copy_aside(uint32_t count, shm::InputSlot* to, Source source) const {
     const uint32_t spared = is_narrow() ? 0 : kWarp;
@@ -144,7 +144,7 @@ class CudaTeam {
     });
   }
 
-  // The barrier that ends the phase orders these, so they are relaxed.
+  // The barrier that ends the section orders these, so they are relaxed.
   template <typename T>
   static AGENTGPU_LANE T get(T& word) {
     return InBlock<T>(word).load(kRelaxed);

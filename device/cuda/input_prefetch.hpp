@@ -37,7 +37,7 @@ class InputPrefetcher {
     if (count > 0) Team::set(state_.copied_round, state_.round);
   }
 
-  // Every round that plans must call it, before its last phase.
+  // Every round that plans must call it, before its last section.
   AGENTGPU_LANE void copy(Team& team) const {
     if (state_.copied_round != state_.round) return;
     const uint32_t first = shard_.scratch->windows[0].first;

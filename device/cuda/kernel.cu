@@ -1,3 +1,4 @@
+// The persistent kernel: each block runs `Scheduler` for one shard.
 #include <algorithm>
 #include <array>
 
@@ -48,7 +49,7 @@ AGENTGPU_LANE void set_clock(FollowingClock& clock, int64_t& host_ns) {
 __global__ void __launch_bounds__(CudaTeam::kLanes, 1)
     scheduler_kernel(const __grid_constant__ Shards shards, bool sets_clock) {
   const Shard& launched = shards[blockIdx.x];
-  // Every phase reads these, and many add to the state's counters.
+  // Every section reads these, and many add to the state's counters.
   __shared__ Shard shard;
   __shared__ State state;
   __shared__ CudaTeam::Storage storage;

@@ -1,3 +1,4 @@
+// The kernel's entry points, for the host.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -1,4 +1,5 @@
-// What only a GPU can tell to be faster or not. None of it changes a decision, and the CPU engine ignores it.
+// Options whose effect on speed only a real GPU can show. None changes a decision, and the CPU engine ignores
+// them.
 #pragma once
 
 namespace agentgpu::device {

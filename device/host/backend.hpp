@@ -29,7 +29,7 @@ class NoObserver final : public RoundObserver {
 };
 
 // A thread that watches teams which run elsewhere looks this often, for sleeping clients and for the log.
-inline constexpr std::chrono::microseconds kNap{20};
+inline constexpr std::chrono::microseconds kPollPeriod{20};
 
 // An idle team lets others have its core now and then: the client that it waits for may need it.
 class YieldPolicy {
@@ -65,7 +65,7 @@ class Backend {
   virtual Memory share(void* host, size_t bytes) = 0;
 
   // Returns when every team has left. `controls` are the shards' own, at the host's addresses.
-  virtual void run(std::span<const Shard> shards, std::span<Control> controls, RoundObserver& watcher) = 0;
+  virtual void run(std::span<const Shard> shards, std::span<Control> controls, RoundObserver& observer) = 0;
 
   // The host's threads that would run so many teams. None if that is the caller of `run`, or a GPU.
   virtual std::span<std::thread> threads(uint32_t /*shards*/) { return {}; }

@@ -53,10 +53,10 @@ T* own(const Memory& one_for_each, const Shard& shard) {
   return one_for_each != nullptr ? static_cast<T*>(one_for_each.get()) + shard.number : nullptr;
 }
 
-// Lets a lull look on, and then the caller's watcher.
-class Both final : public RoundObserver {
+// Lets `Parking` see each round, and then the caller's observer.
+class ParkingObserver final : public RoundObserver {
  public:
-  Both(Parking& lull, RoundObserver& next) : parking_(lull), next_(next) {}
+  ParkingObserver(Parking& parking, RoundObserver& next) : parking_(parking), next_(next) {}
 
   void watch(int64_t now_ns, bool may_have_decided) override {
     parking_.watch(now_ns);
@@ -275,7 +275,7 @@ void Engine::move_to(std::unique_ptr<Backend> backend, const Tables& tables) {
     if (client.handle == 0) continue;
     client.segments = client.outboxes =
         share_segments({static_cast<shm::Segment*>(client.outboxes.get()), shards()});
-    client.lobbies = new_waiting_rings();
+    client.waiting_rings = new_waiting_rings();
   }
 }
 
@@ -323,8 +323,8 @@ void Engine::upload_attachments(Shard& shard) {
   for (const Client& client : clients_) {
     if (client.handle != 0) polled.push_back(static_cast<uint16_t>(attachments.size()));
     attachments.push_back({own<shm::Segment>(client.segments, shard),
-                           own<shm::Segment>(client.outboxes, shard), own<WaitingRing>(client.lobbies, shard),
-                           client.handle, client.space});
+                           own<shm::Segment>(client.outboxes, shard),
+                           own<WaitingRing>(client.waiting_rings, shard), client.handle, client.space});
   }
   backend_->upload(shard.attachments, attachments.data(), attachments.size() * sizeof(Attachment));
   if (!polled.empty()) backend_->upload(shard.polled, polled.data(), polled.size() * sizeof(uint16_t));
@@ -332,35 +332,35 @@ void Engine::upload_attachments(Shard& shard) {
   ++shard.attachments_version;
 }
 
-int64_t Engine::run(RoundObserver& watcher) {
-  if (shards() == 1) return launch(-1, park_after_ns_, watcher);
-  Both both(parking_, watcher);
+int64_t Engine::run(RoundObserver& observer) {
+  if (shards() == 1) return launch(-1, park_after_ns_, observer);
+  ParkingObserver both(parking_, observer);
   parking_.start(shm::monotonic_ns());
   const int64_t due_ns = launch(-1, kNever, both);
   return parking_.has_ordered() && parking_.has_worked(shm::monotonic_ns()) ? 0 : due_ns;
 }
 
 // Each team leaves when it is idle, and another may then free a worker's place that it could have used.
-int64_t Engine::run_at(int64_t virtual_now_ns, RoundObserver& watcher) {
+int64_t Engine::run_at(int64_t virtual_now_ns, RoundObserver& observer) {
   const bool shares_workers = shards() > 1 && shards_.front().tables.queue_count > 0;
-  int64_t due_ns = launch(virtual_now_ns, 0, watcher);
-  while (shares_workers && parking_.has_worked(virtual_now_ns)) due_ns = launch(virtual_now_ns, 0, watcher);
+  int64_t due_ns = launch(virtual_now_ns, 0, observer);
+  while (shares_workers && parking_.has_worked(virtual_now_ns)) due_ns = launch(virtual_now_ns, 0, observer);
   return due_ns;
 }
 
 int64_t Engine::run_at(int64_t virtual_now_ns) {
-  NoObserver watcher;
-  return run_at(virtual_now_ns, watcher);
+  NoObserver observer;
+  return run_at(virtual_now_ns, observer);
 }
 
-int64_t Engine::launch(int64_t virtual_now_ns, int64_t park_after_ns, RoundObserver& watcher) {
+int64_t Engine::launch(int64_t virtual_now_ns, int64_t park_after_ns, RoundObserver& observer) {
   for (Shard& shard : shards_) {
     if (has_new_attachments_) upload_attachments(shard);
     shard.virtual_now_ns = virtual_now_ns;
     shard.park_after_ns = park_after_ns;
   }
   has_new_attachments_ = false;
-  backend_->run(shards_, controls_, watcher);
+  backend_->run(shards_, controls_, observer);
   int64_t due_ns = kNever;
   for (const Control& control : controls_)
     due_ns =

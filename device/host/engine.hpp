@@ -26,7 +26,7 @@ struct Settings {
   std::optional<shm::Key> hash_seed = {};  // For a run that must repeat exactly. Otherwise it is secret.
 };
 
-// For any thread.
+// Tells any thread which clients have new decisions.
 class News {
  public:
   explicit News(std::span<const Control> controls) : controls_(controls) {}
@@ -74,9 +74,9 @@ class Engine {
   [[nodiscard]] uint32_t handle_of(uint32_t port) const { return clients_[port].handle; }
 
   // Runs rounds until the teams are idle or asked to stop. Returns when they should run again.
-  int64_t run(RoundObserver& watcher);
+  int64_t run(RoundObserver& observer);
   // The same on a clock that stands still, until there is nothing left to do.
-  int64_t run_at(int64_t virtual_now_ns, RoundObserver& watcher);
+  int64_t run_at(int64_t virtual_now_ns, RoundObserver& observer);
   int64_t run_at(int64_t virtual_now_ns);
 
   // From any thread. It holds for every run until it is taken back.
@@ -97,7 +97,7 @@ class Engine {
   struct Client {
     Memory segments;  // These three have one for each shard.
     Memory outboxes;
-    Memory lobbies;
+    Memory waiting_rings;
     uint32_t handle = 0;
     Space space = 0;
   };
@@ -118,7 +118,7 @@ class Engine {
   void add_pool(const Shard& shard, uint32_t number);
   void reset_free_routes(const std::vector<uint32_t>& route_code);
   void upload_attachments(Shard& shard);
-  int64_t launch(int64_t virtual_now_ns, int64_t park_after_ns, RoundObserver& watcher);
+  int64_t launch(int64_t virtual_now_ns, int64_t park_after_ns, RoundObserver& observer);
 
   // In the order of their dependence: memory goes before the backend that made it.
   std::unique_ptr<Backend> backend_;

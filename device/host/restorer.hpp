@@ -114,7 +114,7 @@ class Restorer {
   Engine& engine_;
   Shard& shard_;
   SessionTable<CpuTeam> table_;
-  // Both are empty until the table has been full.
+  // ParkingObserver are empty until the table has been full.
   std::priority_queue<Expiry, std::vector<Expiry>, std::greater<>> oldest_finals_;
   std::set<std::tuple<uint64_t, uint64_t, Space>> gone_;
 };

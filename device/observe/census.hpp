@@ -1,5 +1,5 @@
-// Who has how much of what. The counts change where sessions open and end and where calls queue, so no
-// common step pays for them, and nothing has to scan the table.
+// Counts sessions by program version, and calls by queue. The counts change only where sessions open and end
+// and where calls queue, so a common step pays nothing, and nothing has to scan the table.
 #pragma once
 
 #include "device/shard.hpp"

@@ -1,4 +1,4 @@
-// Fills the log. Without a journal all of this does nothing.
+// Fills the change log. Without a journal it does nothing.
 #pragma once
 
 #include "device/sessions/key_texts.hpp"
@@ -123,7 +123,7 @@ class ChangeLogWriter {
     page().summary = summary;
     state_.swept += summary.swept;
     summary = {};
-    // Pairs with the acquire in `Journal::drain`. The barrier before this phase makes it cover what other
+    // Pairs with the acquire in `Journal::drain`. The barrier before this section makes it cover what other
     // lanes wrote, in the page and in the outboxes.
     Team::release(shard_.log->filled, ++state_.filled);
   }

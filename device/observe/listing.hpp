@@ -1,5 +1,5 @@
-// Listings. Each round takes one of them a slice further, so that however many there are, and however large
-// the table, steps hardly wait. Records never move, so a session that lives throughout is listed once.
+// Lists sessions. Each round advances one listing by a slice of the table, so steps hardly wait, however
+// large the table is. Records never move, so a session that lives throughout is listed once.
 #pragma once
 
 #include "device/observe/queries.hpp"

@@ -44,7 +44,7 @@ class Queries {
   }
 
   // One lane, between rounds. Returns whether any watch can see; if none can, steps pay nothing for them.
-  [[nodiscard]] AGENTGPU_RARE bool tend_watches() const {
+  [[nodiscard]] AGENTGPU_RARE bool resume_watches() const {
     bool any_sees = false;
     for (uint32_t i = 0; i < state_.watcher_count; ++i) {
       Query& query = table_.by_port[table_.watchers[i]];

@@ -1,4 +1,4 @@
-// What a client has asked to be shown of its namespace: a listing of the sessions, or a watch on their steps.
+// A client's query of its namespace: a listing of the sessions, or a watch on their steps.
 #pragma once
 
 #include <array>
@@ -29,10 +29,13 @@ struct Query {
 
 struct QueryTable {
   std::array<Query, limits::kClients> by_port;
-  std::array<uint32_t, limits::kClients> transients;  // By port: the handle of its last transient.
+  std::array<uint32_t, limits::kClients> transients;  // By port: the handle of its last transient client.
   // The ports that have one of each kind. `State` has their counts.
   std::array<uint16_t, limits::kClients> listers;
   std::array<uint16_t, limits::kWatches> watchers;
 };
+
+// The most sessions that a listing shows in one round.
+inline constexpr uint32_t kMatchesMax = 128;
 
 }  // namespace agentgpu::device

@@ -1,3 +1,4 @@
+// A lease records which worker holds one copy of a queued call.
 #pragma once
 
 #include <cstdint>

@@ -14,7 +14,7 @@ class WorkerCapacity {
 
   // Says whether this shard has a call for the worker. Returns whether there is a place for one.
   [[nodiscard]] AGENTGPU_RARE bool ask(bool has_call, uint32_t capacity) const {
-    const uint64_t bit = uint64_t{1} << (kAskersAt + shard_.number);
+    const uint64_t bit = uint64_t{1} << (kRequestsAt + shard_.number);
     if (update([&](uint64_t word) { return has_call ? word | bit : word & ~bit; }) && !has_call)
       Team::set(shard_.state->made_progress, 1U);  // Another shard may be next in line now.
     return is_free(Team::peek(word_), capacity);
@@ -34,8 +34,8 @@ class WorkerCapacity {
 
  private:
   // From the low end: the places that are taken, a bit for each shard that asks, and the last to take one.
-  static constexpr uint32_t kAskersAt = 32;
-  static constexpr uint32_t kTakerAt = kAskersAt + limits::kShards;
+  static constexpr uint32_t kRequestsAt = 32;
+  static constexpr uint32_t kTakerAt = kRequestsAt + limits::kShards;
   static constexpr uint64_t kBelowTaker = (uint64_t{1} << kTakerAt) - 1;
   static_assert(limits::kShards < uint64_t{1} << (64 - kTakerAt));
 
@@ -44,7 +44,7 @@ class WorkerCapacity {
     auto claimed = static_cast<uint32_t>(word);
     const auto after = [&](uint64_t shard) { return shard + 1 == shard_.shards ? 0 : shard + 1; };
     for (uint64_t other = after(word >> kTakerAt); other != shard_.number; other = after(other))
-      claimed += word >> (kAskersAt + other) & 1;
+      claimed += word >> (kRequestsAt + other) & 1;
     return claimed < capacity;
   }
 

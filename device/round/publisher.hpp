@@ -1,5 +1,6 @@
-// Who hears of a step. The sender always does, in room that admission reserved. The owner does if
-// its ring has room to spare; if not, the session owes it a notice, and no one waits.
+// The last phase of a round, and who is told of each step. The sender always is, in room that admission
+// reserved. The owner is told if its ring has spare room. Otherwise the session owes it a notice, and nobody
+// waits.
 #pragma once
 
 #include "device/round/decision_writer.hpp"
@@ -61,8 +62,8 @@ class Publisher {
       if constexpr (TakesStrips<Team>) IdlePorts<Team>(shard_).mark_active(port);
       port.published_tail = port.decision_tail;
       // The head pairs with the acquire in `Rings::has_room`: our copy is made before the client
-      // overwrites. The tail pairs with that in `Channel::poll`. The barrier before this phase makes it cover
-      // the slots that other lanes wrote.
+      // overwrites. The tail pairs with that in `Channel::poll`. The barrier before this section makes it
+      // cover the slots that other lanes wrote.
       //
       // Behind a waiting event, one round can free a whole ring. A client that saw its last decision before
       // that room would wait for ever.
@@ -94,7 +95,7 @@ class Publisher {
     const DecisionWriter<Team> writer(shard_, sender, true);
     if (sender.queue != 0) step.follow_ups |= Step::kSerial;  // It may free one of the worker's places.
     if (step.status == shm::Status::kRefused) return writer.write_bare(step, input, 0);
-    if (step.ref == kNoRef) return;  // Its errand answers it.
+    if (step.ref == kNoRef) return;  // `Wave::run_serial_steps` answers it.
     Session& session = step.session();
     const bool applied = step.status == shm::Status::kApplied;
     if (applied && step.kind == Step::Kind::kClose) {
@@ -151,7 +152,7 @@ class Publisher {
   }
 
   // `show` for the owner, when time may have passed since the call was issued. Lanes may arm side by side
-  // in any phase but those of `TimerTree::collect`.
+  // in any section but those of `TimerTree::collect`.
   AGENTGPU_LANE uint32_t show_later(Session& session, Ref ref) const {
     const StateEntry& state = shard_.tables.states[session.state];
     if (state.times_delivery && session.pending > 0) {

@@ -1,4 +1,4 @@
-// One step that has its route, from its rules to its decision.
+// Carries out one step whose route is known: runs its rules, applies them and writes its decision.
 #pragma once
 
 #include "device/observe/step_recorder.hpp"

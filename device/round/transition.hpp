@@ -2,8 +2,8 @@
 // A wave has one step for a session, so each function here has its session to itself.
 #pragma once
 
+#include "device/round/enter_state.hpp"
 #include "device/round/input.hpp"
-#include "device/sessions/timer_tree.hpp"
 
 namespace agentgpu::device {
 
@@ -130,14 +130,12 @@ class Transition {
       if (step.kind == Step::Kind::kOpen)
         session.deadline_ns = due_after(session.opened_ns, frame[bytecode::kDeadlineMs]);
       if (progress.outcome != Outcome::kRemained) {
-        rest(step, progress.state, frame);
+        enter(step, progress.state, frame);
       } else if (const StateEntry& state = tables_.states[session.state]; state.has_report) {
-        store_args(session, state, frame);
+        store_args(session, state, frame, {0, state.arg_count, true});
       }
     }
-    const int64_t due_ns = session.due_ns();
-    if (due_ns < covered_ns) TimerTree<Team>(shard_).arm(step.ref, due_ns);
-    Census<Team>(shard_).count_timer(covered_ns, due_ns);
+    TimerTree<Team>(shard_).update(step.ref, covered_ns, session.due_ns());
   }
 
  private:
@@ -333,8 +331,8 @@ class Transition {
     return shm::Reason::kNone;
   }
 
-  // The step entered the state where it ends: issue that state's call or result, and start its timer.
-  AGENTGPU_LANE void rest(Step& step, uint32_t number, Frame frame) const {
+  // For the state in which the step ends. A step that faulted enters its version's last state instead.
+  AGENTGPU_LANE void enter(Step& step, uint32_t number, Frame frame) const {
     Session& session = step.session();
     auto count = static_cast<uint16_t>(frame[bytecode::kPending]);
     session.fault = fault_of(step, frame[bytecode::kPending]);
@@ -343,35 +341,15 @@ class Transition {
       count = 0;
     }
     const StateEntry& state = tables_.states[number];
-    session.state = number;
-    session.count = session.pending = count;
-    session.call += count > 0 ? 1 : 0;
-    session.timeout_ns =
-        state.has_timeout ? due_after(shard_.state->now_ns, frame[bytecode::kTimeoutMs]) : kNever;
+    AGENTGPU_ASSERT(sizeof(Session) + 8 * words_in_use(state, count) <=
+                    record_bytes(step.ref >> shard_.slot_bits));
+    enter_state<Team>(session, number, state, frame, {count, state.arg_count, true}, shard_.state->now_ns);
     if (state.is_final) {
+      session.set(Session::kFinal);
       step.follow_ups |= Step::kRelist;
       Census<Team>(shard_).count_final(session);
     }
     if (state.queue != 0 || session.is(Session::kQueued)) step.follow_ups |= Step::kSerial;
-
-    AGENTGPU_ASSERT(sizeof(Session) + 8 * words_in_use(state, count) <=
-                    record_bytes(step.ref >> shard_.slot_bits));
-    store_args(session, state, frame);
-    if (state.times_delivery) delivery_timeout_ms(session, state) = frame[bytecode::kTimeoutMs];
-    for (uint32_t i = 0; i < answered_words(count); ++i) answered(session, state)[i] = 0;
-    session.clear(Session::kDelivered);
-    session.set(Session::kUnseen | (state.is_final ? Session::kFinal : 0));
-  }
-
-  static AGENTGPU_LANE void store_args(Session& session, const StateEntry& state, Frame frame) {
-    int64_t* const args = args_of(session, state);
-    bool is_wide = state.arg_count > shm::DecisionHead::kNarrowValues;
-    for (uint32_t i = 0; i < state.arg_count; ++i) {
-      args[i] = frame[bytecode::kFirstArg + i];
-      is_wide |= static_cast<int32_t>(args[i]) != args[i];
-    }
-    session.clear(Session::kWideArgs);
-    session.set(is_wide ? Session::kWideArgs : 0);
   }
 
   const Shard& shard_;

@@ -1,5 +1,5 @@
-// A wave is the oldest waiting step of each session in a round. Its steps can't affect each other,
-// so they are free to run in cohorts, and side by side.
+// The fourth phase of a round. A wave holds the oldest remaining step of each session. Its steps can't affect
+// each other, so they are free to run in cohorts, and side by side.
 #pragma once
 
 #include "device/cohorts/waiting_events.hpp"
@@ -27,7 +27,7 @@ class Wave {
       team_.one([&] {
         SessionLists<Team>(shard_).apply_updates();
         if (state_.serial_step_count > 0) run_serial_steps();
-        if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).rest();
+        if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).reset();
       });
       count = team_.agree([&] { return state_.open_count; }) > 0 ? create_sessions(members, count) : 0;
       members = scratch_.opens.data();

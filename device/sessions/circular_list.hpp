@@ -1,3 +1,4 @@
+// Doubly linked circular lists, whose links are inside session records and leases.
 #pragma once
 
 #include "device/shard.hpp"

@@ -1,3 +1,4 @@
+// Allocates and frees the slots of a pool.
 #pragma once
 
 #include "device/shard.hpp"

@@ -1,4 +1,4 @@
-// Where a session probably is, and the means to fetch its record in instalments.
+// A guess at where a session's record is, for prefetching it a part at a time.
 #pragma once
 
 #include "device/sessions/session.hpp"

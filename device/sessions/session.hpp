@@ -37,9 +37,8 @@ struct alignas(16) Session {
     kNoticeOfTimer = 512,  // The latest news for the owner is a timer's step.
     kAging = 1024,         // Final, and on its way to being forgotten. It no longer counts against a quota.
     kQueued = 2048,        // Its `QueuePlace` is in use.
-    kHasWaiter =
-        4096,  // One of its events waits in the `WaitingSlot` in `links.next`, unless that client has gone.
-    kTellsClose = 8192,  // The owner wants to hear if another client closes it.
+    kHasWaiter = 4096,     // An event waits for it in the slot `links.next`, unless its client has gone.
+    kTellsClose = 8192,    // The owner wants to hear if another client closes it.
   };
 
   // Finding a session and its route reads no further than `space`, and so one cache line.

@@ -1,5 +1,5 @@
 // The lists that a session can be on: its owner's undelivered notices, or the finals waiting to be
-// forgotten. A list belongs to one lane at a time, so a parallel phase leaves a chore for later.
+// forgotten. A list belongs to one lane at a time, so a parallel section defers its updates.
 #pragma once
 
 #include "device/sessions/circular_list.hpp"

@@ -29,6 +29,14 @@ class TimerTree {
     }
   }
 
+  // For a session whose due time was `covered_ns` as far as the tree knows, and is now `due_ns`.
+  AGENTGPU_LANE void update(Ref ref, int64_t covered_ns, int64_t due_ns) const {
+    if (TakesStrips<Team> && due_ns >= covered_ns && due_ns != kNever) [[likely]]
+      return;  // A timer that only moves later changes neither the tree nor the count.
+    if (due_ns < covered_ns) arm(ref, due_ns);
+    Census<Team>(shard_).count_timer(covered_ns, due_ns);
+  }
+
   // Offers `take` the due sessions under some of the earliest leaves. It must arm again those it accepts.
   template <typename Take>
   AGENTGPU_LANE void collect(Team& team, Take take) const {

@@ -12,10 +12,10 @@ namespace agentgpu::kernel_cost {
 namespace {
 
 // The innermost of these that an instruction is in decides.
-const std::map<std::string, Phase> kPhases{{"Admission::poll", kPoll},
+const std::map<std::string, Phase> kPhases{{"Poll::run", kPoll},
                                            {"Admission::admit_inputs", kAdmit},
                                            {"InputPrefetcher::copy", kAdmit},
-                                           {"Admission::order", kOrder},
+                                           {"Order::run", kOrder},
                                            {"Wave::resolve", kFind},
                                            {"Wave::step_cohorts", kGroup},
                                            {"ScalarRunner::run", kRules},
@@ -25,10 +25,10 @@ const std::map<std::string, Phase> kPhases{{"Admission::poll", kPoll},
                                            {"StepRecorder::record", kLog},
                                            {"ChangeLogWriter::open_page", kLog},
                                            {"ChangeLogWriter::close_page", kLog},
-                                           {"Scheduler::announce_parking", kParking},
-                                           {"Scheduler::cancel_parking", kParking},
+                                           {"ParkedFlags::raise", kParking},
+                                           {"ParkedFlags::lower", kParking},
                                            {"Census::publish", kParking}};
-constexpr const char* kOncePerRound = "Admission::poll_control";
+constexpr const char* kOncePerRound = "Poll::poll_control";
 constexpr const char* kDecisionWriter = "write_slot";
 
 // "Wave::run" of "void agentgpu::device::Wave<agentgpu::device::CudaTeam>::run(unsigned short*)". A lambda

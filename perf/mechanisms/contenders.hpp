@@ -32,7 +32,7 @@ inline std::unique_ptr<device::Backend> make_backend(std::string_view engine, La
   // It lives as long as the process, since its end would reset the device under the other mechanisms.
   static const std::shared_ptr<device::Gpu> gpu = device::open_gpu();
   // A host that launches each round would not nap while it runs.
-  const auto nap = launch == Launch::kOncePerRound ? std::chrono::microseconds{} : device::kNap;
+  const auto nap = launch == Launch::kOncePerRound ? std::chrono::microseconds{} : device::kPollPeriod;
   return device::make_cuda_backend(gpu, device::kGpuPatience, nap);
 }
 

@@ -13,7 +13,7 @@
 
 #define NOTHING 0
 #define RING_FENCE 1       /* Channel::must_ring */
-#define PARK_FENCE 2       /* Scheduler::announce_parking */
+#define PARK_FENCE 2       /* ParkedFlags::raise */
 #define SLEEP_FENCE 3      /* Channel::announce_sleep */
 #define WAKE_FENCE 4       /* Runner::tend_clients */
 #define INPUT_RELEASE 5    /* Channel::submit */

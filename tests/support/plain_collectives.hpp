@@ -1,4 +1,4 @@
-// A team's collectives, spelled out in its own phases.
+// A team's collectives, spelled out in its own sections.
 #pragma once
 
 #include <algorithm>

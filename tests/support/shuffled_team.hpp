@@ -1,4 +1,4 @@
-// One thread that takes each phase's items in a seeded random order, to find what depends on lane
+// One thread that takes each section's items in a seeded random order, to find what depends on lane
 // order. Its rounds are small, so that windows and waves are cut all the time. Each strip takes any of the
 // processor's vector units, where the CPU team takes only the widest.
 #pragma once

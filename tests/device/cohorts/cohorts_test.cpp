@@ -288,7 +288,7 @@ TEST_CASE("the events of a client that has left wait no longer") {
   });
 }
 
-TEST_CASE("only so much work of long rules waits, and the rest runs under its ration") {
+TEST_CASE("only so much work of long rules waits, and the rest runs within its share") {
   std::string sum = "n";
   for (int term = 0; term < 3000; ++term) sum += " + n / 3";
   const std::string text = R"(

@@ -1,0 +1,87 @@
+// What one lane does around the phases of a round: it resets the counts, keeps time, and reports to the host.
+#pragma once
+
+#include "device/cohorts/release.hpp"
+#include "device/observe/queries.hpp"
+#include "device/sessions/session_lists.hpp"
+#include "device/sessions/timer_tree.hpp"
+
+namespace agentgpu::device {
+
+// For one lane in one round, so that inputs hardly wait.
+inline constexpr uint32_t kSerialWorkMax = 64;
+
+template <typename Team>
+class Housekeeping {
+ public:
+  AGENTGPU_LANE explicit Housekeeping(const Shard& shard) : shard_(shard), state_(*shard.state) {}
+
+  AGENTGPU_LANE void begin_round() const {
+    ++state_.round;
+    state_.made_progress = state_.timer_count = state_.timer_work = state_.is_chained = 0;
+    state_.pending_port_count = 0;
+    state_.first_turn |= ~State::kTurnMask;
+    state_.crowded_rounds = state_.is_crowded ? state_.crowded_rounds + 1 : 0;
+    state_.is_crowded = false;
+  }
+
+  // The clock is read after the poll, so that no timer starts before the input that set it was sent.
+  AGENTGPU_LANE void keep_time() const {
+    const bool is_virtual = shard_.virtual_now_ns >= 0;
+    const int64_t host_ns = is_virtual ? shard_.virtual_now_ns : Team::now_ns(state_.clock, state_.host_ns);
+    state_.now_ns = host_ns + shard_.clock_offset_ns;
+    const SessionLists<Team> lists(shard_);
+    if (state_.has_orphans) {
+      lists.drop_orphans(kSerialWorkMax);
+      state_.made_progress = 1;
+    }
+    if (state_.next_expiry_ns <= state_.now_ns) {
+      state_.totals[shm::kExpired] += lists.forget_finals(kSerialWorkMax, state_.now_ns);
+    }
+  }
+
+  AGENTGPU_LANE void end_round() const {
+    AGENTGPU_ASSERT(state_.list_update_count == 0 && state_.serial_step_count == 0);
+    AGENTGPU_ASSERT(state_.open_count == 0 && state_.log.changes == 0);
+    AGENTGPU_ASSERT(state_.sessions <= shard_.sessions_max && state_.leases <= shard_.leases_max);
+    if (state_.made_progress != 0) {
+      ++state_.totals[shm::kRounds];
+      state_.quiet_since_ns = state_.now_ns;
+    }
+    state_.is_watched = state_.watcher_count > 0 && Queries<Team>(shard_).resume_watches();
+    if (state_.now_ns - state_.reported_ns >= kReportPeriodNs) report();
+  }
+
+  [[nodiscard]] AGENTGPU_LANE int64_t next_due_ns() const {
+    const int64_t due_ns = arithmetic::min(TimerTree<Team>(shard_).earliest_ns(), state_.next_expiry_ns);
+    return arithmetic::min(due_ns, Release<Team>::next_ns(shard_));
+  }
+
+  AGENTGPU_LANE void report_leaving() const {
+    report();
+    // The host reads it only after the team has left.
+    const int64_t due_ns = next_due_ns();
+    Team::poke(shard_.control->next_due_ns,
+               due_ns == kNever ? kNever : arithmetic::subtract(due_ns, shard_.clock_offset_ns));
+  }
+
+ private:
+  static constexpr int64_t kReportPeriodNs = 250'000;
+
+  AGENTGPU_LANE void report() const {
+    const int64_t due_ns = arithmetic::min(TimerTree<Team>(shard_).earliest_ns(), state_.now_ns);
+    state_.totals[shm::kTimerLagNs] = static_cast<uint64_t>(state_.now_ns - due_ns);
+    state_.reported_ns = state_.now_ns;
+    state_.totals[shm::kSessions] = state_.sessions;
+    state_.totals[shm::kLastRoundNs] = static_cast<uint64_t>(state_.now_ns - shard_.clock_offset_ns);
+    Team::poke(shard_.control->heartbeat_ns, state_.now_ns);
+    for (uint32_t i = 0; i < shm::kCounterCount; ++i)
+      Team::poke(shard_.counters->totals[i], state_.totals[i]);
+    if (shard_.cohorts != nullptr) Ledger<Team>(shard_).report();
+  }
+
+  const Shard& shard_;
+  State& state_;
+};
+
+}  // namespace agentgpu::device

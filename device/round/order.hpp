@@ -1,0 +1,52 @@
+// The third phase of a round: puts each session's steps in order, so that no two of them run side by side.
+#pragma once
+
+#include "device/shard.hpp"
+
+namespace agentgpu::device {
+
+template <typename Team>
+class Order {
+ public:
+  AGENTGPU_LANE Order(Team& team, const Shard& shard)
+      : team_(team), state_(*shard.state), scratch_(*shard.scratch) {}
+
+  // Links each session's steps in order, and lists the first of each. Returns how many those are.
+  //
+  // A round takes at most kWaves inputs of one session. Its window ends at the next, which stays in
+  // the ring: a flood costs each round a bounded time, and its own sender the rest.
+  AGENTGPU_LANE uint32_t run(uint32_t steps) {
+    team_.chain(
+        steps, [&](uint32_t i) { return chain_key(i); },
+        [&](uint32_t i, uint32_t rank, uint32_t previous) {
+          Step& step = scratch_.steps[i];
+          step.is_first = false;
+          if (rank >= Team::kWaves && step.kind != Step::Kind::kTimer) {
+            return Team::lower(scratch_.windows[step.window].end, i);
+          }
+          AGENTGPU_ASSERT(previous < i);
+          scratch_.steps[previous].successor = static_cast<uint16_t>(i);
+          Team::set(state_.is_chained, 1U);
+        });
+    return team_.scan(
+        steps, [&](uint32_t i) { return scratch_.steps[i].is_first ? 1U : 0U; },
+        [&](uint32_t i, uint32_t before, uint32_t is_first) {
+          if (is_first != 0) scratch_.waves[0][before] = static_cast<uint16_t>(i);
+        });
+  }
+
+ private:
+  // Two sessions that share these bits only take turns. Steps without a session get a key each.
+  [[nodiscard]] AGENTGPU_LANE uint32_t chain_key(uint32_t i) const {
+    const Step& step = scratch_.steps[i];
+    if (step.kind == Step::Kind::kSkip || step.kind == Step::Kind::kMalformed)
+      return 1U << (kChainKeyBits - 1) | i;
+    return static_cast<uint32_t>(step.hash >> (64 - (kChainKeyBits - 1)));
+  }
+
+  Team& team_;
+  State& state_;
+  Scratch& scratch_;
+};
+
+}  // namespace agentgpu::device

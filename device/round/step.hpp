@@ -1,0 +1,69 @@
+// A round's units of work: a window of slots from each port, and a step for each input or timer.
+#pragma once
+
+#include <cstdint>
+
+#include "device/round/port.hpp"
+#include "device/rules/frame.hpp"
+#include "device/sessions/session.hpp"
+
+namespace agentgpu::device {
+
+// The part of a round that comes from one port.
+struct Window {
+  uint16_t port;
+  Space space;
+  uint32_t wanted_slots;
+  uint32_t first;  // Steps [first, copied_end) are copies of its slots,
+  uint32_t copied_end;
+  uint32_t end;  // and those before `end` run. The rest stay in the ring.
+};
+inline constexpr uint16_t kTimerWindow = limits::kClients;
+inline constexpr uint16_t kFirstWaitingWindow = kTimerWindow + 1;  // By port, for events that have waited.
+
+// One input or timer on its way through a round.
+struct alignas(64) Step {
+  enum class Kind : uint8_t {
+    kSkip,
+    kOpen,
+    kEvent,
+    kResume,
+    kClose,
+    kInspect,
+    kServe,
+    kList,
+    kWatch,
+    kMalformed,
+    kTimer,
+    kRelease  // Only brings out its session's waiting event.
+  };
+  // What one lane must see to after the wave.
+  enum FollowUp : uint8_t { kRelist = 1, kSerial = 2 };
+  static constexpr uint16_t kNone = 0xFFFF;
+
+  // At `ref`, unless that is kNoRef. Until the step is resolved, the two are a guess, and this may be null.
+  Session* record;
+  const shm::InputSlot* input;  // All of its slots.
+  Port* sender;
+  const EventEntry* event;
+  uint64_t hash;
+  Ref ref;
+  uint32_t state;  // Its session's, before the step.
+  uint16_t window;
+  uint16_t successor;  // The round's next step for the same session.
+  Kind kind;
+  Space space;
+  bool is_first;  // For its session, in this round.
+  uint8_t follow_ups;
+  Route route;
+  shm::Name subject;  // The name at fault in a refusal, or which timer has fired.
+  Outcome outcome;
+  shm::Status status;
+  shm::Reason reason;
+  bool is_plain;  // For `FastPath`.
+
+  [[nodiscard]] AGENTGPU_LANE Session& session() const { return *record; }
+};
+static_assert(sizeof(Step) == 64);
+
+}  // namespace agentgpu::device

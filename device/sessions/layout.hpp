@@ -1,0 +1,60 @@
+// The memory of the session table: its index, pools of records, key texts, timer tree and list heads.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "device/sessions/session.hpp"
+
+namespace agentgpu::device {
+
+// One cache line of the session index. An entry is a byte of the key's hash and a ref; both 0 if free.
+struct alignas(64) Bucket {
+  static constexpr uint32_t kEntries = 12;
+  static constexpr uint32_t kSessions = 6;  // On average in a full table; then 1 in 400 overflows.
+
+  std::array<uint8_t, kEntries> tags;
+  uint32_t overflows;  // Entries that passed this bucket. With it, erasing needs no tombstones.
+  std::array<uint32_t, kEntries> inverted_refs;
+};
+static_assert(sizeof(Bucket) == 64);
+
+struct Pool {
+  char* records;
+  uint32_t* free_slots;
+};
+
+// A key's text is a chain of these, numbered from 1. They are allocated as if from one more pool.
+struct alignas(16) KeyPiece {
+  static constexpr uint32_t kBytes = 12;
+  static constexpr uint32_t kPerKeyMax = (limits::kKeyBytes + kBytes - 1) / kBytes;
+  static constexpr uint32_t kLast = 0xFFFF'FF00;
+
+  std::array<char, kBytes> text;
+  uint32_t next;  // Or kLast plus the bytes that this one holds.
+};
+inline constexpr uint32_t kKeyPool = kPools;
+static_assert(uint64_t{limits::kSessions} * KeyPiece::kPerKeyMax < KeyPiece::kLast);
+
+inline constexpr uint32_t kTimerFanOutBits = 5;
+inline constexpr uint32_t kTimerFanOut = 1 << kTimerFanOutBits;
+inline constexpr uint32_t kTimerLevelsMax = 7;  // Enough for every 32-bit ref.
+inline constexpr uint32_t kTimerFrontierMax = kStepsMax / 16;
+
+// What a namespace has of the things that it has a quota on.
+struct Usage {
+  uint32_t sessions;
+  uint32_t leases;
+};
+
+// The heads of circular lists. Of sessions: one of undelivered notices for each port, then these.
+inline constexpr uint32_t kFinalsList = limits::kClients;       // Oldest first.
+inline constexpr uint32_t kOrphansList = limits::kClients + 1;  // Notices whose owner has gone.
+inline constexpr uint32_t kWaitingLists = kOrphansList + 1;     // By queue.
+// Of leases.
+inline constexpr uint32_t kReturnedLists = kWaitingLists + limits::kQueues + 1;  // By queue.
+inline constexpr uint32_t kHeldLists = kReturnedLists + limits::kQueues + 1;     // By port.
+inline constexpr uint32_t kLists = kHeldLists + limits::kClients;
+inline constexpr Ref kFirstListRef = 0xFFFF'0000;
+
+}  // namespace agentgpu::device
