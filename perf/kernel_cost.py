@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from outcome import markdown
+from harness.outcome import markdown
 from publish import ROOT, write_report
 
 REPORT = Path("perf/kernel_cost.json")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write the figures of perf/report.json into README.md and docs/, and draw their plots. Nothing is measured.
+"""Write the figures of perf/reports/bench.json into README.md and docs/, and draw their plots. Nothing is measured.
 
 Only what lies between the lines `<!-- figures: NAME -->` and `<!-- end -->` is replaced.
 """
@@ -10,13 +10,13 @@ import re
 import sys
 from pathlib import Path
 
-import plots
-from outcome import ON_GPU, Outcome, Raw, goal_table, markdown
+from harness import plots
+from harness.outcome import ON_GPU, Outcome, Raw, goal_table, markdown
+from harness.processes import MeasurementError
 from parts import PARTS
-from processes import MeasurementError
 
 ROOT = Path(__file__).resolve().parent.parent
-REPORT = Path("perf/report.json")
+REPORT = Path("perf/reports/bench.json")
 PLOTS = Path("docs/internals/plots")
 
 OPENING = re.compile(r"^<!-- figures: (.*) -->\n", re.MULTILINE)
@@ -31,7 +31,7 @@ def read_report(path: Path) -> Raw:
     except ValueError as error:
         raise MeasurementError(f"{path} is not JSON: {error}") from None
     if not isinstance(report, dict) or not {"machine", "parts"} <= report.keys():
-        raise MeasurementError(f"{path} is not a report of compare.py")
+        raise MeasurementError(f"{path} is not a report of bench.py")
     return report
 
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What `./dev bench` installs for perf/workflows, which reports a peer that can't be had as skipped.
+# What `./dev bench` installs for the part `workflows`, which reports a peer that can't be had as skipped.
 
 readonly TEMPORAL=build/temporal TEMPORAL_CLI_VERSION=1.7.0
 

@@ -37,13 +37,6 @@ endforeach()
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 add_subdirectory(perf)
 
-if(TARGET perf_mechanisms)
-  add_test(NAME perf_mechanisms
-    COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/mechanisms/test_mechanisms.py)
-  set_tests_properties(perf_mechanisms PROPERTIES
-    ENVIRONMENT AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} TIMEOUT 300)
-endif()
-
 add_custom_target(threaded_tests)
 add_dependencies(threaded_tests daemon_test scheduler_test)
 if(AGENTGPU_HAS_CUDA)

@@ -4,7 +4,7 @@
 #include <memory>
 #include <type_traits>
 
-#include "perf/gpu/gpu.hpp"
+#include "perf/gpu_probes/gpu.hpp"
 #include "perf/mechanisms/kernels.hpp"
 
 namespace agentgpu::mechanisms {

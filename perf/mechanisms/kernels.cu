@@ -2,7 +2,7 @@
 
 #include <cooperative_groups.h>
 
-#include "perf/gpu/device.cuh"
+#include "perf/gpu_probes/device.cuh"
 
 namespace agentgpu::mechanisms {
 namespace {

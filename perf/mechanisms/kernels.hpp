@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "perf/gpu/kernels.hpp"
+#include "perf/gpu_probes/kernels.hpp"
 #include "perf/mechanisms/workload.hpp"
 
 namespace agentgpu::mechanisms {

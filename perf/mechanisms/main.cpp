@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cstdio>
 
-#include "perf/mechanisms/contenders.hpp"
+#include "perf/mechanisms/catalog.hpp"
 #include "perf/mechanisms/planted.hpp"
 #include "perf/mechanisms/report.hpp"
 #include "shm/mapping.hpp"

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "ctl/harness/process.hpp"
-#include "perf/mechanisms/board.hpp"
 #include "perf/mechanisms/mechanism.hpp"
+#include "perf/mechanisms/results.hpp"
 #include "shm/atomics.hpp"
 
 namespace agentgpu::mechanisms {

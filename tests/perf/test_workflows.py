@@ -1,4 +1,4 @@
-"""What perf/workflows can show without its peers installed."""
+"""What the part `workflows` can show without its peers installed."""
 
 import os
 import sys
@@ -10,10 +10,11 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "perf"))
 
-from processes import MeasurementError
-from workflows import part, peer, scripts
-from workflows.tool_loop import ToolLoop
-from workflows.worker import Lane, act
+from harness.processes import MeasurementError
+from parts.workflows import part, peer
+from peers.workflows import scripts
+from peers.workflows.tool_loop import ToolLoop
+from peers.workflows.worker import Lane, act
 
 CTL = Path(os.environ["AGENTGPU_BIN"]) / "agentgpuctl"
 

@@ -1,0 +1,113 @@
+// The workload of `agentgpuctl bench`, in turns, against a daemon that bench.py starts, and may restart.
+// LOAD is `tool_loop`, the same with `no_timers` or `all_timers` armed, or `routes` for that of routes.hpp.
+#include <thread>
+
+#include "ctl/bench/workload.hpp"
+#include "perf/drivers/client_pool.hpp"
+#include "perf/drivers/driver.hpp"
+#include "perf/drivers/routes.hpp"
+
+namespace agentgpu::perf {
+namespace {
+
+using namespace std::chrono_literals;
+
+// What a restart must leave as it was.
+struct Portrait {
+  uint64_t run;
+  uint32_t call;
+  Name state;
+  std::vector<int64_t> vars;
+
+  bool operator==(const Portrait&) const = default;
+};
+
+Portrait portrait_of(Client& client, Session session) {
+  client.submit(inspect(session));
+  const std::optional<Decision> decision = client.wait(60s);
+  if (!decision || decision->inspection == nullptr) throw std::runtime_error("cannot inspect a session");
+  Portrait portrait{.run = decision->run, .call = decision->call, .state = decision->state, .vars = {}};
+  for (const Value& var : std::span(decision->inspection->vars, decision->inspection->var_count)) {
+    portrait.vars.push_back(var.value);
+  }
+  return portrait;
+}
+
+// A new client, since one that rides out a restart would add the pauses between its attempts.
+Client connect_when_ready(const std::string& socket, double patience_seconds) {
+  const int64_t deadline_ns = shm::monotonic_ns() + bench::to_ns(patience_seconds);
+  for (;; std::this_thread::sleep_for(1ms)) {
+    try {
+      return Client(socket);
+    } catch (const Error& error) {
+      if (error.code() != AGENTGPU_ERROR_NO_DAEMON || shm::monotonic_ns() > deadline_ns) throw;
+    }
+  }
+}
+
+void run_routes(const std::string& socket, uint32_t sessions) {
+  Routes routes(socket, sessions);
+  report("");
+  Commands commands = closed_loops_of(routes);
+  commands["routes"] = [&](double count) {
+    routes.use(static_cast<uint32_t>(count));
+    return "";
+  };
+  take_turns(commands);
+}
+
+bench::Timers timers_of(std::string_view load) {
+  if (load == "tool_loop") return {};
+  if (load == "no_timers") return {.timeout_ms = bench::kEndless};
+  if (load == "all_timers") return {.deadline_ms = bench::kDayMs};  // A listening session has no timeout.
+  throw std::runtime_error(fmt::format("unknown load '{}'", load));
+}
+
+void run_tool_loop(const std::string& socket, uint32_t sessions, bench::Pace pace, uint32_t clients,
+                   bench::Timers timers) {
+  bench::load_program(socket);
+  Fleet fleet(socket, clients);
+  Client& client = fleet.first();
+  pace.in_flight_max = std::max(pace.in_flight_max, fleet.in_flight_min());
+  bench::Workload workload(fleet, sessions, pace);
+  workload.open(timers);
+  Portrait last = portrait_of(client, workload.last_session());
+  report(fmt::format(R"("vars":{})", last.vars.size()));
+
+  Commands commands = measurements_of(workload);
+  commands["step_all"] = [&](double) {
+    workload.step_all();
+    last = portrait_of(client, workload.last_session());
+    return "";
+  };
+  commands["first_answer"] = [&](double patience_seconds) {
+    Client newcomer = connect_when_ready(socket, patience_seconds);
+    if (portrait_of(newcomer, workload.last_session()) != last) {
+      throw std::runtime_error("the restart has changed the session that stepped last");
+    }
+    return fmt::format(R"("done_ns":{})", shm::monotonic_ns());
+  };
+  std::vector<Client> idlers;
+  commands["idle_clients"] = [&](double count) {
+    idlers.clear();
+    std::generate_n(std::back_inserter(idlers), static_cast<size_t>(count), [&] { return Client(socket); });
+    return "";
+  };
+  take_turns(commands);
+}
+
+void run(Arguments arguments) {
+  const uint32_t sessions = parse_sessions(arguments[0]);
+  const std::string_view load = arguments.size() > 3 ? arguments[3] : "tool_loop";
+  if (load == "routes") return run_routes(arguments[1], sessions);
+  const uint32_t clients = arguments.size() > 4 ? parse_number(arguments[4], 1U, limits::kClients) : 1;
+  run_tool_loop(arguments[1], sessions, parse_pace(arguments[2]), clients, timers_of(load));
+}
+
+}  // namespace
+}  // namespace agentgpu::perf
+
+int main(int argc, char** argv) {
+  return agentgpu::perf::run_driver(
+      {argv, argv + argc}, {"SESSIONS", "SOCKET", "PACE", "[LOAD]", "[CLIENTS]"}, agentgpu::perf::run);
+}

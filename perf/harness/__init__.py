@@ -1,0 +1,1 @@
+"""What every benchmark shares: servers and drivers, trials, tables and charts."""

@@ -1,0 +1,132 @@
+"""The part `memory`: agentgpud beside the bare rings, `tool_loop` in C++, and Redis without persistence."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from harness import open_loops
+from harness.outcome import ON_GPU, Headline, Outcome, Raw, Target, rounded
+from harness.processes import memory_bytes, serving
+from harness.servers import REDIS_SETTINGS, Setup, daemon_command
+from harness.trials import (
+    FLOOR,
+    HANDWRITTEN,
+    OURS,
+    REDIS,
+    Arena,
+    Subject,
+    Turn,
+    disturbance,
+    median_of,
+    p50_of,
+    rate_of,
+    ratio,
+    tabulate,
+    waiting_of,
+)
+
+OFFERS = (1000, 30_000, 300_000, 1_000_000, 3_000_000)  # Events a second.
+REPEATS_AN_OPEN_LOOP = 3
+WAITING_MIN = 0.05  # Of the client's time. With less, it may be the limit.
+
+SESSION_BYTES_MAX = 192
+VAR_BYTES = 8
+
+HEADLINES = {
+    FLOOR: "bare shared-memory rings, with no logic",
+    HANDWRITTEN: "the logic hand-written in C++, behind those rings",
+    OURS: "**agentgpu**",
+    REDIS: "Redis with the logic in Lua",
+}
+
+
+def empty_daemon_bytes(setup: Setup) -> int:
+    """Weigh a daemon with the smallest table."""
+    socket = setup.sockets / "empty.sock"
+    with serving(daemon_command(setup, socket, 1), None, socket) as empty:
+        return memory_bytes(empty.process.pid, "Rss")
+
+
+def measure(stack: ExitStack, setup: Setup) -> Raw:
+    """Run this part."""
+    arena = Arena(stack, setup)
+    starters: dict[str, Callable[[int], Subject]] = {
+        FLOOR: arena.floor,
+        HANDWRITTEN: arena.handwritten,
+        OURS: arena.daemon,
+    }
+    subjects = {name: start(setup.plan.sessions) for name, start in starters.items()}
+    if setup.redis:
+        subjects[REDIS] = arena.redis(setup.plan.sessions)
+    raw = arena.take_turns(subjects)
+    cases = open_loops.choose_cases({name: median_of(raw, name, rate_of) for name in subjects}, OFFERS)
+    repeats = max(setup.plan.repeats // REPEATS_AN_OPEN_LOOP, 1)
+    open_loops.take_turns(cases, subjects, repeats, setup.plan.seconds)
+    arena.finish()
+    return raw | {
+        "open_loops": cases,
+        "vars": subjects[OURS].driver.greeting["vars"],
+        "empty_daemon_bytes": empty_daemon_bytes(setup),
+        "redis_settings": REDIS_SETTINGS,
+    }
+
+
+def session_bytes(raw: Raw) -> float:
+    """Give each session's share of what the daemon has beyond an empty one."""
+    table_bytes: int = raw["subjects"][OURS]["resident_bytes"] - raw["empty_daemon_bytes"]
+    return table_bytes / int(raw["plan"]["sessions"])
+
+
+def judge_cpu(raw: Raw) -> list[Target]:
+    """Set the CPU engine's figures beside its goals."""
+    over_redis = ratio(raw, rate_of, OURS, REDIS) if REDIS in raw["subjects"] else None
+    return [
+        Target("rate, of the floor's", 100 * ratio(raw, rate_of, OURS, FLOOR), at_least=30, unit="%"),
+        Target(
+            "rate, of the hand-written C++'s",
+            100 * ratio(raw, rate_of, OURS, HANDWRITTEN),
+            at_least=75,
+            unit="%",
+        ),
+        Target("rate, to Redis's", over_redis, at_least=75),
+        Target("median round trip, to the floor's", ratio(raw, p50_of, OURS, FLOOR), at_most=2),
+        Target(
+            f"a session with {raw['vars']} vars and a 12-byte key",
+            session_bytes(raw),
+            at_most=SESSION_BYTES_MAX + VAR_BYTES * raw["vars"],
+            unit="bytes",
+        ),
+    ]
+
+
+def judge_gpu(raw: Raw) -> list[Target]:
+    """Set the CUDA engine's figures, if these are its, beside its goals."""
+
+    def median(figure: Callable[[Turn], float], scale: float) -> float | None:
+        return median_of(raw, OURS, figure) / scale if raw["engine"] == "cuda" else None
+
+    return [
+        Target(f"{ON_GPU}median round trip", median(p50_of, 1e3), at_most=8, unit="µs"),
+        Target(f"{ON_GPU}round trip, p99", median(lambda turn: turn["p99"], 1e3), at_most=15, unit="µs"),
+        Target(f"{ON_GPU}events a second, with one shard", median(rate_of, 1e6), at_least=50, unit="million"),
+    ]
+
+
+def present(raw: Raw) -> Outcome:
+    """Make this part's tables and goals."""
+    warnings = disturbance(raw) + [
+        f"The client hardly waited for {name}, so that server alone may be faster than its rate here."
+        for name in raw["subjects"]
+        if median_of(raw, name, waiting_of) < WAITING_MIN
+    ]
+    return Outcome(
+        f"In memory: servers on CPU {raw['server_cpu']}, clients on CPU {raw['client_cpu']}",
+        [tabulate(raw, "closed loop"), open_loops.tabulate(raw["open_loops"])],
+        (judge_cpu(raw) if raw["engine"] == "cpu" else []) + judge_gpu(raw),
+        warnings=warnings,
+        plots=open_loops.plots(raw["open_loops"]),
+        headlines=[
+            Headline(HEADLINES[name], False, median_of(raw, name, rate_of), median_of(raw, name, p50_of))
+            for name in raw["subjects"]
+        ],
+        remark=f"A session takes {rounded(session_bytes(raw))} bytes.",
+    )

@@ -1,0 +1,166 @@
+"""The part `restart`: from exec to the first right answer, beside the least that any recovery must do."""
+
+import statistics
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+
+from harness.outcome import Outcome, Raw, Table, Target, progress, rounded, spread
+from harness.processes import Driver, MeasurementError, Server, memory_bytes, starting
+from harness.servers import DurableDaemon, Setup
+
+START_SECONDS_MAX = 60
+HUGE_SHARE_MIN = 0.9  # Of the huge pages that the baseline asks for.
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A process's own memory, by the size of its pages."""
+
+    huge_bytes: int
+    small_bytes: int
+
+    @staticmethod
+    def of(pid: int) -> "Memory":
+        """Read it. The pages of files don't count."""
+        huge = memory_bytes(pid, "AnonHugePages")
+        return Memory(huge, memory_bytes(pid, "Anonymous") - huge)
+
+    def beyond(self, other: "Memory") -> "Memory":
+        """Give what this has more."""
+        return Memory(
+            max(self.huge_bytes - other.huge_bytes, 0), max(self.small_bytes - other.small_bytes, 0)
+        )
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """One run of perf_reread."""
+
+    elapsed_ns: int
+    read_ns: int
+    touch_ns: int
+    file_bytes: int
+    huge_bytes: int  # That it was given.
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A restart, and the baseline on the same files."""
+
+    files: int
+    baseline: Baseline
+    restart_ns: int
+
+    @property
+    def ratio(self) -> float:
+        """Compare the two."""
+        return self.restart_ns / self.baseline.elapsed_ns
+
+
+class Rig:
+    """A daemon that is killed again and again, and the one client that knows where its sessions are."""
+
+    def __init__(self, stack: ExitStack, setup: Setup) -> None:
+        """Start both, and open the sessions."""
+        self._stack = stack
+        self._setup = setup
+        self._daemon = DurableDaemon(setup, "restart", setup.plan.sessions)
+        self.server: Server = stack.enter_context(self._daemon.serving())
+        arguments = (setup.plan.sessions, self._daemon.socket, "disk")
+        self._driver = Driver(stack, None, setup.program("perf_agentgpud"), *arguments)
+
+    def step_all(self) -> None:
+        """Check that every session is there, by sending it an event."""
+        self._driver.ask("step_all")
+        if (found := self._daemon.sessions()) != self._setup.plan.sessions:
+            raise MeasurementError(f"agentgpud has {found:,} of {self._setup.plan.sessions:,} sessions")
+
+    def time_restart(self) -> int:
+        """Start the next daemon."""
+        start_ns = time.monotonic_ns()
+        self.server = self._stack.enter_context(starting(self._daemon.command, None, self._daemon.socket))
+        return self._driver.ask("first_answer", START_SECONDS_MAX)["done_ns"] - start_ns
+
+    def time_baseline(self, table: Memory) -> Baseline:
+        """Read and checksum the journal's files, and touch as much memory as the table takes."""
+        program = self._setup.program("perf_reread")
+        with ExitStack() as stack:
+            start_ns = time.monotonic_ns()
+            reread = Driver(stack, None, program, self._daemon.folder, table.huge_bytes, table.small_bytes)
+            done = reread.greeting
+            huge_bytes = Memory.of(reread.pid).huge_bytes
+        return Baseline(
+            done["done_ns"] - start_ns, done["read_ns"], done["touch_ns"], done["bytes"], huge_bytes
+        )
+
+    def take_turn(self, table: Memory) -> Turn:
+        """Kill the daemon after a spell of load, and time the baseline and the restart."""
+        self.step_all()
+        self.server.kill()
+        files = len(self._daemon.files())
+        # Unmeasured, so that both find the files cached and the free memory lately used.
+        self.time_baseline(table)
+        baseline = self.time_baseline(table)
+        return Turn(files, baseline, self.time_restart())
+
+
+def weigh_table(setup: Setup, rig: Rig) -> Memory:
+    """Restart once, and see what the daemon has beyond one with the smallest table."""
+    with DurableDaemon(setup, "restart-empty", 1).serving() as empty:
+        unavoidable = Memory.of(empty.process.pid)
+    rig.server.kill()
+    rig.time_restart()
+    return Memory.of(rig.server.process.pid).beyond(unavoidable)
+
+
+def tabulate(turns: list[Turn]) -> Table:
+    """Lay out the medians, and the range of the turns."""
+
+    def row(name: str, numbers: list[float], unit: str) -> list[str]:
+        return [name, f"{rounded(statistics.median(numbers))} {unit}", f"{spread(numbers)} {unit}"]
+
+    baselines = [turn.baseline for turn in turns]
+    return [
+        ["", "median", "its turns"],
+        row("journal", [baseline.file_bytes / 1e6 for baseline in baselines], "MB"),
+        row("baseline", [baseline.elapsed_ns / 1e6 for baseline in baselines], "ms"),
+        row("baseline: read and checksum", [baseline.read_ns / 1e6 for baseline in baselines], "ms"),
+        row("baseline: first touch", [baseline.touch_ns / 1e6 for baseline in baselines], "ms"),
+        row("agentgpud", [turn.restart_ns / 1e6 for turn in turns], "ms"),
+        row("agentgpud, to the baseline", [turn.ratio for turn in turns], "times"),
+    ]
+
+
+def measure(stack: ExitStack, setup: Setup) -> Raw:
+    """Run this part."""
+    plan = setup.plan
+    progress(f"  opening {plan.sessions:,} sessions")
+    rig = Rig(stack, setup)
+    table = weigh_table(setup, rig)
+    turns = []
+    for repeat in range(plan.repeats):
+        progress(f"  turn {repeat + 1} of {plan.repeats}")
+        turns.append(rig.take_turn(table))
+    rig.step_all()
+    return {"table": asdict(table), "turns": [asdict(turn) for turn in turns]}
+
+
+def present(raw: Raw) -> Outcome:
+    """Make this part's table and goal."""
+    table = Memory(**raw["table"])
+    turns = [Turn(turn["files"], Baseline(**turn["baseline"]), turn["restart_ns"]) for turn in raw["turns"]]
+    warnings = []
+    if any(turn.baseline.huge_bytes < HUGE_SHARE_MIN * table.huge_bytes for turn in turns):
+        warnings.append("The baseline got fewer huge pages than the daemon, so it is too slow.")
+    # The CUDA engine's table is not in the daemon's memory, so the baseline has nothing to match.
+    ratio = statistics.median(turn.ratio for turn in turns) if raw["engine"] == "cpu" else None
+    huge, small = rounded(table.huge_bytes / 1e6), rounded(table.small_bytes / 1e6)
+    return Outcome(
+        f"Restart: a table of {huge} MB in huge pages and {small} MB in small ones",
+        [tabulate(turns)],
+        [Target("restart, to the baseline's", ratio, at_most=2)],
+        warnings=warnings,
+        remark=f"A restart takes {rounded(statistics.median(turn.restart_ns for turn in turns) / 1e6)} ms, "
+        "with the journal in the page cache.",
+    )

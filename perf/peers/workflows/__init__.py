@@ -1,0 +1,1 @@
+"""tool_loop.toml on DBOS, LangGraph and Temporal. Each `on_*` module is a worker process."""

@@ -1,0 +1,1 @@
+"""The benchmarks of the Python package, which bench_python.py runs."""

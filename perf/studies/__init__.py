@@ -1,0 +1,1 @@
+"""Measurements that stand alone. `./dev bench-study NAME` runs one."""
