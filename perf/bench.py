@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure agentgpud beside its peers and the machine's own floors. docs/internals/performance.md has the method."""
+"""Measure agentgpud beside its peers. `./dev bench` runs this; see docs/internals/benchmark.md."""
 
 import argparse
 import json
@@ -30,7 +30,7 @@ def caveats(part: Part, plan: Plan, state_dir: Path) -> list[str]:
     """Say what keeps a part's figures from being comparable."""
     found = []
     if plan != part.plan:
-        size = f"{plan.sessions:,} sessions, {plan.repeats} turns of {plan.seconds} s"
+        size = f"{plan.sessions:,} sessions, {plan.repeats} trials of {plan.seconds} s"
         found.append(f"This is not the usual plan: {size}.")
     if part.uses_disk and (kind := machine.file_system(state_dir)) in machine.MEMORY_FILE_SYSTEMS:
         found.append(f"NO DISK was measured: {state_dir} is a {kind}. See --state-dir.")
@@ -85,7 +85,7 @@ def run(options: argparse.Namespace) -> None:
     hardware["file_system"] = machine.file_system(options.state_dir)
     print(f"{hardware['cpu']}; {options.engine} engine; state on {hardware['file_system']}", flush=True)
 
-    report: Raw = {"method": "docs/internals/performance.md", "machine": hardware, "parts": {}}
+    report: Raw = {"method": "docs/internals/benchmark.md", "machine": hardware, "parts": {}}
     for name, part in parts.items():
         progress(name)
         report["parts"][name] = raw = run_part(part, options, redis if part.uses_redis else None)
@@ -117,8 +117,8 @@ def parse_options() -> argparse.Namespace:
         help="put the figures in the report, pages and plots of this checkout, or of that one",
     )
     add("--sessions", type=int, help=f"default {SESSIONS}")
-    add("--repeats", type=int, help="turns for each subject")
-    add("--seconds", type=float, help="for one turn's rate")
+    add("--repeats", type=int, help="trials for each subject")
+    add("--seconds", type=float, help="for one trial's rate")
     add("--cpus", type=int, nargs=2, metavar=("SERVER", "CLIENT"), help="where the parts in memory pin them")
     options = parser.parse_args()
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure the Python package beside its peers and its first release. docs/internals/performance.md has the method."""
+"""Measure the Python package beside its peers and its first release. `./dev bench-python` runs this."""
 
 import argparse
 import json
@@ -51,7 +51,7 @@ def main() -> int:
         "--state-dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to measure"
     )
     parser.add_argument("--first-release", type=Path, required=True, help="the folder with its package")
-    parser.add_argument("--output", type=Path, metavar="FILE.json", help="also write every turn there")
+    parser.add_argument("--output", type=Path, metavar="FILE.json", help="also write every trial there")
     options = parser.parse_args()
     os.environ.pop("AGENTGPU_SOCKET", None)
     for ending in (signal.SIGTERM, signal.SIGHUP):

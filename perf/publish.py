@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""Write the figures of perf/reports/bench.json into README.md and docs/, and draw their plots. Nothing is measured.
+"""Write the figures of perf/reports/bench.json into README.md and docs/, and draw their charts.
 
+`./dev bench-publish` runs this. It measures nothing.
 Only what lies between the lines `<!-- figures: NAME -->` and `<!-- end -->` is replaced.
 """
 
@@ -36,7 +37,7 @@ def read_report(path: Path) -> Raw:
 
 
 def write_report(path: Path, report: Raw) -> None:
-    """Give each innermost object or list, such as a turn, one line."""
+    """Give each innermost object or list, such as a trial, one line."""
     text = re.sub(
         r"[{\[]\n[^{}\[\]]*\n *[}\]]",
         lambda innermost: re.sub(r"\n *", "", re.sub(r",\n *", ", ", innermost[0])),

@@ -1,4 +1,4 @@
-// The benchmark's agent: what it says next to `tool_loop`, and what it must hear back.
+// The benchmark's scripted agent: the event that it sends `tool_loop` next, and the decision that it expects.
 #pragma once
 
 #include <fmt/format.h>

@@ -22,7 +22,8 @@
 
 namespace agentgpu::bench {
 
-// Set it, also from a signal handler, and all but `Workload::close` fail as soon as nothing is in flight.
+// Once this is set, every method but `Workload::close` fails as soon as nothing is in flight. A signal
+// handler may set it.
 inline std::atomic<int> stop_signal = 0;
 
 // `Server` is `agentgpu::Client`, or anything else with its `name`, `text`, `submit`, `poll` and `wait`.
@@ -60,7 +61,7 @@ class Workload {
     for_each_agent([&](uint32_t i) { add_open(order[i]); },
                    [&](Agent& agent, const Decision& decision) { check_open(agent, decision); });
 
-    // In lockstep, all would send the same event at the same time and flatter the cohorts.
+    // In lockstep, all would send the same event at once, which would make the cohorts unrealistically large.
     const auto add_some = [&](uint32_t tag) {
       if (random() >> 63) add_event(tag);
     };

@@ -1,4 +1,4 @@
-// The workload of `agentgpuctl bench`, in turns, against a daemon that bench.py starts, and may restart.
+// Runs the workload of `agentgpuctl bench` against a daemon that bench.py starts, and may restart.
 // LOAD is `tool_loop`, the same with `no_timers` or `all_timers` armed, or `routes` for that of routes.hpp.
 #include <thread>
 
@@ -13,24 +13,24 @@ namespace {
 using namespace std::chrono_literals;
 
 // What a restart must leave as it was.
-struct Portrait {
+struct SessionState {
   uint64_t run;
   uint32_t call;
   Name state;
   std::vector<int64_t> vars;
 
-  bool operator==(const Portrait&) const = default;
+  bool operator==(const SessionState&) const = default;
 };
 
-Portrait portrait_of(Client& client, Session session) {
+SessionState state_of(Client& client, Session session) {
   client.submit(inspect(session));
   const std::optional<Decision> decision = client.wait(60s);
   if (!decision || decision->inspection == nullptr) throw std::runtime_error("cannot inspect a session");
-  Portrait portrait{.run = decision->run, .call = decision->call, .state = decision->state, .vars = {}};
+  SessionState state{.run = decision->run, .call = decision->call, .state = decision->state, .vars = {}};
   for (const Value& var : std::span(decision->inspection->vars, decision->inspection->var_count)) {
-    portrait.vars.push_back(var.value);
+    state.vars.push_back(var.value);
   }
-  return portrait;
+  return state;
 }
 
 // A new client, since one that rides out a restart would add the pauses between its attempts.
@@ -53,7 +53,7 @@ void run_routes(const std::string& socket, uint32_t sessions) {
     routes.use(static_cast<uint32_t>(count));
     return "";
   };
-  take_turns(commands);
+  serve_commands(commands);
 }
 
 bench::Timers timers_of(std::string_view load) {
@@ -66,34 +66,35 @@ bench::Timers timers_of(std::string_view load) {
 void run_tool_loop(const std::string& socket, uint32_t sessions, bench::Pace pace, uint32_t clients,
                    bench::Timers timers) {
   bench::load_program(socket);
-  Fleet fleet(socket, clients);
-  Client& client = fleet.first();
-  pace.in_flight_max = std::max(pace.in_flight_max, fleet.in_flight_min());
-  bench::Workload workload(fleet, sessions, pace);
+  ClientPool pool(socket, clients);
+  Client& client = pool.first();
+  pace.in_flight_max = std::max(pace.in_flight_max, pool.in_flight_min());
+  bench::Workload workload(pool, sessions, pace);
   workload.open(timers);
-  Portrait last = portrait_of(client, workload.last_session());
+  SessionState last = state_of(client, workload.last_session());
   report(fmt::format(R"("vars":{})", last.vars.size()));
 
   Commands commands = measurements_of(workload);
   commands["step_all"] = [&](double) {
     workload.step_all();
-    last = portrait_of(client, workload.last_session());
+    last = state_of(client, workload.last_session());
     return "";
   };
   commands["first_answer"] = [&](double patience_seconds) {
-    Client newcomer = connect_when_ready(socket, patience_seconds);
-    if (portrait_of(newcomer, workload.last_session()) != last) {
+    Client new_client = connect_when_ready(socket, patience_seconds);
+    if (state_of(new_client, workload.last_session()) != last) {
       throw std::runtime_error("the restart has changed the session that stepped last");
     }
     return fmt::format(R"("done_ns":{})", shm::monotonic_ns());
   };
-  std::vector<Client> idlers;
+  std::vector<Client> idle_clients;
   commands["idle_clients"] = [&](double count) {
-    idlers.clear();
-    std::generate_n(std::back_inserter(idlers), static_cast<size_t>(count), [&] { return Client(socket); });
+    idle_clients.clear();
+    std::generate_n(std::back_inserter(idle_clients), static_cast<size_t>(count),
+                    [&] { return Client(socket); });
     return "";
   };
-  take_turns(commands);
+  serve_commands(commands);
 }
 
 void run(Arguments arguments) {

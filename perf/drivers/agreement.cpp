@@ -158,17 +158,17 @@ class Lua final : public Side {
 
 class Comparison {
  public:
-  Comparison(std::string_view peer_name, Side& peer, bool is_tame)
-      : peer_name_(peer_name), peer_(peer), is_tame_(is_tame), mischief_(bench::kSeed, is_tame) {}
+  Comparison(std::string_view peer_name, Side& peer, bool is_for_lua)
+      : peer_name_(peer_name), peer_(peer), is_for_lua_(is_for_lua), generator_(bench::kSeed, is_for_lua) {}
 
   // Returns how many decisions agreed.
   uint64_t run(uint32_t batches) {
     for (View& view : views_) open(view);
     for (uint32_t batch = 0; batch < batches; ++batch) {
       send_events();
-      pass_time(mischief_.one_of({0, 1, 5, 15}) * device::kNsPerMs);
+      pass_time(generator_.one_of({0, 1, 5, 15}) * device::kNsPerMs);
       for (View& view : views_) {
-        if (has_ended(view) ? mischief_.one_in(2) : mischief_.one_in(100)) open(view);
+        if (has_ended(view) ? generator_.one_in(2) : generator_.one_in(100)) open(view);
       }
     }
     constexpr size_t kStates = handwritten::kFaulted + 1;
@@ -182,10 +182,10 @@ class Comparison {
  private:
   [[nodiscard]] bool has_ended(const View& view) const { return final_states_.contains(view.state); }
 
-  // Alone, since the order of run numbers within a round is the engine's own affair.
+  // One at a time, since the order of run numbers within a round is not specified.
   void open(View& view) {
     view = {.session = {bench::next_random(keys_), bench::next_random(keys_)}, .state = {}};
-    const std::array request{mischief_.open(view.session)};
+    const std::array request{generator_.open(view.session)};
     compare(engine_.ask(request), peer_.ask(request));
     if (view.run == 0) open(view);
   }
@@ -193,8 +193,8 @@ class Comparison {
   void send_events() {
     std::vector<Request> requests;
     for (View& view : views_) {
-      for (int64_t count = mischief_.one_of({0, 1, 1, 1, 2}); count > 0; --count) {
-        requests.push_back(mischief_.next(view));
+      for (int64_t count = generator_.one_of({0, 1, 1, 1, 2}); count > 0; --count) {
+        requests.push_back(generator_.next(view));
       }
     }
     compare(engine_.ask(requests), peer_.ask(requests));
@@ -239,15 +239,15 @@ class Comparison {
   // Lua's replies have no names for values, no reasons, and no flag for a session that was final already.
   std::string describe(Side& side, const Decision& d) const {
     std::string text = fmt::format("session {:x}, status {}", d.session.low, d.status);
-    if (!is_tame_) text += fmt::format(", reason {} '{}', tag {}", d.reason, side.text(d.subject), d.tag);
+    if (!is_for_lua_) text += fmt::format(", reason {} '{}', tag {}", d.reason, side.text(d.subject), d.tag);
     if (d.status == AGENTGPU_REFUSED) return text;
     text += fmt::format(", run {}, state {}", d.run, side.text(d.state));
     if (d.inspection != nullptr) return text + describe(side, *d.inspection);
-    const int flags = is_tame_ ? d.flags & ~AGENTGPU_FINAL : d.flags;
+    const int flags = is_for_lua_ ? d.flags & ~AGENTGPU_FINAL : d.flags;
     text += fmt::format(", flags {:#x}, call {} of {}", flags, d.call, d.count);
-    if (!is_tame_) text += fmt::format(" '{}'", side.text(d.effect));
+    if (!is_for_lua_) text += fmt::format(" '{}'", side.text(d.effect));
     for (uint32_t i = 0; i < d.value_count; ++i) {
-      text += fmt::format(", {} {}", is_tame_ ? "value" : side.text(d.value_names[i]), d.values[i]);
+      text += fmt::format(", {} {}", is_for_lua_ ? "value" : side.text(d.value_names[i]), d.values[i]);
     }
     return text;
   }
@@ -263,9 +263,9 @@ class Comparison {
 
   std::string_view peer_name_;
   Side& peer_;
-  bool is_tame_;
+  bool is_for_lua_;
   Engine engine_;
-  Mischief mischief_;
+  InputGenerator generator_;
   std::array<View, kAgents> views_{};
   uint64_t keys_ = bench::kSeed;
   uint64_t agreed_ = 0;

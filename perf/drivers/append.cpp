@@ -49,8 +49,8 @@ class Log {
 void run(Arguments arguments) {
   Log log(arguments[0], parse_number<size_t>(arguments[1], 1, kWriteBytesMax));
   report("");
-  take_turns({{"append", [&](double seconds) { return members_of(log.append(seconds)); }},
-              {"overwrite", [&](double seconds) { return members_of(log.overwrite(seconds)); }}});
+  serve_commands({{"append", [&](double seconds) { return members_of(log.append(seconds)); }},
+                  {"overwrite", [&](double seconds) { return members_of(log.overwrite(seconds)); }}});
 }
 
 }  // namespace

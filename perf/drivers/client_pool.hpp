@@ -9,9 +9,9 @@
 
 namespace agentgpu::perf {
 
-class Fleet {
+class ClientPool {
  public:
-  Fleet(const std::string& socket, uint32_t clients) {
+  ClientPool(const std::string& socket, uint32_t clients) {
     std::generate_n(std::back_inserter(members_), clients, [&] { return Member{Client(socket)}; });
   }
 
@@ -23,7 +23,7 @@ class Fleet {
   Name name(const std::string& text) { return first().name(text); }
   std::string_view text(Name name) { return first().text(name); }
 
-  // An agent keeps to one client, which so owns its session.
+  // An agent always uses the same client, which therefore owns its session.
   size_t submit(std::span<const Input> inputs) {
     if (members_.size() == 1) return first().submit(inputs);
     auto next = inputs.begin();
@@ -41,16 +41,16 @@ class Fleet {
     return next - inputs.begin();
   }
 
-  // Asks one client, and the next time another.
+  // Polls the clients round-robin.
   std::span<Decision> poll(std::span<Decision> room) {
     if (members_.size() == 1) return first().poll(room);
-    return waiting_.empty() ? room.first(0) : pass_turn(waiting_.front()->client.poll(room));
+    return waiting_.empty() ? room.first(0) : rotate(waiting_.front()->client.poll(room));
   }
 
   // Only while a decision is awaited.
   std::span<Decision> wait(std::span<Decision> room, std::chrono::milliseconds timeout) {
     if (members_.size() == 1) return first().wait(room, timeout);
-    return pass_turn(waiting_.front()->client.wait(room, timeout));
+    return rotate(waiting_.front()->client.wait(room, timeout));
   }
 
  private:
@@ -62,7 +62,7 @@ class Fleet {
     size_t awaited = 0;
   };
 
-  std::span<Decision> pass_turn(std::span<Decision> received) {
+  std::span<Decision> rotate(std::span<Decision> received) {
     Member* const member = waiting_.front();
     waiting_.pop_front();
     member->awaited -= received.size();

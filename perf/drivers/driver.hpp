@@ -1,7 +1,7 @@
-// What the drivers share: their side of the talk with bench.py.
+// What the drivers share: their side of the protocol with bench.py.
 //
 // A driver sets up and prints one line of JSON. Then it answers each line "COMMAND NUMBER" with another,
-// and uses no processor in between, so that several can take turns.
+// and uses no processor in between, so that the trials of several drivers can be interleaved.
 #pragma once
 
 #include <fmt/format.h>
@@ -90,7 +90,7 @@ Commands measurements_of(Subject& subject) {
 }
 
 // Returns at the end of the input.
-inline void take_turns(const Commands& commands) {
+inline void serve_commands(const Commands& commands) {
   std::string name;
   for (double number = 0; std::cin >> name >> number;) {
     const auto command = commands.find(name);

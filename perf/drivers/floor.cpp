@@ -102,7 +102,7 @@ class Server {
   uint32_t prefetched_ = 0;
 };
 
-// Runs in the child. It says once that it is ready, and then serves a turn for each byte it hears.
+// Runs in the child. It says once that it is ready, and then serves a trial for each byte it hears.
 void run_server(Shared& shared, uint32_t sessions, uint32_t cpu, int socket) {
   checked(prctl(PR_SET_PDEATHSIG, SIGKILL), "prctl");
   cpu_set_t cpus{};
@@ -121,7 +121,7 @@ class Client {
       : shared_(shared), socket_(socket), order_(bench::shuffled(sessions)) {}
 
   bench::Rate measure_rate(double seconds) {
-    start_turn();
+    start_trial();
     const uint64_t received_before = received_;
     const int64_t start_ns = shm::monotonic_ns();
     int64_t waited_ns = 0;
@@ -136,24 +136,24 @@ class Client {
     const bench::Rate rate{.events = received_ - received_before,
                            .elapsed_ns = shm::monotonic_ns() - start_ns,
                            .waited_ns = waited_ns};
-    end_turn();
+    end_trial();
     return rate;
   }
 
   bench::RoundTrip measure_round_trip(double seconds) {
-    start_turn();
+    start_trial();
     const auto exchange = [&] {
       send(1);
       drain();
     };
     const bench::RoundTrip round_trip = bench::time_round_trips(
         seconds, [] {}, exchange);
-    end_turn();
+    end_trial();
     return round_trip;
   }
 
   bench::RoundTrip measure_arrivals(std::vector<int64_t> times_ns) {
-    start_turn();
+    start_trial();
     const uint64_t first = sent_;
     const auto send_due = [&](uint32_t count) {
       if (count > 0) send(count);
@@ -165,7 +165,7 @@ class Client {
       for (uint64_t event = received_before; event != received_; ++event) answered.push_back(event - first);
     };
     const bench::RoundTrip latency = bench::time_arrivals(std::move(times_ns), send_due, collect);
-    end_turn();
+    end_trial();
     return latency;
   }
 
@@ -182,12 +182,12 @@ class Client {
     return session;
   }
 
-  void start_turn() {
+  void start_trial() {
     shm::store(shared_.running, 1, std::memory_order_relaxed);  // The system call orders it.
     checked(write(socket_, "", 1), "cannot wake the server");
   }
 
-  void end_turn() {
+  void end_trial() {
     shm::store(shared_.running, 0, std::memory_order_relaxed);  // It guards no data.
     if (wrong_ != 0) throw std::runtime_error("a record came back wrong");
   }
@@ -264,7 +264,7 @@ void run(Arguments arguments) {
   Client client(*shared, sessions, sockets[0]);
   if (char ready = 0; read(sockets[0], &ready, 1) != 1) throw std::runtime_error("the server did not start");
   report(fmt::format(R"("server_pid":{})", server));
-  take_turns(measurements_of(client));
+  serve_commands(measurements_of(client));
   close(sockets[0]);
   waitpid(server, nullptr, 0);
 }

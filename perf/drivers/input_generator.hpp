@@ -1,4 +1,4 @@
-// A seeded stream for `tool_loop` that reaches what the benchmark's does not: tight limits, failures,
+// Seeded inputs for the agreement check. They reach what the timed load does not: tight limits, failures,
 // timers, and events that are late, repeated or out of place.
 #pragma once
 
@@ -29,11 +29,11 @@ struct View {
   uint32_t answers = 0;  // Sent for that call.
 };
 
-class Mischief {
+class InputGenerator {
  public:
-  // A tame stream leaves out what tool_loop.lua lacks: sequence numbers, integers beyond 53 bits, the same
+  // A stream for Lua leaves out what tool_loop.lua lacks: sequence numbers, integers beyond 53 bits, the same
   // jitter, unknown names and inspections.
-  Mischief(uint64_t seed, bool is_tame) : random_(seed), is_tame_(is_tame) {}
+  InputGenerator(uint64_t seed, bool is_for_lua) : random_(seed), is_for_lua_(is_for_lua) {}
 
   bool one_in(uint64_t times) { return random_() % times == 0; }
   int64_t one_of(std::initializer_list<int64_t> choices) {
@@ -58,24 +58,25 @@ class Mischief {
     perhaps("turns", {2, 5});
     perhaps("wrap_up", {1, 7});
     perhaps("reserve", {5});
-    request.values.emplace_back("backoff_ms", is_tame_ ? 0 : perhaps_extreme(one_of({0, 1, 9, 30})));
-    if (!is_tame_ && one_in(50)) request.values.emplace_back("signature", 1);
+    request.values.emplace_back("backoff_ms", is_for_lua_ ? 0 : perhaps_extreme(one_of({0, 1, 9, 30})));
+    if (!is_for_lua_ && one_in(50)) request.values.emplace_back("signature", 1);
     return request;
   }
 
   Request next(View& view) {
     if (one_in(100)) return open(view.session);
-    if (!is_tame_ && one_in(8)) return {inspect(view.session), "", {}};
-    const bool is_apt = !one_in(5);
-    Request request = event_named(is_apt ? apt_event(view.state) : kEvents[random_() % kEvents.size()]);
+    if (!is_for_lua_ && one_in(8)) return {inspect(view.session), "", {}};
+    const bool is_expected = !one_in(5);
+    Request request =
+        event_named(is_expected ? expected_event(view.state) : kEvents[random_() % kEvents.size()]);
     Input& input = request.input = event(view.session, 0);
-    if (is_apt ? !one_in(20) : one_in(3)) {
+    if (is_expected ? !one_in(20) : one_in(3)) {
       input.call = one_in(20) ? view.call + 1 : view.call;
       input.index = one_in(10) ? static_cast<uint32_t>(random_() % (view.count + 1)) : next_copy(view);
     }
     input.run = one_in(40) ? view.run + 1 : one_in(2) ? view.run : 0;
     if (one_in(100)) ++input.session.high;
-    if (!is_tame_) run_wild(request);
+    if (!is_for_lua_) add_what_lua_lacks(request);
     return request;
   }
 
@@ -89,11 +90,11 @@ class Mischief {
   }
 
   int64_t perhaps_extreme(int64_t usual) {
-    return !is_tame_ && one_in(25) ? one_of({INT64_MAX, INT64_MAX - 1, INT64_MIN, -1, int64_t{1} << 40})
-                                   : usual;
+    return !is_for_lua_ && one_in(25) ? one_of({INT64_MAX, INT64_MAX - 1, INT64_MIN, -1, int64_t{1} << 40})
+                                      : usual;
   }
 
-  std::string_view apt_event(std::string_view state) {
+  std::string_view expected_event(std::string_view state) {
     if (state == "thinking") return one_in(5) ? "failure" : "reply";
     if (state == "acting") return "result";
     return state == "reserving" ? "reservation" : "message";
@@ -115,7 +116,7 @@ class Mischief {
       field("tokens", {0, 20});
       field("cost", {0, 0, 3});
     } else if (name == "failure") {
-      field("retry_after_ms", {0, 3, is_tame_ ? 2 : 25});
+      field("retry_after_ms", {0, 3, is_for_lua_ ? 2 : 25});
       field("permanent", {0, 0, 0, 0, 1});
     } else if (name == "reservation") {
       field("granted", {0, 1, 1});
@@ -126,7 +127,7 @@ class Mischief {
     return request;
   }
 
-  void run_wild(Request& request) {
+  void add_what_lua_lacks(Request& request) {
     std::ranges::shuffle(request.values, random_);
     if (one_in(4)) request.values.resize(request.values.size() / 2);
     if (one_in(100)) request.values.emplace_back("limit", 1);
@@ -138,7 +139,7 @@ class Mischief {
   }
 
   std::mt19937_64 random_;
-  bool is_tame_;
+  bool is_for_lua_;
   int64_t seq_ = 0;
 };
 

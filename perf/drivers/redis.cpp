@@ -18,7 +18,7 @@ void run(Arguments arguments) {
   bench::Workload workload(client, parse_sessions(arguments[0]), parse_pace(arguments[2]));
   workload.open();
   report("");
-  take_turns(measurements_of(workload));
+  serve_commands(measurements_of(workload));
   if (!client.fire_timers().empty()) throw std::runtime_error("a timer came due in Redis");
 }
 

@@ -55,7 +55,7 @@ void run(Arguments arguments) {
   const int64_t done_ns = shm::monotonic_ns();
   report(fmt::format(R"("done_ns":{},"read_ns":{},"touch_ns":{},"bytes":{},"checksum":{})", done_ns,
                      read_ns - start_ns, done_ns - read_ns, contents.bytes, contents.checksum));
-  take_turns({});
+  serve_commands({});
 }
 
 }  // namespace

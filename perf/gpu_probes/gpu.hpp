@@ -20,8 +20,8 @@ inline constexpr int64_t kPatienceNs = 5'000'000'000;
 template <typename Condition>
 [[nodiscard]] bool spin_until(Condition holds) {
   int64_t deadline_ns = 0;
-  for (uint32_t turn = 1; !holds(); ++turn) {
-    if (turn % 4096 != 0) continue;
+  for (uint32_t spins = 1; !holds(); ++spins) {
+    if (spins % 4096 != 0) continue;
     const int64_t now_ns = shm::monotonic_ns();
     if (deadline_ns == 0) deadline_ns = now_ns + kPatienceNs;
     if (now_ns > deadline_ns) return false;

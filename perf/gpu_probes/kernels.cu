@@ -126,9 +126,9 @@ __global__ void time_costs(Costs* costs) {
   costs->timer_step_ns = step_ns;
 }
 
-__global__ void burn(uint32_t* sink, uint32_t turns) {
+__global__ void burn(uint32_t* sink, uint32_t iterations) {
   uint32_t x = 2 * threadIdx.x + 1;
-  for (uint32_t i = 0; i < turns; ++i) x = x * x + 2;
+  for (uint32_t i = 0; i < iterations; ++i) x = x * x + 2;
   if (x == 0) *sink = x;  // Never, since it stays odd.
 }
 
@@ -148,8 +148,8 @@ void launch_produce(Pipe* pipe, uint32_t records, cudaStream_t stream) {
 
 void launch_costs(Costs* costs, cudaStream_t stream) { time_costs<<<1, 1, 0, stream>>>(costs); }
 
-void launch_burn(uint32_t* sink, uint32_t turns, uint32_t multiprocessors, cudaStream_t stream) {
-  burn<<<8 * multiprocessors, 256, 0, stream>>>(sink, turns);
+void launch_burn(uint32_t* sink, uint32_t iterations, uint32_t multiprocessors, cudaStream_t stream) {
+  burn<<<8 * multiprocessors, 256, 0, stream>>>(sink, iterations);
 }
 
 }  // namespace agentgpu::probes

@@ -81,6 +81,6 @@ void launch_consume(Pipe* pipe, uint32_t records, cudaStream_t stream);
 void launch_produce(Pipe* pipe, uint32_t records, cudaStream_t stream);
 void launch_costs(Costs* costs, cudaStream_t stream);
 // Arithmetic on every multiprocessor.
-void launch_burn(uint32_t* sink, uint32_t turns, uint32_t multiprocessors, cudaStream_t stream);
+void launch_burn(uint32_t* sink, uint32_t iterations, uint32_t multiprocessors, cudaStream_t stream);
 
 }  // namespace agentgpu::probes

@@ -10,7 +10,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kQuietSpell = 5ms;
+constexpr auto kIdleTime = 5ms;
 
 uint32_t trips() { return sized(200, 10); }
 
@@ -20,7 +20,7 @@ void time_empty_kernel(Findings& findings) {
   std::vector<int64_t> launches_ns;
   std::vector<int64_t> stops_ns;
   for (uint32_t i = 0; i < trips(); ++i) {
-    std::this_thread::sleep_for(kQuietSpell);
+    std::this_thread::sleep_for(kIdleTime);
     const int64_t start_ns = shm::monotonic_ns();
     Echo kernel(stream, mailbox);
     kernel.round_trip();
@@ -36,7 +36,7 @@ uint64_t time_daemon(Findings& findings, const std::string& name, Parking parkin
   const ctl::stage::TemporaryFolder folder;
   Daemon daemon(folder, parking);
   const auto be_quiet = [&] {
-    std::this_thread::sleep_for(kQuietSpell);
+    std::this_thread::sleep_for(kIdleTime);
     if (parking == Parking::kWhenQuiet) daemon.await_parked();
   };
   be_quiet();

@@ -1,4 +1,4 @@
-"""What the figures are taken on."""
+"""Describes the machine, and chooses its processors for a benchmark."""
 
 import os
 import platform

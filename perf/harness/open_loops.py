@@ -19,25 +19,25 @@ def choose_cases(rates: Mapping[str, float], offers: Sequence[int]) -> list[Raw]
     ]
 
 
-def take_turns(cases: Sequence[Raw], subjects: Mapping[str, Subject], repeats: int, seconds: float) -> None:
-    """Fill in the cases' turns. In one turn all get the same arrivals."""
+def run_trials(cases: Sequence[Raw], subjects: Mapping[str, Subject], repeats: int, seconds: float) -> None:
+    """Fill in the cases' trials. In one trial all get the same arrivals."""
     for repeat, case in alternating(cases, repeats):
         subject = subjects[case["subject"]]
         subject.prepare()
         subject.driver.ask("offer", case["offered"])
         subject.driver.ask("seed", repeat)
-        turn = subject.load("open_loop", seconds)
-        case["turns"].append({"samples": turn.pop("events"), **turn})
+        trial = subject.load("open_loop", seconds)
+        case["turns"].append({"samples": trial.pop("events"), **trial})
 
 
 def tabulate(cases: Sequence[Raw]) -> Table:
     """Lay out the latencies by the load that was offered."""
-    table = [["open loop", "events a second", "p50", "p99", "p99.9", "worst turn's p99", "CPU an event"]]
+    table = [["open loop", "events a second", "p50", "p99", "p99.9", "worst trial's p99", "CPU an event"]]
     for case in cases:
-        turns = case["turns"]
-        p50, p99, p999 = percentile_cells(turns)
-        worst = p99 and microseconds(max(turn["p99"] for turn in turns))
-        cpu = cpu_cell(turns, "samples")
+        trials = case["turns"]
+        p50, p99, p999 = percentile_cells(trials)
+        worst = p99 and microseconds(max(trial["p99"] for trial in trials))
+        cpu = cpu_cell(trials, "samples")
         table.append([case["subject"], f"{case['offered']:,}", p50, p99, p999, worst, cpu])
     return table
 
@@ -46,6 +46,8 @@ def plots(cases: Sequence[Raw]) -> list[Plot]:
     """Draw the medians, unless no subject could take even the least load."""
     lines: dict[str, Line] = {}
     for case in cases:
-        lines.setdefault(case["subject"], {})[case["offered"]] = [turn["p50"] / 1e3 for turn in case["turns"]]
+        lines.setdefault(case["subject"], {})[case["offered"]] = [
+            trial["p50"] / 1e3 for trial in case["turns"]
+        ]
     plot = Plot("open-loop", "events a second offered", "median latency, µs", lines, is_y_logarithmic=True)
     return [plot] if lines else []

@@ -1,4 +1,4 @@
-"""What a part of the benchmark gives, and how that is printed: as Markdown, for docs/internals/performance.md."""
+"""The tables, charts and goals that a part of the benchmark produces, and their Markdown."""
 
 import sys
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.plots import Plot
 
-Raw = dict[str, Any]  # Plain JSON: what a part has measured, turn by turn.
+Raw = dict[str, Any]  # Plain JSON: what a part has measured, trial by trial.
 Table = list[list[str]]  # The first row is the heading.
 
 ON_GPU = "on an H100: "  # Starts the name of a goal.
@@ -65,7 +65,7 @@ class Outcome:
     title: str
     tables: list[Table]
     targets: list[Target]
-    details: dict[str, object] = field(default_factory=dict)  # What `report` keeps of the turns.
+    details: dict[str, object] = field(default_factory=dict)  # What `report` keeps of the trials.
     warnings: list[str] = field(default_factory=list)
     plots: list[Plot] = field(default_factory=list)
     headlines: list[Headline] = field(default_factory=list)

@@ -10,12 +10,12 @@ WIDTH, HEIGHT = 640, 280
 LEFT, RIGHT, TOP, BOTTOM = 56, 500, 36, 236
 COLOURS = {"agentgpud": "#0072b2", "hand-written": "#009e73", "floor": "#666", "Redis": "#d55e00"}
 
-Line = dict[int, list[float]]  # For each x, the figures of its turns.
+Line = dict[int, list[float]]  # For each x, the figures of its trials.
 
 
 @dataclass(frozen=True)
 class Plot:
-    """Lines through the medians of the turns, with bars from the least to the greatest."""
+    """Lines through the medians of the trials, with bars from the least to the greatest."""
 
     name: str
     x_label: str
@@ -76,9 +76,9 @@ def frame(plot: Plot, x: Axis, y: Axis) -> Iterator[str]:
 
 def stroke(line: Line, x: Axis, y: Axis) -> str:
     """Draw one line with its bars, in the colour of its group."""
-    medians = " ".join(f"{x.place(at)},{y.place(statistics.median(turns))}" for at, turns in line.items())
+    medians = " ".join(f"{x.place(at)},{y.place(statistics.median(trials))}" for at, trials in line.items())
     bars = "".join(
-        f"M{x.place(at)} {y.place(min(turns))}V{y.place(max(turns))}" for at, turns in line.items()
+        f"M{x.place(at)} {y.place(min(trials))}V{y.place(max(trials))}" for at, trials in line.items()
     )
     return f'<polyline points="{medians}" fill="none" stroke-width="2"/><path d="{bars}"/>'
 
@@ -86,7 +86,7 @@ def stroke(line: Line, x: Axis, y: Axis) -> str:
 def svg(plot: Plot) -> str:
     """Give the file's text."""
     lines = {name: line for name, line in plot.lines.items() if line}
-    values = [value for line in lines.values() for turns in line.values() for value in turns]
+    values = [value for line in lines.values() for trials in line.values() for value in trials]
     x = Axis(sorted({at for line in lines.values() for at in line}), LEFT + 16, RIGHT - 16, True)
     y = Axis(y_ticks(values, plot.is_y_logarithmic), BOTTOM, TOP, plot.is_y_logarithmic)
     size = f'width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}"'

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-PATIENCE_SECONDS = 300  # For any one answer. Redis takes longest, to open its sessions.
+TIMEOUT_SECONDS = 300  # For any one answer. Redis takes longest, to open its sessions.
 
 Process = subprocess.Popen[str]
 
@@ -31,10 +31,10 @@ def output_of(*command: object) -> str:
 
 def wait_until(holds: Callable[[], bool], what: str) -> None:
     """Sleep until something holds."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not holds():
         if time.monotonic() > deadline:
-            raise MeasurementError(f"waited {PATIENCE_SECONDS} s for {what}")
+            raise MeasurementError(f"waited {TIMEOUT_SECONDS} s for {what}")
         time.sleep(0.02)
 
 
@@ -77,11 +77,11 @@ class Server:
         with socket.socket(socket.AF_UNIX) as probe:
             return probe.connect_ex(str(self.socket)) == 0
 
-    def freeze(self) -> None:
-        """Stop it and its children, so that they do no background work in another's turn."""
+    def suspend(self) -> None:
+        """Stop it and its children, so that they do no background work in another's trial."""
         os.killpg(self.process.pid, signal.SIGSTOP)
 
-    def thaw(self) -> None:
+    def resume(self) -> None:
         """Let them go on."""
         os.killpg(self.process.pid, signal.SIGCONT)
 
@@ -121,7 +121,7 @@ class Driver:
         self._name = program.name
         self._process = stack.enter_context(running([program, *arguments], cpu, subprocess.PIPE))
         self.pid = self._process.pid
-        self.greeting = self._answer()
+        self.setup_facts = self._answer()
 
     def ask(self, command: str, number: float = 0) -> dict[str, int]:
         """Have it carry out one command."""
@@ -130,14 +130,14 @@ class Driver:
 
     def finish(self) -> None:
         """Let the program make its last checks and end."""
-        self._process.communicate(timeout=PATIENCE_SECONDS)
+        self._process.communicate(timeout=TIMEOUT_SECONDS)
         if self._process.returncode != 0:
             raise MeasurementError(f"{self._name} failed")
 
     def _answer(self) -> dict[str, int]:
         output = self._process.stdout
-        if output is None or not select.select([output], [], [], PATIENCE_SECONDS)[0]:
-            raise MeasurementError(f"{self._name} gave no answer in {PATIENCE_SECONDS} s")
+        if output is None or not select.select([output], [], [], TIMEOUT_SECONDS)[0]:
+            raise MeasurementError(f"{self._name} gave no answer in {TIMEOUT_SECONDS} s")
         line = output.readline()
         if not line:
             raise MeasurementError(f"{self._name} failed")

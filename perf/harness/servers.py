@@ -1,4 +1,4 @@
-"""How agentgpud and Redis are set up for a benchmark, and what they say about themselves."""
+"""The settings of a benchmark run, and how it starts and queries agentgpud and Redis."""
 
 import json
 import os
@@ -68,7 +68,7 @@ def status_of(setup: Setup, socket: Path) -> Raw:
 
 
 class DurableDaemon:
-    """The place of an agentgpud with a state folder, which one process after another may fill."""
+    """The socket and state folder of a durable agentgpud, which may be started on them many times."""
 
     def __init__(self, setup: Setup, name: str, sessions_max: int) -> None:
         """Choose its socket and its folder."""
@@ -113,7 +113,7 @@ def find_redis() -> str:
 
 
 class Redis:
-    """The place of a private Redis."""
+    """The socket and command line of a private Redis."""
 
     def __init__(self, setup: Setup, name: str, settings: Mapping[str, str]) -> None:
         """Choose its socket. Its files go into the state folder."""

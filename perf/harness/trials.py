@@ -1,4 +1,8 @@
-"""What the parts in memory share: pinned subjects that take turns, and the figures of those turns."""
+"""Runs interleaved trials of servers in memory, and computes their figures.
+
+A subject is one of the things that a table compares, and a trial is one timed measurement of it.
+Reports list a subject's trials under the key "turns".
+"""
 
 import statistics
 import time
@@ -25,7 +29,7 @@ BUSY_SHARE_MIN = 0.9  # Of a core, for a process that spins on it.
 PERCENTILES = {"p50": 0.5, "p99": 0.99, "p999": 0.999}
 SAMPLES_ABOVE_MIN = 3  # A percentile with fewer is not shown.
 
-Turn = dict[str, int]
+Trial = dict[str, int]
 Key = TypeVar("Key")
 
 
@@ -35,17 +39,17 @@ class Subject:
 
     driver: Driver
     server_pid: int
-    prepare: Callable[[], object] = lambda: None  # Before each turn, if several subjects share a server.
-    others: Sequence[Driver] = ()  # They join in for the rate.
+    prepare: Callable[[], object] = lambda: None  # Before each trial, if several subjects share a server.
+    others: Sequence[Driver] = ()  # Further clients, which add load while the rate is measured.
 
-    def load(self, command: str, seconds: float) -> Turn:
+    def load(self, command: str, seconds: float) -> Trial:
         """Add to the driver's answer what both sides have used meanwhile."""
         pids = {"server_cpu_ns": self.server_pid, "client_cpu_ns": self.driver.pid}
         before = {name: cpu_seconds(pid) for name, pid in pids.items()}
         answer = self._ask_all(command, seconds) if self.others else self.driver.ask(command, seconds)
         return answer | {name: round((cpu_seconds(pid) - before[name]) * 1e9) for name, pid in pids.items()}
 
-    def take_turn(self, seconds: float) -> Turn:
+    def run_trial(self, seconds: float) -> Trial:
         """Measure the rate and then the round trip."""
         self.prepare()
         self.load("rate", seconds * WARM_UP_SHARE)
@@ -53,7 +57,7 @@ class Subject:
         trips = self.driver.ask("round_trip", seconds * ROUND_TRIP_SHARE)
         return {**rate, "samples": trips.pop("events"), **trips}
 
-    def _ask_all(self, command: str, seconds: float) -> Turn:
+    def _ask_all(self, command: str, seconds: float) -> Trial:
         """Add up rates. The time is from before the first begins until the last has answered."""
         drivers = [self.driver, *self.others]
         with ThreadPoolExecutor(len(drivers)) as threads:
@@ -64,7 +68,7 @@ class Subject:
         return {"events": events, "elapsed_ns": elapsed_ns, "waited_ns": waited_ns // len(rates)}
 
 
-class Arena:
+class Testbed:
     """Starts servers on one core and their drivers on another."""
 
     def __init__(self, stack: ExitStack, setup: Setup) -> None:
@@ -78,7 +82,7 @@ class Arena:
     def floor(self, sessions: int) -> Subject:
         """Start the bare rings, whose driver forks its own server."""
         driver = self._drive("perf_floor", sessions, self._server_cpu)
-        return Subject(driver, driver.greeting["server_pid"])
+        return Subject(driver, driver.setup_facts["server_pid"])
 
     def handwritten(self, sessions: int) -> Subject:
         """Start `tool_loop` in C++, under the daemon's own driver."""
@@ -94,7 +98,7 @@ class Arena:
         self._daemon_sockets[pid] = socket
         return Subject(self._drive("perf_agentgpud", sessions, socket, "memory", load, clients), pid)
 
-    def crowd(self, sessions: int, shards: int, clients: int) -> Subject:
+    def sharded_daemon(self, sessions: int, shards: int, clients: int) -> Subject:
         """Start agentgpud, and client processes that share the sessions. Nothing is pinned."""
         socket = self._new_socket()
         room = sessions + sessions // 10 + 100 * shards  # Keys don't spread over the shards quite evenly.
@@ -119,13 +123,13 @@ class Arena:
         wait_until(lambda: ask()["parked"], "agentgpud to park")
         return ask()
 
-    def take_turns(self, subjects: Mapping[str, Subject]) -> Raw:
+    def run_trials(self, subjects: Mapping[str, Subject]) -> Raw:
         """Interleave them, so that a change in the machine's speed hits them all."""
         plan = self._setup.plan
         results: Raw = {name: {"turns": []} for name in subjects}
         for repeat, name in alternating(list(subjects), plan.repeats):
             subject, result = subjects[name], results[name]
-            result["turns"].append(subject.take_turn(plan.seconds))
+            result["turns"].append(subject.run_trial(plan.seconds))
             if repeat == plan.repeats - 1:
                 result["resident_bytes"] = memory_bytes(subject.server_pid, "Rss")
                 result["huge_page_bytes"] = memory_bytes(subject.server_pid, "AnonHugePages")
@@ -150,74 +154,74 @@ class Arena:
 
 
 def alternating(keys: Sequence[Key], repeats: int) -> Iterator[tuple[int, Key]]:
-    """Go through them again and again. The order turns round each time, so that a drift favours none."""
+    """Repeat the keys. The order reverses each time, so that a drift favours none."""
     for repeat in range(repeats):
-        progress(f"  turn {repeat + 1} of {repeats}")
+        progress(f"  trial {repeat + 1} of {repeats}")
         for key in reversed(keys) if repeat % 2 else keys:
             yield repeat, key
 
 
-def rate_of(turn: Turn) -> float:
+def rate_of(trial: Trial) -> float:
     """Give the events a second."""
-    return turn["events"] * 1e9 / turn["elapsed_ns"]
+    return trial["events"] * 1e9 / trial["elapsed_ns"]
 
 
-def p50_of(turn: Turn) -> float:
+def p50_of(trial: Trial) -> float:
     """Give the median round trip in nanoseconds."""
-    return turn["p50"]
+    return trial["p50"]
 
 
-def waiting_of(turn: Turn) -> float:
+def waiting_of(trial: Trial) -> float:
     """Give the share of the time in which the client had nothing to do."""
-    return turn["waited_ns"] / turn["elapsed_ns"]
+    return trial["waited_ns"] / trial["elapsed_ns"]
 
 
-def figures(raw: Raw, name: str, figure: Callable[[Turn], float]) -> list[float]:
-    """Give one figure of each of a subject's turns."""
+def figures(raw: Raw, name: str, figure: Callable[[Trial], float]) -> list[float]:
+    """Give one figure of each of a subject's trials."""
     return list(map(figure, raw["subjects"][name]["turns"]))
 
 
-def median_of(raw: Raw, name: str, figure: Callable[[Turn], float]) -> float:
-    """Give the median of one figure over a subject's turns."""
+def median_of(raw: Raw, name: str, figure: Callable[[Trial], float]) -> float:
+    """Give the median of one figure over a subject's trials."""
     return statistics.median(figures(raw, name, figure))
 
 
-def ratio(raw: Raw, figure: Callable[[Turn], float], name: str, other: str) -> float:
-    """Compare two subjects turn by turn, and take the median."""
+def ratio(raw: Raw, figure: Callable[[Trial], float], name: str, other: str) -> float:
+    """Compare two subjects trial by trial, and take the median."""
     pairs = zip(figures(raw, name, figure), figures(raw, other, figure), strict=True)
     return statistics.median(one / another for one, another in pairs)
 
 
-def percentile_cells(turns: Sequence[Turn]) -> list[str]:
-    """Write the medians of the turns' percentiles."""
-    samples = statistics.median(turn["samples"] for turn in turns)
+def percentile_cells(trials: Sequence[Trial]) -> list[str]:
+    """Write the medians of the trials' percentiles."""
+    samples = statistics.median(trial["samples"] for trial in trials)
     return [
-        microseconds(statistics.median(turn[name] for turn in turns))
+        microseconds(statistics.median(trial[name] for trial in trials))
         if samples * (1 - part) >= SAMPLES_ABOVE_MIN
         else ""
         for name, part in PERCENTILES.items()
     ]
 
 
-def cpu_cell(turns: Sequence[Turn], events: str = "events") -> str:
+def cpu_cell(trials: Sequence[Trial], events: str = "events") -> str:
     """Write the server's time for an event."""
-    return f"{rounded(statistics.median(turn['server_cpu_ns'] / turn[events] for turn in turns))} ns"
+    return f"{rounded(statistics.median(trial['server_cpu_ns'] / trial[events] for trial in trials))} ns"
 
 
 def tabulate(raw: Raw, heading: str) -> Table:
     """Lay out each subject's medians."""
-    rates, trips = ["events a second", "its turns"], ["round trip, p50", "p99", "p99.9"]
+    rates, trips = ["events a second", "its trials"], ["round trip, p50", "p99", "p99.9"]
     table = [[heading, *rates, *trips, "CPU an event", "memory", "client waits"]]
     for name, result in raw["subjects"].items():
-        turns = result["turns"]
+        trials = result["turns"]
         rate, each = median_of(raw, name, rate_of), figures(raw, name, rate_of)
         table.append(
             [
                 name,
                 rounded(rate),
                 f"{min(each) / rate - 1:+.0%} to {max(each) / rate - 1:+.0%}",
-                *percentile_cells(turns),
-                cpu_cell(turns),
+                *percentile_cells(trials),
+                cpu_cell(trials),
                 f"{rounded(result['resident_bytes'] / 1e6)} MB",
                 f"{median_of(raw, name, waiting_of):.0%}",
             ]
@@ -227,7 +231,7 @@ def tabulate(raw: Raw, heading: str) -> Table:
 
 def disturbance(raw: Raw) -> list[str]:
     """Warn if something else ran: on an idle machine both sides have all of their cores during a rate."""
-    turns = [turn for result in raw["subjects"].values() for turn in result["turns"]]
-    shares = [min(turn["server_cpu_ns"], turn["client_cpu_ns"]) / turn["elapsed_ns"] for turn in turns]
-    is_calm = statistics.median(shares) >= BUSY_SHARE_MIN
-    return [] if is_calm else ["Other work took part of the cores, so these figures are not reliable."]
+    trials = [trial for result in raw["subjects"].values() for trial in result["turns"]]
+    shares = [min(trial["server_cpu_ns"], trial["client_cpu_ns"]) / trial["elapsed_ns"] for trial in trials]
+    is_undisturbed = statistics.median(shares) >= BUSY_SHARE_MIN
+    return [] if is_undisturbed else ["Other work took part of the cores, so these figures are not reliable."]

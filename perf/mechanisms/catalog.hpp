@@ -36,14 +36,14 @@ inline std::unique_ptr<device::Backend> make_backend(std::string_view engine, La
   return device::make_cuda_backend(gpu, device::kGpuPatience, nap);
 }
 
-inline void add_schedulers(std::vector<Contender>& contenders, std::string_view engine) {
+inline void add_schedulers(std::vector<Entry>& entries, std::string_view engine) {
   for (const Predicate predicate : {Predicate::kAllSessions, Predicate::kOwnSession}) {
-    for (const Launch launch : {Launch::kOncePerTurn, Launch::kOncePerRound}) {
+    for (const Launch launch : {Launch::kOncePerTrial, Launch::kOncePerRound}) {
       const auto make = [=](const Task& task) {
         return std::make_unique<Scheduler>(task, make_backend(engine, launch), launch, predicate);
       };
-      contenders.push_back(
-          {fmt::format("{}_{}_{}", engine, launch == Launch::kOncePerTurn ? "resident" : "relaunched",
+      entries.push_back(
+          {fmt::format("{}_{}_{}", engine, launch == Launch::kOncePerTrial ? "resident" : "relaunched",
                        predicate == Predicate::kOwnSession ? "chained" : "stepped"),
            engine, predicate, make});
     }
@@ -51,27 +51,27 @@ inline void add_schedulers(std::vector<Contender>& contenders, std::string_view 
 }
 
 template <typename Kind>
-Contender contender(const char* name, std::string_view engine) {
+Entry entry(const char* name, std::string_view engine) {
   return {name, engine, Predicate::kAllSessions, [engine](const Task& task) {
             if (engine == "cuda") require_gpu();
             return std::make_unique<Kind>(task);
           }};
 }
 
-inline std::vector<Contender> all_contenders() {
-  std::vector contenders{contender<CpuCore>("cpu_core", "cpu")};
+inline std::vector<Entry> catalog() {
+  std::vector entries{entry<CpuCore>("cpu_core", "cpu")};
 #ifdef AGENTGPU_HAS_CUDA
-  contenders.push_back(contender<HostRoundTrip>("host_round_trip", "cuda"));
-  contenders.push_back(contender<TailLaunch>("tail_launch", "cuda"));
-  contenders.push_back(contender<ConditionalNodes>("conditional_nodes", "cuda"));
-  contenders.push_back(contender<FixedNestedGraph>("fixed_nested_graph", "cuda"));
-  contenders.push_back(contender<NoDecision>("no_decision", "cuda"));
-  contenders.push_back(contender<OneKernel>("one_kernel", "cuda"));
-  contenders.push_back(contender<PersistentKernel>("persistent_kernel", "cuda"));
+  entries.push_back(entry<HostRoundTrip>("host_round_trip", "cuda"));
+  entries.push_back(entry<TailLaunch>("tail_launch", "cuda"));
+  entries.push_back(entry<ConditionalNodes>("conditional_nodes", "cuda"));
+  entries.push_back(entry<FixedNestedGraph>("fixed_nested_graph", "cuda"));
+  entries.push_back(entry<NoDecision>("no_decision", "cuda"));
+  entries.push_back(entry<OneKernel>("one_kernel", "cuda"));
+  entries.push_back(entry<PersistentKernel>("persistent_kernel", "cuda"));
 #endif
-  add_schedulers(contenders, "cpu");
-  add_schedulers(contenders, "cuda");
-  return contenders;
+  add_schedulers(entries, "cpu");
+  add_schedulers(entries, "cuda");
+  return entries;
 }
 
 }  // namespace agentgpu::mechanisms

@@ -30,24 +30,24 @@ uint32_t number(std::string_view flag, std::string_view text, uint32_t max) {
   return value;
 }
 
-std::vector<Contender> contenders_named(std::span<char* const> names) {
-  std::vector contenders = all_contenders();
-  if (names.empty()) return contenders;
-  std::ranges::move(planted_contenders(), std::back_inserter(contenders));
+std::vector<Entry> entries_named(std::span<char* const> names) {
+  std::vector entries = catalog();
+  if (names.empty()) return entries;
+  std::ranges::move(planted_entries(), std::back_inserter(entries));
   for (const std::string_view name : names) {
-    if (std::ranges::find(contenders, name, &Contender::name) != contenders.end()) continue;
+    if (std::ranges::find(entries, name, &Entry::name) != entries.end()) continue;
     std::string known;
-    for (const Contender& contender : contenders) known += " " + contender.name;
+    for (const Entry& entry : entries) known += " " + entry.name;
     refuse(fmt::format("there is no mechanism '{}', only{}\n", name, known));
   }
-  std::erase_if(contenders, [&](const Contender& one) { return std::ranges::count(names, one.name) == 0; });
-  return contenders;
+  std::erase_if(entries, [&](const Entry& one) { return std::ranges::count(names, one.name) == 0; });
+  return entries;
 }
 
 void skip_gpu(Study& study) {
-  for (Contender& contender : study.contenders) {
-    if (contender.engine == "cpu") continue;
-    contender.make = [](const Task&) -> std::unique_ptr<Mechanism> { throw Skip("--cpu-only was given"); };
+  for (Entry& entry : study.entries) {
+    if (entry.engine == "cpu") continue;
+    entry.make = [](const Task&) -> std::unique_ptr<Mechanism> { throw Skip("--cpu-only was given"); };
   }
 }
 
@@ -59,7 +59,7 @@ Study parse(int argc, char** argv) {
   bool is_cpu_only = false;
   for (int flag = 0; (flag = getopt_long(argc, argv, "", kOptions.data(), nullptr)) != -1;) {
     switch (flag) {
-      case 't': study.turns = number("--turns", optarg, kTurnsMax); break;
+      case 't': study.trials = number("--turns", optarg, kTrialsMax); break;
       case 'p':
         study.patience = std::chrono::seconds(number("--patience", optarg, kPatienceSecondsMax));
         break;
@@ -68,21 +68,21 @@ Study parse(int argc, char** argv) {
       default: refuse("");  // getopt has named the cause.
     }
   }
-  study.contenders = contenders_named({argv + optind, argv + argc});
+  study.entries = entries_named({argv + optind, argv + argc});
   if (is_cpu_only) skip_gpu(study);
   return study;
 }
 
 int run(const Study& study) {
-  const shm::Mapped<Board> board(shm::create_memfd("board", sizeof(Board)), shm::Access::kReadWrite);
+  const shm::Mapped<Results> results(shm::create_memfd("results", sizeof(Results)), shm::Access::kReadWrite);
   // So that a study that is told to stop still prints the settings that it has completed.
   const ctl::stage::HeldSignals signals;
   try {
-    supervise(study, *board, signals);
+    supervise(study, *results, signals);
   } catch (const std::exception& error) {
     fmt::print(stderr, "perf_mechanisms: {}\n", error.what());
   }
-  const Report report(study, *board);
+  const Report report(study, *results);
   report.json().print();
   report.print_failures();
   return std::fflush(stdout) == 0 && report.has_passed() ? EXIT_SUCCESS : EXIT_FAILURE;

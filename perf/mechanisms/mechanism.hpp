@@ -20,9 +20,9 @@ class Mechanism {
  public:
   virtual ~Mechanism() = default;
 
-  // Outside its turn, a mechanism keeps neither a core nor the GPU busy.
-  virtual void begin_turn() {}
-  virtual void end_turn() {}
+  // Outside its trial, a mechanism keeps neither a core nor the GPU busy.
+  virtual void begin_trial() {}
+  virtual void end_trial() {}
 
   virtual void reset() = 0;
   // The timed part. It returns once the host knows that the last epoch is over.
@@ -33,7 +33,8 @@ class Mechanism {
   [[nodiscard]] virtual uint32_t launches() const { return 0; }
 };
 
-struct Contender {
+// A mechanism as the catalog lists it.
+struct Entry {
   std::string name;
   std::string_view engine;
   Predicate predicate;

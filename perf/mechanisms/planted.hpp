@@ -27,10 +27,10 @@ class Planted final : public CpuCore {
 };
 
 // They run only when named.
-inline std::vector<Contender> planted_contenders() {
+inline std::vector<Entry> planted_entries() {
   const auto plant = [](const char* name, Planted::Fault fault) {
-    return Contender{name, "cpu", Predicate::kAllSessions,
-                     [fault](const Task& task) { return std::make_unique<Planted>(task, fault); }};
+    return Entry{name, "cpu", Predicate::kAllSessions,
+                 [fault](const Task& task) { return std::make_unique<Planted>(task, fault); }};
   };
   return {plant("planted_state", [](Strip& last) { ++last.cost[Strip::kSessions - 1]; }),
           plant("planted_decision", [](Strip& last) { last.path[0] ^= 4; }),

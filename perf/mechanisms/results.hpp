@@ -23,8 +23,8 @@ inline constexpr size_t kGoalSetting = 0;
 // The least work that needs several blocks.
 inline constexpr size_t kSmallSetting = 5;
 
-inline constexpr uint32_t kTurnsMax = 99;
-inline constexpr size_t kContendersMax = 32;
+inline constexpr uint32_t kTrialsMax = 99;
+inline constexpr size_t kEntriesMax = 32;
 
 // Of an even number, the upper one.
 inline int64_t median(std::vector<int64_t> values) {
@@ -35,25 +35,25 @@ inline int64_t median(std::vector<int64_t> values) {
 
 // One mechanism in one setting.
 struct Row {
-  [[nodiscard]] std::vector<int64_t> turns_ns() const {
-    return {medians_ns.begin(), medians_ns.begin() + turns};
+  [[nodiscard]] std::vector<int64_t> trials_ns() const {
+    return {medians_ns.begin(), medians_ns.begin() + trials};
   }
 
-  uint32_t turns;
+  uint32_t trials;
   uint32_t runs;
   uint32_t launches;
-  std::array<int64_t, kTurnsMax> medians_ns;
+  std::array<int64_t, kTrialsMax> medians_ns;
 };
 
 struct Record {
-  enum class Status { kInPlay, kSkipped, kFailed };
+  enum class Status { kActive, kSkipped, kFailed };
 
-  [[nodiscard]] bool is_in_play() const { return status == Status::kInPlay; }
+  [[nodiscard]] bool is_active() const { return status == Status::kActive; }
   [[nodiscard]] bool has_failed() const { return status == Status::kFailed; }
 
-  // The first cause stands.
+  // Only the first cause is kept.
   void drop(Status why, std::string_view text) {
-    if (!is_in_play()) return;
+    if (!is_active()) return;
     text.copy(cause.data(), cause.size() - 1);
     status = why;
   }
@@ -64,11 +64,11 @@ struct Record {
 };
 
 // While a worker lives, the supervisor reads only `steps`.
-struct Board {
-  uint32_t steps;      // A sign of life.
-  uint32_t setting;    // Those before it are complete.
-  uint32_t contender;  // The one to blame if the worker ends now.
-  std::array<Record, kContendersMax> records;
+struct Results {
+  uint32_t steps;    // Counts up, so that the supervisor can detect a hang.
+  uint32_t setting;  // Those before it are complete.
+  uint32_t entry;    // The mechanism that is running, which has failed if the worker ends now.
+  std::array<Record, kEntriesMax> records;
 };
 
 }  // namespace agentgpu::mechanisms

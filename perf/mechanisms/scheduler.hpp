@@ -39,7 +39,7 @@ rules = [
                      fmt::arg("model", kModelBody), fmt::arg("tool", kToolBody), fmt::arg("bias", kPathBias));
 }
 
-enum class Launch { kOncePerTurn, kOncePerRound };
+enum class Launch { kOncePerTrial, kOncePerRound };
 
 // A program can't look at other sessions. So for the predicate over all of them, the client counts the votes
 // in each epoch's reports, and sends the next body as an event. For a session's own, one event starts all its
@@ -63,11 +63,11 @@ class Scheduler final : public Mechanism {
     exchange(for_each_session([&](auto key, uint32_t) { return open(key, link_.name("study")); }));
   }
 
-  void begin_turn() override {
-    if (launch_ == Launch::kOncePerTurn) link_.become_resident();
+  void begin_trial() override {
+    if (launch_ == Launch::kOncePerTrial) link_.become_resident();
   }
-  void end_turn() override {
-    if (launch_ == Launch::kOncePerTurn) link_.leave();
+  void end_trial() override {
+    if (launch_ == Launch::kOncePerTrial) link_.leave();
   }
 
   void reset() override {

@@ -34,7 +34,7 @@ constexpr Session after(Body body, Session s) {
           s.path * 2 + 1};
 }
 
-// The predicate is whether the votes are odd, so that each session can turn it.
+// The predicate is whether the votes are odd, so that each session can change it.
 constexpr uint32_t vote(uint32_t hash) { return hash >> 30; }
 constexpr Body body_for(uint32_t votes) { return votes % 2 == 0 ? kModel : kTool; }
 

@@ -20,9 +20,9 @@ REDIS_DURABLE_SETTINGS = {
 # Between two syncs Redis reads each connection once, so one connection would cap its groups.
 REDIS_CONNECTIONS = 64
 
-TURNS_FACTOR_MAX = 3  # How far the turns go on for the sake of a compaction.
-SPELLS_A_REPEAT = 5
-SPELL_SHARE = 1 / 25  # Of a turn's time.
+TRIALS_FACTOR_MAX = 3  # Up to this many times the planned trials are run, to include a compaction.
+ROUND_TRIP_TRIALS_A_REPEAT = 5
+ROUND_TRIP_SHARE = 1 / 25  # Of a trial's time.
 
 OFFERS = (10_000, 100_000)  # Events a second.
 OPEN_LOOP_SHARE = 1 / 4
@@ -31,21 +31,21 @@ APPEND = "bare append"
 OVERWRITE = "bare overwrite"
 HEADLINES = {"agentgpud": "**agentgpu with a journal**", "Redis": "that Redis with `appendfsync always`"}
 
-Spell = dict[str, int]  # A driver's answer about round trips.
+RoundTrips = dict[str, int]  # A driver's answer about round trips.
 
 
 @dataclass(frozen=True)
 class Subject:
     """A server with its sessions open, and the driver that loads it."""
 
-    place: DurableDaemon | Redis
+    service: DurableDaemon | Redis
     server: Server
     driver: Driver
 
 
 @dataclass
 class Load:
-    """What a subject has done over all of its turns."""
+    """What a subject has done over all of its trials."""
 
     events: int = 0
     elapsed_ns: int = 0
@@ -56,10 +56,10 @@ class Load:
 
     @property
     def events_per_second(self) -> float:
-        """Give the mean, since a median would leave out the turns with a compaction."""
+        """Give the mean, since a median would leave out the trials with a compaction."""
         return self.events * 1e9 / self.elapsed_ns
 
-    def add_turn(self, rate: dict[str, int]) -> None:
+    def add_trial(self, rate: dict[str, int]) -> None:
         """Count a driver's answer."""
         self.events += rate["events"]
         self.elapsed_ns += rate["elapsed_ns"]
@@ -75,10 +75,10 @@ def redis_settings(plan: Plan) -> dict[str, str]:
 def start(stack: ExitStack, setup: Setup, daemon: DurableDaemon) -> dict[str, Subject]:
     """Start the servers and their drivers, none of them pinned, and open the sessions."""
 
-    def open_sessions(place: DurableDaemon | Redis, driver: str, *arguments: object) -> Subject:
-        server = stack.enter_context(serving(place.command, None, place.socket))
-        common = (setup.plan.sessions, place.socket, "disk")
-        return Subject(place, server, Driver(stack, None, setup.program(driver), *common, *arguments))
+    def open_sessions(service: DurableDaemon | Redis, driver: str, *arguments: object) -> Subject:
+        server = stack.enter_context(serving(service.command, None, service.socket))
+        common = (setup.plan.sessions, service.socket, "disk")
+        return Subject(service, server, Driver(stack, None, setup.program(driver), *common, *arguments))
 
     started = {"agentgpud": open_sessions(daemon, "perf_agentgpud")}
     if setup.redis:
@@ -89,30 +89,30 @@ def start(stack: ExitStack, setup: Setup, daemon: DurableDaemon) -> dict[str, Su
 
 def usage_once_settled(subject: Subject) -> tuple[float, int]:
     """Give the CPU seconds and written bytes so far. A child's count only once it has ended."""
-    subject.place.settle()
+    subject.service.settle()
     return cpu_seconds(subject.server.process.pid), written_bytes(subject.server.process.pid)
 
 
 def measure_loads(started: dict[str, Subject], plan: Plan) -> dict[str, Load]:
-    """Let the servers take turns. Each is frozen outside its own, so it compacts on its own time."""
+    """Interleave the trials. A server is suspended outside its own, so its compactions count against it."""
     loads = {name: Load() for name in started}
     usage_before = {name: usage_once_settled(subject) for name, subject in started.items()}
-    compactions_before = {name: subject.place.compactions() for name, subject in started.items()}
+    compactions_before = {name: subject.service.compactions() for name, subject in started.items()}
     for subject in started.values():
-        subject.server.freeze()
+        subject.server.suspend()
 
-    for turn in range(plan.repeats * TURNS_FACTOR_MAX):
-        if turn >= plan.repeats and all(load.compactions > 0 for load in loads.values()):
+    for trial in range(plan.repeats * TRIALS_FACTOR_MAX):
+        if trial >= plan.repeats and all(load.compactions > 0 for load in loads.values()):
             break
-        progress(f"  turn {turn + 1} of at least {plan.repeats}")
+        progress(f"  trial {trial + 1} of at least {plan.repeats}")
         for name, subject in started.items():
-            subject.server.thaw()
-            loads[name].add_turn(subject.driver.ask("rate", plan.seconds))
-            loads[name].compactions = subject.place.compactions() - compactions_before[name]
-            subject.server.freeze()
+            subject.server.resume()
+            loads[name].add_trial(subject.driver.ask("rate", plan.seconds))
+            loads[name].compactions = subject.service.compactions() - compactions_before[name]
+            subject.server.suspend()
 
     for name, subject in started.items():
-        subject.server.thaw()
+        subject.server.resume()
         cpu, written = usage_once_settled(subject)
         loads[name].cpu_seconds = cpu - usage_before[name][0]
         loads[name].written_bytes = written - usage_before[name][1]
@@ -134,44 +134,46 @@ def lone_event_bytes(daemon: DurableDaemon, driver: Driver, seconds: float) -> i
     return round(statistics.median(sample() for _ in range(3)))  # A compaction may spoil one.
 
 
-def measure_round_trips(takers: dict[str, Callable[[], Spell]], count: int) -> dict[str, list[Spell]]:
-    """Alternate in short spells, since a disk's speed wanders. The order turns round each time."""
-    spells: dict[str, list[Spell]] = {name: [] for name in takers}
-    for spell in range(count):
-        for name in reversed(takers) if spell % 2 else takers:
-            spells[name].append(takers[name]())
-    return spells
+def measure_round_trips(
+    timers: dict[str, Callable[[], RoundTrips]], count: int
+) -> dict[str, list[RoundTrips]]:
+    """Alternate in short trials, since a disk's speed wanders. The order reverses each time."""
+    trials: dict[str, list[RoundTrips]] = {name: [] for name in timers}
+    for trial in range(count):
+        for name in reversed(timers) if trial % 2 else timers:
+            trials[name].append(timers[name]())
+    return trials
 
 
 def measure_open_loops(started: dict[str, Subject], loads: dict[str, Load], plan: Plan) -> list[Raw]:
-    """Offer each server what it can take. No turn begins during a compaction."""
+    """Offer each server what it can take. No trial begins during a compaction."""
 
     def settle_all() -> None:
         for subject in started.values():
-            subject.place.settle()
+            subject.service.settle()
 
     subjects = {
         name: trials.Subject(one.driver, one.server.process.pid, settle_all) for name, one in started.items()
     }
     cases = open_loops.choose_cases({name: load.events_per_second for name, load in loads.items()}, OFFERS)
-    open_loops.take_turns(cases, subjects, plan.repeats, plan.seconds * OPEN_LOOP_SHARE)
+    open_loops.run_trials(cases, subjects, plan.repeats, plan.seconds * OPEN_LOOP_SHARE)
     return cases
 
 
-def percentile(spells: list[Spell], name: str) -> float:
-    """Give the median of the spells' percentiles."""
-    return statistics.median(spell[name] for spell in spells)
+def percentile(trials: list[RoundTrips], name: str) -> float:
+    """Give the median of the trials' percentiles."""
+    return statistics.median(trial[name] for trial in trials)
 
 
-def median_ratio(spells: dict[str, list[Spell]], peer: str) -> float:
-    """Compare the daemon's round trip with another's, spell by spell."""
-    pairs = zip(spells["agentgpud"], spells[peer], strict=True)
+def median_ratio(trials: dict[str, list[RoundTrips]], peer: str) -> float:
+    """Compare the daemon's round trip with another's, trial by trial."""
+    pairs = zip(trials["agentgpud"], trials[peer], strict=True)
     return statistics.median(ours["p50"] / theirs["p50"] for ours, theirs in pairs)
 
 
 def tabulate_loads(loads: dict[str, Load]) -> Table:
     """Lay out the rates and what they cost."""
-    table = [["", "events a second", "its turns", "CPU an event", "written an event", "compactions"]]
+    table = [["", "events a second", "its trials", "CPU an event", "written an event", "compactions"]]
     for name, load in loads.items():
         rates = [rounded(load.events_per_second), spread(load.turns_events_per_second)]
         cpu = f"{rounded(load.cpu_seconds * 1e9 / load.events)} ns"
@@ -180,23 +182,23 @@ def tabulate_loads(loads: dict[str, Load]) -> Table:
     return table
 
 
-def tabulate_round_trips(spells: dict[str, list[Spell]], event_bytes: int) -> Table:
-    """Lay out the medians of the spells."""
-    table = [[f"one event, of {event_bytes} B", "round trip, p50", "its spells", "p99", "agentgpud's, to it"]]
-    for name, taken in spells.items():
+def tabulate_round_trips(trials: dict[str, list[RoundTrips]], event_bytes: int) -> Table:
+    """Lay out the medians of the trials."""
+    table = [[f"one event, of {event_bytes} B", "round trip, p50", "its trials", "p99", "agentgpud's, to it"]]
+    for name, taken in trials.items():
         p50, p99 = (microseconds(percentile(taken, key)) for key in ("p50", "p99"))
-        medians = f"{spread([spell['p50'] / 1000 for spell in taken])} µs"
-        table.append([name, p50, medians, p99, f"{median_ratio(spells, name):.2f}"])
+        medians = f"{spread([trial['p50'] / 1000 for trial in taken])} µs"
+        table.append([name, p50, medians, p99, f"{median_ratio(trials, name):.2f}"])
     return table
 
 
-def judge(loads: dict[str, Load], spells: dict[str, list[Spell]]) -> list[Target]:
+def judge(loads: dict[str, Load], trials: dict[str, list[RoundTrips]]) -> list[Target]:
     """Set the daemon's figures beside the goals."""
     redis = loads.get("Redis")
     over_redis = loads["agentgpud"].events_per_second / redis.events_per_second if redis else None
     return [
         Target("durable rate, to Redis's", over_redis, at_least=10),
-        Target("durable median round trip, to a bare append's", median_ratio(spells, APPEND), at_most=1.5),
+        Target("durable median round trip, to a bare append's", median_ratio(trials, APPEND), at_most=1.5),
     ]
 
 
@@ -209,15 +211,15 @@ def measure(stack: ExitStack, setup: Setup) -> Raw:
     loads = measure_loads(started, plan)
 
     progress("  round trips")
-    seconds = plan.seconds * SPELL_SHARE
+    seconds = plan.seconds * ROUND_TRIP_SHARE
     event_bytes = lone_event_bytes(daemon, started["agentgpud"].driver, seconds)
     bare = Driver(stack, None, setup.program("perf_append"), setup.state / "bare", event_bytes)
-    takers: dict[str, Callable[[], Spell]] = {
+    timers: dict[str, Callable[[], RoundTrips]] = {
         APPEND: partial(bare.ask, "append", seconds),
         **{name: partial(subject.driver.ask, "round_trip", seconds) for name, subject in started.items()},
         OVERWRITE: partial(bare.ask, "overwrite", seconds),
     }
-    spells = measure_round_trips(takers, plan.repeats * SPELLS_A_REPEAT)
+    trials = measure_round_trips(timers, plan.repeats * ROUND_TRIP_TRIALS_A_REPEAT)
     offered = measure_open_loops(started, loads, plan)
     for subject in started.values():
         subject.driver.finish()
@@ -228,7 +230,7 @@ def measure(stack: ExitStack, setup: Setup) -> Raw:
         "redis_connections": REDIS_CONNECTIONS,
         "loads": {name: asdict(load) for name, load in loads.items()},
         "lone_event_bytes": event_bytes,
-        "spells": spells,
+        "spells": trials,
         "open_loops": offered,
     }
 
@@ -245,7 +247,7 @@ def present(raw: Raw) -> Outcome:
             open_loops.tabulate(raw["open_loops"]),
         ],
         judge(loads, raw["spells"]),
-        warnings=[f"No compaction of {name} ended in its turns." for name in uncompacted],
+        warnings=[f"No compaction of {name} ended in its trials." for name in uncompacted],
         headlines=[
             Headline(HEADLINES[name], True, load.events_per_second, percentile(raw["spells"][name], "p50"))
             for name, load in loads.items()

@@ -12,9 +12,9 @@ from harness.trials import (
     HANDWRITTEN,
     OURS,
     REDIS,
-    Arena,
     Subject,
-    Turn,
+    Testbed,
+    Trial,
     disturbance,
     median_of,
     p50_of,
@@ -40,7 +40,7 @@ HEADLINES = {
 
 
 def empty_daemon_bytes(setup: Setup) -> int:
-    """Weigh a daemon with the smallest table."""
+    """Give the resident memory of a daemon with the smallest table."""
     socket = setup.sockets / "empty.sock"
     with serving(daemon_command(setup, socket, 1), None, socket) as empty:
         return memory_bytes(empty.process.pid, "Rss")
@@ -48,23 +48,23 @@ def empty_daemon_bytes(setup: Setup) -> int:
 
 def measure(stack: ExitStack, setup: Setup) -> Raw:
     """Run this part."""
-    arena = Arena(stack, setup)
+    testbed = Testbed(stack, setup)
     starters: dict[str, Callable[[int], Subject]] = {
-        FLOOR: arena.floor,
-        HANDWRITTEN: arena.handwritten,
-        OURS: arena.daemon,
+        FLOOR: testbed.floor,
+        HANDWRITTEN: testbed.handwritten,
+        OURS: testbed.daemon,
     }
     subjects = {name: start(setup.plan.sessions) for name, start in starters.items()}
     if setup.redis:
-        subjects[REDIS] = arena.redis(setup.plan.sessions)
-    raw = arena.take_turns(subjects)
+        subjects[REDIS] = testbed.redis(setup.plan.sessions)
+    raw = testbed.run_trials(subjects)
     cases = open_loops.choose_cases({name: median_of(raw, name, rate_of) for name in subjects}, OFFERS)
     repeats = max(setup.plan.repeats // REPEATS_AN_OPEN_LOOP, 1)
-    open_loops.take_turns(cases, subjects, repeats, setup.plan.seconds)
-    arena.finish()
+    open_loops.run_trials(cases, subjects, repeats, setup.plan.seconds)
+    testbed.finish()
     return raw | {
         "open_loops": cases,
-        "vars": subjects[OURS].driver.greeting["vars"],
+        "vars": subjects[OURS].driver.setup_facts["vars"],
         "empty_daemon_bytes": empty_daemon_bytes(setup),
         "redis_settings": REDIS_SETTINGS,
     }
@@ -101,12 +101,12 @@ def judge_cpu(raw: Raw) -> list[Target]:
 def judge_gpu(raw: Raw) -> list[Target]:
     """Set the CUDA engine's figures, if these are its, beside its goals."""
 
-    def median(figure: Callable[[Turn], float], scale: float) -> float | None:
+    def median(figure: Callable[[Trial], float], scale: float) -> float | None:
         return median_of(raw, OURS, figure) / scale if raw["engine"] == "cuda" else None
 
     return [
         Target(f"{ON_GPU}median round trip", median(p50_of, 1e3), at_most=8, unit="µs"),
-        Target(f"{ON_GPU}round trip, p99", median(lambda turn: turn["p99"], 1e3), at_most=15, unit="µs"),
+        Target(f"{ON_GPU}round trip, p99", median(lambda trial: trial["p99"], 1e3), at_most=15, unit="µs"),
         Target(f"{ON_GPU}events a second, with one shard", median(rate_of, 1e6), at_least=50, unit="million"),
     ]
 

@@ -45,7 +45,7 @@ class Baseline:
 
 
 @dataclass(frozen=True)
-class Turn:
+class Trial:
     """A restart, and the baseline on the same files."""
 
     files: int
@@ -58,8 +58,8 @@ class Turn:
         return self.restart_ns / self.baseline.elapsed_ns
 
 
-class Rig:
-    """A daemon that is killed again and again, and the one client that knows where its sessions are."""
+class Restarter:
+    """A daemon that is killed and restarted, and the client that checks its sessions."""
 
     def __init__(self, stack: ExitStack, setup: Setup) -> None:
         """Start both, and open the sessions."""
@@ -88,47 +88,47 @@ class Rig:
         with ExitStack() as stack:
             start_ns = time.monotonic_ns()
             reread = Driver(stack, None, program, self._daemon.folder, table.huge_bytes, table.small_bytes)
-            done = reread.greeting
+            done = reread.setup_facts
             huge_bytes = Memory.of(reread.pid).huge_bytes
         return Baseline(
             done["done_ns"] - start_ns, done["read_ns"], done["touch_ns"], done["bytes"], huge_bytes
         )
 
-    def take_turn(self, table: Memory) -> Turn:
-        """Kill the daemon after a spell of load, and time the baseline and the restart."""
+    def run_trial(self, table: Memory) -> Trial:
+        """Kill the daemon after an event for each session, and time the baseline and the restart."""
         self.step_all()
         self.server.kill()
         files = len(self._daemon.files())
         # Unmeasured, so that both find the files cached and the free memory lately used.
         self.time_baseline(table)
         baseline = self.time_baseline(table)
-        return Turn(files, baseline, self.time_restart())
+        return Trial(files, baseline, self.time_restart())
 
 
-def weigh_table(setup: Setup, rig: Rig) -> Memory:
+def table_memory(setup: Setup, restarter: Restarter) -> Memory:
     """Restart once, and see what the daemon has beyond one with the smallest table."""
     with DurableDaemon(setup, "restart-empty", 1).serving() as empty:
         unavoidable = Memory.of(empty.process.pid)
-    rig.server.kill()
-    rig.time_restart()
-    return Memory.of(rig.server.process.pid).beyond(unavoidable)
+    restarter.server.kill()
+    restarter.time_restart()
+    return Memory.of(restarter.server.process.pid).beyond(unavoidable)
 
 
-def tabulate(turns: list[Turn]) -> Table:
-    """Lay out the medians, and the range of the turns."""
+def tabulate(trials: list[Trial]) -> Table:
+    """Lay out the medians, and the range of the trials."""
 
     def row(name: str, numbers: list[float], unit: str) -> list[str]:
         return [name, f"{rounded(statistics.median(numbers))} {unit}", f"{spread(numbers)} {unit}"]
 
-    baselines = [turn.baseline for turn in turns]
+    baselines = [trial.baseline for trial in trials]
     return [
-        ["", "median", "its turns"],
+        ["", "median", "its trials"],
         row("journal", [baseline.file_bytes / 1e6 for baseline in baselines], "MB"),
         row("baseline", [baseline.elapsed_ns / 1e6 for baseline in baselines], "ms"),
         row("baseline: read and checksum", [baseline.read_ns / 1e6 for baseline in baselines], "ms"),
         row("baseline: first touch", [baseline.touch_ns / 1e6 for baseline in baselines], "ms"),
-        row("agentgpud", [turn.restart_ns / 1e6 for turn in turns], "ms"),
-        row("agentgpud, to the baseline", [turn.ratio for turn in turns], "times"),
+        row("agentgpud", [trial.restart_ns / 1e6 for trial in trials], "ms"),
+        row("agentgpud, to the baseline", [trial.ratio for trial in trials], "times"),
     ]
 
 
@@ -136,31 +136,33 @@ def measure(stack: ExitStack, setup: Setup) -> Raw:
     """Run this part."""
     plan = setup.plan
     progress(f"  opening {plan.sessions:,} sessions")
-    rig = Rig(stack, setup)
-    table = weigh_table(setup, rig)
-    turns = []
+    restarter = Restarter(stack, setup)
+    table = table_memory(setup, restarter)
+    trials = []
     for repeat in range(plan.repeats):
-        progress(f"  turn {repeat + 1} of {plan.repeats}")
-        turns.append(rig.take_turn(table))
-    rig.step_all()
-    return {"table": asdict(table), "turns": [asdict(turn) for turn in turns]}
+        progress(f"  trial {repeat + 1} of {plan.repeats}")
+        trials.append(restarter.run_trial(table))
+    restarter.step_all()
+    return {"table": asdict(table), "turns": [asdict(trial) for trial in trials]}
 
 
 def present(raw: Raw) -> Outcome:
     """Make this part's table and goal."""
     table = Memory(**raw["table"])
-    turns = [Turn(turn["files"], Baseline(**turn["baseline"]), turn["restart_ns"]) for turn in raw["turns"]]
+    trials = [
+        Trial(trial["files"], Baseline(**trial["baseline"]), trial["restart_ns"]) for trial in raw["turns"]
+    ]
     warnings = []
-    if any(turn.baseline.huge_bytes < HUGE_SHARE_MIN * table.huge_bytes for turn in turns):
+    if any(trial.baseline.huge_bytes < HUGE_SHARE_MIN * table.huge_bytes for trial in trials):
         warnings.append("The baseline got fewer huge pages than the daemon, so it is too slow.")
     # The CUDA engine's table is not in the daemon's memory, so the baseline has nothing to match.
-    ratio = statistics.median(turn.ratio for turn in turns) if raw["engine"] == "cpu" else None
+    ratio = statistics.median(trial.ratio for trial in trials) if raw["engine"] == "cpu" else None
     huge, small = rounded(table.huge_bytes / 1e6), rounded(table.small_bytes / 1e6)
     return Outcome(
         f"Restart: a table of {huge} MB in huge pages and {small} MB in small ones",
-        [tabulate(turns)],
+        [tabulate(trials)],
         [Target("restart, to the baseline's", ratio, at_most=2)],
         warnings=warnings,
-        remark=f"A restart takes {rounded(statistics.median(turn.restart_ns for turn in turns) / 1e6)} ms, "
+        remark=f"A restart takes {rounded(statistics.median(trial.restart_ns for trial in trials) / 1e6)} ms, "
         "with the journal in the page cache.",
     )

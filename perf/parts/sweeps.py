@@ -16,8 +16,8 @@ from harness.trials import (
     FLOOR,
     HANDWRITTEN,
     OURS,
-    Arena,
     Subject,
+    Testbed,
     disturbance,
     figures,
     rate_of,
@@ -26,7 +26,7 @@ from harness.trials import (
 )
 
 GROWTH = 10  # The largest table, to the plan's.
-SHRINKAGES = (1000, 100, 10, 1)
+DIVISORS = (1000, 100, 10, 1)
 CLIENTS = (1, 3, 10, 50, 200)
 IDLE_CLIENTS = 200
 ROUTES = (1, 2, 5, 10, 20, 40, 70)
@@ -44,9 +44,9 @@ def expect(what: str, found: int, wanted: int) -> None:
         raise MeasurementError(f"agentgpud has {found:,} {what}, and should have {wanted:,}")
 
 
-def cost_percent(raw: Raw, burdened: str, free: str) -> float:
-    """Give how much longer an event takes with a burden."""
-    return 100 * (ratio(raw, rate_of, free, burdened) - 1)
+def cost_percent(raw: Raw, with_it: str, without: str) -> float:
+    """Give how much longer an event takes in one row than in another."""
+    return 100 * (ratio(raw, rate_of, without, with_it) - 1)
 
 
 def sized(name: str, sessions: int) -> str:
@@ -56,17 +56,17 @@ def sized(name: str, sessions: int) -> str:
 
 def measure_sessions(stack: ExitStack, setup: Setup) -> Raw:
     """Keep a server of each kind for each size, all at once."""
-    arena = Arena(stack, setup)
+    testbed = Testbed(stack, setup)
     usual = setup.plan.sessions
     machine.need_memory(GROWTH * usual * LARGEST_SESSION_BYTES)
-    sizes = sorted({GROWTH * usual, *(max(usual // shrinkage, 1) for shrinkage in SHRINKAGES)})
-    subjects = {sized(OURS, size): arena.daemon(size) for size in sizes}
+    sizes = sorted({GROWTH * usual, *(max(usual // divisor, 1) for divisor in DIVISORS)})
+    subjects = {sized(OURS, size): testbed.daemon(size) for size in sizes}
     for size in sizes:
-        expect("sessions", arena.status(subjects[sized(OURS, size)])["sessions"], size)
-    subjects |= {sized(HANDWRITTEN, size): arena.handwritten(size) for size in sizes}
-    subjects |= {sized(FLOOR, size): arena.floor(size) for size in sizes}
-    raw = arena.take_turns(subjects)
-    arena.finish()
+        expect("sessions", testbed.status(subjects[sized(OURS, size)])["sessions"], size)
+    subjects |= {sized(HANDWRITTEN, size): testbed.handwritten(size) for size in sizes}
+    subjects |= {sized(FLOOR, size): testbed.floor(size) for size in sizes}
+    raw = testbed.run_trials(subjects)
+    testbed.finish()
     return raw | {"sizes": sizes}
 
 
@@ -89,15 +89,15 @@ def present_sessions(raw: Raw) -> Outcome:
 
 def measure_timers(stack: ExitStack, setup: Setup) -> Raw:
     """Compare two of the largest tables: one without a timer, and one with a timer in every session."""
-    arena = Arena(stack, setup)
+    testbed = Testbed(stack, setup)
     size = GROWTH * setup.plan.sessions
     machine.need_memory(size * LARGEST_SESSION_BYTES)
     loads = {0: "no_timers", size: "all_timers"}
-    subjects = {f"{count:,}": arena.daemon(size, load) for count, load in loads.items()}
-    raw = arena.take_turns(subjects)
+    subjects = {f"{count:,}": testbed.daemon(size, load) for count, load in loads.items()}
+    raw = testbed.run_trials(subjects)
     for count, subject in zip(loads, subjects.values(), strict=True):
-        expect("timers", arena.status(subject)["timers"]["running"], count)
-    arena.finish()
+        expect("timers", testbed.status(subject)["timers"]["running"], count)
+    testbed.finish()
     return raw
 
 
@@ -111,20 +111,20 @@ def present_timers(raw: Raw) -> Outcome:
 
 def measure_clients(stack: ExitStack, setup: Setup) -> Raw:
     """Keep a daemon for each number of busy clients. The idle ones come and go at the first."""
-    arena = Arena(stack, setup)
+    testbed = Testbed(stack, setup)
 
     def attach(subject: Subject, busy: int, idle: int) -> None:
         subject.driver.ask("idle_clients", idle)
-        wait_until(lambda: arena.status(subject)["clients"] == busy + idle, f"{busy + idle} clients")
+        wait_until(lambda: testbed.status(subject)["clients"] == busy + idle, f"{busy + idle} clients")
 
-    daemons = {busy: arena.daemon(setup.plan.sessions, clients=busy) for busy in CLIENTS}
+    daemons = {busy: testbed.daemon(setup.plan.sessions, clients=busy) for busy in CLIENTS}
     cases = {f"1, and {IDLE_CLIENTS} idle": (1, IDLE_CLIENTS), **{str(busy): (busy, 0) for busy in CLIENTS}}
     subjects = {
         name: replace(daemons[busy], prepare=partial(attach, daemons[busy], busy, idle))
         for name, (busy, idle) in cases.items()
     }
-    raw = arena.take_turns(subjects)
-    arena.finish()
+    raw = testbed.run_trials(subjects)
+    testbed.finish()
     return raw
 
 
@@ -136,8 +136,8 @@ def plot_rates(raw: Raw, name: str, x_label: str) -> Plot:
 
 def present_clients(raw: Raw) -> Outcome:
     """Make that part's table, plot and goal."""
-    with_idlers, alone, *_ = raw["subjects"]
-    cost = cost_percent(raw, with_idlers, alone)
+    with_idle_clients, alone, *_ = raw["subjects"]
+    cost = cost_percent(raw, with_idle_clients, alone)
     return Outcome(
         "Clients",
         [tabulate(raw, "clients")],
@@ -149,13 +149,15 @@ def present_clients(raw: Raw) -> Outcome:
 
 def measure_routes(stack: ExitStack, setup: Setup) -> Raw:
     """Spread one daemon's events over more and more routes."""
-    arena = Arena(stack, setup)
-    daemon = arena.daemon(setup.plan.sessions, "routes")
+    testbed = Testbed(stack, setup)
+    daemon = testbed.daemon(setup.plan.sessions, "routes")
     subjects = {str(n): replace(daemon, prepare=partial(daemon.driver.ask, "routes", n)) for n in ROUTES}
-    raw = arena.take_turns(subjects)
-    used = [route for route in arena.status(daemon)["routes"] if route["route"].startswith("routes/mixing/e")]
+    raw = testbed.run_trials(subjects)
+    used = [
+        route for route in testbed.status(daemon)["routes"] if route["route"].startswith("routes/mixing/e")
+    ]
     expect("routes in use", sum(route["steps"] > 0 for route in used), max(ROUTES))
-    arena.finish()
+    testbed.finish()
     return raw
 
 

@@ -1,7 +1,7 @@
 """The Python high level beside LangGraph: the same conversation, with a model and a tool that take no time.
 
 LangGraph gets its leanest form: two plain nodes, messages as dicts, no argument checks,
-and whichever of its sync and async interfaces is the faster in the turn.
+and whichever of its sync and async interfaces is the faster in the trial.
 """
 
 import asyncio
@@ -120,7 +120,7 @@ async def langgraph_async(case: Case, folder: Path, seconds: float) -> float:
         return await rate_of_tasks(run, case.agents, seconds)
 
 
-def take_turn(case: Case, state_dir: Path, seconds: float) -> dict[str, float]:
+def run_trial(case: Case, state_dir: Path, seconds: float) -> dict[str, float]:
     with TemporaryDirectory(prefix="agentgpu-perf-", dir=state_dir) as name:
         arguments = case, Path(name), seconds
         return {
@@ -132,7 +132,7 @@ def take_turn(case: Case, state_dir: Path, seconds: float) -> dict[str, float]:
 
 
 def outcome(state_dir: Path, repeats: int, seconds: float) -> Outcome:
-    """Medians over the turns. A ratio is to LangGraph's better rate in the same turn."""
+    """Medians over the trials. A ratio is to LangGraph's better rate in the same trial."""
     table = [["steps a second", *OURS, *THEIRS]]
     targets: list[Target] = []
     details: dict[str, object] = {
@@ -142,9 +142,9 @@ def outcome(state_dir: Path, repeats: int, seconds: float) -> Outcome:
     }
     for case in CASES:
         progress(f"agents: {case.name}")
-        details[case.name] = turns = [take_turn(case, state_dir, seconds) for _ in range(repeats)]
-        table.append([case.name, *(rounded(median(turn[one] for turn in turns)) for one in OURS + THEIRS)])
+        details[case.name] = trials = [run_trial(case, state_dir, seconds) for _ in range(repeats)]
+        table.append([case.name, *(rounded(median(trial[one] for trial in trials)) for one in OURS + THEIRS)])
         for one in OURS:
-            ratio = median(turn[one] / max(turn[peer] for peer in THEIRS) for turn in turns)
+            ratio = median(trial[one] / max(trial[peer] for peer in THEIRS) for trial in trials)
             targets.append(Target(f"{case.name}, {one}, to LangGraph", ratio, at_least=TIMES_LANGGRAPH_MIN))
     return Outcome("Agents, with an instant model and tool", [table], targets, details)

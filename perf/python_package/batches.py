@@ -24,7 +24,7 @@ from harness.servers import REDIS_SETTINGS, TOOL_LOOP_LUA, Plan, Redis, Setup, d
 PLAN = Plan(sessions=100_000, repeats=7, seconds=1.5)
 PROGRAMS = Path(__file__).resolve().parent.parent / "build" / "bin"
 TIMES_REDIS_MIN = 10
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 
 # The settings and the mix of events are those of ctl/bench/script.hpp.
 SETTINGS = {
@@ -72,7 +72,7 @@ class Rollouts:
             batch = self._wait()
             events += len(batch)
             self._step(batch)
-        self._held = self._drain()  # The next turn checks these, as this one did the last turn's.
+        self._held = self._drain()  # The next trial checks these, as this one did the last trial's.
         return events + sum(map(len, self._held)), time.perf_counter() - start
 
     def finish(self) -> None:
@@ -94,7 +94,7 @@ class Rollouts:
         return slice(first, first + count)
 
     def _wait(self) -> Batch:
-        if not (batch := self._client.wait(PATIENCE_SECONDS)):
+        if not (batch := self._client.wait(TIMEOUT_SECONDS)):
             raise MeasurementError("agentgpud has stopped answering")
         return batch
 
@@ -210,39 +210,39 @@ def start(stack: ExitStack, setup: Setup) -> dict[str, Callable[[float], float]]
     return {"agentgpu, from Python": ours, "Redis, from C++": theirs}
 
 
-def take_turns(setup: Setup) -> dict[str, list[float]]:
-    """Let the two take turns, so that a change in the machine's speed hits both."""
+def run_trials(setup: Setup) -> dict[str, list[float]]:
+    """Interleave the trials of the two, so that a change in the machine's speed hits both."""
     with ExitStack() as stack:
         progress(f"batches: opening {setup.plan.sessions:,} sessions in each")
         subjects = start(stack, setup)
-        turns: dict[str, list[float]] = {name: [] for name in subjects}
+        trials: dict[str, list[float]] = {name: [] for name in subjects}
         for rate in subjects.values():
             rate(setup.plan.seconds / 3)  # Warms up.
         for repeat in range(setup.plan.repeats):
-            progress(f"batches: turn {repeat + 1} of {setup.plan.repeats}")
+            progress(f"batches: trial {repeat + 1} of {setup.plan.repeats}")
             for name, rate in subjects.items():
-                turns[name].append(rate(setup.plan.seconds))
-        return turns
+                trials[name].append(rate(setup.plan.seconds))
+        return trials
 
 
 def outcome(programs: Path = PROGRAMS, plan: Plan = PLAN) -> Outcome:
     """Measure with the agentgpud and perf_redis in `programs`, and leave no file or process behind."""
     with TemporaryDirectory(prefix="agentgpu-perf-") as name:
         folder = Path(name).resolve()
-        turns = take_turns(Setup(plan, programs.resolve(), "cpu", find_redis(), None, folder, folder))
-    medians = {name: statistics.median(rates) for name, rates in turns.items()}
+        trials = run_trials(Setup(plan, programs.resolve(), "cpu", find_redis(), None, folder, folder))
+    medians = {name: statistics.median(rates) for name, rates in trials.items()}
     ours, theirs = medians.values()
-    rows = [[name, rounded(medians[name]), spread(rates)] for name, rates in turns.items()]
+    rows = [[name, rounded(medians[name]), spread(rates)] for name, rates in trials.items()]
     return Outcome(
         f"Batch calls, on {plan.sessions:,} sessions in memory",
-        [[["", "events a second", "its turns"], *rows]],
+        [[["", "events a second", "its trials"], *rows]],
         [Target("rate from Python, to Redis's", ours / theirs, at_least=TIMES_REDIS_MIN)],
         {
             "sessions": plan.sessions,
             "rate_seconds": plan.seconds,
             "redis_settings": REDIS_SETTINGS,
             "events_per_second": medians,
-            "turns": turns,
+            "turns": trials,
         },
     )
 

@@ -1,4 +1,4 @@
-"""The package beside its first release: the same load, in processes that take turns."""
+"""The package beside its first release: the same load, in alternating processes."""
 
 import json
 import os
@@ -38,8 +38,8 @@ def outcome(first_release: Path, state_dir: Path, repeats: int, seconds: float) 
             name = f"{case.name}, {'async' if is_async else 'plain'} functions"
             progress(f"release: {name}")
             pairs = []
-            for turn in range(repeats):
-                order = packages[:: -1 if turn % 2 else 1]
+            for trial in range(repeats):
+                order = packages[:: -1 if trial % 2 else 1]
                 rates = {package: rate(package, case, is_async, state_dir, seconds) for package in order}
                 pairs.append([rates[package] for package in packages])
             details[name] = pairs

@@ -17,9 +17,9 @@ from pathlib import Path
 from harness import machine
 from harness.processes import Driver, MeasurementError, output_of, serving
 
-from studies.overhead import EngineThread, Turn, compare, take_turn
+from studies.overhead import EngineThread, Trial, compare, run_trial
 
-TURNS = 5
+TRIALS = 5
 LISTINGS = {
     "first_page": ["--limit=50"],
     "count": ["--count"],
@@ -73,7 +73,7 @@ def measure(ctl: list[str], driver: Driver, engine: EngineThread, sessions: int)
     if int(output_of(*count)) != sessions:
         raise MeasurementError("the listing has another number of sessions")
     seconds = {
-        name: statistics.median(seconds_of([*ctl, "sessions", *flags]) for _ in range(TURNS))
+        name: statistics.median(seconds_of([*ctl, "sessions", *flags]) for _ in range(TRIALS))
         for name, flags in LISTINGS.items()
     }
     seconds["all_as_text"] = seconds_of([*ctl, "sessions"])
@@ -81,15 +81,15 @@ def measure(ctl: list[str], driver: Driver, engine: EngineThread, sessions: int)
     with listing(count):
         trips["beside_listings"] = driver.ask("round_trip", 2)
 
-    turns: dict[str, list[Turn]] = {"alone": [], "beside_listings": [], "beside_unread_tail": []}
-    for _ in range(TURNS):
-        turns["alone"].append(take_turn(driver, engine, 1))
+    trials: dict[str, list[Trial]] = {"alone": [], "beside_listings": [], "beside_unread_tail": []}
+    for _ in range(TRIALS):
+        trials["alone"].append(run_trial(driver, engine, 1))
         with listing(count):
-            turns["beside_listings"].append(take_turn(driver, engine, 1))
+            trials["beside_listings"].append(run_trial(driver, engine, 1))
         with unread_tail(ctl, driver):
-            turns["beside_unread_tail"].append(take_turn(driver, engine, 1))
-    alone = turns.pop("alone")
-    rates = {name: compare(alone, beside, "events_per_second") for name, beside in turns.items()}
+            trials["beside_unread_tail"].append(run_trial(driver, engine, 1))
+    alone = trials.pop("alone")
+    rates = {name: compare(alone, beside, "events_per_second") for name, beside in trials.items()}
     return {"listing_seconds": seconds, "round_trip_ns": trips, "events_per_second": rates}
 
 

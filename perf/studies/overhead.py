@@ -1,4 +1,4 @@
-"""Measure what `agentgpuctl top` and scrapes of the metrics cost the engine, in turns with and without."""
+"""Measure what `agentgpuctl top` and scrapes of the metrics cost the engine, by trials with and without."""
 
 import argparse
 import ctypes
@@ -31,8 +31,8 @@ INSTRUCTIONS = struct.pack("IIQ24xQ16x", 0, 64, 1, 0b110_0000)
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One spell of the benchmark."""
+class Trial:
+    """The figures of one trial."""
 
     events_per_second: float
     engine_ns_per_event: float
@@ -92,7 +92,7 @@ class Watchers:
                 done.set()
         self._top.send_signal(signal.SIGSTOP)
         if drawn_bytes.result() == 0:
-            raise MeasurementError("top drew nothing in its turn; lengthen --seconds")
+            raise MeasurementError("top drew nothing in its trial; lengthen --seconds")
 
     def _watch(self, done: threading.Event) -> int:
         drawn_bytes = 0
@@ -108,14 +108,14 @@ class Watchers:
         return drawn_bytes
 
 
-def take_turn(driver: Driver, engine: EngineThread, seconds: float) -> Turn:
+def run_trial(driver: Driver, engine: EngineThread, seconds: float) -> Trial:
     """Run the benchmark for a while."""
     cpu_ns, before = engine.cpu_ns(), engine.instructions()
     rate = driver.ask("rate", seconds)
     cpu_ns, after = engine.cpu_ns() - cpu_ns, engine.instructions()
     events = rate["events"]
     instructions = None if before is None or after is None else (after - before) / events
-    return Turn(events * 1e9 / rate["elapsed_ns"], cpu_ns / events, instructions)
+    return Trial(events * 1e9 / rate["elapsed_ns"], cpu_ns / events, instructions)
 
 
 def choose_watchers_cpu(engine_cpu: int, client_cpu: int) -> int:
@@ -126,8 +126,8 @@ def choose_watchers_cpu(engine_cpu: int, client_cpu: int) -> int:
     return min(os.sched_getaffinity(0) - {engine_cpu, client_cpu}, default=engine_cpu)
 
 
-def measure(options: argparse.Namespace, cpus: dict[str, int]) -> tuple[list[Turn], list[Turn], int]:
-    """Give the turns without and with, which pair up, and the number of scrapes."""
+def measure(options: argparse.Namespace, cpus: dict[str, int]) -> tuple[list[Trial], list[Trial], int]:
+    """Give the trials without and with, which pair up, and the number of scrapes."""
     os.sched_setaffinity(0, {cpus["watchers"]})  # Also for `top`, and the daemon's other threads.
     with ExitStack() as stack:
         socket = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "socket"
@@ -140,18 +140,18 @@ def measure(options: argparse.Namespace, cpus: dict[str, int]) -> tuple[list[Tur
         engine = EngineThread(daemon.process.pid)
         watchers = Watchers(stack, options.bin / "agentgpuctl", socket, 1 / options.per_second)
         driver.ask("rate", options.seconds)  # Warms up.
-        turns: dict[bool, list[Turn]] = {False: [], True: []}
+        trials: dict[bool, list[Trial]] = {False: [], True: []}
         for pair in range(options.pairs):
             for is_watched in (False, True) if pair % 2 == 0 else (True, False):  # A drift then cancels.
                 with watchers.watching() if is_watched else ExitStack():
-                    turns[is_watched].append(take_turn(driver, engine, options.seconds))
+                    trials[is_watched].append(run_trial(driver, engine, options.seconds))
         driver.finish()
-        return turns[False], turns[True], watchers.scrapes
+        return trials[False], trials[True], watchers.scrapes
 
 
-def compare(without: list[Turn], watched: list[Turn], figure: str) -> dict[str, float] | None:
+def compare(without: list[Trial], watched: list[Trial], figure: str) -> dict[str, float] | None:
     """Give a figure's medians, and the median and quartiles of its change within a pair."""
-    before, after = ([asdict(turn)[figure] for turn in turns] for turns in (without, watched))
+    before, after = ([asdict(trial)[figure] for trial in trials] for trials in (without, watched))
     if None in before:
         return None
     changes = [new / old - 1 for old, new in zip(before, after, strict=True)]
@@ -169,8 +169,8 @@ def parse_options() -> argparse.Namespace:
         "--bin", type=Path, default=Path(__file__).parents[2] / "build/release/bin", help="the programs"
     )
     parser.add_argument("--sessions", type=int, default=1_000_000, help="live at once")
-    parser.add_argument("--pairs", type=int, default=40, help="of turns; at least 2")
-    parser.add_argument("--seconds", type=float, default=1, help="of each turn")
+    parser.add_argument("--pairs", type=int, default=40, help="of trials; at least 2")
+    parser.add_argument("--seconds", type=float, default=1, help="of each trial")
     parser.add_argument("--per-second", type=float, default=1, help="scrapes, and samples of top; up to 20")
     options = parser.parse_args()
     if options.pairs < 2 or options.seconds <= 0 or not 0 < options.per_second <= 20:

@@ -17,7 +17,7 @@ namespace {
 
 namespace plan = ctl::plan;
 
-constexpr int kTurns = 11;
+constexpr int kTrials = 11;
 
 enum Part : uint8_t { kStdSort, kSolve, kSortAndSolve, kGenerateAndSolve, kParts };
 constexpr std::array<const char*, kParts> kPartNames{"`std::sort`", "solve", "sort and solve",
@@ -29,7 +29,7 @@ class Subject {
     std::ranges::shuffle(shuffled_.events, std::mt19937_64(1));
   }
 
-  void take_turn() {
+  void run_trial() {
     plan::Load load = shuffled_;
     time(kStdSort, [&] { std::ranges::sort(load.events, {}, &plan::Event::time_ns); });
     time(kSolve, [&] { solve(load); });
@@ -42,7 +42,7 @@ class Subject {
   }
 
   [[nodiscard]] size_t events() const { return shuffled_.events.size(); }
-  [[nodiscard]] double median_ms(int part) const { return times_ms_.at(part).at(kTurns / 2); }
+  [[nodiscard]] double median_ms(int part) const { return times_ms_.at(part).at(kTrials / 2); }
 
  private:
   [[nodiscard]] plan::Load generate() const { return panel_.generate(sessions_, duration_ns_, 1); }
@@ -73,8 +73,8 @@ void run() {
   std::array subjects{Subject(plan::kPrimarySessions, plan::kDurationNs),
                       Subject(plan::kPrimarySessions, 10 * plan::kDurationNs),
                       Subject(10 * plan::kPrimarySessions, plan::kDurationNs)};
-  for (int turn = 0; turn < kTurns; ++turn) {
-    for (Subject& subject : subjects) subject.take_turn();
+  for (int trial = 0; trial < kTrials; ++trial) {
+    for (Subject& subject : subjects) subject.run_trial();
   }
 
   const auto& [primary, longer, denser] = subjects;

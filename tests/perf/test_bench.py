@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "perf"))
 
 from harness.processes import MeasurementError
 from harness.servers import Plan, Setup
-from harness.trials import Arena
+from harness.trials import Testbed
 from parts import sweeps
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -73,8 +73,8 @@ class Published(unittest.TestCase):
 
     def set_rates(self, part, rates):
         for name, rate in rates.items():
-            for turn in self.report["parts"][part]["subjects"][name]["turns"]:
-                turn.update(events=rate, elapsed_ns=10**9)
+            for trial in self.report["parts"][part]["subjects"][name]["turns"]:
+                trial.update(events=rate, elapsed_ns=10**9)
 
     def test_a_later_run_adds_its_parts_and_keeps_the_prose(self):
         self.assertEqual(list(self.report["parts"]), IN_MEMORY + ON_DISK)
@@ -95,7 +95,7 @@ class Published(unittest.TestCase):
             self.assertEqual((self.root / "docs/internals/plots" / name).read_text(), text)
             self.assertTrue(ElementTree.fromstring(text).findall(".//{*}polyline"))
 
-    def test_goals_follow_the_turns(self):
+    def test_goals_follow_the_trials(self):
         self.set_rates("memory", {"floor": 1000, "hand-written": 500, "agentgpud": 320, "Redis": 4})
         self.set_rates("sessions", {"agentgpud, 5,000": 170, "agentgpud, 50,000": 100})
         self.set_rates("timers", {"0": 98, "50,000": 100})
@@ -139,21 +139,23 @@ class Checkout(unittest.TestCase):
 
     def test_a_table_that_does_not_fit_in_memory_is_refused(self):
         with mock.patch.object(sweeps, "LARGEST_SESSION_BYTES", 1 << 50):
-            self.assertRaisesRegex(MeasurementError, "lower --sessions", sweeps.measure_timers, *self.rig())
+            self.assertRaisesRegex(
+                MeasurementError, "lower --sessions", sweeps.measure_timers, *self.stack_and_setup()
+            )
 
     def test_client_processes_share_the_sessions_and_their_events_add_up(self):
-        arena = Arena(*self.rig())
-        crowd = arena.crowd(1001, shards=1, clients=3)
+        testbed = Testbed(*self.stack_and_setup())
+        sharded_daemon = testbed.sharded_daemon(1001, shards=1, clients=3)
 
         def steps():
-            return sum(route["steps"] for route in arena.status(crowd)["routes"])
+            return sum(route["steps"] for route in testbed.status(sharded_daemon)["routes"])
 
         before = steps()
-        events = crowd.load("rate", 0.02)["events"]
-        self.assertEqual(arena.status(crowd)["sessions"], 1001)
+        events = sharded_daemon.load("rate", 0.02)["events"]
+        self.assertEqual(testbed.status(sharded_daemon)["sessions"], 1001)
         self.assertEqual(steps(), before + events)
 
-    def rig(self):
+    def stack_and_setup(self):
         stack = self.enterContext(ExitStack())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         return stack, Setup(Plan(1000, 1, 0.01), Path(BIN), "cpu", None, None, folder, folder)

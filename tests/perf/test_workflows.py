@@ -14,7 +14,7 @@ from harness.processes import MeasurementError
 from parts.workflows import part, peer
 from peers.workflows import scripts
 from peers.workflows.tool_loop import ToolLoop
-from peers.workflows.worker import Lane, act
+from peers.workflows.worker import Agent, act
 
 CTL = Path(os.environ["AGENTGPU_BIN"]) / "agentgpuctl"
 
@@ -27,11 +27,11 @@ class Agreement(unittest.TestCase):
         self.assertEqual({one["status"] for script in timed for one in script.decisions}, {"applied"})
 
     def test_the_wild_sessions_get_them_too_and_reach_every_ending_that_needs_no_clock(self):
-        wild = scripts.wild_scripts()
-        scripts.check(CTL, wild)
-        statuses = {one["status"] for script in wild for one in script.decisions}
+        edge_cases = scripts.edge_case_scripts()
+        scripts.check(CTL, edge_cases)
+        statuses = {one["status"] for script in edge_cases for one in script.decisions}
         self.assertEqual(statuses, {"applied", "stale", "duplicate", "ignored", "refused"})
-        endings = {script.decisions[-1]["state"] for script in wild if "final" in script.decisions[-1]}
+        endings = {script.decisions[-1]["state"] for script in edge_cases if "final" in script.decisions[-1]}
         limits = {f"out_of_{what}" for what in ("steps", "tool_calls", "tokens", "cost", "budget")}
         others = {"done", "cancelled", "failed", "refused", "cut_off", "looping", "too_many_tools", "faulted"}
         self.assertEqual(endings, limits | others)
@@ -49,13 +49,19 @@ class Agreement(unittest.TestCase):
             act(key, first)
 
         with self.assertRaisesRegex(AssertionError, "step 1 gave"):
-            Lane(scripts.timed_scripts()[0]).run(run_session)
+            Agent(scripts.timed_scripts()[0]).run(run_session)
 
 
 def subject(product, steps, loses=None):
-    turn = {"steps": steps, "seconds": 1, "server_cpu_seconds": 1, "client_cpu_seconds": 1, "memory_bytes": 1}
-    spell = {"samples": 1, "p50": 1, "p99": 1, "p999": 1}
-    return {"product": product, "loses": loses, "sessions": 1, "turns": [turn], "lone_spells": [spell]}
+    trial = {
+        "steps": steps,
+        "seconds": 1,
+        "server_cpu_seconds": 1,
+        "client_cpu_seconds": 1,
+        "memory_bytes": 1,
+    }
+    trial = {"samples": 1, "p50": 1, "p99": 1, "p999": 1}
+    return {"product": product, "loses": loses, "sessions": 1, "turns": [trial], "lone_spells": [trial]}
 
 
 class Goals(unittest.TestCase):
@@ -77,7 +83,7 @@ class Goals(unittest.TestCase):
         with TemporaryDirectory() as folder, mock.patch.object(peer, "LAUNCH", ["env", f"{folder}/python"]):
             setup = mock.Mock(sockets=Path(folder), program=CTL.with_name)
             self.assertEqual(part.start_peers(ExitStack(), setup, warnings), {})
-        self.assertEqual(len(warnings), len(part.FORMS))
+        self.assertEqual(len(warnings), len(part.VARIANTS))
         self.assertIn(
             "DBOS on PostgreSQL was not measured: the Python package dbos is not installed.", warnings
         )

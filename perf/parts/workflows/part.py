@@ -1,4 +1,4 @@
-"""The part `workflows`: durable agentgpud and the workflow engines, in turns."""
+"""The part `workflows`: starts durable agentgpud and the workflow engines, and interleaves their trials."""
 
 import json
 from contextlib import ExitStack
@@ -7,11 +7,11 @@ from functools import partial
 from harness.outcome import Raw, progress
 from harness.servers import Setup
 from harness.trials import OURS, alternating
-from peers.workflows.scripts import check, timed_scripts, wild_scripts
+from peers.workflows.scripts import check, edge_case_scripts, timed_scripts
 
 from parts.workflows.daemon import Daemon
 from parts.workflows.figures import present
-from parts.workflows.peer import Form, Peer
+from parts.workflows.peer import Peer, Variant
 from parts.workflows.servers import (
     POSTGRES_SETTINGS,
     SQLITE_PRAGMAS,
@@ -25,15 +25,15 @@ from parts.workflows.syncs import NoTracerError
 
 __all__ = ["measure", "present"]
 
-# Of a turn's time.
-TRIAL_SHARE = 0.5
+# Of a trial's time.
+TUNING_SHARE = 0.5
 LONE_SHARE = 0.4
 
-on_temporal = partial(Form, "Temporal", package="temporalio", start_server=start_temporal)
-FORMS = [
-    Form("agentgpu", "agentgpu from Python, event by event", "agentgpu", start_agentgpud),
-    Form("DBOS", "DBOS on PostgreSQL", "dbos", start_postgres),
-    Form("LangGraph", "LangGraph on PostgreSQL", "langgraph", start_postgres),
+on_temporal = partial(Variant, "Temporal", package="temporalio", start_server=start_temporal)
+VARIANTS = [
+    Variant("agentgpu", "agentgpu from Python, event by event", "agentgpu", start_agentgpud),
+    Variant("DBOS", "DBOS on PostgreSQL", "dbos", start_postgres),
+    Variant("LangGraph", "LangGraph on PostgreSQL", "langgraph", start_postgres),
     on_temporal("Temporal's dev server, updates", arguments=("updates",)),
     on_temporal("Temporal's dev server, activities", arguments=("activities",)),
     on_temporal(
@@ -47,18 +47,18 @@ FORMS = [
 def start_peers(stack: ExitStack, setup: Setup, warnings: list[str]) -> dict[str, Peer]:
     """Start those that are installed, and find each one's best load."""
     timed = timed_scripts()
-    check(setup.program("agentgpuctl"), timed + wild_scripts())
+    check(setup.program("agentgpuctl"), timed + edge_case_scripts())
     scripts = setup.sockets / "scripts.json"
     scripts.write_text(json.dumps([vars(script) for script in timed]))
     peers = {}
-    for form in FORMS:
-        progress(f"  starting {form.name}")
+    for variant in VARIANTS:
+        progress(f"  starting {variant.name}")
         try:
-            peers[form.name] = Peer(stack, setup, form, scripts)
+            peers[variant.name] = Peer(stack, setup, variant, scripts)
         except NotInstalledError as missing:
-            warnings.append(f"{form.name} was not measured: {missing} is not installed.")
+            warnings.append(f"{variant.name} was not measured: {missing} is not installed.")
         else:
-            peers[form.name].choose_load(setup.plan.seconds * TRIAL_SHARE)
+            peers[variant.name].choose_load(setup.plan.seconds * TUNING_SHARE)
     return peers
 
 
@@ -71,7 +71,7 @@ def measure(stack: ExitStack, setup: Setup) -> Raw:
     subjects: dict[str, Daemon | Peer] = {OURS: Daemon(stack, setup), **peers}
 
     for _, subject in alternating(list(subjects.values()), plan.repeats):
-        subject.take_turn(plan.seconds)
+        subject.run_trial(plan.seconds)
     for _, subject in alternating(list(subjects.values()), plan.repeats):
         subject.time_lone_steps(plan.seconds * LONE_SHARE)
     progress("  slowed syncs")

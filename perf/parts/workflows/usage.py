@@ -40,8 +40,8 @@ class Processes:
         children = Path(f"/proc/{self.server}/task/{self.server}/children").read_text()
         return [self.server, *map(int, children.split())]
 
-    def measure_turn(self, load: Callable[[], tuple[int, float]]) -> dict[str, float]:
-        """Describe a turn. `load` takes it, and gives its steps and seconds."""
+    def measure_trial(self, load: Callable[[], tuple[int, float]]) -> dict[str, float]:
+        """Describe a trial. `load` takes it, and gives its steps and seconds."""
         server_before, clients_before = self._cpu_seconds()
         steps, seconds = load()
         server, clients = self._cpu_seconds()
@@ -54,7 +54,7 @@ class Processes:
         }
 
     def settle(self) -> None:
-        """Let the work that they have put off end, so that it doesn't fall into another's turn."""
+        """Let the work that they have put off end, so that it doesn't fall into another's trial."""
         for _ in range(QUIET_TRIES):
             before = sum(self._cpu_seconds())
             time.sleep(QUIET_SECONDS)

@@ -9,7 +9,7 @@ import sys
 from dbos import DBOS, SetWorkflowID
 
 from peers.workflows.tool_loop import Decision, Settings, ToolLoop
-from peers.workflows.worker import LANES_MAX, act, serve
+from peers.workflows.worker import AGENTS_MAX, act, serve
 
 step = DBOS.step()(act)
 
@@ -39,7 +39,7 @@ if __name__ == "__main__":
             "name": "tool-loop",
             "system_database_url": sys.argv[2],
             "executor_id": str(os.getpid()),
-            "sys_db_pool_size": LANES_MAX + 4,  # It has threads of its own.
+            "sys_db_pool_size": AGENTS_MAX + 4,  # It has threads of its own.
             "db_engine_kwargs": {"pool_pre_ping": False},
             "enable_otlp": False,
             "log_level": "WARNING",

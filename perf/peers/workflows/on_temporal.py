@@ -1,4 +1,4 @@
-"""A session as a Temporal workflow, in one of three forms.
+"""A session as a Temporal workflow, in one of three variants.
 
 python -m peers.workflows.on_temporal SCRIPTS ADDRESS updates|activities|local-activities
 """
@@ -83,20 +83,20 @@ async def by_activities(client: Client, key: str, settings: Settings, *, is_loca
     return ending
 
 
-FORMS: dict[str, Callable[[Client, str, Settings], Coroutine[None, None, Decision]]] = {
+VARIANTS: dict[str, Callable[[Client, str, Settings], Coroutine[None, None, Decision]]] = {
     "updates": by_updates,
     "activities": partial(by_activities, is_local=False),
     "local-activities": partial(by_activities, is_local=True),
 }
 
 
-async def main(address: str, form: str) -> None:
+async def main(address: str, variant: str) -> None:
     """Run the worker and the sessions on one event loop."""
     client = await Client.connect(address)
     events = asyncio.get_running_loop()
 
     def run_session(key: str, settings: Settings) -> Decision:
-        return asyncio.run_coroutine_threadsafe(FORMS[form](client, key, settings), events).result()
+        return asyncio.run_coroutine_threadsafe(VARIANTS[variant](client, key, settings), events).result()
 
     worker = Worker(
         client,

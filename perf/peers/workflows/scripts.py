@@ -18,9 +18,9 @@ TIMED_SCRIPTS = 8
 TIMED_STEPS = 1000  # So many that opening a session hardly counts.
 
 # For the rules that this mix never reaches.
-WILD_SCRIPTS = 600
-WILD_STEPS = 30
-WILD_SETTINGS = {
+EDGE_CASE_SCRIPTS = 600
+EDGE_CASE_STEPS = 30
+EDGE_CASE_SETTINGS = {
     "max_steps": (1, 3, 50),
     "max_tool_calls": (4, 1000),
     "max_tokens": (200, 10_000),
@@ -32,7 +32,7 @@ WILD_SETTINGS = {
     "wrap_up": (0, 1),
     "reserve": (0, 0, 5),
 }
-WILD_FIELDS: dict[str, dict[str, tuple[int, ...]]] = {
+EDGE_CASE_FIELDS: dict[str, dict[str, tuple[int, ...]]] = {
     "reply": {
         "tokens": (10, 90),
         "tool_calls": (*TOOL_CALLS, 0, 0, COPIES_MAX + 1),
@@ -79,10 +79,12 @@ def timed_event(loop: ToolLoop, random: Random) -> Event:
     return awaited_event(loop, AWAITED.get(loop.state, "message"), fields)
 
 
-def wild_event(loop: ToolLoop, random: Random) -> Event:
+def edge_case_event(loop: ToolLoop, random: Random) -> Event:
     """Say mostly what is awaited, but also what is out of place, late or repeated."""
-    name = AWAITED.get(loop.state, "message") if random.random() < 0.7 else random.choice(list(WILD_FIELDS))
-    fields = {field: random.choice(values) for field, values in WILD_FIELDS[name].items()}
+    name = (
+        AWAITED.get(loop.state, "message") if random.random() < 0.7 else random.choice(list(EDGE_CASE_FIELDS))
+    )
+    fields = {field: random.choice(values) for field, values in EDGE_CASE_FIELDS[name].items()}
     event = awaited_event(loop, name, fields)
     if random.random() < 0.2:
         event.update(call=max(1, loop.call - random.randrange(2)), index=random.randrange(3))
@@ -123,12 +125,12 @@ def timed_scripts() -> list[Script]:
     return [play(ENDLESS, timed_event, TIMED_STEPS, Random(seed)) for seed in range(TIMED_SCRIPTS)]
 
 
-def wild_scripts() -> list[Script]:
-    """Give sessions with tight limits and unruly agents."""
+def edge_case_scripts() -> list[Script]:
+    """Give sessions with tight limits, and with events that are out of place."""
     scripts = []
-    for random in map(Random, range(WILD_SCRIPTS)):
-        settings = {name: random.choice(values) for name, values in WILD_SETTINGS.items()}
-        scripts.append(play(settings, wild_event, WILD_STEPS, random))
+    for random in map(Random, range(EDGE_CASE_SCRIPTS)):
+        settings = {name: random.choice(values) for name, values in EDGE_CASE_SETTINGS.items()}
+        scripts.append(play(settings, edge_case_event, EDGE_CASE_STEPS, random))
     return scripts
 
 

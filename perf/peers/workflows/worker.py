@@ -1,8 +1,8 @@
-"""What the peers' worker processes share: the agents, and the talk with bench.py as in perf/drivers/driver.hpp.
+"""What the worker processes share: scripted agents, and the protocol of perf/drivers/driver.hpp.
 
     python -m peers.workflows.on_PEER SCRIPTS [ARGUMENT...]
 
-`open N` starts N lanes, each of which runs one session after another. `count` gives the steps so far.
+`open N` starts N agents, each of which runs one session after another. `count` gives the steps so far.
 `close` cancels the sessions, and gives the time that each step took.
 """
 
@@ -21,14 +21,14 @@ from uuid import uuid4
 from peers.workflows.scripts import Script
 from peers.workflows.tool_loop import Decision, Event, Settings
 
-LANES_MAX = 64
+AGENTS_MAX = 64
 CANCEL: Event = {"event": "cancel", "fields": {}}
 
 # Runs the session with this key to its end, and gives its last decision. It calls `act` for every outcome.
 RunSession = Callable[[str, Settings], Decision]
 
 
-class Lane:
+class Agent:
     """An agent whose model and tools take no time: it checks each decision, and replies from its script."""
 
     def __init__(self, script: Script) -> None:
@@ -40,12 +40,12 @@ class Lane:
         self._replied_ns = 0
 
     def run(self, run_session: RunSession) -> None:
-        """Keep one session going until the lane is closed."""
+        """Keep one session going until the agent is closed."""
         while not self.is_closing:
             key = uuid4().hex[:12]
-            _lanes[key], self._step = self, 0
+            _agents[key], self._step = self, 0
             ending = run_session(key, self.script.settings)
-            del _lanes[key]
+            del _agents[key]
             if ending["state"] != "cancelled":
                 raise AssertionError(f"a session ended with {ending}")
 
@@ -63,44 +63,44 @@ class Lane:
         return self.script.events[self._step - 1]
 
 
-_lanes: dict[str, Lane] = {}
+_agents: dict[str, Agent] = {}
 
 
 def act(key: str, decision: Decision) -> Event:
     """Carry out a session's decision, and give the outcome."""
-    return _lanes[key].reply(decision)
+    return _agents[key].reply(decision)
 
 
 class Load:
     """Lanes that run side by side, each on a thread."""
 
-    def __init__(self, run_session: RunSession, scripts: list[Script], lanes: int) -> None:
-        """Return once every lane has had a decision."""
-        self._lanes = [Lane(scripts[number % len(scripts)]) for number in range(lanes)]
-        self._threads = ThreadPoolExecutor(lanes)
-        self._runs = [self._threads.submit(lane.run, run_session) for lane in self._lanes]
-        while not all(lane.is_open for lane in self._lanes):
-            self._raise_failures(patience_seconds=0.01)
+    def __init__(self, run_session: RunSession, scripts: list[Script], agents: int) -> None:
+        """Return once every agent has had a decision."""
+        self._agents = [Agent(scripts[number % len(scripts)]) for number in range(agents)]
+        self._threads = ThreadPoolExecutor(agents)
+        self._runs = [self._threads.submit(agent.run, run_session) for agent in self._agents]
+        while not all(agent.is_open for agent in self._agents):
+            self._raise_failures(timeout_seconds=0.01)
 
     def count(self) -> dict[str, int]:
         """Give the steps so far."""
         self._raise_failures()
-        return {"steps": sum(len(lane.steps_ns) for lane in self._lanes), "now_ns": time.monotonic_ns()}
+        return {"steps": sum(len(agent.steps_ns) for agent in self._agents), "now_ns": time.monotonic_ns()}
 
     def close(self) -> dict[str, list[int]]:
         """End the sessions, and give the time of each step."""
-        for lane in self._lanes:
-            lane.is_closing = True
+        for agent in self._agents:
+            agent.is_closing = True
         self._threads.shutdown()
         self._raise_failures()
-        return {"steps_ns": [ns for lane in self._lanes for ns in lane.steps_ns]}
+        return {"steps_ns": [ns for agent in self._agents for ns in agent.steps_ns]}
 
-    def _raise_failures(self, patience_seconds: float = 0) -> None:
-        for run in wait(self._runs, patience_seconds).done:
+    def _raise_failures(self, timeout_seconds: float = 0) -> None:
+        for run in wait(self._runs, timeout_seconds).done:
             run.result()
 
 
-def _take_turns(run_session: RunSession) -> None:
+def _answer_commands(run_session: RunSession) -> None:
     scripts = [Script(**script) for script in json.loads(Path(sys.argv[1]).read_text())]
     gc.freeze()  # Or every full collection would walk the scripts.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
@@ -116,7 +116,7 @@ def _take_turns(run_session: RunSession) -> None:
 def serve(run_session: RunSession) -> NoReturn:
     """Answer commands until the input ends. Then exit at once, since a peer's threads would never end."""
     try:
-        _take_turns(run_session)
+        _answer_commands(run_session)
     except Exception:
         traceback.print_exc()
         os._exit(1)
