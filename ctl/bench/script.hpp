@@ -19,15 +19,18 @@ namespace agentgpu::bench {
 // The preset runs under this name, so that a user's own `tool_loop` stays the newest version.
 inline constexpr const char* kProgram = "agentgpuctl_bench";
 
-inline std::string program_text() {
+// Gives a `tool_loop` program, by default the preset, under the name kProgram.
+inline std::string program_text(std::string_view tool_loop = program::preset("tool_loop").value()) {
   constexpr std::string_view kNameLine = "name = \"tool_loop\"";
-  std::string text(program::preset("tool_loop").value());
+  std::string text(tool_loop);
   const size_t at = text.find(kNameLine);
-  if (at == std::string::npos) throw std::logic_error("the tool_loop preset has no line with its name");
+  if (at == std::string::npos) throw std::logic_error("the tool_loop program has no line with its name");
   return text.replace(at, kNameLine.size(), std::string("name = \"") + kProgram + '"');
 }
 
-inline void load_program(const std::string& socket) { load("tool_loop.toml", program_text(), socket); }
+inline void load_program(const std::string& socket, const std::string& text = program_text()) {
+  load("tool_loop.toml", text, socket);
+}
 
 // A key is as long as a short id: hex digits, first the benchmark run's and then the agent's.
 using KeyText = std::array<char, 12>;

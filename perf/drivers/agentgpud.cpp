@@ -1,4 +1,5 @@
 // Runs the workload of `agentgpuctl bench` against a daemon that bench.py starts, and may restart.
+// PROGRAM is a file with a version of `tool_loop`, or `preset` for the shipped one, which is the default.
 // LOAD is `tool_loop`, the same with `no_timers` or `all_timers` armed, or `routes` for that of routes.hpp.
 #include <thread>
 
@@ -10,7 +11,7 @@
 namespace agentgpu::perf {
 namespace {
 
-using namespace std::chrono_literals;
+using namespace std::literals;
 
 // What a restart must leave as it was.
 struct SessionState {
@@ -65,7 +66,6 @@ bench::Timers timers_of(std::string_view load) {
 
 void run_tool_loop(const std::string& socket, uint32_t sessions, bench::Pace pace, uint32_t clients,
                    bench::Timers timers) {
-  bench::load_program(socket);
   ClientPool pool(socket, clients);
   Client& client = pool.first();
   pace.in_flight_max = std::max(pace.in_flight_max, pool.in_flight_min());
@@ -99,9 +99,12 @@ void run_tool_loop(const std::string& socket, uint32_t sessions, bench::Pace pac
 
 void run(Arguments arguments) {
   const uint32_t sessions = parse_sessions(arguments[0]);
-  const std::string_view load = arguments.size() > 3 ? arguments[3] : "tool_loop";
+  const std::string_view load = arguments.size() > 4 ? arguments[4] : "tool_loop";
   if (load == "routes") return run_routes(arguments[1], sessions);
-  const uint32_t clients = arguments.size() > 4 ? parse_number(arguments[4], 1U, limits::kClients) : 1;
+  const uint32_t clients = arguments.size() > 5 ? parse_number(arguments[5], 1U, limits::kClients) : 1;
+  const bool is_preset = arguments.size() <= 3 || arguments[3] == "preset"sv;
+  bench::load_program(arguments[1],
+                      is_preset ? bench::program_text() : bench::program_text(read_file(arguments[3])));
   run_tool_loop(arguments[1], sessions, parse_pace(arguments[2]), clients, timers_of(load));
 }
 
@@ -109,6 +112,7 @@ void run(Arguments arguments) {
 }  // namespace agentgpu::perf
 
 int main(int argc, char** argv) {
-  return agentgpu::perf::run_driver(
-      {argv, argv + argc}, {"SESSIONS", "SOCKET", "PACE", "[LOAD]", "[CLIENTS]"}, agentgpu::perf::run);
+  return agentgpu::perf::run_driver({argv, argv + argc},
+                                    {"SESSIONS", "SOCKET", "PACE", "[PROGRAM]", "[LOAD]", "[CLIENTS]"},
+                                    agentgpu::perf::run);
 }

@@ -1,4 +1,5 @@
-// Checks that the peers decide as the engine does. All three run on one virtual clock, so timers agree too.
+// Checks that the hand-written server and the Lua decide as the engine does with PROGRAM_FILE. All three run
+// on one virtual clock, so timers agree too.
 #include <map>
 #include <set>
 
@@ -9,7 +10,6 @@
 #include "perf/drivers/redis_client.hpp"
 #include "perf/peers/handwritten/server.hpp"
 #include "program/compile.hpp"
-#include "program/presets.hpp"
 
 namespace agentgpu::perf {
 namespace {
@@ -78,8 +78,8 @@ class RingSide : public Side {
 
 class Engine final : public RingSide {
  public:
-  Engine() {
-    program::Program program = program::compile(program::preset("tool_loop").value(), "tool_loop");
+  explicit Engine(std::string_view tool_loop) {
+    program::Program program = program::compile(tool_loop, "tool_loop");
     program.name = handwritten::kNames[handwritten::kProgram];
     service_.load(program);
   }
@@ -128,7 +128,7 @@ class Handwritten final : public RingSide {
 class Lua final : public Side {
  public:
   Lua(const char* socket, const char* file) : connection_(socket) {
-    connection_.load_functions(file);
+    connection_.load_functions(read_file(file));
     client_.set_time(0);
   }
 
@@ -158,8 +158,12 @@ class Lua final : public Side {
 
 class Comparison {
  public:
-  Comparison(std::string_view peer_name, Side& peer, bool is_for_lua)
-      : peer_name_(peer_name), peer_(peer), is_for_lua_(is_for_lua), generator_(bench::kSeed, is_for_lua) {}
+  Comparison(std::string_view tool_loop, std::string_view peer_name, Side& peer, bool is_for_lua)
+      : peer_name_(peer_name),
+        peer_(peer),
+        is_for_lua_(is_for_lua),
+        engine_(tool_loop),
+        generator_(bench::kSeed, is_for_lua) {}
 
   // Returns how many decisions agreed.
   uint64_t run(uint32_t batches) {
@@ -275,14 +279,15 @@ class Comparison {
 };
 
 void run(Arguments arguments) {
-  if (arguments.size() == 2) throw std::runtime_error("a socket needs the Lua file too");
+  if (arguments.size() == 3) throw std::runtime_error("a socket needs the Lua file too");
   const uint32_t batches = parse_number(arguments[0], 1U, kBatchesMax);
+  const std::string tool_loop = read_file(arguments[1]);
   Handwritten handwritten;
-  std::string agreed =
-      fmt::format(R"("hand-written":{})", Comparison("hand-written", handwritten, false).run(batches));
-  if (arguments.size() == 3) {
-    Lua lua(arguments[1], arguments[2]);
-    agreed += fmt::format(R"(,"Redis":{})", Comparison("Redis", lua, true).run(batches));
+  std::string agreed = fmt::format(R"("hand-written":{})",
+                                   Comparison(tool_loop, "hand-written", handwritten, false).run(batches));
+  if (arguments.size() == 4) {
+    Lua lua(arguments[2], arguments[3]);
+    agreed += fmt::format(R"(,"Redis":{})", Comparison(tool_loop, "Redis", lua, true).run(batches));
   }
   report(agreed);
 }
@@ -291,6 +296,6 @@ void run(Arguments arguments) {
 }  // namespace agentgpu::perf
 
 int main(int argc, char** argv) {
-  return agentgpu::perf::run_driver({argv, argv + argc}, {"BATCHES", "[REDIS_SOCKET]", "[LUA_FILE]"},
-                                    agentgpu::perf::run);
+  return agentgpu::perf::run_driver(
+      {argv, argv + argc}, {"BATCHES", "PROGRAM_FILE", "[REDIS_SOCKET]", "[LUA_FILE]"}, agentgpu::perf::run);
 }

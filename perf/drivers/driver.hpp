@@ -10,8 +10,10 @@
 #include <charconv>
 #include <cstdio>
 #include <exception>
+#include <fstream>
 #include <functional>
 #include <iostream>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <span>
@@ -45,6 +47,12 @@ inline bench::Pace parse_pace(std::string_view text) {
   if (text == "memory") return bench::kMemoryPace;
   if (text == "disk") return bench::kDiskPace;
   throw std::runtime_error(fmt::format("expected 'memory' or 'disk', not '{}'", text));
+}
+
+inline std::string read_file(const char* path) {
+  std::ifstream file(path);
+  if (!file) throw std::runtime_error(fmt::format("cannot read {}", path));
+  return {std::istreambuf_iterator<char>(file), {}};
 }
 
 inline void report(std::string_view members) { std::cout << '{' << members << "}\n" << std::flush; }

@@ -13,7 +13,7 @@ void run(Arguments arguments) {
   std::vector<Connection> connections;
   std::generate_n(std::back_inserter(connections), parse_number(arguments[4], 1, 256),
                   [&] { return Connection(arguments[1]); });
-  connections.front().load_functions(arguments[3]);
+  connections.front().load_functions(read_file(arguments[3]));
   RedisClient client(connections);
   bench::Workload workload(client, parse_sessions(arguments[0]), parse_pace(arguments[2]));
   workload.open();

@@ -6,10 +6,8 @@
 #include <poll.h>
 
 #include <deque>
-#include <fstream>
 #include <memory>
 #include <optional>
-#include <sstream>
 
 #include "agentgpu/agentgpu.hpp"
 #include "ctl/bench/figures.hpp"
@@ -65,11 +63,7 @@ class Connection {
     return ::poll(&descriptor, 1, static_cast<int>(timeout.count())) > 0;
   }
 
-  void load_functions(const char* path) {
-    std::ostringstream text;
-    if (!(text << std::ifstream(path).rdbuf())) throw std::runtime_error(fmt::format("cannot read {}", path));
-    call({"FUNCTION", "LOAD", text.str()});
-  }
+  void load_functions(std::string_view lua) { call({"FUNCTION", "LOAD", lua}); }
 
   Reply call(std::initializer_list<std::string_view> words) {
     for (const std::string_view word : words) add(word);

@@ -8,10 +8,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from peers import TOOL_LOOP
+
 from harness.outcome import Raw
 from harness.processes import MeasurementError, Server, output_of, serving, wait_until
 
-TOOL_LOOP_LUA = Path(__file__).resolve().parents[1] / "peers/redis/tool_loop.lua"
+TOOL_LOOP_LUA = TOOL_LOOP.parent / "redis/tool_loop.lua"
 JOURNAL_FILES = "journal-*"
 
 REDIS_SETTINGS = {

@@ -14,12 +14,15 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from peers import TOOL_LOOP
+
 from harness import machine
 from harness.outcome import Raw, Table, microseconds, progress, rounded
 from harness.processes import Driver, cpu_seconds, memory_bytes, serving, wait_until
 from harness.servers import REDIS_SETTINGS, TOOL_LOOP_LUA, Redis, Setup, daemon_command, status_of
 
 FLOOR, HANDWRITTEN, OURS, REDIS = "floor", "hand-written", "agentgpud", "Redis"
+PRESET = "agentgpud, shipped preset"  # Every other subject runs the frozen copy, or a port of it.
 
 # Of the time that a rate gets.
 WARM_UP_SHARE = 0.1
@@ -88,15 +91,21 @@ class Testbed:
         """Start `tool_loop` in C++, under the daemon's own driver."""
         socket = self._new_socket()
         pid = self._serve([self._setup.program("perf_handwritten"), sessions, socket], socket)
-        return Subject(self._drive("perf_agentgpud", sessions, socket, "memory"), pid)
+        return Subject(self._drive("perf_agentgpud", sessions, socket, "memory", TOOL_LOOP), pid)
 
-    def daemon(self, sessions: int, load: str = "tool_loop", clients: int = 1) -> Subject:
+    def daemon(
+        self, sessions: int, load: str = "tool_loop", clients: int = 1, program: Path | str = TOOL_LOOP
+    ) -> Subject:
         """Start agentgpud, with a table that the sessions fill exactly."""
         socket = self._new_socket()
         command = [*daemon_command(self._setup, socket, sessions), "--engine-cpu", self._server_cpu]
         pid = self._serve(command, socket)
         self._daemon_sockets[pid] = socket
-        return Subject(self._drive("perf_agentgpud", sessions, socket, "memory", load, clients), pid)
+        return Subject(self._drive("perf_agentgpud", sessions, socket, "memory", program, load, clients), pid)
+
+    def preset_daemon(self, sessions: int) -> Subject:
+        """Start agentgpud with the shipped `tool_loop` in place of the frozen copy."""
+        return self.daemon(sessions, program="preset")
 
     def sharded_daemon(self, sessions: int, shards: int, clients: int) -> Subject:
         """Start agentgpud, and client processes that share the sessions. Nothing is pinned."""
@@ -106,7 +115,9 @@ class Testbed:
         pid = self._stack.enter_context(serving(command, None, socket)).process.pid
         self._daemon_sockets[pid] = socket
         first, *others = (
-            self._drive("perf_agentgpud", (sessions + n) // clients, socket, "memory", is_pinned=False)
+            self._drive(
+                "perf_agentgpud", (sessions + n) // clients, socket, "memory", TOOL_LOOP, is_pinned=False
+            )
             for n in range(clients)
         )
         return Subject(first, pid, others=others)

@@ -10,6 +10,7 @@ from harness import open_loops, trials
 from harness.outcome import Headline, Outcome, Raw, Table, Target, microseconds, progress, rounded, spread
 from harness.processes import Driver, MeasurementError, Server, cpu_seconds, serving, written_bytes
 from harness.servers import REDIS_SETTINGS, TOOL_LOOP_LUA, DurableDaemon, Plan, Redis, Setup
+from peers import TOOL_LOOP
 
 REDIS_DURABLE_SETTINGS = {
     **REDIS_SETTINGS,
@@ -80,7 +81,7 @@ def start(stack: ExitStack, setup: Setup, daemon: DurableDaemon) -> dict[str, Su
         common = (setup.plan.sessions, service.socket, "disk")
         return Subject(service, server, Driver(stack, None, setup.program(driver), *common, *arguments))
 
-    started = {"agentgpud": open_sessions(daemon, "perf_agentgpud")}
+    started = {"agentgpud": open_sessions(daemon, "perf_agentgpud", TOOL_LOOP)}
     if setup.redis:
         redis = Redis(setup, "durable-redis", redis_settings(setup.plan))
         started["Redis"] = open_sessions(redis, "perf_redis", TOOL_LOOP_LUA, REDIS_CONNECTIONS)

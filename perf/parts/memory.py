@@ -11,6 +11,7 @@ from harness.trials import (
     FLOOR,
     HANDWRITTEN,
     OURS,
+    PRESET,
     REDIS,
     Subject,
     Testbed,
@@ -35,6 +36,7 @@ HEADLINES = {
     FLOOR: "bare shared-memory rings, with no logic",
     HANDWRITTEN: "the logic hand-written in C++, behind those rings",
     OURS: "**agentgpu**",
+    PRESET: "agentgpu, with its current `tool_loop` preset",
     REDIS: "Redis with the logic in Lua",
 }
 
@@ -53,12 +55,14 @@ def measure(stack: ExitStack, setup: Setup) -> Raw:
         FLOOR: testbed.floor,
         HANDWRITTEN: testbed.handwritten,
         OURS: testbed.daemon,
+        PRESET: testbed.preset_daemon,
     }
     subjects = {name: start(setup.plan.sessions) for name, start in starters.items()}
     if setup.redis:
         subjects[REDIS] = testbed.redis(setup.plan.sessions)
     raw = testbed.run_trials(subjects)
-    cases = open_loops.choose_cases({name: median_of(raw, name, rate_of) for name in subjects}, OFFERS)
+    rates = {name: median_of(raw, name, rate_of) for name in subjects if name != PRESET}
+    cases = open_loops.choose_cases(rates, OFFERS)
     repeats = max(setup.plan.repeats // REPEATS_AN_OPEN_LOOP, 1)
     open_loops.run_trials(cases, subjects, repeats, setup.plan.seconds)
     testbed.finish()
@@ -70,9 +74,9 @@ def measure(stack: ExitStack, setup: Setup) -> Raw:
     }
 
 
-def session_bytes(raw: Raw) -> float:
+def session_bytes(raw: Raw, subject: str) -> float:
     """Give each session's share of what the daemon has beyond an empty one."""
-    table_bytes: int = raw["subjects"][OURS]["resident_bytes"] - raw["empty_daemon_bytes"]
+    table_bytes: int = raw["subjects"][subject]["resident_bytes"] - raw["empty_daemon_bytes"]
     return table_bytes / int(raw["plan"]["sessions"])
 
 
@@ -91,7 +95,7 @@ def judge_cpu(raw: Raw) -> list[Target]:
         Target("median round trip, to the floor's", ratio(raw, p50_of, OURS, FLOOR), at_most=2),
         Target(
             f"a session with {raw['vars']} vars and a 12-byte key",
-            session_bytes(raw),
+            session_bytes(raw, OURS),
             at_most=SESSION_BYTES_MAX + VAR_BYTES * raw["vars"],
             unit="bytes",
         ),
@@ -118,6 +122,7 @@ def present(raw: Raw) -> Outcome:
         for name in raw["subjects"]
         if median_of(raw, name, waiting_of) < WAITING_MIN
     ]
+    shipped = PRESET if PRESET in raw["subjects"] else OURS
     return Outcome(
         f"In memory: servers on CPU {raw['server_cpu']}, clients on CPU {raw['client_cpu']}",
         [tabulate(raw, "closed loop"), open_loops.tabulate(raw["open_loops"])],
@@ -128,5 +133,5 @@ def present(raw: Raw) -> Outcome:
             Headline(HEADLINES[name], False, median_of(raw, name, rate_of), median_of(raw, name, p50_of))
             for name in raw["subjects"]
         ],
-        remark=f"A session takes {rounded(session_bytes(raw))} bytes.",
+        remark=f"A session takes {rounded(session_bytes(raw, shipped))} bytes.",
     )

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from harness.outcome import Outcome, Raw, Table, Target, progress, rounded, spread
 from harness.processes import Driver, MeasurementError, Server, memory_bytes, starting
 from harness.servers import DurableDaemon, Setup
+from peers import TOOL_LOOP
 
 START_SECONDS_MAX = 60
 HUGE_SHARE_MIN = 0.9  # Of the huge pages that the baseline asks for.
@@ -67,7 +68,7 @@ class Restarter:
         self._setup = setup
         self._daemon = DurableDaemon(setup, "restart", setup.plan.sessions)
         self.server: Server = stack.enter_context(self._daemon.serving())
-        arguments = (setup.plan.sessions, self._daemon.socket, "disk")
+        arguments = (setup.plan.sessions, self._daemon.socket, "disk", TOOL_LOOP)
         self._driver = Driver(stack, None, setup.program("perf_agentgpud"), *arguments)
 
     def step_all(self) -> None:
@@ -157,12 +158,12 @@ def present(raw: Raw) -> Outcome:
         warnings.append("The baseline got fewer huge pages than the daemon, so it is too slow.")
     # The CUDA engine's table is not in the daemon's memory, so the baseline has nothing to match.
     ratio = statistics.median(trial.ratio for trial in trials) if raw["engine"] == "cpu" else None
+    restart_ms = statistics.median(trial.restart_ns for trial in trials) / 1e6
     huge, small = rounded(table.huge_bytes / 1e6), rounded(table.small_bytes / 1e6)
     return Outcome(
         f"Restart: a table of {huge} MB in huge pages and {small} MB in small ones",
         [tabulate(trials)],
         [Target("restart, to the baseline's", ratio, at_most=2)],
         warnings=warnings,
-        remark=f"A restart takes {rounded(statistics.median(trial.restart_ns for trial in trials) / 1e6)} ms, "
-        "with the journal in the page cache.",
+        remark=f"A restart takes {rounded(restart_ms)} ms, with the journal in the page cache.",
     )

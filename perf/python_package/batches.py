@@ -20,6 +20,7 @@ from harness import machine
 from harness.outcome import Outcome, Target, progress, rounded, spread
 from harness.processes import Driver, MeasurementError, serving
 from harness.servers import REDIS_SETTINGS, TOOL_LOOP_LUA, Plan, Redis, Setup, daemon_command, find_redis
+from peers import TOOL_LOOP
 
 PLAN = Plan(sessions=100_000, repeats=7, seconds=1.5)
 PROGRAMS = Path(__file__).resolve().parent.parent / "build" / "bin"
@@ -53,7 +54,7 @@ class Rollouts:
         self._awaited = array("b", [0]) * sessions  # Results whose decisions are still to come.
         self._has_spoken = bytearray(sessions)  # The last event was a reply.
 
-        client.load("tool_loop")
+        client.load(TOOL_LOOP)
         client.open_many(
             [f"{tag:012x}" for tag in range(sessions)], "tool_loop", SETTINGS, tags=range(sessions)
         )

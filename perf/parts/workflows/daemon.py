@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from harness.outcome import Raw
 from harness.processes import Driver, MeasurementError
 from harness.servers import DurableDaemon, Setup
+from peers import TOOL_LOOP
 
 from parts.workflows.usage import Processes
 
@@ -19,7 +20,7 @@ class Daemon:
         self._daemon = DurableDaemon(setup, "many", self._sessions)
         self._server = stack.enter_context(self._daemon.serving())
         program = setup.program("perf_agentgpud")
-        self._driver = Driver(stack, None, program, self._sessions, self._daemon.socket, "disk")
+        self._driver = Driver(stack, None, program, self._sessions, self._daemon.socket, "disk", TOOL_LOOP)
         self._processes = Processes(self._server.process.pid, [self._driver.pid])
         self._trials: list[dict[str, float]] = []
         self._lone_trials: list[dict[str, int]] = []

@@ -1,4 +1,4 @@
-// The rules of program/presets/tool_loop.toml as C++. Each function gives the state where its step rests.
+// The rules of perf/peers/tool_loop.toml as C++. Each function gives the state where its step rests.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The names and states of the `tool_loop` preset, numbered at compile time.
+// The names and states of perf/peers/tool_loop.toml, numbered at compile time.
 #pragma once
 
 #include <algorithm>

@@ -1,8 +1,8 @@
 #!lua name=tool_loop
--- The tool_loop preset as Redis functions, written by hand for speed.
+-- perf/peers/tool_loop.toml as Redis functions, written by hand for speed.
 --
 --   FCALL open 1 KEY NOW_MS [VAR VALUE]...
---   FCALL EVENT 1 KEY NOW_MS RUN CALL INDEX [FIELD]...   fields in the preset's order; 0 is no run or call
+--   FCALL EVENT 1 KEY NOW_MS RUN CALL INDEX [FIELD]...   fields in the program's order; 0 is no run or call
 --   FCALL fire_timers 0 NOW_MS                           gives KEY, DECISION, KEY, DECISION...
 --
 -- A decision is {status, run, state}. If the step issued a call, its id, count and args follow. If it

@@ -9,6 +9,7 @@ from threading import Thread
 
 import agentgpu
 
+from peers import TOOL_LOOP
 from peers.workflows.tool_loop import Decision, Settings
 from peers.workflows.worker import act, serve
 
@@ -27,7 +28,7 @@ def as_json(answer: agentgpu.Decision) -> Decision:
 def main(socket: str) -> None:
     """Answer all sessions' decisions on this thread."""
     client = agentgpu.Client(socket)
-    client.load("tool_loop")
+    client.load(TOOL_LOOP)
     endings: dict[str, Future[Decision]] = {}
 
     def run_session(key: str, settings: Settings) -> Decision:

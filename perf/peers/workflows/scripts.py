@@ -9,6 +9,7 @@ from random import Random
 
 from harness.processes import MeasurementError
 
+from peers import TOOL_LOOP
 from peers.workflows.tool_loop import COPIES_MAX, Decision, Event, Settings, ToolLoop
 
 # The mix of ctl/bench/script.hpp.
@@ -110,7 +111,7 @@ def simulate(ctl: Path, scripts: list[Script]) -> list[Decision]:
         for number, script in enumerate(scripts)
         for line in ({"open": "tool_loop", "vars": script.settings}, *script.events)
     ]
-    command = [str(ctl), "simulate", "tool_loop"]
+    command = [str(ctl), "simulate", str(TOOL_LOOP)]
     # Its exit code says nothing here, since some events are meant to be refused.
     done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True, check=False)
     answers = [json.loads(line) for line in done.stdout.splitlines()]

@@ -1,4 +1,4 @@
-"""The preset `tool_loop` in plain Python, which all peers run. It has no clock, and so no timers."""
+"""peers/tool_loop.toml in plain Python, for the workflow engines. It has no clock, and so no timers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
