@@ -69,7 +69,10 @@ def record(root: Path, report: Raw) -> None:
     """Put these parts in a checkout's report and pages. Its others stay, if they are from this machine."""
     path = root / publish.REPORT
     earlier = publish.read_report(path)
-    kept = earlier["parts"] if earlier["machine"] == report["machine"] else {}
+    kept = earlier["parts"]
+    if kept and not machine.is_same(earlier["machine"], report["machine"]):
+        progress(f"Dropping the parts that another machine measured: {', '.join(kept)}")
+        kept = {}
     publish.write_report(path, report | {"parts": kept | report["parts"]})
     publish.publish(root)
 

@@ -5,6 +5,7 @@ import platform
 import re
 from pathlib import Path
 
+from harness.outcome import Raw
 from harness.processes import MeasurementError, output_of
 
 MEMORY_FILE_SYSTEMS = {"tmpfs", "ramfs"}
@@ -66,3 +67,12 @@ def describe_hardware(engine: str) -> dict[str, object]:
         "transparent_huge_pages": huge_pages.read_text().strip() if huge_pages.exists() else None,
         "gpu": output_of(*gpu_query).partition("\n")[0] if engine == "cuda" else None,
     }
+
+
+def is_same(one: Raw, other: Raw) -> bool:
+    """Compare two descriptions. The memory that Linux reports can differ by a few pages between boots."""
+
+    def in_gibibytes(hardware: Raw) -> Raw:
+        return hardware | {"memory_bytes": round(hardware["memory_bytes"] / 2**30)}
+
+    return in_gibibytes(one) == in_gibibytes(other)
