@@ -46,7 +46,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
 def main() -> int:
     """Fail on a wrong answer or a broken set-up, but never on speed."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bin", type=Path, default=batches.PROGRAMS, help="the built programs")
+    parser.add_argument("--bin", type=Path, required=True, help="the built programs")
     parser.add_argument(
         "--state-dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to measure"
     )

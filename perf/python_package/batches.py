@@ -1,11 +1,8 @@
 """Measure the Python client's batch calls beside pipelined Redis, which a C++ client drives."""
 
-import argparse
 import os
 import random
-import signal
 import statistics
-import sys
 import time
 from array import array
 from collections.abc import Callable, Iterator
@@ -23,7 +20,6 @@ from harness.servers import REDIS_SETTINGS, TOOL_LOOP_LUA, Plan, Redis, Setup, d
 from peers import TOOL_LOOP
 
 PLAN = Plan(sessions=100_000, repeats=7, seconds=1.5)
-PROGRAMS = Path(__file__).resolve().parent.parent / "build" / "bin"
 TIMES_REDIS_MIN = 10
 TIMEOUT_SECONDS = 30
 
@@ -226,51 +222,23 @@ def run_trials(setup: Setup) -> dict[str, list[float]]:
         return trials
 
 
-def outcome(programs: Path = PROGRAMS, plan: Plan = PLAN) -> Outcome:
+def outcome(programs: Path) -> Outcome:
     """Measure with the agentgpud and perf_redis in `programs`, and leave no file or process behind."""
     with TemporaryDirectory(prefix="agentgpu-perf-") as name:
         folder = Path(name).resolve()
-        trials = run_trials(Setup(plan, programs.resolve(), "cpu", find_redis(), None, folder, folder))
+        trials = run_trials(Setup(PLAN, programs.resolve(), "cpu", find_redis(), None, folder, folder))
     medians = {name: statistics.median(rates) for name, rates in trials.items()}
     ours, theirs = medians.values()
     rows = [[name, rounded(medians[name]), spread(rates)] for name, rates in trials.items()]
     return Outcome(
-        f"Batch calls, on {plan.sessions:,} sessions in memory",
-        [[["", "events a second", "its trials"], *rows]],
+        f"Batch calls, on {PLAN.sessions:,} sessions in memory",
+        [[["", "events a second", "range"], *rows]],
         [Target("rate from Python, to Redis's", ours / theirs, at_least=TIMES_REDIS_MIN)],
         {
-            "sessions": plan.sessions,
-            "rate_seconds": plan.seconds,
+            "sessions": PLAN.sessions,
+            "rate_seconds": PLAN.seconds,
             "redis_settings": REDIS_SETTINGS,
             "events_per_second": medians,
             "turns": trials,
         },
     )
-
-
-def measure(programs: Path = PROGRAMS, plan: Plan = PLAN) -> dict[str, object]:
-    """Give the figures, as a part of a JSON report."""
-    return outcome(programs, plan).report()
-
-
-def main() -> int:
-    """Fail on a wrong decision or a broken set-up, but never on speed."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bin", type=Path, default=PROGRAMS, metavar="DIR", help="the built programs")
-    parser.add_argument("--quick", action="store_true", help="a smoke test, whose figures mean little")
-    options = parser.parse_args()
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)  # So that the servers are stopped.
-    try:
-        outcome(options.bin, Plan(sessions=5000, repeats=2, seconds=0.1) if options.quick else PLAN).show()
-    except (MeasurementError, OSError) as error:
-        print(f"python_batch.py: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("python_batch.py: interrupted", file=sys.stderr)
-        return 1
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
