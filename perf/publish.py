@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from harness import plots
-from harness.outcome import ON_GPU, Outcome, Raw, goal_table, markdown
+from harness.outcome import Outcome, Raw, markdown
 from harness.processes import MeasurementError
 from parts import PARTS
 
@@ -67,20 +67,12 @@ def describe_machine(report: Raw) -> str:
         "measured": f"{', '.join(sorted({part['date'] for part in parts}))}, "
         f"in {sum(part['took_seconds'] for part in parts) / 60:.0f} minutes",
     }
-    return "\n".join(["| machine | |", "| --- | --- |", *(f"| {a} | {b} |" for a, b in rows.items())])
+    return "\n".join(["| Machine | |", "| --- | --- |", *(f"| {a} | {b} |" for a, b in rows.items())])
 
 
 def warnings_of(outcomes: list[Outcome]) -> list[str]:
     """Give each of their warnings once."""
     return list(dict.fromkeys(warning for outcome in outcomes for warning in outcome.warnings))
-
-
-def goals(outcomes: list[Outcome]) -> str:
-    """Gather the goals, with the warnings of the parts that measured one."""
-    targets = [target for outcome in outcomes for target in outcome.targets]
-    targets.sort(key=lambda target: target.name.startswith(ON_GPU))
-    judged = [one for one in outcomes if any(target.value is not None for target in one.targets)]
-    return "\n\n".join([markdown(goal_table(targets)), *warnings_of(judged)]) if targets else ABSENT
 
 
 def headline(report: Raw, outcomes: list[Outcome]) -> str:
@@ -98,10 +90,16 @@ def headline(report: Raw, outcomes: list[Outcome]) -> str:
     return "\n\n".join(filter(None, paragraphs))
 
 
+def capitalised(heading: str) -> str:
+    """Begin a table's heading with a capital, unless it begins with a name such as p99 or agentgpud."""
+    return heading if re.match(r"p\d|agentgpu", heading) else heading[:1].upper() + heading[1:]
+
+
 def section(outcome: Outcome) -> str:
     """Lay out a part for a page in docs/."""
     images = [f"![{one.y_label}, by {one.x_label}]({PLOTS.name}/{one.name}.svg)" for one in outcome.plots]
-    return "\n\n".join([*map(markdown, outcome.tables), *images, *outcome.warnings])
+    tables = [[list(map(capitalised, heading)), *rows] for heading, *rows in outcome.tables]
+    return "\n\n".join([*map(markdown, tables), *images, *outcome.warnings])
 
 
 def fill(page: Path, regions: dict[str, str]) -> str:
@@ -123,7 +121,6 @@ def stale_files(root: Path) -> dict[Path, str]:
     outcomes = {name: part.outcome(parts[name]) for name, part in PARTS.items() if name in parts}
     regions = {name: section(outcomes[name]) if name in outcomes else ABSENT for name in PARTS} | {
         "machine": describe_machine(report) if parts else ABSENT,
-        "goals": goals(list(outcomes.values())),
         "headline": headline(report, list(outcomes.values())),
     }
     files = {page: fill(page, regions) for page in [root / "README.md", *root.glob("docs/**/*.md")]}

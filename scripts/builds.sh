@@ -116,7 +116,7 @@ build_gpu_check() {
 # shellcheck disable=SC2120  # The stages name packages.
 configure_test() {
   need_tree_packages lld "$@"
-  configure "$TEST" -DAGENTGPU_QUICK=ON -DAGENTGPU_WERROR=ON
+  configure "$TEST" -DAGENTGPU_QUICK=ON -DAGENTGPU_WERROR=ON -DAGENTGPU_CHARTS_PYTHON="$PWD/$VENV/bin/python"
   if [[ ${CI:-} == true ]] && ! has_cuda "$TEST"; then
     die "CI must compile the kernel, but there is no nvcc of CUDA 12.8 or later"
   fi

@@ -69,6 +69,7 @@ stage_spin() {
 # The product as it is shipped, under the tests that need its speed. The others run under the sanitizers.
 stage_gcc() {
   configure_test graphviz prometheus redis-server systemd tmux
+  need_python_tools
   compile "$TEST" agentgpud agentgpuctl examples/all perf/all tests/{ctl,trace,plan,replay,perf}/all \
     daemon_test journal_soak oracle_test
   if has_cuda "$TEST"; then compile "$TEST" failing_gpu_daemon; fi

@@ -72,7 +72,7 @@ class Outcome:
     remark: str = ""  # A sentence for the README.
 
     def show(self) -> None:
-        """Print the figures, and then the goals."""
+        """Print the figures, and then the goals, which appear only in the terminal."""
         goals = [goal_table(self.targets)] if self.targets else []
         paragraphs = [f"### {self.title}", *map(markdown, [*self.tables, *goals]), *self.warnings]
         print("\n" + "\n\n".join(paragraphs), flush=True)

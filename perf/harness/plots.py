@@ -1,14 +1,33 @@
-"""Line charts as small SVG files. The same figures always give the same bytes."""
+"""Draws the benchmark's charts as SVG. With the pinned matplotlib, the same figures give the same bytes."""
 
-import math
+import io
 import statistics
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from html import escape
 
-WIDTH, HEIGHT = 640, 280
-LEFT, RIGHT, TOP, BOTTOM = 56, 500, 36, 236
-COLOURS = {"agentgpud": "#0072b2", "hand-written": "#009e73", "floor": "#666", "Redis": "#d55e00"}
+# The background is transparent, so every colour must be readable on a light page and on a dark one.
+GREY = "#7a7a7a"
+COLOURS_AND_MARKERS = {
+    "agentgpud": ("#2b85d6", "o"),
+    "hand-written": ("#009e73", "s"),
+    "floor": (GREY, "^"),
+    "Redis": ("#d55e00", "D"),
+}
+STYLE = {
+    "svg.fonttype": "none",  # Text stays text, which keeps the file small.
+    "svg.hashsalt": "agentgpu",  # Otherwise the elements' ids are random.
+    "font.sans-serif": ["DejaVu Sans"],
+    "figure.figsize": (7, 3),
+    "savefig.transparent": True,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "grid.alpha": 0.3,
+    "legend.frameon": False,
+    **dict.fromkeys(
+        ["axes.edgecolor", "axes.labelcolor", "grid.color", "text.color", "xtick.color", "ytick.color"], GREY
+    ),
+}
 
 Line = dict[int, list[float]]  # For each x, the figures of its trials.
 
@@ -24,77 +43,35 @@ class Plot:
     is_y_logarithmic: bool = False  # x always is.
 
 
-@dataclass(frozen=True)
-class Axis:
-    """Maps the range of its ticks to pixels."""
-
-    ticks: Sequence[float]
-    start: int
-    end: int
-    is_logarithmic: bool
-
-    def place(self, value: float) -> int:
-        """Give a value's pixel."""
-        low, high, at = map(
-            math.log if self.is_logarithmic else float, (self.ticks[0], self.ticks[-1], value)
-        )
-        return round(self.start + (self.end - self.start) * (at - low) / (high - low or 1))
-
-
-def brief(number: float) -> str:
-    """Write a tick's number."""
-    size, suffix = next((unit for unit in ((1e6, "M"), (1e3, "k")) if number >= unit[0]), (1, ""))
-    return f"{number / size:g}{suffix}"
-
-
-def y_ticks(values: Sequence[float], is_logarithmic: bool) -> list[float]:
-    """Choose round numbers that span the values, and 0 if the axis is linear."""
-    most = max(values)
-    if is_logarithmic:
-        return [10.0**n for n in range(math.floor(math.log10(min(values))), math.ceil(math.log10(most)) + 1)]
-    power = 10.0 ** math.floor(math.log10(most / 5))
-    step = next(power * factor for factor in (1, 2, 5, 10) if 5 * power * factor >= most)
-    return [step * n for n in range(math.ceil(most / step) + 1)]
-
-
-def text(x: int, y: int, anchor: str, words: str) -> str:
-    """Write a label."""
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
-
-
-def frame(plot: Plot, x: Axis, y: Axis) -> Iterator[str]:
-    """Draw the grid and its labels."""
-    yield f'<rect width="{WIDTH}" height="{HEIGHT}" fill="#fff"/>'
-    yield text(8, 18, "start", plot.y_label)
-    yield text((LEFT + RIGHT) // 2, HEIGHT - 8, "middle", plot.x_label)
-    for tick in y.ticks:
-        yield f'<path d="M{LEFT} {y.place(tick)}H{RIGHT}" stroke="#ddd"/>'
-        yield text(LEFT - 6, y.place(tick) + 4, "end", brief(tick))
-    for tick in x.ticks:
-        yield text(x.place(tick), BOTTOM + 17, "middle", brief(tick))
-
-
-def stroke(line: Line, x: Axis, y: Axis) -> str:
-    """Draw one line with its bars, in the colour of its group."""
-    medians = " ".join(f"{x.place(at)},{y.place(statistics.median(trials))}" for at, trials in line.items())
-    bars = "".join(
-        f"M{x.place(at)} {y.place(min(trials))}V{y.place(max(trials))}" for at, trials in line.items()
-    )
-    return f'<polyline points="{medians}" fill="none" stroke-width="2"/><path d="{bars}"/>'
-
-
 def svg(plot: Plot) -> str:
     """Give the file's text."""
-    lines = {name: line for name, line in plot.lines.items() if line}
-    values = [value for line in lines.values() for trials in line.values() for value in trials]
-    x = Axis(sorted({at for line in lines.values() for at in line}), LEFT + 16, RIGHT - 16, True)
-    y = Axis(y_ticks(values, plot.is_y_logarithmic), BOTTOM, TOP, plot.is_y_logarithmic)
-    size = f'width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}"'
-    parts = [f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">']
-    parts += frame(plot, x, y)
-    for row, (name, line) in enumerate(lines.items()):
-        height = TOP + 8 + 20 * row
-        key = f'<path d="M{RIGHT + 14} {height}h18" stroke-width="2"/>'
-        parts.append(f'<g stroke="{COLOURS[name]}">{stroke(line, x, y)}{key}</g>')
-        parts.append(text(RIGHT + 38, height + 4, "start", name))
-    return "\n".join([*parts, "</svg>\n"])
+    # Imported here, so that a run that only measures needs nothing but the standard library.
+    from matplotlib import style, ticker
+    from matplotlib.figure import Figure
+
+    with style.context(["default", STYLE]):
+        figure = Figure()
+        figure.subplots_adjust(left=0.11, right=0.78, bottom=0.17, top=0.95)
+        axes = figure.add_subplot(xscale="log", xlabel=plot.x_label, ylabel=plot.y_label)
+        for name, line in plot.lines.items():
+            colour, marker = COLOURS_AND_MARKERS[name]
+            xs, trials = list(line), line.values()
+            medians = list(map(statistics.median, trials))
+            axes.plot(xs, medians, color=colour, marker=marker, markersize=4, label=name, gid=name)
+            axes.vlines(xs, list(map(min, trials)), list(map(max, trials)), color=colour, linewidth=1)
+
+        if plot.is_y_logarithmic:
+            axes.set_yscale("log")
+            low, high = axes.get_ylim()
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+        else:
+            axes.set_ylim(bottom=0)
+        axes.set_xticks(sorted({x for line in plot.lines.values() for x in line}))
+        axes.minorticks_off()
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_formatter(ticker.EngFormatter(sep=""))
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return text.getvalue()

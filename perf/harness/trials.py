@@ -221,7 +221,7 @@ def cpu_cell(trials: Sequence[Trial], events: str = "events") -> str:
 
 def tabulate(raw: Raw, heading: str) -> Table:
     """Lay out each subject's medians."""
-    rates, trips = ["events a second", "its trials"], ["round trip, p50", "p99", "p99.9"]
+    rates, trips = ["events a second", "range"], ["round trip, p50", "p99", "p99.9"]
     table = [[heading, *rates, *trips, "CPU an event", "memory", "client waits"]]
     for name, result in raw["subjects"].items():
         trials = result["turns"]

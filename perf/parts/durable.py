@@ -174,7 +174,7 @@ def median_ratio(trials: dict[str, list[RoundTrips]], peer: str) -> float:
 
 def tabulate_loads(loads: dict[str, Load]) -> Table:
     """Lay out the rates and what they cost."""
-    table = [["", "events a second", "its trials", "CPU an event", "written an event", "compactions"]]
+    table = [["", "events a second", "range", "CPU an event", "written an event", "compactions"]]
     for name, load in loads.items():
         rates = [rounded(load.events_per_second), spread(load.turns_events_per_second)]
         cpu = f"{rounded(load.cpu_seconds * 1e9 / load.events)} ns"
@@ -185,7 +185,7 @@ def tabulate_loads(loads: dict[str, Load]) -> Table:
 
 def tabulate_round_trips(trials: dict[str, list[RoundTrips]], event_bytes: int) -> Table:
     """Lay out the medians of the trials."""
-    table = [[f"one event, of {event_bytes} B", "round trip, p50", "its trials", "p99", "agentgpud's, to it"]]
+    table = [[f"one event, of {event_bytes} B", "round trip, p50", "range", "p99", "agentgpud's p50 / this"]]
     for name, taken in trials.items():
         p50, p99 = (microseconds(percentile(taken, key)) for key in ("p50", "p99"))
         medians = f"{spread([trial['p50'] / 1000 for trial in taken])} µs"

@@ -123,13 +123,13 @@ def tabulate(trials: list[Trial]) -> Table:
 
     baselines = [trial.baseline for trial in trials]
     return [
-        ["", "median", "its trials"],
+        ["", "median", "range"],
         row("journal", [baseline.file_bytes / 1e6 for baseline in baselines], "MB"),
         row("baseline", [baseline.elapsed_ns / 1e6 for baseline in baselines], "ms"),
         row("baseline: read and checksum", [baseline.read_ns / 1e6 for baseline in baselines], "ms"),
         row("baseline: first touch", [baseline.touch_ns / 1e6 for baseline in baselines], "ms"),
         row("agentgpud", [trial.restart_ns / 1e6 for trial in trials], "ms"),
-        row("agentgpud, to the baseline", [trial.ratio for trial in trials], "times"),
+        row("agentgpud / baseline", [trial.ratio for trial in trials], "times"),
     ]
 
 

@@ -67,7 +67,7 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("traces", nargs="*", help="recordings, in place of the primary load")
     parser.add_argument(
-        "--bin", type=Path, default=Path(__file__).parents[2] / "build/bin", help="the programs"
+        "--bin", type=Path, default=Path(__file__).parents[2] / "build/release/bin", help="the programs"
     )
     parser.add_argument("--engine", choices=("cpu", "cuda"), default="cpu", help="on the real clock")
     parser.add_argument("--sessions", type=int, default=100_000, help="at once")

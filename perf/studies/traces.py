@@ -70,7 +70,12 @@ def measure(ctl: Path, path: Path, calls: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the folder of agentgpuctl")
+    parser.add_argument(
+        "--bin",
+        type=Path,
+        default=Path(__file__).parents[2] / "build/release/bin",
+        help="the folder of agentgpuctl",
+    )
     parser.add_argument("--bytes", type=float, default=1e9, help="of each file, which is made in TMPDIR")
     arguments = parser.parse_args()
     for name, (template, session_calls) in FILES.items():

@@ -29,7 +29,7 @@ def lead_over(subject: Raw, ours: Raw) -> float:
 
 def tabulate_rates(subjects: dict[str, Raw]) -> Table:
     """Set each rate beside its durability."""
-    table = [["", "a power cut loses", "steps a second", "its trials", "agentgpud's, to it"]]
+    table = [["", "a power cut loses", "steps a second", "range", "agentgpud is faster by"]]
     for name, subject in subjects.items():
         rate = rounded(steps_per_second(subject))
         trials = spread([trial["steps"] / trial["seconds"] for trial in subject["turns"]])
