@@ -23,8 +23,9 @@ CASES = {
 
 def rate(package: Path, case: Case, is_async: bool, state_dir: Path, seconds: float) -> float:
     settings = json.dumps([case.agents, case.is_durable, is_async, seconds, str(state_dir)])
-    command = [sys.executable, str(Path(__file__).with_name("agent_load.py")), settings]
-    return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(package)}))
+    command = [sys.executable, "-P", "-m", "python_package.agent_load", settings]
+    path = f"{package}:{Path(__file__).parents[1]}"
+    return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
 
 
 def outcome(first_release: Path, state_dir: Path, repeats: int, seconds: float) -> Outcome:

@@ -26,7 +26,7 @@ class Agreement(unittest.TestCase):
         self.assertEqual({len(script.events) for script in timed}, {scripts.TIMED_STEPS})
         self.assertEqual({one["status"] for script in timed for one in script.decisions}, {"applied"})
 
-    def test_the_wild_sessions_get_them_too_and_reach_every_ending_that_needs_no_clock(self):
+    def test_the_edge_cases_get_them_too_and_reach_every_ending_that_needs_no_clock(self):
         edge_cases = scripts.edge_case_scripts()
         scripts.check(CTL, edge_cases)
         statuses = {one["status"] for script in edge_cases for one in script.decisions}
@@ -60,12 +60,12 @@ def subject(product, steps, loses=None):
         "client_cpu_seconds": 1,
         "memory_bytes": 1,
     }
-    trial = {"samples": 1, "p50": 1, "p99": 1, "p999": 1}
-    return {"product": product, "loses": loses, "sessions": 1, "turns": [trial], "lone_spells": [trial]}
+    lone = {"samples": 1, "p50": 1, "p99": 1, "p999": 1}
+    return {"product": product, "loses": loses, "sessions": 1, "turns": [trial], "lone_spells": [lone]}
 
 
 class Goals(unittest.TestCase):
-    def test_a_goal_refers_to_the_fastest_durable_form_and_a_missing_peer_has_no_value(self):
+    def test_a_goal_refers_to_the_fastest_durable_variant_and_a_missing_peer_has_no_value(self):
         subjects = {
             "agentgpud": subject("agentgpu", 1000),
             "slow": subject("Temporal", 2),
