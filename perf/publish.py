@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""Write the figures of perf/report.json into README.md and docs/, and draw their plots. Nothing is measured.
+"""Write the figures of perf/reports/bench.json into README.md and docs/, and draw their charts.
 
+`./dev bench-publish` runs this. It measures nothing.
 Only what lies between the lines `<!-- figures: NAME -->` and `<!-- end -->` is replaced.
 """
 
@@ -10,13 +11,13 @@ import re
 import sys
 from pathlib import Path
 
-import plots
-from outcome import ON_GPU, Outcome, Raw, goal_table, markdown
+from harness import plots
+from harness.outcome import Outcome, Raw, markdown
+from harness.processes import MeasurementError
 from parts import PARTS
-from processes import MeasurementError
 
 ROOT = Path(__file__).resolve().parent.parent
-REPORT = Path("perf/report.json")
+REPORT = Path("perf/reports/bench.json")
 PLOTS = Path("docs/internals/plots")
 
 OPENING = re.compile(r"^<!-- figures: (.*) -->\n", re.MULTILINE)
@@ -31,12 +32,12 @@ def read_report(path: Path) -> Raw:
     except ValueError as error:
         raise MeasurementError(f"{path} is not JSON: {error}") from None
     if not isinstance(report, dict) or not {"machine", "parts"} <= report.keys():
-        raise MeasurementError(f"{path} is not a report of compare.py")
+        raise MeasurementError(f"{path} is not a report of bench.py")
     return report
 
 
 def write_report(path: Path, report: Raw) -> None:
-    """Give each innermost object or list, such as a turn, one line."""
+    """Give each innermost object or list, such as a trial, one line."""
     text = re.sub(
         r"[{\[]\n[^{}\[\]]*\n *[}\]]",
         lambda innermost: re.sub(r"\n *", "", re.sub(r",\n *", ", ", innermost[0])),
@@ -66,20 +67,12 @@ def describe_machine(report: Raw) -> str:
         "measured": f"{', '.join(sorted({part['date'] for part in parts}))}, "
         f"in {sum(part['took_seconds'] for part in parts) / 60:.0f} minutes",
     }
-    return "\n".join(["| machine | |", "| --- | --- |", *(f"| {a} | {b} |" for a, b in rows.items())])
+    return "\n".join(["| Machine | |", "| --- | --- |", *(f"| {a} | {b} |" for a, b in rows.items())])
 
 
 def warnings_of(outcomes: list[Outcome]) -> list[str]:
     """Give each of their warnings once."""
     return list(dict.fromkeys(warning for outcome in outcomes for warning in outcome.warnings))
-
-
-def goals(outcomes: list[Outcome]) -> str:
-    """Gather the goals, with the warnings of the parts that measured one."""
-    targets = [target for outcome in outcomes for target in outcome.targets]
-    targets.sort(key=lambda target: target.name.startswith(ON_GPU))
-    judged = [one for one in outcomes if any(target.value is not None for target in one.targets)]
-    return "\n\n".join([markdown(goal_table(targets)), *warnings_of(judged)]) if targets else ABSENT
 
 
 def headline(report: Raw, outcomes: list[Outcome]) -> str:
@@ -97,10 +90,16 @@ def headline(report: Raw, outcomes: list[Outcome]) -> str:
     return "\n\n".join(filter(None, paragraphs))
 
 
+def capitalised(heading: str) -> str:
+    """Begin a table's heading with a capital, unless it begins with a name such as p99 or agentgpud."""
+    return heading if re.match(r"p\d|agentgpu", heading) else heading[:1].upper() + heading[1:]
+
+
 def section(outcome: Outcome) -> str:
     """Lay out a part for a page in docs/."""
     images = [f"![{one.y_label}, by {one.x_label}]({PLOTS.name}/{one.name}.svg)" for one in outcome.plots]
-    return "\n\n".join([*map(markdown, outcome.tables), *images, *outcome.warnings])
+    tables = [[list(map(capitalised, heading)), *rows] for heading, *rows in outcome.tables]
+    return "\n\n".join([*map(markdown, tables), *images, *outcome.warnings])
 
 
 def fill(page: Path, regions: dict[str, str]) -> str:
@@ -122,7 +121,6 @@ def stale_files(root: Path) -> dict[Path, str]:
     outcomes = {name: part.outcome(parts[name]) for name, part in PARTS.items() if name in parts}
     regions = {name: section(outcomes[name]) if name in outcomes else ABSENT for name in PARTS} | {
         "machine": describe_machine(report) if parts else ABSENT,
-        "goals": goals(list(outcomes.values())),
         "headline": headline(report, list(outcomes.values())),
     }
     files = {page: fill(page, regions) for page in [root / "README.md", *root.glob("docs/**/*.md")]}
