@@ -13,13 +13,13 @@ add_executable(agentgpuctl
   output/decision.cpp output/identity.cpp monitor/status_page.cpp folder/user.cpp
   calibrate/calibrate.cpp replay/replay.cpp harness/daemon.cpp harness/live.cpp harness/process.cpp
   demo/demo.cpp demo/recorded.cpp demo/client.cpp demo/script.cpp demo/seeded.cpp
-  folder/folder.cpp folder/host.cpp folder/snapshot.cpp folder/target.cpp
+  folder/folder.cpp folder/folder_daemon.cpp folder/snapshot.cpp folder/target.cpp
   sessions/history.cpp sessions/phrases.cpp sessions/session.cpp sessions/sessions.cpp sessions/tail.cpp
   doctor/daemon.cpp doctor/disk.cpp doctor/doctor.cpp doctor/driver.cpp doctor/gpu.cpp doctor/host.cpp
   doctor/daemon_facts.cpp doctor/socket.cpp graph/diagram.cpp graph/formats.cpp graph/graph.cpp
   lines/driver.cpp lines/reader.cpp lines/request.cpp
   monitor/facts.cpp monitor/listings.cpp output/styled_table.cpp monitor/terminal.cpp monitor/top.cpp
-  monitor/view.cpp monitor/wording.cpp
+  monitor/view.cpp output/units.cpp
   plan/findings.cpp plan/plan.cpp plan/report.cpp plan/step_cost.cpp plan/wording.cpp)
 target_link_libraries(agentgpuctl PRIVATE
   agentgpu_calibrate agentgpu_plan agentgpu_replay

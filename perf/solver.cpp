@@ -8,8 +8,8 @@
 #include <random>
 #include <stdexcept>
 
+#include "ctl/plan/corpus.hpp"
 #include "ctl/plan/options.hpp"
-#include "ctl/plan/panel.hpp"
 #include "ctl/plan/shares.hpp"
 
 namespace agentgpu::perf {

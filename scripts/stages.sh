@@ -69,7 +69,7 @@ stage_spin() {
 # The product as it is shipped, under the tests that need its speed. The others run under the sanitizers.
 stage_gcc() {
   configure_test graphviz prometheus redis-server systemd tmux
-  compile "$TEST" agentgpud agentgpuctl examples/all perf/all tests/{ctl,trace,plan,replay,perf}/all \
+  compile "$TEST" agentgpud agentgpuctl examples/all perf/all tests/{ctl,perf}/all \
     daemon_test journal_soak oracle_test
   if has_cuda "$TEST"; then compile "$TEST" failing_gpu_daemon; fi
   run_ctest "$TEST" -LE kernel -E '^((emulator|journal|model|program|scheduler|store)_test|scheduler_shards|fuzz_.*)$'
@@ -137,7 +137,7 @@ stage_asan() {
   configure_sanitized build/asan address,undefined
   need_packages graphviz prometheus systemd tmux
   compile build/asan agentgpuctl {daemon,emulator,figures,journal,model,oracle,plan,program,scheduler,store}_test \
-    examples/all tests/{ctl,fuzz,plan,replay,trace}/all
+    examples/all tests/{ctl,fuzz}/all
   run_ctest build/asan -E '^(idle|journal_soak|oracle_shuffled|stalled_client|start_up)$'
   configure_sanitized build/asan address,undefined -DAGENTGPU_CUDA=ON
   has_cuda build/asan || return 0

@@ -5,7 +5,7 @@
 #include <random>
 #include <stdexcept>
 
-#include "ctl/demo/workload.hpp"
+#include "ctl/demo/scenario.hpp"
 #include "ctl/trace/trace.hpp"
 #include "program/suggest.hpp"
 #include "shm/limits.hpp"

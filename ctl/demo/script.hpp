@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "agentgpu/agentgpu.hpp"
-#include "ctl/demo/workload.hpp"
+#include "ctl/demo/scenario.hpp"
 
 namespace agentgpu::ctl::demo {
 

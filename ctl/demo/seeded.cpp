@@ -2,7 +2,7 @@
 #include <array>
 #include <random>
 
-#include "ctl/demo/workload.hpp"
+#include "ctl/demo/scenario.hpp"
 
 namespace agentgpu::ctl::demo {
 namespace {

@@ -6,8 +6,8 @@
 #include "agentgpu/agentgpu.hpp"
 #include "client/connection.hpp"
 #include "ctl/doctor/checks.hpp"
-#include "ctl/monitor/wording.hpp"
 #include "ctl/output/text.hpp"
+#include "ctl/output/units.hpp"
 #include "shm/atomics.hpp"
 #include "shm/duration.hpp"
 

@@ -8,7 +8,7 @@
 #include <filesystem>
 
 #include "ctl/doctor/checks.hpp"
-#include "ctl/monitor/wording.hpp"
+#include "ctl/output/units.hpp"
 #include "journal/format.hpp"
 
 namespace agentgpu::ctl::doctor {

@@ -8,7 +8,7 @@
 
 #include "ctl/doctor/checks.hpp"
 #include "ctl/doctor/driver.hpp"
-#include "ctl/monitor/wording.hpp"
+#include "ctl/output/units.hpp"
 #include "shm/duration.hpp"
 
 namespace agentgpu::ctl::doctor {

@@ -6,8 +6,8 @@
 #include <fstream>
 
 #include "ctl/doctor/checks.hpp"
-#include "ctl/monitor/wording.hpp"
 #include "ctl/output/text.hpp"
+#include "ctl/output/units.hpp"
 #include "shm/descriptor.hpp"
 #include "shm/segment.hpp"
 

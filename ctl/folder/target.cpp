@@ -2,7 +2,7 @@
 
 #include <sys/stat.h>
 
-#include "ctl/folder/host.hpp"
+#include "ctl/folder/folder_daemon.hpp"
 #include "ctl/folder/user.hpp"
 #include "daemon/socket/socket_link.hpp"
 

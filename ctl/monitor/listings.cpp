@@ -5,9 +5,9 @@
 #include "ctl/monitor/facts.hpp"
 #include "ctl/monitor/monitor.hpp"
 #include "ctl/monitor/status_page.hpp"
-#include "ctl/monitor/wording.hpp"
 #include "ctl/output/styled_table.hpp"
 #include "ctl/output/text.hpp"
+#include "ctl/output/units.hpp"
 #include "shm/protocol.hpp"
 
 namespace agentgpu::ctl {

@@ -9,7 +9,7 @@
 #include "ctl/monitor/status_page.hpp"
 #include "ctl/monitor/terminal.hpp"
 #include "ctl/monitor/view.hpp"
-#include "ctl/monitor/wording.hpp"
+#include "ctl/output/units.hpp"
 #include "shm/atomics.hpp"
 #include "shm/protocol.hpp"
 

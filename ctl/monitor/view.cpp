@@ -8,8 +8,8 @@
 #include <numeric>
 
 #include "ctl/monitor/facts.hpp"
-#include "ctl/monitor/wording.hpp"
 #include "ctl/output/text.hpp"
+#include "ctl/output/units.hpp"
 
 namespace agentgpu::ctl::monitor {
 namespace {

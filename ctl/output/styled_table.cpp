@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "ctl/monitor/wording.hpp"
+#include "ctl/output/units.hpp"
 
 namespace agentgpu::ctl::monitor {
 namespace {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "ctl/plan/corpus.hpp"
 #include "ctl/plan/figures.hpp"
-#include "ctl/plan/panel.hpp"
 #include "ctl/plan/step_cost.hpp"
 
 namespace agentgpu::ctl::plan {

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "ctl/plan/corpus.hpp"
 #include "ctl/plan/load.hpp"
 #include "ctl/plan/options.hpp"
-#include "ctl/plan/panel.hpp"
 
 namespace agentgpu::ctl::plan {
 

@@ -8,8 +8,8 @@ target_link_libraries(payloads PRIVATE agentgpu)
 
 add_library(stub_driver MODULE stub_driver.c)
 
-foreach(topic commands configuration demo doctor durable folder graph inquiry lines metrics monitor policy service
-    state)
+foreach(topic calibrate commands configuration demo doctor durable folder graph lines metrics monitor policy service
+    sessions state)
   add_test(NAME ctl_${topic}
     COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
   set_tests_properties(ctl_${topic} PROPERTIES
@@ -18,7 +18,11 @@ endforeach()
 # Without tmux or Prometheus, or for want of root.
 set_tests_properties(ctl_metrics ctl_monitor PROPERTIES SKIP_REGULAR_EXPRESSION "OK \\(skipped=")
 
-foreach(topic inquiry monitor)
+foreach(topic monitor sessions)
   with_shards(ctl_${topic} 3 "" Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
 endforeach()
 set_tests_properties(ctl_monitor_shards PROPERTIES SKIP_REGULAR_EXPRESSION "OK \\(skipped=")
+
+foreach(folder plan replay trace)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,4 +1,4 @@
-#include "ctl/plan/panel.hpp"
+#include "ctl/plan/corpus.hpp"
 
 #include <fmt/format.h>
 

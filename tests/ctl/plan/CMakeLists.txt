@@ -1,5 +1,3 @@
-find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
-
 agentgpu_test(plan_test SOURCES plan_test.cpp LIBRARIES agentgpu_plan)
 
 add_test(NAME ctl_plan COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_plan.py)

@@ -7,8 +7,8 @@
 #include <numeric>
 #include <random>
 
+#include "ctl/plan/corpus.hpp"
 #include "ctl/plan/options.hpp"
-#include "ctl/plan/panel.hpp"
 #include "ctl/plan/shares.hpp"
 
 namespace agentgpu::ctl::plan {

@@ -1,5 +1,3 @@
-find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
-
 add_test(NAME ctl_trace COMMAND Python3::Interpreter -B -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR})
 set_tests_properties(ctl_trace PROPERTIES TIMEOUT 600
   ENVIRONMENT "AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};AGENTGPU_SANITIZE=${AGENTGPU_SANITIZE};PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/ctl")

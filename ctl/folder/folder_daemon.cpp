@@ -1,4 +1,4 @@
-#include "ctl/folder/host.hpp"
+#include "ctl/folder/folder_daemon.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>

@@ -1,4 +1,4 @@
-#include "ctl/monitor/wording.hpp"
+#include "ctl/output/units.hpp"
 
 #include <fmt/format.h>
 
