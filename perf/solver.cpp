@@ -45,7 +45,7 @@ class Subject {
   [[nodiscard]] double median_ms(int part) const { return times_ms_.at(part).at(kTurns / 2); }
 
  private:
-  [[nodiscard]] plan::Load generate() const { return panel_.generate(sessions_, duration_ns_, 1); }
+  [[nodiscard]] plan::Load generate() const { return corpus_.generate(sessions_, duration_ns_, 1); }
 
   void solve(const plan::Load& load) {
     const uint64_t exact = plan::solve(load, plan::Setting().min_batch, plan::Setting().deadline_ns).exact;
@@ -63,7 +63,7 @@ class Subject {
 
   uint32_t sessions_;
   int64_t duration_ns_;
-  plan::Panel panel_ = plan::Panel::primary();
+  plan::Corpus corpus_ = plan::Corpus::primary();
   plan::Load shuffled_ = generate();
   uint64_t exact_ = 0;
   std::array<std::vector<double>, kParts> times_ms_;

@@ -18,7 +18,7 @@
 namespace agentgpu::ctl {
 namespace {
 
-constexpr std::chrono::milliseconds kDrainLookPeriod{100};
+constexpr std::chrono::milliseconds kDrainPollPeriod{100};
 
 // The sessions that are waited for.
 struct Running {
@@ -56,7 +56,7 @@ Running wait_for_the_rest(const Options& options, const DrainOptions& drain) {
       fmt::print("new sessions are refused; waiting for {}\n", running.phrase());
       flush_output();
     }
-    std::this_thread::sleep_for(kDrainLookPeriod);
+    std::this_thread::sleep_for(kDrainPollPeriod);
   }
 }
 

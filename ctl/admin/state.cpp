@@ -113,8 +113,8 @@ int report(const Options& options, const std::string& folder, std::string_view v
 
 // Nothing if the daemon went away.
 std::optional<Contents> verify_snapshot(const std::string& socket) try {
-  const stage::HeldSignals signals;  // Or Ctrl-C would leave the copy behind.
-  const stage::TemporaryFolder scratch;
+  const harness::HeldSignals signals;  // Or Ctrl-C would leave the copy behind.
+  const harness::TemporaryFolder scratch;
   const auto copy = journal::open_folder(scratch.file("snapshot"), Use::kOwnNew);
   take_snapshot(socket, *copy);
   return verify_files(copy->path());

@@ -18,7 +18,7 @@ namespace calibrate {
 namespace {
 
 // Long enough that an engine stays resident through its turn, and short enough to wait for it to leave.
-constexpr std::chrono::milliseconds kQuietSpell{5};
+constexpr std::chrono::milliseconds kParkAfter{5};
 
 struct Calibration {
   [[nodiscard]] std::optional<uint32_t> min_batch() const {
@@ -34,38 +34,40 @@ struct Calibration {
   uint64_t compared = 0;
 };
 
-// The CPU's is the last.
-std::vector<std::unique_ptr<stage::Stage>> start_engines(const std::string& wish, const stage::Setup& setup,
-                                                         const stage::HeldSignals& signals) {
-  const std::string quiet_us = std::to_string(std::chrono::microseconds(kQuietSpell).count());
-  std::vector<std::unique_ptr<stage::Stage>> stages;
-  for (const std::string& engine : {wish, std::string("cpu")}) {
-    stages.push_back(stage::make_live(setup, {"--engine", engine, "--park-after-us", quiet_us}, signals));
-    if (stages.back()->engine() == "cpu") break;
+// The GPU engine if there is one, and then the CPU engine.
+std::vector<std::unique_ptr<harness::Harness>> start_engines(const std::string& wanted,
+                                                             const harness::Setup& setup,
+                                                             const harness::HeldSignals& signals) {
+  const std::string park_after_us = std::to_string(std::chrono::microseconds(kParkAfter).count());
+  std::vector<std::unique_ptr<harness::Harness>> harnesses;
+  for (const std::string& engine : {wanted, std::string("cpu")}) {
+    harnesses.push_back(
+        harness::make_live(setup, {"--engine", engine, "--park-after-us", park_after_us}, signals));
+    if (harnesses.back()->engine() == "cpu") break;
   }
-  return stages;
+  return harnesses;
 }
 
 Calibration measure(const CalibrateOptions& options) {
-  const stage::Setup setup{options.program, read_program(options.program), limits::kCohort};
+  const harness::Setup setup{options.program, read_program(options.program), limits::kCohort};
   const program::Program program = program::compile(setup.program, setup.file);
-  const std::vector<Path> paths = survey(setup, program);
+  const std::vector<Path> paths = find_paths(setup, program);
 
-  const stage::HeldSignals signals;
-  const auto stages = start_engines(options.engine, setup, signals);
+  const harness::HeldSignals signals;
+  const auto harnesses = start_engines(options.engine, setup, signals);
   std::list<Timing> timings;
-  for (const auto& stage : stages) timings.emplace_back(*stage, program, paths);
+  for (const auto& harness : harnesses) timings.emplace_back(*harness, program, paths);
   Progress progress("Calibrating", options.repeats);
   for (uint32_t repeat = 0; repeat < options.repeats; ++repeat) {
     progress.update(repeat);
     for (Timing& timing : timings) {  // In turns, so that a change in the machine's speed falls on both.
-      signals.sleep(2 * kQuietSpell);
+      signals.sleep(2 * kParkAfter);
       timing.repeat();
     }
   }
 
   Calibration found{.program = program.name,
-                    .engine_reason = stages.front()->engine_reason(),
+                    .engine_reason = harnesses.front()->engine_reason(),
                     .cpu = timings.back().times()};
   if (timings.size() > 1) found.gpu = timings.front().times();
   for (const Path& path : paths) found.routes.push_back(path.route);
@@ -73,7 +75,7 @@ Calibration measure(const CalibrateOptions& options) {
     found.steps += timing.steps();
     found.compared += timing.compared();
   }
-  for (const auto& stage : stages) stage->stop();
+  for (const auto& harness : harnesses) harness->stop();
   return found;
 }
 

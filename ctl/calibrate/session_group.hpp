@@ -1,4 +1,4 @@
-// Sessions of one program on a stage, which take the same steps together.
+// Sessions of one program in a harness, which take the same steps together.
 #pragma once
 
 #include <array>
@@ -29,23 +29,24 @@ struct Path {
   std::vector<uint64_t> expected = {};
 };
 
-struct Take {
-  int64_t step_ns = 0;       // From submitting the timed step's first input to reading its last decision.
-  int64_t whole_ns = 0;      // From the open to there.
-  bool heard_timer = false;  // In a pause.
+// One run of a group along a path.
+struct Trial {
+  int64_t step_ns = 0;           // From submitting the timed step's first input to reading its last decision.
+  int64_t whole_ns = 0;          // From the open to there.
+  bool has_timer_fired = false;  // In a pause.
   std::vector<uint64_t> digests;
   std::vector<bool> applied;  // Whether the timed step ran a rule, by session.
 };
 
-class Troupe {
+class SessionGroup {
  public:
-  // The stage has the program, and room for `limits::kCohort` sessions.
-  Troupe(stage::Stage& stage, const program::Program& program);
+  // The harness has the program, and room for `limits::kCohort` sessions.
+  SessionGroup(harness::Harness& harness, const program::Program& program);
 
   // Opens `size` sessions, leads them along the path with a pause before each move, and closes them.
-  Take perform(const Path& path, uint32_t size, int64_t pause_ns = 0);
+  Trial run(const Path& path, uint32_t size, int64_t pause_ns = 0);
 
-  // The parts of that. The decisions are valid until the next.
+  // The parts of `run`. The decisions are valid until the next call.
   std::span<const Decision> open(uint32_t size);
   std::span<const Decision> move(const Move& move, uint32_t size);
   void close(uint32_t size);
@@ -57,9 +58,9 @@ class Troupe {
   template <typename MakeInput>
   std::span<const Decision> step(uint32_t size, MakeInput make_input);
   bool pause(int64_t duration_ns);
-  void record(std::span<const Decision> decisions, Take& take) const;
+  void record(std::span<const Decision> decisions, Trial& trial) const;
 
-  stage::Stage& stage_;
+  harness::Harness& harness_;
   Name program_;
   std::vector<Name> states_;
   std::vector<Name> events_;

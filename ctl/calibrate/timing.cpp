@@ -9,28 +9,28 @@
 
 namespace agentgpu::ctl::calibrate {
 
-Timing::Timing(stage::Stage& stage, const program::Program& program, const std::vector<Path>& paths)
-    : stage_(stage), troupe_(stage, program), paths_(paths), samples_ns_(paths.size()) {}
+Timing::Timing(harness::Harness& harness, const program::Program& program, const std::vector<Path>& paths)
+    : harness_(harness), group_(harness, program), paths_(paths), samples_ns_(paths.size()) {}
 
 void Timing::repeat() {
-  troupe_.perform(paths_.front(), kSizes.back());
+  group_.run(paths_.front(), kSizes.back());
   for (size_t path = 0; path < paths_.size(); ++path) {
     for (size_t i = 0; i < kSizes.size(); ++i) samples_ns_[path][i].push_back(time(paths_[path], kSizes[i]));
-    stage_.wait(stage_.now_ns());  // Lets it see a signal.
+    harness_.wait(harness_.now_ns());  // Lets it see a signal.
   }
 }
 
 int64_t Timing::time(const Path& path, uint32_t size) {
-  const Take take = troupe_.perform(path, size);
+  const Trial trial = group_.run(path, size);
   steps_ += size;
-  if (path.expected.empty() || take.whole_ns >= kSteadyNs) return take.step_ns;
-  if (!std::ranges::equal(take.digests, std::span(path.expected).first(size))) {
+  if (path.expected.empty() || trial.whole_ns >= kSteadyNs) return trial.step_ns;
+  if (!std::ranges::equal(trial.digests, std::span(path.expected).first(size))) {
     throw std::runtime_error(
         fmt::format("in a cohort of {} at {}, the {} engine decided otherwise than `simulate` does", size,
-                    path.route, stage_.engine()));
+                    path.route, harness_.engine()));
   }
   compared_ += size;
-  return take.step_ns;
+  return trial.step_ns;
 }
 
 Times Timing::times() const {

@@ -15,7 +15,7 @@ using Times = std::array<int64_t, kSizes.size()>;  // In ns, by size.
 
 class Timing {
  public:
-  Timing(stage::Stage& stage, const program::Program& program, const std::vector<Path>& paths);
+  Timing(harness::Harness& harness, const program::Program& program, const std::vector<Path>& paths);
 
   // Warms the engine up, and then times each path once at each size. Throws if a result is not as expected.
   void repeat();
@@ -29,8 +29,8 @@ class Timing {
  private:
   int64_t time(const Path& path, uint32_t size);
 
-  stage::Stage& stage_;
-  Troupe troupe_;
+  harness::Harness& harness_;
+  SessionGroup group_;
   const std::vector<Path>& paths_;
   std::vector<std::array<std::vector<int64_t>, kSizes.size()>> samples_ns_;  // By path and size.
   uint64_t steps_ = 0;

@@ -13,7 +13,7 @@
 namespace agentgpu::ctl::demo {
 namespace {
 
-constexpr std::chrono::seconds kPatience{30};
+constexpr std::chrono::seconds kDecisionTimeout{30};
 
 std::string key_of(uint32_t number) { return fmt::format("demo-{}", number); }
 
@@ -53,9 +53,9 @@ std::string describe(const Expected& expected, const Client& client) {
   return describe(decision, client);
 }
 
-class Player {
+class ScriptRunner {
  public:
-  Player(const std::string& socket, const std::vector<Script>& scripts, uint32_t first, uint32_t end)
+  ScriptRunner(const std::string& socket, const std::vector<Script>& scripts, uint32_t first, uint32_t end)
       : client_(socket), first_(first) {
     agents_.reserve(end - first);
     for (uint32_t number = first; number < end; ++number) {
@@ -65,15 +65,15 @@ class Player {
     for (size_t i = 0; i < kEndings.size(); ++i) endings_[i] = client_.name(std::string(kEndings[i]));
   }
 
-  Tally play() {
+  Tally run() {
     std::vector<Decision> buffer(kWindow);
     tally_.began_ns = shm::monotonic_ns();
     while (!ready_.empty() || in_flight_ > 0) {
       fill_window();
-      const auto decisions = client_.wait(buffer, kPatience);
+      const auto decisions = client_.wait(buffer, kDecisionTimeout);
       if (decisions.empty()) fail_on_silence();
       tally_.ended_ns = shm::monotonic_ns();
-      for (const Decision& decision : decisions) take(decision, tally_.ended_ns);
+      for (const Decision& decision : decisions) check(decision, tally_.ended_ns);
     }
     return tally_;
   }
@@ -119,7 +119,7 @@ class Player {
     }
   }
 
-  void take(const Decision& decision, int64_t now_ns) {
+  void check(const Decision& decision, int64_t now_ns) {
     if (decision.tag >= agents_.size() || !is_awaited(decision, agents_[decision.tag])) {
       throw std::runtime_error(
           fmt::format("a decision came that no session awaits, with tag {} and run {}: {}", decision.tag,
@@ -154,7 +154,8 @@ class Player {
 
   [[noreturn]] void fail_on_silence() const {
     const auto waiting = std::ranges::find_if(agents_, [](const Agent& agent) { return agent.awaited > 0; });
-    fail(static_cast<uint32_t>(waiting - agents_.begin()), fmt::format("nothing in {} s", kPatience.count()));
+    fail(static_cast<uint32_t>(waiting - agents_.begin()),
+         fmt::format("nothing in {} s", kDecisionTimeout.count()));
   }
 
   [[noreturn]] void fail(uint32_t tag, std::string_view got) const {
@@ -180,8 +181,9 @@ class Player {
 
 }  // namespace
 
-Tally replay(const std::string& socket, const std::vector<Script>& scripts, uint32_t first, uint32_t end) {
-  return Player(socket, scripts, first, end).play();
+Tally drive_sessions(const std::string& socket, const std::vector<Script>& scripts, uint32_t first,
+                     uint32_t end) {
+  return ScriptRunner(socket, scripts, first, end).run();
 }
 
 }  // namespace agentgpu::ctl::demo

@@ -14,8 +14,9 @@ namespace agentgpu::ctl::demo {
 // the engine never has to merge two notices.
 inline constexpr uint32_t kWindow = 512;
 
-// Plays the sessions from `first` up to `end`, all live at once. Session n follows script n modulo
+// Drives the sessions from `first` up to `end`, all live at once. Session n follows script n modulo
 // their number. Throws at the first decision that is not the script's.
-Tally replay(const std::string& socket, const std::vector<Script>& scripts, uint32_t first, uint32_t end);
+Tally drive_sessions(const std::string& socket, const std::vector<Script>& scripts, uint32_t first,
+                     uint32_t end);
 
 }  // namespace agentgpu::ctl::demo

@@ -24,10 +24,10 @@ using namespace std::chrono_literals;
 constexpr std::array<std::pair<std::string_view, double>, 4> kPercentiles{
     {{"p50", 0.5}, {"p90", 0.9}, {"p99", 0.99}, {"p999", 0.999}}};
 
-// A process that replays its share of the sessions, and leaves its report in shared memory.
+// A process that drives its share of the sessions, and leaves its report in shared memory.
 class ClientProcess {
  public:
-  explicit ClientProcess(const std::function<Tally()>& play) : process_([&] { return run(play); }) {}
+  explicit ClientProcess(const std::function<Tally()>& drive) : process_([&] { return run(drive); }) {}
 
   // Throws if it failed.
   bool has_ended() {
@@ -45,9 +45,9 @@ class ClientProcess {
     std::array<char, 2048> error{};
   };
 
-  int run(const std::function<Tally()>& play) {
+  int run(const std::function<Tally()>& drive) {
     try {
-      report_->tally = play();
+      report_->tally = drive();
       return kDone;
     } catch (const std::exception& error) {
       std::string_view(error.what()).copy(report_->error.data(), report_->error.size());
@@ -57,10 +57,10 @@ class ClientProcess {
 
   boost::interprocess::mapped_region memory_ = boost::interprocess::anonymous_shared_memory(sizeof(Report));
   Report* report_ = std::construct_at(static_cast<Report*>(memory_.get_address()));
-  stage::Child process_;
+  harness::Child process_;
 };
 
-struct Findings {
+struct Results {
   [[nodiscard]] uint64_t events() const { return tally.latency_ns.count() + tally.timers; }
   [[nodiscard]] double seconds() const { return static_cast<double>(tally.ended_ns - tally.began_ns) / 1e9; }
   [[nodiscard]] uint64_t events_per_second() const {
@@ -69,18 +69,19 @@ struct Findings {
 
   std::string engine;
   std::string engine_reason;
-  size_t stories = 0;
+  size_t scenarios = 0;
   Tally tally;
 };
 
 Tally run_clients(const DemoOptions& options, const std::vector<Script>& scripts,
-                  stage::PrivateDaemon& daemon, const stage::HeldSignals& signals) {
+                  harness::PrivateDaemon& daemon, const harness::HeldSignals& signals) {
   const auto first_of = [&](uint64_t client) {
     return static_cast<uint32_t>(client * options.sessions / options.clients);
   };
   std::list<ClientProcess> clients;
   for (uint32_t i = 0; i < options.clients; ++i) {
-    clients.emplace_back([&] { return replay(daemon.socket(), scripts, first_of(i), first_of(i + 1)); });
+    clients.emplace_back(
+        [&] { return drive_sessions(daemon.socket(), scripts, first_of(i), first_of(i + 1)); });
   }
   Tally total;
   while (!clients.empty()) {
@@ -95,71 +96,71 @@ Tally run_clients(const DemoOptions& options, const std::vector<Script>& scripts
   return total;
 }
 
-Findings perform(const DemoOptions& options) {
+Results measure(const DemoOptions& options) {
   const std::string program = read_program(options.program);
-  const std::vector<Story> stories = options.trace.empty()
-                                         ? seeded_stories(options.seed, options.sessions)
-                                         : recorded_stories(options.trace, options.seed, options.sessions);
-  const stage::HeldSignals signals;
-  stage::PrivateDaemon daemon(
+  const std::vector<Scenario> scenarios =
+      options.trace.empty() ? seeded_scenarios(options.seed, options.sessions)
+                            : recorded_scenarios(options.trace, options.seed, options.sessions);
+  const harness::HeldSignals signals;
+  harness::PrivateDaemon daemon(
       {"--engine", options.engine, "--max-sessions", std::to_string(options.sessions)}, signals);
   load(options.program, program, daemon.socket());
-  const std::vector<Script> scripts = write_scripts(stories, daemon.socket());
+  const std::vector<Script> scripts = write_scripts(scenarios, daemon.socket());
 
   const auto page = map_status_page(daemon.socket());
-  Findings findings{text_of(page->engine), text_of(page->engine_reason), stories.size(),
-                    run_clients(options, scripts, daemon, signals)};
+  Results results{text_of(page->engine), text_of(page->engine_reason), scenarios.size(),
+                  run_clients(options, scripts, daemon, signals)};
   daemon.stop();
-  return findings;
+  return results;
 }
 
-void print_json(const DemoOptions& options, const Findings& findings) {
+void print_json(const DemoOptions& options, const Results& results) {
   Json latency = Json::object();
   for (const auto& [name, share] : kPercentiles)
-    latency.set(name, findings.tally.latency_ns.percentile(share));
+    latency.set(name, results.tally.latency_ns.percentile(share));
   Json endings = Json::object();
-  for (size_t i = 0; i < kEndings.size(); ++i) endings.set(kEndings[i], findings.tally.endings[i]);
+  for (size_t i = 0; i < kEndings.size(); ++i) endings.set(kEndings[i], results.tally.endings[i]);
 
   Json object = Json::object();
-  object.set("engine", findings.engine).set("engine_reason", findings.engine_reason);
+  object.set("engine", results.engine).set("engine_reason", results.engine_reason);
   if (!options.trace.empty()) object.set("trace", options.trace);
-  object.set("seed", options.seed).set("scripts", findings.stories).set("sessions", options.sessions);
+  object.set("seed", options.seed).set("scripts", results.scenarios).set("sessions", options.sessions);
   object.set("clients", options.clients).set("window", kWindow);
-  object.set("events", findings.events()).set("timers", findings.tally.timers);
+  object.set("events", results.events()).set("timers", results.tally.timers);
   if (!options.is_untimed) {
-    object.set("seconds", findings.seconds());
-    object.set("events_per_second", findings.events_per_second()).set("latency_under_load_ns", latency);
+    object.set("seconds", results.seconds());
+    object.set("events_per_second", results.events_per_second()).set("latency_under_load_ns", latency);
   }
   object.set("endings", endings).print();
 }
 
-void print_text(const DemoOptions& options, const Findings& findings) {
+void print_text(const DemoOptions& options, const Results& results) {
   const auto row = [](std::string_view label, std::string_view value) {
     fmt::print("{:<9} {}\n", label, printable(value));
   };
   const auto latency_us = [&](double share) {
-    return static_cast<double>(findings.tally.latency_ns.percentile(share)) / 1e3;
+    return static_cast<double>(results.tally.latency_ns.percentile(share)) / 1e3;
   };
   const std::string source = options.trace.empty() ? fmt::format("seed {}", options.seed) : options.trace;
 
-  row("engine", fmt::format("{} ({})", findings.engine, findings.engine_reason));
+  row("engine", fmt::format("{} ({})", results.engine, results.engine_reason));
   row("sessions", fmt::format("{} of tool_loop, following {} scripts from {}", grouped(options.sessions),
-                              grouped(findings.stories), source));
+                              grouped(results.scenarios), source));
   row("clients", fmt::format("{} processes, each with up to {} events in flight", options.clients, kWindow));
   row("checked", fmt::format("{} decisions, {} of them from timers; all as expected",
-                             grouped(findings.events()), grouped(findings.tally.timers)));
+                             grouped(results.events()), grouped(results.tally.timers)));
   if (!options.is_untimed) {
-    row("rate", fmt::format("{} events a second, over {:.2f} s", grouped(findings.events_per_second()),
-                            findings.seconds()));
+    row("rate", fmt::format("{} events a second, over {:.2f} s", grouped(results.events_per_second()),
+                            results.seconds()));
     row("latency",
         fmt::format("p50 {:.0f} us, p90 {:.0f} us, p99 {:.0f} us under this load, queueing included",
                     latency_us(0.5), latency_us(0.9), latency_us(0.99)));
   }
   std::string_view label = "endings";
   for (size_t i = 0; i < kEndings.size(); ++i) {
-    if (findings.tally.endings[i] == 0) continue;
+    if (results.tally.endings[i] == 0) continue;
     row(std::exchange(label, ""),
-        fmt::format("{:<17} {:>10}", kEndings[i], grouped(findings.tally.endings[i])));
+        fmt::format("{:<17} {:>10}", kEndings[i], grouped(results.tally.endings[i])));
   }
 }
 
@@ -167,7 +168,7 @@ void print_text(const DemoOptions& options, const Findings& findings) {
 }  // namespace demo
 
 int run_demo(const Options& options, const DemoOptions& demo) {
-  (options.json ? demo::print_json : demo::print_text)(demo, demo::perform(demo));
+  (options.json ? demo::print_json : demo::print_text)(demo, demo::measure(demo));
   return kDone;
 }
 

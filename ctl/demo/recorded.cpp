@@ -1,3 +1,4 @@
+// Scenarios that follow the model calls of a trace.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -35,21 +36,21 @@ ModelCall model_call(const trace::Call& row, const std::string& path) {
 }
 
 // The agent did all that was recorded, so its budgets are set just beyond that.
-Story story_of(const trace::Recording& recording, const std::string& path) {
-  Story story;
-  Settings& settings = story.settings;
+Scenario scenario_of(const trace::Recording& recording, const std::string& path) {
+  Scenario scenario;
+  Settings& settings = scenario.settings;
   settings.max_steps = settings.max_attempts = std::ssize(recording.calls) + 1;
   settings.max_parallel = limits::kCopies;
   settings.max_tokens = 1;
   settings.turns = 0;
   for (const trace::Call& row : recording.calls) {
-    const ModelCall& call = story.calls.emplace_back(model_call(row, path));
+    const ModelCall& call = scenario.calls.emplace_back(model_call(row, path));
     settings.max_tokens += call.tokens;
     if (call.outcome == Outcome::kReply && call.tool_calls == 0) ++settings.turns;
   }
 
   // Unless it ends on a text reply, the last turn was never finished.
-  ModelCall& last = story.calls.back();
+  ModelCall& last = scenario.calls.back();
   if (last.outcome == Outcome::kFailure) {
     last.outcome = Outcome::kPermanentFailure;
     ++settings.turns;
@@ -57,20 +58,21 @@ Story story_of(const trace::Recording& recording, const std::string& path) {
     last.tools = ModelCall::Tools::kNeverAnswer;
     ++settings.turns;
   }
-  return story;
+  return scenario;
 }
 
 }  // namespace
 
-std::vector<Story> recorded_stories(const std::string& path, uint64_t seed, size_t count_max) {
+std::vector<Scenario> recorded_scenarios(const std::string& path, uint64_t seed, size_t count_max) {
   const trace::Trace trace = trace::read({path});
   for (const std::string& note : trace.notes) fmt::print(stderr, "agentgpuctl: {}\n", note);
-  std::vector<Story> stories;
-  stories.reserve(trace.recordings.size());
-  for (const trace::Recording& recording : trace.recordings) stories.push_back(story_of(recording, path));
-  std::ranges::shuffle(stories, std::mt19937_64(seed));
-  stories.resize(std::min(stories.size(), count_max));
-  return stories;
+  std::vector<Scenario> scenarios;
+  scenarios.reserve(trace.recordings.size());
+  for (const trace::Recording& recording : trace.recordings)
+    scenarios.push_back(scenario_of(recording, path));
+  std::ranges::shuffle(scenarios, std::mt19937_64(seed));
+  scenarios.resize(std::min(scenarios.size(), count_max));
+  return scenarios;
 }
 
 }  // namespace agentgpu::ctl::demo

@@ -9,7 +9,7 @@ namespace agentgpu::ctl::demo {
 
 // A timeout either is answered, and then too long to fire, or fires because nobody answers. So no
 // decision depends on how busy the machine is.
-inline constexpr int64_t kPatientMs = 86'400'000;
+inline constexpr int64_t kLongTimeoutMs = 86'400'000;
 inline constexpr int64_t kUnlimited = INT64_MAX;
 
 // The vars of tool_loop that a session overrides.
@@ -23,8 +23,8 @@ struct Settings {
   int64_t max_parallel = 128;
   int64_t max_attempts = 5;
   int64_t backoff_ms = 1;
-  int64_t model_timeout_ms = kPatientMs;
-  int64_t tool_timeout_ms = kPatientMs;
+  int64_t model_timeout_ms = kLongTimeoutMs;
+  int64_t tool_timeout_ms = kLongTimeoutMs;
   int64_t turns = 1;
   int64_t reserve = 0;
 };
@@ -46,14 +46,14 @@ struct ModelCall {
 };
 
 // If the session outlives its calls, it is cancelled.
-struct Story {
+struct Scenario {
   Settings settings;
   std::vector<ModelCall> calls;
   int64_t reservations = 0;  // That the shared budget grants.
 };
 
-// Both give at most `count_max` stories. The first fourteen seeded ones lead to every ending.
-std::vector<Story> seeded_stories(uint64_t seed, size_t count_max);
-std::vector<Story> recorded_stories(const std::string& path, uint64_t seed, size_t count_max);
+// Both give at most `count_max` scenarios. The first fourteen seeded ones lead to every ending.
+std::vector<Scenario> seeded_scenarios(uint64_t seed, size_t count_max);
+std::vector<Scenario> recorded_scenarios(const std::string& path, uint64_t seed, size_t count_max);
 
 }  // namespace agentgpu::ctl::demo

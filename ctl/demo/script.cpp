@@ -10,15 +10,16 @@ using Outcome = ModelCall::Outcome;
 using Stop = ModelCall::Stop;
 using Tools = ModelCall::Tools;
 
-// `send` and `await_timer` begin a step, and the functions named for states say where it comes to rest.
-class Writer {
+// `send` and `await_timer` begin a step, and the functions named for states say which state it must end in.
+class ScriptWriter {
  public:
-  Writer(const Story& story, Client& client) : story_(story), settings_(story.settings), client_(client) {}
+  ScriptWriter(const Scenario& scenario, Client& client)
+      : scenario_(scenario), settings_(scenario.settings), client_(client) {}
 
   Script write() && {
     open();
-    for (const ModelCall& call : story_.calls) {
-      if (!ended_) play(call);
+    for (const ModelCall& call : scenario_.calls) {
+      if (!ended_) add_call(call);
     }
     if (!ended_) {
       send("cancel", 0);
@@ -70,7 +71,7 @@ class Writer {
     expected().flags = AGENTGPU_NOTICE;
   }
 
-  void play(const ModelCall& call) {
+  void add_call(const ModelCall& call) {
     if (std::exchange(listening_, false)) {
       send("message", 0);
       ++messages_;
@@ -87,7 +88,7 @@ class Writer {
     }
     ++attempts_;
     if (permanent || attempts_ >= settings_.max_attempts) return finish("failed", {{"attempts", attempts_}});
-    rest("backing_off");
+    expect_state("backing_off");
     await_timer();
     think();
   }
@@ -127,11 +128,11 @@ class Writer {
   void answer_tools(const ModelCall& call) {
     for (uint32_t index = call.tool_calls - 1; index > 0; --index) {
       send("result", call_id_, {{"failed", index < call.failed_tools ? 1 : 0}}, index);
-      rest("acting");
+      expect_state("acting");
     }
     if (call.tools == Tools::kAnswerTwice) {
       send("result", call_id_, {{"failed", 1}}, 1);
-      rest("acting", AGENTGPU_DUPLICATE);
+      expect_state("acting", AGENTGPU_DUPLICATE);
     }
     send("result", call_id_, {{"failed", call.failed_tools > 0 ? 1 : 0}});
     failed_tools_ = call.failed_tools;
@@ -145,10 +146,10 @@ class Writer {
     think();
     if (ended_) return;
     send("result", given_up);
-    rest("thinking", AGENTGPU_STALE);
+    expect_state("thinking", AGENTGPU_STALE);
   }
 
-  // Its ending, or null.
+  // The ending for a limit that is used up, or null.
   [[nodiscard]] const char* spent_limit() const {
     if (tokens_ >= settings_.max_tokens) return "out_of_tokens";
     if (cost_ >= settings_.max_cost) return "out_of_cost";
@@ -157,7 +158,7 @@ class Writer {
 
   bool reserve() {
     issue("reserving", "reserve", 1, {{"amount", settings_.reserve}});
-    const bool is_granted = ++reservations_ <= story_.reservations;
+    const bool is_granted = ++reservations_ <= scenario_.reservations;
     send("reservation", call_id_, {{"granted", is_granted ? 1 : 0}});
     return is_granted;
   }
@@ -180,17 +181,17 @@ class Writer {
     if (++turns_ >= settings_.turns) return finish("done");
     turn_start_ = steps_;
     listening_ = true;
-    rest("listening");
+    expect_state("listening");
   }
 
-  void rest(const char* state) { expected().state = client_.name(state); }
-  void rest(const char* state, uint8_t status) {
-    rest(state);
+  void expect_state(const char* state) { expected().state = client_.name(state); }
+  void expect_state(const char* state, uint8_t status) {
+    expect_state(state);
     expected().status = status;
   }
 
   void issue(const char* state, const char* effect, uint32_t count, Named args) {
-    rest(state);
+    expect_state(state);
     expected().flags |= AGENTGPU_CALL;
     expected().call = ++call_id_;
     expected().effect = client_.name(effect);
@@ -199,7 +200,7 @@ class Writer {
   }
 
   void finish(const char* state, Named more = {}) {
-    rest(state);
+    expect_state(state);
     expected().flags |= AGENTGPU_FINAL | AGENTGPU_RESULT;
     add(expected().values, {{"steps", steps_},
                             {"tool_calls", tool_calls_},
@@ -210,7 +211,7 @@ class Writer {
     ended_ = true;
   }
 
-  const Story& story_;
+  const Scenario& scenario_;
   const Settings& settings_;
   Client& client_;
   Script script_;
@@ -234,11 +235,11 @@ class Writer {
 
 }  // namespace
 
-std::vector<Script> write_scripts(const std::vector<Story>& stories, const std::string& socket) {
+std::vector<Script> write_scripts(const std::vector<Scenario>& scenarios, const std::string& socket) {
   Client client(socket);
   std::vector<Script> scripts;
-  scripts.reserve(stories.size());
-  for (const Story& story : stories) scripts.push_back(Writer(story, client).write());
+  scripts.reserve(scenarios.size());
+  for (const Scenario& scenario : scenarios) scripts.push_back(ScriptWriter(scenario, client).write());
   return scripts;
 }
 

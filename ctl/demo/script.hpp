@@ -1,4 +1,4 @@
-// A story as inputs, each with the decision that it must get.
+// A scenario as inputs, each with the decision that it must get.
 #pragma once
 
 #include <array>
@@ -49,7 +49,8 @@ struct Script {
   std::vector<Step> steps;  // The first is the open, and the last one ends the session.
 };
 
-// The daemon only lends its names. The decisions come from tool_loop's rules, stated again in plain C++.
-std::vector<Script> write_scripts(const std::vector<Story>& stories, const std::string& socket);
+// The daemon is asked only for the numbers of names. The decisions come from tool_loop's rules, stated again
+// in plain C++.
+std::vector<Script> write_scripts(const std::vector<Scenario>& scenarios, const std::string& socket);
 
 }  // namespace agentgpu::ctl::demo

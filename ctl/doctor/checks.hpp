@@ -1,3 +1,4 @@
+// The checks that `doctor` runs, and what each of them finds.
 #pragma once
 
 #include <cstdint>
@@ -26,10 +27,10 @@ struct Finding {
 
 using Findings = std::vector<Finding>;
 
-Findings check_daemon(const Patient& patient, const DoctorOptions& options);
-Findings check_socket(const Patient& patient, const DoctorOptions& options);
-Findings check_gpu(const Patient& patient, const DoctorOptions& options);
-Findings check_host(const Patient& patient, const DoctorOptions& options);
-Findings check_disk(const Patient& patient, const DoctorOptions& options);
+Findings check_daemon(const DaemonFacts& facts, const DoctorOptions& options);
+Findings check_socket(const DaemonFacts& facts, const DoctorOptions& options);
+Findings check_gpu(const DaemonFacts& facts, const DoctorOptions& options);
+Findings check_host(const DaemonFacts& facts, const DoctorOptions& options);
+Findings check_disk(const DaemonFacts& facts, const DoctorOptions& options);
 
 }  // namespace agentgpu::ctl::doctor

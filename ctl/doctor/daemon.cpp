@@ -25,18 +25,19 @@ Finding other_version(const std::string& cause) {
           "after an upgrade, restart the daemon; otherwise use the agentgpuctl that came with it"};
 }
 
-Finding absence(const Patient& patient) {
-  if (is_listened_on(patient.socket)) {
-    return {"daemon", kNote, fmt::format("none runs, but something listens at {}", patient.socket),
+Finding not_running(const DaemonFacts& facts) {
+  if (is_listened_on(facts.socket)) {
+    return {"daemon", kNote, fmt::format("none runs, but something listens at {}", facts.socket),
             "a socket unit starts it for the first client; if that fails, see `systemctl status agentgpu`"};
   }
-  return {"daemon", kWarning, fmt::format("none is running at {}", patient.socket),
+  return {"daemon", kWarning, fmt::format("none is running at {}", facts.socket),
           "start it with `systemctl start agentgpu` or `agentgpud`, or name another with --socket"};
 }
 
-// Asks out of turn, which a daemon refuses and forgets. Returns what is wrong, if anything.
-std::optional<Finding> knock(const Patient& patient, int64_t timeout_ns) try {
-  client::Connection connection(patient.socket, client::Connection::Temper::kHasty);
+// Sends a message out of order, which a live daemon refuses without keeping any state. Returns what is wrong,
+// if anything.
+std::optional<Finding> probe_socket(const DaemonFacts& facts, int64_t timeout_ns) try {
+  client::Connection connection(facts.socket, client::Connection::Temper::kHasty);
   connection.send(shm::MessageKind::kMapped);
   if (!client::await_readable(connection.fd(), shm::monotonic_ns() + timeout_ns)) {
     return Finding{
@@ -53,35 +54,35 @@ std::optional<Finding> knock(const Patient& patient, int64_t timeout_ns) try {
                  "see its log, and run this again; restart it if that lasts"};
 }
 
-Finding life(const Patient& patient, int64_t timeout_ns) {
-  if (!patient.is_running()) return absence(patient);
-  if (!patient.version_mismatch.empty()) return other_version(patient.version_mismatch);
-  if (std::error_code ignored; !std::filesystem::exists(shm::status_path(patient.socket), ignored)) {
+Finding liveness(const DaemonFacts& facts, int64_t timeout_ns) {
+  if (!facts.is_running()) return not_running(facts);
+  if (!facts.version_mismatch.empty()) return other_version(facts.version_mismatch);
+  if (std::error_code ignored; !std::filesystem::exists(shm::status_path(facts.socket), ignored)) {
     return {"daemon", kWarning, "it is starting or stopping, or its status file has been removed",
             "a long journal takes a while to read; if this lasts, see its log and restart it"};
   }
-  const std::optional<shm::Snapshot>& status = patient.status;
+  const std::optional<shm::Snapshot>& status = facts.status;
   if (status && status->is_stuck()) {
     const std::string age = monitor::brief_age(status->taken_ns - status->heartbeat_ns);
     return {"daemon", kProblem, "it is stuck: the engine's last heartbeat is " + age + " old",
             kRestartAdvice};
   }
   // Otherwise the socket's check says why not.
-  if (::access(patient.socket.c_str(), W_OK) == 0) {
-    if (std::optional<Finding> trouble = knock(patient, timeout_ns)) return *trouble;
+  if (::access(facts.socket.c_str(), W_OK) == 0) {
+    if (std::optional<Finding> trouble = probe_socket(facts, timeout_ns)) return *trouble;
   }
   if (!status) {
     return {"daemon", kNote,
-            fmt::format("it runs as process {}, and this user may not read its status", *patient.pid),
+            fmt::format("it runs as process {}, and this user may not read its status", *facts.pid),
             "run this as root or as the daemon's user, to check its engine, its table and its disk"};
   }
   return {"daemon", kOk,
-          fmt::format("process {} has run for {}, on the {} engine: {}", patient.pid.value_or(status->pid),
+          fmt::format("process {} has run for {}, on the {} engine: {}", facts.pid.value_or(status->pid),
                       monitor::brief_age(status->taken_ns - status->started_ns), status->engine,
                       status->engine_reason)};
 }
 
-Finding room(std::string_view what, uint64_t used, uint64_t most, const char* advice) {
+Finding usage(std::string_view what, uint64_t used, uint64_t most, const char* advice) {
   const std::string text = fmt::format("{} of {} {}", grouped(used), grouped(most), what);
   if (used * 10 < most * 9) return {"capacity", kOk, text};
   return {"capacity", used < most ? kWarning : kProblem, text, advice};
@@ -91,17 +92,17 @@ void add_capacity(const shm::Snapshot& status, Findings& findings) {
   uint64_t sessions = 0;
   for (const shm::Snapshot::Namespace& space : status.spaces) sessions += space.sessions;
   findings.push_back(
-      room("places in the table hold sessions that can't give way", sessions, status.sessions_max,
-           "raise max_sessions and restart, or close those that `sessions --ownerless` lists"));
-  Findings others{room("clients are attached", status.clients.size(), limits::kClients,
-                       "see `agentgpuctl clients`; one client can serve all of a process's sessions"),
-                  room("program versions are loaded", status.versions.size(), limits::kVersions,
-                       "see `agentgpuctl programs`, and unload some or close the sessions of old versions")};
+      usage("places in the table hold sessions that can't give way", sessions, status.sessions_max,
+            "raise max_sessions and restart, or close those that `sessions --ownerless` lists"));
+  Findings others{usage("clients are attached", status.clients.size(), limits::kClients,
+                        "see `agentgpuctl clients`; one client can serve all of a process's sessions"),
+                  usage("program versions are loaded", status.versions.size(), limits::kVersions,
+                        "see `agentgpuctl programs`, and unload some or close the sessions of old versions")};
   for (const shm::Snapshot::Namespace& space : status.spaces) {
     if (space.sessions_max >= status.sessions_max) continue;
-    others.push_back(room("sessions that its quota allows are in " + space.name, space.sessions,
-                          space.sessions_max,
-                          "raise quota_sessions and restart, or have its user close some"));
+    others.push_back(usage("sessions that its quota allows are in " + space.name, space.sessions,
+                           space.sessions_max,
+                           "raise quota_sessions and restart, or have its user close some"));
   }
   std::ranges::copy_if(others, std::back_inserter(findings),
                        [](const Finding& one) { return one.grade != kOk; });
@@ -124,11 +125,11 @@ void add_events(const shm::Snapshot& status, Findings& findings) {
 
 }  // namespace
 
-Findings check_daemon(const Patient& patient, const DoctorOptions& options) {
-  Findings findings{life(patient, options.timeout_ns)};
-  if (patient.status) {
-    add_events(*patient.status, findings);
-    add_capacity(*patient.status, findings);
+Findings check_daemon(const DaemonFacts& facts, const DoctorOptions& options) {
+  Findings findings{liveness(facts, options.timeout_ns)};
+  if (facts.status) {
+    add_events(*facts.status, findings);
+    add_capacity(*facts.status, findings);
   }
   return findings;
 }

@@ -55,7 +55,7 @@ std::optional<pid_t> holder_of(const std::string& lock) {
 
 }  // namespace
 
-Patient::Patient(const std::string& chosen_socket)
+DaemonFacts::DaemonFacts(const std::string& chosen_socket)
     : socket(shm::socket_path(chosen_socket)),
       is_default_socket(chosen_socket.empty() && std::getenv("AGENTGPU_SOCKET") == nullptr),
       pid(holder_of(shm::lock_path(socket))) {
@@ -69,11 +69,11 @@ Patient::Patient(const std::string& chosen_socket)
   }
 }
 
-std::string Patient::proc(std::string_view file) const {
+std::string DaemonFacts::proc(std::string_view file) const {
   return fmt::format("/proc/{}/{}", pid ? std::to_string(*pid) : "self", file);
 }
 
-std::optional<rlimit> Patient::limit(std::string_view name) const {
+std::optional<rlimit> DaemonFacts::limit(std::string_view name) const {
   const std::vector<std::string> words = labelled(proc("limits"), name);
   if (words.size() < 2) return std::nullopt;
   const auto number = [](const std::string& word) -> rlim_t {
@@ -82,11 +82,11 @@ std::optional<rlimit> Patient::limit(std::string_view name) const {
   return rlimit{number(words[0]), number(words[1])};
 }
 
-bool Patient::has_seccomp_filter() const {
+bool DaemonFacts::has_seccomp_filter() const {
   return labelled(proc("status"), "Seccomp:") == std::vector<std::string>{"2"};
 }
 
-uint32_t Patient::cpus() const {
+uint32_t DaemonFacts::cpus() const {
   cpu_set_t all{};
   std::error_code ignored;
   for (const auto& thread : std::filesystem::directory_iterator(proc("task"), ignored)) {
@@ -97,12 +97,12 @@ uint32_t Patient::cpus() const {
   return CPU_COUNT(&all);
 }
 
-std::string Patient::seen_from_here(const std::string& path) const {
+std::string DaemonFacts::seen_from_here(const std::string& path) const {
   std::error_code ignored;
   return pid && std::filesystem::exists(proc("root"), ignored) ? proc("root") + path : path;
 }
 
-void Patient::adopt_cuda_variables() const {
+void DaemonFacts::adopt_cuda_variables() const {
   const std::vector<std::string> variables = records_in(proc("environ"), '\0');
   if (!pid || variables.empty()) return;
   for (const std::string name : {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_MPS_PIPE_DIRECTORY"}) {

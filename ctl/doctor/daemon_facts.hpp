@@ -12,8 +12,8 @@
 
 namespace agentgpu::ctl::doctor {
 
-struct Patient {
-  explicit Patient(const std::string& chosen_socket);
+struct DaemonFacts {
+  explicit DaemonFacts(const std::string& chosen_socket);
 
   [[nodiscard]] bool is_running() const { return pid || status || !version_mismatch.empty(); }
   [[nodiscard]] bool is_on_gpu() const { return status && status->engine == "cuda"; }

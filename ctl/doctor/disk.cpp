@@ -33,7 +33,7 @@ uint64_t journal_bytes_in(const std::string& folder) {
 }
 
 // `name` is for the reader, and `path` leads there from this process.
-Finding room_on_disk(const std::string& name, const std::string& path) {
+Finding free_space(const std::string& name, const std::string& path) {
   struct statfs disk {};
   if (::statfs(path.c_str(), &disk) < 0) {
     const std::string cause = std::generic_category().message(errno);
@@ -67,30 +67,30 @@ Finding given_folder(const std::string& name) {
     return {"disk", kWarning, "this user may not write in " + path.native(),
             "run this as the daemon's user, who must be able to"};
   }
-  return room_on_disk(name, path);
+  return free_space(name, path);
 }
 
-Finding daemons_folder(const Patient& patient, const std::string& name) {
-  const std::string path = patient.seen_from_here(name);
+Finding daemons_folder(const DaemonFacts& facts, const std::string& name) {
+  const std::string path = facts.seen_from_here(name);
   std::error_code error;
-  if (patient.pid && !std::filesystem::exists(path, error) && !error) {
+  if (facts.pid && !std::filesystem::exists(path, error) && !error) {
     return {"disk", kProblem, name + " has been removed or renamed, so a restart would not find the sessions",
             "put it back, or run `agentgpuctl backup` now and restart the daemon on that copy"};
   }
-  return room_on_disk(name, path);
+  return free_space(name, path);
 }
 
 }  // namespace
 
-Findings check_disk(const Patient& patient, const DoctorOptions& options) {
+Findings check_disk(const DaemonFacts& facts, const DoctorOptions& options) {
   if (!options.state_dir.empty()) return {given_folder(options.state_dir)};
-  if (!patient.status)
+  if (!facts.status)
     return {{"disk", kNote, "not checked, since no state folder is known", "name one with --state-dir"}};
-  if (!patient.status->journal) {
+  if (!facts.status->journal) {
     return {{"disk", kNote, "the daemon has no state folder, so its sessions end with it",
              "set state_dir if they should outlast it"}};
   }
-  return {daemons_folder(patient, patient.status->journal->state_dir)};
+  return {daemons_folder(facts, facts.status->journal->state_dir)};
 }
 
 }  // namespace agentgpu::ctl::doctor

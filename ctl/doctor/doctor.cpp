@@ -44,10 +44,10 @@ void print_as_text(const Findings& findings) {
              counted(count_of(findings, Grade::kWarning), "warning"));
 }
 
-Findings examine(const Patient& patient, const DoctorOptions& options) {
+Findings run_checks(const DaemonFacts& facts, const DoctorOptions& options) {
   Findings findings;
   for (const auto check : {check_daemon, check_socket, check_disk, check_host, check_gpu})
-    std::ranges::move(check(patient, options), std::back_inserter(findings));
+    std::ranges::move(check(facts, options), std::back_inserter(findings));
   return findings;
 }
 
@@ -55,7 +55,7 @@ Findings examine(const Patient& patient, const DoctorOptions& options) {
 }  // namespace doctor
 
 int run_doctor(const Options& options, const DoctorOptions& doctor) {
-  const doctor::Findings findings = doctor::examine(doctor::Patient(options.socket), doctor);
+  const doctor::Findings findings = doctor::run_checks(doctor::DaemonFacts(options.socket), doctor);
   if (options.json) {
     doctor::print_as_json(findings);
   } else {

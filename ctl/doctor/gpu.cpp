@@ -31,7 +31,7 @@ std::optional<Driver> ask_driver_within(int64_t timeout_ns) {
   return answer.get();
 }
 
-const char* way_past(int error) {
+const char* advice_for(int error) {
   switch (error) {
     case Driver::kStubLibrary: return "take the CUDA toolkit's stubs folder out of LD_LIBRARY_PATH";
     case Driver::kVersionMismatch: return "the driver's library and its kernel module differ; reboot";
@@ -40,9 +40,9 @@ const char* way_past(int error) {
   }
 }
 
-Finding judge_driver(const Driver& driver, const Patient& patient) {
+Finding judge_driver(const Driver& driver, const DaemonFacts& facts) {
   const char* const outcome =
-      patient.is_on_gpu() ? "though the daemon has one" : "so the engine runs on the CPU";
+      facts.is_on_gpu() ? "though the daemon has one" : "so the engine runs on the CPU";
   if (!driver.load_error.empty()) {
     return {"driver", kNote, fmt::format("there is none of NVIDIA's, {}: {}", outcome, driver.load_error),
             "all works without a GPU; to use one, install its driver, or run the container with --gpus"};
@@ -52,7 +52,7 @@ Finding judge_driver(const Driver& driver, const Patient& patient) {
             "if there is one, see CUDA_VISIBLE_DEVICES, and that /dev/nvidia* can be opened"};
   }
   if (driver.error != 0)
-    return {"driver", kWarning, "it does not start: " + driver.error_name, way_past(driver.error)};
+    return {"driver", kWarning, "it does not start: " + driver.error_name, advice_for(driver.error)};
   const std::string text =
       fmt::format("it supports CUDA {}.{}", driver.cuda_version / 1000, driver.cuda_version % 1000 / 10);
   if (driver.cuda_version / 1000 >= kCudaMin) return {"driver", kOk, text};
@@ -77,21 +77,21 @@ Finding judge_display(const Driver::Gpu& gpu) {
           fmt::format("{}, or move the display to another", kOtherGpuAdvice)};
 }
 
-std::string roll_of(const std::vector<Driver::Process>& processes) {
-  std::string roll;
+std::string list_of(const std::vector<Driver::Process>& processes) {
+  std::string list;
   for (size_t i = 0; i < std::min(processes.size(), kProcessesNamedMax); ++i) {
     const auto& [pid, bytes] = processes[i];
     std::string name = "process";
     std::ifstream(fmt::format("/proc/{}/comm", pid)) >> name;
-    roll += fmt::format("{}{} {}", i > 0 ? ", " : "", name, pid);
-    if (bytes) roll += fmt::format(" ({})", monitor::brief_bytes(*bytes));
+    list += fmt::format("{}{} {}", i > 0 ? ", " : "", name, pid);
+    if (bytes) list += fmt::format(" ({})", monitor::brief_bytes(*bytes));
   }
   if (processes.size() > kProcessesNamedMax)
-    roll += fmt::format(" and {} more", processes.size() - kProcessesNamedMax);
-  return roll;
+    list += fmt::format(" and {} more", processes.size() - kProcessesNamedMax);
+  return list;
 }
 
-Findings judge_sharing(const Driver::Gpu& gpu, const Patient& patient) {
+Findings judge_sharing(const Driver::Gpu& gpu, const DaemonFacts& facts) {
   Finding mps{"mps", kOk, gpu.has_mps ? "it is on, so processes run side by side" : "it is off"};
   if (!gpu.processes) {
     return {{"gpu_users", kNote, "NVML does not say who else uses the GPU, to the daemon either",
@@ -99,16 +99,14 @@ Findings judge_sharing(const Driver::Gpu& gpu, const Patient& patient) {
             mps};
   }
   std::vector<Driver::Process> others = *gpu.processes;
-  const auto is_daemon = [&](const Driver::Process& one) {
-    return static_cast<pid_t>(one.pid) == patient.pid;
-  };
+  const auto is_daemon = [&](const Driver::Process& one) { return static_cast<pid_t>(one.pid) == facts.pid; };
   // NVML gives the host's numbers, so in a container the daemon is listed under another.
-  const bool hides_daemon = std::erase_if(others, is_daemon) == 0 && patient.is_on_gpu();
+  const bool hides_daemon = std::erase_if(others, is_daemon) == 0 && facts.is_on_gpu();
   if (others.size() <= (hides_daemon ? 1 : 0))
     return {{"gpu_users", kOk, "no other process computes on the GPU"}, mps};
 
   const std::string text =
-      fmt::format("the GPU is used by {}{}", roll_of(others), hides_daemon ? ", the daemon among them" : "");
+      fmt::format("the GPU is used by {}{}", list_of(others), hides_daemon ? ", the daemon among them" : "");
   if (gpu.has_mps) return {{"gpu_users", kOk, text}, mps};
   const char* const harm = gpu.is_exclusive
                                ? "its compute mode lets in only one"
@@ -120,15 +118,15 @@ Findings judge_sharing(const Driver::Gpu& gpu, const Patient& patient) {
            "user"}};
 }
 
-Findings judge(const std::optional<Driver>& driver, const Patient& patient, int64_t timeout_ns) {
+Findings judge(const std::optional<Driver>& driver, const DaemonFacts& facts, int64_t timeout_ns) {
   if (!driver) {
     return {{"driver", kWarning, "it has not answered in " + shm::format_duration(timeout_ns),
              "try a longer --timeout, and see `nvidia-smi` and `dmesg`; engine = \"cpu\" keeps the daemon "
              "clear of it"}};
   }
-  if (!driver->gpu) return {judge_driver(*driver, patient)};
-  Findings findings{judge_driver(*driver, patient), judge_gpu(*driver->gpu), judge_display(*driver->gpu)};
-  std::ranges::move(judge_sharing(*driver->gpu, patient), std::back_inserter(findings));
+  if (!driver->gpu) return {judge_driver(*driver, facts)};
+  Findings findings{judge_driver(*driver, facts), judge_gpu(*driver->gpu), judge_display(*driver->gpu)};
+  std::ranges::move(judge_sharing(*driver->gpu, facts), std::back_inserter(findings));
   if (kBuiltForCuda == 0) {
     findings.push_back({"build", kNote, "this build has no CUDA engine",
                         "to use the GPU, build where an nvcc of CUDA 12.8 or later is on the PATH"});
@@ -138,11 +136,11 @@ Findings judge(const std::optional<Driver>& driver, const Patient& patient, int6
 
 }  // namespace
 
-Findings check_gpu(const Patient& patient, const DoctorOptions& options) {
-  patient.adopt_cuda_variables();
-  Findings findings = judge(ask_driver_within(options.timeout_ns), patient, options.timeout_ns);
+Findings check_gpu(const DaemonFacts& facts, const DoctorOptions& options) {
+  facts.adopt_cuda_variables();
+  Findings findings = judge(ask_driver_within(options.timeout_ns), facts, options.timeout_ns);
   // What is wrong with a GPU can't harm a daemon that was told to leave it alone.
-  if (patient.status && patient.status->engine_reason.ends_with("--engine cpu")) {
+  if (facts.status && facts.status->engine_reason.ends_with("--engine cpu")) {
     for (Finding& finding : findings) finding.grade = std::min(finding.grade, kNote);
   }
   return findings;

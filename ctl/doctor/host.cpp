@@ -21,16 +21,16 @@ constexpr rlim_t kLockedBytesMin = 1 << 20;
 // One for each client, and room for those that are connecting.
 constexpr rlim_t kOpenFilesMin = 2 * limits::kClients;
 
-Finding locked_memory(const Patient& patient, rlim_t bytes) {
+Finding locked_memory(const DaemonFacts& facts, rlim_t bytes) {
   const bool is_unlimited = bytes == RLIM_INFINITY;
-  const std::string text = fmt::format("{} may lock {}", patient.whose(),
-                                       is_unlimited ? "any amount" : monitor::brief_bytes(bytes));
+  const std::string text =
+      fmt::format("{} may lock {}", facts.whose(), is_unlimited ? "any amount" : monitor::brief_bytes(bytes));
   const std::string how =
       "set LimitMEMLOCK=infinity in the unit, `ulimit -l`, or Docker's --ulimit memlock=-1";
   if (bytes < kLockedBytesMin)
     return {"locked_memory", kWarning, text + ", too little for io_uring on some kernels", how};
-  const size_t client_bytes = sizeof(shm::Segment) * (patient.status ? patient.status->shards : 1);
-  if (patient.is_on_gpu() && bytes < limits::kClients * client_bytes) {
+  const size_t client_bytes = sizeof(shm::Segment) * (facts.status ? facts.status->shards : 1);
+  if (facts.is_on_gpu() && bytes < limits::kClients * client_bytes) {
     return {"locked_memory", kNote,
             fmt::format("{}, and the GPU pins {} for each client", text, monitor::brief_bytes(client_bytes)),
             "if clients are refused with 'cannot pin shared memory', " + how};
@@ -39,8 +39,8 @@ Finding locked_memory(const Patient& patient, rlim_t bytes) {
 }
 
 // The daemon raises its soft limit to this.
-Finding open_files(const Patient& patient, rlim_t most) {
-  const std::string text = fmt::format("{} may open {}", patient.whose(), counted(most, "file"));
+Finding open_files(const DaemonFacts& facts, rlim_t most) {
+  const std::string text = fmt::format("{} may open {}", facts.whose(), counted(most, "file"));
   if (most >= kOpenFilesMin) return {"open_files", kOk, text};
   return {"open_files", kWarning, fmt::format("{}, too few for {} clients", text, grouped(limits::kClients)),
           fmt::format("raise the hard limit to {} or more: LimitNOFILE= in the unit, or `ulimit -n`",
@@ -48,8 +48,8 @@ Finding open_files(const Patient& patient, rlim_t most) {
 }
 
 // Shards spin, and so take the time of whichever thread shares their CPU.
-Finding cpus_for(const Patient& patient, uint32_t shards) {
-  const uint32_t cpus = patient.cpus();
+Finding cpus_for(const DaemonFacts& facts, uint32_t shards) {
+  const uint32_t cpus = facts.cpus();
   const std::string text = fmt::format("{} shards have {}", shards, counted(cpus, "CPU"));
   if (cpus > shards) return {"shards", kOk, text};
   return {"shards", kWarning, text + ", and need one each and one more",
@@ -61,36 +61,36 @@ bool can_use_io_uring() {
   return shm::Descriptor(static_cast<int>(::syscall(SYS_io_uring_setup, 1, &parameters))).get() >= 0;
 }
 
-std::string way_to_io_uring(const Patient& patient) {
+std::string io_uring_advice(const DaemonFacts& facts) {
   int disabled = 0;
   std::ifstream("/proc/sys/kernel/io_uring_disabled") >> disabled;
   if (disabled != 0) return "set the sysctl kernel.io_uring_disabled to 0";
-  if (patient.has_seccomp_filter())
+  if (facts.has_seccomp_filter())
     return "allow the io_uring calls in its seccomp filter: SystemCallFilter=, or the container's profile";
   return "use a kernel that has it, and see the locked-memory limit";
 }
 
-Finding io_uring_use(const Patient& patient) {
-  const std::optional<shm::Snapshot>& status = patient.status;
+Finding io_uring_use(const DaemonFacts& facts) {
+  const std::optional<shm::Snapshot>& status = facts.status;
   const std::string_view who = status ? "the daemon" : "this shell";
   const bool has_it =
       status ? status->socket_loop == "io_uring" && (!status->journal || status->journal->io == "io_uring")
              : can_use_io_uring();
   if (has_it) return {"io_uring", kOk, fmt::format("{} {} it", who, status ? "uses" : "may use")};
   return {"io_uring", kNote, fmt::format("{} is refused it; epoll and plain writes take its place", who),
-          "all works without it; to have it, " + way_to_io_uring(patient)};
+          "all works without it; to have it, " + io_uring_advice(facts)};
 }
 
 }  // namespace
 
-Findings check_host(const Patient& patient, const DoctorOptions& /*options*/) {
-  Findings findings{io_uring_use(patient)};
-  if (const auto limit = patient.limit("Max locked memory"))
-    findings.push_back(locked_memory(patient, limit->rlim_cur));
-  if (const auto limit = patient.limit("Max open files"))
-    findings.push_back(open_files(patient, limit->rlim_max));
-  if (patient.pid && patient.status && patient.status->shards > 1 && !patient.is_on_gpu())
-    findings.push_back(cpus_for(patient, patient.status->shards));
+Findings check_host(const DaemonFacts& facts, const DoctorOptions& /*options*/) {
+  Findings findings{io_uring_use(facts)};
+  if (const auto limit = facts.limit("Max locked memory"))
+    findings.push_back(locked_memory(facts, limit->rlim_cur));
+  if (const auto limit = facts.limit("Max open files"))
+    findings.push_back(open_files(facts, limit->rlim_max));
+  if (facts.pid && facts.status && facts.status->shards > 1 && !facts.is_on_gpu())
+    findings.push_back(cpus_for(facts, facts.status->shards));
   return findings;
 }
 

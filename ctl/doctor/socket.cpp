@@ -36,7 +36,7 @@ bool is_listed_in(gid_t id, const std::string& user) {
   return false;
 }
 
-// From a unit, say, or from --user.
+// Whether the process has the file's group though its user is no member, as from a unit or from --user.
 bool has_borrowed_group(const struct stat& file) {
   const uid_t user = ::getuid();
   return user != 0 && user != file.st_uid && ::getgid() != file.st_gid &&
@@ -49,7 +49,7 @@ std::string rights_of(const std::string& path, const struct stat& file) {
 }
 
 // `group_bit` is what the file's group would need.
-Finding shut_out(const std::string& path, const struct stat& file, mode_t group_bit) {
+Finding access_denied(const std::string& path, const struct stat& file, mode_t group_bit) {
   const std::string user = user_name(::getuid());
   const std::string group = group_name(file.st_gid);
   std::string advice = fmt::format("as root, run `usermod -aG {} {}`, and then log in again", group, user);
@@ -65,21 +65,21 @@ Finding shut_out(const std::string& path, const struct stat& file, mode_t group_
   return {"socket", kProblem, fmt::format("{} may not connect: {}", user, rights_of(path, file)), advice};
 }
 
-Finding unreachable(const Patient& patient, int error) {
+Finding unreachable(const DaemonFacts& facts, int error) {
   struct stat file {};
-  std::filesystem::path folder = std::filesystem::absolute(patient.socket).parent_path();
+  std::filesystem::path folder = std::filesystem::absolute(facts.socket).parent_path();
   while (::stat(folder.c_str(), &file) < 0 && folder.has_relative_path()) folder = folder.parent_path();
-  if (error == EACCES) return shut_out(folder, file, S_IXGRP);
+  if (error == EACCES) return access_denied(folder, file, S_IXGRP);
   if (error != ENOENT) {
-    return {"socket", kProblem, fmt::format("{}: {}", patient.socket, std::generic_category().message(error)),
+    return {"socket", kProblem, fmt::format("{}: {}", facts.socket, std::generic_category().message(error)),
             "choose another path with --socket or AGENTGPU_SOCKET"};
   }
-  if (patient.is_running()) {
-    return {"socket", kProblem, patient.socket + " is missing, so no new client can reach the daemon",
+  if (facts.is_running()) {
+    return {"socket", kProblem, facts.socket + " is missing, so no new client can reach the daemon",
             "unless the daemon is still starting, restart it, and its socket unit if it has one"};
   }
-  if (patient.is_default_socket && ::access(kSystemSocket, F_OK) == 0) {
-    return {"socket", kWarning, fmt::format("there is none at {}, but the system has one", patient.socket),
+  if (facts.is_default_socket && ::access(kSystemSocket, F_OK) == 0) {
+    return {"socket", kWarning, fmt::format("there is none at {}, but the system has one", facts.socket),
             fmt::format("export AGENTGPU_SOCKET={}", kSystemSocket)};
   }
   if (::access(folder.c_str(), W_OK) < 0) {
@@ -87,16 +87,16 @@ Finding unreachable(const Patient& patient, int error) {
             fmt::format("there is none, and this user may not write in {}", folder.native()),
             "start the system's service, or choose another path with --socket or AGENTGPU_SOCKET"};
   }
-  return {"socket", kOk, "a daemon could create " + patient.socket};
+  return {"socket", kOk, "a daemon could create " + facts.socket};
 }
 
-Finding reach(const Patient& patient) {
-  const std::string& path = patient.socket;
+Finding socket_access(const DaemonFacts& facts) {
+  const std::string& path = facts.socket;
   struct stat file {};
-  if (::stat(path.c_str(), &file) < 0) return unreachable(patient, errno);
+  if (::stat(path.c_str(), &file) < 0) return unreachable(facts, errno);
   if (!S_ISSOCK(file.st_mode))
     return {"socket", kProblem, path + " is not a socket", "remove it, or choose another path with --socket"};
-  if (::access(path.c_str(), W_OK) < 0) return shut_out(path, file, S_IWGRP);
+  if (::access(path.c_str(), W_OK) < 0) return access_denied(path, file, S_IWGRP);
   if ((file.st_mode & S_IWOTH) != 0) {
     return {"socket", kNote, rights_of(path, file) + ", so every user may connect",
             "each gets a namespace and its quotas; to let in only a group, use mode 660"};
@@ -111,9 +111,9 @@ Finding reach(const Patient& patient) {
 
 }  // namespace
 
-Findings check_socket(const Patient& patient, const DoctorOptions& /*options*/) {
-  Findings findings{reach(patient)};
-  const std::string folder = std::filesystem::absolute(patient.socket).parent_path();
+Findings check_socket(const DaemonFacts& facts, const DoctorOptions& /*options*/) {
+  Findings findings{socket_access(facts)};
+  const std::string folder = std::filesystem::absolute(facts.socket).parent_path();
   if (struct stat file{};
       ::stat(folder.c_str(), &file) == 0 && (file.st_mode & (S_IWOTH | S_ISVTX)) == S_IWOTH) {
     findings.push_back({"socket", kWarning,

@@ -38,7 +38,7 @@ std::optional<fs::path> a_journal_file(const std::string& folder) {
   return std::nullopt;
 }
 
-// As its status page tells, which is by path and so less sure than its own answer.
+// Compares the path on the daemon's status page, which is less certain than asking the daemon.
 bool says_it_has(const std::string& socket, const std::string& folder) try {
   return fs::equivalent(text_of(map_status_page(socket)->state_dir), folder);
 } catch (const std::runtime_error&) {
@@ -83,7 +83,7 @@ std::optional<std::string> Folder::find_daemon() {
     const fs::path socket = fs::canonical(file(name), error);
     if (error || !fs::is_socket(socket, error)) continue;
     try {
-      if (std::string usable = within_reach(socket); is_served_at(usable)) return usable;
+      if (std::string usable = short_enough_path(socket); is_served_at(usable)) return usable;
     } catch (const Error& refusal) {
       if (refusal.code() != AGENTGPU_ERROR_VERSION && refusal.code() != AGENTGPU_ERROR_INVALID) throw;
       if (fs::is_symlink(file(name))) continue;  // It may be stale.
@@ -94,9 +94,9 @@ std::optional<std::string> Folder::find_daemon() {
   return std::nullopt;
 }
 
-std::string Folder::private_socket() { return within_reach(fs::absolute(file(kPrivateSocket))); }
+std::string Folder::private_socket() { return short_enough_path(fs::absolute(file(kPrivateSocket))); }
 
-std::string Folder::within_reach(const fs::path& socket) {
+std::string Folder::short_enough_path(const fs::path& socket) {
   if (socket.native().size() < sizeof(sockaddr_un::sun_path)) return socket;
   const fs::path folder = socket.parent_path();
   socket_folder_ = shm::Descriptor(shm::checked(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC),

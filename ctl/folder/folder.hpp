@@ -35,7 +35,7 @@ class Folder {
   std::string private_socket();
 
  private:
-  std::string within_reach(const std::filesystem::path& socket);
+  std::string short_enough_path(const std::filesystem::path& socket);
   [[nodiscard]] bool is_served_at(const std::string& socket) const;
 
   std::string path_;

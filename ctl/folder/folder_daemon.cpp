@@ -20,10 +20,10 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr auto kOtherHostPatience = 60s;
+constexpr auto kOtherProgramTimeout = 60s;
 // For an `agentgpud --state-dir` that has the folder, and has not yet said where it listens.
-constexpr auto kOtherDaemonPatience = 10s;
-constexpr auto kStopPatience = 10s;
+constexpr auto kOtherDaemonTimeout = 10s;
+constexpr auto kStopTimeout = 10s;
 constexpr size_t kLogBytesMax = 1 << 16;
 // The most that the daemon takes. A command must not forget what the folder's usual daemon would keep.
 constexpr const char* kRetentionMs = "1000000000000";
@@ -57,41 +57,41 @@ int execute(const std::string& program, const std::string& folder, int input, in
 
 }  // namespace
 
-Host::~Host() {
-  if (!daemon_) return;
-  lifeline_ = {};
-  for (const auto deadline = Clock::now() + kStopPatience; !daemon_->has_ended() && Clock::now() < deadline;)
+FolderDaemon::~FolderDaemon() {
+  if (!process_) return;
+  stdin_pipe_ = {};
+  for (const auto deadline = Clock::now() + kStopTimeout; !process_->has_ended() && Clock::now() < deadline;)
     std::this_thread::sleep_for(1ms);
 }
 
-std::string Host::await_daemon() {
+std::string FolderDaemon::await_socket() {
   for (const auto start = Clock::now();;) {
     if (const auto socket = folder_.find_daemon()) return *socket;
     const auto waited = Clock::now() - start;
-    if (daemon_ && daemon_->has_ended()) {
-      if (last_words().find("another agentgpud is using") == std::string::npos) {
+    if (process_ && process_->has_ended()) {
+      if (log_text().find("another agentgpud is using") == std::string::npos) {
         throw std::runtime_error(
-            fmt::format("the daemon for {} {}: {}", folder_.path(), daemon_->ending(), last_words()));
+            fmt::format("the daemon for {} {}: {}", folder_.path(), process_->ending(), log_text()));
       }
-      if (waited > kOtherDaemonPatience) {
+      if (waited > kOtherDaemonTimeout) {
         throw Error(AGENTGPU_ERROR_NO_DAEMON,
                     fmt::format("an agentgpud is using {}, but can't be found from there: it is still "
                                 "starting, or of an earlier release. Name its socket with --socket",
                                 folder_.path()));
       }
-      daemon_.reset();
+      process_.reset();
     }
-    if (!daemon_) launch_if_due();
-    if (!daemon_ && waited > kOtherHostPatience) {
+    if (!process_) launch_if_due();
+    if (!process_ && waited > kOtherProgramTimeout) {
       throw Error(AGENTGPU_ERROR_NO_DAEMON,
                   fmt::format("a program is running in {}, but its daemon has not answered for {} s",
-                              folder_.path(), kOtherHostPatience.count()));
+                              folder_.path(), kOtherProgramTimeout.count()));
     }
     std::this_thread::sleep_for(std::min<Clock::duration>(1ms + waited / 10, 100ms));
   }
 }
 
-void Host::launch_if_due() {
+void FolderDaemon::launch_if_due() {
   (void)folder_.journal();  // The daemon would begin a new one.
   if (folder_.owner() != ::geteuid()) {
     throw Error(AGENTGPU_ERROR_NO_DAEMON,
@@ -104,19 +104,19 @@ void Host::launch_if_due() {
   std::array<int, 2> ends{};
   shm::checked(::pipe2(ends.data(), O_CLOEXEC), "cannot create a pipe");
   const shm::Descriptor input(ends[0]);
-  lifeline_ = shm::Descriptor(ends[1]);
+  stdin_pipe_ = shm::Descriptor(ends[1]);
   log_ = shm::Descriptor(shm::checked(::memfd_create("agentgpud-log", MFD_CLOEXEC), "cannot create a log"));
   const std::string program = fs::read_symlink("/proc/self/exe").replace_filename("agentgpud");
   const std::string folder = fs::canonical(folder_.path());
   std::signal(SIGCHLD, SIG_DFL);  // If it is ignored, a child leaves no exit status.
-  daemon_.emplace([&] { return execute(program, folder, input.get(), log_.get(), daemon_lock.get()); });
+  process_.emplace([&] { return execute(program, folder, input.get(), log_.get(), daemon_lock.get()); });
 }
 
-std::string Host::last_words() const {
-  std::string words(kLogBytesMax, '\0');
-  words.resize(shm::checked(::pread(log_.get(), words.data(), words.size(), 0), "cannot read its log"));
-  if (words.ends_with('\n')) words.pop_back();
-  return words;
+std::string FolderDaemon::log_text() const {
+  std::string text(kLogBytesMax, '\0');
+  text.resize(shm::checked(::pread(log_.get(), text.data(), text.size(), 0), "cannot read its log"));
+  if (text.ends_with('\n')) text.pop_back();
+  return text;
 }
 
 }  // namespace agentgpu::ctl

@@ -12,26 +12,26 @@
 
 namespace agentgpu::ctl {
 
-class Host {
+class FolderDaemon {
  public:
-  explicit Host(Folder& folder) : folder_(folder) {}
-  Host(const Host&) = delete;
-  Host& operator=(const Host&) = delete;
+  explicit FolderDaemon(Folder& folder) : folder_(folder) {}
+  FolderDaemon(const FolderDaemon&) = delete;
+  FolderDaemon& operator=(const FolderDaemon&) = delete;
   // Stops its daemon. So does the end of this process, whatever the cause.
-  ~Host();
+  ~FolderDaemon();
 
   // Returns the socket once a daemon listens: ours, or another's.
-  std::string await_daemon();
-  [[nodiscard]] bool runs_daemon() const { return daemon_.has_value(); }
+  std::string await_socket();
+  [[nodiscard]] bool is_ours() const { return process_.has_value(); }
 
  private:
   void launch_if_due();
-  [[nodiscard]] std::string last_words() const;
+  [[nodiscard]] std::string log_text() const;
 
   Folder& folder_;
   shm::Descriptor log_;
-  shm::Descriptor lifeline_;  // The daemon's standard input.
-  std::optional<stage::Child> daemon_;
+  shm::Descriptor stdin_pipe_;  // The daemon's standard input.
+  std::optional<harness::Child> process_;
 };
 
 }  // namespace agentgpu::ctl

@@ -64,7 +64,7 @@ Reply copy_store(const std::string& socket, journal::Disk& to) {
   return reply;
 }
 
-// A daemon lends its store to one at a time.
+// A daemon allows one backup at a time.
 Reply copy_store_in_turn(const std::string& socket, journal::Disk& to) {
   for (const int64_t until_ns = shm::monotonic_ns() + client::kPatienceNs;;) {
     try {

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kRetriesMax = 10;
 
-// Such as one that systemd has made. The daemon's own user may have no way in.
+// The daemon's own user may be unable to connect to a socket that root owns, such as one that systemd made.
 bool has_root_socket(const Folder& folder) {
   struct stat socket {};
   return ::stat(folder.file(daemon::SocketLink::kName).c_str(), &socket) == 0 && socket.st_uid == 0;
@@ -41,13 +41,13 @@ int Target::run(Retry retry, const std::function<int(const Options&)>& command) 
   // A process that has taken on a socket's group must start nothing.
   if (!folder_ || !options_.socket.empty()) return command(options_);
   for (int retries = 0;; ++retries) {
-    Host host(*folder_);
+    FolderDaemon folder_daemon(*folder_);
     Options found = options_;
-    found.socket = host.await_daemon();
+    found.socket = folder_daemon.await_socket();
     try {
       return command(found);
     } catch (const Error& error) {
-      const bool has_left = exit_code_of(error) == kNoDaemon && !host.runs_daemon();
+      const bool has_left = exit_code_of(error) == kNoDaemon && !folder_daemon.is_ours();
       if (retry == Retry::kNever || !has_left || retries == kRetriesMax) throw;
     }
   }

@@ -71,9 +71,9 @@ std::string effect_of(const source::Rule& rule) {
   return effect;
 }
 
-class Draughtsman {
+class DiagramBuilder {
  public:
-  Diagram draw(const source::File& file) && {
+  Diagram build(const source::File& file) && {
     Label opening{"open " + program::escape(file.name)};
     if (file.deadline) write(opening, "deadline " + file.deadline->text);
     const size_t open = add({Kind::kOpen, opening});
@@ -132,6 +132,6 @@ class Draughtsman {
 
 }  // namespace
 
-Diagram diagram_of(const source::File& file) { return Draughtsman().draw(file); }
+Diagram diagram_of(const source::File& file) { return DiagramBuilder().build(file); }
 
 }  // namespace agentgpu::ctl::graph

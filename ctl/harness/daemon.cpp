@@ -10,25 +10,25 @@
 #include "ctl/commands.hpp"
 #include "ctl/output/text.hpp"
 
-namespace agentgpu::ctl::stage {
+namespace agentgpu::ctl::harness {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
 // The first start on a GPU may compile the kernel's PTX.
-constexpr std::chrono::seconds kPatience{120};
-constexpr std::chrono::milliseconds kRetry{5};
+constexpr std::chrono::seconds kDaemonTimeout{120};
+constexpr std::chrono::milliseconds kPollPeriod{5};
 constexpr size_t kLogBytesMax = 16 << 20;
 
 }  // namespace
 
 PrivateDaemon::PrivateDaemon(const std::vector<std::string>& flags, const HeldSignals& signals)
     : signals_(signals), process_([&] { return execute(flags); }) {
-  const auto deadline = Clock::now() + kPatience;
+  const auto deadline = Clock::now() + kDaemonTimeout;
   while (!takes_clients()) {
     check_alive();
-    if (Clock::now() > deadline) fail(fmt::format("was not ready in {} s", kPatience.count()));
-    signals_.sleep(kRetry);
+    if (Clock::now() > deadline) fail(fmt::format("was not ready in {} s", kDaemonTimeout.count()));
+    signals_.sleep(kPollPeriod);
   }
 }
 
@@ -38,10 +38,10 @@ void PrivateDaemon::check_alive() {
 
 void PrivateDaemon::stop() {
   process_.terminate();
-  const auto deadline = Clock::now() + kPatience;
+  const auto deadline = Clock::now() + kDaemonTimeout;
   while (!process_.has_ended()) {
-    if (Clock::now() > deadline) fail(fmt::format("did not stop in {} s", kPatience.count()));
-    signals_.sleep(kRetry);
+    if (Clock::now() > deadline) fail(fmt::format("did not stop in {} s", kDaemonTimeout.count()));
+    signals_.sleep(kPollPeriod);
   }
   if (!process_.succeeded()) fail(process_.ending());
 }
@@ -80,4 +80,4 @@ void PrivateDaemon::fail(std::string_view what) const {
   throw std::runtime_error(fmt::format("agentgpud {}{}{}", what, log.empty() ? "" : ":\n", log));
 }
 
-}  // namespace agentgpu::ctl::stage
+}  // namespace agentgpu::ctl::harness

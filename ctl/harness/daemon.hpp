@@ -6,7 +6,7 @@
 
 #include "ctl/harness/process.hpp"
 
-namespace agentgpu::ctl::stage {
+namespace agentgpu::ctl::harness {
 
 // Each function throws, with what the daemon printed, if the daemon does not do its part.
 class PrivateDaemon {
@@ -32,4 +32,4 @@ class PrivateDaemon {
   Child process_;
 };
 
-}  // namespace agentgpu::ctl::stage
+}  // namespace agentgpu::ctl::harness

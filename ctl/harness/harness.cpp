@@ -12,12 +12,12 @@
 #include "program/compile.hpp"
 #include "shm/ledger.hpp"
 
-namespace agentgpu::ctl::stage {
+namespace agentgpu::ctl::harness {
 namespace {
 
-class VirtualStage final : public Stage {
+class VirtualHarness final : public Harness {
  public:
-  explicit VirtualStage(const Setup& setup)
+  explicit VirtualHarness(const Setup& setup)
       : service_(device::make_cpu_backend(),
                  device::Settings{.sessions_max = setup.sessions, .policy = setup.policy}) {
     service_.load(program::compile(setup.program, setup.file));
@@ -61,26 +61,26 @@ class VirtualStage final : public Stage {
 
 }  // namespace
 
-std::unique_ptr<Stage> make_virtual(const Setup& setup) { return std::make_unique<VirtualStage>(setup); }
+std::unique_ptr<Harness> make_virtual(const Setup& setup) { return std::make_unique<VirtualHarness>(setup); }
 
-void exchange(Stage& stage, uint32_t client, std::span<const Input> inputs, std::span<Decision> answers) {
+void exchange(Harness& harness, uint32_t client, std::span<const Input> inputs, std::span<Decision> answers) {
   // In empty polls. The engine may be on our core, and must not be timed as it waits for that.
   constexpr uint32_t kYieldPeriod = 1 << 8;
   constexpr uint32_t kSpinsMax = 1 << 17;
   const auto is_notice = [](const Decision& decision) { return (decision.flags & AGENTGPU_NOTICE) != 0; };
 
   answers = answers.first(inputs.size());
-  const int64_t until_ns = stage.now_ns() + kPatienceNs;
+  const int64_t until_ns = harness.now_ns() + kSilenceNsMax;
   for (uint32_t spins = 0; !answers.empty();) {
-    if (!inputs.empty()) inputs = inputs.subspan(stage.submit(client, inputs));
-    const std::span read = stage.poll(client, answers);
+    if (!inputs.empty()) inputs = inputs.subspan(harness.submit(client, inputs));
+    const std::span read = harness.poll(client, answers);
     answers = answers.subspan(read.size() - std::ranges::remove_if(read, is_notice).size());
     if (!read.empty()) continue;
     if (++spins % kYieldPeriod == 0) std::this_thread::yield();
     if (spins < kSpinsMax) continue;
-    if (stage.now_ns() >= until_ns) throw std::runtime_error("the scheduler left an input unanswered");
-    stage.wait(until_ns);
+    if (harness.now_ns() >= until_ns) throw std::runtime_error("the scheduler left an input unanswered");
+    harness.wait(until_ns);
   }
 }
 
-}  // namespace agentgpu::ctl::stage
+}  // namespace agentgpu::ctl::harness

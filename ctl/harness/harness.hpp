@@ -10,13 +10,13 @@
 #include "agentgpu/agentgpu.hpp"
 #include "shm/policy.hpp"
 
-namespace agentgpu::ctl::stage {
+namespace agentgpu::ctl::harness {
 
 // A live client takes a descriptor, of which the usual limit is 1,024.
 inline constexpr uint32_t kClientsMax = 256;
 
 // A scheduler that is silent for this long, beyond its deadline, has lost an input.
-inline constexpr int64_t kPatienceNs = 30'000'000'000;
+inline constexpr int64_t kSilenceNsMax = 30'000'000'000;
 
 struct Setup {
   std::string file;  // Names the program in an error.
@@ -26,9 +26,9 @@ struct Setup {
   shm::Policy policy = shm::kDefaultPolicy;
 };
 
-class Stage {
+class Harness {
  public:
-  virtual ~Stage() = default;
+  virtual ~Harness() = default;
 
   [[nodiscard]] virtual bool is_virtual() const = 0;
   [[nodiscard]] virtual std::string engine() const = 0;
@@ -53,10 +53,10 @@ class Stage {
 
 // The clock starts at 0 and moves only in `wait`. The scheduler runs in `poll`, so it sees all that was
 // submitted at an instant before it acts on what is due then.
-std::unique_ptr<Stage> make_virtual(const Setup& setup);
+std::unique_ptr<Harness> make_virtual(const Setup& setup);
 
 // Submits inputs that don't wait for a cohort, and reads their decisions into `answers`, in the order that
 // they come. It spins, so as to add no wake-up to a timing. Notices are dropped.
-void exchange(Stage& stage, uint32_t client, std::span<const Input> inputs, std::span<Decision> answers);
+void exchange(Harness& harness, uint32_t client, std::span<const Input> inputs, std::span<Decision> answers);
 
-}  // namespace agentgpu::ctl::stage
+}  // namespace agentgpu::ctl::harness

@@ -11,7 +11,7 @@
 #include "shm/atomics.hpp"
 #include "shm/duration.hpp"
 
-namespace agentgpu::ctl::stage {
+namespace agentgpu::ctl::harness {
 namespace {
 
 std::vector<std::string> daemon_flags(const Setup& setup, std::vector<std::string> flags) {
@@ -26,9 +26,9 @@ std::vector<std::string> daemon_flags(const Setup& setup, std::vector<std::strin
   return flags;
 }
 
-class LiveStage final : public Stage {
+class LiveHarness final : public Harness {
  public:
-  LiveStage(const Setup& setup, const std::vector<std::string>& flags, const HeldSignals& signals)
+  LiveHarness(const Setup& setup, const std::vector<std::string>& flags, const HeldSignals& signals)
       : signals_(signals), daemon_(flags, signals), page_(map_status_page(daemon_.socket())) {
     load(setup.file, setup.program, daemon_.socket());
     for (uint32_t i = 0; i < setup.clients; ++i)
@@ -42,33 +42,33 @@ class LiveStage final : public Stage {
   Name name(const std::string& text) override { return clients_.front().name(text); }
 
   size_t submit(uint32_t client, std::span<const Input> inputs) override {
-    return explained([&] { return clients_[client].submit(inputs); });
+    return with_exit_cause([&] { return clients_[client].submit(inputs); });
   }
 
   std::span<Decision> poll(uint32_t client, std::span<Decision> buffer) override {
-    return explained([&] { return clients_[client].poll(buffer); });
+    return with_exit_cause([&] { return clients_[client].poll(buffer); });
   }
 
   [[nodiscard]] int64_t now_ns() const override { return shm::monotonic_ns(); }
 
   void wait(int64_t until_ns) override {
     const int64_t from_ns = now_ns();
-    if (from_ns >= next_look_ns_) {
-      look_around(std::chrono::milliseconds(0));
-      next_look_ns_ = from_ns + kLookPeriodNs;
+    if (from_ns >= next_check_ns_) {
+      sleep_and_check(std::chrono::milliseconds(0));
+      next_check_ns_ = from_ns + kCheckPeriodNs;
     }
     if (until_ns - from_ns < kShortestSleepNs ||
-        !explained([&] { return std::ranges::all_of(clients_, &Client::arm); }))
+        !with_exit_cause([&] { return std::ranges::all_of(clients_, &Client::arm); }))
       return;
     const timespec timeout =
-        client::timespec_of(std::max<int64_t>(std::min(until_ns, next_look_ns_) - now_ns(), 0));
+        client::timespec_of(std::max<int64_t>(std::min(until_ns, next_check_ns_) - now_ns(), 0));
     ppoll(watched_.data(), watched_.size(), &timeout, nullptr);  // Whatever ends it, the caller polls.
   }
 
   // The page trails the engine, which brings it up to date as it parks.
   shm::Ledger::Entries ledger() override {
-    for (const int64_t until_ns = now_ns() + kPatienceNs; now_ns() < until_ns;) {
-      look_around(kSettling);
+    for (const int64_t until_ns = now_ns() + kSilenceNsMax; now_ns() < until_ns;) {
+      sleep_and_check(kLedgerPollPeriod);
       if (shm::load(page_->parked, std::memory_order_relaxed) == 0) continue;
       if (const auto entries = ledger_of(*page_)) return *entries;
     }
@@ -84,20 +84,20 @@ class LiveStage final : public Stage {
 
  private:
   static constexpr int64_t kShortestSleepNs = 10'000;  // A shorter one takes more time than it lasts.
-  static constexpr int64_t kLookPeriodNs = 100'000'000;
-  static constexpr std::chrono::milliseconds kSettling{10};
+  static constexpr int64_t kCheckPeriodNs = 100'000'000;
+  static constexpr std::chrono::milliseconds kLedgerPollPeriod{10};
 
-  void look_around(std::chrono::milliseconds duration) {
+  void sleep_and_check(std::chrono::milliseconds duration) {
     signals_.sleep(duration);
     daemon_.check_alive();
   }
 
-  // A client only knows that the daemon has gone. The daemon's own last words say why.
+  // A client only knows that the daemon has gone. The daemon's log says why.
   template <typename Call>
-  std::invoke_result_t<Call> explained(Call call) try {
+  std::invoke_result_t<Call> with_exit_cause(Call call) try {
     return call();
   } catch (const Error&) {
-    look_around(std::chrono::seconds(1));
+    sleep_and_check(std::chrono::seconds(1));
     throw;
   }
 
@@ -106,14 +106,14 @@ class LiveStage final : public Stage {
   shm::Mapped<const shm::StatusPage> page_;
   std::vector<Client> clients_;
   std::vector<pollfd> watched_;
-  int64_t next_look_ns_ = 0;
+  int64_t next_check_ns_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Stage> make_live(const Setup& setup, std::vector<std::string> flags,
-                                 const HeldSignals& signals) {
-  return std::make_unique<LiveStage>(setup, daemon_flags(setup, std::move(flags)), signals);
+std::unique_ptr<Harness> make_live(const Setup& setup, std::vector<std::string> flags,
+                                   const HeldSignals& signals) {
+  return std::make_unique<LiveHarness>(setup, daemon_flags(setup, std::move(flags)), signals);
 }
 
-}  // namespace agentgpu::ctl::stage
+}  // namespace agentgpu::ctl::harness

@@ -1,4 +1,4 @@
-// A stage in a private daemon, on CLOCK_MONOTONIC.
+// A harness in a private daemon, on CLOCK_MONOTONIC.
 #pragma once
 
 #include <memory>
@@ -8,10 +8,10 @@
 #include "ctl/harness/harness.hpp"
 #include "ctl/harness/process.hpp"
 
-namespace agentgpu::ctl::stage {
+namespace agentgpu::ctl::harness {
 
 // `flags` go to the daemon, beside those that the setup needs. `wait` throws on a held signal.
-std::unique_ptr<Stage> make_live(const Setup& setup, std::vector<std::string> flags,
-                                 const HeldSignals& signals);
+std::unique_ptr<Harness> make_live(const Setup& setup, std::vector<std::string> flags,
+                                   const HeldSignals& signals);
 
-}  // namespace agentgpu::ctl::stage
+}  // namespace agentgpu::ctl::harness

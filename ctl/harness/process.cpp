@@ -10,7 +10,7 @@
 #include <ctime>
 #include <system_error>
 
-namespace agentgpu::ctl::stage {
+namespace agentgpu::ctl::harness {
 
 HeldSignals::HeldSignals() {
   // If whoever started us ignores SIGCHLD, children would vanish without an exit status.
@@ -86,4 +86,4 @@ std::string Child::ending() const {
                              : fmt::format("exited with code {}", WEXITSTATUS(status));
 }
 
-}  // namespace agentgpu::ctl::stage
+}  // namespace agentgpu::ctl::harness

@@ -12,7 +12,7 @@
 #include <stdexcept>
 #include <string>
 
-namespace agentgpu::ctl::stage {
+namespace agentgpu::ctl::harness {
 
 // While it lives, a signal to stop is held back. `sleep` throws on seeing one, the destructors clean
 // up, and the signal then ends the process as it would have.
@@ -67,4 +67,4 @@ class Child {
   std::optional<int> wait_status_;
 };
 
-}  // namespace agentgpu::ctl::stage
+}  // namespace agentgpu::ctl::harness

@@ -66,7 +66,7 @@ Grid programs_listing(const shm::Snapshot& snapshot) {
 }
 
 // Every namespace for those who may read the file, and else the user's own.
-shm::Mapped<const shm::StatusPage> page_in_sight(const std::string& socket) try {
+shm::Mapped<const shm::StatusPage> readable_page(const std::string& socket) try {
   return map_status_page(socket);
 } catch (const StatusForbidden&) {
   return client::own_status_page(socket);
@@ -74,7 +74,7 @@ shm::Mapped<const shm::StatusPage> page_in_sight(const std::string& socket) try 
 
 int print_listing(const Options& options, std::string_view key, Json (*as_json)(const shm::Snapshot&),
                   Grid (*as_grid)(const shm::Snapshot&)) {
-  const shm::Snapshot snapshot = shm::take_snapshot(*page_in_sight(shm::socket_path(options.socket)));
+  const shm::Snapshot snapshot = shm::take_snapshot(*readable_page(shm::socket_path(options.socket)));
   if (options.json) {
     Json object = Json::object();
     if (snapshot.is_stuck()) object.set("warning", stuck_warning(snapshot));

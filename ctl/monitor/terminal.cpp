@@ -21,21 +21,21 @@ namespace {
 constexpr int64_t kWaitMsMax = 200;
 constexpr int kControlL = '\f';
 
-struct Look {
+struct Appearance {
   attr_t attributes;
   short color;  // -1 for the terminal's own.
 };
 
-// By `Style`. Without color, what needs a look is still bold.
-constexpr std::array<Look, 9> kLooks{{{A_NORMAL, -1},
-                                      {A_DIM, -1},
-                                      {A_NORMAL, COLOR_CYAN},
-                                      {A_BOLD, -1},
-                                      {A_NORMAL, COLOR_GREEN},
-                                      {A_BOLD, COLOR_YELLOW},
-                                      {A_BOLD, COLOR_RED},
-                                      {A_REVERSE, COLOR_CYAN},
-                                      {A_REVERSE | A_BOLD, COLOR_RED}}};
+// By `Style`. Without color, what needs attention is still bold.
+constexpr std::array<Appearance, 9> kAppearances{{{A_NORMAL, -1},
+                                                  {A_DIM, -1},
+                                                  {A_NORMAL, COLOR_CYAN},
+                                                  {A_BOLD, -1},
+                                                  {A_NORMAL, COLOR_GREEN},
+                                                  {A_BOLD, COLOR_YELLOW},
+                                                  {A_BOLD, COLOR_RED},
+                                                  {A_REVERSE, COLOR_CYAN},
+                                                  {A_REVERSE | A_BOLD, COLOR_RED}}};
 
 volatile std::sig_atomic_t is_told_to_quit = 0;
 
@@ -69,8 +69,8 @@ Terminal::Terminal() : has_unicode_(adopt_utf8()) {
   ::curs_set(0);
   has_color_ =
       variable("NO_COLOR").empty() && ::has_colors() && ::start_color() == OK && ::use_default_colors() == OK;
-  for (size_t style = 1; has_color_ && style < kLooks.size(); ++style)
-    ::init_pair(static_cast<short>(style), kLooks[style].color, -1);
+  for (size_t style = 1; has_color_ && style < kAppearances.size(); ++style)
+    ::init_pair(static_cast<short>(style), kAppearances[style].color, -1);
 }
 
 Terminal::~Terminal() { ::endwin(); }
@@ -85,7 +85,7 @@ void Terminal::show(const Lines& lines) const {
     ::move(static_cast<int>(row), 0);
     for (const Line::Span& span : lines[row].spans()) {
       const auto style = static_cast<short>(span.style);
-      ::attr_set(kLooks.at(style).attributes, has_color_ ? style : short{0}, nullptr);
+      ::attr_set(kAppearances.at(style).attributes, has_color_ ? style : short{0}, nullptr);
       ::addstr(span.text.c_str());
     }
   }
@@ -93,7 +93,7 @@ void Terminal::show(const Lines& lines) const {
 }
 
 Terminal::Event Terminal::wait(int64_t until_ns) {
-  // A terminal that has hung up is none any more, and would end each wait at once.
+  // After a hang-up, standard input is no longer a terminal, and each wait would end at once.
   while (is_told_to_quit == 0 && ::isatty(STDIN_FILENO) != 0) {
     const int64_t left_ns = until_ns - shm::monotonic_ns();
     ::timeout(static_cast<int>(std::clamp<int64_t>(left_ns / 1'000'000 + 1, 0, kWaitMsMax)));

@@ -17,18 +17,20 @@ namespace agentgpu::ctl {
 namespace monitor {
 namespace {
 
-// Without a sample to show, the next look comes this soon.
+// Without a sample to show, the next snapshot is read this soon.
 constexpr int64_t kFirstIntervalNs = 200'000'000;
 constexpr size_t kTrendSamples = 512;
 
 // Mapped anew each time, since a restarted daemon has a new file.
-shm::Snapshot look_at(const std::string& socket) { return shm::take_snapshot(*map_status_page(socket)); }
+shm::Snapshot read_snapshot(const std::string& socket) {
+  return shm::take_snapshot(*map_status_page(socket));
+}
 
 Sample sample_once(const std::string& socket, int64_t interval_ns) {
-  Sample sample{{}, look_at(socket)};
+  Sample sample{{}, read_snapshot(socket)};
   while (sample.before.started_ns != sample.now.started_ns) {
     std::this_thread::sleep_for(std::chrono::nanoseconds(interval_ns));
-    sample = {std::move(sample.now), look_at(socket)};
+    sample = {std::move(sample.now), read_snapshot(socket)};
   }
   return sample;
 }
@@ -82,21 +84,21 @@ Json sample_json(const Sample& sample) {
 }
 
 // Follows whichever daemon is at the socket. Throws if there is none to begin with.
-class Watch {
+class Sampler {
  public:
-  explicit Watch(std::string socket) : socket_(std::move(socket)), sample_{{}, look_at(socket_)} {}
+  explicit Sampler(std::string socket) : socket_(std::move(socket)), sample_{{}, read_snapshot(socket_)} {}
 
   [[nodiscard]] bool has_sample() const {
-    return trouble_.empty() && sample_.before.started_ns == sample_.now.started_ns;
+    return error_.empty() && sample_.before.started_ns == sample_.now.started_ns;
   }
 
-  void look() {
+  void update() {
     try {
-      shm::Snapshot next = look_at(socket_);
+      shm::Snapshot next = read_snapshot(socket_);
       sample_ = {std::move(sample_.now), std::move(next)};
-      trouble_.clear();
+      error_.clear();
     } catch (const std::runtime_error& error) {
-      trouble_ = error.what();
+      error_ = error.what();
     }
     if (!has_sample()) return;
     extend(trends_.step_rate, sample_.step_rate());
@@ -105,9 +107,9 @@ class Watch {
 
   [[nodiscard]] Lines view(const Window& window) const {
     if (has_sample()) return live_view(sample_, trends_, window);
-    if (trouble_.empty()) return {};
+    if (error_.empty()) return {};
     const std::string age = brief_age(shm::monotonic_ns() - sample_.now.taken_ns);
-    return notice_view("GONE: last seen " + age + " ago. Waiting for the daemon to come back.", trouble_,
+    return notice_view("GONE: last seen " + age + " ago. Waiting for the daemon to come back.", error_,
                        window);
   }
 
@@ -120,22 +122,22 @@ class Watch {
   std::string socket_;
   Sample sample_;
   Trends trends_;
-  std::string trouble_;  // Why the last look failed.
+  std::string error_;  // Why the last update failed.
 };
 
 void show_live(const std::string& socket, int64_t interval_ns) {
-  Watch watch(socket);
+  Sampler sampler(socket);
   const Terminal terminal;
   for (;;) {
-    const int64_t pause_ns = watch.has_sample() ? interval_ns : std::min(interval_ns, kFirstIntervalNs);
+    const int64_t pause_ns = sampler.has_sample() ? interval_ns : std::min(interval_ns, kFirstIntervalNs);
     const int64_t next_ns = shm::monotonic_ns() + pause_ns;
     Terminal::Event event = Terminal::Event::kResize;
     while (event == Terminal::Event::kResize) {
-      terminal.show(watch.view(terminal.window()));
+      terminal.show(sampler.view(terminal.window()));
       event = Terminal::wait(next_ns);
     }
     if (event == Terminal::Event::kQuit) return;
-    watch.look();
+    sampler.update();
   }
 }
 

@@ -58,7 +58,7 @@ class Summary {
  public:
   explicit Summary(const char* label) : line_(label, Style::kLabel) { line_.pad(kLabelWidth); }
 
-  Summary& say(std::string_view before, std::string_view figure, std::string_view after = "",
+  Summary& add(std::string_view before, std::string_view figure, std::string_view after = "",
                Style style = Style::kFigure) {
     if (line_.width() > kLabelWidth) line_.add("  ");
     line_.add(before).add(figure, style).add(after);
@@ -99,9 +99,9 @@ Lines alarms(const Snapshot& now) {
 
 Line steps_line(const Sample& sample) {
   Summary summary("steps");
-  summary.say("", brief(sample.step_rate()), "/s").say("", brief(sample.rate(shm::kRounds)), " rounds/s");
+  summary.add("", brief(sample.step_rate()), "/s").add("", brief(sample.rate(shm::kRounds)), " rounds/s");
   return summary
-      .say("", brief(sample.per_second(sample.now.launches - sample.before.launches)), " wake-ups/s")
+      .add("", brief(sample.per_second(sample.now.launches - sample.before.launches)), " wake-ups/s")
       .line();
 }
 
@@ -113,7 +113,7 @@ Line statuses_line(const Sample& sample) {
     const double rate = sample.rate(status);
     const bool is_refusal = status == static_cast<size_t>(shm::Status::kRefused);
     const Style style = rate == 0 ? Style::kFaint : is_refusal ? Style::kWarning : Style::kFigure;
-    summary.say("", brief(std::ceil(rate)), fmt::format(" {}", shm::kCounterNames[status]), style);
+    summary.add("", brief(std::ceil(rate)), fmt::format(" {}", shm::kCounterNames[status]), style);
   }
   return summary.line();
 }
@@ -121,9 +121,9 @@ Line statuses_line(const Sample& sample) {
 Line latency_line(const Sample& sample) {
   const shm::Histogram latency = sample.latency();
   Summary summary("latency");
-  if (latency.count() == 0) return summary.say("", "no submits", "", Style::kFaint).line();
+  if (latency.count() == 0) return summary.add("", "no submits", "", Style::kFaint).line();
   const auto at = [&](double fraction) { return brief_time(*latency.quantile_ns(fraction)); };
-  return summary.say("p50 ", at(0.5)).say("p90 ", at(0.9)).say("p99 ", at(0.99)).say("max ", at(1)).line();
+  return summary.add("p50 ", at(0.5)).add("p90 ", at(0.9)).add("p99 ", at(0.99)).add("max ", at(1)).line();
 }
 
 double table_fill(const Snapshot& now) {
@@ -133,33 +133,33 @@ double table_fill(const Snapshot& now) {
 Line sessions_line(const Snapshot& now) {
   const std::string shards = now.shards > 1 ? fmt::format(" in {} shards", now.shards) : "";
   return Summary("sessions")
-      .say("", grouped(now.totals[shm::kSessions]),
+      .add("", grouped(now.totals[shm::kSessions]),
            fmt::format(" of {} ({:.0f}%){}", grouped(now.sessions_max), 100 * table_fill(now), shards))
       .line();
 }
 
-void say_lag(Summary& summary, int64_t lag_ns) {
-  summary.say("lag ", lag_ns == 0 ? "0" : brief_time(lag_ns), "",
+void add_lag(Summary& summary, int64_t lag_ns) {
+  summary.add("lag ", lag_ns == 0 ? "0" : brief_time(lag_ns), "",
               lag_ns >= kWorryingLagNs ? Style::kBad : Style::kFigure);
 }
 
 Line timers_line(const Sample& sample) {
   Summary summary("timers");
-  say_lag(summary, static_cast<int64_t>(sample.now.totals[shm::kTimerLagNs]));
-  summary.say("", grouped(sample.now.totals[shm::kTimers]), " running");
-  return summary.say("", brief(sample.rate(static_cast<size_t>(shm::Status::kTimer))), " steps/s").line();
+  add_lag(summary, static_cast<int64_t>(sample.now.totals[shm::kTimerLagNs]));
+  summary.add("", grouped(sample.now.totals[shm::kTimers]), " running");
+  return summary.add("", brief(sample.rate(static_cast<size_t>(shm::Status::kTimer))), " steps/s").line();
 }
 
 Line journal_line(const Sample& sample) {
   Summary summary("journal");
   const std::optional<Snapshot::Journal>& journal = sample.now.journal;
-  if (!journal) return summary.say("", "none: sessions end with the daemon", "", Style::kFaint).line();
-  say_lag(summary, journal->lag_ns);
-  summary.say("", brief(sample.commit_rate()), " commits/s");
-  if (const auto p99_ns = sample.commit_time().quantile_ns(0.99)) summary.say("p99 ", brief_time(*p99_ns));
-  summary.say("size ", brief_bytes(journal->figures.bytes));
+  if (!journal) return summary.add("", "none: sessions end with the daemon", "", Style::kFaint).line();
+  add_lag(summary, journal->lag_ns);
+  summary.add("", brief(sample.commit_rate()), " commits/s");
+  if (const auto p99_ns = sample.commit_time().quantile_ns(0.99)) summary.add("p99 ", brief_time(*p99_ns));
+  summary.add("size ", brief_bytes(journal->figures.bytes));
   if (journal->figures.away_clients > 0)
-    summary.say("", grouped(journal->figures.away_clients), " away", Style::kWarning);
+    summary.add("", grouped(journal->figures.away_clients), " away", Style::kWarning);
   return summary.line();
 }
 
@@ -167,16 +167,16 @@ Line events_line(const Sample& sample) {
   uint64_t ended = 0;
   for (size_t fate = shm::kInCohort; fate < shm::kWaiting; ++fate) ended += sample.events(fate);
   Summary summary("events");
-  const auto say_share = [&](size_t fate, const char* name, Style style) {
+  const auto add_share = [&](size_t fate, const char* name, Style style) {
     const double percent = 100 * static_cast<double>(sample.events(fate)) / static_cast<double>(ended);
-    summary.say("", fmt::format("{:.1f}%", percent), name, percent > 0 ? style : Style::kFaint);
+    summary.add("", fmt::format("{:.1f}%", percent), name, percent > 0 ? style : Style::kFaint);
   };
   if (ended > 0) {
-    say_share(shm::kInCohort, " in cohorts", Style::kFigure);
-    say_share(shm::kFallback, " fallback", Style::kFigure);
-    say_share(shm::kLate, " late", Style::kBad);
+    add_share(shm::kInCohort, " in cohorts", Style::kFigure);
+    add_share(shm::kFallback, " fallback", Style::kFigure);
+    add_share(shm::kLate, " late", Style::kBad);
   }
-  return summary.say("", grouped((*sample.now.ledger)[shm::kWaiting]), " waiting").line();
+  return summary.add("", grouped((*sample.now.ledger)[shm::kWaiting]), " waiting").line();
 }
 
 // What stands to the right of some lines of the summary.
@@ -212,43 +212,43 @@ struct Panel {
 };
 
 // How much of a panel to make.
-struct Room {
+struct PanelLimits {
   size_t rows;
   size_t bar_width;
   bool has_unicode;
 };
 
 template <typename Row>
-std::span<const Row> first_rows(const std::vector<Row>& rows, const Room& room) {
-  return std::span(rows).first(std::min(rows.size(), room.rows));
+std::span<const Row> first_rows(const std::vector<Row>& rows, const PanelLimits& fit) {
+  return std::span(rows).first(std::min(rows.size(), fit.rows));
 }
 
-Line gauge(uint32_t level, uint32_t capacity, const Room& room) {
+Line gauge(uint32_t level, uint32_t capacity, const PanelLimits& fit) {
   const double share = capacity == 0 ? 0 : static_cast<double>(level) / capacity;
-  return Line(grouped(level) + (room.bar_width > 0 ? " " : ""))
-      .append(bar(share, room.bar_width, room.has_unicode));
+  return Line(grouped(level) + (fit.bar_width > 0 ? " " : ""))
+      .append(bar(share, fit.bar_width, fit.has_unicode));
 }
 
-Panel clients_panel(const Snapshot& now, const Room& room) {
+Panel clients_panel(const Snapshot& now, const PanelLimits& fit) {
   Grid grid{{{"CLIENTS", Grid::kName},
              {"PID", Grid::kNumber},
              {"USER", Grid::kName, 0, 72},
              {"SERVES", Grid::kName, 0, 80},
              {"AGE", Grid::kNumber, 6, kRoomyWidth},
-             {"INPUTS", Grid::kNumber, room.bar_width + 6},
-             {"DECISIONS", Grid::kNumber, room.bar_width + 6}}};
+             {"INPUTS", Grid::kNumber, fit.bar_width + 6},
+             {"DECISIONS", Grid::kNumber, fit.bar_width + 6}}};
   const std::vector<Snapshot::Client> clients = fullest_rings_first(now.clients);
-  for (const Snapshot::Client& client : first_rows(clients, room)) {
+  for (const Snapshot::Client& client : first_rows(clients, fit)) {
     grid.rows.push_back({process_name(client.pid).value_or("?"), std::to_string(client.pid),
                          user_name(client.uid).value_or(std::to_string(client.uid)), client.queue,
                          brief_age(now.taken_ns - client.attached_ns),
-                         gauge(client.input_slots, limits::kInputSlots, room),
-                         gauge(client.decision_slots, limits::kDecisionSlots, room)});
+                         gauge(client.input_slots, limits::kInputSlots, fit),
+                         gauge(client.decision_slots, limits::kDecisionSlots, fit)});
   }
   return {clients.size(), grid};
 }
 
-Panel routes_panel(const Sample& sample, const Room& room) {
+Panel routes_panel(const Sample& sample, const PanelLimits& fit) {
   Grid grid{{{"ROUTES", Grid::kName},
              {"ALL STEPS", Grid::kNumber, 0, kRoomyWidth},
              {"STEPS/s", Grid::kNumber},
@@ -256,7 +256,7 @@ Panel routes_panel(const Sample& sample, const Room& room) {
              {"MEAN SIZE", Grid::kNumber},
              {"LARGEST", Grid::kNumber, 0, 50}}};
   const std::vector<Sample::Route> routes = sample.routes();
-  for (const Sample::Route& route : first_rows(routes, room)) {
+  for (const Sample::Route& route : first_rows(routes, fit)) {
     const Style style = route.steps > 0 ? Style::kPlain : Style::kFaint;
     grid.rows.push_back({Line(std::string(route.label), style), Line(grouped(route.ever->steps), style),
                          Line(brief(sample.per_second(route.steps)), style),
@@ -267,7 +267,7 @@ Panel routes_panel(const Sample& sample, const Room& room) {
   return {routes.size(), grid};
 }
 
-Panel queues_panel(const Snapshot& now, const Room& room) {
+Panel queues_panel(const Snapshot& now, const PanelLimits& fit) {
   Grid grid{{{"QUEUES", Grid::kName},
              {"NAMESPACE", Grid::kName, 0, now.spaces.size() > 1 ? 80 : kRoomyWidth},
              {"WAITING", Grid::kNumber},
@@ -278,7 +278,7 @@ Panel queues_panel(const Snapshot& now, const Room& room) {
   std::ranges::sort(queues, {}, [](const Snapshot::Queue& queue) {
     return std::tuple(-int64_t{queue.waiting}, -int64_t{queue.held}, queue.space, queue.name);
   });
-  for (const Snapshot::Queue& queue : first_rows(queues, room)) {
+  for (const Snapshot::Queue& queue : first_rows(queues, fit)) {
     const Style style = queue.waiting > 0 && queue.capacity == 0 ? Style::kBad : Style::kPlain;
     grid.rows.push_back({queue.name, queue.space, Line(grouped(queue.waiting), style), grouped(queue.held),
                          grouped(queue.capacity), Line(grouped(queue.workers), style)});
@@ -286,7 +286,7 @@ Panel queues_panel(const Snapshot& now, const Room& room) {
   return {queues.size(), grid};
 }
 
-Panel programs_panel(const Snapshot& now, const Room& room) {
+Panel programs_panel(const Snapshot& now, const PanelLimits& fit) {
   Grid grid{{{"PROGRAMS", Grid::kName},
              {"NAMESPACE", Grid::kName, 0, now.spaces.size() > 1 ? 80 : kRoomyWidth},
              {"VERSION", Grid::kNumber},
@@ -296,7 +296,7 @@ Panel programs_panel(const Snapshot& now, const Room& room) {
   std::ranges::sort(versions, {}, [](const Snapshot::Version& version) {
     return std::tuple(-int64_t{version.running}, version.space, version.program, version.number);
   });
-  for (const Snapshot::Version& version : first_rows(versions, room)) {
+  for (const Snapshot::Version& version : first_rows(versions, fit)) {
     grid.rows.push_back({version.program, version.space,
                          fmt::format("{}{}", version.is_current ? "" : "old ", version.number),
                          grouped(version.running), grouped(version.finals)});
@@ -328,11 +328,11 @@ Lines stack_panels(std::vector<Panel> panels, size_t width, size_t height) {
 Lines panel_lines(const Sample& sample, const Window& window, size_t height) {
   const bool is_split = window.width >= kTwoColumnWidth;
   const size_t width = is_split ? (window.width - 2) / 2 : window.width;
-  const Room room{height, width >= kRoomyWidth ? 16U : width >= 60 ? 8U : 0U, window.has_unicode};
-  const Panel clients = clients_panel(sample.now, room);
-  const Panel routes = routes_panel(sample, room);
-  const Panel queues = queues_panel(sample.now, room);
-  const Panel programs = programs_panel(sample.now, room);
+  const PanelLimits fit{height, width >= kRoomyWidth ? 16U : width >= 60 ? 8U : 0U, window.has_unicode};
+  const Panel clients = clients_panel(sample.now, fit);
+  const Panel routes = routes_panel(sample, fit);
+  const Panel queues = queues_panel(sample.now, fit);
+  const Panel programs = programs_panel(sample.now, fit);
   if (!is_split && window.height < kProgramsHeight)
     return stack_panels({clients, routes, queues}, width, height);
   if (!is_split) return stack_panels({clients, routes, queues, programs}, width, height);
@@ -378,7 +378,7 @@ Lines plain_view(const Sample& sample) {
   Lines lines{title_line(sample)};
   std::ranges::move(alarms(sample.now), std::back_inserter(lines));
   std::ranges::move(summary_lines(sample, {}), std::back_inserter(lines));
-  const Room all{SIZE_MAX, 0, false};
+  const PanelLimits all{SIZE_MAX, 0, false};
   for (const Panel& panel : {clients_panel(sample.now, all), routes_panel(sample, all),
                              queues_panel(sample.now, all), programs_panel(sample.now, all)}) {
     lines.emplace_back();

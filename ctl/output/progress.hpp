@@ -35,7 +35,7 @@ class Progress {
 
  private:
   using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::milliseconds kPatience{500};
+  static constexpr std::chrono::milliseconds kDelay{500};
   static constexpr std::chrono::milliseconds kInterval{100};
   static constexpr const char* kClearLine = "\r\x1b[K";
 
@@ -43,7 +43,7 @@ class Progress {
   uint64_t total_;
   bool is_terminal_ = isatty(STDERR_FILENO) != 0;
   bool is_shown_ = false;
-  Clock::time_point next_ = Clock::now() + kPatience;
+  Clock::time_point next_ = Clock::now() + kDelay;
 };
 
 }  // namespace agentgpu::ctl

@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t kYearNs = int64_t{365} * 86'400 * 1'000'000'000;
 
 // Times count from a session's start. But no first call comes a year after that, so such a time is a date.
-int64_t start_ns_of(const Panel::Recording& recording) {
+int64_t start_ns_of(const Corpus::Recording& recording) {
   return recording.front().time_ns > kYearNs ? recording.front().time_ns : 0;
 }
 
@@ -41,7 +41,7 @@ double draw_exponential(std::mt19937_64& random) {
       grouped(kEventsMax)));
 }
 
-// The sessions that replay one recording are a Poisson process of their own. Of that, only the stretches
+// The sessions that follow one recording are a Poisson process of their own. Of that, only the stretches
 // whose sessions make a call within the load are drawn, so the warm-up costs nothing.
 class Arrivals {
  public:
@@ -50,7 +50,7 @@ class Arrivals {
     load.events.reserve(events + events / 16);
   }
 
-  void add_sessions(const Panel::Recording& recording) {
+  void add_sessions(const Corpus::Recording& recording) {
     const int64_t start_ns = start_ns_of(recording);
     const auto last_ns = static_cast<double>(recording.back().time_ns - start_ns);
     double age_ns = std::numeric_limits<double>::lowest();  // A session's, when the load begins.
@@ -66,9 +66,9 @@ class Arrivals {
 
  private:
   // `begin_ns` is the recording's time at which the load begins.
-  void add_session(std::span<const Panel::Call> calls, int64_t begin_ns) {
+  void add_session(std::span<const Corpus::Call> calls, int64_t begin_ns) {
     const size_t before = load_.events.size();
-    for (const Panel::Call& call : calls) {
+    for (const Corpus::Call& call : calls) {
       if (call.time_ns - begin_ns >= load_.duration_ns) break;
       load_.events.push_back({call.time_ns - begin_ns, call.route, load_.sessions});
     }
@@ -87,7 +87,7 @@ class Arrivals {
 
 }  // namespace
 
-Panel::Panel(std::vector<Recording> recordings, std::vector<std::string> routes)
+Corpus::Corpus(std::vector<Recording> recordings, std::vector<std::string> routes)
     : recordings_(std::move(recordings)), routes_(std::move(routes)), calls_by_route_(routes_.size()) {
   for (const Recording& recording : recordings_) {
     calls_ += recording.size();
@@ -97,7 +97,7 @@ Panel::Panel(std::vector<Recording> recordings, std::vector<std::string> routes)
 }
 
 // Sessions of one call each, 10,000 of them so that the shares are exact.
-Panel Panel::primary() {
+Corpus Corpus::primary() {
   constexpr int64_t kEventsPerSecond = 10'852;
   constexpr int64_t kLengthNs = int64_t{kPrimarySessions} * 1'000'000'000 / kEventsPerSecond;
   std::vector<uint32_t> counts{4798, 1802};
@@ -112,7 +112,7 @@ Panel Panel::primary() {
   return {std::move(recordings), std::move(routes)};
 }
 
-Load Panel::as_recorded() const {
+Load Corpus::as_recorded() const {
   if (calls_ > kEventsMax) {
     throw std::runtime_error(
         fmt::format("the traces hold {} calls, and the limit is {}", grouped(calls_), grouped(kEventsMax)));
@@ -128,7 +128,7 @@ Load Panel::as_recorded() const {
   return load;
 }
 
-void Panel::check_size(uint32_t sessions, int64_t duration_ns) const {
+void Corpus::check_size(uint32_t sessions, int64_t duration_ns) const {
   if (!has_length()) {
     throw std::runtime_error(
         "every recorded session ends as it starts, so no number of them makes a rate; for --sessions, "
@@ -138,7 +138,7 @@ void Panel::check_size(uint32_t sessions, int64_t duration_ns) const {
   if (events > kEventsMax) refuse_size(events);
 }
 
-Load Panel::generate(uint32_t sessions, int64_t duration_ns, uint64_t seed) const {
+Load Corpus::generate(uint32_t sessions, int64_t duration_ns, uint64_t seed) const {
   check_size(sessions, duration_ns);
   Load load{.events = {}, .routes = routes_, .duration_ns = duration_ns};
   const auto events = static_cast<uint64_t>(events_per_ns(sessions) * static_cast<double>(duration_ns));

@@ -9,7 +9,7 @@
 
 namespace agentgpu::ctl::plan {
 
-class Panel {
+class Corpus {
  public:
   struct Call {
     int64_t time_ns;  // Not negative.
@@ -17,15 +17,15 @@ class Panel {
   };
   using Recording = std::vector<Call>;  // By time; never empty.
 
-  Panel(std::vector<Recording> recordings, std::vector<std::string> routes);
+  Corpus(std::vector<Recording> recordings, std::vector<std::string> routes);
 
   // Its generated loads are Poisson events, with the rate and the route shares of the study's.
-  static Panel primary();
+  static Corpus primary();
 
   [[nodiscard]] Load as_recorded() const;
 
   // The study's load: sessions arrive as a Poisson process, so that `sessions` run at once on average, and
-  // each replays a recording drawn uniformly. One seed gives the same events on every platform.
+  // each follows a recording drawn uniformly. One seed gives the same events on every platform.
   [[nodiscard]] Load generate(uint32_t sessions, int64_t duration_ns, uint64_t seed) const;
   // Throws what `generate` would throw at its start.
   void check_size(uint32_t sessions, int64_t duration_ns) const;

@@ -18,28 +18,28 @@ constexpr double kBusyCoreShare = 0.5;
 constexpr double kGpuShareMin = 0.5;  // Below it, the fallbacks would be most of a GPU's work.
 
 // Where the largest routes, with twice the onset's share between them, average K events a deadline.
-double sessions_past_onset(const Panel& panel, const Setting& setting) {
-  std::vector<uint64_t> calls = panel.calls_by_route();
+double sessions_past_onset(const Corpus& corpus, const Setting& setting) {
+  std::vector<uint64_t> calls = corpus.calls_by_route();
   std::ranges::sort(calls, std::greater());
   double share = 0;
   double total = 0;
   for (size_t route = 0; total < 2 * kOnsetShare; ++route) {
-    share = static_cast<double>(calls[route]) / static_cast<double>(panel.calls());
+    share = static_cast<double>(calls[route]) / static_cast<double>(corpus.calls());
     total += share;
   }
-  return setting.min_batch / (share * panel.events_per_ns(1) * static_cast<double>(setting.deadline_ns));
+  return setting.min_batch / (share * corpus.events_per_ns(1) * static_cast<double>(setting.deadline_ns));
 }
 
 // Bisects on the solver's answers, since cohorts appear well before a route averages K events a deadline.
-std::optional<uint32_t> find_onset(const Panel& panel, Setting setting, uint64_t seed) {
+std::optional<uint32_t> find_onset(const Corpus& corpus, Setting setting, uint64_t seed) {
   if (setting.min_batch == 1) return 1;
-  if (!panel.has_length() || setting.deadline_ns == 0) return std::nullopt;
+  if (!corpus.has_length() || setting.deadline_ns == 0) return std::nullopt;
   uint32_t low = 1;
   auto high =
-      static_cast<uint32_t>(std::min(std::ceil(sessions_past_onset(panel, setting)), kSessionsMax + 1.0));
+      static_cast<uint32_t>(std::min(std::ceil(sessions_past_onset(corpus, setting)), kSessionsMax + 1.0));
   while (low + high / 50 < high) {
     setting.sessions = static_cast<uint32_t>(std::sqrt(static_cast<double>(low) * high));
-    const std::optional<Shares> shares = sampled_shares(panel, setting, seed);
+    const std::optional<Shares> shares = sampled_shares(corpus, setting, seed);
     // With so many events in a deadline, chance brings cohorts forward by little.
     if (!shares) break;
     if (shares->exact >= kOnsetShare) {
@@ -71,16 +71,16 @@ Verdict judge(std::optional<double> core_share, double exact_share) {
 }
 
 // Fills in the rows, and keeps the load of the most sessions.
-void solve_rows(const Panel& panel, const LoadOptions& options, const Sweep& sweep, Findings& findings) {
+void solve_rows(const Corpus& corpus, const LoadOptions& options, const Sweep& sweep, Findings& findings) {
   Progress progress("Solving", sweep.size());
   std::map<std::pair<int64_t, uint32_t>, std::optional<uint32_t>> onsets;
   for (const uint32_t sessions : sweep.sessions) {
-    Load load = make_load(panel, options, sessions);
+    Load load = make_load(corpus, options, sessions);
     for (const int64_t deadline_ns : sweep.deadline_ns) {
       for (const uint32_t min_batch : sweep.min_batch) {
         const Setting setting{sessions, min_batch, deadline_ns};
         const auto [onset, is_new] = onsets.try_emplace({deadline_ns, min_batch});
-        if (is_new) onset->second = find_onset(panel, setting, options.seed);
+        if (is_new) onset->second = find_onset(corpus, setting, options.seed);
         findings.rows.push_back({figures_of(load, setting), onset->second});
         progress.update(findings.rows.size());
       }
@@ -91,25 +91,25 @@ void solve_rows(const Panel& panel, const LoadOptions& options, const Sweep& swe
 
 }  // namespace
 
-std::optional<Shares> sampled_shares(const Panel& panel, const Setting& setting, uint64_t seed) {
+std::optional<Shares> sampled_shares(const Corpus& corpus, const Setting& setting, uint64_t seed) {
   constexpr double kEventsWanted = 50'000;
   constexpr double kDeadlinesWanted = 200;
   constexpr double kDeadlinesMin = 10;
   constexpr double kSampleEventsMax = 1'000'000;
   constexpr double kSampleNsMax = 1e17;
 
-  const double rate = panel.events_per_ns(setting.sessions);
+  const double rate = corpus.events_per_ns(setting.sessions);
   const auto deadline_ns = static_cast<double>(setting.deadline_ns);
   const double wanted_ns = std::max(kEventsWanted / rate, kDeadlinesWanted * deadline_ns);
   const double duration_ns = std::min({wanted_ns, kSampleEventsMax / rate, kSampleNsMax});
   if (duration_ns < std::max(kDeadlinesMin * deadline_ns, 1.0)) return std::nullopt;
-  return figures_of(panel.generate(setting.sessions, static_cast<int64_t>(duration_ns), seed), setting)
+  return figures_of(corpus.generate(setting.sessions, static_cast<int64_t>(duration_ns), seed), setting)
       .shares;
 }
 
-Findings examine(const Panel& panel, const LoadOptions& options, const Sweep& sweep) {
+Findings analyse(const Corpus& corpus, const LoadOptions& options, const Sweep& sweep) {
   Findings findings{};
-  solve_rows(panel, options, sweep, findings);
+  solve_rows(corpus, options, sweep, findings);
   findings.best = std::ranges::max(
       findings.rows, {}, [](const Row& row) { return std::pair(row.setting.sessions, row.shares.exact); });
 

@@ -38,9 +38,9 @@ struct Findings {
   Verdict verdict;
 };
 
-Findings examine(const Panel& panel, const LoadOptions& options, const Sweep& sweep);
+Findings analyse(const Corpus& corpus, const LoadOptions& options, const Sweep& sweep);
 
 // From a generated load that is just long enough to tell. None if that would be too large.
-std::optional<Shares> sampled_shares(const Panel& panel, const Setting& setting, uint64_t seed);
+std::optional<Shares> sampled_shares(const Corpus& corpus, const Setting& setting, uint64_t seed);
 
 }  // namespace agentgpu::ctl::plan

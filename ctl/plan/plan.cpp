@@ -44,8 +44,8 @@ Json findings_json(const Findings& findings) {
       .set("routes", routes);
 }
 
-void print_findings(const Panel& panel, const LoadOptions& options, const Findings& findings) {
-  for (const auto& [label, value] : describe(panel, options, findings)) print_row(label, value);
+void print_findings(const Corpus& corpus, const LoadOptions& options, const Findings& findings) {
+  for (const auto& [label, value] : describe(corpus, options, findings)) print_row(label, value);
   fmt::print("\n");
   print_table(table_of(findings.rows));
   fmt::print("\nThe share of events in cohorts: F with fixed windows, P* at best, U as an upper bound.\n");
@@ -57,13 +57,13 @@ void print_findings(const Panel& panel, const LoadOptions& options, const Findin
 int run_plan(const Options& options, const PlanOptions& plan) {
   const Sweep sweep = checked(plan.sweep, plan.load);
   check_report_path(plan.report);
-  const Panel panel = make_panel(plan.load, sweep);
-  const Findings findings = examine(panel, plan.load, sweep);
-  if (!plan.report.empty()) write_file(plan.report, report_page(panel, plan.load, findings));
+  const Corpus corpus = make_corpus(plan.load, sweep);
+  const Findings findings = analyse(corpus, plan.load, sweep);
+  if (!plan.report.empty()) write_file(plan.report, report_page(corpus, plan.load, findings));
   if (options.json) {
     findings_json(findings).print();
   } else {
-    print_findings(panel, plan.load, findings);
+    print_findings(corpus, plan.load, findings);
   }
   return kDone;
 }

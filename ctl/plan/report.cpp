@@ -134,8 +134,8 @@ std::string section(std::string_view title, std::string_view caption, std::strin
 
 std::string scrolling(std::string_view body) { return fmt::format("<div class=\"scroll\">{}</div>", body); }
 
-std::string by_sessions(const Panel& panel, const Row& row, uint64_t seed) {
-  if (!row.onset_sessions || !panel.has_length()) return "";
+std::string by_sessions(const Corpus& corpus, const Row& row, uint64_t seed) {
+  if (!row.onset_sessions || !corpus.has_length()) return "";
   const uint32_t asked = row.setting.sessions;
   const double onset = *row.onset_sessions;
   const uint32_t marked = asked == kAsRecorded ? *row.onset_sessions : asked;
@@ -144,7 +144,7 @@ std::string by_sessions(const Panel& panel, const Row& row, uint64_t seed) {
       curve(steps(std::min<double>(onset / 3, marked / 1.5), high, marked), [&](int64_t sessions) {
         Setting setting = row.setting;
         setting.sessions = static_cast<uint32_t>(sessions);
-        return sessions == asked ? row.shares : sampled_shares(panel, setting, seed);
+        return sessions == asked ? row.shares : sampled_shares(corpus, setting, seed);
       });
   if (points.size() < 2) return "";
   constexpr std::string_view kTitle = "By the number of sessions";
@@ -215,9 +215,9 @@ std::string routes_table(const Findings& findings) {
       which, scrolling("<table class=\"routes\">\n" + rows + "</table>"));
 }
 
-std::string settings_table(const Panel& panel, const LoadOptions& options, const Findings& findings) {
+std::string settings_table(const Corpus& corpus, const LoadOptions& options, const Findings& findings) {
   std::string facts;
-  for (const auto& [label, value] : describe(panel, options, findings)) {
+  for (const auto& [label, value] : describe(corpus, options, findings)) {
     facts += fmt::format("<dt>{}<dd>{}\n", label, html(value));
   }
   std::string rows;
@@ -231,12 +231,12 @@ std::string settings_table(const Panel& panel, const LoadOptions& options, const
 
 }  // namespace
 
-std::string report_page(const Panel& panel, const LoadOptions& options, const Findings& findings) {
+std::string report_page(const Corpus& corpus, const LoadOptions& options, const Findings& findings) {
   const Setting& setting = findings.best.setting;
   return fmt::format("{}{}{}{}<div class=\"pair\">\n{}{}</div>\n{}{}{}", kHead, summary(findings), kKey,
-                     by_sessions(panel, findings.best, options.seed), by_deadline(findings.load, setting),
+                     by_sessions(corpus, findings.best, options.seed), by_deadline(findings.load, setting),
                      by_min_batch(findings.load, setting), routes_table(findings),
-                     settings_table(panel, options, findings), kFoot);
+                     settings_table(corpus, options, findings), kFoot);
 }
 
 }  // namespace agentgpu::ctl::plan

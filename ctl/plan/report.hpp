@@ -8,6 +8,6 @@
 namespace agentgpu::ctl::plan {
 
 // Solves some more settings, for the plots.
-std::string report_page(const Panel& panel, const LoadOptions& options, const Findings& findings);
+std::string report_page(const Corpus& corpus, const LoadOptions& options, const Findings& findings);
 
 }  // namespace agentgpu::ctl::plan

@@ -34,13 +34,13 @@ class TimedService {
   Name name(std::string_view text) { return channel_.find_name(text); }
   [[nodiscard]] std::string_view text(Name name) const { return channel_.name_text(name); }
   size_t submit(std::span<const Input> inputs) { return channel_.submit(inputs); }
-  std::span<Decision> poll(std::span<Decision> room) { return room.first(channel_.poll(room)); }
+  std::span<Decision> poll(std::span<Decision> buffer) { return buffer.first(channel_.poll(buffer)); }
 
-  std::span<Decision> wait(std::span<Decision> room, std::chrono::seconds /*patience*/) {
+  std::span<Decision> wait(std::span<Decision> buffer, std::chrono::seconds /*timeout*/) {
     const int64_t start_ns = thread_cpu_ns();
     service_.run();
     cpu_ns_ += thread_cpu_ns() - start_ns;
-    return poll(room);
+    return poll(buffer);
   }
 
   [[nodiscard]] int64_t cpu_ns() const { return cpu_ns_; }

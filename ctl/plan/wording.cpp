@@ -12,21 +12,21 @@
 namespace agentgpu::ctl::plan {
 namespace {
 
-std::string source_of(const Panel& panel, const LoadOptions& options) {
+std::string source_of(const Corpus& corpus, const LoadOptions& options) {
   if (options.primary) return "the primary load";
   const std::string files =
       options.files.size() == 1 ? options.files.front() : counted(options.files.size(), "path");
-  return fmt::format("{} of {}, from {}", counted(panel.calls(), "call"),
-                     counted(panel.recordings(), "session"), files);
+  return fmt::format("{} of {}, from {}", counted(corpus.calls(), "call"),
+                     counted(corpus.recordings(), "session"), files);
 }
 
-std::string times_of(const Panel& panel, const LoadOptions& options, const Findings& findings) {
+std::string times_of(const Corpus& corpus, const LoadOptions& options, const Findings& findings) {
   const std::string duration = shm::format_duration(findings.load.duration_ns);
   if (findings.best.setting.sessions == kAsRecorded) return fmt::format("as recorded, over {}", duration);
   std::string generated = fmt::format("generated for {} with seed {}", duration, options.seed);
   if (options.primary) return generated;
   return fmt::format("{}; a session lasts {}s on average", generated,
-                     rough_number(panel.mean_length_ns() / 1e9));
+                     rough_number(corpus.mean_length_ns() / 1e9));
 }
 
 std::string routes_of(const LoadOptions& options, const Findings& findings) {
@@ -94,10 +94,10 @@ std::string rate_text(double events_per_second) {
   return events_per_second < 10 ? rough_number(events_per_second) : grouped(std::llround(events_per_second));
 }
 
-std::vector<std::pair<std::string, std::string>> describe(const Panel& panel, const LoadOptions& options,
+std::vector<std::pair<std::string, std::string>> describe(const Corpus& corpus, const LoadOptions& options,
                                                           const Findings& findings) {
-  return {{"events", source_of(panel, options)},
-          {"times", times_of(panel, options, findings)},
+  return {{"events", source_of(corpus, options)},
+          {"times", times_of(corpus, options, findings)},
           {"routes", routes_of(options, findings)}};
 }
 

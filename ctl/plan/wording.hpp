@@ -16,7 +16,7 @@ std::string rough_number(double number);
 std::string rate_text(double events_per_second);
 
 // Labels and values that say where the events came from.
-std::vector<std::pair<std::string, std::string>> describe(const Panel& panel, const LoadOptions& options,
+std::vector<std::pair<std::string, std::string>> describe(const Corpus& corpus, const LoadOptions& options,
                                                           const Findings& findings);
 
 // The heading comes first.

@@ -33,8 +33,8 @@ class Numbering {
   std::vector<std::string> names_;
 };
 
-std::vector<Panel::Recording> read_recordings(const std::vector<std::string>& files, Numbering& routes) {
-  std::vector<Panel::Recording> recordings;
+std::vector<Corpus::Recording> read_recordings(const std::vector<std::string>& files, Numbering& routes) {
+  std::vector<Corpus::Recording> recordings;
   std::string last_session;
   const auto add = [&](const std::string& session, const trace::Call& call) {
     if (call.time_ns < 0) {
@@ -52,16 +52,16 @@ std::vector<Panel::Recording> read_recordings(const std::vector<std::string>& fi
   return recordings;
 }
 
-Panel read_panel(const LoadOptions& options) {
+Corpus read_corpus(const LoadOptions& options) {
   Numbering routes;
-  std::vector<Panel::Recording> recordings = read_recordings(options.files, routes);
+  std::vector<Corpus::Recording> recordings = read_recordings(options.files, routes);
   Numbering groups;
   std::vector<uint32_t> group_of;
   for (const std::string& name : group_names(options, routes.names())) {
     group_of.push_back(groups.number_of(name));
   }
-  for (Panel::Recording& recording : recordings) {
-    for (Panel::Call& call : recording) call.route = group_of[call.route];
+  for (Corpus::Recording& recording : recordings) {
+    for (Corpus::Call& call : recording) call.route = group_of[call.route];
   }
   return {std::move(recordings), groups.names()};
 }
@@ -85,16 +85,16 @@ Sweep checked(Sweep sweep, const LoadOptions& options) {
   return sweep;
 }
 
-Panel make_panel(const LoadOptions& options, const Sweep& sweep) {
-  Panel panel = options.primary ? Panel::primary() : read_panel(options);
+Corpus make_corpus(const LoadOptions& options, const Sweep& sweep) {
+  Corpus corpus = options.primary ? Corpus::primary() : read_corpus(options);
   const uint32_t most = std::ranges::max(sweep.sessions);
-  if (most != kAsRecorded) panel.check_size(most, options.duration_ns.value_or(kDurationNs));
-  return panel;
+  if (most != kAsRecorded) corpus.check_size(most, options.duration_ns.value_or(kDurationNs));
+  return corpus;
 }
 
-Load make_load(const Panel& panel, const LoadOptions& options, uint32_t sessions) {
-  if (sessions == kAsRecorded) return panel.as_recorded();
-  return panel.generate(sessions, options.duration_ns.value_or(kDurationNs), options.seed);
+Load make_load(const Corpus& corpus, const LoadOptions& options, uint32_t sessions) {
+  if (sessions == kAsRecorded) return corpus.as_recorded();
+  return corpus.generate(sessions, options.duration_ns.value_or(kDurationNs), options.seed);
 }
 
 }  // namespace agentgpu::ctl::plan

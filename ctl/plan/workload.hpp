@@ -14,9 +14,9 @@ namespace agentgpu::ctl::plan {
 Sweep checked(Sweep sweep, const LoadOptions& options);
 
 // Reads the files, and says on standard error what it skipped. Throws if a load of the sweep can't be made.
-Panel make_panel(const LoadOptions& options, const Sweep& sweep);
+Corpus make_corpus(const LoadOptions& options, const Sweep& sweep);
 
 // A generated load may have no events.
-Load make_load(const Panel& panel, const LoadOptions& options, uint32_t sessions);
+Load make_load(const Corpus& corpus, const LoadOptions& options, uint32_t sessions);
 
 }  // namespace agentgpu::ctl::plan

@@ -25,7 +25,7 @@ inline void add_flags(CLI::App& command, ReplayOptions& options) {
   command.add_option("--engine", options.engine, "For that daemon (default: auto)")
       ->check(CLI::IsMember({"auto", "cuda", "cpu"}));
   command.add_option("--clients", options.clients, "Connections (default: as many as the load needs)")
-      ->check(CLI::Range(1U, stage::kClientsMax).description(""))
+      ->check(CLI::Range(1U, harness::kClientsMax).description(""))
       ->type_name("N");
 }
 

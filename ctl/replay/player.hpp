@@ -10,7 +10,7 @@
 
 namespace agentgpu::ctl::replay {
 
-struct Spread {
+struct Percentiles {
   int64_t p50_ns = 0;
   int64_t p99_ns = 0;
   int64_t max_ns = 0;
@@ -19,8 +19,8 @@ struct Spread {
 struct Outcome {
   shm::Ledger::Entries ledger{};
   // These three count from the time that the load gives an event.
-  Spread latency;              // To reading its decision.
-  Spread lag;                  // To submitting it.
+  Percentiles latency;         // To reading its decision.
+  Percentiles lag;             // To submitting it.
   uint64_t answered_late = 0;  // Those whose latency is above the deadline.
   int64_t cpu_ns = 0;
 };
@@ -28,7 +28,8 @@ struct Outcome {
 // Enough that the events which may wait at one time leave their rings half empty.
 uint32_t clients_for(const plan::Load& load, int64_t deadline_ns);
 
-// The stage was made from `setup`, with the script's program. Throws at the first thing that is wrong.
-Outcome play(stage::Stage& stage, const stage::Setup& setup, const plan::Load& load, const Script& script);
+// The harness was made from `setup`, with the script's program. Throws at the first thing that is wrong.
+Outcome play(harness::Harness& harness, const harness::Setup& setup, const plan::Load& load,
+             const Script& script);
 
 }  // namespace agentgpu::ctl::replay

@@ -63,41 +63,44 @@ void check_load(const ReplayOptions& options, const plan::Load& load) {
   }
 }
 
-void perform(const ReplayOptions& options, const plan::Load& load, const Script& script, Result& result) {
+void run_one(const ReplayOptions& options, const plan::Load& load, const Script& script, Result& result) {
   result.clients = options.clients != 0 ? options.clients : clients_for(load, result.policy.deadline_ns);
-  const stage::Setup setup{"replay", script.program, load.sessions, result.clients, result.policy};
-  std::optional<stage::HeldSignals> signals;
-  const std::unique_ptr<stage::Stage> stage =
-      options.clock == "real" ? stage::make_live(setup, {"--engine", options.engine}, signals.emplace())
-                              : stage::make_virtual(setup);
-  result.engine = stage->engine();
-  result.engine_reason = stage->engine_reason();
-  result.outcome = play(*stage, setup, load, script);
-  stage->stop();
+  const harness::Setup setup{"replay", script.program, load.sessions, result.clients, result.policy};
+  std::optional<harness::HeldSignals> signals;
+  const std::unique_ptr<harness::Harness> harness =
+      options.clock == "real" ? harness::make_live(setup, {"--engine", options.engine}, signals.emplace())
+                              : harness::make_virtual(setup);
+  result.engine = harness->engine();
+  result.engine_reason = harness->engine_reason();
+  result.outcome = play(*harness, setup, load, script);
+  harness->stop();
 }
 
-std::vector<Result> perform_all(const ReplayOptions& options) {
+std::vector<Result> run_all(const ReplayOptions& options) {
   if (options.clock != "real" && options.engine == "cuda")
     throw UsageError("--engine cuda needs --clock real");
   const plan::Sweep sweep = plan::checked(options.sweep, options.load);
   const std::vector<shm::Policy> policies = policies_of(options);
-  const plan::Panel panel = plan::make_panel(options.load, sweep);
+  const plan::Corpus corpus = plan::make_corpus(options.load, sweep);
 
   std::vector<Result> results;
   for (const uint32_t sessions : sweep.sessions) {
-    const plan::Load load = plan::make_load(panel, options.load, sessions);
+    const plan::Load load = plan::make_load(corpus, options.load, sessions);
     check_load(options, load);
     const Script script = write_script(load);
     for (const shm::Policy& policy : policies) {
       results.push_back({plan::figures_of(load, {sessions, policy.min_batch, policy.deadline_ns}), policy});
-      perform(options, load, script, results.back());
+      run_one(options, load, script, results.back());
     }
   }
   return results;
 }
 
-Json json_of(const Spread& spread) {
-  return Json::object().set("p50", spread.p50_ns).set("p99", spread.p99_ns).set("max", spread.max_ns);
+Json json_of(const Percentiles& percentiles) {
+  return Json::object()
+      .set("p50", percentiles.p50_ns)
+      .set("p99", percentiles.p99_ns)
+      .set("max", percentiles.max_ns);
 }
 
 Json json_of(const Result& result) {
@@ -180,7 +183,7 @@ void print_text(const ReplayOptions& options, const std::vector<Result>& results
 }  // namespace replay
 
 int run_replay(const Options& options, const ReplayOptions& replay) {
-  (options.json ? replay::print_json : replay::print_text)(replay, replay::perform_all(replay));
+  (options.json ? replay::print_json : replay::print_text)(replay, replay::run_all(replay));
   return kDone;
 }
 

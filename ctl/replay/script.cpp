@@ -63,16 +63,16 @@ std::string bank_name(uint32_t bank) { return fmt::format("bank_{}", bank); }
 Script write_script(const plan::Load& load) {
   require_at_most(kRoutesMax, load.routes.size(), "routes");
   require_at_most(limits::kSessions, load.sessions, "sessions");
-  Script script{program_text(static_cast<uint32_t>(load.routes.size())), std::vector<Cue>(load.sessions),
-                std::vector<Cue>(load.events.size())};
-  std::vector<Cue*> latest(load.sessions);
+  Script script{program_text(static_cast<uint32_t>(load.routes.size())), std::vector<Expected>(load.sessions),
+                std::vector<Expected>(load.events.size())};
+  std::vector<Expected*> latest(load.sessions);
   for (uint32_t session = 0; session < load.sessions; ++session) {
     script.opens[session].digest = session + 1;
     latest[session] = &script.opens[session];
   }
   for (size_t i = 0; i < load.events.size(); ++i) {
     const plan::Event& event = load.events[i];
-    Cue& before = *latest[event.session];
+    Expected& before = *latest[event.session];
     before.bank = event.route / kBankRoutes;
     script.events[i] = {
         .steps = before.steps + 1,

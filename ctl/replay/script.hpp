@@ -19,7 +19,7 @@ inline constexpr uint32_t kBankRoutes = limits::kEvents;
 inline constexpr uint32_t kRoutesMax = limits::kRules / (kBankRoutes + 2) * kBankRoutes;
 
 // What a session is after a step.
-struct Cue {
+struct Expected {
   uint32_t steps = 0;
   uint32_t digest = 0;
   uint32_t bank = 0;
@@ -27,8 +27,8 @@ struct Cue {
 
 struct Script {
   std::string program;
-  std::vector<Cue> opens;   // By session.
-  std::vector<Cue> events;  // As in the load. An event's `value` is its index.
+  std::vector<Expected> opens;   // By session.
+  std::vector<Expected> events;  // As in the load. An event's `value` is its index.
 };
 
 std::string event_name(uint32_t route);

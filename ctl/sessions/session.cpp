@@ -13,7 +13,7 @@
 namespace agentgpu::ctl {
 namespace {
 
-constexpr std::chrono::seconds kPatience{10};
+constexpr std::chrono::seconds kAnswerTimeout{10};
 
 void print_session_json(const std::string& key, const Decision& decision, const NameText& text) {
   const agentgpu_inspection& session = *decision.inspection;
@@ -67,11 +67,11 @@ int run_session(const Options& options, const std::string& key) {
   const Session session = session_of(key);
   Client client(options.socket);
   client.submit(inspect(session));
-  const std::optional<Decision> decision = client.wait(kPatience);
+  const std::optional<Decision> decision = client.wait(kAnswerTimeout);
   if (!decision) {
     throw Error(
         AGENTGPU_ERROR_NO_DAEMON,
-        fmt::format("the daemon gave no answer in {} s; see `agentgpuctl status`", kPatience.count()));
+        fmt::format("the daemon gave no answer in {} s; see `agentgpuctl status`", kAnswerTimeout.count()));
   }
   if (decision->inspection == nullptr) {
     throw std::runtime_error(fmt::format("{}: {}{}", agentgpu_reason_text(decision->reason),

@@ -19,8 +19,8 @@ class Listing {
       : results_(options.socket),
         programs_(programs_for(wanted.filter, results_)),
         query_(query_for(wanted.filter, results_)) {
-    const bool is_for_eyes = !options.json && ::isatty(STDOUT_FILENO) != 0;
-    limit_ = wanted.limit.value_or(is_for_eyes && !wanted.only_count ? SessionsOptions::kTerminalPage
+    const bool is_terminal = !options.json && ::isatty(STDOUT_FILENO) != 0;
+    limit_ = wanted.limit.value_or(is_terminal && !wanted.only_count ? SessionsOptions::kTerminalPage
                                                                      : UINT32_MAX);
     query_.only_counts = wanted.only_count;
     const auto resumed = static_cast<Name>(wanted.after >> kProgramShift);

@@ -16,7 +16,7 @@
 namespace agentgpu::ctl::trace {
 
 // A model call as one JSON record tells it.
-struct Report {
+struct CallRecord {
   uint32_t session;
   uint64_t id = 0;
   uint64_t parent = 0;
@@ -35,9 +35,9 @@ class Collection {
   Notes& notes() { return notes_; }
 
   // The session had started by then.
-  void saw(uint32_t session, int64_t time_ns);
+  void note_start(uint32_t session, int64_t time_ns);
 
-  void add_call(const Report& report);
+  void add_call(const CallRecord& call);
   void add_log(uint32_t session, uint64_t span, const Output& output, std::optional<uint32_t> input_tokens,
                std::optional<uint32_t> output_tokens);
   void add_link(const Link& link);
@@ -48,15 +48,15 @@ class Collection {
 
  private:
   void check_room() const;
-  void add(Sighting sighting, std::string_view route, uint32_t tool_calls);
+  void add(Observation observation, std::string_view route, uint32_t tool_calls);
 
-  uint64_t emit(Slice<Sighting> sightings, uint32_t session, const CallVisitor& visit);
-  [[nodiscard]] Call call_of(const Sighting& sighting) const;
+  uint64_t emit(Slice<Observation> observations, uint32_t session, const CallVisitor& visit);
+  [[nodiscard]] Call call_of(const Observation& observation) const;
 
   Sessions sessions_;
   std::vector<int64_t> starts_ns_;  // By session.
   Names outcomes_;                  // Each is a count of tool calls in four bytes, then a route.
-  std::deque<Sighting> sightings_;
+  std::deque<Observation> observations_;
   std::deque<Link> links_;
   Notes notes_;
 };

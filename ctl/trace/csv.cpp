@@ -131,7 +131,7 @@ class Reader {
       const std::string cause = fmt::format(
           "the header lacks '{}'; a trace is JSON, or CSV with the columns session, time_s and route",
           missing.front());
-      missing.size() == 1 ? fail(cause) : fail<Foreign>(cause);
+      missing.size() == 1 ? fail(cause) : fail<NotATrace>(cause);
     }
     for (size_t column = 0; column < kColumnCount; ++column) {
       if (header_.places[column].size() > 1)

@@ -12,7 +12,7 @@
 
 namespace agentgpu::ctl::trace {
 
-// `file` is its number, from 1. Throws `Foreign` if no line comes close to the header.
+// `file` is its number, from 1. Throws `NotATrace` if no line comes close to the header.
 void read_csv(Input& input, uint32_t file, Collection& collection);
 
 // OTLP, Tempo, Jaeger and flat lists.

@@ -15,8 +15,8 @@ namespace agentgpu::ctl::trace {
 
 inline constexpr std::string_view kStandardInput = "-";
 
-// The file is intact, but no trace. In a folder it is skipped.
-struct Foreign : std::runtime_error {
+// The file is intact, but is not a trace. In a folder it is skipped.
+struct NotATrace : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 

@@ -52,7 +52,7 @@ bool LiteLlmLogs::read(Value entry, Collection& collection) {
   const uint64_t id =
       std::hash<std::string>()(fmt::format("{} {} {}", request, start_ns.value_or(0), end_ns.value_or(0)));
   if (!session_) session_ = session_of(id, collection.sessions());
-  collection.saw(*session_, start_ns.value_or(INT64_MAX));
+  collection.note_start(*session_, start_ns.value_or(INT64_MAX));
 
   if (is_health_check(entry)) {
     collection.notes().count(Note::kHealthCheck);
@@ -64,16 +64,16 @@ bool LiteLlmLogs::read(Value entry, Collection& collection) {
     collection.notes().count(Note::kOtherRequest);
     return true;
   }
-  Report report{.session = *session_, .id = id, .start_ns = start_ns, .end_ns = end_ns};
+  CallRecord call{.session = *session_, .id = id, .start_ns = start_ns, .end_ns = end_ns};
   if (has_failed) {
-    report.output.fail();  // Its counts are 0, which stands for unknown.
+    call.output.fail();  // Its counts are 0, which stands for unknown.
   } else {
-    report.response_id = request;
-    report.output.read(entry["response"]);
-    report.input_tokens = count_of(entry["prompt_tokens"]);
-    report.output_tokens = count_of(entry["completion_tokens"]);
+    call.response_id = request;
+    call.output.read(entry["response"]);
+    call.input_tokens = count_of(entry["prompt_tokens"]);
+    call.output_tokens = count_of(entry["completion_tokens"]);
   }
-  collection.add_call(report);
+  collection.add_call(call);
   return true;
 }
 
@@ -84,7 +84,7 @@ bool read_tau2_simulation(Value record, Collection& collection) {
   if (!start_ns || record["id"].text().empty())
     throw BadRecord("the simulation that ends here needs 'id' and 'start_time'");
   const uint32_t session = collection.sessions().number(record["id"].text());
-  collection.saw(session, *start_ns);
+  collection.note_start(session, *start_ns);
 
   uint64_t place = 0;
   for (const Value message : messages) {
@@ -97,13 +97,13 @@ bool read_tau2_simulation(Value record, Collection& collection) {
       collection.notes().count(Note::kScripted);
       continue;
     }
-    Report report{.session = session,
-                  .id = place,
-                  .end_ns = nanoseconds_of(message["timestamp"], Unit::kByMagnitude),
-                  .input_tokens = count_of(usage["prompt_tokens"]),
-                  .output_tokens = count_of(usage["completion_tokens"])};
-    report.output.read(message);
-    collection.add_call(report);
+    CallRecord call{.session = session,
+                    .id = place,
+                    .end_ns = nanoseconds_of(message["timestamp"], Unit::kByMagnitude),
+                    .input_tokens = count_of(usage["prompt_tokens"]),
+                    .output_tokens = count_of(usage["completion_tokens"])};
+    call.output.read(message);
+    collection.add_call(call);
   }
   return true;
 }

@@ -12,32 +12,35 @@
 namespace agentgpu::ctl::trace {
 namespace {
 
-bool is_live(const Sighting& call) { return call.origin == Origin::kTimed; }
-bool has_failed(const Sighting& call) { return call.evidence == Evidence::kFailure; }
-int64_t start_ns(const Sighting& call) { return call.end_ns - int64_t{call.duration_us} * 1000; }
+bool is_live(const Observation& call) { return call.origin == Origin::kTimed; }
+bool has_failed(const Observation& call) { return call.evidence == Evidence::kFailure; }
+int64_t start_ns(const Observation& call) { return call.end_ns - int64_t{call.duration_us} * 1000; }
 
 // Layers disagree on cached or reasoning tokens, so one count that differs proves nothing.
-bool are_different_calls(const Sighting& one, const Sighting& other) {
-  const auto differ = [](uint32_t a, uint32_t b) { return a != b && std::max(a, b) != Sighting::kUnknown; };
+bool are_different_calls(const Observation& one, const Observation& other) {
+  const auto differ = [](uint32_t a, uint32_t b) {
+    return a != b && std::max(a, b) != Observation::kUnknown;
+  };
   const bool share_response = one.response != 0 && one.response == other.response;
   return !share_response && differ(one.input_tokens, other.input_tokens) &&
          differ(one.output_tokens, other.output_tokens);
 }
 
 // Two libraries that watch one request, where only one of them may see the response's id.
-bool look_alike(const Sighting& one, const Sighting& other) {
+bool look_alike(const Observation& one, const Observation& other) {
   const bool overlap = start_ns(one) < other.end_ns && start_ns(other) < one.end_ns;
-  return overlap && (one.response == 0 || other.response == 0) && one.output_tokens != Sighting::kUnknown &&
-         one.output_tokens == other.output_tokens && one.input_tokens == other.input_tokens;
+  return overlap && (one.response == 0 || other.response == 0) &&
+         one.output_tokens != Observation::kUnknown && one.output_tokens == other.output_tokens &&
+         one.input_tokens == other.input_tokens;
 }
 
-void learn(Sighting& call, const Sighting& other) {
+void fill_from(Observation& call, const Observation& other) {
   if (other.evidence > call.evidence) {
     call.evidence = other.evidence;
     call.outcome = other.outcome;
   }
-  if (call.input_tokens == Sighting::kUnknown) call.input_tokens = other.input_tokens;
-  if (call.output_tokens == Sighting::kUnknown) call.output_tokens = other.output_tokens;
+  if (call.input_tokens == Observation::kUnknown) call.input_tokens = other.input_tokens;
+  if (call.output_tokens == Observation::kUnknown) call.output_tokens = other.output_tokens;
   if (call.response == 0) call.response = other.response;
 }
 
@@ -50,7 +53,7 @@ auto find_id(const Slice<Item>& items, uint64_t id) {
 
 class Merger {
  public:
-  Merger(const Slice<Sighting>& calls, const Slice<Link>& links, Notes& notes)
+  Merger(const Slice<Observation>& calls, const Slice<Link>& links, Notes& notes)
       : calls_(calls), links_(links), notes_(notes) {}
 
   void run() {
@@ -65,18 +68,18 @@ class Merger {
  private:
   static constexpr uint32_t kNone = UINT32_MAX;
 
-  void drop(Sighting& call, Note reason) {
+  void drop(Observation& call, Note reason) {
     call.origin = Origin::kDropped;
     notes_.count(reason);
   }
 
   // The first of each id stays, and that is the one that `find_id` finds.
   void drop_copies() {
-    Sighting* first = nullptr;
-    for (Sighting& call : calls_) {
+    Observation* first = nullptr;
+    for (Observation& call : calls_) {
       if (call.id == 0) continue;
       if (first != nullptr && first->id == call.id) {
-        learn(*first, call);
+        fill_from(*first, call);
         drop(call, Note::kDuplicate);
       } else {
         first = &call;
@@ -85,12 +88,12 @@ class Merger {
   }
 
   void attach_logs() {
-    for (Sighting& log : calls_) {
+    for (Observation& log : calls_) {
       if (log.origin != Origin::kLog) continue;
       log.origin = Origin::kDropped;
       const auto span = log.parent != 0 ? find_id(calls_, log.parent) : calls_.end();
       if (span != calls_.end()) {
-        learn(*span, log);
+        fill_from(*span, log);
       } else {
         notes_.count(Note::kStrayLog);
       }
@@ -100,7 +103,7 @@ class Merger {
   // Caches and test servers give one id to many responses, so twins must also overlap in time.
   void drop_twins(std::span<uint32_t> group) {
     const auto rank = [this](uint32_t index) {
-      const Sighting& call = calls_[index];
+      const Observation& call = calls_[index];
       return std::tuple(call.response, start_ns(call), -call.end_ns, index);
     };
     const auto may_be_twin = [this](uint32_t index) {
@@ -108,13 +111,13 @@ class Merger {
     };
     group = {group.begin(), std::partition(group.begin(), group.end(), may_be_twin)};
     std::ranges::sort(group, {}, rank);
-    Sighting* first = nullptr;
+    Observation* first = nullptr;
     for (const uint32_t index : group) {
-      Sighting& call = calls_[index];
+      Observation& call = calls_[index];
       const bool is_twin = first != nullptr && first->response == call.response &&
                            (start_ns(call) < first->end_ns || call.end_ns == first->end_ns);
       if (is_twin) {
-        learn(*first, call);
+        fill_from(*first, call);
         drop(call, Note::kDuplicate);
       } else {
         first = &call;
@@ -123,7 +126,7 @@ class Merger {
   }
 
   // The nearest model call above this one. Tools and agents have no link, so the search ends there.
-  [[nodiscard]] uint32_t wrapper_of(const Sighting& call) const {
+  [[nodiscard]] uint32_t wrapper_of(const Observation& call) const {
     uint64_t parent = call.parent;
     for (int step = 0; parent != 0 && parent != call.id && step < kAncestorsMax; ++step) {
       if (const auto outer = find_id(calls_, parent); outer != calls_.end())
@@ -138,7 +141,7 @@ class Merger {
   void unwrap_all(std::span<uint32_t> order) {
     std::vector<uint32_t> wrappers;
     wrappers.reserve(calls_.size());
-    for (const Sighting& call : calls_) wrappers.push_back(is_live(call) ? wrapper_of(call) : kNone);
+    for (const Observation& call : calls_) wrappers.push_back(is_live(call) ? wrapper_of(call) : kNone);
     if (std::ranges::all_of(wrappers, [](uint32_t wrapper) { return wrapper == kNone; })) return;
 
     std::vector<uint8_t> depths(calls_.size());
@@ -161,41 +164,41 @@ class Merger {
   // A wrapper is one call with its attempts, of which at most one succeeds. With more it is an agent's loop.
   void unwrap(uint32_t wrapper, std::span<uint32_t> inner) {
     drop_twins(inner);
-    Sighting& outer = calls_[wrapper];
-    const auto give_way = [&] {
+    Observation& outer = calls_[wrapper];
+    const auto drop_as_loop = [&] {
       is_loop_[wrapper] = true;
       drop(outer, Note::kLoop);
     };
-    std::optional<Sighting> success;
-    const Sighting* failure = nullptr;
+    std::optional<Observation> success;
+    const Observation* failure = nullptr;
     for (const uint32_t index : inner) {
-      const Sighting& call = calls_[index];
-      if (is_loop_[index]) return give_way();
+      const Observation& call = calls_[index];
+      if (is_loop_[index]) return drop_as_loop();
       if (!is_live(call)) continue;
       if (has_failed(call)) {
         failure = &call;
       } else if (!success) {
         success = call;
       } else if (look_alike(*success, call)) {
-        learn(*success, call);
+        fill_from(*success, call);
       } else {
-        return give_way();
+        return drop_as_loop();
       }
     }
 
     if (success) {
       if (are_different_calls(outer, *success)) return;
-      learn(outer, *success);
+      fill_from(outer, *success);
     } else if (failure != nullptr && outer.evidence == Evidence::kNone &&
-               outer.output_tokens == Sighting::kUnknown) {
-      learn(outer, *failure);
+               outer.output_tokens == Observation::kUnknown) {
+      fill_from(outer, *failure);
     }
     for (const uint32_t index : inner) {
       if (is_live(calls_[index])) drop(calls_[index], Note::kWrapped);
     }
   }
 
-  const Slice<Sighting>& calls_;
+  const Slice<Observation>& calls_;
   const Slice<Link>& links_;
   Notes& notes_;
   std::vector<bool> is_loop_;
@@ -203,9 +206,9 @@ class Merger {
 
 }  // namespace
 
-void merge(const Slice<Sighting>& sightings, const Slice<Link>& links, Notes& notes) {
-  const bool is_alone = sightings.size() == 1 && is_live(sightings[0]);
-  if (!is_alone) Merger(sightings, links, notes).run();
+void merge(const Slice<Observation>& observations, const Slice<Link>& links, Notes& notes) {
+  const bool is_alone = observations.size() == 1 && is_live(observations[0]);
+  if (!is_alone) Merger(observations, links, notes).run();
 }
 
 }  // namespace agentgpu::ctl::trace

@@ -7,8 +7,8 @@
 namespace agentgpu::ctl::trace {
 
 // Marks as dropped the copies of a span, twins that share a response, spans that another wraps, and logs.
-// What they knew passes to the sighting that stays. Both slices are one session's, sorted by id, without
+// What they knew passes to the observation that stays. Both slices are one session's, sorted by id, without
 // rows.
-void merge(const Slice<Sighting>& sightings, const Slice<Link>& links, Notes& notes);
+void merge(const Slice<Observation>& observations, const Slice<Link>& links, Notes& notes);
 
 }  // namespace agentgpu::ctl::trace

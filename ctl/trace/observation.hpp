@@ -17,7 +17,7 @@ enum class Origin : uint8_t {
 };
 
 // There are millions, so no bit is spare.
-struct Sighting {
+struct Observation {
   static constexpr uint32_t kUnknown = UINT32_MAX;
   static constexpr int kOutcomeBits = 27;
 
@@ -36,7 +36,7 @@ struct Sighting {
   Evidence evidence : 3;
   Origin origin : 2;
 };
-static_assert(sizeof(Sighting) == 48);
+static_assert(sizeof(Observation) == 48);
 
 // A span that is no model call, and may lie between two that are the same call.
 struct Link {

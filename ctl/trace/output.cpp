@@ -123,7 +123,7 @@ std::string Output::route() const {
 
 uint32_t Output::tool_calls() const {
   if (evidence_ == Evidence::kFailure) return 0;
-  return evidence_ == Evidence::kUnnamedTool && tool_calls_ == 0 ? Sighting::kUnknown : tool_calls_;
+  return evidence_ == Evidence::kUnnamedTool && tool_calls_ == 0 ? Observation::kUnknown : tool_calls_;
 }
 
 }  // namespace agentgpu::ctl::trace

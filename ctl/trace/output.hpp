@@ -35,7 +35,7 @@ class Output {
 
   [[nodiscard]] Evidence evidence() const { return evidence_; }
   [[nodiscard]] std::string route() const;
-  // `Sighting::kUnknown` if only the finish reason tells of them.
+  // `Observation::kUnknown` if only the finish reason tells of them.
   [[nodiscard]] uint32_t tool_calls() const;
 
  private:

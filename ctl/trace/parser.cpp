@@ -20,20 +20,20 @@ constexpr size_t kExcerptBytes = 12;
   throw BadRecord(fmt::format("one record is larger than the limit of {} MiB", kRecordBytesMax >> 20));
 }
 
-// Writes the parser's tokens to a tape, and takes each record off it again.
-class TapeWriter {
+// Writes the parser's tokens to a tree, and removes each record from it once that has been read.
+class TreeWriter {
  public:
-  // With no `is_envelope` there are no records, and the tape keeps everything.
-  explicit TapeWriter(Tape& tape, bool (*is_envelope)(uint64_t) = nullptr,
+  // With no `is_envelope` there are no records, and the tree keeps everything.
+  explicit TreeWriter(JsonTree& tree, bool (*is_envelope)(uint64_t) = nullptr,
                       std::function<void(const Record&)> on_record = {})
-      : tape_(tape), is_envelope_(is_envelope), on_record_(std::move(on_record)) {}
+      : tree_(tree), is_envelope_(is_envelope), on_record_(std::move(on_record)) {}
 
   [[nodiscard]] bool is_inside_value() const { return !open_.empty(); }
 
   void name(std::string_view text) {
     key_ = key_of(text);
     name_bytes_ = static_cast<uint32_t>(text.size());
-    tape_.text += text;
+    tree_.text += text;
   }
 
   void scalar(Kind kind, std::string_view text) {
@@ -46,21 +46,21 @@ class TapeWriter {
       throw BadRecord(fmt::format("nested deeper than the limit of {}", kDepthMax));
     const bool may_be_record = leads_to_records();
     if (may_be_record && !open_.empty()) open_.back().is_envelope = true;
-    open_.push_back({static_cast<uint32_t>(tape_.nodes.size()), kind, may_be_record});
-    add(kind, {}).end = Tape::kOpen;
+    open_.push_back({static_cast<uint32_t>(tree_.nodes.size()), kind, may_be_record});
+    add(kind, {}).end = JsonTree::kOpen;
   }
 
   void close() {
     const Open closed = open_.back();
     open_.pop_back();
-    tape_.nodes[closed.index].end = static_cast<uint32_t>(tape_.nodes.size());
+    tree_.nodes[closed.index].end = static_cast<uint32_t>(tree_.nodes.size());
     if (!closed.may_be_record) return;
     if (closed.kind == Kind::kObject) {
       const bool is_listed = open_.empty() || open_.back().kind == Kind::kArray;
-      on_record_({Value(tape_, closed.index), envelope(), is_listed && !closed.is_envelope});
+      on_record_({Value(tree_, closed.index), envelope(), is_listed && !closed.is_envelope});
     }
-    tape_.text.resize(tape_.nodes[closed.index].offset);
-    tape_.nodes.resize(closed.index);
+    tree_.text.resize(tree_.nodes[closed.index].offset);
+    tree_.nodes.resize(closed.index);
   }
 
  private:
@@ -71,17 +71,17 @@ class TapeWriter {
     bool is_envelope = false;
   };
 
-  Tape::Node& add(Kind kind, std::string_view text) {
-    const size_t count = tape_.nodes.size();
-    if (count * sizeof(Tape::Node) + tape_.text.size() + text.size() > kRecordBytesMax) refuse_size();
-    Tape::Node& node = tape_.nodes.emplace_back();
+  JsonTree::Node& add(Kind kind, std::string_view text) {
+    const size_t count = tree_.nodes.size();
+    if (count * sizeof(JsonTree::Node) + tree_.text.size() + text.size() > kRecordBytesMax) refuse_size();
+    JsonTree::Node& node = tree_.nodes.emplace_back();
     node.key = std::exchange(key_, 0);
-    node.offset = static_cast<uint32_t>(tape_.text.size() - name_bytes_);
+    node.offset = static_cast<uint32_t>(tree_.text.size() - name_bytes_);
     node.name_bytes = std::exchange(name_bytes_, 0);
     node.text_bytes = static_cast<uint32_t>(text.size());
     node.end = static_cast<uint32_t>(count + 1);
     node.kind = kind;
-    if (!text.empty()) tape_.text += text;
+    if (!text.empty()) tree_.text += text;
     return node;
   }
 
@@ -92,12 +92,12 @@ class TapeWriter {
 
   [[nodiscard]] Value envelope() const {
     for (size_t depth = open_.size(); depth-- > 0;) {
-      if (open_[depth].kind == Kind::kObject) return {tape_, open_[depth].index};
+      if (open_[depth].kind == Kind::kObject) return {tree_, open_[depth].index};
     }
     return {};
   }
 
-  Tape& tape_;
+  JsonTree& tree_;
   bool (*is_envelope_)(uint64_t);
   std::function<void(const Record&)> on_record_;
   std::vector<Open> open_;
@@ -108,7 +108,7 @@ class TapeWriter {
 
 class Parser {
  public:
-  explicit Parser(TapeWriter& writer)
+  explicit Parser(TreeWriter& writer)
       : writer_(writer), handle_(yajl_alloc(&kCallbacks, nullptr, this), yajl_free) {
     if (!handle_) throw std::bad_alloc();
     yajl_config(handle_.get(), yajl_allow_multiple_values, 1);
@@ -158,12 +158,12 @@ class Parser {
     return {static_cast<const char*>(text), bytes};
   }
   static int scalar(void* context, Kind kind, std::string_view text) {
-    return forward<&TapeWriter::scalar>(context, kind, text);
+    return forward<&TreeWriter::scalar>(context, kind, text);
   }
 
   static const yajl_callbacks kCallbacks;
 
-  TapeWriter& writer_;
+  TreeWriter& writer_;
   std::unique_ptr<yajl_handle_t, decltype(&yajl_free)> handle_;
   std::exception_ptr thrown_;
   size_t token_bytes_ = 0;
@@ -181,20 +181,20 @@ const yajl_callbacks Parser::kCallbacks{
         },
     .yajl_string = [](void* self, const unsigned char* text,
                       size_t bytes) { return scalar(self, Kind::kString, view(text, bytes)); },
-    .yajl_start_map = [](void* self) { return forward<&TapeWriter::open>(self, Kind::kObject); },
+    .yajl_start_map = [](void* self) { return forward<&TreeWriter::open>(self, Kind::kObject); },
     .yajl_map_key = [](void* self, const unsigned char* text,
-                       size_t bytes) { return forward<&TapeWriter::name>(self, view(text, bytes)); },
-    .yajl_end_map = forward<&TapeWriter::close>,
-    .yajl_start_array = [](void* self) { return forward<&TapeWriter::open>(self, Kind::kArray); },
-    .yajl_end_array = forward<&TapeWriter::close>,
+                       size_t bytes) { return forward<&TreeWriter::name>(self, view(text, bytes)); },
+    .yajl_end_map = forward<&TreeWriter::close>,
+    .yajl_start_array = [](void* self) { return forward<&TreeWriter::open>(self, Kind::kArray); },
+    .yajl_end_array = forward<&TreeWriter::close>,
 };
 
 }  // namespace
 
 void for_each_record(Input& input, bool (*is_envelope)(uint64_t key),
                      const std::function<void(const Record&)>& on_record) {
-  Tape tape;
-  TapeWriter writer(tape, is_envelope, on_record);
+  JsonTree tree;
+  TreeWriter writer(tree, is_envelope, on_record);
   Parser parser(writer);
   try {
     for (std::string_view text = input.chunk(); !text.empty(); text = input.advance()) {
@@ -211,7 +211,7 @@ void for_each_record(Input& input, bool (*is_envelope)(uint64_t key),
 }
 
 Embedded::Embedded(std::string_view text) {
-  TapeWriter writer(tape_);
+  TreeWriter writer(tree_);
   try {
     is_whole_ = Parser(writer).feed(text) && !writer.is_inside_value();
   } catch (const BadRecord&) {

@@ -27,11 +27,11 @@ class Embedded {
  public:
   explicit Embedded(std::string_view text);
 
-  [[nodiscard]] Value value() const { return tape_.nodes.empty() ? Value() : Value(tape_, 0); }
+  [[nodiscard]] Value value() const { return tree_.nodes.empty() ? Value() : Value(tree_, 0); }
   [[nodiscard]] bool is_whole() const { return is_whole_; }
 
  private:
-  Tape tape_;
+  JsonTree tree_;
   bool is_whole_;
 };
 

@@ -133,7 +133,7 @@ bool read_span(const Record& record, Collection& collection) {
   const auto [start_ns, end_ns] = interval_of(span);
   const uint64_t id = span_id_of(span.id);
   const uint64_t parent = span_id_of(span.parent);
-  collection.saw(session, start_ns.value_or(INT64_MAX));
+  collection.note_start(session, start_ns.value_or(INT64_MAX));
   if (role == Role::kOther && id != 0 && parent != 0) collection.add_link({session, id, parent});
   if (role != Role::kModelCall) return true;
 

@@ -97,7 +97,7 @@ class Loader {
     });
     try {
       read_any(input, file);
-    } catch (const Foreign&) {
+    } catch (const NotATrace&) {
       if (file.is_named) throw;
       collection_.notes().skip_file(input.name() + ": not a trace");
     }
@@ -113,13 +113,13 @@ class Loader {
           input.place(zero) + ": zero bytes in the file; save it as CSV or JSON in UTF-8";
       if (has_extension(file.path, {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}))
         throw std::runtime_error(message);
-      throw Foreign(message);
+      throw NotATrace(message);
     }
     // Documentation may quote the header.
-    if (!file.is_named && has_extension(file.path, {".md", ".rst"})) throw Foreign(input.name());
+    if (!file.is_named && has_extension(file.path, {".md", ".rst"})) throw NotATrace(input.name());
     try {
       read_csv(input, ++csv_files_, collection_);
-    } catch (const Foreign&) {
+    } catch (const NotATrace&) {
       if (!has_extension(file.path, {".json", ".jsonl", ".ndjson"})) throw;
       read_json(input);
     }
@@ -138,7 +138,7 @@ class Loader {
       }
     });
     if (!is_trace)
-      throw Foreign(input.name() + ": no spans, LiteLLM log entries or tau2 simulations in the file");
+      throw NotATrace(input.name() + ": no spans, LiteLLM log entries or tau2 simulations in the file");
     collection_.notes().count(Note::kOtherValue, others);
   }
 

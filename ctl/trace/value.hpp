@@ -31,8 +31,8 @@ inline bool is_among(uint64_t hash, std::initializer_list<Key> keys) {
 
 enum class Kind : uint8_t { kNull, kBoolean, kNumber, kString, kArray, kObject };
 
-// Values in the order of their text, each followed by its descendants.
-struct Tape {
+// Parsed JSON in one array: the values in the order of their text, each followed by its descendants.
+struct JsonTree {
   static constexpr uint32_t kOpen = UINT32_MAX;
 
   struct Node {
@@ -51,39 +51,39 @@ struct Tape {
 class Value {
  public:
   Value() = default;
-  Value(const Tape& tape, uint32_t index) : tape_(&tape), index_(index) {}
+  Value(const JsonTree& tree, uint32_t index) : tree_(&tree), index_(index) {}
 
-  [[nodiscard]] Kind kind() const { return tape_ != nullptr ? node().kind : Kind::kNull; }
+  [[nodiscard]] Kind kind() const { return tree_ != nullptr ? node().kind : Kind::kNull; }
   explicit operator bool() const { return kind() != Kind::kNull; }
 
   // What its parent calls it.
   [[nodiscard]] uint64_t key() const { return node().key; }
-  [[nodiscard]] std::string_view name() const { return {&tape_->text[node().offset], node().name_bytes}; }
+  [[nodiscard]] std::string_view name() const { return {&tree_->text[node().offset], node().name_bytes}; }
 
   // A string's content, or a number or Boolean as it was written, so that no digit is lost.
   [[nodiscard]] std::string_view text() const {
-    if (tape_ == nullptr) return {};
-    return {&tape_->text[node().offset + node().name_bytes], node().text_bytes};
+    if (tree_ == nullptr) return {};
+    return {&tree_->text[node().offset + node().name_bytes], node().text_bytes};
   }
   // Compares as keys do.
   [[nodiscard]] bool is(std::initializer_list<Key> words) const { return is_among(key_of(text()), words); }
 
   class Iterator {
    public:
-    Iterator(const Tape* tape, uint32_t index) : tape_(tape), index_(index) {}
-    Value operator*() const { return {*tape_, index_}; }
-    void operator++() { index_ = tape_->nodes[index_].end; }
+    Iterator(const JsonTree* tree, uint32_t index) : tree_(tree), index_(index) {}
+    Value operator*() const { return {*tree_, index_}; }
+    void operator++() { index_ = tree_->nodes[index_].end; }
     bool operator!=(uint32_t end) const { return index_ < end; }
 
    private:
-    const Tape* tape_;
+    const JsonTree* tree_;
     uint32_t index_;
   };
 
   // An array's items or an object's members.
-  [[nodiscard]] Iterator begin() const { return {tape_, index_ + 1}; }
+  [[nodiscard]] Iterator begin() const { return {tree_, index_ + 1}; }
   [[nodiscard]] uint32_t end() const {
-    return tape_ != nullptr ? std::min(node().end, static_cast<uint32_t>(tape_->nodes.size())) : 0;
+    return tree_ != nullptr ? std::min(node().end, static_cast<uint32_t>(tree_->nodes.size())) : 0;
   }
   [[nodiscard]] Value front() const { return begin() != end() ? *begin() : Value(); }
 
@@ -105,9 +105,9 @@ class Value {
   [[nodiscard]] Value otherwise(Value other) const { return *this ? *this : other; }
 
  private:
-  [[nodiscard]] const Tape::Node& node() const { return tape_->nodes[index_]; }
+  [[nodiscard]] const JsonTree::Node& node() const { return tree_->nodes[index_]; }
 
-  const Tape* tape_ = nullptr;
+  const JsonTree* tree_ = nullptr;
   uint32_t index_ = 0;
 };
 

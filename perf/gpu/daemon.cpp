@@ -34,7 +34,7 @@ bool sleep_until(int64_t patience_ns, Condition holds) {
 
 }  // namespace
 
-Daemon::Daemon(const ctl::stage::TemporaryFolder& folder, Parking parking)
+Daemon::Daemon(const ctl::harness::TemporaryFolder& folder, Parking parking)
     : socket_(folder.file("socket")), log_(folder.file("log")) {
   const std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("agentgpud");
   const std::vector<const char*> arguments{program.c_str(),

@@ -16,7 +16,7 @@ enum class Parking { kWhenQuiet, kNever };
 class Daemon {
  public:
   // Returns once the engine has answered. The socket goes in `folder`.
-  Daemon(const ctl::stage::TemporaryFolder& folder, Parking parking);
+  Daemon(const ctl::harness::TemporaryFolder& folder, Parking parking);
 
   // Sends an input through the engine and spins for its decision.
   void round_trip();
@@ -34,7 +34,7 @@ class Daemon {
 
   std::string socket_;
   std::string log_;
-  std::optional<ctl::stage::Child> process_;
+  std::optional<ctl::harness::Child> process_;
   std::optional<Client> client_;
   shm::Mapped<shm::StatusPage> status_;
 };

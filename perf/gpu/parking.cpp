@@ -33,7 +33,7 @@ void time_empty_kernel(Findings& findings) {
 
 // Returns how often the kernel was launched for the trips.
 uint64_t time_daemon(Findings& findings, const std::string& name, Parking parking) {
-  const ctl::stage::TemporaryFolder folder;
+  const ctl::harness::TemporaryFolder folder;
   Daemon daemon(folder, parking);
   const auto be_quiet = [&] {
     std::this_thread::sleep_for(kQuietSpell);

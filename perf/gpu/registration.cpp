@@ -34,7 +34,7 @@ void serve_a_client(Findings& findings) {
   const shm::Descriptor memfd = shm::create_memfd("probe", kSegmentBytes);
   const auto memory = shm::map_file(memfd, kSegmentBytes, shm::Access::kReadWrite);
   Mailbox& mailbox = *static_cast<Mailbox*>(memory.get());
-  ctl::stage::Child client([&] { return act_as_client(memfd); });
+  ctl::harness::Child client([&] { return act_as_client(memfd); });
   // Its first ping shows that it has mapped the memory.
   require(spin_until([&] { return shm::load(mailbox.ping, std::memory_order_acquire) != 0; }),
           "a second process cannot map the memfd");

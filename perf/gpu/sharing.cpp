@@ -65,7 +65,7 @@ void share_with_sparse_load(Findings& findings, const std::string& mode, Daemon&
 }  // namespace
 
 void probe_sigkill(Findings& findings) {
-  const ctl::stage::TemporaryFolder folder;
+  const ctl::harness::TemporaryFolder folder;
   const Neighbour neighbour;
   const double alone = neighbour.kernels_per_second();
   const int64_t free_before = free_bytes();
@@ -99,7 +99,7 @@ void probe_sigkill(Findings& findings) {
 }
 
 void probe_neighbour(Findings& findings) {
-  const ctl::stage::TemporaryFolder folder;
+  const ctl::harness::TemporaryFolder folder;
   const Neighbour neighbour;
   const double alone = neighbour.kernels_per_second();
   findings.add("alone_kernels_per_second", rounded(alone));

@@ -76,7 +76,7 @@ Study parse(int argc, char** argv) {
 int run(const Study& study) {
   const shm::Mapped<Board> board(shm::create_memfd("board", sizeof(Board)), shm::Access::kReadWrite);
   // So that a study that is told to stop still prints the settings that it has completed.
-  const ctl::stage::HeldSignals signals;
+  const ctl::harness::HeldSignals signals;
   try {
     supervise(study, *board, signals);
   } catch (const std::exception& error) {

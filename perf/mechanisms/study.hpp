@@ -100,8 +100,8 @@ class Worker {
 };
 
 // Returns how the worker ended.
-inline std::string run_worker(const Study& study, Board& board, const ctl::stage::HeldSignals& signals) {
-  ctl::stage::Child worker([&]() noexcept {
+inline std::string run_worker(const Study& study, Board& board, const ctl::harness::HeldSignals& signals) {
+  ctl::harness::Child worker([&]() noexcept {
     Worker(study, board).run();
     return EXIT_SUCCESS;
   });
@@ -116,7 +116,7 @@ inline std::string run_worker(const Study& study, Board& board, const ctl::stage
 }
 
 // This process must not have used CUDA, which doesn't survive a fork. Throws on a held signal.
-inline void supervise(const Study& study, Board& board, const ctl::stage::HeldSignals& signals) {
+inline void supervise(const Study& study, Board& board, const ctl::harness::HeldSignals& signals) {
   // Each worker but the last takes one contender out of play.
   for (size_t workers = 0; workers <= study.contenders.size(); ++workers) {
     const std::string ending = run_worker(study, board, signals);

@@ -127,7 +127,7 @@ TEST_CASE("the primary load gives the study's rows within 1.5 points") {
     uint32_t min_batch;
     double fixed, exact, upper;
   };
-  const Load load = Panel::primary().generate(kPrimarySessions, kDurationNs, LoadOptions().seed);
+  const Load load = Corpus::primary().generate(kPrimarySessions, kDurationNs, LoadOptions().seed);
   const auto events = static_cast<double>(load.events.size());
   CHECK(std::abs(events - 651'120) < 4 * std::sqrt(events));
   CHECK(load.sessions == load.events.size());
@@ -146,14 +146,14 @@ TEST_CASE("the primary load gives the study's rows within 1.5 points") {
 }
 
 // Each call has a route of its own. The sessions last 1 s and 99 s, and one has a gap longer than the loads.
-const std::vector<Panel::Call> calls{{0, 0},           {kSecond, 1},     {2 * kSecond, 2},
-                                     {2 * kSecond, 3}, {5 * kSecond, 4}, {99 * kSecond, 5}};
-const Panel panel({{calls.begin(), calls.begin() + 2}, {calls.begin() + 2, calls.end()}},
-                  std::vector<std::string>(6));
+const std::vector<Corpus::Call> calls{{0, 0},           {kSecond, 1},     {2 * kSecond, 2},
+                                      {2 * kSecond, 3}, {5 * kSecond, 4}, {99 * kSecond, 5}};
+const Corpus corpus({{calls.begin(), calls.begin() + 2}, {calls.begin() + 2, calls.end()}},
+                    std::vector<std::string>(6));
 
 TEST_CASE("each call of a generated load is a Poisson process from its first moment on") {
   // 100,000 sessions of 50 s on average arrive at 2,000 a second, so each call comes 10 times in 10 ms.
-  const Load load = panel.generate(100'000, 10 * kSecond, 7);
+  const Load load = corpus.generate(100'000, 10 * kSecond, 7);
   std::vector<std::vector<double>> counts(calls.size(), std::vector<double>(1000));
   for (const Event& event : load.events) ++counts.at(event.route).at(event.time_ns / (10 * kMs));
   for (const std::vector<double>& bins : counts) {
@@ -167,7 +167,7 @@ TEST_CASE("each call of a generated load is a Poisson process from its first mom
 }
 
 TEST_CASE("a generated session makes those of its recording's calls that fall within the load") {
-  const Load load = panel.generate(1000, 10 * kSecond, 7);
+  const Load load = corpus.generate(1000, 10 * kSecond, 7);
   REQUIRE(std::ranges::is_sorted(load.events, {}, &Event::time_ns));
   std::vector<std::vector<Event>> sessions(load.sessions);
   for (const Event& event : load.events) sessions.at(event.session).push_back(event);
@@ -175,7 +175,7 @@ TEST_CASE("a generated session makes those of its recording's calls that fall wi
   for (const std::vector<Event>& session : sessions) {
     const Event& first = session.at(0);
     std::vector<std::pair<int64_t, uint32_t>> expected;
-    for (const Panel::Call& call : calls) {
+    for (const Corpus::Call& call : calls) {
       const int64_t time_ns = first.time_ns - calls[first.route].time_ns + call.time_ns;
       if ((call.route < 2) == (first.route < 2) && time_ns >= 0 && time_ns < load.duration_ns) {
         expected.emplace_back(time_ns, call.route);
@@ -189,7 +189,7 @@ TEST_CASE("a generated session makes those of its recording's calls that fall wi
 TEST_CASE("a seed gives the same load with every compiler and library") {
   const auto checksum = [](uint64_t seed) {
     uint64_t sum = 0;
-    for (const Event& event : panel.generate(10'000, 10 * kSecond, seed).events) {
+    for (const Event& event : corpus.generate(10'000, 10 * kSecond, seed).events) {
       sum = ((sum * 31 + event.time_ns) * 31 + event.route) * 31 + event.session;
     }
     return sum;

@@ -18,30 +18,32 @@ namespace {
 
 using Kind = shm::Policy::Kind;
 
-// A virtual stage on which decisions and the ledger can be tampered with.
-class Crooked final : public stage::Stage {
+// A virtual harness on which decisions and the ledger can be tampered with.
+class TamperedHarness final : public harness::Harness {
  public:
-  explicit Crooked(const stage::Setup& setup) : real_(stage::make_virtual(setup)) {}
+  explicit TamperedHarness(const harness::Setup& setup) : real_(harness::make_virtual(setup)) {}
 
   // Gives what the client sees in place of each decision.
-  std::function<std::vector<Decision>(Decision)> forge = [](Decision one) { return std::vector{one}; };
-  std::function<void(shm::Ledger::Entries&)> cook = [](shm::Ledger::Entries&) {};
+  std::function<std::vector<Decision>(Decision)> alter_decision = [](Decision one) {
+    return std::vector{one};
+  };
+  std::function<void(shm::Ledger::Entries&)> alter_ledger = [](shm::Ledger::Entries&) {};
 
   std::span<Decision> poll(uint32_t client, std::span<Decision> buffer) override {
     for (const Decision& real : real_->poll(client, buffer))
-      std::ranges::copy(forge(real), std::back_inserter(unread_));
+      std::ranges::copy(alter_decision(real), std::back_inserter(unread_));
     size_t count = 0;
     for (; count < buffer.size() && !unread_.empty(); unread_.pop_front()) buffer[count++] = unread_.front();
     return buffer.first(count);
   }
   shm::Ledger::Entries ledger() override {
     shm::Ledger::Entries entries = real_->ledger();
-    cook(entries);
+    alter_ledger(entries);
     return entries;
   }
 
   bool is_virtual() const override { return true; }
-  std::string engine() const override { return "crooked"; }
+  std::string engine() const override { return "tampered"; }
   std::string engine_reason() const override { return ""; }
   Name name(const std::string& text) override { return real_->name(text); }
   size_t submit(uint32_t client, std::span<const Input> inputs) override {
@@ -53,7 +55,7 @@ class Crooked final : public stage::Stage {
   void stop() override {}
 
  private:
-  std::unique_ptr<stage::Stage> real_;
+  std::unique_ptr<harness::Harness> real_;
   std::deque<Decision> unread_;
 };
 
@@ -75,8 +77,8 @@ plan::Load random_load(std::mt19937& random, bool shares_sessions) {
 
 replay::Outcome replayed(const plan::Load& load, const shm::Policy& policy, uint32_t clients = 1) {
   const replay::Script script = replay::write_script(load);
-  const stage::Setup setup{"replay", script.program, load.sessions, clients, policy};
-  return replay::play(*stage::make_virtual(setup), setup, load, script);
+  const harness::Setup setup{"replay", script.program, load.sessions, clients, policy};
+  return replay::play(*harness::make_virtual(setup), setup, load, script);
 }
 
 TEST_CASE("no policy achieves more than the best schedule, or is late") {
@@ -107,10 +109,13 @@ TEST_CASE("no policy achieves more than the best schedule, or is late") {
 TEST_CASE("replay fails on a decision or a ledger that is wrong") {
   const plan::Load load{{{0, 0, 0}, {5, 1, 0}, {9, 0, 0}}, {"a", "b"}, 1};
   const replay::Script script = replay::write_script(load);
-  const stage::Setup setup{"replay", script.program, 1, 1, {Kind::kCohort, 2, 2, 1}};
-  Crooked stage(setup);
-  const auto on_event = [&](uint32_t number, const std::function<std::vector<Decision>(Decision)>& forge) {
-    stage.forge = [=](Decision one) { return one.values[0] == number ? forge(one) : std::vector{one}; };
+  const harness::Setup setup{"replay", script.program, 1, 1, {Kind::kCohort, 2, 2, 1}};
+  TamperedHarness harness(setup);
+  const auto on_event = [&](uint32_t number,
+                            const std::function<std::vector<Decision>(Decision)>& alter_decision) {
+    harness.alter_decision = [=](Decision one) {
+      return one.values[0] == number ? alter_decision(one) : std::vector{one};
+    };
   };
   const auto alter = [&](const std::function<void(Decision&)>& change) {
     on_event(2, [=](Decision one) {
@@ -119,7 +124,7 @@ TEST_CASE("replay fails on a decision or a ledger that is wrong") {
     });
   };
   const auto move_entry = [&](shm::LedgerEntry to) {
-    stage.cook = [to](shm::Ledger::Entries& entries) { --entries[shm::kFallback], ++entries[to]; };
+    harness.alter_ledger = [to](shm::Ledger::Entries& entries) { --entries[shm::kFallback], ++entries[to]; };
   };
 
   const char* cause = "step 2 is wrong";
@@ -156,19 +161,19 @@ TEST_CASE("replay fails on a decision or a ledger that is wrong") {
     move_entry(shm::kInCohort);
     cause = "1 events in cohorts and 0 late, but the clients saw 0 and 0";
   }
-  CHECK_THROWS_WITH(replay::play(stage, setup, load, script), doctest::Contains(cause));
+  CHECK_THROWS_WITH(replay::play(harness, setup, load, script), doctest::Contains(cause));
 }
 
 TEST_CASE("calibrate fails on an engine that decides otherwise") {
-  const stage::Setup setup{"budget", std::string(program::preset("budget").value()), limits::kCohort};
+  const harness::Setup setup{"budget", std::string(program::preset("budget").value()), limits::kCohort};
   const program::Program program = program::compile(setup.program, setup.file);
-  const std::vector<calibrate::Path> paths = calibrate::survey(setup, program);
-  Crooked stage(setup);
-  calibrate::Timing timing(stage, program, paths);
+  const std::vector<calibrate::Path> paths = calibrate::find_paths(setup, program);
+  TamperedHarness harness(setup);
+  calibrate::Timing timing(harness, program, paths);
   timing.repeat();
   CHECK(timing.compared() == paths.size() * 2040);
 
-  stage.forge = [](Decision one) {
+  harness.alter_decision = [](Decision one) {
     one.values[1] += one.tag == 100 ? 1 : 0;
     return std::vector{one};
   };
