@@ -15,6 +15,7 @@
 #include "ctl/graph/command.hpp"
 #include "ctl/monitor/command.hpp"
 #include "ctl/output/json.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/plan/command.hpp"
 #include "ctl/replay/command.hpp"

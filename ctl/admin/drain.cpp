@@ -9,6 +9,7 @@
 #include "ctl/commands.hpp"
 #include "ctl/monitor/status_page.hpp"
 #include "ctl/output/json.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/programs/program_name.hpp"
 #include "shm/atomics.hpp"

@@ -11,6 +11,7 @@
 #include "ctl/folder/user.hpp"
 #include "ctl/harness/process.hpp"
 #include "ctl/output/json.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 #include "journal/copy.hpp"
 #include "store/inspection.hpp"

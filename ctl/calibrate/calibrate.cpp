@@ -8,6 +8,7 @@
 #include "ctl/calibrate/timing.hpp"
 #include "ctl/harness/live.hpp"
 #include "ctl/output/json.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/progress.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/programs/source.hpp"

@@ -12,6 +12,7 @@
 #include "ctl/harness/daemon.hpp"
 #include "ctl/monitor/status_page.hpp"
 #include "ctl/output/json.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/programs/source.hpp"
 

@@ -63,7 +63,7 @@ Finding liveness(const DaemonFacts& facts, int64_t timeout_ns) {
   }
   const std::optional<shm::Snapshot>& status = facts.status;
   if (status && status->is_stuck()) {
-    const std::string age = monitor::brief_age(status->taken_ns - status->heartbeat_ns);
+    const std::string age = brief_age(status->taken_ns - status->heartbeat_ns);
     return {"daemon", kProblem, "it is stuck: the engine's last heartbeat is " + age + " old",
             kRestartAdvice};
   }
@@ -76,10 +76,10 @@ Finding liveness(const DaemonFacts& facts, int64_t timeout_ns) {
             fmt::format("it runs as process {}, and this user may not read its status", *facts.pid),
             "run this as root or as the daemon's user, to check its engine, its table and its disk"};
   }
-  return {"daemon", kOk,
-          fmt::format("process {} has run for {}, on the {} engine: {}", facts.pid.value_or(status->pid),
-                      monitor::brief_age(status->taken_ns - status->started_ns), status->engine,
-                      status->engine_reason)};
+  return {
+      "daemon", kOk,
+      fmt::format("process {} has run for {}, on the {} engine: {}", facts.pid.value_or(status->pid),
+                  brief_age(status->taken_ns - status->started_ns), status->engine, status->engine_reason)};
 }
 
 Finding usage(std::string_view what, uint64_t used, uint64_t most, const char* advice) {

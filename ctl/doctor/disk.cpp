@@ -43,10 +43,10 @@ Finding free_space(const std::string& name, const std::string& path) {
   const uint64_t free = disk.f_bavail * disk.f_bsize;
   const uint64_t used = journal_bytes_in(path);
   const uint64_t wanted = kJournalGrowth * used + kSpareBytes;
-  const std::string text = fmt::format("{} has {} free, and a journal of {}", name,
-                                       monitor::brief_bytes(free), monitor::brief_bytes(used));
+  const std::string text =
+      fmt::format("{} has {} free, and a journal of {}", name, brief_bytes(free), brief_bytes(used));
   const std::string advice =
-      fmt::format("keep {} free there; a full disk stops the daemon", monitor::brief_bytes(wanted));
+      fmt::format("keep {} free there; a full disk stops the daemon", brief_bytes(wanted));
   if (free < std::max(used, kCompactionBytesMin)) return {"disk", kProblem, text, advice};
   if (free < wanted) return {"disk", kWarning, text, advice};
   if (disk.f_type == TMPFS_MAGIC) {

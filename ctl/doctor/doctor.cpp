@@ -7,8 +7,8 @@
 
 #include "ctl/doctor/checks.hpp"
 #include "ctl/output/json.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
-#include "program/suggest.hpp"
 
 namespace agentgpu::ctl {
 namespace doctor {
@@ -37,8 +37,10 @@ void print_as_json(const Findings& findings) {
 
 void print_as_text(const Findings& findings) {
   for (const Finding& finding : findings) {
-    fmt::print("{:<8} {:<13} {}\n", name_of(finding.grade), finding.check, program::escape(finding.text));
-    if (!finding.advice.empty()) fmt::print("{:>22} {}\n", "->", program::escape(finding.advice));
+    fmt::print("{:<8} {:<13} {}\n", name_of(finding.grade), finding.check,
+               printable(finding.text, Escape::kAllInvisible));
+    if (!finding.advice.empty())
+      fmt::print("{:>22} {}\n", "->", printable(finding.advice, Escape::kAllInvisible));
   }
   fmt::print("\n{}, {}\n", counted(count_of(findings, Grade::kProblem), "problem"),
              counted(count_of(findings, Grade::kWarning), "warning"));

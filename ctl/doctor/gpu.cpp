@@ -84,7 +84,7 @@ std::string list_of(const std::vector<Driver::Process>& processes) {
     std::string name = "process";
     std::ifstream(fmt::format("/proc/{}/comm", pid)) >> name;
     list += fmt::format("{}{} {}", i > 0 ? ", " : "", name, pid);
-    if (bytes) list += fmt::format(" ({})", monitor::brief_bytes(*bytes));
+    if (bytes) list += fmt::format(" ({})", brief_bytes(*bytes));
   }
   if (processes.size() > kProcessesNamedMax)
     list += fmt::format(" and {} more", processes.size() - kProcessesNamedMax);

@@ -24,7 +24,7 @@ constexpr rlim_t kOpenFilesMin = 2 * limits::kClients;
 Finding locked_memory(const DaemonFacts& facts, rlim_t bytes) {
   const bool is_unlimited = bytes == RLIM_INFINITY;
   const std::string text =
-      fmt::format("{} may lock {}", facts.whose(), is_unlimited ? "any amount" : monitor::brief_bytes(bytes));
+      fmt::format("{} may lock {}", facts.whose(), is_unlimited ? "any amount" : brief_bytes(bytes));
   const std::string how =
       "set LimitMEMLOCK=infinity in the unit, `ulimit -l`, or Docker's --ulimit memlock=-1";
   if (bytes < kLockedBytesMin)
@@ -32,7 +32,7 @@ Finding locked_memory(const DaemonFacts& facts, rlim_t bytes) {
   const size_t client_bytes = sizeof(shm::Segment) * (facts.status ? facts.status->shards : 1);
   if (facts.is_on_gpu() && bytes < limits::kClients * client_bytes) {
     return {"locked_memory", kNote,
-            fmt::format("{}, and the GPU pins {} for each client", text, monitor::brief_bytes(client_bytes)),
+            fmt::format("{}, and the GPU pins {} for each client", text, brief_bytes(client_bytes)),
             "if clients are refused with 'cannot pin shared memory', " + how};
   }
   return {"locked_memory", kOk, text};

@@ -7,6 +7,7 @@
 #include "ctl/monitor/facts.hpp"
 #include "ctl/monitor/status_page.hpp"
 #include "ctl/output/json.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/styled_table.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/output/units.hpp"
@@ -120,7 +121,8 @@ void print_engine(const Snapshot& now) {
   if (now.is_stuck()) print_row("WARNING", stuck_warning(now));
   if (now.is_draining) print_row("DRAINING", "new sessions are refused; `drain --cancel` ends that");
   if (now.has_failed_reload) print_row("RELOAD FAILED", "what ran before still runs; the log has the cause");
-  print_row("engine", fmt::format("{} ({})", now.engine, inert(now.engine_reason)));
+  print_row("engine",
+            fmt::format("{} ({})", now.engine, printable(now.engine_reason, Escape::kAllInvisible)));
   print_row("shards", grouped(now.shards));
   print_row("daemon", fmt::format("pid {}, up {}, socket loop on {}", now.pid,
                                   brief_age(now.taken_ns - now.started_ns), now.socket_loop));
@@ -142,13 +144,14 @@ void print_durability(const Snapshot& now) {
   if (!now.journal) return print_row("state folder", "none: sessions end with the daemon");
   const shm::StatusPage::Journal& figures = now.journal->figures;
   print_row("away clients", grouped(figures.away_clients));
-  print_row("state folder", inert(now.journal->state_dir));
+  print_row("state folder", printable(now.journal->state_dir, Escape::kAllInvisible));
   print_row("journal", fmt::format("{} bytes, {} commits ({}), {} compactions", grouped(figures.bytes),
                                    grouped(figures.commits), now.journal->io, grouped(figures.compactions)));
   print_row("journal lag", fmt::format("{}, {} bytes not on disk", brief_time(now.journal->lag_ns),
                                        grouped(figures.unsynced_bytes)));
   print_row("commit time", percentiles(now.journal->commit_time));
-  if (!now.recovered_from.empty()) print_row("recovered from", inert(now.recovered_from));
+  if (!now.recovered_from.empty())
+    print_row("recovered from", printable(now.recovered_from, Escape::kAllInvisible));
 }
 
 void print_policy(const Snapshot& now) {

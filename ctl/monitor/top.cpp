@@ -149,7 +149,7 @@ int run_top(const Options& options, const TopOptions& top) {
   if (options.json) {
     monitor::sample_json(monitor::sample_once(socket, top.interval_ns)).print();
   } else if (top.once || ::isatty(STDOUT_FILENO) == 0 || ::isatty(STDIN_FILENO) == 0) {
-    monitor::print_lines(monitor::plain_view(monitor::sample_once(socket, top.interval_ns)));
+    print_lines(monitor::plain_view(monitor::sample_once(socket, top.interval_ns)));
   } else {
     monitor::show_live(socket, top.interval_ns);
   }

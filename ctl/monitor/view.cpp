@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "ctl/monitor/facts.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/output/units.hpp"
 
@@ -390,7 +391,7 @@ Lines plain_view(const Sample& sample) {
 Lines notice_view(const std::string& headline, const std::string& detail, const Window& window) {
   Lines lines{with_key_help(Line("agentgpud", Style::kFigure), window),
               Line(headline, Style::kAlarm).pad(window.width, Style::kAlarm)};
-  const std::string text = inert(detail);
+  const std::string text = printable(detail, Escape::kAllInvisible);
   for (std::string_view rest = text; !rest.empty() && lines.size() < window.height;) {
     const std::string_view head = head_of(rest, window.width);
     lines.emplace_back(std::string(head));

@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "ctl/output/text.hpp"
+#include "ctl/output/printable.hpp"
 
 namespace agentgpu::ctl {
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "ctl/output/units.hpp"
+#include "ctl/output/printable.hpp"
 
-namespace agentgpu::ctl::monitor {
+namespace agentgpu::ctl {
 namespace {
 
 constexpr size_t kGap = 2;
@@ -60,7 +60,7 @@ Line join_cells(const Lines& cells, const std::vector<Slot>& slots, Style filler
 }  // namespace
 
 Line& Line::add(std::string_view text, Style style) {
-  spans_.push_back({inert(text), style});
+  spans_.push_back({printable(text, Escape::kAllInvisible), style});
   width_ += width_of(spans_.back().text);
   return *this;
 }
@@ -113,4 +113,4 @@ Lines Grid::lines(size_t rows_max, std::optional<size_t> width) const {
   return lines;
 }
 
-}  // namespace agentgpu::ctl::monitor
+}  // namespace agentgpu::ctl

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-namespace agentgpu::ctl::monitor {
+namespace agentgpu::ctl {
 
 enum class Style : uint8_t { kPlain, kFaint, kLabel, kFigure, kGood, kWarning, kBad, kHeading, kAlarm };
 
@@ -63,4 +63,4 @@ struct Grid {
   std::vector<Lines> rows = {};
 };
 
-}  // namespace agentgpu::ctl::monitor
+}  // namespace agentgpu::ctl

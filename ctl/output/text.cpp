@@ -1,4 +1,5 @@
 #include "ctl/output/text.hpp"
+#include "ctl/output/printable.hpp"
 
 #include <fmt/format.h>
 
@@ -37,22 +38,6 @@ void write_file(const std::string& path, std::string_view text) {
 std::string_view without_bom(std::string_view text) {
   constexpr std::string_view kBom = "\xEF\xBB\xBF";
   return text.starts_with(kBom) ? text.substr(kBom.size()) : text;
-}
-
-std::string printable(std::string_view text) {
-  const auto byte = [&](size_t at) { return at < text.size() ? static_cast<unsigned char>(text[at]) : 0U; };
-  std::string safe;
-  for (size_t at = 0; at < text.size(); ++at) {
-    // Terminals also obey U+0080 to U+009F, which UTF-8 writes as 0xC2 and then their number.
-    const bool is_c1 = byte(at) == 0xC2 && (byte(at + 1) & 0xE0) == 0x80;
-    if (is_c1) ++at;
-    if (is_c1 || byte(at) == 0x7F || (byte(at) < 0x20 && text[at] != '\n')) {
-      safe += fmt::format("\\u{:04x}", byte(at));
-    } else {
-      safe += text[at];
-    }
-  }
-  return safe;
 }
 
 std::string grouped(size_t number) { return fmt::to_string(fmt::group_digits(number)); }

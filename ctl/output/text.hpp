@@ -16,9 +16,6 @@ void write_file(const std::string& path, std::string_view text);
 
 std::string_view without_bom(std::string_view text);
 
-// Escapes the control characters, but for line feeds. The escapes are JSON's.
-std::string printable(std::string_view text);
-
 // 1234567 as "1,234,567".
 std::string grouped(size_t number);
 

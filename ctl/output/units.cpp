@@ -3,36 +3,9 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <bit>
-#include <clocale>
-#include <cwchar>
 
-namespace agentgpu::ctl::monitor {
+namespace agentgpu::ctl {
 namespace {
-
-struct Glyph {
-  size_t bytes;
-  int width;      // Negative if it must be escaped.
-  uint32_t code;  // 0 for a byte that is not UTF-8.
-};
-
-bool changes_direction(wchar_t code) {
-  return code == 0x061C || code == 0x200E || code == 0x200F || (code >= 0x202A && code <= 0x202E) ||
-         (code >= 0x2066 && code <= 0x2069);
-}
-
-// All output is UTF-8, whatever the user's locale.
-Glyph first_glyph(std::string_view text) {
-  static const locale_t utf8 = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
-  const locale_t before = ::uselocale(utf8);
-  wchar_t code = 0;
-  std::mbstate_t state{};
-  const size_t bytes = std::mbrtowc(&code, text.data(), text.size(), &state);
-  const int width = changes_direction(code) ? -1 : ::wcwidth(code);
-  ::uselocale(before);
-  return bytes == 0 || bytes > text.size() ? Glyph{1, -1, 0}
-                                           : Glyph{bytes, width, std::bit_cast<uint32_t>(code)};
-}
 
 std::string in_units(double number, const std::array<const char*, 5>& units) {
   size_t unit = 0;
@@ -43,44 +16,6 @@ std::string in_units(double number, const std::array<const char*, 5>& units) {
 }
 
 }  // namespace
-
-std::string inert(std::string_view text) {
-  std::string safe;
-  while (!text.empty()) {
-    const Glyph glyph = first_glyph(text);
-    const uint32_t code = glyph.code;
-    if (glyph.width >= 0) {
-      safe += text.substr(0, glyph.bytes);
-    } else if (code == 0) {
-      safe += fmt::format("\\x{:02x}", static_cast<unsigned char>(text.front()));
-    } else {
-      safe += code <= 0xFFFF ? fmt::format("\\u{:04x}", code) : fmt::format("\\U{:08x}", code);
-    }
-    text.remove_prefix(glyph.bytes);
-  }
-  return safe;
-}
-
-size_t width_of(std::string_view text) {
-  size_t width = 0;
-  while (!text.empty()) {
-    const Glyph glyph = first_glyph(text);
-    width += glyph.width;
-    text.remove_prefix(glyph.bytes);
-  }
-  return width;
-}
-
-std::string_view head_of(std::string_view text, size_t width) {
-  size_t end = 0;
-  for (size_t used = 0; end < text.size();) {
-    const Glyph glyph = first_glyph(text.substr(end));
-    used += glyph.width;
-    if (used > width) break;
-    end += glyph.bytes;
-  }
-  return text.substr(0, end);
-}
 
 std::string brief(double number) { return in_units(number, {"", "k", "M", "G"}); }
 
@@ -98,4 +33,4 @@ std::string brief_age(int64_t ns) {
   return fmt::format("{}d{:02}h", s / 86400, s / 3600 % 24);
 }
 
-}  // namespace agentgpu::ctl::monitor
+}  // namespace agentgpu::ctl

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "ctl/commands.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/plan/grouping.hpp"
 #include "ctl/trace/trace.hpp"

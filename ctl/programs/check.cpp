@@ -3,7 +3,7 @@
 
 #include "ctl/commands.hpp"
 #include "ctl/output/json.hpp"
-#include "ctl/output/text.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/programs/source.hpp"
 #include "program/compile.hpp"
 

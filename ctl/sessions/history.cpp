@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include "ctl/monitor/status_page.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/sessions/phrases.hpp"
 #include "shm/protocol.hpp"

@@ -6,7 +6,7 @@
 #include <stdexcept>
 
 #include "ctl/output/decision.hpp"
-#include "ctl/output/text.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/sessions/phrases.hpp"
 #include "program/suggest.hpp"
 

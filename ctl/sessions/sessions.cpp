@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "ctl/output/identity.hpp"
-#include "ctl/output/text.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/sessions/phrases.hpp"
 #include "shm/sharding.hpp"
 

@@ -7,6 +7,7 @@
 #include "core/options.hpp"
 #include "ctl/output/decision.hpp"
 #include "ctl/output/identity.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/sessions/phrases.hpp"
 

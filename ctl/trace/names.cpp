@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/trace/input.hpp"
 #include "ctl/trace/limits.hpp"

@@ -4,6 +4,7 @@
 
 #include <string_view>
 
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
 
 namespace agentgpu::ctl::trace {

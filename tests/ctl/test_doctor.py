@@ -128,7 +128,7 @@ class Daemon(Doctor):
 
     def test_a_path_stays_text(self):
         lines = self.ctl("doctor", "--socket", "a\nok\x1b[2J").splitlines()
-        self.assertEqual(lines[0], r"warning  daemon        none is running at a\nok\x1b[2J")
+        self.assertEqual(lines[0], r"warning  daemon        none is running at a\u000aok\u001b[2J")
         self.assertRegex(lines[1], "^ +-> start it")
         self.assertRegex(lines[-1], r"^0 problems, \d warning")
 
