@@ -1,5 +1,5 @@
 add_library(agentgpu_output STATIC output/json.cpp output/printable.cpp output/text.cpp)
-target_link_libraries(agentgpu_output PUBLIC fmt::fmt PRIVATE Boost::headers nlohmann_json::nlohmann_json)
+target_link_libraries(agentgpu_output PUBLIC fmt::fmt nlohmann_json::nlohmann_json PRIVATE Boost::headers)
 
 add_library(agentgpu_source STATIC programs/source.cpp)
 target_link_libraries(agentgpu_source PRIVATE agentgpu_output agentgpu_program)

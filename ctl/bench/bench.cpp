@@ -5,6 +5,7 @@
 #include <array>
 #include <csignal>
 #include <cstdio>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 
 #include "ctl/bench/workload.hpp"
@@ -84,9 +85,12 @@ int run_bench(const BenchOptions& options) {
   const auto [rate, round_trip] = measure(options);
   const uint64_t events = rate.events + round_trip.events;
   if (options.json) {
-    fmt::print(R"({{"sessions":{},"events":{},"events_per_second":{},"round_trip_ns":{{"p50":{},"p99":{}}}}})"
-               "\n",
-               options.sessions, events, rate.events_per_second(), round_trip.p50_ns, round_trip.p99_ns);
+    const nlohmann::ordered_json object{
+        {"sessions", options.sessions},
+        {"events", events},
+        {"events_per_second", rate.events_per_second()},
+        {"round_trip_ns", {{"p50", round_trip.p50_ns}, {"p99", round_trip.p99_ns}}}};
+    fmt::print("{}\n", object.dump());
   } else {
     fmt::print("sessions           {}\n", options.sessions);
     fmt::print("events             {}\n", events);

@@ -1,8 +1,9 @@
-// Writes JSON on one line, with the keys in the order given.
+// A JSON value that keeps its keys in the order given, and prints as one line that is safe on a terminal.
 #pragma once
 
 #include <concepts>
 #include <cstddef>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,34 +12,32 @@ namespace agentgpu::ctl {
 
 class Json {
  public:
-  static Json object() { return {'{', '}'}; }
-  static Json array() { return {'[', ']'}; }
+  static Json object() { return Json(nlohmann::json::value_t::object); }
+  static Json array() { return Json(nlohmann::json::value_t::array); }
 
   // NOLINTBEGIN(google-explicit-constructor): so that `set` and `push` take plain values.
-  Json(std::string_view text);
-  Json(const std::string& text) : Json(std::string_view(text)) {}
-  Json(const char* text) : Json(std::string_view(text)) {}
-  Json(bool value) : text_(value ? "true" : "false") {}
-  Json(std::integral auto value) : text_(std::to_string(value)) {}
-  Json(double value);
-  Json(std::nullptr_t) : text_("null") {}
+  Json(std::string_view text) : value_(text) {}
+  Json(const std::string& text) : value_(text) {}
+  Json(const char* text) : value_(text) {}
+  Json(std::integral auto value) : value_(value) {}
+  Json(double value) : value_(value) {}
+  Json(std::nullptr_t) {}
   template <typename Value>
   Json(const std::optional<Value>& value) : Json(value ? Json(*value) : Json(nullptr)) {}
   // NOLINTEND(google-explicit-constructor)
 
-  Json& set(std::string_view key, const Json& value) { return append(Json(key).text_ + ": " + value.text_); }
-  Json& push(const Json& value) { return append(value.text_); }
+  Json& set(std::string_view key, Json value);
+  Json& push(Json value);
 
-  [[nodiscard]] const std::string& text() const { return text_; }
+  // Bytes that aren't UTF-8 become U+FFFD.
+  [[nodiscard]] std::string text() const;
   // As a line of standard output.
   void print() const;
 
  private:
-  Json(char open, char close) : text_{open, close} {}
+  explicit Json(nlohmann::json::value_t type) : value_(type) {}
 
-  Json& append(const std::string& item);
-
-  std::string text_;
+  nlohmann::ordered_json value_;
 };
 
 }  // namespace agentgpu::ctl

@@ -95,7 +95,10 @@ void print_history_json(const std::string& key, const core::History& history) {
   Json live_in = Json::array();
   for (const std::string& space : history.live_in) live_in.push(space);
   Json object = Json::object().set("session", key).set("since", timestamp(history.since_wall_ns));
-  object.set("live_in", live_in).set("earlier_steps", history.earlier_steps).set("steps", steps).print();
+  object.set("live_in", live_in)
+      .set("earlier_steps", history.earlier_steps)
+      .set("steps", std::move(steps))
+      .print();
 }
 
 std::string listed(const core::NamedValues& values) {
