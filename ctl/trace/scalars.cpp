@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <chrono>
 #include <cmath>
-#include <ctime>
 
 #include "ctl/trace/input.hpp"
 #include "ctl/trace/limits.hpp"
@@ -68,23 +68,26 @@ std::optional<Wide> from_decimal(std::string_view text) {
 
 std::string_view without_0x(std::string_view text) { return text.substr(text.starts_with("0x") ? 2 : 0); }
 
-// Takes the parts of a date from the front of a text.
+// Reads ISO 8601 as exporters write it. The stream parser of Howard Hinnant's date takes eight times as long,
+// refuses leap seconds, and lets in fields of one digit and zones such as +25:00.
 class DateReader {
  public:
   explicit DateReader(std::string_view text) : text_(text) {}
 
   std::optional<int64_t> nanoseconds() {
-    std::tm date{};
-    date.tm_year = number(4, 1970, 2250, "-") - 1900;
-    date.tm_mon = number(2, 1, 12, "-") - 1;
-    date.tm_mday = number(2, 1, 31, "Tt ");
-    date.tm_hour = number(2, 0, 23, ":");
-    date.tm_min = number(2, 0, 59, ":");
-    date.tm_sec = number(2, 0, 60);
-    const int64_t fraction = fraction_ns();
-    const int64_t zone = zone_s();
+    namespace chrono = std::chrono;
+    const chrono::year year(number(4, 1970, 2250, "-"));
+    const chrono::month month(number(2, 1, 12, "-"));
+    const chrono::day day(number(2, 1, 31, "Tt "));
+    const chrono::hours hours(number(2, 0, 23, ":"));
+    const chrono::minutes minutes(number(2, 0, 59, ":"));
+    const chrono::seconds seconds(number(2, 0, 60));
+    const chrono::nanoseconds fraction(fraction_ns());
+    const chrono::seconds zone(zone_s());
     if (!is_valid_ || !text_.empty()) return std::nullopt;
-    return (timegm(&date) - zone) * kNsPerSecond + fraction;
+    // A day past the month's end counts on into the next month.
+    const auto time = chrono::sys_days(year / month / day) + hours + minutes + seconds + fraction - zone;
+    return time.time_since_epoch().count();
   }
 
  private:

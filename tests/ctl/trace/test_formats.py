@@ -93,6 +93,47 @@ def any_agent_span(span):
     }
 
 
+class Dates(TraceCase):
+    START = "2025-02-28T00:00:00Z"
+
+    def span_until(self, end):
+        return {**console_span(Span(1, 0, 1, chat())), "start_time": self.START, "end_time": end}
+
+    def test_spellings_that_are_read(self):
+        for end, seconds in {
+            "2025-02-28T00:00:01": "1.000000",
+            "2025-02-28t00:00:01z": "1.000000",
+            "2025-02-28 00:00:01,25": "1.250000",
+            "2025-02-28T00:00:01.Z": "1.000000",
+            "2025-02-28T00:00:01.123456000999Z": "1.123456",
+            "2025-02-28T05:30:01+05:30": "1.000000",
+            "2025-02-28T05:30:01+0530": "1.000000",
+            "2025-02-27T19:00:01-05": "1.000000",
+            "2025-02-28T00:00:60Z": "60.000000",
+            "2025-02-30T00:00:00Z": "172800.000000",
+            "2028-03-01T00:00:00Z": "94780800.000000",
+        }.items():
+            with self.subTest(end):
+                self.assertEqual(self.rows(self.span_until(end))[0].split(",")[0], seconds)
+
+    def test_spellings_that_are_refused(self):
+        for end in [
+            "2025-02-28",
+            "2025-02-28T00:01Z",
+            "2025-3-1T0:0:1",
+            "2025-02-32T00:00:00",
+            "2025-02-28T24:00:00",
+            "2025-02-28T00:00:61",
+            "2025-02-28T00:00:01+5:30",
+            "2025-02-28T00:00:01+25:00",
+            "2025-02-28T00:00:01 UTC",
+            "1969-12-31T23:59:59",
+            "2251-01-01T00:00:00",
+        ]:
+            with self.subTest(end):
+                self.assertIn("in ISO 8601", self.refusal(self.save("file", self.span_until(end))))
+
+
 class Spans(TraceCase):
     def test_every_exporter(self):
         tempo_spans = [otlp_span(span, number=int, error="STATUS_CODE_ERROR") for span in RUN]
