@@ -39,7 +39,7 @@ install(FILES systemd/agentgpu.sysusers DESTINATION lib/sysusers.d RENAME agentg
 install(FILES systemd/agentgpu.tmpfiles DESTINATION lib/tmpfiles.d RENAME agentgpu.conf)
 install(FILES systemd/agentgpud.toml DESTINATION ${data})
 
-# Man pages and completions come from the programs' own --help, so they can't go stale.
+# Man pages and completions come from the programs' own options, so they can't go stale.
 install(CODE "
   execute_process(COMMAND_ERROR_IS_FATAL ANY WORKING_DIRECTORY [[${PROJECT_SOURCE_DIR}/packaging]]
     COMMAND python3 -B -m manuals [[${generated}/share]] [[$<TARGET_FILE:agentgpud>]] [[$<TARGET_FILE:agentgpuctl>]])")

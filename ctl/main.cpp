@@ -22,6 +22,7 @@
 #include "ctl/sessions/command.hpp"
 #include "ctl/trace/command.hpp"
 #include "daemon/settings/decimal.hpp"
+#include "daemon/settings/option_tree.hpp"
 #include "program/program.hpp"
 #include "program/suggest.hpp"
 #include "shm/limits.hpp"
@@ -59,6 +60,7 @@ class CommandLine {
 
   // Throws `CLI::ParseError` for wrong usage.
   int run(int argc, char** argv) {
+    if (daemon::print_option_tree_if_asked(app_, argc, argv)) return kDone;
     try {
       app_.parse(argc, argv);
     } catch (const CLI::Success& help_or_version) {

@@ -23,7 +23,8 @@ else()
 endif()
 
 add_library(agentgpu_command STATIC settings/address_space.cpp settings/command.cpp settings/config.cpp settings/flags.cpp)
-target_link_libraries(agentgpu_command PUBLIC agentgpu_daemon PRIVATE CLI11::CLI11 fmt::fmt tomlplusplus::tomlplusplus)
+target_link_libraries(agentgpu_command
+  PUBLIC agentgpu_daemon PRIVATE CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_compile_definitions(agentgpu_command PRIVATE AGENTGPU_VERSION="${PROJECT_VERSION}")
 
 add_executable(agentgpud main.cpp)

@@ -7,6 +7,7 @@
 
 #include "daemon/settings/config.hpp"
 #include "daemon/settings/decimal.hpp"
+#include "daemon/settings/option_tree.hpp"
 #include "shm/duration.hpp"
 
 namespace agentgpu::daemon {
@@ -240,6 +241,7 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
   declare_user_flags(app, options);
   app.footer("Example:\n  agentgpud --state-dir agents.state --programs-dir programs");
   read_numbers_as_decimal(app);
+  if (print_option_tree_if_asked(app, argc, argv)) return 0;
   try {
     app.parse(argc, argv);
   } catch (const CLI::FileError&) {

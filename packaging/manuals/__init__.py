@@ -1,1 +1,1 @@
-"""Makes man pages and shell completions from the --help of CLI11 programs."""
+"""Makes man pages and shell completions from the option trees of CLI11 programs."""

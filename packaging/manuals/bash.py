@@ -6,7 +6,7 @@ from shlex import quote
 from .usage import Argument, Command
 
 # A table's entry lists the words that may come next. "/" stands for any path.
-TEMPLATE = r"""# Made from `@name@ --help`.
+TEMPLATE = r"""# Made from the options of @name@.
 _@name@() {
   local -A options=(@options@
   ) values=(@values@

@@ -33,4 +33,4 @@ def rules(command: Command) -> Iterator[str]:
 def completion(program: Command) -> str:
     start = f"complete -c {program.name}"
     lines = [start + condition(command) + rule for command in program.walk() for rule in rules(command)]
-    return "\n".join([f"# Made from `{program.name} --help`.", f"{start} -f", *lines, ""])
+    return "\n".join([f"# Made from the options of {program.name}.", f"{start} -f", *lines, ""])

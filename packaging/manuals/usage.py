@@ -1,20 +1,12 @@
-"""Reads a program's commands and options from its --help."""
+"""Reads a program's commands and options from the JSON that its --option-tree prints."""
 
+import json
 import re
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-
-COLUMN = 30  # Where CLI11 starts a description.
-LABEL = re.compile(
-    r"""(?P<names>[^\s,]+(?:,\s*-[^\s,]+)*)
-        (?:\ (?!Needs:|Excludes:|REQUIRED)(?P<value>.+?))??
-        (?:(?:=(?=[^A-Z])|\ \[(?!-?\d+\ -\ ))(?P<default>[^\s\]]+)\]?\ ?)?
-        (?P<repeats>\ \.\.\.)?(?:\ REQUIRED)?
-        (?:\ (?P<relations>(?:Needs|Excludes):.*))?""",
-    re.VERBOSE,
-)
+from typing import Any
 
 
 @dataclass
@@ -27,6 +19,7 @@ class Argument:
     choices: list[str]
     bounds: str
     default: str
+    is_required: bool
     repeats: bool
     relations: str
 
@@ -39,16 +32,23 @@ class Argument:
 class Command:
     words: tuple[str, ...]
     summary: str
-    usage: str
-    positionals: list[Argument] = field(default_factory=list)
-    options: list[Argument] = field(default_factory=list)
-    commands: list["Command"] = field(default_factory=list)
-    examples: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    positionals: list[Argument]
+    options: list[Argument]
+    commands: list["Command"]
+    examples: list[str]
+    notes: list[str]
 
     @property
     def name(self) -> str:
         return self.words[-1]
+
+    @property
+    def usage(self) -> str:
+        parts = [*self.words, "[OPTIONS]"]
+        for positional in self.positionals:
+            name = positional.value + "..." * positional.repeats
+            parts.append(name if positional.is_required else f"[{name}]")
+        return " ".join(parts + ["[SUBCOMMAND]"] * bool(self.commands))
 
     def walk(self) -> Iterator["Command"]:
         yield self
@@ -60,51 +60,52 @@ def output_of(program: Path, *arguments: str) -> str:
     return subprocess.check_output([program, *arguments], encoding="utf-8")
 
 
-def entries(lines: list[str]) -> Iterator[tuple[str, str]]:
-    """Each label and its description, which starts on the next line if the label is too long."""
-    for entry in re.split(f"\n(?!{' ' * COLUMN})", "\n".join(lines)):
-        first, *more = entry.split("\n")
-        split = len(first) if more and first[COLUMN - 2 : COLUMN].strip() else COLUMN
-        yield first[:split].strip(), " ".join(" ".join([first[split:], *more]).split())
+def split_type(text: str) -> tuple[str, list[str], str]:
+    """The value's name, its choices and its bounds.
+
+    CLI11 tells of an option's checks only in its type, as in "TEXT:{a,b}" and "UINT:INT in [1 - 9]".
+    """
+    name = re.split(r":(?!\])", text)[0]  # A colon starts a check, except in [HOST:]PORT.
+    choices = re.search(r"\{(.*)\}", text)
+    bounds = re.search(r"\[(\S+) - (\S+)\]", text)
+    return name, choices[1].split(",") if choices else [], f"{bounds[1]} to {bounds[2]}" if bounds else ""
 
 
-def argument(label: str, description: str) -> Argument:
-    parts = LABEL.fullmatch(label)
-    if not parts:
-        raise ValueError(f"cannot read {label!r} in --help")
-    names = re.split(r",\s*", parts["names"])
-    kind = parts["value"] or ""
-    value = re.split(r":(?!\])", kind)[0]  # A colon starts the check, except in [HOST:]PORT.
-    choices = re.search(r"(?<=\{).*(?=\})|^[a-z]+(\|[a-z]+)+$", kind)
-    bounds = re.search(r"\[(\S+) - (\S+)\]", kind)
+def argument_of(option: dict[str, Any]) -> Argument:
+    value, choices, bounds = split_type("" if option["is_flag"] else option["type"])
+    relations = [f"{key.title()}: {' '.join(option[key])}" for key in ("needs", "excludes") if option[key]]
     return Argument(
-        names=names,
-        description=description,
-        value=value if label.startswith("-") else names[0],
-        choices=re.split("[,|]", choices[0]) if choices else [],
-        bounds=f"{bounds[1]} to {bounds[2]}" if bounds else "",
-        default=parts["default"] or "",
-        repeats=bool(parts["repeats"]),
-        relations=parts["relations"] or "",
+        names=option["names"],
+        description=option["description"],
+        value=option["names"][0] if option["is_positional"] else value,
+        choices=choices,
+        bounds=bounds,
+        default="" if option["is_flag"] else option["default"],
+        is_required=option["is_required"],
+        repeats=option["repeats"],
+        relations=" ".join(relations),
     )
 
 
-def read_command(program: Path, *words: str) -> Command:
-    head, *blocks = re.split(r"\n{2,}", output_of(program, *words, "--help").strip())
-    summary, found, usage = head.partition("\nUsage: ")
-    if not found:
-        raise ValueError(f"the --help of {program.name} {' '.join(words)} has no line of usage")
-    command = Command((program.name, *words), " ".join(summary.split()), usage)
-    for block in blocks:
-        heading, *lines = block.split("\n")
-        if heading == "Positionals:":
-            command.positionals += [argument(*entry) for entry in entries(lines)]
-        elif heading == "Subcommands:":
-            command.commands += [read_command(program, *words, name) for name, _ in entries(lines)]
-        elif heading.startswith("Example") and lines:
-            command.examples += [line.removeprefix("  ") for line in lines]
-        elif lines and lines[0].startswith("  -"):
-            command.options += [argument(*entry) for entry in entries(lines)]
+def command_of(tree: dict[str, Any], *parents: str) -> Command:
+    words = (*parents, tree["name"])
+    examples: list[str] = []
+    notes = []
+    for paragraph in filter(None, tree["footer"].strip().split("\n\n")):
+        if paragraph.startswith("Example"):
+            examples += [line.strip() for line in paragraph.splitlines()[1:]]
         else:
-            command.notes.append(block)
-    return command
+            notes.append(paragraph)
+    return Command(
+        words=words,
+        summary=tree["description"],
+        positionals=[argument_of(option) for option in tree["options"] if option["is_positional"]],
+        options=[argument_of(option) for option in tree["options"] if not option["is_positional"]],
+        commands=[command_of(child, *words) for child in tree["commands"]],
+        examples=examples,
+        notes=notes,
+    )
+
+
+def read_command(program: Path) -> Command:
+    return command_of(json.loads(output_of(program, "--option-tree")))

@@ -50,5 +50,5 @@ def function(command: Command) -> str:
 
 
 def completion(program: Command) -> str:
-    head = f"#compdef {program.name}\n# Made from `{program.name} --help`.\n"
+    head = f"#compdef {program.name}\n# Made from the options of {program.name}.\n"
     return "\n".join([head, *map(function, program.walk()), f'_{program.name} "$@"\n'])

@@ -97,9 +97,10 @@ class ManPages(unittest.TestCase):
     def test_text_is_never_a_request(self):
         self.assertEqual(man.text(".so x\n'a \\n µs"), "\\&.so x\n\\(aqa \\en \\[u00B5]s")
 
-    def test_the_defaults_of_later_cli11(self):
-        read = usage.argument("--min-batch UINT:INT in [1 - 1024] [256]  Needs: --policy", "")
-        self.assertEqual((read.value, read.bounds, read.default), ("UINT", "1 to 1024", "256"))
+    def test_checks_are_read_from_the_type(self):
+        self.assertEqual(usage.split_type("UINT:INT in [1 - 1024]"), ("UINT", [], "1 to 1024"))
+        self.assertEqual(usage.split_type("TEXT:{auto,cpu}"), ("TEXT", ["auto", "cpu"], ""))
+        self.assertEqual(usage.split_type("[HOST:]PORT"), ("[HOST:]PORT", [], ""))
 
 
 class Completions:
