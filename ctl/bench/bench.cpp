@@ -9,7 +9,6 @@
 #include <stdexcept>
 
 #include "ctl/bench/workload.hpp"
-#include "shm/limits.hpp"
 
 namespace agentgpu::ctl {
 namespace {
@@ -47,10 +46,8 @@ class DeferredSignals {
   std::array<struct sigaction, kSignals.size()> earlier_{};
 };
 
-void validate(const BenchOptions& options) {
-  if (options.sessions < 1 || options.sessions > limits::kSessions) {
-    throw Error(AGENTGPU_ERROR_INVALID, fmt::format("--sessions must be from 1 to {}", limits::kSessions));
-  }
+// The parser checks the range too, but lets NaN through.
+void check_seconds(const BenchOptions& options) {
   if (const bool in_range = options.seconds >= kSecondsMin && options.seconds <= kSecondsMax; !in_range) {
     throw Error(AGENTGPU_ERROR_INVALID,
                 fmt::format("--seconds must be from {} to {}", kSecondsMin, kSecondsMax));
@@ -81,7 +78,7 @@ Figures measure(const BenchOptions& options) {
 }  // namespace
 
 int run_bench(const BenchOptions& options) {
-  validate(options);
+  check_seconds(options);
   const auto [rate, round_trip] = measure(options);
   const uint64_t events = rate.events + round_trip.events;
   if (options.json) {

@@ -13,8 +13,8 @@ struct BenchOptions {
   bool json = false;
 };
 
-// Prints the figures and returns the exit code. Throws `agentgpu::Error` if there is no daemon or an
-// option is out of range, and `std::runtime_error` if there is no room for the sessions or a decision is
+// Prints the figures and returns the exit code. Throws `agentgpu::Error` if there is no daemon or
+// `seconds` is out of range, and `std::runtime_error` if there is no room for the sessions or a decision is
 // wrong.
 int run_bench(const BenchOptions& options);
 

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kGap = 2;
 constexpr size_t kNameWidthMin = 8;
-// The first column takes spare room up to here. Further apart, the eye loses the row.
+// The first column takes spare room up to here. Wider rows are hard to follow.
 constexpr size_t kStretchWidthMax = 100;
 
 struct Slot {

@@ -44,7 +44,7 @@ def verbatim(lines: list[str]) -> list[str]:
 
 def notes(command: Command) -> Iterator[str]:
     for note in command.notes:
-        yield from verbatim(note.split("\n")) if "\n " in note else (".PP", text(note))
+        yield from (".PP", text(note))
 
 
 def subsection(command: Command, common: list[Argument]) -> Iterator[str]:
