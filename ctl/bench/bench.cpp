@@ -5,10 +5,10 @@
 #include <array>
 #include <csignal>
 #include <cstdio>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 
 #include "ctl/bench/workload.hpp"
-#include "shm/limits.hpp"
 
 namespace agentgpu::ctl {
 namespace {
@@ -46,10 +46,8 @@ class DeferredSignals {
   std::array<struct sigaction, kSignals.size()> earlier_{};
 };
 
-void validate(const BenchOptions& options) {
-  if (options.sessions < 1 || options.sessions > limits::kSessions) {
-    throw Error(AGENTGPU_ERROR_INVALID, fmt::format("--sessions must be from 1 to {}", limits::kSessions));
-  }
+// The parser checks the range too, but lets NaN through.
+void check_seconds(const BenchOptions& options) {
   if (const bool in_range = options.seconds >= kSecondsMin && options.seconds <= kSecondsMax; !in_range) {
     throw Error(AGENTGPU_ERROR_INVALID,
                 fmt::format("--seconds must be from {} to {}", kSecondsMin, kSecondsMax));
@@ -80,13 +78,16 @@ Figures measure(const BenchOptions& options) {
 }  // namespace
 
 int run_bench(const BenchOptions& options) {
-  validate(options);
+  check_seconds(options);
   const auto [rate, round_trip] = measure(options);
   const uint64_t events = rate.events + round_trip.events;
   if (options.json) {
-    fmt::print(R"({{"sessions":{},"events":{},"events_per_second":{},"round_trip_ns":{{"p50":{},"p99":{}}}}})"
-               "\n",
-               options.sessions, events, rate.events_per_second(), round_trip.p50_ns, round_trip.p99_ns);
+    const nlohmann::ordered_json object{
+        {"sessions", options.sessions},
+        {"events", events},
+        {"events_per_second", rate.events_per_second()},
+        {"round_trip_ns", {{"p50", round_trip.p50_ns}, {"p99", round_trip.p99_ns}}}};
+    fmt::print("{}\n", object.dump());
   } else {
     fmt::print("sessions           {}\n", options.sessions);
     fmt::print("events             {}\n", events);

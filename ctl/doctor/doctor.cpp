@@ -7,8 +7,8 @@
 
 #include "ctl/doctor/checks.hpp"
 #include "ctl/output/json.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
-#include "program/suggest.hpp"
 
 namespace agentgpu::ctl {
 namespace doctor {
@@ -37,17 +37,19 @@ void print_as_json(const Findings& findings) {
 
 void print_as_text(const Findings& findings) {
   for (const Finding& finding : findings) {
-    fmt::print("{:<8} {:<13} {}\n", name_of(finding.grade), finding.check, program::escape(finding.text));
-    if (!finding.advice.empty()) fmt::print("{:>22} {}\n", "->", program::escape(finding.advice));
+    fmt::print("{:<8} {:<13} {}\n", name_of(finding.grade), finding.check,
+               printable(finding.text, Escape::kAllInvisible));
+    if (!finding.advice.empty())
+      fmt::print("{:>22} {}\n", "->", printable(finding.advice, Escape::kAllInvisible));
   }
   fmt::print("\n{}, {}\n", counted(count_of(findings, Grade::kProblem), "problem"),
              counted(count_of(findings, Grade::kWarning), "warning"));
 }
 
-Findings examine(const Patient& patient, const DoctorOptions& options) {
+Findings run_checks(const DaemonFacts& facts, const DoctorOptions& options) {
   Findings findings;
   for (const auto check : {check_daemon, check_socket, check_disk, check_host, check_gpu})
-    std::ranges::move(check(patient, options), std::back_inserter(findings));
+    std::ranges::move(check(facts, options), std::back_inserter(findings));
   return findings;
 }
 
@@ -55,7 +57,7 @@ Findings examine(const Patient& patient, const DoctorOptions& options) {
 }  // namespace doctor
 
 int run_doctor(const Options& options, const DoctorOptions& doctor) {
-  const doctor::Findings findings = doctor::examine(doctor::Patient(options.socket), doctor);
+  const doctor::Findings findings = doctor::run_checks(doctor::DaemonFacts(options.socket), doctor);
   if (options.json) {
     doctor::print_as_json(findings);
   } else {

@@ -100,8 +100,9 @@ class Worker {
 };
 
 // Returns how the worker ended.
-inline std::string run_worker(const Study& study, Results& results, const ctl::stage::HeldSignals& signals) {
-  ctl::stage::Child worker([&]() noexcept {
+inline std::string run_worker(const Study& study, Results& results,
+                              const ctl::harness::HeldSignals& signals) {
+  ctl::harness::Child worker([&]() noexcept {
     Worker(study, results).run();
     return EXIT_SUCCESS;
   });
@@ -116,7 +117,7 @@ inline std::string run_worker(const Study& study, Results& results, const ctl::s
 }
 
 // This process must not have used CUDA, which doesn't survive a fork. Throws on a held signal.
-inline void supervise(const Study& study, Results& results, const ctl::stage::HeldSignals& signals) {
+inline void supervise(const Study& study, Results& results, const ctl::harness::HeldSignals& signals) {
   // Each worker but the last drops one mechanism.
   for (size_t workers = 0; workers <= study.entries.size(); ++workers) {
     const std::string ending = run_worker(study, results, signals);
