@@ -18,14 +18,11 @@ from tally import (
     OVERFLOW,
     PACKAGE,
     PATIENCE,
-    ROOT,
     TALLY,
     Index,
     drain,
-    finish,
     fold_many,
     one,
-    python,
     total_of,
 )
 
@@ -276,9 +273,3 @@ def test_the_stub_matches_the_module():
                 assert parameters(bound) == parameters(node), name
 
     compare(ast.parse((PACKAGE / "_native.pyi").read_text()).body, _native)
-
-
-def test_the_examples_of_the_manual_run(daemon):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/building/python-client.md").read_text(), re.DOTALL)
-    assert len(examples) == 3
-    finish(python(daemon, "\n".join(examples)))

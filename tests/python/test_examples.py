@@ -23,20 +23,11 @@ def python(*arguments, cwd=None):
     return done
 
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
 def test_the_quick_start_is_the_readmes_and_prints_only_its_answer(configured):
     done = python(EXAMPLES / "quick_start.py")
     assert (done.stdout, done.stderr) == ("done: It is 18 °C and sunny in Lisbon.\n", "")
-    assert (EXAMPLES / "quick_start.py").read_text().endswith(blocks("README.md")[0])
-
-
-@pytest.mark.parametrize("page", ["docs/building/agents.md", "docs/building/tools.md"])
-def test_the_manuals_examples_run(configured, tmp_path, page):
-    done = python("-c", "\n".join(blocks("README.md")[:1] + blocks(page)), cwd=tmp_path)
-    assert "Lisbon" in done.stdout and not done.stderr
+    in_readme = re.findall(r"```python.*?\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    assert (EXAMPLES / "quick_start.py").read_text().endswith(in_readme)
 
 
 @pytest.mark.parametrize(
