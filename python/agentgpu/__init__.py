@@ -1,4 +1,4 @@
-"""Agents whose every control decision is made, and remembered, by a local daemon."""
+"""Runs LLM agents whose control decisions are made and recorded by a local daemon."""
 
 from agentgpu._native import Batch, Decision
 from agentgpu.agent import Agent

@@ -19,9 +19,23 @@ from agentgpu.tools import Tool, ToolOptions, Toolset
 
 
 class Agent:
-    """It holds no state, so any number of runs can use it at once, from any thread or event loop.
+    """A model with its tools and limits.
 
-    A run with a `key` happens once. Asking for it again goes on from where it was, or gives its result.
+    An agent holds no state, so any number of runs can use it at once, from any thread or event loop.
+
+    Args:
+        model: A model from `agentgpu.models`, or any function from a `Request` to a `Reply`.
+        tools: The functions, agents and MCP servers that the model may call.
+        instructions: The system prompt, or a function that makes it from the run's context.
+        output: The type of the answer, which pydantic validates. By default the answer is plain text.
+        context: The type of the data that each run is given for its instructions, tools and hooks.
+        limits: What each run may use. The default is `Limits()`.
+        approver: A function that answers the tool calls that need approval.
+        before_model: A hook that takes each `Request` and returns the one to send.
+        before_tool: A hook that takes each `ToolCall` before it runs. It returns None to let the call pass,
+            or returns a changed call or changed arguments.
+        name: The name by which `recover` finds the agent's runs, and by which other agents call it.
+        runtime: The daemon and the payload store to use.
     """
 
     def __init__(
@@ -39,13 +53,13 @@ class Agent:
         name: str | None = None,
         runtime: Runtime | None = None,
     ) -> None:
-        """`output` is the type of the answer, and `context` that of the data which each run is given."""
         if not isinstance(tools, Iterable):
             raise InvalidError(f"tools must be a list of functions, not {tools!r}")
         if runtime is not None and not isinstance(runtime, Runtime):
             raise InvalidError(f"runtime must be a Runtime, such as Runtime('a_folder'), not {runtime!r}")
         functions = (one.as_tool() if isinstance(one, Agent) else one for one in tools)
         self.name = name
+        """The name that was given to the agent, if any."""
         self._plan = Plan(
             model,
             functions,
@@ -62,6 +76,7 @@ class Agent:
 
     @property
     def runtime(self) -> Runtime:
+        """The runtime that was given to the agent, or else the process's default runtime."""
         return self._runtime or default_runtime()
 
     def run(
@@ -72,6 +87,17 @@ class Agent:
         history: Sequence[Message] = (),
         **options: Unpack[RunOptions],
     ) -> Result:
+        """Runs the agent on a prompt and waits for the result.
+
+        A run that fails or reaches a limit raises no exception. Check `Result.ok` or `Result.ending`.
+
+        Args:
+            prompt: The user's message, with any images and files.
+            key: A name for the run. A run with a key happens once: a second call with that key continues the
+                run, or returns its stored result.
+            history: Earlier messages, usually the `messages` of an earlier result.
+            **options: The fields of `RunOptions`.
+        """
         run = self._start(prompt, key, history, options, blocking=True)
         try:
             return run.result()
@@ -86,6 +112,7 @@ class Agent:
         history: Sequence[Message] = (),
         **options: Unpack[RunOptions],
     ) -> Result:
+        """The same as `run`, for asyncio."""
         run = self._start(prompt, key, history, options, blocking=False)
         try:
             return await run
@@ -100,7 +127,7 @@ class Agent:
         history: Sequence[Message] = (),
         **options: Unpack[RunOptions],
     ) -> Iterator[Step | Result]:
-        """Each step as it happens, and last the result."""
+        """Runs the agent like `run`. Yields each step as it happens, and then the `Result`."""
         yield from self._start(prompt, key, history, options, blocking=True, is_watched=True)._stream()
 
     async def astream(
@@ -111,6 +138,7 @@ class Agent:
         history: Sequence[Message] = (),
         **options: Unpack[RunOptions],
     ) -> AsyncIterator[Step | Result]:
+        """The same as `stream`, for asyncio."""
         run = self.start(prompt, key=key, history=history, **options)
         try:
             async for step in run:
@@ -127,21 +155,34 @@ class Agent:
         history: Sequence[Message] = (),
         **options: Unpack[RunOptions],
     ) -> Run:
-        """Returns at once. The run uses the caller's event loop if there is one, and else the runtime's."""
+        """Starts a run and returns at once. The arguments are those of `run`.
+
+        The run uses the caller's event loop if there is one, and otherwise the runtime's.
+        """
         return self._start(prompt, key, history, options, blocking=False)
 
     def chat(
         self, *, key: str | None = None, history: Sequence[Message] = (), **options: Unpack[RunOptions]
     ) -> Chat:
-        """A new chat or, if the key names one, that chat. The options are the defaults of its turns."""
+        """Returns a new chat, or the existing chat that has this key.
+
+        The options are the defaults for each of its turns.
+        """
         return Chat(self.runtime, self._plan, None if key is None else _keys.checked(key), history, options)
 
     def recover(self, *keys: str) -> list[Run]:
-        """Goes on with this agent's runs and turns whose process has gone: all, or those with these keys."""
+        """Continues this agent's unfinished runs and chat turns whose process has gone.
+
+        If keys are given, it continues only the runs with those keys.
+        """
         return self.runtime._recover(self._plan, keys)
 
     def as_tool(self, **options: Unpack[ToolOptions]) -> Tool[[str], str]:
-        """For another agent's tools. Each call is a run with this agent's limits, in the caller's runtime."""
+        """Returns a tool with which another agent can hand a task to this one.
+
+        Each call is a run with this agent's limits, in the calling agent's runtime. Either the agent or the
+        options must have a `name`.
+        """
         if not (name := options.get("name") or self.name):
             raise InvalidError("an agent that is a tool needs a `name`")
 

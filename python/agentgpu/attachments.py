@@ -24,8 +24,11 @@ class _Data:
 
     def __init__(self, data: bytes, media_type: str, name: str) -> None:
         self.data = data
+        """The content."""
         self.media_type = media_type
+        """The content's type, such as `image/png` or `application/pdf`."""
         self.name = name
+        """The file's name. It is empty for an image."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self._fields() == other._fields()
@@ -41,7 +44,7 @@ class _Data:
 
 
 class Image(_Data):
-    """A PNG, JPEG, GIF or WebP image, from its bytes or its `Path`."""
+    """A PNG, JPEG, GIF or WebP image, made from its bytes or from a `Path`. A `str` is refused."""
 
     __slots__ = ()
 
@@ -54,7 +57,10 @@ class Image(_Data):
 
 
 class File(_Data):
-    """A document, such as a PDF or a text, from its bytes or its `Path`. Its type follows from its name."""
+    """A document, such as a PDF or a text file, made from its bytes or from a `Path`. A `str` is refused.
+
+    Without a `media_type`, a PDF is recognised by its content, and any other type by the extension of `name`.
+    """
 
     __slots__ = ()
 
@@ -73,6 +79,7 @@ class File(_Data):
 
 
 Attachment: TypeAlias = Image | File
+"""An image or a file that goes with a message."""
 
 
 def _read(source: bytes | os.PathLike[str]) -> bytes:

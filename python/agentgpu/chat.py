@@ -21,10 +21,11 @@ from agentgpu.steps import Step
 
 
 class Chat:
-    """Made by `Agent.chat`. A turn's result has the messages and usage of the whole chat so far.
+    """A conversation of many turns. `Agent.chat` makes one.
 
-    Each turn runs with its caller's context variables, and with this agent's tools, limits and budget.
-    The turns of one key take place one after the other, in any process.
+    A turn's result has the messages and the usage of the whole chat so far. Each turn runs with its caller's
+    context variables, and with the tools, limits and budget of the agent that made this object. Turns with
+    the same key run one after the other, even in different processes.
     """
 
     __slots__ = (
@@ -46,6 +47,7 @@ class Chat:
         self._process = 0
         """Where it took its first turn."""
         self.key = key or _keys.new_run()
+        """The key that was given to the chat, or else a generated one."""
         self._runtime = runtime
         self._plan = plan
         self._options = options
@@ -56,13 +58,20 @@ class Chat:
 
     @property
     def run(self) -> Run | None:
-        """From the first turn on: the steps of the turns, until the chat is closed or one ends early."""
+        """The chat as one `Run`, or None before the first turn.
+
+        It yields the steps of each turn. It ends when the chat is closed, or when a turn does not end as
+        `DONE`.
+        """
         if self._process and self._view is None:
             self._view = _View(self._runtime, self.key, self._turns, self._closing)
         return self._view.run if self._view else None
 
     def say(self, text: Prompt, **options: Unpack[RunOptions]) -> Result:
-        """Waits for the model's answer. After a turn that fails or is cancelled, the chat goes on."""
+        """Sends a user's message, and waits for the result of the turn.
+
+        The chat stays open after a turn that fails or is cancelled.
+        """
         turn = self._say(text, options, blocking=True)
         try:
             return turn.result()
@@ -70,6 +79,7 @@ class Chat:
             turn._leave()
 
     async def asay(self, text: Prompt, **options: Unpack[RunOptions]) -> Result:
+        """The same as `say`, for asyncio."""
         turn = self._say(text, options, blocking=False)
         try:
             return await turn
@@ -77,7 +87,7 @@ class Chat:
             turn._leave()
 
     def stream(self, text: Prompt, **options: Unpack[RunOptions]) -> Iterator[Step | Result]:
-        """Each step of the turn as it happens, and last its result."""
+        """Takes a turn like `say`. Yields each step as it happens, and then the `Result`."""
         steps = self._say(text, options, blocking=True)._stream()
         try:
             yield from dropwhile(lambda step: isinstance(step, UserMessage), steps)
@@ -85,6 +95,7 @@ class Chat:
             steps.close()
 
     async def astream(self, text: Prompt, **options: Unpack[RunOptions]) -> AsyncIterator[Step | Result]:
+        """The same as `stream`, for asyncio."""
         turn = self._say(text, options, blocking=False)
         try:
             is_prompt = True
@@ -96,24 +107,32 @@ class Chat:
             turn._leave()
 
     def resume(self) -> Result | None:
-        """The latest answer, which is waited for if a crash cut its turn short. None for a new chat."""
+        """Returns the result of the latest turn, or None for a new chat.
+
+        If a crash interrupted that turn, it is finished first.
+        """
         with suppress(NoChatError):
             return self._resume(blocking=True).result()
         return None
 
     async def aresume(self) -> Result | None:
+        """The same as `resume`, for asyncio."""
         with suppress(NoChatError):
             return await self._resume(blocking=False)
         return None
 
     def close(self) -> None:
-        """Ends the chat once the model has answered. One with a key that is left open can go on later."""
+        """Waits for the turn under way, and ends the chat. The end of a `with` block does the same.
+
+        To continue a chat later, give it a key and leave it open.
+        """
         closing = self._close()
         if closing._feed.may_block():
             with suppress(NoChatError):
                 closing.result()
 
     async def aclose(self) -> None:
+        """The same as `close`, for asyncio."""
         with suppress(NoChatError):
             await self._close()
 

@@ -1,4 +1,4 @@
-"""The low level: programs, sessions, events and decisions, one at a time or in batches."""
+"""The low-level client, which sends events to sessions of any program and reads their decisions."""
 
 import asyncio
 import atexit
@@ -26,7 +26,8 @@ SLEEP_SECONDS_MAX = 86_400.0  # poll(2) counts milliseconds in 32 bits.
 class Client(Connection):
     """A connection to a daemon. Each input gets one decision, which `poll` or `wait` returns.
 
-    Without a `socket` it uses the process's default daemon, which may be a private one.
+    Without a `socket`, it uses the daemon at `$AGENTGPU_SOCKET` or at the default socket, or else starts a
+    private one. Threads may share a client.
     """
 
     def __init__(self, socket: str | os.PathLike[str] | Daemon | None = None) -> None:
@@ -37,12 +38,14 @@ class Client(Connection):
         self._bells: set[_Bell] = set()
         self._daemon.connect(super().__init__)
         self.socket = self._daemon.socket
+        """The path of the daemon's socket."""
         _clients.add(self)
 
     def load(self, source: str | os.PathLike[str]) -> tuple[str, int]:
         """Loads a program, and returns its name and version.
 
-        A str with a line break is the program's text. Any other is a preset's name, or else a path.
+        `source` is the name of a preset, the path of a file, or the program's text. A `str` counts as the
+        text if it contains a line break.
         """
         if isinstance(source, str) and "\n" in source:
             return self._daemon.load("<text>", source)
@@ -51,11 +54,14 @@ class Client(Connection):
         return self._daemon.load(os.fspath(source), _read_program(os.fspath(source)))
 
     def sessions(self, ownerless: bool = False) -> list[Listed]:
-        """The sessions of this user's namespace, in no order."""
+        """Lists the sessions of this user's namespace, in no particular order.
+
+        With `ownerless`, it lists only those that no client owns.
+        """
         return self._daemon.connect(lambda socket: _native.sessions(socket, ownerless))
 
     def wait(self, timeout: float | None = None) -> Batch:
-        """Sleeps until there are decisions. The batch is empty if `timeout` seconds pass first."""
+        """Waits for decisions and returns them. The batch is empty if `timeout` seconds pass first."""
         deadline = _deadline_after(timeout)
         while not (batch := self.poll()) and (seconds := _seconds_until(deadline)) > 0:
             if self.arm():
@@ -64,7 +70,7 @@ class Client(Connection):
         return batch
 
     async def async_wait(self, timeout: float | None = None) -> Batch:
-        """`wait` for asyncio. Cancelling it loses no decision."""
+        """The same as `wait`, for asyncio. Cancelling it loses no decision."""
         deadline = _deadline_after(timeout)
         await asyncio.sleep(0)  # A client that is never idle must not starve the other tasks.
         while not (batch := self.poll()) and (seconds := _seconds_until(deadline)) > 0:
@@ -76,7 +82,11 @@ class Client(Connection):
         return batch
 
     def disconnect(self) -> None:
-        """Sends what still waits for the ring, and leaves. Whoever is in `wait` gets a `ClosedError`."""
+        """Sends the backlog and closes the connection. The end of a `with` block does the same.
+
+        The sessions go on, and unread decisions are dropped. A thread or task that is in `wait` gets a
+        `ClosedError`.
+        """
         try:
             super().disconnect()
         finally:

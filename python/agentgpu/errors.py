@@ -1,12 +1,12 @@
-"""What the package raises, and what models and tools raise to tell it how they failed."""
+"""The exceptions that the package raises, and those that models and tools raise to report a failure."""
 
 
 class Error(Exception):
-    """The base of all that agentgpu raises."""
+    """The base class of the exceptions that agentgpu raises."""
 
 
 class InvalidError(Error, ValueError):
-    """A key, name, value or program can't be used."""
+    """An argument cannot be used, such as a bad key, name, value or program."""
 
 
 class NoDaemonError(Error):
@@ -14,15 +14,15 @@ class NoDaemonError(Error):
 
 
 class VersionError(Error):
-    """The daemon or the store was made by a release that this one can't work with."""
+    """The daemon or the store belongs to a release that this one cannot work with."""
 
 
 class FullError(Error):
-    """A limit or a quota is reached."""
+    """The client's backlog is full, or the daemon has reached a limit or a quota."""
 
 
 class ClosedError(Error):
-    """No daemon will serve this connection again."""
+    """The client or the runtime has been closed, or no daemon will serve it again."""
 
 
 class StoreError(Error):
@@ -30,25 +30,33 @@ class StoreError(Error):
 
 
 class RunError(Error):
-    """This process can't carry out the run that a key names."""
+    """This process cannot carry out the run with that key.
+
+    For example, the key was used with another prompt, or another process is carrying the run out.
+    """
 
 
 class ModelError(Exception):
-    """Raised by a model. If `retry` is true the daemon may call it again, after `retry_after` s or more."""
+    """A model raises this to report a failed call."""
 
     def __init__(self, message: str, *, retry: bool = True, retry_after: float = 0.0) -> None:
         super().__init__(message)
         self.retry = retry
+        """Whether the call may be tried again. If not, the run ends as `FAILED`."""
         self.retry_after = retry_after
+        """The least number of seconds to wait before the next attempt."""
 
 
 class ToolError(Exception):
-    """Raised by a tool whose failure is final. The model is shown the message."""
+    """A tool raises this for a failure that no retry would fix. The model is shown the message."""
 
 
 class TryAgainError(Exception):
-    """Raised by a tool that has had no effect, and so may run again even if it isn't safe to repeat."""
+    """A tool raises this if the attempt had no effect. It may then run again, even if it is not safe to
+    repeat.
+    """
 
     def __init__(self, message: str, *, retry_after: float = 0.0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+        """The least number of seconds to wait before the next attempt."""

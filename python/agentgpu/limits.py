@@ -1,4 +1,4 @@
-"""What an agent may use, alone or together with others."""
+"""Limits on one run, and budgets that several runs share."""
 
 from dataclasses import KW_ONLY, InitVar, asdict, dataclass, replace
 from typing import Any, Self
@@ -13,18 +13,24 @@ _COPIES_MAX = 256
 
 @dataclass(frozen=True)
 class Budget:
-    """Tokens or money that all runs which name this budget share, in any process of one daemon.
+    """An amount of tokens or money that runs share, in any process that uses the same daemon.
 
-    Each model call first reserves `reserve`, and is then settled to its real use. The reservation of a
-    process that died lapses after `hold` seconds, or up to twice that.
+    Give either `tokens` or `cost`. Each model call reserves part of the budget before it starts, and is
+    charged what it really used when it ends.
     """
 
     name: str
+    """Runs that use the same name share the budget."""
     _: KW_ONLY
     reserve: float
+    """The amount that each model call reserves. Make it the most that one call can use."""
     tokens: int | None = None
+    """The total, for a budget of tokens."""
     cost: float | None = None
+    """The total, for a budget of money."""
     hold: float = 600.0
+    """The reservation of a process that has died is released after this many seconds, or up to twice as many.
+    """
 
     def __post_init__(self) -> None:
         if (self.tokens is None) == (self.cost is None):
@@ -52,35 +58,51 @@ class Budget:
 
 @dataclass(frozen=True)
 class Balance:
-    """A budget at one moment, in its own unit."""
+    """The state of a budget at one moment, in tokens or in money."""
 
     spent: float
+    """The amount that has been charged."""
     reserved: float
+    """The amount that model calls have reserved, and that has not been charged or released yet."""
     free: float
+    """The amount that is left for further calls."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The daemon checks these before each call. Times are in seconds, and None is no limit."""
+    """What a run may use. The daemon checks the limits before each call.
+
+    Times are in seconds, and None means no limit.
+    """
 
     steps: int | None = 50
-    """Model replies in one turn. The other budgets are for the whole run or chat."""
+    """The most model replies in one run, or in one turn of a chat."""
     tool_calls: int | None = None
+    """The most tool calls in the whole run or chat."""
     tokens: int | None = 1_000_000
+    """The most input and output tokens in the whole run or chat. The last reply can go past it."""
     cost: float | None = None
+    """The most that the whole run or chat may cost. The model needs a price. The last reply can go past it.
+    """
     time: float | None = None
+    """The most time from the start of the run or chat, including every wait."""
     shared: Budget | None = None
+    """A budget that this run shares with others."""
     repeats: int | None = 3
-    """Replies in a row that repeat a cycle of up to 8 replies' tool calls, with no new results."""
+    """The most replies in a row that repeat earlier tool calls and get no new results.
+
+    Cycles of up to 8 replies are detected.
+    """
     parallel: int = 128
-    """Tool calls in one reply; at most 256."""
+    """The most tool calls in one reply. It can be up to 256."""
     wrap_up: bool = False
-    """At a limit, give the model one last call, without tools, to answer with what it has."""
+    """Whether the model gets one last call at a limit, without tools, to answer with what it has."""
     attempts: int | None = 5
-    """Tries of one model call."""
+    """How many times one model call is tried."""
     backoff: float = 0.5
-    """The first wait before a model or tool is tried again. It doubles each time."""
+    """The wait before the first retry of a model or a tool. It doubles with each retry."""
     model_timeout: float | None = 600.0
+    """The time allowed for each attempt of a model call."""
 
     _named: InitVar[dict[str, Any] | None] = None
     """Those that were named, with their values. `replace` names all, and passes this on too."""

@@ -20,7 +20,24 @@ _PREFIX = re.compile(r"[A-Za-z0-9_-]{0,32}")
 
 
 class MCP(Toolset):
-    """Put it among an agent's tools. It connects when a run first needs it, and all runs share that."""
+    """The tools of an MCP server. Put it among an agent's tools.
+
+    Give either a `url` or a `command`. It connects when a run first needs it, and all runs share that
+    connection. `only`, `exclude` and `per_tool` use the server's own names for its tools.
+
+    Args:
+        url: The address of a server that speaks streamable HTTP.
+        headers: HTTP headers to send to that server.
+        command: A program and its arguments, to run as a server over standard input and output.
+        env: Environment variables for that program.
+        cwd: The working folder of that program.
+        prefix: A text to put before the name of each tool.
+        only: The tools to offer to the model. By default, all are offered.
+        exclude: The tools to leave out.
+        per_tool: Options for single tools, by name. They override `options`.
+        trust_hints: Whether a tool is safe to repeat if the server calls it read-only or idempotent.
+        **options: The fields of `ToolOptions`, for all of the server's tools.
+    """
 
     def __init__(
         self,
@@ -37,7 +54,6 @@ class MCP(Toolset):
         trust_hints: bool = False,
         **options: Unpack[ToolOptions],
     ) -> None:
-        """`only`, `exclude` and `per_tool` take the server's own names. `options` are for all its tools."""
         try:
             from agentgpu._tools.mcp import server, transports
         except ImportError as error:
@@ -67,7 +83,7 @@ class MCP(Toolset):
         weakref.finalize(self, self._server.start_closing).atexit = False
 
     def close(self) -> None:
-        """Ends the connection for good, and waits for a server that is our child process to end."""
+        """Closes the connection for good. If the server is a child process, this waits for it to end."""
         self._server.close()
 
     def __enter__(self) -> Self:

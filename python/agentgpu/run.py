@@ -25,10 +25,15 @@ class _Source(Protocol):
 
 
 class Run:
-    """Iterate over it for its steps, from the first; wait for it with `result()` or `await`. Thread-safe."""
+    """A run that has been started. `Agent.start` and `Agent.recover` return these.
+
+    Iterate over it with `for` or `async for` to get its steps, starting with the first. Call `result()` or
+    `await` it to get its result. Any thread may use it.
+    """
 
     def __init__(self, source: _Source) -> None:
         self.key = source.key
+        """The key that was given to the run, or else a generated one."""
         self._source = source
         self._feed = source.feed
         self._process = os.getpid()
@@ -38,10 +43,14 @@ class Run:
 
     @property
     def done(self) -> bool:
+        """Whether the run has ended."""
         return self._feed.outcome is not None
 
     def result(self, timeout: float | None = None) -> Result:
-        """Raises TimeoutError after `timeout` seconds, and the run goes on."""
+        """Waits for the run to end, and returns its result.
+
+        If `timeout` seconds pass first, this raises `TimeoutError` and the run goes on.
+        """
         self._notice_if_abandoned()
         self._feed.wait(timeout=timeout)
         return self._feed.result()
@@ -76,12 +85,12 @@ class Run:
         self._feed.result()
 
     def cancel(self) -> None:
-        """Returns at once. The run ends as CANCELLED, unless it has ended already."""
+        """Cancels the run and returns at once. The run ends as `CANCELLED`, unless it has already ended."""
         if not self.done and self._process == os.getpid():
             self._source.cancel()
 
     def send(self, text: str) -> bool:
-        """Adds a user's message, which the model's next call sees. False if the run has ended."""
+        """Adds a user's message, which the next model call sees. Returns False if the run has ended."""
         return not self.done and self._source.send(text)
 
     def _notice_if_abandoned(self) -> None:

@@ -1,4 +1,4 @@
-"""A daemon with its payloads, and the runs that this process carries out with them."""
+"""The runtime, which connects the runs of this process to a daemon and a payload store."""
 
 import asyncio
 import atexit
@@ -37,19 +37,27 @@ _OWN_STORE_NOTICE = (
 
 @dataclass(frozen=True, slots=True)
 class Stranded:
-    """A run or a turn that has no process, and that no agent of this process could take."""
+    """An unfinished run or turn whose process has gone, and that no agent of this process can recover."""
 
     key: str
+    """The key of the run or chat."""
     agent: str
+    """The name under which its agent was recorded."""
     budget: str | None
-    """The name of its shared budget."""
+    """The name of its shared budget, if it has one."""
 
 
 class Runtime:
-    """Uses the daemon at `socket` or $AGENTGPU_SOCKET, and otherwise starts one that ends with the program.
+    """The daemon and the payload store that agents use.
 
-    With a `folder`, runs outlast a crash, and other processes that name the folder can reach them.
-    One that is dropped closes itself once its runs have ended.
+    If it finds no daemon, it starts a private one that ends with the program. A runtime that is no longer
+    referenced closes itself once its runs have ended.
+
+    Args:
+        folder: A state folder. With one, runs survive a crash, and other processes that name the same folder
+            can reach them.
+        socket: The socket of a running daemon. The default is `$AGENTGPU_SOCKET`.
+        store: A payload store to use in place of the daemon's own.
     """
 
     def __init__(
@@ -71,42 +79,51 @@ class Runtime:
 
     @property
     def socket(self) -> str:
+        """The path of the daemon's socket."""
         return self._executor.daemon.socket
 
     @property
     def store(self) -> Store:
+        """The payload store that holds the runs' messages and results."""
         return self._executor.store
 
     def approvals(self, key: str | None = None) -> list[Approval]:
-        """The tool calls that wait for an answer, in any process: those of one run, or all."""
+        """Lists the tool calls that wait for approval, in any process. A key selects one run's."""
         found = self._control.approvals() if key is None else self._control.approvals_of(key)
         return [Approval(one["id"], one["key"], one["tool"], one["arguments"], self) for one in found]
 
     def approve(
         self, approval_id: str, *, arguments: Mapping[str, Any] | None = None, by: str | None = None
     ) -> bool:
-        """False if no such call is waiting. See `Approval.approve`."""
+        """Approves a tool call by its id, as `Approval.approve` does. Returns False if it is not waiting."""
         return verdicts.approve(self._control, approval_id, arguments, by)
 
     def deny(self, approval_id: str, reason: str = "", *, by: str | None = None) -> bool:
+        """Denies a tool call by its id, as `Approval.deny` does. Returns False if it is not waiting."""
         return verdicts.deny(self._control, approval_id, reason, by)
 
     def send(self, key: str, text: str) -> bool:
-        """Adds a user's message to a run or a chat. False if none with that key is under way or open."""
+        """Adds a user's message to a run or a chat. Returns False if no run or open chat has that key."""
         return self._control.send(key, text)
 
     def cancel(self, key: str) -> bool:
-        """False if no run or turn with that key is under way."""
+        """Cancels a run or a turn in any process. Returns False if none with that key is under way."""
         return self._control.tell(key, "cancel")
 
     def forget(self, key: str) -> bool:
-        """Drops a run that has ended or has no process, and frees its key. False if there is none."""
+        """Deletes a run with its messages, so that its key can be used again.
+
+        The run must have ended, or its process must have gone. Returns False if no run has that key.
+        """
         self._executor.drop_dead_links()
         self._executor.recent_chats.take(key)
         return self._control.forget(key)
 
     def stranded(self) -> list[Stranded]:
-        """What `Agent.recover` leaves to nobody, as after a change of an agent's name or budget."""
+        """Lists the unfinished runs that no agent of this process can recover.
+
+        This happens when an agent's name or shared budget has changed since the run began.
+        """
         self._executor.drop_dead_links()
         return [
             Stranded(one.key, one.begun["agent"], _keys.budget_name(one.begun.get("budget")))
@@ -114,12 +131,17 @@ class Runtime:
         ]
 
     def balance(self, budget: Budget) -> Balance:
+        """Returns how much of a shared budget is spent, reserved and free."""
         units = self._control.spent_and_held(budget._key)
         amounts = (*units, max(budget._vars["total"] - sum(units), 0))
         return Balance(*(map(cost_of, amounts) if budget.tokens is None else amounts))
 
     def close(self) -> None:
-        """Runs that are under way raise ClosedError. A durable daemon keeps them for `Agent.recover`."""
+        """Closes the runtime. The end of a `with` block does the same.
+
+        Runs that are under way raise `ClosedError`. A daemon with a state folder keeps them for
+        `Agent.recover`.
+        """
         _close(self._executor)
 
     def __enter__(self) -> Self:
@@ -254,7 +276,7 @@ _default_locks: dict[int, threading.Lock] = {}
 
 
 def default_runtime() -> Runtime:
-    """The runtime of agents that were given none."""
+    """Returns the runtime that agents use if they were not given one."""
     global _default  # noqa: PLW0603
     if _default is None or _default._executor.is_closed:
         with _default_locks.setdefault(os.getpid(), threading.Lock()):

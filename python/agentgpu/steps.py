@@ -1,4 +1,4 @@
-"""What a run's stream gives, besides the messages themselves."""
+"""The steps that a run's stream yields besides its messages."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,9 +17,13 @@ class _Answerer(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
-    """A piece of the reply being written. A `Retry` of the model voids those since the last reply."""
+    """A piece of the reply that the model is writing.
+
+    If a `Retry` of the model follows, discard the pieces that came since the last `Reply`.
+    """
 
     text: str
+    """The text to append."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,31 +31,43 @@ class Retry:
     """An attempt has failed, and the daemon will ask for another."""
 
     call: ToolCall | None
-    """None for the model."""
+    """The tool call that failed, or None if the model failed."""
     cause: str
+    """What went wrong."""
 
 
 @dataclass(frozen=True, slots=True)
 class Approval:
-    """A tool call that waits for a yes or a no. Of two answers, the first counts and the other gets False."""
+    """A tool call that waits to be approved or denied. Only the first answer counts."""
 
     id: str
+    """Identifies the call for `Runtime.approve` and `Runtime.deny`. It stays the same after a crash."""
     key: str
-    """The run's. For a sub-agent's call it is that of the outermost run."""
+    """The key of the run. For a sub-agent's call, it is the key of the outermost run."""
     tool: str
+    """The name of the tool."""
     arguments: Mapping[str, Any]
-    """As JSON, and as the tool will get them: converted, and with their defaults."""
+    """The arguments that the tool will get, as JSON. They are validated, and include the defaults."""
     _runtime: _Answerer = field(repr=False, compare=False)
 
     def approve(self, *, arguments: Mapping[str, Any] | None = None, by: str | None = None) -> bool:
-        """`arguments` replace those of the same names. `by` is kept as the result's `answered_by`."""
+        """Lets the tool run. Returns False if the call is no longer waiting.
+
+        `arguments` replace the call's arguments of the same names. `by` is stored as the result's
+        `answered_by`.
+        """
         return self._runtime.approve(self.id, arguments=arguments, by=by)
 
     def deny(self, reason: str = "", *, by: str | None = None) -> bool:
-        """The model is shown the reason."""
+        """Refuses the call, and shows the model the reason. Returns False if the call is no longer waiting.
+
+        `by` is stored as the result's `answered_by`.
+        """
         return self._runtime.deny(self.id, reason, by=by)
 
 
 Step: TypeAlias = Message | TextDelta | Retry | Approval
+"""Anything that a run's stream yields before its result."""
 
 Approver: TypeAlias = Callable[[Approval], bool | Awaitable[bool]]
+"""A function, plain or async, that answers approvals. Only `True` approves."""

@@ -1,4 +1,4 @@
-"""Stores for `Runtime(store=...)`, in place of the daemon's own."""
+"""Payload stores for `Runtime(store=...)`, which replace the daemon's own."""
 
 import os
 import sqlite3
@@ -19,29 +19,42 @@ Payload: TypeAlias = tuple[str, str, bytes]
 
 @runtime_checkable
 class Store(Protocol):
-    """Its methods are called from any thread. What one has written when it returns must outlast a crash."""
+    """What a payload store of your own must provide.
+
+    Its methods are called from any thread. Once a method has returned, what it wrote must survive a crash.
+    """
 
     @property
     def blocks(self) -> bool:
-        """True if a write waits for a disk or a network. Writes are then grouped, on another thread."""
+        """True if a write waits for a disk or a network. Writes are then batched on another thread."""
 
     def write(
         self, payloads: Sequence[Payload], forget: Sequence[str] = (), defaults: Sequence[Payload] = ()
     ) -> None:
-        """Stores `defaults` as `add` does, then each payload over any of its name. Then drops `forget`."""
+        """Writes a batch, in three steps.
+
+        First it stores each of `defaults`, unless that key and name exist. Then it stores each of `payloads`,
+        replacing what is there. Last it deletes all payloads of the keys in `forget`.
+        """
 
     def add(self, key: str, name: str, data: bytes) -> bool:
-        """Stores a payload, unless there is one of that name: of two processes that try, one gets False."""
+        """Stores a payload unless that key and name exist, and returns whether it did.
 
-    def read(self, key: str, name: str) -> bytes | None: ...
+        If two processes try at once, exactly one must succeed.
+        """
 
-    def read_all(self, key: str) -> dict[str, bytes]: ...
+    def read(self, key: str, name: str) -> bytes | None:
+        """Returns one payload, or None if it does not exist."""
+
+    def read_all(self, key: str) -> dict[str, bytes]:
+        """Returns all payloads of a key, by name."""
 
 
 class MemoryStore:
-    """For a daemon that ends with this process: nothing could use what was stored after that."""
+    """A `Store` in this process's memory. It suits a daemon that ends with the process."""
 
     blocks = False
+    """Writes never wait."""
 
     def __init__(self) -> None:
         self._keys: dict[str, dict[str, bytes]] = {}
@@ -49,6 +62,7 @@ class MemoryStore:
     def write(
         self, payloads: Sequence[Payload], forget: Sequence[str] = (), defaults: Sequence[Payload] = ()
     ) -> None:
+        """Writes a batch, as `Store.write` describes."""
         for payload in defaults:
             self.add(*payload)
         for payload in payloads:
@@ -57,6 +71,7 @@ class MemoryStore:
             self._keys.pop(key, None)
 
     def add(self, key: str, name: str, data: bytes) -> bool:
+        """Stores a payload unless that key and name exist, and returns whether it did."""
         with _adding:
             is_free = self.read(key, name) is None
             if is_free:
@@ -64,9 +79,11 @@ class MemoryStore:
             return is_free
 
     def read(self, key: str, name: str) -> bytes | None:
+        """Returns one payload, or None if it does not exist."""
         return self._keys.get(key, {}).get(name)
 
     def read_all(self, key: str) -> dict[str, bytes]:
+        """Returns all payloads of a key, by name."""
         return self._keys.get(key, {}).copy()
 
     def _put(self, key: str, name: str, data: bytes) -> None:
@@ -91,9 +108,10 @@ def _delete(keys: int) -> str:
 
 
 class SqliteStore:
-    """Payloads in one SQLite file, which processes can share."""
+    """A `Store` in one SQLite file, which several processes can share."""
 
     blocks = True
+    """Writes wait for the disk."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.abspath(path)
@@ -107,6 +125,7 @@ class SqliteStore:
     def write(
         self, payloads: Sequence[Payload], forget: Sequence[str] = (), defaults: Sequence[Payload] = ()
     ) -> None:
+        """Writes a batch in one transaction, as `Store.write` describes."""
         with self._using("write to") as database, database:
             database.execute("BEGIN IMMEDIATE")
             for conflict, group in ("IGNORE", defaults), ("REPLACE", payloads):
@@ -118,18 +137,21 @@ class SqliteStore:
                 database.execute(_delete(len(keys)), keys)
 
     def add(self, key: str, name: str, data: bytes) -> bool:
+        """Stores a payload unless that key and name exist, and returns whether it did."""
         with self._using("write to") as database:
             return database.execute(_insert("IGNORE", 1), (key, name, data)).rowcount > 0
 
     def read(self, key: str, name: str) -> bytes | None:
+        """Returns one payload, or None if it does not exist."""
         rows = self._select("SELECT data FROM payloads WHERE key = ? AND name = ?", key, name)
         return rows[0][0] if rows else None
 
     def read_all(self, key: str) -> dict[str, bytes]:
+        """Returns all payloads of a key, by name."""
         return dict(self._select("SELECT name, data FROM payloads WHERE key = ?", key))
 
     def close(self) -> None:
-        """Until its next use."""
+        """Closes the file. The next use of the store opens it again."""
         with self._lock:
             if self._database is not None:
                 self._database.close()

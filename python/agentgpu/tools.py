@@ -25,23 +25,34 @@ _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # What the providers accept.
 
 
 class ToolOptions(TypedDict, total=False):
+    """The keyword arguments of `tool`, `Tool`, `Agent.as_tool` and `MCP`."""
+
     name: str
+    """The name that the model sees. The default is the function's name."""
     description: str
+    """The description that the model sees. The default is the function's docstring."""
     parameters: Mapping[str, Any]
     """A JSON Schema to show the model, in place of the one made from the type hints."""
     safe_to_repeat: bool
-    """It may run again after an error, a timeout or a crash."""
+    """Whether the tool may run again after an exception, a timeout or a crash. The default is False."""
     needs_approval: bool | Callable[..., bool | Awaitable[bool]]
-    """A function names the tool's parameters that it wants, as in `lambda euros: euros > 100`."""
+    """Whether a call waits for approval. The default is False.
+
+    A function decides for each call. It takes any of the tool's parameters by name, as in `lambda euros:
+    euros > 100`.
+    """
     polling: bool
-    """Calling it again and again with the same arguments is no loop."""
+    """If True, repeated calls with the same arguments do not count towards `Limits.repeats`."""
     timeout: float | None
+    """The seconds allowed for each attempt. The default is 300, and None means no limit."""
     attempts: int
+    """How many times a call is tried, if it may be tried again. The default is 3."""
     approval_timeout: float | None
+    """The seconds to wait for approval. By default there is no limit."""
 
 
 class Tool(Generic[_P, _R]):
-    """A function, and how the daemon is to treat its calls. It can still be called directly."""
+    """A function together with its options as a tool. It can still be called like the function."""
 
     def __init__(self, function: Callable[_P, _R], **options: Unpack[ToolOptions]) -> None:
         if not callable(function):
@@ -63,6 +74,7 @@ class Tool(Generic[_P, _R]):
         # For `inspect`, and for `functools.wraps` to copy.
         self.__wrapped__, self.__name__, self.__doc__ = function, name, callables.docstring(function)
         self.function = function
+        """The function that the tool runs."""
         self._options: ToolOptions = options
         self._signature = derived = self._derive_signature()
         if "parameters" in options:
@@ -70,6 +82,7 @@ class Tool(Generic[_P, _R]):
         else:
             description, parameters = derived.description, derived.schema
         self.schema = ToolSchema(name, options.get("description", description), parameters)
+        """What the model is told about the tool."""
         self._schema_of_hints = derived.schema
         self._has_sets = any(one.get("uniqueItems") for one in schemas.walk(derived.schema))
         self._wants_context = bool(derived.contexts)
@@ -134,7 +147,7 @@ class Tool(Generic[_P, _R]):
 
 
 class Toolset(ABC):
-    """Tools that are known only when a run asks for them, such as those of a server."""
+    """The base class of `MCP`. It stands for tools that are known only when a run starts."""
 
     @abstractmethod
     async def _list(self) -> Sequence[Tool[..., Any]]:
@@ -146,7 +159,11 @@ def tool(function: Callable[_P, _R], /, **options: Unpack[ToolOptions]) -> Tool[
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[_P, _R]], Tool[_P, _R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
-    """Gives a function options, as `@tool(safe_to_repeat=True)` or `tool(function, needs_approval=True)`."""
+    """Makes a tool with options from a function.
+
+    Use it as a decorator, `@tool(safe_to_repeat=True)`, or call it, `tool(function, needs_approval=True)`. A
+    function that needs no options can be given to an agent as it is.
+    """
     if function is None:
         return functools.partial(tool, **options)
     return (

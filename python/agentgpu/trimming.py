@@ -1,4 +1,4 @@
-"""Keeps a long conversation within a model's context."""
+"""Keeps a long conversation within a model's context window."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,9 +14,10 @@ _RESULT_TOKENS_MIN = 50
 
 
 def trim(tokens: int) -> Callable[[Request], Request]:
-    """A `before_model` hook that leaves out the oldest messages, to keep a request within about `tokens`.
+    """Returns a `before_model` hook that keeps each request within about `tokens` tokens.
 
-    The instructions, the tools, what the user has said since the last answer, and the last reply always stay.
+    The hook leaves out the oldest messages. It always keeps the instructions, the tools, the last reply, and
+    what the user has said since the last answer.
     """
     count("tokens", tokens, least=1)
 

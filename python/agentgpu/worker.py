@@ -25,29 +25,47 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """One copy of a call."""
+    """One copy of a call, which a worker's handler carries out."""
 
-    key: str  # The session's.
+    key: str
+    """The key of the session that made the call."""
     program: str
+    """The name of the session's program."""
     effect: str
+    """The name of the work that the call asks for."""
     args: dict[str, int]
+    """The call's arguments."""
     index: int
+    """Which copy of the call this is, counted from 0."""
     count: int
-    redelivered: bool  # A worker that has gone held it, and may have done some or all of it.
-    idempotency_key: str  # The same for each delivery of this copy, and for no other work.
+    """How many copies the call has."""
+    redelivered: bool
+    """True if a worker that has gone held this copy. It may have done some or all of the work."""
+    idempotency_key: str
+    """A text that is the same for each delivery of this copy, and differs for any other work."""
 
 
-# An event, alone or with its fields.
 Answer: TypeAlias = str | tuple[str, Mapping[str, SupportsIndex]]
+"""What a handler returns: the name of an event, alone or with its fields."""
 Handler: TypeAlias = Callable[[Work], Answer | Awaitable[Answer]]
+"""A function that carries out work. A plain one runs in a thread, and an async one on the worker's event
+loop.
+"""
 
 
 class Worker:
-    """Serves `queue` with `handler`, on up to `capacity` copies at once. A plain handler runs in threads.
+    """Carries out the calls that programs send to a queue.
 
-    If the handler raises, the copy is answered with the event `failure`. Without one, the worker stops as by
-    `stop`, the copy goes to another worker, and `run` raises the exception. So it does when the program
+    If the handler raises an exception and there is no `failure` event, the worker stops, the copy goes to
+    another worker, and `run` raises the exception. The worker also stops, and `run` raises, if the program
     refuses or ignores an answer.
+
+    Args:
+        queue: The name of the queue.
+        handler: The function that is called for each copy of a call.
+        capacity: How many copies the worker handles at once.
+        failure: The event to answer with if the handler raises an exception.
+        socket: The daemon's socket, as for `Client`.
     """
 
     def __init__(
@@ -74,11 +92,11 @@ class Worker:
         self._error: BaseException | None = None
 
     def run(self) -> None:
-        """Serves until `stop`. After Ctrl-C, the copies in hand go to other workers."""
+        """Serves the queue until `stop` is called. After Ctrl-C, unfinished copies go to other workers."""
         asyncio.run(self.arun())
 
     async def arun(self) -> None:
-        """`run` for asyncio. If it is cancelled, the copies in hand go to other workers."""
+        """The same as `run`, for asyncio. If it is cancelled, unfinished copies go to other workers."""
         if self._has_started:
             raise InvalidError("a worker runs only once")
         self._has_started = True
@@ -94,7 +112,7 @@ class Worker:
             raise self._error
 
     def stop(self) -> None:
-        """Takes no more work, and lets `run` return when all in hand is answered.
+        """Stops taking work. `run` returns once the copies that the worker holds have been answered.
 
         Any thread or signal handler may call it.
         """

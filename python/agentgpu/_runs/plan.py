@@ -28,16 +28,18 @@ _LABEL_CHARS_MAX = 200
 
 
 class RunOptions(TypedDict, total=False):
-    """For one run or turn, and stored with it."""
+    """The keyword arguments for one run, or for one turn of a chat. They are stored for recovery."""
 
     output: Any
-    """In place of the agent's."""
+    """The type of the answer, in place of the agent's. `str` means plain text."""
     context: Any
+    """The data that the instructions, tools and hooks get. It must be of the agent's `context` type."""
     labels: Mapping[str, str] | None
+    """Names and values of your choice, which come back in `Result.labels`."""
     limits: Limits | None
-    """Those that it names take the place of the agent's."""
+    """Limits for this run. Those that you set replace the agent's, and the others stay in force."""
     deltas: bool
-    """The steps include each `TextDelta`."""
+    """Whether the steps include each `TextDelta` as the model writes."""
 
 
 class Plan:

@@ -1,4 +1,4 @@
-"""Models behind the providers' official clients. Each library is imported when its model is made."""
+"""Models that use the providers' official libraries. A library is imported when its model is made."""
 
 from agentgpu.models._anthropic import Anthropic
 from agentgpu.models._fallback import Fallback

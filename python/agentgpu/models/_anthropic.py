@@ -9,7 +9,17 @@ from agentgpu.models._provider import Provider
 
 
 class Anthropic(Provider):
-    """A model of Anthropic's. `options`, such as `max_tokens`, go to each `client.messages.create`."""
+    """A model that is called through Anthropic's Messages API. It needs `agentgpu[anthropic]`.
+
+    Args:
+        name: The model's name at the provider.
+        base_url: The address of another server. It gets no key or header from the environment.
+        api_key: The key. By default the library finds it, for example in `$ANTHROPIC_API_KEY`.
+        client: A client of the provider's library, in place of `base_url` and `api_key`.
+        price: The model's price, in place of the one that the genai-prices package lists.
+        stall_timeout: The seconds for which a stream may be silent. None means no limit.
+        **options: Further arguments for the library's `create`, such as `max_tokens`.
+    """
 
     _PACKAGE = "anthropic"
     _OWN_HOSTS = (".anthropic.com",)

@@ -36,9 +36,10 @@ class _Relay:
 
 
 class Fallback:
-    """Goes to the next model after a failure that a retry might mend.
+    """A model that tries several models in order.
 
-    The model that failed is then left alone for `rest` seconds, or for its `retry_after` if that is longer.
+    After a failure that could be retried, it calls the next model. It then skips the model that failed for
+    `rest` seconds, or for the error's `retry_after` if that is longer.
     """
 
     def __init__(self, *models: Model, rest: float = 30.0) -> None:
@@ -47,12 +48,13 @@ class Fallback:
         if not isinstance(rest, int | float) or not 0 <= rest < math.inf:
             raise InvalidError(f"rest must be a number of seconds, 0 or more, not {rest!r}")
         self.models = models
+        """The models, in the order in which they are tried."""
         self._choices = [_Choice(model) for model in models]
         self._rest = rest
 
     @property
     def priced(self) -> bool:
-        """Whether the replies of all the models carry their cost."""
+        """Whether the prices of all the models are known."""
         return all(getattr(model, "priced", True) for model in self.models)
 
     def __repr__(self) -> str:

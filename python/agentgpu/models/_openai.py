@@ -16,10 +16,17 @@ _ONLY_ON_CHAT = re.compile(r"-search-(preview|api)|-audio")
 
 
 class OpenAI(Provider):
-    """A model of OpenAI's, or with `base_url` one served by vLLM, llama.cpp, Ollama and the like.
+    """A model of OpenAI's, or of a compatible server such as vLLM, llama.cpp or Ollama.
 
-    `api` is by default "responses" for OpenAI's own service, and else "chat", for Chat Completions.
-    Other `options`, such as `temperature`, go to each call of that API's `create`.
+    It needs `agentgpu[openai]`. It also takes `base_url`, `api_key`, `client`, `price` and `stall_timeout`,
+    as `Anthropic` does. The default key is `$OPENAI_API_KEY`.
+
+    Args:
+        name: The model's name at the provider.
+        api: `"responses"` for the Responses API, or `"chat"` for Chat Completions. By default it uses
+            Responses with OpenAI's own service, unless the model or an option needs Chat Completions. With
+            any other server it uses Chat Completions.
+        **options: Further arguments for the library's `create`, such as `temperature`.
     """
 
     _PACKAGE = "openai"
@@ -29,6 +36,7 @@ class OpenAI(Provider):
         if api not in (None, *_APIS):
             raise InvalidError(f'api must be "responses" or "chat", not {api!r}')
         self.api = api
+        """The API that is in use."""
         super().__init__(name, **options)
 
     def _connect(self, **settings: Any) -> Any:

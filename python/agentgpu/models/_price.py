@@ -31,19 +31,23 @@ Tariff: TypeAlias = Callable[[Tokens], float]
 
 @dataclass(frozen=True)
 class Price:
-    """For a million tokens, and for a thousand of the provider's own searches.
-
-    By default a cache read costs `input`, a write 1.25 times that, and a write for an hour twice that.
-    """
+    """What a model charges. Use the same currency as in your limits and budgets."""
 
     input: float
+    """The price of a million input tokens."""
     output: float
+    """The price of a million output tokens."""
     cache_read: float | None = None
+    """The price of a million tokens that are read from the cache. The default is `input`."""
     cache_write: float | None = None
+    """The price of a million tokens that are written to the cache. The default is 1.25 times `input`."""
     _: KW_ONLY
     cache_write_1h: float | None = None
+    """The same for a cache that lasts an hour. The default is twice `input`, or `cache_write` if higher."""
     web_search: float = 10.0
+    """The price of a thousand web searches that the provider runs."""
     file_search: float = 2.5
+    """The price of a thousand file searches that the provider runs."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -53,6 +57,7 @@ class Price:
                 raise InvalidError(f"a price's {name} must be a number of 0 or more, not {value!r}")
 
     def of(self, tokens: Tokens) -> float:
+        """Returns the cost of one call that used these tokens and searches."""
         read = self.input if self.cache_read is None else self.cache_read
         write = _WRITE_FACTOR * self.input if self.cache_write is None else self.cache_write
         write_1h = (

@@ -52,7 +52,9 @@ class Provider(ABC):
         **options: Any,
     ) -> None:
         self.name = name
+        """The model's name at the provider."""
         self.price = Price(*price) if isinstance(price, tuple) else price
+        """The price that was given to the model, if any."""
         if not isinstance(self.price, Price | None):
             raise InvalidError(f"price must be Price(input, output), for a million tokens, not {price!r}")
         if not (
@@ -80,7 +82,7 @@ class Provider(ABC):
 
     @property
     def priced(self) -> bool:
-        """Whether replies carry their cost."""
+        """Whether the model's price is known, so that its replies have a cost."""
         return self._tariff is not None
 
     def __repr__(self) -> str:
