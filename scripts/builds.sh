@@ -64,6 +64,13 @@ build_package() {
   ln -sr -t python/agentgpu "$1"/lib/_native*.so "$1/bin" program/presets
 }
 
+# It reads the Python package's source, and so needs no build. mkdocs.yml names the folder.
+build_site() {
+  need_python_tools
+  # mkdocstrings lays out signatures with the ruff that it finds on the PATH.
+  PATH=$PWD/$VENV/bin:$PATH NO_MKDOCS_2_WARNING=1 mkdocs build
+}
+
 # From git's history, with its own script.
 build_first_release() {
   [[ ! -e $FIRST_RELEASE/python/agentgpu/presets ]] || return 0

@@ -3,8 +3,8 @@
 
 # shellcheck disable=SC2034  # For the files that source this one.
 readonly LINT_STAGES=(clang-format shellcheck python-lint clang-tidy) \
-  ALL_STAGES=(clang-format shellcheck scripts spin python-lint gcc install python ptx kernel planted-faults
-    gpu-check asan tsan clang-tidy)
+  ALL_STAGES=(clang-format shellcheck scripts spin python-lint gcc install python docs ptx kernel
+    planted-faults gpu-check asan tsan clang-tidy)
 readonly SKIPPED=77
 # Only under a path with this word does Clang's analyzer look into the files that a unit includes.
 readonly TIDY=build/UnifiedSource
@@ -81,6 +81,14 @@ stage_python() {
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --quiet --durations=5
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" AGENTGPU_TEST_SHARDS=3 "$VENV/bin/pytest" --quiet \
     tests/python/test_{batches,client,runs,worker}.py
+}
+
+stage_docs() {
+  configure_test graphviz pkgconf
+  build_package "$TEST"
+  compile "$TEST" agentgpu
+  build_site
+  AGENTGPU_BIN=$TEST/bin "$VENV/bin/pytest" --quiet --durations=5 --numprocesses "$(($(nproc) + 1))" tests/docs
 }
 
 need_kernel() {

@@ -1,0 +1,121 @@
+# `./dev docs` builds the manual as a web site.
+site_name: agentgpu
+site_description: The control loop of LLM agents as a local service
+site_dir: build/site
+strict: true
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # Web fonts would come from the network.
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - navigation.tabs
+    - search.highlight
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+extra_css:
+  - site.css
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc:
+      permalink: true
+      toc_depth: 3
+      # The same anchors as on GitHub.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [python]
+          options:
+            allow_inspection: false  # The stub describes the native module, so the site needs no build.
+            docstring_section_style: list
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            filters: ["!^_"]
+            group_by_category: false
+            heading_level: 3
+            inherited_members: true
+            line_length: 80
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true
+
+nav:
+  - Start:
+      - index.md
+      - start/tutorial.md
+      - start/concepts.md
+  - Build:
+      - building/agents.md
+      - building/tools.md
+      - building/models.md
+      - building/output.md
+      - building/limits.md
+      - building/approvals.md
+      - building/chats.md
+      - building/recovery.md
+      - building/programs.md
+      - building/presets.md
+      - building/python-client.md
+      - building/c-client.md
+      - building/payloads.md
+  - Operate:
+      - operating/install.md
+      - operating/configuration.md
+      - operating/monitoring.md
+      - operating/sessions.md
+      - operating/doctor.md
+      - operating/durability.md
+      - operating/backups.md
+      - operating/isolation.md
+      - operating/shards.md
+      - operating/troubleshooting.md
+  - GPU:
+      - gpu/status.md
+      - gpu/traces.md
+      - gpu/plan.md
+      - gpu/calibrate.md
+      - gpu/replay.md
+      - gpu/cohorts.md
+      - gpu/check.md
+  - Reference:
+      - reference/python.md
+      - reference/commands.md
+      - reference/settings.md
+      - reference/language.md
+      - reference/json-lines.md
+      - reference/metrics.md
+      - reference/limits.md
+      - reference/journal-format.md
+      - reference/store-format.md
+  - Internals:
+      - internals/architecture.md
+      - internals/engines.md
+      - internals/emulator.md
+      - internals/testing.md
+      - internals/performance.md
+      - internals/peers.md
+      - internals/mechanisms.md
