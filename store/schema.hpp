@@ -1,4 +1,4 @@
-// The store's file and its tables. This is a stored format: docs/building/payloads.md describes it.
+// The store's file and its tables. This is a stored format: docs/reference/store-format.md describes it.
 #pragma once
 
 #include <cstdint>

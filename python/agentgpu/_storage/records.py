@@ -1,4 +1,4 @@
-"""The names and the JSON of stored payloads. This is a stored format: docs/building/payloads.md describes it."""
+"""The names and the JSON of stored payloads. This is a stored format: see docs/reference/store-format.md."""
 
 import base64
 import json
