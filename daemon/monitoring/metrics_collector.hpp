@@ -1,4 +1,4 @@
-// Turns a snapshot of the status page into metrics. docs/operating/monitoring.md lists them.
+// Turns a snapshot of the status page into metrics. docs/reference/metrics.md lists them.
 #pragma once
 
 #include <prometheus/collectable.h>

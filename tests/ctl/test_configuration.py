@@ -208,7 +208,7 @@ class Check(Supervised):
         return {flag.replace("-", "_"): value for flag, value in self.flags().items() if flag not in not_keys}
 
     def test_the_manual_names_every_key_with_its_default(self):
-        manual = (ROOT / "docs/operating/configuration.md").read_text()
+        manual = (ROOT / "docs/reference/settings.md").read_text()
         rows = dict(
             re.findall(r"^\| `(\w+)` \| ([^|]*)\|", manual.split("## Keys")[1].split("\n## ")[0], re.M)
         )

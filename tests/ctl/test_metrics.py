@@ -144,7 +144,8 @@ class Values(Scraped):
             self.assertEqual(counts[-1], samples[f"{name}_count"])
             self.assertGreater(samples[f"{name}_sum"], 0)
 
-        documented = set(re.findall(r"`(\w+)[`{]", (ROOT / "docs/operating/monitoring.md").read_text()))
+        manual = (ROOT / "docs/reference/metrics.md").read_text()
+        documented = set(re.findall(r"`(?:agentgpu_)?(\w+)[`{]", manual))
         served = re.findall(r"^# TYPE (?:agentgpu_|(?=process_))(\w+)", fetch(self.url), re.MULTILINE)
         self.assertEqual(set(served) - documented, set())
 
@@ -212,7 +213,7 @@ class WithPrometheus(Scraped):
         self.promtool("test", "rules", ALERT_CASES)
         alerts = set(re.findall(r"alert: Agentgpu(\w+)", ALERTS.read_text()))
         self.assertEqual(set(re.findall(r'alertname="Agentgpu(\w+)"', ALERT_CASES.read_text())), alerts)
-        manual = (ROOT / "docs/operating/install.md").read_text()
+        manual = (ROOT / "docs/operating/troubleshooting.md").read_text()
         self.assertEqual({alert for alert in alerts if f"{alert}`" not in manual}, set())
 
     def test_it_scrapes_all_that_the_dashboard_and_the_alerts_name(self):
