@@ -48,6 +48,7 @@ plugins:
             allow_inspection: false  # The stub describes the native module, so the site needs no build.
             docstring_section_style: list
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            extensions: [dataclasses, scripts/public_signatures.py]
             filters: ["!^_"]
             group_by_category: false
             heading_level: 3

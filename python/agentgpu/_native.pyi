@@ -65,7 +65,10 @@ class Decision:
         """The tag of the input. A notice has the tag of the `open` or `resume`, and work has 0."""
     @property
     def status(self) -> _Status:
-        """What became of the input, or `"timer"` if a timer moved the session."""
+        """What became of the input: `"applied"`, `"duplicate"`, `"stale"`, `"ignored"` or `"refused"`.
+
+        It is `"timer"` if a timer moved the session.
+        """
     @property
     def state(self) -> str | None:
         """The session's state after the step. It is None for a refusal or a close."""
