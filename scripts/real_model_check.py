@@ -1,7 +1,7 @@
 """Runs an agent against a real model under llama.cpp, and kills it and its daemon twice on the way.
 
 The first kill comes during a model call, the second during a tool that is not safe to repeat.
-Then streaming, typed output and trimming are checked. docs/building/models.md says how to run this.
+Then streaming, typed output and trimming are checked. docs/building/providers.md says how to run this.
 """
 
 import argparse
