@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure agentgpud beside its peers and the machine's own floors. docs/internals/performance.md has the method."""
+"""Measure agentgpud beside its peers and the machine's own floors. See docs/internals/performance.md."""
 
 import argparse
 import json

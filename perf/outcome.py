@@ -1,4 +1,4 @@
-"""What a part of the benchmark gives, and how that is printed: as Markdown, for docs/internals/performance.md."""
+"""What a part of the benchmark gives, and how that is printed as Markdown for the manual."""
 
 import sys
 from collections.abc import Sequence

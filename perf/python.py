@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure the Python package beside its peers and its first release. docs/internals/performance.md has the method."""
+"""Measure the Python package beside its peers and its first release. See docs/internals/performance.md."""
 
 import argparse
 import json
