@@ -29,7 +29,8 @@ extra_css:
   - site.css
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
   - tables
   - toc:
@@ -66,24 +67,34 @@ plugins:
 
 nav:
   - Start:
-      - index.md
+      - Contents: index.md
       - start/tutorial.md
       - start/concepts.md
-  - Build:
-      - building/agents.md
-      - building/tools.md
-      - building/models.md
-      - building/output.md
-      - building/limits.md
-      - building/approvals.md
-      - building/chats.md
-      - building/recovery.md
-      - building/programs.md
-      - building/presets.md
-      - building/python-client.md
-      - building/c-client.md
-      - building/payloads.md
-  - Operate:
+  - Building:
+      - Agents in Python:
+          - building/agents.md
+          - building/tools.md
+          - building/models.md
+          - building/output.md
+          - building/limits.md
+          - building/usage.md
+          - building/approvals.md
+          - building/chats.md
+          - building/recovery.md
+          - building/context.md
+          - building/hooks.md
+          - building/attachments.md
+          - building/mcp.md
+          - building/sub-agents.md
+          - building/runtimes.md
+          - building/providers.md
+      - Programs and clients:
+          - building/programs.md
+          - building/presets.md
+          - building/python-client.md
+          - building/c-client.md
+          - building/payloads.md
+  - Operating:
       - operating/install.md
       - operating/configuration.md
       - operating/monitoring.md
@@ -94,7 +105,7 @@ nav:
       - operating/isolation.md
       - operating/shards.md
       - operating/troubleshooting.md
-  - GPU:
+  - The GPU:
       - gpu/status.md
       - gpu/traces.md
       - gpu/plan.md
@@ -106,9 +117,9 @@ nav:
       - reference/python.md
       - reference/commands.md
       - reference/settings.md
+      - reference/metrics.md
       - reference/language.md
       - reference/json-lines.md
-      - reference/metrics.md
       - reference/limits.md
       - reference/journal-format.md
       - reference/store-format.md
@@ -117,6 +128,7 @@ nav:
       - internals/engines.md
       - internals/emulator.md
       - internals/testing.md
+      - internals/promises.md
       - internals/performance.md
       - internals/peers.md
       - internals/mechanisms.md

@@ -84,11 +84,11 @@ stage_python() {
 }
 
 stage_docs() {
-  configure_test graphviz pkgconf
+  configure_test pkgconf
   build_package "$TEST"
   compile "$TEST" agentgpu
-  build_site
   AGENTGPU_BIN=$TEST/bin "$VENV/bin/pytest" --quiet --durations=5 --numprocesses "$(($(nproc) + 1))" tests/docs
+  build_site
 }
 
 need_kernel() {

@@ -69,7 +69,7 @@ def read_page(path):
                 if following is None or following.type != "fence":
                     raise PageError(path, line, f"no code block follows the marker {words!r}")
                 marker = words.partition(":")[0]
-            elif not re.fullmatch(r"figures: .+|end", words):  # perf/publish.py writes between these.
+            elif not re.fullmatch(r"(figures|counts): .+|end", words):  # Scripts in perf/ write these.
                 raise PageError(path, line, f"unknown marker {words!r}")
     return page
 
