@@ -7,7 +7,7 @@ target_include_directories(agentgpu_connection PUBLIC include)
 target_link_libraries(agentgpu_connection PUBLIC agentgpu_shm)
 
 add_library(agentgpu_static STATIC
-  absence.cpp api.cpp attachment.cpp batch.cpp error.cpp handshake.cpp reattachment.cpp store.cpp query.cpp waker.cpp)
+  reconnector.cpp api.cpp attachment.cpp batch.cpp error.cpp handshake.cpp reattachment.cpp store.cpp query.cpp waker.cpp)
 target_include_directories(agentgpu_static PUBLIC include)
 target_link_libraries(agentgpu_static PRIVATE agentgpu_channel agentgpu_connection)
 

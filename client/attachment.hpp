@@ -9,9 +9,9 @@
 #include <string_view>
 
 #include "agentgpu/agentgpu.hpp"
-#include "client/absence.hpp"
 #include "client/channel.hpp"
 #include "client/handshake.hpp"
+#include "client/reconnector.hpp"
 #include "client/waker.hpp"
 
 namespace agentgpu::client {

@@ -6,7 +6,7 @@ set(compiled_alone
   ctl/lines/reader.cpp ctl/monitor/terminal.cpp python/native/decision.cpp
   tests/journal/folder_test.cpp tests/program/limit_test.cpp tests/device/round/admission_test.cpp)
 # With this one in sight, clang-tidy objects that a test's daemon may throw as it is destroyed.
-list(APPEND compiled_alone tests/daemon/process.cpp)
+list(APPEND compiled_alone tests/daemon/support/process.cpp)
 # GCC objects to a member of a private type unless its file is the main one.
 list(APPEND compiled_alone daemon/monitoring/metrics_collector.cpp)
 list(TRANSFORM compiled_alone PREPEND ${PROJECT_SOURCE_DIR}/)

@@ -9,7 +9,7 @@ else()
 endif()
 
 add_library(agentgpu_daemon STATIC
-  monitoring/status_writer.cpp daemon.cpp socket/endpoint.cpp engine/engine_choice.cpp engine/pinning.cpp socket/poller.cpp socket/requests.cpp engine/engine_thread.cpp engine/self_test.cpp socket/server.cpp
+  monitoring/status_writer.cpp daemon.cpp socket/endpoint.cpp engine/engine_choice.cpp engine/pinning.cpp poller.cpp socket/requests.cpp engine/engine_thread.cpp engine/self_test.cpp socket/server.cpp
   socket/socket_link.cpp storage/state_folder.cpp storage/store_server.cpp socket/users.cpp
   log.cpp programs/programs_folder.cpp programs/reloader.cpp service/supervision.cpp)
 target_link_libraries(agentgpu_daemon

@@ -11,7 +11,7 @@
 
 #include "journal/disk.hpp"
 #include "journal/format.hpp"
-#include "journal/recovery.hpp"
+#include "journal/verdict.hpp"
 
 namespace agentgpu::journal {
 

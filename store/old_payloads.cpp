@@ -4,8 +4,8 @@
 
 #include <filesystem>
 
-#include "store/inspection.hpp"
-#include "store/rescue.hpp"
+#include "store/damaged_database.hpp"
+#include "store/verify.hpp"
 
 namespace agentgpu::store {
 namespace {

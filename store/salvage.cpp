@@ -8,10 +8,10 @@
 #include "journal/disk.hpp"
 #include "journal/format.hpp"
 #include "shm/store_protocol.hpp"
-#include "store/inspection.hpp"
-#include "store/rescue.hpp"
+#include "store/damaged_database.hpp"
 #include "store/schema.hpp"
 #include "store/scrubbing.hpp"
+#include "store/verify.hpp"
 
 namespace agentgpu::store {
 namespace {

@@ -30,7 +30,7 @@ function(kernel_test name)
     FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 endfunction()
 
-foreach(folder emulator support oracle program device journal store daemon ctl trace plan replay fuzz)
+foreach(folder emulator support oracle program device journal core store daemon ctl trace plan replay fuzz)
   add_subdirectory(${folder})
 endforeach()
 

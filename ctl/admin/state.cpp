@@ -13,12 +13,12 @@
 #include "ctl/output/json.hpp"
 #include "ctl/output/text.hpp"
 #include "journal/copy.hpp"
-#include "store/inspection.hpp"
 #include "store/layout.hpp"
 #include "store/old_payloads.hpp"
 #include "store/salvage.hpp"
 #include "store/schema.hpp"
 #include "store/store.hpp"
+#include "store/verify.hpp"
 
 namespace agentgpu::ctl {
 namespace {

@@ -11,7 +11,7 @@
 #include <mutex>
 #include <thread>
 
-#include "daemon/monitoring/series_limits.hpp"
+#include "daemon/monitoring/series_table.hpp"
 #include "shm/atomics.hpp"
 #include "shm/snapshot.hpp"
 

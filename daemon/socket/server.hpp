@@ -11,7 +11,7 @@
 #include <string>
 #include <string_view>
 
-#include "daemon/socket/poller.hpp"
+#include "daemon/poller.hpp"
 #include "daemon/socket/requests.hpp"
 
 namespace agentgpu::daemon {

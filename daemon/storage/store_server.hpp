@@ -14,8 +14,8 @@
 #include <vector>
 
 #include "shm/descriptor.hpp"
+#include "store/frame_handler.hpp"
 #include "store/housekeeping.hpp"
-#include "store/session.hpp"
 
 namespace agentgpu::daemon {
 

@@ -1,4 +1,4 @@
-add_library(daemon_fixture STATIC agents.cpp fixture.cpp process.cpp)
+add_library(daemon_fixture STATIC support/agents.cpp support/fixture.cpp support/process.cpp)
 target_link_libraries(daemon_fixture PUBLIC test_main agentgpu agentgpu_connection Threads::Threads)
 target_compile_definitions(daemon_fixture PRIVATE AGENTGPUD="$<TARGET_FILE:agentgpud>")
 if(AGENTGPU_SANITIZE)

@@ -10,7 +10,7 @@
 #include <csignal>
 #include <thread>
 
-#include "tests/daemon/agents.hpp"
+#include "tests/daemon/support/agents.hpp"
 #include "tests/support/programs.hpp"
 
 namespace agentgpu::test {

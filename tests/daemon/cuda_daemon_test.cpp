@@ -7,7 +7,7 @@
 
 #include "daemon/daemon.hpp"
 #include "daemon/monitoring/status_writer.hpp"
-#include "tests/daemon/agents.hpp"
+#include "tests/daemon/support/agents.hpp"
 #include "tests/daemon/test_gpu.hpp"
 #include "tests/support/programs.hpp"
 #include "tests/support/shards.hpp"

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "client/channel.hpp"
-#include "tests/daemon/agents.hpp"
+#include "tests/daemon/support/agents.hpp"
 #include "tests/device/programs.hpp"
 
 namespace agentgpu::test {

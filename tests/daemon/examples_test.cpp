@@ -5,7 +5,7 @@
 
 #include "agentgpu/agentgpu.hpp"
 #include "program/presets.hpp"
-#include "tests/daemon/fixture.hpp"
+#include "tests/daemon/support/fixture.hpp"
 
 namespace agentgpu::test {
 namespace {

@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "client/channel.hpp"
-#include "tests/daemon/agents.hpp"
-#include "tests/daemon/payloads.hpp"
+#include "tests/daemon/support/agents.hpp"
+#include "tests/daemon/support/payloads.hpp"
 #include "tests/device/programs.hpp"
 #include "tests/support/programs.hpp"
 

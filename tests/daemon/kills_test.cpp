@@ -9,7 +9,7 @@
 #include <random>
 #include <thread>
 
-#include "tests/daemon/agents.hpp"
+#include "tests/daemon/support/agents.hpp"
 #include "tests/device/programs.hpp"
 #include "tests/support/programs.hpp"
 

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "shm/protocol.hpp"
-#include "tests/daemon/agents.hpp"
+#include "tests/daemon/support/agents.hpp"
 
 namespace agentgpu::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <set>
 
-#include "tests/daemon/agents.hpp"
+#include "tests/daemon/support/agents.hpp"
 #include "tests/device/programs.hpp"
 
 namespace agentgpu::test {

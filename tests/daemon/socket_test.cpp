@@ -9,7 +9,7 @@
 #include <thread>
 #include <tuple>
 
-#include "tests/daemon/agents.hpp"
+#include "tests/daemon/support/agents.hpp"
 
 namespace agentgpu::test {
 namespace {

@@ -12,8 +12,8 @@
 
 #include "journal/reader.hpp"
 #include "journal/writer.hpp"
-#include "tests/daemon/agents.hpp"
-#include "tests/daemon/payloads.hpp"
+#include "tests/daemon/support/agents.hpp"
+#include "tests/daemon/support/payloads.hpp"
 #include "tests/support/programs.hpp"
 
 namespace agentgpu::test {

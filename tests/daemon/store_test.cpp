@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "shm/limits.hpp"
-#include "tests/daemon/agents.hpp"
-#include "tests/daemon/payloads.hpp"
+#include "tests/daemon/support/agents.hpp"
+#include "tests/daemon/support/payloads.hpp"
 
 namespace agentgpu::test {
 namespace {

@@ -8,7 +8,7 @@
 #include "core/durable/records.hpp"
 #include "core/durable/state_tools.hpp"
 #include "journal/format.hpp"
-#include "tests/fuzz/rogues.hpp"
+#include "tests/fuzz/hostile_clients.hpp"
 #include "tests/fuzz/target.hpp"
 #include "tests/fuzz/world.hpp"
 

@@ -1,5 +1,5 @@
 // Whatever some clients write into their memory, another gets right answers, and the journal can be read.
-#include "tests/fuzz/rogues.hpp"
+#include "tests/fuzz/hostile_clients.hpp"
 #include "tests/fuzz/target.hpp"
 
 namespace agentgpu::fuzz {

@@ -1,5 +1,5 @@
 // What each fuzz target defines, and what they all use. `./dev fuzz` links one with libFuzzer, and the
-// other builds link it with replay.cpp.
+// other builds link it with standalone.cpp.
 #pragma once
 
 #include <cstdio>

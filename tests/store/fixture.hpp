@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "client/batch.hpp"
-#include "store/session.hpp"
+#include "store/frame_handler.hpp"
 
 namespace agentgpu::test {
 

@@ -1,4 +1,4 @@
-#include "daemon/socket/poller.hpp"
+#include "daemon/poller.hpp"
 
 #include <liburing.h>
 #include <poll.h>

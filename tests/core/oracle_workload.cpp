@@ -2,8 +2,8 @@
 #include <set>
 
 #include "client/key.hpp"
+#include "tests/core/host.hpp"
 #include "tests/device/rules/oracle_judge.hpp"
-#include "tests/journal/host.hpp"
 
 namespace agentgpu::test {
 namespace {

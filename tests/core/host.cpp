@@ -1,4 +1,4 @@
-#include "tests/journal/host.hpp"
+#include "tests/core/host.hpp"
 
 #include <algorithm>
 #include <cstring>

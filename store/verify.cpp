@@ -1,4 +1,4 @@
-#include "store/inspection.hpp"
+#include "store/verify.hpp"
 
 #include <fmt/core.h>
 

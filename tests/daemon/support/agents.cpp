@@ -1,4 +1,4 @@
-#include "tests/daemon/agents.hpp"
+#include "tests/daemon/support/agents.hpp"
 
 #include <doctest/doctest.h>
 #include <fmt/core.h>

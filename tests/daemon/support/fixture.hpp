@@ -10,7 +10,7 @@
 #include "shm/atomics.hpp"
 #include "shm/mapping.hpp"
 #include "shm/status.hpp"
-#include "tests/daemon/process.hpp"
+#include "tests/daemon/support/process.hpp"
 
 namespace agentgpu::test {
 

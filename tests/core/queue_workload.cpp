@@ -7,7 +7,7 @@
 #include <set>
 
 #include "client/key.hpp"
-#include "tests/journal/host.hpp"
+#include "tests/core/host.hpp"
 
 namespace agentgpu::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "store/rescue.hpp"
+#include "store/damaged_database.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "tests/daemon/fixture.hpp"
+#include "tests/daemon/support/fixture.hpp"
 
 #include <doctest/doctest.h>
 #include <fcntl.h>

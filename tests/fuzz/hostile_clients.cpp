@@ -1,4 +1,4 @@
-#include "tests/fuzz/rogues.hpp"
+#include "tests/fuzz/hostile_clients.hpp"
 
 #include <algorithm>
 #include <array>

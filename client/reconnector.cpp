@@ -1,4 +1,4 @@
-#include "client/absence.hpp"
+#include "client/reconnector.hpp"
 
 #include <algorithm>
 #include <charconv>

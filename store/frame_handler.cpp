@@ -1,4 +1,4 @@
-#include "store/session.hpp"
+#include "store/frame_handler.hpp"
 
 #include <algorithm>
 #include <cstring>

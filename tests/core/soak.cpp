@@ -5,7 +5,7 @@
 #include <csignal>
 #include <numeric>
 
-#include "tests/journal/host.hpp"
+#include "tests/core/host.hpp"
 
 namespace agentgpu::test {
 namespace {

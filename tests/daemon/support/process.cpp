@@ -1,4 +1,4 @@
-#include "tests/daemon/process.hpp"
+#include "tests/daemon/support/process.hpp"
 
 #include <doctest/doctest.h>
 #include <fmt/core.h>

@@ -11,7 +11,7 @@
 #include "client/connection.hpp"
 #include "shm/catalog.hpp"
 #include "shm/segment.hpp"
-#include "tests/daemon/fixture.hpp"
+#include "tests/daemon/support/fixture.hpp"
 
 namespace agentgpu::test {
 
