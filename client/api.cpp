@@ -24,7 +24,7 @@ int agentgpu_connect(const char* socket, agentgpu_client** client) {
   *client = nullptr;
   return guarded([&] {
     *client = new agentgpu_client(shm::socket_path(socket != nullptr ? socket : ""),
-                                  agentgpu::client::reconnect_patience_ns());
+                                  agentgpu::client::reconnect_timeout_ns());
   });
 }
 
@@ -110,7 +110,7 @@ int agentgpu_store_connect(const char* socket, const agentgpu_client* client, ag
   return guarded([&] {
     *store =
         new agentgpu_store(shm::socket_path(socket != nullptr ? socket : ""),
-                           client != nullptr ? client->id() : 0, agentgpu::client::reconnect_patience_ns());
+                           client != nullptr ? client->id() : 0, agentgpu::client::reconnect_timeout_ns());
   });
 }
 

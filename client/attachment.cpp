@@ -1,4 +1,4 @@
-// Submitting, polling and waiting. Whatever is amiss goes to `tend`.
+// Submitting, polling and waiting. Whatever is amiss goes to `restore_service`.
 #include "client/attachment.hpp"
 
 #include <algorithm>
@@ -26,7 +26,7 @@ int64_t coarse_ns() {
 
 int Attachment::submit(std::span<const agentgpu_input> inputs) {
   if (!is_served()) [[unlikely]] {
-    if (const int error = tend()) return error;
+    if (const int error = restore_service()) return error;
   }
   if (inputs.empty()) return 0;
   const size_t taken = channel_.submit(inputs);
@@ -37,12 +37,12 @@ int Attachment::submit(std::span<const agentgpu_input> inputs) {
 
 int Attachment::refuse(const agentgpu_input& input) {
   if (const char* problem = problem_with(input)) return fail(AGENTGPU_ERROR_INVALID, problem);
-  if (rides_out()) check_on_silence();
+  if (survives_restarts()) check_on_silence();
   return fail(AGENTGPU_ERROR_FULL, "the input ring is full; read decisions and submit again");
 }
 
 void Attachment::submit_query(const Query& query) {
-  if (!is_served()) detail::checked(tend());
+  if (!is_served()) detail::checked(restore_service());
   if (!channel_.submit_query(query)) throw Error(AGENTGPU_ERROR_FULL, "the input ring is full");
   if (channel_.must_ring_for_inputs()) ring();
 }
@@ -55,7 +55,7 @@ int Attachment::poll(std::span<agentgpu_decision> decisions) {
   if (count > 0) {
     check_ns_ = 0;
     if (channel_.must_ring_for_room()) ring();
-  } else if (rides_out()) {
+  } else if (survives_restarts()) {
     check_on_silence();
   }
   return static_cast<int>(count);
@@ -63,7 +63,7 @@ int Attachment::poll(std::span<agentgpu_decision> decisions) {
 
 // An error comes only after every decision that was made before it.
 [[gnu::cold]] int Attachment::poll_unserved(std::span<agentgpu_decision> decisions) {
-  const int error = tend();
+  const int error = restore_service();
   const size_t count = forks_ == forks ? channel_.poll(decisions) : 0;
   if (count == 0) return error;
   if (channel_.must_ring_for_room()) ring();
@@ -71,14 +71,14 @@ int Attachment::poll(std::span<agentgpu_decision> decisions) {
 }
 
 [[gnu::noinline]] void Attachment::ring() {
-  if (!is_cut_off_ && !shm::ring_bell(connection_.fd())) is_cut_off_ = true;
+  if (!is_disconnected_ && !shm::ring_bell(connection_.fd())) is_disconnected_ = true;
 }
 
 // A daemon that is killed leaves no mark in the rings.
 [[gnu::noinline]] void Attachment::check_on_silence() {
   const int64_t now_ns = coarse_ns();
   if (now_ns < check_ns_) return;
-  if (check_ns_ != 0 && connection_.has_hung_up()) is_cut_off_ = true;
+  if (check_ns_ != 0 && connection_.has_hung_up()) is_disconnected_ = true;
   check_ns_ = now_ns + kSilenceNs;
 }
 
@@ -101,8 +101,8 @@ int Attachment::wait(std::span<agentgpu_decision> decisions, int timeout_ms) {
 int Attachment::sleep_until(int64_t until_ns) {
   if (const int awake = arm()) return std::min(awake, 0);
   return guarded([&] {
-    if (absence_) {
-      await_readable(absence_->fd(), std::min(until_ns, absence_->due_ns()));
+    if (reconnector_) {
+      await_readable(reconnector_->fd(), std::min(until_ns, reconnector_->due_ns()));
     } else {
       await_readable(connection_.fd(), until_ns);
     }
@@ -111,16 +111,16 @@ int Attachment::sleep_until(int64_t until_ns) {
 
 int Attachment::arm() {
   if (forks_ != forks) {
-    if (const int error = tend()) return error;
+    if (const int error = restore_service()) return error;
   }
   bool may_sleep = false;
   const int error = guarded([&] {
-    if (absence_) {
-      may_sleep = !channel_.has_unread_decisions() && shm::monotonic_ns() < absence_->due_ns() &&
-                  !await_readable(absence_->fd(), 0);
-    } else if (!is_cut_off_) {
-      is_cut_off_ = !connection_.drain();
-      may_sleep = channel_.announce_sleep() && !is_cut_off_;
+    if (reconnector_) {
+      may_sleep = !channel_.has_unread_decisions() && shm::monotonic_ns() < reconnector_->due_ns() &&
+                  !await_readable(reconnector_->fd(), 0);
+    } else if (!is_disconnected_) {
+      is_disconnected_ = !connection_.drain();
+      may_sleep = channel_.announce_sleep() && !is_disconnected_;
       if (may_sleep && waker_) waker_->wake_at(kNeverNs);
     }
   });
@@ -129,28 +129,28 @@ int Attachment::arm() {
 
 int Attachment::fd() {
   if (forks_ != forks) {
-    if (const int error = tend()) return error;
+    if (const int error = restore_service()) return error;
   }
-  if (!rides_out()) return connection_.fd();
+  if (!survives_restarts()) return connection_.fd();
   if (waker_) return waker_->fd();
   const int error = guarded([&] {
     waker_.emplace();
     waker_->follow(connection_.fd());
-    if (!is_served()) aim_waker();
+    if (!is_served()) update_waker();
   });
   if (error != 0) waker_.reset();
   return error != 0 ? error : waker_->fd();
 }
 
 agentgpu_name Attachment::find_name(std::string_view text) {
-  if (forks_ != forks) detail::checked(tend());
+  if (forks_ != forks) detail::checked(restore_service());
   const auto look_up = [&] {
     const NoFork scope;  // A child goes on with the channel's index of names.
     return channel_.find_name(text);
   };
   agentgpu_name name = look_up();
-  if (name == 0 && rides_out()) {
-    catch_up();  // Its program may have been loaded since a restart.
+  if (name == 0 && survives_restarts()) {
+    reconnect_if_lost();  // Its program may have been loaded since a restart.
     name = look_up();
   }
   names_given_ = std::max<uint32_t>(names_given_, name + 1);
@@ -158,7 +158,7 @@ agentgpu_name Attachment::find_name(std::string_view text) {
 }
 
 void Attachment::hand_over() {
-  if (forks_ == forks && rides_out() && channel_.has_untaken_inputs()) catch_up();
+  if (forks_ == forks && survives_restarts() && channel_.has_untaken_inputs()) reconnect_if_lost();
 }
 
 }  // namespace agentgpu::client

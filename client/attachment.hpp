@@ -19,7 +19,7 @@ namespace agentgpu::client {
 class Attachment {
  public:
   // Without a patience it ends with its daemon, durable or not.
-  Attachment(const std::string& socket, std::optional<int64_t> patience_ns);
+  Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns);
 
   int submit(std::span<const agentgpu_input> inputs);
   int poll(std::span<agentgpu_decision> decisions);
@@ -43,9 +43,9 @@ class Attachment {
  private:
   // In attachment.cpp: a daemon serves this client.
   [[nodiscard]] bool is_served() const {
-    return forks_ == forks && !is_cut_off_ && channel_.closure() == shm::Closure::kNone;
+    return forks_ == forks && !is_disconnected_ && channel_.closure() == shm::Closure::kNone;
   }
-  [[nodiscard]] bool rides_out() const { return client_id_ != 0; }
+  [[nodiscard]] bool survives_restarts() const { return client_id_ != 0; }
   int refuse(const agentgpu_input& input);
   int poll_unserved(std::span<agentgpu_decision> decisions);
   void ring();
@@ -53,34 +53,34 @@ class Attachment {
   int sleep_until(int64_t until_ns);
 
   // In reattachment.cpp: one may have to be found again.
-  using Attempt = std::optional<Grant> (Absence::*)();
-  Attachment(const std::string& socket, std::optional<int64_t> patience_ns, Grant grant);
-  int tend(Attempt attempt = &Absence::advance);
-  void seek_daemon(Attempt attempt);
-  void catch_up();
+  using Attempt = std::optional<Grant> (Reconnector::*)();
+  Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns, Grant grant);
+  int restore_service(Attempt attempt = &Reconnector::advance);
+  void reconnect(Attempt attempt);
+  void reconnect_if_lost();
   void notice_loss();
-  void come_back(Grant grant);
-  void start_anew();
+  void reattach(Grant grant);
+  void attach_in_child();
   void adopt_catalog(const Grant& grant, uint32_t name_count);
   void close(const Error& cause);
-  void aim_waker();
+  void update_waker();
 
   uint32_t forks_ = forks;
-  bool is_cut_off_ = false;  // From the first sign that the daemon has gone, until one is back.
-  uint64_t client_id_;       // 0 unless it rides out restarts.
-  int64_t check_ns_ = 0;     // When an empty poll looks for a hang-up; 0 after a decision.
+  bool is_disconnected_ = false;  // From the first sign that the daemon has gone, until one is back.
+  uint64_t client_id_;            // 0 unless it rides out restarts.
+  int64_t check_ns_ = 0;          // When an empty poll looks for a hang-up; 0 after a decision.
 
   Uninherited rings_;
   shm::Mapped<const shm::Catalog> catalog_;  // Each daemon's in turn, at the same address.
   Channel channel_;
   Connection connection_;
-  Uninherited pass_;
+  Uninherited lock_;
 
   std::string socket_;
-  std::optional<int64_t> patience_ns_;
+  std::optional<int64_t> reconnect_ns_;
   uint32_t names_given_ = 0;  // `find_name` has returned none from here on.
   std::optional<Waker> waker_;
-  std::optional<Absence> absence_;
+  std::optional<Reconnector> reconnector_;
   std::optional<Error> closure_;
 };
 

@@ -204,7 +204,7 @@ bool Channel::submit_query(const Query& query) {
   shm::Segment::Sample& sample = segment->sample;
   shm::store(sample.input_tail, input_tail, std::memory_order_relaxed);
   shm::store(sample.submitted_ns, shm::monotonic_ns(), std::memory_order_relaxed);
-  // Pairs with the acquire in `Sampler::take`.
+  // Pairs with the acquire in `LatencySampler::take`.
   shm::store(sample.number, sampled = number, std::memory_order_release);
 }
 

@@ -14,7 +14,7 @@
 namespace agentgpu::client {
 namespace {
 
-constexpr timeval kPatience{kPatienceNs / 1'000'000'000, 0};
+constexpr timeval kReplyTimeout{kReplyTimeoutNs / 1'000'000'000, 0};
 
 int error_code(shm::Refusal refusal) {
   switch (refusal) {
@@ -40,8 +40,8 @@ void take_descriptors(msghdr& message, std::vector<shm::Descriptor>& descriptors
   }
 }
 
-Uninherited make_socket(Connection::Temper temper) {
-  const int type = SOCK_STREAM | SOCK_CLOEXEC | (temper == Connection::Temper::kHasty ? SOCK_NONBLOCK : 0);
+Uninherited make_socket(Connection::Mode mode) {
+  const int type = SOCK_STREAM | SOCK_CLOEXEC | (mode == Connection::Mode::kNonBlocking ? SOCK_NONBLOCK : 0);
   const NoFork scope;
   return {scope, shm::Descriptor(shm::checked(::socket(AF_UNIX, type, 0), "cannot create a socket"))};
 }
@@ -63,10 +63,10 @@ bool await_readable(int fd, int64_t until_ns) {
   }
 }
 
-Connection::Connection(std::string_view chosen_socket, Temper temper)
-    : path_(shm::socket_path(chosen_socket)), socket_(make_socket(temper)) {
+Connection::Connection(std::string_view chosen_socket, Mode mode)
+    : path_(shm::socket_path(chosen_socket)), socket_(make_socket(mode)) {
   for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-    shm::checked(::setsockopt(fd(), SOL_SOCKET, option, &kPatience, sizeof kPatience),
+    shm::checked(::setsockopt(fd(), SOL_SOCKET, option, &kReplyTimeout, sizeof kReplyTimeout),
                  "cannot set a timeout");
   }
   const sockaddr_un address = shm::socket_address(path_);

@@ -14,7 +14,7 @@
 namespace agentgpu::client {
 
 // A daemon that is this slow to answer counts as absent.
-inline constexpr int64_t kPatienceNs = 10'000'000'000;
+inline constexpr int64_t kReplyTimeoutNs = 10'000'000'000;
 inline constexpr int64_t kNeverNs = INT64_MAX;
 
 inline timespec timespec_of(int64_t ns) { return {ns / 1'000'000'000, ns % 1'000'000'000}; }
@@ -32,9 +32,9 @@ class Connection {
     std::vector<shm::Descriptor> descriptors;
   };
   // What to do when the socket would block.
-  enum class Temper { kPatient, kHasty };
+  enum class Mode { kBlocking, kNonBlocking };
 
-  explicit Connection(std::string_view chosen_socket, Temper temper = Temper::kPatient);
+  explicit Connection(std::string_view chosen_socket, Mode mode = Mode::kBlocking);
 
   Reply ask(shm::MessageKind request, shm::MessageKind expected, std::string_view body = {});
 

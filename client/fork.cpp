@@ -25,7 +25,7 @@ void unlock() {
 std::unordered_set<Uninherited::Holding*>* holdings = nullptr;
 
 // Only system calls: the child of a process with threads may do little else.
-void let_go_in_child() {
+void release_in_child() {
   const int parents_errno = errno;
   for (Uninherited::Holding* holding : *holdings) {
     holding->descriptor = shm::Descriptor();
@@ -43,7 +43,7 @@ void let_go_in_child() {
 // As the library loads. On first use, it could race with a fork.
 const int kWatchError = [] {
   holdings = new std::unordered_set<Uninherited::Holding*>();
-  return ::pthread_atfork(lock, unlock, let_go_in_child);
+  return ::pthread_atfork(lock, unlock, release_in_child);
 }();
 
 }  // namespace

@@ -47,15 +47,15 @@ void Handshake::take_identity(const NoFork& scope) {
   std::memcpy(&body, reply.body.data(), sizeof body);
   if (grant_.client_id == 0 && body.client_id != 0) {
     if (reply.descriptors.empty()) throw std::runtime_error("cannot receive a pass: too many open files");
-    grant_.pass = {scope, std::move(reply.descriptors.front())};
+    grant_.lock = {scope, std::move(reply.descriptors.front())};
   }
   grant_.client_id = body.client_id;
 }
 
 Grant attach(const std::string& socket) {
   Handshake handshake(Connection(socket), 0);
-  if (!handshake.proceed(shm::monotonic_ns() + kPatienceNs)) {
-    static_assert(kPatienceNs == 10'000'000'000, "the message names the limit");
+  if (!handshake.proceed(shm::monotonic_ns() + kReplyTimeoutNs)) {
+    static_assert(kReplyTimeoutNs == 10'000'000'000, "the message names the limit");
     throw Error(AGENTGPU_ERROR_NO_DAEMON, "no reply from the daemon at " + socket + " within 10 s");
   }
   return handshake.take();

@@ -16,7 +16,7 @@ struct Grant {
   Uninherited rings = {};
   shm::Mapped<const shm::Catalog> catalog = {};
   Uninherited catalog_file = {};
-  Uninherited pass = {};   // For a new client of a durable daemon.
+  Uninherited lock = {};   // For a new client of a durable daemon.
   uint64_t client_id = 0;  // 0 if the daemon has no journal.
 };
 

@@ -31,9 +31,9 @@ void QueryResults::start(Query query) {
   is_watching_ = query.is_watch;
 }
 
-const Decision* QueryResults::next(std::chrono::milliseconds patience) {
+const Decision* QueryResults::next(std::chrono::milliseconds timeout) {
   do {
-    if (!read(patience)) {
+    if (!read(timeout)) {
       if (is_watching_) return nullptr;
       throw Error(AGENTGPU_ERROR_NO_DAEMON, "the daemon gave no answer in time");
     }
@@ -60,8 +60,8 @@ bool QueryResults::go_on() {
   return true;
 }
 
-bool QueryResults::read(std::chrono::milliseconds patience) try {
-  return detail::checked(client_->wait({&decision_, 1}, static_cast<int>(patience.count()))) > 0;
+bool QueryResults::read(std::chrono::milliseconds timeout) try {
+  return detail::checked(client_->wait({&decision_, 1}, static_cast<int>(timeout.count()))) > 0;
 } catch (const Error& error) {
   if (is_watching_) throw;
   throw incomplete(error);

@@ -30,7 +30,7 @@ class QueryResults {
 
   // The next match. Null at the end of a listing or, for a watch, if none came in time. It lasts, as
   // does its `match()`, until the next call.
-  const Decision* next(std::chrono::milliseconds patience = std::chrono::seconds(10));
+  const Decision* next(std::chrono::milliseconds timeout = std::chrono::seconds(10));
   [[nodiscard]] const Match& match() const;
 
   // Of a listing that has ended.
@@ -38,7 +38,7 @@ class QueryResults {
   [[nodiscard]] uint32_t found() const { return found_; }
 
  private:
-  bool read(std::chrono::milliseconds patience);
+  bool read(std::chrono::milliseconds timeout);
   bool go_on();
 
   std::unique_ptr<Attachment> client_;

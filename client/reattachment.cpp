@@ -30,18 +30,18 @@ uint32_t name_count_of(const shm::Catalog& catalog) {
 
 }  // namespace
 
-Attachment::Attachment(const std::string& socket, std::optional<int64_t> patience_ns)
-    : Attachment(socket, patience_ns, attach(socket)) {}
+Attachment::Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns)
+    : Attachment(socket, reconnect_ns, attach(socket)) {}
 
-Attachment::Attachment(const std::string& socket, std::optional<int64_t> patience_ns, Grant grant)
-    : client_id_(patience_ns ? grant.client_id : 0),
+Attachment::Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns, Grant grant)
+    : client_id_(reconnect_ns ? grant.client_id : 0),
       rings_(std::move(grant.rings)),
       catalog_(std::move(grant.catalog)),
       channel_(rings_.segments(), *catalog_),
       connection_(std::move(grant.connection)),
-      pass_(std::move(grant.pass)),
+      lock_(std::move(grant.lock)),
       socket_(lasting_path(socket)),
-      patience_ns_(patience_ns) {}
+      reconnect_ns_(reconnect_ns) {}
 
 uint64_t Attachment::id() const {
   if (forks_ == forks) return client_id_;
@@ -50,42 +50,42 @@ uint64_t Attachment::id() const {
 }
 
 // Returns 0 if the channel may be used: a daemon serves it, or may yet come back to it.
-int Attachment::tend(Attempt attempt) {
-  if (forks_ != forks) return guarded([&] { start_anew(); });
+int Attachment::restore_service(Attempt attempt) {
+  if (forks_ != forks) return guarded([&] { attach_in_child(); });
   const int error = guarded([&] {
-    if (!closure_ && !absence_) notice_loss();
-    if (absence_) seek_daemon(attempt);
+    if (!closure_ && !reconnector_) notice_loss();
+    if (reconnector_) reconnect(attempt);
     if (closure_) throw Error(*closure_);
   });
-  const int waker_error = guarded([&] { aim_waker(); });
+  const int waker_error = guarded([&] { update_waker(); });
   return waker_error != 0 ? waker_error : error;
 }
 
-void Attachment::seek_daemon(Attempt attempt) try {
-  if (std::optional<Grant> grant = (*absence_.*attempt)()) come_back(std::move(*grant));
+void Attachment::reconnect(Attempt attempt) try {
+  if (std::optional<Grant> grant = (*reconnector_.*attempt)()) reattach(std::move(*grant));
 } catch (const Error& error) {
   if (error.code() == AGENTGPU_ERROR_NO_DAEMON) throw;
   close({error.code(), std::string("this client cannot attach again: ") + error.what()});
 }
 
 // What goes wrong here, the next submit or poll reports.
-void Attachment::catch_up() {
-  if (!is_served() || connection_.has_hung_up()) tend(&Absence::insist);
+void Attachment::reconnect_if_lost() {
+  if (!is_served() || connection_.has_hung_up()) restore_service(&Reconnector::try_now);
 }
 
 // The socket stays open: a daemon that is still stopping would take a hang-up for our goodbye.
 void Attachment::notice_loss() {
-  is_cut_off_ = true;
+  is_disconnected_ = true;
   const shm::Closure closure = channel_.closure();
-  if (rides_out() && (closure == shm::Closure::kNone || closure == shm::Closure::kDaemonStopped)) {
+  if (survives_restarts() && (closure == shm::Closure::kNone || closure == shm::Closure::kDaemonStopped)) {
     const NoFork scope;
-    absence_.emplace(socket_, client_id_, *patience_ns_);
+    reconnector_.emplace(socket_, client_id_, *reconnect_ns_);
   } else {
     close({AGENTGPU_ERROR_CLOSED, text_of(closure)});
   }
 }
 
-void Attachment::come_back(Grant grant) {
+void Attachment::reattach(Grant grant) {
   const NoFork scope;
   if (grant.client_id != client_id_) throw Error(AGENTGPU_ERROR_CLOSED, "the daemon gave it another id");
   adopt_catalog(grant, names_given_);
@@ -95,12 +95,12 @@ void Attachment::come_back(Grant grant) {
   }
   rings_ = std::move(grant.rings);
   connection_ = std::move(grant.connection);
-  absence_.reset();
-  is_cut_off_ = false;
+  reconnector_.reset();
+  is_disconnected_ = false;
   if (channel_.must_ring_for_inputs()) ring();
 }
 
-void Attachment::start_anew() {
+void Attachment::attach_in_child() {
   Grant grant = attach(socket_);
   const NoFork scope;
   try {
@@ -112,12 +112,12 @@ void Attachment::start_anew() {
   channel_ = Channel(grant.rings.segments(), *catalog_);
   rings_ = std::move(grant.rings);
   connection_ = std::move(grant.connection);
-  pass_ = std::move(grant.pass);
-  client_id_ = patience_ns_ ? grant.client_id : 0;
+  lock_ = std::move(grant.lock);
+  client_id_ = reconnect_ns_ ? grant.client_id : 0;
   waker_.reset();
-  absence_.reset();
+  reconnector_.reset();
   closure_.reset();
-  is_cut_off_ = false;
+  is_disconnected_ = false;
   forks_ = forks;
 }
 
@@ -138,15 +138,15 @@ void Attachment::adopt_catalog(const Grant& grant, uint32_t name_count) {
 void Attachment::close(const Error& cause) {
   const NoFork scope;
   closure_ = cause;
-  absence_.reset();
-  pass_ = {};
+  reconnector_.reset();
+  lock_ = {};
 }
 
 // Unless a retry is all that it waits for, a sleeping event loop must come round and arm again.
-void Attachment::aim_waker() {
+void Attachment::update_waker() {
   if (!waker_) return;
-  waker_->follow(absence_ ? absence_->fd() : connection_.fd());
-  waker_->wake_at(absence_ ? absence_->due_ns() : 0);
+  waker_->follow(reconnector_ ? reconnector_->fd() : connection_.fd());
+  waker_->wake_at(reconnector_ ? reconnector_->due_ns() : 0);
 }
 
 }  // namespace agentgpu::client

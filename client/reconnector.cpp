@@ -11,35 +11,35 @@ namespace agentgpu::client {
 namespace {
 
 constexpr int64_t kNsPerMs = 1'000'000;
-constexpr int64_t kDefaultPatienceMs = 30'000;
+constexpr int64_t kDefaultReconnectMs = 30'000;
 constexpr int64_t kBackoffNsMax = 50 * kNsPerMs;
 // Enough for an idle daemon, so that a caller who seldom looks is not timed out between two replies.
-constexpr int64_t kMomentNs = 5 * kNsPerMs;
+constexpr int64_t kBriefWaitNs = 5 * kNsPerMs;
 // A daemon that listens gets this long to answer, even when the patience is over.
 constexpr int64_t kGraceNs = 1000 * kNsPerMs;
 
 }  // namespace
 
-int64_t reconnect_patience_ns() {
+int64_t reconnect_timeout_ns() {
   const char* const value = ::secure_getenv("AGENTGPU_RECONNECT_MS");
   const std::string_view text = value != nullptr ? value : "";
-  if (text.empty()) return kDefaultPatienceMs * kNsPerMs;
-  uint32_t patience_ms = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), patience_ms);
+  if (text.empty()) return kDefaultReconnectMs * kNsPerMs;
+  uint32_t reconnect_ms = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), reconnect_ms);
   if (error != std::errc() || end != text.end()) {
     throw std::invalid_argument("AGENTGPU_RECONNECT_MS must be a whole number from 0 to 4294967295, not '" +
                                 std::string(text.substr(0, 40)) + "'");
   }
-  return patience_ms * kNsPerMs;
+  return reconnect_ms * kNsPerMs;
 }
 
-Absence::Absence(std::string socket, uint64_t client_id, int64_t patience_ns)
+Reconnector::Reconnector(std::string socket, uint64_t client_id, int64_t reconnect_ns)
     : socket_(std::move(socket)),
       client_id_(client_id),
-      patience_ns_(patience_ns),
+      reconnect_ns_(reconnect_ns),
       began_ns_(shm::monotonic_ns()) {}
 
-std::optional<Grant> Absence::advance() {
+std::optional<Grant> Reconnector::advance() {
   advanced_ns_ = shm::monotonic_ns();
   if (handshake_) {
     if (auto grant = attempt(0)) return grant;
@@ -47,25 +47,26 @@ std::optional<Grant> Absence::advance() {
     retry_ns_ = 0;  // Never say that there is no daemon without having looked.
   }
   if (!handshake_ && advanced_ns_ >= retry_ns_) {
-    if (auto grant = attempt(kMomentNs)) return grant;
+    if (auto grant = attempt(kBriefWaitNs)) return grant;
   }
   if (advanced_ns_ < overdue_ns()) return std::nullopt;
   throw Error(AGENTGPU_ERROR_NO_DAEMON,
-              "the daemon has gone, and did not come back within " + std::to_string(patience_ns_ / kNsPerMs) +
+              "the daemon has gone, and did not come back within " +
+                  std::to_string(reconnect_ns_ / kNsPerMs) +
                   " ms (AGENTGPU_RECONNECT_MS): " + (handshake_ ? "no reply at " + socket_ : last_failure_));
 }
 
-std::optional<Grant> Absence::insist() {
+std::optional<Grant> Reconnector::try_now() {
   if (handshake_) {
     if (auto grant = attempt(0)) return grant;
   }
-  return attempt(kPatienceNs);
+  return attempt(kReplyTimeoutNs);
 }
 
-std::optional<Grant> Absence::attempt(int64_t wait_ns) try {
+std::optional<Grant> Reconnector::attempt(int64_t wait_ns) try {
   if (!handshake_) {
     attempted_ns_ = shm::monotonic_ns();
-    handshake_.emplace(Connection(socket_, Connection::Temper::kHasty), client_id_);
+    handshake_.emplace(Connection(socket_, Connection::Mode::kNonBlocking), client_id_);
   }
   if (!handshake_->proceed(shm::monotonic_ns() + wait_ns)) return std::nullopt;
   return handshake_->take();
@@ -78,7 +79,7 @@ std::optional<Grant> Absence::attempt(int64_t wait_ns) try {
   return std::nullopt;
 }
 
-void Absence::note_failure(const char* cause) {
+void Reconnector::note_failure(const char* cause) {
   const NoFork scope;  // A child may come to destroy these.
   handshake_.reset();
   last_failure_ = cause;
@@ -88,11 +89,11 @@ void Absence::note_failure(const char* cause) {
   backoff_ns_ = std::min(2 * backoff_ns_, kBackoffNsMax);
 }
 
-int64_t Absence::overdue_ns() const {
-  return std::max(began_ns_ + patience_ns_, handshake_ ? attempted_ns_ + kGraceNs : 0);
+int64_t Reconnector::overdue_ns() const {
+  return std::max(began_ns_ + reconnect_ns_, handshake_ ? attempted_ns_ + kGraceNs : 0);
 }
 
-int64_t Absence::due_ns() const {
+int64_t Reconnector::due_ns() const {
   const int64_t report_ns = advanced_ns_ < overdue_ns() ? overdue_ns() : kNeverNs;
   return std::min(report_ns, handshake_ ? kNeverNs : retry_ns_);
 }

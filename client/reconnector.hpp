@@ -10,18 +10,18 @@
 namespace agentgpu::client {
 
 // From $AGENTGPU_RECONNECT_MS. Throws std::invalid_argument if that can't be used.
-int64_t reconnect_patience_ns();
+int64_t reconnect_timeout_ns();
 
-class Absence {
+class Reconnector {
  public:
-  Absence(std::string socket, uint64_t client_id, int64_t patience_ns);
+  Reconnector(std::string socket, uint64_t client_id, int64_t reconnect_ns);
 
   // Does what is due, and waits only moments for a reply. Returns the grant once a daemon has given one.
   // Throws an `Error`: NO_DAEMON while the patience is over, and any other if the client can't come back.
   std::optional<Grant> advance();
 
   // The same, but tries at once and, if something listens, waits for it as a new client would.
-  std::optional<Grant> insist();
+  std::optional<Grant> try_now();
 
   // `advance` has something to do once this descriptor, unless it is -1, is readable or this time has come.
   [[nodiscard]] int fd() const { return handshake_ ? handshake_->fd() : -1; }
@@ -36,7 +36,7 @@ class Absence {
 
   std::string socket_;
   uint64_t client_id_;
-  int64_t patience_ns_;
+  int64_t reconnect_ns_;
   int64_t began_ns_;
 
   // Kept for as long as it takes: to hang up on a daemon that has just attached us is to leave for good.

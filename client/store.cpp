@@ -19,10 +19,10 @@ uint64_t random_id() {
 
 }  // namespace
 
-Store::Store(const std::string& socket, uint64_t client_id, int64_t patience_ns)
+Store::Store(const std::string& socket, uint64_t client_id, int64_t reconnect_ns)
     : socket_(lasting_path(socket)),
       identity_{client_id, random_id()},
-      patience_ns_(patience_ns),
+      reconnect_ns_(reconnect_ns),
       connection_(socket) {
   info_ = shm::body_of<shm::StoreInfo>(
       connection_->ask(shm::MessageKind::kStore, shm::MessageKind::kDone, shm::as_body(identity_)).body);
@@ -52,18 +52,18 @@ bool Store::wait(int64_t until_ns) {
 
 void Store::advance() {
   require_usable();
-  while (!batch_.is_done() && (!lost_ns_ || seek_daemon()) && exchange()) {
+  while (!batch_.is_done() && (!lost_ns_ || reconnect()) && exchange()) {
   }
   require_usable();
 }
 
 // Returns whether one has taken us back.
-bool Store::seek_daemon() {
+bool Store::reconnect() {
   const int64_t now_ns = shm::monotonic_ns();
   waker_.wake_at(now_ns + kRetryNs);
   try {
     if (!connection_) {
-      connection_.emplace(socket_, Connection::Temper::kHasty);
+      connection_.emplace(socket_, Connection::Mode::kNonBlocking);
       waker_.follow(connection_->fd());
       connection_->send(shm::MessageKind::kStore, shm::as_body(identity_));
     }
@@ -78,7 +78,7 @@ bool Store::seek_daemon() {
     if (error.code() != AGENTGPU_ERROR_NO_DAEMON) closure_ = error;
     lose_daemon(error.what());
   }
-  if (!closure_ && now_ns - lost_ns_.value_or(now_ns) >= patience_ns_)
+  if (!closure_ && now_ns - lost_ns_.value_or(now_ns) >= reconnect_ns_)
     throw Error(AGENTGPU_ERROR_NO_DAEMON, "the daemon has not come back for the store: " + loss_);
   return false;
 }

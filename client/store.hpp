@@ -16,7 +16,7 @@ namespace agentgpu::client {
 class Store {
  public:
   // With a `client_id` of 0 it ends with its daemon.
-  Store(const std::string& socket, uint64_t client_id, int64_t patience_ns);
+  Store(const std::string& socket, uint64_t client_id, int64_t reconnect_ns);
 
   [[nodiscard]] const shm::StoreInfo& info() const { return info_; }
   [[nodiscard]] int fd() const { return waker_.fd(); }
@@ -29,7 +29,7 @@ class Store {
  private:
   void require_usable() const;
   void advance();
-  bool seek_daemon();
+  bool reconnect();
   bool exchange();
   bool send_frame();
   void begin_frame();
@@ -38,7 +38,7 @@ class Store {
   uint32_t forks_ = forks;
   std::string socket_;
   shm::StoreBody identity_;
-  int64_t patience_ns_;
+  int64_t reconnect_ns_;
   std::optional<Connection> connection_;
   shm::StoreInfo info_{};
   Waker waker_;

@@ -8,7 +8,7 @@ namespace agentgpu::core {
 
 void Rings::start(shm::Segment& own) {
   segment = &own;
-  logged.input_head = logged.decision_tail = passed_tail = read_head = shm::kFirstPosition;
+  logged.input_head = logged.decision_tail = delivered_tail = read_head = shm::kFirstPosition;
 }
 
 // What was spent before a restart stays so, though the new engine has yet to come across it.
@@ -21,12 +21,12 @@ void Rings::log(const device::Progress& progress, const shm::SlotSet& waiting) {
     spent.words[i] = (spent.words[i] & ~freed.words[i]) | (admitted.words[i] & ~waiting.words[i]);
 }
 
-void Rings::catch_up() {
+void Rings::update_read_head() {
   if (segment != nullptr) {
     // It orders nothing: the scheduler makes its own load before it reuses the room.
     const uint32_t claimed = shm::load(segment->decisions.head, std::memory_order_relaxed);
     const uint32_t unread = logged.decision_tail - claimed;
-    if (unread >= logged.decision_tail - passed_tail && unread <= logged.decision_tail - read_head)
+    if (unread >= logged.decision_tail - delivered_tail && unread <= logged.decision_tail - read_head)
       read_head = claimed;
   }
   read_head = logged.decision_tail - std::min(logged.decision_tail - read_head, limits::kDecisionSlots);
@@ -45,9 +45,9 @@ bool Rings::has_read(uint32_t former_tail) const {
   return decision_tail() - head <= decision_tail() - former_tail;
 }
 
-void Rings::pass_on(const device::Progress& progress) {
+void Rings::deliver(const device::Progress& progress) {
   const uint32_t tail = progress.decision_tail;
-  const uint32_t slots = std::min(tail - std::exchange(passed_tail, tail), limits::kDecisionSlots);
+  const uint32_t slots = std::min(tail - std::exchange(delivered_tail, tail), limits::kDecisionSlots);
   if (segment == nullptr) return;
   for (uint32_t at = tail - slots; at != tail; ++at) segment->decisions.at(at) = outbox->decisions.at(at);
   // The first pairs with the acquire in `Channel::Rings::has_room`, the second with that in
@@ -56,14 +56,14 @@ void Rings::pass_on(const device::Progress& progress) {
   shm::store(segment->decisions.tail, tail, std::memory_order_release);
 }
 
-void Rings::come_back(shm::Segment& fresh) {
-  AGENTGPU_ASSERT(segment == nullptr && passed_tail == logged.decision_tail);
+void Rings::reattach(shm::Segment& fresh) {
+  AGENTGPU_ASSERT(segment == nullptr && delivered_tail == logged.decision_tail);
   segment = &fresh;
   shm::store(fresh.inputs.tail, logged.input_head, std::memory_order_relaxed);  // The socket publishes these.
   shm::store(fresh.decisions.head, read_head, std::memory_order_relaxed);
   fresh.spent = spent;
-  passed_tail = read_head;
-  pass_on(logged);
+  delivered_tail = read_head;
+  deliver(logged);
 }
 
 void Client::name_rings(uint32_t handle) {

@@ -10,14 +10,14 @@ namespace agentgpu::core {
 
 // A client's rings with one shard, as the host knows them.
 //
-// With a journal, its decisions pass three marks in turn: `logged` (in a block), `passed_tail` (on disk and
-// in its ring) and `read_head` (it has read them, and the journal may forget them).
+// With a journal, its decisions pass three marks in turn: `logged` (in a block), `delivered_tail` (on disk
+// and in its ring) and `read_head` (it has read them, and the journal may forget them).
 struct Rings {
   uint32_t shard = 0;
   shm::Segment* segment = nullptr;  // Null while the client is away.
   shm::Segment* outbox = nullptr;   // Null without a journal.
   device::Progress logged{};
-  uint32_t passed_tail = 0;
+  uint32_t delivered_tail = 0;
   uint32_t read_head = 0;
   shm::SlotSet spent{};  // The inputs past `logged.input_head` that have been stepped.
 
@@ -28,7 +28,7 @@ struct Rings {
   void log(const device::Progress& progress, const shm::SlotSet& waiting);
 
   // Moves `read_head` on. The client's word for it is taken only where that could be true.
-  void catch_up();
+  void update_read_head();
 
   // These two need the engine to be away.
   [[nodiscard]] uint32_t decision_tail() const;
@@ -37,10 +37,10 @@ struct Rings {
   [[nodiscard]] bool has_read(uint32_t former_tail) const;
 
   // Lets the client see what is now on disk.
-  void pass_on(const device::Progress& progress);
+  void deliver(const device::Progress& progress);
 
   // For a client that has been away. All that is logged must be on disk.
-  void come_back(shm::Segment& fresh);
+  void reattach(shm::Segment& fresh);
 };
 
 struct Client {

@@ -12,15 +12,15 @@
 #include "core/runtime.hpp"
 #include "shm/mapping.hpp"
 
-namespace agentgpu::local {
+namespace agentgpu::core {
 
-class Service {
+class LocalService {
  public:
   // The virtual clock counts nanoseconds in 63 bits.
   static constexpr int64_t kClockMsMax = 9'000'000'000'000;
 
-  Service(std::unique_ptr<device::Backend> backend, const device::Settings& settings);
-  Service(std::unique_ptr<device::Backend> backend, core::Options options, journal::Disk* disk = nullptr);
+  LocalService(std::unique_ptr<device::Backend> backend, const device::Settings& settings);
+  LocalService(std::unique_ptr<device::Backend> backend, Options options, journal::Disk* disk = nullptr);
 
   // A journal needs the program's `text`.
   program::Loaded load(const program::Program& program, const std::string& space = "",
@@ -56,13 +56,13 @@ class Service {
     uint32_t port = 0;
   };
 
-  core::Options on_own_clock(core::Options options);
+  Options on_own_clock(Options options);
   Connection& find(const client::Channel& channel);
 
   std::deque<Connection> connections_;
   int64_t now_ns_ = 0;
-  core::Runtime runtime_;
+  Runtime runtime_;
   int64_t next_due_ns_ = device::kNever;
 };
 
-}  // namespace agentgpu::local
+}  // namespace agentgpu::core

@@ -26,20 +26,20 @@ Reaper::Outlook Reaper::outlook() const {
 
 std::vector<uint32_t> Reaper::reap() {
   gather();
-  std::vector<uint32_t> ripe;
-  std::erase_if(sheaves_, [&](const auto& entry) {
+  std::vector<uint32_t> freeable;
+  std::erase_if(candidates_, [&](const auto& entry) {
     if (!has_been_read(entry.second)) return false;
-    ripe.insert(ripe.end(), entry.second.versions.begin(), entry.second.versions.end());
+    freeable.insert(freeable.end(), entry.second.versions.begin(), entry.second.versions.end());
     return true;
   });
-  return ripe;
+  return freeable;
 }
 
 // A namespace has one sheaf at a time, so that a busy reader needs to catch up with only one tail.
 void Reaper::gather() {
-  std::map<device::Space, Sheaf> fresh;
+  std::map<device::Space, Candidates> fresh;
   for (const program::Version& version : registry_.library.versions()) {
-    if (is_unused(version) && !sheaves_.contains(version.space))
+    if (is_unused(version) && !candidates_.contains(version.space))
       fresh[version.space].versions.push_back(version.index);
   }
   for (const auto& [port, client] : registry_.clients) {
@@ -47,11 +47,11 @@ void Reaper::gather() {
     for (const Rings& rings : client.rings)
       fresh[client.space].tails[{client.handle(), rings.shard}] = rings.decision_tail();
   }
-  sheaves_.merge(fresh);
+  candidates_.merge(fresh);
 }
 
-bool Reaper::has_been_read(const Sheaf& sheaf) const {
-  return std::ranges::all_of(sheaf.tails, [this](const auto& entry) {
+bool Reaper::has_been_read(const Candidates& candidates) const {
+  return std::ranges::all_of(candidates.tails, [this](const auto& entry) {
     const auto& [handle, shard] = entry.first;
     const auto found = registry_.clients.find(device::port_of(handle));
     return found == registry_.clients.end() || found->second.handle() != handle ||

@@ -26,7 +26,7 @@ class Reaper {
   std::vector<uint32_t> reap();
 
  private:
-  struct Sheaf {
+  struct Candidates {
     std::vector<uint32_t> versions;
     // Of the decision rings when these were found unused, by handle and shard.
     std::map<std::pair<uint32_t, uint32_t>, uint32_t> tails;
@@ -34,11 +34,11 @@ class Reaper {
 
   [[nodiscard]] bool is_unused(const program::Version& version) const;
   void gather();
-  [[nodiscard]] bool has_been_read(const Sheaf& sheaf) const;
+  [[nodiscard]] bool has_been_read(const Candidates& candidates) const;
 
   const Registry& registry_;
   std::span<const shm::Counters> shards_;
-  std::map<device::Space, Sheaf> sheaves_;
+  std::map<device::Space, Candidates> candidates_;
 };
 
 }  // namespace agentgpu::core

@@ -11,17 +11,17 @@ namespace agentgpu::core {
 namespace {
 
 // Does the journal's work between rounds, and then lets the caller's watcher look.
-class Scribe final : public device::RoundObserver {
+class CommitObserver final : public device::RoundObserver {
  public:
-  Scribe(Journal& journal, device::RoundObserver& next) : journal_(journal), next_(next) {}
+  CommitObserver(Committer& committer, device::RoundObserver& next) : committer_(committer), next_(next) {}
 
   void watch(int64_t now_ns, bool may_have_decided) override {
-    const bool passed_on = journal_.advance();
-    next_.watch(now_ns, passed_on || may_have_decided);
+    const bool delivered = committer_.advance();
+    next_.watch(now_ns, delivered || may_have_decided);
   }
 
  private:
-  Journal& journal_;
+  Committer& committer_;
   device::RoundObserver& next_;
 };
 
@@ -34,18 +34,18 @@ std::unique_ptr<device::Backend> first_backend(std::unique_ptr<device::Backend>&
 
 Runtime::Runtime(std::unique_ptr<device::Backend> backend, Options options, journal::Disk* disk)
     : options_(std::move(options)), engine_(first_backend(backend, disk != nullptr), options_.engine) {
-  if (disk != nullptr) recover(*disk, std::move(backend));
+  if (disk != nullptr) open_journal(*disk, std::move(backend));
 }
 
 Runtime::~Runtime() = default;
 
-void Runtime::recover(journal::Disk& disk, std::unique_ptr<device::Backend> backend) {
+void Runtime::open_journal(journal::Disk& disk, std::unique_ptr<device::Backend> backend) {
   journal::Reader reader(disk);
   const Recovered recovered =
-      replay(reader, registry_, engine_, {.wall_ns = options_.wall_ns, .host_ns = options_.host_ns});
+      recover(reader, registry_, engine_, {.wall_ns = options_.wall_ns, .host_ns = options_.host_ns});
   torn_tail_ = reader.torn_tail();
   recovered_sessions_ = recovered.sessions;
-  finals_given_way_ = recovered.given_way.size();
+  evicted_finals_ = recovered.evicted.size();
   dismissed_clients_ = recovered.dismissed.size();
   away_count_ = static_cast<uint32_t>(registry_.clients.size());
 
@@ -58,7 +58,7 @@ void Runtime::recover(journal::Disk& disk, std::unique_ptr<device::Backend> back
   } else {
     engine_.set_tables(library().tables());
   }
-  journal_ = std::make_unique<Journal>(disk, reader, recovered, registry_, engine_.open_logs(), options_);
+  committer_ = std::make_unique<Committer>(disk, reader, recovered, registry_, engine_.open_logs(), options_);
 }
 
 std::optional<Space> Runtime::find_space(const std::string& name) const {
@@ -71,21 +71,21 @@ Space Runtime::space(const std::string& name) {
   if (const std::optional<Space> space = find_space(name)) return *space;
   return registry_.add_space(name, options_.quota_of(name), [this] {
     engine_.set_tables(library().tables());
-    if (journal_) journal_->note_space();
+    if (committer_) committer_->note_space();
   });
 }
 
 program::Loaded Runtime::load(Space space, const program::Program& program, std::string_view text) {
   return registry_.load(space, program, text, [this] {
     engine_.set_tables(library().tables());
-    if (journal_) journal_->note_program();
+    if (committer_) committer_->note_program();
   });
 }
 
 void Runtime::unload(const program::Version& version) {
   registry_.library.unload(version, [this] {
     engine_.set_tables(library().tables());
-    if (journal_) journal_->note_unloading();
+    if (committer_) committer_->note_unloading();
   });
 }
 
@@ -93,7 +93,7 @@ size_t Runtime::free_unused() {
   const std::vector<uint32_t> unused = reaper_.reap();
   if (unused.empty()) return 0;
   for (const program::Version& version : library().versions()) {
-    if (journal_ && std::ranges::count(unused, version.index) > 0) journal_->note_freeing(version);
+    if (committer_ && std::ranges::count(unused, version.index) > 0) committer_->note_freeing(version);
   }
   registry_.free(unused);
   engine_.set_tables(library().tables());
@@ -107,13 +107,13 @@ uint32_t Runtime::attach(Space space, uint64_t id, std::span<shm::Segment> segme
     throw std::length_error(fmt::format("your namespace has its quota of {} clients", quota));
   }
   Client client{id, space, std::vector<Rings>(shards())};
-  if (journal_) client.make_outboxes();
+  if (committer_) client.make_outboxes();
   const uint32_t port = engine_.attach(segments, space, client.outboxes);
   client.name_rings(engine_.handle_of(port));
   for (Rings& rings : client.rings) rings.start(segments[rings.shard]);
   const Client& added = registry_.clients[port] = std::move(client);
   try {
-    if (journal_) journal_->note_client(added);
+    if (committer_) committer_->note_client(added);
   } catch (...) {
     engine_.detach(port);  // The caller's segments are about to go.
     throw;
@@ -125,7 +125,7 @@ std::optional<uint32_t> Runtime::attach_again(Space space, uint64_t id, std::spa
   for (auto& [port, client] : registry_.clients) {
     if (client.id != id || client.space != space || !client.is_away()) continue;
     engine_.give_segments(port, segments);
-    for (Rings& rings : client.rings) rings.come_back(segments[rings.shard]);
+    for (Rings& rings : client.rings) rings.reattach(segments[rings.shard]);
     --away_count_;
     return port;
   }
@@ -134,7 +134,7 @@ std::optional<uint32_t> Runtime::attach_again(Space space, uint64_t id, std::spa
 
 void Runtime::detach(uint32_t port) {
   const Client& client = registry_.clients.at(port);
-  if (journal_) journal_->note_departure(client);
+  if (committer_) committer_->note_departure(client);
   if (client.is_away()) --away_count_;
   engine_.detach(port);
   registry_.clients.erase(port);
@@ -154,34 +154,36 @@ bool Runtime::has_client(Space space, uint64_t id) const {
 }
 
 template <typename Launch>
-int64_t Runtime::run_with_journal(device::RoundObserver& watcher, Launch launch) {
-  if (!journal_) return launch(watcher);
-  Scribe scribe(*journal_, watcher);
-  const int64_t due_ns = launch(scribe);
-  journal_->settle();
+int64_t Runtime::run_with_journal(device::RoundObserver& observer, Launch launch) {
+  if (!committer_) return launch(observer);
+  CommitObserver committing(*committer_, observer);
+  const int64_t due_ns = launch(committing);
+  committer_->flush();
   const int64_t now_ns = options_.host_ns();
-  watcher.watch(now_ns, true);
-  return journal_->is_compacting() ? std::min(due_ns, now_ns) : due_ns;
+  observer.watch(now_ns, true);
+  return committer_->is_compacting() ? std::min(due_ns, now_ns) : due_ns;
 }
 
-int64_t Runtime::run(device::RoundObserver& watcher) {
-  return run_with_journal(watcher, [this](device::RoundObserver& used) { return engine_.run(used); });
+int64_t Runtime::run(device::RoundObserver& observer) {
+  return run_with_journal(observer, [this](device::RoundObserver& used) { return engine_.run(used); });
 }
 
-int64_t Runtime::run_at(int64_t virtual_now_ns, device::RoundObserver& watcher) {
-  return run_with_journal(watcher,
+int64_t Runtime::run_at(int64_t virtual_now_ns, device::RoundObserver& observer) {
+  return run_with_journal(observer,
                           [&](device::RoundObserver& used) { return engine_.run_at(virtual_now_ns, used); });
 }
 
 shm::StatusPage::Journal Runtime::journal_figures() const {
-  if (!journal_) return {};
-  shm::StatusPage::Journal figures = journal_->figures();
+  if (!committer_) return {};
+  shm::StatusPage::Journal figures = committer_->figures();
   figures.away_clients = away_count_;
   return figures;
 }
 
-const shm::Histogram* Runtime::commit_time() const { return journal_ ? &journal_->commit_time() : nullptr; }
+const shm::Histogram* Runtime::commit_time() const {
+  return committer_ ? &committer_->commit_time() : nullptr;
+}
 
-const std::vector<journal::SyncedFile>& Runtime::journal_files() const { return journal_->files(); }
+const std::vector<journal::SyncedFile>& Runtime::journal_files() const { return committer_->files(); }
 
 }  // namespace agentgpu::core

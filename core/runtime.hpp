@@ -22,7 +22,7 @@
 namespace agentgpu::core {
 
 using device::Space;
-class Journal;
+class Committer;
 
 class Runtime {
  public:
@@ -73,12 +73,12 @@ class Runtime {
 
   // As the engine's, and they return with every decision on disk and in its client's ring. While a
   // compaction is under way, the time that they return has come.
-  int64_t run(device::RoundObserver& watcher);
-  int64_t run_at(int64_t virtual_now_ns, device::RoundObserver& watcher);
+  int64_t run(device::RoundObserver& observer);
+  int64_t run_at(int64_t virtual_now_ns, device::RoundObserver& observer);
 
   [[nodiscard]] const std::optional<journal::TornTail>& torn_tail() const { return torn_tail_; }
   [[nodiscard]] uint32_t recovered_sessions() const { return recovered_sessions_; }
-  [[nodiscard]] size_t finals_given_way() const { return finals_given_way_; }
+  [[nodiscard]] size_t evicted_finals() const { return evicted_finals_; }
   // The journal's clients that had another number of shards, and so can't come back.
   [[nodiscard]] size_t dismissed_clients() const { return dismissed_clients_; }
   [[nodiscard]] shm::StatusPage::Journal journal_figures() const;
@@ -92,18 +92,18 @@ class Runtime {
   [[nodiscard]] device::Engine& engine() { return engine_; }
 
  private:
-  void recover(journal::Disk& disk, std::unique_ptr<device::Backend> backend);
+  void open_journal(journal::Disk& disk, std::unique_ptr<device::Backend> backend);
   template <typename Launch>
-  int64_t run_with_journal(device::RoundObserver& watcher, Launch launch);
+  int64_t run_with_journal(device::RoundObserver& observer, Launch launch);
 
   Options options_;
   Registry registry_;  // Before the engine, which has its outboxes pinned.
   device::Engine engine_;
   Reaper reaper_{registry_, engine_.counters()};
-  std::unique_ptr<Journal> journal_;
+  std::unique_ptr<Committer> committer_;
   std::optional<journal::TornTail> torn_tail_;
   uint32_t recovered_sessions_ = 0;
-  size_t finals_given_way_ = 0;
+  size_t evicted_finals_ = 0;
   size_t dismissed_clients_ = 0;
   uint32_t away_count_ = 0;
 };

@@ -70,7 +70,7 @@ Started start_runtime(const Options& options, const OpenGpu& open_gpu, const Sta
 }
 
 // Before the first round, so that nothing is sent to a client that ended while no daemon ran.
-void take_stock(core::Runtime& runtime, StateFolder& folder) {
+void finish_recovery(core::Runtime& runtime, StateFolder& folder) {
   if (const auto& torn = runtime.torn_tail()) {
     log(Level::kWarning,
         fmt::format("cut a torn tail of {} bytes from {}, offset {}; after a crash that is an unfinished "
@@ -83,11 +83,11 @@ void take_stock(core::Runtime& runtime, StateFolder& folder) {
             "the number of shards has changed, so {} clients must connect anew; the sessions are kept",
             clients));
   }
-  if (const size_t finals = runtime.finals_given_way())
+  if (const size_t finals = runtime.evicted_finals())
     log(Level::kWarning,
         fmt::format("the table is full, so the oldest final sessions are forgotten for good: {}", finals));
   folder.expect(runtime.away());
-  for (const core::Runtime::Away& ended : folder.roll_call()) runtime.detach(ended.port);
+  for (const core::Runtime::Away& ended : folder.collect_ended()) runtime.detach(ended.port);
   const shm::StatusPage::Journal figures = runtime.journal_figures();
   log(Level::kInfo,
       fmt::format("the journal in {} has {} bytes and {} sessions; {} clients may return", folder.path(),
@@ -106,9 +106,9 @@ void log_tuning(const device::Tuning& tuning) {
   }
 }
 
-std::unique_ptr<Metrics> serve_metrics(std::unique_ptr<Metrics> metrics, const Board& board) {
+std::unique_ptr<Metrics> serve_metrics(std::unique_ptr<Metrics> metrics, const StatusWriter& status_writer) {
   if (!metrics) return nullptr;
-  metrics->show(board.page());
+  metrics->show(status_writer.page());
   log(Level::kInfo, "serving metrics at " + metrics->url());
   return metrics;
 }
@@ -122,7 +122,7 @@ void check_engine_cpus(const Options& options) {
 }
 
 void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
-  std::optional<StartUp> start_up(std::in_place);
+  std::optional<StartTimeoutExtender> extender(std::in_place);
   // A wrong CPU or a taken port shows before the state folder, where a new number of shards dismisses the
   // clients.
   check_engine_cpus(options);
@@ -133,31 +133,33 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   const auto folder = options.state_dir.empty() ? nullptr : std::make_unique<StateFolder>(options.state_dir);
   std::optional<store::Store> store;
   const auto [runtime, reason] = start_runtime(options, open_gpu, folder.get(), store);
-  if (folder) take_stock(*runtime, *folder);
+  if (folder) finish_recovery(*runtime, *folder);
   std::optional<SocketLink> link;
   if (folder) link.emplace(folder->path(), endpoint.path(), options.inherited.has_value());
   const std::vector<uint64_t> expected = expected_clients(*runtime);
 
   const std::string_view engine = runtime->engine().name();
   const std::unique_ptr<Poller> poller = make_poller();
-  Board board(shm::status_path(endpoint.path()),
-              {engine, reason, poller->name(), options.settings.sessions_max,
-               folder ? folder->disk().io_name() : "", folder ? std::string_view(folder->path()) : "",
-               options.recovered_from, options.settings.policy, options.settings.shards});
-  const std::unique_ptr<Metrics> metrics = serve_metrics(std::move(metrics_port), board);
-  Runner runner(*runtime, board, options.engine_cpu);
+  StatusWriter status_writer(
+      shm::status_path(endpoint.path()),
+      {engine, reason, poller->name(), options.settings.sessions_max, folder ? folder->disk().io_name() : "",
+       folder ? std::string_view(folder->path()) : "", options.recovered_from, options.settings.policy,
+       options.settings.shards});
+  const std::unique_ptr<Metrics> metrics = serve_metrics(std::move(metrics_port), status_writer);
+  EngineThread engine_thread(*runtime, status_writer, options.engine_cpu);
   try {
-    Reloader reloader(options.programs_dir, std::move(programs.files), runner, board);
+    Reloader reloader(options.programs_dir, std::move(programs.files), engine_thread, status_writer);
     if (!programs.failure.empty()) reloader.fail(programs.failure);
-    StoreServer store_server(store ? *store : store.emplace(), expected, [&runner] { runner.ring(); });
-    Server server(endpoint.listen(options.socket_mode), *poller, runner, store_server, options.users,
+    StoreServer store_server(store ? *store : store.emplace(), expected,
+                             [&engine_thread] { engine_thread.ring(); });
+    Server server(endpoint.listen(options.socket_mode), *poller, engine_thread, store_server, options.users,
                   folder.get());
     const Ticker log_window(kLogWindow);
     server.watch(log_window.fd(), [&log_window] {
       if (log_window.take()) log_dropped_lines();
     });
-    feed_watchdog(server, board.page());
-    start_up.reset();
+    feed_watchdog(server, status_writer.page());
+    extender.reset();
     log(Level::kInfo,
         fmt::format("listening on {}, with the {} engine: {}", endpoint.path(), engine, reason));
     if (engine == "cuda") log_tuning(options.settings.tuning);
@@ -165,11 +167,11 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
     server.serve(stop_fd);
     announce("STOPPING=1", "Stopping");
     log(Level::kInfo, "stopping");
-    store_server.finish([&runner] { runner.throw_if_failed(); });
+    store_server.finish([&engine_thread] { engine_thread.throw_if_failed(); });
   } catch (const device::GpuError& error) {
     throw GpuLost(error.what());
   }
-  runner.throw_if_failed();  // In its last commit.
+  engine_thread.throw_if_failed();  // In its last commit.
 }
 
 }  // namespace agentgpu::daemon

@@ -82,13 +82,13 @@ void Reader::enter_file() {
   }
 }
 
-std::optional<BlockHeader> Reader::header_due() const {
+std::optional<BlockHeader> Reader::expected_header() const {
   const auto header = read_block_header(rest_);
   return header && header->salt == salt_ && header->sequence == sequence_ ? header : std::nullopt;
 }
 
 std::optional<Block> Reader::take_block() {
-  const auto header = header_due();
+  const auto header = expected_header();
   const auto body = header ? read_body(*header, rest_) : std::nullopt;
   if (!body || body->empty()) return {};
 
@@ -110,7 +110,7 @@ void Reader::resolve_stop() {
   const Verdict verdict = judge(stop(), beyond);
   if (verdict == Verdict::kDamage) report(file.end, describe_damage(beyond));
   if (verdict == Verdict::kTornTail) {
-    const uint64_t mark_bytes = stop() == Stop::kMarkAndBytes ? kBlockHeaderBytes : 0;
+    const uint64_t mark_bytes = stop() == Stop::kEndMarkAndBytes ? kBlockHeaderBytes : 0;
     torn_tail_ = TornTail{file.path, file.end + mark_bytes, rest_.size() - mark_bytes};
   }
 
@@ -125,14 +125,14 @@ void Reader::resolve_stop() {
 }
 
 // The offset is within `rest_`. The header that is due counts too, if it is out of place.
-std::optional<Reader::Place> Reader::find_later_header() const {
+std::optional<Reader::Position> Reader::find_later_header() const {
   for (size_t offset = 0; offset < rest_.size(); ++offset) {
     const void* found = memmem(rest_.data() + offset, rest_.size() - offset, &salt_, sizeof salt_);
     if (found == nullptr) break;
     offset = static_cast<const char*>(found) - rest_.data();
     const auto header = read_block_header(rest_.substr(offset));
     if (header && (offset == 0 ? header->sequence > sequence_ : header->sequence >= sequence_))
-      return Place{offset, header->sequence};
+      return Position{offset, header->sequence};
   }
   return {};
 }
@@ -140,10 +140,10 @@ std::optional<Reader::Place> Reader::find_later_header() const {
 Stop Reader::stop() const {
   if (files_[current_].end <= kFileHeaderBytes) return Stop::kNoFirstBlock;
   if (rest_.empty()) return Stop::kEnd;
-  const auto header = header_due();
+  const auto header = expected_header();
   const bool is_mark = header && header->body_bytes == 0;
-  if (rest_.size() <= kBlockHeaderBytes) return is_mark ? Stop::kMark : Stop::kScrap;
-  return is_mark ? Stop::kMarkAndBytes : Stop::kBadBlock;
+  if (rest_.size() <= kBlockHeaderBytes) return is_mark ? Stop::kEndMark : Stop::kPartialHeader;
+  return is_mark ? Stop::kEndMarkAndBytes : Stop::kBadBlock;
 }
 
 Beyond Reader::next_file() const {
@@ -154,7 +154,7 @@ Beyond Reader::next_file() const {
 }
 
 std::string Reader::describe_damage(Beyond beyond) const {
-  const auto header = header_due();
+  const auto header = expected_header();
   std::string_view fault = "has a damaged header";
   if (rest_.empty() || (header && header->body_bytes == 0))
     fault = "is missing";

@@ -63,7 +63,7 @@ class Reader {
     uint64_t end = kFileHeaderBytes;   // Of the blocks read so far.
   };
 
-  struct Place {
+  struct Position {
     uint64_t offset;
     uint64_t sequence;
   };
@@ -71,8 +71,8 @@ class Reader {
   void enter_file();
   std::optional<Block> take_block();
   void resolve_stop();
-  [[nodiscard]] std::optional<BlockHeader> header_due() const;
-  [[nodiscard]] std::optional<Place> find_later_header() const;
+  [[nodiscard]] std::optional<BlockHeader> expected_header() const;
+  [[nodiscard]] std::optional<Position> find_later_header() const;
   [[nodiscard]] Stop stop() const;
   [[nodiscard]] Beyond next_file() const;
   [[nodiscard]] std::string describe_damage(Beyond beyond) const;

@@ -8,9 +8,9 @@ namespace agentgpu::journal {
 // What lies where the next block should be.
 enum class Stop {
   kEnd,
-  kMark,
-  kScrap,         // No more bytes than a mark has, and not a mark.
-  kMarkAndBytes,  // The block that was to overwrite the mark lost its first sector.
+  kEndMark,
+  kPartialHeader,    // No more bytes than a mark has, and not a mark.
+  kEndMarkAndBytes,  // The block that was to overwrite the mark lost its first sector.
   kBadBlock,
   kNoFirstBlock  // Any of those, right after the file's header. A file is named only once it has a block.
 };

@@ -95,7 +95,7 @@ class Engine final : public RingSide {
   client::Channel& channel() override { return channel_; }
   void run() override { service_.run(); }
 
-  local::Service service_{device::make_cpu_backend(), device::Settings{.sessions_max = kSessionsMax}};
+  core::LocalService service_{device::make_cpu_backend(), device::Settings{.sessions_max = kSessionsMax}};
   client::Channel& channel_ = service_.connect();
 };
 

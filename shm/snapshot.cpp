@@ -115,7 +115,7 @@ void read_clients_and_queues(const StatusPage& page, Snapshot& snapshot) {
 
 // False if the daemon changed them meanwhile.
 bool read_tables(const StatusPage& page, Snapshot& snapshot) {
-  // This and the fence pair with the fence and the release in `Board::show_definitions`.
+  // This and the fence pair with the fence and the release in `StatusWriter::show_definitions`.
   const uint32_t edition = load(page.edition, std::memory_order_acquire);
   snapshot.spaces = spaces_of(page);
   snapshot.versions = versions_of(page);

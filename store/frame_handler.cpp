@@ -26,7 +26,7 @@ int64_t saturating_sum(int64_t a, int64_t b) { return a > INT64_MAX - b ? INT64_
 
 }  // namespace
 
-Session::Session(Store& store, const Writer& writer)
+FrameHandler::FrameHandler(Store& store, const Writer& writer)
     : store_(store), writer_(writer), space_(store.space(writer.space)) {
   Rows row = store.reading().query(
       "SELECT next, findings, pieces, piece_bytes FROM writers WHERE id = ? AND space = ? AND client = ?",
@@ -38,7 +38,7 @@ Session::Session(Store& store, const Writer& writer)
   piece_bytes_ = row.integer(3);
 }
 
-std::string Session::carry_out(std::string_view frame, int64_t now_ms) {
+std::string FrameHandler::carry_out(std::string_view frame, int64_t now_ms) {
   const auto head = shm::body_of<shm::FrameHead>(frame);
   const std::vector<Operation> operations = parse(frame.substr(sizeof head));
   require(head.first < INT64_MAX, "an operation's number is too high");
@@ -49,7 +49,7 @@ std::string Session::carry_out(std::string_view frame, int64_t now_ms) {
   reply_.assign(sizeof(shm::ReplyHead), '\0');
   work_before_ = store_.work();
   std::unordered_set<std::string_view> keys_read;
-  for (done_ = 0; done_ < operations.size() && !has_had_share(); ++done_) {
+  for (done_ = 0; done_ < operations.size() && !is_frame_full(); ++done_) {
     const Operation& operation = operations[done_];
     if (operation.head.operation == Kind::kGet || operation.head.operation == Kind::kGetAll) {
       if (!read(operation, done_ == 0 && head.resumes != 0)) break;
@@ -66,7 +66,7 @@ std::string Session::carry_out(std::string_view frame, int64_t now_ms) {
   return std::move(reply_);
 }
 
-std::vector<Session::Operation> Session::parse(std::string_view operations) {
+std::vector<FrameHandler::Operation> FrameHandler::parse(std::string_view operations) {
   std::vector<Operation> parsed;
   for (shm::Unpacker rest(operations); !rest.is_empty();) {
     const auto head = rest.take<shm::OperationHead>();
@@ -79,7 +79,7 @@ std::vector<Session::Operation> Session::parse(std::string_view operations) {
   return parsed;
 }
 
-void Session::check(const Operation& operation) {
+void FrameHandler::check(const Operation& operation) {
   const auto& [head, key, name, data] = operation;
   const Kind kind = head.operation;
   require(kind >= Kind::kPut && kind <= Kind::kPiece, "an operation is of no known kind");
@@ -93,13 +93,13 @@ void Session::check(const Operation& operation) {
 }
 
 // Returns whether it is over. The rows are listed at one moment, so the reader gets the key as it then was.
-bool Session::read(const Operation& operation, bool resumes) {
+bool FrameHandler::read(const Operation& operation, bool resumes) {
   if (!resumes || unread_.empty()) {
     if (resumes) answer(Finding::kStartOver);
     begin_read(operation);
   }
   while (!unread_.empty()) {
-    if (has_had_share()) return false;
+    if (is_frame_full()) return false;
     const Unread row = unread_.back();
     unread_.pop_back();
     Id pieces = 0;
@@ -117,7 +117,7 @@ bool Session::read(const Operation& operation, bool resumes) {
   return true;
 }
 
-void Session::begin_read(const Operation& operation) {
+void FrameHandler::begin_read(const Operation& operation) {
   unread_.clear();
   const Id key = store_.find_key(space_, operation.key);
   if (key == 0) return;
@@ -128,11 +128,11 @@ void Session::begin_read(const Operation& operation) {
   }
 }
 
-void Session::read_next(const std::vector<Id>& rows, bool are_pieces) {
+void FrameHandler::read_next(const std::vector<Id>& rows, bool are_pieces) {
   for (size_t i = rows.size(); i-- > 0;) unread_.push_back({rows[i], are_pieces});
 }
 
-void Session::write_once(const Operation& operation, uint64_t number, int64_t now_ms) {
+void FrameHandler::write_once(const Operation& operation, uint64_t number, int64_t now_ms) {
   if (number >= next_) {
     next_ = number + 1;
     if (const std::optional<Finding> finding = write(operation, now_ms)) {
@@ -145,7 +145,7 @@ void Session::write_once(const Operation& operation, uint64_t number, int64_t no
     answer(static_cast<Finding>(outcome->finding), {}, outcome->sum);
 }
 
-std::optional<Finding> Session::write(const Operation& operation, int64_t now_ms) {
+std::optional<Finding> FrameHandler::write(const Operation& operation, int64_t now_ms) {
   const auto& [head, key_text, name, data] = operation;
   const auto after_ms = head.number > 0 ? std::optional(saturating_sum(now_ms, head.number)) : std::nullopt;
   const int64_t at_ms = head.number > 0 ? head.number : now_ms;
@@ -174,7 +174,7 @@ std::optional<Finding> Session::write(const Operation& operation, int64_t now_ms
   return std::nullopt;
 }
 
-std::optional<Finding> Session::store_payload(const Operation& operation) {
+std::optional<Finding> FrameHandler::store_payload(const Operation& operation) {
   const auto& [head, key, name, data] = operation;
   const bool is_in_pieces = (head.flags & shm::operation_flag::kInPieces) != 0;
   std::optional<Finding> finding;
@@ -191,7 +191,7 @@ std::optional<Finding> Session::store_payload(const Operation& operation) {
 }
 
 // The payload is the receipt, by which a charge that is sent again is known.
-Finding Session::charge(const Operation& operation) {
+Finding FrameHandler::charge(const Operation& operation) {
   const auto& [head, key, name, account_key] = operation;
   if (head.number == 0) return Finding::kSum;
   if (!has_room(0)) return is_stored(key, name) ? Finding::kSum : Finding::kOverQuota;
@@ -203,7 +203,7 @@ Finding Session::charge(const Operation& operation) {
 }
 
 // Once one is refused, so are the rest, and the payload that they are for.
-void Session::store_piece(const Operation& operation) {
+void FrameHandler::store_piece(const Operation& operation) {
   const auto& [head, key, name, data] = operation;
   if ((head.flags & shm::operation_flag::kFirstPiece) != 0) {
     drop_pieces();
@@ -218,26 +218,26 @@ void Session::store_piece(const Operation& operation) {
   piece_bytes_ += std::ssize(data);
 }
 
-void Session::drop_pieces() {
+void FrameHandler::drop_pieces() {
   if (pieces_ != 0) store_.discard(space_, pieces_);
   pieces_ = piece_bytes_ = 0;
 }
 
 // A writer without a client can't come back, and has a row only so that a crash leaves no pieces behind.
-void Session::save() {
+void FrameHandler::save() {
   const Blob findings{{reinterpret_cast<const char*>(outcomes_.data()), outcomes_.size() * sizeof(Outcome)}};
   store_.writing().run("REPLACE INTO writers VALUES (?, ?, ?, ?, ?, ?, ?)", writer_.id, space_,
                        writer_.client_id, next_, findings, pieces_, piece_bytes_);
 }
 
-void Session::end() {
+void FrameHandler::end() {
   if (next_ == 0) return;
   drop_pieces();
   store_.writing().run("DELETE FROM writers WHERE id = ? AND space = ? AND client = ?", writer_.id, space_,
                        writer_.client_id);
 }
 
-void Session::end_stored(Store& store, const std::function<bool(uint64_t client_id)>& has_left) {
+void FrameHandler::end_stored(Store& store, const std::function<bool(uint64_t client_id)>& has_left) {
   std::vector<Writer> gone;
   for (Rows rows = store.reading().query(
            "SELECT name, client, writers.id FROM writers JOIN spaces ON spaces.id = space");
@@ -246,27 +246,27 @@ void Session::end_stored(Store& store, const std::function<bool(uint64_t client_
     if (has_left(client_id))
       gone.push_back({std::string(rows.bytes(0)), 0, client_id, static_cast<uint64_t>(rows.integer(2))});
   }
-  for (const Writer& writer : gone) Session(store, writer).end();
+  for (const Writer& writer : gone) FrameHandler(store, writer).end();
 }
 
-bool Session::has_room(int64_t bytes) const {
+bool FrameHandler::has_room(int64_t bytes) const {
   return store_.bytes_of(space_) + kRowsBytes + bytes <= writer_.quota_bytes;
 }
 
-bool Session::has_had_share() const {
+bool FrameHandler::is_frame_full() const {
   return store_.work() - work_before_ + std::ssize(reply_) >= kShareBytes;
 }
 
-bool Session::is_stored(std::string_view key, std::string_view name) {
+bool FrameHandler::is_stored(std::string_view key, std::string_view name) {
   return store_.find(store_.find_key(space_, key), name) != 0;
 }
 
-Id Session::key_of(std::string_view text) {
+Id FrameHandler::key_of(std::string_view text) {
   const Id key = store_.find_key(space_, text);
   return key != 0 ? key : store_.make_key(space_, text);
 }
 
-void Session::answer(Finding finding, const Store::Payload& payload, int64_t number) {
+void FrameHandler::answer(Finding finding, const Store::Payload& payload, int64_t number) {
   const shm::AnswerHead head{static_cast<uint16_t>(done_), finding, static_cast<uint8_t>(payload.name.size()),
                              static_cast<uint32_t>(payload.data.size()), number};
   reply_.append(shm::as_body(head)).append(payload.name).append(payload.data);

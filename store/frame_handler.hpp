@@ -29,10 +29,10 @@ struct Writer {
   bool operator==(const Writer&) const = default;
 };
 
-class Session {
+class FrameHandler {
  public:
   // Goes on where a writer of that id and client was when its daemon ended. A writer has one at a time.
-  Session(Store& store, const Writer& writer);
+  FrameHandler(Store& store, const Writer& writer);
 
   // Takes a frame with its head. Returns the reply, which must not be sent before the store has committed.
   // Throws `BadFrame`, and then has done nothing.
@@ -77,7 +77,7 @@ class Session {
   void save();
 
   [[nodiscard]] bool has_room(int64_t bytes) const;
-  [[nodiscard]] bool has_had_share() const;
+  [[nodiscard]] bool is_frame_full() const;
   bool is_stored(std::string_view key, std::string_view name);
   Id key_of(std::string_view text);
   void answer(shm::Finding finding, const Store::Payload& payload = {}, int64_t number = 0);

@@ -25,8 +25,8 @@ int64_t Housekeeping::advance(int64_t now_ms) {
   return has_garbage ? 0 : std::min(until_purge_ms, left_of(kExpiryPeriodMs, expired_at_ms_, now_ms));
 }
 
-bool Housekeeping::hurry(int64_t now_ms) {
-  remains_since_ms_ = purged_at_ms_ = 0;
+bool Housekeeping::purge_now(int64_t now_ms) {
+  deleted_since_ms_ = purged_at_ms_ = 0;
   return advance(now_ms) > 0 && (is_purged() || store_.is_held());
 }
 
@@ -34,7 +34,7 @@ bool Housekeeping::awaits_journal() const {
   return store_.pairing().purges_done != store_.pairing().purges_wanted;
 }
 
-bool Housekeeping::is_purged() const { return !store_.has_remains() && store_.purges_owed() == 0; }
+bool Housekeeping::is_purged() const { return !store_.has_deleted_data() && store_.purges_owed() == 0; }
 
 int64_t Housekeeping::advance_purge(int64_t now_ms) {
   if (awaits_journal()) return kJournalLookMs;
@@ -42,15 +42,15 @@ int64_t Housekeeping::advance_purge(int64_t now_ms) {
   if (is_purged()) return kExpiryPeriodMs;
   if (store_.is_held()) return kPurgeDelayMs;
 
-  remains_since_ms_ = remains_since_ms_.value_or(now_ms);
-  const int64_t wait_ms = std::max(left_of(kPurgeDelayMs, *remains_since_ms_, now_ms),
+  deleted_since_ms_ = deleted_since_ms_.value_or(now_ms);
+  const int64_t wait_ms = std::max(left_of(kPurgeDelayMs, *deleted_since_ms_, now_ms),
                                    left_of(kPurgePeriodMs, purged_at_ms_, now_ms));
   if (wait_ms > 0) return wait_ms;
   if (store_.shrink()) return 0;
 
   store_.empty_log();
   purged_at_ms_ = now_ms;
-  remains_since_ms_.reset();
+  deleted_since_ms_.reset();
   purges_asked_for_ = store_.purges_owed();
   if (purges_asked_for_ > 0) {
     ++store_.pairing().purges_wanted;

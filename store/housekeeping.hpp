@@ -24,7 +24,7 @@ class Housekeeping {
   int64_t advance(int64_t now_ms);
 
   // For a daemon that stops: does the next purge at once. Returns whether that is over.
-  bool hurry(int64_t now_ms);
+  bool purge_now(int64_t now_ms);
 
  private:
   [[nodiscard]] bool awaits_journal() const;
@@ -35,7 +35,7 @@ class Housekeeping {
   std::function<void()> wake_journal_;
   int64_t expired_at_ms_ = 0;
   int64_t purged_at_ms_ = 0;
-  std::optional<int64_t> remains_since_ms_;
+  std::optional<int64_t> deleted_since_ms_;
   uint64_t purges_asked_for_ = 0;  // `Store::purges_owed` when the journal was last asked.
 };
 

@@ -49,7 +49,7 @@ Store::Store() : database_("", Database::Use::kWrite) { load(); }
 
 Store::Store(const std::string& folder, const journal::Mark& journal)
     : file_(open_checked(folder, journal)), database_(path_in(folder), Database::Use::kWrite) {
-  has_remains_ = std::filesystem::exists(path_in(folder) + "-wal");  // Only a crash leaves that.
+  has_deleted_data_ = std::filesystem::exists(path_in(folder) + "-wal");  // Only a crash leaves that.
   load();
   const journal::Mark stored = read_identity(database_).mark;
   pairing_.folder = stored.folder != 0 ? stored.folder : random_identity();
@@ -103,7 +103,7 @@ void Store::count(Id space, int64_t bytes) {
   AGENTGPU_ASSERT(is_writing_ && spaces_.at(space).bytes + bytes >= 0);
   spaces_.at(space).bytes += bytes;
   work_ += std::abs(bytes);
-  has_remains_ |= bytes < 0;
+  has_deleted_data_ |= bytes < 0;
 }
 
 Id Store::find_key(Id space, std::string_view key) {
@@ -263,7 +263,7 @@ void Store::empty_log() {
   commit();
   database_.run("PRAGMA wal_checkpoint(TRUNCATE)");
   database_.drop_cache();  // Its pages have not been scrubbed.
-  has_remains_ = false;
+  has_deleted_data_ = false;
 }
 
 void Store::hold() {

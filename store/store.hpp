@@ -73,7 +73,7 @@ class Store {
   // Counts what has been written or removed, in bytes. It tells a caller when it has had its share.
   [[nodiscard]] int64_t work() const { return work_; }
   // Whether anything has been removed since `empty_log`.
-  [[nodiscard]] bool has_remains() const { return has_remains_; }
+  [[nodiscard]] bool has_deleted_data() const { return has_deleted_data_; }
   // The forgotten keys that the journal may still hold. The count outlasts a crash.
   [[nodiscard]] uint64_t purges_owed() const { return purges_owed_; }
   void set_purges_owed(uint64_t count);
@@ -114,7 +114,7 @@ class Store {
   bool is_writing_ = false;
   bool is_held_ = false;
   bool has_garbage_ = true;
-  bool has_remains_ = false;
+  bool has_deleted_data_ = false;
 };
 
 }  // namespace agentgpu::store

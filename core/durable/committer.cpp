@@ -8,8 +8,8 @@ namespace agentgpu::core {
 namespace {
 
 // While the engine has more to step, a block waits for it up to this size or age.
-constexpr size_t kRipeBytes = 128 << 10;
-constexpr int64_t kRipeNs = 100'000;
+constexpr size_t kGroupBytes = 128 << 10;
+constexpr int64_t kGroupNs = 100'000;
 // An idle engine commits a block of a few steps itself, rather than through another thread.
 constexpr size_t kSmallBytes = 1024;
 // Beyond this the engine waits for the disk. Only timers can get so far ahead of it.
@@ -20,14 +20,14 @@ constexpr int64_t kForever = -1;
 
 // A file is rewritten at this multiple of the live state, by this many images for each that a step makes.
 // The sweep then ends at about 1.5 times the live state, and both files together peak at about 4.5.
-constexpr uint64_t kBloat = 3;
+constexpr uint64_t kCompactionRatio = 3;
 constexpr uint32_t kSweptPerStep = 2;
 constexpr uint64_t kLeaseBytes = 48;
 
 }  // namespace
 
-Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered,
-                 Registry& registry, std::span<device::ChangeLog> logs, const Options& options)
+Committer::Committer(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered,
+                     Registry& registry, std::span<device::ChangeLog> logs, const Options& options)
     : registry_(registry),
       options_(options),
       pairing_(options.pair(recovered.mark)),
@@ -38,12 +38,13 @@ Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recov
       registry_bytes_(recovered.registry_bytes),
       image_sizes_(recovered.image_sizes) {
   for (uint32_t shard = 0; shard < logs.size(); ++shard)
-    feeds_.push_back({&logs[shard], shard, recovered.live[shard].sessions, recovered.live[shard].leases});
+    shard_logs_.push_back(
+        {&logs[shard], shard, recovered.live[shard].sessions, recovered.live[shard].leases});
   const bool is_whole = reader.is_empty() ? registry.spaces.empty() : recovered.is_newest_file_whole;
   if (reader.is_empty()) begin_file(is_whole);
   filling_.records.start();
   for (const uint32_t handle : recovered.dismissed) filling_.records.departure(handle);
-  note_giving_way(recovered.given_way);
+  note_evictions(recovered.evicted);
   if (is_whole) {
     writer_.remove_older_files();
   } else {
@@ -53,29 +54,29 @@ Journal::Journal(journal::Disk& disk, const journal::Reader& reader, const Recov
   writer_.mark_end();
 }
 
-bool Journal::advance() {
+bool Committer::advance() {
   const bool is_busy = drain();
   const bool is_full = filling_.records.bytes() > kFillingBytesMax;
-  bool passed_on = is_flying_ && finish_commit(is_full ? kForever : is_busy ? 0 : kIdleWaitNs);
-  if (is_flying_) return false;
+  bool delivered = is_in_flight_ && finish_commit(is_full ? kForever : is_busy ? 0 : kIdleWaitNs);
+  if (is_in_flight_) return false;
   if (needs_new_file()) {
     commit_all();
     begin_file(false);
     begin_sweep();
-    passed_on = true;
+    delivered = true;
   }
   if (filling_.records.bytes() == 0) {
-    if (!passed_on) writer_.mark_end();  // Sleeping clients are woken first.
-  } else if (!passed_on && !is_busy && filling_.records.bytes() <= kSmallBytes) {
+    if (!delivered) writer_.mark_end();  // Sleeping clients are woken first.
+  } else if (!delivered && !is_busy && filling_.records.bytes() <= kSmallBytes) {
     commit_all();
-    passed_on = true;
-  } else if (!passed_on && (!is_busy || is_ripe())) {
+    delivered = true;
+  } else if (!delivered && (!is_busy || is_group_full())) {
     start_commit();
   }
-  return passed_on;
+  return delivered;
 }
 
-void Journal::settle() {
+void Committer::flush() {
   while (drain()) {
   }
   commit_all();
@@ -86,12 +87,12 @@ void Journal::settle() {
   writer_.mark_end();
 }
 
-void Journal::note_space() {
+void Committer::note_space() {
   filling_.records.space(static_cast<device::Space>(registry_.spaces.size() - 1),
                          registry_.spaces.back().name);
 }
 
-void Journal::note_program() {
+void Committer::note_program() {
   const program::Version& version = registry_.library.versions().back();
   for (const program::NameRecord& name : registry_.library.names().draft()) filling_.records.name(name);
   filling_.records.program(version);
@@ -99,68 +100,68 @@ void Journal::note_program() {
   commit_all();
 }
 
-void Journal::note_unloading() {
+void Committer::note_unloading() {
   for (const program::NameRecord& name : registry_.library.names().draft()) filling_.records.name(name);
   commit_all();
 }
 
-void Journal::note_freeing(const program::Version& version) {
+void Committer::note_freeing(const program::Version& version) {
   filling_.records.freeing(version);
   registry_bytes_ -= std::min<uint64_t>(registry_bytes_, version.text_bytes);
 }
 
-void Journal::note_client(const Client& client) {
+void Committer::note_client(const Client& client) {
   filling_.records.client(client);
   for (const Rings& rings : client.rings) filling_.records.rings(rings, 0);
   commit_all();
 }
 
-void Journal::note_departure(const Client& client) { filling_.records.departure(client.handle()); }
+void Committer::note_departure(const Client& client) { filling_.records.departure(client.handle()); }
 
 // Recovery adds the time since the date to the clock, so both are of now. The last round may be hours old.
-void Journal::note_clock(Encoder& records) const {
+void Committer::note_clock(Encoder& records) const {
   const int64_t now_ns = std::max(now_ns_, arithmetic::add(options_.host_ns(), clock_offset_ns_));
   records.clock(std::min(now_ns, record::kNowNsMax), options_.wall_ns(), last_run_);
 }
 
 // Or they would be back after the next start, perhaps in a version that has been freed since.
-void Journal::note_giving_way(std::span<const device::Erasure> erasures) {
+void Committer::note_evictions(std::span<const device::Erasure> erasures) {
   if (erasures.empty()) return;
   note_clock(filling_.records);
   for (const device::Erasure& erasure : erasures) records_with_room().erasure(erasure);
 }
 
-shm::StatusPage::Journal Journal::figures() const {
+shm::StatusPage::Journal Committer::figures() const {
   shm::StatusPage::Journal figures{};
   figures.commits = commits_;
   figures.compactions = compactions_;
-  figures.unsynced_bytes = filling_.records.bytes() + flying_.records.bytes();
-  figures.unsynced_since_ns = flying_.begun_ns != 0 ? flying_.begun_ns : filling_.begun_ns;
+  figures.unsynced_bytes = filling_.records.bytes() + in_flight_.records.bytes();
+  figures.unsynced_since_ns = in_flight_.begun_ns != 0 ? in_flight_.begun_ns : filling_.begun_ns;
   for (const journal::SyncedFile& file : files()) figures.bytes += file.bytes;
   return figures;
 }
 
 // Returns whether any log had anything. No key is in two shards, so the order among them means nothing.
-bool Journal::drain() {
+bool Committer::drain() {
   bool has_any = false;
-  for (Feed& feed : feeds_) has_any |= drain(feed);
+  for (ShardLog& shard_log : shard_logs_) has_any |= drain(shard_log);
   return has_any;
 }
 
-bool Journal::drain(Feed& feed) {
+bool Committer::drain(ShardLog& shard_log) {
   // Pairs with the release in `ChangeLogWriter::hand_over`: the pages and their decisions are written.
-  const uint32_t filled = shm::load(feed.log->filled, std::memory_order_acquire);
-  AGENTGPU_ASSERT(filled - feed.drained <= device::ChangeLog::kPages);
-  if (feed.drained == filled) return false;
-  for (; feed.drained != filled; ++feed.drained)
-    encode(feed, feed.log->pages[feed.drained % device::ChangeLog::kPages]);
+  const uint32_t filled = shm::load(shard_log.log->filled, std::memory_order_acquire);
+  AGENTGPU_ASSERT(filled - shard_log.drained <= device::ChangeLog::kPages);
+  if (shard_log.drained == filled) return false;
+  for (; shard_log.drained != filled; ++shard_log.drained)
+    encode(shard_log, shard_log.log->pages[shard_log.drained % device::ChangeLog::kPages]);
   // Pairs with the acquire in `ChangeLogWriter::poll`: we have read what the team may now overwrite.
-  shm::store(feed.log->drained, feed.drained, std::memory_order_release);
+  shm::store(shard_log.log->drained, shard_log.drained, std::memory_order_release);
   return true;
 }
 
 // A round is never split over two blocks, so it is on disk whole or not at all.
-void Journal::encode(Feed& feed, const device::ChangeLogPage& page) {
+void Committer::encode(ShardLog& shard_log, const device::ChangeLogPage& page) {
   const device::ChangeLogPage::Summary round = page.summary;
   now_ns_ = std::max(now_ns_, round.now_ns);
   last_run_ = std::max(last_run_, round.last_run);
@@ -174,27 +175,27 @@ void Journal::encode(Feed& feed, const device::ChangeLogPage& page) {
   for (const auto& lease : std::span(page.leases).first(round.leases)) records.lease(lease);
   for (uint32_t i = 0; i < round.progress; ++i) {
     const device::Progress& progress = page.progress[i];
-    Rings& rings = registry_.clients.at(device::port_of(progress.handle)).rings[feed.shard];
+    Rings& rings = registry_.clients.at(device::port_of(progress.handle)).rings[shard_log.shard];
     AGENTGPU_ASSERT(progress.handle == rings.logged.handle);
     AGENTGPU_ASSERT(progress.input_head - rings.logged.input_head <= limits::kInputSlots);
     const uint32_t slots = progress.decision_tail - rings.logged.decision_tail;
     rings.log(progress, page.waiting[i]);
-    rings.catch_up();
+    rings.update_read_head();
     records.rings(rings, std::min(slots, limits::kDecisionSlots));
     filling_.progress.emplace_back(&rings, progress);
   }
-  feed.live_sessions = round.live_sessions;
-  feed.live_leases = round.live_leases;
-  feed.swept += round.swept;
+  shard_log.live_sessions = round.live_sessions;
+  shard_log.live_leases = round.live_leases;
+  shard_log.swept += round.swept;
   if (round.ended_sweep == 0) return;
-  AGENTGPU_ASSERT(feed.is_sweeping && round.ended_sweep == sweeps_);
-  feed.is_sweeping = false;
-  if (std::ranges::any_of(feeds_, &Feed::is_sweeping)) return;
+  AGENTGPU_ASSERT(shard_log.is_sweeping && round.ended_sweep == sweeps_);
+  shard_log.is_sweeping = false;
+  if (std::ranges::any_of(shard_logs_, &ShardLog::is_sweeping)) return;
   records.whole();
   filling_.ends_sweep = true;
 }
 
-void Journal::encode_images(const device::ChangeLogPage& page) {
+void Committer::encode_images(const device::ChangeLogPage& page) {
   uint32_t images = 0;
   for (uint32_t unit = 0; unit < page.summary.image_units; ++images) {
     const auto& image = reinterpret_cast<const device::Image&>(page.images[unit]);
@@ -208,83 +209,83 @@ void Journal::encode_images(const device::ChangeLogPage& page) {
   filling_.step_images += images + page.summary.leases - page.summary.swept;
 }
 
-bool Journal::is_ripe() const {
-  return filling_.records.bytes() >= kRipeBytes || now_ns_ - filling_.first_round_ns >= kRipeNs;
+bool Committer::is_group_full() const {
+  return filling_.records.bytes() >= kGroupBytes || now_ns_ - filling_.first_round_ns >= kGroupNs;
 }
 
-std::span<char> Journal::take_block() {
-  AGENTGPU_ASSERT(!is_flying_ && flying_.records.bytes() == 0 && flying_.progress.empty());
+std::span<char> Committer::take_block() {
+  AGENTGPU_ASSERT(!is_in_flight_ && in_flight_.records.bytes() == 0 && in_flight_.progress.empty());
   if (pairing_ != nullptr && pairing_->store_commits != marked_commits_) mark(filling_.records);
-  std::swap(filling_, flying_);
+  std::swap(filling_, in_flight_);
   taken_ns_ = options_.host_ns();
-  if (is_sweeping_) order_sweep(kSweptPerStep * flying_.step_images);
-  return flying_.records.block();
+  if (is_sweeping_) request_images(kSweptPerStep * in_flight_.step_images);
+  return in_flight_.records.block();
 }
 
-void Journal::start_commit() {
+void Committer::start_commit() {
   writer_.start(take_block());
-  is_flying_ = true;
+  is_in_flight_ = true;
 }
 
-bool Journal::finish_commit(int64_t wait_ns) {
+bool Committer::finish_commit(int64_t wait_ns) {
   if (!writer_.finish(wait_ns)) return false;
-  is_flying_ = false;
-  pass_on();
+  is_in_flight_ = false;
+  deliver();
   return true;
 }
 
-void Journal::pass_on() {
-  AGENTGPU_ASSERT(!is_flying_ && flying_.records.bytes() > 0);
+void Committer::deliver() {
+  AGENTGPU_ASSERT(!is_in_flight_ && in_flight_.records.bytes() > 0);
   ++commits_;
   if (pairing_ != nullptr) pairing_->blocks = writer_.last_sequence();
-  for (const Feed& feed : feeds_)
-    shm::store(feed.log->commits, static_cast<uint32_t>(commits_),
+  for (const ShardLog& shard_log : shard_logs_)
+    shm::store(shard_log.log->commits, static_cast<uint32_t>(commits_),
                std::memory_order_relaxed);  // It stands alone.
   commit_time_.add(options_.host_ns() - taken_ns_);
-  for (const auto& [rings, progress] : flying_.progress) rings->pass_on(progress);
-  if (flying_.ends_sweep) {
+  for (const auto& [rings, progress] : in_flight_.progress) rings->deliver(progress);
+  if (in_flight_.ends_sweep) {
     AGENTGPU_ASSERT(is_sweeping_);
     writer_.remove_older_files();
     is_sweeping_ = false;
     ++compactions_;
     if (pairing_ != nullptr) pairing_->purges_done = sweep_purges_;
   }
-  flying_.records.clear();
-  flying_.progress.clear();
-  flying_.begun_ns = 0;
-  flying_.step_images = 0;
-  flying_.ends_sweep = false;
+  in_flight_.records.clear();
+  in_flight_.progress.clear();
+  in_flight_.begun_ns = 0;
+  in_flight_.step_images = 0;
+  in_flight_.ends_sweep = false;
 }
 
-void Journal::commit_all() {
-  if (is_flying_) finish_commit(kForever);
+void Committer::commit_all() {
+  if (is_in_flight_) finish_commit(kForever);
   if (filling_.records.bytes() == 0) return;
   writer_.commit(take_block());
-  pass_on();
+  deliver();
 }
 
 // For records that a crash may part.
-Encoder& Journal::records_with_room() {
+Encoder& Committer::records_with_room() {
   if (filling_.records.bytes() > kFillingBytesMax) commit_all();
   return filling_.records;
 }
 
-void Journal::mark(Encoder& records) {
+void Committer::mark(Encoder& records) {
   marked_commits_ = pairing_->store_commits;
   records.mark({pairing_->folder, pairing_->start, marked_commits_});
 }
 
-bool Journal::needs_new_file() const {
+bool Committer::needs_new_file() const {
   if (is_sweeping_) return false;
   if (pairing_ != nullptr && pairing_->purges_wanted != sweep_purges_) return true;
   uint64_t live_bytes = registry_bytes_;
-  for (const Feed& feed : feeds_)
-    live_bytes += feed.live_sessions * image_sizes_.mean() + feed.live_leases * kLeaseBytes;
-  return files().back().bytes > options_.compaction.slack_bytes + kBloat * live_bytes;
+  for (const ShardLog& shard_log : shard_logs_)
+    live_bytes += shard_log.live_sessions * image_sizes_.mean() + shard_log.live_leases * kLeaseBytes;
+  return files().back().bytes > options_.compaction.slack_bytes + kCompactionRatio * live_bytes;
 }
 
-void Journal::begin_file(bool is_whole) {
-  AGENTGPU_ASSERT(!is_flying_ && filling_.records.bytes() == 0);
+void Committer::begin_file(bool is_whole) {
+  AGENTGPU_ASSERT(!is_in_flight_ && filling_.records.bytes() == 0);
   Encoder first(registry_);
   note_clock(first);
   if (pairing_ != nullptr) {
@@ -296,8 +297,8 @@ void Journal::begin_file(bool is_whole) {
 }
 
 // All that is logged is on disk, so these records only repeat the journal, and a crash may cut them anywhere.
-void Journal::begin_sweep() {
-  AGENTGPU_ASSERT(!is_sweeping_ && !is_flying_ && filling_.progress.empty());
+void Committer::begin_sweep() {
+  AGENTGPU_ASSERT(!is_sweeping_ && !is_in_flight_ && filling_.progress.empty());
   const uint64_t bytes_before = files().back().bytes;
   for (size_t i = 0; i < registry_.spaces.size(); ++i) {
     const auto space = static_cast<device::Space>(i);
@@ -309,7 +310,7 @@ void Journal::begin_sweep() {
   for (auto& [port, client] : registry_.clients) {
     records_with_room().client(client);
     for (Rings& rings : client.rings) {
-      rings.catch_up();
+      rings.update_read_head();
       filling_.records.rings(rings, rings.logged.decision_tail - rings.read_head);
     }
   }
@@ -318,21 +319,21 @@ void Journal::begin_sweep() {
   image_sizes_ = {};
   is_sweeping_ = true;
   ++sweeps_;
-  for (Feed& feed : feeds_) {
-    feed.swept = 0;
-    feed.is_sweeping = true;
+  for (ShardLog& shard_log : shard_logs_) {
+    shard_log.swept = 0;
+    shard_log.is_sweeping = true;
   }
-  order_sweep(0);
+  request_images(0);
 }
 
-void Journal::order_sweep(uint32_t more_images) {
-  const auto sweepers = static_cast<uint32_t>(std::ranges::count_if(feeds_, &Feed::is_sweeping));
-  for (const Feed& feed : feeds_) {
-    if (!feed.is_sweeping) continue;
+void Committer::request_images(uint32_t more_images) {
+  const auto sweepers = static_cast<uint32_t>(std::ranges::count_if(shard_logs_, &ShardLog::is_sweeping));
+  for (const ShardLog& shard_log : shard_logs_) {
+    if (!shard_log.is_sweeping) continue;
     const uint32_t most =
-        feed.swept + shm::share_of(std::max(more_images, options_.compaction.images_min), sweepers);
+        shard_log.swept + shm::share_of(std::max(more_images, options_.compaction.images_min), sweepers);
     // It stands alone.
-    shm::store(feed.log->sweep_order, uint64_t{sweeps_} << 32 | most, std::memory_order_relaxed);
+    shm::store(shard_log.log->sweep_order, uint64_t{sweeps_} << 32 | most, std::memory_order_relaxed);
   }
 }
 

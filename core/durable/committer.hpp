@@ -15,16 +15,16 @@
 
 namespace agentgpu::core {
 
-class Journal {
+class Committer {
  public:
   // Goes on from what `reader` found. If that was nothing, it starts a journal of all that there is.
-  Journal(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered, Registry& registry,
-          std::span<device::ChangeLog> logs, const Options& options);
+  Committer(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered,
+            Registry& registry, std::span<device::ChangeLog> logs, const Options& options);
 
   // Does what can be done without waiting long. Returns whether any client got decisions.
   bool advance();
   // With the engine away: returns when all that it logged is on disk and passed on.
-  void settle();
+  void flush();
 
   // Each also with the engine away, for the registry's newest entry. A program, an unloading or a client is
   // on disk on return.
@@ -51,7 +51,7 @@ class Journal {
   };
 
   // The host's side of a shard's log.
-  struct Feed {
+  struct ShardLog {
     device::ChangeLog* log;
     uint32_t shard;
     uint32_t live_sessions;
@@ -62,16 +62,16 @@ class Journal {
   };
 
   void note_clock(Encoder& records) const;
-  void note_giving_way(std::span<const device::Erasure> erasures);
+  void note_evictions(std::span<const device::Erasure> erasures);
   bool drain();
-  bool drain(Feed& feed);
-  void encode(Feed& feed, const device::ChangeLogPage& page);
+  bool drain(ShardLog& shard_log);
+  void encode(ShardLog& shard_log, const device::ChangeLogPage& page);
   void encode_images(const device::ChangeLogPage& page);
-  [[nodiscard]] bool is_ripe() const;
+  [[nodiscard]] bool is_group_full() const;
   std::span<char> take_block();
   void start_commit();
   bool finish_commit(int64_t wait_ns);
-  void pass_on();
+  void deliver();
   void commit_all();
   Encoder& records_with_room();
 
@@ -79,18 +79,18 @@ class Journal {
   [[nodiscard]] bool needs_new_file() const;
   void begin_file(bool is_whole);
   void begin_sweep();
-  void order_sweep(uint32_t more_images);
+  void request_images(uint32_t more_images);
 
   Registry& registry_;
-  std::vector<Feed> feeds_;
+  std::vector<ShardLog> shard_logs_;
   const Options& options_;
   journal::Pairing* pairing_;  // Null without a store. Before the writer, which changes the disk.
   uint64_t marked_commits_ = 0;
   uint64_t sweep_purges_ = 0;  // Those that were wanted when the newest file began.
 
   Batch filling_{Encoder(registry_)};
-  Batch flying_{Encoder(registry_)};
-  bool is_flying_ = false;
+  Batch in_flight_{Encoder(registry_)};
+  bool is_in_flight_ = false;
   journal::Writer writer_;  // After the batches: it waits for the one in flight before that goes.
   int64_t now_ns_;          // These two are the highest that any shard has logged.
   uint64_t last_run_;

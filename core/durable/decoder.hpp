@@ -13,14 +13,14 @@
 namespace agentgpu::core {
 
 // A record that passed its checksum, and that no daemon can have written.
-class Nonsense : public std::runtime_error {
+class BadRecord : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
 inline void require(bool holds, const char* otherwise) {
   if (!holds) [[unlikely]]
-    throw Nonsense(otherwise);
+    throw BadRecord(otherwise);
 }
 
 template <typename T>
@@ -30,12 +30,12 @@ T narrow(int64_t number, int64_t most = std::numeric_limits<T>::max()) {
 }
 
 // One record, read from front to back.
-class Fields {
+class Decoder {
  public:
-  Fields() = default;
+  Decoder() = default;
 
   // Takes the first record off `block`.
-  explicit Fields(std::string_view& block) : readable_end_(block.end()) {
+  explicit Decoder(std::string_view& block) : readable_end_(block.end()) {
     uint32_t head = 0;
     require(block.size() >= sizeof head, "a record is cut short");
     std::memcpy(&head, block.data(), sizeof head);
@@ -104,15 +104,15 @@ class Fields {
 };
 
 // What becomes of nonsense: a salvage drops the record, and anything else gives up.
-class Tolerance {
+class BadRecordPolicy {
  public:
-  explicit Tolerance(bool drops) : drops_(drops) {}
+  explicit BadRecordPolicy(bool drops) : drops_(drops) {}
 
   template <typename Action>
   void attempt(Action action) {
     try {
       action();
-    } catch (const Nonsense&) {
+    } catch (const BadRecord&) {
       if (!drops_) throw;
       ++dropped_;
     }
@@ -125,8 +125,8 @@ class Tolerance {
         // Each record leads to the next, and the processor fetches no further ahead than its page.
         for (const size_t ahead : {1024, 1088})
           __builtin_prefetch(body.data() + std::min(ahead, body.size()));
-        Fields fields(body);
-        attempt([&] { action(fields); });
+        Decoder record(body);
+        attempt([&] { action(record); });
       }
     });
   }

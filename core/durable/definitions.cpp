@@ -9,23 +9,23 @@ constexpr int64_t kStoredStateMax = (int64_t{UINT32_MAX} - 1) * limits::kLoadedS
 
 }  // namespace
 
-program::NameRecord read_name(Fields fields) {
-  const auto numbers = fields.numbers<record::kNameFields>();
+program::NameRecord read_name(Decoder record) {
+  const auto numbers = record.numbers<record::kNameFields>();
   return {narrow<device::Space>(numbers[record::kNameSpace]),
-          narrow<shm::Name>(numbers[record::kNameNumber], limits::kNames - 1), std::string(fields.rest()),
+          narrow<shm::Name>(numbers[record::kNameNumber], limits::kNames - 1), std::string(record.rest()),
           narrow<device::Queue>(numbers[record::kNameQueue]), narrow<uint32_t>(numbers[record::kUnloaded])};
 }
 
-void StoredPrograms::read(Fields fields, size_t block) {
-  if (fields.kind() == record::Kind::kProgram) {
-    const auto numbers = fields.numbers<record::kProgramFields>();
+void StoredPrograms::read(Decoder record, size_t block) {
+  if (record.kind() == record::Kind::kProgram) {
+    const auto numbers = record.numbers<record::kProgramFields>();
     StoredProgram& program = (*this)[narrow<int64_t>(numbers[record::kFirstState], kStoredStateMax)];
     program.space = numbers[record::kProgramSpace];
-    program.text = fields.rest();
+    program.text = record.rest();
     program.block = block;
     return;
   }
-  const auto numbers = fields.numbers<record::kVersionFields>();
+  const auto numbers = record.numbers<record::kVersionFields>();
   const auto found = find(numbers[record::kVersionState]);
   if (found == end()) return;  // Its text was in a block that a salvage has passed over.
   const auto number = narrow<uint32_t>(numbers[record::kVersionNumber]);
@@ -33,16 +33,16 @@ void StoredPrograms::read(Fields fields, size_t block) {
   if (number != 0) found->second.number = number;
 }
 
-void Definitions::add_space(Fields fields) {
-  const auto stored = narrow<uint8_t>(fields.numbers<1>()[0]);
+void Definitions::add_space(Decoder record) {
+  const auto stored = narrow<uint8_t>(record.numbers<1>()[0]);
   if (spaces_[stored] != 0) return;
   require(may_renumber_ || stored == registry_.spaces.size(), "a namespace is out of order");
-  spaces_[stored] = static_cast<int16_t>(registry_.add_space(std::string(fields.rest()), {}) + 1);
+  spaces_[stored] = static_cast<int16_t>(registry_.add_space(std::string(record.rest()), {}) + 1);
 }
 
 // With no clients to keep, only an unloading matters.
-void Definitions::add_name(Fields fields) {
-  program::NameRecord name = read_name(fields);
+void Definitions::add_name(Decoder record) {
+  program::NameRecord name = read_name(record);
   name.space = space(name.space);
   if (may_renumber_) {
     if (name.unloaded == 0) return;
@@ -69,7 +69,7 @@ bool Definitions::add_program(int64_t first_state, const StoredProgram& stored) 
     loaded = library.restore(owner, program::compile(stored.text, "a stored program"), stored.text.size(),
                              provenance);
   } catch (const std::runtime_error& error) {
-    throw Nonsense(error.what());
+    throw BadRecord(error.what());
   }
   registry_.keep(loaded.index, {serial, std::string(stored.text)});
   add_states(first_state, owner, library.tables().versions[loaded.index]);

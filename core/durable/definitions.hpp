@@ -13,7 +13,7 @@
 namespace agentgpu::core {
 
 // What the records of names, programs and versions say.
-program::NameRecord read_name(Fields fields);
+program::NameRecord read_name(Decoder record);
 
 struct StoredProgram {
   int64_t space = 0;
@@ -27,7 +27,7 @@ struct StoredProgram {
 class StoredPrograms : public std::map<int64_t, StoredProgram> {
  public:
   // Takes a kProgram or a kVersion.
-  void read(Fields fields, size_t block = 0);
+  void read(Decoder record, size_t block = 0);
 };
 
 class Definitions {
@@ -45,8 +45,8 @@ class Definitions {
   Definitions(Registry& registry, bool may_renumber) : registry_(registry), may_renumber_(may_renumber) {}
 
   // Each file repeats them all, so these take one that is known.
-  void add_space(Fields fields);
-  void add_name(Fields fields);
+  void add_space(Decoder record);
+  void add_name(Decoder record);
 
   // After the names. Returns whether the journal had all that the program uses.
   bool add_program(int64_t first_state, const StoredProgram& stored);

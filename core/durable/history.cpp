@@ -15,7 +15,7 @@ namespace source = program::source;
 using shm::Cause;
 
 // A state, in the text of its version.
-struct Whereabouts {
+struct StateSource {
   const source::File& file;
   const source::State& state;
   uint32_t version;
@@ -40,7 +40,7 @@ PastRule rule_at(const source::File& file, const source::State& state, const std
               rules == &file.rules};
     }
   }
-  throw Nonsense("a step ran a rule that its program lacks");
+  throw BadRecord("a step ran a rule that its program lacks");
 }
 
 // An open's first rank stands for the move to the start.
@@ -56,20 +56,20 @@ void follow_trail(PastStep& step, const source::File& file, std::span<const int6
   }
 }
 
-class Chronicle {
+class HistoryBuilder {
  public:
-  Chronicle(shm::Key key, size_t steps_max) : key_(key), steps_max_(steps_max) {}
+  HistoryBuilder(shm::Key key, size_t steps_max) : key_(key), steps_max_(steps_max) {}
 
-  void read(Fields& fields) {
-    switch (fields.kind()) {
-      case Kind::kClock: return start_round(Clock::from(fields));
-      case Kind::kSpace: return add_space(fields);
-      case Kind::kName: return add_name(read_name(fields));
+  void read(Decoder& record) {
+    switch (record.kind()) {
+      case Kind::kClock: return start_round(Clock::from(record));
+      case Kind::kSpace: return add_space(record);
+      case Kind::kName: return add_name(read_name(record));
       case Kind::kProgram:
-      case Kind::kVersion: return programs_.read(fields);
-      case Kind::kStep: return add_step(fields);
-      case Kind::kSession: return add_image(fields);
-      case Kind::kErasure: return add_erasure(fields);
+      case Kind::kVersion: return programs_.read(record);
+      case Kind::kStep: return add_step(record);
+      case Kind::kSession: return add_image(record);
+      case Kind::kErasure: return add_erasure(record);
       default: return;
     }
   }
@@ -106,19 +106,19 @@ class Chronicle {
     stepped_.clear();
   }
 
-  void add_space(Fields& fields) {
-    Space& space = spaces_[narrow<uint8_t>(fields.numbers<1>()[0])];
-    space.name = fields.rest();
+  void add_space(Decoder& record) {
+    Space& space = spaces_[narrow<uint8_t>(record.numbers<1>()[0])];
+    space.name = record.rest();
   }
   void add_name(const program::NameRecord& name) { spaces_[name.space].names[name.number] = name.text; }
 
   // Null for another key's record.
-  Space* take_key(Fields& fields) {
-    const auto [key, space] = fields.key();
+  Space* take_key(Decoder& record) {
+    const auto [key, space] = record.key();
     return key == key_ ? &spaces_[space] : nullptr;
   }
 
-  Whereabouts locate(int64_t stored) {
+  StateSource locate(int64_t stored) {
     auto program = programs_.upper_bound(stored);
     require(program != programs_.begin(), "a session is in no known state");
     --program;
@@ -127,7 +127,7 @@ class Chronicle {
       if (file == files_.end())
         file = files_.emplace(program->first, source::read(program->second.text)).first;
     } catch (const program::Error& error) {
-      throw Nonsense(error.what());
+      throw BadRecord(error.what());
     }
     const auto& states = file->second.states;
     return {file->second, states[narrow<size_t>(stored - program->first, std::ssize(states) - 1)],
@@ -142,7 +142,7 @@ class Chronicle {
     return steps_.emplace_back(PastStep{.wall_ns = clock_.wall_ns, .space = space.name, .run = run});
   }
 
-  void add_step(Fields& record) {
+  void add_step(Decoder& record) {
     Space* const space = take_key(record);
     if (space == nullptr) return;
     const auto numbers = record.numbers<kStepFields>();
@@ -170,7 +170,7 @@ class Chronicle {
     remember(*space, step, ranks > 0);
   }
 
-  static void explain(PastStep& step, const Whereabouts& to, std::span<const int64_t> ranks,
+  static void explain(PastStep& step, const StateSource& to, std::span<const int64_t> ranks,
                       std::span<const int64_t> fields) {
     step.program = to.file.name;
     step.version = to.version;
@@ -195,7 +195,7 @@ class Chronicle {
     space.vars.clear();
   }
 
-  void add_image(Fields& record) {
+  void add_image(Decoder& record) {
     record.place();
     record.short_text();
     Space* const space = take_key(record);
@@ -221,7 +221,7 @@ class Chronicle {
   }
 
   // A round's erasures follow all of its steps, which may have opened the key again. Its images come last.
-  void add_erasure(Fields& record) {
+  void add_erasure(Decoder& record) {
     Space* const space = take_key(record);
     if (space == nullptr) return;
     if (!std::exchange(space->is_closed, false) && !space->is_opened) append(*space, space->run);
@@ -242,15 +242,15 @@ class Chronicle {
 }  // namespace
 
 History read_history(journal::Reader& reader, shm::Key key, size_t steps_max) {
-  Chronicle chronicle(key, steps_max);
+  HistoryBuilder builder(key, steps_max);
   while (const std::optional<journal::Block> block = reader.next()) {
     try {
-      Tolerance(false).each_record(block->body, [&](Fields& fields) { chronicle.read(fields); });
-    } catch (const Nonsense& nonsense) {
-      throw journal::Damage(std::string(block->path), block->offset, nonsense.what());
+      BadRecordPolicy(false).each_record(block->body, [&](Decoder& record) { builder.read(record); });
+    } catch (const BadRecord& error) {
+      throw journal::Damage(std::string(block->path), block->offset, error.what());
     }
   }
-  return std::move(chronicle).finish();
+  return std::move(builder).finish();
 }
 
 }  // namespace agentgpu::core

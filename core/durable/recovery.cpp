@@ -9,15 +9,15 @@ namespace {
 using namespace record;  // NOLINT(google-build-using-namespace): the fields' names.
 
 // Goes through the blocks forwards for all but the sessions, and then backwards for those.
-class Replay {
+class Recovery {
  public:
-  Replay(Registry& registry, device::Engine& engine, const ReplayTerms& terms)
+  Recovery(Registry& registry, device::Engine& engine, const RecoveryOptions& options)
       : registry_(registry),
         engine_(engine),
-        terms_(terms),
+        options_(options),
         restorers_(engine),
-        definitions_(registry, terms.is_salvage),
-        tolerance_(terms.is_salvage) {}
+        definitions_(registry, options.is_salvage),
+        bad_records_(options.is_salvage) {}
 
   Recovered run(journal::Reader& reader) {
     try {
@@ -26,8 +26,8 @@ class Replay {
       engine_.set_tables(registry_.library.tables());
       for (auto& entry : clients_) finish_client(entry.second);
       read_backwards();
-    } catch (const Nonsense& nonsense) {
-      throw journal::Damage(std::string(block_.path), block_.offset, nonsense.what());
+    } catch (const BadRecord& error) {
+      throw journal::Damage(std::string(block_.path), block_.offset, error.what());
     }
     found_.mark.blocks = reader.last_sequence();
     return finish();
@@ -35,7 +35,7 @@ class Replay {
 
  private:
   struct Decisions {
-    Fields slots;
+    Decoder slots;
     uint32_t count;
     uint32_t tail;
   };
@@ -49,11 +49,11 @@ class Replay {
   void gather_spaces();
   void link_programs();
   void apply(const journal::Block& block);
-  void apply(Fields& fields);
-  void apply_lease(Fields& record);
-  void apply_client(Fields& fields);
-  void apply_rings(Fields& fields);
-  void apply_spent(Fields& fields);
+  void apply(Decoder& record);
+  void apply_lease(Decoder& record);
+  void apply_client(Decoder& record);
+  void apply_rings(Decoder& record);
+  void apply_spent(Decoder& record);
   // Null for those of a client that is passed over.
   std::pair<Rings*, std::deque<Decisions>*> find_rings(int64_t name);
   void finish_client(KnownClient& known);
@@ -62,11 +62,11 @@ class Replay {
 
   Registry& registry_;
   device::Engine& engine_;
-  const ReplayTerms& terms_;
+  const RecoveryOptions& options_;
   device::Restorers restorers_;
   Definitions definitions_;
   StoredPrograms programs_;
-  Tolerance tolerance_;
+  BadRecordPolicy bad_records_;
 
   std::vector<journal::Block> blocks_;
   journal::Block block_{};                   // The one at hand.
@@ -77,12 +77,12 @@ class Replay {
 };
 
 // A block is applied while its checksum has left it in the cache, except in a salvage.
-void Replay::read_forwards(journal::Reader& reader) {
+void Recovery::read_forwards(journal::Reader& reader) {
   while (const std::optional<journal::Block> block = reader.next()) {
     blocks_.push_back(*block);
-    if (!terms_.is_salvage) apply(blocks_.back());
+    if (!options_.is_salvage) apply(blocks_.back());
   }
-  if (terms_.is_salvage) {
+  if (options_.is_salvage) {
     gather_spaces();
     for (const journal::Block& block : blocks_) apply(block);
   } else if (!blocks_.empty() && !has_whole_file_) {
@@ -92,69 +92,69 @@ void Replay::read_forwards(journal::Reader& reader) {
 }
 
 // From wherever a copy is left.
-void Replay::gather_spaces() {
+void Recovery::gather_spaces() {
   for (const journal::Block& block : blocks_) {
-    Tolerance(true).each_record(block.body, [&](const Fields& fields) {
-      if (fields.kind() == Kind::kSpace) definitions_.add_space(fields);
+    BadRecordPolicy(true).each_record(block.body, [&](const Decoder& record) {
+      if (record.kind() == Kind::kSpace) definitions_.add_space(record);
     });
   }
 }
 
 // Only now is it known which of them were freed. Names that the journal lacks are written by a sweep.
-void Replay::link_programs() {
+void Recovery::link_programs() {
   for (const auto& stored : programs_) {
     block_ = blocks_[stored.second.block];
-    tolerance_.attempt(
+    bad_records_.attempt(
         [&] { found_.is_newest_file_whole &= definitions_.add_program(stored.first, stored.second); });
   }
   if (!blocks_.empty()) block_ = blocks_.back();
 }
 
 // It is one of `blocks_`.
-void Replay::apply(const journal::Block& block) {
+void Recovery::apply(const journal::Block& block) {
   AGENTGPU_ASSERT(&block >= blocks_.data() && &block < blocks_.data() + blocks_.size());
   if (block.path != block_.path) found_.is_newest_file_whole = false;
   block_ = block;
-  tolerance_.each_record(block.body, [&](Fields& fields) {
-    if (fields.kind() == Kind::kProgram || fields.kind() == Kind::kVersion) {
-      programs_.read(fields, &block - blocks_.data());
-    } else if (fields.kind() != Kind::kSession && fields.kind() != Kind::kStep) {
-      apply(fields);
+  bad_records_.each_record(block.body, [&](Decoder& record) {
+    if (record.kind() == Kind::kProgram || record.kind() == Kind::kVersion) {
+      programs_.read(record, &block - blocks_.data());
+    } else if (record.kind() != Kind::kSession && record.kind() != Kind::kStep) {
+      apply(record);
     }
   });
 }
 
-void Replay::apply(Fields& fields) {
-  switch (fields.kind()) {
+void Recovery::apply(Decoder& record) {
+  switch (record.kind()) {
     case Kind::kClock: {
-      const Clock clock = Clock::from(fields);
+      const Clock clock = Clock::from(record);
       found_.now_ns = std::max(found_.now_ns, clock.now_ns);
       found_.last_wall_ns = clock.wall_ns;
       found_.last_run = std::max(found_.last_run, clock.last_run);
       return;
     }
     case Kind::kErasure: ++erasures_; return;
-    case Kind::kLease: return apply_lease(fields);
-    case Kind::kSpace: return definitions_.add_space(fields);
-    case Kind::kName: return definitions_.add_name(fields);
-    case Kind::kClient: return apply_client(fields);
-    case Kind::kRings: return apply_rings(fields);
-    case Kind::kSpent: return apply_spent(fields);
-    case Kind::kDeparture: clients_.erase(device::port_of(narrow<uint32_t>(fields.numbers<1>()[0]))); return;
+    case Kind::kLease: return apply_lease(record);
+    case Kind::kSpace: return definitions_.add_space(record);
+    case Kind::kName: return definitions_.add_name(record);
+    case Kind::kClient: return apply_client(record);
+    case Kind::kRings: return apply_rings(record);
+    case Kind::kSpent: return apply_spent(record);
+    case Kind::kDeparture: clients_.erase(device::port_of(narrow<uint32_t>(record.numbers<1>()[0]))); return;
     case Kind::kMark: {
-      const auto numbers = fields.numbers<kMarkFields>();
+      const auto numbers = record.numbers<kMarkFields>();
       found_.mark = {static_cast<uint64_t>(numbers[kFolder]), static_cast<uint64_t>(numbers[kDaemonStart]),
                      static_cast<uint64_t>(numbers[kStoreCommits])};
       return;
     }
     case Kind::kStart: return;
     case Kind::kWhole: has_whole_file_ = found_.is_newest_file_whole = true; return;
-    default: throw Nonsense("a record is of no known kind");
+    default: throw BadRecord("a record is of no known kind");
   }
 }
 
-void Replay::apply_lease(Fields& record) {
-  if (terms_.is_salvage) return;  // Some may be lost, so they are worked out from the sessions.
+void Recovery::apply_lease(Decoder& record) {
+  if (options_.is_salvage) return;  // Some may be lost, so they are worked out from the sessions.
   const auto [key, stored_space] = record.key();
   const auto fields = record.numbers<kLeaseFields>();
   device::Lease lease{};
@@ -170,12 +170,12 @@ void Replay::apply_lease(Fields& record) {
 }
 
 // A client with another version of the rings could not attach, so its records are passed over.
-void Replay::apply_client(Fields& fields) {
-  const auto numbers = fields.numbers<kClientFields>();
-  if (terms_.is_salvage || numbers[kLayout] != shm::kRingsVersion) return;
+void Recovery::apply_client(Decoder& record) {
+  const auto numbers = record.numbers<kClientFields>();
+  if (options_.is_salvage || numbers[kLayout] != shm::kRingsVersion) return;
   const auto handle = narrow<uint32_t>(numbers[kClientHandle]);
   require(handle != 0, "a client has no handle");
-  const auto shards = narrow<uint32_t>(fields.numbers<1>()[0], limits::kShards);
+  const auto shards = narrow<uint32_t>(record.numbers<1>()[0], limits::kShards);
   require(shards != 0, "a client has no rings");
   KnownClient& known = clients_[device::port_of(handle)];
   if (!known.unread.empty() && known.client.handle() == handle) return;
@@ -185,7 +185,7 @@ void Replay::apply_client(Fields& fields) {
   known.client.name_rings(handle);
 }
 
-std::pair<Rings*, std::deque<Replay::Decisions>*> Replay::find_rings(int64_t name) {
+std::pair<Rings*, std::deque<Recovery::Decisions>*> Recovery::find_rings(int64_t name) {
   const auto handle = static_cast<uint32_t>(name);
   const auto found = clients_.find(device::port_of(handle));
   if (found == clients_.end() || found->second.client.handle() != handle) return {};
@@ -194,14 +194,14 @@ std::pair<Rings*, std::deque<Replay::Decisions>*> Replay::find_rings(int64_t nam
   return {&client.rings[shard], &unread[shard]};
 }
 
-void Replay::apply_spent(Fields& fields) {
-  const auto numbers = fields.numbers<1 + shm::SlotSet::kWords>();
+void Recovery::apply_spent(Decoder& record) {
+  const auto numbers = record.numbers<1 + shm::SlotSet::kWords>();
   if (Rings* const rings = find_rings(numbers[0]).first)
     std::copy(numbers.begin() + 1, numbers.end(), rings->spent.words.begin());
 }
 
-void Replay::apply_rings(Fields& fields) {
-  const auto numbers = fields.numbers<kRingsFields>();
+void Recovery::apply_rings(Decoder& record) {
+  const auto numbers = record.numbers<kRingsFields>();
   const auto [rings, unread] = find_rings(numbers[kRingsName]);
   if (rings == nullptr) return;
   rings->spent = {};
@@ -212,15 +212,15 @@ void Replay::apply_rings(Fields& fields) {
                    narrow<uint16_t>(numbers[kCapacity]),
                    0};
   const uint32_t head = rings->read_head = narrow<uint32_t>(numbers[kDecisionHead]);
-  const uint32_t tail = rings->passed_tail = rings->logged.decision_tail;
+  const uint32_t tail = rings->delivered_tail = rings->logged.decision_tail;
   require(tail - head <= limits::kDecisionSlots, "a client's ring overflows");
   if (numbers[kSlots] == tail - head) unread->clear();  // As when a sweep repeats them.
-  unread->push_back({fields, narrow<uint32_t>(numbers[kSlots], limits::kDecisionSlots), tail});
+  unread->push_back({record, narrow<uint32_t>(numbers[kSlots], limits::kDecisionSlots), tail});
   while (!unread->empty() && tail - unread->front().tail >= tail - head) unread->pop_front();
 }
 
 // An input is known by its position in one shard's ring, which means nothing among other shards.
-void Replay::finish_client(KnownClient& known) {
+void Recovery::finish_client(KnownClient& known) {
   const uint32_t handle = known.client.handle();
   if (known.client.rings.size() != restorers_.size()) {
     restorers_.front().note_handle(handle);
@@ -242,40 +242,40 @@ void Replay::finish_client(KnownClient& known) {
   }
 }
 
-void Replay::read_backwards() {
-  SessionReplay sessions(definitions_, restorers_, tolerance_, erasures_);
+void Recovery::read_backwards() {
+  SessionRecovery sessions(definitions_, restorers_, bad_records_, erasures_);
   for (size_t i = blocks_.size(); i-- > 0;) {
     block_ = blocks_[i];
     sessions.apply(block_.body);
-    if (terms_.is_salvage) sessions.forget_places();  // A start may be among what is lost.
+    if (options_.is_salvage) sessions.forget_places();  // A start may be among what is lost.
   }
   found_.image_sizes = sessions.image_sizes();
-  if (!terms_.is_salvage) return;
+  if (!options_.is_salvage) return;
   for (device::Restorer& restorer : restorers_) restorer.return_copies();
 }
 
-Recovered Replay::finish() {
+Recovered Recovery::finish() {
   // A date that has gone back counts as no time at all.
-  const int64_t down_ns = std::max<int64_t>(arithmetic::subtract(terms_.wall_ns(), found_.last_wall_ns), 0);
-  const int64_t host_ns = terms_.host_ns();
+  const int64_t down_ns = std::max<int64_t>(arithmetic::subtract(options_.wall_ns(), found_.last_wall_ns), 0);
+  const int64_t host_ns = options_.host_ns();
   found_.now_ns = blocks_.empty() ? host_ns : std::min(arithmetic::add(found_.now_ns, down_ns), kNowNsMax);
   for (device::Restorer& restorer : restorers_) {
     restorer.finish(found_.now_ns, host_ns, found_.last_run);
     found_.sessions += restorer.sessions();
-    restorer.list_given_way(found_.given_way);
+    restorer.list_given_way(found_.evicted);
     found_.live.push_back({restorer.sessions(), restorer.leases()});
   }
   for (const Source& source : registry_.sources) found_.registry_bytes += source.text.size();
   found_.blocks = blocks_.size();
-  found_.dropped_records = tolerance_.dropped();
+  found_.dropped_records = bad_records_.dropped();
   return found_;
 }
 
 }  // namespace
 
-Recovered replay(journal::Reader& reader, Registry& registry, device::Engine& engine,
-                 const ReplayTerms& terms) {
-  return Replay(registry, engine, terms).run(reader);
+Recovered recover(journal::Reader& reader, Registry& registry, device::Engine& engine,
+                  const RecoveryOptions& options) {
+  return Recovery(registry, engine, options).run(reader);
 }
 
 }  // namespace agentgpu::core

@@ -11,7 +11,7 @@
 
 namespace agentgpu::core {
 
-struct ReplayTerms {
+struct RecoveryOptions {
   // A salvage drops clients, and records that make no sense. Otherwise those are journal::Damage.
   bool is_salvage = false;
   // The sessions' clock goes on by the time since the last block, and from there with the host's.
@@ -24,7 +24,7 @@ struct Recovered {
   int64_t last_wall_ns = 0;
   uint64_t last_run = 0;
   uint32_t sessions = 0;
-  std::vector<device::Erasure> given_way = {};  // Final sessions for which the table has no room.
+  std::vector<device::Erasure> evicted = {};  // Final sessions for which the table has no room.
   struct Live {
     uint32_t sessions;
     uint32_t leases;
@@ -40,7 +40,7 @@ struct Recovered {
 };
 
 // The registry and the engine are empty, and the engine is on the host.
-Recovered replay(journal::Reader& reader, Registry& registry, device::Engine& engine,
-                 const ReplayTerms& terms);
+Recovered recover(journal::Reader& reader, Registry& registry, device::Engine& engine,
+                  const RecoveryOptions& options);
 
 }  // namespace agentgpu::core

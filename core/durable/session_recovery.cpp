@@ -42,28 +42,28 @@ void fill(Session& session, const SessionFields& fields, const Definitions::Stat
 
 }  // namespace
 
-SessionReplay::SessionReplay(const Definitions& definitions, device::Restorers& restorers,
-                             Tolerance& tolerance, uint64_t erasures)
+SessionRecovery::SessionRecovery(const Definitions& definitions, device::Restorers& restorers,
+                                 BadRecordPolicy& bad_records, uint64_t erasures)
     : definitions_(definitions),
       restorers_(restorers),
-      tolerance_(tolerance),
+      bad_records_(bad_records),
       tombstone_mask_(std::bit_ceil(erasures + erasures / 2 + 1) - 1),
       tombstones_(tombstone_mask_ + 1) {}
 
-void SessionReplay::apply(std::string_view body) {
+void SessionRecovery::apply(std::string_view body) {
   list_entries(body);
   for (std::span<Entry> rest = entries_; !rest.empty();) {
     const std::span<Entry> strip = rest.last(std::min(rest.size(), kStrip));
     rest = rest.first(rest.size() - strip.size());
     prefetch(strip);
-    for (size_t i = strip.size(); i-- > 0;) tolerance_.attempt([&] { apply(strip[i]); });
+    for (size_t i = strip.size(); i-- > 0;) bad_records_.attempt([&] { apply(strip[i]); });
   }
   if (body.starts_with(static_cast<char>(Kind::kStart))) forget_places();
 }
 
 // In tight loops: a first touch walks the page tables, and walks overlap only if they are issued close
 // together.
-void SessionReplay::prefetch(std::span<const Entry> strip) const {
+void SessionRecovery::prefetch(std::span<const Entry> strip) const {
   for (const Entry& entry : strip) entry.restorer->prefetch_bucket(entry.hash);
   for (const Entry& entry : strip) __builtin_prefetch(&tombstones_[entry.hash & tombstone_mask_]);
   std::array<const Session*, kStrip> found;
@@ -75,32 +75,32 @@ void SessionReplay::prefetch(std::span<const Entry> strip) const {
   for (const Session* session : std::span(found).first(count)) restorers_.front().prefetch_header(*session);
 }
 
-void SessionReplay::list_entries(std::string_view body) {
+void SessionRecovery::list_entries(std::string_view body) {
   entries_.clear();
   clocks_.assign(1, {});
-  tolerance_.each_record(body, [&](Fields& fields) {
-    if (fields.kind() == Kind::kClock) clocks_.push_back(Clock::from(fields));
+  bad_records_.each_record(body, [&](Decoder& record) {
+    if (record.kind() == Kind::kClock) clocks_.push_back(Clock::from(record));
     uint32_t place = 0;
     std::string_view key_text;
-    if (fields.kind() == Kind::kSession) {
-      place = fields.place();
-      key_text = fields.short_text();
+    if (record.kind() == Kind::kSession) {
+      place = record.place();
+      key_text = record.short_text();
       if (key_text.empty() && settled_.contains(place)) return;
       require(key_text.size() <= limits::kKeyBytes, "a key is too long");
-    } else if (fields.kind() != Kind::kErasure) {
+    } else if (record.kind() != Kind::kErasure) {
       return;
     }
-    const auto [key, stored_space] = fields.key();
+    const auto [key, stored_space] = record.key();
     const device::Space space = definitions_.space(stored_space);
     device::Restorer& restorer = restorers_.of(key);
-    entries_.push_back({fields, key, key_text, &restorer, restorer.hash(key, space), place,
+    entries_.push_back({record, key, key_text, &restorer, restorer.hash(key, space), place,
                         static_cast<uint32_t>(clocks_.size() - 1), space});
   });
 }
 
-void SessionReplay::apply(Entry& entry) {
+void SessionRecovery::apply(Entry& entry) {
   Tombstone& tombstone = tombstone_for(entry);
-  if (entry.fields.kind() == Kind::kErasure) {
+  if (entry.record.kind() == Kind::kErasure) {
     tombstone = {entry.key, entry.space, true};
     return;
   }
@@ -114,10 +114,10 @@ void SessionReplay::apply(Entry& entry) {
 }
 
 // Returns no session if this one gives way.
-device::Ref SessionReplay::restore(Entry& entry) {
+device::Ref SessionRecovery::restore(Entry& entry) {
   AGENTGPU_ASSERT(entry.clock < clocks_.size());
-  const size_t record_bytes = kHeadBytes + sizeof entry.place + 1 + kKeyBytes + entry.fields.rest().size();
-  const auto fields = entry.fields.numbers<kSessionFields>();
+  const size_t record_bytes = kHeadBytes + sizeof entry.place + 1 + kKeyBytes + entry.record.rest().size();
+  const auto fields = entry.record.numbers<kSessionFields>();
   const Definitions::State& state = definitions_.state(fields[kState], entry.space);
   const auto fill_header = [&](Session& session) {
     fill(session, fields, state, clocks_[entry.clock]);
@@ -130,7 +130,7 @@ device::Ref SessionReplay::restore(Entry& entry) {
   }
   const device::Ref ref = entry.restorer->create(entry.hash, state.pool, [&](Session& session) {
     fill_header(session);
-    entry.fields.read({session.words(), static_cast<size_t>(fields[kWords])});
+    entry.record.read({session.words(), static_cast<size_t>(fields[kWords])});
     return narrow<uint16_t>(fields[kNextCopy], session.count);
   });
   image_sizes_.add(record_bytes);
@@ -138,7 +138,7 @@ device::Ref SessionReplay::restore(Entry& entry) {
 }
 
 // Its own, or the free one where that belongs.
-SessionReplay::Tombstone& SessionReplay::tombstone_for(const Entry& entry) {
+SessionRecovery::Tombstone& SessionRecovery::tombstone_for(const Entry& entry) {
   for (uint64_t at = entry.hash;; ++at) {
     AGENTGPU_ASSERT(at - entry.hash <= tombstone_mask_);
     Tombstone& tombstone = tombstones_[at & tombstone_mask_];

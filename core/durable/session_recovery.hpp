@@ -29,8 +29,8 @@ struct Clock {
   int64_t wall_ns = 0;
   uint64_t last_run = 0;
 
-  static Clock from(Fields fields) {
-    const auto numbers = fields.numbers<record::kClockFields>();
+  static Clock from(Decoder record) {
+    const auto numbers = record.numbers<record::kClockFields>();
     return {narrow<int64_t>(numbers[record::kNowNs], record::kNowNsMax), numbers[record::kWallNs],
             narrow<uint64_t>(numbers[record::kLastRun], INT64_MAX)};
   }
@@ -38,7 +38,7 @@ struct Clock {
 
 // Where sessions were in the table of the daemon that wrote them. Of two images with one place the older is
 // obsolete, be it of the same session or of one that was erased.
-class Places {
+class PlaceSet {
  public:
   [[nodiscard]] bool contains(uint32_t place) const {
     const std::vector<uint64_t>& bits = pools_[place >> device::kPlaceBits];
@@ -56,11 +56,11 @@ class Places {
   std::array<std::vector<uint64_t>, 1 << (32 - device::kPlaceBits)> pools_;
 };
 
-class SessionReplay {
+class SessionRecovery {
  public:
   // `erasures` is how many the journal has in all.
-  SessionReplay(const Definitions& definitions, device::Restorers& restorers, Tolerance& tolerance,
-                uint64_t erasures);
+  SessionRecovery(const Definitions& definitions, device::Restorers& restorers, BadRecordPolicy& bad_records,
+                  uint64_t erasures);
 
   // Blocks come from the last to the first.
   void apply(std::string_view body);
@@ -72,7 +72,7 @@ class SessionReplay {
  private:
   // A session's or an erasure's record, with its key read.
   struct Entry {
-    Fields fields;
+    Decoder record;
     shm::Key key;
     std::string_view key_text;
     device::Restorer* restorer;
@@ -95,10 +95,10 @@ class SessionReplay {
 
   const Definitions& definitions_;
   device::Restorers& restorers_;
-  Tolerance& tolerance_;
+  BadRecordPolicy& bad_records_;
   std::vector<Entry> entries_;  // Of the block at hand,
   std::vector<Clock> clocks_;   // likewise.
-  Places settled_;
+  PlaceSet settled_;
   uint64_t tombstone_mask_;
   std::vector<Tombstone> tombstones_;  // A hash table of the keys that were erased.
   ImageSizes image_sizes_;

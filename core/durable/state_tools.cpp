@@ -15,13 +15,13 @@ constexpr size_t kDamageShownMax = 100;
 constexpr uint64_t kRecordBytesMin = record::kHeadBytes + record::kKeyBytes + 4;
 
 // A journal, read into an engine that is sure to be large enough.
-struct Reading {
-  Reading(journal::Reader& reader, bool is_salvage)
+struct LoadedJournal {
+  LoadedJournal(journal::Reader& reader, bool is_salvage)
       : engine(device::make_cpu_backend(), {.sessions_max = static_cast<uint32_t>(std::min<uint64_t>(
                                                 reader.bytes() / kRecordBytesMin + 1, limits::kSessions)),
                                             .retention_ms = device::kNever}) {
     // With the earliest date there is, no time has passed.
-    recovered = replay(reader, registry, engine, {is_salvage, [] { return INT64_MIN; }, [] { return 0; }});
+    recovered = recover(reader, registry, engine, {is_salvage, [] { return INT64_MIN; }, [] { return 0; }});
     findings = {.bytes = reader.bytes(),
                 .blocks = recovered.blocks,
                 .namespaces = static_cast<uint32_t>(registry.spaces.size()),
@@ -40,13 +40,13 @@ struct Reading {
   Findings findings;
 };
 
-class Drain final : public device::RoundObserver {
+class SalvageObserver final : public device::RoundObserver {
  public:
-  explicit Drain(Journal& journal) : journal_(journal) {}
-  void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override { journal_.advance(); }
+  explicit SalvageObserver(Committer& committer) : committer_(committer) {}
+  void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override { committer_.advance(); }
 
  private:
-  Journal& journal_;
+  Committer& committer_;
 };
 
 }  // namespace
@@ -54,7 +54,7 @@ class Drain final : public device::RoundObserver {
 Findings verify(journal::Disk& disk) {
   journal::Reader reader(disk);
   if (reader.is_empty()) throw std::runtime_error(fmt::format("{} holds no journal", disk.path()));
-  return Reading(reader, false).findings;
+  return LoadedJournal(reader, false).findings;
 }
 
 Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairing) {
@@ -62,18 +62,19 @@ Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairi
   journal::Reader reader(from, [&damage](const journal::Damage& found) {
     if (damage.size() < kDamageShownMax) damage.emplace_back(found.what());
   });
-  Reading reading(reader, true);
-  reading.findings.damage = damage;
+  LoadedJournal loaded(reader, true);
+  loaded.findings.damage = damage;
 
   // Both clocks stand where the old journal ended, so the time since then counts when a daemon starts.
-  const int64_t wall_ns = reading.recovered.blocks > 0 ? reading.recovered.last_wall_ns : system_wall_ns();
+  const int64_t wall_ns = loaded.recovered.blocks > 0 ? loaded.recovered.last_wall_ns : system_wall_ns();
   const Options options{.compaction = {.images_min = 1 << 16},
                         .wall_ns = [wall_ns] { return wall_ns; },
                         .pair = [pairing](const journal::Mark&) { return pairing; }};
-  Journal journal(to, journal::Reader(to), reading.recovered, reading.registry, reading.engine.open_logs(),
-                  options);
-  for (Drain drain(journal); journal.is_compacting(); journal.settle()) reading.engine.run_at(0, drain);
-  return reading.findings;
+  Committer committer(to, journal::Reader(to), loaded.recovered, loaded.registry, loaded.engine.open_logs(),
+                      options);
+  for (SalvageObserver observer(committer); committer.is_compacting(); committer.flush())
+    loaded.engine.run_at(0, observer);
+  return loaded.findings;
 }
 
 }  // namespace agentgpu::core

@@ -36,7 +36,7 @@ Finding absence(const Patient& patient) {
 
 // Asks out of turn, which a daemon refuses and forgets. Returns what is wrong, if anything.
 std::optional<Finding> knock(const Patient& patient, int64_t timeout_ns) try {
-  client::Connection connection(patient.socket, client::Connection::Temper::kHasty);
+  client::Connection connection(patient.socket, client::Connection::Mode::kNonBlocking);
   connection.send(shm::MessageKind::kMapped);
   if (!client::await_readable(connection.fd(), shm::monotonic_ns() + timeout_ns)) {
     return Finding{

@@ -66,7 +66,7 @@ Reply copy_store(const std::string& socket, journal::Disk& to) {
 
 // A daemon lends its store to one at a time.
 Reply copy_store_in_turn(const std::string& socket, journal::Disk& to) {
-  for (const int64_t until_ns = shm::monotonic_ns() + client::kPatienceNs;;) {
+  for (const int64_t until_ns = shm::monotonic_ns() + client::kReplyTimeoutNs;;) {
     try {
       return copy_store(socket, to);
     } catch (const Error& error) {

@@ -54,7 +54,7 @@ class VirtualStage final : public Stage {
   void stop() override {}
 
  private:
-  local::Service service_;
+  core::LocalService service_;
   std::vector<client::Channel*> channels_;
   bool has_work_ = false;
 };

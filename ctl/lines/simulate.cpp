@@ -35,7 +35,7 @@ class LocalLink final : public Link {
   void finish_line(const OnNotice& on_notice) override { drain(on_notice); }
 
   void pass_time(int64_t duration_ms, const OnNotice& on_notice) override {
-    constexpr int64_t kClockMsMax = local::Service::kClockMsMax;
+    constexpr int64_t kClockMsMax = core::LocalService::kClockMsMax;
     if (duration_ms > kClockMsMax - service_.now_ms()) {
       throw Refusal(
           fmt::format("'wait_ms' would take the virtual clock past its limit of {} ms", kClockMsMax));
@@ -63,7 +63,7 @@ class LocalLink final : public Link {
     }
   }
 
-  local::Service service_{device::make_cpu_backend(), {.sessions_max = kSessionsMax}};
+  core::LocalService service_{device::make_cpu_backend(), {.sessions_max = kSessionsMax}};
   client::Channel& channel_ = service_.connect();
 };
 

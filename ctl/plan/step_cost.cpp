@@ -46,7 +46,7 @@ class TimedService {
   [[nodiscard]] int64_t cpu_ns() const { return cpu_ns_; }
 
  private:
-  local::Service service_;
+  core::LocalService service_;
   client::Channel& channel_;
   int64_t cpu_ns_ = 0;
 };

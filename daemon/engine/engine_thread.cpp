@@ -13,17 +13,17 @@
 namespace agentgpu::daemon {
 namespace {
 
-constexpr int64_t kBoardPeriodNs = 1'000'000;
+constexpr int64_t kStatusPeriodNs = 1'000'000;
 constexpr int64_t kRingsPeriodNs = 10'000'000;  // It takes several cache misses for each client.
 
 }  // namespace
 
-Runner::Runner(core::Runtime& runtime, Board& board, std::optional<int> cpu)
+EngineThread::EngineThread(core::Runtime& runtime, StatusWriter& status_writer, std::optional<int> cpu)
     : runtime_(runtime),
       engine_(runtime.engine()),
-      board_(board),
+      status_writer_(status_writer),
       failure_fd_(shm::checked(::eventfd(0, EFD_CLOEXEC), "cannot create an eventfd")) {
-  board_.show_definitions(runtime_);
+  status_writer_.show_definitions(runtime_);
   const std::span<std::thread> shards = engine_.threads();
   thread_ = std::thread([this] { serve(); });
   try {
@@ -34,9 +34,9 @@ Runner::Runner(core::Runtime& runtime, Board& board, std::optional<int> cpu)
   }
 }
 
-Runner::~Runner() { stop(); }
+EngineThread::~EngineThread() { stop(); }
 
-void Runner::stop() {
+void EngineThread::stop() {
   if (!thread_.joinable()) return;
   {
     const std::scoped_lock lock(mutex_);
@@ -49,12 +49,12 @@ void Runner::stop() {
   for (const Client& client : std::exchange(clients_, {})) engine_.detach(client.port);
 }
 
-void Runner::throw_if_failed() {
+void EngineThread::throw_if_failed() {
   const std::scoped_lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
 }
 
-void Runner::ring() {
+void EngineThread::ring() {
   {
     const std::scoped_lock lock(mutex_);
     is_rung_ = true;
@@ -62,81 +62,82 @@ void Runner::ring() {
   changed_.notify_all();
 }
 
-core::Space Runner::space(const std::string& name) {
+core::Space EngineThread::space(const std::string& name) {
   if (const std::optional<core::Space> known = runtime_.find_space(name)) return *known;
   core::Space space = 0;
   while_paused([&](core::Runtime& runtime) {
     space = runtime.space(name);
-    board_.show_definitions(runtime);
+    status_writer_.show_definitions(runtime);
   });
-  if (furnish_) furnish_(space);
+  if (on_new_space_) on_new_space_(space);
   return space;
 }
 
-program::Loaded Runner::load(core::Space space, const program::Program& program, std::string_view text) {
+program::Loaded EngineThread::load(core::Space space, const program::Program& program,
+                                   std::string_view text) {
   program::Loaded loaded;
   while_paused([&](core::Runtime& runtime) {
     // First, so that no quota counts what is unused.
-    if (runtime.free_unused() > 0) board_.show_definitions(runtime);
+    if (runtime.free_unused() > 0) status_writer_.show_definitions(runtime);
     loaded = runtime.load(space, program, text);
-    if (loaded.is_new) board_.show_definitions(runtime);
+    if (loaded.is_new) status_writer_.show_definitions(runtime);
   });
   return loaded;
 }
 
-void Runner::unload(const program::Version& version) {
+void EngineThread::unload(const program::Version& version) {
   while_paused([&](core::Runtime& runtime) {
     runtime.unload(version);
     runtime.free_unused();
-    board_.show_definitions(runtime);
+    status_writer_.show_definitions(runtime);
   });
 }
 
-void Runner::free_unused() {
+void EngineThread::free_unused() {
   while_paused([&](core::Runtime& runtime) {
-    if (runtime.free_unused() > 0) board_.show_definitions(runtime);
+    if (runtime.free_unused() > 0) status_writer_.show_definitions(runtime);
   });
 }
 
-void Runner::set_draining(bool is_draining) {
+void EngineThread::set_draining(bool is_draining) {
   while_paused([&](core::Runtime& runtime) {
     engine_.set_draining(is_draining);
-    board_.show_counters(runtime.counters());  // So that no session that got in is missing there.
-    board_.show_draining(is_draining);
+    status_writer_.show_counters(runtime.counters());  // So that no session that got in is missing there.
+    status_writer_.show_draining(is_draining);
   });
 }
 
-shm::Descriptor Runner::recount() {
+shm::Descriptor EngineThread::recount() {
   shm::Descriptor page;
   while_paused([&](const core::Runtime& runtime) {
-    board_.show_counters(runtime.counters());
-    page = board_.copy();
+    status_writer_.show_counters(runtime.counters());
+    page = status_writer_.copy();
   });
   return page;
 }
 
-std::optional<uint32_t> Runner::attach(const Newcomer& client) {
+std::optional<uint32_t> EngineThread::attach(const NewClient& client) {
   std::optional<uint32_t> port;
   while_paused([&](core::Runtime& runtime) {
     port = client.is_returning ? runtime.attach_again(client.space, client.id, client.segments)
                                : runtime.attach(client.space, client.id, client.segments);
     if (!port) return;
     clients_.push_back({client.segments, client.socket, *port, 0,
-                        std::vector<Sampler>(client.segments.begin(), client.segments.end())});
-    board_.show_client(*port, {1, client.pid, client.uid, client.space, 0, 0, shm::monotonic_ns()});
+                        std::vector<LatencySampler>(client.segments.begin(), client.segments.end())});
+    status_writer_.show_client(*port, {1, client.pid, client.uid, client.space, 0, 0, shm::monotonic_ns()});
   });
   return port;
 }
 
-void Runner::detach(uint32_t port) {
+void EngineThread::detach(uint32_t port) {
   while_paused([&](core::Runtime& runtime) {
     std::erase_if(clients_, [port](const Client& client) { return client.port == port; });
-    board_.show_client(port, {});
+    status_writer_.show_client(port, {});
     runtime.detach(port);
   });
 }
 
-void Runner::while_paused(const std::function<void(core::Runtime&)>& change) {
+void EngineThread::while_paused(const std::function<void(core::Runtime&)>& change) {
   std::unique_lock lock(mutex_);
   is_pausing_ = true;
   engine_.request_stop(true);
@@ -155,7 +156,7 @@ void Runner::while_paused(const std::function<void(core::Runtime&)>& change) {
   }
 }
 
-void Runner::serve() {
+void EngineThread::serve() {
   ::pthread_setname_np(::pthread_self(), "engine");
   ::prctl(PR_SET_TIMERSLACK, 1000);  // The default would add 50 µs to every timer and nap.
   std::unique_lock lock(mutex_);
@@ -165,7 +166,7 @@ void Runner::serve() {
     lock.unlock();
     std::exception_ptr failure;
     try {
-      board_.show_launch();
+      status_writer_.show_launch();
       next_due_ns_ = runtime_.run(*this);
     } catch (...) {
       failure = std::current_exception();
@@ -178,51 +179,51 @@ void Runner::serve() {
   if (failure_) ::eventfd_write(failure_fd_.get(), 1);
 }
 
-bool Runner::wait_for_work(std::unique_lock<std::mutex>& lock) {
+bool EngineThread::wait_for_work(std::unique_lock<std::mutex>& lock) {
   while (!is_stopping_ && !failure_) {
     const int64_t now_ns = shm::monotonic_ns();
     if (owes_round_ || (!is_pausing_ && (is_rung_ || next_due_ns_ <= now_ns))) return true;
-    update_board(now_ns);
+    update_status(now_ns);
     show_rings(now_ns);
-    board_.show_parked(now_ns);
+    status_writer_.show_parked(now_ns);
     const int64_t until_due_ns = is_pausing_ ? device::kNever : next_due_ns_ - now_ns;
     changed_.wait_for(lock, std::chrono::nanoseconds(std::min(until_due_ns, shm::kHeartbeatPeriodNs)));
   }
   return false;
 }
 
-void Runner::watch(int64_t now_ns, bool may_have_decided) {
-  if (now_ns - board_updated_ns_ >= kBoardPeriodNs) update_board(now_ns);
+void EngineThread::watch(int64_t now_ns, bool may_have_decided) {
+  if (now_ns - status_updated_ns_ >= kStatusPeriodNs) update_status(now_ns);
   if (now_ns - rings_shown_ns_ >= kRingsPeriodNs) show_rings(now_ns);
-  if (may_have_decided) tend_clients();
-  courtesy_.after_round(now_ns, may_have_decided);
+  if (may_have_decided) notify_clients();
+  yield_policy_.after_round(now_ns, may_have_decided);
 }
 
 // Only those that have news, since each client's page costs a walk of the page tables.
-void Runner::tend_clients() {
-  addressed_.clear();
+void EngineThread::notify_clients() {
+  with_news_.clear();
   const device::News news = engine_.news();
   for (Client& client : clients_) {
-    if (client.tended_tails == news.of(client.port)) [[likely]]
+    if (client.notified_tails == news.of(client.port)) [[likely]]
       continue;
     uint32_t tails = 0;
     for (const shm::Segment& segment : client.segments)
       tails += shm::load(segment.decisions.tail, std::memory_order_relaxed);
-    client.tended_tails = tails;
-    addressed_.push_back(&client);
+    client.notified_tails = tails;
+    with_news_.push_back(&client);
   }
   // Pairs with the fence in `Channel::announce_sleep`: either the client sees the decisions up to those
   // tails, or we see that it sleeps. With that, the loads need no order of their own.
   shm::full_fence();
-  for (Client* client : addressed_) {
-    for (Sampler& sampler : client->samplers) {
-      if (const std::optional<int64_t> ns = sampler.take()) board_.add_latency(*ns);
+  for (Client* client : with_news_) {
+    for (LatencySampler& sampler : client->samplers) {
+      if (const std::optional<int64_t> ns = sampler.take()) status_writer_.add_latency(*ns);
     }
     wake_if_asleep(*client);
   }
 }
 
-void Runner::wake_if_asleep(Client& client) {
+void EngineThread::wake_if_asleep(Client& client) {
   const auto read = [](const uint32_t& word) { return shm::load(word, std::memory_order_relaxed); };
   const auto has_news = [&](const shm::Segment& segment) {
     return read(segment.decisions.tail) != read(segment.decisions.head) || read(segment.closure) != 0;
@@ -233,19 +234,20 @@ void Runner::wake_if_asleep(Client& client) {
   shm::ring_bell(client.socket);  // The socket loop sees a hang-up too, and deals with it.
 }
 
-void Runner::update_board(int64_t now_ns) {
-  board_updated_ns_ = now_ns;
-  board_.show_counters(engine_.counters());
+void EngineThread::update_status(int64_t now_ns) {
+  status_updated_ns_ = now_ns;
+  status_writer_.show_counters(engine_.counters());
   if (const shm::Histogram* commit_time = runtime_.commit_time())
-    board_.show_journal(runtime_.journal_figures(), *commit_time);
+    status_writer_.show_journal(runtime_.journal_figures(), *commit_time);
   for (Client& client : clients_) {
-    for (Sampler& sampler : client.samplers) sampler.ask();
+    for (LatencySampler& sampler : client.samplers) sampler.ask();
   }
 }
 
-void Runner::show_rings(int64_t now_ns) {
+void EngineThread::show_rings(int64_t now_ns) {
   rings_shown_ns_ = now_ns;
-  for (const Client& client : clients_) board_.show_rings(client.port, client.segments, engine_.counters());
+  for (const Client& client : clients_)
+    status_writer_.show_rings(client.port, client.segments, engine_.counters());
 }
 
 }  // namespace agentgpu::daemon

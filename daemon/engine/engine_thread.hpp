@@ -17,17 +17,17 @@
 
 namespace agentgpu::daemon {
 
-class Runner final : private device::RoundObserver {
+class EngineThread final : private device::RoundObserver {
  public:
-  Runner(core::Runtime& runtime, Board& board, std::optional<int> cpu);
-  Runner(const Runner&) = delete;
-  Runner& operator=(const Runner&) = delete;
-  ~Runner() override;
+  EngineThread(core::Runtime& runtime, StatusWriter& status_writer, std::optional<int> cpu);
+  EngineThread(const EngineThread&) = delete;
+  EngineThread& operator=(const EngineThread&) = delete;
+  ~EngineThread() override;
 
   // A client has work for a parked engine.
   void ring();
 
-  struct Newcomer {
+  struct NewClient {
     core::Space space;
     uint64_t id;
     bool is_returning;
@@ -44,17 +44,17 @@ class Runner final : private device::RoundObserver {
   void free_unused();
   void set_draining(bool is_draining);
   shm::Descriptor recount();  // A copy of the status page, with every shard as it is now.
-  std::optional<uint32_t> attach(const Newcomer& client);
+  std::optional<uint32_t> attach(const NewClient& client);
   void detach(uint32_t port);
   void while_paused(const std::function<void(core::Runtime&)>& change);
 
-  // `furnish` gets each namespace that `space` makes, before any client does. It may load programs.
-  void on_new_space(std::function<void(core::Space)> furnish) { furnish_ = std::move(furnish); }
+  // `callback` gets each namespace that `space` makes, before any client does. It may load programs.
+  void on_new_space(std::function<void(core::Space)> callback) { on_new_space_ = std::move(callback); }
 
   // Only this thread changes namespaces and programs, so it may look at them without a pause.
   [[nodiscard]] const std::vector<core::Namespace>& spaces() const { return runtime_.spaces(); }
   [[nodiscard]] const core::Runtime& runtime() const { return runtime_; }
-  [[nodiscard]] const Board& board() const { return board_; }
+  [[nodiscard]] const StatusWriter& status_writer() const { return status_writer_; }
 
   // Ends the thread and lets go of every segment. No decision is made after it returns.
   void stop();
@@ -69,31 +69,31 @@ class Runner final : private device::RoundObserver {
     int socket;
     uint32_t port;
     uint32_t woken_from;  // The last value of `Segment::sleeps` that got its byte.
-    std::vector<Sampler> samplers;
-    std::optional<uint32_t> tended_tails = {};  // Their sum, when it was last tended.
+    std::vector<LatencySampler> samplers;
+    std::optional<uint32_t> notified_tails = {};  // Their sum, when it was last tended.
   };
 
   void serve();
   bool wait_for_work(std::unique_lock<std::mutex>& lock);
   void watch(int64_t now_ns, bool may_have_decided) override;
-  void tend_clients();
+  void notify_clients();
   static void wake_if_asleep(Client& client);
-  void update_board(int64_t now_ns);
+  void update_status(int64_t now_ns);
   void show_rings(int64_t now_ns);
 
   core::Runtime& runtime_;
   device::Engine& engine_;
-  Board& board_;
+  StatusWriter& status_writer_;
   shm::Descriptor failure_fd_;
-  std::function<void(core::Space)> furnish_;
+  std::function<void(core::Space)> on_new_space_;
 
   // The engine's thread has these, except during a pause.
   std::vector<Client> clients_;
-  std::vector<Client*> addressed_;  // Only `tend_clients` uses it.
+  std::vector<Client*> with_news_;  // Only `notify_clients` uses it.
   int64_t next_due_ns_ = 0;         // A journal may have brought timers.
-  int64_t board_updated_ns_ = 0;
+  int64_t status_updated_ns_ = 0;
   int64_t rings_shown_ns_ = 0;
-  device::YieldPolicy courtesy_;
+  device::YieldPolicy yield_policy_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -53,7 +53,7 @@ using Transcript = std::map<uint64_t, std::string>;
 
 core::Options options_for(const device::Settings& daemon) {
   device::Settings settings{.sessions_max = 2 * kCrowdedSessions * daemon.shards,
-                            .retention_ms = local::Service::kClockMsMax,
+                            .retention_ms = core::LocalService::kClockMsMax,
                             .tuning = daemon.tuning,
                             .shards = daemon.shards};
   // Events then wait only for the others of their moment, so both engines step them at the same time.
@@ -91,10 +91,10 @@ std::string describe(const client::Match& match) {
                      step.answered_call, step.index, step.name, fmt::underlying(step.cause));
 }
 
-class Play {
+class Workload {
  public:
-  Play(std::unique_ptr<device::Backend> backend, const EngineUse& use, journal::Disk* disk,
-       Transcript& transcript)
+  Workload(std::unique_ptr<device::Backend> backend, const EngineUse& use, journal::Disk* disk,
+           Transcript& transcript)
       : service_(std::move(backend), options_for(use.settings), disk),
         sessions_(choose_sessions(use.settings.shards)),
         transcript_(transcript) {}
@@ -131,8 +131,8 @@ class Play {
 
   void record(client::Channel& channel, const std::function<void(const Decision&)>& visit = {}) {
     for (Decision decision{}; channel.poll({&decision, 1}) > 0;) {
-      const bool is_sight = decision.session.low != 0 && decision.program != 0;
-      transcript_[decision.session.low] += describe(decision) + (is_sight ? describe(channel.match()) : "");
+      const bool is_match = decision.session.low != 0 && decision.program != 0;
+      transcript_[decision.session.low] += describe(decision) + (is_match ? describe(channel.match()) : "");
       if (visit) visit(decision);
     }
   }
@@ -200,18 +200,18 @@ class Play {
     }
   }
 
-  local::Service service_;
+  core::LocalService service_;
   client::Channel& owner_ = service_.connect();
   std::vector<Session> sessions_;
   Transcript& transcript_;
   std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): both plays need the same inputs.
 };
 
-Transcript play(const MakeBackend& make_backend, const EngineUse& use) {
+Transcript run_workload(const MakeBackend& make_backend, const EngineUse& use) {
   const std::unique_ptr<journal::Disk> disk = use.is_durable ? journal::make_memory_disk() : nullptr;
   Transcript transcript;
-  Play(make_backend(), use, disk.get(), transcript).run_sessions();
-  if (use.is_durable) Play(make_backend(), use, disk.get(), transcript).inspect_sessions();
+  Workload(make_backend(), use, disk.get(), transcript).run_sessions();
+  if (use.is_durable) Workload(make_backend(), use, disk.get(), transcript).inspect_sessions();
   return transcript;
 }
 
@@ -226,7 +226,7 @@ class TimeLimit final : public device::RoundObserver {
 };
 
 // The plays have a virtual clock, so only here does a GPU read its own.
-void ring_alarm(std::unique_ptr<device::Backend> backend, const EngineUse& use) {
+void check_real_timer(std::unique_ptr<device::Backend> backend, const EngineUse& use) {
   shm::PerShard<shm::Segment> segments(use.settings.shards);
   core::Runtime runtime(std::move(backend), options_for(use.settings));
   const core::Space space = runtime.space("");
@@ -250,9 +250,9 @@ void ring_alarm(std::unique_ptr<device::Backend> backend, const EngineUse& use) 
 }  // namespace
 
 void self_test(const MakeBackend& make_backend, const EngineUse& use) {
-  if (play(make_backend, use) != play([] { return device::make_cpu_backend(); }, use))
+  if (run_workload(make_backend, use) != run_workload([] { return device::make_cpu_backend(); }, use))
     throw std::runtime_error("its decisions differ from the CPU engine's");
-  ring_alarm(make_backend(), use);
+  check_real_timer(make_backend(), use);
 }
 
 }  // namespace agentgpu::daemon

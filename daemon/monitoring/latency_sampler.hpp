@@ -10,9 +10,9 @@
 
 namespace agentgpu::daemon {
 
-class Sampler {
+class LatencySampler {
  public:
-  explicit Sampler(shm::Segment& segment) : segment_(&segment) { ask(); }
+  explicit LatencySampler(shm::Segment& segment) : segment_(&segment) { ask(); }
 
   void ask() {
     if (is_waiting_) return;

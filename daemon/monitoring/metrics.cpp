@@ -15,24 +15,24 @@ namespace agentgpu::daemon {
 namespace {
 
 // CivetWeb tells why it can't listen only to its log, and on the thread that starts it.
-thread_local std::string first_complaint;
+thread_local std::string first_error;
 
-int note_complaint(const mg_connection* /*connection*/, const char* message) {
-  if (first_complaint.empty()) first_complaint = message;
+int note_error(const mg_connection* /*connection*/, const char* message) {
+  if (first_error.empty()) first_error = message;
   return 1;
 }
 
 // A client can hold one thread, and only for so long. The daemon's other work needs none of them.
 prometheus::Exposer listen_on(const MetricsAddress& address) try {
   CivetCallbacks callbacks;
-  callbacks.log_message = note_complaint;
+  callbacks.log_message = note_error;
   return prometheus::Exposer({"listening_ports", address.text(),  //
                               "num_threads", "8",                 //
                               "request_timeout_ms", "2000",       //
                               "max_request_size", "16384"},
                              &callbacks);
 } catch (const CivetException&) {
-  throw std::runtime_error(fmt::format("cannot serve metrics: {}", first_complaint));
+  throw std::runtime_error(fmt::format("cannot serve metrics: {}", first_error));
 }
 
 }  // namespace

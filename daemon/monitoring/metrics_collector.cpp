@@ -168,23 +168,23 @@ void add_journal(Exposition& out, const Snapshot::Journal& journal) {
 
 // Calls `add(value, labels)` for the names that were seen at `now_ns`.
 template <typename Value>
-void each_present(const Roster<Value>& roster, int64_t now_ns, const char* label, const auto& add) {
-  for (const auto& [name, place] : roster.places()) {
-    if (place.seen_ns == now_ns) add(place.value, Labels{{"space", name.first}, {label, name.second}});
+void each_present(const SeriesTable<Value>& table, int64_t now_ns, const char* label, const auto& add) {
+  for (const auto& [name, series] : table.all()) {
+    if (series.seen_ns == now_ns) add(series.value, Labels{{"space", name.first}, {label, name.second}});
   }
 }
 
 class ProgramSeries {
  public:
   void add(Exposition& out, const Snapshot& now) {
-    roster_.zero();
+    table_.zero();
     for (const Snapshot::Version& version : now.versions) {
-      Sum& sum = roster_.at({version.space, version.program}, now.taken_ns);
+      Sum& sum = table_.at({version.space, version.program}, now.taken_ns);
       sum = {sum.running + version.running, sum.finals + version.finals};
     }
-    roster_.expire(now.taken_ns);
+    table_.expire(now.taken_ns);
     const auto each = [&](uint64_t Sum::*figure) {
-      each_present(roster_, now.taken_ns, "program",
+      each_present(table_, now.taken_ns, "program",
                    [&](const Sum& sum, const Labels& labels) { out.sample(sum.*figure, labels); });
     };
     out.gauge("agentgpu_program_versions", "Loaded versions of programs.").sample(now.versions.size());
@@ -199,21 +199,21 @@ class ProgramSeries {
   struct Sum {
     uint64_t running, finals;
   };
-  Roster<Sum> roster_;
+  SeriesTable<Sum> table_;
 };
 
 class QueueSeries {
  public:
   void add(Exposition& out, const Snapshot& now) {
-    roster_.zero();
+    table_.zero();
     for (const Snapshot::Queue& queue : now.queues) {
-      Sum& sum = roster_.at({queue.space, queue.name}, now.taken_ns);
+      Sum& sum = table_.at({queue.space, queue.name}, now.taken_ns);
       sum = {sum.waiting + queue.waiting, sum.held + queue.held, sum.workers + queue.workers,
              sum.capacity + queue.capacity};
     }
-    roster_.expire(now.taken_ns);
+    table_.expire(now.taken_ns);
     const auto each = [&](uint64_t Sum::*figure) {
-      each_present(roster_, now.taken_ns, "queue",
+      each_present(table_, now.taken_ns, "queue",
                    [&](const Sum& sum, const Labels& labels) { out.sample(sum.*figure, labels); });
     };
     out.gauge("agentgpu_queue_waiting", "Copies of calls that no worker holds.");
@@ -234,7 +234,7 @@ class QueueSeries {
   struct Sum {
     uint64_t waiting, held, workers, capacity;
   };
-  Roster<Sum> roster_;
+  SeriesTable<Sum> table_;
 };
 
 // Routes share labels, and go with their programs. A sum of their counters could fall, so this adds up
@@ -245,19 +245,18 @@ class RouteSeries {
     std::map<uint32_t, Snapshot::Route> seen;
     for (const Snapshot::Route& route : now.routes) {
       const shm::RouteCounters before = earlier_counters(route);
-      Sum& sum = roster_.at({"", route.label}, now.taken_ns);
+      Sum& sum = table_.at({"", route.label}, now.taken_ns);
       sum.cohorts += route.counters.cohorts - before.cohorts;
       sum.steps += route.counters.steps - before.steps;
       seen.emplace(route.number, route);
     }
     seen_ = std::move(seen);
-    roster_.expire(now.taken_ns);
+    table_.expire(now.taken_ns);
     out.counter("agentgpu_route_cohorts_total", "Groups of steps that ran the route's rules together.");
-    for (const auto& [name, place] : roster_.places())
-      out.sample(place.value.cohorts, {{"route", name.second}});
+    for (const auto& [name, series] : table_.all())
+      out.sample(series.value.cohorts, {{"route", name.second}});
     out.counter("agentgpu_route_steps_total", "Steps in those cohorts.");
-    for (const auto& [name, place] : roster_.places())
-      out.sample(place.value.steps, {{"route", name.second}});
+    for (const auto& [name, series] : table_.all()) out.sample(series.value.steps, {{"route", name.second}});
   }
 
  private:
@@ -274,7 +273,7 @@ class RouteSeries {
   }
 
   std::map<uint32_t, Snapshot::Route> seen_;
-  Roster<Sum> roster_;
+  SeriesTable<Sum> table_;
 };
 
 }  // namespace

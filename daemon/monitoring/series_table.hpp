@@ -11,10 +11,10 @@ namespace agentgpu::daemon {
 // The first names to come get a `Value` each, and the rest share one. A name keeps its place for a while
 // after it is gone, so that loading ever new programs can't make ever new series.
 template <typename Value>
-class Roster {
+class SeriesTable {
  public:
   using Name = std::pair<std::string, std::string>;  // A namespace, and a name in it.
-  struct Place {
+  struct Series {
     Value value{};
     int64_t seen_ns = 0;
   };
@@ -24,25 +24,25 @@ class Roster {
 
   Value& at(const Name& name, int64_t now_ns) {
     static const Name kOther{"(other)", "(other)"};  // Like no namespace, and no route.
-    const bool fits = places_.contains(name) || places_.size() - places_.count(kOther) < kNamesMax;
-    Place& place = places_[fits ? name : kOther];
-    place.seen_ns = now_ns;
-    return place.value;
+    const bool fits = series_.contains(name) || series_.size() - series_.count(kOther) < kNamesMax;
+    Series& series = series_[fits ? name : kOther];
+    series.seen_ns = now_ns;
+    return series.value;
   }
 
   // For levels, which are summed anew each time.
   void zero() {
-    for (auto& [name, place] : places_) place.value = {};
+    for (auto& [name, series] : series_) series.value = {};
   }
 
   void expire(int64_t now_ns) {
-    std::erase_if(places_, [=](const auto& entry) { return now_ns - entry.second.seen_ns > kLingerNs; });
+    std::erase_if(series_, [=](const auto& entry) { return now_ns - entry.second.seen_ns > kLingerNs; });
   }
 
-  [[nodiscard]] const std::map<Name, Place>& places() const { return places_; }
+  [[nodiscard]] const std::map<Name, Series>& all() const { return series_; }
 
  private:
-  std::map<Name, Place> places_;
+  std::map<Name, Series> series_;
 };
 
 }  // namespace agentgpu::daemon

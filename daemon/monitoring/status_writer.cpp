@@ -58,7 +58,7 @@ void raise(uint32_t& count, size_t least) {
 
 }  // namespace
 
-Board::Board(const std::string& path, const Facts& facts) {
+StatusWriter::StatusWriter(const std::string& path, const Facts& facts) {
   // Made under another name, so that no reader sees it half written.
   const std::string draft = path + ".new";
   std::filesystem::remove(draft);
@@ -85,19 +85,19 @@ Board::Board(const std::string& path, const Facts& facts) {
   std::filesystem::rename(draft, path);
 }
 
-void Board::show_reload(bool has_failed) { show(page_->reload_failed, has_failed ? 1 : 0); }
+void StatusWriter::show_reload(bool has_failed) { show(page_->reload_failed, has_failed ? 1 : 0); }
 
-void Board::show_launch() {
+void StatusWriter::show_launch() {
   show(page_->launches, ++launches_);
   show(page_->parked, 0);
 }
 
-void Board::show_parked(int64_t now_ns) {
+void StatusWriter::show_parked(int64_t now_ns) {
   show(page_->parked, 1);
   show(page_->heartbeat_ns, now_ns);
 }
 
-void Board::show_counters(std::span<const shm::Counters> shards) {
+void StatusWriter::show_counters(std::span<const shm::Counters> shards) {
   shm::Counters& shown = page_->counters;
   show_totals(shards);
   for (uint32_t i = 0; i < read(page_->version_count); ++i) {
@@ -124,7 +124,7 @@ void Board::show_counters(std::span<const shm::Counters> shards) {
 }
 
 // The times are those of the shard that is furthest behind, so that one stuck shard stops the heartbeat.
-void Board::show_totals(std::span<const shm::Counters> shards) {
+void StatusWriter::show_totals(std::span<const shm::Counters> shards) {
   shm::Counters& shown = page_->counters;
   const auto total = [](size_t i) {
     return [i](auto& c) -> auto& { return c.totals[i]; };
@@ -137,7 +137,7 @@ void Board::show_totals(std::span<const shm::Counters> shards) {
        std::max(read(page_->heartbeat_ns), static_cast<int64_t>(read(shown.totals[shm::kLastRoundNs]))));
 }
 
-void Board::show_ledger(std::span<const shm::Counters> shards) {
+void StatusWriter::show_ledger(std::span<const shm::Counters> shards) {
   shm::Ledger::Entries sums{};
   for (const shm::Counters& shard : shards) {
     const auto entries = shm::read_ledger(shard.ledger);
@@ -148,7 +148,7 @@ void Board::show_ledger(std::span<const shm::Counters> shards) {
   shm::write_ledger(page_->counters.ledger, sums);
 }
 
-void Board::show_journal(const shm::StatusPage::Journal& journal, const shm::Histogram& commit_time) {
+void StatusWriter::show_journal(const shm::StatusPage::Journal& journal, const shm::Histogram& commit_time) {
   if (journal.commits != read(page_->journal.commits)) {
     for (size_t i = 0; i < commit_time.counts.size(); ++i)
       show(page_->commit_time.counts[i], commit_time.counts[i]);
@@ -162,16 +162,16 @@ void Board::show_journal(const shm::StatusPage::Journal& journal, const shm::His
   show(page_->journal.unsynced_since_ns, journal.unsynced_since_ns);
 }
 
-void Board::add_latency(int64_t ns) {
+void StatusWriter::add_latency(int64_t ns) {
   latency_.add(ns);
   const uint32_t bucket = shm::Histogram::bucket_of(ns);
   show(page_->latency.counts[bucket], latency_.counts[bucket]);
   show(page_->latency.sum_ns, latency_.sum_ns);
 }
 
-void Board::show_draining(bool is_draining) { show(page_->draining, is_draining ? 1 : 0); }
+void StatusWriter::show_draining(bool is_draining) { show(page_->draining, is_draining ? 1 : 0); }
 
-void Board::show_definitions(const core::Runtime& runtime) {
+void StatusWriter::show_definitions(const core::Runtime& runtime) {
   const program::Library& library = runtime.library();
   const uint32_t edition = read(page_->edition);
   show(page_->edition, edition + 1);
@@ -192,7 +192,7 @@ void Board::show_definitions(const core::Runtime& runtime) {
   shm::store(page_->edition, edition + 2, std::memory_order_release);
 }
 
-void Board::show_versions(const program::Library& library) {
+void StatusWriter::show_versions(const program::Library& library) {
   raise(page_->version_count, library.tables().versions.size());
   for (uint32_t i = 0; i < read(page_->version_count); ++i) show(page_->versions[i].number, 0);
   for (const program::Version& version : library.versions()) {
@@ -205,7 +205,7 @@ void Board::show_versions(const program::Library& library) {
 }
 
 // A queue keeps its number when its last program has gone, but is then left without a name here.
-void Board::show_queues(const program::Library& library) {
+void StatusWriter::show_queues(const program::Library& library) {
   raise(page_->queue_count, library.tables().queue_count + 1);
   for (uint32_t i = 0; i < read(page_->queue_count); ++i) show(page_->queues[i].name[0], 0);
   for (const device::StateEntry& state : library.tables().states) {
@@ -216,14 +216,14 @@ void Board::show_queues(const program::Library& library) {
   }
 }
 
-shm::Descriptor Board::copy() const {
+shm::Descriptor StatusWriter::copy() const {
   shm::Descriptor file = shm::create_memfd("agentgpu-status", sizeof(shm::StatusPage));
   *shm::Mapped<shm::StatusPage>(file, shm::Access::kReadWrite) = *page_;
   return file;
 }
 
 // Only the caller's thread changes the tables and who is attached, so those need no care.
-shm::Descriptor Board::copy_for(core::Space space) const {
+shm::Descriptor StatusWriter::copy_for(core::Space space) const {
   shm::Descriptor file = shm::create_memfd("agentgpu-status", sizeof(shm::StatusPage));
   const shm::Mapped<shm::StatusPage> copy(file, shm::Access::kReadWrite);
   const shm::Census& census = page_->counters.census;
@@ -255,7 +255,7 @@ shm::Descriptor Board::copy_for(core::Space space) const {
   return file;
 }
 
-void Board::show_client(uint32_t port, const shm::StatusPage::Client& client) {
+void StatusWriter::show_client(uint32_t port, const shm::StatusPage::Client& client) {
   shm::StatusPage::Client& shown = page_->clients[port];
   copy_words(page_->counters.census.workers[port], {});
   show(shown.input_slots, 0);
@@ -267,8 +267,8 @@ void Board::show_client(uint32_t port, const shm::StatusPage::Client& client) {
   show(shown.attached, client.attached);
 }
 
-void Board::show_rings(uint32_t port, std::span<const shm::Segment> segments,
-                       std::span<const shm::Counters> shards) {
+void StatusWriter::show_rings(uint32_t port, std::span<const shm::Segment> segments,
+                              std::span<const shm::Counters> shards) {
   shm::Census::Worker& worker = page_->counters.census.workers[port];
   show(worker.queue, read(shards.front().census.workers[port].queue));
   show(worker.capacity, read(shards.front().census.workers[port].capacity));

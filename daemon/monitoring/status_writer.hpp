@@ -13,7 +13,7 @@
 namespace agentgpu::daemon {
 
 // Writes the status page. One thread at a time: the engine's, or another while the engine is paused.
-class Board {
+class StatusWriter {
  public:
   struct Facts {
     std::string_view engine;
@@ -27,7 +27,7 @@ class Board {
     uint32_t shards = 1;
   };
 
-  Board(const std::string& path, const Facts& facts);
+  StatusWriter(const std::string& path, const Facts& facts);
 
   // For any thread.
   [[nodiscard]] const shm::StatusPage& page() const { return *page_; }

@@ -23,30 +23,32 @@ shm::Descriptor catch_hang_ups() {
 
 }  // namespace
 
-Reloader::Reloader(std::string folder, std::vector<ProgramFile> files, Runner& runner, Board& board)
+Reloader::Reloader(std::string folder, std::vector<ProgramFile> files, EngineThread& engine_thread,
+                   StatusWriter& status_writer)
     : folder_(std::move(folder)),
       files_(std::move(files)),
-      runner_(runner),
-      board_(board),
+      engine_thread_(engine_thread),
+      status_writer_(status_writer),
       signals_(catch_hang_ups()),
       has_work_(shm::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot create an eventfd")) {
-  for (size_t space = 0; space < runner_.spaces().size(); ++space) furnish(static_cast<core::Space>(space));
-  runner_.on_new_space([this](core::Space space) { furnish(space); });
+  for (size_t space = 0; space < engine_thread_.spaces().size(); ++space)
+    load_all(static_cast<core::Space>(space));
+  engine_thread_.on_new_space([this](core::Space space) { load_all(space); });
 }
 
 void Reloader::serve_in(Server& server) {
-  server.watch(signals_.get(), [this] { hear_signal(); });
+  server.watch(signals_.get(), [this] { receive_signal(); });
   server.watch(has_work_.get(), [this] { advance(); });
   announce_ready();
 }
 
 void Reloader::fail(const std::string& cause) {
   failure_ = cause;
-  board_.show_reload(true);
+  status_writer_.show_reload(true);
   log(Level::kError, fmt::format("{}; the programs stay as they were", cause));
 }
 
-void Reloader::hear_signal() {
+void Reloader::receive_signal() {
   signalfd_siginfo signal{};
   if (::read(signals_.get(), &signal, sizeof signal) <= 0) return;
   // The files may have changed since the reload under way read them.
@@ -74,13 +76,13 @@ void Reloader::advance() {
   if (reading_.valid()) return take_files();
   if (loads_made_ == loads_) return finish();
   const size_t load = loads_made_++;
-  supply(static_cast<core::Space>(load / files_.size()), files_[load % files_.size()]);
+  load_file(static_cast<core::Space>(load / files_.size()), files_[load % files_.size()]);
 }
 
 void Reloader::take_files() try {
   files_ = reading_.get();
   failure_.clear();
-  loads_ = runner_.spaces().size() * files_.size();  // A later namespace is furnished as it is made.
+  loads_ = engine_thread_.spaces().size() * files_.size();  // A later namespace is furnished as it is made.
 } catch (const std::exception& error) {
   fail(error.what());
 }
@@ -90,33 +92,34 @@ void Reloader::finish() {
   ::eventfd_read(has_work_.get(), &ignored);
   is_reloading_ = false;
   if (failure_.empty()) {
-    board_.show_reload(false);
-    log(Level::kInfo, fmt::format("reloaded {} (programs: {}, namespaces: {}, new versions: {}, refused: {})",
-                                  folder_, files_.size(), runner_.spaces().size(), new_versions_, refusals_));
+    status_writer_.show_reload(false);
+    log(Level::kInfo,
+        fmt::format("reloaded {} (programs: {}, namespaces: {}, new versions: {}, refused: {})", folder_,
+                    files_.size(), engine_thread_.spaces().size(), new_versions_, refusals_));
   }
   if (std::exchange(is_asked_again_, false)) return begin();
   announce_ready();
 }
 
 void Reloader::announce_ready() const {
-  announce("READY=1", fmt::format("Serving with the {} engine{}{}", board_.page().engine.data(),
+  announce("READY=1", fmt::format("Serving with the {} engine{}{}", status_writer_.page().engine.data(),
                                   failure_.empty() ? "" : "; the last reload failed: ", failure_));
 }
 
-void Reloader::furnish(core::Space space) {
-  for (const ProgramFile& file : files_) supply(space, file);
+void Reloader::load_all(core::Space space) {
+  for (const ProgramFile& file : files_) load_file(space, file);
 }
 
-void Reloader::supply(core::Space space, const ProgramFile& file) {
-  const std::string& name = runner_.spaces()[space].name;
+void Reloader::load_file(core::Space space, const ProgramFile& file) {
+  const std::string& name = engine_thread_.spaces()[space].name;
   try {
-    const program::Loaded loaded = runner_.load(space, file.program, file.text);
+    const program::Loaded loaded = engine_thread_.load(space, file.program, file.text);
     if (!loaded.is_new) return;
     ++new_versions_;
     log(Level::kInfo,
         fmt::format("loaded version {} of {} for {}, from {}", loaded.version, loaded.name, name, file.path));
   } catch (const std::exception& error) {
-    runner_.throw_if_failed();  // That is no refusal.
+    engine_thread_.throw_if_failed();  // That is no refusal.
     ++refusals_;
     log(Level::kWarning, fmt::format("{} is not loaded for {}: {}", file.path, name, error.what()));
   }

@@ -13,7 +13,8 @@ namespace agentgpu::daemon {
 class Reloader {
  public:
   // `files` are what `folder` holds now. SIGHUP must be blocked in every thread.
-  Reloader(std::string folder, std::vector<ProgramFile> files, Runner& runner, Board& board);
+  Reloader(std::string folder, std::vector<ProgramFile> files, EngineThread& engine_thread,
+           StatusWriter& status_writer);
   Reloader(const Reloader&) = delete;
   Reloader& operator=(const Reloader&) = delete;
 
@@ -24,19 +25,19 @@ class Reloader {
   void fail(const std::string& cause);
 
  private:
-  void hear_signal();
+  void receive_signal();
   void begin();
   void advance();
   void take_files();
   void finish();
   void announce_ready() const;
-  void furnish(core::Space space);
-  void supply(core::Space space, const ProgramFile& file);
+  void load_all(core::Space space);
+  void load_file(core::Space space, const ProgramFile& file);
 
   std::string folder_;
   std::vector<ProgramFile> files_;
-  Runner& runner_;
-  Board& board_;
+  EngineThread& engine_thread_;
+  StatusWriter& status_writer_;
   shm::Descriptor signals_;
   shm::Descriptor has_work_;  // Readable from when the folder has been read until all is loaded.
 

@@ -11,8 +11,8 @@ namespace agentgpu::daemon::service_manager {
 
 std::optional<Socket> inherited_socket() {
   const std::string lack = "this agentgpud was built without libsystemd, so it ";
-  const char* const heir = std::getenv("LISTEN_PID");
-  if (heir != nullptr && heir == std::to_string(::getpid()))
+  const char* const listen_pid = std::getenv("LISTEN_PID");
+  if (listen_pid != nullptr && listen_pid == std::to_string(::getpid()))
     throw std::runtime_error(lack + "cannot take a socket unit's socket; install the Debian package");
   if (std::getenv("NOTIFY_SOCKET") != nullptr)
     log(Level::kWarning, lack + "will not report to systemd; use Type=exec, and no WatchdogSec=");

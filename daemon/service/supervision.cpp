@@ -21,7 +21,7 @@ constexpr std::chrono::hours kStartMax{1};  // Work that goes on for longer is a
 constexpr int64_t kFreshNs = 4 * shm::kHeartbeatPeriodNs;
 
 // A sign or two may be late on a busy machine.
-std::chrono::microseconds period_of_signs() {
+std::chrono::microseconds notify_period() {
   return std::clamp<std::chrono::microseconds>(service_manager::watchdog_timeout().value_or(4s) / 4, 1ms, 1s);
 }
 
@@ -33,12 +33,12 @@ int64_t time_on(clockid_t clock) {
 
 void extend_while_working(clockid_t worker, std::chrono::microseconds period, std::future<void> done) {
   // After a GPU's failure the service is not starting, in systemd's eyes, and its watchdog is running.
-  const std::string plea = fmt::format("EXTEND_TIMEOUT_USEC={}\nWATCHDOG=1", kExtension.count());
+  const std::string message = fmt::format("EXTEND_TIMEOUT_USEC={}\nWATCHDOG=1", kExtension.count());
   const auto end = std::chrono::steady_clock::now() + kStartMax;
   int64_t worked_ns = -1;
   do {
     const int64_t before_ns = std::exchange(worked_ns, time_on(worker));
-    if (worked_ns != before_ns) service_manager::notify(plea);
+    if (worked_ns != before_ns) service_manager::notify(message);
   } while (done.wait_for(period) == std::future_status::timeout && std::chrono::steady_clock::now() < end);
 }
 
@@ -49,20 +49,20 @@ void announce(std::string_view state, std::string_view status) {
       fmt::format("{}{}STATUS={}", state, state.empty() ? "" : "\n", program::escape(status.substr(0, 500))));
 }
 
-StartUp::StartUp() {
+StartTimeoutExtender::StartTimeoutExtender() {
   clockid_t clock = 0;
   ::pthread_getcpuclockid(::pthread_self(), &clock);
-  thread_ = std::thread(extend_while_working, clock, period_of_signs(), done_.get_future());
+  thread_ = std::thread(extend_while_working, clock, notify_period(), done_.get_future());
 }
 
-StartUp::~StartUp() {
+StartTimeoutExtender::~StartTimeoutExtender() {
   done_.set_value();
   thread_.join();
 }
 
 void feed_watchdog(Server& server, const shm::StatusPage& page) {
   if (!service_manager::watchdog_timeout()) return;
-  const auto ticker = std::make_shared<Ticker>(period_of_signs());
+  const auto ticker = std::make_shared<Ticker>(notify_period());
   server.watch(ticker->fd(), [ticker, &page, was_fresh = true]() mutable {
     if (!ticker->take()) return;
     // Relaxed: the number guards no other memory.

@@ -16,12 +16,12 @@ void announce(std::string_view state, std::string_view status);
 
 // Until it is destroyed, asks for more time whenever the thread that made it has used the processor. So a
 // long journal is waited for, and a hung disk or driver is not.
-class StartUp {
+class StartTimeoutExtender {
  public:
-  StartUp();
-  StartUp(const StartUp&) = delete;
-  StartUp& operator=(const StartUp&) = delete;
-  ~StartUp();
+  StartTimeoutExtender();
+  StartTimeoutExtender(const StartTimeoutExtender&) = delete;
+  StartTimeoutExtender& operator=(const StartTimeoutExtender&) = delete;
+  ~StartTimeoutExtender();
 
  private:
   std::promise<void> done_;

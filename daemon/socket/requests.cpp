@@ -9,9 +9,9 @@
 namespace agentgpu::daemon {
 namespace {
 
-void require_operator(uid_t user, std::string_view deed) {
+void require_operator(uid_t user, std::string_view action) {
   if (Users::is_operator(user)) return;
-  throw Refused(shm::Refusal::kInvalid, fmt::format("only the daemon's user or root may {}", deed));
+  throw Refused(shm::Refusal::kInvalid, fmt::format("only the daemon's user or root may {}", action));
 }
 
 Reply with_file(shm::Descriptor file, std::string_view body = {}) {
@@ -40,11 +40,11 @@ Reply Requests::answer(shm::MessageKind kind, std::string_view body, uid_t user)
 
 Reply Requests::load(const program::Program& program, std::string_view text, bool if_absent, uid_t user) {
   const std::string space = users_.space_of(user);
-  const core::Space number = runner_.space(space);
-  const program::Version* const present = runner_.runtime().library().find(number, program.name, 0);
+  const core::Space number = engine_thread_.space(space);
+  const program::Version* const present = engine_thread_.runtime().library().find(number, program.name, 0);
   const program::Loaded loaded = if_absent && present != nullptr
                                      ? program::Loaded{present->outline.name, present->number}
-                                     : runner_.load(number, program, text);
+                                     : engine_thread_.load(number, program, text);
   if (loaded.is_new)
     log(Level::kInfo, fmt::format("loaded version {} of {} for {}", loaded.version, loaded.name, space));
   shm::VersionBody body{.program = {}, .version = loaded.version, .is_new = loaded.is_new ? 1U : 0U};
@@ -66,7 +66,7 @@ Reply Requests::backup(uid_t user) {
   // With both halves at rest, they are as a crash would leave them.
   reply.held_store = store_.hold([&] {
     describe(store::kFileName, std::filesystem::file_size(store::path_in(folder_->path())));
-    runner_.while_paused([&](const core::Runtime& runtime) {
+    engine_thread_.while_paused([&](const core::Runtime& runtime) {
       for (const journal::SyncedFile& file : runtime.journal_files()) {
         describe(file.name, file.bytes);
         reply.files.push_back(folder_->open_to_read(file.name));
@@ -81,9 +81,9 @@ Reply Requests::backup(uid_t user) {
 Reply Requests::open_store(std::string_view body, uid_t user) {
   const auto [client_id, writer_id] = shm::body_of<shm::StoreBody>(body);
   const std::string space = users_.space_of(user);
-  const core::Space number = runner_.space(space);
+  const core::Space number = engine_thread_.space(space);
   // What it has yet to write would be from another time than the journal's.
-  if (client_id != 0 && !runner_.runtime().has_client(number, client_id))
+  if (client_id != 0 && !engine_thread_.runtime().has_client(number, client_id))
     throw Refused(shm::Refusal::kUnknownClient,
                   "the daemon that is running now has no record of this client");
   if (const uint32_t most = limits::kStoreConnections / users_.parts_of(user);
@@ -96,21 +96,21 @@ Reply Requests::open_store(std::string_view body, uid_t user) {
 
 Reply Requests::drain(bool is_draining, uid_t user) {
   require_operator(user, "drain it");
-  runner_.set_draining(is_draining);
+  engine_thread_.set_draining(is_draining);
   log(Level::kInfo, is_draining ? "draining: new sessions are refused" : "new sessions are let in");
   return {};
 }
 
 Reply Requests::recount(uid_t user) {
   require_operator(user, "count every namespace's sessions");
-  return with_file(runner_.recount());
+  return with_file(engine_thread_.recount());
 }
 
 const program::Version& Requests::named_in(std::string_view body, uid_t user) {
   const auto wanted = shm::body_of<shm::VersionBody>(body);
   const std::string name(wanted.program.begin(), std::ranges::find(wanted.program, '\0'));
-  const core::Space space = runner_.space(users_.space_of(user));
-  const program::Library& library = runner_.runtime().library();
+  const core::Space space = engine_thread_.space(users_.space_of(user));
+  const program::Library& library = engine_thread_.runtime().library();
   if (const program::Version* const found = library.find(space, name, wanted.version)) return *found;
 
   std::vector<std::string> others;
@@ -126,7 +126,7 @@ const program::Version& Requests::named_in(std::string_view body, uid_t user) {
 
 // In a file, since it may not fit the socket's buffer.
 Reply Requests::source(std::string_view body, uid_t user) {
-  const std::string_view text = runner_.runtime().text_of(named_in(body, user));
+  const std::string_view text = engine_thread_.runtime().text_of(named_in(body, user));
   shm::Descriptor file = shm::create_memfd("agentgpu-source", text.size());
   text.copy(static_cast<char*>(shm::map_file(file, text.size(), shm::Access::kReadWrite).get()), text.size());
   return with_file(std::move(file), shm::as_body(static_cast<uint32_t>(text.size())));
@@ -136,15 +136,15 @@ Reply Requests::unload(std::string_view body, uid_t user) {
   const program::Version& version = named_in(body, user);
   const uint32_t number = version.number;
   const std::string name = version.outline.name;
-  if (!runner_.runtime().library().is_current(version))
+  if (!engine_thread_.runtime().library().is_current(version))
     throw Refused(shm::Refusal::kInvalid, "only the current version can be unloaded");
-  runner_.unload(version);
+  engine_thread_.unload(version);
   log(Level::kInfo, fmt::format("unloaded version {} of {} for {}", number, name, users_.space_of(user)));
   return {.body = std::string(shm::as_body(number))};
 }
 
 Reply Requests::view(uid_t user) {
-  return with_file(runner_.board().copy_for(runner_.space(users_.space_of(user))));
+  return with_file(engine_thread_.status_writer().copy_for(engine_thread_.space(users_.space_of(user))));
 }
 
 }  // namespace agentgpu::daemon

@@ -34,8 +34,8 @@ struct Reply {
 class Requests {
  public:
   // `folder` is null without a journal.
-  Requests(Runner& runner, StoreServer& store, const Users& users, const StateFolder* folder)
-      : runner_(runner), store_(store), users_(users), folder_(folder) {}
+  Requests(EngineThread& engine_thread, StoreServer& store, const Users& users, const StateFolder* folder)
+      : engine_thread_(engine_thread), store_(store), users_(users), folder_(folder) {}
 
   // Throws `Refused`, also for a kind that is none of these.
   Reply answer(shm::MessageKind kind, std::string_view body, uid_t user);
@@ -51,7 +51,7 @@ class Requests {
   Reply view(uid_t user);
   const program::Version& named_in(std::string_view body, uid_t user);
 
-  Runner& runner_;
+  EngineThread& engine_thread_;
   StoreServer& store_;
   const Users& users_;
   const StateFolder* folder_;

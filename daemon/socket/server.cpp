@@ -18,13 +18,13 @@ using shm::MessageKind;
 using shm::Refusal;
 
 // For a request to arrive whole, and for a departed client's inputs to be stepped once they are due.
-constexpr int64_t kPatienceNs = 5'000'000'000;
+constexpr int64_t kRequestTimeoutNs = 5'000'000'000;
 
 // For a backup. Until it is over, the store's log grows, and nothing is purged.
-constexpr int64_t kCopyingNs = 3'600'000'000'000;
+constexpr int64_t kBackupTimeoutNs = 3'600'000'000'000;
 
 // How soon a client that dies while it is away is missed.
-constexpr int kRollCallMs = 100;
+constexpr int kLockCheckMs = 100;
 
 // Attaching and loading hold up everyone, so after each a guest must wait this many times as long.
 constexpr int64_t kGuestPace = 10;
@@ -68,44 +68,44 @@ void close_segment(shm::Segment& segment, shm::Closure cause) {
 
 }  // namespace
 
-Server::Server(shm::Descriptor listener, Poller& poller, Runner& runner, StoreServer& store, Users users,
-               StateFolder* folder)
+Server::Server(shm::Descriptor listener, Poller& poller, EngineThread& engine_thread, StoreServer& store,
+               Users users, StateFolder* folder)
     : listener_(std::move(listener)),
       poller_(poller),
-      runner_(runner),
+      engine_thread_(engine_thread),
       store_(store),
       users_(std::move(users)),
       folder_(folder) {}
 
 Server::~Server() {
-  runner_.stop();
+  engine_thread_.stop();
   for (auto& [token, peer] : peers_) {
     if (peer.has_port()) close_segment(peer.segments[0], shm::Closure::kDaemonStopped);
     ::shutdown(peer.socket.get(), SHUT_RDWR);
   }
 }
 
-void Server::watch(int fd, std::function<void()> attend) {
+void Server::watch(int fd, std::function<void()> on_readable) {
   poller_.watch(fd, next_token_);
-  watched_[next_token_++] = std::move(attend);
+  watched_[next_token_++] = std::move(on_readable);
 }
 
 void Server::serve(int stop_fd) {
   poller_.watch(listener_.get(), kListener);
   poller_.watch(stop_fd, kStop);
-  poller_.watch(runner_.failure_fd(), kFailure);
+  poller_.watch(engine_thread_.failure_fd(), kFailure);
   poller_.watch(store_.failure_fd(), kStoreFailure);
   for (;;) {
-    unsigned sleep_ms = attend_to_waiting();  // So that -1 is the longest.
-    sleep_ms = std::min<unsigned>(sleep_ms, attend_to_away());
-    sleep_ms = std::min<unsigned>(sleep_ms, attend_to_unused());
+    unsigned sleep_ms = advance_waiting();  // So that -1 is the longest.
+    sleep_ms = std::min<unsigned>(sleep_ms, detach_ended());
+    sleep_ms = std::min<unsigned>(sleep_ms, free_unused());
     for (const Token token : poller_.wait(static_cast<int>(sleep_ms))) {
       if (token == kStop) return;
-      if (token == kFailure) runner_.throw_if_failed();
+      if (token == kFailure) engine_thread_.throw_if_failed();
       if (token == kStoreFailure) store_.throw_if_failed();
       if (token == kListener) accept();
       if (const auto found = watched_.find(token); found != watched_.end()) found->second();
-      if (const auto found = peers_.find(token); found != peers_.end()) hear(found->second);
+      if (const auto found = peers_.find(token); found != peers_.end()) receive(found->second);
     }
   }
 }
@@ -127,7 +127,7 @@ void Server::accept() {
     if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     return;
   }
-  Peer& peer = add_peer(shm::Descriptor(socket), kPatienceNs);
+  Peer& peer = add_peer(shm::Descriptor(socket), kRequestTimeoutNs);
   socklen_t size = sizeof peer.credentials;
   if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer.credentials, &size) < 0) {
     return refuse(peer, Refusal::kSystem, "cannot identify you");
@@ -142,13 +142,13 @@ void Server::accept() {
   }
 }
 
-void Server::hear(Peer& peer) {
+void Server::receive(Peer& peer) {
   std::array<char, 1 << 16> buffer;
   const ssize_t got = ::recv(peer.socket.get(), buffer.data(), buffer.size(), 0);
   if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
   if (got <= 0) return hang_up(peer);
   const std::string_view bytes(buffer.data(), got);
-  if (peer.stage == Peer::Stage::kAttached) return hear_bells(peer, bytes);
+  if (peer.stage == Peer::Stage::kAttached) return receive_doorbells(peer, bytes);
 
   peer.received += bytes;
   or_refuse(peer, [&] { answer(peer); });
@@ -188,8 +188,8 @@ void Server::pace(Peer& peer, Work work) {
     until_ns = std::max(until_ns, start_ns) + (shm::monotonic_ns() - start_ns) * kGuestPace;
 }
 
-void Server::hear_bells(Peer& peer, std::string_view bytes) {
-  if (bytes.find_first_not_of(shm::kBell) == std::string_view::npos) return runner_.ring();
+void Server::receive_doorbells(Peer& peer, std::string_view bytes) {
+  if (bytes.find_first_not_of(shm::kBell) == std::string_view::npos) return engine_thread_.ring();
   close_segment(peer.segments[0], shm::Closure::kBadDoorbell);
   remove(peer);
 }
@@ -228,19 +228,19 @@ void Server::answer(Peer& peer) {
   }
 }
 
-void Server::attend_to_load(Peer& peer) {
+void Server::advance_load(Peer& peer) {
   if (!compiled_.valid()) {
     compiled_ = std::async(std::launch::async,
                            [body = peer.received] { return program::compile(text_of(body), file_of(body)); });
     compiling_for_ = peer.token;
   } else if (compiling_for_ == peer.token &&
              compiled_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
-    conclude(peer, requests_.load(compiled_.get(), text_of(peer.received),
-                                  peer.request == MessageKind::kLoadIfAbsent, peer.credentials.uid));
+    send_reply(peer, requests_.load(compiled_.get(), text_of(peer.received),
+                                    peer.request == MessageKind::kLoadIfAbsent, peer.credentials.uid));
   }
 }
 
-void Server::conclude(Peer& peer, const Reply& reply) {
+void Server::send_reply(Peer& peer, const Reply& reply) {
   std::vector<int> descriptors;
   if (reply.held_store >= 0) descriptors.push_back(reply.held_store);
   for (const shm::Descriptor& file : reply.files) descriptors.push_back(file.get());
@@ -249,7 +249,7 @@ void Server::conclude(Peer& peer, const Reply& reply) {
   if (reply.held_store < 0) return remove(peer);
 
   // Under a new token, since the poller has forgotten the old one.
-  Peer& copier = add_peer(std::move(peer.socket), kCopyingNs);
+  Peer& copier = add_peer(std::move(peer.socket), kBackupTimeoutNs);
   copier.stage = Peer::Stage::kCopying;
   copier.credentials = peer.credentials;
   remove(peer);
@@ -257,14 +257,14 @@ void Server::conclude(Peer& peer, const Reply& reply) {
 
 void Server::offer_memory(Peer& peer) {
   peer.client_id = shm::body_of<shm::AttachBody>(std::exchange(peer.received, {})).client_id;
-  peer.space = runner_.space(users_.space_of(peer.credentials.uid));
+  peer.space = engine_thread_.space(users_.space_of(peer.credentials.uid));
   last_offset_ = (last_offset_ + shm::kApart) % shm::kPageBytes;
-  const shm::MemoryBody body{runner_.runtime().shards(), last_offset_};
+  const shm::MemoryBody body{engine_thread_.runtime().shards(), last_offset_};
   peer.memfd = shm::create_memfd("agentgpu-rings", body.offset + body.shards * sizeof(shm::Segment));
   peer.segments = {peer.memfd, body.shards, body.offset};
   peer.stage = Peer::Stage::kMapping;
   send(peer.socket.get(), MessageKind::kMemory, shm::as_body(body),
-       std::array{peer.memfd.get(), runner_.runtime().catalog_fd(peer.space)});
+       std::array{peer.memfd.get(), engine_thread_.runtime().catalog_fd(peer.space)});
 }
 
 // Both sides have mapped the segments. Sealed now, their pages can be pinned and stay the same pages.
@@ -274,25 +274,25 @@ void Server::attach(Peer& peer) {
   std::memset(static_cast<void*>(peer.segments.begin()), 0, peer.segments.bytes());
 
   const bool is_returning = peer.client_id != 0;
-  StateFolder::Pass pass;
+  StateFolder::ClientLock lock;
   if (folder_ != nullptr && !is_returning) {
-    pass = folder_->issue_pass();
-    peer.client_id = pass.client_id;
-    peer.has_pass = true;
+    lock = folder_->create_lock();
+    peer.client_id = lock.client_id;
+    peer.has_lock = true;
   }
   const std::optional<uint32_t> port =
-      runner_.attach({peer.space, peer.client_id, is_returning, peer.segments, peer.socket.get(),
-                      static_cast<uint32_t>(peer.credentials.pid), peer.credentials.uid});
+      engine_thread_.attach({peer.space, peer.client_id, is_returning, peer.segments, peer.socket.get(),
+                             static_cast<uint32_t>(peer.credentials.pid), peer.credentials.uid});
   if (!port)
     throw Refused(Refusal::kUnknownClient, "the daemon that is running now has no record of this client");
   peer.port = *port;
   peer.stage = Peer::Stage::kAttached;
   timed_.erase(peer.token);
-  if (is_returning) folder_->welcome_back(peer.client_id);
-  peer.has_pass = folder_ != nullptr;
-  const int pass_fd = pass.lock.get();
+  if (is_returning) folder_->note_return(peer.client_id);
+  peer.has_lock = folder_ != nullptr;
+  const int lock_fd = lock.file.get();
   send(peer.socket.get(), MessageKind::kAttached, shm::as_body(shm::AttachBody{peer.client_id}),
-       {&pass_fd, pass_fd < 0 ? 0U : 1U});
+       {&lock_fd, lock_fd < 0 ? 0U : 1U});
 }
 
 void Server::refuse(Peer& peer, Refusal refusal, std::string_view cause) {
@@ -304,7 +304,7 @@ void Server::hang_up(Peer& peer) {
   if (peer.stage != Peer::Stage::kAttached || finish_inputs(peer)) return remove(peer);
   poller_.forget(peer.socket.get(), peer.token);
   peer.stage = Peer::Stage::kLeaving;
-  peer.deadline_ns = shm::monotonic_ns() + kPatienceNs;
+  peer.deadline_ns = shm::monotonic_ns() + kRequestTimeoutNs;
   timed_.insert(peer.token);
 }
 
@@ -320,7 +320,7 @@ bool Server::finish_inputs(Peer& peer) {
     shm::store(segment.has_left, 1U, std::memory_order_relaxed);
     shm::store(segment.decisions.head, read(segment.decisions.tail), std::memory_order_relaxed);  // Unread.
   }
-  runner_.ring();
+  engine_thread_.ring();
   return false;
 }
 
@@ -330,50 +330,50 @@ void Server::remove(Peer& peer) {
     ::shutdown(peer.socket.get(), SHUT_RDWR);  // First, so that it can't take a changed file for its copy.
     store_.release();
   }
-  if (peer.has_pass) store_.dismiss(peer.client_id);
-  if (peer.has_port()) runner_.detach(peer.port);
-  if (peer.has_pass) folder_->revoke_pass(peer.client_id);
+  if (peer.has_lock) store_.dismiss(peer.client_id);
+  if (peer.has_port()) engine_thread_.detach(peer.port);
+  if (peer.has_lock) folder_->remove_lock(peer.client_id);
   if (peer.is_watched()) poller_.forget(peer.socket.get(), token);
   timed_.erase(token);
   peers_.erase(token);
 }
 
-int Server::attend_to_away() {
+int Server::detach_ended() {
   if (folder_ == nullptr || !folder_->has_away()) return -1;
-  if (const int64_t now_ns = shm::monotonic_ns(); now_ns >= next_roll_call_ns_) {
-    next_roll_call_ns_ = now_ns + int64_t{kRollCallMs} * 1'000'000;
-    for (const auto& [id, port] : folder_->roll_call()) {
+  if (const int64_t now_ns = shm::monotonic_ns(); now_ns >= next_lock_check_ns_) {
+    next_lock_check_ns_ = now_ns + int64_t{kLockCheckMs} * 1'000'000;
+    for (const auto& [id, port] : folder_->collect_ended()) {
       store_.dismiss(id);
-      runner_.detach(port);
+      engine_thread_.detach(port);
     }
   }
-  return kRollCallMs;
+  return kLockCheckMs;
 }
 
 // A daemon whose versions are all current sleeps on, since only a request can change that.
-int Server::attend_to_unused() {
+int Server::free_unused() {
   using enum core::Reaper::Outlook;
   const int64_t now_ns = shm::monotonic_ns();
   if (now_ns < next_reaping_ns_) return static_cast<int>((next_reaping_ns_ - now_ns) / 1'000'000 + 1);
-  const core::Reaper::Outlook outlook = runner_.runtime().unused_outlook();
-  if (outlook == kNow) runner_.free_unused();
+  const core::Reaper::Outlook outlook = engine_thread_.runtime().unused_outlook();
+  if (outlook == kNow) engine_thread_.free_unused();
   next_reaping_ns_ = now_ns + int64_t{kReapingMs} * 1'000'000;
   return outlook == kNothing ? -1 : kReapingMs;
 }
 
 // Returns how long the loop may sleep, in ms, as do the functions above.
-int Server::attend_to_waiting() {
+int Server::advance_waiting() {
   int sleep_ms = -1;
   const int64_t now_ns = shm::monotonic_ns();
   for (auto next = timed_.begin(); next != timed_.end();) {
     Peer& peer = peers_.at(*next++);
     const bool is_late = peer.deadline_ns <= now_ns;
     if (peer.stage == Peer::Stage::kLoading) {
-      pace(peer, [&] { attend_to_load(peer); });
+      pace(peer, [&] { advance_load(peer); });
       sleep_ms = 1;
     } else if (peer.stage == Peer::Stage::kRequesting) {
       pace(peer,
-           [&] { conclude(peer, requests_.answer(peer.request, peer.received, peer.credentials.uid)); });
+           [&] { send_reply(peer, requests_.answer(peer.request, peer.received, peer.credentials.uid)); });
       sleep_ms = 1;
     } else if (peer.stage == Peer::Stage::kJoining) {
       pace(peer, [&] { attach(peer); });
@@ -388,7 +388,7 @@ int Server::attend_to_waiting() {
       remove(peer);  // Its process may be stopped. A client tries again after a hang-up, but not a refusal.
     } else if (is_late) {
       refuse(peer, Refusal::kInvalid,
-             fmt::format("no whole request within {} s", kPatienceNs / 1'000'000'000));
+             fmt::format("no whole request within {} s", kRequestTimeoutNs / 1'000'000'000));
     } else if (sleep_ms < 0) {
       sleep_ms = 500;
     }

@@ -19,15 +19,15 @@ namespace agentgpu::daemon {
 class Server {
  public:
   // `folder` is null without a journal.
-  Server(shm::Descriptor listener, Poller& poller, Runner& runner, StoreServer& store, Users users,
-         StateFolder* folder);
+  Server(shm::Descriptor listener, Poller& poller, EngineThread& engine_thread, StoreServer& store,
+         Users users, StateFolder* folder);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   // Stops the runner, and tells the clients.
   ~Server();
 
-  // Has the loop call `attend` for as long as `fd` is readable. What that throws ends `serve`.
-  void watch(int fd, std::function<void()> attend);
+  // Has the loop call `on_readable` for as long as `fd` is readable. What that throws ends `serve`.
+  void watch(int fd, std::function<void()> on_readable);
 
   // Returns once `stop_fd` is readable. Throws if the engine, the journal or the store fails.
   void serve(int stop_fd);
@@ -49,7 +49,7 @@ class Server {
 
     core::Space space = 0;
     uint64_t client_id = 0;
-    bool has_pass = false;
+    bool has_lock = false;
     shm::Descriptor memfd;
     shm::PerShard<shm::Segment> segments;
     uint32_t port = 0;
@@ -62,33 +62,33 @@ class Server {
 
   Peer& add_peer(shm::Descriptor socket, int64_t patience_ns);
   void accept();
-  void hear(Peer& peer);
-  void hear_bells(Peer& peer, std::string_view bytes);
+  void receive(Peer& peer);
+  void receive_doorbells(Peer& peer, std::string_view bytes);
   template <typename Reply>
   void or_refuse(Peer& peer, Reply reply);
   template <typename Work>
   void pace(Peer& peer, Work work);
   void answer(Peer& peer);
-  void attend_to_load(Peer& peer);
-  void conclude(Peer& peer, const Reply& reply);
+  void advance_load(Peer& peer);
+  void send_reply(Peer& peer, const Reply& reply);
   void offer_memory(Peer& peer);
   void attach(Peer& peer);
   void refuse(Peer& peer, shm::Refusal refusal, std::string_view cause);
   void hang_up(Peer& peer);
   bool finish_inputs(Peer& peer);
   void remove(Peer& peer);
-  int attend_to_waiting();
-  int attend_to_away();
-  int attend_to_unused();
+  int advance_waiting();
+  int detach_ended();
+  int free_unused();
 
   shm::Descriptor listener_;
   Poller& poller_;
-  Runner& runner_;
+  EngineThread& engine_thread_;
   StoreServer& store_;
 
   Users users_;
   StateFolder* folder_;
-  Requests requests_{runner_, store_, users_, folder_};
+  Requests requests_{engine_thread_, store_, users_, folder_};
 
   std::map<Token, std::function<void()>> watched_;
   std::map<Token, Peer> peers_;
@@ -99,7 +99,7 @@ class Server {
   std::map<uid_t, int64_t> paced_until_ns_;
   Token next_token_ = kFirstPeer;
   uint32_t last_offset_ = 0;  // See `shm::MemoryBody`.
-  int64_t next_roll_call_ns_ = 0;
+  int64_t next_lock_check_ns_ = 0;
   int64_t next_reaping_ns_ = 0;
 };
 

@@ -18,9 +18,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kPasses = "clients";
+constexpr const char* kLocksFolder = "clients";
 
-bool is_pass(const fs::directory_entry& entry) {
+bool is_lock_file(const fs::directory_entry& entry) {
   const std::string name = entry.path().filename();
   return name.size() == 16 && name.find_first_not_of("0123456789abcdef") == std::string::npos &&
          entry.is_regular_file() && entry.file_size() == 0;
@@ -46,16 +46,16 @@ StateFolder::StateFolder(const std::string& path)
   journal::refuse_unfinished_copy(*disk_);
   store::flatten(*disk_);
   const std::vector<std::string> names = disk_->list();
-  const bool has_passes = std::ranges::count(names, kPasses) > 0;
-  if (has_passes && !std::all_of(fs::directory_iterator(path_ / kPasses), {}, is_pass)) {
+  const bool has_locks = std::ranges::count(names, kLocksFolder) > 0;
+  if (has_locks && !std::all_of(fs::directory_iterator(path_ / kLocksFolder), {}, is_lock_file)) {
     throw std::runtime_error(fmt::format(
-        "{}/{} holds files that are not agentgpud's; give it a folder of its own", path, kPasses));
+        "{}/{} holds files that are not agentgpud's; give it a folder of its own", path, kLocksFolder));
   }
   // Starting anew would hide that sessions are missing.
   if (std::ranges::any_of(names,
                           [](const std::string& name) { return journal::generation_of(name).has_value(); }))
     return;
-  if (has_passes) {
+  if (has_locks) {
     throw std::runtime_error(fmt::format(
         "{} has lost its journal; restore a backup, or see `agentgpuctl journal salvage --help`", path));
   }
@@ -70,46 +70,46 @@ void StateFolder::expect(const std::vector<core::Runtime::Away>& away) {
   std::set<fs::path> wanted;
   for (const auto& [id, port] : away) {
     away_[id] = port;
-    wanted.insert(pass_path(id));
+    wanted.insert(lock_path(id));
   }
-  fs::create_directory(path_ / kPasses);
-  fs::permissions(path_ / kPasses, fs::perms::owner_all);  // The names are the ids.
-  for (const fs::directory_entry& pass : fs::directory_iterator(path_ / kPasses)) {
-    if (!wanted.contains(pass.path())) ::unlink(pass.path().c_str());
+  fs::create_directory(path_ / kLocksFolder);
+  fs::permissions(path_ / kLocksFolder, fs::perms::owner_all);  // The names are the ids.
+  for (const fs::directory_entry& lock : fs::directory_iterator(path_ / kLocksFolder)) {
+    if (!wanted.contains(lock.path())) ::unlink(lock.path().c_str());
   }
 }
 
-std::vector<core::Runtime::Away> StateFolder::roll_call() {
+std::vector<core::Runtime::Away> StateFolder::collect_ended() {
   std::vector<core::Runtime::Away> ended;
   std::erase_if(away_, [&](const auto& client) {
     if (is_held(client.first)) return false;
-    revoke_pass(client.first);
+    remove_lock(client.first);
     ended.push_back({client.first, client.second});
     return true;
   });
   return ended;
 }
 
-StateFolder::Pass StateFolder::issue_pass() const {
+StateFolder::ClientLock StateFolder::create_lock() const {
   std::random_device entropy;
   const uint64_t id = std::uniform_int_distribution<uint64_t>(1)(entropy);
-  const std::string what = "cannot create a file in " + (path_ / kPasses).string();
+  const std::string what = "cannot create a file in " + (path_ / kLocksFolder).string();
   shm::Descriptor lock(
-      shm::checked(::open(pass_path(id).c_str(), O_RDONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0400), what));
+      shm::checked(::open(lock_path(id).c_str(), O_RDONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0400), what));
   shm::checked(::flock(lock.get(), LOCK_SH | LOCK_NB), what);
   return {id, std::move(lock)};
 }
 
-void StateFolder::revoke_pass(uint64_t client_id) const { ::unlink(pass_path(client_id).c_str()); }
+void StateFolder::remove_lock(uint64_t client_id) const { ::unlink(lock_path(client_id).c_str()); }
 
-fs::path StateFolder::pass_path(uint64_t client_id) const {
-  return path_ / kPasses / fmt::format("{:016x}", client_id);
+fs::path StateFolder::lock_path(uint64_t client_id) const {
+  return path_ / kLocksFolder / fmt::format("{:016x}", client_id);
 }
 
 // In doubt, as when descriptors have run out, the client lives.
 bool StateFolder::is_held(uint64_t client_id) const {
-  const shm::Descriptor pass(::open(pass_path(client_id).c_str(), O_RDONLY | O_CLOEXEC));
-  return pass.get() < 0 ? errno != ENOENT : ::flock(pass.get(), LOCK_EX | LOCK_NB) < 0;
+  const shm::Descriptor lock(::open(lock_path(client_id).c_str(), O_RDONLY | O_CLOEXEC));
+  return lock.get() < 0 ? errno != ENOENT : ::flock(lock.get(), LOCK_EX | LOCK_NB) < 0;
 }
 
 }  // namespace agentgpu::daemon

@@ -19,9 +19,9 @@ namespace agentgpu::daemon {
 
 class StateFolder {
  public:
-  struct Pass {
+  struct ClientLock {
     uint64_t client_id = 0;
-    shm::Descriptor lock;
+    shm::Descriptor file;
   };
 
   // Throws if another daemon has it, or if going on there would destroy files or hide a loss.
@@ -35,17 +35,17 @@ class StateFolder {
 
   // Once the journal is read. Every other pass is void.
   void expect(const std::vector<core::Runtime::Away>& away);
-  void welcome_back(uint64_t client_id) { away_.erase(client_id); }
+  void note_return(uint64_t client_id) { away_.erase(client_id); }
   [[nodiscard]] bool has_away() const { return !away_.empty(); }
   // The expected clients that have ended since the last call.
-  std::vector<core::Runtime::Away> roll_call();
+  std::vector<core::Runtime::Away> collect_ended();
 
   // The id is random, so that nobody can come back as another.
-  [[nodiscard]] Pass issue_pass() const;
-  void revoke_pass(uint64_t client_id) const;
+  [[nodiscard]] ClientLock create_lock() const;
+  void remove_lock(uint64_t client_id) const;
 
  private:
-  [[nodiscard]] std::filesystem::path pass_path(uint64_t client_id) const;
+  [[nodiscard]] std::filesystem::path lock_path(uint64_t client_id) const;
   [[nodiscard]] bool is_held(uint64_t client_id) const;
 
   std::unique_ptr<journal::Disk> disk_;

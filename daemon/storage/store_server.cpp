@@ -17,7 +17,7 @@
 namespace agentgpu::daemon {
 namespace {
 
-constexpr uint64_t kMailToken = 0;
+constexpr uint64_t kInboxToken = 0;
 // Of `Store::work` and of replies, for one commit. Frames beyond it are first in the next.
 constexpr int64_t kTurnBytes = int64_t{4} * shm::kFrameBytesMax;
 
@@ -36,12 +36,13 @@ size_t whole_bytes(std::string_view frame) {
 StoreServer::StoreServer(store::Store& store, std::span<const uint64_t> client_ids,
                          std::function<void()> wake_journal)
     : epoll_(shm::checked(::epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll")),
-      mail_fd_(new_eventfd()),
+      inbox_fd_(new_eventfd()),
       failure_fd_(new_eventfd()),
       store_(store),
       housekeeping_(store, std::move(wake_journal)) {
-  store::Session::end_stored(store, [&](uint64_t id) { return std::ranges::count(client_ids, id) == 0; });
-  watch(kMailToken, mail_fd_.get(), EPOLL_CTL_ADD, EPOLLIN);
+  store::FrameHandler::end_stored(store,
+                                  [&](uint64_t id) { return std::ranges::count(client_ids, id) == 0; });
+  watch(kInboxToken, inbox_fd_.get(), EPOLL_CTL_ADD, EPOLLIN);
   thread_ = std::thread([this] { serve(); });
 }
 
@@ -58,7 +59,7 @@ void StoreServer::stop() {
 void StoreServer::finish(const std::function<void()>& check_engine) {
   stop();
   throw_if_failed();
-  while (store_.is_durable() && !housekeeping_.hurry(date_ms())) {
+  while (store_.is_durable() && !housekeeping_.purge_now(date_ms())) {
     check_engine();
     store_.commit();
     std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -67,19 +68,19 @@ void StoreServer::finish(const std::function<void()>& check_engine) {
 }
 
 void StoreServer::throw_if_failed() {
-  const std::scoped_lock lock(mail_mutex_);
+  const std::scoped_lock lock(inbox_mutex_);
   if (failure_) std::rethrow_exception(failure_);
 }
 
 uint32_t StoreServer::connections_of(const std::string& space) {
-  const std::scoped_lock lock(mail_mutex_);
+  const std::scoped_lock lock(inbox_mutex_);
   return connection_counts_[space];
 }
 
 void StoreServer::adopt(shm::Descriptor socket, store::Writer writer) {
   post([&] {
     ++connection_counts_[writer.space];
-    newcomers_.push_back({std::move(socket), std::move(writer)});
+    new_connections_.push_back({std::move(socket), std::move(writer)});
   });
 }
 
@@ -88,9 +89,9 @@ void StoreServer::dismiss(uint64_t client_id) {
 }
 
 void StoreServer::post(const std::function<void()>& change) {
-  const std::scoped_lock lock(mail_mutex_);
+  const std::scoped_lock lock(inbox_mutex_);
   change();
-  ::eventfd_write(mail_fd_.get(), 1);
+  ::eventfd_write(inbox_fd_.get(), 1);
 }
 
 std::unique_lock<std::mutex> StoreServer::lock_store() {
@@ -131,9 +132,9 @@ bool StoreServer::take_turn() {
   try {
     for (const epoll_event& event : std::span(events).first(std::max(ready, 0))) {
       const Token token = event.data.u64;
-      if (token == kMailToken) {
+      if (token == kInboxToken) {
         eventfd_t ignored = 0;
-        ::eventfd_read(mail_fd_.get(), &ignored);
+        ::eventfd_read(inbox_fd_.get(), &ignored);
       } else if (Connection& connection = connections_.at(token); connection.reply.empty()) {
         receive(token, connection);
       } else {
@@ -141,7 +142,7 @@ bool StoreServer::take_turn() {
       }
     }
     // After the frames: a dismissal that came before one of them is then known.
-    if (!read_mail()) return false;
+    if (!read_inbox()) return false;
     const std::vector<Token> served = carry_out_queued();
     store_.commit();
     for (const Token token : served) send(token);
@@ -149,7 +150,7 @@ bool StoreServer::take_turn() {
     store_.commit();
     return true;
   } catch (...) {
-    const std::scoped_lock mail(mail_mutex_);
+    const std::scoped_lock inbox(inbox_mutex_);
     failure_ = std::current_exception();
     ::eventfd_write(failure_fd_.get(), 1);
     return false;
@@ -157,26 +158,27 @@ bool StoreServer::take_turn() {
 }
 
 // Returns whether to go on.
-bool StoreServer::read_mail() {
-  std::unique_lock lock(mail_mutex_);
+bool StoreServer::read_inbox() {
+  std::unique_lock lock(inbox_mutex_);
   if (is_stopping_) return false;
-  std::vector<Newcomer> newcomers = std::exchange(newcomers_, {});
+  std::vector<NewConnection> connections = std::exchange(new_connections_, {});
   const std::vector<uint64_t> dismissed = std::exchange(dismissed_, {});
   lock.unlock();
 
-  for (Newcomer& newcomer : newcomers) admit(std::move(newcomer));
+  for (NewConnection& added : connections) admit(std::move(added));
   if (!dismissed.empty()) end_writers_of(dismissed);
   return true;
 }
 
-void StoreServer::admit(Newcomer newcomer) {
-  auto& [socket, writer] = newcomer;
+void StoreServer::admit(NewConnection added) {
+  auto& [socket, writer] = added;
   // It takes over from its last connection, or two sessions would own the same pieces.
   const auto writer_of = [](const auto& entry) -> const store::Writer& { return entry.second.writer; };
   if (const auto last = std::ranges::find(connections_, writer, writer_of); last != connections_.end())
     hang_up(last->first);
   watch(++last_token_, socket.get(), EPOLL_CTL_ADD, EPOLLIN);
-  connections_.emplace(last_token_, Connection{std::move(socket), writer, store::Session(store_, writer)});
+  connections_.emplace(last_token_,
+                       Connection{std::move(socket), writer, store::FrameHandler(store_, writer)});
 }
 
 void StoreServer::end_writers_of(std::span<const uint64_t> client_ids) {
@@ -184,7 +186,7 @@ void StoreServer::end_writers_of(std::span<const uint64_t> client_ids) {
   for (auto next = connections_.begin(); next != connections_.end();) {
     if (const auto& [token, connection] = *next++; has_left(connection.writer.client_id)) close(token);
   }
-  store::Session::end_stored(store_, has_left);  // Those that have not come back since a restart.
+  store::FrameHandler::end_stored(store_, has_left);  // Those that have not come back since a restart.
 }
 
 void StoreServer::receive(Token token, Connection& connection) {
@@ -209,7 +211,7 @@ std::vector<StoreServer::Token> StoreServer::carry_out_queued() {
     if (found == connections_.end()) continue;
     auto& [token, connection] = *found;
     try {
-      connection.reply = connection.session.carry_out(std::exchange(connection.frame, {}), date_ms());
+      connection.reply = connection.handler.carry_out(std::exchange(connection.frame, {}), date_ms());
     } catch (const store::BadFrame& error) {
       log(Level::kWarning,
           fmt::format("dropped a client of the store in {}: {}", connection.writer.space, error.what()));
@@ -245,7 +247,7 @@ void StoreServer::watch(Token token, int socket, int operation, uint32_t events)
 }
 
 void StoreServer::close(Token token) {
-  connections_.at(token).session.end();
+  connections_.at(token).handler.end();
   hang_up(token);
 }
 
@@ -255,7 +257,7 @@ void StoreServer::hang_up(Token token) {
   // The socket loop may still have a descriptor of it.
   watch(token, connection.socket.get(), EPOLL_CTL_DEL, 0);
   ::shutdown(connection.socket.get(), SHUT_RDWR);
-  const std::scoped_lock lock(mail_mutex_);
+  const std::scoped_lock lock(inbox_mutex_);
   --connection_counts_[connection.writer.space];
 }
 

@@ -49,14 +49,14 @@ class StoreServer {
   void throw_if_failed();
 
  private:
-  struct Newcomer {
+  struct NewConnection {
     shm::Descriptor socket;
     store::Writer writer;
   };
   struct Connection {
     shm::Descriptor socket;
     store::Writer writer;
-    store::Session session;
+    store::FrameHandler handler;
     std::string frame = {};
     std::string reply = {};
     size_t sent = 0;
@@ -69,8 +69,8 @@ class StoreServer {
   void serve();
   bool take_turn();
   std::unique_lock<std::mutex> lock_store();
-  bool read_mail();
-  void admit(Newcomer newcomer);
+  bool read_inbox();
+  void admit(NewConnection added);
   void end_writers_of(std::span<const uint64_t> client_ids);
   void receive(Token token, Connection& connection);
   std::vector<Token> carry_out_queued();
@@ -80,11 +80,11 @@ class StoreServer {
   void hang_up(Token token);
 
   shm::Descriptor epoll_;
-  shm::Descriptor mail_fd_;
+  shm::Descriptor inbox_fd_;
   shm::Descriptor failure_fd_;
 
-  std::mutex mail_mutex_;
-  std::vector<Newcomer> newcomers_;
+  std::mutex inbox_mutex_;
+  std::vector<NewConnection> new_connections_;
   std::vector<uint64_t> dismissed_;
   std::map<std::string, uint32_t> connection_counts_;
   bool is_stopping_ = false;

@@ -29,8 +29,8 @@ class ChangeLogWriter {
     if (!is_on()) return;
     const uint64_t sweep_order = Team::peek(shard_.log->sweep_order);
     const uint32_t commits = Team::peek(shard_.log->commits);
-    // Pairs with the release in `Journal::drain`: the host has read the page that we may now overwrite. It is
-    // the last read, since a later one would wait for it.
+    // Pairs with the release in `Committer::drain`: the host has read the page that we may now overwrite. It
+    // is the last read, since a later one would wait for it.
     state_.drained = Team::acquire_change(shard_.log->drained, state_.drained);
     state_.sweep_order = sweep_order;
     // Clients answer a decision when they see it, so that is when the quiet spell starts.
@@ -123,7 +123,7 @@ class ChangeLogWriter {
     page().summary = summary;
     state_.swept += summary.swept;
     summary = {};
-    // Pairs with the acquire in `Journal::drain`. The barrier before this phase makes it cover what other
+    // Pairs with the acquire in `Committer::drain`. The barrier before this phase makes it cover what other
     // lanes wrote, in the page and in the outboxes.
     Team::release(shard_.log->filled, ++state_.filled);
   }

@@ -90,7 +90,7 @@ class Server {
   }
 
   std::unique_ptr<journal::Disk> disk_;
-  local::Service service_;
+  core::LocalService service_;
   client::Channel& channel_ = service_.connect();
   size_t sent_ = 0;
 };

@@ -1,4 +1,4 @@
-// The folders in fixtures/ were written by `live_the_past`, and must open for ever. So change neither it nor
+// The folders in fixtures/ were written by `run_first_half`, and must open for ever. So change neither it nor
 // the programs: for a new format, set AGENTGPU_NEW_FIXTURE to a folder's path, and add that.
 #include <doctest/doctest.h>
 #include <fmt/format.h>
@@ -49,9 +49,9 @@ constexpr std::array kKeys{"old",     "fan-out", "wide \xE2\x9C\x93, and longer 
                            "shared",  "kept",    "ended",
                            "faulted", "closed"};
 
-class Stage {
+class Harness {
  public:
-  Stage(journal::Disk* disk, int64_t start_ms)
+  Harness(journal::Disk* disk, int64_t start_ms)
       : now_ms_(start_ms),
         runtime_(device::make_cpu_backend(),
                  {.engine = {.sessions_max = 100, .retention_ms = 70'000},
@@ -63,7 +63,7 @@ class Stage {
     for (const auto& away : runtime_.away()) runtime_.detach(away.port);
   }
 
-  void live_the_past() {
+  void run_first_half() {
     load("uid:1000", 1);
     load("shared:team", 7);
     connect("shared:team");
@@ -99,13 +99,13 @@ class Stage {
     REQUIRE(runtime_.free_unused() == 1);
   }
 
-  void end_the_past() {
+  void end_first_half() {
     send(AGENTGPU_CLOSE, "closed");
     for (const Connection& connection : connections_) runtime_.detach(connection.port);
     now_ms_ = 30'000;
   }
 
-  std::multiset<std::string> live_the_future() {
+  std::multiset<std::string> run_second_half() {
     heard_.clear();
     for (const char* space : {"shared:team", "uid:1000"}) {
       connect(space);
@@ -196,22 +196,22 @@ class Stage {
   std::multiset<std::string> heard_;
 };
 
-std::multiset<std::string> unbroken_future() {
-  Stage unbroken(nullptr, 0);
-  unbroken.live_the_past();
-  unbroken.end_the_past();
-  return unbroken.live_the_future();
+std::multiset<std::string> uninterrupted_second_half() {
+  Harness unbroken(nullptr, 0);
+  unbroken.run_first_half();
+  unbroken.end_first_half();
+  return unbroken.run_second_half();
 }
 
 TEST_CASE("each stored folder goes on exactly as if its daemon had never stopped") {
   if (const char* path = std::getenv("AGENTGPU_NEW_FIXTURE")) {
     const auto disk = journal::open_folder(path, journal::Use::kOwnNew);
-    Stage stage(disk.get(), 0);
-    stage.load_and_unload();
-    stage.live_the_past();
-    stage.churn_and_close();
+    Harness harness(disk.get(), 0);
+    harness.load_and_unload();
+    harness.run_first_half();
+    harness.churn_and_close();
   }
-  const std::multiset<std::string> expected = unbroken_future();
+  const std::multiset<std::string> expected = uninterrupted_second_half();
   REQUIRE(expected.size() > 150);
 
   REQUIRE(fs::exists(FIXTURES "/format-1"));
@@ -222,8 +222,8 @@ TEST_CASE("each stored folder goes on exactly as if its daemon had never stopped
     fs::copy(fixture, copy);
     const auto disk = journal::open_folder(copy, journal::Use::kOwn);
     CHECK(core::verify(*disk).sessions == kKeys.size());
-    Stage(disk.get(), 30'000).load_and_unload();
-    const std::multiset<std::string> heard = Stage(disk.get(), 30'000).live_the_future();
+    Harness(disk.get(), 30'000).load_and_unload();
+    const std::multiset<std::string> heard = Harness(disk.get(), 30'000).run_second_half();
     fs::remove_all(copy);
     CHECK(fmt::to_string(fmt::join(heard, "\n")) == fmt::to_string(fmt::join(expected, "\n")));
   }
@@ -246,7 +246,7 @@ uint32_t format_of(const SimulatedDisk& disk) {
 
 // Returns whether it came to its end.
 bool start_on(SimulatedDisk& disk) try {
-  const Stage stage(&disk, 30'000);
+  const Harness harness(&disk, 30'000);
   return true;
 } catch (const Crash&) {
   return false;
@@ -256,7 +256,7 @@ bool start_on(SimulatedDisk& disk) try {
 
 TEST_CASE(
     "a journal of format 1 is raised to 2 before it gets a mark, and a crash at any point loses nothing") {
-  const std::multiset<std::string> expected = unbroken_future();
+  const std::multiset<std::string> expected = uninterrupted_second_half();
   const auto fixture = journal::open_folder(FIXTURES "/format-1-with-steps", journal::Use::kRead);
   SimulatedDisk::Files files;
   for (const std::string& name : fixture->list()) files[name] = fixture->read(name).bytes;
@@ -274,7 +274,7 @@ TEST_CASE(
       formats_after_crashes.insert(format_of(disk));
       // The first release must find either all that it knows, or a format that it refuses.
       CHECK((format_of(disk) == 2 || core::verify(disk).mark.folder == 0));
-      CHECK((Stage(&disk, 30'000).live_the_future() == expected));
+      CHECK((Harness(&disk, 30'000).run_second_half() == expected));
       CHECK(format_of(disk) == 2);
       CHECK(std::ranges::all_of(disk.list(),
                                 [](const auto& name) { return journal::generation_of(name).has_value(); }));

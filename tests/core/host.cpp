@@ -53,7 +53,7 @@ uint64_t Host::released_slots() const {
   return sum;
 }
 
-void Host::ride_out(const std::function<void()>& work) {
+void Host::retry_through_crashes(const std::function<void()>& work) {
   while (true) {
     try {
       if (!runtime_) start();
@@ -61,11 +61,11 @@ void Host::ride_out(const std::function<void()>& work) {
       require(!disk_.struck(), "a failure of the disk went unreported");
       return;
     } catch (const Crash&) {
-      bury();
+      discard_runtime();
     } catch (const journal::DiskError& error) {
       require(disk_.struck().has_value(), "{}, on a sound disk", error.what());
       require(released_slots() == released_at_fault_, "a decision was released after the disk had failed");
-      bury();
+      discard_runtime();
     }
   }
 }
@@ -105,7 +105,7 @@ void Host::start() {
     if (std::ranges::count(peers_, id, &Peer::id) == 0) runtime_->detach(port);
 }
 
-void Host::bury() {
+void Host::discard_runtime() {
   // Some of what is in the old rings is read from there, and the rest from the new ones.
   for (Peer& peer : peers_) {
     if (rng_.percent(50)) read(peer, rng_.below(100));
@@ -118,14 +118,14 @@ void Host::bury() {
   deaths_in_compaction_ = is_compacting ? deaths_in_compaction_ + 1 : 0;
   tally_.files += disk_.take_renames();
   runtime_.reset();
-  in_passing_.clear();
+  in_transit_.clear();
   disk_.restart();
 }
 
 void Host::crash(int64_t downtime_ms) {
   if (runtime_) {
     disk_.halt(rng_.one_of({Fault::kKill, Fault::kPowerLoss}));
-    bury();
+    discard_runtime();
   }
   now_ms_ += downtime_ms;
 }
@@ -133,14 +133,14 @@ void Host::crash(int64_t downtime_ms) {
 uint32_t Host::load(const std::string& space, const std::string& text) {
   const program::Program program = program::compile(text, "program.toml");
   uint32_t version = 0;
-  ride_out([&] { version = runtime_->load(runtime_->space(space), program, text).version; });
+  retry_through_crashes([&] { version = runtime_->load(runtime_->space(space), program, text).version; });
   if (rng_.percent(20)) crash();
   return version;
 }
 
 Peer& Host::connect(const std::string& space, std::function<void(const Decision&)> on_decision) {
-  ride_out([&] {
-    Peer& peer = in_passing_.emplace_back(
+  retry_through_crashes([&] {
+    Peer& peer = in_transit_.emplace_back(
         Peer{++last_id_, space, {}, shm::PerShard<shm::Segment>(runtime_->shards())});
     const core::Space number = runtime_->space(space);
     peer.port = runtime_->attach(number, peer.id, peer.segments);
@@ -148,7 +148,7 @@ Peer& Host::connect(const std::string& space, std::function<void(const Decision&
     peer.channel =
         std::make_unique<client::Channel>(peer.segments, runtime_->catalog(number), &device::kNever);
   });
-  peers_.splice(peers_.end(), in_passing_);
+  peers_.splice(peers_.end(), in_transit_);
   peers_.back().on_decision = std::move(on_decision);
   if (rng_.percent(20)) crash();
   return peers_.back();
@@ -157,18 +157,18 @@ Peer& Host::connect(const std::string& space, std::function<void(const Decision&
 void Host::disconnect(Peer& peer) {
   const uint64_t id = peer.id;
   const auto port = peer.port;
-  in_passing_.splice(in_passing_.end(), peers_, std::ranges::find(peers_, id, &Peer::id));
-  ride_out([&, life = lives_] {
+  in_transit_.splice(in_transit_.end(), peers_, std::ranges::find(peers_, id, &Peer::id));
+  retry_through_crashes([&, life = lives_] {
     if (lives_ != life) return;  // `start` has done it.
     if (port) return runtime_->detach(*port);
     const auto away = runtime_->away();
     runtime_->detach(std::ranges::find(away, id, &core::Runtime::Away::id)->port);
   });
-  in_passing_.clear();
+  in_transit_.clear();
 }
 
-void Host::bring_back(Peer& peer) {
-  Peer& fresh = in_passing_.emplace_back(
+void Host::reattach(Peer& peer) {
+  Peer& fresh = in_transit_.emplace_back(
       Peer{peer.id, peer.space, {}, shm::PerShard<shm::Segment>(runtime_->shards())});
   const core::Space space = runtime_->space(peer.space);
   const auto port = runtime_->attach_again(space, peer.id, fresh.segments);
@@ -180,13 +180,13 @@ void Host::bring_back(Peer& peer) {
   require(peer.channel->move_to(fresh.segments, runtime_->catalog(space)), "client {} can't go on", peer.id);
   peer.port = port;
   peer.segments = fresh.segments;
-  in_passing_.clear();
+  in_transit_.clear();
 }
 
 void Host::run() {
   for (int runs = 0; runs < kRunsMax; ++runs) {
     const uint64_t decisions_before = tally_.decisions;
-    ride_out([this] { run_once(); });
+    retry_through_crashes([this] { run_once(); });
     for (Peer& peer : peers_) read(peer, SIZE_MAX);
     if (tally_.decisions == decisions_before) return;
   }
@@ -196,7 +196,7 @@ void Host::run() {
 void Host::run_once() {
   for (Peer& peer : peers_) {
     if (!peer.port && (!peer.may_stay_away || peer.channel->has_untaken_inputs() || rng_.percent(20)))
-      bring_back(peer);
+      reattach(peer);
   }
   if (rng_.percent(30)) tally_.freed_versions += runtime_->free_unused();
   next_due_ms_ = runtime_->run_at(host_ns(), *this) / device::kNsPerMs - host_offset_ms_;

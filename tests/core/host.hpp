@@ -75,11 +75,11 @@ class Host final : device::RoundObserver {
   [[nodiscard]] uint64_t lives() const { return lives_; }
 
  private:
-  void ride_out(const std::function<void()>& work);
+  void retry_through_crashes(const std::function<void()>& work);
   void arm();
   void start();
-  void bury();
-  void bring_back(Peer& peer);
+  void discard_runtime();
+  void reattach(Peer& peer);
   void run_once();
   void watch(int64_t now_ns, bool may_have_decided) override;
   void read(Peer& peer, size_t count_max);
@@ -100,7 +100,7 @@ class Host final : device::RoundObserver {
 
   // The runtime goes before the segments that it uses.
   std::list<Peer> peers_;
-  std::list<Peer> in_passing_;  // Their attach or detach has not returned.
+  std::list<Peer> in_transit_;  // Their attach or detach has not returned.
   std::unique_ptr<core::Runtime> runtime_;
 };
 

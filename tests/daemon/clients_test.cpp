@@ -20,21 +20,21 @@ using namespace std::chrono_literals;
 using doctest::test_suite;
 
 // Submits without reading, until both rings are full and the engine has parked. Returns how many.
-int64_t fill_rings(const Place& place, Counter& counter) {
+int64_t fill_rings(const DaemonDir& dir, Counter& counter) {
   const Input input = counter.add_one();
   int64_t sent = 0;
   REQUIRE(eventually([&] {
     while (counter.client.submit({&input, 1}) == 1) ++sent;
-    return sent > limits::kDecisionSlots && shown(place.status()->parked) == 1;
+    return sent > limits::kDecisionSlots && shown(dir.status()->parked) == 1;
   }));
   return sent;
 }
 
 TEST_CASE("a full ring is refused with its cause, and reading wakes the engine for the rest") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    Counter counter(place, "a");
-    int64_t sent = fill_rings(place, counter);
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    Counter counter(dir, "a");
+    int64_t sent = fill_rings(dir, counter);
     const Input input = counter.add_one();
     while (agentgpu_submit(counter.client.get(), &input, 1) == 1) ++sent;
     CHECK(std::string(agentgpu_last_error()) == "the input ring is full; read decisions and submit again");
@@ -44,21 +44,21 @@ TEST_CASE("a full ring is refused with its cause, and reading wakes the engine f
 
 // The stalled client reads only at the end, so whatever waited for it would never finish.
 TEST_CASE("while one client doesn't read for 5 s, others and timers go on" * test_suite("stalled_client")) {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    load("ticker.toml", kTicker, place.socket());
-    Counter stalled(place, "stalled");
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    load("ticker.toml", kTicker, dir.socket());
+    Counter stalled(dir, "stalled");
     const std::array last{Value{stalled.client.name("last"), 500}};
     stalled.client.submit(open(session_of("ticker"), stalled.client.name("ticker"), last));
-    const int64_t sent = fill_rings(place, stalled);
+    const int64_t sent = fill_rings(dir, stalled);
 
     const auto until = std::chrono::steady_clock::now() + 5s;
     for (int i = 0; std::chrono::steady_clock::now() < until; ++i) {
-      Counter other(place, fmt::format("other {}", i), 20);
+      Counter other(dir, fmt::format("other {}", i), 20);
       CHECK(other.next().status == AGENTGPU_TIMER);
       other.step();
     }
-    Client observer(place.socket());
+    Client observer(dir.socket());
     CHECK(eventually([&] {
       observer.submit(inspect(session_of("ticker")));
       return (observer.wait(kPatience).value().flags & AGENTGPU_FINAL) != 0;
@@ -73,24 +73,24 @@ TEST_CASE("while one client doesn't read for 5 s, others and timers go on" * tes
 }
 
 TEST_CASE("what a client submitted before it left takes effect") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
     int64_t sent = 0;
     {
-      Counter counter(place, "a");
-      sent = fill_rings(place, counter);
+      Counter counter(dir, "a");
+      sent = fill_rings(dir, counter);
     }
-    REQUIRE(eventually([&] { return place.clients() == 0; }));
-    Client heir(place.socket());
+    REQUIRE(eventually([&] { return dir.clients() == 0; }));
+    Client heir(dir.socket());
     heir.submit(resume(session_of("a")));
     CHECK(heir.wait(kPatience).value().values[0] == sent);
   });
 }
 
 TEST_CASE("clients come, are killed and load programs under load, and nothing leaks") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    Counter steady(place, "steady");
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    Counter steady(dir, "steady");
     const size_t descriptors = daemon.descriptors();
     const Input input = steady.add_one();
     const auto has_opened = [&](int i) {
@@ -100,8 +100,8 @@ TEST_CASE("clients come, are killed and load programs under load, and nothing le
     for (int i = 0; i < 24; ++i) {
       const pid_t child = spawn([&] {
         load("p.toml", fmt::format("name = 'p'\nstart = 's'\nvars = {{ v = {} }}\n[states.s]", i),
-             place.socket());
-        Client client(place.socket());
+             dir.socket());
+        Client client(dir.socket());
         const Input own = open(session_of(std::to_string(i)), client.name("p"));
         while (client.submit({&own, 1}) == 1) {
         }
@@ -122,9 +122,9 @@ TEST_CASE("clients come, are killed and load programs under load, and nothing le
 }
 
 TEST_CASE("the descriptor serves an event loop") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    Counter counter(place, "a");
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    Counter counter(dir, "a");
     pollfd watched{counter.client.fd(), POLLIN, 0};
     for (int64_t total = 1; total <= 200; ++total) {
       REQUIRE(counter.client.arm());
@@ -142,16 +142,16 @@ TEST_CASE("the descriptor serves an event loop") {
 }
 
 TEST_CASE("bad keys and programs are refused with their cause") {
-  const Place place;
-  CHECK_THROWS_WITH(Client{place.socket()}, doctest::Contains("cannot reach a daemon"));
-  const Daemon daemon(place);
+  const DaemonDir dir;
+  CHECK_THROWS_WITH(Client{dir.socket()}, doctest::Contains("cannot reach a daemon"));
+  const Daemon daemon(dir);
   CHECK_THROWS_WITH(session_of(""), doctest::Contains("1 to 200 bytes"));
   CHECK_THROWS_WITH(session_of(std::string(201, 'k')), doctest::Contains("1 to 200 bytes"));
   CHECK_THROWS_WITH(session_of("caf\xE9"), doctest::Contains("UTF-8"));
-  CHECK_THROWS_WITH(load("p.toml", "name = 'p'\nstart = 'nowhere'\n[states.s]", place.socket()),
+  CHECK_THROWS_WITH(load("p.toml", "name = 'p'\nstart = 'nowhere'\n[states.s]", dir.socket()),
                     doctest::Contains("p.toml:2:"));
-  CHECK_THROWS_WITH(load("p.toml", std::string(2 << 20, '#'), place.socket()), doctest::Contains("at most"));
-  Counter(place, "a").step();
+  CHECK_THROWS_WITH(load("p.toml", std::string(2 << 20, '#'), dir.socket()), doctest::Contains("at most"));
+  Counter(dir, "a").step();
 }
 
 // A sanitizer's run-time library makes system calls, and allocations, of its own.
@@ -159,10 +159,10 @@ TEST_CASE("bad keys and programs are refused with their cause") {
 size_t allocations = 0;
 
 TEST_CASE("submit and poll make no system call and no allocation") {
-  const Place place;
-  const Daemon daemon(place, {.flags = {"--no-park"}});
+  const DaemonDir dir;
+  const Daemon daemon(dir, {.flags = {"--no-park"}});
   const pid_t child = spawn([&] {
-    Counter counter(place, "a");
+    Counter counter(dir, "a");
     const Input input = counter.add_one();
     std::array<sock_filter, 4> only_exit{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
                                           BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 0, 1),

@@ -17,9 +17,9 @@ namespace {
 
 using daemon::EngineWish;
 
-daemon::Options options_for(const Place& place, int64_t park_after_ns) {
+daemon::Options options_for(const DaemonDir& dir, int64_t park_after_ns) {
   daemon::Options options;
-  options.socket = place.socket();
+  options.socket = dir.socket();
   options.engine = EngineWish::kCuda;
   options.settings = {.sessions_max = 1000, .park_after_ns = park_after_ns, .shards = usual_shards()};
   return options;
@@ -28,18 +28,18 @@ daemon::Options options_for(const Place& place, int64_t park_after_ns) {
 class GpuDaemon {
  public:
   explicit GpuDaemon(int64_t park_after_ns)
-      : options_(options_for(place, park_after_ns)), ended_(std::async(std::launch::async, [this] {
+      : options_(options_for(dir, park_after_ns)), ended_(std::async(std::launch::async, [this] {
           run_daemon(
               options_, [this] { return gpu; }, stop_.get());
         })) {
-    REQUIRE(eventually([&] { return place.answers(); }));
+    REQUIRE(eventually([&] { return dir.answers(); }));
   }
   GpuDaemon(const GpuDaemon&) = delete;
   GpuDaemon& operator=(const GpuDaemon&) = delete;
   ~GpuDaemon() { ::eventfd_write(stop_.get(), 1); }
 
   void wait_until_parked() const {
-    REQUIRE(eventually([&] { return shown(place.status()->parked) == 1; }));
+    REQUIRE(eventually([&] { return shown(dir.status()->parked) == 1; }));
   }
   void join() { ended_.get(); }
   void stop() {
@@ -47,7 +47,7 @@ class GpuDaemon {
     join();
   }
 
-  Place place;
+  DaemonDir dir;
   std::shared_ptr<TestGpu> gpu = std::make_shared<TestGpu>();
 
  private:
@@ -58,8 +58,8 @@ class GpuDaemon {
 
 TEST_CASE("one launch serves a busy spell; attach, load and detach park it, and all memory goes back") {
   GpuDaemon daemon(device::kNever);
-  Counter counter(daemon.place, "a");
-  REQUIRE(eventually([&] { return daemon.place.clients() == 1; }));
+  Counter counter(daemon.dir, "a");
+  REQUIRE(eventually([&] { return daemon.dir.clients() == 1; }));
   counter.step();
   const uint64_t launches = TestGpu::launches();
   for (int i = 0; i < 100; ++i) counter.step();
@@ -68,8 +68,8 @@ TEST_CASE("one launch serves a busy spell; attach, load and detach park it, and 
   for (int i = 0; i < 5; ++i) {
     for (int k = 0; k < 50; ++k) counter.client.submit(counter.add_one());
     load("p.toml", fmt::format("name = 'p'\nstart = 's'\nvars = {{ v = {} }}\n[states.s]", i),
-         daemon.place.socket());
-    Counter(daemon.place, std::to_string(i)).step();
+         daemon.dir.socket());
+    Counter(daemon.dir, std::to_string(i)).step();
     for (int k = 0; k < 50; ++k) REQUIRE(counter.next().values[0] == ++counter.total);
   }
   daemon.stop();
@@ -78,12 +78,12 @@ TEST_CASE("one launch serves a busy spell; attach, load and detach park it, and 
 
 TEST_CASE("a parked kernel is launched again by a doorbell or a timer, and not otherwise") {
   GpuDaemon daemon(100'000);
-  Counter counter(daemon.place, "a");
+  Counter counter(daemon.dir, "a");
   for (int i = 0; i < 5; ++i) {
     daemon.wait_until_parked();
     counter.step();
   }
-  Counter timed(daemon.place, "b", 200);
+  Counter timed(daemon.dir, "b", 200);
   CHECK(timed.next().status == AGENTGPU_TIMER);
   daemon.wait_until_parked();
   const uint64_t launches = TestGpu::launches();
@@ -93,22 +93,22 @@ TEST_CASE("a parked kernel is launched again by a doorbell or a timer, and not o
 
 TEST_CASE("a load or attach that the GPU has no memory for is refused, and leaves no trace") {
   GpuDaemon daemon(100'000);
-  Counter counter(daemon.place, "a");
+  Counter counter(daemon.dir, "a");
   TestGpu::set_defect(Defect::kOutOfMemory);
-  CHECK_THROWS_WITH(load("t.toml", kTicker, daemon.place.socket()),
+  CHECK_THROWS_WITH(load("t.toml", kTicker, daemon.dir.socket()),
                     doctest::Contains("on the GPU: out of memory"));
   TestGpu::set_defect(Defect::kCannotPin);
-  CHECK_THROWS_WITH(Client{daemon.place.socket()}, "cannot pin shared memory: out of memory");
+  CHECK_THROWS_WITH(Client{daemon.dir.socket()}, "cannot pin shared memory: out of memory");
   counter.step();
   TestGpu::set_defect(Defect::kNone);
-  const agentgpu_loaded loaded = load("t.toml", kTicker, daemon.place.socket());
+  const agentgpu_loaded loaded = load("t.toml", kTicker, daemon.dir.socket());
   CHECK(loaded.version == 1);
   CHECK(loaded.is_new == 1);
 }
 
 TEST_CASE("without a state folder a fault ends the daemon with its cause, and clients are told") {
   GpuDaemon daemon(100'000);
-  Counter counter(daemon.place, "a");
+  Counter counter(daemon.dir, "a");
   daemon.wait_until_parked();
   TestGpu::set_defect(Defect::kKernelFaults);
   CHECK_THROWS_WITH(counter.step(), "the daemon has stopped");
@@ -116,8 +116,8 @@ TEST_CASE("without a state folder a fault ends the daemon with its cause, and cl
 }
 
 TEST_CASE("one stuck shard stops the heartbeat that the watchdog goes by") {
-  const Place place;
-  daemon::Board board(shm::status_path(place.socket()), {"cpu", "", "", 1, "", "", ""});
+  const DaemonDir dir;
+  daemon::StatusWriter board(shm::status_path(dir.socket()), {"cpu", "", "", 1, "", "", ""});
   const shm::PerShard<shm::Counters> shards(3);
   const int64_t stuck_ns = board.page().heartbeat_ns + 1;
   for (shm::Counters& shard : shards) shard.totals[shm::kLastRoundNs] = stuck_ns + 1000;
@@ -138,9 +138,9 @@ Launch on_failing_gpu(const char* engine) {
           .program = FAILING_GPU_DAEMON};
 }
 
-void await_recovery(const Place& place, const Daemon& daemon, std::string_view engine) {
+void await_recovery(const DaemonDir& dir, const Daemon& daemon, std::string_view engine) {
   const bool has_recovered = eventually([&] {
-    return has_ended(daemon.pid()) || place.shows([&](const shm::StatusPage& page) {
+    return has_ended(daemon.pid()) || dir.shows([&](const shm::StatusPage& page) {
       return page.engine.data() == engine && page.recovered_from[0] != '\0';
     });
   });
@@ -149,57 +149,57 @@ void await_recovery(const Place& place, const Daemon& daemon, std::string_view e
 
 TEST_CASE("under load, a fault brings the daemon back on the GPU, a stopped heartbeat then on the CPU" *
           doctest::test_suite("gpu_failures")) {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place, on_failing_gpu("--engine=auto"));
-  CHECK(std::string(place.status()->engine.data()) == "cuda");
-  CHECK(std::string(place.status()->recovered_from.data()).empty());
-  Crowd crowd(place);
-  crowd.await_progress();
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir, on_failing_gpu("--engine=auto"));
+  CHECK(std::string(dir.status()->engine.data()) == "cuda");
+  CHECK(std::string(dir.status()->recovered_from.data()).empty());
+  BusyClients busy(dir);
+  busy.await_progress();
 
   ::kill(daemon.pid(), kFault);
-  await_recovery(place, daemon, "cuda");
-  CHECK(mentions(place.status()->recovered_from.data(), "illegal memory access"));
+  await_recovery(dir, daemon, "cuda");
+  CHECK(mentions(dir.status()->recovered_from.data(), "illegal memory access"));
   CHECK(mentions(daemon.log(), "coming back from the journal"));
-  crowd.await_progress();
+  busy.await_progress();
 
   ::kill(daemon.pid(), kHang);
-  await_recovery(place, daemon, "cpu");
-  CHECK_FALSE(mentions(place.status()->recovered_from.data(), "illegal memory access"));
-  CHECK(mentions(place.status()->engine_reason.data(), "GPU"));
-  crowd.await_progress();
-  crowd.finish();
-  crowd.audit();
+  await_recovery(dir, daemon, "cpu");
+  CHECK_FALSE(mentions(dir.status()->recovered_from.data(), "illegal memory access"));
+  CHECK(mentions(dir.status()->engine_reason.data(), "GPU"));
+  busy.await_progress();
+  busy.finish();
+  busy.audit();
 }
 
 TEST_CASE(
     "with --engine cuda a second failure ends the daemon, and a folder goes from either engine to the other" *
     doctest::test_suite("gpu_failures")) {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Crowd crowd(place);
-  crowd.await_progress();
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  BusyClients busy(dir);
+  busy.await_progress();
   daemon.launch = on_failing_gpu("--engine=cuda");
   daemon.restart();
-  crowd.await_progress();
+  busy.await_progress();
 
   ::kill(daemon.pid(), kHang);
-  await_recovery(place, daemon, "cuda");
-  crowd.await_progress();
+  await_recovery(dir, daemon, "cuda");
+  busy.await_progress();
   CHECK(daemon.end(kFault) == 1);
   CHECK(mentions(daemon.log(), "illegal memory access"));
 
   daemon.launch = {};
   daemon.start();
-  crowd.await_progress();
-  crowd.finish();
-  crowd.audit();
+  busy.await_progress();
+  busy.finish();
+  busy.audit();
 }
 
 TEST_CASE("without a state folder a stopped heartbeat ends the daemon with its cause" *
           doctest::test_suite("gpu_failures")) {
-  const Place place;
-  Daemon daemon(place, on_failing_gpu("--engine=auto"));
-  Counter counter(place, "a");
+  const DaemonDir dir;
+  Daemon daemon(dir, on_failing_gpu("--engine=auto"));
+  Counter counter(dir, "a");
   ::kill(daemon.pid(), kHang);
   const Input input = counter.add_one();
   Decision decision;

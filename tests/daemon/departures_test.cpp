@@ -29,8 +29,8 @@ std::vector<Value> balanced_fields(Client& client) {
 }
 
 // Dies with its second input written up to some byte, and not yet published.
-int die_mid_write(const Place& place, const Input& input, size_t written_bytes) {
-  RawClient raw(place);
+int die_mid_write(const DaemonDir& dir, const Input& input, size_t written_bytes) {
+  RawClient raw(dir);
   raw.attach();
   client::Channel channel(raw.segments, *raw.catalog);
   REQUIRE(channel.submit({&input, 1}) == 1);
@@ -50,16 +50,16 @@ int die_mid_write(const Place& place, const Input& input, size_t written_bytes) 
 }
 
 // Of three victims, one dies mid-write, one wherever its loop has got to, and one while it connects.
-void kill_a_victim(const Place& place, const Input& input, std::mt19937& random, int number) {
+void kill_a_victim(const DaemonDir& dir, const Input& input, std::mt19937& random, int number) {
   const std::chrono::microseconds delay(random() % 1000);
   if (number % 3 == 0) {
     const size_t written_bytes = 1 + random() % (3 * sizeof(shm::InputSlot) - 1);
-    REQUIRE(wait_for(spawn([&] { return die_mid_write(place, input, written_bytes); })) == 128 + SIGKILL);
+    REQUIRE(wait_for(spawn([&] { return die_mid_write(dir, input, written_bytes); })) == 128 + SIGKILL);
     return;
   }
   Child victim([&](const Child::Pause& pause) {
     if (number % 3 == 1) pause();
-    Client client(place.socket());
+    Client client(dir.socket());
     if (number % 3 == 2) pause();
     submit_for_ever(client, input);
   });
@@ -68,23 +68,23 @@ void kill_a_victim(const Place& place, const Input& input, std::mt19937& random,
   REQUIRE_FALSE(victim.has_ended());
 }
 
-void churn(const Place& place) {
+void churn(const DaemonDir& dir) {
   constexpr size_t kSteady = 19;
-  const Daemon daemon(place, {.slack_kb = 1024});
-  std::vector<Ledger> steady;
+  const Daemon daemon(dir, {.slack_kb = 1024});
+  std::vector<CheckedClient> steady;
   steady.reserve(kSteady);
-  for (size_t i = 0; i < kSteady; ++i) steady.emplace_back(place, std::to_string(i));
+  for (size_t i = 0; i < kSteady; ++i) steady.emplace_back(dir, std::to_string(i));
   Client& observer = steady[0].client;
   const std::vector<Value> fields = balanced_fields(observer);
   const Input input = event(session_of("shared"), observer.name("add"), fields);
-  Counter(place, "shared").step();
+  Counter(dir, "shared").step();
 
   std::mt19937 random(1);
   const auto replace_victims = [&](int count, uint32_t inputs_each) {
     for (int number = 0; number < count; ++number) {
-      for (Ledger& ledger : steady) ledger.top_up(inputs_each);
-      kill_a_victim(place, input, random, number);
-      for (Ledger& ledger : steady) ledger.settle();
+      for (CheckedClient& checked : steady) checked.top_up(inputs_each);
+      kill_a_victim(dir, input, random, number);
+      for (CheckedClient& checked : steady) checked.settle();
     }
     REQUIRE(eventually([&] { return daemon.mappings("agentgpu-rings") == kSteady; }));
   };
@@ -96,7 +96,7 @@ void churn(const Place& place) {
 
   replace_victims(scaled(1000, 60), 4);
   CHECK(eventually([&] { return daemon.descriptors() <= descriptors; }));
-  CHECK(eventually([&] { return place.passes() == (place.is_durable() ? kSteady : 0); }));
+  CHECK(eventually([&] { return dir.client_locks() == (dir.is_durable() ? kSteady : 0); }));
   if (!kIsSanitized) {  // Their allocators hold freed memory back, and report leaks themselves.
     CHECK(daemon.mappings() <= mappings + 4);
     CHECK(daemon.resident_bytes() <= resident_bytes + (4 << 20));
@@ -127,9 +127,9 @@ void count_alone(Counter& inherited, int64_t first_total, const Child::Pause& pa
 }
 
 TEST_CASE("four forked children submit on the inherited client: no replies cross, and the parent goes on") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    Counter parent(place, "parent");
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    Counter parent(dir, "parent");
     parent.client.submit(parent.add_one());  // Its decision is unread when the children start.
     std::deque<Child> children;
     for (int64_t i = 1; i <= 4; ++i) {
@@ -140,7 +140,7 @@ TEST_CASE("four forked children submit on the inherited client: no replies cross
     for (int i = 0; i < 100; ++i) parent.step();
     for (Child& child : children) child.finish();
 
-    REQUIRE(eventually([&] { return place.clients() == 1; }));
+    REQUIRE(eventually([&] { return dir.clients() == 1; }));
     CHECK(is_owned(parent.client, "parent"));
     for (int64_t i = 1; i <= 4; ++i)
       CHECK(total_of(parent.client, std::to_string(1000 * i)) == 1000 * i + 100);
@@ -152,17 +152,17 @@ TEST_CASE("a forked child does not keep its dead parent's sessions owned, nor th
   for (const auto& [mode, restarts] :
        {std::pair{Mode::kInMemory, false}, {Mode::kDurable, false}, {Mode::kDurable, true}}) {
     CAPTURE(restarts);
-    const Place place(mode);
-    Daemon daemon(place);
+    const DaemonDir dir(mode);
+    Daemon daemon(dir);
     Child parent([&](const Child::Pause& pause) {
-      const Counter counter(place, "a");
+      const Counter counter(dir, "a");
       if (::fork() != 0) ::pause();
       for (;;) pause();  // The turns are now its child's, which never calls the library.
     });
     if (restarts) daemon.kill();
     parent.kill();
     if (restarts) daemon.start();
-    Client observer(place.socket());
+    Client observer(dir.socket());
     CHECK(eventually([&] { return !is_owned(observer, "a"); }));
     parent.take_turn();
   }
@@ -172,12 +172,12 @@ TEST_CASE("a forked child does not keep its dead parent's sessions owned, nor th
 bool unshare_pids() { return ::unshare(CLONE_NEWPID) == 0 || ::unshare(CLONE_NEWUSER | CLONE_NEWPID) == 0; }
 
 // Steps a counter at each turn, as process 1 of a namespace.
-Child start_as_first_process(const Place& place, const std::string& key) {
+Child start_as_first_process(const DaemonDir& dir, const std::string& key) {
   return Child([&](const Child::Pause& pause) {
     REQUIRE(unshare_pids());
     spawn([&]() -> int {
       REQUIRE(::getpid() == 1);
-      for (Counter counter(place, key);; counter.step()) pause();
+      for (Counter counter(dir, key);; counter.step()) pause();
     });
     ::pause();
   });
@@ -187,14 +187,14 @@ TEST_CASE("of two clients that are both process 1, only the one that ends is cle
           test_suite("pid_namespaces")) {
   if (wait_for(spawn([] { return unshare_pids() ? 0 : 1; })) != 0)
     skip("PID namespaces are not allowed here");
-  in_both_modes([](const Place& place) {
-    Daemon daemon(place);
-    Child stayer = start_as_first_process(place, "stayer");
-    Client observer(place.socket());
+  in_both_modes([](const DaemonDir& dir) {
+    Daemon daemon(dir);
+    Child stayer = start_as_first_process(dir, "stayer");
+    Client observer(dir.socket());
     for (const bool restarts : {false, true}) {
-      if (restarts && !place.is_durable()) break;
+      if (restarts && !dir.is_durable()) break;
       const std::string key = restarts ? "gone while down" : "gone";
-      Child leaver = start_as_first_process(place, key);
+      Child leaver = start_as_first_process(dir, key);
       CHECK(is_owned(observer, key));
       if (restarts) daemon.kill();
       leaver.kill();
@@ -207,9 +207,9 @@ TEST_CASE("of two clients that are both process 1, only the one that ends is cle
 }
 
 // Takes one job, pauses, and answers it.
-Child start_worker(const Place& place) {
+Child start_worker(const DaemonDir& dir) {
   return Child([&](const Child::Pause& pause) {
-    Client client(place.socket());
+    Client client(dir.socket());
     REQUIRE(ask(client, serve(client.name("pool"), 1)).status == AGENTGPU_APPLIED);
     const Decision job = next_decision(client);
     REQUIRE((job.flags & (AGENTGPU_WORK | AGENTGPU_REDELIVERED)) == AGENTGPU_WORK);
@@ -232,32 +232,32 @@ void check_inherits_only(Client& heir, std::string_view key) {
 }
 
 TEST_CASE("a killed worker's call goes to another, and a silent worker keeps its own") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    Client owner = connect_with(place, kJobs);
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    Client owner = connect_with(dir, kJobs);
     post_job(owner, "kept");
-    Child silent = start_worker(place);
+    Child silent = start_worker(dir);
     post_job(owner, "dropped");
-    start_worker(place).kill();
-    Client heir(place.socket());
+    start_worker(dir).kill();
+    Client heir(dir.socket());
     check_inherits_only(heir, "dropped");
     silent.finish();
   });
 }
 
 TEST_CASE("a worker that makes no library call keeps its call through restarts, until it answers or dies") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Client owner = connect_with(place, kJobs);
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Client owner = connect_with(dir, kJobs);
   post_job(owner, "kept");
-  Child silent = start_worker(place);
+  Child silent = start_worker(dir);
   post_job(owner, "dropped");
-  Child doomed = start_worker(place);
+  Child doomed = start_worker(dir);
   daemon.restart(SIGKILL);
   daemon.restart(SIGTERM);
-  CHECK(eventually([&] { return shown(place.status()->journal.away_clients) == 3; }));
+  CHECK(eventually([&] { return shown(dir.status()->journal.away_clients) == 3; }));
   doomed.kill();
-  Client heir(place.socket());
+  Client heir(dir.socket());
   check_inherits_only(heir, "dropped");
   silent.finish();
   CHECK(owner.text(next_decision(owner).state) == "resting");

@@ -10,13 +10,13 @@
 namespace agentgpu::test {
 namespace {
 
-std::string output_of(const char* program, const Place& place) {
+std::string output_of(const char* program, const DaemonDir& dir) {
   std::array<int, 2> ends{};
   REQUIRE(::pipe(ends.data()) == 0);
   const shm::Descriptor reader(ends[0]);
   const pid_t child = spawn([&] {
     ::dup2(ends[1], STDOUT_FILENO);
-    ::setenv("AGENTGPU_SOCKET", place.socket().c_str(), 1);  // NOLINT(concurrency-mt-unsafe): one thread.
+    ::setenv("AGENTGPU_SOCKET", dir.socket().c_str(), 1);  // NOLINT(concurrency-mt-unsafe): one thread.
     return ::execl(program, program, nullptr);
   });
   ::close(ends[1]);
@@ -27,13 +27,13 @@ std::string output_of(const char* program, const Place& place) {
 }
 
 TEST_CASE("the examples run, and run again") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    load("tool_loop", program::preset("tool_loop").value(), place.socket());
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    load("tool_loop", program::preset("tool_loop").value(), dir.socket());
     for (int i = 0; i < 2; ++i) {
-      CHECK(output_of(ONE_AGENT, place)
+      CHECK(output_of(ONE_AGENT, dir)
                 .ends_with("call 5: call_model\ndone: steps=3 tool_calls=2 tokens=360 cost=0 messages=0\n"));
-      CHECK(output_of(MANY_AGENTS, place) == "done: 800\nout_of_steps: 200\n");
+      CHECK(output_of(MANY_AGENTS, dir) == "done: 800\nout_of_steps: 200\n");
     }
   });
 }

@@ -43,8 +43,8 @@ void as(uid_t user, const std::function<void()>& body) {
 
 // A durable daemon of root's that everyone can reach.
 struct Host {
-  explicit Host(std::vector<std::string> flags = {}) : daemon(place, {.flags = open_up(std::move(flags))}) {
-    ::chmod(place.folder().c_str(), 0755);
+  explicit Host(std::vector<std::string> flags = {}) : daemon(dir, {.flags = open_up(std::move(flags))}) {
+    ::chmod(dir.folder().c_str(), 0755);
   }
 
   static std::vector<std::string> open_up(std::vector<std::string> flags) {
@@ -52,7 +52,7 @@ struct Host {
     return flags;
   }
 
-  Place place{need_root()};
+  DaemonDir dir{need_root()};
   Daemon daemon;
 
  private:
@@ -64,16 +64,16 @@ struct Host {
   }
 };
 
-std::string keys_in_sight(const Place& place) {
+std::string keys_in_sight(const DaemonDir& dir) {
   std::string keys;
-  for (const Listed& listed : list(Which::kAll, place.socket())) keys += listed.key;
+  for (const Listed& listed : list(Which::kAll, dir.socket())) keys += listed.key;
   std::ranges::sort(keys);
   return keys;
 }
 
 // Until one is refused. Returns how many went in.
-int open_all_there_is_room_for(const Place& place, int reason) {
-  Client client = connect_with(place, kCounter);
+int open_all_there_is_room_for(const DaemonDir& dir, int reason) {
+  Client client = connect_with(dir, kCounter);
   for (int count = 0;; ++count) {
     const Decision decision =
         ask(client, open(fmt::format("{} {}", ::getpid(), count), client.name("counter")));
@@ -95,15 +95,15 @@ void check_over_quota(const std::function<void()>& request) {
 
 TEST_CASE("each user has its own keys, programs and names, also after a restart" * test_suite("users")) {
   Host host;
-  const Place& place = host.place;
-  Counter own(place, "a");
+  const DaemonDir& dir = host.dir;
+  Counter own(dir, "a");
   own.step();
-  load("jobs.toml", kJobs, place.socket());
+  load("jobs.toml", kJobs, dir.socket());
   for (const uid_t user : {kFirst, kSecond}) {
     as(user, [&] {
-      CHECK(agentgpu_find_name(Client(place.socket()).get(), "counter") == 0);
-      CHECK(load("errand.toml", errand(user == kFirst ? 1 : 2), place.socket()).version == 1);
-      Client client(place.socket());
+      CHECK(agentgpu_find_name(Client(dir.socket()).get(), "counter") == 0);
+      CHECK(load("errand.toml", errand(user == kFirst ? 1 : 2), dir.socket()).version == 1);
+      Client client(dir.socket());
       for (const char* key : {"a", user == kFirst ? "b" : "c"}) {
         CHECK(ask(client, open(key, client.name("errand"))).status == AGENTGPU_APPLIED);
       }
@@ -112,14 +112,14 @@ TEST_CASE("each user has its own keys, programs and names, also after a restart"
   host.daemon.restart();
   for (const uid_t user : {kSecond, kFirst}) {
     as(user, [&] {
-      CHECK(keys_in_sight(place) == (user == kFirst ? "ab" : "ac"));
-      Client client(place.socket());
+      CHECK(keys_in_sight(dir) == (user == kFirst ? "ab" : "ac"));
+      Client client(dir.socket());
       CHECK(ask(client, event(session_of("a"), client.name("finish"))).values[0] == (user == kFirst ? 1 : 2));
-      const RawClient raw(place);
+      const RawClient raw(dir);
       CHECK_FALSE(mentions({reinterpret_cast<const char*>(raw.catalog.get()), sizeof *raw.catalog}, "pool"));
     });
   }
-  CHECK(keys_in_sight(place) == "a");
+  CHECK(keys_in_sight(dir) == "a");
   own.step();
 }
 
@@ -129,68 +129,68 @@ TEST_CASE("the users of a shared namespace see each other's sessions, and nobody
   REQUIRE(named != nullptr);
   const uid_t nobody = named->pw_uid;
   Host host({fmt::format("--share=team={},nobody", kFirst), fmt::format("--share=staff=0,{}", kSecond)});
-  const Place& place = host.place;
-  as(kFirst, [&] { Counter(place, "t").step(); });
-  as(kSecond, [&] { Counter(place, "s").step(); });
+  const DaemonDir& dir = host.dir;
+  as(kFirst, [&] { Counter(dir, "t").step(); });
+  as(kSecond, [&] { Counter(dir, "s").step(); });
   for (int life = 0; life < 2; ++life) {
-    as(nobody, [&] { CHECK(keys_in_sight(place) == "t"); });
-    as(kThird, [&] { CHECK(keys_in_sight(place).empty()); });
-    CHECK(keys_in_sight(place) == "s");
+    as(nobody, [&] { CHECK(keys_in_sight(dir) == "t"); });
+    as(kThird, [&] { CHECK(keys_in_sight(dir).empty()); });
+    CHECK(keys_in_sight(dir) == "s");
     host.daemon.restart();
   }
   as(nobody, [&] {
-    Client client(place.socket());
+    Client client(dir.socket());
     CHECK(ask(client, resume(session_of("t"))).values[0] == 1);
   });
 }
 
 TEST_CASE("a namespace that is named like a user is not that user's" * test_suite("users")) {
   const Host host({fmt::format("--share=0={}", kFirst), fmt::format("--share=root={}", kSecond)});
-  const Counter own(host.place, "a");
-  for (const uid_t user : {kFirst, kSecond}) as(user, [&] { CHECK(keys_in_sight(host.place).empty()); });
+  const Counter own(host.dir, "a");
+  for (const uid_t user : {kFirst, kSecond}) as(user, [&] { CHECK(keys_in_sight(host.dir).empty()); });
 }
 
 TEST_CASE("by default another user gets a quarter of the table, and the daemon's own the rest" *
           test_suite("users")) {
   Host host({"--max-sessions=40"});
-  as(kFirst, [&] { CHECK(open_all_there_is_room_for(host.place, AGENTGPU_REASON_OVER_QUOTA) == 10); });
+  as(kFirst, [&] { CHECK(open_all_there_is_room_for(host.dir, AGENTGPU_REASON_OVER_QUOTA) == 10); });
   host.daemon.restart();
-  as(kFirst, [&] { CHECK(open_all_there_is_room_for(host.place, AGENTGPU_REASON_OVER_QUOTA) == 0); });
-  CHECK(open_all_there_is_room_for(host.place, AGENTGPU_REASON_TABLE_FULL) == 30);
+  as(kFirst, [&] { CHECK(open_all_there_is_room_for(host.dir, AGENTGPU_REASON_OVER_QUOTA) == 0); });
+  CHECK(open_all_there_is_room_for(host.dir, AGENTGPU_REASON_TABLE_FULL) == 30);
 }
 
 TEST_CASE("quotas that are given hold for each user apart, the daemon's own too" * test_suite("users")) {
   const Host host({"--quota-sessions=5", "--quota-clients=3", "--quota-programs=2"});
-  const Place& place = host.place;
+  const DaemonDir& dir = host.dir;
   for (const uid_t user : {kFirst, kSecond, uid_t{0}}) {
     as(user, [&] {
-      CHECK(open_all_there_is_room_for(place, AGENTGPU_REASON_OVER_QUOTA) == 5);
-      load("errand.toml", errand(1), place.socket());
-      check_over_quota([&] { load("errand.toml", errand(2), place.socket()); });
+      CHECK(open_all_there_is_room_for(dir, AGENTGPU_REASON_OVER_QUOTA) == 5);
+      load("errand.toml", errand(1), dir.socket());
+      check_over_quota([&] { load("errand.toml", errand(2), dir.socket()); });
       // That first client has left, but the daemon may still have to hear of it.
       std::vector<Client> clients;
       REQUIRE(eventually([&] {
         try {
-          clients.emplace_back(place.socket());
+          clients.emplace_back(dir.socket());
         } catch (const Error&) {
           return false;
         }
         return clients.size() == 3;
       }));
-      check_over_quota([&] { const Client one_more(place.socket()); });
+      check_over_quota([&] { const Client one_more(dir.socket()); });
       clients.pop_back();
-      CHECK(eventually([&] { return place.answers(); }));
+      CHECK(eventually([&] { return dir.answers(); }));
     });
   }
 }
 
 TEST_CASE("each namespace has its own payloads, and its quota refuses no other's" * test_suite("users")) {
   Host host({"--quota-store-mb=1", fmt::format("--share=team={},{}", kSecond, kThird)});
-  const Place& place = host.place;
+  const DaemonDir& dir = host.dir;
   const std::string most(700'000, 'x');
   for (const uid_t user : {uid_t{0}, kFirst, kSecond}) {
     as(user, [&] {
-      Store store(place.socket());
+      Store store(dir.socket());
       CHECK_FALSE(get(store, "k"));
       store.carry_out(std::array{store_request(AGENTGPU_FORGET, "k")});
       CHECK(put(store, "k", std::to_string(user)));
@@ -201,7 +201,7 @@ TEST_CASE("each namespace has its own payloads, and its quota refuses no other's
   host.daemon.restart();
   for (const uid_t user : {uid_t{0}, kFirst, kThird}) {
     as(user, [&] {
-      Store store(place.socket());
+      Store store(dir.socket());
       CHECK(get(store, "k") == std::to_string(user == kThird ? kSecond : user));
       CHECK_FALSE(put(store, "second", most));
     });
@@ -211,33 +211,33 @@ TEST_CASE("each namespace has its own payloads, and its quota refuses no other's
 TEST_CASE("another user gets no backup, can't read the state folder, and can't return as someone's client" *
           test_suite("users")) {
   Host host;
-  const Place& place = host.place;
+  const DaemonDir& dir = host.dir;
   const auto ask_for_backup = [&] {
-    return client::Connection(place.socket()).ask(shm::MessageKind::kBackup, shm::MessageKind::kFiles);
+    return client::Connection(dir.socket()).ask(shm::MessageKind::kBackup, shm::MessageKind::kFiles);
   };
-  RawClient away(place);
+  RawClient away(dir);
   away.attach();
   host.daemon.restart();
   as(kFirst, [&] {
     CHECK_THROWS_WITH(ask_for_backup(), doctest::Contains("only the daemon's user or root"));
-    CHECK(::access(place.state_dir().c_str(), X_OK) < 0);
-    CHECK_THROWS_AS(RawClient(place, away.id).attach(), Error);
+    CHECK(::access(dir.state_dir().c_str(), X_OK) < 0);
+    CHECK_THROWS_AS(RawClient(dir, away.id).attach(), Error);
     const shm::StoreBody writer{away.id, 1};
-    CHECK_THROWS_WITH(client::Connection(place.socket())
+    CHECK_THROWS_WITH(client::Connection(dir.socket())
                           .ask(shm::MessageKind::kStore, shm::MessageKind::kDone, shm::as_body(writer)),
                       doctest::Contains("no record of this client"));
   });
   CHECK_FALSE(ask_for_backup().descriptors.empty());
-  CHECK_NOTHROW(RawClient(place, away.id).attach());
+  CHECK_NOTHROW(RawClient(dir, away.id).attach());
 }
 
 TEST_CASE("by default only the daemon's user and group can connect" * test_suite("users")) {
   Host host;
   host.daemon.launch.flags.clear();
   host.daemon.restart();
-  as(kFirst, [&] { CHECK_THROWS_WITH(Client{host.place.socket()}, doctest::Contains("Permission denied")); });
+  as(kFirst, [&] { CHECK_THROWS_WITH(Client{host.dir.socket()}, doctest::Contains("Permission denied")); });
   const gid_t group = ::getegid();
-  CHECK(wait_for(spawn([&] { return become(kFirst, group) && host.place.answers() ? 0 : 1; })) == 0);
+  CHECK(wait_for(spawn([&] { return become(kFirst, group) && host.dir.answers() ? 0 : 1; })) == 0);
 }
 
 // One connection's worth of mischief. Each level adds to the one before: a client lasts the longer, and
@@ -331,22 +331,22 @@ class Scribbler {
 };
 
 // After a restart it comes back as the client that it was, if it may.
-[[noreturn]] void scribble_for_ever(const Place& place, uint64_t seed) {
+[[noreturn]] void scribble_for_ever(const DaemonDir& dir, uint64_t seed) {
   std::mt19937_64 random(seed);
-  shm::Descriptor pass;
+  shm::Descriptor lock;
   for (uint64_t id = 0, life = 0;; ++life) {
     try {
-      RawClient raw(place, std::exchange(id, 0));
+      RawClient raw(dir, std::exchange(id, 0));
       if (life % 5 == 4) Scribbler(raw, random).scribble(Scribbler::kOwnIndexes);
       raw.attach();
-      if (raw.pass.get() >= 0) pass = std::move(raw.pass);
+      if (raw.lock.get() >= 0) lock = std::move(raw.lock);
       Scribbler scribbler(raw, random);
       for (int burst = 0; burst < 40 && id == 0; ++burst) {
         scribbler.scribble(static_cast<Scribbler::Level>(life % Scribbler::kLevels));
         std::this_thread::sleep_for(200us);
         if (!raw.connection.drain()) id = raw.id;
       }
-      while (id != 0 && !place.answers()) std::this_thread::sleep_for(1ms);
+      while (id != 0 && !dir.answers()) std::this_thread::sleep_for(1ms);
     } catch (const Error&) {
       std::this_thread::sleep_for(1ms);
     }
@@ -355,32 +355,32 @@ class Scribbler {
 
 TEST_CASE("a client that scribbles over all of its memory harms nobody else, nor the journal" *
           test_suite("scribbles")) {
-  in_both_modes([](const Place& place) {
+  in_both_modes([](const DaemonDir& dir) {
     const uint64_t seed = std::random_device{}();
     CAPTURE(seed);
-    Daemon daemon(place, {.flags = {"--max-sessions=5000"}, .slack_kb = 256});
-    load("jobs.toml", kJobs, place.socket());
-    Ledger ledger(place, "bystander");
+    Daemon daemon(dir, {.flags = {"--max-sessions=5000"}, .slack_kb = 256});
+    load("jobs.toml", kJobs, dir.socket());
+    CheckedClient checked(dir, "bystander");
     Child scribbler([&](const Child::Pause& pause) {
       pause();
-      scribble_for_ever(place, seed);
+      scribble_for_ever(dir, seed);
     });
     scribbler.release();
     for (int spell = 0; spell < scaled(8, 4); ++spell) {
-      const auto refusals = [&] { return shown(place.status()->counters.totals[AGENTGPU_REFUSED]); };
+      const auto refusals = [&] { return shown(dir.status()->counters.totals[AGENTGPU_REFUSED]); };
       REQUIRE(eventually([&, goal = refusals() + 4000] {
-        ledger.exchange();
+        checked.exchange();
         return refusals() >= goal;
       }));
-      ledger.top_up();
-      if (place.is_durable()) daemon.restart();
-      ledger.settle();
+      checked.top_up();
+      if (dir.is_durable()) daemon.restart();
+      checked.settle();
     }
     REQUIRE_FALSE(scribbler.has_ended());
     scribbler.kill();
-    Ledger::audit(ledger.client, "bystander", ledger.decided);
-    CHECK(list(Which::kAll, place.socket()).size() > Ledger::kSessions);
-    CHECK(eventually([&] { return place.clients() == 1 && place.passes() == (place.is_durable() ? 1 : 0); }));
+    CheckedClient::audit(checked.client, "bystander", checked.decided);
+    CHECK(list(Which::kAll, dir.socket()).size() > CheckedClient::kSessions);
+    CHECK(eventually([&] { return dir.clients() == 1 && dir.client_locks() == (dir.is_durable() ? 1 : 0); }));
   });
 }
 

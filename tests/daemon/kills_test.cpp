@@ -23,8 +23,8 @@ using doctest::test_suite;
 // Sessions that only lie there, and so many that a compaction takes several commits to carry them over.
 constexpr int kSleepers = 3000;
 
-void open_sleepers(const Place& place) {
-  Client client = connect_with(place, kCounter);
+void open_sleepers(const DaemonDir& dir) {
+  Client client = connect_with(dir, kCounter);
   for (int i = 0; i < kSleepers; ++i) {
     client.submit(
         open(std::to_string(i), client.name("counter"), std::array{Value{client.name("total"), i}}));
@@ -33,10 +33,10 @@ void open_sleepers(const Place& place) {
   }
 }
 
-void check_sleepers(const Place& place) {
-  Client client(place.socket());
+void check_sleepers(const DaemonDir& dir) {
+  Client client(dir.socket());
   int count = 0;
-  for (const Listed& listed : list(Which::kOwnerless, place.socket())) {
+  for (const Listed& listed : list(Which::kOwnerless, dir.socket())) {
     if (listed.key.find_first_not_of("0123456789") != std::string::npos) continue;
     Input input = resume(listed.session);
     input.tag = std::stoi(listed.key);
@@ -51,20 +51,21 @@ void check_sleepers(const Place& place) {
 }
 
 void kill_under_load(int kills, const std::function<void()>& before_exec) {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place, {.flags = {"--max-sessions=10000"}, .slack_kb = 16, .before_exec = before_exec});
-  open_sleepers(place);
-  Crowd crowd(place);
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir, {.flags = {"--max-sessions=10000"}, .slack_kb = 16, .before_exec = before_exec});
+  open_sleepers(dir);
+  BusyClients busy(dir);
   daemon.launch.waits = false;
   std::mt19937 random(std::random_device{}());
   uint64_t compactions = 0;
   for (int kill = 0; kill < kills; ++kill) {
     CAPTURE(kill);
     // A quarter come during start-up, a quarter while clients return, and the rest with all at work.
-    const size_t members = std::array<size_t, 4>{Crowd::kMembers, 0, Crowd::kMembers, 1}.at(kill % 4);
-    crowd.await_progress(members);
+    const size_t members =
+        std::array<size_t, 4>{BusyClients::kMembers, 0, BusyClients::kMembers, 1}.at(kill % 4);
+    busy.await_progress(members);
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 20'000));
-    if (members > 0) compactions += shown(place.status()->journal.compactions);
+    if (members > 0) compactions += shown(dir.status()->journal.compactions);
     // Events that wait leave a ring stepped out of order, for a daemon of any policy to go on from.
     const char* const policy =
         std::array{"--policy=eager", "--policy=cohort", "--policy=window"}.at(kill % 3);
@@ -73,14 +74,14 @@ void kill_under_load(int kills, const std::function<void()>& before_exec) {
     daemon.restart();
   }
   daemon.launch.waits = true;
-  crowd.await_progress();
-  crowd.finish();
+  busy.await_progress();
+  busy.finish();
   daemon.restart();
-  crowd.audit();
-  check_sleepers(place);
-  CHECK(eventually([&] { return place.passes() == 0; }));
+  busy.audit();
+  check_sleepers(dir);
+  CHECK(eventually([&] { return dir.client_locks() == 0; }));
   CHECK(compactions > 0);
-  fmt::print("{} kills, {} decisions, {} compactions\n", kills, crowd.decisions(), compactions);
+  fmt::print("{} kills, {} decisions, {} compactions\n", kills, busy.decisions(), compactions);
 }
 
 TEST_CASE("200 kills under load lose no decision and apply no input twice" * test_suite("kills")) {
@@ -93,9 +94,9 @@ TEST_CASE("kills without io_uring lose no decision and apply no input twice" * t
 
 TEST_CASE("a kill loses no waiting event, and repeats none that was stepped ahead of it" *
           test_suite("kills")) {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place, {.flags = {"--policy=cohort", "--deadline=60s"}});
-  Client client = connect_with(place, kCounter);
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir, {.flags = {"--policy=cohort", "--deadline=60s"}});
+  Client client = connect_with(dir, kCounter);
   const std::array one{Value{client.name("a"), 1}};
   for (const char* key : {"waits", "passes"}) ask(client, open(key, client.name("counter")));
   for (const char* key : {"waits", "passes"}) client.submit(event(session_of(key), client.name("add"), one));
@@ -111,9 +112,9 @@ TEST_CASE("a kill loses no waiting event, and repeats none that was stepped ahea
 
 // Opens a 1,000 ms timer at 0, and has the daemon down from 400 ms until `back_at`.
 void check_timer_fires_once(std::chrono::milliseconds back_at) {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Client client = connect_with(place, kApproval);
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Client client = connect_with(dir, kApproval);
   const auto asked = Clock::now();
   ask(client, open("a", client.name("approval")));
   const auto answered = Clock::now();
@@ -147,11 +148,10 @@ TEST_CASE("a 1,000 ms timer fires once and never early when the daemon is killed
 // A daemon whose main thread moves one system call at a time.
 class Stepper {
  public:
-  explicit Stepper(const Place& place)
-      : place_(place),
-        log_bytes_(contents_of(place.log()).size()),
-        daemon_(place,
-                {.before_exec = [] { ::ptrace(PTRACE_TRACEME, 0, nullptr, nullptr); }, .waits = false}) {
+  explicit Stepper(const DaemonDir& dir)
+      : dir_(dir),
+        log_bytes_(contents_of(dir.log()).size()),
+        daemon_(dir, {.before_exec = [] { ::ptrace(PTRACE_TRACEME, 0, nullptr, nullptr); }, .waits = false}) {
     await_stop();
     REQUIRE(::ptrace(PTRACE_SETOPTIONS, daemon_.pid(), nullptr, PTRACE_O_TRACESYSGOOD) == 0);
     // Loading the program is not its start-up.
@@ -186,23 +186,23 @@ class Stepper {
     if (call.op != PTRACE_SYSCALL_INFO_ENTRY) return false;
     const shm::Descriptor memory(::open(fmt::format("/proc/{}/mem", daemon_.pid()).c_str(), O_RDONLY));
     return std::ranges::any_of(std::span(call.entry.args, 2), [&](uint64_t address) {
-      std::string text(place_.folder().size(), '\0');
+      std::string text(dir_.folder().size(), '\0');
       return ::pread(memory.get(), text.data(), text.size(), static_cast<off_t>(address)) > 0 &&
-             text == place_.folder();
+             text == dir_.folder();
     });
   }
 
-  const Place& place_;
+  const DaemonDir& dir_;
   size_t log_bytes_;
   Daemon daemon_;
 };
 
 // `prepare` comes before each start that is cut short, and `check` runs on the start after it.
-void kill_at_points_of_start_up(const Place& place, const std::function<void()>& prepare,
+void kill_at_points_of_start_up(const DaemonDir& dir, const std::function<void()>& prepare,
                                 const std::function<void()>& check) {
   prepare();
   int calls = 0;
-  Stepper whole(place);
+  Stepper whole(dir);
   while (whole.step()) ++calls;
   whole.kill();
   REQUIRE(calls >= 20);
@@ -213,52 +213,52 @@ void kill_at_points_of_start_up(const Place& place, const std::function<void()>&
     const int calls_made = 1 + (point * calls + offset) / points;
     INFO("killed after ", calls_made, " of ", calls, " system calls");
     prepare();
-    Stepper stepper(place);
+    Stepper stepper(dir);
     for (int call = 0; call < calls_made; ++call) stepper.step();
     stepper.kill();
-    const Daemon daemon(place);
+    const Daemon daemon(dir);
     check();
   }
 }
 
 TEST_CASE("a daemon killed at 20 points of its first start-up starts the next time" *
           test_suite("start_up")) {
-  const Place place(Mode::kDurable);
+  const DaemonDir dir(Mode::kDurable);
   const auto empty_the_place = [&] {
-    std::filesystem::remove_all(place.folder());
-    std::filesystem::create_directory(place.folder());
+    std::filesystem::remove_all(dir.folder());
+    std::filesystem::create_directory(dir.folder());
   };
-  kill_at_points_of_start_up(place, empty_the_place, [&] { Counter(place, "a").step(); });
+  kill_at_points_of_start_up(dir, empty_the_place, [&] { Counter(dir, "a").step(); });
 }
 
 TEST_CASE("a daemon killed at 20 points of its recovery loses nothing" * test_suite("start_up")) {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place, {.slack_kb = 16});
-  Ledger ledger(place, "a");
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir, {.slack_kb = 16});
+  CheckedClient checked(dir, "a");
   // It leaves a killed daemon's files, with inputs in flight, a client that lives and one that died.
   const auto crash = [&] {
     if (daemon.pid() == 0) daemon.start();
-    const Client doomed(place.socket());
-    ledger.exchange();
-    ledger.top_up();
+    const Client doomed(dir.socket());
+    checked.exchange();
+    checked.top_up();
     daemon.kill();
   };
-  kill_at_points_of_start_up(place, crash, [&] {
-    ledger.settle();
-    Ledger::audit(ledger.client, "a", ledger.decided);
-    CHECK(eventually([&] { return place.passes() == 1; }));
+  kill_at_points_of_start_up(dir, crash, [&] {
+    checked.settle();
+    CheckedClient::audit(checked.client, "a", checked.decided);
+    CHECK(eventually([&] { return dir.client_locks() == 1; }));
   });
 }
 
 TEST_CASE("100 sessions keep their version when the daemon is killed after a newer one is loaded") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Client client = connect_with(place, errand(1));
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Client client = connect_with(dir, errand(1));
   const Name program = client.name("errand");
   const Name finish = client.name("finish");
   for (int i = 0; i < 100; ++i) client.submit(open(std::to_string(i), program));
   for (int i = 0; i < 100; ++i) next_decision(client);
-  CHECK(load("test.toml", errand(2), place.socket()).version == 2);
+  CHECK(load("test.toml", errand(2), dir.socket()).version == 2);
   daemon.restart();
 
   ask(client, open("100", program));
@@ -269,23 +269,23 @@ TEST_CASE("100 sessions keep their version when the daemon is killed after a new
 }
 
 TEST_CASE("a client rides out SIGTERM and SIGKILL, with inputs from before and during the outage") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Ledger ledger(place, "a");
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  CheckedClient checked(dir, "a");
   for (const int signal : {SIGTERM, SIGKILL}) {
-    ledger.top_up(100);
+    checked.top_up(100);
     daemon.kill(signal);
-    ledger.top_up(200);
+    checked.top_up(200);
     daemon.start();
-    ledger.settle();
-    CHECK(is_owned(ledger.client, "a 0"));
+    checked.settle();
+    CHECK(is_owned(checked.client, "a 0"));
   }
 }
 
 TEST_CASE("a run number is not used again after a restart, even if its session was closed") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Client client = connect_with(place, kCounter);
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Client client = connect_with(dir, kCounter);
   uint64_t last_run = 0;
   for (int i = 0; i < 3; ++i) {
     const uint64_t run = ask(client, open("a", client.name("counter"))).run;

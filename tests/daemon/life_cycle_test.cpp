@@ -15,68 +15,68 @@ namespace {
 using namespace std::chrono_literals;
 
 TEST_CASE("SIGTERM stops the daemon cleanly, and a waiting client is told") {
-  const Place place;
-  Daemon daemon(place);
-  Counter counter(place, "a");
+  const DaemonDir dir;
+  Daemon daemon(dir);
+  Counter counter(dir, "a");
   std::jthread stopper([&] {
     std::this_thread::sleep_for(50ms);
     CHECK(daemon.end(SIGTERM) == 0);
   });
   CHECK_THROWS_WITH(counter.next(), "the daemon has stopped");
   stopper.join();
-  CHECK_FALSE(std::filesystem::exists(place.socket()));
-  CHECK_FALSE(std::filesystem::exists(shm::status_path(place.socket())));
+  CHECK_FALSE(std::filesystem::exists(dir.socket()));
+  CHECK_FALSE(std::filesystem::exists(shm::status_path(dir.socket())));
 }
 
 TEST_CASE("a second daemon is refused, and the first goes on") {
-  const Place place;
-  const Daemon first(place);
-  Daemon second(place, {.waits = false});
+  const DaemonDir dir;
+  const Daemon first(dir);
+  Daemon second(dir, {.waits = false});
   CHECK(second.end(0) == 1);
   CHECK(mentions(second.log(), "another agentgpud is running"));
-  Counter(place, "a").step();
+  Counter(dir, "a").step();
 }
 
 TEST_CASE("what a killed daemon left is not in the way, and run numbers don't repeat") {
-  const Place place;
-  Daemon killed(place);
-  Counter before(place, "a");
+  const DaemonDir dir;
+  Daemon killed(dir);
+  Counter before(dir, "a");
   before.client.submit(before.add_one());
   const uint64_t run = before.next().run;
   killed.end(SIGKILL);
   CHECK_THROWS_WITH(before.next(), "the daemon has gone");
 
-  const Daemon daemon(place);
-  Counter after(place, "a");
+  const Daemon daemon(dir);
+  Counter after(dir, "a");
   after.client.submit(after.add_one());
   CHECK(after.next().run > run);
 }
 
 TEST_CASE("a file at the socket's path is left alone") {
-  const Place place;
-  std::ofstream(place.socket()) << "precious";
-  Daemon daemon(place, {.waits = false});
+  const DaemonDir dir;
+  std::ofstream(dir.socket()) << "precious";
+  Daemon daemon(dir, {.waits = false});
   CHECK(daemon.end(0) == 1);
   CHECK(mentions(daemon.log(), "is not a socket"));
-  CHECK(std::filesystem::file_size(place.socket()) == 8);
+  CHECK(std::filesystem::file_size(dir.socket()) == 8);
 }
 
 TEST_CASE("the daemon works where io_uring is refused") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place, {.before_exec = refuse_io_uring});
-    CHECK(std::string(place.status()->journal_io.data()) == (place.is_durable() ? "plain" : ""));
-    CHECK(std::string(place.status()->socket_loop.data()) == "epoll");
-    Counter counter(place, "a");
-    REQUIRE(eventually([&] { return shown(place.status()->parked) == 1; }));
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir, {.before_exec = refuse_io_uring});
+    CHECK(std::string(dir.status()->journal_io.data()) == (dir.is_durable() ? "plain" : ""));
+    CHECK(std::string(dir.status()->socket_loop.data()) == "epoll");
+    Counter counter(dir, "a");
+    REQUIRE(eventually([&] { return shown(dir.status()->parked) == 1; }));
     counter.step();
   });
 }
 
 TEST_CASE("wrong usage exits with 2") {
-  const Place place;
+  const DaemonDir dir;
   for (const auto* flag : {"--engine=tpu", "--max-sessions=0", "--max-sessions=99999999999", "--nonsense",
                            "--socket-mode=9", "--share=team", "--quota-sessions=many"}) {
-    CHECK(Daemon(place, {.flags = {flag}, .waits = false}).end(0) == 2);
+    CHECK(Daemon(dir, {.flags = {flag}, .waits = false}).end(0) == 2);
   }
 }
 
@@ -84,38 +84,38 @@ TEST_CASE("the socket is for its user and group unless told otherwise, and the s
   const auto mode_of = [](const std::string& path) {
     return static_cast<int>(std::filesystem::status(path).permissions());
   };
-  const Place place;
-  Daemon daemon(place);
-  CHECK(mode_of(place.socket()) == 0660);
+  const DaemonDir dir;
+  Daemon daemon(dir);
+  CHECK(mode_of(dir.socket()) == 0660);
   daemon.launch.flags = {"--socket-mode=666"};
   daemon.restart();
-  CHECK(mode_of(place.socket()) == 0666);
-  CHECK(mode_of(shm::status_path(place.socket())) == 0600);
+  CHECK(mode_of(dir.socket()) == 0666);
+  CHECK(mode_of(shm::status_path(dir.socket())) == 0600);
 }
 
 TEST_CASE("a parked engine wakes for a timer") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
     const auto start = std::chrono::steady_clock::now();
-    Counter counter(place, "a", 100);
+    Counter counter(dir, "a", 100);
     CHECK(counter.next().status == AGENTGPU_TIMER);
     CHECK(std::chrono::steady_clock::now() - start >= 100ms);
   });
 }
 
 struct Watched {
-  explicit Watched(Mode mode) : place(mode) {}
+  explicit Watched(Mode mode) : dir(mode) {}
 
-  Place place;
-  Daemon daemon{place};
-  Counter counter{place, "a"};
+  DaemonDir dir;
+  Daemon daemon{dir};
+  Counter counter{dir, "a"};
 };
 
 // It counts CPU time, which a busy machine does not add to. The third daemon also waits for a client that
 // is away, and so looks at its pass.
 TEST_CASE("an idle daemon costs next to nothing, and loses no wake-up" * doctest::test_suite("idle")) {
   std::array<Watched, 3> all{Watched(Mode::kInMemory), Watched(Mode::kDurable), Watched(Mode::kDurable)};
-  const Client away(all[2].place.socket());
+  const Client away(all[2].dir.socket());
   all[2].daemon.restart();
   all[2].counter.step();
   const auto check_shares_of_core = [&](const char* name, double most, const std::function<void()>& spell) {
@@ -130,9 +130,9 @@ TEST_CASE("an idle daemon costs next to nothing, and loses no wake-up" * doctest
       CHECK(share < most);
     }
   };
-  const uint64_t commits = shown(all[1].place.status()->journal.commits);
+  const uint64_t commits = shown(all[1].dir.status()->journal.commits);
   check_shares_of_core("idle", 0.01, [] { std::this_thread::sleep_for(kIsSanitized ? 3s : 60s); });
-  CHECK(shown(all[1].place.status()->journal.commits) <= commits + 2);  // The page may have lagged.
+  CHECK(shown(all[1].dir.status()->journal.commits) <= commits + 2);  // The page may have lagged.
   check_shares_of_core("at an event every 100 ms", 0.02, [&] {
     for (int i = 0; i < 40; ++i) {
       std::this_thread::sleep_for(100ms);

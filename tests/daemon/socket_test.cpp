@@ -23,8 +23,8 @@ std::string bytes_of(MessageHeader header) {
 }
 
 // The cause that the daemon gives for refusing these bytes.
-std::string refusal_of(const Place& place, std::string_view bytes) {
-  const client::Connection connection(place.socket());
+std::string refusal_of(const DaemonDir& dir, std::string_view bytes) {
+  const client::Connection connection(dir.socket());
   ::send(connection.fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   MessageHeader header;
   REQUIRE(::recv(connection.fd(), &header, sizeof header, MSG_WAITALL) == sizeof header);
@@ -36,9 +36,9 @@ std::string refusal_of(const Place& place, std::string_view bytes) {
 
 TEST_CASE("rubbish on the socket is refused with its cause, and others go on" *
           doctest::test_suite("rubbish")) {
-  const Place place;
-  const Daemon daemon(place);
-  Counter counter(place, "a");
+  const DaemonDir dir;
+  const Daemon daemon(dir);
+  Counter counter(dir, "a");
   const std::array<std::pair<std::string, const char*>, 8> cases{{
       {"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", "not agentgpu's protocol"},
       {"\n", "not agentgpu's protocol"},
@@ -50,7 +50,7 @@ TEST_CASE("rubbish on the socket is refused with its cause, and others go on" *
       {"AG", "no whole request within 5 s"},
   }};
   for (const auto& [bytes, cause] : cases) {
-    const doctest::String given = refusal_of(place, bytes).c_str();
+    const doctest::String given = refusal_of(dir, bytes).c_str();
     const doctest::Contains expected(cause);
     CHECK(given == expected);
     counter.step();
@@ -58,10 +58,10 @@ TEST_CASE("rubbish on the socket is refused with its cause, and others go on" *
 }
 
 TEST_CASE("rubbish in place of a doorbell drops that client, and tells it why") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    Counter bystander(place, "a");
-    RawClient raw(place);
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    Counter bystander(dir, "a");
+    RawClient raw(dir);
     raw.attach();
     ::send(raw.connection.fd(), "rubbish", 7, 0);
     CHECK(eventually(
@@ -71,22 +71,22 @@ TEST_CASE("rubbish in place of a doorbell drops that client, and tells it why") 
 }
 
 TEST_CASE("the rings and the requests each have their version, and an error names both sides'") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
     CHECK(
-        mentions(refusal_of(place, bytes_of({.version = 900, .kind = MessageKind::kAttach})),
+        mentions(refusal_of(dir, bytes_of({.version = 900, .kind = MessageKind::kAttach})),
                  fmt::format("version 900 of the rings and the daemon for version {}", shm::kRingsVersion)));
-    CHECK(mentions(refusal_of(place, bytes_of({.version = 900, .kind = MessageKind::kLoad})),
+    CHECK(mentions(refusal_of(dir, bytes_of({.version = 900, .kind = MessageKind::kLoad})),
                    fmt::format("version 900 of the socket's requests and the daemon for version {}",
                                shm::kRequestsVersion)));
   });
 }
 
 // Listens in a daemon's place, and refuses one connection for its version.
-std::jthread start_other_version(const Place& place) {
-  ::unlink(place.socket().c_str());
+std::jthread start_other_version(const DaemonDir& dir) {
+  ::unlink(dir.socket().c_str());
   shm::Descriptor listener(shm::checked(::socket(AF_UNIX, SOCK_STREAM, 0), "socket"));
-  const sockaddr_un address = shm::socket_address(place.socket());
+  const sockaddr_un address = shm::socket_address(dir.socket());
   REQUIRE(::bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0);
   REQUIRE(::listen(listener.get(), 1) == 0);
   return std::jthread([listener = std::move(listener)] {
@@ -98,34 +98,34 @@ std::jthread start_other_version(const Place& place) {
 }
 
 TEST_CASE("a daemon of another version is quoted") {
-  const Place place;
-  const std::jthread other_daemon = start_other_version(place);
+  const DaemonDir dir;
+  const std::jthread other_daemon = start_other_version(dir);
   agentgpu_client* client = nullptr;
-  CHECK(agentgpu_connect(place.socket().c_str(), &client) == AGENTGPU_ERROR_VERSION);
+  CHECK(agentgpu_connect(dir.socket().c_str(), &client) == AGENTGPU_ERROR_VERSION);
   CHECK(mentions(agentgpu_last_error(), "why"));
 }
 
 TEST_CASE("a client whose daemon comes back with another version hears its refusal") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Counter counter(place, "a");
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Counter counter(dir, "a");
   daemon.kill();
-  const std::jthread other_daemon = start_other_version(place);
+  const std::jthread other_daemon = start_other_version(dir);
   Decision decision;
   CHECK(agentgpu_wait(counter.client.get(), &decision, 1, 60'000) == AGENTGPU_ERROR_VERSION);
   CHECK(mentions(agentgpu_last_error(), "why"));
 }
 
 TEST_CASE("a client can't resize or punch its rings, nor write the catalog or its pass") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    Counter bystander(place, "a");
-    RawClient raw(place);
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    Counter bystander(dir, "a");
+    RawClient raw(dir);
     CHECK(::ftruncate(raw.memory[0].get(), 0) < 0);
     CHECK_THROWS(shm::Mapped<shm::Catalog>(raw.memory.at(1), shm::Access::kReadWrite));
     raw.attach();
     CHECK(::fallocate(raw.memory[0].get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 4096) < 0);
-    if (place.is_durable()) CHECK(::write(raw.pass.get(), "to fill the disk", 16) < 0);
+    if (dir.is_durable()) CHECK(::write(raw.lock.get(), "to fill the disk", 16) < 0);
 
     std::memset(static_cast<void*>(&raw.segments[0].inputs), 0xEE, sizeof raw.segments[0].inputs);
     bystander.step();
@@ -137,35 +137,35 @@ TEST_CASE("a client can't resize or punch its rings, nor write the catalog or it
 }
 
 TEST_CASE("a client id that is unknown, or in use, is refused") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    CHECK_THROWS_AS(RawClient(place, 12345).attach(), Error);
-    RawClient first(place);
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    CHECK_THROWS_AS(RawClient(dir, 12345).attach(), Error);
+    RawClient first(dir);
     first.attach();
-    CHECK((first.id != 0) == place.is_durable());
-    if (place.is_durable()) CHECK_THROWS_AS(RawClient(place, first.id).attach(), Error);
-    CHECK(eventually([&] { return place.clients() == 1; }));
+    CHECK((first.id != 0) == dir.is_durable());
+    if (dir.is_durable()) CHECK_THROWS_AS(RawClient(dir, first.id).attach(), Error);
+    CHECK(eventually([&] { return dir.clients() == 1; }));
   });
 }
 
 TEST_CASE("a client that breaks off its return stays away, and one that hangs up after it is gone") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  RawClient first(place);
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  RawClient first(dir);
   first.attach();
   daemon.restart();
-  std::ignore = RawClient(place, first.id);
-  Counter(place, "a").step();  // By now the daemon has heard that hang-up.
-  RawClient(place, first.id).attach();
-  CHECK(eventually([&] { return place.passes() == 0; }));
+  std::ignore = RawClient(dir, first.id);
+  Counter(dir, "a").step();  // By now the daemon has heard that hang-up.
+  RawClient(dir, first.id).attach();
+  CHECK(eventually([&] { return dir.client_locks() == 0; }));
   daemon.restart();
-  CHECK_THROWS_AS(RawClient(place, first.id).attach(), Error);
+  CHECK_THROWS_AS(RawClient(dir, first.id).attach(), Error);
 }
 
 TEST_CASE("a client that forbids the seal is refused") {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    RawClient raw(place);
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    RawClient raw(dir);
     REQUIRE(::fcntl(raw.memory.at(0).get(), F_ADD_SEALS, F_SEAL_SEAL) == 0);
     CHECK_THROWS_WITH(raw.attach(), doctest::Contains("cannot seal"));
   });

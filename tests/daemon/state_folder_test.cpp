@@ -26,17 +26,17 @@ constexpr int kDiskFailed = 4;
 constexpr int kDamaged = 5;
 
 // By path.
-std::map<std::string, std::string> files_of(const Place& place) {
+std::map<std::string, std::string> files_of(const DaemonDir& dir) {
   std::map<std::string, std::string> files;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(place.state_dir())) {
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(dir.state_dir())) {
     if (entry.is_regular_file()) files[entry.path()] = contents_of(entry.path());
   }
   return files;
 }
 
-uintmax_t journal_bytes_in(const Place& place) {
+uintmax_t journal_bytes_in(const DaemonDir& dir) {
   uintmax_t bytes = 0;
-  for (const fs::directory_entry& entry : fs::directory_iterator(place.state_dir())) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(dir.state_dir())) {
     if (!journal::generation_of(entry.path().filename().native())) continue;
     std::error_code gone;
     const uintmax_t size = entry.file_size(gone);
@@ -46,12 +46,12 @@ uintmax_t journal_bytes_in(const Place& place) {
 }
 
 // Checks that a start fails with that code and changes nothing. Returns what it said.
-std::string refusal_to_start(const Place& place, int code, std::vector<std::string> flags = {}) {
-  const auto before = files_of(place);
-  fs::remove(place.log());
-  Daemon daemon(place, {.flags = std::move(flags), .waits = false});
+std::string refusal_to_start(const DaemonDir& dir, int code, std::vector<std::string> flags = {}) {
+  const auto before = files_of(dir);
+  fs::remove(dir.log());
+  Daemon daemon(dir, {.flags = std::move(flags), .waits = false});
   CHECK(daemon.end(0) == code);
-  CHECK((files_of(place) == before));
+  CHECK((files_of(dir) == before));
   return daemon.log();
 }
 
@@ -73,23 +73,23 @@ int64_t count_until_it_ends(const Daemon& daemon, Counter& counter) {
   }
 }
 
-int64_t total_in_a_copy(const Place& place) {
-  const Place copy(Mode::kDurable);
-  fs::copy(place.state_dir(), copy.state_dir(), kWholeFolder);
+int64_t total_in_a_copy(const DaemonDir& dir) {
+  const DaemonDir copy(Mode::kDurable);
+  fs::copy(dir.state_dir(), copy.state_dir(), kWholeFolder);
   const Daemon daemon(copy);
   Client observer(copy.socket());
   return total_of(observer, "a");
 }
 
-void check_full_disk(const Place& place, const Launch& launch, const std::function<void(pid_t)>& take_room,
+void check_full_disk(const DaemonDir& dir, const Launch& launch, const std::function<void(pid_t)>& take_room,
                      const std::function<void()>& give_room, int cause) {
-  Daemon daemon(place, launch);
-  Counter counter(place, "a");
+  Daemon daemon(dir, launch);
+  Counter counter(dir, "a");
   take_room(daemon.pid());
   const int64_t sent = count_until_it_ends(daemon, counter);
   CHECK(daemon.end(0) == kDiskFailed);
   CHECK_MESSAGE(mentions(daemon.log(), std::generic_category().message(cause)), daemon.log());
-  CHECK(total_in_a_copy(place) >= counter.total);
+  CHECK(total_in_a_copy(dir) >= counter.total);
 
   give_room();
   daemon.start();
@@ -104,7 +104,7 @@ TEST_CASE("at a limit on file size the daemon stops with the cause, and shows no
       REQUIRE(::prlimit(daemon, RLIMIT_FSIZE, &limit, nullptr) == 0);
     };
     check_full_disk(
-        Place(Mode::kDurable), launch, limit_files, [] {}, EFBIG);
+        DaemonDir(Mode::kDurable), launch, limit_files, [] {}, EFBIG);
   }
 }
 
@@ -120,10 +120,9 @@ bool unshare_mounts() {
   return ::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0;
 }
 
-bool mount_small_disk(const Place& place) {
-  fs::create_directory(place.state_dir());
-  return unshare_mounts() &&
-         ::mount("tmpfs", place.state_dir().c_str(), "tmpfs", 0, "size=32m,mode=700") == 0;
+bool mount_small_disk(const DaemonDir& dir) {
+  fs::create_directory(dir.state_dir());
+  return unshare_mounts() && ::mount("tmpfs", dir.state_dir().c_str(), "tmpfs", 0, "size=32m,mode=700") == 0;
 }
 
 TEST_CASE("on a full disk the daemon stops with the cause, and its client goes on once there is room" *
@@ -131,16 +130,16 @@ TEST_CASE("on a full disk the daemon stops with the cause, and its client goes o
   constexpr int kCannotMount = 1;
   for (const Launch& launch : {Launch{}, Launch{.before_exec = refuse_io_uring}}) {
     const int code = [&] {
-      const Place place(Mode::kDurable);
+      const DaemonDir dir(Mode::kDurable);
       return wait_for(spawn([&] {
-        if (!mount_small_disk(place)) return kCannotMount;
-        shm::Descriptor filler(::open(place.state_dir().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
+        if (!mount_small_disk(dir)) return kCannotMount;
+        shm::Descriptor filler(::open(dir.state_dir().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
         const auto fill = [&](pid_t) {
-          const auto room = static_cast<off_t>(fs::space(place.state_dir()).available);
+          const auto room = static_cast<off_t>(fs::space(dir.state_dir()).available);
           REQUIRE(::fallocate(filler.get(), 0, 0, room - 10'000) == 0);
         };
         check_full_disk(
-            place, launch, fill, [&] { REQUIRE(::ftruncate(filler.get(), 0) == 0); }, ENOSPC);
+            dir, launch, fill, [&] { REQUIRE(::ftruncate(filler.get(), 0) == 0); }, ENOSPC);
         return 0;
       }));
     }();
@@ -153,15 +152,15 @@ TEST_CASE("a payload that fills the disk stops the daemon with the cause, and is
           doctest::test_suite("full_disk")) {
   constexpr int kCannotMount = 1;
   const int code = [] {
-    const Place place(Mode::kDurable);
+    const DaemonDir dir(Mode::kDurable);
     return wait_for(spawn([&] {
-      if (!mount_small_disk(place)) return kCannotMount;
-      Daemon daemon(place);
-      const Client client(place.socket());
-      Store store(place.socket(), client.get());
+      if (!mount_small_disk(dir)) return kCannotMount;
+      Daemon daemon(dir);
+      const Client client(dir.socket());
+      Store store(dir.socket(), client.get());
       CHECK(put(store, "before", "kept"));
-      shm::Descriptor filler(::open(place.state_dir().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
-      const auto room = static_cast<off_t>(fs::space(place.state_dir()).available);
+      shm::Descriptor filler(::open(dir.state_dir().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
+      const auto room = static_cast<off_t>(fs::space(dir.state_dir()).available);
       REQUIRE(::fallocate(filler.get(), 0, 0, room - 2'000'000) == 0);
 
       const std::string large(4'000'000, 'x');
@@ -189,15 +188,15 @@ TEST_CASE(
     for (const bool is_payload : {false, true}) {
       CAPTURE(is_moved);
       CAPTURE(is_payload);
-      const Place place(Mode::kDurable);
-      Daemon daemon(place);
-      Counter counter(place, "a");
-      Store store(place.socket());
+      const DaemonDir dir(Mode::kDurable);
+      Daemon daemon(dir);
+      Counter counter(dir, "a");
+      Store store(dir.socket());
       CHECK(put(store, "k", "kept"));
       if (is_moved) {
-        fs::rename(place.state_dir(), place.folder() + "/moved");
+        fs::rename(dir.state_dir(), dir.folder() + "/moved");
       } else {
-        fs::remove_all(place.state_dir());
+        fs::remove_all(dir.state_dir());
       }
       if (is_payload) {
         CHECK(try_to_put(store, "k", "lost") == AGENTGPU_ERROR_CLOSED);
@@ -212,10 +211,10 @@ TEST_CASE(
 }
 
 // Each half then knows of the other's work. The kill leaves the store's log beside it.
-void write_both_halves(const Place& place) {
-  Daemon daemon(place);
-  Counter counter(place, fmt::format("{}", shm::monotonic_ns()));
-  Store store(place.socket());
+void write_both_halves(const DaemonDir& dir) {
+  Daemon daemon(dir);
+  Counter counter(dir, fmt::format("{}", shm::monotonic_ns()));
+  Store store(dir.socket());
   for (int i = 0; i < 2; ++i) {
     CHECK(put(store, "k", "data"));
     counter.step();
@@ -223,7 +222,7 @@ void write_both_halves(const Place& place) {
   daemon.kill();
 }
 
-void copy_files(const Place& from, std::string_view prefix, const Place& to) {
+void copy_files(const DaemonDir& from, std::string_view prefix, const DaemonDir& to) {
   fs::create_directory(to.state_dir());
   for (const fs::directory_entry& entry : fs::directory_iterator(from.state_dir())) {
     if (entry.path().filename().native().starts_with(prefix))
@@ -234,19 +233,19 @@ void copy_files(const Place& from, std::string_view prefix, const Place& to) {
 TEST_CASE(
     "halves from different folders or moments, or one alone, are refused with the cause and left as they "
     "are") {
-  const Place now(Mode::kDurable);
-  const Place earlier(Mode::kDurable);
-  const Place branch(Mode::kDurable);
-  const Place other(Mode::kDurable);
-  const Place none(Mode::kDurable);
+  const DaemonDir now(Mode::kDurable);
+  const DaemonDir earlier(Mode::kDurable);
+  const DaemonDir branch(Mode::kDurable);
+  const DaemonDir other(Mode::kDurable);
+  const DaemonDir none(Mode::kDurable);
   write_both_halves(now);
-  for (const Place* copy : {&earlier, &branch}) copy_files(now, "", *copy);
-  for (const Place* place : {&now, &branch, &other}) write_both_halves(*place);
+  for (const DaemonDir* copy : {&earlier, &branch}) copy_files(now, "", *copy);
+  for (const DaemonDir* dir : {&now, &branch, &other}) write_both_halves(*dir);
   fs::create_directory(none.state_dir());
 
   struct Mix {
-    const Place& journal;
-    const Place& store;
+    const DaemonDir& journal;
+    const DaemonDir& store;
     std::string cause;
   };
   for (const Mix& mix :
@@ -256,10 +255,10 @@ TEST_CASE(
         Mix{branch, now, "the payload store"},  // Either may be ahead.
         Mix{now, none, "the payload store is missing"}, Mix{none, now, "the journal is missing"}}) {
     CAPTURE(mix.cause);
-    const Place place(Mode::kDurable);
-    copy_files(mix.journal, "journal", place);
-    copy_files(mix.store, "store", place);
-    const std::string log = refusal_to_start(place, kDamaged);
+    const DaemonDir dir(Mode::kDurable);
+    copy_files(mix.journal, "journal", dir);
+    copy_files(mix.store, "store", dir);
+    const std::string log = refusal_to_start(dir, kDamaged);
     CHECK_MESSAGE(mentions(log, mix.cause), log);
   }
   copy_files(now, "store", none);
@@ -267,22 +266,22 @@ TEST_CASE(
   CHECK(mentions(refusal_to_start(none, 1), "has lost its journal"));
 }
 
-struct Spot {
+struct BlockPosition {
   std::string path;
   uint64_t offset;  // Of a block's header.
   uint64_t body_bytes;
 };
 
-std::vector<Spot> blocks_of(const Place& place) {
-  const std::unique_ptr<journal::Disk> disk = journal::open_folder(place.state_dir(), journal::Use::kRead);
+std::vector<BlockPosition> blocks_of(const DaemonDir& dir) {
+  const std::unique_ptr<journal::Disk> disk = journal::open_folder(dir.state_dir(), journal::Use::kRead);
   journal::Reader reader(*disk);
-  std::vector<Spot> spots;
+  std::vector<BlockPosition> spots;
   while (const auto block = reader.next())
     spots.push_back({std::string(block->path), block->offset, block->body.size()});
   return spots;
 }
 
-void flip_a_bit(const Spot& block) {
+void flip_a_bit(const BlockPosition& block) {
   const auto offset =
       static_cast<std::streamoff>(block.offset + journal::kBlockHeaderBytes + block.body_bytes / 2);
   std::fstream file(block.path);
@@ -292,15 +291,15 @@ void flip_a_bit(const Spot& block) {
 
 TEST_CASE(
     "damage, even to the last block, stops the start, is named by file and offset, and is left as it is") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Counter counter(place, "a");
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Counter counter(dir, "a");
   for (int i = 0; i < 10; ++i) counter.step();
   daemon.kill(SIGTERM);
-  const std::vector<Spot> blocks = blocks_of(place);
-  for (const Spot& block : {blocks.front(), blocks.at(blocks.size() / 2), blocks.back()}) {
+  const std::vector<BlockPosition> blocks = blocks_of(dir);
+  for (const BlockPosition& block : {blocks.front(), blocks.at(blocks.size() / 2), blocks.back()}) {
     flip_a_bit(block);
-    const std::string log = refusal_to_start(place, kDamaged);
+    const std::string log = refusal_to_start(dir, kDamaged);
     CHECK_MESSAGE(mentions(log, fmt::format("{}, offset {}:", block.path, block.offset)), log);
     flip_a_bit(block);
   }
@@ -309,38 +308,38 @@ TEST_CASE(
 }
 
 TEST_CASE("a torn tail is cut and logged, and the client's input in it takes effect once") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Counter counter(place, "a");
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Counter counter(dir, "a");
   counter.step();
   daemon.kill();
   // The torn block is one that a daemon wrote in a copy, which no client of this folder has seen.
-  const Place copy(Mode::kDurable);
-  fs::copy(place.state_dir(), copy.state_dir(), kWholeFolder);
+  const DaemonDir copy(Mode::kDurable);
+  fs::copy(dir.state_dir(), copy.state_dir(), kWholeFolder);
   {
     const Daemon other(copy);
     Counter(copy, "b").step();
   }
-  const Spot torn = blocks_of(copy).at(blocks_of(place).size());
+  const BlockPosition torn = blocks_of(copy).at(blocks_of(dir).size());
   fs::resize_file(torn.path, torn.offset + journal::kBlockHeaderBytes + torn.body_bytes / 2);
-  fs::copy_file(torn.path, blocks_of(place).back().path, fs::copy_options::overwrite_existing);
+  fs::copy_file(torn.path, blocks_of(dir).back().path, fs::copy_options::overwrite_existing);
 
   counter.client.submit(counter.add_one());
   daemon.start();
   CHECK(mentions(daemon.log(), "cut a torn tail"));
   CHECK(counter.next().values[0] == ++counter.total);
-  fs::remove(place.log());
+  fs::remove(dir.log());
   daemon.restart(SIGTERM);
   CHECK_FALSE(mentions(daemon.log(), "torn"));
   counter.step();
 }
 
 TEST_CASE("a state folder takes one daemon, on whatever socket") {
-  const Place place(Mode::kDurable);
-  Daemon first(place);
-  Counter counter(place, "a");
-  const Place other;
-  Daemon second(other, {.flags = {"--state-dir", place.state_dir() + "/."}, .waits = false});
+  const DaemonDir dir(Mode::kDurable);
+  Daemon first(dir);
+  Counter counter(dir, "a");
+  const DaemonDir other;
+  Daemon second(other, {.flags = {"--state-dir", dir.state_dir() + "/."}, .waits = false});
   CHECK(second.end(0) == 1);
   CHECK(mentions(second.log(), "another agentgpud"));
   counter.step();
@@ -352,15 +351,15 @@ TEST_CASE("a folder with someone's files, a lost journal or half a backup is ref
   for (const auto& [file, cause] : {std::pair{"clients/acme.txt", "not agentgpud's"},
                                     {"clients/0123456789abcdef", "lost its journal"},
                                     {"copying-journal-0000000001", "interrupted"}}) {
-    const Place place(Mode::kDurable);
-    const auto path = std::filesystem::path(place.state_dir()) / file;
+    const DaemonDir dir(Mode::kDurable);
+    const auto path = std::filesystem::path(dir.state_dir()) / file;
     std::filesystem::create_directories(path.parent_path());
     std::ofstream(path).flush();
-    Daemon daemon(place, {.waits = false});
+    Daemon daemon(dir, {.waits = false});
     CHECK(daemon.end(0) == 1);
     CHECK(mentions(daemon.log(), cause));
     CHECK(std::filesystem::exists(path));
-    CHECK(std::distance(std::filesystem::directory_iterator(place.state_dir()), {}) == 1);
+    CHECK(std::distance(std::filesystem::directory_iterator(dir.state_dir()), {}) == 1);
   }
 }
 
@@ -374,60 +373,60 @@ void apply_all(Client& client, int count, const std::function<void(const std::st
 }
 
 TEST_CASE("a table that is too small for the live sessions is refused by name, and changes nothing") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Client client = connect_with(place, kCounter);
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Client client = connect_with(dir, kCounter);
   apply_all(client, 300, [&](const std::string& key) { client.submit(open(key, client.name("counter"))); });
   apply_all(client, 200, [&](const std::string& key) { client.submit(close(session_of(key))); });
   daemon.kill();
-  const std::string log = refusal_to_start(place, 1, {"--max-sessions=99"});
+  const std::string log = refusal_to_start(dir, 1, {"--max-sessions=99"});
   CHECK_MESSAGE(mentions(log, "--max-sessions"), log);
 
   // The journal held more on the way, but that is no reason to refuse.
   daemon.launch.flags = {"--max-sessions=100"};
   daemon.start();
   CHECK(ask(client, open("one more", client.name("counter"))).reason == AGENTGPU_REASON_TABLE_FULL);
-  CHECK(list(Which::kAll, place.socket()).size() == 100);
+  CHECK(list(Which::kAll, dir.socket()).size() == 100);
 }
 
 TEST_CASE("disk use follows the live sessions: not up with events, and down after closes") {
   constexpr int kSessions = 6000;
-  const Place place(Mode::kDurable);
-  const Daemon daemon(place, {.slack_kb = 64});
-  Counter counter(place, "a");
+  const DaemonDir dir(Mode::kDurable);
+  const Daemon daemon(dir, {.slack_kb = 64});
+  Counter counter(dir, "a");
   Client& client = counter.client;
   apply_all(client, kSessions,
             [&](const std::string& key) { client.submit(open(key, client.name("counter"))); });
-  const uintmax_t opened_bytes = journal_bytes_in(place);
+  const uintmax_t opened_bytes = journal_bytes_in(dir);
   const Name add = client.name("add");
   for (int lap = 0; lap < (kIsSanitized ? 2 : 15); ++lap) {
     apply_all(client, kSessions, [&](const std::string& key) { client.submit(event(session_of(key), add)); });
-    CHECK(journal_bytes_in(place) <= 6 * opened_bytes);
+    CHECK(journal_bytes_in(dir) <= 6 * opened_bytes);
   }
   apply_all(client, kSessions, [&](const std::string& key) { client.submit(close(session_of(key))); });
-  CHECK_MESSAGE(eventually([&] { return journal_bytes_in(place) <= opened_bytes / 4; }),
-                journal_bytes_in(place), " of ", opened_bytes);
+  CHECK_MESSAGE(eventually([&] { return journal_bytes_in(dir) <= opened_bytes / 4; }), journal_bytes_in(dir),
+                " of ", opened_bytes);
   counter.step();
 }
 
 TEST_CASE("the sessions of an owner that died while the daemon was down can be listed and resumed") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
   const std::array<std::string, 3> keys{"a", "ключ", std::string(200, 'k')};
   Child owner([&](const Child::Pause& pause) {
     std::deque<Counter> counters;
-    for (const std::string& key : keys) counters.emplace_back(place, key).step();
+    for (const std::string& key : keys) counters.emplace_back(dir, key).step();
     pause();
   });
-  const Counter living(place, "living");
+  const Counter living(dir, "living");
   daemon.kill();
   owner.kill();
   daemon.start();
 
   std::vector<Listed> left;
-  REQUIRE(eventually([&] { return (left = list(Which::kOwnerless, place.socket())).size() >= keys.size(); }));
+  REQUIRE(eventually([&] { return (left = list(Which::kOwnerless, dir.socket())).size() >= keys.size(); }));
   CHECK(std::ranges::is_permutation(left, keys, {}, &Listed::key));
-  Client heir(place.socket());
+  Client heir(dir.socket());
   for (const Listed& listed : left) {
     CHECK(fmt::format("{} {} {}", listed.program, listed.version, listed.state) == "counter 1 counting");
     const Decision call = ask(heir, resume(listed.session));
@@ -436,15 +435,15 @@ TEST_CASE("the sessions of an owner that died while the daemon was down can be l
     CHECK(call.flags == (AGENTGPU_CALL | AGENTGPU_REDELIVERED | AGENTGPU_OPEN_INDEXES));
     CHECK(ask(heir, answer(call, heir.name("finish"))).values[0] == 1);
   }
-  CHECK(list(Which::kOwnerless, place.socket()).empty());
+  CHECK(list(Which::kOwnerless, dir.socket()).empty());
 }
 
 TEST_CASE("a client is told when its daemon comes back without its state") {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Counter counter(place, "a");
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Counter counter(dir, "a");
   daemon.kill();
-  fs::remove_all(place.state_dir());
+  fs::remove_all(dir.state_dir());
   daemon.start();
   Decision decision;
   CHECK(agentgpu_wait(counter.client.get(), &decision, 1, 60'000) == AGENTGPU_ERROR_CLOSED);

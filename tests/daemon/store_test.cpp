@@ -21,20 +21,20 @@ namespace fs = std::filesystem;
 constexpr size_t kMiB = 1 << 20;
 
 // Returns with some of its pieces stored, and the rest not sent.
-void put_in_part(const Place& place, Store& store, std::string_view key, std::string_view data) {
+void put_in_part(const DaemonDir& dir, Store& store, std::string_view key, std::string_view data) {
   store.submit(std::array{store_request(AGENTGPU_PUT, key, "", data)});
   REQUIRE(eventually([&] {
     REQUIRE_FALSE(store.wait(0ms));
-    return fs::file_size(place.state_dir() + "/store.sqlite-wal") > 2 * kMiB;
+    return fs::file_size(dir.state_dir() + "/store.sqlite-wal") > 2 * kMiB;
   }));
 }
 
 TEST_CASE("a client that stops reading holds up no other's writes, and gets its answer later" *
           test_suite("store")) {
-  in_both_modes([](const Place& place) {
-    const Daemon daemon(place);
-    Store stalled(place.socket());
-    Store other(place.socket());
+  in_both_modes([](const DaemonDir& dir) {
+    const Daemon daemon(dir);
+    Store stalled(dir.socket());
+    Store other(dir.socket());
     const std::string large(3 * kMiB, 'x');
     CHECK(put(other, "large", large));
     stalled.submit(std::array{store_request(AGENTGPU_GET, "large")});
@@ -48,11 +48,11 @@ TEST_CASE("a client that stops reading holds up no other's writes, and gets its 
 
 TEST_CASE("others write and step while the largest payload is stored, and never see a part of it" *
           test_suite("store")) {
-  const Place place(Mode::kDurable);
-  const Daemon daemon(place);
-  Store heavy(place.socket());
-  Store other(place.socket());
-  Counter counter(place, "a");
+  const DaemonDir dir(Mode::kDurable);
+  const Daemon daemon(dir);
+  Store heavy(dir.socket());
+  Store other(dir.socket());
+  Counter counter(dir, "a");
   std::string large(kIsSanitized ? 24 * kMiB : limits::kPayloadBytes, 'x');
   for (size_t at = 0; at < large.size(); at += 4096) large[at] = static_cast<char>(at / 4096 % 251);
 
@@ -72,10 +72,10 @@ TEST_CASE("others write and step while the largest payload is stored, and never 
 
 TEST_CASE("through kills and stops, no payload is lost or added twice, and charges add up exactly" *
           test_suite("store")) {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  const Client client(place.socket());
-  std::array stores{Store(place.socket(), client.get()), Store(place.socket(), client.get())};
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  const Client client(dir.socket());
+  std::array stores{Store(dir.socket(), client.get()), Store(dir.socket(), client.get())};
   const auto data_for = [](int round) {
     return std::string(round % 4 == 0 ? kMiB + round : round, static_cast<char>(round));
   };
@@ -112,17 +112,17 @@ TEST_CASE("no write of a client takes effect after it has left, and its pieces a
           test_suite("store")) {
   for (const bool is_away : {false, true}) {
     CAPTURE(is_away);
-    const Place place(Mode::kDurable);
-    Daemon daemon(place, {.flags = {"--quota-store-mb=17"}});
-    std::optional<Client> client(std::in_place, place.socket());
-    Store store(place.socket(), client->get());
+    const DaemonDir dir(Mode::kDurable);
+    Daemon daemon(dir, {.flags = {"--quota-store-mb=17"}});
+    std::optional<Client> client(std::in_place, dir.socket());
+    Store store(dir.socket(), client->get());
     const std::string large(16 * kMiB, 'x');
-    put_in_part(place, store, "k", large);
+    put_in_part(dir, store, "k", large);
     if (is_away) daemon.restart();
     client.reset();
-    REQUIRE(eventually([&] { return place.passes() == 0; }));
+    REQUIRE(eventually([&] { return dir.client_locks() == 0; }));
 
-    Store heir(place.socket());
+    Store heir(dir.socket());
     CHECK_FALSE(get(heir, "k"));
     CHECK(agentgpu_store_wait(store.get(), -1, nullptr) == AGENTGPU_ERROR_CLOSED);
     CHECK_FALSE(get(heir, "k"));
@@ -132,37 +132,37 @@ TEST_CASE("no write of a client takes effect after it has left, and its pieces a
 
 TEST_CASE("a handle goes on with its own folder, from any working directory, and with no other" *
           test_suite("store")) {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  const Client client(place.socket());
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  const Client client(dir.socket());
   const fs::path home = fs::current_path();
-  fs::current_path(place.folder());
+  fs::current_path(dir.folder());
   Store store("socket", client.get());
   fs::current_path(home);
-  Store without_client(place.socket());
+  Store without_client(dir.socket());
   daemon.restart();
   CHECK(put(store, "k", "kept"));
   CHECK(try_to_put(without_client, "k", "late") == AGENTGPU_ERROR_CLOSED);
 
   daemon.kill();
-  fs::rename(place.state_dir(), place.folder() + "/own");
+  fs::rename(dir.state_dir(), dir.folder() + "/own");
   std::optional<std::string> expected;
   SUBCASE("a new one") {}
   SUBCASE("a copy") {
-    fs::copy(place.folder() + "/own", place.state_dir(), kWholeFolder);
+    fs::copy(dir.folder() + "/own", dir.state_dir(), kWholeFolder);
     expected = "kept";
   }
   daemon.start();
   CHECK(try_to_put(store, "k", "late") == AGENTGPU_ERROR_CLOSED);
-  Store fresh(place.socket());
+  Store fresh(dir.socket());
   CHECK(get(fresh, "k") == expected);
 }
 
 TEST_CASE("a writer's second connection takes over from its first" * test_suite("store")) {
-  const Place place;
-  const Daemon daemon(place);
+  const DaemonDir dir;
+  const Daemon daemon(dir);
   const auto connect = [&] {
-    client::Connection connection(place.socket());
+    client::Connection connection(dir.socket());
     connection.ask(shm::MessageKind::kStore, shm::MessageKind::kDone, shm::as_body(shm::StoreBody{0, 7}));
     return connection;
   };
@@ -172,8 +172,8 @@ TEST_CASE("a writer's second connection takes over from its first" * test_suite(
   CHECK_FALSE(second.has_hung_up());
 }
 
-bool is_in_a_file(const Place& place, std::string_view text) {
-  return std::any_of(fs::directory_iterator(place.state_dir()), {}, [text](const fs::directory_entry& entry) {
+bool is_in_a_file(const DaemonDir& dir, std::string_view text) {
+  return std::any_of(fs::directory_iterator(dir.state_dir()), {}, [text](const fs::directory_entry& entry) {
     return entry.path().filename() != "clients" && mentions(contents_of(entry.path()), text);
   });
 }
@@ -183,40 +183,40 @@ TEST_CASE("a purged key leaves the files of both halves, also if the daemon is k
   constexpr std::string_view kKey = "alice@example.com";
   for (const int signal : {0, SIGKILL, SIGTERM}) {
     CAPTURE(signal);
-    const Place place(Mode::kDurable);
-    Daemon daemon(place);
-    Counter kept(place, "bob@example.com");
-    Counter counter(place, std::string(kKey));
+    const DaemonDir dir(Mode::kDurable);
+    Daemon daemon(dir);
+    Counter kept(dir, "bob@example.com");
+    Counter counter(dir, std::string(kKey));
     counter.step();
     REQUIRE(ask(counter.client, close(counter.session)).status == AGENTGPU_APPLIED);
-    REQUIRE(is_in_a_file(place, kKey));
-    Store store(place.socket());
+    REQUIRE(is_in_a_file(dir, kKey));
+    Store store(dir.socket());
     CHECK(put(store, kKey, kKey));
     StoreRequest forget = store_request(AGENTGPU_FORGET, kKey);
     forget.flags = AGENTGPU_PURGE;
     store.carry_out({&forget, 1});
 
     if (signal != 0) daemon.kill(signal);
-    if (signal == SIGTERM) CHECK_FALSE(is_in_a_file(place, kKey));
+    if (signal == SIGTERM) CHECK_FALSE(is_in_a_file(dir, kKey));
     if (signal != 0) daemon.start();
-    CHECK(eventually([&] { return !is_in_a_file(place, kKey); }));
+    CHECK(eventually([&] { return !is_in_a_file(dir, kKey); }));
     daemon.restart();
-    CHECK_FALSE(is_in_a_file(place, kKey));
+    CHECK_FALSE(is_in_a_file(dir, kKey));
     kept.step();
   }
 }
 
 TEST_CASE("a forked child makes its own handle, and its parent's goes on" * test_suite("store")) {
-  const Place place(Mode::kDurable);
-  Daemon daemon(place);
-  Client client(place.socket());
-  std::optional<Store> store(std::in_place, place.socket(), client.get());
+  const DaemonDir dir(Mode::kDurable);
+  Daemon daemon(dir);
+  Client client(dir.socket());
+  std::optional<Store> store(std::in_place, dir.socket(), client.get());
   store->submit(std::array{store_request(AGENTGPU_ADD, "parent", "", "under way")});
   Child child([&](const Child::Pause& pause) {
     CHECK(agentgpu_store_wait(store->get(), 0, nullptr) == AGENTGPU_ERROR_CLOSED);
-    CHECK_THROWS_WITH(Store(place.socket(), client.get()), doctest::Contains("must poll its client"));
+    CHECK_THROWS_WITH(Store(dir.socket(), client.get()), doctest::Contains("must poll its client"));
     CHECK_FALSE(client.wait(0ms));
-    store.emplace(place.socket(), client.get());
+    store.emplace(dir.socket(), client.get());
     pause();
     CHECK(put(*store, "child", "its own"));
   });
@@ -228,20 +228,20 @@ TEST_CASE("a forked child makes its own handle, and its parent's goes on" * test
 }
 
 TEST_CASE("a load if absent leaves a program of that name as it is" * test_suite("store")) {
-  const Place place;
-  const Daemon daemon(place);
+  const DaemonDir dir;
+  const Daemon daemon(dir);
   const auto text_with = [](int value) {
     return fmt::format("name = 'p'\nstart = 's'\nvars = {{ v = {} }}\n[states.s]", value);
   };
   const auto load_if_absent = [&](int value) {
     const std::string text = text_with(value);
     agentgpu_loaded loaded{};
-    REQUIRE(agentgpu_load_if_absent(place.socket().c_str(), "p", text.data(), text.size(), &loaded) == 0);
+    REQUIRE(agentgpu_load_if_absent(dir.socket().c_str(), "p", text.data(), text.size(), &loaded) == 0);
     return fmt::format("version {}, {}", loaded.version, loaded.is_new != 0 ? "new" : "present");
   };
   CHECK(load_if_absent(1) == "version 1, new");
   CHECK(load_if_absent(2) == "version 1, present");
-  CHECK(load("p", text_with(2), place.socket()).version == 2);
+  CHECK(load("p", text_with(2), dir.socket()).version == 2);
   CHECK(load_if_absent(1) == "version 2, present");
 }
 

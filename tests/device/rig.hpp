@@ -120,19 +120,19 @@ class Conversation : public Phrases {
   Conversation() = default;
 };
 
-class Rig : public local::Service, public Conversation<Rig> {
+class Rig : public core::LocalService, public Conversation<Rig> {
  public:
   explicit Rig(TeamKind team,
                const device::Settings& settings = {.sessions_max = 20'000, .shards = usual_shards()})
-      : Service(make_backend(team), settings) {
+      : LocalService(make_backend(team), settings) {
     load(kCounter);
     load(kTicker);
   }
   // Loads nothing.
-  Rig(const core::Options& options, TeamKind team) : Service(make_backend(team), options) {}
+  Rig(const core::Options& options, TeamKind team) : LocalService(make_backend(team), options) {}
 
   program::Loaded load(std::string_view text, const std::string& space = "") {
-    return Service::load(program::compile(text, "test.toml"), space);
+    return LocalService::load(program::compile(text, "test.toml"), space);
   }
 
   void pass(int64_t ms) {

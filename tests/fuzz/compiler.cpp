@@ -30,7 +30,7 @@ std::optional<program::Program> compile(std::string_view text) {
 
 // Opens a session, sends it each event once, and lets its timers fire.
 void exercise(const program::Program& program) {
-  local::Service service(device::make_cpu_backend(), device::Settings{.sessions_max = 1});
+  core::LocalService service(device::make_cpu_backend(), device::Settings{.sessions_max = 1});
   require(service.load(program).is_new, "a first load is new");
   require(!service.load(program).is_new, "a second load changes nothing");
 
@@ -47,7 +47,7 @@ void exercise(const program::Program& program) {
   };
   decide(AGENTGPU_OPEN, program.name);
   for (const program::Event& event : program.events) decide(AGENTGPU_EVENT, event.name);
-  for (int i = 0; i < kTimersMax; ++i) service.advance(local::Service::kClockMsMax);
+  for (int i = 0; i < kTimersMax; ++i) service.advance(core::LocalService::kClockMsMax);
 }
 
 }  // namespace

@@ -17,9 +17,9 @@ using shm::InputSlot;
 
 // A step is a byte for one of these, a byte for the rogue, and then what the comment says.
 enum Move : uint8_t {
-  kInput,     // A `Sketch`.
+  kInput,     // A `InputSpec`.
   kSlot,      // Any 64 bytes.
-  kFlood,     // How many inputs, and a `Sketch` whose key and index count up.
+  kFlood,     // How many inputs, and a `InputSpec` whose key and index count up.
   kScribble,  // Which word of the segment's, and 32 bits to add to it.
   kRead,
   kRun,
@@ -30,14 +30,14 @@ enum Move : uint8_t {
   kMoves
 };
 
-constexpr uint32_t kRogues = 3;
+constexpr uint32_t kHostileClients = 3;
 constexpr int kStepsMax = 100;
 constexpr int kRestartsMax = 2;
 constexpr std::array kNames{"survey", "plan", "verdict", "stop", "panel", "judges", "approved", "counter"};
 enum NameIndex : uint8_t { kProgram, kPlan, kVerdict, kStop, kPanel, kJudges, kApproved };
 
 // An input in a few bytes, well framed, so that most mutations get as far as a session.
-struct Sketch {
+struct InputSpec {
   InputKind kind;
   uint8_t name = 0;  // In kNames, as is `value_name`.
   uint8_t key = 0;
@@ -107,31 +107,31 @@ class Honest {
   bool has_second_ = false;
 };
 
-class Play {
+class ScriptRunner {
  public:
-  Play(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy)
+  ScriptRunner(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy)
       : script_(script),
         restarts_left_(disk != nullptr ? kRestartsMax : 0),
         world_(disk, policy_of(policy)),
         honest_(world_) {
     world_.runtime().load(space_, survey(), kSurvey);
-    for (Rogue& rogue : rogues_) rogue.client = &world_.connect(space_);
-    client::Channel names(rogues_[0].client->segments, world_.runtime().catalog(space_));
+    for (Hostile& hostile : hostiles_) hostile.client = &world_.connect(space_);
+    client::Channel names(hostiles_[0].client->segments, world_.runtime().catalog(space_));
     std::ranges::transform(kNames, names_.begin(), [&](const char* text) { return names.find_name(text); });
   }
 
-  void play() {
+  void run() {
     for (int i = 0; i < kStepsMax && !script_.is_over(); ++i) {
       const auto move = static_cast<Move>(byte() % kMoves);
-      step(move, rogues_[byte() % kRogues]);
+      step(move, hostiles_[byte() % kHostileClients]);
     }
     honest_.run_and_check();
     restart();
-    for (Rogue& rogue : rogues_) read(rogue);
+    for (Hostile& hostile : hostiles_) read(hostile);
   }
 
  private:
-  struct Rogue {
+  struct Hostile {
     World::Client* client = nullptr;
     bool has_scribbled = false;  // Its decisions may then be anything.
 
@@ -146,62 +146,62 @@ class Play {
 
   uint8_t byte() { return script_.take<uint8_t>(); }
 
-  void step(Move move, Rogue& rogue) {
+  void step(Move move, Hostile& hostile) {
     switch (move) {
-      case kInput: return write(rogue, script_.take<Sketch>());
-      case kSlot: return rogue.push(script_.take<InputSlot>());
-      case kFlood: return flood(rogue);
-      case kScribble: return scribble(rogue);
-      case kRead: return read(rogue);
+      case kInput: return write(hostile, script_.take<InputSpec>());
+      case kSlot: return hostile.push(script_.take<InputSlot>());
+      case kFlood: return flood(hostile);
+      case kScribble: return scribble(hostile);
+      case kRead: return read(hostile);
       case kRun: return honest_.run_and_check();
       case kWait: return wait(byte());
-      case kReplace: rogue.has_scribbled = false; return world_.replace(*rogue.client);
+      case kReplace: hostile.has_scribbled = false; return world_.replace(*hostile.client);
       case kLoad: world_.runtime().load(space_, counter(), test::kCounter); return;
       default: return restart();
     }
   }
 
-  void write(const Rogue& rogue, const Sketch& sketch) {
-    InputSlot slot{.kind = sketch.kind,
+  void write(const Hostile& hostile, const InputSpec& spec) {
+    InputSlot slot{.kind = spec.kind,
                    .slots = 1,
-                   .flags = sketch.flags,
-                   .value_count = static_cast<uint8_t>(sketch.value_count & 1),
-                   .name = sketch.name == UINT8_MAX ? shm::Name{0} : names_[sketch.name % names_.size()],
-                   .index = sketch.index,
-                   .words = {sketch.key, 0, uint64_t{sketch.call} << 32}};
+                   .flags = spec.flags,
+                   .value_count = static_cast<uint8_t>(spec.value_count & 1),
+                   .name = spec.name == UINT8_MAX ? shm::Name{0} : names_[spec.name % names_.size()],
+                   .index = spec.index,
+                   .words = {spec.key, 0, uint64_t{spec.call} << 32}};
     uint32_t words = InputSlot::kFixedWords;
-    if ((sketch.flags & shm::input_flag::kHasRun) != 0) slot.words[words++] = sketch.run_or_seq;
-    if ((sketch.flags & shm::input_flag::kHasSeq) != 0) slot.words[words++] = sketch.run_or_seq;
+    if ((spec.flags & shm::input_flag::kHasRun) != 0) slot.words[words++] = spec.run_or_seq;
+    if ((spec.flags & shm::input_flag::kHasSeq) != 0) slot.words[words++] = spec.run_or_seq;
     if (slot.value_count > 0)
-      slot.words[words++] = sketch.value << 16 | names_[sketch.value_name % names_.size()];
-    if (sketch.kind == InputKind::kOpen) words += (sketch.index + 7) / 8;
+      slot.words[words++] = spec.value << 16 | names_[spec.value_name % names_.size()];
+    if (spec.kind == InputKind::kOpen) words += (spec.index + 7) / 8;
     slot.slots = static_cast<uint8_t>((words + InputSlot::kWords - 1) / InputSlot::kWords);
-    if (sketch.kind == InputKind::kInspect) slot.slots = shm::kInspectSlots;
-    rogue.push(slot);
+    if (spec.kind == InputKind::kInspect) slot.slots = shm::kInspectSlots;
+    hostile.push(slot);
     slot.kind = InputKind::kContinuation;
     for (const uint8_t slots = std::exchange(slot.slots, 1); slot.slots < slots; ++slot.slots)
-      rogue.push(slot);
+      hostile.push(slot);
   }
 
-  void flood(const Rogue& rogue) {
+  void flood(const Hostile& hostile) {
     const uint32_t count = byte();
-    auto sketch = script_.take<Sketch>();
-    uint8_t& counted = sketch.call != 0 ? sketch.index : sketch.key;
-    for (uint32_t i = 0; i < count; ++i, ++counted) write(rogue, sketch);
+    auto spec = script_.take<InputSpec>();
+    uint8_t& counted = spec.call != 0 ? spec.index : spec.key;
+    for (uint32_t i = 0; i < count; ++i, ++counted) write(hostile, spec);
   }
 
-  void scribble(Rogue& rogue) {
-    shm::Segment& s = rogue.segment();
+  void scribble(Hostile& hostile) {
+    shm::Segment& s = hostile.segment();
     const std::array words{&s.inputs.tail, &s.inputs.head, &s.decisions.tail, &s.decisions.head,
                            &s.parked,      &s.closure,     &s.sleeps};
     uint32_t& word = *words[byte() % words.size()];
     word += script_.take<uint32_t>();
-    rogue.has_scribbled = true;
+    hostile.has_scribbled = true;
   }
 
-  void read(const Rogue& rogue) {
-    auto& ring = rogue.segment().decisions;
-    if (rogue.has_scribbled) ring.head = ring.tail;
+  void read(const Hostile& hostile) {
+    auto& ring = hostile.segment().decisions;
+    if (hostile.has_scribbled) ring.head = ring.tail;
     const shm::Catalog& catalog = world_.runtime().catalog(space_);
     for (shm::DecisionHead head; ring.head != ring.tail; ring.head += head.slots) {
       std::memcpy(&head, &ring.at(ring.head), sizeof head);
@@ -224,28 +224,28 @@ class Play {
   World world_;
   Honest honest_;
   core::Space space_ = world_.runtime().space("rogues");
-  std::array<Rogue, kRogues> rogues_;
+  std::array<Hostile, kHostileClients> hostiles_;
   std::array<shm::Name, kNames.size()> names_{};
 };
 
-std::string step(Move move, char rogue = 0) { return {static_cast<char>(move), rogue}; }
-std::string input(char rogue, const Sketch& sketch) { return step(kInput, rogue) + bytes_of(sketch); }
-std::string flood(char count, const Sketch& sketch) { return step(kFlood) + count + bytes_of(sketch); }
+std::string step(Move move, char hostile = 0) { return {static_cast<char>(move), hostile}; }
+std::string input(char hostile, const InputSpec& spec) { return step(kInput, hostile) + bytes_of(spec); }
+std::string flood(char count, const InputSpec& spec) { return step(kFlood) + count + bytes_of(spec); }
 
 }  // namespace
 
-void play_rogues(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy) {
-  Play(script, disk, policy).play();
+void run_hostile_clients(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy) {
+  ScriptRunner(script, disk, policy).run();
 }
 
-std::vector<std::string> rogue_scripts() {
+std::vector<std::string> hostile_scripts() {
   constexpr uint8_t kNoName = UINT8_MAX;
-  const Sketch open{.kind = InputKind::kOpen, .name = kProgram, .index = 40};
-  const Sketch plan{
+  const InputSpec open{.kind = InputKind::kOpen, .name = kProgram, .index = 40};
+  const InputSpec plan{
       .kind = InputKind::kEvent, .name = kPlan, .value_count = 1, .value_name = kJudges, .value = 5};
-  const Sketch serve{.kind = InputKind::kServe, .name = kPanel, .index = 2};
-  const Sketch verdict{.kind = InputKind::kEvent, .name = kVerdict, .call = 2};
-  const Sketch list{.kind = InputKind::kList, .name = kNoName};
+  const InputSpec serve{.kind = InputKind::kServe, .name = kPanel, .index = 2};
+  const InputSpec verdict{.kind = InputKind::kEvent, .name = kVerdict, .call = 2};
+  const InputSpec list{.kind = InputKind::kList, .name = kNoName};
   const std::string run = step(kRun);
   const std::string handed_out = input(0, open) + input(0, plan) + input(1, serve) + input(2, serve) + run;
   return {

@@ -11,8 +11,8 @@
 namespace agentgpu::fuzz {
 
 // Without a disk it is in memory.
-void play_rogues(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy);
+void run_hostile_clients(std::string_view script, test::SimulatedDisk* disk, shm::Policy::Kind policy);
 
-std::vector<std::string> rogue_scripts();
+std::vector<std::string> hostile_scripts();
 
 }  // namespace agentgpu::fuzz

@@ -86,7 +86,7 @@ void recover(const Files& files) {
     return require(disk.files() == files, "a refusal changes nothing");
   world->run();
   core::Runtime& runtime = world->runtime();
-  for (const char* name : {"rogues", "honest"}) {
+  for (const char* name : {"hostile", "honest"}) {
     const core::Space space = runtime.space(name);
     for (const core::Runtime::Away& away : runtime.away()) {
       if (away.id % 2 != 0) world->take_over(space, away.id);  // The others depart.
@@ -129,8 +129,8 @@ void look_back(const Files& files) {
     std::optional<shm::Key> key;
     journal::Reader finder(disk);
     for (auto block = finder.next(); block && !key; block = finder.next()) {
-      core::Tolerance(true).each_record(block->body, [&](core::Fields& fields) {
-        if (!key && fields.kind() == core::record::Kind::kStep) key = fields.key().first;
+      core::BadRecordPolicy(true).each_record(block->body, [&](core::Decoder& record) {
+        if (!key && record.kind() == core::record::Kind::kStep) key = record.key().first;
       });
     }
     journal::Reader reader(disk);
@@ -149,12 +149,12 @@ void run(std::string_view input) {
   look_back(files);
 }
 
-// The journals that the rogues' scripts leave, in both forms.
+// The journals that the hostile scripts leave, in both forms.
 std::vector<std::string> seeds() {
   std::vector<std::string> inputs;
-  for (const std::string& script : rogue_scripts()) {
+  for (const std::string& script : hostile_scripts()) {
     test::SimulatedDisk disk(1);
-    play_rogues(script, &disk, shm::Policy::Kind::kCohort);
+    run_hostile_clients(script, &disk, shm::Policy::Kind::kCohort);
     std::string files(1, kFiles);
     for (const auto& [name, bytes] : disk.files()) files += Script::text(bytes);
 

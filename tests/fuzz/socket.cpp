@@ -173,7 +173,7 @@ class Peer {
         require(header.refusal != shm::Refusal::kSystem, "no request makes the daemon fail");
       } else if (header.kind == MessageKind::kAttached) {
         id_ = reply.take<shm::AttachBody>().client_id;
-        std::swap(pass_, received_);
+        std::swap(lock_, received_);
       }
       is_store_ = header.kind == MessageKind::kDone && header.body_bytes == sizeof(shm::StoreInfo);
       heard_.erase(0, sizeof header + header.body_bytes);
@@ -183,7 +183,7 @@ class Peer {
 
   shm::Descriptor socket_;
   shm::Descriptor received_;
-  shm::Descriptor pass_;
+  shm::Descriptor lock_;
   std::string heard_;
   uint64_t id_ = 0;
   bool is_store_ = false;
@@ -196,12 +196,12 @@ std::string message(MessageKind kind, std::string_view body) {
       .append(body);
 }
 
-class Play {
+class ScriptRunner {
  public:
-  Play(std::string_view script, bool is_durable)
+  ScriptRunner(std::string_view script, bool is_durable)
       : script_(script), may_restart_(is_durable), daemon_(is_durable) {}
 
-  void play() {
+  void run() {
     load("counter", test::kCounter, daemon_.socket());
     Client honest(daemon_.socket());
     const auto ask = [&](const Input& input) {
@@ -275,7 +275,7 @@ std::string frame(shm::Operation kind, uint64_t number, std::string_view data = 
 
 // The first byte says whether there is a state folder: seldom, since a real disk is slow.
 void run(std::string_view input) {
-  if (!input.empty()) Play(input.substr(1), input[0] % 4 == 1).play();
+  if (!input.empty()) ScriptRunner(input.substr(1), input[0] % 4 == 1).run();
 }
 
 std::vector<std::string> seeds() {

@@ -12,28 +12,28 @@ namespace {
 constexpr int kMutationsPerSeed = 8;
 
 // Flushed, so that the last line names the input that crashed.
-void replay(const std::string& label, std::string_view input) {
+void run_labelled(const std::string& label, std::string_view input) {
   std::puts(label.c_str());
   std::fflush(stdout);
   run(input);
 }
 
-void replay_file(const char* path) {
+void run_file(const char* path) {
   const std::ifstream file(path);
   require(file.is_open(), "each argument is a readable file");
-  replay(path, (std::ostringstream() << file.rdbuf()).str());
+  run_labelled(path, (std::ostringstream() << file.rdbuf()).str());
 }
 
-void replay_seeds() {
+void run_seeds() {
   std::mt19937 random;
   int number = 0;
   for (const std::string& seed : seeds()) {
     const std::string label = "seed " + std::to_string(++number);
-    replay(label, seed);
+    run_labelled(label, seed);
     for (int i = 1; i <= kMutationsPerSeed; ++i) {
       std::string mutated = seed;
       mutated[random() % seed.size()] = static_cast<char>(random());
-      replay(label + ", mutation " + std::to_string(i), mutated);
+      run_labelled(label + ", mutation " + std::to_string(i), mutated);
     }
   }
 }
@@ -42,6 +42,6 @@ void replay_seeds() {
 }  // namespace agentgpu::fuzz
 
 int main(int argc, char** argv) {
-  for (const char* path : std::span(argv + 1, argv + argc)) agentgpu::fuzz::replay_file(path);
-  agentgpu::fuzz::replay_seeds();
+  for (const char* path : std::span(argv + 1, argv + argc)) agentgpu::fuzz::run_file(path);
+  agentgpu::fuzz::run_seeds();
 }

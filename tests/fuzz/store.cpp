@@ -35,18 +35,18 @@ constexpr std::array<std::string_view, 4> kTexts{"a", "b", "c", ""};
 constexpr std::array<int64_t, 8> kSizes{0, 1, 2, sizeof(shm::RunUsage), 5000, kPiece - 1, kPiece, kPiece + 1};
 constexpr std::array<int64_t, 8> kNumbers{0, 1, 5000, kPiece, kPiece + 1, 6 * kPiece, INT64_MAX, -1};
 
-struct Rogue {
+struct Hostile {
   store::Writer writer;
   std::string operations = {};
   uint64_t next = 0;
 };
 
-class Play {
+class ScriptRunner {
  public:
-  Play(std::string_view script, test::Host& host)
+  ScriptRunner(std::string_view script, test::Host& host)
       : script_(script), knows_secret_(script.find(kSecret) != std::string_view::npos), host_(host) {}
 
-  void play() {
+  void run() {
     test::Handle honest(host_, {.space = "honest", .client_id = 1, .id = 1});
     honest.carry_out({{AGENTGPU_PUT, "a", "a", std::string(kSecret)}, {AGENTGPU_CHARGE, "b", "a", "c", 77}});
     const std::vector<test::Request> look{{AGENTGPU_GET_ALL, "a"},
@@ -58,7 +58,7 @@ class Play {
 
     for (int i = 0; i < kStepsMax && !script_.is_over(); ++i) {
       const auto move = static_cast<Move>(byte() % kMoves);
-      step(move, rogues_[byte() % rogues_.size()]);
+      step(move, hostiles_[byte() % hostiles_.size()]);
     }
     require(honest_bytes + host_.bytes_of("rogue") == host_.bytes_in_tables(), "the counts are the tables'");
     forget_everything();
@@ -71,15 +71,15 @@ class Play {
   uint8_t byte() { return script_.take<uint8_t>(); }
   auto pick(const auto& choices) { return choices[byte() % choices.size()]; }
 
-  void step(Move move, Rogue& rogue) {
+  void step(Move move, Hostile& hostile) {
     switch (move) {
-      case kOperation: return add(rogue, take_operation());
-      case kBytes: return add(rogue, script_.take_text());
-      case kSend: return send(rogue, byte());
-      case kEnd: return host_.end(rogue.writer);
+      case kOperation: return add(hostile, take_operation());
+      case kBytes: return add(hostile, script_.take_text());
+      case kSend: return send(hostile, byte());
+      case kEnd: return host_.end(hostile.writer);
       case kWait:
         host_.now_ms += int64_t{byte()} * 1000;
-        store::Housekeeping(host_.store(), [] {}).hurry(host_.now_ms);
+        store::Housekeeping(host_.store(), [] {}).purge_now(host_.now_ms);
         return host_.store().commit();
       default:
         if (host_.store().is_durable()) host_.restart();
@@ -97,24 +97,24 @@ class Play {
   }
 
   // The daemon hangs up on a longer frame before the store sees it.
-  static void add(Rogue& rogue, std::string_view bytes) {
-    if (rogue.operations.size() + bytes.size() <= shm::kFrameBytesMax) rogue.operations += bytes;
+  static void add(Hostile& hostile, std::string_view bytes) {
+    if (hostile.operations.size() + bytes.size() <= shm::kFrameBytesMax) hostile.operations += bytes;
   }
 
-  void send(Rogue& rogue, uint8_t how) {
-    const uint64_t first = rogue.next - how / 2;
-    const std::string frame = test::raw_frame(first, std::exchange(rogue.operations, {}), how % 2 != 0);
+  void send(Hostile& hostile, uint8_t how) {
+    const uint64_t first = hostile.next - how / 2;
+    const std::string frame = test::raw_frame(first, std::exchange(hostile.operations, {}), how % 2 != 0);
     const int64_t bytes_before = host_.bytes_of("rogue");
     const int64_t work_before = host_.store().work();
     try {
-      const std::string reply = host_.carry_out(rogue.writer, frame);
+      const std::string reply = host_.carry_out(hostile.writer, frame);
       require(host_.store().work() - work_before + std::ssize(reply) < kShareBytesMax,
               "a frame has its share");
-      rogue.next = first + check(reply);
+      hostile.next = first + check(reply);
     } catch (const store::BadFrame&) {
       require(host_.store().work() == work_before && host_.bytes_of("rogue") == bytes_before,
               "a bad frame does nothing");
-      host_.end(rogue.writer);
+      host_.end(hostile.writer);
     }
     require(host_.bytes_of("rogue") <= kQuotaBytes, "the quota holds");
     host_.store().commit();
@@ -138,7 +138,7 @@ class Play {
   }
 
   void forget_everything() {
-    for (const Rogue& rogue : rogues_) host_.end(rogue.writer);
+    for (const Hostile& hostile : hostiles_) host_.end(hostile.writer);
     store::Store& store = host_.store();
     const store::Id space = store.space("rogue");
     while (const auto key = store.reading().integer("SELECT id FROM keys WHERE space = ?", space))
@@ -153,7 +153,8 @@ class Play {
   bool knows_secret_;
   test::Host& host_;
   // The first has the honest writer's ids.
-  std::array<Rogue, 2> rogues_{Rogue{{"rogue", kQuotaBytes, 1, 1}}, Rogue{{"rogue", kQuotaBytes, 1, 2}}};
+  std::array<Hostile, 2> hostiles_{Hostile{{"rogue", kQuotaBytes, 1, 1}},
+                                   Hostile{{"rogue", kQuotaBytes, 1, 2}}};
 };
 
 std::string step(Move move, char writer, std::initializer_list<char> rest = {}) {
@@ -172,7 +173,7 @@ void run(std::string_view input) {
   if (input.empty()) return;
   std::optional<test::TemporaryFolder> folder;
   test::Host host = input[0] % 8 == 1 ? test::Host(folder.emplace()) : test::Host();
-  Play(input.substr(1), host).play();
+  ScriptRunner(input.substr(1), host).run();
 }
 
 std::vector<std::string> seeds() {

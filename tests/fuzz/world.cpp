@@ -19,8 +19,8 @@ class GuardedBackend final : public device::HostBackend {
   }
 
   void run(std::span<const device::Shard> shards, std::span<device::Control> controls,
-           device::RoundObserver& watcher) override {
-    cpu_->run(shards, controls, watcher);
+           device::RoundObserver& observer) override {
+    cpu_->run(shards, controls, observer);
   }
 
  private:
@@ -28,10 +28,6 @@ class GuardedBackend final : public device::HostBackend {
   static constexpr std::align_val_t kAlignment{shm::kApart};
 
   std::unique_ptr<device::Backend> cpu_ = device::make_cpu_backend();
-};
-
-class Nobody final : public device::RoundObserver {
-  void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override {}
 };
 
 }  // namespace
@@ -90,8 +86,8 @@ void World::replace(Client& client) {
 }
 
 void World::run() {
-  Nobody nobody;
-  runtime_->run_at(now_ns_, nobody);
+  device::NoObserver observer;
+  runtime_->run_at(now_ns_, observer);
 }
 
 void World::wait(int64_t ms) {

@@ -15,15 +15,15 @@
 #define RING_FENCE 1       /* Channel::must_ring */
 #define PARK_FENCE 2       /* Scheduler::announce_parking */
 #define SLEEP_FENCE 3      /* Channel::announce_sleep */
-#define WAKE_FENCE 4       /* Runner::tend_clients */
+#define WAKE_FENCE 4       /* EngineThread::notify_clients */
 #define INPUT_RELEASE 5    /* Channel::submit */
-#define DECISION_RELEASE 6 /* Publisher::commit, and Client::pass_on */
+#define DECISION_RELEASE 6 /* Publisher::commit, and Rings::deliver */
 #define ROOM_BELL 7        /* Channel::must_ring_for_room */
 #define LAST_ROUND 8       /* Scheduler::serve */
-#define OWED_ROUND 9       /* Runner::while_paused */
+#define OWED_ROUND 9       /* EngineThread::while_paused */
 #define HEAD_FIRST 10      /* inputs.head moves before decisions.tail */
 #define SYNC_FIRST 11      /* A commit finishes before its decisions are released. */
-#define TAIL_FIRST 12      /* Runner::tend_clients notes the tail before it fences. */
+#define TAIL_FIRST 12      /* EngineThread::notify_clients notes the tail before it fences. */
 #define HEAD_RELEASE 13    /* Never taken out: what it orders is a load. */
 
 #include "memory.pml"
@@ -143,7 +143,7 @@ inline wake_if_asleep() {
   fi
 }
 
-inline tend_clients() {
+inline notify_clients() {
   if
   :: !RECORDS && tended_tail != NEWS_AT_HOST ->
      tended_tail = DECISION_TAIL_AT_HOST;
@@ -162,7 +162,7 @@ inline finish_commit() {
 #endif
   publish(host_stores, committing);
   on_disk = committing;
-  tend_clients()
+  notify_clients()
 }
 
 /* One commit is in flight at a time, and takes as long as it likes. */
@@ -175,7 +175,7 @@ inline watch(may_have_decided) {
   d_step { committing = (committing == on_disk -> logged : committing) }
 #else
   if
-  :: may_have_decided -> tend_clients()
+  :: may_have_decided -> notify_clients()
   :: else
   fi
 #endif

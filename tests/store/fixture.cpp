@@ -33,23 +33,23 @@ std::map<std::string, std::string> TemporaryFolder::files() const {
 Host::Host(const TemporaryFolder& folder)
     : folder_(folder.path()), store_(std::in_place, folder_, journal::Mark{}) {}
 
-store::Session& Host::session_of(const store::Writer& writer) {
-  return sessions_.try_emplace({writer.space, writer.id}, store(), writer).first->second;
+store::FrameHandler& Host::handler_of(const store::Writer& writer) {
+  return handlers_.try_emplace({writer.space, writer.id}, store(), writer).first->second;
 }
 
 std::string Host::carry_out(const store::Writer& writer, std::string_view frame) {
-  return session_of(writer).carry_out(frame, now_ms);
+  return handler_of(writer).carry_out(frame, now_ms);
 }
 
 void Host::end(const store::Writer& writer) {
-  session_of(writer).end();
-  sessions_.erase({writer.space, writer.id});
+  handler_of(writer).end();
+  handlers_.erase({writer.space, writer.id});
 }
 
 void Host::restart() {
   const journal::Pairing& pairing = store().pairing();
   const journal::Mark journal{pairing.folder, pairing.start, pairing.store_commits, 1};
-  sessions_.clear();
+  handlers_.clear();
   store_.emplace(folder_, journal);
 }
 

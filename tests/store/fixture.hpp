@@ -68,11 +68,11 @@ class Host {
   int64_t now_ms = 1'798'000'000'000;
 
  private:
-  store::Session& session_of(const store::Writer& writer);
+  store::FrameHandler& handler_of(const store::Writer& writer);
 
   std::string folder_;
   std::optional<store::Store> store_{std::in_place};
-  std::map<std::pair<std::string, uint64_t>, store::Session> sessions_;
+  std::map<std::pair<std::string, uint64_t>, store::FrameHandler> handlers_;
 };
 
 // Stands for the library's handle.

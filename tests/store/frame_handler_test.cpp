@@ -124,7 +124,7 @@ TEST_CASE("the pieces of an unfinished payload go with their writer, also after 
   }
   host.restart();
   CHECK(host.bytes_of("leaving") > kMiB);
-  store::Session::end_stored(host.store(), [](uint64_t client_id) { return client_id == 2; });
+  store::FrameHandler::end_stored(host.store(), [](uint64_t client_id) { return client_id == 2; });
   host.collect_garbage();
   CHECK(host.bytes_of("leaving") == 0);
   CHECK(staying.finish() == Answers{{1, AGENTGPU_PAYLOAD, "n", large}});

@@ -186,7 +186,7 @@ TEST_CASE("after a purge no forgotten key or payload is in any file, and the fil
     handle.carry_out(requests);
     CHECK(
         std::ranges::includes(before, secrets_in(folder)));  // The last purge's don't come back from a cache.
-    while (!housekeeping.hurry(host.now_ms)) host.store().commit();
+    while (!housekeeping.purge_now(host.now_ms)) host.store().commit();
     CHECK(secrets_in(folder) == std::set(kept.begin(), kept.end()));
   }
   CHECK(std::filesystem::file_size(store::path_in(folder.path())) < full_bytes / 2);
@@ -203,11 +203,11 @@ TEST_CASE("the file of a store that is held does not change, and the purge waits
   host.store().hold();
   const std::string before = file();
   handle.carry_out({{AGENTGPU_FORGET, "secret-00001;"}, {AGENTGPU_PUT, "k", "n", std::string(6 << 20, 'x')}});
-  CHECK(housekeeping.hurry(host.now_ms));
+  CHECK(housekeeping.purge_now(host.now_ms));
   CHECK((file() == before));
 
   host.store().release();
-  while (!housekeeping.hurry(host.now_ms)) host.store().commit();
+  while (!housekeeping.purge_now(host.now_ms)) host.store().commit();
   CHECK(secrets_in(folder).empty());
 }
 

@@ -33,9 +33,9 @@ shm::Descriptor watch(int fd) {
 
 }  // namespace
 
-Client connect_with(const Place& place, std::string_view program) {
-  load("test.toml", program, place.socket());
-  return Client(place.socket());
+Client connect_with(const DaemonDir& dir, std::string_view program) {
+  load("test.toml", program, dir.socket());
+  return Client(dir.socket());
 }
 
 Decision next_decision(Client& client) {
@@ -61,8 +61,8 @@ int64_t total_of(Client& observer, std::string_view key) {
   return decision.inspection->vars[0].value;
 }
 
-Counter::Counter(const Place& place, const std::string& key, int64_t ring_ms)
-    : client(connect_with(place, kCounter)),
+Counter::Counter(const DaemonDir& dir, const std::string& key, int64_t ring_ms)
+    : client(connect_with(dir, kCounter)),
       session(session_of(key)),
       add_(client.name("add")),
       one_{{client.name("a"), 1}} {
@@ -72,8 +72,8 @@ Counter::Counter(const Place& place, const std::string& key, int64_t ring_ms)
 
 void Counter::step() { REQUIRE(ask(client, add_one()).values[0] == ++total); }
 
-Ledger::Ledger(const Place& place, const std::string& name)
-    : client(connect_with(place, kCounter)),
+CheckedClient::CheckedClient(const DaemonDir& dir, const std::string& name)
+    : client(connect_with(dir, kCounter)),
       add_(client.name("add")),
       fields_{{{client.name("a"), 0},
                {client.name("b"), int64_t{1} << 50},
@@ -87,7 +87,7 @@ Ledger::Ledger(const Place& place, const std::string& name)
   for (uint32_t i = 0; i < kSessions; ++i) REQUIRE(next_decision(client).status == AGENTGPU_APPLIED);
 }
 
-void Ledger::top_up(uint32_t in_flight) {
+void CheckedClient::top_up(uint32_t in_flight) {
   for (; sent_ - decided < in_flight; ++sent_) {
     fields_[0].value = amount_of(sent_);
     // Every third takes two slots, and its fields beyond the first add up to 0.
@@ -98,7 +98,7 @@ void Ledger::top_up(uint32_t in_flight) {
   }
 }
 
-void Ledger::check(std::span<const Decision> decisions) {
+void CheckedClient::check(std::span<const Decision> decisions) {
   for (const Decision& decision : decisions) {
     Account& account = accounts_[decision.tag % kSessions];
     account.total += amount_of(account.next_tag);
@@ -115,7 +115,7 @@ void Ledger::check(std::span<const Decision> decisions) {
   }
 }
 
-void Ledger::settle() {
+void CheckedClient::settle() {
   std::array<Decision, 64> buffer;
   while (decided < sent_) {
     const std::span<Decision> decisions = client.wait(buffer, kPatience);
@@ -124,12 +124,12 @@ void Ledger::settle() {
   }
 }
 
-void Ledger::exchange(uint32_t count) {
+void CheckedClient::exchange(uint32_t count) {
   top_up(count);
   settle();
 }
 
-void Ledger::audit(Client& observer, const std::string& name, uint32_t count) {
+void CheckedClient::audit(Client& observer, const std::string& name, uint32_t count) {
   for (uint32_t i = 0; i < kSessions; ++i) {
     int64_t total = 0;
     for (uint32_t tag = i; tag < count; tag += kSessions) total += amount_of(tag);
@@ -137,11 +137,11 @@ void Ledger::audit(Client& observer, const std::string& name, uint32_t count) {
   }
 }
 
-Crowd::Crowd(const Place& place)
-    : place_(place), shared_(shm::create_memfd("crowd", sizeof(Shared)), shm::Access::kReadWrite) {
+BusyClients::BusyClients(const DaemonDir& dir)
+    : dir_(dir), shared_(shm::create_memfd("crowd", sizeof(Shared)), shm::Access::kReadWrite) {
   for (size_t member = 0; member < kMembers; ++member) {
     members_.emplace_back([&](const Child::Pause& pause) {
-      if (member < kOwner) keep_ledger(member, pause);
+      if (member < kOwner) run_checked_client(member, pause);
       if (member == kOwner) post_jobs(pause);
       if (member > kOwner) do_jobs(member, pause);
     });
@@ -149,31 +149,31 @@ Crowd::Crowd(const Place& place)
   for (Child& member : members_) member.release();
 }
 
-void Crowd::keep_ledger(size_t member, const Child::Pause& pause) {
+void BusyClients::run_checked_client(size_t member, const Child::Pause& pause) {
   const std::string name = numbered("member", member);
-  Ledger ledger(place_, name);
-  const shm::Descriptor loop = member == kLooper ? watch(ledger.client.fd()) : shm::Descriptor();
+  CheckedClient checked(dir_, name);
+  const shm::Descriptor loop = member == kLooper ? watch(checked.client.fd()) : shm::Descriptor();
   pause();
   std::array<Decision, 50> buffer;
   while (!shared_->stops) {
-    ledger.top_up();
-    if (member == kLooper && ledger.client.arm()) {
+    checked.top_up();
+    if (member == kLooper && checked.client.arm()) {
       epoll_event ready{};
       REQUIRE(TEMP_FAILURE_RETRY(::epoll_wait(loop.get(), &ready, 1, kPatience / 1ms)) == 1);
     }
     const auto decisions =
-        member == kWaiter ? ledger.client.wait(buffer, kPatience) : ledger.client.poll(buffer);
+        member == kWaiter ? checked.client.wait(buffer, kPatience) : checked.client.poll(buffer);
     if (member == kPoller && decisions.empty()) std::this_thread::sleep_for(500us);
-    ledger.check(decisions);
-    shared_->progress.at(member) = ledger.decided;
+    checked.check(decisions);
+    shared_->progress.at(member) = checked.decided;
   }
-  ledger.settle();
-  Ledger::audit(ledger.client, name, ledger.decided);  // A decision too many would come first here.
-  shared_->progress.at(member) = ledger.decided;
+  checked.settle();
+  CheckedClient::audit(checked.client, name, checked.decided);  // A decision too many would come first here.
+  shared_->progress.at(member) = checked.decided;
 }
 
-void Crowd::post_jobs(const Child::Pause& pause) {
-  Client client = connect_with(place_, kJobs);
+void BusyClients::post_jobs(const Child::Pause& pause) {
+  Client client = connect_with(dir_, kJobs);
   const std::array vars{Value{client.name("copies"), kJobCopies}};
   for (uint32_t i = 0; i < kJobSessions; ++i) {
     const std::string key = numbered("job", i);
@@ -198,8 +198,8 @@ void Crowd::post_jobs(const Child::Pause& pause) {
 }
 
 // No worker leaves, so none may get a copy that another had, nor an answer that is not applied.
-void Crowd::do_jobs(size_t member, const Child::Pause& pause) {
-  Client client(place_.socket());
+void BusyClients::do_jobs(size_t member, const Child::Pause& pause) {
+  Client client(dir_.socket());
   REQUIRE(ask(client, serve(client.name("pool"), 20)).status == AGENTGPU_APPLIED);
   pause();
   for (int unanswered = 0; unanswered > 0 || !shared_->workers_stop;) {
@@ -219,10 +219,11 @@ void Crowd::do_jobs(size_t member, const Child::Pause& pause) {
   }
 }
 
-void Crowd::await_progress(size_t members) {
+void BusyClients::await_progress(size_t members) {
   std::array<uint32_t, kMembers> goals{};
   for (size_t i = 0; i < kMembers; ++i) {
-    goals.at(i) = shared_->progress.at(i) + (i < kOwner ? Ledger::kInFlight : kJobSessions * kJobCopies);
+    goals.at(i) =
+        shared_->progress.at(i) + (i < kOwner ? CheckedClient::kInFlight : kJobSessions * kJobCopies);
   }
   std::string stuck;
   const bool has_moved = eventually([&] {
@@ -236,7 +237,7 @@ void Crowd::await_progress(size_t members) {
   REQUIRE_MESSAGE(has_moved, "these members are stuck: ", stuck);
 }
 
-void Crowd::finish() {
+void BusyClients::finish() {
   shared_->stops = true;
   for (size_t member = 0; member < kMembers; ++member) {
     shared_->workers_stop = member >= kFirstWorker;
@@ -245,10 +246,10 @@ void Crowd::finish() {
   CHECK(shared_->progress[kFirstWorker] + shared_->progress[kFirstWorker + 1] == shared_->progress[kOwner]);
 }
 
-void Crowd::audit() const {
-  Client observer(place_.socket());
+void BusyClients::audit() const {
+  Client observer(dir_.socket());
   for (size_t member = 0; member < kOwner; ++member) {
-    Ledger::audit(observer, numbered("member", member), shared_->progress.at(member));
+    CheckedClient::audit(observer, numbered("member", member), shared_->progress.at(member));
   }
   int64_t sum = 0;
   for (uint32_t i = 0; i < kJobSessions; ++i)
@@ -256,14 +257,14 @@ void Crowd::audit() const {
   CHECK(sum == shared_->progress[kOwner] / kJobCopies * kJobSum);
 }
 
-uint64_t Crowd::decisions() const {
+uint64_t BusyClients::decisions() const {
   uint64_t count = 0;
   for (size_t member = 0; member < kMembers; ++member)
     count += member == kOwner ? 0 : shared_->progress.at(member).load();
   return count;
 }
 
-RawClient::RawClient(const Place& place, uint64_t returning_id) : connection(place.socket()) {
+RawClient::RawClient(const DaemonDir& dir, uint64_t returning_id) : connection(dir.socket()) {
   const shm::AttachBody body{returning_id};
   client::Connection::Reply reply =
       connection.ask(shm::MessageKind::kAttach, shm::MessageKind::kMemory, shm::as_body(body));
@@ -277,7 +278,7 @@ void RawClient::attach() {
   client::Connection::Reply reply = connection.ask(shm::MessageKind::kMapped, shm::MessageKind::kAttached);
   REQUIRE(reply.body.size() == sizeof(shm::AttachBody));
   std::memcpy(&id, reply.body.data(), sizeof id);
-  if (!reply.descriptors.empty()) pass = std::move(reply.descriptors[0]);
+  if (!reply.descriptors.empty()) lock = std::move(reply.descriptors[0]);
 }
 
 }  // namespace agentgpu::test

@@ -15,7 +15,7 @@
 
 namespace agentgpu::test {
 
-Client connect_with(const Place& place, std::string_view program);
+Client connect_with(const DaemonDir& dir, std::string_view program);
 Decision next_decision(Client& client);
 Decision ask(Client& client, const Input& input);
 bool is_owned(Client& observer, std::string_view key);
@@ -25,7 +25,7 @@ int64_t total_of(Client& observer, std::string_view key);
 // A client with one session of `counter`.
 class Counter {
  public:
-  Counter(const Place& place, const std::string& key, int64_t ring_ms = INT64_MAX);
+  Counter(const DaemonDir& dir, const std::string& key, int64_t ring_ms = INT64_MAX);
 
   [[nodiscard]] Input add_one() const { return event(session, add_, one_); }
   // One round trip, checked.
@@ -43,12 +43,12 @@ class Counter {
 
 // A client that keeps many numbered inputs in flight, over many sessions of `counter`. Each adds its own
 // amount, so one that is lost, doubled or out of order shows in the next total.
-class Ledger {
+class CheckedClient {
  public:
   static constexpr uint32_t kSessions = 32;
   static constexpr uint32_t kInFlight = 256;
 
-  Ledger(const Place& place, const std::string& name);
+  CheckedClient(const DaemonDir& dir, const std::string& name);
 
   void top_up(uint32_t in_flight = kInFlight);
   void check(std::span<const Decision> decisions);
@@ -77,9 +77,9 @@ class Ledger {
 
 // Six busy processes: ledgers that wait, only poll, and run an event loop; an owner of sessions that call
 // the queue `pool`, and its two workers.
-class Crowd {
+class BusyClients {
  public:
-  explicit Crowd(const Place& place);
+  explicit BusyClients(const DaemonDir& dir);
 
   // Until that many of them have had more decisions than were in flight.
   void await_progress(size_t members = kMembers);
@@ -98,11 +98,11 @@ class Crowd {
     std::array<std::atomic<uint32_t>, kMembers> progress;
   };
 
-  void keep_ledger(size_t member, const Child::Pause& pause);
+  void run_checked_client(size_t member, const Child::Pause& pause);
   void post_jobs(const Child::Pause& pause);
   void do_jobs(size_t member, const Child::Pause& pause);
 
-  const Place& place_;
+  const DaemonDir& dir_;
   shm::Mapped<Shared> shared_;
   std::deque<Child> members_;
 };
@@ -110,7 +110,7 @@ class Crowd {
 // A client without the library.
 struct RawClient {
   // Returns with the memory mapped. With an id, it is that client coming back.
-  explicit RawClient(const Place& place, uint64_t returning_id = 0);
+  explicit RawClient(const DaemonDir& dir, uint64_t returning_id = 0);
   void attach();
 
   client::Connection connection;
@@ -118,7 +118,7 @@ struct RawClient {
   shm::PerShard<shm::Segment> segments;
   shm::Mapped<const shm::Catalog> catalog;
   uint64_t id = 0;
-  shm::Descriptor pass;
+  shm::Descriptor lock;
 };
 
 }  // namespace agentgpu::test

@@ -29,46 +29,46 @@ size_t count_entries(const std::string& folder) {
 
 }  // namespace
 
-Place::Place(Mode mode) : mode_(mode), folder_(fs::temp_directory_path() / "agentgpu-XXXXXX") {
+DaemonDir::DaemonDir(Mode mode) : mode_(mode), folder_(fs::temp_directory_path() / "agentgpu-XXXXXX") {
   REQUIRE(::mkdtemp(folder_.data()) != nullptr);
 }
 
-Place::~Place() {
+DaemonDir::~DaemonDir() {
   std::error_code ignored;
   fs::remove_all(folder_, ignored);
 }
 
-bool Place::answers() const {
+bool DaemonDir::answers() const {
   agentgpu_client* client = nullptr;
   const int result = agentgpu_connect(socket().c_str(), &client);
   agentgpu_disconnect(client);
   return result == 0;
 }
 
-shm::Mapped<const shm::StatusPage> Place::status() const {
+shm::Mapped<const shm::StatusPage> DaemonDir::status() const {
   const shm::Descriptor file(::open(shm::status_path(socket()).c_str(), O_RDONLY | O_CLOEXEC));
   return {file, shm::Access::kReadOnly};
 }
 
-bool Place::shows(const std::function<bool(const shm::StatusPage&)>& condition) const {
+bool DaemonDir::shows(const std::function<bool(const shm::StatusPage&)>& condition) const {
   const shm::Descriptor file(::open(shm::status_path(socket()).c_str(), O_RDONLY | O_CLOEXEC));
   return file.get() >= 0 && condition(*shm::Mapped<const shm::StatusPage>(file, shm::Access::kReadOnly));
 }
 
-uint32_t Place::clients() const {
+uint32_t DaemonDir::clients() const {
   const auto page = status();
   uint32_t count = 0;
   for (const auto& client : page->clients) count += shown(client.attached);
   return count;
 }
 
-size_t Place::passes() const { return count_entries(state_dir() + "/clients"); }
+size_t DaemonDir::client_locks() const { return count_entries(state_dir() + "/clients"); }
 
-void in_both_modes(const std::function<void(const Place&)>& test) {
+void in_both_modes(const std::function<void(const DaemonDir&)>& test) {
   for (const Mode mode : {Mode::kInMemory, Mode::kDurable}) {
-    const Place place(mode);
-    CAPTURE(place.is_durable());
-    test(place);
+    const DaemonDir dir(mode);
+    CAPTURE(dir.is_durable());
+    test(dir);
   }
 }
 
@@ -82,19 +82,19 @@ void refuse_io_uring() {
   ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
 }
 
-Daemon::Daemon(const Place& place, Launch how) : launch(std::move(how)), place_(place) { start(); }
+Daemon::Daemon(const DaemonDir& dir, Launch how) : launch(std::move(how)), dir_(dir) { start(); }
 
 Daemon::~Daemon() {
   if (pid_ == 0) return;
   const int code = end(SIGTERM);
-  CHECK_MESSAGE(code == 0, last_words());
+  CHECK_MESSAGE(code == 0, log_tail());
 }
 
 void Daemon::start() {
   std::vector<std::string> words{launch.program != nullptr ? launch.program : AGENTGPUD, "--socket",
-                                 place_.socket()};
-  if (place_.is_durable()) words.push_back("--state-dir=" + place_.state_dir());
-  if (place_.is_durable() && launch.slack_kb > 0)
+                                 dir_.socket()};
+  if (dir_.is_durable()) words.push_back("--state-dir=" + dir_.state_dir());
+  if (dir_.is_durable() && launch.slack_kb > 0)
     words.push_back(fmt::format("--journal-slack-kb={}", launch.slack_kb));
   if (launch.flags.empty() || !launch.flags[0].starts_with("--engine")) words.emplace_back("--engine=cpu");
   const auto names_shards = [](const std::string& flag) { return flag.starts_with("--shards"); };
@@ -104,21 +104,21 @@ void Daemon::start() {
   pid_ = spawn([&] {
     std::vector<char*> arguments(words.size() + 1);
     std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
-    const int log = ::open(place_.log().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    const int log = ::open(dir_.log().c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     ::dup2(shm::checked(log, "open"), STDERR_FILENO);
     if (launch.before_exec) launch.before_exec();
     return ::execv(arguments[0], arguments.data());
   });
   if (!launch.waits) return;
   const bool is_up = eventually([&] { return has_ended(pid_) || listens(); }) && !has_ended(pid_);
-  REQUIRE_MESSAGE(is_up, last_words());
+  REQUIRE_MESSAGE(is_up, log_tail());
 }
 
 // A killed daemon's socket may take connections for a moment more, but not once the page is ours.
 bool Daemon::listens() const {
   const shm::Descriptor probe(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const sockaddr_un address = shm::socket_address(place_.socket());
-  return place_.shows([&](const shm::StatusPage& page) { return page.pid == static_cast<uint32_t>(pid_); }) &&
+  const sockaddr_un address = shm::socket_address(dir_.socket());
+  return dir_.shows([&](const shm::StatusPage& page) { return page.pid == static_cast<uint32_t>(pid_); }) &&
          ::connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
 }
 
@@ -130,7 +130,7 @@ int Daemon::end(int signal) {
 
 void Daemon::kill(int signal) {
   const int code = end(signal);
-  REQUIRE_MESSAGE(code == (signal == SIGKILL ? 128 + SIGKILL : 0), last_words());
+  REQUIRE_MESSAGE(code == (signal == SIGKILL ? 128 + SIGKILL : 0), log_tail());
 }
 
 void Daemon::restart(int signal) {
@@ -138,7 +138,7 @@ void Daemon::restart(int signal) {
   start();
 }
 
-std::string Daemon::last_words() const {
+std::string Daemon::log_tail() const {
   const std::string all = log();
   return all.substr(all.size() - std::min<size_t>(all.size(), 8000));
 }

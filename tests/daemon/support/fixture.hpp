@@ -27,12 +27,12 @@ T shown(const T& word) {
 }
 
 // A folder for a socket, a log and, if durable, a state folder.
-class Place {
+class DaemonDir {
  public:
-  explicit Place(Mode mode = Mode::kInMemory);
-  Place(const Place&) = delete;
-  Place& operator=(const Place&) = delete;
-  ~Place();
+  explicit DaemonDir(Mode mode = Mode::kInMemory);
+  DaemonDir(const DaemonDir&) = delete;
+  DaemonDir& operator=(const DaemonDir&) = delete;
+  ~DaemonDir();
 
   [[nodiscard]] bool is_durable() const { return mode_ == Mode::kDurable; }
   [[nodiscard]] const std::string& folder() const { return folder_; }
@@ -46,14 +46,14 @@ class Place {
   [[nodiscard]] bool shows(const std::function<bool(const shm::StatusPage&)>& condition) const;
   [[nodiscard]] uint32_t clients() const;
   // The files in the state folder's clients/.
-  [[nodiscard]] size_t passes() const;
+  [[nodiscard]] size_t client_locks() const;
 
  private:
   Mode mode_;
   std::string folder_;
 };
 
-void in_both_modes(const std::function<void(const Place&)>& test);
+void in_both_modes(const std::function<void(const DaemonDir&)>& test);
 
 // As Docker's default profile does.
 void refuse_io_uring();
@@ -68,7 +68,7 @@ struct Launch {
 
 class Daemon {
  public:
-  explicit Daemon(const Place& place, Launch how = {});
+  explicit Daemon(const DaemonDir& dir, Launch how = {});
   Daemon(const Daemon&) = delete;
   Daemon& operator=(const Daemon&) = delete;
   // Checks that it stops cleanly, which is also when a sanitizer reports.
@@ -83,7 +83,7 @@ class Daemon {
 
   [[nodiscard]] pid_t pid() const { return pid_; }
   // Of all its lives.
-  [[nodiscard]] std::string log() const { return contents_of(place_.log()); }
+  [[nodiscard]] std::string log() const { return contents_of(dir_.log()); }
   [[nodiscard]] double cpu_seconds() const;
   [[nodiscard]] size_t descriptors() const;
   [[nodiscard]] size_t mappings(std::string_view name = "") const;
@@ -93,9 +93,9 @@ class Daemon {
 
  private:
   [[nodiscard]] bool listens() const;
-  [[nodiscard]] std::string last_words() const;
+  [[nodiscard]] std::string log_tail() const;
 
-  const Place& place_;
+  const DaemonDir& dir_;
   pid_t pid_ = 0;
 };
 

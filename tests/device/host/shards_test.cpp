@@ -274,7 +274,7 @@ TEST_CASE("where a shard's share is too small, its oldest final sessions give wa
     // They stay away, also where there would be room.
     for (const auto& [shards, giving_way] : {std::pair{kThree, kExcess}, {1, 0}, {kThree, 0}}) {
       lives.reshard(shards);
-      CHECK(lives.runtime().finals_given_way() == giving_way);
+      CHECK(lives.runtime().evicted_finals() == giving_way);
       Channel& channel = lives.connect();
       for (size_t i = 0; i < kShare + kExcess; ++i) {
         const Heard heard = lives.ask(channel, inspect({ids[i], 0}));

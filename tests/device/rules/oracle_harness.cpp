@@ -105,7 +105,7 @@ class Harness {
   uint64_t events_ = 0;
   oracle::Scenario scenario_;
   OracleJudge judge_{scenario_};
-  local::Service service_;
+  core::LocalService service_;
   client::Channel& inspector_ = service_.connect();
   std::array<client::Channel*, oracle::Scenario::kClients> clients_{};
 };
