@@ -9,12 +9,16 @@ else()
 endif()
 
 add_library(agentgpu_daemon STATIC
-  monitoring/status_writer.cpp daemon.cpp socket/endpoint.cpp engine/engine_choice.cpp engine/pinning.cpp poller.cpp socket/requests.cpp engine/engine_thread.cpp engine/self_test.cpp socket/server.cpp
-  socket/socket_link.cpp storage/state_folder.cpp storage/store_server.cpp socket/users.cpp
-  log.cpp programs/programs_folder.cpp programs/reloader.cpp service/supervision.cpp)
+  daemon.cpp log.cpp poller.cpp
+  engine/engine_choice.cpp engine/engine_thread.cpp engine/pinning.cpp engine/self_test.cpp
+  monitoring/status_writer.cpp
+  programs/programs_folder.cpp programs/reloader.cpp
+  service/supervision.cpp
+  socket/endpoint.cpp socket/requests.cpp socket/server.cpp socket/socket_link.cpp socket/users.cpp
+  storage/state_folder.cpp storage/store_server.cpp)
 target_link_libraries(agentgpu_daemon
   PUBLIC agentgpu_local agentgpu_metrics agentgpu_store Threads::Threads
-  PRIVATE Boost::headers fmt::fmt uring::uring)
+  PRIVATE Boost::headers fmt::fmt)
 if(AGENTGPU_STATIC)
   target_sources(agentgpu_daemon PRIVATE service/service_manager_absent.cpp)
 else()
@@ -22,7 +26,8 @@ else()
   target_link_libraries(agentgpu_daemon PRIVATE systemd::systemd)
 endif()
 
-add_library(agentgpu_command STATIC settings/address_space.cpp settings/command.cpp settings/config.cpp settings/flags.cpp)
+add_library(agentgpu_command STATIC
+  settings/address_space.cpp settings/command.cpp settings/config.cpp settings/flags.cpp)
 target_link_libraries(agentgpu_command PUBLIC agentgpu_daemon PRIVATE CLI11::CLI11 fmt::fmt tomlplusplus::tomlplusplus)
 target_compile_definitions(agentgpu_command PRIVATE AGENTGPU_VERSION="${PROJECT_VERSION}")
 

@@ -139,10 +139,9 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   const std::vector<uint64_t> expected = expected_clients(*runtime);
 
   const std::string_view engine = runtime->engine().name();
-  const std::unique_ptr<Poller> poller = make_poller();
   StatusWriter status_writer(
       shm::status_path(endpoint.path()),
-      {engine, reason, poller->name(), options.settings.sessions_max, folder ? folder->disk().io_name() : "",
+      {engine, reason, options.settings.sessions_max, folder ? folder->disk().io_name() : "",
        folder ? std::string_view(folder->path()) : "", options.recovered_from, options.settings.policy,
        options.settings.shards});
   const std::unique_ptr<Metrics> metrics = serve_metrics(std::move(metrics_port), status_writer);
@@ -152,7 +151,7 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
     if (!programs.failure.empty()) reloader.fail(programs.failure);
     StoreServer store_server(store ? *store : store.emplace(), expected,
                              [&engine_thread] { engine_thread.ring(); });
-    Server server(endpoint.listen(options.socket_mode), *poller, engine_thread, store_server, options.users,
+    Server server(endpoint.listen(options.socket_mode), engine_thread, store_server, options.users,
                   folder.get());
     const Ticker log_window(kLogWindow);
     server.watch(log_window.fd(), [&log_window] {

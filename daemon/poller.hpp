@@ -1,28 +1,34 @@
+// Waits for descriptors with epoll. It is level-triggered: a descriptor is reported for as long as it is
+// ready or hung up.
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <string_view>
 #include <vector>
+
+#include "shm/descriptor.hpp"
 
 namespace agentgpu::daemon {
 
-// Tells which descriptors are readable or hung up, for as long as they are.
 class Poller {
  public:
-  // Names a descriptor. Not 0, and never used for a second one.
+  // The caller's name for a descriptor.
   using Token = uint64_t;
+  enum class Until { kReadable, kWritable };
 
-  virtual ~Poller() = default;
+  Poller();
 
-  [[nodiscard]] virtual std::string_view name() const = 0;
-  virtual void watch(int fd, Token token) = 0;
-  virtual void forget(int fd, Token token) = 0;
+  // At first it waits until the descriptor is readable.
+  void watch(int fd, Token token);
+  void change(int fd, Token token, Until until);
+  void forget(int fd);
+
   // May return early, and with nothing. A negative timeout has no end.
-  virtual std::vector<Token> wait(int timeout_ms) = 0;
-};
+  std::vector<Token> wait(int timeout_ms);
 
-// On io_uring or, where that is refused, as it is in many containers, on epoll.
-std::unique_ptr<Poller> make_poller();
+ private:
+  void control(int operation, int fd, Token token, Until until);
+
+  shm::Descriptor epoll_;
+};
 
 }  // namespace agentgpu::daemon

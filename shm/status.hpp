@@ -110,7 +110,7 @@ struct StatusPage {
   uint32_t pid;
   std::array<char, 8> engine;           // "cpu" or "cuda".
   std::array<char, 256> engine_reason;  // Why it was chosen.
-  std::array<char, 16> socket_loop;     // "io_uring" or "epoll".
+  std::array<char, 16> socket_loop;     // Always "epoll".
   std::array<char, 16> journal_io;      // "io_uring" or "plain"; empty without a state folder.
   std::array<char, 4096> state_dir;
   std::array<char, 256> recovered_from;  // The GPU's failure that this daemon came back from, if any.

@@ -73,11 +73,10 @@ std::string way_to_io_uring(const Patient& patient) {
 Finding io_uring_use(const Patient& patient) {
   const std::optional<shm::Snapshot>& status = patient.status;
   const std::string_view who = status ? "the daemon" : "this shell";
-  const bool has_it =
-      status ? status->socket_loop == "io_uring" && (!status->journal || status->journal->io == "io_uring")
-             : can_use_io_uring();
+  if (status && !status->journal) return {"io_uring", kOk, "the daemon has no journal, and so no use for it"};
+  const bool has_it = status ? status->journal->io == "io_uring" : can_use_io_uring();
   if (has_it) return {"io_uring", kOk, fmt::format("{} {} it", who, status ? "uses" : "may use")};
-  return {"io_uring", kNote, fmt::format("{} is refused it; epoll and plain writes take its place", who),
+  return {"io_uring", kNote, fmt::format("{} is refused it; plain writes take its place", who),
           "all works without it; to have it, " + way_to_io_uring(patient)};
 }
 

@@ -73,7 +73,7 @@ StatusWriter::StatusWriter(const std::string& path, const Facts& facts) {
   page_->pid = ::getpid();
   write_text(page_->engine, facts.engine);
   write_text(page_->engine_reason, facts.engine_reason);
-  write_text(page_->socket_loop, facts.socket_loop);
+  write_text(page_->socket_loop, "epoll");
   write_text(page_->journal_io, facts.journal_io);
   write_text(page_->state_dir, facts.state_dir);
   write_text(page_->recovered_from, facts.recovered_from);

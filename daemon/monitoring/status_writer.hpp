@@ -18,7 +18,6 @@ class StatusWriter {
   struct Facts {
     std::string_view engine;
     std::string_view engine_reason;
-    std::string_view socket_loop;
     uint32_t sessions_max;
     std::string_view journal_io;
     std::string_view state_dir;

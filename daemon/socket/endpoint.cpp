@@ -70,7 +70,7 @@ shm::Descriptor Endpoint::adopt() const {
 }
 
 void Endpoint::remove_stale_socket() const {
-  // A killed daemon's io_uring can keep its socket open for a moment.
+  // The kernel drops a dying daemon's lock a moment before it closes the socket.
   for (int tries = 0; is_listened_on(path_); ++tries) {
     if (tries == 100) throw std::runtime_error("another program is listening on " + path_);
     std::this_thread::sleep_for(std::chrono::milliseconds(20));

@@ -68,10 +68,9 @@ void close_segment(shm::Segment& segment, shm::Closure cause) {
 
 }  // namespace
 
-Server::Server(shm::Descriptor listener, Poller& poller, EngineThread& engine_thread, StoreServer& store,
-               Users users, StateFolder* folder)
+Server::Server(shm::Descriptor listener, EngineThread& engine_thread, StoreServer& store, Users users,
+               StateFolder* folder)
     : listener_(std::move(listener)),
-      poller_(poller),
       engine_thread_(engine_thread),
       store_(store),
       users_(std::move(users)),
@@ -110,16 +109,6 @@ void Server::serve(int stop_fd) {
   }
 }
 
-Server::Peer& Server::add_peer(shm::Descriptor socket, int64_t patience_ns) {
-  Peer& peer = peers_[next_token_];
-  peer.token = next_token_++;
-  peer.socket = std::move(socket);
-  peer.deadline_ns = shm::monotonic_ns() + patience_ns;
-  timed_.insert(peer.token);
-  poller_.watch(peer.socket.get(), peer.token);
-  return peer;
-}
-
 void Server::accept() {
   const int socket = ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
   if (socket < 0) {
@@ -127,7 +116,13 @@ void Server::accept() {
     if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     return;
   }
-  Peer& peer = add_peer(shm::Descriptor(socket), kRequestTimeoutNs);
+  Peer& peer = peers_[next_token_];
+  peer.token = next_token_++;
+  peer.socket = shm::Descriptor(socket);
+  peer.deadline_ns = shm::monotonic_ns() + kRequestTimeoutNs;
+  timed_.insert(peer.token);
+  poller_.watch(socket, peer.token);
+
   socklen_t size = sizeof peer.credentials;
   if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer.credentials, &size) < 0) {
     return refuse(peer, Refusal::kSystem, "cannot identify you");
@@ -214,12 +209,12 @@ void Server::answer(Peer& peer) {
       (header.kind == MessageKind::kLoad || header.kind == MessageKind::kLoadIfAbsent)) {
     if (peer.received.find('\0') > shm::kFileNameBytesMax)
       throw Refused(Refusal::kInvalid, "a load starts with a file name");
-    poller_.forget(peer.socket.get(), peer.token);
+    poller_.forget(peer.socket.get());
     peer.stage = Peer::Stage::kLoading;
   } else if (peer.stage == Peer::Stage::kAsking && header.kind == MessageKind::kAttach) {
     offer_memory(peer);
   } else if (peer.stage == Peer::Stage::kAsking) {
-    poller_.forget(peer.socket.get(), peer.token);
+    poller_.forget(peer.socket.get());
     peer.stage = Peer::Stage::kRequesting;
   } else if (peer.stage == Peer::Stage::kMapping && header.kind == MessageKind::kMapped) {
     peer.stage = Peer::Stage::kJoining;
@@ -248,11 +243,9 @@ void Server::send_reply(Peer& peer, const Reply& reply) {
   if (reply.writer) store_.adopt(std::move(peer.socket), *reply.writer);
   if (reply.held_store < 0) return remove(peer);
 
-  // Under a new token, since the poller has forgotten the old one.
-  Peer& copier = add_peer(std::move(peer.socket), kBackupTimeoutNs);
-  copier.stage = Peer::Stage::kCopying;
-  copier.credentials = peer.credentials;
-  remove(peer);
+  peer.stage = Peer::Stage::kCopying;
+  peer.deadline_ns = shm::monotonic_ns() + kBackupTimeoutNs;
+  poller_.watch(peer.socket.get(), peer.token);
 }
 
 void Server::offer_memory(Peer& peer) {
@@ -302,7 +295,7 @@ void Server::refuse(Peer& peer, Refusal refusal, std::string_view cause) {
 
 void Server::hang_up(Peer& peer) {
   if (peer.stage != Peer::Stage::kAttached || finish_inputs(peer)) return remove(peer);
-  poller_.forget(peer.socket.get(), peer.token);
+  poller_.forget(peer.socket.get());
   peer.stage = Peer::Stage::kLeaving;
   peer.deadline_ns = shm::monotonic_ns() + kRequestTimeoutNs;
   timed_.insert(peer.token);
@@ -333,7 +326,7 @@ void Server::remove(Peer& peer) {
   if (peer.has_lock) store_.dismiss(peer.client_id);
   if (peer.has_port()) engine_thread_.detach(peer.port);
   if (peer.has_lock) folder_->remove_lock(peer.client_id);
-  if (peer.is_watched()) poller_.forget(peer.socket.get(), token);
+  if (peer.is_watched()) poller_.forget(peer.socket.get());
   timed_.erase(token);
   peers_.erase(token);
 }

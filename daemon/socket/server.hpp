@@ -19,8 +19,8 @@ namespace agentgpu::daemon {
 class Server {
  public:
   // `folder` is null without a journal.
-  Server(shm::Descriptor listener, Poller& poller, EngineThread& engine_thread, StoreServer& store,
-         Users users, StateFolder* folder);
+  Server(shm::Descriptor listener, EngineThread& engine_thread, StoreServer& store, Users users,
+         StateFolder* folder);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   // Stops the runner, and tells the clients.
@@ -60,7 +60,6 @@ class Server {
     [[nodiscard]] bool has_port() const { return stage >= Stage::kAttached; }
   };
 
-  Peer& add_peer(shm::Descriptor socket, int64_t patience_ns);
   void accept();
   void receive(Peer& peer);
   void receive_doorbells(Peer& peer, std::string_view bytes);
@@ -82,7 +81,7 @@ class Server {
   int free_unused();
 
   shm::Descriptor listener_;
-  Poller& poller_;
+  Poller poller_;
   EngineThread& engine_thread_;
   StoreServer& store_;
 

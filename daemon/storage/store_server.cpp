@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 #include <pthread.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
@@ -17,7 +16,7 @@
 namespace agentgpu::daemon {
 namespace {
 
-constexpr uint64_t kInboxToken = 0;
+constexpr Poller::Token kInboxToken = 0;
 // Of `Store::work` and of replies, for one commit. Frames beyond it are first in the next.
 constexpr int64_t kTurnBytes = int64_t{4} * shm::kFrameBytesMax;
 
@@ -35,14 +34,13 @@ size_t whole_bytes(std::string_view frame) {
 
 StoreServer::StoreServer(store::Store& store, std::span<const uint64_t> client_ids,
                          std::function<void()> wake_journal)
-    : epoll_(shm::checked(::epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll")),
-      inbox_fd_(new_eventfd()),
+    : inbox_fd_(new_eventfd()),
       failure_fd_(new_eventfd()),
       store_(store),
       housekeeping_(store, std::move(wake_journal)) {
   store::FrameHandler::end_stored(store,
                                   [&](uint64_t id) { return std::ranges::count(client_ids, id) == 0; });
-  watch(kInboxToken, inbox_fd_.get(), EPOLL_CTL_ADD, EPOLLIN);
+  poller_.watch(inbox_fd_.get(), kInboxToken);
   thread_ = std::thread([this] { serve(); });
 }
 
@@ -125,13 +123,10 @@ void StoreServer::serve() {
 }
 
 bool StoreServer::take_turn() {
-  std::array<epoll_event, 256> events;
-  const int ready = ::epoll_wait(epoll_.get(), events.data(), events.size(),
-                                 queue_.empty() ? static_cast<int>(sleep_ms_) : 0);
+  const std::vector<Token> ready = poller_.wait(queue_.empty() ? static_cast<int>(sleep_ms_) : 0);
   const auto lock = lock_store();
   try {
-    for (const epoll_event& event : std::span(events).first(std::max(ready, 0))) {
-      const Token token = event.data.u64;
+    for (const Token token : ready) {
       if (token == kInboxToken) {
         eventfd_t ignored = 0;
         ::eventfd_read(inbox_fd_.get(), &ignored);
@@ -176,7 +171,7 @@ void StoreServer::admit(NewConnection added) {
   const auto writer_of = [](const auto& entry) -> const store::Writer& { return entry.second.writer; };
   if (const auto last = std::ranges::find(connections_, writer, writer_of); last != connections_.end())
     hang_up(last->first);
-  watch(++last_token_, socket.get(), EPOLL_CTL_ADD, EPOLLIN);
+  poller_.watch(socket.get(), ++last_token_);
   connections_.emplace(last_token_,
                        Connection{std::move(socket), writer, store::FrameHandler(store_, writer)});
 }
@@ -237,13 +232,9 @@ void StoreServer::send(Token token) {
     connection.reply = std::string();
     connection.sent = 0;
   }
-  if (connection.is_blocked != has_waited)
-    watch(token, connection.socket.get(), EPOLL_CTL_MOD, connection.is_blocked ? EPOLLOUT : EPOLLIN);
-}
-
-void StoreServer::watch(Token token, int socket, int operation, uint32_t events) {
-  epoll_event event{.events = events, .data = {.u64 = token}};
-  shm::checked(::epoll_ctl(epoll_.get(), operation, socket, &event), "cannot watch a client of the store");
+  if (connection.is_blocked == has_waited) return;
+  using enum Poller::Until;
+  poller_.change(connection.socket.get(), token, connection.is_blocked ? kWritable : kReadable);
 }
 
 void StoreServer::close(Token token) {
@@ -255,7 +246,7 @@ void StoreServer::hang_up(Token token) {
   auto node = connections_.extract(token);
   Connection& connection = node.mapped();
   // The socket loop may still have a descriptor of it.
-  watch(token, connection.socket.get(), EPOLL_CTL_DEL, 0);
+  poller_.forget(connection.socket.get());
   ::shutdown(connection.socket.get(), SHUT_RDWR);
   const std::scoped_lock lock(inbox_mutex_);
   --connection_counts_[connection.writer.space];

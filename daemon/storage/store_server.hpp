@@ -13,6 +13,7 @@
 #include <thread>
 #include <vector>
 
+#include "daemon/poller.hpp"
 #include "shm/descriptor.hpp"
 #include "store/frame_handler.hpp"
 #include "store/housekeeping.hpp"
@@ -62,7 +63,7 @@ class StoreServer {
     size_t sent = 0;
     bool is_blocked = false;  // Its socket had no room for the whole reply.
   };
-  using Token = uint64_t;
+  using Token = Poller::Token;
 
   void stop();
   void post(const std::function<void()>& change);
@@ -75,11 +76,10 @@ class StoreServer {
   void receive(Token token, Connection& connection);
   std::vector<Token> carry_out_queued();
   void send(Token token);
-  void watch(Token token, int socket, int operation, uint32_t events);
   void close(Token token);
   void hang_up(Token token);
 
-  shm::Descriptor epoll_;
+  Poller poller_;
   shm::Descriptor inbox_fd_;
   shm::Descriptor failure_fd_;
 

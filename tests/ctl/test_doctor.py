@@ -121,10 +121,13 @@ class Daemon(Doctor):
         self.expect("shards", "^warning: 2 shards have 1 CPU,")
 
     def test_io_uring_is_as_the_daemon_found_it(self):
+        self.start(f"--state-dir={self.folder / 'state'}")
+        is_plain = json.loads(self.ctl("status", "--json"))["journal"]["io"] == "plain"
+        self.expect("io_uring", "^note: the daemon is refused" if is_plain else "^ok: the daemon uses")
+
+    def test_a_daemon_without_a_journal_needs_no_io_uring(self):
         self.start()
-        self.expect(
-            "io_uring", "^note: the daemon is refused" if "epoll" in self.log() else "^ok: the daemon uses"
-        )
+        self.expect("io_uring", "^ok: the daemon has no journal")
 
     def test_a_path_stays_text(self):
         lines = self.ctl("doctor", "--socket", "a\nok\x1b[2J").splitlines()

@@ -117,13 +117,13 @@ TEST_CASE("without a state folder a fault ends the daemon with its cause, and cl
 
 TEST_CASE("one stuck shard stops the heartbeat that the watchdog goes by") {
   const DaemonDir dir;
-  daemon::StatusWriter board(shm::status_path(dir.socket()), {"cpu", "", "", 1, "", "", ""});
+  daemon::StatusWriter status_writer(shm::status_path(dir.socket()), {"cpu", "", 1, "", "", ""});
   const shm::PerShard<shm::Counters> shards(3);
-  const int64_t stuck_ns = board.page().heartbeat_ns + 1;
+  const int64_t stuck_ns = status_writer.page().heartbeat_ns + 1;
   for (shm::Counters& shard : shards) shard.totals[shm::kLastRoundNs] = stuck_ns + 1000;
   shards[1].totals[shm::kLastRoundNs] = stuck_ns;
-  board.show_counters(shards);
-  CHECK(board.page().heartbeat_ns == stuck_ns);
+  status_writer.show_counters(shards);
+  CHECK(status_writer.page().heartbeat_ns == stuck_ns);
 }
 
 // See failing_gpu_daemon.cpp.
