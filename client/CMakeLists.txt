@@ -7,7 +7,8 @@ target_include_directories(agentgpu_connection PUBLIC include)
 target_link_libraries(agentgpu_connection PUBLIC agentgpu_shm)
 
 add_library(agentgpu_static STATIC
-  reconnector.cpp api.cpp attachment.cpp batch.cpp error.cpp handshake.cpp reattachment.cpp store.cpp query.cpp waker.cpp)
+  api.cpp attachment.cpp batch.cpp error.cpp handshake.cpp query.cpp reattachment.cpp reconnector.cpp store.cpp
+  waker.cpp)
 target_include_directories(agentgpu_static PUBLIC include)
 target_link_libraries(agentgpu_static PRIVATE agentgpu_channel agentgpu_connection)
 

@@ -1,4 +1,4 @@
-// The C ABI, but for errors and listings. No exception leaves it.
+// The C API, except for errors (error.cpp) and listings (query.cpp). No exception leaves it.
 #include "client/attachment.hpp"
 #include "client/error.hpp"
 #include "client/key.hpp"

@@ -1,4 +1,4 @@
-// Submitting, polling and waiting. Whatever is amiss goes to `restore_service`.
+// Submitting, polling and waiting. If no daemon serves the client, each calls `restore_service` first.
 #include "client/attachment.hpp"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// A client as the C API sees it: a channel, and whatever it takes to keep a daemon at its other end.
-// What returns an int returns a count or an error code, as in agentgpu.h, and does not throw.
+// The client behind the C API: a channel, its connection, and reattachment after a restart or a fork.
+// Functions that return an int return a count or an error code, as in agentgpu.h, and don't throw.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,8 @@ namespace agentgpu::client {
 
 class Attachment {
  public:
-  // Without a patience it ends with its daemon, durable or not.
+  // `reconnect_ns` is how long to wait for a durable daemon to return. Without it the client ends with its
+  // daemon.
   Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns);
 
   int submit(std::span<const agentgpu_input> inputs);
@@ -37,7 +38,8 @@ class Attachment {
   agentgpu_name find_name(std::string_view text);
   [[nodiscard]] const char* name_text(agentgpu_name name) const { return channel_.name_text(name); }
 
-  // Before leaving: gives a daemon that has restarted unnoticed the inputs that the last one never took.
+  // Call it before disconnecting. If the daemon has restarted unnoticed, it gets the inputs that the last one
+  // never took.
   void hand_over();
 
  private:
@@ -52,7 +54,7 @@ class Attachment {
   void check_on_silence();
   int sleep_until(int64_t until_ns);
 
-  // In reattachment.cpp: one may have to be found again.
+  // In reattachment.cpp: no daemon serves it, or the process has forked.
   using Attempt = std::optional<Grant> (Reconnector::*)();
   Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns, Grant grant);
   int restore_service(Attempt attempt = &Reconnector::advance);
@@ -67,7 +69,7 @@ class Attachment {
 
   uint32_t forks_ = forks;
   bool is_disconnected_ = false;  // From the first sign that the daemon has gone, until one is back.
-  uint64_t client_id_;            // 0 unless it rides out restarts.
+  uint64_t client_id_;            // 0 unless it survives restarts.
   int64_t check_ns_ = 0;          // When an empty poll looks for a hang-up; 0 after a decision.
 
   Uninherited rings_;
@@ -78,7 +80,7 @@ class Attachment {
 
   std::string socket_;
   std::optional<int64_t> reconnect_ns_;
-  uint32_t names_given_ = 0;  // `find_name` has returned none from here on.
+  uint32_t names_given_ = 0;  // Above every name that `find_name` has returned.
   std::optional<Waker> waker_;
   std::optional<Reconnector> reconnector_;
   std::optional<Error> closure_;

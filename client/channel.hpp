@@ -1,5 +1,5 @@
-// The client's end of its segments: with each shard, inputs into one ring and decisions out of another. No
-// socket here.
+// The client's end of the shared memory: for each shard, a ring of inputs and a ring of decisions. It knows
+// nothing of the socket.
 #pragma once
 
 #include <array>
@@ -82,7 +82,7 @@ class Channel {
   static constexpr uint32_t kPrefetchSlots = 8;
   static constexpr size_t kKeyArenaBytes = 32 << 10;  // At least 160 keys for each poll.
 
-  // Those with one shard, and copies of the indexes, so that the hot path seldom touches a line that the
+  // The rings of one shard, with copies of their indexes, so that the hot path seldom touches a line that the
   // engine writes.
   struct Rings {
     shm::Segment* segment;

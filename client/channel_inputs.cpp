@@ -126,7 +126,7 @@ bool Channel::have_room(uint32_t slots) {
 [[gnu::always_inline]] inline void Channel::finish_inputs(Rings& rings, uint32_t first) const {
   shm::Segment& segment = *rings.segment;
   if (segment.wants_times != 0) stamp_inputs(segment, first, rings.input_tail);
-  const uint32_t wanted = shm::load(segment.sample_wanted, std::memory_order_relaxed);  // It stands alone.
+  const uint32_t wanted = shm::load(segment.sample_wanted, std::memory_order_relaxed);  // Guards nothing.
   if (wanted != rings.sampled) rings.stamp_sample(wanted);
   rings.publish_inputs();
 }
@@ -137,7 +137,7 @@ bool Channel::have_room(uint32_t slots) {
 
 // The common input: one slot, checked as it is written. If it declines, nothing shows that it tried.
 [[gnu::always_inline]] inline bool Channel::write_short_event(Rings& rings, const agentgpu_input& given) {
-  const agentgpu_input input = given;  // Or each store of a byte would have it read again.
+  const agentgpu_input input = given;  // A copy, since byte stores could alias it and force reloads.
   const bool has_run = input.run != 0;
   const bool has_seq = input.flags == AGENTGPU_HAS_SEQ;
   const uint32_t first_value = InputSlot::kFixedWords + (has_run ? 1 : 0) + (has_seq ? 1 : 0);

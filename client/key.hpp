@@ -1,3 +1,4 @@
+// Checks and hashes a session's key.
 #pragma once
 
 #include <string_view>

@@ -73,7 +73,7 @@ void Attachment::reconnect_if_lost() {
   if (!is_served() || connection_.has_hung_up()) restore_service(&Reconnector::try_now);
 }
 
-// The socket stays open: a daemon that is still stopping would take a hang-up for our goodbye.
+// The socket stays open: a daemon that is still stopping would take a hang-up as this client's departure.
 void Attachment::notice_loss() {
   is_disconnected_ = true;
   const shm::Closure closure = channel_.closure();
@@ -134,7 +134,7 @@ void Attachment::adopt_catalog(const Grant& grant, uint32_t name_count) {
   }
 }
 
-// Without its pass, no daemon keeps the client's sessions and work for it.
+// Dropping the lock file tells the next daemon not to keep the client's sessions and work for it.
 void Attachment::close(const Error& cause) {
   const NoFork scope;
   closure_ = cause;
@@ -142,7 +142,8 @@ void Attachment::close(const Error& cause) {
   lock_ = {};
 }
 
-// Unless a retry is all that it waits for, a sleeping event loop must come round and arm again.
+// While reconnecting, the waker fires for a reply or the next retry. Otherwise it fires now, so that a
+// sleeping event loop polls and arms again.
 void Attachment::update_waker() {
   if (!waker_) return;
   waker_->follow(reconnector_ ? reconnector_->fd() : connection_.fd());

@@ -15,7 +15,7 @@ constexpr int64_t kDefaultReconnectMs = 30'000;
 constexpr int64_t kBackoffNsMax = 50 * kNsPerMs;
 // Enough for an idle daemon, so that a caller who seldom looks is not timed out between two replies.
 constexpr int64_t kBriefWaitNs = 5 * kNsPerMs;
-// A daemon that listens gets this long to answer, even when the patience is over.
+// A daemon that listens gets this long to answer, even when the time is up.
 constexpr int64_t kGraceNs = 1000 * kNsPerMs;
 
 }  // namespace

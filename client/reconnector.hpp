@@ -1,4 +1,4 @@
-// The time from a durable daemon's going to its return: when to try again, and when to say so.
+// Reconnects to a durable daemon that has gone: it retries with backoff, and reports when the time is up.
 #pragma once
 
 #include <cstdint>
@@ -16,8 +16,9 @@ class Reconnector {
  public:
   Reconnector(std::string socket, uint64_t client_id, int64_t reconnect_ns);
 
-  // Does what is due, and waits only moments for a reply. Returns the grant once a daemon has given one.
-  // Throws an `Error`: NO_DAEMON while the patience is over, and any other if the client can't come back.
+  // Makes an attempt if one is due, and waits only briefly for a reply. Returns the grant once it is
+  // attached. Throws an `Error`: NO_DAEMON once the time is up, and any other code if the client can never
+  // come back.
   std::optional<Grant> advance();
 
   // The same, but tries at once and, if something listens, waits for it as a new client would.
@@ -39,7 +40,7 @@ class Reconnector {
   int64_t reconnect_ns_;
   int64_t began_ns_;
 
-  // Kept for as long as it takes: to hang up on a daemon that has just attached us is to leave for good.
+  // Never abandoned, however slow: a daemon that has just attached us would take a hang-up as our departure.
   std::optional<Handshake> handshake_;
   int64_t attempted_ns_ = 0;
   int64_t retry_ns_ = 0;

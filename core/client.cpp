@@ -11,7 +11,7 @@ void Rings::start(shm::Segment& own) {
   logged.input_head = logged.decision_tail = delivered_tail = read_head = shm::kFirstPosition;
 }
 
-// What was spent before a restart stays so, though the new engine has yet to come across it.
+// An input that was stepped before a restart stays spent, even if the new engine has not reached it yet.
 void Rings::log(const device::Progress& progress, const shm::SlotSet& waiting) {
   const uint32_t old_head = std::exchange(logged, progress).input_head;
   if (progress.span == 0 && spent.is_empty()) return;
@@ -23,7 +23,7 @@ void Rings::log(const device::Progress& progress, const shm::SlotSet& waiting) {
 
 void Rings::update_read_head() {
   if (segment != nullptr) {
-    // It orders nothing: the scheduler makes its own load before it reuses the room.
+    // Relaxed: the scheduler makes its own load before it reuses the room.
     const uint32_t claimed = shm::load(segment->decisions.head, std::memory_order_relaxed);
     const uint32_t unread = logged.decision_tail - claimed;
     if (unread >= logged.decision_tail - delivered_tail && unread <= logged.decision_tail - read_head)

@@ -1,3 +1,4 @@
+// The host's record of a client: its rings with each shard, and how far the journal has come in them.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +9,11 @@
 
 namespace agentgpu::core {
 
-// A client's rings with one shard, as the host knows them.
+// A client's rings with one shard.
 //
-// With a journal, its decisions pass three marks in turn: `logged` (in a block), `delivered_tail` (on disk
-// and in its ring) and `read_head` (it has read them, and the journal may forget them).
+// With a journal, a decision passes three positions in turn: `logged` (it is in a block), `delivered_tail`
+// (it is on disk and in the client's ring) and `read_head` (the client has read it, so the journal may drop
+// it).
 struct Rings {
   uint32_t shard = 0;
   shm::Segment* segment = nullptr;  // Null while the client is away.
@@ -24,19 +26,18 @@ struct Rings {
   // For a new client.
   void start(shm::Segment& own);
 
-  // Takes what a round has logged. `waiting` means something only if that has a span.
+  // Records the progress that a round has logged. `waiting` is valid only if `progress.span` is not 0.
   void log(const device::Progress& progress, const shm::SlotSet& waiting);
 
-  // Moves `read_head` on. The client's word for it is taken only where that could be true.
+  // Takes the head that the client reports, if that is within the possible range.
   void update_read_head();
 
-  // These two need the engine to be away.
+  // These two must not be called while the engine runs.
   [[nodiscard]] uint32_t decision_tail() const;
-  // Whether it has read the decisions before a former tail. A client that lies misleads only its own
-  // namespace.
+  // Whether the client has read up to an earlier tail. A client that lies harms only its own namespace.
   [[nodiscard]] bool has_read(uint32_t former_tail) const;
 
-  // Lets the client see what is now on disk.
+  // Copies the decisions that are now on disk from the outbox to the client's ring.
   void deliver(const device::Progress& progress);
 
   // For a client that has been away. All that is logged must be on disk.

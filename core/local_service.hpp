@@ -1,5 +1,5 @@
-// The real scheduler in this process, on a virtual clock: what `simulate`, the self-test and the
-// tests run. It is driven from one thread.
+// A runtime and its clients in one process, on a virtual clock and one thread. `simulate`, the self-test and
+// the tests use it.
 #pragma once
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// The settings and clocks of a runtime.
 #pragma once
 
 #include <chrono>
@@ -29,10 +30,10 @@ struct Options {
   Compaction compaction = {};
   // The clock that `run` and `run_at` go by. It may start anew with each runtime.
   std::function<int64_t()> host_ns = shm::monotonic_ns;
-  // The date, which tells how long a journal has lain.
+  // The date, by which recovery knows how long the daemon was down.
   std::function<int64_t()> wall_ns = system_wall_ns;
-  // Opens the payload store that goes with a journal, which has been read but not yet written. It may throw.
-  // The pairing must outlive the runtime.
+  // Opens the payload store that goes with a journal. It is called after recovery and before the first write,
+  // and may throw. The pairing must outlive the runtime.
   std::function<journal::Pairing*(const journal::Mark&)> pair = [](const journal::Mark&) { return nullptr; };
 };
 

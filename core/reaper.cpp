@@ -8,7 +8,7 @@
 namespace agentgpu::core {
 
 bool Reaper::is_unused(const program::Version& version) const {
-  // It stands alone, and is exact once the engine has left.
+  // Relaxed: it guards no other memory, and is exact once the engine has left.
   return !registry_.library.is_current(version) &&
          std::ranges::all_of(shards_, [&](const shm::Counters& shard) {
            return shm::load(shard.census.versions[version.index].sessions, std::memory_order_relaxed) == 0;
@@ -35,7 +35,7 @@ std::vector<uint32_t> Reaper::reap() {
   return freeable;
 }
 
-// A namespace has one sheaf at a time, so that a busy reader needs to catch up with only one tail.
+// A namespace has one set of candidates at a time, so that a busy reader has a fixed tail to reach.
 void Reaper::gather() {
   std::map<device::Space, Candidates> fresh;
   for (const program::Version& version : registry_.library.versions()) {

@@ -21,14 +21,14 @@ class Reaper {
   // May be asked while the engine runs.
   [[nodiscard]] Outlook outlook() const;
 
-  // With the engine away. Returns their indexes, and the caller must free them. A client that doesn't read
-  // holds up only its own namespace's.
+  // Returns the indexes of the versions that the caller must now free. The engine must not be running. A
+  // client that doesn't read holds up only the versions of its own namespace.
   std::vector<uint32_t> reap();
 
  private:
   struct Candidates {
     std::vector<uint32_t> versions;
-    // Of the decision rings when these were found unused, by handle and shard.
+    // The tails of the decision rings when these versions were found unused, by handle and shard.
     std::map<std::pair<uint32_t, uint32_t>, uint32_t> tails;
   };
 

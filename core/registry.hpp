@@ -20,12 +20,12 @@ struct Namespace {
 
 // What a journal needs of a version, besides what the library has.
 struct Source {
-  uint32_t serial = 0;  // Counts loads. It tells apart the versions that have had the same states' numbers.
+  uint32_t serial = 0;  // Counts loads, to tell apart versions that reuse the same state numbers.
   std::string text;
 };
 
 struct Registry {
-  // As the library's, and `commit` finds the new entry in place.
+  // These wrap the library's functions. `commit` is called with the new entry already in the registry.
   device::Space add_space(const std::string& name, const program::Quota& quota,
                           const program::Library::Commit& commit = {});
   program::Loaded load(device::Space space, const program::Program& program, std::string_view text,
@@ -41,7 +41,7 @@ struct Registry {
 
   std::vector<Namespace> spaces;
   program::Library library;
-  std::vector<Source> sources;  // As the tables' versions.
+  std::vector<Source> sources;  // By the version's index in the tables.
   uint32_t next_serial = 1;
   std::map<uint32_t, Client> clients;  // By port.
 };

@@ -10,7 +10,7 @@
 namespace agentgpu::core {
 namespace {
 
-// Does the journal's work between rounds, and then lets the caller's watcher look.
+// Commits between rounds, and then calls the next observer.
 class CommitObserver final : public device::RoundObserver {
  public:
   CommitObserver(Committer& committer, device::RoundObserver& next) : committer_(committer), next_(next) {}
@@ -25,7 +25,8 @@ class CommitObserver final : public device::RoundObserver {
   device::RoundObserver& next_;
 };
 
-// A journal is read into the host's memory. Leaves `backend` with the caller if that is not its own.
+// Recovery runs in the host's memory. So with a journal, a GPU's `backend` is left with the caller until
+// then.
 std::unique_ptr<device::Backend> first_backend(std::unique_ptr<device::Backend>& backend, bool has_journal) {
   return has_journal && !backend->is_host() ? device::make_cpu_backend() : std::exchange(backend, nullptr);
 }
@@ -49,7 +50,7 @@ void Runtime::open_journal(journal::Disk& disk, std::unique_ptr<device::Backend>
   dismissed_clients_ = recovered.dismissed.size();
   away_count_ = static_cast<uint32_t>(registry_.clients.size());
 
-  // Only now, so that a lowered quota takes nothing away.
+  // Quotas are set after recovery, so that a lowered one takes nothing away.
   for (size_t i = 0; i < registry_.spaces.size(); ++i) {
     registry_.library.set_quota(static_cast<Space>(i), options_.quota_of(registry_.spaces[i].name));
   }

@@ -26,10 +26,10 @@ class Committer;
 
 class Runtime {
  public:
-  // Without a disk, nothing outlives it. With one, it goes on from the journal there, and every client
-  // in that is away. Throws journal::Damage, and then has changed nothing.
+  // Without a disk it keeps nothing. With one it recovers from the journal there, whose clients are all
+  // *away* until they attach again. Throws journal::Damage, and then has changed nothing.
   //
-  // After a journal::DiskError from any call, or anything that `run` throws, only a new one can go on.
+  // After a journal::DiskError from any call, or any exception from `run`, the runtime must be replaced.
   Runtime(std::unique_ptr<device::Backend> backend, Options options, journal::Disk* disk = nullptr);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
@@ -49,7 +49,7 @@ class Runtime {
   void unload(const program::Version& version);
   // Frees the versions that nothing needs any more. Returns how many.
   size_t free_unused();
-  // Whether that has anything to do. This alone may be asked while the engine runs.
+  // Whether `free_unused` has anything to do. It may be asked while the engine runs.
   [[nodiscard]] Reaper::Outlook unused_outlook() const { return reaper_.outlook(); }
   [[nodiscard]] std::string_view text_of(const program::Version& version) const {
     return registry_.sources[version.index].text;
@@ -71,8 +71,8 @@ class Runtime {
   // Attached or away. Only the thread that attaches clients may ask while the engine runs.
   [[nodiscard]] bool has_client(Space space, uint64_t id) const;
 
-  // As the engine's, and they return with every decision on disk and in its client's ring. While a
-  // compaction is under way, the time that they return has come.
+  // These run the engine, and return with every decision on disk and in its client's ring. They return when
+  // to run next, which is at once while a compaction is under way.
   int64_t run(device::RoundObserver& observer);
   int64_t run_at(int64_t virtual_now_ns, device::RoundObserver& observer);
 
@@ -83,7 +83,7 @@ class Runtime {
   [[nodiscard]] size_t dismissed_clients() const { return dismissed_clients_; }
   [[nodiscard]] shm::StatusPage::Journal journal_figures() const;
   [[nodiscard]] const shm::Histogram* commit_time() const;  // Null without a journal.
-  // Copied up to these sizes, they are the journal as a crash would leave it.
+  // A copy of the files up to these sizes is the journal as a crash would leave it.
   [[nodiscard]] const std::vector<journal::SyncedFile>& journal_files() const;
 
   [[nodiscard]] const program::Library& library() const { return registry_.library; }

@@ -38,7 +38,7 @@ Endpoint claim_endpoint(const Options& options) {
 FirstPrograms first_programs(const Options& options) try {
   return {read_programs(options.programs_dir), ""};
 } catch (const std::runtime_error& error) {
-  // Nobody asked for this start, and the journal has the programs that ran.
+  // This is a restart after a GPU failure, and the journal has the programs that were running.
   if (options.recovered_from.empty()) throw;
   return {{}, error.what()};
 }
@@ -115,7 +115,8 @@ std::unique_ptr<Metrics> serve_metrics(std::unique_ptr<Metrics> metrics, const S
 
 }  // namespace
 
-// A GPU's shards share one thread of the host, but any other wish may end on the CPU.
+// A GPU's shards share one thread of the host. With `--engine auto`, the CPU may be chosen and need one for
+// each.
 void check_engine_cpus(const Options& options) {
   if (options.engine_cpu)
     check_cpus(*options.engine_cpu, options.engine == EngineWish::kCuda ? 1 : options.settings.shards);
@@ -123,8 +124,8 @@ void check_engine_cpus(const Options& options) {
 
 void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   std::optional<StartTimeoutExtender> extender(std::in_place);
-  // A wrong CPU or a taken port shows before the state folder, where a new number of shards dismisses the
-  // clients.
+  // Check the CPUs and take the ports before recovery, which dismisses the clients if the number of shards
+  // has changed.
   check_engine_cpus(options);
   const Endpoint endpoint = claim_endpoint(options);
   auto metrics_port = options.metrics ? std::make_unique<Metrics>(*options.metrics) : nullptr;

@@ -1,3 +1,4 @@
+// The daemon's options, and the function that starts its parts, serves, and stops them.
 #pragma once
 
 #include <optional>

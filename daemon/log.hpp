@@ -11,7 +11,7 @@ namespace agentgpu::daemon {
 enum class Level : uint8_t { kError, kWarning, kInfo, kDebug };
 inline constexpr std::array<std::string_view, 4> kLevelNames{"error", "warning", "info", "debug"};
 
-// Each place in the code has an allowance of its own, so a flood of one message hides no other.
+// Each call site has a rate limit of its own, so a flood of one message hides no other.
 inline constexpr uint32_t kLogLinesMax = 100;
 inline constexpr std::chrono::seconds kLogWindow{10};
 

@@ -1,3 +1,4 @@
+// A timer for the socket loop: a descriptor that becomes readable once in each period.
 #pragma once
 
 #include <sys/timerfd.h>
@@ -9,7 +10,6 @@
 
 namespace agentgpu::daemon {
 
-// A descriptor that becomes readable once in each period.
 class Ticker {
  public:
   explicit Ticker(std::chrono::nanoseconds period)

@@ -11,7 +11,7 @@
 
 namespace agentgpu::journal {
 
-// How the name of a file starts until all have been copied.
+// The prefix of each file's name until all have been copied.
 inline constexpr std::string_view kUnfinishedCopy = "copying-";
 
 struct Source {

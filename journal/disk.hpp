@@ -1,4 +1,4 @@
-// The few things that the journal does to a folder, so that a simulated disk can stand in.
+// The interface to a folder and its files, so that the tests can put a simulated disk in its place.
 #pragma once
 
 #include <cstdint>

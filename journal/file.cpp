@@ -14,7 +14,7 @@
 namespace agentgpu::journal {
 namespace {
 
-// Its commits have finished by the time they have started.
+// Its `start_commit` blocks until the commit has finished.
 class PlainFile : public File {
  public:
   PlainFile(shm::Descriptor descriptor, std::string path)
@@ -133,7 +133,8 @@ void fail(std::string_view verb, std::string_view path, int error) {
   throw DiskError(fmt::format("cannot {} {}: {}", verb, path, std::generic_category().message(error)));
 }
 
-// It asks for no times: Linux would then stamp the next write finely, and so give its sync more to do.
+// It doesn't ask for timestamps: Linux would then give the next write a fine-grained one, which its sync
+// would have to write too.
 void require_in_place(int descriptor, const std::string& path) {
   struct statx written {};
   struct statx named {};

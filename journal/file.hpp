@@ -1,4 +1,4 @@
-// Real files, for the rest of this folder.
+// Real files, written through io_uring or with plain calls. Only journal/ uses this header.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// How files are named, and the two headers. docs/reference/journal-format.md draws them.
+// The names of journal files, and the headers of files and blocks. See docs/reference/journal-format.md.
 #pragma once
 
 #include <bit>
@@ -27,7 +27,7 @@ struct FileHeader {
 };
 
 struct BlockHeader {
-  uint64_t salt;  // The file's. No client knows it, so none can write what passes for a header.
+  uint64_t salt;  // The file's. No client knows it, so none can forge a header.
   uint64_t sequence;
   uint64_t body_hash;
   uint32_t body_bytes;  // None in an end mark.

@@ -1,3 +1,4 @@
+// A disk in memory, for the self-test.
 #pragma once
 
 #include <memory>

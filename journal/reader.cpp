@@ -124,7 +124,7 @@ void Reader::resolve_stop() {
   }
 }
 
-// The offset is within `rest_`. The header that is due counts too, if it is out of place.
+// The offset is within `rest_`. The expected header counts too, if it is out of place.
 std::optional<Reader::Position> Reader::find_later_header() const {
   for (size_t offset = 0; offset < rest_.size(); ++offset) {
     const void* found = memmem(rest_.data() + offset, rest_.size() - offset, &salt_, sizeof salt_);

@@ -1,4 +1,4 @@
-// The blocks of a journal's files, in order and checked. It changes nothing.
+// Reads the blocks of a journal's files in order, and checks them. It changes no file.
 #pragma once
 
 #include <cstdint>
@@ -82,7 +82,7 @@ class Reader {
   std::vector<MappedFile> files_;
   size_t current_ = 0;
   uint64_t salt_ = 0;
-  uint64_t sequence_ = 0;        // That is due.
+  uint64_t sequence_ = 0;        // Of the next block.
   std::string_view rest_;        // Of the current file.
   std::string_view last_block_;  // With its header.
   std::optional<TornTail> torn_tail_;

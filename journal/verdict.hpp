@@ -1,4 +1,4 @@
-// What it means that a file's run of intact blocks stops where it does.
+// Decides what it means when a file's intact blocks stop: its proper end, a torn tail, or damage.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@ namespace agentgpu::journal {
 enum class Stop {
   kEnd,
   kEndMark,
-  kPartialHeader,    // No more bytes than a mark has, and not a mark.
+  kPartialHeader,    // At most a header's size, and not an end mark.
   kEndMarkAndBytes,  // The block that was to overwrite the mark lost its first sector.
   kBadBlock,
   kNoFirstBlock  // Any of those, right after the file's header. A file is named only once it has a block.
@@ -18,7 +18,7 @@ enum class Stop {
 enum class Beyond {
   kNothing,
   kLaterHeader,  // Written only after what is missing was on disk, since one block is in flight at a time.
-  kNextFile,     // It begins with the sequence number that is due.
+  kNextFile,     // It begins with the expected sequence number.
   kOtherFile     // It begins with another.
 };
 
@@ -31,7 +31,7 @@ constexpr Verdict judge(Stop stop, Beyond beyond) {
       //                  nothing    later header  next file  other file
       /* end */          {kWhole,    kDamage,      kWhole,    kDamage},
       /* mark */         {kWhole,    kDamage,      kWhole,    kDamage},
-      /* scrap */        {kTornTail, kDamage,      kWhole,    kDamage},
+      /* partial */      {kTornTail, kDamage,      kWhole,    kDamage},
       /* mark, bytes */  {kTornTail, kDamage,      kDamage,   kDamage},
       /* bad block */    {kTornTail, kDamage,      kDamage,   kDamage},
       /* no first */     {kDamage,   kDamage,      kDamage,   kDamage}};

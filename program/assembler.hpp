@@ -1,4 +1,4 @@
-// Joins blocks into a routine: gives jumps their targets, guards their salts and constants their words.
+// Joins blocks into a routine, and fills in the jump targets, the guards' random() salts and the constants.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,6 @@
-// From trees to instructions. A block is straight code that is emitted once and can then be put into any
-// number of routines. Every instruction costs the engine about the same, so the aim is to emit few.
+// Emits instructions for expression trees. A block is straight-line code that is emitted once and can then be
+// put into any number of routines. Every instruction costs the engine about the same, so the aim is to emit
+// few.
 #pragma once
 
 #include <cstdint>

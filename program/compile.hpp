@@ -1,4 +1,4 @@
-// From a program's text to verified bytecode.
+// Compiles a program's text to verified bytecode.
 #pragma once
 
 #include <string_view>

@@ -1,5 +1,5 @@
-// Every loaded version of every program, within its namespace's quota: names for clients, tables for the
-// scheduler.
+// Holds the loaded versions of all programs, and enforces each namespace's quota. It keeps the clients'
+// catalogs and the scheduler's tables up to date.
 #pragma once
 
 #include <cstdint>

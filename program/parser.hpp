@@ -1,4 +1,4 @@
-// From an expression's text to its tree.
+// Parses an expression's text into a tree.
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-// A compiled program: plain data, which says nothing of how its text was laid out.
+// A compiled program. It is plain data, and doesn't depend on the layout of its text.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// A look at a text before toml++ gets it. That library recurses once for each part of a dotted key, and
-// searches a list of all tables for each table that it meets, so both need a bound.
+// Checks a text before toml++ parses it. That library recurses once for each part of a dotted key, and
+// searches a list of all tables for each table that it meets, so both need a limit.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// A program as its text gives it. Keys, types, declarations and their limits are checked; expressions
-// and the names that rules refer to are still text.
+// Reads a program's TOML. It checks keys, types, declarations and their limits, and leaves expressions and
+// the names that rules refer to as text.
 #pragma once
 
 #include <cstdint>

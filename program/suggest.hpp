@@ -1,4 +1,4 @@
-// Helps messages to speak of what users typed.
+// For error messages: escapes and quotes what users typed, and suggests the name that they may have meant.
 #pragma once
 
 #include <optional>

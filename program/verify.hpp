@@ -1,5 +1,5 @@
-// Proves of a program all that the interpreter relies on without checking. It trusts nothing that the
-// compiler did, so a bug there is a refused load and not a stray write in the engine.
+// The bytecode verifier. It proves all that the interpreter relies on without checking, so that a bug in the
+// compiler is a refused load and not a stray write in the engine.
 #pragma once
 
 #include <stdexcept>

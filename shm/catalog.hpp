@@ -1,5 +1,6 @@
-// What the numbers in a record stand for, in one namespace. Clients map it read-only. Names only come.
-// The places of a freed version are used again, once no unread decision can refer to them.
+// A namespace's catalog: the names, states and versions that the numbers in records stand for. Clients map it
+// read-only. Names are never removed. The entries of a freed version are reused once no unread decision can
+// refer to them.
 #pragma once
 
 #include <array>

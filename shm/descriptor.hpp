@@ -1,3 +1,4 @@
+// File descriptors, and the errors of system calls.
 #pragma once
 
 #include <unistd.h>

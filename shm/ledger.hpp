@@ -1,4 +1,4 @@
-// The host's side of a `Ledger`: a sequence lock with one writer.
+// Reads and writes a `Ledger` on the host, under a sequence lock with one writer.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,5 @@
-// When events run, and the account of how they fared. docs/gpu/cohorts.md says what the terms mean.
+// The policy that decides when events run, and the ledger that counts how they fared. docs/gpu/cohorts.md
+// explains the terms.
 #pragma once
 
 #include <array>

@@ -3,7 +3,7 @@
 // A connection serves one purpose, set by its first message:
 //
 //   kAttach (AttachBody) -> kMemory (MemoryBody; descriptors of the segments and the catalog),
-//     kMapped -> kAttached (AttachBody; for a new client with an id, the descriptor of its pass)
+//     kMapped -> kAttached (AttachBody; for a new client with an id, the descriptor of its lock file)
 //   kLoad (file name, a zero byte, text) -> kLoaded (VersionBody)
 //   kLoadIfAbsent: the same as kLoad, but a current version of that name stays
 //   kStore (StoreBody) -> kDone (StoreInfo), and from then on the frames of shm/store_protocol.hpp
@@ -54,7 +54,7 @@ enum class MessageKind : uint16_t {
 };
 enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem, kUnknownClient };
 
-// Raise it with a change to a request or its reply that the other side would misread. A new kind is none.
+// Raise it with a change to a request or its reply that the other side would misread, but not for a new kind.
 inline constexpr uint32_t kRequestsVersion = 5;
 
 constexpr bool is_about_rings(MessageKind kind) { return kind <= MessageKind::kAttached; }
@@ -74,8 +74,8 @@ struct MessageHeader {
 };
 static_assert(sizeof(MessageHeader) == 16);
 
-// A daemon with a state folder gives each client an id, and a *pass*: a locked file, which tells the
-// next daemon that the client still lives. The client keeps it open and does nothing else with it.
+// A daemon with a state folder gives each client an id and a locked file, which tells the next daemon that
+// the client is still alive. The client keeps the file open and does nothing else with it.
 //
 // A client that attaches with its id gets rings whose indexes go on where the journal ends. The decisions
 // that it may not have read are in place; it submits again whatever lies beyond `inputs.head`.

@@ -1,4 +1,5 @@
-// Which shard has what. Clients, the scheduler and recovery must agree on it; no journal depends on it.
+// Maps keys, limits and cursors to shards. Clients, the scheduler and recovery must agree on this, but the
+// journal's format doesn't depend on it.
 #pragma once
 
 #include <cstdint>

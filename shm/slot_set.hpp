@@ -1,3 +1,4 @@
+// A bit set over the slots of an input ring.
 #pragma once
 
 #include <array>

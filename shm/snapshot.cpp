@@ -14,7 +14,7 @@ namespace {
 constexpr int kTriesMax = 100;
 constexpr std::chrono::milliseconds kNap{1};
 
-// Relaxed: each number stands alone, and guards no other memory.
+// Relaxed: these numbers guard no other memory.
 template <typename T>
 T read(const T& word) {
   return load(word, std::memory_order_relaxed);

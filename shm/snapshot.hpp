@@ -1,4 +1,4 @@
-// A status page as plain values. Taking one needs nothing of the daemon, and never holds it up.
+// A copy of the status page as plain values. Taking one needs nothing of the daemon, and never holds it up.
 #pragma once
 
 #include <array>

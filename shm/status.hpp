@@ -23,7 +23,7 @@ enum Counter : uint8_t {
   kEvicted,                // Final sessions that gave way to new ones.
   kHandedOut,              // Copies of calls sent to workers.
   kHandedOutAgain,         // Those of them that a departed worker had held.
-  // From here on they are levels, and no sums.
+  // From here on they are gauges, not counters.
   kSessions,
   kTimers,       // Sessions with a timer running.
   kTimerLagNs,   // How long the earliest timer has been due.
@@ -37,7 +37,7 @@ struct RouteCounters {
   uint64_t largest;
 };
 
-// Who has how much of what.
+// Current counts by version, queue, worker and namespace.
 struct Census {
   struct Version {
     uint32_t sessions;
@@ -123,14 +123,14 @@ struct StatusPage {
   uint64_t launches;
   uint32_t parked;
   uint32_t draining;
-  uint32_t reload_failed;  // The last reload of the programs' folder did.
+  uint32_t reload_failed;  // 1 if the last reload of the programs folder failed.
 
   // Odd while the counts and the four tables at the end change.
   uint32_t edition;
   uint32_t space_count;
   uint32_t version_count;
-  uint32_t queue_count;  // Includes queue 0, which is none,
-  uint32_t route_count;  // and likewise.
+  uint32_t queue_count;  // Includes the unused queue 0.
+  uint32_t route_count;  // Includes the unused route 0.
 
   Journal journal;
   Histogram latency;  // From a submit until its decisions are in the ring; a sample of them.

@@ -1,4 +1,4 @@
 add_library(agentgpu_store STATIC
-  housekeeping.cpp identity.cpp verify.cpp layout.cpp old_payloads.cpp damaged_database.cpp salvage.cpp schema.cpp
-  scrubbing.cpp frame_handler.cpp sqlite.cpp store.cpp)
+  damaged_database.cpp frame_handler.cpp housekeeping.cpp identity.cpp layout.cpp old_payloads.cpp salvage.cpp
+  schema.cpp scrubbing.cpp sqlite.cpp store.cpp verify.cpp)
 target_link_libraries(agentgpu_store PUBLIC agentgpu_journal agentgpu_shm PRIVATE fmt::fmt sqlite3::sqlite3 xxhash::xxhash)

@@ -13,7 +13,7 @@ namespace {
 
 // Ids count up from 1, so a higher one is damage.
 constexpr int64_t kIdMax = int64_t{1} << 56;
-// Ids are sparse, so a search for the end of some damage takes steps of this part of the way it has come.
+// Ids are sparse, so the search for the end of some damage takes steps that grow with the distance covered.
 constexpr int64_t kStepParts = 512;
 
 // The first id after `bad` from which the table can be read again.

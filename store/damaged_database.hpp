@@ -1,4 +1,4 @@
-// Reads what is left of a damaged database, and makes the file that it goes into.
+// Reads the rows that are left in a damaged SQLite database, and creates the file that they are copied to.
 #pragma once
 
 #include <functional>
@@ -8,10 +8,10 @@
 
 namespace agentgpu::store {
 
-// To read. Unlike a usual connection, it accepts a file that has lost its end.
+// Opens it for reading. Unlike a usual connection, it accepts a file that has lost its end.
 Database open_damaged(const std::string& path);
 
-// To write, for its user alone. There must be no such file.
+// Creates a database that only its owner can read. The file must not exist.
 Database create_private(const std::string& path);
 
 // Returns whether `read` got to its end, and met neither damage nor a sector that can't be read.

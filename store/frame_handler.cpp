@@ -13,7 +13,7 @@ namespace {
 using shm::Finding;
 using Kind = shm::Operation;
 
-// Of `Store::work` and of its reply's bytes, for one frame. Then others have their turn.
+// Limits one frame's `Store::work` plus the size of its reply. Then other writers have their turn.
 constexpr int64_t kShareBytes = shm::kFrameBytesMax;
 // With its data, more than any one operation adds.
 constexpr int64_t kRowsBytes = kRunRowBytes + 2 * (kKeyRowBytes + kPayloadRowBytes + limits::kKeyBytes);

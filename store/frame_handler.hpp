@@ -1,4 +1,4 @@
-// One connection's dealings with the store: it carries out frames, within its namespace and its quota.
+// Carries out the frames of one connection to the store, within its namespace and its quota.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +31,8 @@ struct Writer {
 
 class FrameHandler {
  public:
-  // Goes on where a writer of that id and client was when its daemon ended. A writer has one at a time.
+  // Resumes the stored state of the writer with that id and client, if there is one. A writer has one handler
+  // at a time.
   FrameHandler(Store& store, const Writer& writer);
 
   // Takes a frame with its head. Returns the reply, which must not be sent before the store has committed.
@@ -40,7 +41,7 @@ class FrameHandler {
 
   // Its writer will not come back.
   void end();
-  // The same for the stored writers of the clients that have left. None of them may have a session.
+  // The same for the stored writers of the clients that have left. None of them may have a handler.
   static void end_stored(Store& store, const std::function<bool(uint64_t client_id)>& has_left);
 
  private:

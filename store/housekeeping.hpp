@@ -1,5 +1,5 @@
-// What the store does unasked, a little at a time: it removes garbage and what has expired, and purges its
-// own files and the journal's of what was forgotten.
+// The store's background work, done in bounded steps. It removes garbage and expired keys, and purges
+// forgotten data from the store's files and the journal's.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Whether a folder's store and journal belong together.
+// Checks that a folder's store and journal belong together.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@ namespace agentgpu::store {
 
 struct Identity {
   journal::Mark mark;  // All 0 if there is no store.
-  // The journal's start when the last daemon came. It counts until that daemon's first commit for a client,
-  // since a crash may have kept the new one from the journal.
+  // The journal's `start` as the last daemon found it. It is accepted until that daemon's first commit for a
+  // client, since a crash may have kept the new one from reaching the journal.
   uint64_t earlier_start = 0;
 };
 

@@ -1,5 +1,6 @@
-// With store format 1, a Python runtime kept its payloads in a file of its own. That file is part of a state
-// folder until the package has taken it in, which leaves it empty and with a higher version.
+// Checks and copies the payloads of store format 1, which a Python runtime kept in a file of its own. That
+// file is part of a state folder until the package has migrated it, which leaves it empty and with a higher
+// version.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// SQLite's `secure_delete` wipes a row where it is, but not the copies that a rebalancing of its tree has
-// left in the unused middle of other pages. This layer wipes that part of each page on its way into the file.
+// A SQLite VFS that wipes the unused middle of each page as it is written. `secure_delete` wipes a row where
+// it is, but not the stale copies that rebalancing a B-tree leaves there in other pages.
 #pragma once
 
 #include <cstdint>

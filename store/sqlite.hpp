@@ -1,4 +1,4 @@
-// As much of SQLite as the store needs, with ownership and exceptions.
+// A thin wrapper of SQLite, with ownership and exceptions.
 #pragma once
 
 #include <concepts>

@@ -1,6 +1,7 @@
-// Payloads by namespace, key and name, and a row for each run. One thread uses it at a time.
+// The payload store: payloads by namespace, key and name, and a row for each run. One thread uses it at a
+// time.
 //
-// Changes gather in one transaction until `commit`. After it has thrown, only a new one can go on.
+// Changes gather in one transaction until `commit`. After any exception the store must be replaced.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +26,8 @@ class Store {
  public:
   // In memory.
   Store();
-  // Opens or makes the other half of a journal. Throws `Damage` if it is none, and then has changed nothing.
+  // Opens or creates the store that goes with a journal. Throws `Damage` if it is another journal's, and then
+  // has changed nothing.
   Store(const std::string& folder, const journal::Mark& journal);
 
   [[nodiscard]] journal::Pairing& pairing() { return pairing_; }
@@ -70,7 +72,7 @@ class Store {
   bool expire(int64_t now_ms);
   bool shrink();
 
-  // Counts what has been written or removed, in bytes. It tells a caller when it has had its share.
+  // Counts what has been written or removed, in bytes, so that callers can limit their turns.
   [[nodiscard]] int64_t work() const { return work_; }
   // Whether anything has been removed since `empty_log`.
   [[nodiscard]] bool has_deleted_data() const { return has_deleted_data_; }

@@ -16,7 +16,7 @@ struct Counts {
   uint64_t runs = 0;
 };
 
-// Throws `Damage` unless the folder's store is intact and is the other half of that journal.
+// Throws `Damage` unless the folder's store is intact and goes with that journal.
 Counts verify(const std::string& folder, const journal::Mark& journal);
 
 // Throws `Damage` with SQLite's first complaint.

@@ -7,19 +7,20 @@
 namespace agentgpu::core {
 namespace {
 
-// While the engine has more to step, a block waits for it up to this size or age.
+// While the engine is busy, a block keeps filling until it has this size or age.
 constexpr size_t kGroupBytes = 128 << 10;
 constexpr int64_t kGroupNs = 100'000;
 // An idle engine commits a block of a few steps itself, rather than through another thread.
 constexpr size_t kSmallBytes = 1024;
 // Beyond this the engine waits for the disk. Only timers can get so far ahead of it.
 constexpr size_t kFillingBytesMax = 8 << 20;
-// An idle engine sleeps this long on a commit, and so leaves its core to whoever carries that out.
+// An idle engine sleeps this long on a commit, which frees its core for the thread that does the write.
 constexpr int64_t kIdleWaitNs = 50'000;
 constexpr int64_t kForever = -1;
 
-// A file is rewritten at this multiple of the live state, by this many images for each that a step makes.
-// The sweep then ends at about 1.5 times the live state, and both files together peak at about 4.5.
+// Compaction starts when a file is this many times the size of the live state. Its sweep copies
+// `kSweptPerStep` sessions for each one that a step logs. The new file then ends at about 1.5 times the live
+// state, and both files together peak at about 4.5 times.
 constexpr uint64_t kCompactionRatio = 3;
 constexpr uint32_t kSweptPerStep = 2;
 constexpr uint64_t kLeaseBytes = 48;
@@ -118,13 +119,15 @@ void Committer::note_client(const Client& client) {
 
 void Committer::note_departure(const Client& client) { filling_.records.departure(client.handle()); }
 
-// Recovery adds the time since the date to the clock, so both are of now. The last round may be hours old.
+// Recovery advances the clock by the time since this date, so both must be current. The last round may be
+// hours old.
 void Committer::note_clock(Encoder& records) const {
   const int64_t now_ns = std::max(now_ns_, arithmetic::add(options_.host_ns(), clock_offset_ns_));
   records.clock(std::min(now_ns, record::kNowNsMax), options_.wall_ns(), last_run_);
 }
 
-// Or they would be back after the next start, perhaps in a version that has been freed since.
+// Without these records the sessions would be back after the next start, perhaps in a version that has been
+// freed since.
 void Committer::note_evictions(std::span<const device::Erasure> erasures) {
   if (erasures.empty()) return;
   note_clock(filling_.records);
@@ -141,7 +144,7 @@ shm::StatusPage::Journal Committer::figures() const {
   return figures;
 }
 
-// Returns whether any log had anything. No key is in two shards, so the order among them means nothing.
+// Returns whether any log had new pages. No key is in two shards, so their order doesn't matter.
 bool Committer::drain() {
   bool has_any = false;
   for (ShardLog& shard_log : shard_logs_) has_any |= drain(shard_log);
@@ -238,9 +241,9 @@ void Committer::deliver() {
   AGENTGPU_ASSERT(!is_in_flight_ && in_flight_.records.bytes() > 0);
   ++commits_;
   if (pairing_ != nullptr) pairing_->blocks = writer_.last_sequence();
+  // Relaxed: it guards no other memory.
   for (const ShardLog& shard_log : shard_logs_)
-    shm::store(shard_log.log->commits, static_cast<uint32_t>(commits_),
-               std::memory_order_relaxed);  // It stands alone.
+    shm::store(shard_log.log->commits, static_cast<uint32_t>(commits_), std::memory_order_relaxed);
   commit_time_.add(options_.host_ns() - taken_ns_);
   for (const auto& [rings, progress] : in_flight_.progress) rings->deliver(progress);
   if (in_flight_.ends_sweep) {
@@ -264,7 +267,7 @@ void Committer::commit_all() {
   deliver();
 }
 
-// For records that a crash may part.
+// Commits the block if it is full, so this is only for records that need not reach the disk together.
 Encoder& Committer::records_with_room() {
   if (filling_.records.bytes() > kFillingBytesMax) commit_all();
   return filling_.records;
@@ -332,7 +335,7 @@ void Committer::request_images(uint32_t more_images) {
     if (!shard_log.is_sweeping) continue;
     const uint32_t most =
         shard_log.swept + shm::share_of(std::max(more_images, options_.compaction.images_min), sweepers);
-    // It stands alone.
+    // It guards no other memory.
     shm::store(shard_log.log->sweep_order, uint64_t{sweeps_} << 32 | most, std::memory_order_relaxed);
   }
 }

@@ -1,5 +1,6 @@
-// From the shards' logs to the disk, and only then to the clients. It runs on the engine's thread, between
-// rounds: one block is in flight while the next fills, so a slower disk makes larger groups.
+// Group commit: writes the shards' change logs to the journal, and delivers their decisions once they are on
+// disk. It runs on the engine's thread, between rounds. One block is in flight while the next fills, so a
+// slower disk makes larger groups.
 #pragma once
 
 #include <cstdint>
@@ -17,17 +18,18 @@ namespace agentgpu::core {
 
 class Committer {
  public:
-  // Goes on from what `reader` found. If that was nothing, it starts a journal of all that there is.
+  // Continues the journal that `reader` has read. If there was none, it starts one with the whole current
+  // state.
   Committer(journal::Disk& disk, const journal::Reader& reader, const Recovered& recovered,
             Registry& registry, std::span<device::ChangeLog> logs, const Options& options);
 
   // Does what can be done without waiting long. Returns whether any client got decisions.
   bool advance();
-  // With the engine away: returns when all that it logged is on disk and passed on.
+  // Returns when all that the engine has logged is on disk and delivered. The engine must not be running.
   void flush();
 
-  // Each also with the engine away, for the registry's newest entry. A program, an unloading or a client is
-  // on disk on return.
+  // These record a change to the registry, and the engine must not be running. Those without an argument are
+  // for its newest entry. A program, an unloading or a client is on disk on return.
   void note_space();
   void note_program();
   void note_unloading();
@@ -45,7 +47,7 @@ class Committer {
     Encoder records;
     std::vector<std::pair<Rings*, device::Progress>> progress = {};
     int64_t first_round_ns = 0;  // On the sessions' clock.
-    int64_t begun_ns = 0;        // The same on the host's, or 0 without a round.
+    int64_t begun_ns = 0;        // On the host's clock, or 0 without a round.
     uint32_t step_images = 0;
     bool ends_sweep = false;
   };
@@ -86,7 +88,7 @@ class Committer {
   const Options& options_;
   journal::Pairing* pairing_;  // Null without a store. Before the writer, which changes the disk.
   uint64_t marked_commits_ = 0;
-  uint64_t sweep_purges_ = 0;  // Those that were wanted when the newest file began.
+  uint64_t sweep_purges_ = 0;  // `purges_wanted` when the newest file began.
 
   Batch filling_{Encoder(registry_)};
   Batch in_flight_{Encoder(registry_)};
@@ -96,13 +98,13 @@ class Committer {
   uint64_t last_run_;
   int64_t clock_offset_ns_;  // From the host's clock to the sessions'.
   uint64_t commits_ = 0;
-  int64_t taken_ns_ = 0;  // When the block in flight set off.
+  int64_t taken_ns_ = 0;  // When the block in flight was started.
   shm::Histogram commit_time_{};
 
   bool is_sweeping_ = false;
   uint32_t sweeps_ = 0;
   uint64_t compactions_ = 0;
-  uint64_t registry_bytes_ = 0;  // What the last sweep started with.
+  uint64_t registry_bytes_ = 0;  // What the last sweep wrote before its sessions.
   ImageSizes image_sizes_;
 };
 

@@ -1,4 +1,4 @@
-// Takes a block apart. Any bytes are safe.
+// Reads the records of a block. It checks every length, so any bytes are safe to read.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 namespace agentgpu::core {
 
-// A record that passed its checksum, and that no daemon can have written.
+// A record that passed its checksum, but that no daemon can have written.
 class BadRecord : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -103,7 +103,7 @@ class Decoder {
   const char* readable_end_ = nullptr;
 };
 
-// What becomes of nonsense: a salvage drops the record, and anything else gives up.
+// Decides what a `BadRecord` does: a salvage drops that record and goes on, and any other reader stops.
 class BadRecordPolicy {
  public:
   explicit BadRecordPolicy(bool drops) : drops_(drops) {}
@@ -122,7 +122,7 @@ class BadRecordPolicy {
   void each_record(std::string_view body, Action action) {
     attempt([&] {
       while (!body.empty()) {
-        // Each record leads to the next, and the processor fetches no further ahead than its page.
+        // A record's position depends on the one before, and the hardware prefetcher stops at a page's end.
         for (const size_t ahead : {1024, 1088})
           __builtin_prefetch(body.data() + std::min(ahead, body.size()));
         Decoder record(body);

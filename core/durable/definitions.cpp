@@ -40,7 +40,7 @@ void Definitions::add_space(Decoder record) {
   spaces_[stored] = static_cast<int16_t>(registry_.add_space(std::string(record.rest()), {}) + 1);
 }
 
-// With no clients to keep, only an unloading matters.
+// A salvage keeps no clients, so of a name it needs only whether its program was unloaded.
 void Definitions::add_name(Decoder record) {
   program::NameRecord name = read_name(record);
   name.space = space(name.space);

@@ -1,4 +1,4 @@
-// The namespaces and programs that a journal's records refer to, by the numbers that they have there.
+// For recovery: maps the journal's numbers for namespaces, names and programs to those of the registry.
 #pragma once
 
 #include <array>
@@ -12,7 +12,6 @@
 
 namespace agentgpu::core {
 
-// What the records of names, programs and versions say.
 program::NameRecord read_name(Decoder record);
 
 struct StoredProgram {
@@ -23,7 +22,7 @@ struct StoredProgram {
   size_t block = 0;  // Where its text is.
 };
 
-// By their first state's stored number, which is the order of their loading.
+// Keyed by the stored number of their first state, which is also the order in which they were loaded.
 class StoredPrograms : public std::map<int64_t, StoredProgram> {
  public:
   // Takes a kProgram or a kVersion.
@@ -41,14 +40,15 @@ class Definitions {
     device::StateEntry entry = {};
   };
 
-  // A journal goes on in the registry's numbers. Unless a new one is to be written, they must be its own.
+  // New records use the registry's numbers, so those must equal the journal's unless a new journal is to be
+  // written.
   Definitions(Registry& registry, bool may_renumber) : registry_(registry), may_renumber_(may_renumber) {}
 
-  // Each file repeats them all, so these take one that is known.
+  // Each file repeats all namespaces and names, so these accept one that is already known.
   void add_space(Decoder record);
   void add_name(Decoder record);
 
-  // After the names. Returns whether the journal had all that the program uses.
+  // Call it after all names are added. Returns whether the journal had every name that the program uses.
   bool add_program(int64_t first_state, const StoredProgram& stored);
 
   [[nodiscard]] device::Space space(int64_t stored) const {

@@ -138,7 +138,8 @@ void Encoder::client(const Client& client) {
 
 void Encoder::rings(const Rings& client, uint32_t slots) {
   const device::Progress& logged = client.logged;
-  // A listing would outgrow the live state, and so have the steps that someone is looking for compacted away.
+  // A listing's decisions are not logged. They would outgrow the live state, and start a compaction that
+  // removes the very steps that the user is looking for.
   if (logged.is_transient) slots = 0;
   const uint32_t read_head = logged.is_transient ? logged.decision_tail : client.read_head;
   const std::array<int64_t, kRingsFields> fields{rings_name(logged.handle, client.shard),

@@ -28,16 +28,16 @@ class Encoder {
   void program(const program::Version& version);
   void freeing(const program::Version& version);
   void client(const Client& client);
-  // With its last `slots` decision slots.
+  // Includes the client's last `slots` decision slots.
   void rings(const Rings& client, uint32_t slots);
   void departure(uint32_t handle);
   void mark(const journal::Mark& mark);
   void start();
   void whole();
 
-  // Of the records.
+  // The size of the records, without the header.
   [[nodiscard]] size_t bytes() const;
-  // With room for the header before them.
+  // The records, with room for the block's header before them.
   [[nodiscard]] std::span<char> block() { return {buffer_.data(), used_}; }
   void clear();
 

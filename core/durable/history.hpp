@@ -1,4 +1,4 @@
-// What a journal still holds of one key: its steps, with the rules that they ran. It changes nothing.
+// Reads one key's steps, and the rules that they ran, from a journal. It changes no file.
 #pragma once
 
 #include <cstdint>
@@ -53,7 +53,7 @@ struct PastStep {
 
 struct History {
   std::vector<PastStep> steps;       // The oldest first.
-  uint64_t earlier_steps = 0;        // That the journal has, and that passed the limit.
+  uint64_t earlier_steps = 0;        // How many older ones were left out for `steps_max`.
   std::vector<std::string> live_in;  // The namespaces where the key has a session at the end.
   int64_t since_wall_ns = 0;         // Where the journal starts.
 };

@@ -1,6 +1,5 @@
-// Lists of 64-bit numbers in few bytes: first half a byte for each, which is its length, then their bytes
-// without the leading zeros.
-// Unlike a varint's, no length depends on the byte before it, so neither direction has a branch.
+// Packs lists of 64-bit numbers: first their lengths, in four bits each, then their bytes without the leading
+// zeros. Unlike with varints, no length depends on the byte before it, so neither direction has a branch.
 #pragma once
 
 #include <array>

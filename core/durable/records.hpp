@@ -98,8 +98,8 @@ inline constexpr uint32_t kStoredFlags = 0x277E;
 inline constexpr std::array kFaults{shm::Reason::kNone, shm::Reason::kTooManyMoves,
                                     shm::Reason::kTooManyCopies, shm::Reason::kTooManyCalls};
 
-// Decisions in a row mostly differ in little but their key. So each of a slot's other words is stored as its
-// XOR with the slot before, and the same again brings it back.
+// Consecutive decisions mostly differ only in their key. So each of a slot's other words is stored as its XOR
+// with the slot before. The same function decodes it.
 constexpr shm::DecisionSlot differ(const shm::DecisionSlot& own, const shm::DecisionSlot& before) {
   shm::DecisionSlot slot = own;
   for (size_t i = sizeof(shm::Key) / 8; i < slot.words.size(); ++i) slot.words[i] ^= before.words[i];

@@ -8,7 +8,7 @@ namespace {
 
 using namespace record;  // NOLINT(google-build-using-namespace): the fields' names.
 
-// Goes through the blocks forwards for all but the sessions, and then backwards for those.
+// Reads the blocks twice: forwards for everything but the sessions, and then backwards for the sessions.
 class Recovery {
  public:
   Recovery(Registry& registry, device::Engine& engine, const RecoveryOptions& options)
@@ -41,8 +41,8 @@ class Recovery {
   };
   struct KnownClient {
     Client client;
-    std::vector<std::deque<Decisions>>
-        unread;  // By shard. Unpacked only if they are still unread at the end.
+    // By shard. Unpacked only if they are still unread at the end.
+    std::vector<std::deque<Decisions>> unread;
   };
 
   void read_forwards(journal::Reader& reader);
@@ -69,7 +69,7 @@ class Recovery {
   BadRecordPolicy bad_records_;
 
   std::vector<journal::Block> blocks_;
-  journal::Block block_{};                   // The one at hand.
+  journal::Block block_{};                   // The current one, for error messages.
   std::map<uint32_t, KnownClient> clients_;  // By port.
   uint64_t erasures_ = 0;
   bool has_whole_file_ = false;
@@ -91,7 +91,7 @@ void Recovery::read_forwards(journal::Reader& reader) {
   }
 }
 
-// From wherever a copy is left.
+// A salvage takes the namespaces from any intact block, since their first records may be lost.
 void Recovery::gather_spaces() {
   for (const journal::Block& block : blocks_) {
     BadRecordPolicy(true).each_record(block.body, [&](const Decoder& record) {
@@ -100,7 +100,8 @@ void Recovery::gather_spaces() {
   }
 }
 
-// Only now is it known which of them were freed. Names that the journal lacks are written by a sweep.
+// This follows the forward pass, which shows the versions that were freed. If the journal lacks a name, the
+// file counts as not whole, so that a sweep writes it.
 void Recovery::link_programs() {
   for (const auto& stored : programs_) {
     block_ = blocks_[stored.second.block];
@@ -110,7 +111,7 @@ void Recovery::link_programs() {
   if (!blocks_.empty()) block_ = blocks_.back();
 }
 
-// It is one of `blocks_`.
+// `block` must be an element of `blocks_`.
 void Recovery::apply(const journal::Block& block) {
   AGENTGPU_ASSERT(&block >= blocks_.data() && &block < blocks_.data() + blocks_.size());
   if (block.path != block_.path) found_.is_newest_file_whole = false;
@@ -219,7 +220,8 @@ void Recovery::apply_rings(Decoder& record) {
   while (!unread->empty() && tail - unread->front().tail >= tail - head) unread->pop_front();
 }
 
-// An input is known by its position in one shard's ring, which means nothing among other shards.
+// A client with another number of shards is dismissed: the journal knows its inputs only by their positions
+// in the old rings.
 void Recovery::finish_client(KnownClient& known) {
   const uint32_t handle = known.client.handle();
   if (known.client.rings.size() != restorers_.size()) {
@@ -247,7 +249,7 @@ void Recovery::read_backwards() {
   for (size_t i = blocks_.size(); i-- > 0;) {
     block_ = blocks_[i];
     sessions.apply(block_.body);
-    if (options_.is_salvage) sessions.forget_places();  // A start may be among what is lost.
+    if (options_.is_salvage) sessions.forget_places();  // A kStart record may be among what is lost.
   }
   found_.image_sizes = sessions.image_sizes();
   if (!options_.is_salvage) return;
@@ -255,7 +257,7 @@ void Recovery::read_backwards() {
 }
 
 Recovered Recovery::finish() {
-  // A date that has gone back counts as no time at all.
+  // If the system's date was set back, the downtime counts as zero.
   const int64_t down_ns = std::max<int64_t>(arithmetic::subtract(options_.wall_ns(), found_.last_wall_ns), 0);
   const int64_t host_ns = options_.host_ns();
   found_.now_ns = blocks_.empty() ? host_ns : std::min(arithmetic::add(found_.now_ns, down_ns), kNowNsMax);

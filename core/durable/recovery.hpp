@@ -1,4 +1,4 @@
-// From a journal's blocks back to a registry and an engine. It runs no rules.
+// Recovery: rebuilds the registry and the engine's state from a journal. It runs no rules.
 #pragma once
 
 #include <cstdint>
@@ -12,9 +12,9 @@
 namespace agentgpu::core {
 
 struct RecoveryOptions {
-  // A salvage drops clients, and records that make no sense. Otherwise those are journal::Damage.
+  // A salvage drops all clients, and any bad record. Otherwise a bad record is journal::Damage.
   bool is_salvage = false;
-  // The sessions' clock goes on by the time since the last block, and from there with the host's.
+  // The sessions' clock advances by the wall time since the last block, and then follows the host's clock.
   std::function<int64_t()> wall_ns;
   std::function<int64_t()> host_ns;
 };
@@ -39,7 +39,7 @@ struct Recovered {
   ImageSizes image_sizes = {};
 };
 
-// The registry and the engine are empty, and the engine is on the host.
+// The registry and the engine must be empty, and the engine must be in the host's memory.
 Recovered recover(journal::Reader& reader, Registry& registry, device::Engine& engine,
                   const RecoveryOptions& options);
 

@@ -61,7 +61,7 @@ void SessionRecovery::apply(std::string_view body) {
   if (body.starts_with(static_cast<char>(Kind::kStart))) forget_places();
 }
 
-// In tight loops: a first touch walks the page tables, and walks overlap only if they are issued close
+// Separate tight loops: a first touch walks the page tables, and walks overlap only if they are issued close
 // together.
 void SessionRecovery::prefetch(std::span<const Entry> strip) const {
   for (const Entry& entry : strip) entry.restorer->prefetch_bucket(entry.hash);
@@ -113,7 +113,7 @@ void SessionRecovery::apply(Entry& entry) {
   settled_.insert(entry.place);
 }
 
-// Returns no session if this one gives way.
+// Returns `kNoRef` if the table is full and this session is the one to be evicted.
 device::Ref SessionRecovery::restore(Entry& entry) {
   AGENTGPU_ASSERT(entry.clock < clocks_.size());
   const size_t record_bytes = kHeadBytes + sizeof entry.place + 1 + kKeyBytes + entry.record.rest().size();
@@ -137,7 +137,7 @@ device::Ref SessionRecovery::restore(Entry& entry) {
   return ref;
 }
 
-// Its own, or the free one where that belongs.
+// The entry's tombstone, or the free slot where that would go.
 SessionRecovery::Tombstone& SessionRecovery::tombstone_for(const Entry& entry) {
   for (uint64_t at = entry.hash;; ++at) {
     AGENTGPU_ASSERT(at - entry.hash <= tombstone_mask_);

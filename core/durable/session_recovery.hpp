@@ -1,6 +1,5 @@
-// Brings a journal's sessions back, newest record first. The first that it meets of a key settles the matter,
-// so each session is unpacked once, into the next free record, and an older image mostly costs one bit's
-// test.
+// Restores a journal's sessions, newest record first. Only the newest record of a key counts, so each session
+// is unpacked once, and an older record is mostly skipped after a test of one bit.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +11,8 @@
 
 namespace agentgpu::core {
 
-// Of the records that hold a session with its key, which is what a sweep writes.
+// The sizes of the records that hold a session with its key's text. A sweep writes these, so they give the
+// size of the live state.
 struct ImageSizes {
   uint64_t bytes = 0;
   uint64_t count = 0;
@@ -36,8 +36,8 @@ struct Clock {
   }
 };
 
-// Where sessions were in the table of the daemon that wrote them. Of two images with one place the older is
-// obsolete, be it of the same session or of one that was erased.
+// A set of places in the session table of the daemon that wrote the records. Of two records with the same
+// place the older is obsolete: it is of the same session, or of one that has been erased.
 class PlaceSet {
  public:
   [[nodiscard]] bool contains(uint32_t place) const {
@@ -64,7 +64,7 @@ class SessionRecovery {
 
   // Blocks come from the last to the first.
   void apply(std::string_view body);
-  // For when the blocks that follow may be another daemon's.
+  // Call it where the earlier blocks may be another daemon's, whose places mean other sessions.
   void forget_places() { settled_ = {}; }
 
   [[nodiscard]] const ImageSizes& image_sizes() const { return image_sizes_; }
@@ -96,8 +96,8 @@ class SessionRecovery {
   const Definitions& definitions_;
   device::Restorers& restorers_;
   BadRecordPolicy& bad_records_;
-  std::vector<Entry> entries_;  // Of the block at hand,
-  std::vector<Clock> clocks_;   // likewise.
+  std::vector<Entry> entries_;  // Of the current block.
+  std::vector<Clock> clocks_;   // Of the current block.
   PlaceSet settled_;
   uint64_t tombstone_mask_;
   std::vector<Tombstone> tombstones_;  // A hash table of the keys that were erased.

@@ -1,4 +1,4 @@
-// What can be done to a state folder without a daemon. The source is never changed.
+// Verifies and salvages a journal without a daemon. Neither changes the source.
 #pragma once
 
 #include <cstdint>

@@ -14,7 +14,7 @@ EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish reques
   if (facts.has_display_watchdog) {
     throw device::GpuError(facts.name + " drives a display, whose watchdog would kill a resident kernel");
   }
-  // A block that has none to itself would start only when another ends.
+  // A block without a multiprocessor of its own would start only when another ends.
   if (facts.multiprocessors < shards) {
     throw device::GpuError(fmt::format("{} has {} multiprocessors, too few for {} shards", facts.name,
                                        facts.multiprocessors, shards));

@@ -1,3 +1,4 @@
+// Chooses between the GPU and the CPU engine.
 #pragma once
 
 #include <functional>

@@ -45,7 +45,8 @@ void EngineThread::stop() {
   }
   changed_.notify_all();
   thread_.join();
-  // The segments are about to go, and a GPU has them pinned. For the journal, nobody has left.
+  // The segments are about to go, and a GPU has them pinned. No departure is logged, so the clients can
+  // return.
   for (const Client& client : std::exchange(clients_, {})) engine_.detach(client.port);
 }
 
@@ -199,7 +200,7 @@ void EngineThread::watch(int64_t now_ns, bool may_have_decided) {
   yield_policy_.after_round(now_ns, may_have_decided);
 }
 
-// Only those that have news, since each client's page costs a walk of the page tables.
+// Skips the clients without new decisions, since touching a client's page costs a walk of the page tables.
 void EngineThread::notify_clients() {
   with_news_.clear();
   const device::News news = engine_.news();

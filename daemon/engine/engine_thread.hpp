@@ -1,5 +1,5 @@
-// The engine's thread. It launches the teams for each busy spell, sleeps in between, and wakes the
-// clients that sleep on their sockets. Everything public is for the socket loop's thread.
+// The engine's thread. It runs the engine while there is work, sleeps in between, and wakes the clients that
+// sleep on their sockets. Only the socket loop's thread calls its public functions, except for `ring`.
 #pragma once
 
 #include <condition_variable>
@@ -37,7 +37,7 @@ class EngineThread final : private device::RoundObserver {
     uint32_t uid;
   };
 
-  // As the runtime's. These pause the engine for as long as they take.
+  // These wrap the runtime's functions, and pause the engine for as long as they take.
   core::Space space(const std::string& name);
   program::Loaded load(core::Space space, const program::Program& program, std::string_view text);
   void unload(const program::Version& version);
@@ -51,7 +51,7 @@ class EngineThread final : private device::RoundObserver {
   // `callback` gets each namespace that `space` makes, before any client does. It may load programs.
   void on_new_space(std::function<void(core::Space)> callback) { on_new_space_ = std::move(callback); }
 
-  // Only this thread changes namespaces and programs, so it may look at them without a pause.
+  // Only the socket loop changes namespaces and programs, so it may read them without a pause.
   [[nodiscard]] const std::vector<core::Namespace>& spaces() const { return runtime_.spaces(); }
   [[nodiscard]] const core::Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const StatusWriter& status_writer() const { return status_writer_; }
@@ -70,7 +70,7 @@ class EngineThread final : private device::RoundObserver {
     uint32_t port;
     uint32_t woken_from;  // The last value of `Segment::sleeps` that got its byte.
     std::vector<LatencySampler> samplers;
-    std::optional<uint32_t> notified_tails = {};  // Their sum, when it was last tended.
+    std::optional<uint32_t> notified_tails = {};  // The sum of its decision tails when it was last notified.
   };
 
   void serve();

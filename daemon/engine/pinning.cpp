@@ -24,7 +24,7 @@ void pin(pthread_t thread, int first_cpu, uint32_t shard) {
 
 }  // namespace
 
-// Only a try tells: an isolated CPU is outside the inherited mask, and can still be had.
+// It has to try: an isolated CPU is outside the inherited mask, and yet a thread can be pinned to it.
 void check_cpus(int first_cpu, uint32_t shards) {
   std::async(std::launch::async, [=] {
     for (uint32_t shard = 0; shard < shards; ++shard) pin(::pthread_self(), first_cpu, shard);

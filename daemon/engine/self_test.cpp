@@ -21,7 +21,7 @@ namespace {
 constexpr uint32_t kCrowdedSessions = 300;  // In the first shard, so that its rounds fill up.
 constexpr uint32_t kSparseSessions = 8;     // In each other one.
 constexpr uint32_t kFlood = 1500;           // More than a round, and several for each session.
-// On both sides of the sizes at which the kernel changes its ways.
+// On both sides of each size at which the kernel takes another path.
 constexpr std::array<uint32_t, 14> kBatches{1, 1, 2, 5, 17, 32, 33, 64, 65, kFlood, 1, kFlood, 3, kFlood};
 
 constexpr std::string_view kJobProgram = R"(
@@ -204,7 +204,7 @@ class Workload {
   client::Channel& owner_ = service_.connect();
   std::vector<Session> sessions_;
   Transcript& transcript_;
-  std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): both plays need the same inputs.
+  std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): both runs need the same inputs.
 };
 
 Transcript run_workload(const MakeBackend& make_backend, const EngineUse& use) {
@@ -225,7 +225,7 @@ class TimeLimit final : public device::RoundObserver {
   int64_t end_ns_ = shm::monotonic_ns() + 30'000 * device::kNsPerMs;
 };
 
-// The plays have a virtual clock, so only here does a GPU read its own.
+// The workload has a virtual clock, so only this tests the GPU's own.
 void check_real_timer(std::unique_ptr<device::Backend> backend, const EngineUse& use) {
   shm::PerShard<shm::Segment> segments(use.settings.shards);
   core::Runtime runtime(std::move(backend), options_for(use.settings));

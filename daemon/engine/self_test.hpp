@@ -1,3 +1,4 @@
+// The test that a GPU must pass before the daemon uses it.
 #pragma once
 
 #include <functional>
@@ -15,10 +16,10 @@ struct EngineUse {
 
 using MakeBackend = std::function<std::unique_ptr<device::Backend>()>;
 
-// Plays a few thousand steps on the backend and on the CPU engine, and throws if they decide differently.
-// They make every kind of round that such a daemon does: short and full, with timers, workers, a listing and
-// a watch, and if it has them, with its policy's releases and with a journal, from which it restarts.
-// Last, a timer must fire on the real clock.
+// Runs a few thousand steps on the backend and on the CPU engine, and throws if they decide differently. The
+// steps make every kind of round that the daemon will: short and full, with timers, workers, a listing and a
+// watch. They also use its policy and restart from a journal, if it has those. Last, a timer must fire on the
+// real clock.
 void self_test(const MakeBackend& make_backend, const EngineUse& use);
 
 }  // namespace agentgpu::daemon

@@ -1,6 +1,6 @@
-// Times a client's submits to one shard, one at a time: the client stamps the first after each request, and
-// the clock stops when all inputs up to that one have their decisions in its ring. No other input pays
-// anything.
+// Samples the latency of a client's submits to one shard. The daemon asks for a sample, and the client stamps
+// its next submit. The sample ends when all inputs up to that one have their decisions in the ring. Other
+// inputs pay nothing for it.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// Bounds the series that are named after what users wrote.
+// Limits the number of metric series whose labels are names that users chose.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,8 @@
 
 namespace agentgpu::daemon {
 
-// The first names to come get a `Value` each, and the rest share one. A name keeps its place for a while
-// after it is gone, so that loading ever new programs can't make ever new series.
+// The first `kNamesMax` names get a series each, and the rest share one. A name keeps its series for a while
+// after it has gone, so that a stream of new programs can't make a stream of new series.
 template <typename Value>
 class SeriesTable {
  public:
@@ -30,7 +30,7 @@ class SeriesTable {
     return series.value;
   }
 
-  // For levels, which are summed anew each time.
+  // For gauges, which are summed anew for each scrape.
   void zero() {
     for (auto& [name, series] : series_) series.value = {};
   }

@@ -12,7 +12,7 @@
 namespace agentgpu::daemon {
 namespace {
 
-// Each number stands alone, so none needs an order.
+// Relaxed: these numbers guard no other memory.
 template <typename T>
 T read(const T& word) {
   return shm::load(word, std::memory_order_relaxed);
@@ -51,7 +51,7 @@ void merge(shm::Counters& shown, std::span<const shm::Counters> shards, WordIn w
   show(word_in(shown), value);
 }
 
-// Places that are no longer used stay in the table, so that what they showed is overwritten.
+// A table's count never falls, so that unused entries are still overwritten.
 void raise(uint32_t& count, size_t least) {
   show(count, std::max(read(count), static_cast<uint32_t>(least)));
 }
@@ -64,7 +64,7 @@ StatusWriter::StatusWriter(const std::string& path, const Facts& facts) {
   std::filesystem::remove(draft);
   const shm::Descriptor file(shm::checked(::open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600),
                                           "cannot create " + draft));
-  // With its blocks in hand, a disk that fills up later can't turn a store into SIGBUS.
+  // Allocate the blocks now, or a full disk would later turn a store into SIGBUS.
   if (const int error = ::posix_fallocate(file.get(), 0, sizeof(shm::StatusPage))) {
     throw std::system_error(error, std::generic_category(), "cannot create " + draft);
   }
@@ -275,8 +275,8 @@ void StatusWriter::show_rings(uint32_t port, std::span<const shm::Segment> segme
   merge(
       page_->counters, shards, [port](auto& c) -> auto& { return c.census.workers[port].held; });
   const auto depth = [](const auto& ring) {
-    const uint32_t head =
-        shm::load(ring.head, std::memory_order_acquire);  // Before the tail, which is no less.
+    // Acquire, so that the tail is read after it, and is no less.
+    const uint32_t head = shm::load(ring.head, std::memory_order_acquire);
     return std::min(read(ring.tail) - head, static_cast<uint32_t>(ring.slots.size()));
   };
   uint32_t inputs = 0;

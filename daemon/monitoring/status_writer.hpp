@@ -1,3 +1,4 @@
+// Writes the status page, which agentgpuctl and the metrics read without a lock.
 #pragma once
 
 #include <span>
@@ -12,7 +13,7 @@
 
 namespace agentgpu::daemon {
 
-// Writes the status page. One thread at a time: the engine's, or another while the engine is paused.
+// For one thread at a time: the engine's, or another while the engine is paused.
 class StatusWriter {
  public:
   struct Facts {

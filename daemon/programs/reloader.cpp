@@ -82,7 +82,7 @@ void Reloader::advance() {
 void Reloader::take_files() try {
   files_ = reading_.get();
   failure_.clear();
-  loads_ = engine_thread_.spaces().size() * files_.size();  // A later namespace is furnished as it is made.
+  loads_ = engine_thread_.spaces().size() * files_.size();  // A later namespace is loaded as it is made.
 } catch (const std::exception& error) {
   fail(error.what());
 }
@@ -119,7 +119,7 @@ void Reloader::load_file(core::Space space, const ProgramFile& file) {
     log(Level::kInfo,
         fmt::format("loaded version {} of {} for {}, from {}", loaded.version, loaded.name, name, file.path));
   } catch (const std::exception& error) {
-    engine_thread_.throw_if_failed();  // That is no refusal.
+    engine_thread_.throw_if_failed();  // A failure of the engine ends the daemon.
     ++refusals_;
     log(Level::kWarning, fmt::format("{} is not loaded for {}: {}", file.path, name, error.what()));
   }

@@ -1,4 +1,4 @@
-// Keeps every namespace supplied with the programs of the folder, which it reads again on SIGHUP.
+// Loads the programs of `--programs-dir` into every namespace, and reads the folder again on SIGHUP.
 #pragma once
 
 #include <future>
@@ -44,7 +44,7 @@ class Reloader {
   bool is_reloading_ = false;
   bool is_asked_again_ = false;
   std::string failure_;
-  // A load is a pair of namespace and file. The loop makes one in each turn, and hears doorbells in between.
+  // A load is one file for one namespace. The loop makes one in each turn, and handles doorbells in between.
   size_t loads_ = 0;
   size_t loads_made_ = 0;
   size_t new_versions_ = 0;

@@ -1,5 +1,5 @@
-// What systemd gives its service, and hears from it. Without systemd there is nothing of either.
-// All of it lies in the environment, which is left as it is for a process that replaces this one.
+// The interface to systemd: socket activation, notifications and the watchdog. It does nothing without
+// systemd. It leaves systemd's environment variables set, since the daemon may exec itself.
 #pragma once
 
 #include <chrono>

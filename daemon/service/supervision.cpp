@@ -20,7 +20,7 @@ constexpr std::chrono::microseconds kExtension = 30s;
 constexpr std::chrono::hours kStartMax{1};  // Work that goes on for longer is an endless loop.
 constexpr int64_t kFreshNs = 4 * shm::kHeartbeatPeriodNs;
 
-// A sign or two may be late on a busy machine.
+// A quarter of the watchdog's timeout, since a notification or two may be late on a busy machine.
 std::chrono::microseconds notify_period() {
   return std::clamp<std::chrono::microseconds>(service_manager::watchdog_timeout().value_or(4s) / 4, 1ms, 1s);
 }

@@ -1,4 +1,4 @@
-// Signs of life for the service manager. Each is given only for as long as it is true.
+// Tells the service manager the daemon's state, and that it is making progress for as long as it is.
 #pragma once
 
 #include <ctime>
@@ -14,8 +14,8 @@ namespace agentgpu::daemon {
 // `state` is "READY=1" or the like. `status` is what `systemctl status` shows.
 void announce(std::string_view state, std::string_view status);
 
-// Until it is destroyed, asks for more time whenever the thread that made it has used the processor. So a
-// long journal is waited for, and a hung disk or driver is not.
+// Until it is destroyed, extends systemd's start timeout whenever the thread that made it has used CPU time.
+// So a long recovery is waited for, and a hung disk or driver is not.
 class StartTimeoutExtender {
  public:
   StartTimeoutExtender();

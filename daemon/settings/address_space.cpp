@@ -19,8 +19,8 @@ constexpr size_t kMiB = 1 << 20;
 constexpr size_t kSpareBytes = 512 * kMiB;
 constexpr size_t kSpareBytesPerShard = 16 * kMiB;
 
-// Each size of record takes a pool once a program has it. One of the largest is the room of several usual
-// ones, and a load that finds none left is refused.
+// Each size of record reserves a pool once a program uses it, and a load that finds no room is refused. These
+// count pools of the largest size, each of which is as large as several usual ones.
 constexpr uint32_t kLargestPoolsNeeded = 1;
 constexpr uint32_t kLargestPoolsByDefault = 2;
 

@@ -1,3 +1,4 @@
+// Makes CLI11 read integers as decimal.
 #pragma once
 
 #include <CLI/CLI.hpp>

@@ -44,7 +44,7 @@ class ConfigReader final : public CLI::Config {
     throw std::logic_error("the daemon writes no config");
   }
 
-  // Throws the mistake with its place, if it is about an entry.
+  // If the mistake is about an entry of the file, throws it with that entry's line.
   void blame(std::string_view mistake) const {
     for (const ConfigEntry& entry : taken_) {
       if (names(mistake, "--" + entry.flag)) throw ConfigError(entry.place + ": " + std::string(mistake));

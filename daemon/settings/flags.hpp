@@ -1,3 +1,4 @@
+// Reads agentgpud's command line and its config file.
 #pragma once
 
 #include <optional>

@@ -1,3 +1,4 @@
+// Claims the socket's path with a lock file, and listens there.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +14,8 @@ class file_lock;  // NOLINT(readability-identifier-naming)
 
 namespace agentgpu::daemon {
 
-// The right to a socket's path. The kernel drops the lock when its holder dies, however it dies, so
-// whatever else is found there is stale.
+// The kernel drops the lock when its holder dies, so whoever gets the lock knows that a socket at the path is
+// stale.
 class Endpoint {
  public:
   // Throws if another daemon, or anything else, is using the path.

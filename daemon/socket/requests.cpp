@@ -63,7 +63,7 @@ Reply Requests::backup(uid_t user) {
     name.copy(entry.name.data(), entry.name.size() - 1);
     reply.body += shm::as_body(entry);
   };
-  // With both halves at rest, they are as a crash would leave them.
+  // With the store and the journal both paused, they are as a crash would leave them.
   reply.held_store = store_.hold([&] {
     describe(store::kFileName, std::filesystem::file_size(store::path_in(folder_->path())));
     engine_thread_.while_paused([&](const core::Runtime& runtime) {
@@ -82,7 +82,7 @@ Reply Requests::open_store(std::string_view body, uid_t user) {
   const auto [client_id, writer_id] = shm::body_of<shm::StoreBody>(body);
   const std::string space = users_.space_of(user);
   const core::Space number = engine_thread_.space(space);
-  // What it has yet to write would be from another time than the journal's.
+  // This journal doesn't know the client, so its unfinished writes belong to another state.
   if (client_id != 0 && !engine_thread_.runtime().has_client(number, client_id))
     throw Refused(shm::Refusal::kUnknownClient,
                   "the daemon that is running now has no record of this client");

@@ -1,4 +1,4 @@
-// The requests that are over with one reply.
+// Answers the requests that take a single reply: all but an attach.
 #pragma once
 
 #include <sys/types.h>
@@ -27,7 +27,7 @@ struct Reply {
   shm::MessageKind kind = shm::MessageKind::kDone;
   std::string body = {};
   std::vector<shm::Descriptor> files = {};
-  int held_store = -1;  // Its file, which goes before the others. The caller must release it.
+  int held_store = -1;  // The store's file, which is sent first. The caller must release the store.
   std::optional<store::Writer> writer = {};  // The connection is to go on with the store.
 };
 

@@ -23,10 +23,11 @@ constexpr int64_t kRequestTimeoutNs = 5'000'000'000;
 // For a backup. Until it is over, the store's log grows, and nothing is purged.
 constexpr int64_t kBackupTimeoutNs = 3'600'000'000'000;
 
-// How soon a client that dies while it is away is missed.
+// How often the locks of the clients that are away are checked.
 constexpr int kLockCheckMs = 100;
 
-// Attaching and loading hold up everyone, so after each a guest must wait this many times as long.
+// An attach or a load pauses the engine for everyone. So after each, a user outside the daemon's own
+// namespace must wait this many times as long as it took.
 constexpr int64_t kGuestPace = 10;
 
 // How soon a program's version is freed after its last session.
@@ -354,7 +355,7 @@ int Server::free_unused() {
   return outlook == kNothing ? -1 : kReapingMs;
 }
 
-// Returns how long the loop may sleep, in ms, as do the functions above.
+// Like the two functions above, returns how long the loop may sleep in ms, or -1 for no limit.
 int Server::advance_waiting() {
   int sleep_ms = -1;
   const int64_t now_ns = shm::monotonic_ns();

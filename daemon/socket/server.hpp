@@ -23,7 +23,7 @@ class Server {
          StateFolder* folder);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
-  // Stops the runner, and tells the clients.
+  // Stops the engine's thread, and tells the clients.
   ~Server();
 
   // Has the loop call `on_readable` for as long as `fd` is readable. What that throws ends `serve`.

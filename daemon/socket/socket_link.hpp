@@ -1,6 +1,7 @@
-// A symlink in a state folder, by which those who know only the folder find its daemon's socket.
+// A symlink from a state folder to its daemon's socket, for those who know only the folder.
 //
-// One that a crash has left may lead to another folder's daemon, so whoever follows it asks that daemon.
+// A link left by a crash may lead to another folder's daemon, so whoever follows it must ask that daemon for
+// its folder.
 #pragma once
 
 #include <filesystem>

@@ -1,4 +1,4 @@
-// Which namespace a user's clients work in, and what it may have.
+// Maps users to namespaces, and namespaces to their quotas.
 #pragma once
 
 #include <sys/types.h>

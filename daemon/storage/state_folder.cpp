@@ -106,7 +106,7 @@ fs::path StateFolder::lock_path(uint64_t client_id) const {
   return path_ / kLocksFolder / fmt::format("{:016x}", client_id);
 }
 
-// In doubt, as when descriptors have run out, the client lives.
+// If the file can't be opened, as when descriptors have run out, the client counts as alive.
 bool StateFolder::is_held(uint64_t client_id) const {
   const shm::Descriptor lock(::open(lock_path(client_id).c_str(), O_RDONLY | O_CLOEXEC));
   return lock.get() < 0 ? errno != ENOENT : ::flock(lock.get(), LOCK_EX | LOCK_NB) < 0;

@@ -1,7 +1,7 @@
-// A daemon's state folder: the journal's disk, and the passes by which it knows who still lives.
+// A daemon's state folder: the journal's disk, and the lock files that tell which clients are still alive.
 //
-// A connection can't outlast the daemon, and a PID proves nothing. So each client holds the lock of a file
-// in `clients/`, which the kernel drops when the client ends, whether or not a daemon is running.
+// A connection ends with the daemon, and a PID can be reused. So each client holds the lock of a file in
+// `clients/`, which the kernel drops when the client ends, whether or not a daemon is running.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +33,7 @@ class StateFolder {
   [[nodiscard]] shm::StoreInfo info() const { return info_; }
   [[nodiscard]] shm::Descriptor open_to_read(const std::string& name) const;
 
-  // Once the journal is read. Every other pass is void.
+  // Call it after recovery. It removes the lock files of all other clients.
   void expect(const std::vector<core::Runtime::Away>& away);
   void note_return(uint64_t client_id) { away_.erase(client_id); }
   [[nodiscard]] bool has_away() const { return !away_.empty(); }

@@ -17,7 +17,7 @@ namespace agentgpu::daemon {
 namespace {
 
 constexpr Poller::Token kInboxToken = 0;
-// Of `Store::work` and of replies, for one commit. Frames beyond it are first in the next.
+// Limits one commit's `Store::work` plus the size of its replies. Further frames are first in the next.
 constexpr int64_t kTurnBytes = int64_t{4} * shm::kFrameBytesMax;
 
 int64_t date_ms() { return core::system_wall_ns() / 1'000'000; }
@@ -46,7 +46,7 @@ StoreServer::StoreServer(store::Store& store, std::span<const uint64_t> client_i
 
 StoreServer::~StoreServer() { stop(); }
 
-// Sessions are not ended, since their clients may go on with the next daemon.
+// The handlers are not ended, since their clients may go on with the next daemon.
 void StoreServer::stop() {
   if (!thread_.joinable()) return;
   post([this] { is_stopping_ = true; });
@@ -136,7 +136,7 @@ bool StoreServer::take_turn() {
         send(token);
       }
     }
-    // After the frames: a dismissal that came before one of them is then known.
+    // After the frames, so that a dismissal that came before one of them is seen.
     if (!read_inbox()) return false;
     const std::vector<Token> served = carry_out_queued();
     store_.commit();
@@ -167,7 +167,7 @@ bool StoreServer::read_inbox() {
 
 void StoreServer::admit(NewConnection added) {
   auto& [socket, writer] = added;
-  // It takes over from its last connection, or two sessions would own the same pieces.
+  // It replaces the writer's last connection, or two handlers would own the same pieces.
   const auto writer_of = [](const auto& entry) -> const store::Writer& { return entry.second.writer; };
   if (const auto last = std::ranges::find(connections_, writer, writer_of); last != connections_.end())
     hang_up(last->first);

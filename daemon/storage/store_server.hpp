@@ -32,7 +32,7 @@ class StoreServer {
   [[nodiscard]] uint32_t connections_of(const std::string& space);
   // Takes over a connection that has had its reply to kStore.
   void adopt(shm::Descriptor socket, store::Writer writer);
-  // No write of this client follows a read that is asked for from now on. So whoever takes over its sessions
+  // Ends a client's writers before any read that is asked for from now on. So whoever takes over its sessions
   // reads all that it will ever have written.
   void dismiss(uint64_t client_id);
 
@@ -90,7 +90,8 @@ class StoreServer {
   bool is_stopping_ = false;
   std::exception_ptr failure_;
 
-  // The thread has this but while it sleeps. To take it, take `turn_mutex_` first, so that nobody starves.
+  // The store's thread holds `store_mutex_` except while it sleeps. Take `turn_mutex_` first, so that nobody
+  // starves.
   std::mutex store_mutex_;
   std::mutex turn_mutex_;
   store::Store& store_;

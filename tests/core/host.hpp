@@ -1,5 +1,5 @@
-// A machine in a simulation: the real runtime on a simulated disk, its clients, and its clocks. The runtime
-// dies again and again inside these calls, and each of them carries on with the next one until it is done.
+// A simulated machine: the real runtime on a simulated disk, with its clients and clocks. The runtime crashes
+// again and again inside these calls, and each call goes on with a new runtime until it is done.
 #pragma once
 
 #include <fmt/core.h>

@@ -1,3 +1,4 @@
+// The client library against a real daemon.
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 #include <linux/filter.h>

@@ -1,3 +1,4 @@
+// Runs the programs in examples/.
 #include <doctest/doctest.h>
 
 #include <array>

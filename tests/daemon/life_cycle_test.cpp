@@ -1,3 +1,4 @@
+// How a daemon starts, idles and stops.
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
@@ -111,8 +112,8 @@ struct Watched {
   Counter counter{dir, "a"};
 };
 
-// It counts CPU time, which a busy machine does not add to. The third daemon also waits for a client that
-// is away, and so looks at its pass.
+// It counts CPU time, which a busy machine does not add to. The third daemon also waits for a client that is
+// away, and so checks its lock file.
 TEST_CASE("an idle daemon costs next to nothing, and loses no wake-up" * doctest::test_suite("idle")) {
   std::array<Watched, 3> all{Watched(Mode::kInMemory), Watched(Mode::kDurable), Watched(Mode::kDurable)};
   const Client away(all[2].dir.socket());

@@ -1,3 +1,4 @@
+// A daemon with several shards.
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 

@@ -116,7 +116,7 @@ TEST_CASE("a client whose daemon comes back with another version hears its refus
   CHECK(mentions(agentgpu_last_error(), "why"));
 }
 
-TEST_CASE("a client can't resize or punch its rings, nor write the catalog or its pass") {
+TEST_CASE("a client can't resize or punch its rings, nor write the catalog or its lock file") {
   in_both_modes([](const DaemonDir& dir) {
     const Daemon daemon(dir);
     Counter bystander(dir, "a");

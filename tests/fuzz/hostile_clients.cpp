@@ -15,7 +15,7 @@ namespace {
 using shm::InputKind;
 using shm::InputSlot;
 
-// A step is a byte for one of these, a byte for the rogue, and then what the comment says.
+// A step is a byte for one of these, a byte for the client, and then what the comment says.
 enum Move : uint8_t {
   kInput,     // A `InputSpec`.
   kSlot,      // Any 64 bytes.
@@ -66,7 +66,7 @@ shm::Policy policy_of(shm::Policy::Kind kind) {
                                            : shm::Policy{kind, 2, 5, kDeadlineMs * device::kNsPerMs};
 }
 
-// It uses the keys that the rogues use most.
+// It uses the keys that the hostile clients use most.
 class Honest {
  public:
   explicit Honest(World& world) : world_(world) {
@@ -223,7 +223,7 @@ class ScriptRunner {
   int restarts_left_;
   World world_;
   Honest honest_;
-  core::Space space_ = world_.runtime().space("rogues");
+  core::Space space_ = world_.runtime().space("hostile");
   std::array<Hostile, kHostileClients> hostiles_;
   std::array<shm::Name, kNames.size()> names_{};
 };

@@ -1,4 +1,5 @@
-// Clients that write what a script says into their rings, beside an honest one in another namespace.
+// Hostile clients, which write what a script says into their rings, beside an honest one in another
+// namespace.
 #pragma once
 
 #include <string>

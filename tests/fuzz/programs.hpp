@@ -1,3 +1,4 @@
+// The program that the fuzz targets run.
 #pragma once
 
 #include <string_view>

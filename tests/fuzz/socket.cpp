@@ -119,7 +119,7 @@ class Peer {
 
   void shut_down(int direction) const { ::shutdown(socket_.get(), direction); }
 
-  // It keeps its id and its pass.
+  // It keeps its id and its lock file.
   void hang_up() {
     socket_ = {};
     heard_.clear();

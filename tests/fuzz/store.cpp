@@ -60,9 +60,10 @@ class ScriptRunner {
       const auto move = static_cast<Move>(byte() % kMoves);
       step(move, hostiles_[byte() % hostiles_.size()]);
     }
-    require(honest_bytes + host_.bytes_of("rogue") == host_.bytes_in_tables(), "the counts are the tables'");
+    require(honest_bytes + host_.bytes_of("hostile") == host_.bytes_in_tables(),
+            "the counts are the tables'");
     forget_everything();
-    require(host_.bytes_of("rogue") == 0 && host_.bytes_in_tables() == honest_bytes,
+    require(host_.bytes_of("hostile") == 0 && host_.bytes_in_tables() == honest_bytes,
             "nothing is left behind");
     require(honest.carry_out(look) == seen, "another namespace's payloads don't change");
   }
@@ -104,7 +105,7 @@ class ScriptRunner {
   void send(Hostile& hostile, uint8_t how) {
     const uint64_t first = hostile.next - how / 2;
     const std::string frame = test::raw_frame(first, std::exchange(hostile.operations, {}), how % 2 != 0);
-    const int64_t bytes_before = host_.bytes_of("rogue");
+    const int64_t bytes_before = host_.bytes_of("hostile");
     const int64_t work_before = host_.store().work();
     try {
       const std::string reply = host_.carry_out(hostile.writer, frame);
@@ -112,11 +113,11 @@ class ScriptRunner {
               "a frame has its share");
       hostile.next = first + check(reply);
     } catch (const store::BadFrame&) {
-      require(host_.store().work() == work_before && host_.bytes_of("rogue") == bytes_before,
+      require(host_.store().work() == work_before && host_.bytes_of("hostile") == bytes_before,
               "a bad frame does nothing");
       host_.end(hostile.writer);
     }
-    require(host_.bytes_of("rogue") <= kQuotaBytes, "the quota holds");
+    require(host_.bytes_of("hostile") <= kQuotaBytes, "the quota holds");
     host_.store().commit();
   }
 
@@ -140,7 +141,7 @@ class ScriptRunner {
   void forget_everything() {
     for (const Hostile& hostile : hostiles_) host_.end(hostile.writer);
     store::Store& store = host_.store();
-    const store::Id space = store.space("rogue");
+    const store::Id space = store.space("hostile");
     while (const auto key = store.reading().integer("SELECT id FROM keys WHERE space = ?", space))
       store.forget(space, *key, std::nullopt);
     while (store.expire(INT64_MAX)) {
@@ -153,8 +154,8 @@ class ScriptRunner {
   bool knows_secret_;
   test::Host& host_;
   // The first has the honest writer's ids.
-  std::array<Hostile, 2> hostiles_{Hostile{{"rogue", kQuotaBytes, 1, 1}},
-                                   Hostile{{"rogue", kQuotaBytes, 1, 2}}};
+  std::array<Hostile, 2> hostiles_{Hostile{{"hostile", kQuotaBytes, 1, 1}},
+                                   Hostile{{"hostile", kQuotaBytes, 1, 2}}};
 };
 
 std::string step(Move move, char writer, std::initializer_list<char> rest = {}) {

@@ -1,3 +1,4 @@
+// The journal on a real file system: writes, errors, ownership and copies.
 #include <doctest/doctest.h>
 #include <fcntl.h>
 #include <linux/filter.h>

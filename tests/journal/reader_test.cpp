@@ -1,3 +1,4 @@
+// What the reader makes of intact, torn and damaged files, and what the writer leaves after a crash.
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 

@@ -47,7 +47,7 @@ chan host_stores = STORE_BUFFER;
 #define host_stores team_stores
 #endif
 
-/* Passed through the socket or under the runner's mutex. */
+/* Passed through the socket or under EngineThread's mutex. */
 bool has_bell, is_rung, is_running, is_pausing, owes_round;
 /* The daemon's private memory. Each input gets one decision, so one count serves both rings. */
 byte stepped, logged, committing, on_disk, released, woken_from, tended_tail;
@@ -258,7 +258,7 @@ end:
 }
 #endif
 
-proctype runner() {
+proctype engine_thread() {
   byte seen_sleeps;
 #if !GPU
   TEAM_STATE;
@@ -294,7 +294,7 @@ init {
     run drain(host_stores);
     run kernel();
 #endif
-    run runner();
+    run engine_thread();
 #if PAUSE
     run socket_loop();
 #endif

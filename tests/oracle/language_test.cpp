@@ -1,3 +1,4 @@
+// The oracle's expressions, and the text that it prints for programs.
 #include <doctest/doctest.h>
 
 #include <string>

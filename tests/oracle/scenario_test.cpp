@@ -1,3 +1,4 @@
+// The random scenarios, and what they cover.
 #include "tests/oracle/scenario.hpp"
 
 #include <doctest/doctest.h>

@@ -1,3 +1,4 @@
+// The oracle itself, on small cases with known answers.
 #include "tests/oracle/world.hpp"
 
 #include <doctest/doctest.h>

@@ -1,3 +1,4 @@
+// What the compiler makes of declarations, states and rules.
 #include "program/presets.hpp"
 #include "tests/program/machine.hpp"
 

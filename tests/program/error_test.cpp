@@ -1,3 +1,4 @@
+// The compiler's messages for mistakes in a program.
 #include "program/suggest.hpp"
 #include "tests/program/machine.hpp"
 

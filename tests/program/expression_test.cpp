@@ -1,3 +1,4 @@
+// Compiled expressions and their values.
 #include <fmt/core.h>
 #include <xxhash.h>
 

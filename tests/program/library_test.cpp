@@ -1,3 +1,4 @@
+// Loading programs into the library, and its limits.
 #include "program/library.hpp"
 
 #include <fmt/core.h>

@@ -1,3 +1,4 @@
+// The limits on one program.
 #include <algorithm>
 
 #include "program/screen.hpp"

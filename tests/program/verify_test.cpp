@@ -1,3 +1,4 @@
+// The verifier, on programs that the compiler would not emit.
 #include "program/verify.hpp"
 
 #include "tests/program/machine.hpp"

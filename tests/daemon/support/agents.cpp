@@ -138,7 +138,7 @@ void CheckedClient::audit(Client& observer, const std::string& name, uint32_t co
 }
 
 BusyClients::BusyClients(const DaemonDir& dir)
-    : dir_(dir), shared_(shm::create_memfd("crowd", sizeof(Shared)), shm::Access::kReadWrite) {
+    : dir_(dir), shared_(shm::create_memfd("busy-clients", sizeof(Shared)), shm::Access::kReadWrite) {
   for (size_t member = 0; member < kMembers; ++member) {
     members_.emplace_back([&](const Child::Pause& pause) {
       if (member < kOwner) run_checked_client(member, pause);

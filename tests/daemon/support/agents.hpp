@@ -56,7 +56,7 @@ class CheckedClient {
   void settle();
   void exchange(uint32_t count = kInFlight);
 
-  // Checks the sessions of a ledger of that name against that many inputs.
+  // Checks the sessions of a client of that name against that many inputs.
   static void audit(Client& observer, const std::string& name, uint32_t count);
 
   Client client;
@@ -75,8 +75,8 @@ class CheckedClient {
   uint32_t sent_ = 0;
 };
 
-// Six busy processes: ledgers that wait, only poll, and run an event loop; an owner of sessions that call
-// the queue `pool`, and its two workers.
+// Six busy processes: checked clients that wait, only poll, and run an event loop; an owner of sessions that
+// call the queue `pool`, and its two workers.
 class BusyClients {
  public:
   explicit BusyClients(const DaemonDir& dir);

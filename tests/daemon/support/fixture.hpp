@@ -1,4 +1,4 @@
-// Private daemons.
+// Starts and stops a test's own daemon, in a temporary folder.
 #pragma once
 
 #include <csignal>

@@ -1,4 +1,4 @@
-// Child processes, waiting, and how much a test does.
+// Child processes, waiting for conditions, and scaling a test's size.
 #pragma once
 
 #include <sys/types.h>
@@ -36,7 +36,7 @@ inline bool mentions(std::string_view text, std::string_view part) {
 
 // Runs `body` in a forked child, which exits with what it returns, or with 125 at its first failed check.
 pid_t spawn(const std::function<int()>& body);
-// Returns the exit code, or 128 plus the fatal signal. A child that outlasts our patience is killed.
+// Returns the exit code, or 128 plus the fatal signal. A child that outlasts `kPatience` is killed.
 int wait_for(pid_t child);
 bool has_ended(pid_t child);
 
