@@ -21,24 +21,24 @@ class Reaper {
   // May be asked while the engine runs.
   [[nodiscard]] Outlook outlook() const;
 
-  // With the engine away. Returns their indexes, and the caller must free them. A client that doesn't read
-  // holds up only its own namespace's.
+  // Returns the indexes of the versions that the caller must now free. The engine must not be running. A
+  // client that doesn't read holds up only the versions of its own namespace.
   std::vector<uint32_t> reap();
 
  private:
-  struct Sheaf {
+  struct Candidates {
     std::vector<uint32_t> versions;
-    // Of the decision rings when these were found unused, by handle and shard.
+    // The tails of the decision rings when these versions were found unused, by handle and shard.
     std::map<std::pair<uint32_t, uint32_t>, uint32_t> tails;
   };
 
   [[nodiscard]] bool is_unused(const program::Version& version) const;
   void gather();
-  [[nodiscard]] bool has_been_read(const Sheaf& sheaf) const;
+  [[nodiscard]] bool has_been_read(const Candidates& candidates) const;
 
   const Registry& registry_;
   std::span<const shm::Counters> shards_;
-  std::map<device::Space, Sheaf> sheaves_;
+  std::map<device::Space, Candidates> candidates_;
 };
 
 }  // namespace agentgpu::core

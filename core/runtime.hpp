@@ -22,14 +22,14 @@
 namespace agentgpu::core {
 
 using device::Space;
-class Journal;
+class Committer;
 
 class Runtime {
  public:
-  // Without a disk, nothing outlives it. With one, it goes on from the journal there, and every client
-  // in that is away. Throws journal::Damage, and then has changed nothing.
+  // Without a disk it keeps nothing. With one it recovers from the journal there, whose clients are all
+  // *away* until they attach again. Throws journal::Damage, and then has changed nothing.
   //
-  // After a journal::DiskError from any call, or anything that `run` throws, only a new one can go on.
+  // After a journal::DiskError from any call, or any exception from `run`, the runtime must be replaced.
   Runtime(std::unique_ptr<device::Backend> backend, Options options, journal::Disk* disk = nullptr);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
@@ -49,7 +49,7 @@ class Runtime {
   void unload(const program::Version& version);
   // Frees the versions that nothing needs any more. Returns how many.
   size_t free_unused();
-  // Whether that has anything to do. This alone may be asked while the engine runs.
+  // Whether `free_unused` has anything to do. It may be asked while the engine runs.
   [[nodiscard]] Reaper::Outlook unused_outlook() const { return reaper_.outlook(); }
   [[nodiscard]] std::string_view text_of(const program::Version& version) const {
     return registry_.sources[version.index].text;
@@ -71,19 +71,19 @@ class Runtime {
   // Attached or away. Only the thread that attaches clients may ask while the engine runs.
   [[nodiscard]] bool has_client(Space space, uint64_t id) const;
 
-  // As the engine's, and they return with every decision on disk and in its client's ring. While a
-  // compaction is under way, the time that they return has come.
-  int64_t run(device::RoundObserver& watcher);
-  int64_t run_at(int64_t virtual_now_ns, device::RoundObserver& watcher);
+  // These run the engine, and return with every decision on disk and in its client's ring. They return when
+  // to run next, which is at once while a compaction is under way.
+  int64_t run(device::RoundObserver& observer);
+  int64_t run_at(int64_t virtual_now_ns, device::RoundObserver& observer);
 
   [[nodiscard]] const std::optional<journal::TornTail>& torn_tail() const { return torn_tail_; }
   [[nodiscard]] uint32_t recovered_sessions() const { return recovered_sessions_; }
-  [[nodiscard]] size_t finals_given_way() const { return finals_given_way_; }
+  [[nodiscard]] size_t evicted_finals() const { return evicted_finals_; }
   // The journal's clients that had another number of shards, and so can't come back.
   [[nodiscard]] size_t dismissed_clients() const { return dismissed_clients_; }
   [[nodiscard]] shm::StatusPage::Journal journal_figures() const;
   [[nodiscard]] const shm::Histogram* commit_time() const;  // Null without a journal.
-  // Copied up to these sizes, they are the journal as a crash would leave it.
+  // A copy of the files up to these sizes is the journal as a crash would leave it.
   [[nodiscard]] const std::vector<journal::SyncedFile>& journal_files() const;
 
   [[nodiscard]] const program::Library& library() const { return registry_.library; }
@@ -92,18 +92,18 @@ class Runtime {
   [[nodiscard]] device::Engine& engine() { return engine_; }
 
  private:
-  void recover(journal::Disk& disk, std::unique_ptr<device::Backend> backend);
+  void open_journal(journal::Disk& disk, std::unique_ptr<device::Backend> backend);
   template <typename Launch>
-  int64_t run_with_journal(device::RoundObserver& watcher, Launch launch);
+  int64_t run_with_journal(device::RoundObserver& observer, Launch launch);
 
   Options options_;
   Registry registry_;  // Before the engine, which has its outboxes pinned.
   device::Engine engine_;
   Reaper reaper_{registry_, engine_.counters()};
-  std::unique_ptr<Journal> journal_;
+  std::unique_ptr<Committer> committer_;
   std::optional<journal::TornTail> torn_tail_;
   uint32_t recovered_sessions_ = 0;
-  size_t finals_given_way_ = 0;
+  size_t evicted_finals_ = 0;
   size_t dismissed_clients_ = 0;
   uint32_t away_count_ = 0;
 };

@@ -1,4 +1,4 @@
-// The blocks of a journal's files, in order and checked. It changes nothing.
+// Reads the blocks of a journal's files in order, and checks them. It changes no file.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 #include "journal/disk.hpp"
 #include "journal/format.hpp"
-#include "journal/recovery.hpp"
+#include "journal/verdict.hpp"
 
 namespace agentgpu::journal {
 
@@ -63,7 +63,7 @@ class Reader {
     uint64_t end = kFileHeaderBytes;   // Of the blocks read so far.
   };
 
-  struct Place {
+  struct Position {
     uint64_t offset;
     uint64_t sequence;
   };
@@ -71,8 +71,8 @@ class Reader {
   void enter_file();
   std::optional<Block> take_block();
   void resolve_stop();
-  [[nodiscard]] std::optional<BlockHeader> header_due() const;
-  [[nodiscard]] std::optional<Place> find_later_header() const;
+  [[nodiscard]] std::optional<BlockHeader> expected_header() const;
+  [[nodiscard]] std::optional<Position> find_later_header() const;
   [[nodiscard]] Stop stop() const;
   [[nodiscard]] Beyond next_file() const;
   [[nodiscard]] std::string describe_damage(Beyond beyond) const;
@@ -82,7 +82,7 @@ class Reader {
   std::vector<MappedFile> files_;
   size_t current_ = 0;
   uint64_t salt_ = 0;
-  uint64_t sequence_ = 0;        // That is due.
+  uint64_t sequence_ = 0;        // Of the next block.
   std::string_view rest_;        // Of the current file.
   std::string_view last_block_;  // With its header.
   std::optional<TornTail> torn_tail_;

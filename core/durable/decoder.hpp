@@ -1,4 +1,4 @@
-// Takes a block apart. Any bytes are safe.
+// Reads the records of a block. It checks every length, so any bytes are safe to read.
 #pragma once
 
 #include <algorithm>
@@ -12,15 +12,15 @@
 
 namespace agentgpu::core {
 
-// A record that passed its checksum, and that no daemon can have written.
-class Nonsense : public std::runtime_error {
+// A record that passed its checksum, but that no daemon can have written.
+class BadRecord : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
 inline void require(bool holds, const char* otherwise) {
   if (!holds) [[unlikely]]
-    throw Nonsense(otherwise);
+    throw BadRecord(otherwise);
 }
 
 template <typename T>
@@ -30,12 +30,12 @@ T narrow(int64_t number, int64_t most = std::numeric_limits<T>::max()) {
 }
 
 // One record, read from front to back.
-class Fields {
+class Decoder {
  public:
-  Fields() = default;
+  Decoder() = default;
 
   // Takes the first record off `block`.
-  explicit Fields(std::string_view& block) : readable_end_(block.end()) {
+  explicit Decoder(std::string_view& block) : readable_end_(block.end()) {
     uint32_t head = 0;
     require(block.size() >= sizeof head, "a record is cut short");
     std::memcpy(&head, block.data(), sizeof head);
@@ -103,16 +103,16 @@ class Fields {
   const char* readable_end_ = nullptr;
 };
 
-// What becomes of nonsense: a salvage drops the record, and anything else gives up.
-class Tolerance {
+// Decides what a `BadRecord` does: a salvage drops that record and goes on, and any other reader stops.
+class BadRecordPolicy {
  public:
-  explicit Tolerance(bool drops) : drops_(drops) {}
+  explicit BadRecordPolicy(bool drops) : drops_(drops) {}
 
   template <typename Action>
   void attempt(Action action) {
     try {
       action();
-    } catch (const Nonsense&) {
+    } catch (const BadRecord&) {
       if (!drops_) throw;
       ++dropped_;
     }
@@ -122,11 +122,11 @@ class Tolerance {
   void each_record(std::string_view body, Action action) {
     attempt([&] {
       while (!body.empty()) {
-        // Each record leads to the next, and the processor fetches no further ahead than its page.
+        // A record's position depends on the one before, and the hardware prefetcher stops at a page's end.
         for (const size_t ahead : {1024, 1088})
           __builtin_prefetch(body.data() + std::min(ahead, body.size()));
-        Fields fields(body);
-        attempt([&] { action(fields); });
+        Decoder record(body);
+        attempt([&] { action(record); });
       }
     });
   }

@@ -1,4 +1,4 @@
-// From a journal's blocks back to a registry and an engine. It runs no rules.
+// Recovery: rebuilds the registry and the engine's state from a journal. It runs no rules.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +11,10 @@
 
 namespace agentgpu::core {
 
-struct ReplayTerms {
-  // A salvage drops clients, and records that make no sense. Otherwise those are journal::Damage.
+struct RecoveryOptions {
+  // A salvage drops all clients, and any bad record. Otherwise a bad record is journal::Damage.
   bool is_salvage = false;
-  // The sessions' clock goes on by the time since the last block, and from there with the host's.
+  // The sessions' clock advances by the wall time since the last block, and then follows the host's clock.
   std::function<int64_t()> wall_ns;
   std::function<int64_t()> host_ns;
 };
@@ -24,7 +24,7 @@ struct Recovered {
   int64_t last_wall_ns = 0;
   uint64_t last_run = 0;
   uint32_t sessions = 0;
-  std::vector<device::Erasure> given_way = {};  // Final sessions for which the table has no room.
+  std::vector<device::Erasure> evicted = {};  // Final sessions for which the table has no room.
   struct Live {
     uint32_t sessions;
     uint32_t leases;
@@ -39,8 +39,8 @@ struct Recovered {
   ImageSizes image_sizes = {};
 };
 
-// The registry and the engine are empty, and the engine is on the host.
-Recovered replay(journal::Reader& reader, Registry& registry, device::Engine& engine,
-                 const ReplayTerms& terms);
+// The registry and the engine must be empty, and the engine must be in the host's memory.
+Recovered recover(journal::Reader& reader, Registry& registry, device::Engine& engine,
+                  const RecoveryOptions& options);
 
 }  // namespace agentgpu::core

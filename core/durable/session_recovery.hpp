@@ -1,6 +1,5 @@
-// Brings a journal's sessions back, newest record first. The first that it meets of a key settles the matter,
-// so each session is unpacked once, into the next free record, and an older image mostly costs one bit's
-// test.
+// Restores a journal's sessions, newest record first. Only the newest record of a key counts, so each session
+// is unpacked once, and an older record is mostly skipped after a test of one bit.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +11,8 @@
 
 namespace agentgpu::core {
 
-// Of the records that hold a session with its key, which is what a sweep writes.
+// The sizes of the records that hold a session with its key's text. A sweep writes these, so they give the
+// size of the live state.
 struct ImageSizes {
   uint64_t bytes = 0;
   uint64_t count = 0;
@@ -29,16 +29,16 @@ struct Clock {
   int64_t wall_ns = 0;
   uint64_t last_run = 0;
 
-  static Clock from(Fields fields) {
-    const auto numbers = fields.numbers<record::kClockFields>();
+  static Clock from(Decoder record) {
+    const auto numbers = record.numbers<record::kClockFields>();
     return {narrow<int64_t>(numbers[record::kNowNs], record::kNowNsMax), numbers[record::kWallNs],
             narrow<uint64_t>(numbers[record::kLastRun], INT64_MAX)};
   }
 };
 
-// Where sessions were in the table of the daemon that wrote them. Of two images with one place the older is
-// obsolete, be it of the same session or of one that was erased.
-class Places {
+// A set of places in the session table of the daemon that wrote the records. Of two records with the same
+// place the older is obsolete: it is of the same session, or of one that has been erased.
+class PlaceSet {
  public:
   [[nodiscard]] bool contains(uint32_t place) const {
     const std::vector<uint64_t>& bits = pools_[place >> device::kPlaceBits];
@@ -56,15 +56,15 @@ class Places {
   std::array<std::vector<uint64_t>, 1 << (32 - device::kPlaceBits)> pools_;
 };
 
-class SessionReplay {
+class SessionRecovery {
  public:
   // `erasures` is how many the journal has in all.
-  SessionReplay(const Definitions& definitions, device::Restorers& restorers, Tolerance& tolerance,
-                uint64_t erasures);
+  SessionRecovery(const Definitions& definitions, device::Restorers& restorers, BadRecordPolicy& bad_records,
+                  uint64_t erasures);
 
   // Blocks come from the last to the first.
   void apply(std::string_view body);
-  // For when the blocks that follow may be another daemon's.
+  // Call it where the earlier blocks may be another daemon's, whose places mean other sessions.
   void forget_places() { settled_ = {}; }
 
   [[nodiscard]] const ImageSizes& image_sizes() const { return image_sizes_; }
@@ -72,7 +72,7 @@ class SessionReplay {
  private:
   // A session's or an erasure's record, with its key read.
   struct Entry {
-    Fields fields;
+    Decoder record;
     shm::Key key;
     std::string_view key_text;
     device::Restorer* restorer;
@@ -95,10 +95,10 @@ class SessionReplay {
 
   const Definitions& definitions_;
   device::Restorers& restorers_;
-  Tolerance& tolerance_;
-  std::vector<Entry> entries_;  // Of the block at hand,
-  std::vector<Clock> clocks_;   // likewise.
-  Places settled_;
+  BadRecordPolicy& bad_records_;
+  std::vector<Entry> entries_;  // Of the current block.
+  std::vector<Clock> clocks_;   // Of the current block.
+  PlaceSet settled_;
   uint64_t tombstone_mask_;
   std::vector<Tombstone> tombstones_;  // A hash table of the keys that were erased.
   ImageSizes image_sizes_;

@@ -37,7 +37,7 @@ Finding not_running(const DaemonFacts& facts) {
 // Sends a message out of order, which a live daemon refuses without keeping any state. Returns what is wrong,
 // if anything.
 std::optional<Finding> probe_socket(const DaemonFacts& facts, int64_t timeout_ns) try {
-  client::Connection connection(facts.socket, client::Connection::Temper::kHasty);
+  client::Connection connection(facts.socket, client::Connection::Mode::kNonBlocking);
   connection.send(shm::MessageKind::kMapped);
   if (!client::await_readable(connection.fd(), shm::monotonic_ns() + timeout_ns)) {
     return Finding{

@@ -21,7 +21,7 @@ namespace {
 constexpr uint32_t kCrowdedSessions = 300;  // In the first shard, so that its rounds fill up.
 constexpr uint32_t kSparseSessions = 8;     // In each other one.
 constexpr uint32_t kFlood = 1500;           // More than a round, and several for each session.
-// On both sides of the sizes at which the kernel changes its ways.
+// On both sides of each size at which the kernel takes another path.
 constexpr std::array<uint32_t, 14> kBatches{1, 1, 2, 5, 17, 32, 33, 64, 65, kFlood, 1, kFlood, 3, kFlood};
 
 constexpr std::string_view kJobProgram = R"(
@@ -53,7 +53,7 @@ using Transcript = std::map<uint64_t, std::string>;
 
 core::Options options_for(const device::Settings& daemon) {
   device::Settings settings{.sessions_max = 2 * kCrowdedSessions * daemon.shards,
-                            .retention_ms = local::Service::kClockMsMax,
+                            .retention_ms = core::LocalService::kClockMsMax,
                             .tuning = daemon.tuning,
                             .shards = daemon.shards};
   // Events then wait only for the others of their moment, so both engines step them at the same time.
@@ -91,10 +91,10 @@ std::string describe(const client::Match& match) {
                      step.answered_call, step.index, step.name, fmt::underlying(step.cause));
 }
 
-class Play {
+class Workload {
  public:
-  Play(std::unique_ptr<device::Backend> backend, const EngineUse& use, journal::Disk* disk,
-       Transcript& transcript)
+  Workload(std::unique_ptr<device::Backend> backend, const EngineUse& use, journal::Disk* disk,
+           Transcript& transcript)
       : service_(std::move(backend), options_for(use.settings), disk),
         sessions_(choose_sessions(use.settings.shards)),
         transcript_(transcript) {}
@@ -131,8 +131,8 @@ class Play {
 
   void record(client::Channel& channel, const std::function<void(const Decision&)>& visit = {}) {
     for (Decision decision{}; channel.poll({&decision, 1}) > 0;) {
-      const bool is_sight = decision.session.low != 0 && decision.program != 0;
-      transcript_[decision.session.low] += describe(decision) + (is_sight ? describe(channel.match()) : "");
+      const bool is_match = decision.session.low != 0 && decision.program != 0;
+      transcript_[decision.session.low] += describe(decision) + (is_match ? describe(channel.match()) : "");
       if (visit) visit(decision);
     }
   }
@@ -200,18 +200,18 @@ class Play {
     }
   }
 
-  local::Service service_;
+  core::LocalService service_;
   client::Channel& owner_ = service_.connect();
   std::vector<Session> sessions_;
   Transcript& transcript_;
-  std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): both plays need the same inputs.
+  std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): both runs need the same inputs.
 };
 
-Transcript play(const MakeBackend& make_backend, const EngineUse& use) {
+Transcript run_workload(const MakeBackend& make_backend, const EngineUse& use) {
   const std::unique_ptr<journal::Disk> disk = use.is_durable ? journal::make_memory_disk() : nullptr;
   Transcript transcript;
-  Play(make_backend(), use, disk.get(), transcript).run_sessions();
-  if (use.is_durable) Play(make_backend(), use, disk.get(), transcript).inspect_sessions();
+  Workload(make_backend(), use, disk.get(), transcript).run_sessions();
+  if (use.is_durable) Workload(make_backend(), use, disk.get(), transcript).inspect_sessions();
   return transcript;
 }
 
@@ -225,8 +225,8 @@ class TimeLimit final : public device::RoundObserver {
   int64_t end_ns_ = shm::monotonic_ns() + 30'000 * device::kNsPerMs;
 };
 
-// The plays have a virtual clock, so only here does a GPU read its own.
-void ring_alarm(std::unique_ptr<device::Backend> backend, const EngineUse& use) {
+// The workload has a virtual clock, so only this tests the GPU's own.
+void check_real_timer(std::unique_ptr<device::Backend> backend, const EngineUse& use) {
   shm::PerShard<shm::Segment> segments(use.settings.shards);
   core::Runtime runtime(std::move(backend), options_for(use.settings));
   const core::Space space = runtime.space("");
@@ -250,9 +250,9 @@ void ring_alarm(std::unique_ptr<device::Backend> backend, const EngineUse& use) 
 }  // namespace
 
 void self_test(const MakeBackend& make_backend, const EngineUse& use) {
-  if (play(make_backend, use) != play([] { return device::make_cpu_backend(); }, use))
+  if (run_workload(make_backend, use) != run_workload([] { return device::make_cpu_backend(); }, use))
     throw std::runtime_error("its decisions differ from the CPU engine's");
-  ring_alarm(make_backend(), use);
+  check_real_timer(make_backend(), use);
 }
 
 }  // namespace agentgpu::daemon

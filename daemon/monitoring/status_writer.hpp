@@ -1,3 +1,4 @@
+// Writes the status page, which agentgpuctl and the metrics read without a lock.
 #pragma once
 
 #include <span>
@@ -12,13 +13,12 @@
 
 namespace agentgpu::daemon {
 
-// Writes the status page. One thread at a time: the engine's, or another while the engine is paused.
-class Board {
+// For one thread at a time: the engine's, or another while the engine is paused.
+class StatusWriter {
  public:
   struct Facts {
     std::string_view engine;
     std::string_view engine_reason;
-    std::string_view socket_loop;
     uint32_t sessions_max;
     std::string_view journal_io;
     std::string_view state_dir;
@@ -27,7 +27,7 @@ class Board {
     uint32_t shards = 1;
   };
 
-  Board(const std::string& path, const Facts& facts);
+  StatusWriter(const std::string& path, const Facts& facts);
 
   // For any thread.
   [[nodiscard]] const shm::StatusPage& page() const { return *page_; }

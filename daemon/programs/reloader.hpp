@@ -1,4 +1,4 @@
-// Keeps every namespace supplied with the programs of the folder, which it reads again on SIGHUP.
+// Loads the programs of `--programs-dir` into every namespace, and reads the folder again on SIGHUP.
 #pragma once
 
 #include <future>
@@ -13,7 +13,8 @@ namespace agentgpu::daemon {
 class Reloader {
  public:
   // `files` are what `folder` holds now. SIGHUP must be blocked in every thread.
-  Reloader(std::string folder, std::vector<ProgramFile> files, Runner& runner, Board& board);
+  Reloader(std::string folder, std::vector<ProgramFile> files, EngineThread& engine_thread,
+           StatusWriter& status_writer);
   Reloader(const Reloader&) = delete;
   Reloader& operator=(const Reloader&) = delete;
 
@@ -24,26 +25,26 @@ class Reloader {
   void fail(const std::string& cause);
 
  private:
-  void hear_signal();
+  void receive_signal();
   void begin();
   void advance();
   void take_files();
   void finish();
   void announce_ready() const;
-  void furnish(core::Space space);
-  void supply(core::Space space, const ProgramFile& file);
+  void load_all(core::Space space);
+  void load_file(core::Space space, const ProgramFile& file);
 
   std::string folder_;
   std::vector<ProgramFile> files_;
-  Runner& runner_;
-  Board& board_;
+  EngineThread& engine_thread_;
+  StatusWriter& status_writer_;
   shm::Descriptor signals_;
   shm::Descriptor has_work_;  // Readable from when the folder has been read until all is loaded.
 
   bool is_reloading_ = false;
   bool is_asked_again_ = false;
   std::string failure_;
-  // A load is a pair of namespace and file. The loop makes one in each turn, and hears doorbells in between.
+  // A load is one file for one namespace. The loop makes one in each turn, and handles doorbells in between.
   size_t loads_ = 0;
   size_t loads_made_ = 0;
   size_t new_versions_ = 0;

@@ -1,4 +1,4 @@
-// The requests that are over with one reply.
+// Answers the requests that take a single reply: all but an attach.
 #pragma once
 
 #include <sys/types.h>
@@ -27,15 +27,15 @@ struct Reply {
   shm::MessageKind kind = shm::MessageKind::kDone;
   std::string body = {};
   std::vector<shm::Descriptor> files = {};
-  int held_store = -1;  // Its file, which goes before the others. The caller must release it.
+  int held_store = -1;  // The store's file, which is sent first. The caller must release the store.
   std::optional<store::Writer> writer = {};  // The connection is to go on with the store.
 };
 
 class Requests {
  public:
   // `folder` is null without a journal.
-  Requests(Runner& runner, StoreServer& store, const Users& users, const StateFolder* folder)
-      : runner_(runner), store_(store), users_(users), folder_(folder) {}
+  Requests(EngineThread& engine_thread, StoreServer& store, const Users& users, const StateFolder* folder)
+      : engine_thread_(engine_thread), store_(store), users_(users), folder_(folder) {}
 
   // Throws `Refused`, also for a kind that is none of these.
   Reply answer(shm::MessageKind kind, std::string_view body, uid_t user);
@@ -51,7 +51,7 @@ class Requests {
   Reply view(uid_t user);
   const program::Version& named_in(std::string_view body, uid_t user);
 
-  Runner& runner_;
+  EngineThread& engine_thread_;
   StoreServer& store_;
   const Users& users_;
   const StateFolder* folder_;

@@ -1,7 +1,7 @@
-// A daemon's state folder: the journal's disk, and the passes by which it knows who still lives.
+// A daemon's state folder: the journal's disk, and the lock files that tell which clients are still alive.
 //
-// A connection can't outlast the daemon, and a PID proves nothing. So each client holds the lock of a file
-// in `clients/`, which the kernel drops when the client ends, whether or not a daemon is running.
+// A connection ends with the daemon, and a PID can be reused. So each client holds the lock of a file in
+// `clients/`, which the kernel drops when the client ends, whether or not a daemon is running.
 #pragma once
 
 #include <cstdint>
@@ -19,9 +19,9 @@ namespace agentgpu::daemon {
 
 class StateFolder {
  public:
-  struct Pass {
+  struct ClientLock {
     uint64_t client_id = 0;
-    shm::Descriptor lock;
+    shm::Descriptor file;
   };
 
   // Throws if another daemon has it, or if going on there would destroy files or hide a loss.
@@ -33,19 +33,19 @@ class StateFolder {
   [[nodiscard]] shm::StoreInfo info() const { return info_; }
   [[nodiscard]] shm::Descriptor open_to_read(const std::string& name) const;
 
-  // Once the journal is read. Every other pass is void.
+  // Call it after recovery. It removes the lock files of all other clients.
   void expect(const std::vector<core::Runtime::Away>& away);
-  void welcome_back(uint64_t client_id) { away_.erase(client_id); }
+  void note_return(uint64_t client_id) { away_.erase(client_id); }
   [[nodiscard]] bool has_away() const { return !away_.empty(); }
   // The expected clients that have ended since the last call.
-  std::vector<core::Runtime::Away> roll_call();
+  std::vector<core::Runtime::Away> collect_ended();
 
   // The id is random, so that nobody can come back as another.
-  [[nodiscard]] Pass issue_pass() const;
-  void revoke_pass(uint64_t client_id) const;
+  [[nodiscard]] ClientLock create_lock() const;
+  void remove_lock(uint64_t client_id) const;
 
  private:
-  [[nodiscard]] std::filesystem::path pass_path(uint64_t client_id) const;
+  [[nodiscard]] std::filesystem::path lock_path(uint64_t client_id) const;
   [[nodiscard]] bool is_held(uint64_t client_id) const;
 
   std::unique_ptr<journal::Disk> disk_;

@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 #include <pthread.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
@@ -17,8 +16,8 @@
 namespace agentgpu::daemon {
 namespace {
 
-constexpr uint64_t kMailToken = 0;
-// Of `Store::work` and of replies, for one commit. Frames beyond it are first in the next.
+constexpr Poller::Token kInboxToken = 0;
+// Limits one commit's `Store::work` plus the size of its replies. Further frames are first in the next.
 constexpr int64_t kTurnBytes = int64_t{4} * shm::kFrameBytesMax;
 
 int64_t date_ms() { return core::system_wall_ns() / 1'000'000; }
@@ -35,19 +34,19 @@ size_t whole_bytes(std::string_view frame) {
 
 StoreServer::StoreServer(store::Store& store, std::span<const uint64_t> client_ids,
                          std::function<void()> wake_journal)
-    : epoll_(shm::checked(::epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll")),
-      mail_fd_(new_eventfd()),
+    : inbox_fd_(new_eventfd()),
       failure_fd_(new_eventfd()),
       store_(store),
       housekeeping_(store, std::move(wake_journal)) {
-  store::Session::end_stored(store, [&](uint64_t id) { return std::ranges::count(client_ids, id) == 0; });
-  watch(kMailToken, mail_fd_.get(), EPOLL_CTL_ADD, EPOLLIN);
+  store::FrameHandler::end_stored(store,
+                                  [&](uint64_t id) { return std::ranges::count(client_ids, id) == 0; });
+  poller_.watch(inbox_fd_.get(), kInboxToken);
   thread_ = std::thread([this] { serve(); });
 }
 
 StoreServer::~StoreServer() { stop(); }
 
-// Sessions are not ended, since their clients may go on with the next daemon.
+// The handlers are not ended, since their clients may go on with the next daemon.
 void StoreServer::stop() {
   if (!thread_.joinable()) return;
   post([this] { is_stopping_ = true; });
@@ -58,7 +57,7 @@ void StoreServer::stop() {
 void StoreServer::finish(const std::function<void()>& check_engine) {
   stop();
   throw_if_failed();
-  while (store_.is_durable() && !housekeeping_.hurry(date_ms())) {
+  while (store_.is_durable() && !housekeeping_.purge_now(date_ms())) {
     check_engine();
     store_.commit();
     std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -67,19 +66,19 @@ void StoreServer::finish(const std::function<void()>& check_engine) {
 }
 
 void StoreServer::throw_if_failed() {
-  const std::scoped_lock lock(mail_mutex_);
+  const std::scoped_lock lock(inbox_mutex_);
   if (failure_) std::rethrow_exception(failure_);
 }
 
 uint32_t StoreServer::connections_of(const std::string& space) {
-  const std::scoped_lock lock(mail_mutex_);
+  const std::scoped_lock lock(inbox_mutex_);
   return connection_counts_[space];
 }
 
 void StoreServer::adopt(shm::Descriptor socket, store::Writer writer) {
   post([&] {
     ++connection_counts_[writer.space];
-    newcomers_.push_back({std::move(socket), std::move(writer)});
+    new_connections_.push_back({std::move(socket), std::move(writer)});
   });
 }
 
@@ -88,9 +87,9 @@ void StoreServer::dismiss(uint64_t client_id) {
 }
 
 void StoreServer::post(const std::function<void()>& change) {
-  const std::scoped_lock lock(mail_mutex_);
+  const std::scoped_lock lock(inbox_mutex_);
   change();
-  ::eventfd_write(mail_fd_.get(), 1);
+  ::eventfd_write(inbox_fd_.get(), 1);
 }
 
 std::unique_lock<std::mutex> StoreServer::lock_store() {
@@ -124,24 +123,21 @@ void StoreServer::serve() {
 }
 
 bool StoreServer::take_turn() {
-  std::array<epoll_event, 256> events;
-  const int ready = ::epoll_wait(epoll_.get(), events.data(), events.size(),
-                                 queue_.empty() ? static_cast<int>(sleep_ms_) : 0);
+  const std::vector<Token> ready = poller_.wait(queue_.empty() ? static_cast<int>(sleep_ms_) : 0);
   const auto lock = lock_store();
   try {
-    for (const epoll_event& event : std::span(events).first(std::max(ready, 0))) {
-      const Token token = event.data.u64;
-      if (token == kMailToken) {
+    for (const Token token : ready) {
+      if (token == kInboxToken) {
         eventfd_t ignored = 0;
-        ::eventfd_read(mail_fd_.get(), &ignored);
+        ::eventfd_read(inbox_fd_.get(), &ignored);
       } else if (Connection& connection = connections_.at(token); connection.reply.empty()) {
         receive(token, connection);
       } else {
         send(token);
       }
     }
-    // After the frames: a dismissal that came before one of them is then known.
-    if (!read_mail()) return false;
+    // After the frames, so that a dismissal that came before one of them is seen.
+    if (!read_inbox()) return false;
     const std::vector<Token> served = carry_out_queued();
     store_.commit();
     for (const Token token : served) send(token);
@@ -149,7 +145,7 @@ bool StoreServer::take_turn() {
     store_.commit();
     return true;
   } catch (...) {
-    const std::scoped_lock mail(mail_mutex_);
+    const std::scoped_lock inbox(inbox_mutex_);
     failure_ = std::current_exception();
     ::eventfd_write(failure_fd_.get(), 1);
     return false;
@@ -157,26 +153,27 @@ bool StoreServer::take_turn() {
 }
 
 // Returns whether to go on.
-bool StoreServer::read_mail() {
-  std::unique_lock lock(mail_mutex_);
+bool StoreServer::read_inbox() {
+  std::unique_lock lock(inbox_mutex_);
   if (is_stopping_) return false;
-  std::vector<Newcomer> newcomers = std::exchange(newcomers_, {});
+  std::vector<NewConnection> connections = std::exchange(new_connections_, {});
   const std::vector<uint64_t> dismissed = std::exchange(dismissed_, {});
   lock.unlock();
 
-  for (Newcomer& newcomer : newcomers) admit(std::move(newcomer));
+  for (NewConnection& added : connections) admit(std::move(added));
   if (!dismissed.empty()) end_writers_of(dismissed);
   return true;
 }
 
-void StoreServer::admit(Newcomer newcomer) {
-  auto& [socket, writer] = newcomer;
-  // It takes over from its last connection, or two sessions would own the same pieces.
+void StoreServer::admit(NewConnection added) {
+  auto& [socket, writer] = added;
+  // It replaces the writer's last connection, or two handlers would own the same pieces.
   const auto writer_of = [](const auto& entry) -> const store::Writer& { return entry.second.writer; };
   if (const auto last = std::ranges::find(connections_, writer, writer_of); last != connections_.end())
     hang_up(last->first);
-  watch(++last_token_, socket.get(), EPOLL_CTL_ADD, EPOLLIN);
-  connections_.emplace(last_token_, Connection{std::move(socket), writer, store::Session(store_, writer)});
+  poller_.watch(socket.get(), ++last_token_);
+  connections_.emplace(last_token_,
+                       Connection{std::move(socket), writer, store::FrameHandler(store_, writer)});
 }
 
 void StoreServer::end_writers_of(std::span<const uint64_t> client_ids) {
@@ -184,7 +181,7 @@ void StoreServer::end_writers_of(std::span<const uint64_t> client_ids) {
   for (auto next = connections_.begin(); next != connections_.end();) {
     if (const auto& [token, connection] = *next++; has_left(connection.writer.client_id)) close(token);
   }
-  store::Session::end_stored(store_, has_left);  // Those that have not come back since a restart.
+  store::FrameHandler::end_stored(store_, has_left);  // Those that have not come back since a restart.
 }
 
 void StoreServer::receive(Token token, Connection& connection) {
@@ -209,7 +206,7 @@ std::vector<StoreServer::Token> StoreServer::carry_out_queued() {
     if (found == connections_.end()) continue;
     auto& [token, connection] = *found;
     try {
-      connection.reply = connection.session.carry_out(std::exchange(connection.frame, {}), date_ms());
+      connection.reply = connection.handler.carry_out(std::exchange(connection.frame, {}), date_ms());
     } catch (const store::BadFrame& error) {
       log(Level::kWarning,
           fmt::format("dropped a client of the store in {}: {}", connection.writer.space, error.what()));
@@ -235,17 +232,13 @@ void StoreServer::send(Token token) {
     connection.reply = std::string();
     connection.sent = 0;
   }
-  if (connection.is_blocked != has_waited)
-    watch(token, connection.socket.get(), EPOLL_CTL_MOD, connection.is_blocked ? EPOLLOUT : EPOLLIN);
-}
-
-void StoreServer::watch(Token token, int socket, int operation, uint32_t events) {
-  epoll_event event{.events = events, .data = {.u64 = token}};
-  shm::checked(::epoll_ctl(epoll_.get(), operation, socket, &event), "cannot watch a client of the store");
+  if (connection.is_blocked == has_waited) return;
+  using enum Poller::Until;
+  poller_.change(connection.socket.get(), token, connection.is_blocked ? kWritable : kReadable);
 }
 
 void StoreServer::close(Token token) {
-  connections_.at(token).session.end();
+  connections_.at(token).handler.end();
   hang_up(token);
 }
 
@@ -253,9 +246,9 @@ void StoreServer::hang_up(Token token) {
   auto node = connections_.extract(token);
   Connection& connection = node.mapped();
   // The socket loop may still have a descriptor of it.
-  watch(token, connection.socket.get(), EPOLL_CTL_DEL, 0);
+  poller_.forget(connection.socket.get());
   ::shutdown(connection.socket.get(), SHUT_RDWR);
-  const std::scoped_lock lock(mail_mutex_);
+  const std::scoped_lock lock(inbox_mutex_);
   --connection_counts_[connection.writer.space];
 }
 

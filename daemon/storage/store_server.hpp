@@ -13,9 +13,10 @@
 #include <thread>
 #include <vector>
 
+#include "daemon/poller.hpp"
 #include "shm/descriptor.hpp"
+#include "store/frame_handler.hpp"
 #include "store/housekeeping.hpp"
-#include "store/session.hpp"
 
 namespace agentgpu::daemon {
 
@@ -31,7 +32,7 @@ class StoreServer {
   [[nodiscard]] uint32_t connections_of(const std::string& space);
   // Takes over a connection that has had its reply to kStore.
   void adopt(shm::Descriptor socket, store::Writer writer);
-  // No write of this client follows a read that is asked for from now on. So whoever takes over its sessions
+  // Ends a client's writers before any read that is asked for from now on. So whoever takes over its sessions
   // reads all that it will ever have written.
   void dismiss(uint64_t client_id);
 
@@ -49,48 +50,48 @@ class StoreServer {
   void throw_if_failed();
 
  private:
-  struct Newcomer {
+  struct NewConnection {
     shm::Descriptor socket;
     store::Writer writer;
   };
   struct Connection {
     shm::Descriptor socket;
     store::Writer writer;
-    store::Session session;
+    store::FrameHandler handler;
     std::string frame = {};
     std::string reply = {};
     size_t sent = 0;
     bool is_blocked = false;  // Its socket had no room for the whole reply.
   };
-  using Token = uint64_t;
+  using Token = Poller::Token;
 
   void stop();
   void post(const std::function<void()>& change);
   void serve();
   bool take_turn();
   std::unique_lock<std::mutex> lock_store();
-  bool read_mail();
-  void admit(Newcomer newcomer);
+  bool read_inbox();
+  void admit(NewConnection added);
   void end_writers_of(std::span<const uint64_t> client_ids);
   void receive(Token token, Connection& connection);
   std::vector<Token> carry_out_queued();
   void send(Token token);
-  void watch(Token token, int socket, int operation, uint32_t events);
   void close(Token token);
   void hang_up(Token token);
 
-  shm::Descriptor epoll_;
-  shm::Descriptor mail_fd_;
+  Poller poller_;
+  shm::Descriptor inbox_fd_;
   shm::Descriptor failure_fd_;
 
-  std::mutex mail_mutex_;
-  std::vector<Newcomer> newcomers_;
+  std::mutex inbox_mutex_;
+  std::vector<NewConnection> new_connections_;
   std::vector<uint64_t> dismissed_;
   std::map<std::string, uint32_t> connection_counts_;
   bool is_stopping_ = false;
   std::exception_ptr failure_;
 
-  // The thread has this but while it sleeps. To take it, take `turn_mutex_` first, so that nobody starves.
+  // The store's thread holds `store_mutex_` except while it sleeps. Take `turn_mutex_` first, so that nobody
+  // starves.
   std::mutex store_mutex_;
   std::mutex turn_mutex_;
   store::Store& store_;

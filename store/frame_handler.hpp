@@ -1,4 +1,4 @@
-// One connection's dealings with the store: it carries out frames, within its namespace and its quota.
+// Carries out the frames of one connection to the store, within its namespace and its quota.
 #pragma once
 
 #include <cstdint>
@@ -29,10 +29,11 @@ struct Writer {
   bool operator==(const Writer&) const = default;
 };
 
-class Session {
+class FrameHandler {
  public:
-  // Goes on where a writer of that id and client was when its daemon ended. A writer has one at a time.
-  Session(Store& store, const Writer& writer);
+  // Resumes the stored state of the writer with that id and client, if there is one. A writer has one handler
+  // at a time.
+  FrameHandler(Store& store, const Writer& writer);
 
   // Takes a frame with its head. Returns the reply, which must not be sent before the store has committed.
   // Throws `BadFrame`, and then has done nothing.
@@ -40,7 +41,7 @@ class Session {
 
   // Its writer will not come back.
   void end();
-  // The same for the stored writers of the clients that have left. None of them may have a session.
+  // The same for the stored writers of the clients that have left. None of them may have a handler.
   static void end_stored(Store& store, const std::function<bool(uint64_t client_id)>& has_left);
 
  private:
@@ -77,7 +78,7 @@ class Session {
   void save();
 
   [[nodiscard]] bool has_room(int64_t bytes) const;
-  [[nodiscard]] bool has_had_share() const;
+  [[nodiscard]] bool is_frame_full() const;
   bool is_stored(std::string_view key, std::string_view name);
   Id key_of(std::string_view text);
   void answer(shm::Finding finding, const Store::Payload& payload = {}, int64_t number = 0);

@@ -1,4 +1,4 @@
-// The time from a durable daemon's going to its return: when to try again, and when to say so.
+// Reconnects to a durable daemon that has gone: it retries with backoff, and reports when the time is up.
 #pragma once
 
 #include <cstdint>
@@ -10,18 +10,19 @@
 namespace agentgpu::client {
 
 // From $AGENTGPU_RECONNECT_MS. Throws std::invalid_argument if that can't be used.
-int64_t reconnect_patience_ns();
+int64_t reconnect_timeout_ns();
 
-class Absence {
+class Reconnector {
  public:
-  Absence(std::string socket, uint64_t client_id, int64_t patience_ns);
+  Reconnector(std::string socket, uint64_t client_id, int64_t reconnect_ns);
 
-  // Does what is due, and waits only moments for a reply. Returns the grant once a daemon has given one.
-  // Throws an `Error`: NO_DAEMON while the patience is over, and any other if the client can't come back.
+  // Makes an attempt if one is due, and waits only briefly for a reply. Returns the grant once it is
+  // attached. Throws an `Error`: NO_DAEMON once the time is up, and any other code if the client can never
+  // come back.
   std::optional<Grant> advance();
 
   // The same, but tries at once and, if something listens, waits for it as a new client would.
-  std::optional<Grant> insist();
+  std::optional<Grant> try_now();
 
   // `advance` has something to do once this descriptor, unless it is -1, is readable or this time has come.
   [[nodiscard]] int fd() const { return handshake_ ? handshake_->fd() : -1; }
@@ -36,10 +37,10 @@ class Absence {
 
   std::string socket_;
   uint64_t client_id_;
-  int64_t patience_ns_;
+  int64_t reconnect_ns_;
   int64_t began_ns_;
 
-  // Kept for as long as it takes: to hang up on a daemon that has just attached us is to leave for good.
+  // Never abandoned, however slow: a daemon that has just attached us would take a hang-up as our departure.
   std::optional<Handshake> handshake_;
   int64_t attempted_ns_ = 0;
   int64_t retry_ns_ = 0;
