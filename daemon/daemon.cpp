@@ -64,7 +64,7 @@ Started start_runtime(const Options& options, const OpenGpu& open_gpu, const Sta
     return start_on(
         choose_engine(options.engine, open_gpu, {options.settings, disk != nullptr}, options.gpu_patience));
   } catch (const device::GpuError& error) {  // It has no room for the table, say.
-    if (options.engine != EngineWish::kAuto) throw;
+    if (options.engine != RequestedEngine::kAuto) throw;
     return start_on({device::make_cpu_backend(), error.what()});
   }
 }
@@ -119,7 +119,7 @@ std::unique_ptr<Metrics> serve_metrics(std::unique_ptr<Metrics> metrics, const S
 // each.
 void check_engine_cpus(const Options& options) {
   if (options.engine_cpu)
-    check_cpus(*options.engine_cpu, options.engine == EngineWish::kCuda ? 1 : options.settings.shards);
+    check_cpus(*options.engine_cpu, options.engine == RequestedEngine::kCuda ? 1 : options.settings.shards);
 }
 
 void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {

@@ -17,7 +17,7 @@ inline constexpr uint32_t kUsualSocketMode = 0660;
 struct Options {
   std::string socket;
   std::optional<service_manager::Socket> inherited = {};  // It takes the place of `socket`.
-  EngineWish engine = EngineWish::kAuto;
+  RequestedEngine engine = RequestedEngine::kAuto;
   std::optional<int> engine_cpu = {};
   device::Settings settings = {};
   bool is_table_size_given = false;

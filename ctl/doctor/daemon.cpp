@@ -31,7 +31,9 @@ Finding not_running(const DaemonFacts& facts) {
             "a socket unit starts it for the first client; if that fails, see `systemctl status agentgpu`"};
   }
   return {"daemon", kWarning, fmt::format("none is running at {}", facts.socket),
-          "start it with `systemctl start agentgpu` or `agentgpud`, or name another with --socket"};
+          facts.is_of_folder
+              ? "start a program that uses the folder, or `agentgpud --state-dir` with it"
+              : "start it with `systemctl start agentgpu` or `agentgpud`, or name another with --socket"};
 }
 
 // Sends a message out of order, which a live daemon refuses without keeping any state. Returns what is wrong,

@@ -30,6 +30,7 @@ struct DaemonFacts {
 
   std::string socket;
   bool is_default_socket;
+  bool is_of_folder = false;            // Such a daemon runs only while something uses the folder.
   std::optional<pid_t> pid;             // In this process's namespace.
   std::optional<shm::Snapshot> status;  // Only for the daemon's user and root.
   std::string version_mismatch;

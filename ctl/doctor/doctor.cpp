@@ -57,7 +57,9 @@ Findings run_checks(const DaemonFacts& facts, const DoctorOptions& options) {
 }  // namespace doctor
 
 int run_doctor(const Options& options, const DoctorOptions& doctor) {
-  const doctor::Findings findings = doctor::run_checks(doctor::DaemonFacts(options.socket), doctor);
+  doctor::DaemonFacts facts(options.socket);
+  facts.is_of_folder = options.folder.has_value();
+  const doctor::Findings findings = doctor::run_checks(facts, doctor);
   if (options.json) {
     doctor::print_as_json(findings);
   } else {

@@ -94,10 +94,10 @@ std::string age_phrase(int64_t ms) {
   return ms < 600 * kMinute ? fmt::format("{}min", ms / kMinute) : fmt::format("{}h", ms / (60 * kMinute));
 }
 
-// The key is last, since it may be long.
+// The key is last, since it may be long. The first column fits the Python package's `tool_loop@1234abcd`.
 void print_columns(const auto& program, const auto& version, const auto& state, const auto& age,
                    const auto& owner, const auto& key) {
-  fmt::print("{:<14} {:>7}  {:<20} {:>6}  {:<5}  {}\n", program, version, state, age, owner, key);
+  fmt::print("{:<18} {:>7}  {:<20} {:>6}  {:<5}  {}\n", program, version, state, age, owner, key);
 }
 
 int list_as_text(const Options& options, Listing& listing, bool ownerless) {

@@ -7,8 +7,8 @@
 namespace agentgpu::daemon {
 namespace {
 
-EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish requested, const EngineUse& use,
-                      std::chrono::milliseconds patience) {
+EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, RequestedEngine requested,
+                      const EngineUse& use, std::chrono::milliseconds patience) {
   const uint32_t shards = use.settings.shards;
   const device::Gpu::Facts facts = gpu->facts();
   if (facts.has_display_watchdog) {
@@ -20,7 +20,7 @@ EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, EngineWish reques
                                        facts.multiprocessors, shards));
   }
   // That costs speed and not correctness, so it is the operator's to overrule.
-  if (facts.is_time_sliced && requested == EngineWish::kAuto) {
+  if (facts.is_time_sliced && requested == RequestedEngine::kAuto) {
     throw device::GpuError(facts.name + " would be time-sliced with another process");
   }
   const auto make_backend = [&] { return device::make_cuda_backend(gpu, patience); };
@@ -44,13 +44,14 @@ const std::map<std::string, bool device::Tuning::*>& tuning_names() {
   return names;
 }
 
-EngineChoice choose_engine(EngineWish requested, const OpenGpu& open_gpu, const EngineUse& use,
+EngineChoice choose_engine(RequestedEngine requested, const OpenGpu& open_gpu, const EngineUse& use,
                            std::chrono::milliseconds patience) {
-  if (requested == EngineWish::kCpu) return {device::make_cpu_backend(), "asked for with --engine cpu"};
+  if (requested == RequestedEngine::kCpu) return {device::make_cpu_backend(), "asked for with --engine cpu"};
   try {
     return take_gpu(open_gpu(), requested, use, patience);
   } catch (const device::GpuError& error) {
-    if (requested == EngineWish::kCuda) throw device::GpuError(std::string("--engine cuda: ") + error.what());
+    if (requested == RequestedEngine::kCuda)
+      throw device::GpuError(std::string("--engine cuda: ") + error.what());
     return {device::make_cpu_backend(), error.what()};
   }
 }

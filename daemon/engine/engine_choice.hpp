@@ -13,7 +13,7 @@
 
 namespace agentgpu::daemon {
 
-enum class EngineWish { kAuto, kCuda, kCpu };
+enum class RequestedEngine { kAuto, kCuda, kCpu };
 
 struct EngineChoice {
   std::unique_ptr<device::Backend> backend;
@@ -26,7 +26,7 @@ using OpenGpu = std::function<std::shared_ptr<device::Gpu>()>;
 const std::map<std::string, bool device::Tuning::*>& tuning_names();
 
 // kAuto takes the CPU if the GPU won't do; kCuda throws instead.
-EngineChoice choose_engine(EngineWish requested, const OpenGpu& open_gpu, const EngineUse& use = {},
+EngineChoice choose_engine(RequestedEngine requested, const OpenGpu& open_gpu, const EngineUse& use = {},
                            std::chrono::milliseconds patience = device::kGpuPatience);
 
 }  // namespace agentgpu::daemon

@@ -102,7 +102,7 @@ void come_back(char** argv, const Options& options, const GpuFailure& last, cons
   const int64_t now_ns = shm::monotonic_ns();
   const GpuFailure failure{now_ns, last.at_ns != 0 && now_ns - last.at_ns < GpuFailure::kRepeatNs, cause};
   if (options.state_dir.empty()) throw GpuLost(cause + "; without --state-dir its sessions are lost");
-  if (failure.is_repeat && options.engine == EngineWish::kCuda)
+  if (failure.is_repeat && options.engine == RequestedEngine::kCuda)
     throw GpuLost(cause + "; the GPU has failed twice, and --engine cuda rules out the CPU");
   log_dropped_lines();
   log(Level::kError,

@@ -93,7 +93,7 @@ void declare_service_flags(CLI::App& app, Flags& flags) {
 void declare_engine_flags(CLI::App& app, Options& options) {
   device::Settings& settings = options.settings;
   const auto set_engine = [&options](const std::string& name) {
-    using enum EngineWish;
+    using enum RequestedEngine;
     options.engine = name == "auto" ? kAuto : name == "cuda" ? kCuda : kCpu;
   };
   app.add_option_function<std::string>("--engine", set_engine,

@@ -82,6 +82,8 @@ class Finding(Folders):
         self.use_every_command()
         self.assertEqual(self.keys(), set())
         self.assertTrue(self.try_lock("daemon.lock"))
+        advice = self.run_ctl("doctor", "--folder", self.state).stdout.decode()
+        self.assertIn("start a program that uses the folder", advice)
 
     def test_with_a_programs_daemon_and_a_path_too_long_for_a_socket(self) -> None:
         self.state = self.state.rename(self.folder / ("long" * 40))

@@ -15,12 +15,12 @@
 namespace agentgpu::test {
 namespace {
 
-using daemon::EngineWish;
+using daemon::RequestedEngine;
 
 daemon::Options options_for(const DaemonDir& dir, int64_t park_after_ns) {
   daemon::Options options;
   options.socket = dir.socket();
-  options.engine = EngineWish::kCuda;
+  options.engine = RequestedEngine::kCuda;
   options.settings = {.sessions_max = 1000, .park_after_ns = park_after_ns, .shards = usual_shards()};
   return options;
 }

@@ -10,9 +10,9 @@
 namespace agentgpu::test {
 namespace {
 
-using daemon::EngineWish;
+using daemon::RequestedEngine;
 
-std::string choice(EngineWish wish, const std::function<void(TestGpu&)>& prepare,
+std::string choice(RequestedEngine wish, const std::function<void(TestGpu&)>& prepare,
                    const daemon::EngineUse& use = {}) {
   const auto gpu = std::make_shared<TestGpu>();
   prepare(*gpu);
@@ -34,7 +34,7 @@ void miscounts(TestGpu& gpu) {
 }
 
 TEST_CASE("auto takes a GPU that will do, and otherwise says why not") {
-  using enum EngineWish;
+  using enum RequestedEngine;
   CHECK(choice(kAuto, is_sound) == "cuda: G passed the self-test");
   CHECK(choice(kCpu, is_sound) == "cpu: asked for with --engine cpu");
   CHECK(choice(kAuto, drives_display).starts_with("cpu: G drives a display"));
@@ -45,14 +45,14 @@ TEST_CASE("auto takes a GPU that will do, and otherwise says why not") {
 }
 
 TEST_CASE("a GPU needs a multiprocessor for each shard") {
-  CHECK(choice(EngineWish::kAuto, has_two_multiprocessors, {{.shards = 2}}) ==
+  CHECK(choice(RequestedEngine::kAuto, has_two_multiprocessors, {{.shards = 2}}) ==
         "cuda: G passed the self-test");
-  CHECK(choice(EngineWish::kAuto, has_two_multiprocessors, {{.shards = 3}}) ==
+  CHECK(choice(RequestedEngine::kAuto, has_two_multiprocessors, {{.shards = 3}}) ==
         "cpu: G has 2 multiprocessors, too few for 3 shards");
 }
 
 TEST_CASE("cuda fails rather than fall back") {
-  using enum EngineWish;
+  using enum RequestedEngine;
   CHECK(choice(kCuda, is_time_sliced).starts_with("cuda"));
   CHECK_THROWS_WITH(choice(kCuda, faults), doctest::Contains("--engine cuda: G failed"));
   const auto no_gpu = []() -> std::shared_ptr<device::Gpu> { throw device::GpuError("no driver"); };
@@ -63,7 +63,7 @@ TEST_CASE("cuda fails rather than fall back") {
 // Leaves the kernel's marks, without those of the CPU engine that it is compared with.
 void run_self_test(const daemon::EngineUse& use) {
   fetch_kernel_marks();
-  REQUIRE(choice(EngineWish::kAuto, is_sound, use) == "cuda: G passed the self-test");
+  REQUIRE(choice(RequestedEngine::kAuto, is_sound, use) == "cuda: G passed the self-test");
   forget_marks();
   REQUIRE(fetch_kernel_marks());
 }

@@ -57,7 +57,7 @@ class Daemon {
   explicit Daemon(bool is_durable) : folder_(std::filesystem::temp_directory_path() / "agentgpu-XXXXXX") {
     require(::mkdtemp(folder_.data()) != nullptr, "there is a temporary folder");
     options_.socket = folder_ + "/socket";
-    options_.engine = daemon::EngineWish::kCpu;
+    options_.engine = daemon::RequestedEngine::kCpu;
     options_.settings = {.sessions_max = 16, .park_after_ns = 0};
     if (is_durable) options_.state_dir = folder_ + "/state";
     start();
