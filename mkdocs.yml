@@ -130,5 +130,6 @@ nav:
       - internals/testing.md
       - internals/promises.md
       - internals/performance.md
+      - internals/benchmark.md
       - internals/peers.md
       - internals/mechanisms.md

@@ -7,7 +7,7 @@ from links import files_of, problems_of_page, problems_of_source
 from manual import PAGES, ROOT
 
 # These tests make up pages of their own.
-HAVE_MADE_UP_PAGES = {Path("tests/docs/test_links.py"), Path("tests/perf/test_compare.py")}
+HAVE_MADE_UP_PAGES = {Path("tests/docs/test_links.py"), Path("tests/perf/test_publish.py")}
 
 
 def fail_on(problems):
