@@ -3,7 +3,7 @@
 
 # A private name in each of these clashes with one in another file of its target.
 set(compiled_alone
-  ctl/lines/reader.cpp ctl/monitor/terminal.cpp python/native/decision.cpp
+  ctl/jsonl/reader.cpp ctl/monitor/terminal.cpp python/native/decision.cpp
   tests/journal/folder_test.cpp tests/program/limit_test.cpp tests/device/round/admission_test.cpp)
 # With this one in sight, clang-tidy objects that a test's daemon may throw as it is destroyed.
 list(APPEND compiled_alone tests/daemon/support/process.cpp)

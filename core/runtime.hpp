@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "core/options.hpp"
-#include "core/reaper.hpp"
+#include "core/version_collector.hpp"
 #include "core/registry.hpp"
 #include "device/host/engine.hpp"
 #include "journal/disk.hpp"

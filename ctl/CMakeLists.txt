@@ -9,7 +9,7 @@ foreach(folder trace plan harness replay calibrate)
 endforeach()
 
 add_executable(agentgpuctl
-  bench/bench.cpp programs/check.cpp admin/drain.cpp programs/load.cpp main.cpp lines/send.cpp lines/simulate.cpp admin/state.cpp monitor/status.cpp
+  bench/bench.cpp programs/check.cpp admin/drain.cpp programs/load.cpp main.cpp jsonl/send.cpp jsonl/simulate.cpp admin/state.cpp monitor/status.cpp
   output/decision.cpp output/identity.cpp monitor/status_page.cpp folder/user.cpp
   calibrate/calibrate.cpp replay/replay.cpp harness/daemon.cpp harness/live.cpp harness/process.cpp
   demo/demo.cpp demo/recorded.cpp demo/client.cpp demo/script.cpp demo/seeded.cpp
@@ -17,7 +17,7 @@ add_executable(agentgpuctl
   sessions/history.cpp sessions/phrases.cpp sessions/session.cpp sessions/sessions.cpp sessions/tail.cpp
   doctor/daemon.cpp doctor/disk.cpp doctor/doctor.cpp doctor/driver.cpp doctor/gpu.cpp doctor/host.cpp
   doctor/daemon_facts.cpp doctor/socket.cpp graph/diagram.cpp graph/formats.cpp graph/graph.cpp
-  lines/driver.cpp lines/reader.cpp lines/request.cpp
+  jsonl/driver.cpp jsonl/reader.cpp jsonl/request.cpp
   monitor/facts.cpp monitor/listings.cpp output/styled_table.cpp monitor/terminal.cpp monitor/top.cpp
   monitor/view.cpp output/units.cpp
   plan/findings.cpp plan/plan.cpp plan/report.cpp plan/step_cost.cpp plan/wording.cpp)

@@ -6,7 +6,7 @@
 
 #include "core/options.hpp"
 #include "daemon/engine/engine_choice.hpp"
-#include "daemon/monitoring/metrics.hpp"
+#include "daemon/monitoring/metrics_server.hpp"
 #include "daemon/service/service_manager.hpp"
 #include "daemon/socket/users.hpp"
 

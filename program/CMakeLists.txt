@@ -18,7 +18,7 @@ add_library(agentgpu_program STATIC
   parser.cpp
   presets.cpp
   program.cpp
-  screen.cpp
+  toml_limits.cpp
   source.cpp
   suggest.cpp
   verify.cpp)

@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "program/mistake.hpp"
+#include "program/compile_error.hpp"
 
 namespace agentgpu::program {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "program/assembler.hpp"
-#include "program/mistake.hpp"
+#include "program/compile_error.hpp"
 #include "program/parser.hpp"
 #include "program/source.hpp"
 #include "program/suggest.hpp"

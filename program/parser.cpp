@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "program/mistake.hpp"
+#include "program/compile_error.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::program {

@@ -6,9 +6,9 @@
 #include <array>
 #include <span>
 
-#include "program/mistake.hpp"
+#include "program/compile_error.hpp"
 #include "program/parser.hpp"
-#include "program/screen.hpp"
+#include "program/toml_limits.hpp"
 #include "program/suggest.hpp"
 #include "shm/limits.hpp"
 

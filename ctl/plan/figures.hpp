@@ -7,7 +7,7 @@
 
 #include "ctl/output/json.hpp"
 #include "ctl/plan/options.hpp"
-#include "ctl/plan/shares.hpp"
+#include "ctl/plan/bounds.hpp"
 
 namespace agentgpu::ctl::plan {
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "program/program.hpp"
-#include "program/screen.hpp"
+#include "program/toml_limits.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::daemon {

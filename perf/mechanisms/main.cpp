@@ -5,7 +5,7 @@
 #include <cstdio>
 
 #include "perf/mechanisms/catalog.hpp"
-#include "perf/mechanisms/planted.hpp"
+#include "perf/mechanisms/injected_faults.hpp"
 #include "perf/mechanisms/report.hpp"
 #include "shm/mapping.hpp"
 

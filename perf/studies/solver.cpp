@@ -10,7 +10,7 @@
 
 #include "ctl/plan/corpus.hpp"
 #include "ctl/plan/options.hpp"
-#include "ctl/plan/shares.hpp"
+#include "ctl/plan/bounds.hpp"
 
 namespace agentgpu::perf {
 namespace {

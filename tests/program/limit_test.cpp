@@ -1,7 +1,7 @@
 // The limits on one program.
 #include <algorithm>
 
-#include "program/screen.hpp"
+#include "program/toml_limits.hpp"
 #include "tests/program/machine.hpp"
 
 namespace agentgpu::program::test {

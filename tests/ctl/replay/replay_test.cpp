@@ -8,7 +8,7 @@
 
 #include "ctl/calibrate/step_search.hpp"
 #include "ctl/calibrate/timing.hpp"
-#include "ctl/plan/shares.hpp"
+#include "ctl/plan/bounds.hpp"
 #include "ctl/replay/player.hpp"
 #include "program/compile.hpp"
 #include "program/presets.hpp"

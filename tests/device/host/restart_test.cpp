@@ -1,7 +1,7 @@
 // Restarts on a real state folder, with virtual clocks.
 #include <map>
 
-#include "tests/device/lives.hpp"
+#include "tests/device/restart_fixture.hpp"
 
 namespace agentgpu::test {
 namespace {

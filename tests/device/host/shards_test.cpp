@@ -3,7 +3,7 @@
 
 #include "core/durable/state_tools.hpp"
 #include "device/cpu/cpu_backend.hpp"
-#include "tests/device/lives.hpp"
+#include "tests/device/restart_fixture.hpp"
 
 namespace agentgpu::test {
 namespace {

@@ -2,7 +2,7 @@
 #include <map>
 #include <set>
 
-#include "tests/device/lives.hpp"
+#include "tests/device/restart_fixture.hpp"
 #include "tests/oracle/rng.hpp"
 
 namespace agentgpu::test {

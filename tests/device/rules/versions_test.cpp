@@ -3,7 +3,7 @@
 
 #include "core/durable/history.hpp"
 #include "core/durable/state_tools.hpp"
-#include "tests/device/lives.hpp"
+#include "tests/device/restart_fixture.hpp"
 #include "tests/oracle/rng.hpp"
 
 namespace agentgpu::test {

@@ -1,8 +1,8 @@
-#include "program/screen.hpp"
+#include "program/toml_limits.hpp"
 
 #include <algorithm>
 
-#include "program/mistake.hpp"
+#include "program/compile_error.hpp"
 #include "program/suggest.hpp"
 #include "shm/limits.hpp"
 

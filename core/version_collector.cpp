@@ -1,4 +1,4 @@
-#include "core/reaper.hpp"
+#include "core/version_collector.hpp"
 
 #include <algorithm>
 

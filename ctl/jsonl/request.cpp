@@ -1,4 +1,4 @@
-#include "ctl/lines/request.hpp"
+#include "ctl/jsonl/request.hpp"
 
 #include <fmt/format.h>
 
@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "ctl/lines/reader.hpp"
+#include "ctl/jsonl/reader.hpp"
 #include "ctl/output/identity.hpp"
 #include "ctl/output/text.hpp"
 #include "program/suggest.hpp"

@@ -1,4 +1,4 @@
-#include "ctl/lines/reader.hpp"
+#include "ctl/jsonl/reader.hpp"
 
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-#include "ctl/plan/shares.hpp"
+#include "ctl/plan/bounds.hpp"
 
 #include <algorithm>
 #include <deque>

@@ -8,7 +8,7 @@
 #include <system_error>
 
 #include "ctl/commands.hpp"
-#include "ctl/lines/link.hpp"
+#include "ctl/jsonl/link.hpp"
 #include "ctl/output/text.hpp"
 #include "shm/limits.hpp"
 

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "ctl/commands.hpp"
-#include "ctl/lines/link.hpp"
-#include "ctl/lines/reader.hpp"
-#include "ctl/lines/request.hpp"
+#include "ctl/jsonl/link.hpp"
+#include "ctl/jsonl/reader.hpp"
+#include "ctl/jsonl/request.hpp"
 #include "ctl/output/decision.hpp"
 #include "ctl/output/identity.hpp"
 #include "ctl/output/json.hpp"

@@ -1,4 +1,4 @@
-#include "daemon/monitoring/metrics.hpp"
+#include "daemon/monitoring/metrics_server.hpp"
 
 #include <CivetServer.h>
 #include <arpa/inet.h>

@@ -6,8 +6,8 @@
 
 #include "core/local_service.hpp"
 #include "ctl/commands.hpp"
-#include "ctl/lines/link.hpp"
-#include "ctl/lines/request.hpp"
+#include "ctl/jsonl/link.hpp"
+#include "ctl/jsonl/request.hpp"
 #include "ctl/programs/source.hpp"
 #include "device/cpu/cpu_backend.hpp"
 #include "program/compile.hpp"

@@ -1,7 +1,7 @@
 // For builds that link every library in. Debian has no archive of prometheus-cpp.
 #include <stdexcept>
 
-#include "daemon/monitoring/metrics.hpp"
+#include "daemon/monitoring/metrics_server.hpp"
 
 namespace agentgpu::daemon {
 namespace {
