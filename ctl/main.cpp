@@ -88,11 +88,11 @@ class CommandLine {
   Action once(Command command) { return with_daemon(Retry::kNever, std::move(command)); }
 
   // For one that needs none, or starts one that keeps nothing.
-  Action standalone(Command command) {
-    return [this, command = std::move(command)] {
+  Action standalone(Command command, std::string_view hint = "") {
+    return [this, command = std::move(command), hint] {
       if (options_.folder) {
-        throw UsageError(fmt::format("--folder is of no use here: this `{}` reads no state folder",
-                                     app_.get_subcommands().front()->get_name()));
+        throw UsageError(fmt::format("--folder is of no use here: this `{}` reads no state folder{}",
+                                     app_.get_subcommands().front()->get_name(), hint));
       }
       return Target(options_).run(Retry::kNever, command);
     };
@@ -221,7 +221,8 @@ class CommandLine {
         add("graph", "Draw a program, as Mermaid or DOT", "tool_loop --format dot | dot -Tsvg > loop.svg",
             [this] {
               const Command draw = [this](const Options& options) { return run_graph(options, graph_); };
-              return (graph_.loaded ? request(draw) : standalone(draw))();
+              return (graph_.loaded ? request(draw)
+                                    : standalone(draw, "; add --loaded for a program in it"))();
             }),
         graph_);
   }

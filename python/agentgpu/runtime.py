@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from agentgpu import _keys
 from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, state_folder_of
-from agentgpu._runs import opening, verdicts
+from agentgpu._runs import approval_answers, opening
 from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.opening import Start
@@ -44,7 +44,7 @@ class Stranded:
     agent: str
     """The name under which its agent was recorded."""
     budget: str | None
-    """The name of its shared budget, if it has one."""
+    """The name of that agent's shared budget, if any. One that was given to the run alone is not shown."""
 
 
 class Runtime:
@@ -96,11 +96,11 @@ class Runtime:
         self, approval_id: str, *, arguments: Mapping[str, Any] | None = None, by: str | None = None
     ) -> bool:
         """Approves a tool call by its id, as `Approval.approve` does. Returns False if it is not waiting."""
-        return verdicts.approve(self._control, approval_id, arguments, by)
+        return approval_answers.approve(self._control, approval_id, arguments, by)
 
     def deny(self, approval_id: str, reason: str = "", *, by: str | None = None) -> bool:
         """Denies a tool call by its id, as `Approval.deny` does. Returns False if it is not waiting."""
-        return verdicts.deny(self._control, approval_id, reason, by)
+        return approval_answers.deny(self._control, approval_id, reason, by)
 
     def send(self, key: str, text: str) -> bool:
         """Adds a user's message to a run or a chat. Returns False if no run or open chat has that key."""
@@ -131,7 +131,9 @@ class Runtime:
         ]
 
     def balance(self, budget: Budget) -> Balance:
-        """Returns how much of a shared budget is spent, reserved and free."""
+        """Returns how much of a shared budget is spent, reserved and free. `free` is of `budget`'s total."""
+        if not isinstance(budget, Budget):
+            raise InvalidError(f"balance takes a Budget, not {type(budget).__name__}")
         units = self._control.spent_and_held(budget._key)
         amounts = (*units, max(budget._vars["total"] - sum(units), 0))
         return Balance(*(map(cost_of, amounts) if budget.tokens is None else amounts))

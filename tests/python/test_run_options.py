@@ -144,6 +144,24 @@ def test_a_key_gives_nothing_to_a_caller_with_another_context(durable):
         assert run.result(PATIENCE_S) == agent.run("go", key="k", context=Customer("a"))
 
 
+def test_a_key_is_refused_to_a_run_with_another_budget(durable):
+    def model(request):
+        may_answer.wait(PATIENCE_S)
+        return "for a"
+
+    may_answer = threading.Event()
+    a, b = (Limits(shared=Budget(name, tokens=100, reserve=1)) for name in "ab")
+    agent = Agent(model, runtime=durable)
+    run = agent.start("go", key="k", limits=a)
+    for _ in "under way", "ended":
+        with pytest.raises(RunError, match="another shared budget"):
+            agent.run("go", key="k", limits=b)
+        may_answer.set()
+        assert run.result(PATIENCE_S) == agent.run("go", key="k", limits=a)
+    with pytest.raises(InvalidError, match="takes a Budget"):
+        durable.balance("a")
+
+
 class Login(BaseModel):
     token: SecretStr
 

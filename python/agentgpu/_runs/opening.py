@@ -63,6 +63,15 @@ class Start:
         kind = self.plan.context_type
         if kind and "context" in theirs and kind.load(theirs["context"]) != self.plan.context:
             raise RunError(f"the key {key!r} names a run with another context; use a new key")
+        budgets = {_own_budget(ours), _own_budget(theirs)}
+        if len(budgets) > 1 and None not in budgets:  # They may be two tenants'.
+            raise RunError(f"the key {key!r} names a run with another shared budget; use a new key")
+
+
+def _own_budget(start: Record) -> str | None:
+    """The name of the budget that the run was given, apart from its agent's."""
+    budget = start.get("limits", {}).get("shared")
+    return str(budget["name"]) if budget else None
 
 
 async def start_without_key(scope: Scope, start: Start) -> None:
