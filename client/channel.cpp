@@ -67,7 +67,7 @@ template <typename Keeps>
   auto& ring = rings.segment->decisions;
   const uint32_t first = rings.decision_head;
   __builtin_prefetch(&ring.at(first));  // So that it travels along with the tail.
-  // Pairs with the release in `Publisher::commit`: the slots are written before we read them.
+  // Pairs with the release in `Publisher::publish_indexes`: the slots are written before we read them.
   const uint32_t tail = shm::load(ring.tail, std::memory_order_acquire);
   bool may_go_on = true;
   while (may_go_on && rings.decision_head != tail && count < decisions.size()) {

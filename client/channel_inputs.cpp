@@ -233,7 +233,7 @@ void Channel::Rings::publish_inputs() const {
 
 bool Channel::Rings::has_room(uint32_t slots) {
   if (input_tail + slots - input_head <= limits::kInputSlots) return true;
-  // Pairs with the release in `Publisher::commit`: the engine has copied what we now overwrite.
+  // Pairs with the release in `Publisher::publish_indexes`: the engine has copied what we now overwrite.
   input_head = shm::load(segment->inputs.head, std::memory_order_acquire);
   return input_tail + slots - input_head <= limits::kInputSlots;
 }

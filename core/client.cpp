@@ -12,7 +12,7 @@ void Rings::start(shm::Segment& own) {
 }
 
 // An input that was stepped before a restart stays spent, even if the new engine has not reached it yet.
-void Rings::log(const device::Progress& progress, const shm::SlotSet& waiting) {
+void Rings::log(const device::RingPositions& progress, const shm::SlotSet& waiting) {
   const uint32_t old_head = std::exchange(logged, progress).input_head;
   if (progress.span == 0 && spent.is_empty()) return;
   const auto freed = shm::SlotSet::range(old_head, progress.input_head - old_head);
@@ -45,7 +45,7 @@ bool Rings::has_read(uint32_t former_tail) const {
   return decision_tail() - head <= decision_tail() - former_tail;
 }
 
-void Rings::deliver(const device::Progress& progress) {
+void Rings::deliver(const device::RingPositions& progress) {
   const uint32_t tail = progress.decision_tail;
   const uint32_t slots = std::min(tail - std::exchange(delivered_tail, tail), limits::kDecisionSlots);
   if (segment == nullptr) return;

@@ -18,7 +18,7 @@ struct Rings {
   uint32_t shard = 0;
   shm::Segment* segment = nullptr;  // Null while the client is away.
   shm::Segment* outbox = nullptr;   // Null without a journal.
-  device::Progress logged{};
+  device::RingPositions logged{};
   uint32_t delivered_tail = 0;
   uint32_t read_head = 0;
   shm::SlotSet spent{};  // The inputs past `logged.input_head` that have been stepped.
@@ -27,7 +27,7 @@ struct Rings {
   void start(shm::Segment& own);
 
   // Records the progress that a round has logged. `waiting` is valid only if `progress.span` is not 0.
-  void log(const device::Progress& progress, const shm::SlotSet& waiting);
+  void log(const device::RingPositions& progress, const shm::SlotSet& waiting);
 
   // Takes the head that the client reports, if that is within the possible range.
   void update_read_head();
@@ -38,7 +38,7 @@ struct Rings {
   [[nodiscard]] bool has_read(uint32_t former_tail) const;
 
   // Copies the decisions that are now on disk from the outbox to the client's ring.
-  void deliver(const device::Progress& progress);
+  void deliver(const device::RingPositions& progress);
 
   // For a client that has been away. All that is logged must be on disk.
   void reattach(shm::Segment& fresh);

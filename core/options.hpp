@@ -34,7 +34,9 @@ struct Options {
   std::function<int64_t()> wall_ns = system_wall_ns;
   // Opens the payload store that goes with a journal. It is called after recovery and before the first write,
   // and may throw. The pairing must outlive the runtime.
-  std::function<journal::Pairing*(const journal::Mark&)> pair = [](const journal::Mark&) { return nullptr; };
+  std::function<journal::Pairing*(const journal::StorePosition&)> pair = [](const journal::StorePosition&) {
+    return nullptr;
+  };
 };
 
 }  // namespace agentgpu::core

@@ -91,7 +91,7 @@ void Runtime::unload(const program::Version& version) {
 }
 
 size_t Runtime::free_unused() {
-  const std::vector<uint32_t> unused = reaper_.reap();
+  const std::vector<uint32_t> unused = version_collector_.reap();
   if (unused.empty()) return 0;
   for (const program::Version& version : library().versions()) {
     if (committer_ && std::ranges::count(unused, version.index) > 0) committer_->note_freeing(version);

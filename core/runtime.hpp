@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "core/options.hpp"
-#include "core/version_collector.hpp"
 #include "core/registry.hpp"
+#include "core/version_collector.hpp"
 #include "device/host/engine.hpp"
 #include "journal/disk.hpp"
 #include "journal/reader.hpp"
@@ -50,7 +50,7 @@ class Runtime {
   // Frees the versions that nothing needs any more. Returns how many.
   size_t free_unused();
   // Whether `free_unused` has anything to do. It may be asked while the engine runs.
-  [[nodiscard]] Reaper::Outlook unused_outlook() const { return reaper_.outlook(); }
+  [[nodiscard]] VersionCollector::Outlook unused_outlook() const { return version_collector_.outlook(); }
   [[nodiscard]] std::string_view text_of(const program::Version& version) const {
     return registry_.sources[version.index].text;
   }
@@ -99,7 +99,7 @@ class Runtime {
   Options options_;
   Registry registry_;  // Before the engine, which has its outboxes pinned.
   device::Engine engine_;
-  Reaper reaper_{registry_, engine_.counters()};
+  VersionCollector version_collector_{registry_, engine_.counters()};
   std::unique_ptr<Committer> committer_;
   std::optional<journal::TornTail> torn_tail_;
   uint32_t recovered_sessions_ = 0;

@@ -7,7 +7,7 @@
 
 namespace agentgpu::core {
 
-bool Reaper::is_unused(const program::Version& version) const {
+bool VersionCollector::is_unused(const program::Version& version) const {
   // Relaxed: it guards no other memory, and is exact once the engine has left.
   return !registry_.library.is_current(version) &&
          std::ranges::all_of(shards_, [&](const shm::Counters& shard) {
@@ -15,7 +15,7 @@ bool Reaper::is_unused(const program::Version& version) const {
          });
 }
 
-Reaper::Outlook Reaper::outlook() const {
+VersionCollector::Outlook VersionCollector::outlook() const {
   Outlook outlook = Outlook::kNothing;
   for (const program::Version& version : registry_.library.versions()) {
     if (is_unused(version)) return Outlook::kNow;
@@ -24,7 +24,7 @@ Reaper::Outlook Reaper::outlook() const {
   return outlook;
 }
 
-std::vector<uint32_t> Reaper::reap() {
+std::vector<uint32_t> VersionCollector::reap() {
   gather();
   std::vector<uint32_t> freeable;
   std::erase_if(candidates_, [&](const auto& entry) {
@@ -36,7 +36,7 @@ std::vector<uint32_t> Reaper::reap() {
 }
 
 // A namespace has one set of candidates at a time, so that a busy reader has a fixed tail to reach.
-void Reaper::gather() {
+void VersionCollector::gather() {
   std::map<device::Space, Candidates> fresh;
   for (const program::Version& version : registry_.library.versions()) {
     if (is_unused(version) && !candidates_.contains(version.space))
@@ -50,7 +50,7 @@ void Reaper::gather() {
   candidates_.merge(fresh);
 }
 
-bool Reaper::has_been_read(const Candidates& candidates) const {
+bool VersionCollector::has_been_read(const Candidates& candidates) const {
   return std::ranges::all_of(candidates.tails, [this](const auto& entry) {
     const auto& [handle, shard] = entry.first;
     const auto found = registry_.clients.find(device::port_of(handle));

@@ -12,9 +12,9 @@
 
 namespace agentgpu::core {
 
-class Reaper {
+class VersionCollector {
  public:
-  Reaper(const Registry& registry, std::span<const shm::Counters> shards)
+  VersionCollector(const Registry& registry, std::span<const shm::Counters> shards)
       : registry_(registry), shards_(shards) {}
 
   enum class Outlook : uint8_t { kNothing, kLater, kNow };

@@ -47,7 +47,7 @@ FirstPrograms first_programs(const Options& options) try {
 Started start_runtime(const Options& options, const OpenGpu& open_gpu, const StateFolder* folder,
                       std::optional<store::Store>& store) {
   journal::Disk* const disk = folder != nullptr ? &folder->disk() : nullptr;
-  const auto pair = [folder, &store](const journal::Mark& mark) {
+  const auto pair = [folder, &store](const journal::StorePosition& mark) {
     return &store.emplace(folder->path(), mark).pairing();
   };
   const auto start_on = [&](EngineChoice choice) {
@@ -106,7 +106,8 @@ void log_tuning(const device::Tuning& tuning) {
   }
 }
 
-std::unique_ptr<Metrics> serve_metrics(std::unique_ptr<Metrics> metrics, const StatusWriter& status_writer) {
+std::unique_ptr<MetricsServer> serve_metrics(std::unique_ptr<MetricsServer> metrics,
+                                             const StatusWriter& status_writer) {
   if (!metrics) return nullptr;
   metrics->show(status_writer.page());
   log(Level::kInfo, "serving metrics at " + metrics->url());
@@ -128,7 +129,7 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   // has changed.
   check_engine_cpus(options);
   const Endpoint endpoint = claim_endpoint(options);
-  auto metrics_port = options.metrics ? std::make_unique<Metrics>(*options.metrics) : nullptr;
+  auto metrics_port = options.metrics ? std::make_unique<MetricsServer>(*options.metrics) : nullptr;
   FirstPrograms programs = first_programs(options);
   announce("", options.state_dir.empty() ? "Starting the engine" : "Reading the journal");
   const auto folder = options.state_dir.empty() ? nullptr : std::make_unique<StateFolder>(options.state_dir);
@@ -145,7 +146,7 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
       {engine, reason, options.settings.sessions_max, folder ? folder->disk().io_name() : "",
        folder ? std::string_view(folder->path()) : "", options.recovered_from, options.settings.policy,
        options.settings.shards});
-  const std::unique_ptr<Metrics> metrics = serve_metrics(std::move(metrics_port), status_writer);
+  const std::unique_ptr<MetricsServer> metrics = serve_metrics(std::move(metrics_port), status_writer);
   EngineThread engine_thread(*runtime, status_writer, options.engine_cpu);
   try {
     Reloader reloader(options.programs_dir, std::move(programs.files), engine_thread, status_writer);

@@ -122,12 +122,12 @@ class Scheduler {
   // The decisions are in the rings already. This moves the indexes that let the clients see them.
   AGENTGPU_LANE void publish(Work work, Summary summary) {
     if (work.has_steps()) {
-      admission().commit(work.windows);
+      admission().consume_inputs(work.windows);
       if (lets_events_wait(shard_)) WaitingEvents<Team>(shard_).settle(team_);
     }
     if (summary.has_listings) Listing<Team>(team_, shard_).advance();
     if constexpr (!TakesStrips<Team>) InputPrefetcher<Team>(shard_).copy(team_);
-    Publisher<Team>(shard_).commit(team_);
+    Publisher<Team>(shard_).publish_indexes(team_);
   }
 
   AGENTGPU_LANE Work choose_work(uint32_t busy_ports) {
@@ -139,7 +139,7 @@ class Scheduler {
     return {released, released > 0 ? 0 : busy_ports, released > 0 ? 0 : admission().admit_timers()};
   }
 
-  // Notices that found no room earlier, and calls for workers. They go ahead of this round's decisions.
+  // Sends the notices that found no room earlier, and hands queued calls to workers.
   AGENTGPU_LANE void send_backlog(uint32_t windows, uint32_t steps) {
     static_assert(limits::kClients <= kStepsMax, "each window has room for a list update");
     team_.each(windows, [&](uint32_t w) {
@@ -158,7 +158,7 @@ class Scheduler {
   [[nodiscard]] AGENTGPU_LANE Activity current_activity() const {
     using enum Activity;
     if (Release<Team>::is_in_progress(state_.cohorts)) return kBusy;
-    if (state_.orders != 0) return (state_.orders & Control::kStop) != 0 ? kStopping : kIdle;
+    if (state_.commands != 0) return (state_.commands & Control::kStop) != 0 ? kStopping : kIdle;
     const bool is_quiet =
         state_.made_progress == 0 && state_.now_ns - state_.quiet_since_ns >= shard_.park_after_ns;
     return is_quiet && housekeeping().next_due_ns() > state_.now_ns ? kIdle : kBusy;

@@ -1,4 +1,5 @@
-// Everything that one team works on. `Engine` owns the memory; a team gets this plain handle to it.
+// A shard is one part of the sessions, with all that is needed to step them. One team runs it: a CPU thread
+// or a GPU block (team.hpp). `Engine` owns the memory, and the team gets this plain handle to it.
 #pragma once
 
 #include <array>
@@ -40,7 +41,7 @@ struct Shard {
   uint32_t leases_max;
   uint32_t step_work_max;  // Over all namespaces.
 
-  Attachment* attachments;
+  PortBinding* attachments;
   uint16_t* polled;  // The attached ports.
   Port* ports;
   uint32_t polled_count;
@@ -88,8 +89,8 @@ AGENTGPU_LANE bool is_served(const Shard& shard, uint32_t handle) {
   return handle != 0 && shard.ports[port_of(handle)].handle == handle;
 }
 
-// A timeout from delivery starts at entry like any other, which spares the common step a test. It means
-// nothing while the call waits for someone to hold it, and a delivery or the last answer starts it anew.
+// A timeout that counts from delivery is armed on entering the state like any other, which saves the common
+// step a branch. It is void while no attached owner has the call. A delivery or the last answer restarts it.
 AGENTGPU_LANE bool is_timeout_void(const Shard& shard, const Session& session, const StateEntry& state) {
   return state.times_delivery && session.pending > 0 &&
          !(session.is(Session::kDelivered) && is_served(shard, session.owner));

@@ -38,7 +38,7 @@ struct State {
   bool is_crowded;
   bool is_watched;
   bool has_orphans;
-  uint8_t orders;
+  uint8_t commands;
 
   // Of the current round.
   uint32_t timer_count;

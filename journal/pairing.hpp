@@ -8,7 +8,7 @@
 namespace agentgpu::journal {
 
 // What the journal or the store has recorded of the pair. A journal that never had a store has only `blocks`.
-struct Mark {
+struct StorePosition {
   uint64_t folder = 0;  // Random, and never changed.
   uint64_t start = 0;   // Random for each start of a daemon, to tell apart copies that have diverged.
   uint64_t store_commits = 0;

@@ -8,8 +8,8 @@
 
 #include "program/compile_error.hpp"
 #include "program/parser.hpp"
-#include "program/toml_limits.hpp"
 #include "program/suggest.hpp"
+#include "program/toml_limits.hpp"
 #include "shm/limits.hpp"
 
 namespace agentgpu::program::source {

@@ -9,8 +9,8 @@
 namespace agentgpu::store {
 namespace {
 
-const char* mismatch(const journal::Mark& journal, const Identity& identity) {
-  const journal::Mark& store = identity.mark;
+const char* mismatch(const journal::StorePosition& journal, const Identity& identity) {
+  const journal::StorePosition& store = identity.mark;
   if (store.folder == 0) return journal.folder == 0 ? nullptr : "the payload store is missing or empty";
   const bool share_start = journal.start == store.start || journal.start == identity.earlier_start;
   if (journal.blocks == 0 && (!share_start || store.blocks > 0)) return "the journal is missing";
@@ -38,7 +38,7 @@ Identity read_identity(const std::string& folder) {
   return read_identity(database);
 }
 
-void check_pair(const std::string& folder, const journal::Mark& journal, const Identity& store) {
+void check_pair(const std::string& folder, const journal::StorePosition& journal, const Identity& store) {
   if (const char* const cause = mismatch(journal, store))
     throw Damage(fmt::format("in {}, {}", folder, cause));
 }

@@ -10,7 +10,7 @@
 namespace agentgpu::store {
 
 struct Identity {
-  journal::Mark mark;  // All 0 if there is no store.
+  journal::StorePosition mark;  // All 0 if there is no store.
   // The journal's `start` as the last daemon found it. It is accepted until that daemon's first commit for a
   // client, since a crash may have kept the new one from reaching the journal.
   uint64_t earlier_start = 0;
@@ -21,6 +21,6 @@ Identity read_identity(Database& database);
 Identity read_identity(const std::string& folder);
 
 // Throws `Damage`, with the cause, unless a crash could have left the two as they are.
-void check_pair(const std::string& folder, const journal::Mark& journal, const Identity& store);
+void check_pair(const std::string& folder, const journal::StorePosition& journal, const Identity& store);
 
 }  // namespace agentgpu::store

@@ -30,7 +30,7 @@ uint64_t random_identity() {
 uint64_t hash_of(std::string_view key) { return XXH3_64bits(key.data(), key.size()); }
 
 // Conversations are private, and SQLite gives its log the rights of this file.
-shm::Descriptor open_checked(const std::string& folder, const journal::Mark& journal) {
+shm::Descriptor open_checked(const std::string& folder, const journal::StorePosition& journal) {
   check_pair(folder, journal, read_identity(folder));
   const int file = ::open(path_in(folder).c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0600);
   if (file < 0) journal::fail("open", path_in(folder), errno);
@@ -47,11 +47,11 @@ std::vector<Id> ids_in(Rows rows) {
 
 Store::Store() : database_("", Database::Use::kWrite) { load(); }
 
-Store::Store(const std::string& folder, const journal::Mark& journal)
+Store::Store(const std::string& folder, const journal::StorePosition& journal)
     : file_(open_checked(folder, journal)), database_(path_in(folder), Database::Use::kWrite) {
   has_deleted_data_ = std::filesystem::exists(path_in(folder) + "-wal");  // Only a crash leaves that.
   load();
-  const journal::Mark stored = read_identity(database_).mark;
+  const journal::StorePosition stored = read_identity(database_).mark;
   pairing_.folder = stored.folder != 0 ? stored.folder : random_identity();
   pairing_.start = random_identity();
   pairing_.store_commits = stored.store_commits;

@@ -28,7 +28,7 @@ class Store {
   Store();
   // Opens or creates the store that goes with a journal. Throws `Damage` if it is another journal's, and then
   // has changed nothing.
-  Store(const std::string& folder, const journal::Mark& journal);
+  Store(const std::string& folder, const journal::StorePosition& journal);
 
   [[nodiscard]] journal::Pairing& pairing() { return pairing_; }
   [[nodiscard]] bool is_durable() const { return file_.get() >= 0; }

@@ -24,7 +24,7 @@ void check_sums(Database& database) {
 
 }  // namespace
 
-Counts verify(const std::string& folder, const journal::Mark& journal) {
+Counts verify(const std::string& folder, const journal::StorePosition& journal) {
   // SQLite would remove a log that it finds beside an empty file.
   const bool has_file =
       std::filesystem::exists(path_in(folder)) && !std::filesystem::is_empty(path_in(folder));

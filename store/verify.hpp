@@ -17,7 +17,7 @@ struct Counts {
 };
 
 // Throws `Damage` unless the folder's store is intact and goes with that journal.
-Counts verify(const std::string& folder, const journal::Mark& journal);
+Counts verify(const std::string& folder, const journal::StorePosition& journal);
 
 // Throws `Damage` with SQLite's first complaint.
 void check_integrity(Database& database);

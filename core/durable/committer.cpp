@@ -177,7 +177,7 @@ void Committer::encode(ShardLog& shard_log, const device::ChangeLogPage& page) {
   encode_images(page);
   for (const auto& lease : std::span(page.leases).first(round.leases)) records.lease(lease);
   for (uint32_t i = 0; i < round.progress; ++i) {
-    const device::Progress& progress = page.progress[i];
+    const device::RingPositions& progress = page.progress[i];
     Rings& rings = registry_.clients.at(device::port_of(progress.handle)).rings[shard_log.shard];
     AGENTGPU_ASSERT(progress.handle == rings.logged.handle);
     AGENTGPU_ASSERT(progress.input_head - rings.logged.input_head <= limits::kInputSlots);
@@ -336,7 +336,7 @@ void Committer::request_images(uint32_t more_images) {
     const uint32_t most =
         shard_log.swept + shm::share_of(std::max(more_images, options_.compaction.images_min), sweepers);
     // It guards no other memory.
-    shm::store(shard_log.log->sweep_order, uint64_t{sweeps_} << 32 | most, std::memory_order_relaxed);
+    shm::store(shard_log.log->sweep_request, uint64_t{sweeps_} << 32 | most, std::memory_order_relaxed);
   }
 }
 

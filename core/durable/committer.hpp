@@ -45,7 +45,7 @@ class Committer {
  private:
   struct Batch {
     Encoder records;
-    std::vector<std::pair<Rings*, device::Progress>> progress = {};
+    std::vector<std::pair<Rings*, device::RingPositions>> progress = {};
     int64_t first_round_ns = 0;  // On the sessions' clock.
     int64_t begun_ns = 0;        // On the host's clock, or 0 without a round.
     uint32_t step_images = 0;
@@ -93,7 +93,7 @@ class Committer {
   Batch filling_{Encoder(registry_)};
   Batch in_flight_{Encoder(registry_)};
   bool is_in_flight_ = false;
-  journal::Writer writer_;  // After the batches: it waits for the one in flight before that goes.
+  journal::Writer writer_;  // Declared after the batches: its destructor waits for the one in flight.
   int64_t now_ns_;          // These two are the highest that any shard has logged.
   uint64_t last_run_;
   int64_t clock_offset_ns_;  // From the host's clock to the sessions'.

@@ -137,7 +137,7 @@ void Encoder::client(const Client& client) {
 }
 
 void Encoder::rings(const Rings& client, uint32_t slots) {
-  const device::Progress& logged = client.logged;
+  const device::RingPositions& logged = client.logged;
   // A listing's decisions are not logged. They would outgrow the live state, and start a compaction that
   // removes the very steps that the user is looking for.
   if (logged.is_transient) slots = 0;
@@ -165,7 +165,7 @@ void Encoder::rings(const Rings& client, uint32_t slots) {
 
 void Encoder::departure(uint32_t handle) { plain(Kind::kDeparture, std::array<int64_t, 1>{handle}); }
 
-void Encoder::mark(const journal::Mark& mark) {
+void Encoder::mark(const journal::StorePosition& mark) {
   plain(Kind::kMark, std::array{static_cast<int64_t>(mark.folder), static_cast<int64_t>(mark.start),
                                 static_cast<int64_t>(mark.store_commits)});
 }

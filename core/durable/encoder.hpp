@@ -31,7 +31,7 @@ class Encoder {
   // Includes the client's last `slots` decision slots.
   void rings(const Rings& client, uint32_t slots);
   void departure(uint32_t handle);
-  void mark(const journal::Mark& mark);
+  void mark(const journal::StorePosition& mark);
   void start();
   void whole();
 

@@ -31,7 +31,7 @@ struct Recovered {
   };
   std::vector<Live> live = {};           // By shard.
   std::vector<uint32_t> dismissed = {};  // The handles of clients that had another number of shards.
-  journal::Mark mark = {};
+  journal::StorePosition mark = {};
   uint64_t blocks = 0;
   uint64_t dropped_records = 0;
   bool is_newest_file_whole = false;

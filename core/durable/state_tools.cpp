@@ -69,7 +69,7 @@ Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairi
   const int64_t wall_ns = loaded.recovered.blocks > 0 ? loaded.recovered.last_wall_ns : system_wall_ns();
   const Options options{.compaction = {.images_min = 1 << 16},
                         .wall_ns = [wall_ns] { return wall_ns; },
-                        .pair = [pairing](const journal::Mark&) { return pairing; }};
+                        .pair = [pairing](const journal::StorePosition&) { return pairing; }};
   Committer committer(to, journal::Reader(to), loaded.recovered, loaded.registry, loaded.engine.open_logs(),
                       options);
   for (SalvageObserver observer(committer); committer.is_compacting(); committer.flush())

@@ -19,7 +19,7 @@ struct Findings {
   uint32_t programs = 0;  // Versions.
   uint32_t sessions = 0;
   uint32_t clients = 0;
-  journal::Mark mark;
+  journal::StorePosition mark;
   std::optional<journal::TornTail> torn_tail;
   std::vector<std::string> damage;  // What a salvage passed over; the first 100.
   uint64_t dropped_records = 0;     // Intact, but of a program or namespace that was lost.

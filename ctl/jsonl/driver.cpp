@@ -36,7 +36,7 @@ std::string reason_for(const Decision& decision, const Request& request, std::st
 
 class Driver {
  public:
-  explicit Driver(Link& link) : link_(link) {}
+  explicit Driver(Transport& link) : link_(link) {}
 
   int run() {
     LineReader reader([this] {
@@ -151,10 +151,10 @@ class Driver {
     any_refused_ = true;
   }
 
-  Link& link_;
+  Transport& link_;
   // A notice names its session by the key's hash. These are the sessions that may still send one.
   std::map<Hash, std::string> owned_keys_;
-  Link::OnNotice on_notice_ = [this](const Decision& notice) {
+  Transport::OnNotice on_notice_ = [this](const Decision& notice) {
     print(is_work(notice) ? key_of(notice) : owned_keys_.at(hash_of(notice)), notice);
   };
   std::string queue_;
@@ -164,6 +164,6 @@ class Driver {
 
 }  // namespace
 
-int drive(Link& link) { return Driver(link).run(); }
+int drive(Transport& link) { return Driver(link).run(); }
 
 }  // namespace agentgpu::ctl

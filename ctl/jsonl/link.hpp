@@ -10,14 +10,14 @@
 
 namespace agentgpu::ctl {
 
-class Link {
+class Transport {
  public:
   using OnNotice = std::function<void(const Decision&)>;
 
-  Link() = default;
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  virtual ~Link() = default;
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
 
   // As agentgpu_find_name and agentgpu_name_text.
   virtual Name find_name(const std::string& text) = 0;
@@ -34,6 +34,6 @@ class Link {
 };
 
 // Answers each line of standard input on standard output, and returns the exit code.
-int drive(Link& link);
+int drive(Transport& link);
 
 }  // namespace agentgpu::ctl

@@ -17,9 +17,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class DaemonLink final : public Link {
+class DaemonTransport final : public Transport {
  public:
-  explicit DaemonLink(const std::string& socket) : client_(socket) {}
+  explicit DaemonTransport(const std::string& socket) : client_(socket) {}
 
   Name find_name(const std::string& text) override { return agentgpu_find_name(client_.get(), text.c_str()); }
   std::string_view name_text(Name name) override { return client_.text(name); }
@@ -77,7 +77,7 @@ class DaemonLink final : public Link {
 }  // namespace
 
 int run_send(const Options& options) {
-  DaemonLink link(options.socket);
+  DaemonTransport link(options.socket);
   return drive(link);
 }
 

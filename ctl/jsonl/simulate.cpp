@@ -17,7 +17,7 @@ namespace {
 
 constexpr uint32_t kSessionsMax = 1 << 20;
 
-class LocalLink final : public Link {
+class LocalTransport final : public Transport {
  public:
   void load(const std::string& file) { service_.load(program::compile(read_program(file), file)); }
 
@@ -70,7 +70,7 @@ class LocalLink final : public Link {
 }  // namespace
 
 int run_simulate(const std::vector<std::string>& files) {
-  LocalLink link;
+  LocalTransport link;
   for (const std::string& file : files) link.load(file);
   return drive(link);
 }

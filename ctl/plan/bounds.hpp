@@ -1,4 +1,4 @@
-// How many of a load's events could run in cohorts. docs/gpu/plan.md defines the three.
+// How many of a load's events could run in cohorts. docs/gpu/plan.md has the full definitions.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +10,9 @@ namespace agentgpu::ctl::plan {
 
 // Numbers of events.
 struct Bounds {
-  uint64_t fixed;  // F
-  uint64_t exact;  // P*
-  uint64_t upper;  // U
+  uint64_t fixed;  // F: with windows that are fixed in advance.
+  uint64_t exact;  // P*: under the best schedule.
+  uint64_t upper;  // U: those that could be in some cohort, each taken by itself.
 };
 
 // `min_batch` is at least 1. With a deadline of 0 the fixed windows are empty.

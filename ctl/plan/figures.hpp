@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "ctl/output/json.hpp"
-#include "ctl/plan/options.hpp"
 #include "ctl/plan/bounds.hpp"
+#include "ctl/plan/options.hpp"
 
 namespace agentgpu::ctl::plan {
 

@@ -54,28 +54,28 @@ MetricsAddress MetricsAddress::parse(std::string_view text) {
   return address;
 }
 
-struct Metrics::Server {
+struct MetricsServer::Server {
   std::string host;
   std::shared_ptr<MetricsCollector> collector;
   prometheus::Exposer exposer;
 };
 
-Metrics::Metrics(const MetricsAddress& address)
+MetricsServer::MetricsServer(const MetricsAddress& address)
     : server_(new Server{address.host, nullptr, listen_on(address)}) {}
 
-void Metrics::show(const shm::StatusPage& page) {
+void MetricsServer::show(const shm::StatusPage& page) {
   server_->collector = std::make_shared<MetricsCollector>(page);
   server_->exposer.RegisterCollectable(server_->collector);
 }
 
 // CivetWeb takes up to 2 s to see that it should stop, and a restart must not wait for that.
-Metrics::~Metrics() {
+MetricsServer::~MetricsServer() {
   // It waits for a scrape that is reading the page.
   if (server_->collector) server_->exposer.RemoveCollectable(server_->collector);
   std::thread([server = std::move(server_)] {}).detach();
 }
 
-std::string Metrics::url() const {
+std::string MetricsServer::url() const {
   return fmt::format("http://{}:{}/metrics", server_->host, server_->exposer.GetListeningPorts().at(0));
 }
 

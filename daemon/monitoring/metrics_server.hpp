@@ -21,11 +21,11 @@ struct MetricsAddress {
   uint16_t port = 0;
 };
 
-class Metrics {
+class MetricsServer {
  public:
   // Throws if it can't listen. Its threads inherit the caller's signal mask.
-  explicit Metrics(const MetricsAddress& address);
-  ~Metrics();
+  explicit MetricsServer(const MetricsAddress& address);
+  ~MetricsServer();
 
   // Until then a scrape gets 404. The page must outlive it.
   void show(const shm::StatusPage& page);

@@ -15,17 +15,17 @@ namespace {
 
 MetricsAddress MetricsAddress::parse(std::string_view /*text*/) { refuse_metrics(); }
 
-struct Metrics::Server {
+struct MetricsServer::Server {
   std::string url;
 };
 
-Metrics::Metrics(const MetricsAddress& /*address*/) { refuse_metrics(); }
+MetricsServer::MetricsServer(const MetricsAddress& /*address*/) { refuse_metrics(); }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static)
-void Metrics::show(const shm::StatusPage& /*page*/) { refuse_metrics(); }
+void MetricsServer::show(const shm::StatusPage& /*page*/) { refuse_metrics(); }
 
-Metrics::~Metrics() = default;
+MetricsServer::~MetricsServer() = default;
 
-std::string Metrics::url() const { return server_->url; }
+std::string MetricsServer::url() const { return server_->url; }
 
 }  // namespace agentgpu::daemon

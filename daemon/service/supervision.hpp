@@ -1,4 +1,4 @@
-// Tells the service manager the daemon's state, and that it is making progress for as long as it is.
+// Sends systemd the daemon's state, and a watchdog notification while the daemon makes progress.
 #pragma once
 
 #include <ctime>

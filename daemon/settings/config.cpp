@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "program/program.hpp"
-#include "program/toml_limits.hpp"
 #include "program/suggest.hpp"
+#include "program/toml_limits.hpp"
 
 namespace agentgpu::daemon {
 namespace {

@@ -346,10 +346,10 @@ int Server::detach_ended() {
 
 // A daemon whose versions are all current sleeps on, since only a request can change that.
 int Server::free_unused() {
-  using enum core::Reaper::Outlook;
+  using enum core::VersionCollector::Outlook;
   const int64_t now_ns = shm::monotonic_ns();
   if (now_ns < next_reaping_ns_) return static_cast<int>((next_reaping_ns_ - now_ns) / 1'000'000 + 1);
-  const core::Reaper::Outlook outlook = engine_thread_.runtime().unused_outlook();
+  const core::VersionCollector::Outlook outlook = engine_thread_.runtime().unused_outlook();
   if (outlook == kNow) engine_thread_.free_unused();
   next_reaping_ns_ = now_ns + int64_t{kReapingMs} * 1'000'000;
   return outlook == kNothing ? -1 : kReapingMs;

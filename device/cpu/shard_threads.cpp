@@ -17,7 +17,7 @@ class BetweenRounds final : public RoundObserver {
   explicit BetweenRounds(const std::atomic<bool>& is_abandoned) : is_abandoned_(is_abandoned) {}
 
   void watch(int64_t now_ns, bool may_have_decided) override {
-    // An order to stop would not do: a team first ends its release, for which the log must be drained.
+    // A command to stop would not do: a team first ends its release, for which the log must be drained.
     if (is_abandoned_.load(std::memory_order_relaxed)) throw Abandoned();
     yield_policy_.after_round(now_ns, may_have_decided);
   }

@@ -82,7 +82,7 @@ class CudaBackend final : public Backend {
       const int64_t step_ns = std::min(now_ns - std::exchange(looked_ns, now_ns), kLongestStepNs);
       const int64_t last_ns = std::exchange(heartbeat_ns, oldest_heartbeat_ns(controls));
       silent_ns = heartbeat_ns == last_ns ? silent_ns + step_ns : 0;
-      if (launch.is_virtual || shm::load(controls[0].orders, std::memory_order_relaxed) != 0)
+      if (launch.is_virtual || shm::load(controls[0].commands, std::memory_order_relaxed) != 0)
         overdue_ns += step_ns;
       const bool is_awaited = launch.sets_clock && heartbeat_ns == launch.earlier_heartbeat_ns;
       if (!is_awaited) std::this_thread::sleep_for(nap_);
@@ -93,7 +93,7 @@ class CudaBackend final : public Backend {
   // The observer has failed, as on a disk error. A kernel that stayed would hold the GPU, and go on writing
   // to memory that its owners are about to give up.
   void abandon(const Launch& launch) try {
-    give_order(launch.controls, Control::kStop, true);
+    give_command(launch.controls, Control::kStop, true);
     NoObserver nobody;
     watch_until_end(launch, nobody);
   } catch (const GpuError&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report.

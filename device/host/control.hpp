@@ -9,9 +9,9 @@
 namespace agentgpu::device {
 
 struct Control {
-  enum Order : uint32_t { kStop = 1, kPark = 2 };
+  enum Command : uint32_t { kStop = 1, kPark = 2 };
 
-  alignas(shm::kApart) uint32_t orders;
+  alignas(shm::kApart) uint32_t commands;
   int64_t host_ns;                           // For `FollowingClock`.
   alignas(shm::kApart) int64_t next_due_ns;  // Written as the team leaves.
   int64_t heartbeat_ns;

@@ -318,7 +318,7 @@ void Engine::detach(uint32_t port) noexcept {
 }
 
 void Engine::upload_attachments(Shard& shard) {
-  std::vector<Attachment> attachments;
+  std::vector<PortBinding> attachments;
   std::vector<uint16_t> polled;
   for (const Client& client : clients_) {
     if (client.handle != 0) polled.push_back(static_cast<uint16_t>(attachments.size()));
@@ -326,7 +326,7 @@ void Engine::upload_attachments(Shard& shard) {
                            own<shm::Segment>(client.outboxes, shard),
                            own<WaitingRing>(client.waiting_rings, shard), client.handle, client.space});
   }
-  backend_->upload(shard.attachments, attachments.data(), attachments.size() * sizeof(Attachment));
+  backend_->upload(shard.attachments, attachments.data(), attachments.size() * sizeof(PortBinding));
   if (!polled.empty()) backend_->upload(shard.polled, polled.data(), polled.size() * sizeof(uint16_t));
   shard.polled_count = static_cast<uint32_t>(polled.size());
   ++shard.attachments_version;
@@ -337,7 +337,7 @@ int64_t Engine::run(RoundObserver& observer) {
   ParkingObserver both(parking_, observer);
   parking_.start(shm::monotonic_ns());
   const int64_t due_ns = launch(-1, kNever, both);
-  return parking_.has_ordered() && parking_.has_worked(shm::monotonic_ns()) ? 0 : due_ns;
+  return parking_.has_asked() && parking_.has_worked(shm::monotonic_ns()) ? 0 : due_ns;
 }
 
 // Each team leaves when it is idle, and another may then free a worker's place that it could have used.

@@ -80,7 +80,7 @@ class Engine {
   int64_t run_at(int64_t virtual_now_ns);
 
   // From any thread. It holds for every run until it is taken back.
-  void request_stop(bool stop) { give_order(controls_, Control::kStop, stop); }
+  void request_stop(bool stop) { give_command(controls_, Control::kStop, stop); }
 
   [[nodiscard]] News news() const { return News(controls_); }
 

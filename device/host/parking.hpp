@@ -1,5 +1,5 @@
 // Parks several shards together. A launch can't be joined again, so a team that left alone would leave its
-// sessions unserved for as long as any other is busy. So none parks until the host orders it.
+// sessions unserved for as long as any other is busy. So none parks until the host commands it.
 #pragma once
 
 #include <algorithm>
@@ -12,12 +12,12 @@
 
 namespace agentgpu::device {
 
-// From any host thread. Relaxed: an order publishes nothing else.
-inline void give_order(std::span<Control> controls, Control::Order order, bool holds) {
+// From any host thread. Relaxed: a command publishes nothing else.
+inline void give_command(std::span<Control> controls, Control::Command command, bool holds) {
   for (Control& control : controls) {
-    const std::atomic_ref orders(control.orders);
-    holds ? orders.fetch_or(order, std::memory_order_relaxed)
-          : orders.fetch_and(~order, std::memory_order_relaxed);
+    const std::atomic_ref commands(control.commands);
+    holds ? commands.fetch_or(command, std::memory_order_relaxed)
+          : commands.fetch_and(~command, std::memory_order_relaxed);
   }
 }
 
@@ -27,18 +27,18 @@ class Parking {
       : controls_(controls), counters_(counters), park_after_ns_(park_after_ns) {}
 
   void start(int64_t now_ns) {
-    give_order(controls_, Control::kPark, has_ordered_ = false);
+    give_command(controls_, Control::kPark, has_asked_ = false);
     launched_ns_ = now_ns;
   }
 
-  // Orders the teams to park once each has reported that it found nothing to do for the quiet spell.
+  // Tells the teams to park once each has reported that it found nothing to do for `park_after_ns`.
   void watch(int64_t now_ns) {
-    if (has_ordered_) return;
+    if (has_asked_) return;
     int64_t reported_ns = kNever;
     for (const shm::Counters& shard : counters_)
       reported_ns = std::min(reported_ns, static_cast<int64_t>(total(shard, shm::kLastRoundNs)));
     if (!has_worked(now_ns) && reported_ns >= launched_ns_ && reported_ns - quiet_since_ns_ >= park_after_ns_)
-      give_order(controls_, Control::kPark, has_ordered_ = true);
+      give_command(controls_, Control::kPark, has_asked_ = true);
   }
 
   // Whether any team has done something since the last look. If the teams have left, they must then run
@@ -51,7 +51,7 @@ class Parking {
     return true;
   }
 
-  [[nodiscard]] bool has_ordered() const { return has_ordered_; }
+  [[nodiscard]] bool has_asked() const { return has_asked_; }
 
  private:
   // A stale figure costs only a needless launch. They are exact once the teams have left.
@@ -65,7 +65,7 @@ class Parking {
   int64_t launched_ns_ = 0;
   int64_t quiet_since_ns_ = 0;
   uint64_t rounds_ = 0;
-  bool has_ordered_ = false;
+  bool has_asked_ = false;
 };
 
 }  // namespace agentgpu::device

@@ -69,7 +69,7 @@ void Restorer::put(const Lease& lease) {
   static_cast<void>(table.create(lease));
 }
 
-void Restorer::attach(Space space, const Progress& progress, uint32_t decision_head,
+void Restorer::attach(Space space, const RingPositions& progress, uint32_t decision_head,
                       std::span<shm::Segment> outboxes) {
   shm::Segment& outbox = outboxes[shard_.number];
   outbox.inputs.tail = outbox.inputs.head = progress.input_head;

@@ -84,7 +84,7 @@ class Restorer {
   void return_copies();
 
   // Its port must be free. The outboxes stand in for its segments until `Engine::give_segments`.
-  void attach(Space space, const Progress& progress, uint32_t decision_head,
+  void attach(Space space, const RingPositions& progress, uint32_t decision_head,
               std::span<shm::Segment> outboxes);
 
   // No new client will get this handle.

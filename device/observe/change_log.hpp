@@ -55,7 +55,7 @@ struct alignas(16) Note {
 };
 
 // How far a client's rings have come. Its decisions are in its outbox.
-struct Progress {
+struct RingPositions {
   uint32_t handle;
   uint32_t input_head;
   uint32_t decision_tail;
@@ -88,7 +88,7 @@ struct ChangeLogPage {
   };
 
   Summary summary;
-  std::array<Progress, limits::kClients> progress;
+  std::array<RingPositions, limits::kClients> progress;
   std::array<shm::SlotSet, limits::kClients> waiting;  // Beside each progress that has a span.
   std::array<Note, kNotesMax> notes;                   // A session's are in order.
   std::array<Erasure, kErasuresMax> erasures;          // They precede the images: a key may be opened again.
@@ -104,7 +104,7 @@ struct ChangeLog {
   uint32_t commits;
   // A sweep logs every session and lease once, so that the journal can drop all that came before it. The
   // high half numbers the sweep that the host wants; the low half is how much of it the host will take.
-  uint64_t sweep_order;
+  uint64_t sweep_request;
   alignas(shm::kApart) std::array<ChangeLogPage, kPages> pages;
 };
 
@@ -120,7 +120,7 @@ struct ChangeLogState {
   uint32_t filled;
   uint32_t drained;
   uint32_t commits;
-  uint64_t sweep_order;
+  uint64_t sweep_request;
   uint32_t sweep;
   uint32_t swept;
   uint32_t sweep_pool;  // kPools for the leases, and beyond that the sweep is over.

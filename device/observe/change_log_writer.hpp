@@ -27,12 +27,12 @@ class ChangeLogWriter {
   // One lane, along with the rings.
   AGENTGPU_LANE void poll() const {
     if (!is_on()) return;
-    const uint64_t sweep_order = Team::peek(shard_.log->sweep_order);
+    const uint64_t sweep_request = Team::peek(shard_.log->sweep_request);
     const uint32_t commits = Team::peek(shard_.log->commits);
     // Pairs with the release in `Committer::drain`: the host has read the page that we may now overwrite. It
     // is the last read, since a later one would wait for it.
     state_.drained = Team::acquire_change(shard_.log->drained, state_.drained);
-    state_.sweep_order = sweep_order;
+    state_.sweep_request = sweep_request;
     // Clients answer a decision when they see it, so that is when the quiet spell starts.
     if (commits != state_.commits) Team::set(shard_.state->made_progress, 1U);
     state_.commits = commits;
@@ -129,10 +129,10 @@ class ChangeLogWriter {
   }
 
   [[nodiscard]] AGENTGPU_LANE bool is_sweeping() const {
-    return state_.sweep_order >> 32 != state_.sweep || (state_.sweep_pool <= kPools && allowance() > 0);
+    return state_.sweep_request >> 32 != state_.sweep || (state_.sweep_pool <= kPools && allowance() > 0);
   }
   [[nodiscard]] AGENTGPU_LANE uint32_t allowance() const {
-    const auto most = static_cast<uint32_t>(state_.sweep_order);
+    const auto most = static_cast<uint32_t>(state_.sweep_request);
     return most - arithmetic::min(most, state_.swept);
   }
   [[nodiscard]] AGENTGPU_LANE uint32_t slots_left() const {
@@ -156,7 +156,7 @@ class ChangeLogWriter {
   }
 
   AGENTGPU_LANE void find_unswept() const {
-    if (const auto wanted = static_cast<uint32_t>(state_.sweep_order >> 32); wanted != state_.sweep) {
+    if (const auto wanted = static_cast<uint32_t>(state_.sweep_request >> 32); wanted != state_.sweep) {
       state_.sweep = wanted;
       state_.swept = state_.sweep_pool = state_.sweep_slot = 0;
     }

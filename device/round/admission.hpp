@@ -40,7 +40,7 @@ class Admission {
   }
 
   // Moves past the slots that were admitted. If events may wait, `WaitingEvents::settle` frees the slots.
-  AGENTGPU_LANE void commit(uint32_t windows) {
+  AGENTGPU_LANE void consume_inputs(uint32_t windows) {
     team_.each(windows, [&](uint32_t w) {
       const Window& window = scratch_.windows[w];
       Port& port = shard_.ports[window.port];
@@ -153,15 +153,15 @@ class Admission {
         });
   }
 
-  // A share that was stretched for a long input buys only one, even if its client has since rewritten it.
+  // A window that was enlarged for one long input admits one input, even if the client rewrites the slots.
   AGENTGPU_RARE void enforce_work_share(uint32_t windows) {
     team_.each(windows, [&](uint32_t w) {
       Window& window = scratch_.windows[w];
       const bool is_limited = shard_.tables.spaces[window.space].step_work > kUsualWork;
       if (!is_limited || shard_.ports[window.port].next_input_slots == 0 || window.end == window.first)
         return;
-      const bool is_whole = scratch_.steps[window.first].kind != Step::Kind::kMalformed;
-      window.end = window.first + (is_whole ? scratch_.slots[window.first].slots : 1);
+      const bool is_well_formed = scratch_.steps[window.first].kind != Step::Kind::kMalformed;
+      window.end = window.first + (is_well_formed ? scratch_.slots[window.first].slots : 1);
     });
   }
 

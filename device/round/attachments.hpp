@@ -21,7 +21,7 @@ class Attachments {
  private:
   AGENTGPU_LANE void update() {
     team_.each(limits::kClients, [&](uint32_t number) {
-      const Attachment& attachment = shard_.attachments[number];
+      const PortBinding& attachment = shard_.attachments[number];
       Port& port = shard_.ports[number];
       if (port.attached_handle != attachment.handle) {
         if (port.span > 0) Team::set(state_.cohorts.has_lost_ring, 1U);

@@ -5,7 +5,7 @@
 
 namespace agentgpu::device {
 
-// One lane for each port, in any section before `Publisher::commit`.
+// One lane for each port, in any section before `Publisher::publish_indexes`.
 template <typename Team>
 AGENTGPU_RARE void mark_pending(const Shard& shard, Port& port) {
   if (port.is_pending) return;

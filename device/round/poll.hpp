@@ -62,10 +62,10 @@ class Poll {
 
   // A GPU waits for a read where its result is first used, so all are made before any is stored.
   AGENTGPU_LANE uint32_t poll_control() {
-    const uint32_t orders = Team::peek(shard_.control->orders);
+    const uint32_t commands = Team::peek(shard_.control->commands);
     const int64_t host_ns = Team::peek(shard_.control->host_ns);
     ChangeLogWriter<Team>(shard_).poll();
-    state_.orders = static_cast<uint8_t>(orders);
+    state_.commands = static_cast<uint8_t>(commands);
     state_.host_ns = host_ns;
     return 0;
   }

@@ -9,7 +9,7 @@
 namespace agentgpu::device {
 
 // A handle is `generation * limits::kClients + port`, so a departed owner matches no later client.
-struct Attachment {
+struct PortBinding {
   shm::Segment* segment;
   shm::Segment* outbox;
   WaitingRing* waiting_ring;  // Null under the eager policy.

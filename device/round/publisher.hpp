@@ -52,7 +52,7 @@ class Publisher {
   }
 
   // One release store for each ring that got anything in this round.
-  AGENTGPU_LANE void commit(Team& team) const {
+  AGENTGPU_LANE void publish_indexes(Team& team) const {
     team.each(state_.pending_port_count, [&](uint32_t i) {
       const uint32_t number = shard_.scratch->pending_ports[i];
       Port& port = shard_.ports[number];

@@ -9,7 +9,7 @@
 
 namespace agentgpu::mechanisms {
 
-// It does well in the first setting.
+// It has no fault in the first setting.
 class Planted final : public CpuCore {
  public:
   using Fault = void (*)(Strip& last);

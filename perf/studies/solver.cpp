@@ -8,9 +8,9 @@
 #include <random>
 #include <stdexcept>
 
+#include "ctl/plan/bounds.hpp"
 #include "ctl/plan/corpus.hpp"
 #include "ctl/plan/options.hpp"
-#include "ctl/plan/bounds.hpp"
 
 namespace agentgpu::perf {
 namespace {

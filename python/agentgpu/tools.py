@@ -8,8 +8,8 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from agentgpu._link.jobs import is_async
 from agentgpu._tools import approval_check, callables, schemas, signature
+from agentgpu._tools.approval_json import as_json
 from agentgpu._tools.hints import Context
-from agentgpu._tools.shown import as_json
 from agentgpu._tools.signature import KEY_PARAMETER, Signature
 from agentgpu._units import count, milliseconds
 from agentgpu.errors import InvalidError, ToolError

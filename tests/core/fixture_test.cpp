@@ -58,7 +58,7 @@ class Harness {
                   .compaction = {.slack_bytes = 0, .images_min = 1},
                   .host_ns = [this] { return now_ms_ * device::kNsPerMs; },
                   .wall_ns = [this] { return (1'798'000'000'000 + now_ms_) * device::kNsPerMs; },
-                  .pair = [this](const journal::Mark&) { return &pairing_; }},
+                  .pair = [this](const journal::StorePosition&) { return &pairing_; }},
                  disk) {
     for (const auto& away : runtime_.away()) runtime_.detach(away.port);
   }
@@ -230,7 +230,7 @@ TEST_CASE("each stored folder goes on exactly as if its daemon had never stopped
 }
 
 TEST_CASE("the stored folder of format 2 names its payload store") {
-  const journal::Mark mark =
+  const journal::StorePosition mark =
       core::verify(*journal::open_folder(FIXTURES "/format-2", journal::Use::kRead)).mark;
   CHECK(std::array{mark.folder, mark.start, mark.store_commits} == std::array<uint64_t, 3>{11, 22, 33});
 }

@@ -17,7 +17,7 @@
 #define SLEEP_FENCE 3      /* Channel::announce_sleep */
 #define WAKE_FENCE 4       /* EngineThread::notify_clients */
 #define INPUT_RELEASE 5    /* Channel::submit */
-#define DECISION_RELEASE 6 /* Publisher::commit, and Rings::deliver */
+#define DECISION_RELEASE 6 /* Publisher::publish_indexes, and Rings::deliver */
 #define ROOM_BELL 7        /* Channel::must_ring_for_room */
 #define LAST_ROUND 8       /* Scheduler::serve */
 #define OWED_ROUND 9       /* EngineThread::while_paused */

@@ -31,7 +31,7 @@ std::map<std::string, std::string> TemporaryFolder::files() const {
 }
 
 Host::Host(const TemporaryFolder& folder)
-    : folder_(folder.path()), store_(std::in_place, folder_, journal::Mark{}) {}
+    : folder_(folder.path()), store_(std::in_place, folder_, journal::StorePosition{}) {}
 
 store::FrameHandler& Host::handler_of(const store::Writer& writer) {
   return handlers_.try_emplace({writer.space, writer.id}, store(), writer).first->second;
@@ -48,7 +48,7 @@ void Host::end(const store::Writer& writer) {
 
 void Host::restart() {
   const journal::Pairing& pairing = store().pairing();
-  const journal::Mark journal{pairing.folder, pairing.start, pairing.store_commits, 1};
+  const journal::StorePosition journal{pairing.folder, pairing.start, pairing.store_commits, 1};
   handlers_.clear();
   store_.emplace(folder_, journal);
 }

@@ -8,7 +8,7 @@
 namespace agentgpu::test {
 namespace {
 
-std::string verdict_on(const journal::Mark& journal, const store::Identity& identity) try {
+std::string verdict_on(const journal::StorePosition& journal, const store::Identity& identity) try {
   store::check_pair("DIR", journal, identity);
   return "";
 } catch (const store::Damage& damage) {
@@ -18,8 +18,8 @@ std::string verdict_on(const journal::Mark& journal, const store::Identity& iden
 TEST_CASE("a journal and a store are a pair if a crash could have left them so") {
   struct Case {
     const char* situation;
-    journal::Mark journal;  // Folder, start, the store's commits, blocks.
-    store::Identity store;  // The same, and the earlier start.
+    journal::StorePosition journal;  // Folder, start, the store's commits, blocks.
+    store::Identity store;           // The same, and the earlier start.
     std::string cause;
   };
   const store::Identity used{{1, 20, 50, 70}, 20};
@@ -53,11 +53,11 @@ TEST_CASE("a journal and a store are a pair if a crash could have left them so")
 
 TEST_CASE("a store opens after any number of starts that never reached the journal") {
   const TemporaryFolder folder;
-  journal::Mark journal;
+  journal::StorePosition journal;
   for (uint64_t life = 1; life <= 2; ++life) {
     for (int crashes = 0; crashes < 3; ++crashes) CHECK_NOTHROW(store::Store(folder.path(), journal));
     store::Store store(folder.path(), journal);
-    const journal::Mark before = journal;
+    const journal::StorePosition before = journal;
     journal = {store.pairing().folder, store.pairing().start, store.pairing().store_commits, life};
     store.space(std::to_string(life));
     store.commit();

@@ -10,7 +10,7 @@ from agentgpu._storage.records import Record
 from agentgpu.tools import Tool
 
 
-class Clearance:
+class ApprovalState:
     def __init__(self, scope: Scope, key: str) -> None:
         self.checked: Record | None = None
         """What `before_tool` and a function for `needs_approval` have made of the call."""

@@ -10,8 +10,8 @@ from agentgpu._daemon import presets
 from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Report
 from agentgpu._native import Decision
-from agentgpu._runs import outcomes, screening, sessions, verdicts
-from agentgpu._runs.clearance import Clearance
+from agentgpu._runs import approval_answers, outcomes, pre_call_checks, sessions
+from agentgpu._runs.approval_state import ApprovalState
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
@@ -50,9 +50,25 @@ class Caller(Protocol):
 
 class ToolRun:
     __slots__ = (
-        "_arguments", "_call", "_caller", "_clearance", "_decision", "_has_started", "_id", "_index",
-        "_is_opened", "_is_resumed", "_job", "_name", "_parent", "_scope", "_state", "_stored", "_tool",
-        "ending", "key",
+        "_approval_state",
+        "_arguments",
+        "_call",
+        "_caller",
+        "_decision",
+        "_has_started",
+        "_id",
+        "_index",
+        "_is_opened",
+        "_is_resumed",
+        "_job",
+        "_name",
+        "_parent",
+        "_scope",
+        "_state",
+        "_stored",
+        "_tool",
+        "ending",
+        "key",
     )  # fmt: skip
 
     def __init__(
@@ -73,7 +89,7 @@ class ToolRun:
         self._job: Work | None = None
         self._state: str | None = None
         self._stored: Record | None = None
-        self._clearance: Clearance | None = None
+        self._approval_state: ApprovalState | None = None
         """Only for a call that is checked, approved or resumed."""
         self._has_started = self._is_opened = self._is_resumed = False
 
@@ -87,7 +103,7 @@ class ToolRun:
         except BaseException as error:  # Validators are the user's code.
             return self._fail_unopened(error)
         assert self._tool is not None
-        if screening.is_due(scope.plan, self._tool):
+        if pre_call_checks.is_due(scope.plan, self._tool):
             return self._check(self._hear_checked)
         return self._open_session(scope.plan.tool_overrides[self._call.name])
 
@@ -122,15 +138,15 @@ class ToolRun:
         if self._job is not None:
             self._job.abandon()
 
-    def _cleared(self) -> Clearance:
-        self._clearance = self._clearance or Clearance(self._scope, self.key)
-        return self._clearance
+    def _cleared(self) -> ApprovalState:
+        self._approval_state = self._approval_state or ApprovalState(self._scope, self.key)
+        return self._approval_state
 
     def _check(self, report: Report) -> None:
         plan = self._scope.plan
         assert self._tool is not None
         self._job = chain = JobChain(
-            self._scope, screening.check(plan, self._tool, self._call, self._bind_as), report
+            self._scope, pre_call_checks.check(plan, self._tool, self._call, self._bind_as), report
         )
         chain.start(plan.tool_vars[self._call.name]["timeout_ms"])
 
@@ -166,8 +182,8 @@ class ToolRun:
 
     def _fail_unopened(self, error: BaseException) -> None:
         _log.info("a call of the tool %r was refused", self._call.name, exc_info=error)
-        if self._clearance is not None and self._clearance.checked is not None:
-            self._clearance.forget()
+        if self._approval_state is not None and self._approval_state.checked is not None:
+            self._approval_state.forget()
         self._conclude(self._store(self._scope.as_caller(outcomes.tool_failure, error)))
 
     def _hear_resumed(self, decision: Decision) -> None:
@@ -188,9 +204,9 @@ class ToolRun:
         if self._stored is not None:
             return self._conclude(self._stored, is_news=False)
         # A session is closed only after its result is stored. So with neither, the call is yet to start.
-        clearance, self._clearance = self._cleared(), None
-        if clearance.checked or clearance.approval:
-            clearance.forget()
+        approval_state, self._approval_state = self._cleared(), None
+        if approval_state.checked or approval_state.approval:
+            approval_state.forget()
         return self.open(self._parent)
 
     def _hear(self, decision: Decision) -> None:
@@ -215,7 +231,11 @@ class ToolRun:
         if state == "running":
             if decision.redelivered:
                 return self._recover()
-            if (clearance := self._clearance) and clearance.approval and clearance.verdict is None:
+            if (
+                (approval_state := self._approval_state)
+                and approval_state.approval
+                and approval_state.verdict is None
+            ):
                 return self._scope.drive(self._run_as_approved(decision))
             return self._run()
         if state == "asking":
@@ -239,9 +259,9 @@ class ToolRun:
         if self._tool is None:
             names = ", ".join(self._scope.plan.tools) or "none"
             raise ToolError(f"there is no tool {self._call.name!r}; the tools are: {names}")
-        if self._clearance is None:
+        if self._approval_state is None:
             return self._tool._bind(self._call.arguments, self._idempotency_key, self._scope.plan.context)
-        return self._clearance.arguments(self._tool, self._bind_as, self._call.arguments)
+        return self._approval_state.arguments(self._tool, self._bind_as, self._call.arguments)
 
     def _bind_as(self, written: Mapping[str, Any] | str) -> dict[str, Any]:
         assert self._tool is not None
@@ -268,7 +288,7 @@ class ToolRun:
             if (
                 self._cleared().checked is None
                 and self._tool
-                and screening.is_due(self._scope.plan, self._tool)
+                and pre_call_checks.is_due(self._scope.plan, self._tool)
             ):
                 return self._check(self._hear_checked_late)
         # An earlier attempt may have changed the arguments that it was given.
@@ -336,8 +356,8 @@ class ToolRun:
             record["call"] = decision.call
             if use is not None:
                 record["use"] = use
-            if self._clearance is not None and self._clearance.verdict:
-                verdicts.add_to_result(record, self._clearance.verdict)
+            if self._approval_state is not None and self._approval_state.verdict:
+                approval_answers.add_to_result(record, self._approval_state.verdict)
             data = records.encode(record)
         except BaseException as problem:  # The value's classes are the user's.
             unusable = ToolError(f"the tool ran, but its result can't be shown: {outcomes.describe(problem)}")
@@ -355,15 +375,17 @@ class ToolRun:
 
     def _ask(self) -> None:
         scope, call = self._scope, self._call
-        clearance = self._cleared()
-        if clearance.approval is None:  # Format 1 stored it only once the daemon had asked.
+        approval_state = self._cleared()
+        if approval_state.approval is None:  # Format 1 stored it only once the daemon had asked.
             try:
-                clearance.store_approval(scope.as_caller(self._describe))
+                approval_state.store_approval(scope.as_caller(self._describe))
             except ToolError:
                 return self._send_cancel()
         root = scope.root
-        assert clearance.approval is not None
-        shown = records.decode(records.encode(clearance.approval["arguments"]))  # The approver may change it.
+        assert approval_state.approval is not None
+        shown = records.decode(
+            records.encode(approval_state.approval["arguments"])
+        )  # The approver may change it.
         approval = Approval(self._id, root.key, call.name, shown, scope.runtime)
         scope.send(root.feed.publish, approval)
         if approver := scope.approver:
@@ -377,7 +399,7 @@ class ToolRun:
         if error is not None:
             _log.error("the approver failed, so %r is denied", self._call.name, exc_info=error)
         if verdict is True:
-            self._scope.drive(verdicts.approve_in_run(self._scope, self.key, self._decision))
+            self._scope.drive(approval_answers.approve_in_run(self._scope, self.key, self._decision))
         else:
             self._scope.send(self._scope.client.answer, self._decision, "deny")
 
@@ -395,9 +417,11 @@ class ToolRun:
         record = outcomes.no_result(outcome)
         if note := values.get("note"):
             for data in (await self._scope.read(self.key, records.denial_name(note))).values():
-                verdicts.add_denial_to_result(record, records.decode(data))
-        elif self._clearance and self._clearance.verdict and outcome not in ("denied", "unanswered"):
-            verdicts.add_to_result(record, self._clearance.verdict)
+                approval_answers.add_denial_to_result(record, records.decode(data))
+        elif (
+            self._approval_state and self._approval_state.verdict and outcome not in ("denied", "unanswered")
+        ):
+            approval_answers.add_to_result(record, self._approval_state.verdict)
         self._conclude(self._store(record), has_session=True)
 
     def _store(self, record: Record) -> Record:
@@ -415,7 +439,7 @@ class ToolRun:
             fields = None if is_plain else outcomes.result_fields(record)
             scope.send(scope.client.answer, self._parent, "result", fields, self._index, 0)
         if has_session:
-            if self._is_resumed or self._clearance or self._call.name in scope.plan.sub_agents:
+            if self._is_resumed or self._approval_state or self._call.name in scope.plan.sub_agents:
                 self._clean_up(record)
             scope.send(scope.client.close, self.key)
         self._caller.join()
@@ -427,7 +451,7 @@ class ToolRun:
                 scope.forget(_keys.sub_agent(self._id))
             elif self._has_started:
                 self._caller.dismiss(self._id)
-        if self._is_resumed or self._clearance:
+        if self._is_resumed or self._approval_state:
             scope.forget(self.key)
 
     def _send_cancel(self) -> None:

@@ -16,8 +16,6 @@ def encode(value: Any) -> tuple[str, Sequence[Attachment]]:
         return (value if value.isascii() else _encodable(value)), ()
     if type(value) is int:
         return to_json(value).decode(), ()
-    if type(value) is int:
-        return to_json(value).decode(), ()
     found: list[Any] = []
     data = to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=MethodType(_stand_in, found))
     return _unwrap(value, data.decode(), found) if found else (data.decode(), ())

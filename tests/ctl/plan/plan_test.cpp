@@ -7,9 +7,9 @@
 #include <numeric>
 #include <random>
 
+#include "ctl/plan/bounds.hpp"
 #include "ctl/plan/corpus.hpp"
 #include "ctl/plan/options.hpp"
-#include "ctl/plan/bounds.hpp"
 
 namespace agentgpu::ctl::plan {
 namespace {

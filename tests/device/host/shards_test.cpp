@@ -174,12 +174,12 @@ class Reporters final : public device::HostBackend {
            device::RoundObserver& watcher) override {
     for (const device::Shard& shard : shards) {
       watcher.watch(shm::monotonic_ns(), false);
-      CHECK(controls[0].orders == 0);  // This one has yet to report.
+      CHECK(controls[0].commands == 0);  // This one has yet to report.
       shard.counters->totals[shm::kLastRoundNs] = shm::monotonic_ns();
       shard.control->next_due_ns = device::kNever;
     }
     watcher.watch(shm::monotonic_ns(), false);
-    for (const device::Control& control : controls) CHECK(control.orders == device::Control::kPark);
+    for (const device::Control& control : controls) CHECK(control.commands == device::Control::kPark);
     if (works_late_) ++shards[1].counters->totals[shm::kRounds];
   }
 
