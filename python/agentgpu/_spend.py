@@ -6,6 +6,8 @@ from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from typing import NamedTuple, Protocol, Self
 
+_SPENDS_KEPT = 64
+
 
 class Spend(NamedTuple):
     input_tokens: int = 0
@@ -35,7 +37,7 @@ class Account(Protocol):
 
     def end(self, call: str, spend: Spend) -> None: ...
 
-    def add_late_reply(self, reply: object) -> None:
+    def add_late_reply(self, reply: object, invocation: "Invocation") -> None:
         """What a user's own model returned after its caller had stopped waiting."""
 
 
@@ -44,8 +46,13 @@ class Invocation:
 
     has_returned = False
     """A task that goes on after that may serve any run, so it no longer spends for this one."""
-    has_spent = False
-    """It has called a provider or an agent, and those count themselves."""
+    spends: tuple[Spend, ...] = ()
+    """Of the latest calls that it made to providers and agents, which have counted themselves."""
+    spent = Spend()
+    """The sum of all of them."""
+
+    def note(self, spend: Spend) -> None:
+        self.spends, self.spent = (*self.spends[-_SPENDS_KEPT:], spend), total((self.spent, spend))
 
 
 current_account: ContextVar[Account | None] = ContextVar("agentgpu_account", default=None)
@@ -55,11 +62,8 @@ current_invocation: ContextVar[Invocation | None] = ContextVar("agentgpu_invocat
 
 def paying_account() -> Account | None:
     """The account of the run, if any, that pays for what the caller is about to spend."""
-    if (invocation := current_invocation.get()) is not None:
-        if invocation.has_returned:
-            return None
-        invocation.has_spent = True
-    return current_account.get()
+    invocation = current_invocation.get()
+    return None if invocation is not None and invocation.has_returned else current_account.get()
 
 
 def context_for_run() -> Context:
@@ -67,7 +71,6 @@ def context_for_run() -> Context:
     context = copy_context()
     if current_invocation.get() is not None:
         context.run(current_account.set, paying_account())
-        context.run(current_invocation.set, None)
     return context
 
 
@@ -78,13 +81,14 @@ class Metered:
     Outside a run it does nothing.
     """
 
-    __slots__ = ("_account", "_call", "_has_begun", "_so_far", "spend")
+    __slots__ = ("_account", "_call", "_has_begun", "_invocation", "_so_far", "spend")
 
     def __init__(self, estimate: Spend, so_far: Callable[[], Spend] | None = None) -> None:
         self.spend = estimate
         self._so_far = so_far
         self._has_begun = False
         self._account = paying_account()
+        self._invocation = current_invocation.get()
 
     async def __aenter__(self) -> Self:
         if self._account is not None:
@@ -100,6 +104,8 @@ class Metered:
     async def __aexit__(self, *_: object) -> None:
         if self._account is not None:
             self._account.end(self._call, self.spend)
+        if self._invocation is not None:
+            self._invocation.note(self.spend)
 
     def _latest(self) -> Spend:
         if not self._has_begun:

@@ -5,7 +5,10 @@ import contextvars
 import functools
 import os
 import signal
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -321,14 +324,21 @@ def test_a_shared_task_does_not_bill_the_run_that_started_it_for_other_runs(
     assert spend_of(others[0]) == spent(passes_context)
 
 
-@pytest.mark.parametrize("reply", ["its own", "a provider's"])
+@pytest.mark.parametrize("reply", ["its own", "a provider's", "its own after a router's", "an agent's"])
 @pytest.mark.parametrize("place", ["alone", "in a fallback", "in a sub-agent"])
 def test_a_reply_after_the_end_of_its_run_is_charged_to_the_budget_once(any_runtime, budget, place, reply):
     def slow(request):
         has_ended.wait(PATIENCE_S)
-        return Reply("late", cost=0.25) if reply == "its own" else asyncio.run(Provider("late")(request))
+        try:
+            if reply == "an agent's":
+                usage = Agent(Provider("late"), runtime=any_runtime).run("a").usage
+                return Reply("late", (), usage.input_tokens, usage.output_tokens, usage.cost)
+            nested = None if reply == "its own" else asyncio.run(Provider("late")(request))
+            return nested if reply == "a provider's" else Reply("late", cost=0.25)
+        finally:
+            has_replied.set()
 
-    has_ended = threading.Event()
+    has_ended, has_replied = threading.Event(), threading.Event()
     model, tools = {
         "alone": (slow, []),
         "in a fallback": (Fallback(slow), []),
@@ -336,11 +346,83 @@ def test_a_reply_after_the_end_of_its_run_is_charged_to_the_budget_once(any_runt
     }[place]
     agent = Agent(model, tools, limits=Limits(time=0.5, shared=budget), runtime=any_runtime)
     assert asyncio.run(agent.arun("go")).ending is Ending.OUT_OF_TIME
-    threads = set(threading.enumerate())
     has_ended.set()
-    until(lambda: any_runtime.balance(budget).spent)
-    until(lambda: not any("charge" in one.name for one in set(threading.enumerate()) - threads))
-    assert any_runtime.balance(budget).spent == 0.25
+    expected = 0.5 if "router" in reply else 0.25
+    assert has_replied.wait(PATIENCE_S)
+    until(lambda: any_runtime.balance(budget).spent >= expected)
+    time.sleep(0.05)  # For a second charge to start, if there were one.
+    until(lambda: not any("charge" in one.name for one in threading.enumerate()))
+    assert any_runtime.balance(budget).spent == expected
+
+
+@pytest.mark.parametrize("cost", [0.25, 20.0])
+@pytest.mark.parametrize("place", ["a thread", "an agent that nobody awaits"])
+def test_a_report_after_the_end_of_its_run_tops_up_the_estimate(runtime, budget, place, cost):
+    async def provider(request):
+        async with Metered(ESTIMATE) as call:
+            has_begun.set()
+            await asyncio.to_thread(has_ended.wait, PATIENCE_S)
+            call.spend = Spend(10, 1, cost)
+        has_replied.set()
+        return "late"
+
+    def spawn():
+        if place == "a thread":
+            context = contextvars.copy_context()
+            threading.Thread(target=context.run, args=[asyncio.run, provider(None)]).start()
+        else:
+            Agent(provider, limits=limits, runtime=runtime).start("a")
+        has_begun.wait(PATIENCE_S)
+
+    has_begun, has_ended, has_replied = (threading.Event() for _ in range(3))
+    limits = Limits(shared=budget)
+    assert Agent(Script(calls("spawn"), "done"), [spawn], limits=limits, runtime=runtime).run("go").ok
+    has_ended.set()
+    assert has_replied.wait(PATIENCE_S)
+    until(lambda: not any("charge" in one.name for one in threading.enumerate()))
+    assert runtime.balance(budget).spent == max(cost, ESTIMATE.cost)
+
+
+def test_a_task_of_a_tool_that_timed_out_is_not_charged_for_ever(runtime, budget):
+    async def spawn():
+        tasks.append(asyncio.create_task(later()))
+        await asyncio.Event().wait()
+
+    async def later():
+        await has_ended.wait()
+        return await Provider("hi")(None)
+
+    async def main():
+        await agent.arun("go", limits=Limits(shared=budget))
+        has_ended.set()
+        await tasks[0]
+
+    tasks, has_ended = [], asyncio.Event()
+    agent = Agent(Script(calls("spawn"), "done"), [tool(timeout=0.1)(spawn)], runtime=runtime)
+    asyncio.run(main())
+    until(lambda: not any("charge" in one.name for one in threading.enumerate()))
+    assert runtime.balance(budget).spent == 0
+
+
+LATE_AT_EXIT = """
+import sys, threading, time
+from agentgpu import Agent, Budget, Limits, Reply, Runtime
+has_ended = threading.Event()
+def model(request):
+    has_ended.wait()
+    return Reply("late", cost=1.0)
+runtime = Runtime(sys.argv[1])
+Agent(model, limits=Limits(time=0.3, shared=Budget("b", cost=9, reserve=1)), runtime=runtime).run("go")
+has_ended.set()
+while not runtime._executor._late_charges._threads:
+    time.sleep(0)
+"""
+
+
+def test_a_program_that_exits_finishes_its_late_charges(tmp_path):
+    with Runtime(tmp_path) as runtime:
+        subprocess.run([sys.executable, "-c", LATE_AT_EXIT, tmp_path], check=True, timeout=PATIENCE_S)
+        assert runtime.balance(Budget("b", cost=9, reserve=1)).spent == 1
 
 
 @pytest.mark.parametrize("reply", ["its own", "a provider's"])

@@ -76,8 +76,8 @@ class Job:
         self._report: Report | None = report
         self._task: asyncio.Task[None] | None = None
         self._next: Job | None = None
-        self.on_late: Callable[[Any], None] | None = None
-        """Gets the value, if that comes after `cancel` and the function has called no provider or agent."""
+        self.on_late: Callable[[Any, Invocation], None] | None = None
+        """Gets the value, if that comes after `cancel`."""
         ending = link.ending_job
         if ending is not None and ending._context is context and ending.awaits == awaits:
             link.ending_job = None
@@ -116,6 +116,7 @@ class Job:
             try:
                 value = await job._call()
             except BaseException as raised:
+                job._invocation.has_returned = True
                 if is_ctrl_c(raised) or (isinstance(raised, GeneratorExit) and not self._is_stepped_by(task)):
                     raise
                 if isinstance(raised, asyncio.CancelledError) and task.cancelling():
@@ -171,18 +172,19 @@ class Job:
         return None
 
     def _await_returned(self, awaitable: Any) -> None:
+        self._invocation.has_returned = self._report is None
         if self._report is None and inspect.iscoroutine(awaitable):
             awaitable.close()
         self._call, self.awaits = lambda: awaitable, True
         self._make_task()
 
     def _end(self, value: Any, error: BaseException | None, may_go_on: bool) -> "Job | None":
+        self._invocation.has_returned = True
         with self._link.lock:
             report, self._report = self._report, None
             if report is not None:
-                self._invocation.has_returned = True
                 self._link.report(self._owner, self if may_go_on else None, report, value, error)
-            elif self.on_late is not None and error is None and not self._invocation.has_spent:
-                self._link.do(_ANYONE, self.on_late, value)
+            elif self.on_late is not None and error is None:
+                self._link.do(_ANYONE, self.on_late, value, self._invocation)
             following, self._next, self._task = self._next, None, None
         return following

@@ -1,7 +1,5 @@
 """What any process can do to a run, whoever carries it out. Each call waits for the daemon's answer."""
 
-import logging
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,20 +11,17 @@ from agentgpu._daemon import presets
 from agentgpu._daemon.discovery import Daemon
 from agentgpu._native import Decision
 from agentgpu._runs import charges, sessions
-from agentgpu._spend import Spend
 from agentgpu._storage import records, requests
 from agentgpu._storage.daemon_store import BlockingClient
 from agentgpu._storage.records import Record
 from agentgpu._storage.requests import Request
 from agentgpu._storage.transcript import Transcript
 from agentgpu.client import Client
-from agentgpu.errors import ClosedError, Error, InvalidError, RunError, StoreError
+from agentgpu.errors import ClosedError, InvalidError, RunError, StoreError
 from agentgpu.result import Result
 from agentgpu.store import Store
 
-_log = logging.getLogger("agentgpu")
 _LISTING_PATIENCE_S = 60.0
-_LATE_RECEIPT_MS = 86_400_000  # Far longer than a request is sent again after a restart.
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +125,7 @@ class Control:
         with self._holding(key) as run:
             stored = self.store.read_all(key)
             for budget_key, charge in charges.of_entries(key, _entries_under_way(key, stored)):
-                self._charge(budget_key, charge)
+                self.charge(budget_key, charge)
             steps = sum(name.startswith("reply ") for name in stored)
             # The last may have come too late for the run.
             for data in filter(None, (stored.get(records.reply_name(step)) for step in (steps - 1, steps))):
@@ -180,20 +175,7 @@ class Control:
         untold = max(total - values.get("charged", total), 0)
         return values["spent"] + untold, session.values.get("held", 0)
 
-    def charge_late(self, budget_key: str, spend: Spend) -> None:
-        """Returns at once, since its caller may be an event loop."""
-        key = _keys.late_charge(records.new_token())
-        charge = charges.of_spend(key, "late", budget_key, spend)
-
-        def carry_out() -> None:
-            try:
-                self._charge(budget_key, charge, (requests.EXPIRE, key, "", b"", _LATE_RECEIPT_MS))
-            except Error as error:
-                _log.warning("a late reply could not be charged to %r: %s", budget_key, error)
-
-        threading.Thread(target=carry_out, name="agentgpu-late-charge", daemon=True).start()
-
-    def _charge(self, budget_key: str, *wanted: Request) -> None:
+    def charge(self, budget_key: str, *wanted: Request) -> None:
         ((*_, total),) = self._client.carry_out(list(wanted))
         with suppress(InvalidError):  # A session of format 1 takes no sums. The next run replaces it.
             self.tell(budget_key, "charge", {"ticket": 0, "amount": 0, "sum": total})

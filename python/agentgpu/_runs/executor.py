@@ -20,6 +20,7 @@ from agentgpu._link.link import UNWIND_S, Link
 from agentgpu._link.threads import Threads
 from agentgpu._runs.agent_loop import KEYLESS_ROW_MS
 from agentgpu._runs.control import Control
+from agentgpu._runs.late_charges import LateCharges
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.recent_chats import RecentChats
@@ -56,6 +57,7 @@ class Executor:
         self.is_closed = False
         self._own_store = own_store
         self._control = Control(daemon, self.client, self.store)
+        self._late_charges = LateCharges(self._control)
         self._threads = Threads(_THREADS_MAX)
         self._service_threads = Threads(_SERVICE_THREADS_MAX)
         self._reset()
@@ -142,7 +144,7 @@ class Executor:
         self._fail_links(ClosedError("the runtime was closed"))
         if self._background is not None:
             self._background.stop()
-        for part in self._threads, self._service_threads, self.client, self.daemon:
+        for part in self._late_charges, self._threads, self._service_threads, self.client, self.daemon:
             part.close()
         self.daemon.on_giving_up = None
         self._reset()
@@ -162,6 +164,7 @@ class Executor:
         _inherited.append((self._links, self._queues, self._background))
         self._reset()
         self.client.after_fork()
+        self._late_charges.after_fork()
 
     def _ended(self, entry: _Entry) -> None:
         scope = entry.scope
@@ -187,7 +190,7 @@ class Executor:
         self.drop_dead_links()
         if loop not in self._links:
             link = self.daemon.connect(partial(self._connect, loop))
-            self._links[loop] = link, SharedBudgets(link, self._control.charge_late)
+            self._links[loop] = link, SharedBudgets(link, self._late_charges.add)
         return self._links[loop]
 
     def _connect(self, loop: asyncio.AbstractEventLoop, socket: str) -> Link:

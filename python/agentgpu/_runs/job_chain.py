@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 from agentgpu._link.jobs import Job
 from agentgpu._link.link import Report
 from agentgpu._runs.scope import Scope
+from agentgpu._spend import Invocation
 from agentgpu._units import NO_LIMIT
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ class JobChain:
     """It reports what `calls` returns or raises. That may be within `start`."""
 
     def __init__(self, scope: Scope, calls: Calls[Any], report: Report) -> None:
-        self.on_late: Callable[[Any], None] | None = None
+        self.on_late: Callable[[Any, Invocation], None] | None = None
         self._scope = scope
         self._calls = calls
         self._report = report

@@ -6,7 +6,7 @@ model, in a run with no budget and no caller, goes without an entry: the stored 
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -14,7 +14,7 @@ from functools import partial
 from agentgpu._runs import charges, outcomes
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.shared_budget import SharedBudget
-from agentgpu._spend import Spend, current_account, total
+from agentgpu._spend import Invocation, Spend, current_account, current_invocation, total
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu._storage.requests import Answer, Request
@@ -46,7 +46,11 @@ class RunAccount:
 
     def __init__(self, scope: Scope, transcript: Transcript) -> None:
         caller = scope.context.get(current_account)
-        self.caller: RunAccount | None = caller._first_open() if isinstance(caller, RunAccount) else None
+        self._started_by = scope.context.get(current_invocation)
+        """The model, hook or tool call of its caller that started this run, if one did."""
+        self.caller: RunAccount | None = None
+        if isinstance(caller, RunAccount):
+            self.caller = caller if self._is_awaited() else caller._first_open()
         self._behind_callers_reply = self.caller._list_for_reply() if self.caller else None
         self._link = scope.link
         self._budgets, self._plan = scope.budgets, scope.plan
@@ -59,6 +63,8 @@ class RunAccount:
         """Even those of a user's own model need an entry."""
         scope.context = scope.context.copy()
         scope.context.run(current_account.set, self)
+        if self._started_by is not None:
+            scope.context.run(current_invocation.set, None)
 
     def begin(self, estimate: Spend, so_far: Callable[[], Spend]) -> str:
         with self._link.lock:
@@ -82,17 +88,17 @@ class RunAccount:
     def end(self, call: str, spend: Spend) -> None:
         with self._link.lock:
             if call not in self._own_calls:  # The run has ended, and counted the estimate.
-                return
+                return self.add(records.new_token(), _excess(spend, self._open[call][0]))
             if (behind_reply := self._own_calls.pop(call)[1]) is None:
                 self._note_unpriced(spend.unpriced)
             else:
                 behind_reply.append(spend)
-            self._enter(call, spend, is_final=True)
+            return self._enter(call, spend, is_final=True)
 
-    def add_late_reply(self, reply: object) -> None:
-        if (spend := self.spend_of_unusable(reply)) is not None:
+    def add_late_reply(self, reply: object, invocation: Invocation) -> None:
+        if (claimed := self.spend_of_unusable(reply)) is not None:
             with self._link.lock:
-                self.add(records.new_token(), spend)
+                self.add(records.new_token(), _uncounted(claimed, (invocation.spent, *invocation.spends)))
 
     def spend_of(self, reply: Reply) -> Spend:
         unpriced = "" if reply.priced else getattr(self._plan.model, "__name__", "of this agent")
@@ -116,11 +122,7 @@ class RunAccount:
         """Counts what a reply says it used, but for what the providers that it came from have reported."""
         calls = self._behind_reply or []
         candidates = *reversed(calls), total(calls), total(one for one in calls if not one.estimated)
-        known = next((one for one in candidates if one[:2] == claimed[:2] != (0, 0)), None)
-        if known is None:
-            self.add(entry, claimed)
-        elif cost_units("cost", claimed.cost) > cost_units("cost", known.cost):
-            self.add(entry, Spend(cost=claimed.cost - known.cost, estimated=known.estimated))
+        self.add(entry, _uncounted(claimed, candidates))
         if not claimed.cost:  # Else a wrapper has priced it.
             self._note_unpriced(next((one.unpriced for one in (*calls, claimed) if one.unpriced), ""))
 
@@ -176,10 +178,11 @@ class RunAccount:
         if self.has_entries and self._run is not None:
             under_way = dict(self._open)
             for call, (so_far, _) in list(self._own_calls.items()):
-                self.end(call, so_far())
+                under_way[call] = (spend := so_far()), under_way.get(call, (spend, False))[1]
+                self.end(call, spend)
             for entry, (estimate, is_charged) in list(self._open.items()):
                 self._write(entry, estimate, True, is_charged)
-            self._open = under_way  # So that they aren't charged again as late ones.
+            self._open = under_way  # If their reports still come, only an excess is charged.
         self.leave()
 
     def leave(self) -> None:
@@ -222,6 +225,10 @@ class RunAccount:
             if (run := account._run) is not None and (is_limited := is_limited or run[0].plan.limits_cost):
                 account.unpriced = model
 
+    def _is_awaited(self) -> bool:
+        """If so, it is still part of the function that started it, even if that has outlasted its run."""
+        return self._started_by is not None and not self._started_by.has_returned
+
     def _first_open(self) -> "RunAccount | None":
         """So that runs which each start the next make no endless chain."""
         return next(self._open_ones(), None)
@@ -242,23 +249,28 @@ class RunAccount:
         self, entry: str, spend: Spend, is_final: bool, is_late: bool, charged: Charged
     ) -> None:
         """Late spend is that of a function which outlasted its run. It is too late for all but the budget."""
-        here: list[RunAccount] = []
+        here: list[tuple[RunAccount, bool]] = []
         elsewhere = None
         for account in self._and_callers():
-            if account._link is not self._link:
+            if account._link is not self._link and account._run is not None:
                 elsewhere = account
                 break
-            here.append(account)
-        for account in reversed(here):
+            here.append((account, is_late))
+            is_late = is_late or account._is_awaited()
+        for account, pays_late in reversed(here):
             budget = account._budget()
             is_charged = budget is not None and budget not in charged
             if account._run is not None:
                 charged |= {budget}
                 self._link.do(account._run[0], account._write, entry, spend, is_final, is_charged)
-            elif is_late and is_final:
+            elif is_final and budget is not None and account.has_entries and entry in account._open:
+                estimate, has_charged = account._open[entry]
+                if has_charged:
+                    charged |= {budget}
+                    account._charge_late(budget, _excess(spend, estimate))
+            elif is_final and pays_late and budget is not None and is_charged:
                 charged |= {budget}
-                if is_charged and budget is not None and not (account.has_entries and entry in account._open):
-                    self._budgets.charge_late(budget[1], spend)
+                account._charge_late(budget, spend)
         if elsewhere is not None:  # To take a second link's lock could deadlock.
             elsewhere._link.post_urgently(
                 partial(elsewhere._enter_upwards, entry, spend, is_final, is_late, charged)
@@ -287,6 +299,8 @@ class RunAccount:
         self._untold_cost += cost_units("cost", spend.cost)
         if self._behind_callers_reply is not None:
             self._behind_callers_reply.append(spend)
+        if self._started_by is not None:
+            self._started_by.note(spend)
         if not self.is_in_model_call:
             self.tell()
 
@@ -297,6 +311,10 @@ class RunAccount:
         if budget_key == scope.plan.budget_key:  # Any other hears of it with its next charge.
             scope.after_store(partial(self._tell_budget, scope, answers))
 
+    def _charge_late(self, budget: tuple[str, str], spend: Spend) -> None:
+        if spend[:3] != _NOTHING[:3]:
+            self._budgets.charge_late(budget[1], spend)
+
     def _tell_budget(self, scope: Scope, answers: list[Answer]) -> None:
         spent, budget = answers[0][-1] if answers else 0, self.shared_budget(scope)
         budget.settle(0, 0, spent)
@@ -306,3 +324,21 @@ class RunAccount:
         if waiter in self._waiters:
             self._waiters.remove(waiter)
             waiter.set_result(None)
+
+
+def _uncounted(claimed: Spend, counted: Iterable[Spend]) -> Spend:
+    """What a reply claims beyond the counted spend that has the same tokens, if there is one."""
+    known = next((one for one in counted if one[:2] == claimed[:2] != (0, 0)), None)
+    if known is None:
+        return claimed
+    is_dearer = cost_units("cost", claimed.cost) > cost_units("cost", known.cost)
+    return Spend(cost=claimed.cost - known.cost, estimated=known.estimated) if is_dearer else _NOTHING
+
+
+def _excess(spend: Spend, counted: Spend) -> Spend:
+    """A charge can't be taken back, so an estimate that was too high stands."""
+    return spend._replace(
+        input_tokens=max(spend.input_tokens - counted.input_tokens, 0),
+        output_tokens=max(spend.output_tokens - counted.output_tokens, 0),
+        cost=max(spend.cost - counted.cost, 0.0),
+    )

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from agentgpu._link.jobs import is_async
-from agentgpu._spend import Invocation, current_account, current_invocation
+from agentgpu._spend import Invocation, current_account, current_invocation, paying_account
 from agentgpu.errors import InvalidError, ModelError
 from agentgpu.messages import Model, Reply, Request
 from agentgpu.models import _threads
@@ -116,18 +116,19 @@ async def _call(model: Model, request: Request) -> Reply | str:
 
 async def _call_in_thread(model: Model, request: Request) -> Reply | str | Awaitable[Reply | str]:
     """The thread can't be stopped, and what it spends after the model is given up still counts."""
-    account, invocation = None, Invocation()
-    if (outer := current_invocation.get()) is None or not outer.has_returned:
-        account = current_account.get()
+    account, outer, invocation = paying_account(), current_invocation.get(), Invocation()
 
     def call() -> Reply | str | Awaitable[Reply | str]:
         current_account.set(account)
         current_invocation.set(invocation)
-        return model(request)
+        try:
+            return model(request)
+        finally:
+            invocation.has_returned = True
 
     def count_late(_: object) -> None:
-        if account and not (invocation.has_spent or outcome.cancelled() or outcome.exception()):
-            account.add_late_reply(outcome.result())
+        if account and not (outcome.cancelled() or outcome.exception()):
+            account.add_late_reply(outcome.result(), invocation)
 
     outcome = _threads.start(call)
     try:
@@ -135,7 +136,7 @@ async def _call_in_thread(model: Model, request: Request) -> Reply | str | Await
     except asyncio.CancelledError:
         outcome.add_done_callback(count_late)
         raise
-    invocation.has_returned = True
     if outer is not None:
-        outer.has_spent |= invocation.has_spent
+        for spend in invocation.spends:
+            outer.note(spend)
     return value
