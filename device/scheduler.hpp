@@ -150,7 +150,7 @@ class Scheduler {
     team_.one([&] {
       SessionLists<Team>(shard_).apply_updates();
       Queues<Team>(shard_).hand_out(windows);
-      state_.is_crowded = steps > Team::kSteps / 4 * 3;
+      state_.is_nearly_full = steps > Team::kSteps / 4 * 3;
     });
   }
 

@@ -34,8 +34,8 @@ struct State {
   uint32_t lister_count;
   uint32_t watcher_count;
   uint32_t listing_turn;
-  uint32_t crowded_rounds;  // In a row, before this one.
-  bool is_crowded;
+  uint32_t nearly_full_rounds;  // In a row, before this one.
+  bool is_nearly_full;
   bool is_watched;
   bool has_orphans;
   uint8_t commands;

@@ -264,7 +264,7 @@ Recovered Recovery::finish() {
   for (device::Restorer& restorer : restorers_) {
     restorer.finish(found_.now_ns, host_ns, found_.last_run);
     found_.sessions += restorer.sessions();
-    restorer.list_given_way(found_.evicted);
+    restorer.list_evicted(found_.evicted);
     found_.live.push_back({restorer.sessions(), restorer.leases()});
   }
   for (const Source& source : registry_.sources) found_.registry_bytes += source.text.size();

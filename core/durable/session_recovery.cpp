@@ -104,7 +104,7 @@ void SessionRecovery::apply(Entry& entry) {
     tombstone = {entry.key, entry.space, true};
     return;
   }
-  if (!tombstone.is_set && !entry.restorer->has_given_way(entry.key, entry.space)) {
+  if (!tombstone.is_set && !entry.restorer->was_evicted(entry.key, entry.space)) {
     device::Ref ref = entry.restorer->find(entry.key, entry.space, entry.hash);
     if (ref == device::kNoRef) ref = restore(entry);
     if (ref != device::kNoRef && !entry.key_text.empty() && entry.restorer->name(ref, entry.key_text))

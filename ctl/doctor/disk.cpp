@@ -33,7 +33,7 @@ uint64_t journal_bytes_in(const std::string& folder) {
 }
 
 // `name` is for the reader, and `path` leads there from this process.
-Finding free_space(const std::string& name, const std::string& path) {
+Finding check_filesystem(const std::string& name, const std::string& path) {
   struct statfs disk {};
   if (::statfs(path.c_str(), &disk) < 0) {
     const std::string cause = std::generic_category().message(errno);
@@ -67,7 +67,7 @@ Finding given_folder(const std::string& name) {
     return {"disk", kWarning, "this user may not write in " + path.native(),
             "run this as the daemon's user, who must be able to"};
   }
-  return free_space(name, path);
+  return check_filesystem(name, path);
 }
 
 Finding daemons_folder(const DaemonFacts& facts, const std::string& name) {
@@ -77,7 +77,7 @@ Finding daemons_folder(const DaemonFacts& facts, const std::string& name) {
     return {"disk", kProblem, name + " has been removed or renamed, so a restart would not find the sessions",
             "put it back, or run `agentgpuctl backup` now and restart the daemon on that copy"};
   }
-  return free_space(name, path);
+  return check_filesystem(name, path);
 }
 
 }  // namespace

@@ -105,7 +105,7 @@ void add_steps(Exposition& out, const Snapshot& now) {
   out.histogram("agentgpu_latency_seconds",
                 "From a submit until its decisions are in the client's ring; a sample of submits.",
                 now.latency);
-  out.counter("agentgpu_notices_total", "Steps that an owner heard of unasked.")
+  out.counter("agentgpu_notices_total", "Notices sent to a session's owner for steps that it did not submit.")
       .sample(now.totals[shm::kNotices]);
   out.counter("agentgpu_notices_postponed_total", "Notices that had to wait for room in a ring.")
       .sample(now.totals[shm::kPostponed]);

@@ -19,9 +19,9 @@ class IdlePorts {
   }
   void mark_active(const Port& port) const { idle_ports_[port.turn].tail = nullptr; }
 
-  // Their numbers, from `first_turn` on.
+  // The numbers of the ports to poll, in round-robin order from `first_turn`.
   [[nodiscard, gnu::noinline]] std::span<const uint16_t> active_ports(uint32_t first_turn) const {
-    const bool looks = shard_.state->crowded_rounds % kRoundsPerLook == 0;
+    const bool looks = shard_.state->nearly_full_rounds % kRoundsPerLook == 0;
     uint16_t* const first = shard_.scratch->active_ports.data();
     uint16_t* end = first;
     const auto pass = [&](uint32_t from, uint32_t to) {
@@ -37,7 +37,7 @@ class IdlePorts {
   }
 
  private:
-  // While rounds are crowded, idle ports are looked at this seldom: each look walks the page tables.
+  // While rounds are nearly full, idle ports are looked at this seldom: each look walks the page tables.
   static constexpr uint32_t kRoundsPerLook = 4;
 
   const Shard& shard_;

@@ -57,7 +57,7 @@ bool Restorer::make_room_for(const Session& newcomer) {
   return true;
 }
 
-void Restorer::list_given_way(std::vector<Erasure>& to) const {
+void Restorer::list_evicted(std::vector<Erasure>& to) const {
   for (const auto& [low, high, space] : gone_) to.push_back({{low, high}, space});
 }
 

@@ -44,7 +44,7 @@ class Restorer {
   // newcomer itself. Throws std::length_error if there is none.
   bool make_room_for(const Session& newcomer);
 
-  [[nodiscard]] bool has_given_way(shm::Key key, Space space) const {
+  [[nodiscard]] bool was_evicted(shm::Key key, Space space) const {
     return !gone_.empty() && gone_.contains({key.low, key.high, space});
   }
 
@@ -95,7 +95,7 @@ class Restorer {
 
   [[nodiscard]] uint32_t sessions() const { return shard_.state->sessions; }
   [[nodiscard]] uint32_t leases() const { return shard_.state->leases; }
-  void list_given_way(std::vector<Erasure>& to) const;
+  void list_evicted(std::vector<Erasure>& to) const;
 
  private:
   using Expiry = std::pair<int64_t, Ref>;

@@ -22,7 +22,7 @@ class Listing {
 
     team_.one([&] { pass_ends_of_pools(query); });
     const uint32_t looks = team_.agree([&] {
-      return arithmetic::min(slots_left(query), state_.is_crowded ? kLooks / 4 : uint32_t{kLooks});
+      return arithmetic::min(slots_left(query), state_.is_nearly_full ? kLooks / 4 : uint32_t{kLooks});
     });
     const uint32_t found = team_.scan(
         looks,

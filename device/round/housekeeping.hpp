@@ -21,8 +21,8 @@ class Housekeeping {
     state_.made_progress = state_.timer_count = state_.timer_work = state_.is_chained = 0;
     state_.pending_port_count = 0;
     state_.first_turn |= ~State::kTurnMask;
-    state_.crowded_rounds = state_.is_crowded ? state_.crowded_rounds + 1 : 0;
-    state_.is_crowded = false;
+    state_.nearly_full_rounds = state_.is_nearly_full ? state_.nearly_full_rounds + 1 : 0;
+    state_.is_nearly_full = false;
   }
 
   // The clock is read after the poll, so that no timer starts before the input that set it was sent.

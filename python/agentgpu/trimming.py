@@ -47,7 +47,7 @@ def _within(messages: Sequence[Message], room: int) -> Sequence[Message] | None:
         starts.append(place)
     else:
         return messages
-    cut = _steady(starts) if starts else place
+    cut = _cache_aligned(starts) if starts else place
     head = [one for at, one in task.items() if at < cut]
     if not head and not isinstance(messages[cut], UserMessage):
         head, room = [_EARLIER], room - _tokens.in_message(_EARLIER)
@@ -67,7 +67,7 @@ def _task(messages: Sequence[Message]) -> dict[int, Message]:
     return dict(reversed(task.items()))
 
 
-def _steady(starts: list[int]) -> int:
+def _cache_aligned(starts: list[int]) -> int:
     """Cuts up to a quarter more, so that the cut stays for several calls and a prompt cache is of use."""
     stride = 1 << max((starts[0] - starts[-1]) // 4, 1).bit_length() - 1
     wanted = -(-starts[-1] // stride) * stride
