@@ -118,7 +118,7 @@ def judge_gpu(raw: Raw) -> list[Target]:
 def present(raw: Raw) -> Outcome:
     """Make this part's tables and goals."""
     warnings = disturbance(raw) + [
-        f"The client hardly waited for {name}, so that server alone may be faster than its rate here."
+        f"The client set the pace for {'the bare rings' if name == FLOOR else name}, so that rate may be low."
         for name in raw["subjects"]
         if median_of(raw, name, waiting_of) < WAITING_MIN
     ]
