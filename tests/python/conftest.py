@@ -7,7 +7,7 @@ from pathlib import Path
 
 import provider_server
 import pytest
-from agentgpu import Runtime
+from agentgpu import Budget, Runtime, SqliteStore
 from agentgpu._daemon import discovery
 from agentgpu._daemon.process import Process
 from agentgpu.client import Client
@@ -103,3 +103,18 @@ def wire_server(wire):
     """A local server that stands for a model provider."""
     with provider_server.Server(wire) as started:
         yield started
+
+
+@pytest.fixture
+def budget(request):
+    return Budget(request.node.name[-150:], cost=1000, reserve=1)
+
+
+@pytest.fixture(params=["memory", "durable", "a store of the user's"])
+def any_runtime(request, runtime, tmp_path):
+    if request.param == "memory":
+        yield runtime
+        return
+    store = None if request.param == "durable" else SqliteStore(tmp_path / "own.sqlite")
+    with Runtime(tmp_path / "state", store=store) as durable:
+        yield durable
