@@ -60,7 +60,7 @@ class Restorer {
       const uint16_t next_copy = fill(session);
       if (shard_.tables.states[session.state].queue != 0) queue_place_at(shard_, ref).next_copy = next_copy;
     } catch (...) {
-      table_.free(hash, ref);
+      table_.discard(hash, ref);
       throw;
     }
     session.set(Session::kLive);

@@ -129,8 +129,14 @@ class SessionTable {
 
   // Of a session that nothing has counted or logged.
   AGENTGPU_LANE void free(uint64_t hash, Ref ref) const {
-    Session& session = session_at(shard_, ref);
+    const Session& session = session_at(shard_, ref);
     AGENTGPU_ASSERT(session.is(Session::kLive) && hash == this->hash(session.key, session.space));
+    discard(hash, ref);
+  }
+
+  // Undoes `create`, even if the record was never filled in.
+  AGENTGPU_LANE void discard(uint64_t hash, Ref ref) const {
+    Session& session = session_at(shard_, ref);
     session.clear(~uint32_t{Session::kLinked | Session::kQueued});
     KeyTexts<Team>(shard_).erase(session.key_text);
     const uint32_t pool = ref >> shard_.slot_bits;
