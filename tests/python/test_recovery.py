@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -327,3 +328,28 @@ def test_runs_ride_out_kills_of_their_daemon(durable):
     runs = [agent.start("go") for _ in range(20)]
     assert all(outcomes(run.result(PATIENCE_S)) == ["succeeded"] * 20 for run in runs)
     assert len(set(paid)) == len(paid) == 400
+
+
+def nested_agent(runtime, model):
+    return Agent(
+        Script(calls("inner", task="a")), [Agent(model, name="inner")], name="outer", runtime=runtime
+    )
+
+
+def die_in_a_sub_agent(folder):
+    nested_agent(Runtime(folder), lambda _: os.kill(os.getpid(), signal.SIGKILL)).run("go", key="k")
+
+
+def test_a_cancelled_sub_agent_that_was_forgotten_but_not_closed_leaves_no_session(tmp_path, processes):
+    with Runtime(tmp_path) as runtime, Client(runtime.socket) as client:
+        process = processes.Process(target=die_in_a_sub_agent, args=[tmp_path])
+        process.start()
+        process.join()
+        until(lambda: not any(one.owned for one in client.sessions()))
+        # As far as a process had got with a cancel.
+        (inner,) = (one.key for one in client.sessions() if one.key.startswith("agentgpu/agent/"))
+        assert runtime.cancel("k") and runtime.cancel(inner)
+        runtime._control.store.write((), (inner,), ())
+
+        (run,) = nested_agent(runtime, Script("done")).recover()
+        assert run.result(PATIENCE_S).ending is Ending.CANCELLED and not client.sessions()

@@ -103,7 +103,9 @@ async def run_once(scope: Scope, start: Start | None) -> None:
         if first is None:
             if seen.inspection is not None and (await sessions.inspect(scope)).run != seen.run:
                 continue  # It has just been forgotten.
-            if not is_new:
+            if seen.final and _keys.is_sub_agent(key):
+                await sessions.close(scope, seen.run)  # Its process died between forgetting and closing it.
+            elif not is_new:
                 raise no_run(key, seen)
             continue
         if start is not None:
