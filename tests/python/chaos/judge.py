@@ -10,6 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
+from typing import ClassVar
 
 import charges
 from event_log import Event
@@ -57,6 +58,8 @@ class History:
     """The conversation of each."""
     unaudited: set[str] = field(default_factory=set)
     spent: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TENANTS, 0))
+    closed: ClassVar[set[int]] = set()
+    """The processes that closed their runtime with runs under way. A restore doesn't undo that."""
 
     def copy(self) -> "History":
         return History(*(copy.copy(getattr(self, one.name)) for one in fields(self)))
@@ -68,6 +71,9 @@ class History:
 
     def on_reply(self, event: Event) -> None:
         self.replies[event["id"]] = event
+
+    def on_closing(self, event: Event) -> None:
+        self.closed.add(event["pid"])
 
     def on_interruption(self, event: Event) -> None:
         self.interrupted.add(event["key"])
@@ -140,10 +146,15 @@ class History:
             root = self.turns[prompt.turn]
             if root in self.interrupted:  # Any number of replies may have come too late.
                 yield from ([0, tokens] for tokens in unseen)
-            elif len(unseen) == len(rivals):
+                continue
+            # One that came as its process was leaving the run was paid for, beside the one that the run used.
+            late = [one for one in rivals if one["id"] not in self.stored and one["pid"] in self.closed]
+            yield from ([0, one["tokens"]] for one in late)
+            if len(unseen) == len(rivals):
                 # A run without a key has ended, even if nobody heard how.
                 has_ended = prompt.conversation.startswith("keyless") and not rivals[0].get("during_backup")
-                yield unseen if has_ended else [0, *unseen]
+                others = [one["tokens"] for one in rivals if one not in late]
+                yield others if has_ended and not late else [0, *others]
 
     def _see_conversation(self, messages: Sequence[Summary]) -> None:
         name = last_prompt(messages).conversation

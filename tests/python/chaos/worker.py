@@ -88,6 +88,8 @@ def _obey(runtime: Runtime, folder: Path, log: EventLog) -> None:
     load.is_finishing = True
     if order is Order.FINISH:
         thread.join()
+    else:
+        log.write("closing")
     load.is_closing = True
     runtime.close()
     thread.join()
