@@ -14,13 +14,35 @@ using shm::InputSlot;
 constexpr uint8_t kKnownFlags =
     AGENTGPU_KEEP | AGENTGPU_HAS_SEQ | AGENTGPU_IF_OWNERLESS | AGENTGPU_CHILD | AGENTGPU_TELL_CLOSE;
 
-constexpr bool is_wide(int64_t value) { return value << 16 >> 16 != value; }
+constexpr shm::NamedValue value_at(const agentgpu_input& input, uint32_t i) {
+  return {input.values[i].name, input.values[i].value};
+}
+
+constexpr bool starts_pair(const agentgpu_input& input, uint32_t i) {
+  return i + 1 < input.value_count && shm::fits_pair_word(value_at(input, i), value_at(input, i + 1));
+}
+
+// Gives `put` the words of the input's values.
+template <typename Put>
+[[gnu::always_inline]] inline void encode_values(const agentgpu_input& input, Put put) {
+  for (uint32_t i = 0; i < input.value_count; ++i) {
+    const shm::NamedValue named = value_at(input, i);
+    if (starts_pair(input, i)) {
+      put(shm::pair_word(named, value_at(input, ++i)));
+    } else if (shm::fits_plain_word(named.value)) {
+      put(shm::plain_word(named));
+    } else {
+      put(shm::kWideValue | named.name);
+      put(named.value);
+    }
+  }
+}
 
 uint32_t words_for(const agentgpu_input& input) {
-  uint32_t words = InputSlot::kFixedWords + input.value_count;
+  uint32_t words = InputSlot::kFixedWords;
   words += input.run != 0 ? 1 : 0;
   words += (input.flags & AGENTGPU_HAS_SEQ) != 0 ? 1 : 0;
-  for (uint32_t i = 0; i < input.value_count; ++i) words += is_wide(input.values[i].value) ? 1 : 0;
+  encode_values(input, [&](uint64_t) { ++words; });
   return words;
 }
 
@@ -142,7 +164,6 @@ bool Channel::have_room(uint32_t slots) {
   const bool has_seq = input.flags == AGENTGPU_HAS_SEQ;
   const uint32_t first_value = InputSlot::kFixedWords + (has_run ? 1 : 0) + (has_seq ? 1 : 0);
   if (input.kind != AGENTGPU_EVENT || input.key_bytes != 0 || (input.flags != 0 && !has_seq) ||
-      input.value_count > InputSlot::kWords - first_value ||
       (input.values == nullptr && input.value_count > 0) || !rings.has_room(1))
     return false;
   auto& ring = rings.segment->inputs;
@@ -152,10 +173,13 @@ bool Channel::have_room(uint32_t slots) {
   write_head(slot, input, 1, input.index);
   slot.words[InputSlot::kFixedWords] = input.run;
   if (has_seq) slot.words[first_value - 1] = input.seq;
-  for (uint32_t i = 0; i < input.value_count; ++i) {
-    const auto [name, value] = input.values[i];
-    if (is_wide(value) || name >= limits::kNames) return false;
-    slot.words[first_value + i] = static_cast<uint64_t>(value) << 16 | name;
+  static_assert(2 * (InputSlot::kWords - InputSlot::kFixedWords) <= limits::kFields, "what fits is allowed");
+  for (uint32_t i = 0, word = first_value; i < input.value_count; ++i, ++word) {
+    const shm::NamedValue named = value_at(input, i);
+    if (word == InputSlot::kWords || !shm::fits_plain_word(named.value) || named.name >= limits::kNames)
+      return false;
+    slot.words[word] =
+        starts_pair(input, i) ? shm::pair_word(named, value_at(input, ++i)) : shm::plain_word(named);
   }
   rings.input_tail = at + 1;
   return true;
@@ -266,14 +290,7 @@ bool Channel::Rings::has_room(uint32_t slots) {
   };
   if (input.run != 0) put(input.run);
   if ((input.flags & AGENTGPU_HAS_SEQ) != 0) put(input.seq);
-  for (const auto [name, value] : std::span(input.values, input.value_count)) {
-    if (is_wide(value)) {
-      put(shm::kWideValue | name);
-      put(value);
-    } else {
-      put(static_cast<uint64_t>(value) << 16 | name);
-    }
-  }
+  encode_values(input, put);
   for (size_t byte = 0; byte < key.size(); byte += 8) put(word_of(key, byte));
   return true;
 }

@@ -9,8 +9,8 @@
 
 namespace agentgpu::shm {
 
-// Raise it with a change to the segments, their records or the catalog that a client would misread.
-inline constexpr uint32_t kRingsVersion = 5;
+// Raise it with a change to the segments, their records or the catalog that either side would misread.
+inline constexpr uint32_t kRingsVersion = 6;
 
 // An interned name of a program, state, event, field, var, effect or argument. 0 is none.
 using Name = uint16_t;
@@ -66,8 +66,7 @@ enum Term : Name { kStateTerm = 1, kAgeMinMsTerm, kAgeMaxMsTerm, kLimitTerm, kOn
 //
 //   key.low | key.high | call << 32, tag | run? | seq? | value... | text...
 //
-// A value is `value << 16 | name` or, beyond 48 bits, `kWideValue | name` and then a word of its own.
-// An open ends in `index` bytes of the key's text.
+// `value_count` counts values, not words; see `NamedValue`. An open ends in `index` bytes of the key's text.
 // Every slot says what it is, so that lanes can each take one without reading the ring in order.
 struct alignas(64) InputSlot {
   static constexpr uint32_t kWords = 7;
@@ -81,7 +80,43 @@ struct alignas(64) InputSlot {
   uint16_t index;
   std::array<uint64_t, kWords> words;
 };
+
+// A word of values has one of three forms:
+//
+//   bits    63-40  39-32         31  30-16        15  14-0
+//   plain   value, in 48 bits                     0   name
+//   wide    0                                     1   name    The value is the next word.
+//   pair    value  second value  0   second name  1   name    Both are unsigned. The second name is not 0.
+//
+// Pairs let a model's reply, with its run and five fields, fit one slot.
+struct NamedValue {
+  Name name;
+  int64_t value;
+};
 inline constexpr uint64_t kWideValue = 1 << 15;
+
+constexpr bool fits_plain_word(int64_t value) { return value << 16 >> 16 == value; }
+constexpr bool fits_pair_word(NamedValue first, NamedValue second) {
+  return (static_cast<uint64_t>(first.value) >> 24 | static_cast<uint64_t>(second.value) >> 8) == 0 &&
+         second.name != 0 && second.name < kWideValue;
+}
+constexpr uint64_t plain_word(NamedValue only) { return static_cast<uint64_t>(only.value) << 16 | only.name; }
+constexpr uint64_t pair_word(NamedValue first, NamedValue second) {
+  return static_cast<uint64_t>(first.value) << 40 | static_cast<uint64_t>(second.value) << 32 |
+         uint64_t{second.name} << 16 | kWideValue | first.name;
+}
+
+constexpr Name name_in(uint64_t word) { return static_cast<Name>(word % kWideValue); }
+constexpr bool is_plain_word(uint64_t word) { return (word & kWideValue) == 0; }
+constexpr bool is_pair_word(uint64_t word) { return !is_plain_word(word) && name_in(word >> 16) != 0; }
+constexpr NamedValue plain_value(uint64_t word) { return {name_in(word), static_cast<int64_t>(word) >> 16}; }
+constexpr NamedValue first_of_pair(uint64_t word) {
+  return {name_in(word), static_cast<int64_t>(word >> 40)};
+}
+constexpr NamedValue second_of_pair(uint64_t word) {
+  return {name_in(word >> 16), static_cast<uint8_t>(word >> 32)};
+}
+
 inline constexpr uint32_t kInputSlotsMax =
     (InputSlot::kFixedWords + 2 + 2 * limits::kVars + limits::kKeyBytes / 8 + InputSlot::kWords - 1) /
     InputSlot::kWords;

@@ -26,27 +26,27 @@ constexpr uint32_t first_value_word(const shm::InputSlot& input) {
 
 class ValueReader {
  public:
-  struct Value {
-    shm::Name name;
-    int64_t value;
-  };
-
   AGENTGPU_LANE explicit ValueReader(const shm::InputSlot& input)
       : slot_(&input), last_slot_(&input + input.slots - 1), word_(first_value_word(input)) {}
 
   // Past the input's end it gives name 0, which nothing has.
-  AGENTGPU_LANE Value next() {
+  AGENTGPU_LANE shm::NamedValue next() {
+    if (held_ != 0) {
+      const shm::NamedValue second = shm::second_of_pair(held_);
+      held_ = 0;
+      return second;
+    }
     const uint64_t word = next_word();
-    const auto name = static_cast<shm::Name>(word % shm::kWideValue);
-    if ((word & shm::kWideValue) == 0) return {name, static_cast<int64_t>(word) >> 16};
+    if (shm::is_plain_word(word)) return shm::plain_value(word);
+    if (shm::is_pair_word(word)) return shm::first_of_pair(held_ = word);
     const auto value = static_cast<int64_t>(next_word());
-    return {overran_ ? shm::Name{0} : name, value};
+    return {overran_ ? shm::Name{0} : shm::name_in(word), value};
   }
 
   // Byte `i` of the text that follows the values. Call it for 0, 1, and so on.
   AGENTGPU_LANE char text_at(uint32_t i) {
-    text_ = i % 8 == 0 ? next_word() : text_ >> 8;
-    return static_cast<char>(text_);
+    held_ = i % 8 == 0 ? next_word() : held_ >> 8;
+    return static_cast<char>(held_);
   }
 
   [[nodiscard]] AGENTGPU_LANE bool overran() const { return overran_; }
@@ -64,7 +64,7 @@ class ValueReader {
 
   const shm::InputSlot* slot_;
   const shm::InputSlot* last_slot_;
-  uint64_t text_ = 0;
+  uint64_t held_ = 0;  // A word that is partly read: a pair, or eight bytes of the text.
   uint32_t word_;
   bool overran_ = false;
 };

@@ -29,8 +29,9 @@ TEST_CASE("each kind of malformed record is refused as such") {
     Rig rig(team);
     Channel& channel = rig.connect();
     const Name counter = channel.find_name("counter");
-    const uint64_t total = channel.find_name("total");
-    const std::array<shm::InputSlot, 8> records{{
+    const Name total = channel.find_name("total");
+    const uint64_t pair = shm::pair_word({total, 1}, {total, 2});
+    const std::array<shm::InputSlot, 9> records{{
         {},
         {shm::InputKind{99}, 1, 0, 0, 0, 0, {}},
         {kEvent, 0, 0, 0, 0, 0, {}},
@@ -39,6 +40,7 @@ TEST_CASE("each kind of malformed record is refused as such") {
         {kContinuation, 1, 0, 0, 0, 0, {}},  // Of nothing.
         {kInspect, 1, 0, 0, 0, 0, {}},       // Too short to pay for its answer.
         {kOpen, 1, 0, 9, counter, 0, {1, 2, 3, total, total, total, total}},  // More values than words.
+        {kOpen, 1, 0, 9, counter, 0, {1, 2, 3, pair, pair, pair, pair}},      // Even in pairs.
     }};
     for (const shm::InputSlot& record : records) {
       push(rig.segment_of(channel), record);
@@ -298,6 +300,49 @@ TEST_CASE("floods for one session leave a quiet client its turn") {
   on_every_team([](TeamKind team) {
     const int most = team == TeamKind::kKernel ? 3 : 16;
     for (int flooders = 3; flooders <= most; ++flooders) check_quiet_client_gets_its_turn(team, flooders);
+  });
+}
+
+TEST_CASE("neighbouring values share a word if they fit it, and all arrive whole") {
+  static constexpr int64_t kFirstMax = (1 << 24) - 1;
+  struct Example {
+    int64_t first;
+    int64_t second;
+    uint32_t slots;
+  };
+  on_every_team([](TeamKind team) {
+    Rig rig(team, {.sessions_max = 100, .shards = 1});
+    Channel& channel = rig.connect();
+    const uint32_t& tail = rig.segment_of(channel).inputs.tail;
+    // The text of a key follows a pair.
+    REQUIRE(Rig::open_key(channel, "paired", "counter", {{"ring_ms", kFirstMax}, {"total", 200}}));
+    const Heard opened = rig.only(channel);
+    CHECK(rig.list(channel).at(0).key_text == "paired");
+    int64_t total = 200;
+    for (const auto [first, second, slots] : std::initializer_list<Example>{{0, 0, 1},
+                                                                            {kFirstMax, 255, 1},
+                                                                            {kFirstMax + 1, 255, 2},
+                                                                            {300, 256, 2},
+                                                                            {-1, 0, 2},
+                                                                            {300, -1, 2}}) {
+      CAPTURE(first);
+      CAPTURE(second);
+      Input input = event(opened.session, 0);
+      input.run = opened.run;
+      const uint32_t before = tail;
+      const Heard heard =
+          rig.ask(channel, input, "add", {{"a", first}, {"b", second}, {"c", 7000}, {"d", -9000}});
+      CHECK(tail - before == slots);
+      CHECK(heard.values[0] == (total += first + second - 2000));
+    }
+    // A pair beside a wide value, and one in a later slot.
+    const Heard mixed = rig.ask(channel, event(opened.session, 0), "add",
+                                {{"h", 1}, {"g", 2}, {"f", kWide}, {"e", -8}, {"d", 1000}, {"c", 32}});
+    CHECK(mixed.values[0] == total + kWide + 1027);
+    for (const char* unknown : {"total", "no such name"}) {
+      const Heard refused = rig.ask(channel, event(opened.session, 0), "add", {{"a", 1}, {unknown, 2}});
+      CHECK(refused.reason == AGENTGPU_REASON_UNKNOWN_FIELD);
+    }
   });
 }
 
