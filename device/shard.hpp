@@ -27,6 +27,7 @@ struct Shard {
 
   Bucket* buckets;
   Pool* pools;
+  SettingsRef* recent_settings;  // By a hash of their values.
   Links* lists;
   std::array<uint64_t*, kTimerLevelsMax> timer_levels;  // Leaves first.
   uint32_t timer_level_count;
@@ -78,6 +79,29 @@ AGENTGPU_LANE Session& session_at(const Shard& shard, Ref ref) {
   const size_t slot = ref - (pool << shard.slot_bits);
   AGENTGPU_ASSERT(pool < kPools && shard.pools[pool].records != nullptr);
   return *reinterpret_cast<Session*>(shard.pools[pool].records + slot * record_bytes(pool));
+}
+
+AGENTGPU_LANE SessionExtras& extras_at(const Shard& shard, Ref ref) {
+  const uint32_t pool = ref >> shard.slot_bits;
+  return shard.pools[pool].extras[ref - (pool << shard.slot_bits)];
+}
+AGENTGPU_LANE SessionExtras& extras_of(const Shard& shard, const Session& session) {
+  return extras_at(shard, session.ref);
+}
+
+AGENTGPU_LANE const VersionEntry& version_of(const Shard& shard, const Session& session) {
+  return shard.tables.versions[shard.tables.labels[session.state].version];
+}
+
+// Calls `visit(i, word)` for the session's vars and settings, in the order of their declaration.
+template <typename Visit>
+AGENTGPU_LANE void each_declared_var(const Shard& shard, Session& session, Visit visit) {
+  const VersionEntry& version = version_of(shard, session);
+  int64_t* const settings = settings_of(shard.pools, session);
+  for (uint32_t i = 0; i < version.declared_count(); ++i) {
+    const VarEntry var = shard.tables.vars[version.first_var + i];
+    visit(i, (var.is_setting ? settings : session.words())[var.word]);
+  }
 }
 
 AGENTGPU_LANE QueuePlace& queue_place_at(const Shard& shard, Ref ref) {

@@ -54,8 +54,8 @@ struct State {
   uint32_t made_progress;
   std::array<uint32_t, kTimerLevelsMax> frontier_count;
 
-  std::array<int32_t, kPools + 1> free_count;
-  std::array<uint32_t, kPools + 1> used_count;
+  std::array<int32_t, kAllPools> free_count;
+  std::array<uint32_t, kAllPools> used_count;
 
   uint32_t leases;
   uint32_t used_leases;

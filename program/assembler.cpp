@@ -49,14 +49,18 @@ void Assembler::add_rules(std::span<const RuleCode* const> rules, std::string_vi
   }
 }
 
-std::optional<Routine> Assembler::finish(const Step& last) {
+std::optional<Routine> Assembler::finish(const Step& last, std::span<const Var> vars) {
   add({last});
   const std::vector<int64_t> constants = constants_of(steps_);
   if (steps_.size() + constants.size() > limits::kRoutineWords) return std::nullopt;
 
   Routine routine;
   routine.instruction_count = static_cast<uint32_t>(steps_.size());
+  const auto place_of_var = [&](size_t number) {
+    return Operand::of(vars[number].is_setting ? bytecode::kSetting : bytecode::kVar, vars[number].word);
+  };
   const auto operand = [&](Value value) {
+    if (value.kind == Value::Kind::kVar) return place_of_var(value.number);
     if (value.kind == Value::Kind::kConstant) {
       const auto rank = std::ranges::lower_bound(constants, value.number) - constants.begin();
       return Operand::of(bytecode::kConstant, routine.instruction_count + static_cast<uint32_t>(rank));
@@ -65,8 +69,9 @@ std::optional<Routine> Assembler::finish(const Step& last) {
   };
   routine.words.reserve(steps_.size() + constants.size());
   for (const Step& step : steps_) {
-    routine.words.push_back(
-        bytecode::Instruction{step.op, step.out, operand(step.a), operand(step.b)}.to_word());
+    const bool sets_var = step.op < Op::kRequireLess && step.out.space() == bytecode::kVar;
+    const Operand out = sets_var ? place_of_var(step.out.offset()) : step.out;
+    routine.words.push_back(bytecode::Instruction{step.op, out, operand(step.a), operand(step.b)}.to_word());
   }
   routine.words.insert(routine.words.end(), constants.begin(), constants.end());
   return routine;

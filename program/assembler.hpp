@@ -1,4 +1,5 @@
-// Joins blocks into a routine, and fills in the jump targets, the guards' random() salts and the constants.
+// Joins blocks into a routine, and fills in the jump targets, the guards' random() salts, the vars' places
+// and the constants.
 #pragma once
 
 #include <optional>
@@ -30,7 +31,7 @@ class Assembler {
   [[nodiscard]] bool empty() const { return steps_.empty(); }
 
   // Ends with `last`, if that can be reached. Gives nothing past `limits::kRoutineWords`.
-  std::optional<Routine> finish(const Step& last);
+  std::optional<Routine> finish(const Step& last, std::span<const Var> vars);
 
  private:
   Block steps_;

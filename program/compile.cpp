@@ -60,11 +60,31 @@ Rules worth_retrying(Rules automatic, const VarSet& changed) {
   return automatic;
 }
 
+std::vector<Var> placed_vars(const source::File& file) {
+  std::set<std::string_view> set_by_rules;
+  const auto add = [&](const std::vector<source::Rule>& rules) {
+    for (const source::Rule& rule : rules) {
+      for (const source::Binding& one : rule.set) set_by_rules.insert(one.name.text);
+    }
+  };
+  add(file.rules);
+  for (const source::State& state : file.states) add(state.rules);
+
+  std::vector<Var> vars = file.vars;
+  uint8_t settings = 0;
+  uint8_t others = 0;
+  for (Var& var : vars) {
+    var.is_setting = !set_by_rules.contains(var.name);
+    var.word = var.is_setting ? settings++ : others++;
+  }
+  return vars;
+}
+
 class Compiler {
  public:
   explicit Compiler(const source::File& file) : file_(file) {
     program_.name = file.name;
-    program_.vars = file.vars;
+    program_.vars = placed_vars(file);
     program_.events = file.events;
     program_.has_deadline = file.deadline.has_value();
     for (size_t number = 0; number < bytecode::kBuiltinEvents; ++number) {
@@ -123,7 +143,7 @@ class Compiler {
   }
 
   RoutineId finish(Assembler& assembler, const Step& last, uint32_t line) {
-    std::optional<Routine> routine = assembler.finish(last);
+    std::optional<Routine> routine = assembler.finish(last, program_.vars);
     if (!routine) {
       refuse(line, "these rules are too long: a routine is limited to {} instructions and constants",
              limits::kRoutineWords);

@@ -20,6 +20,10 @@ T& grown_to(std::vector<T>& table, size_t index) {
   return table[index];
 }
 
+uint8_t var_count(const Program& program) {
+  return static_cast<uint8_t>(program.vars.size() - setting_count(program));
+}
+
 uint16_t session_words(const Program& program) {
   size_t most = 0;
   for (const State& state : program.states) {
@@ -28,7 +32,7 @@ uint16_t session_words(const Program& program) {
   }
   const bool has_queues =
       std::ranges::any_of(program.states, [](const State& s) { return !s.queue.empty(); });
-  return static_cast<uint16_t>(program.vars.size() + most + (has_queues ? device::kQueueWords : 0));
+  return static_cast<uint16_t>(var_count(program) + most + (has_queues ? device::kQueueWords : 0));
 }
 
 // Its rules, each automatic move, and coming to rest.
@@ -86,11 +90,11 @@ void Linker::link(const Version& version) {
   grown_to(tables_.versions, version.index) = {
       .first_state = version.first_state,
       .first_var = size_of(tables_.vars),
-      .var_count = static_cast<uint16_t>(program.vars.size()),
+      .var_count = var_count(program),
+      .setting_count = static_cast<uint8_t>(setting_count(program)),
       .session_words = session_words(program),
       .open = route_of(*version.routines[program.open], [&] { return program.name + "/open"; })};
-  for (const Var& var : program.vars)
-    tables_.vars.push_back({var.first_value, names_.intern(version.space, var.name)});
+  link_vars(version);
   link_states(version);
   link_events(version);
   uint32_t& work = tables_.spaces[version.space].step_work;
@@ -113,9 +117,20 @@ device::Route Linker::route_of(Code& code, Label label) {
   return code.route;
 }
 
+void Linker::link_vars(const Version& version) {
+  const device::VersionEntry& entry = tables_.versions[version.index];
+  tables_.first_values.resize(entry.first_var + entry.declared_count());
+  for (const Var& var : version.outline.vars) {
+    tables_.vars.push_back({names_.intern(version.space, var.name), var.word, var.is_setting});
+    tables_.first_values[entry.first_var + (var.is_setting ? entry.var_count : 0) + var.word] =
+        var.first_value;
+  }
+}
+
 // The events' table comes next in `tables_.events`.
 void Linker::link_states(const Version& version) {
   const Program& program = version.outline;
+  const device::VersionEntry& entry = tables_.versions[version.index];
   const auto intern = [&](const std::string& text) { return names_.intern(version.space, text); };
   for (uint32_t number = version.first_state; const State& state : program.states) {
     grown_to(tables_.states, number) = {.first_state = version.first_state,
@@ -126,7 +141,8 @@ void Linker::link_states(const Version& version) {
                                         .event_mask = static_cast<uint16_t>(event_slots(program) - 1),
                                         .state_count = static_cast<uint16_t>(program.states.size()),
                                         .queue = names_.intern_queue(version.space, state.queue),
-                                        .var_count = static_cast<uint8_t>(program.vars.size()),
+                                        .var_count = entry.var_count,
+                                        .setting_count = entry.setting_count,
                                         .arg_count = static_cast<uint8_t>(state.args.size()),
                                         .is_final = state.is_final,
                                         .has_timeout = state.has_timeout,
@@ -174,6 +190,7 @@ void Linker::clear() {
   tables_.labels.clear();
   tables_.events.clear();
   tables_.vars.clear();
+  tables_.first_values.clear();
   tables_.versions.clear();
   for (device::SpaceEntry& space : tables_.spaces) space.step_work = 0;
   for (const auto& entry : shared_) {

@@ -68,6 +68,7 @@ class Linker {
   std::shared_ptr<Code> share(const Routine& routine);
   template <typename Label>
   device::Route route_of(Code& code, Label label);
+  void link_vars(const Version& version);
   void link_states(const Version& version);
   void link_events(const Version& version);
 

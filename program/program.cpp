@@ -2,10 +2,14 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "device/rules/bytecode.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::program {
+
+size_t setting_count(const Program& program) { return std::ranges::count_if(program.vars, &Var::is_setting); }
 
 std::string_view event_name(const Program& program, size_t number) {
   if (number == bytecode::kTimeoutEvent) return "timeout";

@@ -26,6 +26,8 @@ inline constexpr std::string_view kFaulted = "faulted";
 struct Var {
   std::string name;
   int64_t first_value = 0;
+  bool is_setting = false;  // No rule sets it.
+  uint8_t word = 0;         // Its number among the settings, or among the other vars.
 
   bool operator==(const Var&) const = default;
 };
@@ -67,6 +69,8 @@ struct Program {
 
   bool operator==(const Program&) const = default;
 };
+
+size_t setting_count(const Program& program);
 
 // Numbers count the built-in events, which come first.
 std::string_view event_name(const Program& program, size_t number);

@@ -46,7 +46,8 @@ struct Flow {
 // Jumps only go forward, so one pass in order sees all ways into an instruction before the instruction.
 class Walk {
  public:
-  Walk(const Routine& routine, const Program& program) : routine_(routine), program_(program) {}
+  Walk(const Routine& routine, const Program& program)
+      : routine_(routine), program_(program), settings_(setting_count(program)) {}
 
   Summary summarize() && {
     require(routine_.words.size() <= limits::kRoutineWords, "a routine is too long");
@@ -92,7 +93,8 @@ class Walk {
 
   [[nodiscard]] bool is_in_bounds(Operand operand) const {
     switch (operand.space()) {
-      case bytecode::kVar: return operand.offset() < program_.vars.size();
+      case bytecode::kVar: return operand.offset() < program_.vars.size() - settings_;
+      case bytecode::kSetting: return operand.offset() < settings_;
       case bytecode::kFrame: return operand.offset() < bytecode::kFrameWords;
       case bytecode::kConstant:
         return operand.offset() >= routine_.instruction_count && operand.offset() < routine_.words.size();
@@ -111,6 +113,7 @@ class Walk {
     const Operand out = instruction.out;
     require(is_in_bounds(out), "a result is out of bounds");
     require(out.space() != bytecode::kConstant, "a constant is written");
+    require(out.space() != bytecode::kSetting, "a setting is written");
     if (out.space() == bytecode::kVar) {
       flow.wrote_var = true;
       summary_.acts_without_counting |= !flow.counted;
@@ -145,6 +148,7 @@ class Walk {
 
   const Routine& routine_;
   const Program& program_;
+  size_t settings_;
   std::vector<std::optional<Flow>> arrivals_;
   Summary summary_;
 };
@@ -197,7 +201,10 @@ class Verifier {
     require(program_.vars.size() <= limits::kVars, "too many vars");
     require(program_.events.size() <= limits::kEvents, "too many events");
     require(program_.states.size() <= limits::kStates + 1, "too many states");
-    for (const Var& var : program_.vars) check_name(var.name);
+    for (size_t settings = 0, others = 0; const Var& var : program_.vars) {
+      check_name(var.name);
+      require(var.word == (var.is_setting ? settings++ : others++), "a var is out of place");
+    }
     for (const Event& event : program_.events) {
       check_name(event.name);
       check_names(event.fields, limits::kFields);

@@ -52,11 +52,11 @@ void Encoder::session(const device::Image& image) {
   fields[kAgeNs] = now_ns_ - session.opened_ns;
   fields[kTimeout] = from_due(session.timeout_ns, now_ns_);
   fields[kDeadline] = from_due(session.deadline_ns, now_ns_);
-  fields[kSeq] = session.seq;
+  fields[kSeq] = image.seq;
   fields[kCall] = session.call;
   fields[kHistory] = session.history;
   fields[kOwner] = session.owner;
-  fields[kOwnerTag] = session.owner_tag;
+  fields[kOwnerTag] = image.owner_tag;
   fields[kCount] = session.count;
   fields[kPending] = session.pending;
   fields[kFlags] = session.flags & kStoredFlags;

@@ -18,21 +18,20 @@ void fill(Session& session, const SessionFields& fields, const Definitions::Stat
   session.space = state.space;
   session.state = state.number;
   session.run = clock.last_run - static_cast<uint64_t>(fields[kRunsAgo]);
-  session.seq = fields[kSeq];
   session.opened_ns = clock.now_ns - narrow<int64_t>(fields[kAgeNs], clock.now_ns);
   session.timeout_ns = to_due(fields[kTimeout], clock.now_ns);
   session.deadline_ns = to_due(fields[kDeadline], clock.now_ns);
   session.call = static_cast<uint32_t>(fields[kCall]);
   session.history = static_cast<uint32_t>(fields[kHistory]);
   session.owner = static_cast<uint32_t>(fields[kOwner]);
-  session.owner_tag = static_cast<uint32_t>(fields[kOwnerTag]);
   session.count = narrow<uint16_t>(fields[kCount], limits::kCopies);
   session.pending = narrow<uint16_t>(fields[kPending], session.count);
   session.fault = kFaults[narrow<size_t>(fields[kFault], kFaults.size() - 1)];
   session.flags = fields[kFlags] & kStoredFlags;
 
-  require(fields[kWords] == device::words_in_use(state.entry, session.count) &&
-              fields[kWords] <= state.words_max && session.is(Session::kFinal) == state.entry.is_final,
+  const uint32_t words = device::words_in_use(state.entry, session.count);
+  require(fields[kWords] == words + state.entry.setting_count && words <= state.words_max &&
+              session.is(Session::kFinal) == state.entry.is_final,
           "a session does not fit its program");
   const bool may_age = state.entry.is_final && !session.is(Session::kKeep | Session::kOwesNotice);
   require(session.run != 0 && session.timeout_ns >= 0 && session.deadline_ns >= 0 &&
@@ -128,11 +127,17 @@ device::Ref SessionRecovery::restore(Entry& entry) {
     fill_header(newcomer);
     if (!entry.restorer->make_room_for(newcomer)) return device::kNoRef;
   }
-  const device::Ref ref = entry.restorer->create(entry.hash, state.pool, [&](Session& session) {
-    fill_header(session);
-    entry.record.read({session.words(), static_cast<size_t>(fields[kWords])});
-    return narrow<uint16_t>(fields[kNextCopy], session.count);
-  });
+  const device::Ref ref =
+      entry.restorer->create(entry.hash, state.pool, [&](Session& session, device::SessionExtras& extras) {
+        fill_header(session);
+        extras.seq = fields[kSeq];
+        extras.owner_tag = static_cast<uint32_t>(fields[kOwnerTag]);
+        std::array<int64_t, device::kSessionWordsMax> room;
+        const std::span words = std::span(room).first(fields[kWords]);
+        entry.record.read(words);
+        entry.restorer->put_words(session, words);
+        return narrow<uint16_t>(fields[kNextCopy], session.count);
+      });
   image_sizes_.add(record_bytes);
   return ref;
 }

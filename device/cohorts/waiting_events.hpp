@@ -59,7 +59,7 @@ class WaitingEvents {
       waiting_ring.slots[place + k] = scratch_.slots[i + k];
     Team::add(waiting_ring.waiting.word_of(position), shm::SlotSet::bit_of(position));
     step.session().set(Session::kHasWaiter);
-    step.session().links.next = waiting_slot;
+    extras_at(shard_, step.ref).links.next = waiting_slot;
 
     Ledger<Team>(shard_).add(shm::kWaiting, 1);
     const bool fills = Team::add(tables_.waiting[step.route], 1U) + 1 == shard_.policy.max_batch;
@@ -77,7 +77,7 @@ class WaitingEvents {
     Session& session = step.session();
     if (!session.is(Session::kHasWaiter)) return i;
     session.clear(Session::kHasWaiter);
-    const WaitingSlot waiting_slot = session.links.next;
+    const WaitingSlot waiting_slot = extras_at(shard_, step.ref).links.next;
     if (!take(waiting_slot, step.ref)) return i;
 
     const uint32_t released = kFirstReleasedStep + i;

@@ -41,7 +41,6 @@ class FastPath {
   // Fills the frames of the plain events that are to be applied. Returns their lanes.
   [[nodiscard, gnu::noinline]] LaneSet begin(Strip& strip, std::span<const uint16_t> members) const {
     Step* const steps = shard_.scratch->steps.data();
-    const StateEntry* const states = shard_.tables.states;
     const int64_t now_ns = shard_.state->now_ns;
     const Fetches fetches = strip.fetches;
     int64_t* const frames = strip.frames();
@@ -49,7 +48,7 @@ class FastPath {
     for (size_t lane = 0; lane < members.size(); ++lane) {
       fetches.before_rules(lane);
       Step& step = *(strip.steps[lane] = &steps[members[lane]]);
-      if (!step.is_plain || !Transition<Team>::begin_plainly(states, now_ns, step,
+      if (!step.is_plain || !Transition<Team>::begin_plainly(shard_, now_ns, step,
                                                              Frame<kStripMax>(frames + lane))) [[unlikely]]
         begun &= ~(1U << lane);
     }
@@ -108,7 +107,7 @@ class FastPath {
     AGENTGPU_ASSERT(session.is_named(key_of(input), step.space) && step.sender->handle == session.owner);
     step.outcome = progress.outcome;
     session.history += progress.moves + 1;
-    Transition<Team>::record_seq(session, input);
+    Transition<Team>(shard_).record_seq(session, input);
     return DecisionWriter<Team>(shard_, *step.sender).write_applied(session, progress.state, tag_of(input));
   }
 

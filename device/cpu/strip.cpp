@@ -49,16 +49,11 @@ class VectorRunner {
   }
 
   void run(LaneSet lanes, RuleProgress progress) {
-    // Vars move in pairs, since that is the unit of a record's size.
-    const size_t var_count = strip_.tables.states[progress.state].var_count;
+    const StateEntry& state = strip_.tables.states[progress.state];
     rows_.fill(no_row_.data());
-    each_lane(lanes, [&](uint32_t lane) { rows_[lane] = strip_.steps[lane]->session().words(); });
-    each_used_vector(lanes, [&](uint32_t v, Rows rows) {
-      Vector* out = column(0) + v;
-#pragma GCC unroll 2
-      for (size_t var = 0; var < var_count; var += 2, out += 2 * kVectors)
-        Vectors::load(rows, var, out[0], out[kVectors]);
-    });
+    load_columns(lanes, Operand::kSettingStart, state.setting_count,
+                 [&](Session& session) { return settings_of(strip_.pools, session); });
+    load_columns(lanes, 0, state.var_count, [](Session& session) { return session.words(); });
 
     written_pairs_ = 0;
     const Interpreter<VectorRunner> interpreter(strip_.tables, *this, strip_.keeps_trail);
@@ -201,6 +196,18 @@ class VectorRunner {
     return std::exchange(first, waiting_[--waiting_count_]).path;
   }
 
+  // Words move in pairs, since that is the unit of a record's size. It leaves the lanes' rows in `rows_`.
+  template <typename RowOf>
+  void load_columns(LaneSet lanes, size_t first, size_t count, RowOf row_of) {
+    each_lane(lanes, [&](uint32_t lane) { rows_[lane] = row_of(strip_.steps[lane]->session()); });
+    each_used_vector(lanes, [&](uint32_t v, Rows rows) {
+      Vector* out = column(first) + v;
+#pragma GCC unroll 2
+      for (size_t word = 0; word < count; word += 2, out += 2 * kVectors)
+        Vectors::load(rows, word, out[0], out[kVectors]);
+    });
+  }
+
   template <typename Action>
   void each_used_vector(LaneSet lanes, Action action) const {
     for (uint32_t v = 0; v < kVectors; ++v) {
@@ -224,7 +231,8 @@ class VectorRunner {
 };
 
 [[gnu::noinline]] void run_alone(Strip& strip, uint32_t lane) {
-  ScalarRunner<kStripMax>::run(strip.tables, strip.frame(lane), strip.steps[lane]->session(),
+  Session& session = strip.steps[lane]->session();
+  ScalarRunner<kStripMax>::run(strip.tables, strip.frame(lane), session, settings_of(strip.pools, session),
                                strip.keeps_trail);
 }
 

@@ -48,6 +48,7 @@ struct Strip {
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the arrays are filled as far as they are used.
   Strip(const Shard& shard, Fetches its_fetches, bool with_trail)
       : tables(shard.tables),
+        pools(shard.pools),
         columns(shard.scratch->frames.data()),
         fetches(its_fetches),
         keeps_trail(with_trail) {}
@@ -58,6 +59,7 @@ struct Strip {
   [[nodiscard]] Frame<kStripMax> frame(uint32_t lane) const { return Frame<kStripMax>(frames() + lane); }
 
   const TablesView& tables;
+  const Pool* pools;
   int64_t* columns;  // A word for each lane, numbered as operands are.
   Fetches fetches;
   bool keeps_trail;

@@ -17,6 +17,7 @@ static_assert(uint64_t{kPools} * limits::kSessions <= kFirstListRef, "refs of se
 constexpr uint32_t kLeasesMin = 16 * limits::kCopies;
 
 constexpr size_t slot_bytes(uint32_t pool) {
+  if (pool > kKeyPool) return size_t{pool - kKeyPool} * SettingsBlock::kLineBytes;
   return pool == kKeyPool ? sizeof(KeyPiece) : record_bytes(pool);
 }
 
@@ -93,7 +94,8 @@ void Engine::share(const shm::PerShard<T>& host, T* Shard::*member) {
 template <typename Visit>
 void Engine::each_fixed_array(Shard& shard, Visit visit) {
   visit(shard.buckets, shard.bucket_count);
-  visit(shard.pools, kPools + 1);
+  visit(shard.pools, kAllPools);
+  visit(shard.recent_settings, size_t{1} << kRecentSettingsBits);
   visit(shard.lists, kLists);
   visit(shard.usage, limits::kSpaces);
   visit(shard.leases, shard.leases_max + 1);
@@ -146,10 +148,15 @@ size_t Engine::address_space(const Settings& settings, uint32_t record_sizes) {
   size_t bytes = 0;
   const auto add = [&bytes](size_t count, size_t size) { bytes += shm::reserved_bytes(count * size); };
   each_fixed_array(shard, [&]<typename T>(T*& /*items*/, size_t count) { add(count, sizeof(T)); });
-  static_assert(kKeyPool == kPools, "the keys' pool follows those of the largest records");
-  for (uint32_t pool = kPools - record_sizes; pool <= kKeyPool; ++pool) {
+  const auto add_pool = [&](uint32_t pool) {
     add(slot_count(shard, pool), slot_bytes(pool));
     add(slot_count(shard, pool), sizeof(uint32_t));
+    if (pool < kPools) add(slot_count(shard, pool), sizeof(SessionExtras));
+  };
+  add_pool(kKeyPool);
+  for (uint32_t largest = 1; largest <= record_sizes; ++largest) {
+    add_pool(kPools - largest);
+    if (kAllPools - largest > kKeyPool) add_pool(kAllPools - largest);
   }
   return bytes * settings.shards;
 }
@@ -183,7 +190,9 @@ void Engine::set_tables(const Tables& tables) {
   for (const Shard& shard : shards_) {
     if (!tables.versions.empty()) add_pool(shard, kKeyPool);
     for (const VersionEntry& version : tables.versions) {
-      if (version.open != 0) add_pool(shard, pool_for(version.session_words));
+      if (version.open == 0) continue;
+      add_pool(shard, pool_for(version.session_words));
+      if (version.setting_count > 0) add_pool(shard, settings_pool(settings_lines(version.setting_count)));
     }
     backend_->upload(shard.pools, pools_[shard.number].data(), sizeof(Pools));
   }
@@ -195,17 +204,11 @@ void Engine::set_tables(const Tables& tables) {
     step_work_max = std::max(step_work_max, space.step_work);
   }
   std::vector<Memory> memory;
-  const TablesView view{copy_of(tables.code, memory),
-                        copy_of(tables.route_code, memory),
-                        copy_of(tables.dispatch, memory),
-                        copy_of(tables.states, memory),
-                        copy_of(tables.labels, memory),
-                        copy_of(tables.events, memory),
-                        copy_of(tables.vars, memory),
-                        copy_of(tables.versions, memory),
-                        copy_of(spaces, memory),
-                        copy_of(tables.names, memory),
-                        tables.queue_count};
+  const TablesView view{
+      copy_of(tables.code, memory),   copy_of(tables.route_code, memory),   copy_of(tables.dispatch, memory),
+      copy_of(tables.states, memory), copy_of(tables.labels, memory),       copy_of(tables.events, memory),
+      copy_of(tables.vars, memory),   copy_of(tables.first_values, memory), copy_of(tables.versions, memory),
+      copy_of(spaces, memory),        copy_of(tables.names, memory),        tables.queue_count};
   table_memory_ = std::move(memory);
   const auto bytes = [](const auto& table) { return static_cast<uint32_t>(std::span(table).size_bytes()); };
   for (Shard& shard : shards_) {
@@ -235,6 +238,7 @@ void Engine::add_pool(const Shard& shard, uint32_t number) {
   const uint64_t slots = slot_count(shard, number);
   Pool& pool = pools_[shard.number].at(number);
   if (pool.records == nullptr) pool.records = allocate<char>(slots * slot_bytes(number));
+  if (pool.extras == nullptr && number < kPools) pool.extras = allocate<SessionExtras>(slots);
   if (pool.free_slots == nullptr) pool.free_slots = allocate<uint32_t>(slots);
 }
 
@@ -263,11 +267,13 @@ void Engine::move_to(std::unique_ptr<Backend> backend, const Tables& tables) {
   share(counters_, &Shard::counters);
   set_tables(tables);
   for (const Shard& shard : on_host) {
-    for (uint32_t i = 0; i <= kPools; ++i) {
+    for (uint32_t i = 0; i < kAllPools; ++i) {
       if (shard.state->used_count[i] == 0) continue;
       const Pool& from = host_pools[shard.number][i];
       const Pool& to = pools_[shard.number][i];
       backend_->upload(to.records, from.records, shard.state->used_count[i] * slot_bytes(i));
+      if (i < kPools)
+        backend_->upload(to.extras, from.extras, shard.state->used_count[i] * sizeof(SessionExtras));
       backend_->upload(to.free_slots, from.free_slots, shard.state->free_count[i] * sizeof(uint32_t));
     }
   }

@@ -93,7 +93,7 @@ class Engine {
  private:
   friend class Restorer;
 
-  using Pools = std::array<Pool, kPools + 1>;
+  using Pools = std::array<Pool, kAllPools>;
   struct Client {
     Memory segments;  // These three have one for each shard.
     Memory outboxes;

@@ -48,16 +48,18 @@ class Restorer {
     return !gone_.empty() && gone_.contains({key.low, key.high, space});
   }
 
-  // For a key that is new, and has room. `fill(session)` returns its call's next copy for a worker, or
-  // throws, and there is then no such session.
+  // For a key that is new, and has room. `fill(session, extras)` returns its call's next copy for a worker,
+  // or throws, and there is then no such session.
   template <typename Fill>
   Ref create(uint64_t hash, uint32_t pool, Fill fill) {
     const Ref ref = table_.create(hash, pool);
     ++shard_.state->sessions;
     Session& session = session_at(shard_, ref);
-    session.key_text = 0;
+    session.ref = ref;
+    session.settings = 0;
+    SessionExtras& extras = extras_at(shard_, ref) = {};
     try {
-      const uint16_t next_copy = fill(session);
+      const uint16_t next_copy = fill(session, extras);
       if (shard_.tables.states[session.state].queue != 0) queue_place_at(shard_, ref).next_copy = next_copy;
     } catch (...) {
       table_.discard(hash, ref);
@@ -68,9 +70,19 @@ class Restorer {
     return ref;
   }
 
+  // For a new session that has its state: its vars and settings as declared, and then its other words.
+  void put_words(Session& session, std::span<const int64_t> words) const {
+    const StateEntry& state = shard_.tables.states[session.state];
+    const SharedSettings<CpuTeam> settings(shard_);
+    session.settings = settings.create(state.setting_count);
+    each_declared_var(shard_, session, [&](uint32_t i, int64_t& word) { word = words[i]; });
+    std::ranges::copy(words.subspan(state.var_count + state.setting_count), args_of(session, state));
+    session.settings = settings.share(session.settings);
+  }
+
   // Gives a session its key's text, unless it has one. Returns whether it did.
   bool name(Ref ref, std::string_view key_text) {
-    uint32_t& first_piece = session_at(shard_, ref).key_text;
+    uint32_t& first_piece = extras_at(shard_, ref).key_text;
     if (first_piece != 0) return false;
     first_piece = KeyTexts<CpuTeam>(shard_).store(static_cast<uint32_t>(key_text.size()),
                                                   [&](uint32_t i) { return key_text[i]; });
@@ -114,7 +126,7 @@ class Restorer {
   Engine& engine_;
   Shard& shard_;
   SessionTable<CpuTeam> table_;
-  // ParkingObserver are empty until the table has been full.
+  // These two are empty until the table has been full.
   std::priority_queue<Expiry, std::vector<Expiry>, std::greater<>> oldest_finals_;
   std::set<std::tuple<uint64_t, uint64_t, Space>> gone_;
 };

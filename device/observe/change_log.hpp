@@ -15,9 +15,12 @@ namespace agentgpu::device {
 inline constexpr uint32_t kPlaceBits = 26;
 static_assert(limits::kSessions == 1 << kPlaceBits);
 
-// A session as a round left it. The words in use follow, then the key's text, and then padding.
+// A session as a round left it. Its vars and settings follow as declared, then its other words in use, the
+// key's text, and padding.
 struct alignas(16) Image {
   Session session;
+  int64_t seq;
+  uint32_t owner_tag;
   uint32_t place;  // `pool << kPlaceBits | slot`, with the shards' slots counted in turn.
   uint16_t next_copy;
   uint8_t words;

@@ -75,23 +75,27 @@ class ChangeLogWriter {
   }
 
   [[nodiscard]] AGENTGPU_LANE uint32_t key_bytes(const Change& change, const Session& session) const {
-    return change.with_key ? KeyTexts<Team>(shard_).bytes(session.key_text) : 0;
+    return change.with_key ? KeyTexts<Team>(shard_).bytes(extras_of(shard_, session).key_text) : 0;
   }
 
   [[nodiscard]] AGENTGPU_LANE uint32_t units_of(const Change& change) const {
     const Session& session = session_at(shard_, change.ref);
     if (!session.is(Session::kLive)) return 0;
-    return Image::units_for(words_in_use(shard_.tables.states[session.state], session.count),
+    const StateEntry& state = shard_.tables.states[session.state];
+    return Image::units_for(words_in_use(state, session.count) + state.setting_count,
                             key_bytes(change, session));
   }
 
   AGENTGPU_LANE void write_image(const Change& change, ImageUnit* to) const {
     Session& session = session_at(shard_, change.ref);
     const StateEntry& state = shard_.tables.states[session.state];
-    const uint32_t words = words_in_use(state, session.count);
-    AGENTGPU_ASSERT(sizeof(Session) + 8 * words <= record_bytes(change.ref >> shard_.slot_bits));
+    const uint32_t own_words = words_in_use(state, session.count);
+    const uint32_t words = own_words + state.setting_count;
+    AGENTGPU_ASSERT(sizeof(Session) + 8 * own_words <= record_bytes(change.ref >> shard_.slot_bits));
     auto& image = *reinterpret_cast<Image*>(to);
     image.session = session;
+    image.seq = extras_of(shard_, session).seq;
+    image.owner_tag = extras_of(shard_, session).owner_tag;
     const uint32_t pool = change.ref >> shard_.slot_bits;
     const uint32_t slot = change.ref - (pool << shard_.slot_bits);
     image.place = pool << kPlaceBits | (slot * shard_.shards + shard_.number);
@@ -99,11 +103,12 @@ class ChangeLogWriter {
     image.words = static_cast<uint8_t>(words);
     image.with_key = change.with_key;
     auto* const rest = reinterpret_cast<int64_t*>(&image + 1);
-    for (uint32_t i = 0; i < words; ++i) rest[i] = session.words()[i];
+    each_declared_var(shard_, session, [&](uint32_t i, int64_t value) { rest[i] = value; });
+    for (uint32_t i = state.var_count; i < own_words; ++i) rest[state.setting_count + i] = session.words()[i];
     auto* const text = reinterpret_cast<char*>(rest + words);
     const auto put = [&](uint32_t i, char byte) { text[i] = byte; };
-    image.key_bytes =
-        static_cast<uint8_t>(change.with_key ? KeyTexts<Team>(shard_).read(session.key_text, put) : 0);
+    image.key_bytes = static_cast<uint8_t>(
+        change.with_key ? KeyTexts<Team>(shard_).read(extras_of(shard_, session).key_text, put) : 0);
   }
 
   AGENTGPU_LANE void hand_over(uint32_t image_units) const {

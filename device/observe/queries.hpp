@@ -70,7 +70,8 @@ class Queries {
     if (query.age_min_ms > 0 || query.age_max_ms != kNever) {
       if (age_ms(session) < query.age_min_ms || age_ms(session) > query.age_max_ms) return false;
     }
-    return KeyTexts<Team>(shard_).starts_with(session.key_text, query.prefix.data(), query.prefix_bytes);
+    return KeyTexts<Team>(shard_).starts_with(extras_of(shard_, session).key_text, query.prefix.data(),
+                                              query.prefix_bytes);
   }
 
   // Whether it could match where there is no session.

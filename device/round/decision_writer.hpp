@@ -38,7 +38,7 @@ class DecisionWriter {
       head = {};
       head.key = session.key;
       head.run = session.run;
-      head.tag = session.owner_tag;
+      head.tag = extras_of(shard_, session).owner_tag;
       head.state = shm::kNoState;
       head.flags = static_cast<uint16_t>(flags | shm::decision_flag::kNotice);
       head.status = shm::Status::kApplied;
@@ -146,8 +146,10 @@ class DecisionWriter {
     namespace flag = shm::decision_flag;
     return 1 + ((flags & flag::kObservation) != 0 ? 1 : 0) + ((flags & flag::kWide) != 0 ? 1 : 0) +
            ((flags & flag::kOpenIndexes) != 0 ? 1 : 0) +
-           ((flags & flag::kInspection) != 0 ? 1 + (state.var_count + 7) / 8 : 0) +
-           ((flags & flag::kKey) != 0 ? 1 + KeyTexts<Team>(shard_).bytes(session.key_text) / kSlotBytes : 0);
+           ((flags & flag::kInspection) != 0 ? 1 + (state.var_count + state.setting_count + 7) / 8 : 0) +
+           ((flags & flag::kKey) != 0
+                ? 1 + KeyTexts<Team>(shard_).bytes(extras_of(shard_, session).key_text) / kSlotBytes
+                : 0);
   }
 
   AGENTGPU_RARE void write_more(uint32_t at, uint32_t flags, Session& session,
@@ -167,7 +169,7 @@ class DecisionWriter {
     const auto put = [&](uint32_t i, char byte) {
       reinterpret_cast<char*>(&slot(at + i / kSlotBytes))[i % kSlotBytes] = byte;
     };
-    put(0, static_cast<char>(KeyTexts<Team>(shard_).read(session.key_text,
+    put(0, static_cast<char>(KeyTexts<Team>(shard_).read(extras_of(shard_, session).key_text,
                                                          [&](uint32_t i, char byte) { put(i + 1, byte); })));
   }
 
@@ -209,10 +211,11 @@ class DecisionWriter {
     words[shm::kTimeoutInMs] = is_timeout_void(shard_, session, state) ? -1 : ms_until(session.timeout_ns);
     words[shm::kDeadlineInMs] = ms_until(session.deadline_ns);
     words[shm::kHasSeq] = session.is(Session::kHasSeq) ? 1 : 0;
-    words[shm::kSeq] = session.seq;
+    words[shm::kSeq] = extras_of(shard_, session).seq;
     words[shm::kKept] = session.is(Session::kKeep) ? 1 : 0;
     words[shm::kOwned] = is_served(shard_, session.owner) ? 1 : 0;
-    write_words(at + 1, session.words(), state.var_count);
+    each_declared_var(shard_, session,
+                      [&](uint32_t i, int64_t value) { slot(at + 1 + i / 8).words[i % 8] = value; });
   }
 
   const Shard& shard_;

@@ -127,7 +127,7 @@ class Publisher {
     session.clear(Session::kOwesNotice | Session::kTellsClose);
     session.set(wants_close_notice(input) ? Session::kTellsClose : 0);
     session.owner = step.sender->handle;
-    session.owner_tag = tag_of(input);
+    extras_of(shard_, session).owner_tag = tag_of(input);
     return show_later(session, step.ref);
   }
 
@@ -203,7 +203,7 @@ class Publisher {
     session.clear(Session::kOwesNotice);
     const auto status = session.is(Session::kNoticeOfTimer) ? shm::Status::kTimer : shm::Status::kApplied;
     DecisionWriter<Team>(shard_, shard_.ports[port_of(session.owner)])
-        .write(session, status, session.owner_tag, flags | shm::decision_flag::kNotice);
+        .write(session, status, extras_of(shard_, session).owner_tag, flags | shm::decision_flag::kNotice);
     Team::count(state_.totals[shm::kNotices], 1);
   }
 

@@ -21,7 +21,8 @@ class Stepper {
     const Frame frame(&scratch.frames[at % kFrameStride<Team>]);
     for (uint32_t i = 0; i < limits::kFields; ++i) frame[bytecode::kFirstField + i] = 0;
     if (Transition<Team>(shard_).begin(step, *step.input, frame))
-      ScalarRunner<kFrameStride<Team>>::run(shard_.tables, frame, step.session(), is_recorded_);
+      ScalarRunner<kFrameStride<Team>>::run(shard_.tables, frame, step.session(),
+                                            settings_of(shard_.pools, step.session()), is_recorded_);
     finish(step, frame);
   }
 

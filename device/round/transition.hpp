@@ -55,19 +55,18 @@ class Transition {
   }
 
   // The same for a routed event, if nothing about it is unusual. If it returns false, `begin` is still due.
-  static AGENTGPU_LANE bool begin_plainly(const StateEntry* states, int64_t now_ns, const Step& step,
-                                          Frame frame) {
+  static AGENTGPU_LANE bool begin_plainly(const Shard& shard, int64_t now_ns, const Step& step, Frame frame) {
     const shm::InputSlot& input = *step.input;
-    if (step.route == 0 || judge(states, step.session(), input) != shm::Status::kApplied ||
+    if (step.route == 0 || judge(shard, step.session(), input) != shm::Status::kApplied ||
         !read_plain_fields(input, *step.event, FieldsOf{frame}))
       return false;
     fill_frame(frame, step, call_of(input) != 0, now_ns);
     return true;
   }
 
-  static AGENTGPU_LANE void record_seq(Session& session, const shm::InputSlot& input) {
+  AGENTGPU_LANE void record_seq(Session& session, const shm::InputSlot& input) const {
     if (!has_seq(input)) return;
-    session.seq = seq_of(input);
+    extras_of(shard_, session).seq = seq_of(input);
     session.set(Session::kHasSeq);
   }
 
@@ -77,7 +76,7 @@ class Transition {
     refuse(step, shm::Reason::kTableFull);
   }
 
-  // For one that it has.
+  // For one that it has. The next section is to share its settings.
   AGENTGPU_LANE void create(Step& step, const shm::InputSlot& input, uint64_t run, uint32_t owner) const {
     const VersionEntry& version = newest_version(step, input);
     step.ref = SessionTable<Team>(shard_).create(step.hash, pool_for(version.session_words));
@@ -90,21 +89,26 @@ class Transition {
     session.timeout_ns = session.deadline_ns = kNever;
     session.state = step.state = version.first_state;
     session.owner = owner;
-    session.owner_tag = tag_of(input);
+    session.ref = step.ref;
+    session.settings = SharedSettings<Team>(shard_).create(version.setting_count);
     session.set(Session::kLive | ((input.flags & shm::input_flag::kKeep) != 0 ? Session::kKeep : 0) |
                 (wants_close_notice(input) ? Session::kTellsClose : 0));
     Census<Team>(shard_).count_open(session);
 
     int64_t* const vars = session.words();
-    for (uint32_t i = 0; i < version.var_count; ++i)
-      vars[i] = tables_.vars[version.first_var + i].first_value;
+    int64_t* const settings = settings_of(shard_.pools, session);
+    const int64_t* const first_values = tables_.first_values + version.first_var;
+    for (uint32_t i = 0; i < version.var_count; ++i) vars[i] = first_values[i];
+    for (uint32_t i = 0; i < version.setting_count; ++i) settings[i] = first_values[version.var_count + i];
     ValueReader reader(input);
     for (uint32_t i = 0; i < input.value_count; ++i) {
       const auto [name, value] = reader.next();
-      vars[var_number(version, name)] = value;
+      const VarEntry var = tables_.vars[version.first_var + var_number(version, name)];
+      (var.is_setting ? settings : vars)[var.word] = value;
     }
-    session.key_text =
+    const uint32_t key_text =
         KeyTexts<Team>(shard_).store(input.index, [&](uint32_t i) { return reader.text_at(i); });
+    extras_of(shard_, session) = {.seq = 0, .links = {}, .owner_tag = tag_of(input), .key_text = key_text};
     set_route(step, version.open);
   }
 
@@ -182,10 +186,10 @@ class Transition {
     step.follow_ups |= Step::kSerial;
   }
 
-  // `var_count` if there is none of that name.
+  // `declared_count()` if there is none of that name.
   [[nodiscard]] AGENTGPU_LANE uint32_t var_number(const VersionEntry& version, shm::Name name) const {
     uint32_t i = 0;
-    while (i < version.var_count && tables_.vars[version.first_var + i].name != name) ++i;
+    while (i < version.declared_count() && tables_.vars[version.first_var + i].name != name) ++i;
     return i;
   }
 
@@ -207,7 +211,7 @@ class Transition {
     ValueReader reader(input);
     for (uint32_t i = 0; i < input.value_count; ++i) {
       const shm::Name name = reader.next().name;
-      if (var_number(version, name) == version.var_count) {
+      if (var_number(version, name) == version.declared_count()) {
         return refuse_value(step, reader, shm::Reason::kUnknownVar, name);
       }
     }
@@ -245,7 +249,7 @@ class Transition {
   template <typename Put>
   AGENTGPU_LANE bool accept(Step& step, const shm::InputSlot& input, Put put) const {
     if (!read_plain_fields(input, *step.event, put) && !read_fields(step, input, put)) return false;
-    const shm::Status status = judge(tables_.states, step.session(), input);
+    const shm::Status status = judge(shard_, step.session(), input);
     if (status == shm::Status::kApplied) [[likely]]
       return true;
     step.status = status;
@@ -284,15 +288,15 @@ class Transition {
     return true;
   }
 
-  static AGENTGPU_LANE shm::Status judge(const StateEntry* states, Session& session,
-                                         const shm::InputSlot& input) {
+  static AGENTGPU_LANE shm::Status judge(const Shard& shard, Session& session, const shm::InputSlot& input) {
     using enum shm::Status;
-    if (has_seq(input) && session.is(Session::kHasSeq) && seq_of(input) <= session.seq) return kDuplicate;
+    if (has_seq(input) && session.is(Session::kHasSeq) && seq_of(input) <= extras_of(shard, session).seq)
+      return kDuplicate;
     if (session.is(Session::kFinal) || (has_run(input) && run_of(input) != session.run)) return kStale;
     if (call_of(input) == 0) return kApplied;
     if (session.count == 0 || call_of(input) != session.call) return kStale;
     if (input.index >= session.count) return kRefused;
-    return is_answered(session, states[session.state], input.index) ? kDuplicate : kApplied;
+    return is_answered(session, shard.tables.states[session.state], input.index) ? kDuplicate : kApplied;
   }
 
   AGENTGPU_LANE void fire_timer(Step& step) const {

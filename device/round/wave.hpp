@@ -148,6 +148,10 @@ class Wave {
       const uint64_t run = state_.last_run - uint64_t{state_.granted_opens - 1 - i} * shard_.shards;
       Transition<Team>(shard_).create(step, *step.input, run, step.sender->handle);
     });
+    team_.each(state_.granted_opens, [&](uint32_t i) {
+      Session& session = scratch_.steps[scratch_.opens[i]].session();
+      session.settings = SharedSettings<Team>(shard_).share(session.settings);
+    });
     return opens;
   }
 

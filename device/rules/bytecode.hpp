@@ -1,4 +1,6 @@
-// The bytecode: three-address instructions over a session's vars, a step's frame and constants.
+// The bytecode: three-address instructions over a session's vars and settings, a step's frame and constants.
+// A setting is a var that no rule sets. Sessions share those (shared_settings.hpp), so they are numbered
+// apart.
 //
 // A routine is an array of 64-bit words, instructions first and constants after them. It refers to
 // nothing outside itself but vars and states by their number in the program, so equal rules compile
@@ -62,7 +64,7 @@ enum class Op : uint16_t {
   kRemain,   // The step ends where it began.
 };
 
-enum Space : uint16_t { kVar, kFrame, kConstant };
+enum Space : uint16_t { kVar, kSetting, kFrame, kConstant };
 
 // The words of a step's frame.
 enum Frame : uint16_t {
@@ -81,23 +83,27 @@ enum Frame : uint16_t {
 inline constexpr uint32_t kTrailRules = 8;
 enum Trail : uint16_t { kProgress = kFrameWords, kFirstRule, kTrailEnd = kFirstRule + kTrailRules };
 
-// One range of numbers for the vars, then the frame, then the constants, so that a strip finds a column with
-// a shift. A constant's offset counts words from the routine's start.
+// One range of numbers for all four spaces, so that a strip finds a column with a shift. A constant's offset
+// counts words from the routine's start.
 struct Operand {
-  static constexpr uint32_t kFrameStart = limits::kVars;
+  static constexpr uint32_t kSettingStart = limits::kVars;
+  static constexpr uint32_t kFrameStart = kSettingStart + limits::kVars;
   static constexpr uint32_t kConstantStart = kFrameStart + kTrailEnd;
   static_assert(kConstantStart + limits::kRoutineWords <= 1 << 16);
 
   uint16_t bits = 0;
 
   static constexpr uint32_t start_of(Space space) {
-    return space == kVar ? 0 : space == kFrame ? kFrameStart : kConstantStart;
+    return space == kConstant ? kConstantStart : space * limits::kVars;
   }
   static constexpr Operand of(Space space, uint32_t offset) {
     return {static_cast<uint16_t>(start_of(space) + offset)};
   }
   [[nodiscard]] constexpr Space space() const {
-    return bits >= kConstantStart ? kConstant : bits >= kFrameStart ? kFrame : kVar;
+    return bits >= kConstantStart  ? kConstant
+           : bits >= kFrameStart   ? kFrame
+           : bits >= kSettingStart ? kSetting
+                                   : kVar;
   }
   [[nodiscard]] constexpr uint32_t offset() const { return bits - start_of(space()); }
   friend constexpr bool operator==(Operand, Operand) = default;

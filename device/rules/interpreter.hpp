@@ -124,8 +124,9 @@ template <uint32_t Stride>
 class ScalarRunner {
  public:
   [[gnu::flatten]] static AGENTGPU_RARE void run(const TablesView& tables, Frame<Stride> frame,
-                                                 Session& session, bool keeps_trail) {
-    ScalarRunner alone(frame, session);
+                                                 Session& session, const int64_t* settings,
+                                                 bool keeps_trail) {
+    ScalarRunner alone(frame, session, settings);
     const Interpreter<ScalarRunner> interpreter(tables, alone, keeps_trail);
     interpreter.follow(interpreter.start(RuleProgress::from_word(frame[bytecode::kProgress])));
   }
@@ -163,17 +164,24 @@ class ScalarRunner {
   static constexpr bool put_off(const Path& /*path*/) { return false; }
 
  private:
-  AGENTGPU_LANE ScalarRunner(Frame<Stride> frame, Session& session) : frame_(frame), session_(session) {}
+  AGENTGPU_LANE ScalarRunner(Frame<Stride> frame, Session& session, const int64_t* settings)
+      : frame_(frame), session_(session), settings_(settings) {}
 
   [[nodiscard]] AGENTGPU_LANE int64_t& place(bytecode::Operand operand) const {
-    return operand.space() == bytecode::kVar ? session_.words()[operand.offset()] : frame_[operand.offset()];
+    using bytecode::Operand;
+    return operand.bits < Operand::kFrameStart ? session_.words()[operand.bits]
+                                               : frame_[operand.bits - Operand::kFrameStart];
   }
   [[nodiscard]] AGENTGPU_LANE int64_t value(const Path& path, bytecode::Operand operand) const {
-    return *(operand.space() == bytecode::kConstant ? &path.routine[operand.offset()] : &place(operand));
+    using bytecode::Operand;
+    if (operand.space() == bytecode::kConstant) return path.routine[operand.bits - Operand::kConstantStart];
+    return operand.space() == bytecode::kSetting ? settings_[operand.bits - Operand::kSettingStart]
+                                                 : place(operand);
   }
 
   Frame<Stride> frame_;
   Session& session_;
+  const int64_t* settings_;
 };
 
 }  // namespace agentgpu::device

@@ -19,8 +19,9 @@ static_assert(limits::kSpaces == 1 << 8 * sizeof(Space));
 // A worker queue, numbered over all namespaces. 0 is none.
 using Queue = uint16_t;
 
-// A session keeps these words after its header: the vars; its state's args or report; its timeout in
-// ms, if that runs from delivery; and, for a call of more than one copy, a bit for each that is answered.
+// A session keeps these words after its header: the vars that rules set; its state's args or report; its
+// timeout in ms, if that runs from delivery; and, for a call of more than one copy, a bit for each that is
+// answered.
 constexpr uint32_t answered_words(uint32_t copies) { return copies > 1 ? (copies + 63) / 64 : 0; }
 
 // The record of a program that has queues ends in these; see `QueuePlace`.
@@ -29,9 +30,12 @@ inline constexpr uint32_t kQueueWords = 2;
 struct VersionEntry {
   uint32_t first_state;
   uint32_t first_var;
-  uint16_t var_count;
+  uint8_t var_count;  // Without the settings.
+  uint8_t setting_count;
   uint16_t session_words;  // The most that any of its states needs.
   Route open;              // 0 if the place is free.
+
+  [[nodiscard]] constexpr uint32_t declared_count() const { return var_count + setting_count; }
 };
 
 // A version's last state is always `faulted`.
@@ -45,11 +49,12 @@ struct alignas(32) StateEntry {
   uint16_t state_count;
   Queue queue;
   uint8_t var_count;
+  uint8_t setting_count;
   uint8_t arg_count;
-  bool is_final;
-  bool has_timeout;
-  bool times_delivery;  // Its timeout does not run while the call waits for an owner.
-  bool has_report;      // In place of args.
+  bool is_final : 1;
+  bool has_timeout : 1;
+  bool times_delivery : 1;  // Its timeout does not run while the call waits for an owner.
+  bool has_report : 1;      // In place of args.
 };
 static_assert(sizeof(StateEntry) == 32);
 
@@ -69,9 +74,11 @@ struct EventEntry {
   std::array<shm::Name, limits::kFields> fields;
 };
 
+// A version has one for each var and setting, in the order of their declaration.
 struct VarEntry {
-  int64_t first_value;
   shm::Name name;
+  uint8_t word;  // Among the session's own, or among its settings.
+  bool is_setting;
 };
 
 struct NameEntry {
@@ -99,6 +106,7 @@ struct BasicTables {
   Array<StateLabel> labels;  // Likewise.
   Array<EventEntry> events;
   Array<VarEntry> vars;
+  Array<int64_t> first_values;  // From a version's `first_var`: those of its vars, then of its settings.
   Array<VersionEntry> versions;
   Array<SpaceEntry> spaces;
   Array<NameEntry> names;  // By `name_index`.

@@ -1,4 +1,5 @@
-// The memory of the session table: its index, pools of records, key texts, timer tree and list heads.
+// The memory of the session table: its index, pools of records, key texts, settings, timer tree and list
+// heads.
 #pragma once
 
 #include <array>
@@ -21,6 +22,7 @@ static_assert(sizeof(Bucket) == 64);
 
 struct Pool {
   char* records;
+  SessionExtras* extras;  // By slot, in a pool of sessions.
   uint32_t* free_slots;
 };
 
@@ -35,6 +37,37 @@ struct alignas(16) KeyPiece {
 };
 inline constexpr uint32_t kKeyPool = kPools;
 static_assert(uint64_t{limits::kSessions} * KeyPiece::kPerKeyMax < KeyPiece::kLast);
+
+// The settings of one or more sessions: this header, and then the values. A block is whole cache lines, and
+// each size has a pool.
+struct alignas(16) SettingsBlock {
+  static constexpr uint32_t kLineBytes = 64;
+
+  uint32_t users;
+  uint32_t count;
+  uint32_t recent;  // Its place in `Shard::recent_settings`, if it still has that.
+
+  AGENTGPU_LANE int64_t* values() { return reinterpret_cast<int64_t*>(this + 1); }
+};
+constexpr uint32_t settings_lines(uint32_t count) {
+  return static_cast<uint32_t>(sizeof(SettingsBlock) + size_t{8} * count - 1) / SettingsBlock::kLineBytes + 1;
+}
+constexpr uint32_t settings_pool(uint32_t lines) { return kKeyPool + lines; }
+inline constexpr uint32_t kAllPools = settings_pool(settings_lines(limits::kVars)) + 1;
+inline constexpr uint32_t kRecentSettingsBits = 14;
+
+AGENTGPU_LANE SettingsBlock& settings_block(const Pool* pools, SettingsRef ref) {
+  const uint32_t lines = ref >> kSettingsSlotBits;
+  const size_t slot = ref % (1U << kSettingsSlotBits);
+  AGENTGPU_ASSERT(lines > 0 && settings_pool(lines) < kAllPools);
+  return *reinterpret_cast<SettingsBlock*>(pools[settings_pool(lines)].records +
+                                           slot * (lines * SettingsBlock::kLineBytes));
+}
+
+// Null if its program has none.
+AGENTGPU_LANE int64_t* settings_of(const Pool* pools, const Session& session) {
+  return session.settings != 0 ? settings_block(pools, session.settings).values() : nullptr;
+}
 
 inline constexpr uint32_t kTimerFanOutBits = 5;
 inline constexpr uint32_t kTimerFanOut = 1 << kTimerFanOutBits;

@@ -1,4 +1,5 @@
-// A session's record: this header, then the words that its program needs (see `answered_words`).
+// A session's record: this header, then the words that its program needs (see `answered_words`). What a
+// usual event has no use for is kept apart, so that a record of `tool_loop` is four cache lines.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +19,11 @@ inline constexpr int64_t kNsPerMs = 1'000'000;
 using Ref = uint32_t;
 inline constexpr Ref kNoRef = 0xFFFF'FFFF;
 
+// Where a block of settings is: `lines << kSettingsSlotBits | slot`. 0 if the program has no settings.
+using SettingsRef = uint32_t;
+inline constexpr uint32_t kSettingsSlotBits = 26;
+static_assert(limits::kSessions <= 1 << kSettingsSlotBits);
+
 struct Links {
   Ref previous;
   Ref next;
@@ -32,7 +38,7 @@ struct alignas(16) Session {
     kUnseen = 16,          // The owner has not been sent the current call or the result.
     kDelivered = 32,       // Someone may have received the current call.
     kOwesNotice = 64,      // The owner's ring had no room.
-    kLinked = 128,         // `links` is in use.
+    kLinked = 128,         // Its `SessionExtras::links` is in use.
     kWideArgs = 256,       // The args don't fit a decision's first slot.
     kNoticeOfTimer = 512,  // The latest news for the owner is a timer's step.
     kAging = 1024,         // Final, and on its way to being forgotten. It no longer counts against a quota.
@@ -56,10 +62,8 @@ struct alignas(16) Session {
   int64_t timeout_ns;  // For a final session, when it is forgotten.
   int64_t deadline_ns;
   int64_t opened_ns;
-  int64_t seq;
-  uint32_t owner_tag;
-  uint32_t key_text;  // Its first `KeyPiece`, or 0.
-  Links links;
+  SettingsRef settings;
+  Ref ref;  // Its own.
 
   [[nodiscard]] constexpr bool is(uint32_t any_flag) const { return (flags & any_flag) != 0; }
   constexpr void set(uint32_t some_flags) { flags = static_cast<uint16_t>(flags | some_flags); }
@@ -75,7 +79,14 @@ struct alignas(16) Session {
 
   AGENTGPU_LANE int64_t* words() { return reinterpret_cast<int64_t*>(this + 1); }
 };
-static_assert(sizeof(Session) == 96);
+static_assert(sizeof(Session) == 80);
+
+struct SessionExtras {
+  int64_t seq;
+  Links links;
+  uint32_t owner_tag;
+  uint32_t key_text;  // Its first `KeyPiece`, or 0.
+};
 
 AGENTGPU_LANE int64_t* args_of(Session& session, const StateEntry& state) {
   return session.words() + state.var_count;

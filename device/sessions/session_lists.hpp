@@ -93,7 +93,7 @@ class SessionLists {
 
  private:
   struct OfSessions {
-    static AGENTGPU_LANE Links& at(const Shard& shard, Ref ref) { return session_at(shard, ref).links; }
+    static AGENTGPU_LANE Links& at(const Shard& shard, Ref ref) { return extras_at(shard, ref).links; }
   };
   using Linked = CircularList<OfSessions>;
 

@@ -5,6 +5,7 @@
 #include "device/observe/change_log_writer.hpp"
 #include "device/round/input.hpp"
 #include "device/sessions/key_texts.hpp"
+#include "device/sessions/shared_settings.hpp"
 
 namespace agentgpu::device {
 
@@ -68,7 +69,7 @@ class SessionTable {
 
   AGENTGPU_LANE void prefetch_header(const Session& session) const {
     Team::prefetch(&session);
-    Team::prefetch(&session.links);
+    Team::prefetch(&session.ref);
   }
 
   [[nodiscard]] AGENTGPU_LANE Hint hint(uint64_t hash) const {
@@ -138,7 +139,8 @@ class SessionTable {
   AGENTGPU_LANE void discard(uint64_t hash, Ref ref) const {
     Session& session = session_at(shard_, ref);
     session.clear(~uint32_t{Session::kLinked | Session::kQueued});
-    KeyTexts<Team>(shard_).erase(session.key_text);
+    KeyTexts<Team>(shard_).erase(extras_at(shard_, ref).key_text);
+    SharedSettings<Team>(shard_).release(session.settings);
     const uint32_t pool = ref >> shard_.slot_bits;
     FreeSlots<Team>(shard_, pool).give_back(ref - (pool << shard_.slot_bits));
     Team::add(shard_.state->sessions, ~0U);

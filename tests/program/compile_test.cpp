@@ -19,7 +19,7 @@ args = { q = 1, p = 2 }
 final = true
 )",
                                   "");
-  CHECK(program.vars == std::vector<Var>{{"y", 1}, {"x", -2}});
+  CHECK(program.vars == std::vector<Var>{{"y", 1, true, 0}, {"x", -2, true, 1}});
   CHECK(program.events == std::vector<Event>{{"tool.result", {"n", "m"}}, {"cancel", {}}});
   REQUIRE(program.states.size() == 3);
   CHECK(program.states[0].args == Strings{"q", "p"});

@@ -95,8 +95,9 @@ TEST_CASE_FIXTURE(Fixture, "a load fills the catalog and the tables") {
   CHECK(tables.names[name_of("fetch")].newest == 0);
   const device::VersionEntry& version = tables.versions.at(1);
   CHECK(version.first_state == 2);
-  CHECK(version.session_words == 3 + 2 + 2 + device::kQueueWords);
-  CHECK(tables.vars.at(version.first_var + 1).first_value == -3);
+  CHECK(version.session_words == 2 + 2 + device::kQueueWords);
+  CHECK(version.setting_count == 3);
+  CHECK(tables.first_values.at(version.first_var + 1) == -3);
   CHECK(text_of(tables.vars.at(version.first_var + 1).name) == "b");
   CHECK(text_of(catalog->versions[1].program) == "p");
   CHECK(text_of(catalog->versions[1].vars[2]) == "c");

@@ -3,7 +3,7 @@
 
 #include <doctest/doctest.h>
 
-#include <array>
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -59,9 +59,13 @@ struct Machine {
   // Returns the instruction that ends the routine.
   bytecode::Instruction run(RoutineId id) {
     std::vector<int64_t> words = program.routines.at(id).words;
-    const std::array spaces = {&vars, &frame, &words};
     const auto at = [&](bytecode::Operand operand) -> int64_t& {
-      return spaces.at(operand.space())->at(operand.offset());
+      if (operand.space() == bytecode::kFrame) return frame.at(operand.offset());
+      if (operand.space() == bytecode::kConstant) return words.at(operand.offset());
+      const auto found = std::ranges::find_if(program.vars, [&](const Var& var) {
+        return var.is_setting == (operand.space() == bytecode::kSetting) && var.word == operand.offset();
+      });
+      return vars.at(found - program.vars.begin());
     };
     for (size_t next = 0;;) {
       const auto [op, out, a, b] = bytecode::Instruction::from_word(words.at(next++));
@@ -83,7 +87,7 @@ struct Machine {
   [[nodiscard]] uint32_t length(RoutineId id) const { return program.routines.at(id).instruction_count; }
 
   Program program;
-  std::vector<int64_t> vars;
+  std::vector<int64_t> vars;  // As declared, with the settings.
   std::vector<int64_t> frame = std::vector<int64_t>(bytecode::kFrameWords);
 };
 

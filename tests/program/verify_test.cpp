@@ -9,6 +9,7 @@ namespace {
 using bytecode::Instruction;
 using bytecode::Operand;
 
+constexpr Operand setting(uint32_t number) { return Operand::of(bytecode::kSetting, number); }
 constexpr Operand var(uint32_t number) { return Operand::of(bytecode::kVar, number); }
 constexpr Operand frame(uint32_t word) { return Operand::of(bytecode::kFrame, word); }
 constexpr Operand constant(uint32_t word) { return Operand::of(bytecode::kConstant, word); }
@@ -21,10 +22,10 @@ constexpr Instruction jump(uint16_t target) { return plain(Op::kRequireLess, tar
 enum class Kind : uint8_t { kOpen, kOn, kEnter, kStay };
 
 Program sound() {
-  return compile(
-      "deadline = 9\n" + kHead +
-          "call = 'f'\nargs.n = 1\ntimeout = 5\n[[rules]]\non = 'timeout'\n[[rules]]\non = 'deadline'",
-      "");
+  return compile("deadline = 9\n" + kHead +
+                     "call = 'f'\nargs.n = 1\ntimeout = 5\n[[rules]]\non = 'timeout'\nset = {a = 1, b = "
+                     "1}\n[[rules]]\non = 'deadline'",
+                 "");
 }
 
 // The sound program with one routine replaced.
@@ -58,7 +59,7 @@ constexpr Instruction kSetTimeout = move(frame(bytecode::kTimeoutMs));
 }  // namespace
 
 TEST_CASE("sound routines that the compiler did not write pass") {
-  CHECK_NOTHROW(verify(with(Kind::kOn, {move(kTemporary), jump(3), move(var(2), kTemporary), kStay})));
+  CHECK_NOTHROW(verify(with(Kind::kOn, {move(kTemporary), jump(3), move(var(1), kTemporary), kStay})));
   CHECK_NOTHROW(verify(with(Kind::kOn, {move(var(0), frame(bytecode::kFirstField + 1)), kStay})));
   CHECK_NOTHROW(verify(with(Kind::kEnter, {kSetArg, kSetTimeout, kRest})));
   CHECK_NOTHROW(verify(with(Kind::kStay, {plain(Op::kCountMove), plain(Op::kGoto, 1)})));
@@ -68,7 +69,7 @@ TEST_CASE("operations and operands must exist") {
   check_unsound(with(Kind::kOn, {plain(static_cast<Op>(static_cast<int>(Op::kRemain) + 1))}),
                 "unknown operation");
   for (const Operand bad :
-       {var(3), frame(bytecode::kFrameWords), constant(1), constant(3), Operand{UINT16_MAX}}) {
+       {var(2), setting(1), frame(bytecode::kFrameWords), constant(1), constant(3), Operand{UINT16_MAX}}) {
     check_unsound(with(Kind::kOn, {move(var(0), bad), kStay}, {5}), "out of bounds");
     check_unsound(with(Kind::kOn, {move(bad), kStay}, {5}), "out of bounds");
     check_unsound(with(Kind::kOn, {{Op::kMove, var(0), var(0), bad}, kStay}, {5}), "out of bounds");
@@ -118,6 +119,7 @@ TEST_CASE("a step that stays writes all of a report, and no args") {
 }
 
 TEST_CASE("an ignored event changes nothing, and every automatic move counts") {
+  check_unsound(with(Kind::kOn, {move(setting(0)), kStay}), "a setting is written");
   check_unsound(with(Kind::kOn, {jump(2), move(var(1)), plain(Op::kNoMatch)}), "no rule runs");
   check_unsound(with(Kind::kStay, {jump(2), plain(Op::kCountMove), plain(Op::kGoto)}), "not counted");
   check_unsound(with(Kind::kStay, {move(var(1)), plain(Op::kCountMove), plain(Op::kGoto)}), "not counted");
@@ -141,6 +143,7 @@ TEST_CASE("the declarations must fit the tables") {
   check_unsound_after([](Program& p) { p.routines[0].words.resize(limits::kRoutineWords + 1); }, "too long");
   check_unsound_after([](Program& p) { p.name = std::string(64, 'x'); }, "catalog");
   check_unsound_after([](Program& p) { p.events[0].name.clear(); }, "catalog");
+  check_unsound_after([](Program& p) { p.vars[1].word = 0; }, "out of place");
   check_unsound_after([](Program& p) { p.vars.resize(limits::kVars + 1); }, "too many vars");
   check_unsound_after([](Program& p) { p.events[0].fields.resize(9, "f"); }, "too many fields");
   check_unsound_after([](Program& p) { p.states.pop_back(); }, "faulted");
