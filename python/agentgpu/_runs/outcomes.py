@@ -85,15 +85,16 @@ def reply_fields(reply: Reply) -> dict[str, int]:
     read, written = reply.input_tokens, reply.output_tokens
     if not (isinstance(read, int) and isinstance(written, int) and 0 <= read | written < _TOKENS_END):
         raise InvalidError(f"a reply's tokens must be whole numbers of at least 0, not {read} and {written}")
-    fields = {"tokens": read + written, "tool_calls": len(reply.tool_calls)}
-    if type(reply.cost) is not float or reply.cost:
-        if not (isinstance(reply.cost, float | int) and 0 <= reply.cost < _TOKENS_END):
-            raise InvalidError(f"a reply's cost must be a number of at least 0, not {reply.cost!r:.200}")
-        fields["cost"] = cost_units("a reply's cost", reply.cost)
+    # In this order they fit one slot: the first four share two words, and the cost has the third.
+    fields = {"tokens": read + written, "tool_calls": len(reply.tool_calls), "signature": 0}
     if reply.stop != "finished":
         if reply.stop not in _STOPS:
             raise InvalidError(f"a reply's stop is one of {', '.join(_STOPS)}, not {reply.stop!r}")
         fields["stop"] = _STOPS[reply.stop]
+    if type(reply.cost) is not float or reply.cost:
+        if not (isinstance(reply.cost, float | int) and 0 <= reply.cost < _TOKENS_END):
+            raise InvalidError(f"a reply's cost must be a number of at least 0, not {reply.cost!r:.200}")
+        fields["cost"] = cost_units("a reply's cost", reply.cost)
     return fields
 
 
