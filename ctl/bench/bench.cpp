@@ -8,6 +8,8 @@
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
+#include "client/admin.hpp"
+#include "client/query.hpp"
 #include "ctl/bench/workload.hpp"
 
 namespace agentgpu::ctl {
@@ -54,10 +56,21 @@ void check_seconds(const BenchOptions& options) {
   }
 }
 
+// Another run of the benchmark goes on opening sessions, so the last to finish unloads the program.
+void unload_if_unused(const std::string& socket) {
+  client::QueryResults others(socket);
+  others.start({.program = others.find_name(bench::kProgram), .limit = 1});
+  if (others.next() == nullptr) client::unload(socket, bench::kProgram);
+}
+
 Figures measure(const BenchOptions& options) {
   bench::load_program(options.socket);
   Client client(options.socket);
   bench::Workload workload(client, options.sessions);
+  const auto clean_up = [&] {
+    workload.close();
+    unload_if_unused(options.socket);
+  };
 
   const DeferredSignals deferred;
   Figures figures;
@@ -68,10 +81,10 @@ Figures measure(const BenchOptions& options) {
   } catch (const Error&) {
     throw;  // The connection has failed, so nothing can be closed.
   } catch (const std::exception&) {
-    workload.close();
+    clean_up();
     throw;
   }
-  workload.close();
+  clean_up();
   return figures;
 }
 
@@ -86,12 +99,14 @@ int run_bench(const BenchOptions& options) {
         {"sessions", options.sessions},
         {"events", events},
         {"events_per_second", rate.events_per_second()},
+        {"lives", rate.lives},
         {"round_trip_ns", {{"p50", round_trip.p50_ns}, {"p99", round_trip.p99_ns}}}};
     fmt::print("{}\n", object.dump());
   } else {
     fmt::print("sessions           {}\n", options.sessions);
     fmt::print("events             {}\n", events);
     fmt::print("events_per_second  {}\n", rate.events_per_second());
+    fmt::print("lives              {}\n", rate.lives);
     fmt::print("round_trip_ns      p50 {}, p99 {}\n", round_trip.p50_ns, round_trip.p99_ns);
   }
   return 0;

@@ -30,6 +30,7 @@ inline constexpr uint64_t kSeed = 1;
 
 struct Rate {
   uint64_t events = 0;
+  uint64_t lives = 0;  // Sessions that ended, with their results checked.
   int64_t elapsed_ns = 0;
   int64_t waited_ns = 0;  // By the client. If that is next to nothing, the client was the limit.
 

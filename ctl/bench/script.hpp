@@ -1,18 +1,23 @@
-// The benchmark's scripted agent: the event that it sends `tool_loop` next, and the decision that it expects.
+// The benchmark's scripted agents: their lives in `tool_loop`, as the events that they send and the decisions
+// that they expect.
+//
+// The proportions are those of 200 sessions of tau2-bench; see docs/internals/benchmark.md.
 #pragma once
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <utility>
+#include <vector>
 
 #include "agentgpu/agentgpu.hpp"
+#include "ctl/bench/figures.hpp"
 #include "program/presets.hpp"
-#include "shm/limits.hpp"
 
 namespace agentgpu::bench {
 
@@ -32,16 +37,27 @@ inline void load_program(const std::string& socket, const std::string& text = pr
   load("tool_loop.toml", text, socket);
 }
 
-// A key is as long as a short id: hex digits, first the benchmark run's and then the agent's.
-using KeyText = std::array<char, 12>;
+// Keys as long as a UUID, like those that the Python package makes up. No two are equal.
+class Keys {
+ public:
+  using Text = std::array<char, 36>;
 
-inline std::string_view write_key(KeyText& text, uint32_t prefix, uint32_t agent) {
-  static_assert(limits::kSessions <= 1 << 28);
-  fmt::format_to(text.data(), "{:05x}{:07x}", prefix % (1 << 20), agent);
-  return {text.data(), text.size()};
-}
+  explicit Keys(uint32_t prefix) { fmt::format_to(start_.data(), "agentgpuctl/{:08x}", prefix); }
 
-// With these, no session ends and no timer fires while the benchmark runs. An endless timer is not armed.
+  std::string_view write_next(Text& text) {
+    text = start_;
+    std::to_chars(text.end() - kDigits, text.end(), number_++, 16);
+    return {text.data(), text.size()};
+  }
+
+ private:
+  static constexpr int kDigits = 16;
+
+  Text start_{};
+  uint64_t number_ = uint64_t{1} << 4 * (kDigits - 1);
+};
+
+// With these, no timer fires while the benchmark runs. An endless timer is not armed.
 inline constexpr int64_t kDayMs = 86'400'000;
 inline constexpr int64_t kEndless = int64_t{1} << 46;
 
@@ -50,81 +66,149 @@ struct Timers {
   int64_t deadline_ms = kEndless;
 };
 
-constexpr auto settings_with(Timers timers) {
-  return std::to_array<std::pair<const char*, int64_t>>({
-      {"max_steps", kEndless},
-      {"max_tokens", kEndless},
-      {"turns", kEndless},
-      {"max_ms", timers.deadline_ms},
-      {"model_timeout_ms", timers.timeout_ms},
-      {"tool_timeout_ms", timers.timeout_ms},
-  });
-}
+// In billionths of a dollar, as the Python package counts. No life reaches the limit.
+inline constexpr int64_t kTokenCost = 2'000;
+inline constexpr int64_t kCostMax = 5'000'000'000;
 
-// Where an agent is. In each state it has one kind of event to send.
-enum State : uint8_t { kThinking, kListening, kActing };
+enum State : uint8_t { kThinking, kListening, kActing, kDone };
+inline constexpr std::array kStateNames{"thinking", "listening", "acting", "done"};
 
-struct Vocabulary {
-  const char* state;
-  const char* event;
-  const char* first_field;  // Only a reply is sent with more: `tool_calls` and `signature`.
+enum Event : uint8_t { kReply, kResult, kFailedResult, kMessage };
+
+// The fields are those that the Python package sends. A reply's go on with `tool_calls`, `signature` and
+// `cost`.
+struct EventShape {
+  const char* name;
+  const char* first_field;
+  uint8_t field_count;
+  bool answers_call;
 };
-inline constexpr auto kVocabulary = std::to_array<Vocabulary>({
-    {.state = "thinking", .event = "reply", .first_field = "tokens"},
-    {.state = "listening", .event = "message", .first_field = nullptr},
-    {.state = "acting", .event = "result", .first_field = "failed"},
+inline constexpr auto kEventShapes = std::to_array<EventShape>({
+    {.name = "reply", .first_field = "tokens", .field_count = 4, .answers_call = true},
+    {.name = "result", .first_field = "failed", .field_count = 0, .answers_call = true},
+    {.name = "result", .first_field = "failed", .field_count = 1, .answers_call = true},
+    {.name = "message", .first_field = "number", .field_count = 1, .answers_call = false},
 });
 
-// Where a step must leave a session.
-struct Position {
-  State state = kThinking;
-  uint8_t copies = 0;      // Of the call that the step issues, if any.
-  uint8_t next_index = 0;  // A join is answered from its last copy down.
-};
-
+// An event, and where it must leave its session. A life's first move stands for its open.
 struct alignas(8) Move {
   uint16_t first_value = 0;
-  uint8_t tool_calls = 0;
-  uint8_t field_count = 0;
-  bool answers_call = false;
-  Position to;
+  Event event = kReply;
+  uint8_t index = 0;  // Of the copy that it answers.
+  State to = kThinking;
+  uint8_t copies = 0;  // Of the call that the step issues, if any,
+  uint8_t step = 0;    // and that call's first argument.
 };
 
-inline constexpr Position kAskingModel{.state = kThinking, .copies = 1};
-
-// A roll of the die picks the move: of 16 replies 2 are text, 11 call one tool, 2 call two, 1 three.
-inline constexpr uint32_t kRolls = 16;
-inline constexpr uint32_t kJoinMax = 3;
-inline constexpr std::array<uint8_t, kRolls> kToolCalls{0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 3};
-
-constexpr Move reply(uint32_t roll) {
-  const auto tokens = static_cast<uint16_t>(400 + 250 * roll);
-  const uint8_t calls = kToolCalls[roll];
-  if (calls == 0) return {.first_value = tokens, .field_count = 1, .answers_call = true, .to = {kListening}};
-  const Position to{.state = kActing, .copies = calls, .next_index = static_cast<uint8_t>(calls - 1)};
-  return {.first_value = tokens, .tool_calls = calls, .field_count = 3, .answers_call = true, .to = to};
-}
-
-constexpr Move result(uint32_t roll, uint32_t index) {
-  const Position joining{.state = kActing, .next_index = static_cast<uint8_t>(index - 1)};
-  const uint16_t failed = roll == 0 ? 1 : 0;
-  const Position to = index == 0 ? kAskingModel : joining;
-  return {.first_value = failed, .field_count = 1, .answers_call = true, .to = to};
-}
-
-// A table, since branches on a random mix of states would cost the client more than all else it does.
-inline constexpr auto kMoves = [] {
-  std::array<std::array<Move, kRolls>, kActing + kJoinMax> moves{};
-  for (uint32_t roll = 0; roll < kRolls; ++roll) {
-    moves[kThinking][roll] = reply(roll);
-    moves[kListening][roll] = {.to = kAskingModel};
-    for (uint32_t index = 0; index < kJoinMax; ++index) moves[kActing + index][roll] = result(roll, index);
+// A session's vars after a move.
+struct Progress {
+  [[nodiscard]] std::array<int64_t, 5> result() const {
+    return {steps, tool_calls, tokens, tokens * kTokenCost, messages};
   }
-  return moves;
-}();
 
-constexpr const Move& move_from(Position from, uint32_t roll) {
-  return kMoves[from.state + from.next_index][roll];
-}
+  int32_t steps = 0;
+  int32_t tool_calls = 0;
+  int32_t tokens = 0;
+  int32_t messages = 0;
+  int32_t turns = 0;
+};
+
+// Seeded lives, one after another. Tables, since branches on a random mix of states would cost the client
+// more than all else that it does.
+class Script {
+ public:
+  using Place = uint16_t;  // Of a move.
+  static constexpr uint32_t kLives = 256;
+
+  Script() {
+    for (uint32_t life = 0; life < kLives; ++life) add_life(kReplies[life % kReplies.size()]);
+    if (moves_.size() > UINT16_MAX) throw std::logic_error("the script has too many moves");
+  }
+
+  [[nodiscard]] const Move& move(Place place) const { return moves_[place]; }
+  [[nodiscard]] const Progress& progress(Place place) const { return progress_[place]; }
+
+  // These choose by the high bits of `random`.
+  [[nodiscard]] Place any_start(uint64_t random) const { return one_of(starts_, random); }
+  [[nodiscard]] Place any_model_call(uint64_t random) const { return one_of(model_calls_, random); }
+
+ private:
+  // The model's replies in a life: the mean of each sixteenth of the traced sessions.
+  static constexpr std::array kReplies{6, 7, 8, 9, 10, 11, 12, 13, 14, 14, 15, 16, 18, 19, 21, 54};
+
+  static Place one_of(const std::vector<Place>& places, uint64_t random) {
+    return places[(random >> 32) * places.size() >> 32];
+  }
+
+  int roll(int sides) { return static_cast<int>((next_random(random_) >> 32) % sides); }
+
+  // Of 100 replies before the last, 46 are text, 52 call one tool, and 2 call two to five.
+  int roll_tool_calls() {
+    const int percent = roll(100);
+    return percent < 46 ? 0 : percent < 98 ? 1 : 2 + roll(4);
+  }
+
+  void add_life(int replies) {
+    std::vector<int> tool_calls(replies);
+    std::generate(tool_calls.begin(), tool_calls.end() - 1, [this] { return roll_tool_calls(); });
+    now_ = {.turns = static_cast<int32_t>(std::ranges::count(tool_calls, 0))};
+    starts_.push_back(static_cast<Place>(moves_.size()));
+    add_model_call({});
+    for (const int calls : tool_calls) calls == 0 ? add_text_reply() : add_tool_round(calls);
+  }
+
+  Move count_reply() {
+    const int tokens = 4'000 + roll(6'000);
+    ++now_.steps;
+    now_.tokens += tokens;
+    return {.first_value = static_cast<uint16_t>(tokens), .event = kReply};
+  }
+
+  // The user answers all but the last.
+  void add_text_reply() {
+    Move reply = count_reply();
+    reply.to = --now_.turns == 0 ? kDone : kListening;
+    add(reply);
+    if (reply.to == kDone) return;
+    add_model_call({.first_value = static_cast<uint16_t>(++now_.messages), .event = kMessage});
+  }
+
+  // 3 of 100 tools fail.
+  void add_tool_round(int calls) {
+    Move reply = count_reply();
+    reply.to = kActing;
+    reply.copies = static_cast<uint8_t>(calls);
+    reply.step = static_cast<uint8_t>(now_.steps);
+    now_.tool_calls += calls;
+    add(reply);
+    for (int index = calls - 1; index >= 0; --index) {
+      const Move result{.first_value = 1,
+                        .event = roll(100) < 3 ? kFailedResult : kResult,
+                        .index = static_cast<uint8_t>(index),
+                        .to = kActing};
+      index == 0 ? add_model_call(result) : add(result);
+    }
+  }
+
+  void add_model_call(Move move) {
+    move.to = kThinking;
+    move.copies = 1;
+    move.step = static_cast<uint8_t>(now_.steps + 1);
+    model_calls_.push_back(static_cast<Place>(moves_.size()));
+    add(move);
+  }
+
+  void add(const Move& move) {
+    moves_.push_back(move);
+    progress_.push_back(now_);
+  }
+
+  std::vector<Move> moves_;
+  std::vector<Progress> progress_;
+  std::vector<Place> starts_;
+  std::vector<Place> model_calls_;
+  Progress now_;
+  uint64_t random_ = kSeed;
+};
 
 }  // namespace agentgpu::bench

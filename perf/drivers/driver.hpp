@@ -58,8 +58,8 @@ inline std::string read_file(const char* path) {
 inline void report(std::string_view members) { std::cout << '{' << members << "}\n" << std::flush; }
 
 inline std::string members_of(const bench::Rate& rate) {
-  return fmt::format(R"("events":{},"elapsed_ns":{},"waited_ns":{})", rate.events, rate.elapsed_ns,
-                     rate.waited_ns);
+  return fmt::format(R"("events":{},"elapsed_ns":{},"waited_ns":{},"lives":{})", rate.events, rate.elapsed_ns,
+                     rate.waited_ns, rate.lives);
 }
 
 inline std::string members_of(const bench::RoundTrip& trip) {

@@ -128,11 +128,13 @@ Json measure(const std::shared_ptr<device::Gpu>& gpu, const Case& wanted) {
   Counts sum{};
   uint64_t rounds = 0;
   server.inputs_per_launch = per_launch;
-  server.after_launch = [&] {
-    add_to(sum, round_that_counts(wanted, counter.take_rounds()).counts);
-    ++rounds;
-  };
   while (rounds < kRoundsMin) {
+    server.after_launch = [] {};
+    workload.replace_ended();  // An open takes two slots, so a round of them would hold fewer events.
+    server.after_launch = [&] {
+      add_to(sum, round_that_counts(wanted, counter.take_rounds()).counts);
+      ++rounds;
+    };
     if (wanted.events == device::kStepsMax) server.renew_room();
     emulator::LockedContext()->device.machine.tracer = &counter;
     workload.step_all();

@@ -222,6 +222,28 @@ class Bench(Case):
         self.assertGreater(figures["events_per_second"], 0)
         self.assertLessEqual(figures["round_trip_ns"]["p50"], figures["round_trip_ns"]["p99"])
 
+    def test_sessions_end_and_are_replaced_and_nothing_stays(self):
+        self.start_daemon()
+        wait_for(lambda: self.ctl_json("bench", "--sessions", 5, "--seconds", 0.2)["lives"] > 10)
+        self.assertEqual(self.ctl_json("sessions", "--count")["count"], 0)
+        self.assertIn("no program 'agentgpuctl_bench'", self.ctl("unload", "agentgpuctl_bench", code=1))
+
+    def test_the_last_of_several_runs_unloads_the_program(self):
+        self.start_daemon()
+        other = self.spawn(CTL, "bench", "--sessions", "5000", "--seconds", "3600")
+        wait_for(lambda: self.ctl_json("sessions", "--count")["count"] > 0)
+        self.ctl("bench", "--sessions", 5, "--seconds", 0.01)
+        self.ctl("graph", "--loaded", "agentgpuctl_bench")
+        other.send_signal(signal.SIGINT)
+        self.assertEqual(other.wait(PATIENCE_S), -signal.SIGINT)
+        self.assertEqual(self.ctl_json("sessions", "--count")["count"], 0)
+        self.ctl("graph", "--loaded", "agentgpuctl_bench", code=1)
+
+    def test_a_table_that_is_too_small_is_named(self):
+        self.start_daemon()
+        self.assertIn("the session table was full after", self.ctl("bench", "--sessions", 30_000, code=1))
+        self.assertEqual(self.ctl_json("sessions", "--count")["count"], 0)
+
 
 if __name__ == "__main__":
     unittest.main()
