@@ -14,13 +14,12 @@ namespace agentgpu::device {
 enum class Mark : uint8_t {
   // The kernel's optimisations: see `Tuning`.
   kShortRound,
-  kReadAhead,
   kFetchedRecord,
   kSharedPrograms,
   kJoinedWrite,
   // The other kinds of round.
   kWideRound,
-  kRadixSort,
+  kChainedInTable,
   kTimers,
   kRelease,
   kListing,

@@ -35,13 +35,13 @@ class Scheduler {
     Attachments<Team>(team_, shard_).take_in();
     parked_flags.lower();
     bool is_parking = false;
-    for (Summary summary = team_.agree([&] { return summarize(); });;) {
+    for (Summary summary = team_.decide([&] { return next_round(); });;) {
       round(summary);
-      team_.one([&] {
+      summary = team_.decide([&] {
         housekeeping().end_round();
         after_round(state_.now_ns - shard_.clock_offset_ns, state_.made_progress != 0);
+        return next_round();
       });
-      summary = team_.agree([&] { return summarize(); });
       const Activity activity = summary.activity;
       const bool leaves = activity == Activity::kStopping || (is_parking && activity == Activity::kIdle);
       if (leaves || summary.is_census_due) Census<Team>(shard_).publish(team_);
@@ -73,7 +73,7 @@ class Scheduler {
 
   AGENTGPU_LANE void round(Summary summary) {
     const ChangeLogWriter<Team> log_writer(shard_);
-    const Demand demand = poll();
+    const Demand demand = Poll<Team>(team_, shard_).run();
     if (!log_writer.open_page(team_)) return;  // The journal is behind.
     const Work work = choose_work(demand.windows);
     if (work.has_steps() || summary.has_listings) {
@@ -91,11 +91,6 @@ class Scheduler {
     log_writer.close_page(team_);
   }
 
-  AGENTGPU_LANE Demand poll() {
-    team_.one([&] { housekeeping().begin_round(); });
-    return Poll<Team>(team_, shard_).run();
-  }
-
   // Returns the number of steps, timers included.
   AGENTGPU_LANE uint32_t admit(Work work) {
     const uint32_t steps = admission().admit_inputs(work.windows, work.timers);
@@ -110,11 +105,10 @@ class Scheduler {
   // Each further wave has the steps that waited for those of the wave before.
   AGENTGPU_LANE void step(uint32_t count, Summary summary) {
     Wave<Team> wave(team_, shard_, summary.is_watched || shard_.log != nullptr);
-    for (uint32_t side = 0; count > 0; side ^= 1) {
-      uint16_t* const members = scratch_.waves[side].data();
-      wave.run(members, count);
-      const bool is_chained = team_.agree([&] { return state_.is_chained != 0; });
-      count = is_chained ? wave.successors(members, count, scratch_.waves[side ^ 1].data()) : 0;
+    for (uint32_t side = 0; count > 0; side ^= kStepsMax) {
+      const uint16_t* const members = &scratch_.waves[side];
+      count =
+          wave.run(members, count) ? wave.successors(members, count, &scratch_.waves[side ^ kStepsMax]) : 0;
     }
     if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).reset();  // In case there was no wave.
   }
@@ -126,17 +120,18 @@ class Scheduler {
       if (lets_events_wait(shard_)) WaitingEvents<Team>(shard_).settle(team_);
     }
     if (summary.has_listings) Listing<Team>(team_, shard_).advance();
-    if constexpr (!TakesStrips<Team>) InputPrefetcher<Team>(shard_).copy(team_);
     Publisher<Team>(shard_).publish_indexes(team_);
   }
 
   AGENTGPU_LANE Work choose_work(uint32_t busy_ports) {
-    team_.one([&] {
+    const bool has_timers = team_.decide([&] {
       housekeeping().keep_time();
       if (busy_ports == 0 && state_.leases > 0) Queues<Team>(shard_).tidy_returned();
+      return TimerTree<Team>(shard_).earliest_ns() <= state_.now_ns;
     });
     const uint32_t released = lets_events_wait(shard_) ? Release<Team>(team_, shard_).start(busy_ports) : 0;
-    return {released, released > 0 ? 0 : busy_ports, released > 0 ? 0 : admission().admit_timers()};
+    return {released, released > 0 ? 0 : busy_ports,
+            released == 0 && has_timers ? admission().admit_timers() : 0};
   }
 
   // Sends the notices that found no room earlier, and hands queued calls to workers.
@@ -164,9 +159,12 @@ class Scheduler {
     return is_quiet && housekeeping().next_due_ns() > state_.now_ns ? kIdle : kBusy;
   }
 
-  [[nodiscard]] AGENTGPU_LANE Summary summarize() const {
-    return {current_activity(), state_.lister_count > 0, state_.is_watched,
-            state_.now_ns - state_.census_ns >= Census<Team>::kPeriodNs};
+  // One lane.
+  [[nodiscard]] AGENTGPU_LANE Summary next_round() const {
+    const Summary summary{current_activity(), state_.lister_count > 0, state_.is_watched,
+                          state_.now_ns - state_.census_ns >= Census<Team>::kPeriodNs};
+    housekeeping().begin_round();
+    return summary;
   }
 
   [[nodiscard]] AGENTGPU_LANE Admission<Team> admission() const { return {team_, shard_}; }

@@ -48,7 +48,7 @@ struct Shard {
   uint32_t polled_count;
   uint32_t attachments_version;
 
-  State* state;
+  SharedCopy<State> state;
   Scratch* scratch;
   CensusCounts* census_counts;
   QueryTable* queries;

@@ -21,7 +21,6 @@ struct State {
   int64_t next_expiry_ns;
   uint64_t last_run;
   uint64_t round;
-  uint64_t copied_round;  // The one that made the early copies.
   FollowingClock clock;
   std::array<uint64_t, shm::kCounterCount> totals;
 
@@ -50,7 +49,6 @@ struct State {
   uint32_t lister;
   uint32_t timer_work;
   uint32_t is_chained;
-  uint32_t step_count;
   uint32_t made_progress;
   std::array<uint32_t, kTimerLevelsMax> frontier_count;
 

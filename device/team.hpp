@@ -1,5 +1,5 @@
 // The scheduler is written once, as sections between barriers, over a Team of lanes. All lanes run the
-// code outside the sections, so that code may only look at what `agree` or a collective returned, or at a
+// code outside the sections, so that code may only look at what a section returned, or at a
 // variable that the next section leaves alone.
 //
 // Sections. Each ends in a barrier.
@@ -7,17 +7,20 @@
 //   each(n, f)                 f(i) for every i < n, in any order or all at once
 //   pipeline(n, early, late)   each(n, late), with early(i) some time before late(i) if the team prefetches
 //   strips(n, f)               f(first, count) over runs of up to kStrip items
+//   decide(f)                  one lane calls f(), and every lane gets the result, of four bytes at most
 //   agree(f)                   returns f(), which reads shared variables, the same to every lane
 //
-// Between narrow(is_little) and widen(), sections are run only by the lanes to which the first returned true.
+// aside(f) is no section: one lane calls f() before it joins the next one.
 //
-// A team of many lanes also has these, for `to[i] = *source(i)` where that is not null.
-//   copy(n, to, source)        a section
-//   copy_aside(n, to, source)  no section: some lanes do it before they join the next one
+// Between narrow(is_little) and widen(), sections are run only by the lanes to which the first returned true.
+// There `copy`, `chain` and `group` take at most kFewSteps items.
+//
+// A team of many lanes also has the section copy(n, target, source), for the slots `target(i) = *source(i)`.
 //
 // Collectives, also sections.
 //   scan(n, value, place)      place(i, sum of the values before i, value(i)); returns the total
-//   chain(n, key, link)        link(i, rank, previous) for each i that has earlier items with its key
+//   chain(n, key, stays, link) link(i, previous) for each i that has earlier items with its key, if it stays.
+//                              stays(i, rank) is asked with the number of those, and may first be with fewer
 //   group(n, key, place, done) place(i, position), equal keys side by side; done(key, size) for each
 //
 // Within a section, for words that lanes share:  get, set, add, count, lower, raise, claim
@@ -42,8 +45,9 @@
 
 namespace agentgpu::device {
 
-// Keys of `chain` and `group` have this many bits at most. A GPU sorts them, four bits a pass.
-inline constexpr int kChainKeyBits = 23;
+// `chain` passes over the items that have this key.
+inline constexpr uint32_t kNoKey = UINT32_MAX;
+// Keys of `group` have this many bits at most.
 inline constexpr int kGroupKeyBits = 15;
 
 // No team has larger rounds; the engine sizes its scratch memory by this.

@@ -27,6 +27,7 @@ COLUMNS = {
     "barriers": "barriers",
     "lines_loaded": "lines loaded",
     "lines_stored": "lines stored",
+    "shared_passes": "shared passes",
     "trips": "trips",
     "acquires": "acquires",
 }

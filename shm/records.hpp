@@ -68,7 +68,7 @@ enum Term : Name { kStateTerm = 1, kAgeMinMsTerm, kAgeMaxMsTerm, kLimitTerm, kOn
 //
 // `value_count` counts values, not words; see `NamedValue`. An open ends in `index` bytes of the key's text.
 // Every slot says what it is, so that lanes can each take one without reading the ring in order.
-struct alignas(64) InputSlot {
+struct InputSlot {
   static constexpr uint32_t kWords = 7;
   static constexpr uint32_t kFixedWords = 3;
 

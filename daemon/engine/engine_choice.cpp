@@ -37,7 +37,6 @@ EngineChoice take_gpu(const std::shared_ptr<device::Gpu>& gpu, RequestedEngine r
 const std::map<std::string, bool device::Tuning::*>& tuning_names() {
   using device::Tuning;
   static const std::map<std::string, bool Tuning::*> names{{"short_rounds", &Tuning::short_rounds},
-                                                           {"read_ahead", &Tuning::read_ahead},
                                                            {"fetch_records", &Tuning::fetch_records},
                                                            {"shared_programs", &Tuning::shared_programs},
                                                            {"joined_writes", &Tuning::joined_writes}};

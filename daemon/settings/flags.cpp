@@ -127,11 +127,13 @@ void declare_engine_flags(CLI::App& app, Options& options) {
       ->check(CLI::Range(1, 86'400'000))
       ->default_str(std::to_string(options.gpu_patience.count()));
   const auto turn_off = [&settings](const std::vector<std::string>& names) {
-    for (const std::string& name : names) settings.tuning.*tuning_names().at(name) = false;
+    for (const std::string& name : names) {
+      if (tuning_names().contains(name)) settings.tuning.*tuning_names().at(name) = false;
+    }
   };
   app.add_option_function<std::vector<std::string>>("--gpu-without", turn_off,
                                                     "Turn off these of the kernel's optimisations")
-      ->check(CLI::IsMember(tuning_names()))
+      ->check(CLI::IsMember(tuning_names()) | CLI::IsMember({"read_ahead"}).description(""))  // Always off.
       ->delimiter(',');
 }
 

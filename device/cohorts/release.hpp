@@ -184,10 +184,9 @@ class Release {
   AGENTGPU_LANE void start_step(uint32_t i, WaitingSlot waiting_slot) {
     const shm::Key key = key_of(waiting_.ring_of(waiting_slot)->slots[waiting_slot % limits::kInputSlots]);
     Scratch& scratch = *shard_.scratch;
-    scratch.slots[i].words[0] = key.low;
-    scratch.slots[i].words[1] = key.high;
+    scratch.slots[i] = input_with(key);
     mark<Mark::kRelease>();
-    scratch.waves[0][i] = static_cast<uint16_t>(i);
+    scratch.waves[i] = static_cast<uint16_t>(i);
     const Space space = shard_.ports[waiting_slot / limits::kInputSlots].space;
     SessionTable<Team>(shard_).start_step(i, Step::Kind::kRelease, {kTimerWindow, space, shard_.ports});
   }

@@ -71,27 +71,25 @@ class WaitingEvents {
     step.route = 0;
   }
 
-  // For a step whose session is found. Returns the step to run now: the waiting event, or else that one.
-  [[nodiscard]] AGENTGPU_LANE uint32_t take_waiting(uint32_t i) const {
-    const Step& step = scratch_.steps[i];
+  // For a step whose session is found. A waiting event takes its place, and the step is its own successor.
+  AGENTGPU_LANE void take_waiting(uint32_t i) const {
+    Step& step = scratch_.steps[i];
     Session& session = step.session();
-    if (!session.is(Session::kHasWaiter)) return i;
+    if (!session.is(Session::kHasWaiter)) return;
     session.clear(Session::kHasWaiter);
     const WaitingSlot waiting_slot = extras_at(shard_, step.ref).links.next;
-    if (!take(waiting_slot, step.ref)) return i;
+    if (!take(waiting_slot, step.ref)) return;
 
-    const uint32_t released = kFirstReleasedStep + i;
-    tables_.submitted_ns[released] = waiter_at(waiting_slot).submitted_ns;
-    Step& event = scratch_.steps[released] = step;
-    event.kind = Step::Kind::kEvent;
-    event.input = &ring_of(waiting_slot)->slots[waiting_slot % limits::kInputSlots];
-    event.sender = &shard_.ports[waiting_slot / limits::kInputSlots];
-    event.window = static_cast<uint16_t>(kFirstWaitingWindow + waiting_slot / limits::kInputSlots);
     if (step.kind != Step::Kind::kRelease) {
-      event.successor = static_cast<uint16_t>(i);
+      scratch_.displaced[i] = step;
+      step.successor = static_cast<uint16_t>(i);
       Team::set(shard_.state->is_chained, 1U);
     }
-    return released;
+    tables_.submitted_ns[i] = waiter_at(waiting_slot).submitted_ns;
+    step.kind = Step::Kind::kEvent;
+    step.input = &ring_of(waiting_slot)->slots[waiting_slot % limits::kInputSlots];
+    step.sender = &shard_.ports[waiting_slot / limits::kInputSlots];
+    step.window = kTimerWindow;
   }
 
   // The position of the first waiting event from `position` on, or else of the port's next input.

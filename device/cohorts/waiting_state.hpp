@@ -24,7 +24,8 @@ struct WaitingRing {
   uint64_t urgency;  // Of the oldest.
   shm::SlotSet waiting;
   std::array<Waiter, limits::kInputSlots> waiters;
-  std::array<shm::InputSlot, limits::kInputSlots + shm::kInputSlotsMax> slots;  // No input wraps here.
+  alignas(64)
+      std::array<shm::InputSlot, limits::kInputSlots + shm::kInputSlotsMax> slots;  // No input wraps here.
 };
 
 // `port * limits::kInputSlots + place`.
@@ -48,12 +49,9 @@ struct CohortTables {
 
   // Of the current wave.
   std::array<uint16_t, limits::kRoutes> cohort_sizes;
-  std::array<int64_t, 2 * kStepsMax> submitted_ns;  // By step.
+  std::array<int64_t, kStepsMax> submitted_ns;  // By step.
 };
 static_assert(kStepsMax <= limits::kCohort, "a round's fallbacks fit `released`");
-
-// The waiting event that step i brings out becomes step `kFirstReleasedStep + i`, and runs first.
-inline constexpr uint32_t kFirstReleasedStep = kStepsMax;
 
 // So little costs few cohorts, and lets most decisions also reach their clients by the deadline.
 constexpr int64_t least_margin_ns(const shm::Policy& policy) { return policy.deadline_ns / 256; }

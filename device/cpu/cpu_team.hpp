@@ -26,6 +26,16 @@ class CpuTeam : public HostWords {
     action();
   }
 
+  template <typename Action>
+  static auto decide(Action action) {
+    return action();
+  }
+
+  template <typename Action>
+  static void aside(Action action) {
+    action();
+  }
+
   template <typename Read>
   static auto agree(Read read) {
     return read();
@@ -67,8 +77,8 @@ class CpuTeam : public HostWords {
   }
 
   // Items whose keys end alike are linked backwards. Few have any such company.
-  template <typename Key, typename Link>
-  void chain(uint32_t count, Key key, Link link) {
+  template <typename Key, typename Stays, typename Link>
+  void chain(uint32_t count, Key key, Stays stays, Link link) {
     if (count < 2) return;
     for (uint32_t i = 0; i < count; ++i) {
       const uint32_t own = key(i);
@@ -79,10 +89,11 @@ class CpuTeam : public HostWords {
       if (!has_company) [[likely]]
         continue;
       items_[i].earlier = static_cast<uint16_t>(other);
+      if (own == kNoKey) continue;
       while (other != kNone && items_[other].key != own) other = items_[other].earlier;
       if (other == kNone) continue;
       items_[i].rank = items_[other].rank + 1;
-      link(i, uint32_t{items_[i].rank}, other);
+      if (stays(i, uint32_t{items_[i].rank})) link(i, other);
     }
   }
 

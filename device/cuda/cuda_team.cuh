@@ -2,13 +2,12 @@
 // system scope, and are only ever loaded and stored.
 #pragma once
 
-#include <cub/block/block_radix_sort.cuh>
-#include <cub/block/block_scan.cuh>
-#include <cub/warp/warp_scan.cuh>
+#include <cstring>
 #include <cuda/atomic>
 #include <cuda/ptx>
 
 #include "device/cuda/clock.hpp"
+#include "device/cuda/collectives.cuh"
 #include "device/cuda/ring_traffic.cuh"
 #include "device/marks.hpp"
 #include "device/team.hpp"
@@ -25,33 +24,39 @@ class CudaTeam {
   static_assert(kSteps >= limits::kCohort,
                 "a release takes one round, so a block can stop while its log is full");
 
- private:
-  static constexpr int kItemsPerLane = kSteps / kLanes;
-  using Scan = cub::BlockScan<uint32_t, kLanes, cub::BLOCK_SCAN_WARP_SCANS>;
-  static constexpr uint32_t kWarp = 32;
-  using WarpScan = cub::WarpScan<uint32_t, kWarp>;
-  using Sort = cub::BlockRadixSort<uint32_t, kLanes, kItemsPerLane, uint16_t>;
-
- public:
   struct Storage {
-    union {
-      Scan::TempStorage scan;
-      Sort::TempStorage sort;
-      WarpScan::TempStorage warp_scan;
-      uint32_t unsorted_keys[kSteps];
-    };
-    // By position after `sort`: the key, the item, and where the run of that key starts.
-    uint32_t keys[kSteps];
-    uint16_t items[kSteps];
-    uint16_t starts[kSteps];
+    KeyTable<kLanes> keys;
+    uint32_t warp_sums[kLanes / kWarpLanes];
+    uint32_t decided[2];  // In turn, since slower warps may still be reading the last one.
   };
 
-  AGENTGPU_LANE explicit CudaTeam(Storage& storage) : storage_(storage) {}
+  // A section must come before the first collective.
+  AGENTGPU_LANE explicit CudaTeam(Storage& storage) : storage_(storage) { storage.keys.clear(); }
 
   template <typename Action>
   AGENTGPU_LANE void one(Action action) const {
     if (threadIdx.x == 0) action();
     barrier();
+  }
+
+  template <typename Action>
+  AGENTGPU_LANE auto decide(Action action) {
+    decltype(action()) result{};
+    static_assert(sizeof result <= sizeof(uint32_t));
+    uint32_t word = 0;
+    if (threadIdx.x == 0) {
+      result = action();
+      std::memcpy(&word, &result, sizeof result);
+    }
+    word = broadcast(word);
+    std::memcpy(&result, &word, sizeof result);
+    return result;
+  }
+
+  // The last warp is the least likely to have items of its own.
+  template <typename Action>
+  AGENTGPU_LANE void aside(Action action) const {
+    if (threadIdx.x == lanes_ - 1) action();
   }
 
   template <typename Read>
@@ -70,7 +75,7 @@ class CudaTeam {
 
   // The other warps wait at one barrier, however many sections the first runs.
   [[nodiscard]] AGENTGPU_LANE bool narrow(bool is_little) {
-    lanes_ = is_little ? kWarp : kLanes;
+    lanes_ = is_little ? kWarpLanes : kLanes;
     is_little ? mark<Mark::kShortRound>() : mark<Mark::kWideRound>();
     return threadIdx.x < lanes_;
   }
@@ -90,58 +95,35 @@ class CudaTeam {
     each(count, [&](uint32_t i) { action(i, 1); });
   }
 
-  template <typename Source>
-  AGENTGPU_LANE void copy(uint32_t count, shm::InputSlot* to, Source source) const {
-    copy_slots(count, to, source, threadIdx.x, lanes_);
+  template <typename Target, typename Source>
+  AGENTGPU_LANE void copy(uint32_t count, Target target, Source source) const {
+    AGENTGPU_ASSERT(count <= (is_narrow() ? kWarpLanes : kSteps));
+    copy_slots<kLanes>(count, target, source);
     barrier();
   }
-  // The first warp, which has all of a small section, goes straight on.
-  template <typename Source>
-  AGENTGPU_LANE void copy_aside(uint32_t count, shm::InputSlot* to, Source source) const {
-    const uint32_t spared = is_narrow() ? 0 : kWarp;
-    if (threadIdx.x >= spared) copy_slots(count, to, source, threadIdx.x - spared, lanes_ - spared);
-  }
 
+  // The first warp scans a few items alone.
   template <typename Value, typename Place>
   AGENTGPU_LANE uint32_t scan(uint32_t count, Value value, Place place) {
-    uint32_t total = 0;
-#pragma unroll 1
-    for (uint32_t first = 0; first < count; first += lanes_) {
-      const uint32_t i = first + threadIdx.x;
-      const uint32_t own = i < count ? value(i) : 0;
-      uint32_t before = 0;
-      uint32_t sum = 0;
-      if (is_narrow()) {
-        __syncwarp();  // A shuffle orders no memory, and `place` may read what another lane's `value` wrote.
-        WarpScan(storage_.warp_scan).ExclusiveSum(own, before, sum);
-      } else {
-        Scan(storage_.scan).ExclusiveSum(own, before, sum);
-      }
-      if (i < count) place(i, total + before, own);
-      total += sum;
-      barrier();
-    }
-    return total;
+    CudaTeam scanners = *this;
+    if (count <= kWarpLanes) scanners.lanes_ = kWarpLanes;
+    const uint32_t total = threadIdx.x < scanners.lanes_ ? scanners.scan_together(count, value, place) : 0;
+    return scanners.lanes_ == lanes_ ? total : broadcast(total);
   }
 
-  template <typename Key, typename Link>
-  AGENTGPU_LANE void chain(uint32_t count, Key key, Link link) {
+  template <typename Key, typename Stays, typename Link>
+  AGENTGPU_LANE void chain(uint32_t count, Key key, Stays stays, Link link) {
+    AGENTGPU_ASSERT(count <= (is_narrow() ? kWarpLanes : kSteps));
     if (count < 2) return;
-    sort(count, kChainKeyBits, key);
-    each(count, [&](uint32_t at) {
-      const uint32_t rank = at - storage_.starts[at];
-      if (rank > 0) link(storage_.items[at], rank, storage_.items[at - 1]);
-    });
+    is_narrow() ? chain_in_warp(count, key, stays, link) : storage_.keys.chain(count, key, stays, link);
   }
 
   template <typename Key, typename Place, typename Done>
   AGENTGPU_LANE void group(uint32_t count, Key key, Place place, Done done) {
-    sort(count, kGroupKeyBits, key);
-    each(count, [&](uint32_t at) {
-      place(storage_.items[at], at);
-      if (at + 1 == count || storage_.starts[at + 1] == at + 1)
-        done(storage_.keys[at], at + 1 - storage_.starts[at]);
-    });
+    AGENTGPU_ASSERT(count <= (is_narrow() ? kWarpLanes : kSteps));
+    if (count > kWarpLanes) return storage_.keys.group(count, key, place, done);
+    if (threadIdx.x < kWarpLanes) group_in_warp(count, key, place, done);
+    if (!is_narrow()) __syncthreads();
   }
 
   // The barrier that ends the section orders these, so they are relaxed.
@@ -153,9 +135,10 @@ class CudaTeam {
   static AGENTGPU_LANE void set(T& word, T value) {
     InBlock<T>(word).store(value, kRelaxed);
   }
+  // Unlike libcu++'s atomics, these let the compiler keep other words in registers across them.
   template <typename T>
   static AGENTGPU_LANE T add(T& word, T amount) {
-    return InBlock<T>(word).fetch_add(amount, kRelaxed);
+    return atomicAdd_block(native(word), amount);
   }
   // In halves: in shared memory, adding 64 bits is a compare-and-swap loop, in which all lanes would collide.
   static AGENTGPU_LANE void count(uint64_t& word, uint64_t amount) {
@@ -166,15 +149,12 @@ class CudaTeam {
     if (const uint32_t high = static_cast<uint32_t>(amount >> 32) + carry; high != 0)
       atomicAdd_block(&halves[1], high);
   }
-  static AGENTGPU_LANE void lower(uint32_t& word, uint32_t value) {
-    InBlock<uint32_t>(word).fetch_min(value, kRelaxed);
-  }
+  static AGENTGPU_LANE void lower(uint32_t& word, uint32_t value) { atomicMin_block(&word, value); }
   static AGENTGPU_LANE bool raise(uint64_t& word, uint64_t value) {
-    return get(word) < value && InBlock<uint64_t>(word).fetch_max(value, kRelaxed) < value;
+    return get(word) < value && atomicMax_block(native(word), value) < value;
   }
   static AGENTGPU_LANE bool claim(uint32_t& word, uint32_t value) {
-    uint32_t empty = 0;
-    return get(word) == 0 && InBlock<uint32_t>(word).compare_exchange_strong(empty, value, kRelaxed);
+    return get(word) == 0 && atomicCAS_block(&word, 0, value) == 0;
   }
 
   static AGENTGPU_LANE uint32_t acquire(uint32_t& word) {
@@ -261,7 +241,12 @@ class CudaTeam {
   using InSystem = cuda::atomic_ref<T, cuda::thread_scope_system>;
   static constexpr auto kRelaxed = cuda::memory_order_relaxed;
 
-  [[nodiscard]] AGENTGPU_LANE bool is_narrow() const { return lanes_ == kWarp; }
+  template <typename T>
+  static AGENTGPU_LANE auto* native(T& word) {
+    return reinterpret_cast<std::conditional_t<sizeof(T) == 8, unsigned long long, T>*>(&word);
+  }
+
+  [[nodiscard]] AGENTGPU_LANE bool is_narrow() const { return lanes_ == kWarpLanes; }
   AGENTGPU_LANE void barrier() const {
     if (is_narrow()) {
       __syncwarp();
@@ -270,57 +255,48 @@ class CudaTeam {
     }
   }
 
-  // Up to here, counting the smaller keys takes fewer barriers than the passes of a radix sort.
-  static constexpr uint32_t kFewItems = 64;
-
-  // A stable sort of the items by key, into the storage.
-  template <typename Key>
-  AGENTGPU_LANE void sort(uint32_t count, int key_bits, Key key) {
-    AGENTGPU_ASSERT(count <= kSteps);
-    if (count <= kFewItems || is_narrow()) return sort_few(count, key);
-    mark<Mark::kRadixSort>();
-    uint32_t keys[kItemsPerLane];
-    uint16_t items[kItemsPerLane];
-    const uint32_t first = threadIdx.x * kItemsPerLane;
-    for (int k = 0; k < kItemsPerLane; ++k) {
-      items[k] = static_cast<uint16_t>(first + k);
-      keys[k] = first + k < count ? key(first + k) : UINT32_MAX;  // Stability keeps the padding last.
+  // A barrier that gives every lane the first one's word.
+  AGENTGPU_LANE uint32_t broadcast(uint32_t word) {
+    if (is_narrow()) {
+      __syncwarp();
+      return __shfl_sync(kWholeWarp, word, 0);
     }
-    Sort(storage_.sort).Sort(keys, items, 0, key_bits);
-    for (int k = 0; k < kItemsPerLane; ++k) {
-      storage_.keys[first + k] = keys[k];
-      storage_.items[first + k] = items[k];
-    }
+    turn_ ^= 1;
+    if (threadIdx.x == 0) storage_.decided[turn_] = word;
     __syncthreads();
-
-    uint32_t starts[kItemsPerLane];
-    for (int k = 0; k < kItemsPerLane; ++k) {
-      starts[k] = first + k > 0 && storage_.keys[first + k - 1] != keys[k] ? first + k : 0;
-    }
-    Scan(storage_.scan).InclusiveScan(starts, starts, [](uint32_t a, uint32_t b) { return a < b ? b : a; });
-    for (int k = 0; k < kItemsPerLane; ++k) storage_.starts[first + k] = static_cast<uint16_t>(starts[k]);
-    __syncthreads();
+    return storage_.decided[turn_];
   }
 
-  template <typename Key>
-  AGENTGPU_LANE void sort_few(uint32_t count, Key key) {
-    each(count, [&](uint32_t i) { storage_.unsorted_keys[i] = key(i); });
-    each(count, [&](uint32_t i) {
-      const uint32_t own = storage_.unsorted_keys[i];
-      uint32_t start = 0;
-      uint32_t rank = 0;
-      for (uint32_t other = 0; other < count; ++other) {
-        start += storage_.unsorted_keys[other] < own ? 1 : 0;
-        rank += storage_.unsorted_keys[other] == own && other < i ? 1 : 0;
+  template <typename Value, typename Place>
+  AGENTGPU_LANE uint32_t scan_together(uint32_t count, Value value, Place place) const {
+    uint32_t total = 0;
+#pragma unroll 1
+    for (uint32_t first = 0; first < count; first += lanes_) {
+      const uint32_t i = first + threadIdx.x;
+      const uint32_t own = i < count ? value(i) : 0;
+      const uint32_t so_far = sum_so_far(own);
+      uint32_t before = total + so_far - own;
+      if (is_narrow()) {
+        __syncwarp();  // A shuffle orders no memory, and `place` may read what another lane's `value` wrote.
+        total += __shfl_sync(kWholeWarp, so_far, kWarpLanes - 1);
+      } else {
+        const uint32_t warp = threadIdx.x / kWarpLanes;
+        if (own_lane() == kWarpLanes - 1) storage_.warp_sums[warp] = so_far;
+        __syncthreads();
+        const uint32_t warp_sum = own_lane() < kLanes / kWarpLanes ? storage_.warp_sums[own_lane()] : 0;
+        const uint32_t warps_so_far = sum_so_far(warp_sum);
+        before += __shfl_sync(kWholeWarp, warps_so_far - warp_sum, warp);
+        total += __shfl_sync(kWholeWarp, warps_so_far, kWarpLanes - 1);
       }
-      storage_.keys[start + rank] = own;
-      storage_.items[start + rank] = static_cast<uint16_t>(i);
-      storage_.starts[start + rank] = static_cast<uint16_t>(start);
-    });
+      if (i < count) place(i, before, own);
+      barrier();
+    }
+    return total;
   }
 
   Storage& storage_;
   uint32_t lanes_ = kLanes;
+  uint32_t turn_ = 0;
 };
 
 }  // namespace agentgpu::device

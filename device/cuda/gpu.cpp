@@ -54,6 +54,7 @@ class CudaGpu final : public Gpu {
     facts_.multiprocessors = static_cast<uint32_t>(properties.multiProcessorCount);
     facts_.has_display_watchdog = attribute(cudaDevAttrKernelExecTimeout) != 0;
     facts_.is_time_sliced = attribute(cudaDevAttrMpsEnabled) == 0 && has_other_processes();
+    check(prepare_scheduler(shared_bytes_), "the kernel was not built for " + facts_.name);
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cannot use " + facts_.name);
   }
 
@@ -94,7 +95,7 @@ class CudaGpu final : public Gpu {
   void unregister_host(void* host) noexcept override { cudaHostUnregister(host); }
 
   void launch(std::span<const Shard> shards, bool sets_clock) override {
-    check(launch_scheduler(shards, sets_clock, stream_), "cannot launch the kernel");
+    check(launch_scheduler(shards, sets_clock, shared_bytes_, stream_), "cannot launch the kernel");
   }
 
   bool is_running() override {
@@ -105,6 +106,7 @@ class CudaGpu final : public Gpu {
 
  private:
   Facts facts_;
+  uint32_t shared_bytes_ = 0;
   cudaStream_t stream_ = nullptr;
 };
 

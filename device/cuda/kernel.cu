@@ -10,8 +10,9 @@ namespace agentgpu::device {
 
 using Shards = std::array<Shard, limits::kShards>;
 
-// With the rest, it is within the 48 KiB that a kernel may declare.
 constexpr uint32_t kProgramRoomBytes = 16 << 10;
+static_assert(kProgramRoomBytes + sizeof(CudaTeam::Storage) + sizeof(Shard) + sizeof(State) <=
+              kSharedVariableBytes);
 constexpr int64_t kClockPatienceNs = 1'000'000'000;
 
 // Moves the tables that every step reads into `room`, as many as fit. They change only between launches.
@@ -49,29 +50,36 @@ AGENTGPU_LANE void set_clock(FollowingClock& clock, int64_t& host_ns) {
 __global__ void __launch_bounds__(CudaTeam::kLanes, 1)
     scheduler_kernel(const __grid_constant__ Shards shards, bool sets_clock) {
   const Shard& launched = shards[blockIdx.x];
-  // Every section reads these, and many add to the state's counters.
-  __shared__ Shard shard;
-  __shared__ State state;
+  __shared__ Shard shard;  // Every section reads it.
   __shared__ CudaTeam::Storage storage;
   __shared__ __align__(alignof(StateEntry)) char program_room[kProgramRoomBytes];
 
   CudaTeam team(storage);
   team.one([&] {
-    state = *launched.state;
     shard = launched;
-    shard.state = &state;
-    if (sets_clock) set_clock(state.clock, shard.control->host_ns);
+    *shard.state = *shard.state.original;
+    if (sets_clock) set_clock(shard.state->clock, shard.control->host_ns);
   });
   if (shard.tuning.shared_programs) move_programs(team, shard, program_room);
   Scheduler<CudaTeam>(team, shard).serve([](int64_t, bool) {});
-  team.one([&] { *launched.state = state; });
+  team.one([&] { *shard.state.original = *shard.state; });
 }
 
-cudaError_t launch_scheduler(std::span<const Shard> shards, bool sets_clock, cudaStream_t stream) {
+cudaError_t prepare_scheduler(uint32_t& shared_bytes) {
+  cudaFuncAttributes chosen{};
+  if (const cudaError_t error = cudaFuncGetAttributes(&chosen, scheduler_kernel); error != cudaSuccess)
+    return error;
+  shared_bytes = Scratch::shared_bytes(chosen.ptxVersion);
+  return cudaFuncSetAttribute(scheduler_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+}
+
+cudaError_t launch_scheduler(std::span<const Shard> shards, bool sets_clock, uint32_t shared_bytes,
+                             cudaStream_t stream) {
   Shards all{};
   std::copy(shards.begin(), shards.end(), all.begin());
   cudaGetLastError();  // Forget what an earlier call left, so that the answer is about this launch.
-  scheduler_kernel<<<static_cast<unsigned>(shards.size()), CudaTeam::kLanes, 0, stream>>>(all, sets_clock);
+  scheduler_kernel<<<static_cast<unsigned>(shards.size()), CudaTeam::kLanes, shared_bytes, stream>>>(
+      all, sets_clock);
   return cudaGetLastError();
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "device/cuda/collectives.cuh"
 #include "device/marks.hpp"
 #include "device/team.hpp"
 #include "shm/records.hpp"
@@ -13,37 +14,44 @@ inline constexpr uint32_t kSlotParts = sizeof(shm::InputSlot) / sizeof(uint4);
 static_assert(kSlotParts == 4 && sizeof(shm::DecisionHead) == sizeof(shm::InputSlot));
 
 // Volatile, so that no cache answers with what the slot held a lap ago.
-AGENTGPU_LANE uint4 load_afresh(const uint4* from) {
-  uint4 part;
-  asm volatile("ld.volatile.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(part.x), "=r"(part.y), "=r"(part.z), "=r"(part.w)
-               : "l"(from)
+AGENTGPU_LANE ulonglong2 load_afresh(uintptr_t address) {
+  ulonglong2 part;
+  asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(part.x), "=l"(part.y)
+               : "l"(address)
                : "memory");
   return part;
 }
 
-// Each of the `lanes` asks for all of its parts before it stores one, or it would wait for each.
-template <typename Source>
-AGENTGPU_LANE void copy_slots(uint32_t count, shm::InputSlot* to, Source source, uint32_t lane,
-                              uint32_t lanes) {
-  constexpr uint32_t kAtOnce = 9;  // With 15 warps, that is a whole round.
-  const uint32_t part = lane % kSlotParts;
-  const uint32_t stride = lanes / kSlotParts;
-#pragma unroll 1
-  for (uint32_t first = lane / kSlotParts; first < count; first += kAtOnce * stride) {
-    const shm::InputSlot* from[kAtOnce];
-    uint4 parts[kAtOnce] = {};
+// Each lane finds the source of a slot or two, and its warp then shares out their parts. A lane asks for all
+// of its parts before it stores one, or it would wait for each.
+template <uint32_t Lanes, typename Target, typename Source>
+AGENTGPU_LANE void copy_slots(uint32_t count, Target target, Source source) {
+  constexpr uint32_t kBatches = kStepsMax / Lanes;
+  constexpr uint32_t kSlotsPerLoad = kWarpLanes / kSlotParts;
+  const uint32_t part = threadIdx.x % kSlotParts;
+  ulonglong2 parts[kBatches][kSlotParts] = {};
 #pragma unroll
-    for (uint32_t k = 0; k < kAtOnce; ++k)
-      from[k] = first + k * stride < count ? source(first + k * stride) : nullptr;
+  for (uint32_t batch = 0; batch < kBatches; ++batch) {
+    const uint32_t first = batch * Lanes + threadIdx.x - own_lane();
+    if (first >= count) break;
+    const auto own = first + own_lane() < count ? reinterpret_cast<uintptr_t>(source(first + own_lane())) : 0;
 #pragma unroll
-    for (uint32_t k = 0; k < kAtOnce; ++k) {
-      if (from[k] != nullptr) parts[k] = load_afresh(reinterpret_cast<const uint4*>(from[k]) + part);
+    for (uint32_t k = 0; k < kSlotParts; ++k) {
+      const uint32_t lane = k * kSlotsPerLoad + own_lane() / kSlotParts;
+      const uintptr_t slot = __shfl_sync(kWholeWarp, own, lane);
+      if (first + lane < count) parts[batch][k] = load_afresh(slot + part * sizeof(ulonglong2));
     }
+  }
 #pragma unroll
-    for (uint32_t k = 0; k < kAtOnce; ++k) {
-      if (from[k] != nullptr) reinterpret_cast<uint4*>(&to[first + k * stride])[part] = parts[k];
-    }
+  for (uint32_t k = 0; k < kBatches * kSlotParts; ++k) {
+    const uint32_t first = k / kSlotParts * Lanes + threadIdx.x - own_lane();
+    const uint32_t i = first + k % kSlotParts * kSlotsPerLoad + own_lane() / kSlotParts;
+    if (i >= count) break;
+    // The target may be aligned to no more than a word.
+    uint64_t* const words = reinterpret_cast<uint64_t*>(&target(i)) + 2 * part;
+    words[0] = parts[k / kSlotParts][k % kSlotParts].x;
+    words[1] = parts[k / kSlotParts][k % kSlotParts].y;
   }
 }
 

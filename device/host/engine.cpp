@@ -103,7 +103,7 @@ void Engine::each_fixed_array(Shard& shard, Visit visit) {
   visit(shard.attachments, limits::kClients);
   visit(shard.polled, limits::kClients);
   visit(shard.ports, limits::kClients);
-  visit(shard.state, 1);
+  visit(shard.state.original, 1);
   visit(shard.scratch, 1);
   visit(shard.census_counts, 1);
   visit(shard.queries, 1);
@@ -183,7 +183,7 @@ void Engine::set_up(Shard& shard, const Settings& settings) {
     state.cohorts.margin_ns =
         std::clamp(kFirstMarginNs, least_margin_ns(settings.policy), settings.policy.deadline_ns / 2);
   }
-  backend_->upload(shard.state, &state, sizeof state);
+  backend_->upload(shard.state.original, &state, sizeof state);
 }
 
 void Engine::set_tables(const Tables& tables) {

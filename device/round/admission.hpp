@@ -1,7 +1,6 @@
 // The second phase of a round: gives each busy port a fair share, copies its inputs, and validates the copy.
 #pragma once
 
-#include "device/cuda/input_prefetch.hpp"
 #include "device/round/input.hpp"
 #include "device/round/pending_ports.hpp"
 #include "device/sessions/timer_tree.hpp"
@@ -20,10 +19,8 @@ class Admission {
 
   // Makes steps of the timers that are due, and returns how many.
   AGENTGPU_LANE uint32_t admit_timers() {
-    const TimerTree<Team> tree(shard_);
-    if (team_.agree([&] { return tree.earliest_ns() > state_.now_ns; })) return 0;
     mark<Mark::kTimers>();
-    tree.collect(team_, [&](const Session& session) { return admit_timer(session); });
+    TimerTree<Team>(shard_).collect(team_, [&](const Session& session) { return admit_timer(session); });
     return team_.agree([&] { return arithmetic::min(state_.timer_count, uint32_t{kTimersMax}); });
   }
 
@@ -68,8 +65,7 @@ class Admission {
     if (work > kUsualWork && Team::add(state_.timer_work, work) >= kRoundWork) return false;
     const uint32_t i = Team::add(state_.timer_count, 1U);
     if (i >= kTimersMax) return false;
-    scratch_.slots[i].words[0] = session.key.low;
-    scratch_.slots[i].words[1] = session.key.high;
+    scratch_.slots[i] = input_with(session.key);
     SessionTable<Team>(shard_).start_step(i, Step::Kind::kTimer, {kTimerWindow, session.space, shard_.ports});
     return true;
   }
@@ -100,17 +96,19 @@ class Admission {
   }
 
   AGENTGPU_LANE void admit_side_by_side(uint32_t windows, uint32_t timers, uint32_t inputs) {
-    const InputPrefetcher<Team> prefetcher(shard_);
-    team_.copy(inputs, scratch_.slots.data() + timers, [&](uint32_t input) {
-      const Window& window = scratch_.windows[window_of(timers + input, windows)];
-      return prefetcher.source(window, timers + input - window.first);
-    });
+    team_.copy(
+        inputs, [&](uint32_t input) -> shm::InputSlot& { return scratch_.slots[timers + input]; },
+        [&](uint32_t input) {
+          const uint32_t i = timers + input;
+          const uint32_t w = window_of(i, windows);
+          scratch_.steps[i].window = static_cast<uint16_t>(w);
+          const Port& port = shard_.ports[scratch_.windows[w].port];
+          return &port.segment->inputs.at(port.input_head + (i - scratch_.windows[w].first));
+        });
     team_.each(inputs, [&](uint32_t input) {
       const uint32_t i = timers + input;
-      const uint32_t w = window_of(i, windows);
+      const uint32_t w = scratch_.steps[i].window;
       SessionTable<Team>(shard_).start_step(i, classify(i, scratch_.windows[w]), origin_of(w));
-      prefetcher.plan(scratch_.windows[w], i);
-      if (input == 0) state_.step_count = timers + inputs;
     });
   }
 
@@ -144,8 +142,8 @@ class Admission {
           Window& window = scratch_.windows[w];
           if (work_of(w) <= kUsualWork) return 0U;
           const uint32_t least = arithmetic::max<uint32_t>(shard_.ports[window.port].next_input_slots, 1);
-          window.wanted_slots =
-              arithmetic::min(window.wanted_slots, arithmetic::max(kRoundWork / work_of(w) / windows, least));
+          const uint32_t share = arithmetic::max(kRoundWork / work_of(w) / windows, least);
+          window.wanted_slots = arithmetic::min(window.wanted_slots, share);
           return arithmetic::min(window.wanted_slots * work_of(w), uint32_t{kRoundWork});
         },
         [&](uint32_t w, uint32_t before, uint32_t work) {

@@ -15,7 +15,11 @@ class Attachments {
       : team_(team), shard_(shard), state_(*shard.state), scratch_(*shard.scratch) {}
 
   AGENTGPU_LANE void take_in() {
-    if (team_.agree([&] { return state_.attachments_version != shard_.attachments_version; })) update();
+    const bool has_changed = team_.decide([&] {
+      scratch_.windows[kTimerWindow].end = Team::kSteps;
+      return state_.attachments_version != shard_.attachments_version;
+    });
+    if (has_changed) update();
   }
 
  private:
@@ -33,9 +37,6 @@ class Attachments {
       port.segment = attachment.segment;
       port.outbox = attachment.outbox;
       port.space = attachment.space;
-      Window& window = scratch_.windows[kFirstWaitingWindow + number];
-      window.port = static_cast<uint16_t>(number);
-      window.end = kFirstReleasedStep + Team::kSteps;
     });
     team_.each(shard_.polled_count, [&](uint32_t turn) {
       Port& port = shard_.ports[shard_.polled[turn]];
@@ -51,8 +52,6 @@ class Attachments {
       Queries<Team>(shard_).prune();
       state_.list_update_count = state_.first_turn = 0;
       state_.attachments_version = shard_.attachments_version;
-      state_.copied_round = ++state_.round;  // So no early copy counts as fresh.
-      scratch_.windows[kTimerWindow].end = Team::kSteps;
     });
     if (team_.agree([&] { return state_.cohorts.has_lost_ring != 0; }))
       WaitingEvents<Team>(shard_).count_anew(team_);

@@ -1,10 +1,13 @@
 // Reads the scheduler's own copy of an input. Any bytes are safe, once its slots are known to be there.
 #pragma once
 
-#include "device/team.hpp"
+#include "device/cuda/shared_memory.hpp"
 #include "shm/records.hpp"
 
 namespace agentgpu::device {
+
+// For a step that nobody sent.
+constexpr shm::InputSlot input_with(shm::Key key) { return {{}, 1, 0, 0, 0, 0, {key.low, key.high}}; }
 
 constexpr shm::Key key_of(const shm::InputSlot& input) { return {input.words[0], input.words[1]}; }
 constexpr uint32_t tag_of(const shm::InputSlot& input) { return static_cast<uint32_t>(input.words[2]); }
@@ -27,7 +30,7 @@ constexpr uint32_t first_value_word(const shm::InputSlot& input) {
 class ValueReader {
  public:
   AGENTGPU_LANE explicit ValueReader(const shm::InputSlot& input)
-      : slot_(&input), last_slot_(&input + input.slots - 1), word_(first_value_word(input)) {}
+      : slot_(&input), slots_left_(input.slots - 1U), word_(first_value_word(input)) {}
 
   // Past the input's end it gives name 0, which nothing has.
   AGENTGPU_LANE shm::NamedValue next() {
@@ -54,17 +57,18 @@ class ValueReader {
  private:
   AGENTGPU_LANE uint64_t next_word() {
     if (word_ == shm::InputSlot::kWords) {
-      overran_ = slot_ == last_slot_;
+      overran_ = slots_left_ == 0;
       if (overran_) return 0;
-      ++slot_;
+      slot_ = item_after(slot_);
+      --slots_left_;
       word_ = 0;
     }
     return slot_->words[word_++];
   }
 
   const shm::InputSlot* slot_;
-  const shm::InputSlot* last_slot_;
   uint64_t held_ = 0;  // A word that is partly read: a pair, or eight bytes of the text.
+  uint32_t slots_left_;
   uint32_t word_;
   bool overran_ = false;
 };

@@ -18,12 +18,14 @@ class Order {
   AGENTGPU_LANE uint32_t run(uint32_t steps) {
     team_.chain(
         steps, [&](uint32_t i) { return chain_key(i); },
-        [&](uint32_t i, uint32_t rank, uint32_t previous) {
+        [&](uint32_t i, uint32_t rank) {
           Step& step = scratch_.steps[i];
           step.is_first = false;
-          if (rank >= Team::kWaves && step.kind != Step::Kind::kTimer) {
-            return Team::lower(scratch_.windows[step.window].end, i);
-          }
+          if (rank < Team::kWaves || step.window == kTimerWindow) return true;
+          Team::lower(scratch_.windows[step.window].end, i);
+          return false;
+        },
+        [&](uint32_t i, uint32_t previous) {
           AGENTGPU_ASSERT(previous < i);
           scratch_.steps[previous].successor = static_cast<uint16_t>(i);
           Team::set(state_.is_chained, 1U);
@@ -31,17 +33,16 @@ class Order {
     return team_.scan(
         steps, [&](uint32_t i) { return scratch_.steps[i].is_first ? 1U : 0U; },
         [&](uint32_t i, uint32_t before, uint32_t is_first) {
-          if (is_first != 0) scratch_.waves[0][before] = static_cast<uint16_t>(i);
+          if (is_first != 0) scratch_.waves[before] = static_cast<uint16_t>(i);
         });
   }
 
  private:
-  // Two sessions that share these bits only take turns. Steps without a session get a key each.
+  // Two sessions that share these bits only take turns.
   [[nodiscard]] AGENTGPU_LANE uint32_t chain_key(uint32_t i) const {
     const Step& step = scratch_.steps[i];
-    if (step.kind == Step::Kind::kSkip || step.kind == Step::Kind::kMalformed)
-      return 1U << (kChainKeyBits - 1) | i;
-    return static_cast<uint32_t>(step.hash >> (64 - (kChainKeyBits - 1)));
+    if (step.kind == Step::Kind::kSkip || step.kind == Step::Kind::kMalformed) return kNoKey;
+    return static_cast<uint32_t>(step.hash >> 33);
   }
 
   Team& team_;

@@ -42,14 +42,9 @@ class Poll {
 
   template <typename PortAt>
   AGENTGPU_LANE Demand poll_each(uint32_t ports, PortAt port_at) {
-    // On a GPU the control words get a warp of their own, so that all the reads share one trip.
-    const uint32_t control = TakesStrips<Team> ? ports : (ports + kFewSteps - 1) / kFewSteps * kFewSteps;
+    team_.aside([&] { poll_control(); });  // On a GPU, all the reads then share one trip.
     const uint32_t sum = team_.scan(
-        control + 1,
-        [&](uint32_t i) {
-          if (i >= ports) return i == control ? poll_control() : 0;
-          return poll_port(port_at(i));
-        },
+        ports, [&](uint32_t i) { return poll_port(port_at(i)); },
         [&](uint32_t i, uint32_t before, uint32_t busy) {
           if (busy == 0) return;
           Window& window = scratch_.windows[before % kSlotWanted];
@@ -61,13 +56,12 @@ class Poll {
   }
 
   // A GPU waits for a read where its result is first used, so all are made before any is stored.
-  AGENTGPU_LANE uint32_t poll_control() {
+  AGENTGPU_LANE void poll_control() {
     const uint32_t commands = Team::peek(shard_.control->commands);
     const int64_t host_ns = Team::peek(shard_.control->host_ns);
     ChangeLogWriter<Team>(shard_).poll();
     state_.commands = static_cast<uint8_t>(commands);
     state_.host_ns = host_ns;
-    return 0;
   }
 
   AGENTGPU_LANE uint32_t poll_port(uint32_t number) {

@@ -86,7 +86,7 @@ class Publisher {
     if ((step.follow_ups & Step::kRelist) != 0) SessionLists<Team>(shard_).defer_update(step.ref);
     if ((step.follow_ups & Step::kSerial) == 0) return;
     next_in<Team>(shard_.scratch->serial_steps, state_.serial_step_count) =
-        static_cast<uint16_t>(&step - shard_.scratch->steps.data());
+        static_cast<uint16_t>(shard_.scratch->steps.index_of(step));
   }
 
   AGENTGPU_LANE void answer(Step& step, const shm::InputSlot& input) const {

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "device/cpu/prefetch_state.hpp"
-#include "device/cuda/early_copies.hpp"
+#include "device/cuda/shared_memory.hpp"
 #include "device/observe/change_log.hpp"
 #include "device/observe/query.hpp"
 #include "device/round/step.hpp"
@@ -14,13 +14,22 @@
 namespace agentgpu::device {
 
 struct Scratch {
-  std::array<shm::InputSlot, kStepsMax> slots;
-  std::array<Step, kFirstReleasedStep + kStepsMax> steps;
+  // A GPU has as many of these in shared memory as fit, in this order.
+  using Waves = SharedArray<uint16_t, size_t{2} * kStepsMax, 0>;
+  using Cohorts = SharedArray<uint16_t, kStepsMax, Waves::kEnd>;
+  using Opens = SharedArray<uint16_t, kStepsMax, Cohorts::kEnd>;
+  using Windows = SharedArray<Window, kTimerWindow + 1, Opens::kEnd>;
+  using Steps = SharedArray<Step, kStepsMax, Windows::kEnd>;
+  using Slots = SharedArray<shm::InputSlot, kStepsMax, Steps::kEnd>;
+
+  alignas(64) Slots slots;
+  Steps steps;
+  std::array<Step, kStepsMax> displaced;  // By a waiting event, which runs first.
   alignas(64) std::array<int64_t, size_t{bytecode::kTrailEnd} * kStepsMax> frames;
-  std::array<Window, kFirstWaitingWindow + limits::kClients> windows;
-  std::array<std::array<uint16_t, kStepsMax>, 2> waves;
-  std::array<uint16_t, kStepsMax> opens;
-  std::array<uint16_t, kStepsMax> cohorts;
+  Windows windows;
+  Waves waves;  // Its halves take turns. The first wave is in the first.
+  Opens opens;
+  Cohorts cohorts;
   std::array<Ref, kStepsMax> list_updates;
   std::array<uint16_t, kStepsMax> serial_steps;
   std::array<uint16_t, limits::kClients> takers;
@@ -32,8 +41,15 @@ struct Scratch {
   std::array<IdlePort, limits::kClients> idle_ports;  // By turn.
   std::array<uint16_t, limits::kClients> active_ports;
   Lookahead ahead;
-  EarlyCopies copies;
+
+  // How much of the shared arrays a kernel for this architecture has.
+  static constexpr uint32_t shared_bytes(uint32_t architecture) {
+    const uint32_t room = shared_array_room(architecture);
+    return Slots::kEnd <= room ? Slots::kEnd : Steps::kEnd <= room ? Steps::kEnd : Windows::kEnd;
+  }
 };
+static_assert(Scratch::Windows::kEnd <= shared_array_room(75) &&
+              Scratch::Slots::kEnd <= shared_array_room(90));
 
 // Takes the next place in an array that lanes fill side by side.
 template <typename Team, typename T, size_t Size>

@@ -18,11 +18,10 @@ struct Window {
   uint32_t copied_end;
   uint32_t end;  // and those before `end` run. The rest stay in the ring.
 };
-inline constexpr uint16_t kTimerWindow = limits::kClients;
-inline constexpr uint16_t kFirstWaitingWindow = kTimerWindow + 1;  // By port, for events that have waited.
+inline constexpr uint16_t kTimerWindow = limits::kClients;  // Also for events that have waited.
 
 // One input or timer on its way through a round.
-struct alignas(64) Step {
+struct Step {
   enum class Kind : uint8_t {
     kSkip,
     kOpen,

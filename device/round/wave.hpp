@@ -18,37 +18,47 @@ class Wave {
         scratch_(*shard.scratch),
         is_recorded_(is_recorded) {}
 
-  // New sessions go second: making room for them may erase a session that another step has found.
-  AGENTGPU_LANE void run(uint16_t* members, uint32_t count) {
+  // New sessions go second: making room for them may erase a session that another step has found. Returns
+  // whether any of the round's steps has a successor.
+  AGENTGPU_LANE bool run(const uint16_t* members, uint32_t count) {
     resolve(members, count);
     if (shard_.cohorts != nullptr) admit_events(members, count);
-    while (count > 0) {
+    for (;; members = scratch_.opens.data()) {
       step_cohorts(members, count);
-      team_.one([&] {
+      const Left left = team_.decide([&] {
         SessionLists<Team>(shard_).apply_updates();
         if (state_.serial_step_count > 0) run_serial_steps();
         if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).reset();
+        return Left{state_.open_count > 0, state_.is_chained != 0};
       });
-      count = team_.agree([&] { return state_.open_count; }) > 0 ? create_sessions(members, count) : 0;
-      members = scratch_.opens.data();
+      if (!left.has_opens) return left.has_successors;
+      count = create_sessions(members, count);
     }
   }
 
   // Lists the steps that waited for these. Returns how many.
   AGENTGPU_LANE uint32_t successors(const uint16_t* members, uint32_t count, uint16_t* next) {
     return team_.scan(
-        count, [&](uint32_t i) { return scratch_.steps[members[i]].successor != Step::kNone ? 1U : 0U; },
-        [&](uint32_t i, uint32_t before, uint32_t has_one) {
-          if (has_one != 0) next[before] = scratch_.steps[members[i]].successor;
+        count, [&](uint32_t k) { return scratch_.steps[members[k]].successor != Step::kNone ? 1U : 0U; },
+        [&](uint32_t k, uint32_t before, uint32_t has_one) {
+          if (has_one == 0) return;
+          const uint16_t i = members[k];
+          next[before] = scratch_.steps[i].successor;
+          if (next[before] == i) scratch_.steps[i] = scratch_.displaced[i];
         });
   }
 
  private:
+  struct Left {
+    bool has_opens;
+    bool has_successors;
+  };
+
   // For fewer steps than this, a strip costs more than it saves.
   static constexpr uint32_t kStripMin = 3;
 
   // Finds each step's session and route. A waiting event takes the place of its session's step.
-  AGENTGPU_LANE void resolve(uint16_t* members, uint32_t count) {
+  AGENTGPU_LANE void resolve(const uint16_t* members, uint32_t count) {
     if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).guess_missing({members, count});
     if (lets_events_wait(shard_)) take_waiting_events(members, count);
     if constexpr (TakesStrips<Team>) {
@@ -59,13 +69,13 @@ class Wave {
     team_.each(count, [&](uint32_t i) { resolve_step(members[i]); });
   }
 
-  AGENTGPU_RARE void take_waiting_events(uint16_t* members, uint32_t count) {
+  AGENTGPU_RARE void take_waiting_events(const uint16_t* members, uint32_t count) {
     team_.each(count, [&](uint32_t k) {
       const uint32_t i = members[k];
       Step& step = scratch_.steps[i];
       if (i >= scratch_.windows[step.window].end) return;
       find_session(step, scratch_.slots[i]);
-      if (step.ref != kNoRef) members[k] = static_cast<uint16_t>(WaitingEvents<Team>(shard_).take_waiting(i));
+      if (step.ref != kNoRef) WaitingEvents<Team>(shard_).take_waiting(i);
     });
   }
 
@@ -73,7 +83,7 @@ class Wave {
   AGENTGPU_RARE void admit_events(const uint16_t* members, uint32_t count) {
     team_.each(count, [&](uint32_t k) {
       const uint32_t i = members[k];
-      if (scratch_.steps[i].kind != Step::Kind::kEvent || i >= kFirstReleasedStep) return;
+      if (scratch_.steps[i].kind != Step::Kind::kEvent || scratch_.steps[i].window == kTimerWindow) return;
       const Window& window = scratch_.windows[scratch_.steps[i].window];
       const Port& port = shard_.ports[window.port];
       const uint32_t position = port.input_head + (i - window.first);

@@ -53,6 +53,10 @@ class SessionTable {
     step.status = shm::Status::kApplied;
     step.reason = shm::Reason::kNone;
     step.is_plain = false;
+    if constexpr (!TakesStrips<Team>) {  // Shared memory does not start as zeros, and a step may be copied.
+      step.event = nullptr;
+      step.state = 0;
+    }
   }
 
   // Nearly always the session, if it exists. It compares all tags at once, and touches no record.

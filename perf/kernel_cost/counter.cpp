@@ -11,12 +11,17 @@ using emulator::kNoRegister;
 using emulator::Op;
 
 constexpr uint64_t kLineBytes = 128;
+constexpr uint64_t kBankBytes = 4;
 
 }  // namespace
 
-void add_to(Counts& sum, const Counts& counts) {
-  for (size_t phase = 0; phase < sum.size(); ++phase)
-    std::ranges::transform(sum[phase], counts[phase], sum[phase].begin(), std::plus());
+void Round::add(const Round& other) {
+  const auto add_row = [](Row& sum, const Row& row) {
+    std::ranges::transform(sum, row, sum.begin(), std::plus());
+  };
+  for (size_t phase = 0; phase < by_phase.size(); ++phase) add_row(by_phase[phase], other.by_phase[phase]);
+  for (const auto& [lines, row] : other.by_line) add_row(by_line[lines], row);
+  decision_bytes += other.decision_bytes;
 }
 
 std::vector<Round> Counter::take_rounds() {
@@ -32,6 +37,9 @@ void Counter::on_instruction(const emulator::Program& program, uint32_t pc, uint
   warp_->phase = roles_[instruction_->statement].phase.value_or(warp_->phase);
   warp_->ready_at.resize(program.registers);
   lines_.clear();
+  shared_words_.clear();
+  bank_passes_ = {};
+  passes_ = 0;
   has_reached_host_ = false;
 
   add(kInstructions);
@@ -52,6 +60,7 @@ void Counter::on_access(emulator::Region::Kind kind, uint64_t address) {
     if (op != Op::kStore) add(kLinesLoaded);
     if (op == Op::kStore || op == Op::kAtomic) add(kLinesStored);
   }
+  if (kind == emulator::Region::Kind::kShared) use_banks(address);
   if (kind != emulator::Region::Kind::kHost) return;
   const Role& role = roles_[instruction_->statement];
   starts_round_ |= role.starts_round;
@@ -71,13 +80,24 @@ void Counter::on_barrier() {
   for (Warp& warp : warps_) warp.trips = trips_;
   if (std::exchange(starts_round_, false)) rounds_.emplace_back();
   const Round done = std::exchange(since_barrier_, {});
-  if (rounds_.empty()) return;
-  add_to(rounds_.back().counts, done.counts);
-  rounds_.back().decision_bytes += done.decision_bytes;
+  if (!rounds_.empty()) rounds_.back().add(done);
 }
 
 void Counter::add(Count count) {
-  if (warp_->phase != kParking) ++since_barrier_.counts[warp_->phase][count];
+  if (warp_->phase == kParking) return;
+  ++since_barrier_.by_phase[warp_->phase][count];
+  if (is_by_line_) ++since_barrier_.by_line[roles_[instruction_->statement].lines][count];
+}
+
+// A bank serves one word in a pass, to all the lanes that want it. Atomics on one word go one at a time.
+void Counter::use_banks(uint64_t address) {
+  const uint64_t last = (address + instruction_->bytes() - 1) / kBankBytes;
+  for (uint64_t word = address / kBankBytes; word <= last; ++word) {
+    if (!shared_words_.insert(word).second && instruction_->op != Op::kAtomic) continue;
+    if (++bank_passes_[word % bank_passes_.size()] <= passes_) continue;
+    ++passes_;
+    add(kSharedPasses);
+  }
 }
 
 // Returns when it is back.

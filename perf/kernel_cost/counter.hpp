@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <set>
 #include <string_view>
 #include <vector>
@@ -19,24 +20,29 @@ enum Count : uint8_t {
   kWarpBarriers,
   kLinesLoaded,
   kLinesStored,
+  kSharedPasses,
   kTrips,
   kAcquires,
   kCounts
 };
-inline constexpr std::array<std::string_view, kCounts> kCountNames{"instructions", "first_warp_instructions",
-                                                                   "barriers",     "warp_barriers",
-                                                                   "lines_loaded", "lines_stored",
-                                                                   "trips",        "acquires"};
+inline constexpr std::array<std::string_view, kCounts> kCountNames{
+    "instructions", "first_warp_instructions", "barriers", "warp_barriers", "lines_loaded",
+    "lines_stored", "shared_passes",           "trips",    "acquires"};
 
-using Counts = std::array<std::array<uint64_t, kCounts>, kPhaseNames.size()>;
+using Row = std::array<uint64_t, kCounts>;
 
 struct Round {
-  Counts counts{};
+  void add(const Round& other);
+
+  std::array<Row, kPhaseNames.size()> by_phase{};
+  std::map<std::string_view, Row> by_line;  // The keys are the counter's.
   uint64_t decision_bytes = 0;
 };
 
 class Counter final : public emulator::Tracer {
  public:
+  explicit Counter(bool is_by_line) : is_by_line_(is_by_line) {}
+
   // Those since the last call that are complete: each ends where the next begins.
   std::vector<Round> take_rounds();
 
@@ -56,9 +62,11 @@ class Counter final : public emulator::Tracer {
   void on_barrier() override;
 
   void add(Count count);
+  void use_banks(uint64_t address);
   uint64_t make_trip();
   void order_with_host();
 
+  bool is_by_line_;
   std::vector<Role> roles_;
   std::array<Warp, 32> warps_;
   uint64_t trips_ = 0;
@@ -67,13 +75,14 @@ class Counter final : public emulator::Tracer {
   const emulator::Instruction* instruction_ = nullptr;
   Warp* warp_ = nullptr;
   std::set<uint64_t> lines_;
+  std::set<uint64_t> shared_words_;
+  std::array<uint32_t, 32> bank_passes_{};
+  uint32_t passes_ = 0;
   bool has_reached_host_ = false;
 
   Round since_barrier_;
   bool starts_round_ = false;
   std::vector<Round> rounds_;
 };
-
-void add_to(Counts& sum, const Counts& counts);
 
 }  // namespace agentgpu::kernel_cost

@@ -1,5 +1,7 @@
 // Runs the benchmark's load through the emulated kernel, and prints what each kind of round costs as one JSON
 // object. perf/kernel_cost.py runs it; docs/internals/engines.md has the method.
+//
+// Given the name of one kind of round, it prints that one by source line instead.
 #include <cstdio>
 
 #include "core/local_service.hpp"
@@ -22,17 +24,15 @@ struct Case {
   bool is_durable = false;
   bool device::Tuning::*without = nullptr;
 };
-constexpr std::array kCases{
-    Case{"no event, in memory", 0},
-    Case{"1 event, in memory", 1},
-    Case{"32 events, in memory", 32},
-    Case{"1,024 events, in memory", 1024},
-    Case{"no event, durable", 0, true},
-    Case{"1 event, durable", 1, true},
-    Case{"32 events, durable", 32, true},
-    Case{"1,024 events, durable", 1024, true},
-    Case{"1 event, without short_rounds", 1, false, &device::Tuning::short_rounds},
-    Case{"1,024 events, without read_ahead", 1024, false, &device::Tuning::read_ahead}};
+constexpr std::array kCases{Case{"no event, in memory", 0},
+                            Case{"1 event, in memory", 1},
+                            Case{"32 events, in memory", 32},
+                            Case{"1,024 events, in memory", 1024},
+                            Case{"no event, durable", 0, true},
+                            Case{"1 event, durable", 1, true},
+                            Case{"32 events, durable", 32, true},
+                            Case{"1,024 events, durable", 1024, true},
+                            Case{"1 event, without short_rounds", 1, false, &device::Tuning::short_rounds}};
 
 constexpr uint32_t kTableSessions = 1'000'000;  // It sets the depth of the timers' tree.
 constexpr uint32_t kRoundsMin = 4;
@@ -105,17 +105,20 @@ const Round& round_that_counts(const Case& wanted, const std::vector<Round>& lau
       fmt::format("a round of {} wrote {} bytes of decisions", wanted.name, round.decision_bytes));
 }
 
-Json mean_json(const Counts& sum, uint64_t rounds) {
-  Json phases = Json::object();
-  for (size_t phase = 0; phase < sum.size(); ++phase) {
+Json mean_json(const Round& sum, uint64_t rounds, bool is_by_line) {
+  Json parts = Json::object();
+  const auto add = [&](std::string_view name, const Row& row) {
     Json counts = Json::object();
-    for (size_t i = 0; i < kCounts; ++i) counts.set(kCountNames[i], (sum[phase][i] + rounds / 2) / rounds);
-    phases.set(kPhaseNames[phase], counts);
-  }
-  return phases;
+    for (size_t i = 0; i < kCounts; ++i) counts.set(kCountNames[i], (row[i] + rounds / 2) / rounds);
+    parts.set(name, counts);
+  };
+  for (const auto& [lines, row] : sum.by_line) add(lines, row);
+  for (size_t phase = 0; phase < sum.by_phase.size() && !is_by_line; ++phase)
+    add(kPhaseNames[phase], sum.by_phase[phase]);
+  return parts;
 }
 
-Json measure(const std::shared_ptr<device::Gpu>& gpu, const Case& wanted) {
+Json measure(const std::shared_ptr<device::Gpu>& gpu, const Case& wanted, bool is_by_line) {
   const uint32_t per_launch =
       wanted.events == device::kStepsMax ? 3 * wanted.events : std::max(wanted.events, 1U);
   Server server(gpu, wanted);
@@ -124,15 +127,15 @@ Json measure(const std::shared_ptr<device::Gpu>& gpu, const Case& wanted) {
   workload.open({}, 0);
   workload.step_all();
 
-  Counter counter;
-  Counts sum{};
+  Counter counter(is_by_line);
+  Round sum;
   uint64_t rounds = 0;
   server.inputs_per_launch = per_launch;
   while (rounds < kRoundsMin) {
     server.after_launch = [] {};
     workload.replace_ended();  // An open takes two slots, so a round of them would hold fewer events.
     server.after_launch = [&] {
-      add_to(sum, round_that_counts(wanted, counter.take_rounds()).counts);
+      sum.add(round_that_counts(wanted, counter.take_rounds()));
       ++rounds;
     };
     if (wanted.events == device::kStepsMax) server.renew_room();
@@ -140,24 +143,30 @@ Json measure(const std::shared_ptr<device::Gpu>& gpu, const Case& wanted) {
     workload.step_all();
     emulator::LockedContext()->device.machine.tracer = nullptr;
   }
-  return mean_json(sum, rounds);
+  return mean_json(sum, rounds, is_by_line);
 }
 
-void run() {
+void run(const char* only) {
   const std::shared_ptr<device::Gpu> gpu = device::open_gpu();
   emulator::LockedContext()->device.schedule = emulator::Schedule::kInStep;
   // The host then does nothing during a launch's rounds.
   emulator::LockedContext()->options = {.slice = 1'500'000, .runs_unasked = false};
+  if (only != nullptr) {
+    const auto* const wanted = std::ranges::find(kCases, std::string_view(only), &Case::name);
+    if (wanted == kCases.end())
+      throw std::runtime_error(fmt::format("the report has no round of '{}'", only));
+    return measure(gpu, *wanted, true).print();
+  }
   Json cases = Json::object();
-  for (const Case& wanted : kCases) cases.set(wanted.name, measure(gpu, wanted));
+  for (const Case& wanted : kCases) cases.set(wanted.name, measure(gpu, wanted, false));
   cases.print();
 }
 
 }  // namespace
 }  // namespace agentgpu::kernel_cost
 
-int main() try {
-  agentgpu::kernel_cost::run();
+int main(int argc, char** argv) try {
+  agentgpu::kernel_cost::run(argc > 1 ? argv[1] : nullptr);
   return EXIT_SUCCESS;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "perf_kernel_cost: %s\n", error.what());

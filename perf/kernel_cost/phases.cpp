@@ -14,7 +14,6 @@ namespace {
 // The innermost of these that an instruction is in decides.
 const std::map<std::string, Phase> kPhases{{"Poll::run", kPoll},
                                            {"Admission::admit_inputs", kAdmit},
-                                           {"InputPrefetcher::copy", kAdmit},
                                            {"Order::run", kOrder},
                                            {"Wave::resolve", kFind},
                                            {"Wave::step_cohorts", kGroup},
@@ -63,6 +62,9 @@ std::vector<Role> find_roles(const emulator::Program& program) {
       if (is_new) missing.erase(place->second = short_name(program.module.function_of(frame)));
       const std::string& name = place->second;
       if (!role.phase && kPhases.contains(name)) role.phase = kPhases.at(name);
+      const std::string_view file = program.module.files.at(frame.file);
+      if (file.find("/device/") != std::string_view::npos)
+        role.lines.insert(0, fmt::format("{}:{} ", file.substr(file.rfind('/') + 1), frame.line));
       role.starts_round |= name == kOncePerRound;
       role.writes_decision |= name == kDecisionWriter;
     }

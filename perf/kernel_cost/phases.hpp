@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -30,6 +31,7 @@ inline constexpr std::array<std::string_view, kParking> kPhaseNames{
 
 struct Role {
   std::optional<Phase> phase;  // None for code of no one line, which belongs to what surrounds it.
+  std::string lines;  // Of the source in device/, outermost first, as in "wave.hpp:25 stepper.hpp:23".
   bool starts_round = false;
   bool writes_decision = false;
 };

@@ -77,8 +77,8 @@ TEST_CASE("the self-test makes every kind of round that its daemon will") {
     daemon::EngineUse use{{.shards = kind == Kind::kCohort ? 4U : 1U}, !is_plain};
     if (!is_plain) use.settings.policy = {kind, 256, limits::kCohort, 50'000'000};
     run_self_test(use);
-    check_marks({kShortRound, kWideRound, kRadixSort, kReadAhead, kFetchedRecord, kSharedPrograms,
-                 kJoinedWrite, kTimers, kListing, kWatch, kHandOut});
+    check_marks({kShortRound, kWideRound, kChainedInTable, kFetchedRecord, kSharedPrograms, kJoinedWrite,
+                 kTimers, kListing, kWatch, kHandOut});
     if (!is_plain) check_marks({kRelease, kLogPage, kSweep});
   }
 }
@@ -86,7 +86,7 @@ TEST_CASE("the self-test makes every kind of round that its daemon will") {
 TEST_CASE("the self-test leaves out the optimisations that are turned off") {
   using enum Mark;
   run_self_test({{.tuning = {}}});
-  for (const Mark mark : {kShortRound, kReadAhead, kFetchedRecord, kSharedPrograms, kJoinedWrite})
+  for (const Mark mark : {kShortRound, kFetchedRecord, kSharedPrograms, kJoinedWrite})
     CHECK_FALSE(is_reached(mark));
 }
 

@@ -21,17 +21,18 @@ class PlainCollectives {
     return team.agree([&] { return sums_[count]; });
   }
 
-  template <typename Team, typename Key, typename Link>
-  void chain(Team& team, uint32_t count, Key key, Link link) {
-    sort(team, count, device::kChainKeyBits, key);
+  template <typename Team, typename Key, typename Stays, typename Link>
+  void chain(Team& team, uint32_t count, Key key, Stays stays, Link link) {
+    sort(team, count, UINT32_MAX, key);
     team.each(count, [&](uint32_t at) {
-      if (ranks_[at] > 0) link(items_[at], ranks_[at], items_[at - 1]);
+      const uint32_t i = items_[at];
+      if (ranks_[at] > 0 && values_[i] != device::kNoKey && stays(i, ranks_[at])) link(i, items_[at - 1]);
     });
   }
 
   template <typename Team, typename Key, typename Place, typename Done>
   void group(Team& team, uint32_t count, Key key, Place place, Done done) {
-    sort(team, count, device::kGroupKeyBits, key);
+    sort(team, count, (1U << device::kGroupKeyBits) - 1, key);
     team.each(count, [&](uint32_t at) {
       place(items_[at], at);
       if (at + 1 == count || ranks_[at + 1] == 0) done(values_[items_[at]], ranks_[at] + 1);
@@ -44,10 +45,10 @@ class PlainCollectives {
       std::max({device::CohortTables::kGatheredMax, limits::kClients + 1, 8 * device::kStepsMax});
 
   template <typename Team, typename Key>
-  void sort(Team& team, uint32_t count, int key_bits, Key key) {
+  void sort(Team& team, uint32_t count, uint32_t key_max, Key key) {
     team.each(count, [&](uint32_t i) {
       values_.at(i) = key(i);
-      if (values_[i] >> key_bits != 0) std::abort();  // A GPU would not sort by the other bits.
+      if (values_[i] > key_max) std::abort();
     });
     team.one([&] {
       std::iota(items_.begin(), items_.begin() + count, 0);

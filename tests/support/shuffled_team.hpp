@@ -52,9 +52,9 @@ class ShuffledTeam : public device::CpuTeam {
   uint32_t scan(uint32_t count, Value value, Place place) {
     return collectives_.scan(*this, count, value, place);
   }
-  template <typename Key, typename Link>
-  void chain(uint32_t count, Key key, Link link) {
-    collectives_.chain(*this, count, key, link);
+  template <typename Key, typename Stays, typename Link>
+  void chain(uint32_t count, Key key, Stays stays, Link link) {
+    collectives_.chain(*this, count, key, stays, link);
   }
   template <typename Key, typename Place, typename Done>
   void group(uint32_t count, Key key, Place place, Done done) {
@@ -81,15 +81,9 @@ class KernelShapedTeam : public ShuffledTeam {
     each(count, [&](uint32_t i) { action(i, 1); });
   }
 
-  template <typename Source>
-  void copy(uint32_t count, shm::InputSlot* to, Source source) {
-    each(count, [&](uint32_t i) {
-      if (const shm::InputSlot* const from = source(i)) copy_in(to[i], *from);
-    });
-  }
-  template <typename Source>
-  void copy_aside(uint32_t count, shm::InputSlot* to, Source source) {
-    copy(count, to, source);
+  template <typename Target, typename Source>
+  void copy(uint32_t count, Target target, Source source) {
+    each(count, [&](uint32_t i) { copy_in(target(i), *source(i)); });
   }
 };
 

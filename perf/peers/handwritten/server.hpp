@@ -138,7 +138,7 @@ class Server {
   Stepper stepper_;
   uint32_t head_ = shm::kFirstPosition;
   uint32_t decision_head_ = shm::kFirstPosition;
-  std::array<shm::InputSlot, kSlots> slots_{};
+  alignas(64) std::array<shm::InputSlot, kSlots> slots_{};
   std::array<Table::Probe, kSlots> probes_{};
   std::array<Session*, kSlots> guesses_{};
 };

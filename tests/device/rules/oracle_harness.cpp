@@ -15,7 +15,7 @@ namespace {
 // Every second seed has all of it, and the others any mix.
 device::Tuning tuning_for(uint64_t seed) {
   const uint64_t bits = seed % 2 == 1 ? ~uint64_t{0} : arithmetic::mix(seed);
-  return {(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0, (bits & 8) != 0, (bits & 16) != 0};
+  return {(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0, (bits & 8) != 0};
 }
 
 class Harness {

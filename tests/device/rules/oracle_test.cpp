@@ -44,7 +44,7 @@ TEST_CASE("lanes in random order decide as the oracle does") {
 }
 
 TEST_CASE("the kernel's branches on the host decide as the oracle does") {
-  compare(TeamKind::kKernelOnHost, {kGeneralPath, kReadAhead, kFetchedRecord, kTimers, kRelease});
+  compare(TeamKind::kKernelOnHost, {kGeneralPath, kFetchedRecord, kTimers, kRelease});
 }
 
 TEST_CASE("the kernel on a GPU decides as the oracle does") {
@@ -54,8 +54,8 @@ TEST_CASE("the kernel on a GPU decides as the oracle does") {
     fmt::print("skipped: {}\n", error.what());
     std::exit(kSkipped);  // NOLINT(concurrency-mt-unsafe): no other thread runs.
   }
-  compare(TeamKind::kKernel, {kGeneralPath, kShortRound, kReadAhead, kFetchedRecord, kSharedPrograms,
-                              kJoinedWrite, kWideRound, kRadixSort, kTimers, kRelease});
+  compare(TeamKind::kKernel, {kGeneralPath, kShortRound, kFetchedRecord, kSharedPrograms, kJoinedWrite,
+                              kWideRound, kChainedInTable, kTimers, kRelease});
 }
 
 }  // namespace

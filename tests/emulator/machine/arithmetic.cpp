@@ -272,6 +272,7 @@ Table make_table() {
               {"unpack.b32", {unpack<uint16_t>, 1, 2}},
               {"unpack.b64", {unpack<uint32_t>, 1, 2}},
               {"cvta.shared.u64", kLanewise<generic_of_shared>},
+              {"cvta.to.shared.u64", kLanewise<move<uint32_t>>},
               {"cvta.global.u64", kLanewise<move<uint64_t>>},
               {"cvta.to.global.u64", kLanewise<move<uint64_t>>}};
   for_types<int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t>(

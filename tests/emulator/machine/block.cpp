@@ -35,7 +35,7 @@ Block::Block(Machine& machine, Program& program, uint32_t threads)
 void Block::start(const Launch& launch, uint32_t number, Schedule schedule) {
   number_ = number;
   schedule_ = schedule;
-  memory_.start(launch.arguments, schedule);
+  memory_.start(launch.arguments, launch.shared_bytes, schedule);
   runnable_.clear();
   for (Warp& warp : warps_) {
     set_special(warp, Special::kBlock, number);
@@ -129,6 +129,7 @@ inline bool Block::execute(Warp& warp, Group& group) {
     case Op::kShuffleDown:
     case Op::kShuffleButterfly:
     case Op::kShuffleIndex:
+    case Op::kMatch:
     case Op::kWarpBarrier: arrive_in_warp(machine_, program_, warp, {lanes, pc}); return leave_the_rest();
     case Op::kBarrier:
     case Op::kUnalignedBarrier:

@@ -13,7 +13,8 @@ struct Launch {
   uint32_t blocks = 1;
   uint32_t threads = 1;
   Arguments arguments = {};
-  uint64_t workspace = 0;  // Of a cooperative launch: the address of its barrier's words.
+  uint32_t shared_bytes = 0;  // Of its dynamic shared memory.
+  uint64_t workspace = 0;     // Of a cooperative launch: the address of its barrier's words.
 };
 
 // It can serve one launch after another, if they have the same program and threads.

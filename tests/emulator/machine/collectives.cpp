@@ -11,7 +11,7 @@ namespace {
 constexpr bool is_block_barrier(Op op) { return op >= Op::kBarrier && op <= Op::kCountingBarrier; }
 
 Register mask_operand(const Instruction& instruction) {
-  return instruction.inputs[instruction.op == Op::kWarpBarrier ? 0 : 3];
+  return instruction.inputs[instruction.op == Op::kWarpBarrier ? 0 : instruction.op == Op::kMatch ? 1 : 3];
 }
 
 Lanes members_named_by(const Warp& warp, const Instruction& instruction, uint32_t lane) {
@@ -42,14 +42,36 @@ std::optional<uint32_t> source_lane(Op op, uint32_t lane, uint64_t operand, uint
 }
 
 // The members may be at different instructions of the same kind.
-void shuffle(const Program& program, Warp& warp, Lanes members) {
-  Registers& registers = warp.registers;
+Values offers_of(const Program& program, Warp& warp, Lanes members) {
   Values offered{};
   for (const Group& group : warp.waiting) {
     if ((group.lanes & members) == 0) continue;
-    const Values& own = registers.read(program.code[group.pc].inputs[0]);
+    const Values& own = warp.registers.read(program.code[group.pc].inputs[0]);
     each_lane(group.lanes & members, [&](uint32_t lane) { offered[lane] = own[lane]; });
   }
+  return offered;
+}
+
+void match(const Program& program, Warp& warp, Lanes members) {
+  const Values offered = offers_of(program, warp, members);
+  for (const Group& group : warp.waiting) {
+    const Lanes lanes = group.lanes & members;
+    if (lanes == 0) continue;
+    const Register output = program.code[group.pc].outputs[0];
+    Values& results = warp.registers.write(output, lanes);
+    each_lane(lanes, [&](uint32_t lane) {
+      results[lane] = 0;
+      each_lane(members, [&](uint32_t other) {
+        if (static_cast<uint32_t>(offered[other] ^ offered[lane]) == 0) results[lane] |= only(other);
+      });
+    });
+    warp.registers.find_common(output, lanes);
+  }
+}
+
+void shuffle(const Program& program, Warp& warp, Lanes members) {
+  Registers& registers = warp.registers;
+  const Values offered = offers_of(program, warp, members);
   for (const Group& group : warp.waiting) {
     const Instruction& instruction = program.code[group.pc];
     const Lanes lanes = group.lanes & members;
@@ -140,7 +162,7 @@ void arrive_in_warp(Machine& machine, const Program& program, Warp& warp, Group 
       if (members != warp.lanes) throw Fault("only a barrier of the whole warp is emulated");
       warp.self.since = ++machine.time;
     } else {
-      shuffle(program, warp, members);  // It orders no memory.
+      (instruction.op == Op::kMatch ? match : shuffle)(program, warp, members);  // Neither orders memory.
     }
     let_go(warp, members);
   }

@@ -20,6 +20,7 @@ enum class Op : uint8_t {
   kShuffleDown,
   kShuffleButterfly,
   kShuffleIndex,
+  kMatch,
   kWarpBarrier,
   kBarrier,           // All threads must be at this very one.
   kUnalignedBarrier,  // They may be at different ones.

@@ -30,8 +30,13 @@ MemoryUnit::MemoryUnit(Machine& machine, const Program& program) : machine_(mach
     parameters_.emplace_back(Region::Kind::kParameter, bytes, alignment, name);
 }
 
-void MemoryUnit::start(const Arguments& arguments, Schedule schedule) {
+void MemoryUnit::start(const Arguments& arguments, uint32_t shared_bytes, Schedule schedule) {
   schedule_ = schedule;
+  for (size_t i = 0; i < shared_.size(); ++i) {
+    const auto& [name, bytes, alignment] = program_.entry.shared[i];
+    if (bytes == Variable::kDynamic && shared_[i].end - shared_[i].begin != shared_bytes)
+      shared_[i] = Region(Region::Kind::kShared, shared_bytes, alignment, name);
+  }
   for (Region& variable : shared_) variable.written.clear();
   for (size_t i = 0; i < parameters_.size(); ++i) std::ranges::copy(arguments.at(i), parameters_[i].data);
 }

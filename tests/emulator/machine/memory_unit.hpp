@@ -15,7 +15,7 @@ class MemoryUnit {
  public:
   MemoryUnit(Machine& machine, const Program& program);
 
-  void start(const Arguments& arguments, Schedule schedule);
+  void start(const Arguments& arguments, uint32_t shared_bytes, Schedule schedule);
 
   // For these lanes, and the instruction at `pc`.
   void load(Warp& warp, uint32_t pc, Lanes lanes);

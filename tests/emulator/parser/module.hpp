@@ -52,6 +52,8 @@ struct Statement {
 };
 
 struct Variable {
+  static constexpr uint32_t kDynamic = 0;  // The `bytes` of shared memory whose size each launch gives.
+
   std::string_view name;
   uint32_t bytes = 0;
   uint32_t alignment = 0;

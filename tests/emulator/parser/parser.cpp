@@ -25,10 +25,11 @@ class Parser {
         module_.files[number] = lexer_.take_string();
       } else if (lexer_.accept(".section")) {
         parse_strings();
-      } else if (lexer_.accept(".shared")) {
+      } else if (lexer_.accept(".weak")) {  // It means nothing within one module.
+      } else if (const bool is_extern = lexer_.accept(".extern"); lexer_.accept(".shared")) {
         shared_.push_back(parse_variable());
         lexer_.expect(";");
-      } else if (lexer_.accept(".global") || lexer_.accept(".extern")) {
+      } else if (is_extern || lexer_.accept(".global")) {
         while (lexer_.take() != ";") {  // libcu++ declares many that it never uses. A use is refused later.
         }
       } else {
@@ -66,7 +67,7 @@ class Parser {
     }
     Variable variable{lexer_.take(), element_bytes, alignment != 0 ? alignment : element_bytes};
     if (lexer_.accept("[")) {
-      variable.bytes *= take_count();
+      variable.bytes *= lexer_.peek() == "]" ? Variable::kDynamic : take_count();
       lexer_.expect("]");
     }
     return variable;

@@ -5,6 +5,7 @@
 // AGENTGPU_EMULATOR_COVERAGE   a folder, to which each process adds what it ran as it exits
 #pragma once
 
+#include <map>
 #include <mutex>
 
 #include "tests/emulator/fault.hpp"
@@ -31,6 +32,7 @@ struct Context {
 
   Device device;
   Kernels kernels;
+  std::map<const void*, size_t> reserved_shared_bytes;  // By a kernel's stub.
   Options options;
   Defect defect = Defect::kNone;
   uint64_t launches = 0;

@@ -23,6 +23,18 @@ void enqueue(Context& context, cudaStream_t stream, Launch launch) {
   stream_of(stream).queue.push_back({std::move(launch)});
 }
 
+// The card is one for which the PTX was made: 90 for sm_90.
+int architecture_of(const Program& program) {
+  return std::stoi(std::string(program.module.target.substr(3)));
+}
+
+size_t shared_bytes_max(int architecture) {
+  static const std::map<int, size_t> kib{{75, 64},  {80, 163},  {86, 99}, {89, 99},
+                                         {90, 227}, {100, 227}, {120, 99}};
+  if (!kib.contains(architecture)) throw Fault("the shared memory of sm_{} is not emulated", architecture);
+  return kib.at(architecture) << 10;
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-identifier-naming, bugprone-reserved-identifier)
@@ -58,6 +70,26 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   cudaError_t error = cudaErrorNotReady;
   while (error == cudaErrorNotReady) error = cudaStreamQuery(stream);
   return error;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* stub) {
+  return call([&](Context& context) {
+    *attributes = {};
+    attributes->ptxVersion = architecture_of(context.kernels.program_of(stub));
+  });
+}
+
+cudaError_t cudaFuncSetAttribute(const void* stub, cudaFuncAttribute attribute, int value) {
+  return call([&](Context& context) {
+    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize)
+      throw Fault("function attribute {} is not emulated", static_cast<int>(attribute));
+    const Program& program = context.kernels.program_of(stub);
+    size_t bytes = value;
+    for (const Variable& variable : program.entry.shared) bytes += variable.bytes;
+    if (bytes > shared_bytes_max(architecture_of(program))) return cudaErrorInvalidValue;
+    context.reserved_shared_bytes[stub] = value;
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
