@@ -7,6 +7,7 @@ option(AGENTGPU_PERF "Build the benchmarks and the GPU probes" ON)
 option(AGENTGPU_PYTHON "Build the Python package's extension, which needs nanobind" OFF)
 option(AGENTGPU_STATIC "Link in every library but the C and C++ runtimes" OFF)
 option(AGENTGPU_WERROR "Make warnings errors" OFF)
+set(AGENTGPU_PROGRAMS "" CACHE STRING "Program files whose routes are compiled in, besides the presets")
 set(AGENTGPU_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
 include(cmake/settings.cmake)

@@ -15,13 +15,13 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
 endif()
 
 # Optimising these would take longer than running them.
-set(seldom_run "^(agentgpuctl|agentgpu_command|nanobind.*|(cuda_host|cuda_runtime|daemon|emulator|journal|model|program|scheduler)_test)$")
+set(seldom_run "^(agentgpuctl|agentgpu_command|compile_routes|nanobind.*|(cuda_host|cuda_runtime|daemon|emulator|journal|model|program|scheduler)_test)$")
 
 function(optimisation_of target result)
   get_target_property(folder ${target} SOURCE_DIR)
   cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
   if(AGENTGPU_SANITIZE STREQUAL thread)
-    string(APPEND seldom_run "|^agentgpu_(program|daemon|journal)$")
+    string(APPEND seldom_run "|^agentgpu_(compiler|program|daemon|journal)$")
   endif()
   if(target MATCHES "${seldom_run}")
     set(${result} -O0 PARENT_SCOPE)

@@ -27,9 +27,10 @@ enum class Mark : uint8_t {
   kHandOut,
   kLogPage,
   kSweep,
-  // A step, or the CPU's short cut for one.
+  // The ways of a step.
   kGeneralPath,
-  kFastPath,
+  kPlainStep,
+  kCompiledRoute,
   kCount
 };
 

@@ -38,9 +38,11 @@
 #ifdef __CUDACC__
 #define AGENTGPU_LANE __device__ __forceinline__
 #define AGENTGPU_RARE AGENTGPU_LANE
+#define AGENTGPU_UNROLL _Pragma("unroll")
 #else
 #define AGENTGPU_LANE inline
 #define AGENTGPU_RARE __attribute__((noinline)) inline  // Leaves the registers to the common path.
+#define AGENTGPU_UNROLL _Pragma("GCC unroll 32")
 #endif
 
 namespace agentgpu::device {
@@ -65,7 +67,7 @@ concept TakesStrips = Team::kStrip >
 
 // Only such a team has these, and includes them: no kernel could hold their code.
 template <typename Team>
-class FastPath;
+class EventRouter;
 template <typename Team>
 class SessionPrefetcher;
 template <typename Team>

@@ -59,7 +59,7 @@ Linker::Linker(device::Tables& tables, Names& names) : tables_(tables), names_(n
 }
 
 Version Linker::prepare(const Program& program) {
-  Version version{program, {}, step_work(program)};
+  Version version{program, {}, step_work(program), find_compiled(program)};
   version.outline.routines = std::vector<Routine>();
   for (const Routine& routine : program.routines) version.routines.push_back(share(routine));
   return version;
@@ -97,6 +97,7 @@ void Linker::link(const Version& version) {
   link_vars(version);
   link_states(version);
   link_events(version);
+  link_compiled(version);
   uint32_t& work = tables_.spaces[version.space].step_work;
   work = std::max(work, version.step_work);
 }
@@ -115,6 +116,19 @@ device::Route Linker::route_of(Code& code, Label label) {
     ++route_count_;
   }
   return code.route;
+}
+
+void Linker::link_compiled(const Version& version) {
+  tables_.compiled_routes.resize(tables_.route_code.size());
+  if (version.compiled == nullptr) return;
+  const auto link_route = [&](RoutineId id) {
+    if (id != kNoRules) tables_.compiled_routes[version.routines[id]->route] = version.compiled->routes[id];
+  };
+  link_route(version.outline.open);
+  for (uint32_t number = version.first_state; const State& state : version.outline.states) {
+    tables_.states[number++].compiled_program = version.compiled->number;
+    std::ranges::for_each(state.on, link_route);
+  }
 }
 
 void Linker::link_vars(const Version& version) {
@@ -144,6 +158,7 @@ void Linker::link_states(const Version& version) {
                                         .var_count = entry.var_count,
                                         .setting_count = entry.setting_count,
                                         .arg_count = static_cast<uint8_t>(state.args.size()),
+                                        .compiled_program = 0,
                                         .is_final = state.is_final,
                                         .has_timeout = state.has_timeout,
                                         .times_delivery = state.times_delivery,
@@ -185,6 +200,7 @@ void Linker::clear() {
   tables_.route_code = {0};
   route_labels_ = {""};
   route_count_ = first_free_route_ = 1;
+  tables_.compiled_routes.clear();
   tables_.dispatch.clear();
   tables_.states.clear();
   tables_.labels.clear();

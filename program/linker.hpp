@@ -11,6 +11,7 @@
 
 #include "device/rules/tables.hpp"
 #include "program/names.hpp"
+#include "program/native/compiled_programs.hpp"
 #include "program/program.hpp"
 
 namespace agentgpu::program {
@@ -30,7 +31,8 @@ struct Version {
 
   Program outline;  // Without its routines.
   std::vector<std::shared_ptr<Code>> routines;
-  uint32_t step_work = 0;  // An upper bound on the instructions of one step.
+  uint32_t step_work = 0;                     // An upper bound on the instructions of one step.
+  const CompiledProgram* compiled = nullptr;  // Null if its rules are interpreted.
 
   device::Space space = 0;
   uint32_t number = 0;  // From 1, for each name.
@@ -43,7 +45,7 @@ class Linker {
  public:
   explicit Linker(device::Tables& tables, Names& names);
 
-  // With the first three members of a version. It changes no table.
+  // With the first four members of a version. It changes no table.
   Version prepare(const Program& program);
 
   // May throw `LibraryFull` half-way; `rebuild` then puts things right.
@@ -68,6 +70,7 @@ class Linker {
   std::shared_ptr<Code> share(const Routine& routine);
   template <typename Label>
   device::Route route_of(Code& code, Label label);
+  void link_compiled(const Version& version);
   void link_vars(const Version& version);
   void link_states(const Version& version);
   void link_events(const Version& version);

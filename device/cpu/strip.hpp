@@ -28,6 +28,11 @@ struct Fetches {
   std::span<const Hint> next_round;
   std::span<const Hint> next_strip;
 
+  void all(size_t lane) const {
+    if (lane < next_round.size()) next_round[lane].fetch_rest<HostWords, 0>();
+    if (lane < next_strip.size()) next_strip[lane].fetch_rest<HostWords, 0>();
+  }
+  // An interpreted step takes longer, and spreads them out.
   void before_rules(size_t lane) const {
     if (lane < next_round.size()) next_round[lane].fetch<HostWords, 0, 2>();
     if (lane < next_strip.size()) next_strip[lane].fetch<HostWords, 0, 4>();

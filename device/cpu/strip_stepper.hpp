@@ -1,9 +1,10 @@
-// What `Stepper` does, for a strip of steps. The plain ones go by `FastPath`, and the rest one by one.
+// What `Stepper` does, for a strip of steps. It fetches records ahead, and interprets rules with vectors.
 #pragma once
 
 #include <algorithm>
 
-#include "device/cpu/fast_path.hpp"
+#include "device/cpu/session_prefetch.hpp"
+#include "device/cpu/strip.hpp"
 #include "device/round/stepper.hpp"
 
 namespace agentgpu::device {
@@ -15,7 +16,7 @@ class StripStepper {
 
   // For the steps at these places among a wave's `count`.
   [[gnu::noinline]] void run(const Team& team, uint32_t first, uint32_t size, uint32_t count) const {
-    const Scratch& scratch = *shard_.scratch;
+    Scratch& scratch = *shard_.scratch;
     std::array<Hint, kStripMax> next;
     const uint32_t next_size = std::min(size, count - first - size);
     for (uint32_t lane = 0; lane < next_size; ++lane) {
@@ -25,33 +26,70 @@ class StripStepper {
       TimerTree<Team>(shard_).prefetch_leaf(step.ref);
     }
 
-    const FastPath<Team> fast_path(shard_);
     Strip strip(shard_, {SessionPrefetcher<Team>(shard_).share(first, size), {next.data(), next_size}},
                 is_recorded_);
-    std::fill_n(&strip.frame(0)[bytecode::kFirstField], limits::kFields * kStripMax, 0);
-    const LaneSet plain = strip.lanes =
-        fast_path.begin(strip, std::span(scratch.cohorts).subspan(first, size));
-    each_lane(first_lanes(size) & ~plain, [&](uint32_t lane) {
+    for (uint32_t lane = 0; lane < size; ++lane)
+      strip.steps[lane] = &scratch.steps[scratch.cohorts[first + lane]];
+    if (const LaneSet interpreted = run_singly(strip, size); interpreted != 0)
+      interpret(team, strip, interpreted);
+  }
+
+ private:
+  [[nodiscard]] Stepper<Team> stepper() const { return {shard_, is_recorded_}; }
+
+  // Returns the lanes that it has left, whose rules are to be interpreted.
+  [[nodiscard, gnu::noinline, gnu::flatten]] LaneSet run_singly(const Strip& strip, uint32_t size) const {
+    const Fetches fetches = strip.fetches;
+    const Stepper<Team> one = stepper();
+    LaneSet interpreted = 0;
+    for (uint32_t lane = 0; lane < size; ++lane) {
       Step& step = *strip.steps[lane];
-      if (Transition<Team>(shard_).begin(step, *step.input, strip.frame(lane))) strip.lanes |= 1U << lane;
+      if (one.is_interpreted(step)) {
+        interpreted |= 1U << lane;
+        continue;
+      }
+      fetches.all(lane);
+      one.run(step, strip.frame(lane));
+    }
+    return interpreted;
+  }
+
+  [[gnu::noinline, gnu::flatten]] void interpret(const Team& team, Strip& strip, LaneSet lanes) const {
+    const PlainStep<Team> plain_step(shard_);
+    const Fetches fetches = strip.fetches;
+    std::fill_n(&strip.frame(0)[bytecode::kFirstField], limits::kFields * kStripMax, 0);
+    LaneSet plain = 0;
+    each_lane(lanes, [&](uint32_t lane) {
+      fetches.before_rules(lane);
+      Frame<kStripMax> frame = strip.frame(lane);
+      const Step& step = *strip.steps[lane];
+      frame[bytecode::kProgress] = RuleProgress::before(step.state, step.route).to_word();
+      if (plain_step.begin(step, frame)) [[likely]]
+        plain |= 1U << lane;
+    });
+    strip.lanes = plain;
+    each_lane(lanes & ~plain, [&](uint32_t lane) {
+      if (stepper().begin(*strip.steps[lane], strip.frame(lane))) strip.lanes |= 1U << lane;
     });
 
     team.run_strip(strip);
 
-    LaneSet done = 0;
-    for (const Strip::Ending& ending : std::span(strip.endings).first(strip.ending_count))
-      done |= fast_path.finish(strip, ending.lanes & plain, ending.progress);
-    if (is_recorded_) each_lane(done, [&](uint32_t lane) { record(*strip.steps[lane], strip.frame(lane)); });
-    each_lane(first_lanes(size) & ~done, [&](uint32_t lane) {
-      strip.fetches.after_rules(lane);
-      Stepper<Team>(shard_, is_recorded_).finish(*strip.steps[lane], strip.frame(lane));
+    // Lanes that ended alike take the same branches.
+    LaneSet finished = 0;
+    for (const Strip::Ending& ending : std::span(strip.endings).first(strip.ending_count)) {
+      const RuleProgress progress = ending.progress;
+      each_lane(ending.lanes & plain, [&](uint32_t lane) {
+        fetches.after_rules(lane);
+        Frame<kStripMax> frame = strip.frame(lane);
+        if (plain_step.finish(*strip.steps[lane], frame, progress)) [[likely]]
+          finished |= 1U << lane;
+      });
+    }
+    each_lane(is_recorded_ ? lanes : lanes & ~finished, [&](uint32_t lane) {
+      const bool is_finished = (finished >> lane & 1) != 0;
+      if (!is_finished) fetches.after_rules(lane);
+      stepper().conclude(*strip.steps[lane], strip.frame(lane), is_finished);
     });
-  }
-
- private:
-  void record(const Step& step, Frame<kStripMax> frame) const {
-    ChangeLogWriter<Team>(shard_).note_change(step.ref);
-    StepRecorder<Team>(shard_).record(step, *step.input, frame);
   }
 
   const Shard& shard_;

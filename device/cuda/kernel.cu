@@ -29,6 +29,7 @@ AGENTGPU_LANE void move_programs(const CudaTeam& team, Shard& shard, char* room)
   move(shard.tables.code, shard.hot_bytes.code);
   move(shard.tables.states, shard.hot_bytes.states);
   move(shard.tables.route_code, shard.hot_bytes.route_code);
+  move(shard.tables.compiled_routes, shard.hot_bytes.compiled_routes);
   move(shard.tables.dispatch, shard.hot_bytes.dispatch);
   move(shard.tables.events, shard.hot_bytes.events);
 }

@@ -204,17 +204,25 @@ void Engine::set_tables(const Tables& tables) {
     step_work_max = std::max(step_work_max, space.step_work);
   }
   std::vector<Memory> memory;
-  const TablesView view{
-      copy_of(tables.code, memory),   copy_of(tables.route_code, memory),   copy_of(tables.dispatch, memory),
-      copy_of(tables.states, memory), copy_of(tables.labels, memory),       copy_of(tables.events, memory),
-      copy_of(tables.vars, memory),   copy_of(tables.first_values, memory), copy_of(tables.versions, memory),
-      copy_of(spaces, memory),        copy_of(tables.names, memory),        tables.queue_count};
+  const TablesView view{copy_of(tables.code, memory),
+                        copy_of(tables.route_code, memory),
+                        copy_of(tables.compiled_routes, memory),
+                        copy_of(tables.dispatch, memory),
+                        copy_of(tables.states, memory),
+                        copy_of(tables.labels, memory),
+                        copy_of(tables.events, memory),
+                        copy_of(tables.vars, memory),
+                        copy_of(tables.first_values, memory),
+                        copy_of(tables.versions, memory),
+                        copy_of(spaces, memory),
+                        copy_of(tables.names, memory),
+                        tables.queue_count};
   table_memory_ = std::move(memory);
   const auto bytes = [](const auto& table) { return static_cast<uint32_t>(std::span(table).size_bytes()); };
   for (Shard& shard : shards_) {
     shard.tables = view;  // Teams only read them, so one copy serves all.
-    shard.hot_bytes = {bytes(tables.code), bytes(tables.route_code), bytes(tables.dispatch),
-                       bytes(tables.states), bytes(tables.events)};
+    shard.hot_bytes = {bytes(tables.code),     bytes(tables.route_code), bytes(tables.compiled_routes),
+                       bytes(tables.dispatch), bytes(tables.states),     bytes(tables.events)};
     shard.version_count = static_cast<uint32_t>(tables.versions.size());
     shard.space_count = static_cast<uint32_t>(spaces.size());
     shard.step_work_max = step_work_max;

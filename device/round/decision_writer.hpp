@@ -46,20 +46,31 @@ class DecisionWriter {
     });
   }
 
-  // For a team on the host, which may add a call to it before the round ends.
-  shm::DecisionHead& write_applied(const Session& session, uint32_t state, uint32_t tag) const {
-    auto& head = *::new (&slot(claim(1))) shm::DecisionHead;
-    head.key = session.key;
-    head.run = session.run;
-    head.tag = tag;
-    head.call = 0;
-    head.state = state;
-    head.flags = head.count = 0;
-    head.status = shm::Status::kApplied;
-    head.reason = shm::Reason::kNone;
-    head.slots = 1;
-    head.value_count = 0;
-    return head;
+  // A call whose args fit a decision's first slot. Without copies, there is none.
+  struct NarrowCall {
+    uint32_t number;
+    uint16_t copies;
+    uint8_t arg_count;
+    std::array<int32_t, shm::DecisionHead::kNarrowValues> args;
+  };
+
+  AGENTGPU_LANE void write_applied(const Session& session, uint32_t state, uint32_t tag,
+                                   const NarrowCall& call) const {
+    Team::copy_out(slot(claim(1)), is_common_ && shard_.tuning.joined_writes, [&](shm::DecisionHead& head) {
+      head.key = session.key;
+      head.run = session.run;
+      head.tag = tag;
+      head.call = call.number;
+      head.state = state;
+      head.flags = call.copies > 0 ? shm::decision_flag::kCall : 0;
+      head.count = call.copies;
+      head.status = shm::Status::kApplied;
+      head.reason = shm::Reason::kNone;
+      head.slots = 1;
+      head.value_count = call.arg_count;
+      AGENTGPU_UNROLL
+      for (uint32_t i = 0; i < shm::DecisionHead::kNarrowValues; ++i) head.narrow[i] = call.args[i];
+    });
   }
 
   AGENTGPU_LANE void write_end(uint32_t tag, uint64_t cursor, uint32_t found) const {

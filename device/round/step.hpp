@@ -59,7 +59,6 @@ struct Step {
   Outcome outcome;
   shm::Status status;
   shm::Reason reason;
-  bool is_plain;  // For `FastPath`.
 
   [[nodiscard]] AGENTGPU_LANE Session& session() const { return *record; }
 };

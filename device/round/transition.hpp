@@ -45,22 +45,24 @@ class Transition {
   AGENTGPU_LANE bool begin(Step& step, const shm::InputSlot& input, Frame frame) const {
     if (step.outcome != Outcome::kNoMatch) return false;
     const bool is_event = step.kind == Step::Kind::kEvent;
-    if (is_event && !accept(step, input, FieldsOf{frame})) {
+    if (is_event && !accept(step, input, FieldsOf<Frame>{frame})) {
       step.outcome = Outcome::kNotRun;
       return false;
     }
     if (!is_event) frame[bytecode::kDeadlineMs] = kNever;
-    fill_frame(frame, step, is_event && call_of(input) != 0, shard_.state->now_ns);
+    fill_frame(frame, step, is_event && call_of(input) != 0);
+    frame[bytecode::kProgress] = RuleProgress::before(step.state, step.route).to_word();
     return step.route != 0;
   }
 
   // The same for a routed event, if nothing about it is unusual. If it returns false, `begin` is still due.
-  static AGENTGPU_LANE bool begin_plainly(const Shard& shard, int64_t now_ns, const Step& step, Frame frame) {
+  template <typename AnyFrame>
+  AGENTGPU_LANE bool begin_plainly(const Step& step, AnyFrame& frame) const {
     const shm::InputSlot& input = *step.input;
-    if (step.route == 0 || judge(shard, step.session(), input) != shm::Status::kApplied ||
-        !read_plain_fields(input, *step.event, FieldsOf{frame}))
+    if (judge(step.session(), input) != shm::Status::kApplied ||
+        !read_plain_fields(input, *step.event, FieldsOf<AnyFrame>{frame}))
       return false;
-    fill_frame(frame, step, call_of(input) != 0, now_ns);
+    fill_frame(frame, step, call_of(input) != 0);
     return true;
   }
 
@@ -136,26 +138,28 @@ class Transition {
       if (progress.outcome != Outcome::kRemained) {
         enter(step, progress.state, frame);
       } else if (const StateEntry& state = tables_.states[session.state]; state.has_report) {
-        store_args(session, state, frame, {0, state.arg_count, true});
+        store_args<limits::kArgs>(session, state, frame);
+        measure_args(session, state);
       }
     }
     TimerTree<Team>(shard_).update(step.ref, covered_ns, session.due_ns());
   }
 
  private:
+  template <typename AnyFrame>
   struct FieldsOf {
     AGENTGPU_LANE void operator()(uint32_t i, int64_t value) const {
       frame[bytecode::kFirstField + i] = value;
     }
-    Frame frame;
+    AnyFrame& frame;
   };
 
-  static AGENTGPU_LANE void fill_frame(Frame frame, const Step& step, bool answers, int64_t now_ns) {
+  template <typename AnyFrame>
+  AGENTGPU_LANE void fill_frame(AnyFrame& frame, const Step& step, bool answers) const {
     const Session& session = step.session();
     frame[bytecode::kPending] = session.pending - int64_t{answers};
     frame[bytecode::kIndex] = answers ? step.input->index : 0;
-    frame[bytecode::kAge] = (now_ns - session.opened_ns) / kNsPerMs;
-    frame[bytecode::kProgress] = RuleProgress{step.state, step.route, Outcome::kNoMatch, 0}.to_word();
+    frame[bytecode::kAge] = (shard_.state->now_ns - session.opened_ns) / kNsPerMs;
   }
 
   // Until its rules say otherwise, none of them has matched.
@@ -249,7 +253,7 @@ class Transition {
   template <typename Put>
   AGENTGPU_LANE bool accept(Step& step, const shm::InputSlot& input, Put put) const {
     if (!read_plain_fields(input, *step.event, put) && !read_fields(step, input, put)) return false;
-    const shm::Status status = judge(shard_, step.session(), input);
+    const shm::Status status = judge(step.session(), input);
     if (status == shm::Status::kApplied) [[likely]]
       return true;
     step.status = status;
@@ -257,18 +261,22 @@ class Transition {
     return false;
   }
 
-  // Senders mostly keep the declared order, and their values fit the first slot. False if not.
+  // Senders mostly keep the declared order, though they may leave fields out. False if not.
   template <typename Put>
   static AGENTGPU_LANE bool read_plain_fields(const shm::InputSlot& input, const EventEntry& event, Put put) {
-    const uint32_t first = first_value_word(input);
-    const uint32_t count = input.value_count;
-    if (first + count > shm::InputSlot::kWords || count > event.field_count) return false;
-    for (uint32_t i = 0; i < count; ++i) {
-      const uint64_t word = input.words[first + i];
-      if (static_cast<shm::Name>(word) != event.fields[i]) return false;
-      put(i, static_cast<int64_t>(word) >> 16);
+    uint32_t left = input.value_count;
+    if (left == 0) return true;
+    ValueReader reader(input);
+    auto next = reader.next();
+    AGENTGPU_UNROLL
+    for (uint32_t i = 0; i < limits::kFields; ++i) {
+      if (next.name != event.fields[i]) continue;
+      if (next.name == 0) return false;
+      put(i, next.value);
+      if (--left == 0) return true;
+      next = reader.next();
     }
-    return true;
+    return false;
   }
 
   template <typename Put>
@@ -288,15 +296,15 @@ class Transition {
     return true;
   }
 
-  static AGENTGPU_LANE shm::Status judge(const Shard& shard, Session& session, const shm::InputSlot& input) {
+  AGENTGPU_LANE shm::Status judge(Session& session, const shm::InputSlot& input) const {
     using enum shm::Status;
-    if (has_seq(input) && session.is(Session::kHasSeq) && seq_of(input) <= extras_of(shard, session).seq)
+    if (has_seq(input) && session.is(Session::kHasSeq) && seq_of(input) <= extras_of(shard_, session).seq)
       return kDuplicate;
     if (session.is(Session::kFinal) || (has_run(input) && run_of(input) != session.run)) return kStale;
     if (call_of(input) == 0) return kApplied;
     if (session.count == 0 || call_of(input) != session.call) return kStale;
     if (input.index >= session.count) return kRefused;
-    return is_answered(session, shard.tables.states[session.state], input.index) ? kDuplicate : kApplied;
+    return is_answered(session, tables_.states[session.state], input.index) ? kDuplicate : kApplied;
   }
 
   AGENTGPU_LANE void fire_timer(Step& step) const {
@@ -347,7 +355,11 @@ class Transition {
     const StateEntry& state = tables_.states[number];
     AGENTGPU_ASSERT(sizeof(Session) + 8 * words_in_use(state, count) <=
                     record_bytes(step.ref >> shard_.slot_bits));
-    enter_state<Team>(session, number, state, frame, {count, state.arg_count, true}, shard_.state->now_ns);
+    session.state = number;
+    enter_state<Team, limits::kArgs>(session, state, frame, count, shard_.state->now_ns);
+    measure_args(session, state);
+    session.clear(Session::kDelivered);
+    session.set(Session::kUnseen);
     if (state.is_final) {
       session.set(Session::kFinal);
       step.follow_ups |= Step::kRelist;

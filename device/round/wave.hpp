@@ -62,7 +62,7 @@ class Wave {
     if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).guess_missing({members, count});
     if (lets_events_wait(shard_)) take_waiting_events(members, count);
     if constexpr (TakesStrips<Team>) {
-      count = FastPath<Team>(shard_).route({members, count}, scratch_.cohorts.data());
+      count = EventRouter<Team>(shard_).route({members, count}, scratch_.cohorts.data());
       members = scratch_.cohorts.data();
       SessionPrefetcher<Team>(shard_).find_records();
     }

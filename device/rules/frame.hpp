@@ -34,6 +34,9 @@ struct RuleProgress {
   Outcome outcome;
   uint8_t moves;
 
+  static constexpr RuleProgress before(uint32_t state, Route route) {
+    return {state, route, Outcome::kNoMatch, 0};
+  }
   static constexpr RuleProgress from_word(int64_t word) {
     return {static_cast<uint32_t>(word), static_cast<Route>(word >> 32), static_cast<Outcome>(word >> 48),
             static_cast<uint8_t>(word >> 56)};

@@ -51,6 +51,7 @@ struct alignas(32) StateEntry {
   uint8_t var_count;
   uint8_t setting_count;
   uint8_t arg_count;
+  uint8_t compiled_program;  // The built-in code that runs its version's rules, or 0 to interpret them.
   bool is_final : 1;
   bool has_timeout : 1;
   bool times_delivery : 1;  // Its timeout does not run while the call waits for an owner.
@@ -100,7 +101,8 @@ constexpr size_t name_index(Space space, shm::Name name) { return size_t{space} 
 template <template <typename> class Array>
 struct BasicTables {
   Array<int64_t> code;
-  Array<uint32_t> route_code;  // By route: where its routine starts in `code`; 0 for a free one.
+  Array<uint32_t> route_code;       // By route: where its routine starts in `code`; 0 for a free one.
+  Array<uint16_t> compiled_routes;  // By route: its number in the built-in code, if a version runs that.
   Array<Route> dispatch;
   Array<StateEntry> states;  // Numbered as in the catalog.
   Array<StateLabel> labels;  // Likewise.
@@ -117,6 +119,7 @@ struct BasicTables {
 struct HotBytes {
   uint32_t code;
   uint32_t route_code;
+  uint32_t compiled_routes;
   uint32_t dispatch;
   uint32_t states;
   uint32_t events;

@@ -18,11 +18,14 @@ struct Hint {
     for (uint32_t at = 64 * First; at < 64 * End && at <= last_byte; at += 64) fetch_byte<Team>(at);
   }
 
-  // Those from `First` on. Up to three take no loop.
+  // Those from `First` on. A record of up to four lines takes no loop.
   template <typename Team, uint32_t First>
   AGENTGPU_LANE void fetch_rest() const {
-    fetch<Team, First, First + 2>();
-    for (uint32_t at = 64 * (First + 2); at < last_byte; at += 64) [[unlikely]] fetch_byte<Team>(at);
+    constexpr uint32_t kUnrolled = arithmetic::max(First, 3U);
+    fetch<Team, First, kUnrolled>();
+    // Only a record of whole lines is known to start where a line does.
+    for (uint32_t at = 64 * kUnrolled; at + 63 != last_byte && at < last_byte; at += 64)
+      [[unlikely]] fetch_byte<Team>(at);
     fetch_byte<Team>(last_byte);
   }
 

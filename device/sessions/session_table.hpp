@@ -52,7 +52,6 @@ class SessionTable {
     step.outcome = Outcome::kNotRun;
     step.status = shm::Status::kApplied;
     step.reason = shm::Reason::kNone;
-    step.is_plain = false;
     if constexpr (!TakesStrips<Team>) {  // Shared memory does not start as zeros, and a step may be copied.
       step.event = nullptr;
       step.state = 0;

@@ -27,6 +27,7 @@ kernel_test(cuda_runtime_test COMMAND cuda_runtime_test)
 # open_gpu() and the kernel, with its assertions in any build.
 add_library(emulated_gpu STATIC ${PROJECT_SOURCE_DIR}/device/cuda/gpu.cpp ${PROJECT_SOURCE_DIR}/device/cuda/kernel.cu)
 target_compile_definitions(emulated_gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:AGENTGPU_ASSERTIONS>)
+target_link_libraries(emulated_gpu PRIVATE compiled_routes)
 link_with_emulator(emulated_gpu)
 
 # emulated_program(NAME SOURCES ... LIBRARIES ...) builds emulated/bin/NAME, as the target emulated_NAME.
@@ -46,6 +47,7 @@ foreach(architecture IN LISTS AGENTGPU_EMULATED_ARCHITECTURES)
   add_library(${target} OBJECT ${PROJECT_SOURCE_DIR}/device/cuda/kernel.cu)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES ${architecture}-virtual CUDA_PTX_COMPILATION ON)
   target_compile_options(${target} PRIVATE -lineinfo)
+  target_link_libraries(${target} PRIVATE compiled_routes)
   set(ptx ${PROJECT_BINARY_DIR}/emulated/sm_${architecture}.ptx)
   add_custom_command(OUTPUT ${ptx} DEPENDS ${target} $<TARGET_OBJECTS:${target}>
     COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_OBJECTS:${target}> ${ptx})

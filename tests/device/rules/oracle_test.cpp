@@ -36,11 +36,11 @@ void compare(TeamKind team, std::initializer_list<Mark> paths) {
 using enum Mark;
 
 TEST_CASE("the CPU team decides as the oracle does") {
-  compare(TeamKind::kCpu, {kFastPath, kGeneralPath, kTimers, kRelease});
+  compare(TeamKind::kCpu, {kPlainStep, kGeneralPath, kTimers, kRelease});
 }
 
 TEST_CASE("lanes in random order decide as the oracle does") {
-  compare(TeamKind::kShuffled, {kFastPath, kGeneralPath, kTimers, kRelease});
+  compare(TeamKind::kShuffled, {kPlainStep, kGeneralPath, kTimers, kRelease});
 }
 
 TEST_CASE("the kernel's branches on the host decide as the oracle does") {
