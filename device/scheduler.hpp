@@ -81,7 +81,7 @@ class Scheduler {
       const bool is_short = demand.is_small && work.released + work.timers == 0 && !summary.has_listings;
       if (team_.narrow(is_short && shard_.tuning.short_rounds)) {
         if (work.has_steps()) {
-          const uint32_t first_wave = work.released > 0 ? work.released : order(admit(work));
+          const uint32_t first_wave = work.released > 0 ? work.released : order(admit(work, summary));
           step(first_wave, summary);
         }
         publish(work, summary);
@@ -91,26 +91,27 @@ class Scheduler {
     log_writer.close_page(team_);
   }
 
-  // Returns the number of steps, timers included.
-  AGENTGPU_LANE uint32_t admit(Work work) {
-    const uint32_t steps = admission().admit_inputs(work.windows, work.timers);
-    AGENTGPU_ASSERT(steps <= Team::kSteps);
-    send_backlog(work.windows, steps);
+  // Returns the steps that are left for the waves.
+  AGENTGPU_LANE auto admit(Work work, Summary summary) {
+    const auto steps = admission().admit_inputs(work.windows, work.timers, is_recorded(summary));
+    send_backlog(work.windows);
     return steps;
   }
 
   // Returns the size of the first wave, which has each session's first step.
-  AGENTGPU_LANE uint32_t order(uint32_t steps) { return Order<Team>(team_, shard_).run(steps); }
+  template <typename Steps>
+  AGENTGPU_LANE uint32_t order(Steps steps) {
+    return Order<Team>(team_, shard_).run(steps);
+  }
 
   // Each further wave has the steps that waited for those of the wave before.
   AGENTGPU_LANE void step(uint32_t count, Summary summary) {
-    Wave<Team> wave(team_, shard_, summary.is_watched || shard_.log != nullptr);
+    Wave<Team> wave(team_, shard_, is_recorded(summary));
     for (uint32_t side = 0; count > 0; side ^= kStepsMax) {
       const uint16_t* const members = &scratch_.waves[side];
       count =
           wave.run(members, count) ? wave.successors(members, count, &scratch_.waves[side ^ kStepsMax]) : 0;
     }
-    if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).reset();  // In case there was no wave.
   }
 
   // The decisions are in the rings already. This moves the indexes that let the clients see them.
@@ -135,7 +136,7 @@ class Scheduler {
   }
 
   // Sends the notices that found no room earlier, and hands queued calls to workers.
-  AGENTGPU_LANE void send_backlog(uint32_t windows, uint32_t steps) {
+  AGENTGPU_LANE void send_backlog(uint32_t windows) {
     static_assert(limits::kClients <= kStepsMax, "each window has room for a list update");
     team_.each(windows, [&](uint32_t w) {
       const uint32_t port = scratch_.windows[w].port;
@@ -145,7 +146,6 @@ class Scheduler {
     team_.one([&] {
       SessionLists<Team>(shard_).apply_updates();
       Queues<Team>(shard_).hand_out(windows);
-      state_.is_nearly_full = steps > Team::kSteps / 4 * 3;
     });
   }
 
@@ -167,6 +167,9 @@ class Scheduler {
     return summary;
   }
 
+  [[nodiscard]] AGENTGPU_LANE bool is_recorded(Summary summary) const {
+    return summary.is_watched || shard_.log != nullptr;
+  }
   [[nodiscard]] AGENTGPU_LANE Admission<Team> admission() const { return {team_, shard_}; }
   [[nodiscard]] AGENTGPU_LANE Housekeeping<Team> housekeeping() const { return Housekeeping<Team>(shard_); }
 

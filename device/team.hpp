@@ -67,6 +67,8 @@ concept TakesStrips = Team::kStrip >
 
 // Only such a team has these, and includes them: no kernel could hold their code.
 template <typename Team>
+class DirectStepper;
+template <typename Team>
 class EventRouter;
 template <typename Team>
 class SessionPrefetcher;

@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "device/cpu/direct_stepper.hpp"
 #include "device/cpu/event_router.hpp"
 #include "device/cpu/host_words.hpp"
 #include "device/cpu/idle_ports.hpp"

@@ -1,7 +1,8 @@
 // For a team of one thread: routes the events whose session was guessed right, in a loop that makes no calls.
 #pragma once
 
-#include "device/cpu/session_prefetch.hpp"
+#include <span>
+
 #include "device/round/transition.hpp"
 
 namespace agentgpu::device {
@@ -14,14 +15,10 @@ class EventRouter {
   // Lists the other steps, and returns how many those are.
   [[nodiscard, gnu::noinline]] uint32_t route(std::span<const uint16_t> members, uint16_t* others) const {
     const TablesView tables = shard_.tables;
-    const SessionPrefetcher<Team> prefetcher(shard_);
     Scratch& scratch = *shard_.scratch;
     Step* const steps = scratch.steps.data();
-    const std::span<const uint64_t> ahead = prefetcher.hashes();
     uint32_t other_count = 0;
-    for (size_t k = 0; k < members.size(); ++k) {
-      if (k < ahead.size()) prefetcher.fetch_bucket(ahead[k]);
-      const uint16_t i = members[k];
+    for (const uint16_t i : members) {
       Step& step = steps[i];
       if (is_found(step) && i < scratch.windows[step.window].end) [[likely]] {
         step.state = step.session().state;

@@ -30,18 +30,7 @@ class VectorRunner {
  public:
   using Vector = Vectors::Signed;
 
-  explicit VectorRunner(Strip& strip)
-      : strip_(strip),
-        columns_(strip.columns),
-        upcoming_(strip.fetches.next_round.data()),
-        upcoming_end_(upcoming_ + strip.fetches.next_round.size()) {}
-
-  // Once for each instruction. Returns false if all are fetched.
-  bool fetch_ahead() {
-    if (upcoming_ == upcoming_end_) return false;
-    Fetches::during_rules(*upcoming_++);
-    return true;
-  }
+  explicit VectorRunner(Strip& strip) : strip_(strip), columns_(strip.columns) {}
 
   [[nodiscard]] LaneSet with_progress(int64_t progress) const {
     const Vector* const words = column(Operand::kFrameStart + bytecode::kProgress);
@@ -220,8 +209,6 @@ class VectorRunner {
 
   Strip& strip_;
   int64_t* columns_;
-  const Hint* upcoming_;
-  const Hint* upcoming_end_;
   LaneSet live_ = 0;
   uint64_t written_pairs_ = 0;
   uint32_t waiting_count_ = 0;
@@ -249,7 +236,6 @@ void run_strip(Strip& strip) {
       each_lane(lanes, [&](uint32_t lane) { run_alone(strip, lane); });
     }
   }
-  while (runner.fetch_ahead()) continue;
 }
 
 [[gnu::flatten]] void run_baseline(Strip& strip) { run_strip<NarrowVectors>(strip); }

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <span>
 
-#include "device/cpu/host_words.hpp"
 #include "device/rules/frame.hpp"
 #include "device/shard.hpp"
 
@@ -22,28 +21,6 @@ template <typename Action>
   for (; lanes != 0; lanes &= lanes - 1) action(static_cast<uint32_t>(std::countr_zero(lanes)));
 }
 
-// The records that a strip's loops fetch on the side, a few lines for each lane. The next round's come from
-// memory. The next strip's are asked for a second time, since a core drops prefetches when it is busy.
-struct Fetches {
-  std::span<const Hint> next_round;
-  std::span<const Hint> next_strip;
-
-  void all(size_t lane) const {
-    if (lane < next_round.size()) next_round[lane].fetch_rest<HostWords, 0>();
-    if (lane < next_strip.size()) next_strip[lane].fetch_rest<HostWords, 0>();
-  }
-  // An interpreted step takes longer, and spreads them out.
-  void before_rules(size_t lane) const {
-    if (lane < next_round.size()) next_round[lane].fetch<HostWords, 0, 2>();
-    if (lane < next_strip.size()) next_strip[lane].fetch<HostWords, 0, 4>();
-  }
-  static void during_rules(const Hint& of_next_round) { of_next_round.fetch<HostWords, 2, 4>(); }
-  void after_rules(size_t lane) const {
-    if (lane < next_round.size()) next_round[lane].fetch_rest<HostWords, 4>();
-    if (lane < next_strip.size()) next_strip[lane].fetch_rest<HostWords, 4>();
-  }
-};
-
 struct Strip {
   struct Ending {
     LaneSet lanes;
@@ -51,11 +28,10 @@ struct Strip {
   };
 
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the arrays are filled as far as they are used.
-  Strip(const Shard& shard, Fetches its_fetches, bool with_trail)
+  Strip(const Shard& shard, bool with_trail)
       : tables(shard.tables),
         pools(shard.pools),
         columns(shard.scratch->frames.data()),
-        fetches(its_fetches),
         keeps_trail(with_trail) {}
 
   [[nodiscard]] int64_t* frames() const {
@@ -66,7 +42,6 @@ struct Strip {
   const TablesView& tables;
   const Pool* pools;
   int64_t* columns;  // A word for each lane, numbered as operands are.
-  Fetches fetches;
   bool keeps_trail;
   LaneSet lanes = 0;  // Those that have rules to run.
   std::array<Step*, kStripMax> steps;

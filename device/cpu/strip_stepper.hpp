@@ -1,4 +1,3 @@
-// What `Stepper` does, for a strip of steps. It fetches records ahead, and interprets rules with vectors.
 #pragma once
 
 #include <algorithm>
@@ -17,50 +16,34 @@ class StripStepper {
   // For the steps at these places among a wave's `count`.
   [[gnu::noinline]] void run(const Team& team, uint32_t first, uint32_t size, uint32_t count) const {
     Scratch& scratch = *shard_.scratch;
-    std::array<Hint, kStripMax> next;
-    const uint32_t next_size = std::min(size, count - first - size);
-    for (uint32_t lane = 0; lane < next_size; ++lane) {
-      const Step& step = scratch.steps[scratch.cohorts[first + size + lane]];
-      if (step.ref == kNoRef) continue;
-      next[lane] = {step.record, step.ref, record_bytes(step.ref >> shard_.slot_bits) - 1};
-      TimerTree<Team>(shard_).prefetch_leaf(step.ref);
+    Strip strip(shard_, is_recorded_);
+    LaneSet interpreted = 0;
+    for (uint32_t lane = 0; lane < size; ++lane) {
+      if (first + size + lane < count) fetch(scratch.steps[scratch.cohorts[first + size + lane]]);
+      Step& step = *(strip.steps[lane] = &scratch.steps[scratch.cohorts[first + lane]]);
+      if (stepper().is_interpreted(step)) {
+        interpreted |= 1U << lane;
+      } else {
+        stepper().run(step, strip.frame(lane));
+      }
     }
-
-    Strip strip(shard_, {SessionPrefetcher<Team>(shard_).share(first, size), {next.data(), next_size}},
-                is_recorded_);
-    for (uint32_t lane = 0; lane < size; ++lane)
-      strip.steps[lane] = &scratch.steps[scratch.cohorts[first + lane]];
-    if (const LaneSet interpreted = run_singly(strip, size); interpreted != 0)
-      interpret(team, strip, interpreted);
+    if (interpreted != 0) interpret(team, strip, interpreted);
   }
 
  private:
   [[nodiscard]] Stepper<Team> stepper() const { return {shard_, is_recorded_}; }
 
-  // Returns the lanes that it has left, whose rules are to be interpreted.
-  [[nodiscard, gnu::noinline, gnu::flatten]] LaneSet run_singly(const Strip& strip, uint32_t size) const {
-    const Fetches fetches = strip.fetches;
-    const Stepper<Team> one = stepper();
-    LaneSet interpreted = 0;
-    for (uint32_t lane = 0; lane < size; ++lane) {
-      Step& step = *strip.steps[lane];
-      if (one.is_interpreted(step)) {
-        interpreted |= 1U << lane;
-        continue;
-      }
-      fetches.all(lane);
-      one.run(step, strip.frame(lane));
-    }
-    return interpreted;
+  void fetch(const Step& step) const {
+    if (step.ref == kNoRef) return;
+    Hint{step.record, step.ref, record_bytes(step.ref >> shard_.slot_bits) - 1}.fetch_rest<Team, 1>();
+    TimerTree<Team>(shard_).prefetch_leaf(step.ref);
   }
 
   [[gnu::noinline, gnu::flatten]] void interpret(const Team& team, Strip& strip, LaneSet lanes) const {
     const PlainStep<Team> plain_step(shard_);
-    const Fetches fetches = strip.fetches;
     std::fill_n(&strip.frame(0)[bytecode::kFirstField], limits::kFields * kStripMax, 0);
     LaneSet plain = 0;
     each_lane(lanes, [&](uint32_t lane) {
-      fetches.before_rules(lane);
       Frame<kStripMax> frame = strip.frame(lane);
       const Step& step = *strip.steps[lane];
       frame[bytecode::kProgress] = RuleProgress::before(step.state, step.route).to_word();
@@ -78,17 +61,15 @@ class StripStepper {
     LaneSet finished = 0;
     for (const Strip::Ending& ending : std::span(strip.endings).first(strip.ending_count)) {
       const RuleProgress progress = ending.progress;
+      const StateEntry state = shard_.tables.states[progress.state];
       each_lane(ending.lanes & plain, [&](uint32_t lane) {
-        fetches.after_rules(lane);
         Frame<kStripMax> frame = strip.frame(lane);
-        if (plain_step.finish(*strip.steps[lane], frame, progress)) [[likely]]
+        if (plain_step.finish(*strip.steps[lane], frame, progress, state)) [[likely]]
           finished |= 1U << lane;
       });
     }
     each_lane(is_recorded_ ? lanes : lanes & ~finished, [&](uint32_t lane) {
-      const bool is_finished = (finished >> lane & 1) != 0;
-      if (!is_finished) fetches.after_rules(lane);
-      stepper().conclude(*strip.steps[lane], strip.frame(lane), is_finished);
+      stepper().conclude(*strip.steps[lane], strip.frame(lane), (finished >> lane & 1) != 0);
     });
   }
 

@@ -84,8 +84,11 @@ class Restorer {
   bool name(Ref ref, std::string_view key_text) {
     uint32_t& first_piece = extras_at(shard_, ref).key_text;
     if (first_piece != 0) return false;
-    first_piece = KeyTexts<CpuTeam>(shard_).store(static_cast<uint32_t>(key_text.size()),
-                                                  [&](uint32_t i) { return key_text[i]; });
+    first_piece = KeyTexts<CpuTeam>(shard_).store(static_cast<uint32_t>(key_text.size()), [&](uint32_t i) {
+      uint32_t four = 0;
+      key_text.copy(reinterpret_cast<char*>(&four), sizeof four, i);
+      return four;
+    });
     return true;
   }
 

@@ -120,7 +120,10 @@ class Queries {
     }
     query.prefix_bytes =
         static_cast<uint8_t>(arithmetic::min(uint32_t{input.index}, uint32_t{limits::kKeyBytes}));
-    for (uint32_t i = 0; i < query.prefix_bytes; ++i) query.prefix[i] = reader.text_at(i);
+    for (uint32_t i = 0, four = 0; i < query.prefix_bytes; ++i, four >>= 8) {
+      if (i % 4 == 0) four = reader.text_at(i);
+      query.prefix[i] = static_cast<char>(four);
+    }
   }
 
   AGENTGPU_LANE void prune(uint16_t* ports, uint32_t& count) const {

@@ -24,16 +24,21 @@ class Admission {
     return team_.agree([&] { return arithmetic::min(state_.timer_count, uint32_t{kTimersMax}); });
   }
 
-  // Makes steps of a fair share of each window, after the timers'. Returns the number of all steps.
-  AGENTGPU_LANE uint32_t admit_inputs(uint32_t windows, uint32_t timers) {
+  // Makes steps of a fair share of each window, after the timers'. Returns the numbers of those that are
+  // still to run, in order.
+  AGENTGPU_LANE auto admit_inputs(uint32_t windows, uint32_t timers, [[maybe_unused]] bool is_recorded) {
     const uint32_t inputs = share_out(windows, timers);
-    if constexpr (TakesStrips<Team>) {
-      team_.each(windows, [&](uint32_t w) { admit_window(w); });
-    } else {
-      admit_side_by_side(windows, timers, inputs);
-    }
+    AGENTGPU_ASSERT(timers + inputs <= Team::kSteps);
+    const auto steps = [&] {
+      if constexpr (TakesStrips<Team>) {
+        return admit_in_order(windows, timers, inputs, is_recorded);
+      } else {
+        admit_side_by_side(windows, timers, inputs);
+        return AllSteps{timers + inputs};
+      }
+    }();
     if (shard_.step_work_max > kUsualWork) enforce_work_share(windows);
-    return timers + inputs;
+    return steps;
   }
 
   // Moves past the slots that were admitted. If events may wait, `WaitingEvents::settle` frees the slots.
@@ -74,25 +79,36 @@ class Admission {
     return {w, scratch_.windows[w].space, &shard_.ports[scratch_.windows[w].port]};
   }
 
-  AGENTGPU_RARE void admit_window(uint32_t w) {
-    Window& window = scratch_.windows[w];
-    const auto origin = origin_of(w);
-    auto& ring = origin.sender->segment->inputs;
-    const uint32_t head = origin.sender->input_head;
+  AGENTGPU_RARE auto admit_in_order(uint32_t windows, uint32_t timers, uint32_t inputs, bool is_recorded) {
+    state_.is_nearly_full = timers + inputs > Team::kSteps / 4 * 3;
+    for (uint32_t w = 0; w < windows; ++w) copy_window(scratch_.windows[w]);
+
+    DirectStepper<Team> direct(shard_, is_recorded);
+    for (uint32_t i = 0; i < timers; ++i) direct.defer(i);
+    for (uint32_t w = 0; w < windows; ++w) {
+      Window& window = scratch_.windows[w];
+      const auto origin = origin_of(w);
+      for (uint32_t i = window.first; (i = direct.take(i, window.end, origin)) < window.end; ++i)
+        direct.start_and_defer(i, classify(i, window), origin);
+    }
+    return direct.run();
+  }
+
+  AGENTGPU_LANE void copy_window(const Window& window) {
+    constexpr uint32_t kLead = 16;
+    const Port& port = shard_.ports[window.port];
+    auto& ring = port.segment->inputs;
+    const SessionPrefetcher<Team> prefetcher(shard_);
+    const uint32_t head = port.input_head;
+    const uint32_t published = port.input_slots;
+    const Space space = port.space;
     const uint32_t first = window.first;
     const uint32_t size = window.copied_end - first;
-    shm::InputSlot* const copies = scratch_.slots.data() + first;
-    for (uint32_t k = 0; k < size; ++k) Team::copy_in(copies[k], ring.at(head + k));
-
-    const SessionTable<Team> table(shard_);
-    const SessionPrefetcher<Team> prefetcher(shard_);
-    uint32_t i = first;
-    for (const Hint& hint : prefetcher.take_hints(window.port, size)) {
-      table.start_step(i, classify(i, window), origin, hint);
-      ++i;
+    for (uint32_t k = 0; k < size; ++k) {
+      if (k + kLead < published) Team::prefetch(&ring.at(head + k + kLead));
+      Team::copy_in(scratch_.slots[first + k], ring.at(head + k));
+      prefetcher.fetch_bucket(first + k, space);
     }
-    for (; i < first + size; ++i) table.start_step(i, classify(i, window), origin);
-    prefetcher.look_ahead(window.port, size);
   }
 
   AGENTGPU_LANE void admit_side_by_side(uint32_t windows, uint32_t timers, uint32_t inputs) {

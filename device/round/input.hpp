@@ -46,10 +46,10 @@ class ValueReader {
     return {overran_ ? shm::Name{0} : shm::name_in(word), value};
   }
 
-  // Byte `i` of the text that follows the values. Call it for 0, 1, and so on.
-  AGENTGPU_LANE char text_at(uint32_t i) {
-    held_ = i % 8 == 0 ? next_word() : held_ >> 8;
-    return static_cast<char>(held_);
+  // Bytes `i` to `i + 3` of the text that follows the values. Call it for 0, 4, and so on.
+  AGENTGPU_LANE uint32_t text_at(uint32_t i) {
+    held_ = i % 8 == 0 ? next_word() : held_ >> 32;
+    return static_cast<uint32_t>(held_);
   }
 
   [[nodiscard]] AGENTGPU_LANE bool overran() const { return overran_; }

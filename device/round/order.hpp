@@ -15,25 +15,27 @@ class Order {
   //
   // A round takes at most kWaves inputs of one session. Its window ends at the next, which stays in
   // the ring: a flood costs each round a bounded time, and its own sender the rest.
-  AGENTGPU_LANE uint32_t run(uint32_t steps) {
+  template <typename Steps>
+  AGENTGPU_LANE uint32_t run(Steps steps) {
+    const auto count = static_cast<uint32_t>(steps.size());
     team_.chain(
-        steps, [&](uint32_t i) { return chain_key(i); },
-        [&](uint32_t i, uint32_t rank) {
-          Step& step = scratch_.steps[i];
+        count, [&](uint32_t k) { return chain_key(steps[k]); },
+        [&](uint32_t k, uint32_t rank) {
+          Step& step = scratch_.steps[steps[k]];
           step.is_first = false;
           if (rank < Team::kWaves || step.window == kTimerWindow) return true;
-          Team::lower(scratch_.windows[step.window].end, i);
+          Team::lower(scratch_.windows[step.window].end, uint32_t{steps[k]});
           return false;
         },
-        [&](uint32_t i, uint32_t previous) {
-          AGENTGPU_ASSERT(previous < i);
-          scratch_.steps[previous].successor = static_cast<uint16_t>(i);
+        [&](uint32_t k, uint32_t previous) {
+          AGENTGPU_ASSERT(steps[previous] < steps[k]);
+          scratch_.steps[steps[previous]].successor = static_cast<uint16_t>(steps[k]);
           Team::set(state_.is_chained, 1U);
         });
     return team_.scan(
-        steps, [&](uint32_t i) { return scratch_.steps[i].is_first ? 1U : 0U; },
-        [&](uint32_t i, uint32_t before, uint32_t is_first) {
-          if (is_first != 0) scratch_.waves[before] = static_cast<uint16_t>(i);
+        count, [&](uint32_t k) { return scratch_.steps[steps[k]].is_first ? 1U : 0U; },
+        [&](uint32_t k, uint32_t before, uint32_t is_first) {
+          if (is_first != 0) scratch_.waves[before] = static_cast<uint16_t>(steps[k]);
         });
   }
 

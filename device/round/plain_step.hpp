@@ -15,23 +15,26 @@ class PlainStep {
   // For a step that has a route. Fills its frame, whose fields must be 0, unless it is no plain step.
   template <typename AnyFrame>
   [[nodiscard]] AGENTGPU_LANE bool begin(const Step& step, AnyFrame& frame) const {
-    if (step.kind != Step::Kind::kEvent || step.follow_ups != 0) return false;
+    if (step.kind != Step::Kind::kEvent || step.follow_ups != 0) [[unlikely]]
+      return false;
     const Session& session = step.session();
     if (session.is(Session::kOwesNotice | Session::kQueued) || step.sender->handle != session.owner ||
-        step.sender->queue != 0)
+        step.sender->queue != 0) [[unlikely]]
       return false;
     return Transition<Team>(shard_).begin_plainly(step, frame);
   }
 
-  // After the rules of a step that `begin` took. If it returns false, it has changed nothing.
+  // After the rules of a step that `begin` took. If it returns false, it has changed nothing. Of
+  // `state`, where they ended, it reads only the shape of the record and the call.
   template <typename AnyFrame>
-  [[nodiscard]] AGENTGPU_LANE bool finish(Step& step, AnyFrame& frame, RuleProgress progress) const {
-    const StateEntry& state = shard_.tables.states[progress.state];
+  [[nodiscard]] AGENTGPU_LANE bool finish(Step& step, AnyFrame& frame, RuleProgress progress,
+                                          const StateEntry& state) const {
     Call call{};
     if (state.has_report) return false;
     if (progress.outcome == Outcome::kRemained) {
-      if (!remain(step, state)) return false;
-    } else if (progress.outcome != Outcome::kEntered || !enter(step, state, frame, call)) {
+      if (!remain(step, state)) [[unlikely]]
+        return false;
+    } else if (progress.outcome != Outcome::kEntered || !enter(step, state, frame, call)) [[unlikely]] {
       return false;
     }
 
@@ -57,7 +60,8 @@ class PlainStep {
   static AGENTGPU_LANE bool remain(const Step& step, const StateEntry& state) {
     if (call_of(*step.input) == 0) return true;
     Session& session = step.session();
-    if (session.pending == 1) return false;  // The last answer may restart the timeout.
+    if (session.pending == 1) [[unlikely]]
+      return false;  // The last answer may restart the timeout.
     mark_answered(session, state, step.input->index);
     return true;
   }
@@ -68,7 +72,7 @@ class PlainStep {
     Session& session = step.session();
     const auto count = static_cast<uint64_t>(frame[bytecode::kPending]);
     if (state.is_final || state.queue != 0 || state.arg_count > kArgsMax || count > kCopiesMax ||
-        session.call == limits::kCalls)
+        session.call == limits::kCalls) [[unlikely]]
       return false;
 
     uint64_t wide_bits = 0;
@@ -78,7 +82,8 @@ class PlainStep {
       wide_bits |= static_cast<uint64_t>(frame[bytecode::kFirstArg + i]) + (uint64_t{1} << 31);
       call.args[i] = static_cast<int32_t>(frame[bytecode::kFirstArg + i]);
     }
-    if (wide_bits >> 32 != 0) return false;
+    if (wide_bits >> 32 != 0) [[unlikely]]
+      return false;
 
     const int64_t covered_ns = arithmetic::min(session.timeout_ns, session.deadline_ns);
     const auto copies = static_cast<uint16_t>(count);

@@ -47,13 +47,6 @@ struct alignas(64) Port {
 };
 static_assert(sizeof(Port) == 64);
 
-// Some slots of a port's ring, from `position` on, and where a prefetcher's arrays have them.
-struct SlotRange {
-  uint32_t position;
-  uint16_t first;
-  uint16_t count;
-};
-
 // Below this much room in a decision ring, the engine looks for more, and asks for it when it parks.
 inline constexpr uint32_t kAmpleRoom = limits::kDecisionSlots / 2;
 static_assert(kAmpleRoom / 2 >= shm::kInputSlotsMax * shm::kRoomPerInputSlot, "ample for any one input");

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "device/cpu/prefetch_state.hpp"
+#include "device/cpu/cpu_scratch.hpp"
 #include "device/cuda/shared_memory.hpp"
 #include "device/observe/change_log.hpp"
 #include "device/observe/query.hpp"
@@ -40,7 +40,8 @@ struct Scratch {
   std::array<std::array<uint32_t, kTimerFrontierMax>, kTimerLevelsMax> frontier;
   std::array<IdlePort, limits::kClients> idle_ports;  // By turn.
   std::array<uint16_t, limits::kClients> active_ports;
-  Lookahead ahead;
+  std::array<Guess, kStepsMax> guesses;
+  DirectSteps direct;
 
   // How much of the shared arrays a kernel for this architecture has.
   static constexpr uint32_t shared_bytes(uint32_t architecture) {

@@ -64,4 +64,12 @@ struct Step {
 };
 static_assert(sizeof(Step) == 64);
 
+// The numbers of a round's steps, where a span would list every one.
+struct AllSteps {
+  [[nodiscard]] constexpr uint32_t size() const { return count; }
+  constexpr uint32_t operator[](uint32_t k) const { return k; }
+
+  uint32_t count;
+};
+
 }  // namespace agentgpu::device

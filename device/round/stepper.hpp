@@ -34,7 +34,8 @@ class Stepper {
       } else {
         if (!is_plain) registers.load<0, bytecode::kFirstArg>(frame);
         const RuleProgress progress = run_compiled(step, registers, frame);
-        is_finished = is_plain && PlainStep<Team>(shard_).finish(step, registers, progress);
+        is_finished = is_plain && PlainStep<Team>(shard_).finish(step, registers, progress,
+                                                                 shard_.tables.states[progress.state]);
         if (is_finished && !is_recorded_) [[likely]]
           return;
         registers.store<0, bytecode::kFirstTemporary>(frame);
@@ -91,9 +92,10 @@ class Stepper {
     const auto note_rule = [&](uint32_t moves, int64_t rank) {
       if (is_recorded_ && moves < bytecode::kTrailRules) frame[bytecode::kFirstRule + moves] = rank;
     };
-    RuleProgress progress = compiled::run(state.compiled_program, shard_.tables.compiled_routes[step.route],
-                                          step.state - first_state, session,
-                                          settings_of(shard_.pools, session), registers, note_rule);
+    RuleProgress progress =
+        compiled::run(state.compiled_program, shard_.tables.compiled_routes[step.route],
+                      step.state - first_state, session, settings_of(shard_.pools, session), registers,
+                      note_rule, [](RuleProgress end, const StateEntry& /*shape*/) { return end; });
     progress.state += first_state;
     return progress;
   }

@@ -60,7 +60,7 @@ class Transition {
   AGENTGPU_LANE bool begin_plainly(const Step& step, AnyFrame& frame) const {
     const shm::InputSlot& input = *step.input;
     if (judge(step.session(), input) != shm::Status::kApplied ||
-        !read_plain_fields(input, *step.event, FieldsOf<AnyFrame>{frame}))
+        !read_plain_fields(input, *step.event, FieldsOf<AnyFrame>{frame})) [[unlikely]]
       return false;
     fill_frame(frame, step, call_of(input) != 0);
     return true;
@@ -82,6 +82,7 @@ class Transition {
   AGENTGPU_LANE void create(Step& step, const shm::InputSlot& input, uint64_t run, uint32_t owner) const {
     const VersionEntry& version = newest_version(step, input);
     step.ref = SessionTable<Team>(shard_).create(step.hash, pool_for(version.session_words));
+    TimerTree<Team>(shard_).prefetch_leaf(step.ref);
     Session& session = *(step.record = &session_at(shard_, step.ref));
     session = {};
     session.key = key_of(input);
@@ -261,20 +262,32 @@ class Transition {
     return false;
   }
 
-  // Senders mostly keep the declared order, though they may leave fields out. False if not.
+  // Senders mostly keep the declared order, though they may leave fields out, and use one slot. False if not.
   template <typename Put>
   static AGENTGPU_LANE bool read_plain_fields(const shm::InputSlot& input, const EventEntry& event, Put put) {
     uint32_t left = input.value_count;
     if (left == 0) return true;
-    ValueReader reader(input);
-    auto next = reader.next();
+    uint32_t at = first_value_word(input);
+    uint64_t next = 0;  // A value as a plain word, or 0.
+    uint64_t second = 0;
     AGENTGPU_UNROLL
     for (uint32_t i = 0; i < limits::kFields; ++i) {
-      if (next.name != event.fields[i]) continue;
-      if (next.name == 0) return false;
-      put(i, next.value);
+      if (next == 0) {
+        if (at == shm::InputSlot::kWords) [[unlikely]]
+          return false;
+        next = input.words[at++];
+        if (shm::is_pair_word(next)) {
+          second = shm::plain_word(shm::second_of_pair(next));
+          next = shm::plain_word(shm::first_of_pair(next));
+        }
+        if (static_cast<shm::Name>(next) == 0) [[unlikely]]
+          return false;
+      }
+      if (static_cast<shm::Name>(next) != event.fields[i]) continue;  // A wide value matches no name.
+      put(i, static_cast<int64_t>(next) >> 16);
       if (--left == 0) return true;
-      next = reader.next();
+      next = second;
+      second = 0;
     }
     return false;
   }
@@ -299,11 +312,15 @@ class Transition {
   AGENTGPU_LANE shm::Status judge(Session& session, const shm::InputSlot& input) const {
     using enum shm::Status;
     if (has_seq(input) && session.is(Session::kHasSeq) && seq_of(input) <= extras_of(shard_, session).seq)
+        [[unlikely]]
       return kDuplicate;
-    if (session.is(Session::kFinal) || (has_run(input) && run_of(input) != session.run)) return kStale;
+    if (session.is(Session::kFinal) || (has_run(input) && run_of(input) != session.run)) [[unlikely]]
+      return kStale;
     if (call_of(input) == 0) return kApplied;
-    if (session.count == 0 || call_of(input) != session.call) return kStale;
-    if (input.index >= session.count) return kRefused;
+    if (session.count == 0 || call_of(input) != session.call) [[unlikely]]
+      return kStale;
+    if (input.index >= session.count) [[unlikely]]
+      return kRefused;
     return is_answered(session, tables_.states[session.state], input.index) ? kDuplicate : kApplied;
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/cohorts/waiting_events.hpp"
+#include "device/observe/route_counters.hpp"
 #include "device/queues/queues.hpp"
 #include "device/round/stepper.hpp"
 
@@ -28,7 +29,6 @@ class Wave {
       const Left left = team_.decide([&] {
         SessionLists<Team>(shard_).apply_updates();
         if (state_.serial_step_count > 0) run_serial_steps();
-        if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).reset();
         return Left{state_.open_count > 0, state_.is_chained != 0};
       });
       if (!left.has_opens) return left.has_successors;
@@ -59,12 +59,11 @@ class Wave {
 
   // Finds each step's session and route. A waiting event takes the place of its session's step.
   AGENTGPU_LANE void resolve(const uint16_t* members, uint32_t count) {
-    if constexpr (TakesStrips<Team>) SessionPrefetcher<Team>(shard_).guess_missing({members, count});
     if (lets_events_wait(shard_)) take_waiting_events(members, count);
     if constexpr (TakesStrips<Team>) {
       count = EventRouter<Team>(shard_).route({members, count}, scratch_.cohorts.data());
       members = scratch_.cohorts.data();
-      SessionPrefetcher<Team>(shard_).find_records();
+      SessionPrefetcher<Team>(shard_).fetch_others({members, count});
     }
     team_.each(count, [&](uint32_t i) { resolve_step(members[i]); });
   }
@@ -191,7 +190,6 @@ class Wave {
     });
   }
 
-  // The sums stay with the team and the host gets copies: a GPU's read of host memory would stall it.
   AGENTGPU_LANE void count_cohort(uint32_t route, uint32_t size) {
     if (route == 0) return;
     if (shard_.cohorts != nullptr) {
@@ -200,11 +198,7 @@ class Wave {
       if (cohorts.cohort_size > 0 && cohorts.is_cohort_counted++ > 0) return;
       size = arithmetic::max(size, cohorts.cohort_size);
     }
-    shm::RouteCounters& sums = shard_.route_counters[route];
-    shm::RouteCounters& shown = shard_.counters->routes[route];
-    Team::poke(shown.cohorts, ++sums.cohorts);
-    Team::poke(shown.steps, sums.steps += size);
-    if (size > sums.largest) Team::poke(shown.largest, sums.largest = size);
+    device::count_cohort<Team>(shard_, route, size);
   }
 
   Team& team_;

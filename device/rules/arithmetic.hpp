@@ -20,13 +20,27 @@ constexpr T max(T a, T b) {
 constexpr int64_t extreme(bool negative) { return negative ? INT64_MIN : INT64_MAX; }
 
 constexpr int64_t add(int64_t a, int64_t b) {
+#ifndef __CUDACC__
+  int64_t sum = 0;
+  if (__builtin_add_overflow(a, b, &sum)) [[unlikely]]
+    return extreme(a < 0);
+  return sum;
+#else
   const auto sum = static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
   return ((a ^ sum) & (b ^ sum)) < 0 ? extreme(a < 0) : sum;
+#endif
 }
 
 constexpr int64_t subtract(int64_t a, int64_t b) {
+#ifndef __CUDACC__
+  int64_t difference = 0;
+  if (__builtin_sub_overflow(a, b, &difference)) [[unlikely]]
+    return extreme(a < 0);
+  return difference;
+#else
   const auto difference = static_cast<int64_t>(static_cast<uint64_t>(a) - static_cast<uint64_t>(b));
   return ((a ^ b) & (a ^ difference)) < 0 ? extreme(a < 0) : difference;
+#endif
 }
 
 constexpr int64_t multiply(int64_t a, int64_t b) {

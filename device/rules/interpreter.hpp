@@ -36,7 +36,6 @@ class Interpreter {
   AGENTGPU_LANE void follow(Path path) const {
     using enum bytecode::Op;
     for (;;) {
-      lanes_.fetch_ahead();
       const auto instruction = bytecode::Instruction::from_word(*path.next++);
       // These two take whole vectors as well as numbers.
       const auto compute = [&](auto operation) { lanes_.compute(path, instruction, operation); };
@@ -159,7 +158,6 @@ class ScalarRunner {
   }
   AGENTGPU_LANE void fill(uint32_t word, int64_t number) const { frame_[word] = number; }
   AGENTGPU_LANE void end(RuleProgress progress) const { fill(bytecode::kProgress, progress.to_word()); }
-  static constexpr void fetch_ahead() {}
   // Between two routines: whether the lanes would rather come back to this path later.
   static constexpr bool put_off(const Path& /*path*/) { return false; }
 

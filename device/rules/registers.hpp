@@ -23,6 +23,17 @@ class Registers {
     for (uint32_t word = First; word < End; ++word) frame[word] = words_[word];
   }
 
+  // What rules that ended in `state` have left for `Transition::apply`.
+  template <uint32_t Stride>
+  AGENTGPU_LANE void store_results(Frame<Stride> frame, const StateEntry& state) const {
+    frame[bytecode::kPending] = words_[bytecode::kPending];
+    frame[bytecode::kTimeoutMs] = words_[bytecode::kTimeoutMs];
+    AGENTGPU_UNROLL
+    for (uint32_t i = 0; i < limits::kArgs; ++i) {
+      if (i < state.arg_count) frame[bytecode::kFirstArg + i] = words_[bytecode::kFirstArg + i];
+    }
+  }
+
  private:
   std::array<int64_t, bytecode::kFirstTemporary> words_{};
 };

@@ -10,16 +10,17 @@ class KeyTexts {
  public:
   AGENTGPU_LANE explicit KeyTexts(const Shard& shard) : shard_(shard) {}
 
-  // Calls `byte_at(i)` in order. Returns the first piece, or 0 for no text.
-  template <typename ByteAt>
-  [[nodiscard]] AGENTGPU_LANE uint32_t store(uint32_t bytes, ByteAt byte_at) const {
+  // Calls `four_at(i)` for the bytes from 0, from 4, and so on. Returns the first piece, or 0 for no text.
+  template <typename FourAt>
+  [[nodiscard]] AGENTGPU_LANE uint32_t store(uint32_t bytes, FourAt four_at) const {
     if (bytes == 0) return 0;
     const FreeSlots<Team> slots(shard_, kKeyPool);
     const uint32_t first = slots.take() + 1;
     for (uint32_t done = 0, number = first; done < bytes; number = at(number).next) {
       KeyPiece& piece = at(number);
       const uint32_t own = bytes - done < KeyPiece::kBytes ? bytes - done : KeyPiece::kBytes;
-      for (uint32_t i = 0; i < own; ++i) piece.text[i] = byte_at(done++);
+      for (uint32_t i = 0; i < own; i += 4) piece.text[i / 4] = four_at(done + i);
+      done += own;
       piece.next = done < bytes ? slots.take() + 1 : KeyPiece::kLast + own;
     }
     return first;
@@ -32,7 +33,7 @@ class KeyTexts {
     for (uint32_t number = first; is_piece(number); number = at(number).next) {
       const KeyPiece& piece = at(number);
       const uint32_t own = bytes_in(piece);
-      for (uint32_t i = 0; i < own; ++i) put(bytes + i, piece.text[i]);
+      for (uint32_t i = 0; i < own; ++i) put(bytes + i, piece.byte(i));
       bytes += own;
     }
     return bytes;
@@ -48,10 +49,17 @@ class KeyTexts {
       if (!is_piece(number)) return false;
       const KeyPiece& piece = at(number);
       for (uint32_t i = 0; i < bytes_in(piece) && done < prefix_bytes; ++i) {
-        if (piece.text[i] != prefix[done++]) return false;
+        if (piece.byte(i) != prefix[done++]) return false;
       }
     }
     return true;
+  }
+
+  // A key's pieces are mostly neighbours.
+  AGENTGPU_LANE void prefetch(uint32_t first) const {
+    if (!is_piece(first)) return;
+    Team::prefetch(&at(first - arithmetic::min(first - 1, 2U)));
+    Team::prefetch(&at(first) + 2);
   }
 
   AGENTGPU_LANE void erase(uint32_t first) const {

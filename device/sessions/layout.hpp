@@ -32,7 +32,11 @@ struct alignas(16) KeyPiece {
   static constexpr uint32_t kPerKeyMax = (limits::kKeyBytes + kBytes - 1) / kBytes;
   static constexpr uint32_t kLast = 0xFFFF'FF00;
 
-  std::array<char, kBytes> text;
+  [[nodiscard]] constexpr char byte(uint32_t i) const {
+    return static_cast<char>(text[i / 4] >> 8 * (i % 4));
+  }
+
+  std::array<uint32_t, kBytes / 4> text;
   uint32_t next;  // Or kLast plus the bytes that this one holds.
 };
 inline constexpr uint32_t kKeyPool = kPools;
@@ -59,14 +63,14 @@ inline constexpr uint32_t kRecentSettingsBits = 14;
 AGENTGPU_LANE SettingsBlock& settings_block(const Pool* pools, SettingsRef ref) {
   const uint32_t lines = ref >> kSettingsSlotBits;
   const size_t slot = ref % (1U << kSettingsSlotBits);
-  AGENTGPU_ASSERT(lines > 0 && settings_pool(lines) < kAllPools);
+  AGENTGPU_ASSERT(settings_pool(lines) < kAllPools);
   return *reinterpret_cast<SettingsBlock*>(pools[settings_pool(lines)].records +
                                            slot * (lines * SettingsBlock::kLineBytes));
 }
 
-// Null if its program has none.
+// If its program has none, it points to something else.
 AGENTGPU_LANE int64_t* settings_of(const Pool* pools, const Session& session) {
-  return session.settings != 0 ? settings_block(pools, session.settings).values() : nullptr;
+  return settings_block(pools, session.settings).values();
 }
 
 inline constexpr uint32_t kTimerFanOutBits = 5;

@@ -32,15 +32,20 @@ class SessionTable {
   AGENTGPU_LANE void prefetch_bucket(uint64_t hash) const { Team::prefetch(&buckets_[home(hash)]); }
 
   // Begins a round's step i, whose slot has the key, and the search for its session.
-  AGENTGPU_LANE void start_step(uint32_t i, Step::Kind kind, Origin origin, Hint hint = {}) const {
+  AGENTGPU_LANE void start_step(uint32_t i, Step::Kind kind, Origin origin) const {
     const shm::InputSlot& input = shard_.scratch->slots[i];
-    Step& step = shard_.scratch->steps[i];
+    const uint64_t key_hash = hash(key_of(input), origin.space);
+    prefetch_bucket(key_hash);
+    fill_step(shard_.scratch->steps[i], input, kind, origin, key_hash, {});
+  }
+
+  static AGENTGPU_LANE void fill_step(Step& step, const shm::InputSlot& input, Step::Kind kind, Origin origin,
+                                      uint64_t hash, Hint hint) {
     step.input = &input;
     step.sender = origin.sender;
-    step.hash = hash(key_of(input), origin.space);
+    step.hash = hash;
     step.record = hint.record;
     step.ref = hint.ref;
-    if (hint.record == nullptr) prefetch_bucket(step.hash);
     step.window = static_cast<uint16_t>(origin.window);
     step.successor = Step::kNone;
     step.kind = kind;
@@ -52,10 +57,8 @@ class SessionTable {
     step.outcome = Outcome::kNotRun;
     step.status = shm::Status::kApplied;
     step.reason = shm::Reason::kNone;
-    if constexpr (!TakesStrips<Team>) {  // Shared memory does not start as zeros, and a step may be copied.
-      step.event = nullptr;
-      step.state = 0;
-    }
+    step.event = nullptr;
+    step.state = 0;
   }
 
   // Nearly always the session, if it exists. It compares all tags at once, and touches no record.
@@ -95,6 +98,7 @@ class SessionTable {
   }
 
   [[nodiscard]] AGENTGPU_RARE Ref find(shm::Key key, Space space, uint64_t hash) const {
+    if (guess(hash) == kNoRef && !has_overflowed(hash)) return kNoRef;
     uint32_t at = home(hash);
     for (uint32_t tried = 0; tried < bucket_count_; ++tried, at = after(at)) {
       const Bucket& bucket = buckets_[at];

@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <deque>
 #include <map>
+#include <optional>
 #include <set>
 #include <stdexcept>
 #include <utility>
@@ -58,7 +60,8 @@ std::string_view expression_for(Op op) {
   throw std::logic_error("this operation has no value");
 }
 
-// It writes only what can be reached. A user's names appear only in comments, and are quoted there.
+// A routine is written once for each state that it enters or stays in, so that the state is a constant where
+// it ends. Only what can be reached is written. A user's names appear only in comments, and are quoted there.
 class FunctionWriter {
  public:
   explicit FunctionWriter(const Program& program) : program_(program) {}
@@ -73,16 +76,14 @@ class FunctionWriter {
       }
     }
     line("switch (route) {{");
-    for (const auto& [id, use] : entries) line("  case {}: {}", routes[id], jump_to(id, use));
-    line("  default: return {{state, 0, Outcome::kNoMatch, 0}};");
+    for (const auto& [id, use] : entries)
+      line("  case {}: {}", routes[id], jump_to({fmt::format("route_{}", id), use, id, {}}));
+    line("  default: {}", end("kNoMatch", {}));
     line("}}");
-    // NOLINTNEXTLINE(modernize-loop-convert): writing one routine may add others.
-    for (size_t i = 0; i < reached_.size(); ++i)
-      write_routine(reached_[i].first, std::string(reached_[i].second));
-    if (may_stay_) write_stays();
+    for (; !unwritten_.empty(); unwritten_.pop_front()) write_copy(unwritten_.front());
 
     std::string head = fmt::format(
-        "template <typename NoteRule>\nAGENTGPU_LANE RuleProgress {}({}) {{\n"
+        "template <typename NoteRule, typename End>\nAGENTGPU_LANE auto {}({}) {{\n"
         "  [[maybe_unused]] int64_t* const vars = session.words();\n"
         "  [[maybe_unused]] uint32_t rules = 0;\n  uint8_t moves = 0;\n",
         name, kCppParameters);
@@ -92,46 +93,49 @@ class FunctionWriter {
   }
 
  private:
+  struct Copy {
+    std::string label;
+    std::string use;
+    RoutineId id;
+    std::optional<size_t> state;  // None for an input's rules.
+  };
+
   template <typename... Args>
   void line(fmt::format_string<Args...> format, Args&&... args) {
     body_ += "  " + fmt::format(format, std::forward<Args>(args)...) + '\n';
   }
 
-  std::string jump_to(RoutineId id, const std::string& use) {
-    if (seen_.insert(id).second) reached_.emplace_back(id, use);
-    return fmt::format("goto routine_{};", id);
+  std::string jump_to(const Copy& copy) {
+    if (labels_.insert(copy.label).second) unwritten_.push_back(copy);
+    return fmt::format("goto {};", copy.label);
   }
 
-  std::string stay_in(const State& state) { return jump_to(state.stay, "staying in " + state.name); }
-
-  void write_stays() {
-    body_ += "stay:\n";
-    line("switch (state) {{");
-    for (size_t number = 0; number + 1 < program_.states.size(); ++number) {
-      if (!program_.states[number].is_final) line("  case {}: {}", number, stay_in(program_.states[number]));
-    }
-    line("  default: {}", stay_in(program_.states.back()));
-    line("}}");
+  [[nodiscard]] std::string end(std::string_view outcome, std::optional<size_t> number) const {
+    if (!number)
+      return fmt::format("return end(RuleProgress{{state, 0, Outcome::{}, moves}}, StateEntry{{}});",
+                         outcome);
+    const State& state = program_.states[*number];
+    return fmt::format(
+        "return end(RuleProgress{{{}, 0, Outcome::{}, moves}}, StateEntry{{.queue = {:d}, .var_count = {}, "
+        ".arg_count = {}, "
+        ".is_final = {}, .has_timeout = {}, .times_delivery = {}, .has_report = {}}});",
+        *number, outcome, !state.queue.empty(), program_.vars.size() - setting_count(program_),
+        state.args.size(), state.is_final, state.has_timeout, state.times_delivery, state.has_report());
   }
 
-  // A state whose `on` has this routine. Null if there are several with different `stay` routines.
-  [[nodiscard]] const State* only_stay_after(RoutineId id) const {
-    const State* found = nullptr;
-    for (const State& state : program_.states) {
-      if (std::ranges::find(state.on, id) == state.on.end()) continue;
-      if (found != nullptr && found->stay != state.stay) return nullptr;
-      found = &state;
+  // After a rule of this routine that has no `goto`. The last state that uses it needs no test.
+  void write_stay(RoutineId id) {
+    std::vector<size_t> users;
+    for (size_t number = 0; number < program_.states.size(); ++number) {
+      const std::vector<RoutineId>& on = program_.states[number].on;
+      if (std::ranges::find(on, id) != on.end()) users.push_back(number);
     }
-    return found;
-  }
-
-  std::string stay_after(RoutineId id) {
-    if (const State* const state = only_stay_after(id)) return stay_in(*state);
-    for (const State& state : program_.states) {
-      if (!state.is_final || &state == &program_.states.back()) stay_in(state);
+    for (const size_t number : users) {
+      const State& state = program_.states[number];
+      const std::string jump =
+          jump_to({fmt::format("stay_{}", number), "staying in " + state.name, state.stay, number});
+      number == users.back() ? line("{}", jump) : line("if (state == {}) {}", number, jump);
     }
-    may_stay_ = true;
-    return "goto stay;";
   }
 
   std::string operand(const Routine& routine, Operand operand) {
@@ -146,15 +150,15 @@ class FunctionWriter {
     return fmt::format("t{}", *temporaries_.insert(offset - bytecode::kFirstTemporary).first);
   }
 
-  void write_routine(RoutineId id, const std::string& use) {
-    const Routine& routine = program_.routines[id];
-    body_ += fmt::format("routine_{}:  // {:?}\n", id, use);
+  void write_copy(const Copy& copy) {
+    const Routine& routine = program_.routines[copy.id];
+    body_ += fmt::format("{}:  // {:?}\n", copy.label, copy.use);
     std::set<uint32_t> targets;  // Jumps only go forward.
     for (uint32_t at = 0; at < routine.instruction_count; ++at) {
-      if (targets.contains(at)) body_ += fmt::format("routine_{}_at_{}:\n", id, at);
+      if (targets.contains(at)) body_ += fmt::format("{}_at_{}:\n", copy.label, at);
       const auto instruction = Instruction::from_word(routine.words[at]);
       if (instruction.op >= Op::kCountMove) {
-        write_control(id, instruction);
+        write_control(copy, instruction);
         continue;
       }
       const bool is_jump = instruction.op >= Op::kRequireLess;
@@ -163,40 +167,36 @@ class FunctionWriter {
           fmt::runtime(expression_for(instruction.op)), fmt::arg("out", out),
           fmt::arg("a", operand(routine, instruction.a)), fmt::arg("b", operand(routine, instruction.b)));
       if (is_jump) {
-        line("if (!({})) goto routine_{}_at_{};", value, id, *targets.insert(instruction.out.bits).first);
+        line("if (!({})) goto {}_at_{};", value, copy.label, *targets.insert(instruction.out.bits).first);
       } else {
         line("{} = {};", out, value);
       }
     }
   }
 
-  void write_control(RoutineId id, Instruction instruction) {
-    const auto end = [](std::string_view outcome) {
-      return fmt::format("return {{state, 0, Outcome::{}, moves}};", outcome);
-    };
+  void write_control(const Copy& copy, Instruction instruction) {
     if (instruction.op == Op::kCountMove) {
-      line("if (moves == limits::kMoves) {}", end("kFaulted"));
+      line("if (moves == limits::kMoves) [[unlikely]] {}", end("kFaulted", copy.state));
       return line("++moves;");
     }
-    if (instruction.op == Op::kNoMatch) return line("{}", end("kNoMatch"));
-    if (instruction.op == Op::kRest) return line("{}", end("kEntered"));
-    if (instruction.op == Op::kRemain) return line("{}", end("kRemained"));
+    if (instruction.op == Op::kNoMatch) return line("{}", end("kNoMatch", {}));
+    if (instruction.op == Op::kRest) return line("{}", end("kEntered", copy.state));
+    if (instruction.op == Op::kRemain) return line("{}", end("kRemained", copy.state));
 
     line("note_rule(moves, {});", instruction.b.bits);
     line("++rules;");
-    if (instruction.op == Op::kStay) return line("{}", stay_after(id));
-    const State& target = program_.states[instruction.out.bits];
-    line("state = {};", instruction.out.bits);
+    if (instruction.op == Op::kStay) return write_stay(copy.id);
+    const size_t number = instruction.out.bits;
+    const State& target = program_.states[number];
     line("frame[bytecode::kPending] = 0;");
-    line("{}", jump_to(target.enter, "entering " + target.name));
+    line("{}", jump_to({fmt::format("enter_{}", number), "entering " + target.name, target.enter, number}));
   }
 
   const Program& program_;
   std::string body_;
-  std::vector<std::pair<RoutineId, std::string>> reached_;  // Each with its first use, for a comment.
-  std::set<RoutineId> seen_;
+  std::deque<Copy> unwritten_;
+  std::set<std::string> labels_;
   std::set<uint32_t> temporaries_;
-  bool may_stay_ = false;
 };
 
 }  // namespace

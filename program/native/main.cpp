@@ -72,7 +72,7 @@ void write_routes(const std::vector<Built>& all, const std::filesystem::path& pa
     ++number;
   }
   out.print(
-      "\ntemplate <typename NoteRule>\nAGENTGPU_LANE RuleProgress run(uint32_t program, {}) {{\n"
+      "\ntemplate <typename NoteRule, typename End>\nAGENTGPU_LANE auto run(uint32_t program, {}) {{\n"
       "  switch (program) {{\n{}  }}\n}}\n\n}}  // namespace agentgpu::device::compiled\n",
       kCppParameters, cases);
   out.close();
