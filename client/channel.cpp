@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <new>
 #include <utility>
 
 namespace agentgpu::client {
@@ -119,20 +120,22 @@ bool Channel::completes(Rings& rings, agentgpu_decision& partial) {
 }
 
 [[gnu::always_inline]] inline bool Channel::read(Rings& rings, agentgpu_decision& decision) {
-  shm::DecisionHead head;
-  std::memcpy(&head, &rings.segment->decisions.at(rings.decision_head), sizeof head);
-  const bool has_call = (head.flags & flag::kCall) != 0;
+  // Read in place: a copy would be stored in some pieces and loaded in others, and stall.
+  const auto& head = *std::launder(
+      reinterpret_cast<const shm::DecisionHead*>(&rings.segment->decisions.at(rings.decision_head)));
+  // A mask, since a branch on it would often be mispredicted.
+  const uint16_t if_call = (head.flags & flag::kCall) / flag::kCall * UINT16_MAX;
   const shm::Catalog::State& state = head.state == shm::kNoState ? kNoState : catalog_->states[head.state];
 
   decision.session = {head.key.low, head.key.high};
   decision.run = head.run;
   decision.tag = head.tag;
   decision.call = head.call;
-  decision.count = has_call ? head.count : 0;
+  decision.count = head.count & if_call;
   decision.flags = head.flags & ~(flag::kWide | flag::kInspection | flag::kKey | flag::kObservation);
   decision.state = state.name;
-  decision.effect = has_call ? state.effect : 0;
-  decision.subject = has_call ? 0 : head.count;
+  decision.effect = state.effect & if_call;
+  decision.subject = head.count & ~if_call;
   decision.status = static_cast<uint8_t>(head.status);
   decision.reason = static_cast<uint8_t>(head.reason);
   decision.value_count = head.value_count;
@@ -142,9 +145,12 @@ bool Channel::completes(Rings& rings, agentgpu_decision& partial) {
   decision.key_bytes = decision.index = decision.program = 0;
   decision.version = 0;
   std::copy(head.narrow.begin(), head.narrow.end(), decision.values);
-  const uint32_t second = rings.decision_head + 1;
-  rings.decision_head += head.slots;
-  return head.slots == 1 || read_extra_slots(rings, second, head.flags, head.state, decision);
+  // The next slot's address then waits for no load from this one.
+  const uint32_t second = ++rings.decision_head;
+  if (head.slots == 1) [[likely]]
+    return true;
+  rings.decision_head += head.slots - 1U;
+  return read_extra_slots(rings, second, head.flags, head.state, decision);
 }
 
 [[gnu::noinline]] bool Channel::read_extra_slots(Rings& rings, uint32_t at, uint16_t flags, uint32_t state,

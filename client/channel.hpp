@@ -79,7 +79,7 @@ class Channel {
   [[nodiscard]] const char* name_text(agentgpu_name name) const;
 
  private:
-  static constexpr uint32_t kPrefetchSlots = 8;
+  static constexpr uint32_t kPrefetchSlots = 16;
   static constexpr size_t kKeyArenaBytes = 32 << 10;  // At least 160 keys for each poll.
 
   // The rings of one shard, with copies of their indexes, so that the hot path seldom touches a line that the
@@ -108,9 +108,10 @@ class Channel {
   [[nodiscard]] std::span<Rings> all_rings() { return {rings_.data(), shards_}; }
   [[nodiscard]] std::span<const Rings> all_rings() const { return {rings_.data(), shards_}; }
 
+  // Returns how many of the first inputs were events of one slot, and had room.
+  static size_t write_short_events(Rings& rings, std::span<const agentgpu_input> inputs);
   // These return false if the input is not in the ring.
   static bool write(Rings& rings, const agentgpu_input& input);
-  static bool write_short_event(Rings& rings, const agentgpu_input& given);
   static bool write_other(Rings& rings, const agentgpu_input& input);
   static bool write_slots(Rings& rings, const agentgpu_input& input, uint32_t slots, uint32_t index,
                           std::string_view key);

@@ -67,6 +67,30 @@ uint64_t word_of(std::string_view text, size_t first_byte) {
   slot.words[2] = uint64_t{input.call} << 32 | input.tag;
 }
 
+// The common input: one slot, checked as it is written. Returns false for any other.
+[[gnu::always_inline]] inline bool write_short_event(InputSlot& slot, const agentgpu_input& input) {
+  const uint32_t count = input.value_count;
+  if (input.kind != AGENTGPU_EVENT || input.key_bytes != 0 || (input.flags & ~AGENTGPU_HAS_SEQ) != 0 ||
+      (input.values == nullptr && count > 0))
+    return false;
+  write_head(slot, input, 1, input.index);
+  slot.words[InputSlot::kFixedWords] = input.run;
+  uint32_t word = InputSlot::kFixedWords + (input.run != 0 ? 1 : 0);
+  if (input.flags != 0) slot.words[word++] = input.seq;
+  static_assert(2 * (InputSlot::kWords - InputSlot::kFixedWords) <= limits::kFields, "what fits is allowed");
+  for (uint32_t i = 0; i < count; ++i, ++word) {
+    const shm::NamedValue named = value_at(input, i);
+    if (word == InputSlot::kWords || named.name >= limits::kNames) return false;
+    if (starts_pair(input, i)) {
+      slot.words[word] = shm::pair_word(named, value_at(input, ++i));
+    } else {
+      if (!shm::fits_plain_word(named.value)) return false;
+      slot.words[word] = shm::plain_word(named);
+    }
+  }
+  return true;
+}
+
 const char* problem_with_key_of(const agentgpu_input& input) {
   if (input.kind != AGENTGPU_OPEN) return "only an open can have a key";
   if (input.key == nullptr) return "the input has key_bytes but no key";
@@ -114,8 +138,9 @@ size_t Channel::submit(std::span<const agentgpu_input> inputs) {
   Rings& rings = rings_[0];
   const uint32_t first = rings.input_tail;
   size_t count = 0;
-  for (const agentgpu_input& input : inputs) {
-    if (!write(rings, input)) break;
+  while (count < inputs.size()) {
+    count += write_short_events(rings, inputs.subspan(count));
+    if (count == inputs.size() || !write_other(rings, inputs[count])) break;
     ++count;
   }
   if (count > 0) finish_inputs(rings, first);
@@ -154,35 +179,23 @@ bool Channel::have_room(uint32_t slots) {
 }
 
 [[gnu::always_inline]] inline bool Channel::write(Rings& rings, const agentgpu_input& input) {
-  return write_short_event(rings, input) || write_other(rings, input);
+  return write_short_events(rings, {&input, 1}) == 1 || write_other(rings, input);
 }
 
-// The common input: one slot, checked as it is written. If it declines, nothing shows that it tried.
-[[gnu::always_inline]] inline bool Channel::write_short_event(Rings& rings, const agentgpu_input& given) {
-  const agentgpu_input input = given;  // A copy, since byte stores could alias it and force reloads.
-  const bool has_run = input.run != 0;
-  const bool has_seq = input.flags == AGENTGPU_HAS_SEQ;
-  const uint32_t first_value = InputSlot::kFixedWords + (has_run ? 1 : 0) + (has_seq ? 1 : 0);
-  if (input.kind != AGENTGPU_EVENT || input.key_bytes != 0 || (input.flags != 0 && !has_seq) ||
-      (input.values == nullptr && input.value_count > 0) || !rings.has_room(1))
-    return false;
+[[gnu::always_inline]] inline size_t Channel::write_short_events(Rings& rings,
+                                                                 std::span<const agentgpu_input> inputs) {
   auto& ring = rings.segment->inputs;
-  const uint32_t at = rings.input_tail;
-  __builtin_prefetch(&ring.at(at + kPrefetchSlots), 1);
-  InputSlot& slot = ring.at(at);
-  write_head(slot, input, 1, input.index);
-  slot.words[InputSlot::kFixedWords] = input.run;
-  if (has_seq) slot.words[first_value - 1] = input.seq;
-  static_assert(2 * (InputSlot::kWords - InputSlot::kFixedWords) <= limits::kFields, "what fits is allowed");
-  for (uint32_t i = 0, word = first_value; i < input.value_count; ++i, ++word) {
-    const shm::NamedValue named = value_at(input, i);
-    if (word == InputSlot::kWords || !shm::fits_plain_word(named.value) || named.name >= limits::kNames)
-      return false;
-    slot.words[word] =
-        starts_pair(input, i) ? shm::pair_word(named, value_at(input, ++i)) : shm::plain_word(named);
+  const uint32_t first = rings.input_tail;
+  // By the head as it was last seen. `write_other` looks again.
+  const size_t room = limits::kInputSlots - (first - rings.input_head);
+  uint32_t at = first;
+  for (const agentgpu_input& input : inputs.first(std::min(inputs.size(), room))) {
+    __builtin_prefetch(&ring.at(at + kPrefetchSlots), 1);
+    if (!write_short_event(ring.at(at), input)) break;
+    ++at;
   }
-  rings.input_tail = at + 1;
-  return true;
+  rings.input_tail = at;
+  return at - first;
 }
 
 [[gnu::noinline]] bool Channel::write_other(Rings& rings, const agentgpu_input& input) {

@@ -79,8 +79,8 @@ class Player {
 
   // Free of branches, for the same reason as the script is a table.
   Input next_event(Agent& agent, Fields& fields) const {
-    const Move move = script_.move(++agent.place);
-    const Shape shape = events_[move.event];
+    const Move& move = script_.move(++agent.place);
+    const Shape& shape = events_[move.event];
     const uint32_t answered_call = agent.call * uint32_t{shape.answers_call};
     fields[0] = {shape.first_field, move.first_value};
     fields[1].value = move.copies;
@@ -113,7 +113,7 @@ class Player {
   // Whether this is the right decision for an event or an open, and the session goes on. Likewise free of
   // branches.
   [[nodiscard]] bool is_right_step(const Agent& agent, const Decision& decision) const {
-    const Move move = script_.move(agent.place);
+    const Move& move = script_.move(agent.place);
     const auto calls = uint64_t{move.copies != 0};
     const uint64_t wrong_call =
         (decision.call ^ agent.call) | (decision.count ^ move.copies) | (decision.values[0] ^ move.step);
@@ -136,7 +136,7 @@ class Player {
 
   // In words, for an event or an open.
   [[nodiscard]] std::string expectation(const Agent& agent) const {
-    const Move move = script_.move(agent.place);
+    const Move& move = script_.move(agent.place);
     const std::string text =
         fmt::format("expected applied, run {}, state '{}'", agent.run, kStateNames[move.to]);
     if (move.to == kDone)
@@ -146,7 +146,7 @@ class Player {
   }
 
  private:
-  struct Shape {
+  struct alignas(8) Shape {
     Name name;
     Name first_field;
     uint8_t field_count;

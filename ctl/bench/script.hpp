@@ -117,8 +117,8 @@ struct Progress {
 // more than all else that it does.
 class Script {
  public:
-  using Place = uint16_t;  // Of a move.
-  static constexpr uint32_t kLives = 256;
+  using Place = uint16_t;                 // Of a move.
+  static constexpr uint32_t kLives = 64;  // Few enough to stay in the first-level cache.
 
   Script() {
     for (uint32_t life = 0; life < kLives; ++life) add_life(kReplies[life % kReplies.size()]);

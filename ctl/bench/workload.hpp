@@ -65,12 +65,11 @@ class Workload {
       add_next(kBatch);
       return shm::monotonic_ns() < start_ns + to_ns(seconds);
     });
-    const Rate rate{.events = answered_ - answered_before,
-                    .lives = lives_ - lives_before,
-                    .elapsed_ns = shm::monotonic_ns() - start_ns,
-                    .waited_ns = waited_ns_};
     replace_ended();
-    return rate;
+    return {.events = answered_ - answered_before,
+            .lives = lives_ - lives_before,
+            .elapsed_ns = shm::monotonic_ns() - start_ns,
+            .waited_ns = waited_ns_};
   }
 
   RoundTrip measure_round_trip(double seconds) {
@@ -134,6 +133,7 @@ class Workload {
 
  private:
   static constexpr std::chrono::seconds kPatience{10};
+  static constexpr uint32_t kAgentsAhead = 128;
 
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(agents_.size()); }
   [[nodiscard]] uint64_t in_flight() const { return submitted_ - answered_ + batch_size_ - batch_sent_; }
@@ -158,8 +158,19 @@ class Workload {
   void add_next(size_t count) {
     const size_t end = std::min<size_t>(batch_size_ + count, kBatch);
     add_follow_ups(end);
-    while (batch_size_ < end && agents_[cursor_].phase == Agent::kIdle)
-      add_event(std::exchange(cursor_, cursor_ + 1 == size() ? 0 : cursor_ + 1));
+    // It ends at the last agent too, which keeps the loop simple.
+    const std::span ahead =
+        std::span(agents_).subspan(cursor_, std::min<size_t>(end - batch_size_, size() - cursor_));
+    size_t at = batch_size_;
+    uint32_t tag = cursor_;
+    for (Agent& agent : ahead) {
+      if (agent.phase != Agent::kIdle) break;
+      __builtin_prefetch(&agents_[std::min(tag + kAgentsAhead, size() - 1)], 1);
+      batch_[at] = player_.next_event(agent, fields_[at]);
+      batch_[at++].tag = tag++;
+    }
+    batch_size_ = at;
+    cursor_ = tag == size() ? 0 : tag;
   }
 
   // For all but a right decision in mid-life. Returns whether the agent awaited one.
