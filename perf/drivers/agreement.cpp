@@ -172,7 +172,7 @@ class Comparison {
       send_events();
       pass_time(generator_.one_of({0, 1, 5, 15}) * device::kNsPerMs);
       for (View& view : views_) {
-        if (has_ended(view) ? generator_.one_in(2) : generator_.one_in(100)) open(view);
+        if (has_ended(view) ? generator_.one_in(2) : generator_.one_in(100)) replace(view);
       }
     }
     constexpr size_t kStates = handwritten::kFaulted + 1;
@@ -192,6 +192,15 @@ class Comparison {
     const std::array request{generator_.open(view.session)};
     compare(engine_.ask(request), peer_.ask(request));
     if (view.run == 0) open(view);
+  }
+
+  // The event finds no session, unless the close was stale. Some sessions are left open, with their timers.
+  void replace(View& view) {
+    if (!generator_.one_in(4)) {
+      const std::array requests{generator_.close(view), Request{event(view.session, 0), "message", {}}};
+      compare(engine_.ask(requests), peer_.ask(requests));
+    }
+    open(view);
   }
 
   void send_events() {
@@ -229,7 +238,7 @@ class Comparison {
 
   void note(const Decision& decision) {
     statuses_.insert(decision.status);
-    if (decision.status > AGENTGPU_TIMER || decision.inspection != nullptr) return;
+    if (decision.status > AGENTGPU_TIMER || decision.inspection != nullptr || decision.state == 0) return;
     const std::string_view state = *states_.insert(engine_.text(decision.state)).first;
     if ((decision.flags & AGENTGPU_FINAL) != 0) final_states_.insert(state);
     const auto view =

@@ -1,6 +1,6 @@
 // The floor: the least that any service over shared-memory rings must do for an event. A record goes
 // to another process, which updates 128 bytes of one session and sends a record back. There is no
-// key to look up, nothing to validate and no rule to run.
+// key to look up, nothing to validate and no rule to run. A close and an open are records like any other.
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -118,7 +118,7 @@ void run_server(Shared& shared, uint32_t sessions, uint32_t cpu, int socket) {
 class Client {
  public:
   Client(Shared& shared, uint32_t sessions, int socket)
-      : shared_(shared), socket_(socket), order_(bench::shuffled(sessions)) {}
+      : shared_(shared), socket_(socket), order_(visits_to(sessions)) {}
 
   bench::Rate measure_rate(double seconds) {
     start_trial();
@@ -170,6 +170,19 @@ class Client {
   }
 
  private:
+  // As under the benchmark's load, about every 31st event ends a life, and a close and an open follow it.
+  static constexpr uint32_t kEventsInLife = 31;
+  static constexpr uint32_t kAddsNothing = 1U << 31;  // Marks those two, so that a lap still adds 1.
+
+  static std::vector<uint32_t> visits_to(uint32_t sessions) {
+    std::vector<uint32_t> visits;
+    for (const uint32_t session : bench::shuffled(sessions)) {
+      visits.push_back(session);
+      if (session % kEventsInLife == 0) visits.insert(visits.end(), 2, session | kAddsNothing);
+    }
+    return visits;
+  }
+
   // A walk over the sessions, again and again.
   struct Walk {
     size_t place = 0;
@@ -177,9 +190,9 @@ class Client {
   };
 
   uint32_t advance(Walk& walk) const {
-    const uint32_t session = order_[walk.place];
+    const uint32_t visit = order_[walk.place];
     if (++walk.place == order_.size()) walk = {.place = 0, .lap = walk.lap + 1};
-    return session;
+    return visit;
   }
 
   void start_trial() {
@@ -195,15 +208,17 @@ class Client {
   void send(uint32_t count) {
     Walk walk = sending_;
     const auto first = static_cast<uint32_t>(sent_);
-    for (uint32_t i = 0; i < count; ++i)
-      shared_.events.at(first + i) = {.session = advance(walk), .words = {1}};
+    for (uint32_t i = 0; i < count; ++i) {
+      const uint32_t visit = advance(walk);
+      shared_.events.at(first + i) = {.session = visit % kAddsNothing, .words = {1 - visit / kAddsNothing}};
+    }
     sending_ = walk;
     sent_ += count;
     // Pairs with the acquire in `Server::serve`.
     shm::store(shared_.events.tail, first + count, std::memory_order_release);
   }
 
-  // Each visit adds 1 to every word of a session, so they all hold the number of the lap.
+  // Each lap adds 1 to every word of a session, so they all hold its number.
   void receive() {
     const auto head = static_cast<uint32_t>(received_);
     __builtin_prefetch(&shared_.decisions.at(head));  // So that the record travels along with the tail.
@@ -214,7 +229,7 @@ class Client {
     for (uint32_t i = head; i != tail; ++i) {
       const Record& decision = shared_.decisions.at(i);
       wrong |= (decision.words[0] ^ walk.lap) | (decision.words[1] ^ walk.lap);
-      wrong |= decision.session ^ advance(walk);
+      wrong |= decision.session ^ advance(walk) % kAddsNothing;
     }
     receiving_ = walk;
     received_ += tail - head;

@@ -58,8 +58,19 @@ class InputGenerator {
     perhaps("turns", {2, 5});
     perhaps("wrap_up", {1, 7});
     perhaps("reserve", {5});
+    if (one_in(4)) {
+      for (const std::string_view var :
+           {"steps", "turn_start", "tool_calls", "tokens", "cost", "messages", "seen"})
+        perhaps(var, {1, 2});
+    }
     request.values.emplace_back("backoff_ms", is_for_lua_ ? 0 : perhaps_extreme(one_of({0, 1, 9, 30})));
     if (!is_for_lua_ && one_in(50)) request.values.emplace_back("signature", 1);
+    return request;
+  }
+
+  Request close(const View& view) {
+    Request request{agentgpu::close(view.session), "", {}};
+    request.input.run = one_in(10) ? view.run + 1 : one_in(2) ? view.run : 0;
     return request;
   }
 

@@ -167,12 +167,12 @@ class RedisClient {
   void add_command(Connection& connection, const Input& input, int64_t sent_ms) {
     const bool opens = input.kind == AGENTGPU_OPEN;
     connection.add("FCALL");
-    connection.add(opens ? "open" : text(input.name));
+    connection.add(opens ? "open" : input.kind == AGENTGPU_CLOSE ? "close" : text(input.name));
     connection.add(1);
     connection.add({reinterpret_cast<const char*>(&input.session), sizeof(input.session)});
     connection.add(sent_ms);
-    if (!opens) {
-      connection.add(static_cast<int64_t>(input.run));
+    if (!opens) connection.add(static_cast<int64_t>(input.run));
+    if (input.kind == AGENTGPU_EVENT) {
       connection.add(input.call);
       connection.add(input.index);
     }

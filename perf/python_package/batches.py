@@ -23,7 +23,7 @@ PLAN = Plan(sessions=100_000, repeats=7, seconds=1.5)
 TIMES_REDIS_MIN = 10
 TIMEOUT_SECONDS = 30
 
-# The settings and the mix of events are those of ctl/bench/script.hpp.
+# With these settings no session ends, and no timer fires.
 SETTINGS = {
     **dict.fromkeys(["max_steps", "max_tokens", "turns"], 1 << 46),
     **dict.fromkeys(["model_timeout_ms", "tool_timeout_ms"], 86_400_000),

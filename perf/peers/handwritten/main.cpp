@@ -13,7 +13,7 @@ namespace {
 using shm::checked;
 using shm::MessageKind;
 
-constexpr int64_t kParkAfterNs = 500'000;  // The daemon's default.
+constexpr int64_t kParkAfterNs = 500'000;
 constexpr shm::MemoryBody kMemory{.shards = 1, .offset = 0};
 
 // Drops the body. Gives no kind if the client has hung up.

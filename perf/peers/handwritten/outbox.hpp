@@ -35,6 +35,15 @@ class Outbox {
     std::memcpy(&next_slot(), &head, sizeof head);
   }
 
+  void show_close(const Session& session, uint32_t tag) {
+    auto& head = *new (&next_slot()) shm::DecisionHead{};
+    head.key = session.key;
+    head.run = session.run;
+    head.tag = tag;
+    head.state = shm::kNoState;
+    head.slots = 1;
+  }
+
   // The session's state, and with `kCall` or `kResult` among the flags, the values.
   template <size_t Count = 0>
   [[gnu::always_inline]] void show(const Session& session, Verdict verdict,
@@ -65,8 +74,9 @@ class Outbox {
   }
 
   // Unlike the engine's, it leaves out the call and the result.
-  [[gnu::cold]] void show_inspection(const Session& session, const Annex& annex, uint32_t tag,
+  [[gnu::cold]] void show_inspection(const Session& session, const Settings& settings, uint32_t tag,
                                      int64_t now_ns) {
+    const Annex& annex = session.annex;
     const auto ms_until = [&](int64_t due_ns) {
       return due_ns == kNever ? -1 : std::max<int64_t>(due_ns - now_ns + kNsPerMs - 1, 0) / kNsPerMs;
     };
@@ -75,9 +85,9 @@ class Outbox {
     words[shm::kAgeMs] = (now_ns - annex.opened_ns) / kNsPerMs;
     words[shm::kTimeoutInMs] = ms_until(session.timeout_ns);
     words[shm::kDeadlineInMs] = ms_until(annex.deadline_ns);
-    words[shm::kHasSeq] = annex.has_seq ? 1 : 0;
-    words[shm::kSeq] = annex.seq;
-    const auto vars = std::bit_cast<VarArray>(AllVars{session.vars, annex.vars});
+    words[shm::kHasSeq] = session.has_seq ? 1 : 0;
+    words[shm::kSeq] = session.has_seq ? annex.seq : 0;
+    const auto vars = std::bit_cast<VarArray>(AllVars{session.vars, annex.delay_ms, settings});
     for (uint32_t i = 0; i < kVarCount; i += 8) {
       std::copy_n(&vars[i], std::min(kVarCount - i, 8U), next_slot().words.begin());
     }

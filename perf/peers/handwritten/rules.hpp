@@ -29,8 +29,13 @@ inline int64_t subtract(int64_t a, int64_t b) {
 class Rules {
  public:
   // `pending` no longer counts the copy that the step answers.
-  Rules(Session& session, Annex& annex, int64_t now_ns, int64_t pending)
-      : session_(session), v_(session.vars), rare_(annex.vars), now_ns_(now_ns), pending_(pending) {}
+  Rules(Session& session, const Settings& settings, int64_t now_ns, int64_t pending)
+      : session_(session),
+        v_(session.vars),
+        s_(settings),
+
+        now_ns_(now_ns),
+        pending_(pending) {}
 
   State open() { return then(&Rules::checking); }
 
@@ -70,7 +75,7 @@ class Rules {
   State reservation(int64_t granted, int64_t left) {
     if (session_.state != kReserving) return kNoRule;
     if (granted != 0) return think();
-    if (left >= rare_.reserve) return then(kQueueing);
+    if (left >= s_.reserve) return then(kQueueing);
     return v_.limit != 0 ? then(&Rules::ending) : then(kOutOfBudget);
   }
 
@@ -128,8 +133,8 @@ class Rules {
   }
 
   State retry(int64_t delay_ms_min) {
-    const int64_t backoff_ms = arithmetic::shift_left(rare_.backoff_ms, std::min<int64_t>(v_.attempts, 6));
-    rare_.delay_ms = std::max(delay_ms_min, backoff_ms);
+    const int64_t backoff_ms = arithmetic::shift_left(s_.backoff_ms, std::min<int64_t>(v_.attempts, 6));
+    session_.annex.delay_ms = std::max(delay_ms_min, backoff_ms);
     v_.attempts = add(v_.attempts, 1);
     return then(&Rules::backing_off);
   }
@@ -139,7 +144,7 @@ class Rules {
     return then(kThinking);
   }
 
-  State ask_model() { return session_.reserves ? then(kReserving) : think(); }
+  State ask_model() { return s_.reserve > 0 ? then(kReserving) : think(); }
 
   [[gnu::cold]] State stop_at(State ending) {
     v_.limit = limit_for(ending);
@@ -157,23 +162,23 @@ class Rules {
 
   State checking() {
     if (v_.limit != 0) return then(&Rules::stopping);
-    if (v_.tokens >= v_.max_tokens) return stop_at(kOutOfTokens);
-    if (v_.cost >= v_.max_cost) return stop_at(kOutOfCost);
+    if (v_.tokens >= s_.max_tokens) return stop_at(kOutOfTokens);
+    if (v_.cost >= s_.max_cost) return stop_at(kOutOfCost);
     if (now_ns_ >= session_.expiry_ns) return stop_at(kOutOfTime);
     if (v_.asked > 0) return then(&Rules::vetting);
-    if (add(steps_in_turn(), session_.wraps_up ? 1 : 0) >= v_.max_steps) return stop_at(kOutOfSteps);
+    if (add(steps_in_turn(), s_.wrap_up != 0 ? 1 : 0) >= s_.max_steps) return stop_at(kOutOfSteps);
     return ask_model();
   }
 
   State vetting() {
-    if (v_.repeats >= v_.max_repeats) return stop_at(kLooping);
-    if (v_.asked > v_.max_parallel) return stop_at(kTooManyTools);
-    if (add(v_.tool_calls, v_.asked) > v_.max_tool_calls) return stop_at(kOutOfToolCalls);
+    if (v_.repeats >= s_.max_repeats) return stop_at(kLooping);
+    if (v_.asked > s_.max_parallel) return stop_at(kTooManyTools);
+    if (add(v_.tool_calls, v_.asked) > s_.max_tool_calls) return stop_at(kOutOfToolCalls);
     v_.tool_calls = add(v_.tool_calls, v_.asked);
     return then(kActing);
   }
 
-  State backing_off() { return v_.attempts >= rare_.max_attempts ? then(&Rules::failing) : kBackingOff; }
+  State backing_off() { return v_.attempts >= s_.max_attempts ? then(&Rules::failing) : kBackingOff; }
 
   State listening(State otherwise) {
     if (v_.messages > v_.seen) return then(&Rules::checking);
@@ -181,7 +186,7 @@ class Rules {
   }
 
   State stopping() {
-    return !session_.wraps_up || steps_in_turn() >= v_.max_steps ? then(&Rules::ending) : ask_model();
+    return s_.wrap_up == 0 || steps_in_turn() >= s_.max_steps ? then(&Rules::ending) : ask_model();
   }
 
   State failing() { return v_.limit != 0 ? then(&Rules::ending) : then(kFailed); }
@@ -193,7 +198,7 @@ class Rules {
 
   Session& session_;
   Vars& v_;
-  RareVars& rare_;
+  const Settings& s_;
   int64_t now_ns_;
   int64_t pending_;
 };

@@ -1,9 +1,10 @@
 // `tool_loop` for one client behind the product's rings, with no interpreter and no general scheduler.
 //
 // For an event it does all that the engine must. It has no other program, namespace or worker, and no
-// resume or close; it keeps no key's text, and forgets no session.
+// resume. It keeps no key's text, and forgets a session only when it is closed.
 #pragma once
 
+#include "perf/peers/handwritten/order.hpp"
 #include "perf/peers/handwritten/stepper.hpp"
 #include "shm/atomics.hpp"
 
@@ -21,8 +22,7 @@ class Server {
     // Pairs with the release in `Rings::publish_inputs`.
     const uint32_t unread = shm::load(segment_.inputs.tail, std::memory_order_acquire) - head_;
     if (unread > limits::kInputSlots) throw std::runtime_error("the client's tail is rubbish");
-    const uint32_t copied = has_room() ? std::min(unread, kSlots) : 0;
-    copy_in(copied);
+    const uint32_t copied = copy_in(has_room() ? std::min(unread, kSlots) : 0, unread);
     guess_sessions(copied);
 
     const int64_t now_ns = clock();
@@ -31,7 +31,8 @@ class Server {
     for (; timers < kSlots && next_timer_ns() <= now_ns && has_room(); ++timers) stepper_.fire_timer();
     if (copied + timers == 0) return false;
 
-    head_ += step_all(copied, unread);
+    step_all(copied);
+    head_ += copied;
     // These pair with the acquires in `Rings::has_room` and `Channel::poll`.
     shm::store(segment_.inputs.head, head_, std::memory_order_release);
     shm::store(segment_.decisions.tail, outbox_.tail(), std::memory_order_release);
@@ -41,9 +42,8 @@ class Server {
   [[nodiscard]] int64_t next_timer_ns() const { return stepper_.next_timer_ns(); }
 
  private:
-  static constexpr uint32_t kSlots = 256;  // Of a round, and as many timers.
-  static constexpr uint32_t kSessionsAhead = 8;
-  static constexpr size_t kLines = sizeof(Session) / 64;
+  static constexpr uint32_t kSlots = Order::kSlots;  // Of a round, and as many timers.
+  static constexpr uint32_t kSessionsAhead = 16;
   static constexpr uint32_t kSlotsAhead = 16;
   static constexpr uint32_t kRoomPerSlot = 2;
 
@@ -56,50 +56,53 @@ class Server {
     return outbox_.tail() - decision_head_ <= kUsedMax;
   }
 
-  // Only the copy is validated, so the client can't change a slot that was checked.
-  void copy_in(uint32_t count) {
+  // Only the copy is validated, so the client can't change a slot that was checked. Returns how many slots
+  // count: an input whose end was not copied is left for the next round.
+  uint32_t copy_in(uint32_t count, uint32_t unread) {
     for (uint32_t i = 0; i < count; ++i) {
-      if (i + kSlotsAhead < count) __builtin_prefetch(&segment_.inputs.at(head_ + i + kSlotsAhead));
+      if (i + kSlotsAhead < unread) __builtin_prefetch(&segment_.inputs.at(head_ + i + kSlotsAhead));
       slots_[i] = segment_.inputs.at(head_ + i);
+      probes_[i] = table_.probe_for(device::key_of(slots_[i]));
     }
+    if (count == unread || count == 0) return count;
+    uint32_t last = count - 1;
+    while (last > 0 && slots_[last].kind == shm::InputKind::kContinuation) --last;
+    return last > 0 && last + slots_[last].slots > count ? last : count;
   }
 
   // A prefetch that misses the TLB holds up the instructions behind it. In loops this tight many such misses
   // overlap; between steps they would come one by one.
   void guess_sessions(uint32_t count) {
-    for (uint32_t i = 0; i < count; ++i) probes_[i] = table_.probe_for(device::key_of(slots_[i]));
     for (uint32_t i = 0; i < count; ++i) table_.prefetch(probes_[i]);
-    for (uint32_t i = 0; i < count; ++i) guesses_[i] = table_.guess(probes_[i]);
-    for (uint32_t i = 0; i < count; ++i) prefetch(guesses_[i], 0, 1);
+    order_.sort({slots_.data(), count});
+    for (uint32_t k = 0; k < count; ++k) guesses_[k] = &table_.guess(probes_[order_[k]]);
+    prefetch_sessions(0, count);
   }
 
-  [[gnu::always_inline]] static void prefetch(const Session* session, size_t first_line, size_t end_line) {
-    if (session == nullptr) return;
-    for (size_t line = first_line; line != end_line; ++line) {
-      __builtin_prefetch(reinterpret_cast<const char*>(session) + 64 * line, 1);
+  [[gnu::always_inline]] void prefetch_sessions(uint32_t first, uint32_t count) const {
+    for (uint32_t k = first; k < std::min(first + kSessionsAhead, count); ++k) {
+      for (size_t byte = 0; byte < kUsualBytes; byte += 64)
+        __builtin_prefetch(reinterpret_cast<const char*>(guesses_[k]) + byte, 1);
     }
   }
 
-  // Returns how many slots it used. An input whose end was not copied is left for the next round.
-  [[gnu::flatten]] uint32_t step_all(uint32_t copied, uint32_t unread) {
-    uint32_t fetched = 0;
-    for (uint32_t i = 0; i < copied;) {
-      for (; fetched < std::min(i + kSessionsAhead, copied); ++fetched)
-        prefetch(guesses_[fetched], 1, kLines);
+  [[gnu::flatten]] void step_all(uint32_t count) {
+    uint32_t other_end = 0;  // Of the last input of several slots.
+    for (uint32_t k = 0; k < count; ++k) {
+      if (k % kSessionsAhead == 0) prefetch_sessions(k + kSessionsAhead, count);
+      const uint32_t i = order_[k];
       const shm::InputSlot& input = slots_[i];
-      Session* const session = guesses_[i];
-      const bool is_usual = input.kind == shm::InputKind::kEvent && input.slots == 1 && session != nullptr &&
-                            session->key == device::key_of(input);
-      if (is_usual) [[likely]] {
-        stepper_.event(*session, input);
-        ++i;
-      } else if (i + input.slots > copied && i + input.slots <= unread && i > 0) {
-        return i;
-      } else {
-        i += step_other(std::span(slots_).subspan(i, copied - i), probes_[i]);
+      Session& session = *guesses_[k];
+      const bool is_found = session.run != 0 && session.key == device::key_of(input);
+      if (is_found && Order::is_short_event(input)) [[likely]] {
+        stepper_.event(session, input);
+      } else if (is_found && input.kind == shm::InputKind::kClose && input.slots == 1) {
+        stepper_.close(session, input, probes_[i]);
+      } else if (input.kind != shm::InputKind::kContinuation || i >= other_end) {
+        const uint32_t used = step_other(std::span(slots_).subspan(i, count - i), probes_[i]);
+        if (used > 1) other_end = i + used;
       }
     }
-    return copied;
   }
 
   static bool starts_with_input(std::span<const shm::InputSlot> slots) {
@@ -109,7 +112,8 @@ class Server {
       if (slots[i].kind != shm::InputKind::kContinuation || slots[i].slots != i) return false;
     }
     if (first.kind == shm::InputKind::kInspect) return first.slots >= shm::kInspectSlots;
-    return first.kind == shm::InputKind::kOpen || first.kind == shm::InputKind::kEvent;
+    return first.kind == shm::InputKind::kOpen || first.kind == shm::InputKind::kEvent ||
+           first.kind == shm::InputKind::kClose;
   }
 
   // Returns how many slots it used.
@@ -124,6 +128,8 @@ class Server {
       stepper_.open(session, input, probe);
     } else if (session == nullptr) {
       stepper_.refuse(input, shm::Reason::kNoSession);
+    } else if (input.kind == shm::InputKind::kClose) {
+      stepper_.close(*session, input, probe);
     } else if (input.kind == shm::InputKind::kInspect) {
       stepper_.inspect(*session, input);
     } else {
@@ -140,7 +146,8 @@ class Server {
   uint32_t decision_head_ = shm::kFirstPosition;
   alignas(64) std::array<shm::InputSlot, kSlots> slots_{};
   std::array<Table::Probe, kSlots> probes_{};
-  std::array<Session*, kSlots> guesses_{};
+  std::array<Session*, kSlots> guesses_{};  // In the order of the steps.
+  Order order_;
 };
 
 }  // namespace agentgpu::perf::handwritten

@@ -10,6 +10,7 @@
 #include "device/round/input.hpp"
 #include "perf/peers/handwritten/outbox.hpp"
 #include "perf/peers/handwritten/rules.hpp"
+#include "perf/peers/handwritten/shared_settings.hpp"
 #include "perf/peers/handwritten/table.hpp"
 
 namespace agentgpu::perf::handwritten {
@@ -48,25 +49,36 @@ class Stepper {
     Session* const session = table_.create(probe);
     if (session == nullptr) return refuse(input, shm::Reason::kTableFull);
 
-    const auto [usual, rare] = std::bit_cast<AllVars>(vars);
-    Annex& annex = table_.annex_of(*session);
+    const auto [usual, delay_ms, settings] = std::bit_cast<AllVars>(vars);
+    Annex& annex = session->annex;
     annex.opened_ns = now_ns_;
-    annex.deadline_ns = due_after(rare.max_ms);
+    annex.deadline_ns = due_after(settings.max_ms);
+    annex.delay_ms = delay_ms;
     annex.owner_tag = tag;
-    annex.vars = rare;
     session->key = device::key_of(input);
-    session->run = table_.size();
-    session->expiry_ns = rare.max_ms > 0 ? annex.deadline_ns : now_ns_;
-    session->queued_ns = kNever;
-    session->wraps_up = rare.wrap_up != 0;
-    session->reserves = rare.reserve > 0;
+    session->run = ++runs_;
+    session->expiry_ns = settings.max_ms > 0 ? annex.deadline_ns : now_ns_;
+    session->settings = settings_.acquire(settings);
+    session->call = session->history = 0;
+    session->fault = shm::Reason::kNone;
+    session->has_seq = false;
     session->vars = usual;
-    enter(*session, Rules(*session, annex, now_ns_, 0).open(), {tag});
+    enter(*session, rules_for(*session, 0).open(), {tag});
     arm(*session, annex.deadline_ns);
   }
 
+  [[gnu::noinline]] void close(Session& session, const shm::InputSlot& input, Table::Probe probe) {
+    const uint32_t tag = device::tag_of(input);
+    if (device::has_run(input) && device::run_of(input) != session.run)
+      return outbox_.show(session, {tag, shm::Status::kStale});
+    outbox_.show_close(session, tag);
+    session.timeout_ns = session.annex.deadline_ns = kNever;
+    settings_.release(session.settings);
+    table_.erase(session, probe);
+  }
+
   void inspect(const Session& session, const shm::InputSlot& input) {
-    outbox_.show_inspection(session, table_.annex_of(session), device::tag_of(input), now_ns_);
+    outbox_.show_inspection(session, settings_of(session), device::tag_of(input), now_ns_);
   }
 
   // Takes the earliest entry, which must be due. It makes one decision or none.
@@ -75,11 +87,11 @@ class Stepper {
     timers_.pop();
     if (entry_ns != session->queued_ns) return;
     session->queued_ns = kNever;
-    Annex& annex = table_.annex_of(*session);
+    Annex& annex = session->annex;
     if (std::min(session->timeout_ns, annex.deadline_ns) <= now_ns_) {
       const bool is_deadline = annex.deadline_ns <= session->timeout_ns;
       (is_deadline ? annex.deadline_ns : session->timeout_ns) = kNever;
-      Rules rules(*session, annex, now_ns_, session->pending);
+      Rules rules = rules_for(*session, session->pending);
       if (const State next = is_deadline ? rules.deadline() : rules.timeout(); next != kNoRule) {
         enter(*session, next, {annex.owner_tag, shm::Status::kTimer, shm::decision_flag::kNotice});
       }
@@ -93,6 +105,14 @@ class Stepper {
 
  private:
   using Timer = std::pair<int64_t, Session*>;
+
+  [[nodiscard]] const Settings& settings_of(const Session& session) const {
+    return settings_[session.settings];
+  }
+
+  Rules rules_for(Session& session, int64_t pending) {
+    return {session, settings_of(session), now_ns_, pending};
+  }
 
   [[gnu::noinline]] void rare_event(Session& session, const shm::InputSlot& input) {
     switch (input.name) {
@@ -109,30 +129,68 @@ class Stepper {
 
   template <auto EventRules, shm::Name... Fields>
   [[gnu::always_inline]] void step(Session& session, const shm::InputSlot& input) {
+    std::array<int64_t, sizeof...(Fields)> fields{};
+    if (read_in_order<0, Fields...>(input, device::first_value_word(input), input.value_count, fields))
+        [[likely]]
+      return decide<EventRules>(session, input, fields);
+    step_in_any_order<EventRules, Fields...>(session, input);
+  }
+
+  // Reads `left` fields, from field `Next` and word `at`. False unless they come as declared, in one slot.
+  template <size_t Next, shm::Name... Fields>
+  [[gnu::always_inline]] static bool read_in_order(const shm::InputSlot& input, uint32_t at, uint32_t left,
+                                                   std::array<int64_t, sizeof...(Fields)>& fields) {
+    constexpr std::array<shm::Name, sizeof...(Fields)> kFields{Fields...};
+    if (left == 0) return true;
+    if constexpr (Next < kFields.size()) {
+      if (at == shm::InputSlot::kWords) return false;
+      const uint64_t word = input.words[at];
+      if (static_cast<shm::Name>(word) == kFields[Next]) {
+        fields[Next] = shm::plain_value(word).value;
+        return read_in_order<Next + 1, Fields...>(input, at + 1, left - 1, fields);
+      }
+      if constexpr (Next + 1 < kFields.size()) {
+        if (left < 2 ||
+            static_cast<uint32_t>(word) != shm::pair_word({kFields[Next], 0}, {kFields[Next + 1], 0}))
+          return false;
+        fields[Next] = shm::first_of_pair(word).value;
+        fields[Next + 1] = shm::second_of_pair(word).value;
+        return read_in_order<Next + 2, Fields...>(input, at + 1, left - 2, fields);
+      }
+    }
+    return false;
+  }
+
+  template <auto EventRules, shm::Name... Fields>
+  [[gnu::noinline]] void step_in_any_order(Session& session, const shm::InputSlot& input) {
     static constexpr auto kPlaces = places_of<Fields...>();
     std::array<int64_t, sizeof...(Fields)> fields{};
     device::ValueReader reader(input);
     for (uint32_t i = 0; i < input.value_count; ++i) {
       const auto [field, value] = reader.next();
-      if (field >= kPlaces.size() || kPlaces[field] == 0) [[unlikely]] {
+      if (field >= kPlaces.size() || kPlaces[field] == 0) {
         return refuse(input, reader.overran() ? shm::Reason::kMalformed : shm::Reason::kUnknownField, field);
       }
       fields[kPlaces[field] - 1] = value;
     }
+    decide<EventRules>(session, input, fields);
+  }
 
+  template <auto EventRules, size_t Count>
+  [[gnu::always_inline]] void decide(Session& session, const shm::InputSlot& input,
+                                     const std::array<int64_t, Count>& fields) {
     const uint32_t tag = device::tag_of(input);
     if (const shm::Status status = judge(session, input); status != shm::Status::kApplied) [[unlikely]] {
       if (status == shm::Status::kRefused) return refuse(input, shm::Reason::kIndexOutOfRange);
       return outbox_.show(session, {tag, status});
     }
     const bool answers = device::call_of(input) != 0;
-    Annex& annex = table_.annex_of(session);
-    Rules rules(session, annex, now_ns_, session.pending - (answers ? 1 : 0));
+    Rules rules = rules_for(session, session.pending - (answers ? 1 : 0));
     const State next = std::apply([&](auto... values) { return (rules.*EventRules)(values...); }, fields);
     if (next == kNoRule) return outbox_.show(session, {tag, shm::Status::kIgnored});
     if (device::has_seq(input)) {
-      annex.seq = device::seq_of(input);
-      annex.has_seq = true;
+      session.annex.seq = device::seq_of(input);
+      session.has_seq = true;
     }
     if (next != kStays) return enter(session, next, {tag});
     if (answers) count_answer(session, input.index);
@@ -150,8 +208,7 @@ class Stepper {
 
   [[gnu::always_inline]] shm::Status judge(Session& session, const shm::InputSlot& input) {
     using shm::Status;
-    const Annex& annex = table_.annex_of(session);
-    if (device::has_seq(input) && annex.has_seq && device::seq_of(input) <= annex.seq) {
+    if (device::has_seq(input) && session.has_seq && device::seq_of(input) <= session.annex.seq) {
       return Status::kDuplicate;
     }
     if (session.state >= kDone) return Status::kStale;
@@ -159,18 +216,18 @@ class Stepper {
     if (device::call_of(input) == 0) return Status::kApplied;
     if (session.count == 0 || device::call_of(input) != session.call) return Status::kStale;
     if (input.index >= session.count) return Status::kRefused;
-    const bool is_answered = (answers_near(session, input.index) >> input.index % 64 & 1) != 0;
+    const bool is_answered = (answers_near(session, input.index) >> input.index % kCopiesInWord & 1) != 0;
     return is_answered ? Status::kDuplicate : Status::kApplied;
   }
 
-  uint64_t& answers_near(Session& session, uint32_t index) {
-    return index < 64 ? session.answered : table_.annex_of(session).answered[index / 64 - 1];
+  uint32_t& answers_near(Session& session, uint32_t index) {
+    return index < kCopiesInWord ? session.answered : session.annex.answered[index / kCopiesInWord - 1];
   }
 
   void count_answer(Session& session, uint32_t index) {
-    answers_near(session, index) |= uint64_t{1} << index % 64;
+    answers_near(session, index) |= 1U << index % kCopiesInWord;
     if (--session.pending == 0 && session.state == kThinking) {
-      start_timeout(session, session.vars.model_timeout_ms);
+      start_timeout(session, settings_of(session).model_timeout_ms);
     }
   }
 
@@ -179,32 +236,33 @@ class Stepper {
     if (state == kThinking && may_call(session, 1)) {
       call<5>(session, state, 1, verdict,
               {add(v.steps, 1), add(v.attempts, 1), v.failed_tools, v.seen, v.limit != 0 ? 1 : 0});
-      start_timeout(session, v.model_timeout_ms);
+      start_timeout(session, settings_of(session).model_timeout_ms);
     } else if (state == kActing && may_call(session, v.asked)) {
       call<1>(session, state, v.asked, verdict, {v.steps});
-      start_timeout(session, v.tool_timeout_ms);
+      start_timeout(session, settings_of(session).tool_timeout_ms);
     } else {
       enter_other(session, state, verdict);
     }
   }
 
   void enter_other(Session& session, State state, Verdict verdict) {
-    const RareVars& v = table_.annex_of(session).vars;
+    const Settings& v = settings_of(session);
     session.state = state;
     session.count = session.pending = 0;
     start_timeout(session, kNever);
     if (state == kListening) return outbox_.show(session, verdict);
     if (state == kReserving && may_call(session, 1)) return call<1>(session, state, 1, verdict, {v.reserve});
     if (state != kQueueing && state != kBackingOff) return end(session, verdict);
+    const int64_t delay_ms = session.annex.delay_ms;
     start_timeout(session, state == kQueueing ? add(v.backoff_ms / 2, jitter(session, v.backoff_ms))
-                                              : add(v.delay_ms, jitter(session, v.delay_ms / 2)));
+                                              : add(delay_ms, jitter(session, delay_ms / 2)));
     outbox_.show(session, verdict);
   }
 
   // Also for a state whose call can't be issued.
-  [[gnu::cold]] void end(Session& session, Verdict verdict) {
+  [[gnu::noinline]] void end(Session& session, Verdict verdict) {
     const Vars& v = session.vars;
-    table_.annex_of(session).deadline_ns = kNever;
+    session.annex.deadline_ns = kNever;
     verdict.flags |= shm::decision_flag::kResult;
     if (session.state < kDone) {
       const bool is_too_wide = session.state == kActing && v.asked > limits::kCopies;
@@ -231,7 +289,7 @@ class Stepper {
     session.count = session.pending = static_cast<uint16_t>(copies);
     ++session.call;
     session.answered = 0;
-    if (copies > 64) table_.annex_of(session).answered = {};
+    if (copies > kCopiesInWord) session.annex.answered = {};
     verdict.flags |= shm::decision_flag::kCall;
     outbox_.show(session, verdict, args);
   }
@@ -266,6 +324,8 @@ class Stepper {
 
   Table& table_;
   Outbox& outbox_;
+  SharedSettings settings_;
+  uint64_t runs_ = 0;
   int64_t now_ns_ = 0;
   std::priority_queue<Timer, std::vector<Timer>, std::greater<>> timers_;
 };

@@ -43,9 +43,9 @@ inline constexpr auto kNames = std::to_array<std::string_view>({
     "",
     // In the order of `AllVars`.
     "tokens", "cost", "failed_tools", "asked", "seen", "messages", "steps", "attempts", "tool_calls",
-    "repeats", "last_signature", "earlier_signature", "turns", "turn_start", "limit", "max_steps",
-    "max_tool_calls", "max_tokens", "max_cost", "max_repeats", "max_parallel", "model_timeout_ms",
-    "tool_timeout_ms", "max_ms", "max_attempts", "backoff_ms", "delay_ms", "wrap_up", "reserve",
+    "repeats", "last_signature", "earlier_signature", "turns", "turn_start", "limit", "delay_ms",
+    "max_steps", "max_tool_calls", "max_tokens", "max_cost", "max_repeats", "max_parallel",
+    "model_timeout_ms", "tool_timeout_ms", "max_ms", "max_attempts", "backoff_ms", "wrap_up", "reserve",
     // In the order of `State`.
     "thinking", "acting", "listening", "reserving", "queueing", "backing_off", "done", "cancelled", "failed",
     "refused", "cut_off", "out_of_budget", "out_of_steps", "out_of_tool_calls", "out_of_tokens",

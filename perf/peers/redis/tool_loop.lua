@@ -3,6 +3,7 @@
 --
 --   FCALL open 1 KEY NOW_MS [VAR VALUE]...
 --   FCALL EVENT 1 KEY NOW_MS RUN CALL INDEX [FIELD]...   fields in the program's order; 0 is no run or call
+--   FCALL close 1 KEY NOW_MS RUN
 --   FCALL fire_timers 0 NOW_MS                           gives KEY, DECISION, KEY, DECISION...
 --
 -- A decision is {status, run, state}. If the step issued a call, its id, count and args follow. If it
@@ -291,13 +292,24 @@ redis.register_function("open", function(keys, args)
   max_attempts, backoff_ms, turns = given.max_attempts or 5, given.backoff_ms or 500, given.turns or 1
   model_timeout_ms, tool_timeout_ms = given.model_timeout_ms or 600000, given.tool_timeout_ms or 300000
   wrap_up, reserve = given.wrap_up or 0, given.reserve or 0
-  steps, turn_start, tool_calls, tokens, cost, attempts, delay_ms, asked, failed_tools = 0, 0, 0, 0, 0, 0, 0, 0, 0
-  repeats, last_signature, earlier_signature, messages, seen, limit = 0, 0, 0, 0, 0, 0
+  steps, turn_start, tool_calls = given.steps or 0, given.turn_start or 0, given.tool_calls or 0
+  tokens, cost, messages, seen = given.tokens or 0, given.cost or 0, given.messages or 0, given.seen or 0
+  attempts, delay_ms, asked, failed_tools, repeats, last_signature, earlier_signature, limit = 0, 0, 0, 0, 0, 0, 0, 0
   run, call, queued_ms = redis.call("INCR", RUNS), 0, NEVER
   opened_ms, deadline_due_ms = now_ms, due_after(max_ms)
   local decision = enter(checking(), APPLIED)
   store()
   return decision
+end)
+
+redis.register_function("close", function(keys, args)
+  key = keys[1]
+  if not fetch() then return { REFUSED, 0, "" } end
+  local closed_run = args[2] + 0
+  if closed_run ~= 0 and closed_run ~= run then return unchanged(STALE) end
+  if queued_ms ~= NEVER then redis.call("ZREM", TIMERS, key) end
+  redis.call("DEL", key)
+  return { APPLIED, run, "" }
 end)
 
 redis.register_function("fire_timers", function(_, args)
