@@ -17,23 +17,27 @@ from tempfile import TemporaryDirectory
 
 import publish
 from harness import machine
-from harness.outcome import Raw, progress
+from harness.outcome import Outcome, Raw, progress
 from harness.processes import MeasurementError, output_of
-from harness.servers import Plan, Setup, find_redis
+from harness.servers import FIRST_COMMIT, Plan, Setup, find_redis
 from parts import PARTS, SESSIONS, Part
 
 LIMITS = {"sessions": 1 << 26, "repeats": 100, "seconds": 60}
 QUICK = Plan(sessions=5000, repeats=2, seconds=0.1, slack_kb=64)
 
 
-def caveats(part: Part, plan: Plan, state_dir: Path) -> list[str]:
+def caveats(part: Part, plan: Plan, options: argparse.Namespace) -> list[str]:
     """Say what keeps a part's figures from being comparable."""
-    found = []
+    found, state_dir = [], options.state_dir
     if plan != part.plan:
         size = f"{plan.sessions:,} sessions, {plan.repeats} trials of {plan.seconds} s"
         found.append(f"This is not the usual plan: {size}.")
     if part.uses_disk and (kind := machine.file_system(state_dir)) in machine.MEMORY_FILE_SYSTEMS:
         found.append(f"NO DISK was measured: {state_dir} is a {kind}. See --state-dir.")
+    if part.uses_first_release and not options.first_release:
+        found.append(
+            f"The first release was left out: it is built from commit {FIRST_COMMIT} in git's history."
+        )
     return found
 
 
@@ -48,7 +52,10 @@ def run_part(part: Part, options: argparse.Namespace, redis: str | None) -> Raw:
             Path(stack.enter_context(TemporaryDirectory(prefix="agentgpu-perf-", dir=parent))).resolve()
             for parent in (None, options.state_dir)
         )
-        raw = part.measure(stack, Setup(plan, programs, options.engine, redis, options.cpus, sockets, state))
+        setup = Setup(
+            plan, programs, options.engine, redis, options.cpus, sockets, state, options.first_release
+        )
+        raw = part.measure(stack, setup)
 
     version = redis and re.search(r"v=(\S+)", output_of(redis, "--version"))
     circumstances = {
@@ -59,7 +66,7 @@ def run_part(part: Part, options: argparse.Namespace, redis: str | None) -> Raw:
         "engine": options.engine,
         "compiler": machine.compiler_of(programs),
         "redis": f"Redis {version[1]}" if version else None,
-        "warnings": raw.pop("warnings", []) + caveats(part, plan, options.state_dir),
+        "warnings": raw.pop("warnings", []) + caveats(part, plan, options),
     }
     as_stored: Raw = json.loads(json.dumps(circumstances | raw))
     return as_stored
@@ -97,6 +104,9 @@ def run(options: argparse.Namespace) -> None:
         if options.publish:
             record(options.publish, report)
         part.outcome(raw).show()
+    goals = [goal for name, raw in report["parts"].items() for goal in parts[name].outcome(raw).targets]
+    if len(parts) > 1:
+        Outcome("All goals that were measured", [], [goal for goal in goals if goal.value is not None]).show()
 
 
 def parse_options() -> argparse.Namespace:
@@ -105,6 +115,12 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     programs = publish.ROOT / "build/release/bin"
     add("--bin", type=Path, default=programs, metavar="DIR", help="the built programs")
+    add(
+        "--first-release",
+        type=lambda text: Path(text).resolve(),
+        metavar="DIR",
+        help=f"the build folder of commit {FIRST_COMMIT}",
+    )
     add("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
     add("--engine", choices=["cpu", "cuda"], default="cpu")
     add("--state-dir", type=Path, default="/var/tmp", metavar="DIR", help="on the disk; default %(default)s")
@@ -128,6 +144,9 @@ def parse_options() -> argparse.Namespace:
     for name, most in LIMITS.items():
         if (given := getattr(options, name)) is not None and not 0 < given <= most:
             parser.error(f"--{name} must be above 0 and at most {most}")
+    for needed in ("bin/agentgpud", "bin/agentgpuctl", "lib/libagentgpu.so.0"):
+        if options.first_release and not (options.first_release / needed).exists():
+            parser.error(f"--first-release needs a build folder with {needed}")
     if options.publish and options.engine != "cpu":
         parser.error("--publish is for the CPU engine, which the pages describe; use --output")
     allowed = os.sched_getaffinity(0)

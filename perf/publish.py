@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from harness import plots
-from harness.outcome import Outcome, Raw, markdown
+from harness.outcome import STEADY_OFFER, Outcome, Raw, markdown
 from harness.processes import MeasurementError
 from parts import PARTS
 
@@ -81,9 +81,10 @@ def headline(report: Raw, outcomes: list[Outcome]) -> str:
     rows = [one.row() for outcome in shown for one in outcome.headlines]
     if not rows:
         return ABSENT
+    steady = [f"{figure} at {STEADY_OFFER:,} a second" for figure in ("median latency", "share of a core")]
     paragraphs = [
         f"Measured on {describe_processor(report['machine'])}:",
-        markdown([["", "durable", "events a second", "median round trip"], *rows]),
+        markdown([["", "durable", "events a second", "median round trip", *steady], *rows]),
         " ".join(outcome.remark for outcome in shown if outcome.remark),
         *warnings_of(shown),
     ]

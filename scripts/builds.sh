@@ -7,6 +7,7 @@ readonly TEST=build/test
 readonly GPU_CHECK=build/gpu-check
 readonly EMULATED=build/emulated
 readonly FIRST_RELEASE=build/first-release
+readonly FIRST_COMMIT=5bd92ef
 # shellcheck disable=SC2034  # For the files that source this one.
 readonly GPU_REPORT=build/gpu-check.json
 
@@ -71,12 +72,18 @@ build_site() {
   PATH=$PWD/$VENV/bin:$PATH NO_MKDOCS_2_WARNING=1 mkdocs build
 }
 
-# From git's history, with its own script.
+has_first_release() {
+  [[ -e $FIRST_RELEASE/dev ]] || git cat-file -e "$FIRST_COMMIT" 2>/dev/null
+}
+
+# From git's history, with its own script. The benchmark's drivers need its client library too.
 build_first_release() {
-  [[ ! -e $FIRST_RELEASE/python/agentgpu/presets ]] || return 0
-  mkdir -p "$FIRST_RELEASE"
-  git archive 5bd92ef | tar -x -C "$FIRST_RELEASE"
-  "$FIRST_RELEASE/dev" python
+  if [[ ! -e $FIRST_RELEASE/python/agentgpu/presets ]]; then
+    mkdir -p "$FIRST_RELEASE"
+    git archive "$FIRST_COMMIT" | tar -x -C "$FIRST_RELEASE"
+    "$FIRST_RELEASE/dev" python
+  fi
+  compile "$FIRST_RELEASE/$RELEASE" agentgpu
 }
 
 build_python_benchmarks() {

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What `./dev bench` installs for the part `workflows`, which reports a peer that can't be had as skipped.
+# What `./dev bench` installs for the parts `workflows` and `agents`, which report a peer that can't be had as skipped.
 
 readonly TEMPORAL=build/temporal TEMPORAL_CLI_VERSION=1.7.0
 
@@ -30,6 +30,15 @@ try_to() {
   local status=$?
   set -e
   ((status == 0)) || echo "Going on, though this failed: $*"
+}
+
+# runs_part "PART..." [FLAG...] tells whether `./dev bench` with those flags runs one of the parts.
+runs_part() {
+  local part
+  for part in $1; do
+    if is_among "$part" "${@:2}"; then return 0; fi
+  done
+  ! is_among --only "${@:2}" && ! is_among --help "${@:2}"
 }
 
 need_peers() {

@@ -11,6 +11,7 @@ Raw = dict[str, Any]  # Plain JSON: what a part has measured, trial by trial.
 Table = list[list[str]]  # The first row is the heading.
 
 ON_GPU = "on an H100: "  # Starts the name of a goal.
+STEADY_OFFER = 10_000  # The events a second at which the README gives latency and CPU.
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,36 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Steady:
+    """What a steady load costs."""
+
+    p50_ns: float
+    core_share: float
+
+
+@dataclass(frozen=True)
 class Headline:
     """A row of the README's table."""
 
     subject: str
     is_durable: bool
     events_per_second: float
-    round_trip_ns: float
+    round_trip_ns: float | None = None
+    steady: Steady | None = None  # At STEADY_OFFER.
 
     def row(self) -> list[str]:
         """Give its cells."""
-        figures = [rounded(self.events_per_second), microseconds(self.round_trip_ns)]
-        return [self.subject, "yes" if self.is_durable else "no", *figures]
+        trip = "" if self.round_trip_ns is None else microseconds(self.round_trip_ns)
+        steady = (
+            [microseconds(self.steady.p50_ns), percent(self.steady.core_share)] if self.steady else ["", ""]
+        )
+        return [
+            self.subject,
+            "yes" if self.is_durable else "no",
+            rounded(self.events_per_second),
+            trip,
+            *steady,
+        ]
 
 
 @dataclass(frozen=True)
@@ -113,6 +132,11 @@ def spread(numbers: Sequence[float]) -> str:
 def microseconds(ns: float) -> str:
     """Write a time."""
     return f"{rounded(ns / 1000)} µs"
+
+
+def percent(share: float) -> str:
+    """Write a share of 1."""
+    return f"{rounded(100 * share)}%"
 
 
 def progress(text: str) -> None:

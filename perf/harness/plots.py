@@ -3,6 +3,7 @@
 import io
 import statistics
 from dataclasses import dataclass
+from itertools import pairwise
 
 # The background is transparent, so every colour must be readable on a light page and on a dark one.
 GREY = "#7a7a7a"
@@ -28,6 +29,8 @@ STYLE = {
         ["axes.edgecolor", "axes.labelcolor", "grid.color", "text.color", "xtick.color", "ytick.color"], GREY
     ),
 }
+
+TICK_RATIO_MIN = 1.5  # The labels of closer ones would overlap.
 
 Line = dict[int, list[float]]  # For each x, the figures of its trials.
 
@@ -66,7 +69,8 @@ def svg(plot: Plot) -> str:
             axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
         else:
             axes.set_ylim(bottom=0)
-        axes.set_xticks(sorted({x for line in plot.lines.values() for x in line}))
+        ticks = sorted({x for line in plot.lines.values() for x in line})
+        axes.set_xticks([x for before, x in pairwise([0, *ticks]) if x >= TICK_RATIO_MIN * before])
         axes.minorticks_off()
         for axis in axes.xaxis, axes.yaxis:
             axis.set_major_formatter(ticker.EngFormatter(sep=""))

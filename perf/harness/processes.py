@@ -39,7 +39,9 @@ def wait_until(holds: Callable[[], bool], what: str) -> None:
 
 
 @contextmanager
-def running(command: Sequence[object], cpu: int | None, output: int) -> Iterator[Process]:
+def running(
+    command: Sequence[object], cpu: int | None, output: int, libraries: Path | None = None
+) -> Iterator[Process]:
     """Run a process, on one core if that is given, and kill it and its children afterwards."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, allowed if cpu is None else {cpu})  # The child inherits it.
@@ -49,6 +51,7 @@ def running(command: Sequence[object], cpu: int | None, output: int) -> Iterator
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=None if output == subprocess.PIPE else output,
+            env=os.environ | {"LD_LIBRARY_PATH": str(libraries)} if libraries else None,
             text=True,
             start_new_session=True,
         )
@@ -116,10 +119,17 @@ def serving(command: Sequence[object], cpu: int | None, path: Path) -> Iterator[
 class Driver:
     """A program that measures when asked to; see drivers/driver.hpp."""
 
-    def __init__(self, stack: ExitStack, cpu: int | None, program: Path, *arguments: object) -> None:
-        """Start the program, and wait until it has set up."""
+    def __init__(
+        self,
+        stack: ExitStack,
+        cpu: int | None,
+        program: Path,
+        *arguments: object,
+        libraries: Path | None = None,
+    ) -> None:
+        """Start the program, and wait until it has set up. `libraries` may hold another libagentgpu."""
         self._name = program.name
-        self._process = stack.enter_context(running([program, *arguments], cpu, subprocess.PIPE))
+        self._process = stack.enter_context(running([program, *arguments], cpu, subprocess.PIPE, libraries))
         self.pid = self._process.pid
         self.setup_facts = self._answer()
 

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from peers import TOOL_LOOP
@@ -14,6 +14,7 @@ from harness.outcome import Raw
 from harness.processes import MeasurementError, Server, output_of, serving, wait_until
 
 TOOL_LOOP_LUA = TOOL_LOOP.parent / "redis/tool_loop.lua"
+FIRST_COMMIT = "5bd92ef"
 JOURNAL_FILES = "journal-*"
 
 REDIS_SETTINGS = {
@@ -47,10 +48,23 @@ class Setup:
     cpus: tuple[int, int] | None  # The server's and the client's, where they are pinned.
     sockets: Path  # A private folder, which also takes the logs.
     state: Path  # A private folder on the disk that is measured.
+    first_release: Path | None = None  # Its build folder, unless it is left out.
+    product: Path | None = None  # A build folder whose daemon and library take the place of today's.
+
+    def of_first_release(self) -> "Setup | None":
+        """Give the same with the first release's daemon and library, under today's drivers."""
+        return replace(self, product=self.first_release) if self.first_release else None
+
+    @property
+    def libraries(self) -> Path | None:
+        """Give the folder of the libagentgpu that a driver must use, if that is not its own."""
+        return self.product / "lib" if self.product else None
 
     def program(self, name: str) -> Path:
         """Find one of our programs."""
-        path = self.programs / name
+        path = (
+            self.product / "bin" if self.product and name.startswith("agentgpu") else self.programs
+        ) / name
         if not os.access(path, os.X_OK):
             hint = ", with hiredis installed" if name in ("perf_redis", "perf_agreement") else ""
             raise MeasurementError(f"{path} is missing: build it{hint}, or name its folder with --bin")

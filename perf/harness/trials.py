@@ -23,6 +23,9 @@ from harness.servers import REDIS_SETTINGS, TOOL_LOOP_LUA, Redis, Setup, daemon_
 
 FLOOR, HANDWRITTEN, OURS, REDIS = "floor", "hand-written", "agentgpud", "Redis"
 PRESET = "agentgpud, shipped preset"  # Every other subject runs the frozen copy, or a port of it.
+INTERPRETED = "agentgpud, interpreted"
+FIRST = "first release"
+FIRST_INTERPRETED = "first release, interpreted"
 
 # Of the time that a rate gets.
 WARM_UP_SHARE = 0.1
@@ -94,14 +97,27 @@ class Testbed:
         return Subject(self._drive("perf_agentgpud", sessions, socket, "memory", TOOL_LOOP), pid)
 
     def daemon(
-        self, sessions: int, load: str = "tool_loop", clients: int = 1, program: Path | str = TOOL_LOOP
+        self,
+        sessions: int,
+        load: str = "tool_loop",
+        clients: int = 1,
+        program: Path | str = TOOL_LOOP,
+        release: Setup | None = None,
     ) -> Subject:
-        """Start agentgpud, with a table that the sessions fill exactly."""
-        socket = self._new_socket()
-        command = [*daemon_command(self._setup, socket, sessions), "--engine-cpu", self._server_cpu]
+        """Start agentgpud, with a table that the sessions fill exactly. `release` stands for another's."""
+        socket, setup = self._new_socket(), release or self._setup
+        command = [*daemon_command(setup, socket, sessions), "--engine-cpu", self._server_cpu]
         pid = self._serve(command, socket)
         self._daemon_sockets[pid] = socket
-        return Subject(self._drive("perf_agentgpud", sessions, socket, "memory", program, load, clients), pid)
+        arguments = socket, "memory", program, load, clients
+        return Subject(self._drive("perf_agentgpud", sessions, *arguments, libraries=setup.libraries), pid)
+
+    def interpreting_daemon(self, sessions: int, release: Setup | None = None) -> Subject:
+        """Start agentgpud with the frozen copy and an event that nobody sends, so that it is not compiled."""
+        program = self._setup.sockets / "interpreted.toml"
+        text = TOOL_LOOP.read_text().replace("\n[events]\n", "\n[events]\nunsent = []\n")
+        program.write_text(f'{text}\n[[rules]]\non = "unsent"\nset = {{ attempts = 0 }}\n')
+        return self.daemon(sessions, program=program, release=release)
 
     def preset_daemon(self, sessions: int) -> Subject:
         """Start agentgpud with the shipped `tool_loop` in place of the frozen copy."""
@@ -157,10 +173,17 @@ class Testbed:
     def _serve(self, command: Sequence[object], socket: Path) -> int:
         return self._stack.enter_context(serving(command, self._server_cpu, socket)).process.pid
 
-    def _drive(self, program: str, sessions: int, *arguments: object, is_pinned: bool = True) -> Driver:
+    def _drive(
+        self,
+        program: str,
+        sessions: int,
+        *arguments: object,
+        is_pinned: bool = True,
+        libraries: Path | None = None,
+    ) -> Driver:
         progress(f"  {program} opens {sessions:,} sessions")
         path, cpu = self._setup.program(program), self._client_cpu if is_pinned else None
-        self._drivers.append(Driver(self._stack, cpu, path, sessions, *arguments))
+        self._drivers.append(Driver(self._stack, cpu, path, sessions, *arguments, libraries=libraries))
         return self._drivers[-1]
 
 

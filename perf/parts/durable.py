@@ -7,9 +7,21 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 
 from harness import open_loops, trials
-from harness.outcome import Headline, Outcome, Raw, Table, Target, microseconds, progress, rounded, spread
+from harness.outcome import (
+    STEADY_OFFER,
+    Headline,
+    Outcome,
+    Raw,
+    Table,
+    Target,
+    microseconds,
+    progress,
+    rounded,
+    spread,
+)
 from harness.processes import Driver, MeasurementError, Server, cpu_seconds, serving, written_bytes
 from harness.servers import REDIS_SETTINGS, TOOL_LOOP_LUA, DurableDaemon, Plan, Redis, Setup
+from harness.trials import FIRST, OURS, REDIS
 from peers import TOOL_LOOP
 
 REDIS_DURABLE_SETTINGS = {
@@ -25,12 +37,14 @@ TRIALS_FACTOR_MAX = 3  # Up to this many times the planned trials are run, to in
 ROUND_TRIP_TRIALS_A_REPEAT = 5
 ROUND_TRIP_SHARE = 1 / 25  # Of a trial's time.
 
-OFFERS = (10_000, 100_000)  # Events a second.
+OFFERS = dict.fromkeys([OURS, REDIS], (STEADY_OFFER, 100_000))  # Events a second.
 OPEN_LOOP_SHARE = 1 / 4
+
+EVENT_BYTES_MAX = 160
 
 APPEND = "bare append"
 OVERWRITE = "bare overwrite"
-HEADLINES = {"agentgpud": "**agentgpu with a journal**", "Redis": "that Redis with `appendfsync always`"}
+HEADLINES = {OURS: "**agentgpu with a journal**", REDIS: "that Redis with `appendfsync always`"}
 
 RoundTrips = dict[str, int]  # A driver's answer about round trips.
 
@@ -76,15 +90,20 @@ def redis_settings(plan: Plan) -> dict[str, str]:
 def start(stack: ExitStack, setup: Setup, daemon: DurableDaemon) -> dict[str, Subject]:
     """Start the servers and their drivers, none of them pinned, and open the sessions."""
 
-    def open_sessions(service: DurableDaemon | Redis, driver: str, *arguments: object) -> Subject:
+    def open_sessions(of: Setup, service: DurableDaemon | Redis, driver: str, *own: object) -> Subject:
         server = stack.enter_context(serving(service.command, None, service.socket))
-        common = (setup.plan.sessions, service.socket, "disk")
-        return Subject(service, server, Driver(stack, None, setup.program(driver), *common, *arguments))
+        arguments = (of.plan.sessions, service.socket, "disk", *own)
+        return Subject(
+            service, server, Driver(stack, None, of.program(driver), *arguments, libraries=of.libraries)
+        )
 
-    started = {"agentgpud": open_sessions(daemon, "perf_agentgpud", TOOL_LOOP)}
+    started = {OURS: open_sessions(setup, daemon, "perf_agentgpud", TOOL_LOOP)}
+    if first := setup.of_first_release():
+        earlier = DurableDaemon(first, "durable-first", setup.plan.sessions)
+        started[FIRST] = open_sessions(first, earlier, "perf_agentgpud", TOOL_LOOP)
     if setup.redis:
         redis = Redis(setup, "durable-redis", redis_settings(setup.plan))
-        started["Redis"] = open_sessions(redis, "perf_redis", TOOL_LOOP_LUA, REDIS_CONNECTIONS)
+        started[REDIS] = open_sessions(setup, redis, "perf_redis", TOOL_LOOP_LUA, REDIS_CONNECTIONS)
     return started
 
 
@@ -106,7 +125,7 @@ def measure_loads(started: dict[str, Subject], plan: Plan) -> dict[str, Load]:
         if trial >= plan.repeats and all(load.compactions > 0 for load in loads.values()):
             break
         progress(f"  trial {trial + 1} of at least {plan.repeats}")
-        for name, subject in started.items():
+        for name, subject in reversed(started.items()) if trial % 2 else started.items():
             subject.server.resume()
             loads[name].add_trial(subject.driver.ask("rate", plan.seconds))
             loads[name].compactions = subject.service.compactions() - compactions_before[name]
@@ -168,7 +187,7 @@ def percentile(trials: list[RoundTrips], name: str) -> float:
 
 def median_ratio(trials: dict[str, list[RoundTrips]], peer: str) -> float:
     """Compare the daemon's round trip with another's, trial by trial."""
-    pairs = zip(trials["agentgpud"], trials[peer], strict=True)
+    pairs = zip(trials[OURS], trials[peer], strict=True)
     return statistics.median(ours["p50"] / theirs["p50"] for ours, theirs in pairs)
 
 
@@ -195,10 +214,12 @@ def tabulate_round_trips(trials: dict[str, list[RoundTrips]], event_bytes: int) 
 
 def judge(loads: dict[str, Load], trials: dict[str, list[RoundTrips]]) -> list[Target]:
     """Set the daemon's figures beside the goals."""
-    redis = loads.get("Redis")
-    over_redis = loads["agentgpud"].events_per_second / redis.events_per_second if redis else None
+    ours = loads[OURS]
+    leads = {name: ours.events_per_second / load.events_per_second for name, load in loads.items()}
     return [
-        Target("durable rate, to Redis's", over_redis, at_least=10),
+        Target("durable rate, to the first release's", leads.get(FIRST), at_least=1.5),
+        Target("written an event", ours.written_bytes / ours.events, at_most=EVENT_BYTES_MAX, unit="bytes"),
+        Target("durable rate, to Redis's", leads.get(REDIS), at_least=10),
         Target("durable median round trip, to a bare append's", median_ratio(trials, APPEND), at_most=1.5),
     ]
 
@@ -213,7 +234,7 @@ def measure(stack: ExitStack, setup: Setup) -> Raw:
 
     progress("  round trips")
     seconds = plan.seconds * ROUND_TRIP_SHARE
-    event_bytes = lone_event_bytes(daemon, started["agentgpud"].driver, seconds)
+    event_bytes = lone_event_bytes(daemon, started[OURS].driver, seconds)
     bare = Driver(stack, None, setup.program("perf_append"), setup.state / "bare", event_bytes)
     timers: dict[str, Callable[[], RoundTrips]] = {
         APPEND: partial(bare.ask, "append", seconds),
@@ -250,7 +271,14 @@ def present(raw: Raw) -> Outcome:
         judge(loads, raw["spells"]),
         warnings=[f"No compaction of {name} ended in its trials." for name in uncompacted],
         headlines=[
-            Headline(HEADLINES[name], True, load.events_per_second, percentile(raw["spells"][name], "p50"))
+            Headline(
+                HEADLINES[name],
+                True,
+                load.events_per_second,
+                percentile(raw["spells"][name], "p50"),
+                open_loops.find(raw["open_loops"], name, STEADY_OFFER),
+            )
             for name, load in loads.items()
+            if name in HEADLINES
         ],
     )

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from harness import open_loops
-from harness.outcome import ON_GPU, Headline, Outcome, Raw, Target, rounded
+from harness.outcome import ON_GPU, STEADY_OFFER, Headline, Outcome, Raw, Target, rounded
 from harness.processes import memory_bytes, serving
 from harness.servers import REDIS_SETTINGS, Setup, daemon_command
 from harness.trials import (
+    FIRST,
+    FIRST_INTERPRETED,
     FLOOR,
     HANDWRITTEN,
+    INTERPRETED,
     OURS,
     PRESET,
     REDIS,
@@ -25,11 +29,23 @@ from harness.trials import (
     waiting_of,
 )
 
-OFFERS = (1000, 30_000, 300_000, 1_000_000, 3_000_000)  # Events a second.
+# Who is offered how many events a second. At the light loads, agentgpud has goals beside Redis.
+LIGHT_OFFERS = (100, 1000, STEADY_OFFER, 11_000)
+HEAVY_OFFERS = (30_000, 300_000, 3_000_000)
+OFFERS = {
+    FLOOR: (STEADY_OFFER, *HEAVY_OFFERS),
+    HANDWRITTEN: (STEADY_OFFER, *HEAVY_OFFERS),
+    OURS: LIGHT_OFFERS + HEAVY_OFFERS,
+    PRESET: (STEADY_OFFER,),
+    INTERPRETED: (STEADY_OFFER,),
+    FIRST: (1000, STEADY_OFFER),
+    REDIS: LIGHT_OFFERS + HEAVY_OFFERS,
+}
 REPEATS_AN_OPEN_LOOP = 3
 WAITING_MIN = 0.05  # Of the client's time. With less, it may be the limit.
 
-SESSION_BYTES_MAX = 192
+SESSION_BYTES_MAX = 180  # Beside its vars and its key.
+KEY_BYTES = 36
 VAR_BYTES = 8
 
 HEADLINES = {
@@ -37,6 +53,7 @@ HEADLINES = {
     HANDWRITTEN: "the logic hand-written in C++, behind those rings",
     OURS: "**agentgpu**",
     PRESET: "agentgpu, with its current `tool_loop` preset",
+    INTERPRETED: "agentgpu, with a program that it interprets",
     REDIS: "Redis with the logic in Lua",
 }
 
@@ -56,12 +73,16 @@ def measure(stack: ExitStack, setup: Setup) -> Raw:
         HANDWRITTEN: testbed.handwritten,
         OURS: testbed.daemon,
         PRESET: testbed.preset_daemon,
+        INTERPRETED: testbed.interpreting_daemon,
     }
+    if first := setup.of_first_release():
+        starters[FIRST] = partial(testbed.daemon, release=first)
+        starters[FIRST_INTERPRETED] = partial(testbed.interpreting_daemon, release=first)
     subjects = {name: start(setup.plan.sessions) for name, start in starters.items()}
     if setup.redis:
         subjects[REDIS] = testbed.redis(setup.plan.sessions)
     raw = testbed.run_trials(subjects)
-    rates = {name: median_of(raw, name, rate_of) for name in subjects if name != PRESET}
+    rates = {name: median_of(raw, name, rate_of) for name in subjects}
     cases = open_loops.choose_cases(rates, OFFERS)
     repeats = max(setup.plan.repeats // REPEATS_AN_OPEN_LOOP, 1)
     open_loops.run_trials(cases, subjects, repeats, setup.plan.seconds)
@@ -80,23 +101,49 @@ def session_bytes(raw: Raw, subject: str) -> float:
     return table_bytes / int(raw["plan"]["sessions"])
 
 
+def judge_light_loads(cases: list[Raw]) -> list[Target]:
+    """Set what the light loads cost beside what they cost Redis."""
+    targets = []
+    for offer in LIGHT_OFFERS:
+        ours, redis = (open_loops.find(cases, name, offer) for name in (OURS, REDIS))
+        cpu, p50 = (
+            (ours.core_share / redis.core_share, ours.p50_ns / redis.p50_ns)
+            if ours and redis
+            else (None, None)
+        )
+        targets.append(Target(f"CPU at {offer:,} a second, to Redis's", cpu, at_most=1))
+        targets.append(Target(f"median latency at {offer:,} a second, to Redis's", p50, at_most=1))
+    return targets
+
+
 def judge_cpu(raw: Raw) -> list[Target]:
     """Set the CPU engine's figures beside its goals."""
-    over_redis = ratio(raw, rate_of, OURS, REDIS) if REDIS in raw["subjects"] else None
+
+    def if_measured(figure: Callable[[Trial], float], name: str, other: str) -> float | None:
+        return ratio(raw, figure, name, other) if other in raw["subjects"] else None
+
     return [
-        Target("rate, of the floor's", 100 * ratio(raw, rate_of, OURS, FLOOR), at_least=30, unit="%"),
+        Target("rate, to the first release's", if_measured(rate_of, OURS, FIRST), at_least=1.6),
         Target(
             "rate, of the hand-written C++'s",
             100 * ratio(raw, rate_of, OURS, HANDWRITTEN),
-            at_least=75,
+            at_least=85,
             unit="%",
         ),
-        Target("rate, to Redis's", over_redis, at_least=75),
+        Target(
+            "interpreted rate, to the first release's",
+            if_measured(rate_of, INTERPRETED, FIRST_INTERPRETED),
+            at_least=1,
+        ),
+        Target("median round trip, to the first release's", if_measured(p50_of, OURS, FIRST), at_most=1.1),
+        *judge_light_loads(raw["open_loops"]),
+        Target("rate, of the floor's", 100 * ratio(raw, rate_of, OURS, FLOOR), at_least=30, unit="%"),
+        Target("rate, to Redis's", if_measured(rate_of, OURS, REDIS), at_least=75),
         Target("median round trip, to the floor's", ratio(raw, p50_of, OURS, FLOOR), at_most=2),
         Target(
-            f"a session with {raw['vars']} vars and a 12-byte key",
+            f"a session with {raw['vars']} vars and a {KEY_BYTES}-byte key",
             session_bytes(raw, OURS),
-            at_most=SESSION_BYTES_MAX + VAR_BYTES * raw["vars"],
+            at_most=SESSION_BYTES_MAX + KEY_BYTES + VAR_BYTES * raw["vars"],
             unit="bytes",
         ),
     ]
@@ -130,8 +177,15 @@ def present(raw: Raw) -> Outcome:
         warnings=warnings,
         plots=open_loops.plots(raw["open_loops"]),
         headlines=[
-            Headline(HEADLINES[name], False, median_of(raw, name, rate_of), median_of(raw, name, p50_of))
-            for name in raw["subjects"]
+            Headline(
+                label,
+                False,
+                median_of(raw, name, rate_of),
+                median_of(raw, name, p50_of),
+                open_loops.find(raw["open_loops"], name, STEADY_OFFER),
+            )
+            for name, label in HEADLINES.items()
+            if name in raw["subjects"]
         ],
         remark=f"A session takes {rounded(session_bytes(raw, shipped))} bytes.",
     )

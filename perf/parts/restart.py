@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from harness.outcome import Outcome, Raw, Table, Target, progress, rounded, spread
 from harness.processes import Driver, MeasurementError, Server, memory_bytes, starting
 from harness.servers import DurableDaemon, Setup
+from harness.trials import FIRST, OURS, alternating
 from peers import TOOL_LOOP
 
 START_SECONDS_MAX = 60
@@ -62,14 +63,17 @@ class Trial:
 class Restarter:
     """A daemon that is killed and restarted, and the client that checks its sessions."""
 
-    def __init__(self, stack: ExitStack, setup: Setup) -> None:
+    def __init__(self, stack: ExitStack, setup: Setup, name: str) -> None:
         """Start both, and open the sessions."""
+        self.name = name
         self._stack = stack
         self._setup = setup
-        self._daemon = DurableDaemon(setup, "restart", setup.plan.sessions)
+        self._daemon = DurableDaemon(setup, name, setup.plan.sessions)
         self.server: Server = stack.enter_context(self._daemon.serving())
         arguments = (setup.plan.sessions, self._daemon.socket, "disk", TOOL_LOOP)
-        self._driver = Driver(stack, None, setup.program("perf_agentgpud"), *arguments)
+        self._driver = Driver(
+            stack, None, setup.program("perf_agentgpud"), *arguments, libraries=setup.libraries
+        )
 
     def step_all(self) -> None:
         """Check that every session is there, by sending it an event."""
@@ -97,32 +101,35 @@ class Restarter:
 
     def run_trial(self, table: Memory) -> Trial:
         """Kill the daemon after an event for each session, and time the baseline and the restart."""
+        self.server.resume()
         self.step_all()
         self.server.kill()
         files = len(self._daemon.files())
         # Unmeasured, so that both find the files cached and the free memory lately used.
         self.time_baseline(table)
         baseline = self.time_baseline(table)
-        return Trial(files, baseline, self.time_restart())
+        trial = Trial(files, baseline, self.time_restart())
+        self.server.suspend()  # It may be compacting, which would slow another's trial.
+        return trial
 
 
 def table_memory(setup: Setup, restarter: Restarter) -> Memory:
     """Restart once, and see what the daemon has beyond one with the smallest table."""
-    with DurableDaemon(setup, "restart-empty", 1).serving() as empty:
+    with DurableDaemon(setup, f"{restarter.name}-empty", 1).serving() as empty:
         unavoidable = Memory.of(empty.process.pid)
     restarter.server.kill()
     restarter.time_restart()
     return Memory.of(restarter.server.process.pid).beyond(unavoidable)
 
 
-def tabulate(trials: list[Trial]) -> Table:
+def tabulate(trials: list[Trial], first: list[Trial]) -> Table:
     """Lay out the medians, and the range of the trials."""
 
     def row(name: str, numbers: list[float], unit: str) -> list[str]:
         return [name, f"{rounded(statistics.median(numbers))} {unit}", f"{spread(numbers)} {unit}"]
 
     baselines = [trial.baseline for trial in trials]
-    return [
+    table = [
         ["", "median", "range"],
         row("journal", [baseline.file_bytes / 1e6 for baseline in baselines], "MB"),
         row("baseline", [baseline.elapsed_ns / 1e6 for baseline in baselines], "ms"),
@@ -131,39 +138,57 @@ def tabulate(trials: list[Trial]) -> Table:
         row("agentgpud", [trial.restart_ns / 1e6 for trial in trials], "ms"),
         row("agentgpud / baseline", [trial.ratio for trial in trials], "times"),
     ]
+    if first:
+        table.append(row(f"{FIRST}: journal", [trial.baseline.file_bytes / 1e6 for trial in first], "MB"))
+        table.append(row(FIRST, [trial.restart_ns / 1e6 for trial in first], "ms"))
+    return table
 
 
 def measure(stack: ExitStack, setup: Setup) -> Raw:
     """Run this part."""
     plan = setup.plan
     progress(f"  opening {plan.sessions:,} sessions")
-    restarter = Restarter(stack, setup)
-    table = table_memory(setup, restarter)
-    trials = []
-    for repeat in range(plan.repeats):
-        progress(f"  trial {repeat + 1} of {plan.repeats}")
-        trials.append(restarter.run_trial(table))
-    restarter.step_all()
-    return {"table": asdict(table), "turns": [asdict(trial) for trial in trials]}
+    restarters = {OURS: Restarter(stack, setup, "restart")}
+    tables = {OURS: table_memory(setup, restarters[OURS])}
+    if first := setup.of_first_release():
+        restarters[FIRST] = Restarter(stack, first, "restart-first")
+        tables[FIRST] = table_memory(first, restarters[FIRST])
+    for restarter in restarters.values():
+        restarter.server.suspend()
+    trials: dict[str, list[Raw]] = {OURS: [], FIRST: []}
+    for _, name in alternating(list(restarters), plan.repeats):
+        trials[name].append(asdict(restarters[name].run_trial(tables[name])))
+    for restarter in restarters.values():
+        restarter.server.resume()
+        restarter.step_all()
+    return {"table": asdict(tables[OURS]), "turns": trials[OURS], "first_release_turns": trials[FIRST]}
 
 
 def present(raw: Raw) -> Outcome:
-    """Make this part's table and goal."""
+    """Make this part's table and goals."""
     table = Memory(**raw["table"])
-    trials = [
-        Trial(trial["files"], Baseline(**trial["baseline"]), trial["restart_ns"]) for trial in raw["turns"]
-    ]
+    trials, first = (
+        [
+            Trial(trial["files"], Baseline(**trial["baseline"]), trial["restart_ns"])
+            for trial in raw.get(key, ())
+        ]
+        for key in ("turns", "first_release_turns")
+    )
     warnings = []
     if any(trial.baseline.huge_bytes < HUGE_SHARE_MIN * table.huge_bytes for trial in trials):
         warnings.append("The baseline got fewer huge pages than the daemon, so it is too slow.")
     # The CUDA engine's table is not in the daemon's memory, so the baseline has nothing to match.
     ratio = statistics.median(trial.ratio for trial in trials) if raw["engine"] == "cpu" else None
     restart_ms = statistics.median(trial.restart_ns for trial in trials) / 1e6
+    to_first = restart_ms * 1e6 / statistics.median(trial.restart_ns for trial in first) if first else None
     huge, small = rounded(table.huge_bytes / 1e6), rounded(table.small_bytes / 1e6)
     return Outcome(
         f"Restart: a table of {huge} MB in huge pages and {small} MB in small ones",
-        [tabulate(trials)],
-        [Target("restart, to the baseline's", ratio, at_most=2)],
+        [tabulate(trials, first)],
+        [
+            Target("restart, to the first release's", to_first, at_most=1),
+            Target("restart, to the baseline's", ratio, at_most=2),
+        ],
         warnings=warnings,
         remark=f"A restart takes {rounded(restart_ms)} ms, with the journal in the page cache.",
     )

@@ -13,8 +13,8 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "perf"))
 
-from harness.processes import MeasurementError
-from harness.servers import Plan, Setup
+from harness.processes import MeasurementError, serving
+from harness.servers import Plan, Setup, daemon_command
 from harness.trials import Testbed
 from parts import sweeps
 from peers import TOOL_LOOP
@@ -63,6 +63,29 @@ class Bench(unittest.TestCase):
         self.assertEqual(done.returncode, 1)
         self.assertRegex(done.stderr, r"decision \d+ differs\n  the engine: .*\n  Redis: ")
 
+    def test_a_wrong_result_fails_the_run(self):
+        stack, setup = self.stack_and_setup()
+        changed = setup.state / "tool_loop.toml"
+        result = '[states.done]\nfinal = true\nargs = { steps = "steps", tool_calls = "tool_calls'
+        self.assertIn(result, TOOL_LOOP.read_text())
+        changed.write_text(TOOL_LOOP.read_text().replace(result, result + " + 1"))
+        socket = setup.sockets / "socket"
+        stack.enter_context(serving(daemon_command(setup, socket, 1000), None, socket))
+        command = [setup.program("perf_agentgpud"), "1000", socket, "memory", changed]
+        done = subprocess.run(command, input="", capture_output=True, text=True, check=False)
+        self.assertEqual(done.returncode, 1)
+        self.assertRegex(done.stderr, r"wrong decision .* state 'done', values \[.*\]; got applied")
+
+    def test_the_load_has_lives_as_long_as_the_manual_says(self):
+        testbed = Testbed(*self.stack_and_setup())
+        daemon = testbed.daemon(1000)
+        events = lives = 0
+        while lives < 10_000:
+            rate = daemon.load("rate", 0.01)
+            events, lives = events + rate["events"], lives + rate["lives"]
+        self.assertAlmostEqual(events / lives, 33, delta=2)
+        self.assertEqual(testbed.status(daemon)["sessions"], 1000)
+
     def test_a_table_that_does_not_fit_in_memory_is_refused(self):
         with mock.patch.object(sweeps, "LARGEST_SESSION_BYTES", 1 << 50):
             self.assertRaisesRegex(
@@ -74,7 +97,7 @@ class Bench(unittest.TestCase):
         daemon = testbed.sharded_daemon(1001, shards=1, clients=3)
 
         def steps():
-            return sum(route["steps"] for route in testbed.status(daemon)["routes"])
+            return testbed.status(daemon)["counters"]["applied"]
 
         before = steps()
         events = daemon.load("rate", 0.02)["events"]

@@ -50,8 +50,10 @@ class Published(unittest.TestCase):
         shutil.copy(ROOT / "README.md", cls.measured)
         (cls.measured / PAGE).write_text((ROOT / PAGE).read_text() + PROSE)
         (cls.measured / REPORT).write_text('{"machine": "another", "parts": {}}')
-        succeed(bench("--only", *IN_MEMORY, "--seconds", 0.01, "--publish", cls.measured))
-        succeed(bench("--only", *ON_DISK, "--publish", cls.measured))
+        # Today's build stands in for the first release's, which would take git's history and minutes.
+        flags = "--first-release", Path(BIN).parent, "--publish", cls.measured
+        succeed(bench("--only", *IN_MEMORY, "--seconds", 0.01, *flags))
+        succeed(bench("--only", *ON_DISK, *flags))
 
     def setUp(self):
         self.root = Path(self.enterContext(tempfile.TemporaryDirectory())) / "checkout"
@@ -91,6 +93,46 @@ class Published(unittest.TestCase):
         self.republish()
         self.assertRegex((self.root / PAGE).read_text(), r"\| agentgpud, shipped preset +\| +271 \|")
         self.assertRegex((self.root / "README.md").read_text(), r"`tool_loop` preset +\| +no \| +271 \|")
+
+    def set_open_loop(self, subject, offered, p50, cpu_ns):
+        cases = self.report["parts"]["memory"]["open_loops"]
+        cases[:] = [case for case in cases if (case["subject"], case["offered"]) != (subject, offered)]
+        trial = {"samples": 100, "p50": p50, "p99": p50, "p999": p50, "server_cpu_ns": 100 * cpu_ns}
+        cases.append({"subject": subject, "offered": offered, "turns": [trial]})
+
+    def test_light_loads_are_set_beside_redis_and_one_is_in_the_readme(self):
+        self.set_open_loop("agentgpud", 10_000, p50=9000, cpu_ns=6000)
+        self.set_open_loop("Redis", 10_000, p50=6000, cpu_ns=12_000)
+        self.assertEqual(self.goal("CPU at 10,000 a second, to Redis's"), ("0.5 times", "met"))
+        self.assertEqual(
+            self.goal("median latency at 10,000 a second, to Redis's"), ("1.5 times", "**missed**")
+        )
+        self.republish()
+        self.assertRegex((self.root / "README.md").read_text(), r"\| \*\*agentgpu\*\* .*\| +9 µs \| +6% \|\n")
+
+    def test_the_first_release_is_compared_or_said_to_be_left_out(self):
+        rates = {"agentgpud": 320, "agentgpud, interpreted": 190}
+        self.set_rates("memory", rates | {"first release": 160, "first release, interpreted": 200})
+        for name, events in ("agentgpud", 700), ("first release", 500):
+            load = self.report["parts"]["durable"]["loads"][name]
+            load.update(events=events, elapsed_ns=10**9, written_bytes=70_000)
+        for key, restart_ns in ("turns", 90), ("first_release_turns", 100):
+            for trial in self.report["parts"]["restart"][key]:
+                trial["restart_ns"] = restart_ns
+        expected = {
+            "rate, to the first release's": ("2 times", "met"),
+            "interpreted rate, to the first release's": ("0.95 times", "**missed**"),
+            "durable rate, to the first release's": ("1.4 times", "**missed**"),
+            "written an event": ("100 bytes", "met"),
+            "restart, to the first release's": ("0.9 times", "met"),
+        }
+        self.assertEqual({name: self.goal(name) for name in expected}, expected)
+
+        self.assertNotIn("first release was left out", (self.root / PAGE).read_text())
+        succeed(bench("--only", "restart", "--publish", self.root))
+        self.report = json.loads((self.root / REPORT).read_text())
+        self.assertIn("first release was left out", (self.root / PAGE).read_text())
+        self.assertEqual(self.goal("restart, to the first release's"), ("", "not measured"))
 
     def test_pages_and_plots_come_from_the_report_alone(self):
         plots = {path.name: path.read_text() for path in self.root.glob("docs/internals/plots/*")}
