@@ -12,7 +12,7 @@ from harness.processes import MeasurementError
 from peers import TOOL_LOOP
 from peers.workflows.tool_loop import COPIES_MAX, Decision, Event, Settings, ToolLoop
 
-# The mix of ctl/bench/script.hpp.
+# No timed session ends. Of 16 replies 2 are text, 11 call one tool, 2 call two, and 1 calls three.
 ENDLESS = {"max_steps": 1 << 46, "max_tokens": 1 << 46, "turns": 1 << 46}
 TOOL_CALLS = (0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 3)
 TIMED_SCRIPTS = 8
