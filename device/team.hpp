@@ -57,8 +57,9 @@ inline constexpr uint32_t kStepsMax = 1024;
 inline constexpr uint32_t kStripMax = 32;
 inline constexpr uint32_t kFewSteps = 32;  // A warp has a lane for each.
 
-// `find_tag` gives the place of the first equal one among this many aligned bytes, or else this number.
-inline constexpr uint32_t kTagsMax = 16;
+// `find_tag` gives the place of the first equal one among this many, or else this number. They start a cache
+// line.
+inline constexpr uint32_t kTagsMax = 10;
 
 // Such a team is one thread. Plain loops suit it, and it has to fetch ahead for itself.
 template <typename Team>

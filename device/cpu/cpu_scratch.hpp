@@ -23,7 +23,8 @@ struct DirectSteps {
   std::array<std::array<uint16_t, kStepsMax + 32>, kLists>
       lists;  // By event name. Padded to use other cache sets.
   std::array<uint16_t, kStepsMax> order;
-  std::array<Route, kStepsMax> routes;  // Those that may have had a step.
+  std::array<uint16_t, kStepsMax> others;  // Inputs that were not taken, but have a session.
+  std::array<Route, kStepsMax> routes;     // Those that may have had a step.
   // These two are all 0 between rounds.
   std::array<uint64_t, 512> seen;  // A bit for each session that has an input, by its hash.
   std::array<uint16_t, limits::kRoutes> steps_by_route;

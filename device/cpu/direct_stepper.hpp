@@ -54,14 +54,14 @@ class DirectStepper {
   void start_and_defer(uint32_t i, Step::Kind kind, const Origin& origin) {
     Guess& guess = scratch_.guesses[i];
     const SessionTable<Team> table(shard_);
-    table.fill_step(scratch_.steps[i], scratch_.slots[i], kind, origin, guess.hash, table.hint(guess.hash));
-    if (kind == Step::Kind::kSkip) return;
-    Team::prefetch(scratch_.steps[i].record);
-    defer(i);
+    guess.hint = kind != Step::Kind::kSkip ? table.hint(guess.hash) : Hint{};
+    table.fill_step(scratch_.steps[i], scratch_.slots[i], kind, origin, guess.hash, guess.hint);
+    if (kind != Step::Kind::kSkip) defer(i);
+    if (guess.hint.record != nullptr) direct_.others[other_count_++] = static_cast<uint16_t>(i);
   }
 
   void defer(uint32_t i) {
-    const uint64_t hash = scratch_.steps[i].hash;
+    const uint64_t hash = scratch_.guesses[i].hash = scratch_.steps[i].hash;
     // `Order` leaves a session's inputs past kWaves in the ring, with all that follow. Those must not run
     // here.
     if (is_seen(hash) && ++repeats_ == Team::kWaves) is_on_ = false;
@@ -70,7 +70,8 @@ class DirectStepper {
   }
 
   // Steps what it has taken. Returns the deferred steps, in order.
-  std::span<const uint16_t> run() {
+  std::span<const uint16_t> run(uint32_t steps) {
+    forget_seen(steps);
     uint16_t* end = direct_.order.data();
     for (uint32_t list = 0; list < DirectSteps::kLists; ++list) {
       if (list_sizes_[list] > 0) end = std::copy_n(direct_.lists[list].data(), list_sizes_[list], end);
@@ -79,6 +80,7 @@ class DirectStepper {
       is_recorded_ ? step_all<true>(taken) : step_all<false>(taken);
       count_cohorts();
     }
+    SessionPrefetcher<Team>(shard_).fetch_whole(std::span(direct_.others).first(other_count_));
     return list_deferred();
   }
 
@@ -103,6 +105,11 @@ class DirectStepper {
   [[nodiscard]] bool is_seen(uint64_t hash) const { return (word_of(hash) & bit_of(hash)) != 0; }
   void see(uint64_t hash) const { word_of(hash) |= bit_of(hash); }
 
+  void forget_seen(uint32_t steps) const {
+    if (steps > direct_.seen.size() / 8) return direct_.seen.fill(0);
+    for (uint32_t i = 0; i < steps; ++i) word_of(scratch_.guesses[i].hash) = 0;
+  }
+
   template <bool IsRecorded>
   [[gnu::noinline, gnu::flatten]] void step_all(std::span<const uint16_t> taken) {
     constexpr size_t kBurst = SessionPrefetcher<Team>::kBurst;
@@ -116,7 +123,6 @@ class DirectStepper {
     for (size_t first = 0; first < taken.size(); first += kBurst) {
       prefetcher.fetch_records(burst_at(first + kBurst));
       for (const uint32_t i : burst_at(first)) {
-        word_of(scratch_.guesses[i].hash) = 0;
         if (!try_step<IsRecorded>(i, routing)) [[unlikely]]
           give_up(i);
       }
@@ -217,7 +223,6 @@ class DirectStepper {
     for (uint32_t word = 0; word < deferred_.size(); ++word) {
       for (uint64_t bits = deferred_[word]; bits != 0; bits &= bits - 1) {
         const uint32_t i = 64 * word + std::countr_zero(bits);
-        word_of(scratch_.steps[i].hash) = 0;
         *end++ = static_cast<uint16_t>(i);
       }
     }
@@ -229,6 +234,7 @@ class DirectStepper {
   DirectSteps& direct_;
   bool is_recorded_;
   bool is_on_;
+  uint32_t other_count_ = 0;
   uint32_t route_count_ = 0;
   uint32_t repeats_ = 0;  // Deferred steps whose session may have had an earlier one.
   std::array<uint32_t, DirectSteps::kLists> list_sizes_{};

@@ -56,11 +56,13 @@ struct HostWords {
 
   static uint32_t lowest_bit(uint64_t bits) { return std::countr_zero(bits); }
 
-  static uint32_t find_tag(const uint8_t* tags, uint8_t tag) {
+  static uint32_t find_tag(const uint16_t* tags, uint16_t tag) {
 #ifdef __SSE2__
     // NOLINTBEGIN(portability-simd-intrinsics): the compiler's own vectors can't be turned into bits.
-    const __m128i all = _mm_load_si128(reinterpret_cast<const __m128i*>(tags));
-    const int equal = _mm_movemask_epi8(_mm_cmpeq_epi8(all, _mm_set1_epi8(static_cast<char>(tag))));
+    const auto* const eights = reinterpret_cast<const __m128i*>(tags);
+    const __m128i wanted = _mm_set1_epi16(static_cast<int16_t>(tag));
+    const int equal = _mm_movemask_epi8(
+        _mm_packs_epi16(_mm_cmpeq_epi16(eights[0], wanted), _mm_cmpeq_epi16(eights[1], wanted)));
     // NOLINTEND(portability-simd-intrinsics)
     return std::countr_zero(static_cast<uint32_t>(equal) | 1U << kTagsMax);
 #else

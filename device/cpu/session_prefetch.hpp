@@ -37,23 +37,24 @@ class SessionPrefetcher {
       const Hint& hint = guesses_[i].hint;
       hint.fetch_rest<Team, 0>();
       TimerTree<Team>(shard_).prefetch_leaf(hint.ref);
+      Team::prefetch(&shard_.scratch->slots[i]);
+    }
+  }
+
+  // The same, and the extras, which a close needs.
+  void fetch_whole(std::span<const uint16_t> slots) const {
+    for (const uint16_t i : slots) {
+      guesses_[i].hint.template fetch_rest<Team, 0>();
+      Team::prefetch(&extras_at(shard_, guesses_[i].hint.ref));
     }
   }
 
   // For the steps of a wave that are not routed yet. Timers, and those whose session is new, have no guess.
-  void fetch_others(std::span<const uint16_t> members) const {
-    std::array<const SessionExtras*, Team::kSteps> closing;
-    size_t closes = 0;
+  void guess_missing(std::span<const uint16_t> members) const {
     for (const uint16_t i : members) {
       Step& step = shard_.scratch->steps[i];
-      if (step.record == nullptr && !table_.guess_record(step)) continue;
-      if (step.kind == Step::Kind::kClose && step.ref != kNoRef)
-        closing[closes++] = &extras_at(shard_, step.ref);
+      if (step.record == nullptr) table_.guess_record(step);
     }
-    // A close frees the key's text, which no step has touched since the open.
-    for (const SessionExtras* extras : std::span(closing).first(closes)) Team::prefetch(&extras->key_text);
-    for (const SessionExtras* extras : std::span(closing).first(closes))
-      KeyTexts<Team>(shard_).prefetch(extras->key_text);
   }
 
  private:

@@ -216,12 +216,15 @@ class CudaTeam {
   }
 
   static AGENTGPU_LANE uint32_t lowest_bit(uint64_t bits) { return __ffsll(static_cast<int64_t>(bits)) - 1; }
-  static AGENTGPU_LANE uint32_t find_tag(const uint8_t* tags, uint8_t tag) {
-    const uint4 all = *reinterpret_cast<const uint4*>(tags);
-    const auto equal = [&](uint32_t four) -> uint64_t { return __vcmpeq4(four, tag * 0x0101'0101U); };
-    const uint64_t first = equal(all.x) | equal(all.y) << 32;
-    const uint64_t last = equal(all.z) | equal(all.w) << 32;
-    return first != 0 ? lowest_bit(first) / 8 : last != 0 ? 8 + lowest_bit(last) / 8 : kTagsMax;
+  static AGENTGPU_LANE uint32_t find_tag(const uint16_t* tags, uint16_t tag) {
+    const uint4 eight = *reinterpret_cast<const uint4*>(tags);
+    const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w,
+                              *reinterpret_cast<const uint32_t*>(tags + 8)};
+    uint32_t place = kTagsMax;
+#pragma unroll
+    for (uint32_t i = kTagsMax; i-- > 0;)
+      place = static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16) == tag ? i : place;
+    return place;
   }
   static AGENTGPU_LANE void prefetch(const void*) {}
   static AGENTGPU_LANE void prefetch_own(const void* address) {

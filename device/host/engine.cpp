@@ -46,7 +46,8 @@ void set_sizes(Shard& shard, const Settings& settings) {
 
 // Any pool can hold the shard's whole table, so room that one program's sessions free serves every other.
 constexpr uint64_t slot_count(const Shard& shard, uint32_t pool) {
-  return whole_timer_nodes(shard.sessions_max) * kTimerFanOut * (pool == kKeyPool ? KeyPiece::kPerKeyMax : 1);
+  return whole_timer_nodes(shard.sessions_max) * kTimerFanOut *
+         (pool == kKeyPool ? KeyPiece::kMorePerKey : 1);
 }
 
 template <typename T>

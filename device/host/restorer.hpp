@@ -82,9 +82,9 @@ class Restorer {
 
   // Gives a session its key's text, unless it has one. Returns whether it did.
   bool name(Ref ref, std::string_view key_text) {
-    uint32_t& first_piece = extras_at(shard_, ref).key_text;
-    if (first_piece != 0) return false;
-    first_piece = KeyTexts<CpuTeam>(shard_).store(static_cast<uint32_t>(key_text.size()), [&](uint32_t i) {
+    KeyPiece& first = extras_at(shard_, ref).key_text;
+    if (first.size() != 0) return false;
+    KeyTexts<CpuTeam>(shard_).store(first, static_cast<uint32_t>(key_text.size()), [&](uint32_t i) {
       uint32_t four = 0;
       key_text.copy(reinterpret_cast<char*>(&four), sizeof four, i);
       return four;

@@ -91,7 +91,7 @@ class Admission {
       for (uint32_t i = window.first; (i = direct.take(i, window.end, origin)) < window.end; ++i)
         direct.start_and_defer(i, classify(i, window), origin);
     }
-    return direct.run();
+    return direct.run(timers + inputs);
   }
 
   AGENTGPU_LANE void copy_window(const Window& window) {

@@ -109,9 +109,10 @@ class Transition {
       const VarEntry var = tables_.vars[version.first_var + var_number(version, name)];
       (var.is_setting ? settings : vars)[var.word] = value;
     }
-    const uint32_t key_text =
-        KeyTexts<Team>(shard_).store(input.index, [&](uint32_t i) { return reader.text_at(i); });
-    extras_of(shard_, session) = {.seq = 0, .links = {}, .owner_tag = tag_of(input), .key_text = key_text};
+    SessionExtras& extras = extras_at(shard_, step.ref);
+    extras.seq = 0;
+    extras.owner_tag = tag_of(input);
+    KeyTexts<Team>(shard_).store(extras.key_text, input.index, [&](uint32_t i) { return reader.text_at(i); });
     set_route(step, version.open);
   }
 

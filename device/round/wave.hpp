@@ -63,7 +63,7 @@ class Wave {
     if constexpr (TakesStrips<Team>) {
       count = EventRouter<Team>(shard_).route({members, count}, scratch_.cohorts.data());
       members = scratch_.cohorts.data();
-      SessionPrefetcher<Team>(shard_).fetch_others({members, count});
+      SessionPrefetcher<Team>(shard_).guess_missing({members, count});
     }
     team_.each(count, [&](uint32_t i) { resolve_step(members[i]); });
   }

@@ -9,12 +9,12 @@
 
 namespace agentgpu::device {
 
-// One cache line of the session index. An entry is a byte of the key's hash and a ref; both 0 if free.
+// One cache line of the session index. An entry is 16 bits of the key's hash and a ref; both 0 if free.
 struct alignas(64) Bucket {
-  static constexpr uint32_t kEntries = 12;
-  static constexpr uint32_t kSessions = 6;  // On average in a full table; then 1 in 400 overflows.
+  static constexpr uint32_t kEntries = kTagsMax;
+  static constexpr uint32_t kSessions = 5;  // On average in a full table; then 1 in 230 overflows.
 
-  std::array<uint8_t, kEntries> tags;
+  std::array<uint16_t, kEntries> tags;
   uint32_t overflows;  // Entries that passed this bucket. With it, erasing needs no tombstones.
   std::array<uint32_t, kEntries> inverted_refs;
 };
@@ -26,21 +26,9 @@ struct Pool {
   uint32_t* free_slots;
 };
 
-// A key's text is a chain of these, numbered from 1. They are allocated as if from one more pool.
-struct alignas(16) KeyPiece {
-  static constexpr uint32_t kBytes = 12;
-  static constexpr uint32_t kPerKeyMax = (limits::kKeyBytes + kBytes - 1) / kBytes;
-  static constexpr uint32_t kLast = 0xFFFF'FF00;
-
-  [[nodiscard]] constexpr char byte(uint32_t i) const {
-    return static_cast<char>(text[i / 4] >> 8 * (i % 4));
-  }
-
-  std::array<uint32_t, kBytes / 4> text;
-  uint32_t next;  // Or kLast plus the bytes that this one holds.
-};
+// The further pieces of long keys are allocated as if from one more pool.
 inline constexpr uint32_t kKeyPool = kPools;
-static_assert(uint64_t{limits::kSessions} * KeyPiece::kPerKeyMax < KeyPiece::kLast);
+static_assert(uint64_t{limits::kSessions} * KeyPiece::kMorePerKey < KeyPiece::kLast);
 
 // The settings of one or more sessions: this header, and then the values. A block is whole cache lines, and
 // each size has a pool.

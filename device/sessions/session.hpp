@@ -81,12 +81,29 @@ struct alignas(16) Session {
 };
 static_assert(sizeof(Session) == 80);
 
-struct SessionExtras {
+// A key's text is a chain of these. The first is the session's own, and has room for a UUID.
+struct KeyPiece {
+  static constexpr uint32_t kBytes = 40;
+  static constexpr uint32_t kMorePerKey = (limits::kKeyBytes - 1) / kBytes;
+  static constexpr uint32_t kLast = 0xFFFF'FF00;
+
+  [[nodiscard]] constexpr char byte(uint32_t i) const {
+    return static_cast<char>(text[i / 4] >> 8 * (i % 4));
+  }
+  [[nodiscard]] constexpr bool has_next() const { return next != 0 && next < kLast; }
+  [[nodiscard]] constexpr uint32_t size() const { return has_next() ? kBytes : next & ~kLast; }
+
+  std::array<uint32_t, kBytes / 4> text;
+  uint32_t next;  // Counted from 1, or kLast plus the bytes that this one holds. 0 if there is no text.
+};
+
+struct alignas(16) SessionExtras {
   int64_t seq;
   Links links;
   uint32_t owner_tag;
-  uint32_t key_text;  // Its first `KeyPiece`, or 0.
+  KeyPiece key_text;
 };
+static_assert(sizeof(SessionExtras) == 64);
 
 AGENTGPU_LANE int64_t* args_of(Session& session, const StateEntry& state) {
   return session.words() + state.var_count;

@@ -163,7 +163,7 @@ class SessionTable {
   }
 
  private:
-  static constexpr uint8_t tag(uint64_t hash) { return arithmetic::max<uint8_t>(hash >> 32 & 0xFF, 1); }
+  static constexpr uint16_t tag(uint64_t hash) { return static_cast<uint16_t>(hash >> 32 | 1); }
 
   [[nodiscard]] AGENTGPU_LANE uint32_t home(uint64_t hash) const {
     return static_cast<uint32_t>((hash & 0xFFFF'FFFF) * bucket_count_ >> 32);
