@@ -93,7 +93,8 @@ void Linker::link(const Version& version) {
       .var_count = var_count(program),
       .setting_count = static_cast<uint8_t>(setting_count(program)),
       .session_words = session_words(program),
-      .open = route_of(*version.routines[program.open], [&] { return program.name + "/open"; })};
+      .open = route_of(*version.routines[program.open], [&] { return program.name + "/open"; }),
+      .var_index = {}};
   link_vars(version);
   link_states(version);
   link_events(version);
@@ -132,10 +133,16 @@ void Linker::link_compiled(const Version& version) {
 }
 
 void Linker::link_vars(const Version& version) {
-  const device::VersionEntry& entry = tables_.versions[version.index];
-  tables_.first_values.resize(entry.first_var + entry.declared_count());
-  for (const Var& var : version.outline.vars) {
-    tables_.vars.push_back({names_.intern(version.space, var.name), var.word, var.is_setting});
+  device::VersionEntry& entry = tables_.versions[version.index];
+  const auto count = static_cast<uint8_t>(entry.declared_count());
+  tables_.first_values.resize(entry.first_var + count);
+  entry.var_index.fill(count);
+  for (uint8_t number = 0; const Var& var : version.outline.vars) {
+    const shm::Name name = names_.intern(version.space, var.name);
+    tables_.vars.push_back({name, var.word, var.is_setting});
+    size_t slot = name % entry.var_index.size();
+    while (entry.var_index[slot] != count) slot = (slot + 1) % entry.var_index.size();
+    entry.var_index[slot] = number++;
     tables_.first_values[entry.first_var + (var.is_setting ? entry.var_count : 0) + var.word] =
         var.first_value;
   }

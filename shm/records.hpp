@@ -109,6 +109,9 @@ constexpr uint64_t pair_word(NamedValue first, NamedValue second) {
 constexpr Name name_in(uint64_t word) { return static_cast<Name>(word % kWideValue); }
 constexpr bool is_plain_word(uint64_t word) { return (word & kWideValue) == 0; }
 constexpr bool is_pair_word(uint64_t word) { return !is_plain_word(word) && name_in(word >> 16) != 0; }
+constexpr bool is_pair_of(uint64_t word, Name first, Name second) {
+  return static_cast<uint32_t>(word) == (uint32_t{second} << 16 | kWideValue | first);
+}
 constexpr NamedValue plain_value(uint64_t word) { return {name_in(word), static_cast<int64_t>(word) >> 16}; }
 constexpr NamedValue first_of_pair(uint64_t word) {
   return {name_in(word), static_cast<int64_t>(word >> 40)};

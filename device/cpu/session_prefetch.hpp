@@ -24,11 +24,23 @@ class SessionPrefetcher {
     table_.prefetch_bucket(table_.hash({Team::peek(words[0]), Team::peek(words[1])}, port.space));
   }
 
-  // For slot `i`, once it is copied.
-  void fetch_bucket(uint32_t i, Space space) const {
-    const shm::InputSlot& slot = shard_.scratch->slots[i];
-    const uint64_t has_key = slot.kind != shm::InputKind::kContinuation ? ~uint64_t{0} : 0;
-    table_.prefetch_bucket(guesses_[i].hash = table_.hash(key_of(slot), space) & has_key);
+  // Copies a window's slots, and asks for their buckets.
+  [[gnu::noinline]] void copy_inputs(const Window& window) const {
+    constexpr uint32_t kLead = 16;
+    const Port& port = shard_.ports[window.port];
+    auto& ring = port.segment->inputs;
+    const SessionTable<Team> table = table_;
+    const Space space = port.space;
+    const uint32_t head = port.input_head;
+    const uint32_t size = window.copied_end - window.first;
+    const uint32_t published = port.input_slots;
+    shm::InputSlot* const copies = &shard_.scratch->slots[window.first];
+    Guess* const guesses = guesses_ + window.first;
+    for (uint32_t k = 0; k < size; ++k) {
+      if (k + kLead < published) Team::prefetch(&ring.at(head + k + kLead));
+      Team::copy_in(copies[k], ring.at(head + k));
+      table.prefetch_bucket(guesses[k].hash = table.hash(key_of(copies[k]), space));
+    }
   }
 
   // For slots that have a hint.
@@ -37,7 +49,6 @@ class SessionPrefetcher {
       const Hint& hint = guesses_[i].hint;
       hint.fetch_rest<Team, 0>();
       TimerTree<Team>(shard_).prefetch_leaf(hint.ref);
-      Team::prefetch(&shard_.scratch->slots[i]);
     }
   }
 

@@ -81,7 +81,7 @@ class Admission {
 
   AGENTGPU_RARE auto admit_in_order(uint32_t windows, uint32_t timers, uint32_t inputs, bool is_recorded) {
     state_.is_nearly_full = timers + inputs > Team::kSteps / 4 * 3;
-    for (uint32_t w = 0; w < windows; ++w) copy_window(scratch_.windows[w]);
+    for (uint32_t w = 0; w < windows; ++w) SessionPrefetcher<Team>(shard_).copy_inputs(scratch_.windows[w]);
 
     DirectStepper<Team> direct(shard_, is_recorded);
     for (uint32_t i = 0; i < timers; ++i) direct.defer(i);
@@ -92,23 +92,6 @@ class Admission {
         direct.start_and_defer(i, classify(i, window), origin);
     }
     return direct.run(timers + inputs);
-  }
-
-  AGENTGPU_LANE void copy_window(const Window& window) {
-    constexpr uint32_t kLead = 16;
-    const Port& port = shard_.ports[window.port];
-    auto& ring = port.segment->inputs;
-    const SessionPrefetcher<Team> prefetcher(shard_);
-    const uint32_t head = port.input_head;
-    const uint32_t published = port.input_slots;
-    const Space space = port.space;
-    const uint32_t first = window.first;
-    const uint32_t size = window.copied_end - first;
-    for (uint32_t k = 0; k < size; ++k) {
-      if (k + kLead < published) Team::prefetch(&ring.at(head + k + kLead));
-      Team::copy_in(scratch_.slots[first + k], ring.at(head + k));
-      prefetcher.fetch_bucket(first + k, space);
-    }
   }
 
   AGENTGPU_LANE void admit_side_by_side(uint32_t windows, uint32_t timers, uint32_t inputs) {

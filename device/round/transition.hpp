@@ -194,9 +194,10 @@ class Transition {
 
   // `declared_count()` if there is none of that name.
   [[nodiscard]] AGENTGPU_LANE uint32_t var_number(const VersionEntry& version, shm::Name name) const {
-    uint32_t i = 0;
-    while (i < version.declared_count() && tables_.vars[version.first_var + i].name != name) ++i;
-    return i;
+    for (uint32_t at = name;; ++at) {
+      const uint32_t i = version.var_index[at % version.var_index.size()];
+      if (i == version.declared_count() || tables_.vars[version.first_var + i].name == name) return i;
+    }
   }
 
   static AGENTGPU_LANE void refuse_value(Step& step, const ValueReader& reader, shm::Reason unknown,
@@ -268,27 +269,28 @@ class Transition {
   static AGENTGPU_LANE bool read_plain_fields(const shm::InputSlot& input, const EventEntry& event, Put put) {
     uint32_t left = input.value_count;
     if (left == 0) return true;
-    uint32_t at = first_value_word(input);
-    uint64_t next = 0;  // A value as a plain word, or 0.
-    uint64_t second = 0;
+    const uint64_t* word = input.words.data() + first_value_word(input);
+    bool is_read = false;  // As the second of a pair.
     AGENTGPU_UNROLL
     for (uint32_t i = 0; i < limits::kFields; ++i) {
-      if (next == 0) {
-        if (at == shm::InputSlot::kWords) [[unlikely]]
+      if (!is_read) {
+        if (word == input.words.data() + shm::InputSlot::kWords) [[unlikely]]
           return false;
-        next = input.words[at++];
-        if (shm::is_pair_word(next)) {
-          second = shm::plain_word(shm::second_of_pair(next));
-          next = shm::plain_word(shm::first_of_pair(next));
+        if (static_cast<shm::Name>(*word) == event.fields[i]) {
+          put(i, shm::plain_value(*word).value);
+        } else if (i + 1 < limits::kFields && left > 1 &&
+                   shm::is_pair_of(*word, event.fields[i], event.fields[i + 1])) {
+          put(i, shm::first_of_pair(*word).value);
+          put(i + 1, shm::second_of_pair(*word).value);
+          is_read = true;
+        } else {
+          continue;
         }
-        if (static_cast<shm::Name>(next) == 0) [[unlikely]]
-          return false;
+        ++word;
+      } else {
+        is_read = false;
       }
-      if (static_cast<shm::Name>(next) != event.fields[i]) continue;  // A wide value matches no name.
-      put(i, static_cast<int64_t>(next) >> 16);
-      if (--left == 0) return true;
-      next = second;
-      second = 0;
+      if (--left == 0) return i < event.field_count;  // Past the last field, name 0 would match.
     }
     return false;
   }

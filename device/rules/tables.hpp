@@ -34,6 +34,8 @@ struct VersionEntry {
   uint8_t setting_count;
   uint16_t session_words;  // The most that any of its states needs.
   Route open;              // 0 if the place is free.
+  // A hash table of its vars' numbers, searched as its events' is. A free entry has `declared_count()`.
+  std::array<uint8_t, 256> var_index;
 
   [[nodiscard]] constexpr uint32_t declared_count() const { return var_count + setting_count; }
 };
