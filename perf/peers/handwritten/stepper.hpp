@@ -206,7 +206,7 @@ class Stepper {
     return places;
   }
 
-  [[gnu::always_inline]] shm::Status judge(Session& session, const shm::InputSlot& input) {
+  [[gnu::always_inline]] static shm::Status judge(Session& session, const shm::InputSlot& input) {
     using shm::Status;
     if (device::has_seq(input) && session.has_seq && device::seq_of(input) <= session.annex.seq) {
       return Status::kDuplicate;
@@ -220,7 +220,7 @@ class Stepper {
     return is_answered ? Status::kDuplicate : Status::kApplied;
   }
 
-  uint32_t& answers_near(Session& session, uint32_t index) {
+  static uint32_t& answers_near(Session& session, uint32_t index) {
     return index < kCopiesInWord ? session.answered : session.annex.answered[index / kCopiesInWord - 1];
   }
 
