@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,6 +38,13 @@ struct Registry {
   [[nodiscard]] int64_t stored_state(uint32_t state) const {
     if (state == shm::kNoState) return -1;
     return int64_t{sources[library.tables().labels[state].version].serial} * limits::kLoadedStates + state;
+  }
+
+  // Those of a state's version, in the order of their declaration.
+  [[nodiscard]] std::span<const device::VarEntry> vars_of(uint32_t state) const {
+    const device::Tables& tables = library.tables();
+    const device::VersionEntry& version = tables.versions[tables.labels[state].version];
+    return std::span(tables.vars).subspan(version.first_var, version.declared_count());
   }
 
   std::vector<Namespace> spaces;

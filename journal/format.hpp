@@ -9,8 +9,8 @@
 
 namespace agentgpu::journal {
 
-// Version 2 only adds to version 1, so one reader takes both.
-inline constexpr uint32_t kFormatVersion = 2;
+// Each version only adds kinds of record, so one reader takes them all.
+inline constexpr uint32_t kFormatVersion = 3;
 inline constexpr size_t kFileHeaderBytes = 32;
 // A block is handed to the writer with this much room before its body.
 inline constexpr size_t kBlockHeaderBytes = 32;

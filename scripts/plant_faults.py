@@ -222,7 +222,7 @@ FAULTS = (
     ),
     Fault(
         "the journal gets wrong vars",
-        "change_log_writer.hpp: rest[i] = session.words()[i]",
+        "change_log_writer.hpp: rest[i] = value",
         r"(st\.u64\s+\[.*\]), %rd\d+;",
         r"\1, 1;",
         DURABLE_SELF_TEST,

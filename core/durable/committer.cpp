@@ -19,7 +19,7 @@ constexpr int64_t kIdleWaitNs = 50'000;
 constexpr int64_t kForever = -1;
 
 // Compaction starts when a file is this many times the size of the live state. Its sweep copies
-// `kSweptPerStep` sessions for each one that a step logs. The new file then ends at about 1.5 times the live
+// `kSweptPerStep` sessions for each update that is logged. The new file then ends at about 1.5 times the live
 // state, and both files together peak at about 4.5 times.
 constexpr uint64_t kCompactionRatio = 3;
 constexpr uint32_t kSweptPerStep = 2;
@@ -172,7 +172,7 @@ void Committer::encode(ShardLog& shard_log, const device::ChangeLogPage& page) {
   if (records.bytes() == 0) filling_.first_round_ns = now_ns_;
   if (filling_.begun_ns == 0) filling_.begun_ns = options_.host_ns();
   records.clock(round.now_ns, options_.wall_ns(), round.last_run);
-  for (const auto& note : std::span(page.notes).first(round.notes)) records.step(note);
+  encode_steps(page);
   for (const auto& erasure : std::span(page.erasures).first(round.erasures)) records.erasure(erasure);
   encode_images(page);
   for (const auto& lease : std::span(page.leases).first(round.leases)) records.lease(lease);
@@ -198,6 +198,21 @@ void Committer::encode(ShardLog& shard_log, const device::ChangeLogPage& page) {
   filling_.ends_sweep = true;
 }
 
+// Merges the notes and the changes, so that each session's steps are in order.
+void Committer::encode_steps(const device::ChangeLogPage& page) {
+  uint32_t done = 0;
+  const auto encode_changes = [&](uint32_t end) {
+    if (end <= done) return;
+    filling_.updates += filling_.records.changes(std::span(page.changes).subspan(done, end - done));
+    done = end;
+  };
+  for (const device::Note& note : std::span(page.notes).first(page.summary.notes)) {
+    encode_changes(note.change_units_before);
+    filling_.records.step(note);
+  }
+  encode_changes(page.summary.change_units);
+}
+
 void Committer::encode_images(const device::ChangeLogPage& page) {
   uint32_t images = 0;
   for (uint32_t unit = 0; unit < page.summary.image_units; ++images) {
@@ -209,7 +224,7 @@ void Committer::encode_images(const device::ChangeLogPage& page) {
     if (image.with_key) image_sizes_.add(filling_.records.bytes() - before);
     unit += image.units();
   }
-  filling_.step_images += images + page.summary.leases - page.summary.swept;
+  filling_.updates += images + page.summary.leases - page.summary.swept;
 }
 
 bool Committer::is_group_full() const {
@@ -221,7 +236,7 @@ std::span<char> Committer::take_block() {
   if (pairing_ != nullptr && pairing_->store_commits != marked_commits_) mark(filling_.records);
   std::swap(filling_, in_flight_);
   taken_ns_ = options_.host_ns();
-  if (is_sweeping_) request_images(kSweptPerStep * in_flight_.step_images);
+  if (is_sweeping_) request_images(kSweptPerStep * in_flight_.updates);
   return in_flight_.records.block();
 }
 
@@ -256,7 +271,7 @@ void Committer::deliver() {
   in_flight_.records.clear();
   in_flight_.progress.clear();
   in_flight_.begun_ns = 0;
-  in_flight_.step_images = 0;
+  in_flight_.updates = 0;
   in_flight_.ends_sweep = false;
 }
 

@@ -48,7 +48,7 @@ class Committer {
     std::vector<std::pair<Rings*, device::RingPositions>> progress = {};
     int64_t first_round_ns = 0;  // On the sessions' clock.
     int64_t begun_ns = 0;        // On the host's clock, or 0 without a round.
-    uint32_t step_images = 0;
+    uint32_t updates = 0;        // Of sessions and leases, without the sweep's.
     bool ends_sweep = false;
   };
 
@@ -68,6 +68,7 @@ class Committer {
   bool drain();
   bool drain(ShardLog& shard_log);
   void encode(ShardLog& shard_log, const device::ChangeLogPage& page);
+  void encode_steps(const device::ChangeLogPage& page);
   void encode_images(const device::ChangeLogPage& page);
   [[nodiscard]] bool is_group_full() const;
   std::span<char> take_block();

@@ -18,9 +18,12 @@ class BadRecord : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_bad_record(const char* cause) {
+  throw BadRecord(cause);
+}
+
 inline void require(bool holds, const char* otherwise) {
-  if (!holds) [[unlikely]]
-    throw BadRecord(otherwise);
+  if (!holds) throw_bad_record(otherwise);
 }
 
 template <typename T>
@@ -32,6 +35,8 @@ T narrow(int64_t number, int64_t most = std::numeric_limits<T>::max()) {
 // One record, read from front to back.
 class Decoder {
  public:
+  static constexpr size_t kNumbersMax = limits::kFields + device::kSessionWordsMax;  // In one list.
+
   Decoder() = default;
 
   // Takes the first record off `block`.
@@ -80,19 +85,32 @@ class Decoder {
     return numbers;
   }
 
-  // At most `kSessionWordsMax`.
-  void read(std::span<int64_t> numbers) {
+  [[gnu::always_inline]] void read(std::span<int64_t> numbers) {
+    AGENTGPU_ASSERT(numbers.size() <= kNumbersMax);
     const bool can_overshoot = static_cast<size_t>(readable_end_ - at_) >= packing_room(numbers.size());
     const size_t bytes = can_overshoot ? unpack(at_, numbers) - at_ : read_near_end(numbers);
     require(bytes <= rest().size(), "a record is cut short");
     at_ += bytes;
   }
 
+  // A record's position depends on the one before, and the hardware prefetcher stops at a page's end.
+  void prefetch_ahead() const {
+    for (const ptrdiff_t ahead : {kAheadBytes, kAheadBytes + 64})
+      __builtin_prefetch(at_ + std::min(ahead, readable_end_ - at_));
+  }
+
+  // For a reader that has jumped here.
+  void prefetch_start() const {
+    for (ptrdiff_t at = 0; at < std::min(kAheadBytes, end_ - at_); at += 64) __builtin_prefetch(at_ + at);
+  }
+
   [[nodiscard]] std::string_view rest() const { return {at_, end_}; }
 
  private:
+  static constexpr ptrdiff_t kAheadBytes = 1024;
+
   [[nodiscard, gnu::noinline]] size_t read_near_end(std::span<int64_t> numbers) const {
-    std::array<char, packing_room(device::kSessionWordsMax)> padded{};
+    std::array<char, packing_room(kNumbersMax)> padded{};
     rest().copy(padded.data(), padded.size());
     return unpack(padded.data(), numbers) - padded.data();
   }
@@ -101,6 +119,18 @@ class Decoder {
   const char* at_ = nullptr;
   const char* end_ = nullptr;
   const char* readable_end_ = nullptr;
+};
+
+struct Clock {
+  int64_t now_ns = 0;
+  int64_t wall_ns = 0;
+  uint64_t last_run = 0;
+
+  static Clock from(Decoder record) {
+    const auto numbers = record.numbers<record::kClockFields>();
+    return {narrow<int64_t>(numbers[record::kNowNs], record::kNowNsMax), numbers[record::kWallNs],
+            narrow<uint64_t>(numbers[record::kLastRun], INT64_MAX)};
+  }
 };
 
 // Decides what a `BadRecord` does: a salvage drops that record and goes on, and any other reader stops.
@@ -122,15 +152,14 @@ class BadRecordPolicy {
   void each_record(std::string_view body, Action action) {
     attempt([&] {
       while (!body.empty()) {
-        // A record's position depends on the one before, and the hardware prefetcher stops at a page's end.
-        for (const size_t ahead : {1024, 1088})
-          __builtin_prefetch(body.data() + std::min(ahead, body.size()));
         Decoder record(body);
+        record.prefetch_ahead();
         attempt([&] { action(record); });
       }
     });
   }
 
+  [[nodiscard]] bool drops() const { return drops_; }
   [[nodiscard]] uint64_t dropped() const { return dropped_; }
 
  private:

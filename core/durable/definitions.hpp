@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "core/durable/decoder.hpp"
@@ -57,11 +58,19 @@ class Definitions {
     return static_cast<device::Space>(space - 1);
   }
 
-  [[nodiscard]] const State& state(int64_t stored, device::Space space) const {
+  [[nodiscard]] const State* find_state(int64_t stored) const {
     const size_t i = static_cast<uint64_t>(stored) % limits::kLoadedStates;
-    require(stored >= 0 && i < states_.size() && states_[i].stored == stored && states_[i].space == space,
-            "a session is in no known state");
-    return states_[i];
+    return stored >= 0 && i < states_.size() && states_[i].stored == stored ? &states_[i] : nullptr;
+  }
+
+  [[nodiscard]] const State& state(int64_t stored, device::Space space) const {
+    const State* const found = find_state(stored);
+    require(found != nullptr && found->space == space, "a session is in no known state");
+    return *found;
+  }
+
+  [[nodiscard]] std::span<const device::VarEntry> vars_of(const State& state) const {
+    return registry_.vars_of(state.number);
   }
 
  private:

@@ -19,7 +19,11 @@ char* put_key(shm::Key key, device::Space space, char* out) {
 }  // namespace
 
 size_t Encoder::bytes() const { return used_ - journal::kBlockHeaderBytes; }
-void Encoder::clear() { used_ = journal::kBlockHeaderBytes; }
+
+void Encoder::clear() {
+  used_ = journal::kBlockHeaderBytes;
+  shapes_.clear();
+}
 
 char* Encoder::begin(size_t numbers, size_t text_bytes) {
   const size_t needed = used_ + kHeadBytes + kKeyBytes + packing_room(numbers) + text_bytes;
@@ -93,10 +97,79 @@ void Encoder::step(const device::Note& note) {
 
   std::array<int64_t, bytecode::kTrailRules + limits::kFields> rest;
   const uint32_t ranks = std::min<uint32_t>(note.rule_count, bytecode::kTrailRules);
-  std::ranges::copy(note.rules, rest.begin());
+  for (uint32_t i = 0; i < ranks; ++i) rest[i] = note.ranks.at(i);
   std::ranges::copy(note.fields, rest.begin() + ranks);
   char* const out = put_key(note.key, note.space, begin(fields.size() + rest.size()));
   end(Kind::kStep, pack(std::span(rest).first(ranks + note.field_count), pack(fields, out)));
+}
+
+void Encoder::shape(const device::ChangeShape& shape) {
+  // The journal numbers vars as they are declared, so that it doesn't depend on a record's layout.
+  const std::span<const device::VarEntry> declared = registry_->vars_of(shape.to_state);
+  std::array<int64_t, limits::kVars> vars;
+  size_t var_count = 0;
+  for (size_t i = 0; i < declared.size(); ++i) {
+    if (declared[i].is_setting || !shape.has_changed(declared[i].word)) continue;
+    AGENTGPU_ASSERT(var_count == 0 || declared[vars[var_count - 1]].word < declared[i].word);
+    vars[var_count++] = static_cast<int64_t>(i);
+  }
+  std::array<int64_t, bytecode::kTrailRules> ranks;
+  for (uint32_t i = 0; i < ranks.size(); ++i) ranks[i] = shape.ranks.at(i);
+
+  std::array<int64_t, kShapeFields> fields;
+  fields[kShapeCause] = static_cast<int64_t>(shape.cause);
+  fields[kShapeReason] = static_cast<int64_t>(shape.reason);
+  fields[kShapeFrom] = registry_->stored_state(shape.from_state);
+  fields[kShapeTo] = registry_->stored_state(shape.to_state);
+  fields[kShapeName] = shape.name;
+  fields[kShapeFlags] = shape.flags & kStoredFlags;
+  fields[kEnters] = shape.enters ? 1 : 0;
+  fields[kAnswers] = shape.answers ? 1 : 0;
+  fields[kBringsSeq] = shape.has_seq ? 1 : 0;
+  fields[kShapeRules] = shape.rule_count;
+  fields[kEventFields] = shape.field_count;
+  fields[kChangedVars] = static_cast<int64_t>(var_count);
+  fields[kOtherWords] = shape.word_count;
+  char* out = pack(fields, begin(fields.size() + ranks.size() + var_count));
+  out = pack(std::span(ranks).first(std::min<size_t>(shape.rule_count, ranks.size())), out);
+  end(Kind::kShape, pack(std::span(vars).first(var_count), out));
+}
+
+uint32_t Encoder::changes(std::span<const device::LogUnit> units) {
+  const auto each_change = [units](auto visit) {
+    for (size_t at = 0; at < units.size();) {
+      const auto& change = reinterpret_cast<const device::Change&>(units[at]);
+      at += change.units();
+      AGENTGPU_ASSERT(at <= units.size());
+      visit(change);
+    }
+  };
+  // New shapes go first, so that they don't cut the record into pieces.
+  shape_of_change_.clear();
+  each_change([&](const device::Change& change) {
+    shape_of_change_.push_back(shapes_.number_of(change.shape, [&] { shape(change.shape); }));
+  });
+
+  // No change has more numbers than words, and a round's are well within a record's limit.
+  static_assert(kChangeFields <= sizeof(device::Change) / 8 &&
+                sizeof device::ChangeLogPage::changes * 9 / 8 < 1 << 24);
+  char* out = begin(units.size_bytes() / 8);
+  uint32_t count = 0;
+  each_change([&](const device::Change& change) {
+    std::array<int64_t, kChangeFields> fields;
+    fields[kShapeNumber] = shape_of_change_[count++];
+    fields[kChangeRunsAgo] = static_cast<int64_t>(last_run_ - change.run);
+    fields[kFollows] = change.follows;
+    fields[kChangeCall] = change.call;
+    fields[kChangeCount] = change.count;
+    fields[kChangePending] = change.pending;
+    fields[kChangeIndex] = change.index;
+    fields[kChangeTimeout] = from_due(change.timeout_ns, now_ns_);
+    fields[kChangeSeq] = change.seq;
+    out = pack({reinterpret_cast<const int64_t*>(&change + 1), change.value_count}, pack(fields, out));
+  });
+  end(Kind::kChanges, out);
+  return count;
 }
 
 void Encoder::erasure(const device::Erasure& erasure) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/durable/records.hpp"
+#include "core/durable/shape_numbers.hpp"
 #include "core/registry.hpp"
 #include "device/observe/change_log.hpp"
 #include "journal/pairing.hpp"
@@ -21,6 +22,8 @@ class Encoder {
   void clock(int64_t now_ns, int64_t wall_ns, uint64_t last_run);
   void session(const device::Image& image);
   void step(const device::Note& note);
+  // Takes the changes that lie side by side there, and returns how many they are.
+  uint32_t changes(std::span<const device::LogUnit> units);
   void erasure(const device::Erasure& erasure);
   void lease(const device::Lease& lease);
   void space(device::Space space, std::string_view name);
@@ -45,6 +48,7 @@ class Encoder {
   // Returns where the record's contents go, with room for so many numbers and bytes of text, and a key.
   char* begin(size_t numbers, size_t text_bytes = 0);
   void end(record::Kind kind, const char* past);
+  void shape(const device::ChangeShape& shape);
   void plain(record::Kind kind, std::span<const int64_t> numbers, std::string_view text = {});
 
   const Registry* registry_;
@@ -52,6 +56,8 @@ class Encoder {
   size_t used_ = journal::kBlockHeaderBytes;
   int64_t now_ns_ = 0;
   uint64_t last_run_ = 0;
+  ShapeNumbers shapes_;
+  std::vector<uint32_t> shape_of_change_;
 };
 
 }  // namespace agentgpu::core

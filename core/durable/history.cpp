@@ -2,9 +2,10 @@
 
 #include <deque>
 #include <map>
+#include <set>
 
+#include "core/durable/changes.hpp"
 #include "core/durable/definitions.hpp"
-#include "core/durable/session_recovery.hpp"
 #include "program/source.hpp"
 
 namespace agentgpu::core {
@@ -56,9 +57,43 @@ void follow_trail(PastStep& step, const source::File& file, std::span<const int6
   }
 }
 
+// A change has no key, and in a new file it may come before every record that has. So the key's runs are
+// found first, each with its namespace.
+class RunFinder {
+ public:
+  explicit RunFinder(shm::Key key) : key_(key) {}
+
+  void read(Decoder& record) {
+    if (record.kind() == Kind::kClock) last_run_ = Clock::from(record).last_run;
+    if (record.kind() == Kind::kSession) {
+      record.place();
+      record.short_text();
+    } else if (record.kind() != Kind::kStep) {
+      return;
+    }
+    const auto [key, space] = record.key();
+    if (key != key_) return;
+    if (record.kind() == Kind::kSession) {
+      runs_[last_run_ - record.numbers<kSessionFields>()[kRunsAgo]] = space;
+    } else if (const auto numbers = record.numbers<kStepFields>(); numbers[kToState] != 0) {
+      runs_[last_run_ - numbers[kStepRunsAgo]] = space;
+    }
+  }
+
+  std::map<uint64_t, uint8_t> finish() && { return std::move(runs_); }
+
+ private:
+  shm::Key key_;
+  uint64_t last_run_ = 0;
+  std::map<uint64_t, uint8_t> runs_;
+};
+
 class HistoryBuilder {
  public:
-  HistoryBuilder(shm::Key key, size_t steps_max) : key_(key), steps_max_(steps_max) {}
+  HistoryBuilder(shm::Key key, std::map<uint64_t, uint8_t> runs, size_t steps_max)
+      : key_(key), runs_(std::move(runs)), steps_max_(steps_max) {}
+
+  void start_block() { shapes_.clear(); }
 
   void read(Decoder& record) {
     switch (record.kind()) {
@@ -68,6 +103,8 @@ class HistoryBuilder {
       case Kind::kProgram:
       case Kind::kVersion: return programs_.read(record);
       case Kind::kStep: return add_step(record);
+      case Kind::kShape: return shapes_.push_back(Shape::from(record));
+      case Kind::kChanges: return add_changes(record);
       case Kind::kSession: return add_image(record);
       case Kind::kErasure: return add_erasure(record);
       default: return;
@@ -94,6 +131,7 @@ class HistoryBuilder {
     // In this round.
     bool is_opened = false;
     bool is_closed = false;
+    std::set<size_t> changed_vars;  // By `changes` records.
   };
 
   void start_round(const Clock& clock) {
@@ -102,6 +140,7 @@ class HistoryBuilder {
     for (Space* space : stepped_) {
       space->last_step.reset();
       space->is_opened = false;
+      space->changed_vars.clear();
     }
     stepped_.clear();
   }
@@ -153,7 +192,7 @@ class HistoryBuilder {
 
     const bool has_session = numbers[kToState] != 0;
     PastStep& step = append(*space, has_session ? clock_.last_run - numbers[kStepRunsAgo] : 0);
-    step.cause = static_cast<Cause>(narrow<uint8_t>(numbers[kCause], static_cast<int>(Cause::kDeadline)));
+    step.cause = static_cast<Cause>(narrow<uint8_t>(numbers[kCause], kLastCause));
     step.status = static_cast<shm::Status>(narrow<uint8_t>(numbers[kStatus], shm::kStatusCount - 1));
     step.reason = static_cast<shm::Reason>(narrow<uint8_t>(numbers[kReason]));
     step.name = space->names[numbers[kInputName]];
@@ -168,6 +207,36 @@ class HistoryBuilder {
     explain(step, locate(narrow<int64_t>(numbers[kToState]) - 1), std::span(rest).first(ranks),
             std::span(rest).subspan(ranks));
     remember(*space, step, ranks > 0);
+  }
+
+  void add_changes(Decoder& record) {
+    while (!record.rest().empty()) {
+      change_.read(record, shapes_);
+      if (const auto found = runs_.find(change_.run(clock_)); found != runs_.end())
+        add_change(spaces_[found->second], shapes_[change_[kShapeNumber]]);
+    }
+  }
+
+  void add_change(Space& space, const Shape& shape) {
+    PastStep& step = append(space, space.run = change_.run(clock_));
+    step.cause = shape.cause;
+    step.status = shape.cause == Cause::kEvent ? shm::Status::kApplied : shm::Status::kTimer;
+    step.reason = shape.reason;
+    step.name = space.names[shape.name];
+    const auto call = narrow<uint32_t>(change_[kChangeCall]);
+    const bool issues = shape.enters && change_[kChangeCount] > 0;
+    step.issued_call = issues ? call : 0;
+    step.answered_call = shape.answers ? call - (issues ? 1 : 0) : 0;
+    step.index = narrow<uint32_t>(change_[kChangeIndex]);
+    step.more_rules = shape.rule_count - static_cast<uint32_t>(shape.ranks.size());
+    step.from = locate(shape.from_state).state.name.text;
+    const StateSource to = locate(shape.to_state);
+    explain(step, to, shape.ranks, change_.event_fields(shape));
+    for (size_t i = 0; i < shape.vars.size(); ++i) {
+      const auto number = narrow<size_t>(shape.vars[i], std::ssize(to.file.vars) - 1);
+      step.changes.emplace_back(to.file.vars[number].name, change_.vars(shape)[i]);
+      if (space.is_opened) space.changed_vars.insert(number);
+    }
   }
 
   static void explain(PastStep& step, const StateSource& to, std::span<const int64_t> ranks,
@@ -193,6 +262,7 @@ class HistoryBuilder {
     space.is_opened = true;
     space.run = step.run;
     space.vars.clear();
+    space.changed_vars.clear();
   }
 
   void add_image(Decoder& record) {
@@ -211,6 +281,7 @@ class HistoryBuilder {
     if (space->run == run && space->last_step >= history_.earlier_steps) {
       PastStep& step = steps_[space->last_step.value_or(0) - history_.earlier_steps];
       for (size_t i = 0; i < declared.size(); ++i) {
+        if (space->changed_vars.contains(i)) continue;
         if (vars[i] != (i < space->vars.size() ? space->vars[i] : declared[i].first_value))
           step.changes.emplace_back(declared[i].name, vars[i]);
       }
@@ -229,8 +300,11 @@ class HistoryBuilder {
   }
 
   shm::Key key_;
+  std::map<uint64_t, uint8_t> runs_;
   size_t steps_max_;
   Clock clock_;
+  std::vector<Shape> shapes_;
+  StoredChange change_;
   std::map<int64_t, Space> spaces_;
   std::vector<Space*> stepped_;
   StoredPrograms programs_;
@@ -239,16 +313,27 @@ class HistoryBuilder {
   History history_;
 };
 
+template <typename Visitor>
+void read_records(const journal::Block& block, Visitor& visitor) {
+  try {
+    BadRecordPolicy(false).each_record(block.body, [&](Decoder& record) { visitor.read(record); });
+  } catch (const BadRecord& error) {
+    throw journal::Damage(std::string(block.path), block.offset, error.what());
+  }
+}
+
 }  // namespace
 
 History read_history(journal::Reader& reader, shm::Key key, size_t steps_max) {
-  HistoryBuilder builder(key, steps_max);
-  while (const std::optional<journal::Block> block = reader.next()) {
-    try {
-      BadRecordPolicy(false).each_record(block->body, [&](Decoder& record) { builder.read(record); });
-    } catch (const BadRecord& error) {
-      throw journal::Damage(std::string(block->path), block->offset, error.what());
-    }
+  std::vector<journal::Block> blocks;
+  RunFinder finder(key);
+  while (const std::optional<journal::Block> block = reader.next())
+    read_records(blocks.emplace_back(*block), finder);
+
+  HistoryBuilder builder(key, std::move(finder).finish(), steps_max);
+  for (const journal::Block& block : blocks) {
+    builder.start_block();
+    read_records(block, builder);
   }
   return std::move(builder).finish();
 }

@@ -46,8 +46,8 @@ struct PastStep {
   uint32_t more_rules = 0;  // Automatic moves beyond those that a journal records.
   uint32_t issued_call = 0;
   std::string effect = {};
-  // The vars that differ from the last ones known. A journal has them as each round ends, so of a round's
-  // steps only the last has any.
+  // The vars that it changed. An open's are those that differ from the program's as its round ends, and that
+  // no other step of the round changed. In formats 1 and 2, the last step of a round has all of its changes.
   NamedValues changes = {};
 };
 

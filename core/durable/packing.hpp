@@ -16,7 +16,7 @@ static_assert(std::endian::native == std::endian::little);
 constexpr size_t packing_room(size_t count) { return 16 * count + 24; }
 
 // Returns the end.
-inline char* pack(std::span<const int64_t> numbers, char* out) {
+[[gnu::always_inline]] inline char* pack(std::span<const int64_t> numbers, char* out) {
   char* lengths = out;
   out += (numbers.size() + 1) / 2;
   const auto put = [&out](int64_t number) {
@@ -36,7 +36,7 @@ inline char* pack(std::span<const int64_t> numbers, char* out) {
 }
 
 // Returns the end.
-inline const char* unpack(const char* in, std::span<int64_t> numbers) {
+[[gnu::always_inline]] inline const char* unpack(const char* in, std::span<int64_t> numbers) {
   static constexpr auto kMasks = [] {
     std::array<uint64_t, 16> masks{};
     for (uint32_t length = 1; length <= 8; ++length) masks[length] = masks[length - 1] << 8 | 0xFF;

@@ -28,6 +28,8 @@ enum class Kind : uint8_t {
   kVersion,    // VersionField. One follows each kProgram.
   kStep,       // Key, StepField, and one list of its rules' ranks and its event's fields.
   kMark,       // MarkField: the payload store that goes with the journal. The last one wins.
+  kShape,    // ShapeField, its rules' ranks, and the numbers of its vars. Each block numbers its own from 0.
+  kChanges,  // For each: ChangeField, and one list of its event's fields, its vars and its other words.
 };
 inline constexpr size_t kHeadBytes = 4;
 inline constexpr size_t kKeyBytes = sizeof(shm::Key) + 1;
@@ -73,6 +75,34 @@ enum StepField : uint8_t {
   kFieldCount,
   kStepFields
 };
+enum ShapeField : uint8_t {
+  kShapeCause,
+  kShapeReason,
+  kShapeFrom,
+  kShapeTo,
+  kShapeName,
+  kShapeFlags,
+  kEnters,
+  kAnswers,
+  kBringsSeq,
+  kShapeRules,
+  kEventFields,
+  kChangedVars,
+  kOtherWords,
+  kShapeFields
+};
+enum ChangeField : uint8_t {
+  kShapeNumber,
+  kChangeRunsAgo,
+  kFollows,  // The session's kHistory before the step.
+  kChangeCall,
+  kChangeCount,
+  kChangePending,
+  kChangeIndex,
+  kChangeTimeout,
+  kChangeSeq,
+  kChangeFields
+};
 enum ClientField : uint8_t { kLayout, kClientHandle, kClientSpace, kId, kClientFields };
 enum RingsField : uint8_t {
   kRingsName,
@@ -84,6 +114,8 @@ enum RingsField : uint8_t {
   kSlots,
   kRingsFields
 };
+
+inline constexpr auto kLastCause = static_cast<int64_t>(shm::Cause::kDeadline);
 
 constexpr int64_t rings_name(uint32_t handle, uint32_t shard) { return int64_t{shard} << 32 | handle; }
 

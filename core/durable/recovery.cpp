@@ -3,12 +3,15 @@
 #include <deque>
 #include <map>
 
+#include "core/durable/change_recovery.hpp"
+
 namespace agentgpu::core {
 namespace {
 
 using namespace record;  // NOLINT(google-build-using-namespace): the fields' names.
 
-// Reads the blocks twice: forwards for everything but the sessions, and then backwards for the sessions.
+// Reads the blocks three times: forwards for everything but the sessions, backwards for their whole records,
+// and forwards for the changes since those. The first pass notes where the changes are.
 class Recovery {
  public:
   Recovery(Registry& registry, device::Engine& engine, const RecoveryOptions& options)
@@ -25,7 +28,7 @@ class Recovery {
       link_programs();
       engine_.set_tables(registry_.library.tables());
       for (auto& entry : clients_) finish_client(entry.second);
-      read_backwards();
+      restore_sessions();
     } catch (const BadRecord& error) {
       throw journal::Damage(std::string(block_.path), block_.offset, error.what());
     }
@@ -57,7 +60,8 @@ class Recovery {
   // Null for those of a client that is passed over.
   std::pair<Rings*, std::deque<Decisions>*> find_rings(int64_t name);
   void finish_client(KnownClient& known);
-  void read_backwards();
+  void restore_sessions();
+  void apply_changes(std::span<const RestoredSession> restored);
   Recovered finish();
 
   Registry& registry_;
@@ -71,7 +75,11 @@ class Recovery {
   std::vector<journal::Block> blocks_;
   journal::Block block_{};                   // The current one, for error messages.
   std::map<uint32_t, KnownClient> clients_;  // By port.
+  uint64_t session_records_ = 0;
   uint64_t erasures_ = 0;
+  std::vector<Decoder> change_records_;
+  std::vector<size_t> change_record_ends_;  // By block.
+  bool has_changes_ = false;
   bool has_whole_file_ = false;
   Recovered found_;
 };
@@ -117,12 +125,16 @@ void Recovery::apply(const journal::Block& block) {
   if (block.path != block_.path) found_.is_newest_file_whole = false;
   block_ = block;
   bad_records_.each_record(block.body, [&](Decoder& record) {
+    if (ChangeRecovery::needs(record.kind())) change_records_.push_back(record);
     if (record.kind() == Kind::kProgram || record.kind() == Kind::kVersion) {
       programs_.read(record, &block - blocks_.data());
-    } else if (record.kind() != Kind::kSession && record.kind() != Kind::kStep) {
+    } else if (record.kind() == Kind::kSession) {
+      ++session_records_;
+    } else if (record.kind() != Kind::kStep) {
       apply(record);
     }
   });
+  change_record_ends_.push_back(change_records_.size());
 }
 
 void Recovery::apply(Decoder& record) {
@@ -148,6 +160,8 @@ void Recovery::apply(Decoder& record) {
                      static_cast<uint64_t>(numbers[kStoreCommits])};
       return;
     }
+    case Kind::kChanges: has_changes_ = true; return;
+    case Kind::kShape:
     case Kind::kStart: return;
     case Kind::kWhole: has_whole_file_ = found_.is_newest_file_whole = true; return;
     default: throw BadRecord("a record is of no known kind");
@@ -244,16 +258,26 @@ void Recovery::finish_client(KnownClient& known) {
   }
 }
 
-void Recovery::read_backwards() {
-  SessionRecovery sessions(definitions_, restorers_, bad_records_, erasures_);
+void Recovery::restore_sessions() {
+  SessionRecovery sessions(definitions_, restorers_, bad_records_, session_records_, erasures_);
   for (size_t i = blocks_.size(); i-- > 0;) {
     block_ = blocks_[i];
-    sessions.apply(block_.body);
+    sessions.apply(block_.body, i);
     if (options_.is_salvage) sessions.forget_places();  // A kStart record may be among what is lost.
   }
   found_.image_sizes = sessions.image_sizes();
+  if (has_changes_) apply_changes(sessions.restored());
   if (!options_.is_salvage) return;
   for (device::Restorer& restorer : restorers_) restorer.return_copies();
+}
+
+void Recovery::apply_changes(std::span<const RestoredSession> restored) {
+  ChangeRecovery changes(definitions_, restorers_, bad_records_, restored);
+  for (size_t i = 0, first = 0; i < blocks_.size(); first = change_record_ends_[i++]) {
+    block_ = blocks_[i];
+    changes.apply(std::span(change_records_).subspan(first, change_record_ends_[i] - first), block_.body, i);
+  }
+  found_.stopped_sessions = changes.stopped();
 }
 
 Recovered Recovery::finish() {

@@ -34,6 +34,7 @@ struct Recovered {
   journal::StorePosition mark = {};
   uint64_t blocks = 0;
   uint64_t dropped_records = 0;
+  uint32_t stopped_sessions = 0;
   bool is_newest_file_whole = false;
   uint64_t registry_bytes = 0;
   ImageSizes image_sizes = {};

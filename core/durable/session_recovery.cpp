@@ -1,7 +1,5 @@
 #include "core/durable/session_recovery.hpp"
 
-#include <bit>
-
 namespace agentgpu::core {
 namespace {
 
@@ -42,15 +40,13 @@ void fill(Session& session, const SessionFields& fields, const Definitions::Stat
 }  // namespace
 
 SessionRecovery::SessionRecovery(const Definitions& definitions, device::Restorers& restorers,
-                                 BadRecordPolicy& bad_records, uint64_t erasures)
-    : definitions_(definitions),
-      restorers_(restorers),
-      bad_records_(bad_records),
-      tombstone_mask_(std::bit_ceil(erasures + erasures / 2 + 1) - 1),
-      tombstones_(tombstone_mask_ + 1) {}
+                                 BadRecordPolicy& bad_records, uint64_t sessions, uint64_t erasures)
+    : definitions_(definitions), restorers_(restorers), bad_records_(bad_records), erased_(erasures) {
+  restored_.reserve(sessions);
+}
 
-void SessionRecovery::apply(std::string_view body) {
-  list_entries(body);
+void SessionRecovery::apply(std::string_view body, size_t block) {
+  list_entries(body, block);
   for (std::span<Entry> rest = entries_; !rest.empty();) {
     const std::span<Entry> strip = rest.last(std::min(rest.size(), kStrip));
     rest = rest.first(rest.size() - strip.size());
@@ -64,7 +60,10 @@ void SessionRecovery::apply(std::string_view body) {
 // together.
 void SessionRecovery::prefetch(std::span<const Entry> strip) const {
   for (const Entry& entry : strip) entry.restorer->prefetch_bucket(entry.hash);
-  for (const Entry& entry : strip) __builtin_prefetch(&tombstones_[entry.hash & tombstone_mask_]);
+  for (const Entry& entry : strip) {
+    if (entry.record.kind() == Kind::kErasure || erased_.may_contain(entry.hash))
+      erased_.prefetch(entry.hash);
+  }
   std::array<const Session*, kStrip> found;
   size_t count = 0;
   for (const Entry& entry : strip) {
@@ -74,7 +73,7 @@ void SessionRecovery::prefetch(std::span<const Entry> strip) const {
   for (const Session* session : std::span(found).first(count)) restorers_.front().prefetch_header(*session);
 }
 
-void SessionRecovery::list_entries(std::string_view body) {
+void SessionRecovery::list_entries(std::string_view body, size_t block) {
   entries_.clear();
   clocks_.assign(1, {});
   bad_records_.each_record(body, [&](Decoder& record) {
@@ -92,18 +91,16 @@ void SessionRecovery::list_entries(std::string_view body) {
     const auto [key, stored_space] = record.key();
     const device::Space space = definitions_.space(stored_space);
     device::Restorer& restorer = restorers_.of(key);
-    entries_.push_back({record, key, key_text, &restorer, restorer.hash(key, space), place,
-                        static_cast<uint32_t>(clocks_.size() - 1), space});
+    entries_.push_back({record, key, key_text, &restorer, restorer.hash(key, space),
+                        position_of(record, body, block), place, static_cast<uint32_t>(clocks_.size() - 1),
+                        space});
   });
 }
 
 void SessionRecovery::apply(Entry& entry) {
-  Tombstone& tombstone = tombstone_for(entry);
-  if (entry.record.kind() == Kind::kErasure) {
-    tombstone = {entry.key, entry.space, true};
-    return;
-  }
-  if (!tombstone.is_set && !entry.restorer->was_evicted(entry.key, entry.space)) {
+  if (entry.record.kind() == Kind::kErasure) return erased_.insert(entry.key, entry.space, entry.hash);
+  if (!erased_.contains(entry.key, entry.space, entry.hash) &&
+      !entry.restorer->was_evicted(entry.key, entry.space)) {
     device::Ref ref = entry.restorer->find(entry.key, entry.space, entry.hash);
     if (ref == device::kNoRef) ref = restore(entry);
     if (ref != device::kNoRef && !entry.key_text.empty() && entry.restorer->name(ref, entry.key_text))
@@ -139,16 +136,9 @@ device::Ref SessionRecovery::restore(Entry& entry) {
         return narrow<uint16_t>(fields[kNextCopy], session.count);
       });
   image_sizes_.add(record_bytes);
+  restored_.push_back({entry.position, entry.restorer->session(ref).run, ref,
+                       static_cast<uint16_t>(entry.restorer - restorers_.data())});
   return ref;
-}
-
-// The entry's tombstone, or the free slot where that would go.
-SessionRecovery::Tombstone& SessionRecovery::tombstone_for(const Entry& entry) {
-  for (uint64_t at = entry.hash;; ++at) {
-    AGENTGPU_ASSERT(at - entry.hash <= tombstone_mask_);
-    Tombstone& tombstone = tombstones_[at & tombstone_mask_];
-    if (!tombstone.is_set || (tombstone.key == entry.key && tombstone.space == entry.space)) return tombstone;
-  }
 }
 
 }  // namespace agentgpu::core

@@ -1,12 +1,14 @@
-// Restores a journal's sessions, newest record first. Only the newest record of a key counts, so each session
-// is unpacked once, and an older record is mostly skipped after a test of one bit.
+// Restores a journal's sessions from their whole records, newest first. Only the newest of a key counts, so
+// each session is unpacked once, and an older record is mostly skipped after a test of one bit.
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
 
 #include "core/durable/definitions.hpp"
+#include "core/durable/erased_keys.hpp"
 #include "device/host/restorer.hpp"
 
 namespace agentgpu::core {
@@ -24,16 +26,17 @@ struct ImageSizes {
   [[nodiscard]] uint64_t mean() const { return count == 0 ? 0 : bytes / count + 1; }
 };
 
-struct Clock {
-  int64_t now_ns = 0;
-  int64_t wall_ns = 0;
-  uint64_t last_run = 0;
+// Orders the records of a journal.
+using Position = uint64_t;
+inline Position position_of(const Decoder& record, std::string_view body, size_t block) {
+  return block << 32 | static_cast<uint32_t>(record.rest().data() - body.data());
+}
 
-  static Clock from(Decoder record) {
-    const auto numbers = record.numbers<record::kClockFields>();
-    return {narrow<int64_t>(numbers[record::kNowNs], record::kNowNsMax), numbers[record::kWallNs],
-            narrow<uint64_t>(numbers[record::kLastRun], INT64_MAX)};
-  }
+struct RestoredSession {
+  Position position;  // Of the record that it came from.
+  uint64_t run;
+  device::Ref ref;
+  uint16_t shard;
 };
 
 // A set of places in the session table of the daemon that wrote the records. Of two records with the same
@@ -58,16 +61,18 @@ class PlaceSet {
 
 class SessionRecovery {
  public:
-  // `erasures` is how many the journal has in all.
+  // `sessions` and `erasures` are how many such records the journal has in all.
   SessionRecovery(const Definitions& definitions, device::Restorers& restorers, BadRecordPolicy& bad_records,
-                  uint64_t erasures);
+                  uint64_t sessions, uint64_t erasures);
 
   // Blocks come from the last to the first.
-  void apply(std::string_view body);
+  void apply(std::string_view body, size_t block);
   // Call it where the earlier blocks may be another daemon's, whose places mean other sessions.
   void forget_places() { settled_ = {}; }
 
   [[nodiscard]] const ImageSizes& image_sizes() const { return image_sizes_; }
+  // Newest record first.
+  [[nodiscard]] std::span<const RestoredSession> restored() const { return restored_; }
 
  private:
   // A session's or an erasure's record, with its key read.
@@ -77,21 +82,16 @@ class SessionRecovery {
     std::string_view key_text;
     device::Restorer* restorer;
     uint64_t hash;
+    Position position;
     uint32_t place;
     uint32_t clock;
     device::Space space;
   };
-  struct Tombstone {
-    shm::Key key;
-    device::Space space;
-    bool is_set;
-  };
 
-  void list_entries(std::string_view body);
+  void list_entries(std::string_view body, size_t block);
   void prefetch(std::span<const Entry> strip) const;
   void apply(Entry& entry);
   device::Ref restore(Entry& entry);
-  Tombstone& tombstone_for(const Entry& entry);
 
   const Definitions& definitions_;
   device::Restorers& restorers_;
@@ -99,9 +99,9 @@ class SessionRecovery {
   std::vector<Entry> entries_;  // Of the current block.
   std::vector<Clock> clocks_;   // Of the current block.
   PlaceSet settled_;
-  uint64_t tombstone_mask_;
-  std::vector<Tombstone> tombstones_;  // A hash table of the keys that were erased.
+  ErasedKeys erased_;
   ImageSizes image_sizes_;
+  std::vector<RestoredSession> restored_;
 };
 
 }  // namespace agentgpu::core

@@ -31,7 +31,8 @@ struct LoadedJournal {
                 .mark = recovered.mark,
                 .torn_tail = reader.torn_tail(),
                 .damage = {},
-                .dropped_records = recovered.dropped_records};
+                .dropped_records = recovered.dropped_records,
+                .stopped_sessions = recovered.stopped_sessions};
   }
 
   Registry registry;

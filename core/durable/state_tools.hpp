@@ -23,12 +23,13 @@ struct Findings {
   std::optional<journal::TornTail> torn_tail;
   std::vector<std::string> damage;  // What a salvage passed over; the first 100.
   uint64_t dropped_records = 0;     // Intact, but of a program or namespace that was lost.
+  uint32_t stopped_sessions = 0;    // Left at the step before a lost one, although later ones are intact.
 };
 
 // Recovers as a daemon would. Throws journal::Damage, or std::runtime_error if there is no journal.
 Findings verify(journal::Disk& disk);
 
-// Writes a new journal with each session as the last intact block had it, and no clients. It is empty if
+// Writes a new journal with each session as it was before its first lost step, and no clients. It is empty if
 // `from` has none. The pairing is that of the store that goes with it.
 Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairing = nullptr);
 

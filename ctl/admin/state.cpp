@@ -141,6 +141,7 @@ std::optional<Contents> verify_at_rest(const Folder& folder) {
 struct Losses {
   std::vector<std::string> damage;
   uint64_t dropped_records = 0;
+  uint32_t stopped_sessions = 0;
   bool of_sessions = false;
   bool of_payloads = false;
 
@@ -167,9 +168,9 @@ Losses salvage_files(const std::string& folder, journal::Disk& to) {
   store.writing();  // So that it notes how far the journal has come.
   store.commit();
 
-  Losses lost{sessions.damage, sessions.dropped_records};
+  Losses lost{sessions.damage, sessions.dropped_records, sessions.stopped_sessions};
   if (sessions.bytes == 0) lost.damage.push_back(fmt::format("in {}, the journal is missing", folder));
-  lost.of_sessions = !lost.damage.empty() || lost.dropped_records > 0;
+  lost.of_sessions = !lost.damage.empty() || lost.dropped_records > 0 || lost.stopped_sessions > 0;
   lost.damage.insert(lost.damage.end(), payloads.damage.begin(), payloads.damage.end());
   lost.of_payloads = !payloads.damage.empty();
   try {
@@ -192,6 +193,7 @@ void print_salvage(const Options& options, const std::string& folder, const std:
     for (const std::string& place : lost.damage) damage.push(place);
     Json object = json_of(new_folder, found);
     object.set("passed_over", damage).set("dropped_records", lost.dropped_records);
+    object.set("stopped_sessions", lost.stopped_sessions);
     if (!lost.warning().empty()) object.set("warning", lost.warning());
     return object.print();
   }
@@ -200,6 +202,10 @@ void print_salvage(const Options& options, const std::string& folder, const std:
   if (lost.dropped_records > 0) {
     print_row("dropped",
               fmt::format("{} records whose program or namespace was lost", grouped(lost.dropped_records)));
+  }
+  if (lost.stopped_sessions > 0) {
+    print_row("stopped",
+              fmt::format("{} sessions, each before its first lost step", grouped(lost.stopped_sessions)));
   }
   if (!lost.warning().empty()) print_row("WARNING", lost.warning());
   print_row("next", fmt::format("open {} with `agentgpud --state-dir` or a Python Runtime; clients must "

@@ -178,7 +178,10 @@ class DirectStepper {
     mark<Mark::kCompiledRoute>();
     ++direct_.steps_by_route[routing.route];
     Frame frame(scratch_.frames.data());
-    if constexpr (IsRecorded) registers.store<bytecode::kFirstField, bytecode::kFirstArg>(frame);
+    if constexpr (IsRecorded) {
+      StepRecorder<Team>(shard_).prepare(step, i);
+      registers.store<bytecode::kFirstField, bytecode::kFirstArg>(frame);
+    }
     const auto note_rule = [&](uint32_t moves, int64_t rank) {
       if (IsRecorded && moves < bytecode::kTrailRules) frame[bytecode::kFirstRule + moves] = rank;
     };

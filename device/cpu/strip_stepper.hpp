@@ -55,6 +55,8 @@ class StripStepper {
       if (stepper().begin(*strip.steps[lane], strip.frame(lane))) strip.lanes |= 1U << lane;
     });
 
+    each_lane(is_recorded_ ? strip.lanes : 0,
+              [&](uint32_t lane) { StepRecorder<Team>(shard_).prepare(*strip.steps[lane]); });
     team.run_strip(strip);
 
     // Lanes that ended alike take the same branches.

@@ -53,8 +53,37 @@ bool Restorer::make_room_for(const Session& newcomer) {
   const Session& oldest = session_at(shard_, ref);
   AGENTGPU_ASSERT(expiry_of(oldest).has_value());
   gone_.emplace(oldest.key.low, oldest.key.high, oldest.space);
+  last_settings_ = 0;
   table_.free(hash(oldest.key, oldest.space), ref);
   return true;
+}
+
+void Restorer::put_words(Session& session, std::span<const int64_t> words) {
+  const VersionEntry version = version_of(shard_, session);
+  const std::span<const VarEntry> declared(shard_.tables.vars + version.first_var, version.declared_count());
+  std::array<int64_t, limits::kVars> settings;
+  const std::array homes{session.words(), settings.data()};
+  for (size_t i = 0; i < declared.size(); ++i)
+    homes[declared[i].is_setting ? 1 : 0][declared[i].word] = words[i];
+  std::ranges::copy(words.subspan(declared.size()), session.words() + version.var_count);
+  if (version.setting_count > 0) session.settings = share(std::span(settings).first(version.setting_count));
+}
+
+// Most sessions have the settings of the one before, so those are tried before a block is made.
+SettingsRef Restorer::share(std::span<const int64_t> values) {
+  if (last_settings_ != 0) {
+    SettingsBlock& last = settings_block(shard_.pools, last_settings_);
+    // One at a time: a wider load would have to wait for the stores that have just written them.
+    if (std::ranges::equal(values, std::span(last.values(), last.count),
+                           [](int64_t a, int64_t b) { return a == b; })) {
+      ++last.users;
+      return last_settings_;
+    }
+  }
+  const SharedSettings<CpuTeam> shared(shard_);
+  const SettingsRef own = shared.create(static_cast<uint32_t>(values.size()));
+  std::ranges::copy(values, settings_block(shard_.pools, own).values());
+  return last_settings_ = shared.share(own);
 }
 
 void Restorer::list_evicted(std::vector<Erasure>& to) const {

@@ -27,6 +27,9 @@ class Restorer {
   // For a caller that looks ahead.
   void prefetch_bucket(uint64_t hash) const { table_.prefetch_bucket(hash); }
   void prefetch_header(const Session& session) const { table_.prefetch_header(session); }
+  void prefetch_record(Ref ref) const {
+    Hint{&session(ref), ref, record_bytes(ref >> shard_.slot_bits) - 1}.fetch_rest<CpuTeam, 0>();
+  }
   [[nodiscard]] const Session* guess(uint64_t hash) const {
     const Ref ref = table_.guess(hash);
     return ref != kNoRef ? &session_at(shard_, ref) : nullptr;
@@ -37,6 +40,11 @@ class Restorer {
     if (ref != kNoRef && session_at(shard_, ref).is_named(key, space)) return ref;
     return ref == kNoRef && !table_.has_overflowed(hash) ? kNoRef : table_.find(key, space, hash);
   }
+
+  [[nodiscard]] Session& session(Ref ref) const { return session_at(shard_, ref); }
+  [[nodiscard]] SessionExtras& extras(Ref ref) const { return extras_at(shard_, ref); }
+  // For a session that has entered a state with a queue.
+  void start_hand_outs(Ref ref) const { queue_place_at(shard_, ref).next_copy = 0; }
 
   [[nodiscard]] bool is_full() const { return sessions() == shard_.sessions_max; }
 
@@ -62,6 +70,7 @@ class Restorer {
       const uint16_t next_copy = fill(session, extras);
       if (shard_.tables.states[session.state].queue != 0) queue_place_at(shard_, ref).next_copy = next_copy;
     } catch (...) {
+      last_settings_ = 0;
       table_.discard(hash, ref);
       throw;
     }
@@ -71,14 +80,7 @@ class Restorer {
   }
 
   // For a new session that has its state: its vars and settings as declared, and then its other words.
-  void put_words(Session& session, std::span<const int64_t> words) const {
-    const StateEntry& state = shard_.tables.states[session.state];
-    const SharedSettings<CpuTeam> settings(shard_);
-    session.settings = settings.create(state.setting_count);
-    each_declared_var(shard_, session, [&](uint32_t i, int64_t& word) { word = words[i]; });
-    std::ranges::copy(words.subspan(state.var_count + state.setting_count), args_of(session, state));
-    session.settings = settings.share(session.settings);
-  }
+  void put_words(Session& session, std::span<const int64_t> words);
 
   // Gives a session its key's text, unless it has one. Returns whether it did.
   bool name(Ref ref, std::string_view key_text) {
@@ -120,6 +122,7 @@ class Restorer {
   template <typename Visit>
   void each_session(Visit visit);
   [[nodiscard]] static std::optional<int64_t> expiry_of(const Session& session);
+  SettingsRef share(std::span<const int64_t> values);
   void offer_up(Ref ref);
   void return_copies(Ref ref);
   void finish_session(Ref ref, std::vector<Ref>& finals);
@@ -129,6 +132,7 @@ class Restorer {
   Engine& engine_;
   Shard& shard_;
   SessionTable<CpuTeam> table_;
+  SettingsRef last_settings_ = 0;  // Those of the newest session, or 0 if they may have been freed.
   // These two are empty until the table has been full.
   std::priority_queue<Expiry, std::vector<Expiry>, std::greater<>> oldest_finals_;
   std::set<std::tuple<uint64_t, uint64_t, Space>> gone_;

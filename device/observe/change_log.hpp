@@ -1,5 +1,5 @@
 // The private memory through which the scheduler tells the journal what it changed, a page for each round.
-// Sessions go whole, so that the journal needs neither programs nor earlier records to understand one.
+// A usual step goes as a `Change`. After anything else that alters a session, that goes whole, as an `Image`.
 #pragma once
 
 #include <array>
@@ -32,28 +32,85 @@ struct alignas(16) Image {
     return 7 + (8 * words + key_bytes + 15) / 16;
   }
 };
-struct alignas(16) ImageUnit {
+struct alignas(16) LogUnit {
   std::array<int64_t, 2> words;
 };
-static_assert(sizeof(Image) == Image::units_for(0, 0) * sizeof(ImageUnit));
+static_assert(sizeof(Image) == Image::units_for(0, 0) * sizeof(LogUnit));
 
 struct Erasure {
   shm::Key key;
   Space space;
 };
 
-// What a step did, for people. Recovery has no need of it.
+// The ranks of a step's first rules, and then zeros.
+struct RuleRanks {
+  static constexpr uint32_t kPerWord = 4;
+
+  uint64_t first;
+  uint64_t second;
+
+  [[nodiscard]] constexpr uint16_t at(uint32_t i) const {
+    return static_cast<uint16_t>((i < kPerWord ? first : second) >> 16 * (i % kPerWord));
+  }
+};
+static_assert(bytecode::kTrailRules == 2 * RuleRanks::kPerWord);
+
+// What many steps have in common. The journal stores it once for all of them.
+struct ChangeShape {
+  RuleRanks ranks;
+  uint64_t low_vars;  // A bit for each of the record's vars, set if it has changed.
+  uint32_t high_vars;
+  uint32_t from_state;
+  uint32_t to_state;
+  shm::Name name;
+  uint16_t flags;
+  shm::Cause cause;
+  shm::Reason reason;
+  bool enters;
+  bool answers;
+  bool has_seq;
+  uint8_t rule_count;
+  uint8_t field_count;
+  uint8_t word_count;  // Those in use after the vars.
+
+  [[nodiscard]] constexpr bool has_changed(uint32_t word) const {
+    return ((word < 64 ? low_vars : high_vars) >> word % 64 & 1) != 0;
+  }
+};
+static_assert(limits::kVars <= 64 + 32);
+
+// An event or a timer that ran rules, and what that changed. Its values follow: the event's fields, the vars
+// that have changed, and the session's other words in use.
+struct alignas(16) Change {
+  ChangeShape shape;
+  uint64_t run;
+  int64_t timeout_ns;
+  int64_t seq;
+  uint32_t follows;  // The session's `history` before the step.
+  uint32_t call;
+  uint16_t count;
+  uint16_t pending;
+  uint16_t index;
+  uint16_t value_count;
+
+  [[nodiscard]] constexpr uint32_t units() const { return units_for(value_count); }
+  static constexpr uint32_t units_for(uint32_t values) { return 6 + (values + 1) / 2; }
+};
+static_assert(sizeof(Change) == Change::units_for(0) * sizeof(LogUnit));
+
+// What any other step did, for people. Recovery has no need of it.
 struct alignas(16) Note {
   shm::Key key;
   uint64_t run;  // 0 without a session.
   shm::StepFacts facts;
   uint32_t to_state;
   uint32_t issued_call;
+  uint32_t change_units_before;
   Space space;
   shm::Status status;
   uint8_t rule_count;  // The first rule, and each automatic move.
   uint8_t field_count;
-  std::array<uint16_t, bytecode::kTrailRules> rules;
+  RuleRanks ranks;
   std::array<int64_t, limits::kFields> fields;
 };
 
@@ -82,6 +139,7 @@ struct ChangeLogPage {
     uint32_t live_sessions;
     uint32_t live_leases;
     uint32_t notes;
+    uint32_t change_units;
     uint32_t erasures;
     uint32_t leases;
     uint32_t progress;
@@ -96,7 +154,8 @@ struct ChangeLogPage {
   std::array<Note, kNotesMax> notes;                   // A session's are in order.
   std::array<Erasure, kErasuresMax> erasures;          // They precede the images: a key may be opened again.
   std::array<Lease, kLeasesMax> leases;                // In order. One that has ended has no run.
-  std::array<ImageUnit, size_t{kImagesMax} * Image::units_for(kSessionWordsMax, limits::kKeyBytes)> images;
+  std::array<LogUnit, size_t{kNotesMax} * Change::units_for(limits::kFields + kSessionWordsMax)> changes;
+  std::array<LogUnit, size_t{kImagesMax} * Image::units_for(kSessionWordsMax, limits::kKeyBytes)> images;
 };
 
 struct ChangeLog {
@@ -111,7 +170,7 @@ struct ChangeLog {
   alignas(shm::kApart) std::array<ChangeLogPage, kPages> pages;
 };
 
-struct Change {
+struct ImageRequest {
   Ref ref;
   bool with_key;
 };
@@ -119,7 +178,7 @@ struct Change {
 // The scheduler's side of the log.
 struct ChangeLogState {
   ChangeLogPage::Summary page;
-  uint32_t changes;
+  uint32_t images;
   uint32_t filled;
   uint32_t drained;
   uint32_t commits;

@@ -11,11 +11,20 @@ class ChangeLogWriter {
   AGENTGPU_LANE explicit ChangeLogWriter(const Shard& shard) : shard_(shard), state_(shard.state->log) {}
 
   // The session is read when the round ends, so this may come before the change, or twice.
-  AGENTGPU_LANE void note_change(Ref ref, bool with_key = false) const {
-    if (is_on()) next_in<Team>(shard_.scratch->changes, state_.changes) = {ref, with_key};
+  AGENTGPU_LANE void note_image(Ref ref, bool with_key = false) const {
+    if (!is_on()) return;
+    next_in<Team>(shard_.scratch->images, state_.images) = {ref, with_key};
+    if constexpr (TakesStrips<Team>) Team::prefetch_own(&extras_at(shard_, ref));
   }
   [[nodiscard]] AGENTGPU_LANE Note& add_note() const {
-    return next_in<Team>(page().notes, state_.page.notes);
+    Note& note = next_in<Team>(page().notes, state_.page.notes);
+    note.change_units_before = Team::get(state_.page.change_units);
+    return note;
+  }
+  [[nodiscard]] AGENTGPU_LANE Change& add_change(uint32_t values) const {
+    const uint32_t at = Team::add(state_.page.change_units, Change::units_for(values));
+    AGENTGPU_ASSERT(at + Change::units_for(values) <= page().changes.size());
+    return reinterpret_cast<Change&>(page().changes[at]);
   }
   AGENTGPU_LANE void note_erasure(const Session& session) const {
     if (is_on()) next_in<Team>(page().erasures, state_.page.erasures) = {session.key, session.space};
@@ -49,7 +58,7 @@ class ChangeLogWriter {
   AGENTGPU_LANE void close_page(Team& team) const {
     if (!is_on()) return;
     if (team.agree([&] { return is_sweeping(); })) sweep(team);
-    const uint32_t changes = team.agree([&] { return state_.changes; });
+    const uint32_t images = team.agree([&] { return state_.images; });
     team.each(shard_.state->pending_port_count, [&](uint32_t i) {
       const uint32_t number = shard_.scratch->pending_ports[i];
       const Port& port = shard_.ports[number];
@@ -59,9 +68,9 @@ class ChangeLogWriter {
       if (port.span > 0) page().waiting[i] = shard_.attachments[number].waiting_ring->waiting;
     });
     const uint32_t units = team.scan(
-        changes, [&](uint32_t i) { return units_of(shard_.scratch->changes[i]); },
+        images, [&](uint32_t i) { return units_of(shard_.scratch->images[i]); },
         [&](uint32_t i, uint32_t before, uint32_t own) {
-          if (own > 0) write_image(shard_.scratch->changes[i], &page().images[before]);
+          if (own > 0) write_image(shard_.scratch->images[i], &page().images[before]);
         });
     team.one([&] { hand_over(units); });
   }
@@ -74,49 +83,49 @@ class ChangeLogWriter {
     return shard_.log->pages[state_.filled % ChangeLog::kPages];
   }
 
-  [[nodiscard]] AGENTGPU_LANE uint32_t key_bytes(const Change& change, const Session& session) const {
-    return change.with_key ? KeyTexts<Team>(shard_).bytes(extras_of(shard_, session).key_text) : 0;
+  [[nodiscard]] AGENTGPU_LANE uint32_t key_bytes(const ImageRequest& request, const Session& session) const {
+    return request.with_key ? KeyTexts<Team>(shard_).bytes(extras_of(shard_, session).key_text) : 0;
   }
 
-  [[nodiscard]] AGENTGPU_LANE uint32_t units_of(const Change& change) const {
-    const Session& session = session_at(shard_, change.ref);
+  [[nodiscard]] AGENTGPU_LANE uint32_t units_of(const ImageRequest& request) const {
+    const Session& session = session_at(shard_, request.ref);
     if (!session.is(Session::kLive)) return 0;
     const StateEntry& state = shard_.tables.states[session.state];
     return Image::units_for(words_in_use(state, session.count) + state.setting_count,
-                            key_bytes(change, session));
+                            key_bytes(request, session));
   }
 
-  AGENTGPU_LANE void write_image(const Change& change, ImageUnit* to) const {
-    Session& session = session_at(shard_, change.ref);
+  AGENTGPU_LANE void write_image(const ImageRequest& request, LogUnit* to) const {
+    Session& session = session_at(shard_, request.ref);
     const StateEntry& state = shard_.tables.states[session.state];
     const uint32_t own_words = words_in_use(state, session.count);
     const uint32_t words = own_words + state.setting_count;
-    AGENTGPU_ASSERT(sizeof(Session) + 8 * own_words <= record_bytes(change.ref >> shard_.slot_bits));
+    AGENTGPU_ASSERT(sizeof(Session) + 8 * own_words <= record_bytes(request.ref >> shard_.slot_bits));
     auto& image = *reinterpret_cast<Image*>(to);
     image.session = session;
     image.seq = extras_of(shard_, session).seq;
     image.owner_tag = extras_of(shard_, session).owner_tag;
-    const uint32_t pool = change.ref >> shard_.slot_bits;
-    const uint32_t slot = change.ref - (pool << shard_.slot_bits);
+    const uint32_t pool = request.ref >> shard_.slot_bits;
+    const uint32_t slot = request.ref - (pool << shard_.slot_bits);
     image.place = pool << kPlaceBits | (slot * shard_.shards + shard_.number);
-    image.next_copy = state.queue != 0 ? queue_place_at(shard_, change.ref).next_copy : uint16_t{0};
+    image.next_copy = state.queue != 0 ? queue_place_at(shard_, request.ref).next_copy : uint16_t{0};
     image.words = static_cast<uint8_t>(words);
-    image.with_key = change.with_key;
+    image.with_key = request.with_key;
     auto* const rest = reinterpret_cast<int64_t*>(&image + 1);
     each_declared_var(shard_, session, [&](uint32_t i, int64_t value) { rest[i] = value; });
     for (uint32_t i = state.var_count; i < own_words; ++i) rest[state.setting_count + i] = session.words()[i];
     auto* const text = reinterpret_cast<char*>(rest + words);
     const auto put = [&](uint32_t i, char byte) { text[i] = byte; };
     image.key_bytes = static_cast<uint8_t>(
-        change.with_key ? KeyTexts<Team>(shard_).read(extras_of(shard_, session).key_text, put) : 0);
+        request.with_key ? KeyTexts<Team>(shard_).read(extras_of(shard_, session).key_text, put) : 0);
   }
 
   AGENTGPU_LANE void hand_over(uint32_t image_units) const {
     ChangeLogPage::Summary& summary = state_.page;
-    state_.changes = 0;
+    state_.images = 0;
     summary.progress = shard_.state->pending_port_count;
-    if ((image_units | summary.notes | summary.erasures | summary.leases | summary.progress |
-         summary.ended_sweep) == 0)
+    if ((image_units | summary.notes | summary.change_units | summary.erasures | summary.leases |
+         summary.progress | summary.ended_sweep) == 0)
       return;
     mark<Mark::kLogPage>();
     AGENTGPU_ASSERT(state_.filled - state_.drained < ChangeLog::kPages);
@@ -180,7 +189,7 @@ class ChangeLogWriter {
     const bool is_live = session_at(shard_, ref).is(Session::kLive);
     if (!is_live) return false;
     mark<Mark::kSweep>();
-    note_change(ref, true);
+    note_image(ref, true);
     return true;
   }
 

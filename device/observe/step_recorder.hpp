@@ -9,16 +9,26 @@ namespace agentgpu::device {
 template <typename Team>
 class StepRecorder {
  public:
-  using Frame = Transition<Team>::Frame;
-
   AGENTGPU_LANE explicit StepRecorder(const Shard& shard) : shard_(shard) {}
 
+  // Before a step's rules run.
+  AGENTGPU_LANE void prepare(const Step& step) const { prepare(step, shard_.scratch->steps.index_of(step)); }
+
+  // The same for a stand-in of the round's step `number`.
+  AGENTGPU_LANE void prepare(const Step& step, uint32_t number) const {
+    if (shard_.log == nullptr || step.kind == Step::Kind::kOpen) return;
+    const int64_t* const vars = step.session().words();
+    int64_t* const earlier = shard_.scratch->earlier_vars[number].data();
+    const uint32_t count = shard_.tables.states[step.state].var_count;
+    for (uint32_t i = 0; i < count; ++i) earlier[i] = vars[i];
+  }
+
   // After the step is published. The record of a session that it closed can still be read.
-  AGENTGPU_RARE void record(const Step& step, const shm::InputSlot& input, Frame frame) const {
+  template <typename Frame>
+  AGENTGPU_RARE void record(const Step& step, const shm::InputSlot& input, const Frame& frame) const {
     const shm::Cause cause = cause_of(step);
+    if (shard_.log != nullptr) log(step, input, frame, cause);
     if (cause == shm::Cause::kNone) return;
-    if (shard_.log != nullptr)
-      write_note(ChangeLogWriter<Team>(shard_).add_note(), step, input, frame, cause);
     for (uint32_t i = 0; i < shard_.state->watcher_count; ++i) {
       const uint32_t number = shard_.queries->watchers[i];
       Port& port = shard_.ports[number];
@@ -61,8 +71,118 @@ class StepRecorder {
             .reason = step.outcome >= Outcome::kEntered ? step.session().fault : step.reason};
   }
 
-  AGENTGPU_LANE void write_note(Note& note, const Step& step, const shm::InputSlot& input, Frame frame,
+  template <typename Frame>
+  AGENTGPU_LANE void log(const Step& step, const shm::InputSlot& input, const Frame& frame,
+                         shm::Cause cause) const {
+    if (needs_image(step)) ChangeLogWriter<Team>(shard_).note_image(step.ref, step.kind == Step::Kind::kOpen);
+    if (ran_rules(step) && step.kind != Step::Kind::kOpen) return write_change(step, input, frame, cause);
+    if (cause != shm::Cause::kNone) write_note(step, input, frame, cause);
+  }
+
+  // Whether the step has altered its session in a way that a `Change` can't tell. A timer is spent even if no
+  // rule matches. A relisting, which may alter the session again, is still to come.
+  static AGENTGPU_LANE bool needs_image(const Step& step) {
+    if ((step.follow_ups & Step::kRelist) != 0) return true;
+    if (!ran_rules(step)) {
+      return step.kind == Step::Kind::kTimer ||
+             (step.kind == Step::Kind::kResume && step.status == shm::Status::kApplied);
+    }
+    return step.kind == Step::Kind::kOpen || step.session().is(Session::kFinal) ||
+           (step.kind == Step::Kind::kTimer && step.subject == bytecode::kDeadlineEvent);
+  }
+
+  struct Differences {
+    uint64_t bits;
+    uint32_t count;
+  };
+
+  // Of up to 64 words.
+  static AGENTGPU_LANE Differences compare(const int64_t* now, const int64_t* earlier, uint32_t words) {
+    Differences found{};
+    for (uint32_t i = words; i-- > 0;) {
+      const uint32_t differs = now[i] != earlier[i] ? 1 : 0;
+      found = {2 * found.bits + differs, found.count + differs};
+    }
+    return found;
+  }
+
+  static AGENTGPU_LANE int64_t* copy_chosen(const int64_t* words, uint64_t bits, int64_t* out) {
+    for (; bits != 0; bits &= bits - 1) *out++ = words[Team::lowest_bit(bits)];
+    return out;
+  }
+
+  template <typename Frame>
+  static AGENTGPU_LANE uint32_t rules_run(const Frame& frame) {
+    return RuleProgress::from_word(frame[bytecode::kProgress]).moves + 1;
+  }
+
+  template <typename Frame>
+  static AGENTGPU_LANE RuleRanks ranks_of(const Frame& frame, uint32_t rule_count) {
+    RuleRanks ranks{};
+    for (uint32_t i = 0; i < bytecode::kTrailRules && i < rule_count; ++i) {
+      const uint64_t bits = static_cast<uint64_t>(frame[bytecode::kFirstRule + i])
+                            << 16 * (i % RuleRanks::kPerWord);
+      ranks.first |= i < RuleRanks::kPerWord ? bits : 0;
+      ranks.second |= i < RuleRanks::kPerWord ? 0 : bits;
+    }
+    return ranks;
+  }
+
+  template <typename Frame>
+  AGENTGPU_LANE void write_change(const Step& step, const shm::InputSlot& input, const Frame& frame,
+                                  shm::Cause cause) const {
+    Session& session = step.session();
+    const StateEntry& state = shard_.tables.states[session.state];
+    const int64_t* const words = session.words();
+    const int64_t* const earlier = shard_.scratch->earlier_vars[shard_.scratch->steps.index_of(step)].data();
+    const uint32_t var_count = state.var_count;
+    const Differences low = compare(words, earlier, arithmetic::min(var_count, 64U));
+    const Differences high =
+        var_count > 64 ? compare(words + 64, earlier + 64, var_count - 64) : Differences{};
+
+    const bool is_event = cause == shm::Cause::kEvent;
+    const bool brings_seq = is_event && has_seq(input);
+    const uint32_t rule_count = rules_run(frame);
+    const uint32_t field_count = is_event ? step.event->field_count : 0;
+    const uint32_t word_count = words_in_use(state, session.count) - var_count;
+    const uint32_t value_count = field_count + low.count + high.count + word_count;
+    Change& change = ChangeLogWriter<Team>(shard_).add_change(value_count);
+    change = {.shape = {.ranks = ranks_of(frame, rule_count),
+                        .low_vars = low.bits,
+                        .high_vars = static_cast<uint32_t>(high.bits),
+                        .from_state = step.state,
+                        .to_state = session.state,
+                        .name = is_event ? input.name : shm::Name{0},
+                        .flags = session.flags,
+                        .cause = cause,
+                        .reason = session.fault,
+                        .enters = step.outcome >= Outcome::kEntered,
+                        .answers = is_event && call_of(input) != 0,
+                        .has_seq = brings_seq,
+                        .rule_count = static_cast<uint8_t>(rule_count),
+                        .field_count = static_cast<uint8_t>(field_count),
+                        .word_count = static_cast<uint8_t>(word_count)},
+              .run = session.run,
+              .timeout_ns = session.timeout_ns,
+              .seq = brings_seq ? seq_of(input) : 0,
+              .follows = session.history - rule_count,
+              .call = session.call,
+              .count = session.count,
+              .pending = session.pending,
+              .index = is_event ? input.index : uint16_t{0},
+              .value_count = static_cast<uint16_t>(value_count)};
+
+    auto* out = reinterpret_cast<int64_t*>(&change + 1);
+    for (uint32_t i = 0; i < field_count; ++i) *out++ = frame[bytecode::kFirstField + i];
+    out = copy_chosen(words, low.bits, out);
+    if (high.bits != 0) out = copy_chosen(words + 64, high.bits, out);
+    for (uint32_t i = 0; i < word_count; ++i) out[i] = words[var_count + i];
+  }
+
+  template <typename Frame>
+  AGENTGPU_RARE void write_note(const Step& step, const shm::InputSlot& input, const Frame& frame,
                                 shm::Cause cause) const {
+    Note& note = ChangeLogWriter<Team>(shard_).add_note();
     const Session* const session = step.ref != kNoRef ? &step.session() : nullptr;
     note.key = key_of(input);
     note.run = session != nullptr ? session->run : 0;
@@ -71,10 +191,9 @@ class StepRecorder {
     note.issued_call = step.outcome >= Outcome::kEntered && session->count > 0 ? session->call : 0;
     note.space = step.space;
     note.status = step.status;
-    const uint32_t rule_count = note.rule_count =
-        ran_rules(step) ? RuleProgress::from_word(frame[bytecode::kProgress]).moves + 1 : 0;
-    for (uint32_t i = 0; i < rule_count && i < bytecode::kTrailRules; ++i)
-      note.rules[i] = static_cast<uint16_t>(frame[bytecode::kFirstRule + i]);
+    const uint32_t rule_count = ran_rules(step) ? rules_run(frame) : 0;
+    note.rule_count = static_cast<uint8_t>(rule_count);
+    note.ranks = ranks_of(frame, rule_count);
 
     const bool has_fields = cause == shm::Cause::kEvent && step.status != shm::Status::kRefused;
     const uint32_t field_count = has_fields ? step.event->field_count : 0;

@@ -251,7 +251,7 @@ class Queues {
     AGENTGPU_ASSERT(session.is(Session::kQueued) && index < session.count && counts_.waiting[port.queue] > 0);
     --counts_.waiting[port.queue];
     if (index + 1 == session.count) dequeue(ref);
-    ChangeLogWriter<Team>(shard_).note_change(ref);
+    ChangeLogWriter<Team>(shard_).note_image(ref);
     if (!is_answered(session, shard_.tables.states[session.state], index)) send(port, session, index, 0);
   }
 

@@ -42,7 +42,7 @@ class Housekeeping {
 
   AGENTGPU_LANE void end_round() const {
     AGENTGPU_ASSERT(state_.list_update_count == 0 && state_.serial_step_count == 0);
-    AGENTGPU_ASSERT(state_.open_count == 0 && state_.log.changes == 0);
+    AGENTGPU_ASSERT(state_.open_count == 0 && state_.log.images == 0);
     AGENTGPU_ASSERT(state_.sessions <= shard_.sessions_max && state_.leases <= shard_.leases_max);
     if (state_.made_progress != 0) {
       ++state_.totals[shm::kRounds];

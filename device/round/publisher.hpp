@@ -24,9 +24,6 @@ class Publisher {
   }
 
   AGENTGPU_LANE void publish(Step& step, const shm::InputSlot& input) const {
-    if (shard_.log != nullptr && has_changed_session(step)) {
-      ChangeLogWriter<Team>(shard_).note_change(step.ref, step.kind == Step::Kind::kOpen);
-    }
     if (step.kind == Step::Kind::kTimer) {
       if (step.status != shm::Status::kTimer) return;  // No rule matched.
       tell_owner(step);
@@ -46,7 +43,7 @@ class Publisher {
       Session& session = session_at(shard_, ref);
       lists.remove(ref);
       send_notice(session, ref);
-      ChangeLogWriter<Team>(shard_).note_change(ref);
+      ChangeLogWriter<Team>(shard_).note_image(ref);
       if (session.is(Session::kFinal)) lists.defer_update(ref);
     }
   }
@@ -75,13 +72,6 @@ class Publisher {
   }
 
  private:
-  // A timer is spent even if no rule matches, and only `catch_up` has asked for a relisting so far.
-  static AGENTGPU_LANE bool has_changed_session(const Step& step) {
-    return step.outcome >= Outcome::kRemained || (step.follow_ups & Step::kRelist) != 0 ||
-           step.kind == Step::Kind::kTimer ||
-           (step.kind == Step::Kind::kResume && step.status == shm::Status::kApplied);
-  }
-
   AGENTGPU_LANE void list_follow_ups(const Step& step) const {
     if ((step.follow_ups & Step::kRelist) != 0) SessionLists<Team>(shard_).defer_update(step.ref);
     if ((step.follow_ups & Step::kSerial) == 0) return;

@@ -36,7 +36,8 @@ struct Scratch {
   std::array<uint16_t, limits::kClients> pending_ports;
   std::array<uint32_t, limits::kClients> overflows;  // By port: 1 if its ring's last slot is in use.
   std::array<uint16_t, kMatchesMax> matches;
-  std::array<Change, ChangeLogPage::kImagesMax> changes;
+  std::array<ImageRequest, ChangeLogPage::kImagesMax> images;
+  std::array<std::array<int64_t, limits::kVars>, kStepsMax> earlier_vars;  // By step.
   std::array<std::array<uint32_t, kTimerFrontierMax>, kTimerLevelsMax> frontier;
   std::array<IdlePort, limits::kClients> idle_ports;  // By turn.
   std::array<uint16_t, limits::kClients> active_ports;

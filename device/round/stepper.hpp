@@ -29,6 +29,7 @@ class Stepper {
     const bool is_plain = program != 0 && PlainStep<Team>(shard_).begin(step, registers);
     bool is_finished = false;
     if (is_plain || begin(step, frame)) {
+      if (is_recorded_) StepRecorder<Team>(shard_).prepare(step);
       if (program == 0) {
         interpret(step, frame);
       } else {
@@ -59,9 +60,7 @@ class Stepper {
   // After the rules. Of a step that `PlainStep` has finished, only the record is left to make.
   AGENTGPU_RARE void conclude(Step& step, Frame frame, bool is_finished) const {
     const shm::InputSlot& input = *step.input;
-    if (is_finished) {
-      ChangeLogWriter<Team>(shard_).note_change(step.ref);
-    } else {
+    if (!is_finished) {
       if (step.kind == Step::Kind::kSkip || step.outcome == Outcome::kAwaitsRecord) return;
       if (step.outcome == Outcome::kNoMatch) {
         mark<Mark::kGeneralPath>();

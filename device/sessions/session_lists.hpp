@@ -48,7 +48,7 @@ class SessionLists {
 
   AGENTGPU_LANE void drop_orphans(uint32_t most) const {
     for (uint32_t i = 0; i < most && first(kOrphansList) != kNoRef; ++i) {
-      ChangeLogWriter<Team>(shard_).note_change(first(kOrphansList));
+      ChangeLogWriter<Team>(shard_).note_image(first(kOrphansList));
       relist(first(kOrphansList));
     }
     shard_.state->has_orphans = first(kOrphansList) != kNoRef;

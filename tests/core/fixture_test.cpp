@@ -10,6 +10,7 @@
 #include "agentgpu/agentgpu.hpp"
 #include "client/channel.hpp"
 #include "client/key.hpp"
+#include "core/durable/history.hpp"
 #include "core/durable/state_tools.hpp"
 #include "core/runtime.hpp"
 #include "device/cpu/cpu_backend.hpp"
@@ -51,11 +52,12 @@ constexpr std::array kKeys{"old",     "fan-out", "wide \xE2\x9C\x93, and longer 
 
 class Harness {
  public:
-  Harness(journal::Disk* disk, int64_t start_ms)
+  Harness(journal::Disk* disk, int64_t start_ms,
+          core::Compaction compaction = {.slack_bytes = 0, .images_min = 1})
       : now_ms_(start_ms),
         runtime_(device::make_cpu_backend(),
                  {.engine = {.sessions_max = 100, .retention_ms = 70'000},
-                  .compaction = {.slack_bytes = 0, .images_min = 1},
+                  .compaction = compaction,
                   .host_ns = [this] { return now_ms_ * device::kNsPerMs; },
                   .wall_ns = [this] { return (1'798'000'000'000 + now_ms_) * device::kNsPerMs; },
                   .pair = [this](const journal::StorePosition&) { return &pairing_; }},
@@ -84,11 +86,7 @@ class Harness {
     run();
   }
 
-  // Leaves the journal in the middle of a compaction.
-  void churn_and_close() {
-    while (runtime_.journal_files().size() < 2) send(AGENTGPU_INSPECT, "old");
-    send(AGENTGPU_CLOSE, "closed");
-  }
+  void close_one() { send(AGENTGPU_CLOSE, "closed"); }
 
   // Brings a new name, and a version that is freed at once.
   void load_and_unload() {
@@ -100,9 +98,15 @@ class Harness {
   }
 
   void end_first_half() {
-    send(AGENTGPU_CLOSE, "closed");
+    close_one();
     for (const Connection& connection : connections_) runtime_.detach(connection.port);
     now_ms_ = 30'000;
+  }
+
+  void answer_all_and_leave() {
+    connect("uid:1000");
+    for (const char* key : kKeys) send(AGENTGPU_EVENT, key, "answer", "value", 3);
+    runtime_.detach(connections_.back().port);
   }
 
   std::multiset<std::string> run_second_half() {
@@ -206,10 +210,10 @@ std::multiset<std::string> uninterrupted_second_half() {
 TEST_CASE("each stored folder goes on exactly as if its daemon had never stopped") {
   if (const char* path = std::getenv("AGENTGPU_NEW_FIXTURE")) {
     const auto disk = journal::open_folder(path, journal::Use::kOwnNew);
-    Harness harness(disk.get(), 0);
+    Harness harness(disk.get(), 0, {});
     harness.load_and_unload();
     harness.run_first_half();
-    harness.churn_and_close();
+    harness.close_one();
   }
   const std::multiset<std::string> expected = uninterrupted_second_half();
   REQUIRE(expected.size() > 150);
@@ -254,12 +258,16 @@ bool start_on(SimulatedDisk& disk) try {
   return false;
 }
 
-TEST_CASE(
-    "a journal of format 1 is raised to 2 before it gets a mark, and a crash at any point loses nothing") {
-  const std::multiset<std::string> expected = uninterrupted_second_half();
-  const auto fixture = journal::open_folder(FIXTURES "/format-1-with-steps", journal::Use::kRead);
+SimulatedDisk::Files files_of(const fs::path& folder) {
+  const auto fixture = journal::open_folder(folder, journal::Use::kRead);
   SimulatedDisk::Files files;
   for (const std::string& name : fixture->list()) files[name] = fixture->read(name).bytes;
+  return files;
+}
+
+TEST_CASE("a journal of format 1 is raised before it gets a mark, and a crash at any point loses nothing") {
+  const std::multiset<std::string> expected = uninterrupted_second_half();
+  const SimulatedDisk::Files files = files_of(FIXTURES "/format-1-with-steps");
 
   std::set<uint32_t> formats_after_crashes;
   uint64_t seed = 0;
@@ -273,14 +281,43 @@ TEST_CASE(
       disk.restart();
       formats_after_crashes.insert(format_of(disk));
       // The first release must find either all that it knows, or a format that it refuses.
-      CHECK((format_of(disk) == 2 || core::verify(disk).mark.folder == 0));
+      CHECK((format_of(disk) == journal::kFormatVersion || core::verify(disk).mark.folder == 0));
       CHECK((Harness(&disk, 30'000).run_second_half() == expected));
-      CHECK(format_of(disk) == 2);
+      CHECK(format_of(disk) == journal::kFormatVersion);
       CHECK(std::ranges::all_of(disk.list(),
                                 [](const auto& name) { return journal::generation_of(name).has_value(); }));
     }
   }
-  CHECK(formats_after_crashes == std::set<uint32_t>{1, 2});
+  CHECK(formats_after_crashes == std::set<uint32_t>{1, journal::kFormatVersion});
+}
+
+TEST_CASE("changes go on top of the sessions of each stored folder, through one restart after another") {
+  Harness unbroken(nullptr, 0);
+  unbroken.run_first_half();
+  unbroken.end_first_half();
+  for (int i = 0; i < 2; ++i) unbroken.answer_all_and_leave();
+  const std::multiset<std::string> expected = unbroken.run_second_half();
+  REQUIRE((expected != uninterrupted_second_half()));
+
+  for (const fs::directory_entry& fixture : fs::directory_iterator(FIXTURES)) {
+    CAPTURE(fixture.path());
+    SimulatedDisk disk(1, files_of(fixture));
+    for (int i = 0; i < 2; ++i) Harness(&disk, 30'000, {}).answer_all_and_leave();
+    CHECK((Harness(&disk, 30'000).run_second_half() == expected));
+  }
+}
+
+TEST_CASE("history reads the changes in the stored folder of format 3") {
+  const auto disk = journal::open_folder(FIXTURES "/format-3", journal::Use::kRead);
+  journal::Reader reader(*disk);
+  const core::History history =
+      core::read_history(reader, std::bit_cast<shm::Key>(client::hash_key("fan-out")), 10);
+  REQUIRE(history.steps.size() == 3);
+  const core::PastStep& last = history.steps.back();
+  CHECK(fmt::format("{} {}.{} in {}, line {}", last.name, last.answered_call, last.index, last.to,
+                    last.rules.at(0).line) == "answer 1.69 in asking, line 12");
+  CHECK(last.fields == core::NamedValues{{"value", 9}});
+  CHECK(last.changes.size() == 1);
 }
 
 }  // namespace

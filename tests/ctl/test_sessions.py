@@ -4,9 +4,10 @@ import itertools
 import json
 import os
 import select
+import tarfile
 import unittest
 
-from harness import CTL, PATIENCE_S, SHARDS, SURVEY, Case, wait_for
+from harness import CTL, HERE, PATIENCE_S, SHARDS, SURVEY, Case, wait_for
 
 AWKWARD_KEYS = ["\x1b[2J\x1b]0;title\x07", 'say "hi" \\', "two\nlines\r", "\x9b31m\x7f"]
 
@@ -160,6 +161,14 @@ class StepsTest(Inquiry):
         daemon.kill()
         daemon.wait()
         self.assertEqual(self.ctl_json("history", "k", "--state-dir", "state"), history)
+
+    def test_history_reads_a_journal_from_before_changes(self):
+        with tarfile.open(HERE.parent / "python/fixtures/shop-2.tar.xz") as archive:
+            archive.extractall(self.folder, filter="data")
+        steps = self.ctl_json("history", "waiting", "--state-dir", "state")["steps"]
+        self.assertEqual([step["state"] for step in steps], ["reserving", "thinking", "acting"])
+        self.assertEqual([rule["line"] for rule in steps[2]["rules"]], [121, 60, 72])
+        self.assertEqual((steps[2]["changes"]["tokens"], len(steps[2]["changes"])), (11, 6))
 
     def test_history_tells_runs_of_a_key_apart(self):
         self.start_daemon("--state-dir", self.folder / "state", "--retention-ms", 1)

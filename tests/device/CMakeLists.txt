@@ -20,12 +20,13 @@ endif()
 agentgpu_test(scheduler_test
   SOURCES round/admission_test.cpp cohorts/cohorts_test.cpp host/handshake_test.cpp queues/queues_test.cpp host/restart_test.cpp
     sessions/sessions_test.cpp host/shards_test.cpp round/namespaces_test.cpp presets_test.cpp observe/queries_test.cpp rules/versions_test.cpp
-  LIBRARIES test_teams test_gpu
+    host/changes_test.cpp
+  LIBRARIES test_teams test_gpu test_disk
   LABELS threaded)
 # It is the longest, so it starts first.
 set_tests_properties(scheduler_test PROPERTIES COST 500)
 # Left out are those that count on one ring's room, one table's, or one line of workers.
-set(with_any_shards "--source-file=*queues_test*,*restart_test*,*versions_test*"
+set(with_any_shards "--source-file=*queues_test*,*restart_test*,*changes_test*,*versions_test*"
   "--test-case-exclude=*ring is full*,*was evicted*,*go round the workers")
 with_shards(scheduler 2 threaded scheduler_test ${with_any_shards})
 

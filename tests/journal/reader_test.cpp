@@ -179,10 +179,10 @@ TEST_CASE("a body that imitates blocks neither makes a torn tail damage nor misl
 }
 
 TEST_CASE("a newer format is refused by its number, and not taken for damage") {
-  SimulatedDisk disk(1, {{kOlder, std::string(bytes_of(make_file_header(kSalt, 1, 3)))}});
+  SimulatedDisk disk(1, {{kOlder, std::string(bytes_of(make_file_header(kSalt, 1, 4)))}});
   CHECK_THROWS_WITH(
       read_all(disk),
-      "disk/journal-0000000001 has journal format version 3; this agentgpu reads up to version 2");
+      "disk/journal-0000000001 has journal format version 4; this agentgpu reads up to version 3");
 }
 
 TEST_CASE("only the names of journal files are read") {
