@@ -58,8 +58,8 @@ class Fault:
 BARRIER = r"bar\.sync\s+0;"
 WARP_BARRIER = r"bar\.warp\.sync\s+-1;"
 RELEASE = r"fence\.release\.sys;"
-COPY = "admission.hpp: team_.copy(inputs"
-SLOT_LOAD = r"ld\.volatile(\.v4\.u32 .*)\];"
+COPY = "admission.hpp: team_.copy("
+SLOT_LOAD = r"ld\.volatile(\.global\.v2\.u64 .*)\];"
 
 FAULTS = (
     Fault("all warp barriers lost", "", WARP_BARRIER, "", SELF_TEST, "a race within a warp"),
@@ -69,6 +69,14 @@ FAULTS = (
     ),
     Fault(
         "the barriers of the timers lost", "timer_tree.hpp: descend(team, ", BARRIER, "", SELF_TEST, "a race"
+    ),
+    Fault(
+        "the barriers of grouping lost",
+        "cuda_team.cuh: storage_.keys.group(",
+        BARRIER,
+        "",
+        SELF_TEST,
+        "a race|uninitialised",
     ),
     Fault(
         "a lane skips a barrier",
@@ -89,7 +97,7 @@ FAULTS = (
     Fault(
         "an atomic becomes a load and a store",
         "decision_writer.hpp: Team::add(port_.decision_tail",
-        r"atom\.add\S+ (%\w+),(\[.*\]),(\S+);",
+        r"atom\.\S*add\.u32\s+(%\w+), (\[.*\]), (\S+);",
         r"{ .reg .u32 sum; ld.u32 \1, \2; add.u32 sum, \1, \3; st.u32 \2, sum; }",
         SELF_TEST,
         "a race",
@@ -142,8 +150,8 @@ FAULTS = (
     Fault(
         "slots are read through the cache",
         "",
-        r"ld\.volatile\.v4",
-        "ld.v4",
+        r"ld\.volatile\.global",
+        "ld.global",
         SELF_TEST,
         "a cacheable read of host",
     ),

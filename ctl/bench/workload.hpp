@@ -109,6 +109,14 @@ class Workload {
     for_each_agent([&](uint32_t tag) { add_event(tag); });
   }
 
+  // The load of `measure_rate`, for about so many inputs.
+  void stream_inputs(uint64_t count) {
+    stream([&, end = submitted_ + count] {
+      add_next(kBatch);
+      return submitted_ < end;
+    });
+  }
+
   // Closes the sessions that have ended, and opens as many.
   void replace_ended() {
     throw_if_failed();

@@ -21,7 +21,7 @@ void Round::add(const Round& other) {
   };
   for (size_t phase = 0; phase < by_phase.size(); ++phase) add_row(by_phase[phase], other.by_phase[phase]);
   for (const auto& [lines, row] : other.by_line) add_row(by_line[lines], row);
-  decision_bytes += other.decision_bytes;
+  input_bytes += other.input_bytes;
 }
 
 std::vector<Round> Counter::take_rounds() {
@@ -64,7 +64,7 @@ void Counter::on_access(emulator::Region::Kind kind, uint64_t address) {
   if (kind != emulator::Region::Kind::kHost) return;
   const Role& role = roles_[instruction_->statement];
   starts_round_ |= role.starts_round;
-  if (role.writes_decision) since_barrier_.decision_bytes += instruction_->bytes();
+  if (role.reads_slot) since_barrier_.input_bytes += instruction_->bytes();
   if (std::exchange(has_reached_host_, true)) return;
   if (op == Op::kLoad) {
     const uint64_t ready_at = make_trip();

@@ -36,7 +36,7 @@ struct Round {
 
   std::array<Row, kPhaseNames.size()> by_phase{};
   std::map<std::string_view, Row> by_line;  // The keys are the counter's.
-  uint64_t decision_bytes = 0;
+  uint64_t input_bytes = 0;
 };
 
 class Counter final : public emulator::Tracer {

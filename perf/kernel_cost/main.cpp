@@ -23,11 +23,13 @@ struct Case {
   uint32_t events;
   bool is_durable = false;
   bool device::Tuning::*without = nullptr;
+  bool has_lives = false;  // Opens and closes are among its inputs. An open takes several slots.
 };
 constexpr std::array kCases{Case{"no event, in memory", 0},
                             Case{"1 event, in memory", 1},
                             Case{"32 events, in memory", 32},
                             Case{"1,024 events, in memory", 1024},
+                            Case{"1,024 slots of whole lives, in memory", 1024, false, nullptr, true},
                             Case{"no event, durable", 0, true},
                             Case{"1 event, durable", 1, true},
                             Case{"32 events, durable", 32, true},
@@ -100,9 +102,9 @@ const Round& round_that_counts(const Case& wanted, const std::vector<Round>& lau
   const Round& round = launch.at(wanted.events == 0                   ? launch.size() - 1
                                  : wanted.events == device::kStepsMax ? 1
                                                                       : 0);
-  if (round.decision_bytes == wanted.events * sizeof(shm::DecisionSlot)) return round;
+  if (round.input_bytes == wanted.events * sizeof(shm::InputSlot)) return round;
   throw std::runtime_error(
-      fmt::format("a round of {} wrote {} bytes of decisions", wanted.name, round.decision_bytes));
+      fmt::format("a round of {} read {} bytes of inputs", wanted.name, round.input_bytes));
 }
 
 Json mean_json(const Round& sum, uint64_t rounds, bool is_by_line) {
@@ -118,7 +120,36 @@ Json mean_json(const Round& sum, uint64_t rounds, bool is_by_line) {
   return parts;
 }
 
+// The mix of the benchmark itself, once closes and opens have begun. A launch's first round is full unless
+// the engine knows of too little room for decisions.
+Json measure_lives(const std::shared_ptr<device::Gpu>& gpu, const Case& wanted, bool is_by_line) {
+  Server server(gpu, wanted);
+  bench::Workload workload(server, 3 * wanted.events,
+                           {.in_flight_max = wanted.events + bench::kBatch, .spins_max = 0});
+  workload.open({}, 0);
+
+  constexpr uint32_t kEarlyLaunches = 2;
+  Counter counter(is_by_line);
+  Round sum;
+  uint32_t launches = 0;
+  uint64_t rounds = 0;
+  server.inputs_per_launch = wanted.events;
+  server.after_launch = [&] {
+    const Round first = counter.take_rounds().at(0);
+    if (++launches <= kEarlyLaunches || first.input_bytes < wanted.events * sizeof(shm::InputSlot)) return;
+    sum.add(first);
+    ++rounds;
+  };
+  emulator::LockedContext()->device.machine.tracer = &counter;
+  workload.stream_inputs(uint64_t{kEarlyLaunches + 4 * kRoundsMin} * wanted.events);
+  emulator::LockedContext()->device.machine.tracer = nullptr;
+  if (rounds < kRoundsMin)
+    throw std::runtime_error(fmt::format("only {} rounds of {} were full", rounds, wanted.name));
+  return mean_json(sum, rounds, is_by_line);
+}
+
 Json measure(const std::shared_ptr<device::Gpu>& gpu, const Case& wanted, bool is_by_line) {
+  if (wanted.has_lives) return measure_lives(gpu, wanted, is_by_line);
   const uint32_t per_launch =
       wanted.events == device::kStepsMax ? 3 * wanted.events : std::max(wanted.events, 1U);
   Server server(gpu, wanted);

@@ -28,7 +28,7 @@ const std::map<std::string, Phase> kPhases{{"Poll::run", kPoll},
                                            {"ParkedFlags::lower", kParking},
                                            {"Census::publish", kParking}};
 constexpr const char* kOncePerRound = "Poll::poll_control";
-constexpr const char* kDecisionWriter = "write_slot";
+constexpr const char* kSlotReader = "load_afresh";
 
 // "Wave::run" of "void agentgpu::device::Wave<agentgpu::device::CudaTeam>::run(unsigned short*)". A lambda
 // has the name of the function that it is written in.
@@ -50,7 +50,7 @@ std::string short_name(std::string_view signature) {
 
 std::vector<Role> find_roles(const emulator::Program& program) {
   std::map<std::string_view, std::string> names;
-  std::set<std::string> missing{kOncePerRound, kDecisionWriter};
+  std::set<std::string> missing{kOncePerRound, kSlotReader};
   for (const auto& named : kPhases) missing.insert(named.first);
 
   std::vector<Role> roles;
@@ -66,7 +66,7 @@ std::vector<Role> find_roles(const emulator::Program& program) {
       if (file.find("/device/") != std::string_view::npos)
         role.lines.insert(0, fmt::format("{}:{} ", file.substr(file.rfind('/') + 1), frame.line));
       role.starts_round |= name == kOncePerRound;
-      role.writes_decision |= name == kDecisionWriter;
+      role.reads_slot |= name == kSlotReader;
     }
     if (!role.phase && !frames.empty() && frames.back().line != 0) role.phase = kOther;
   }

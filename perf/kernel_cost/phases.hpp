@@ -33,7 +33,7 @@ struct Role {
   std::optional<Phase> phase;  // None for code of no one line, which belongs to what surrounds it.
   std::string lines;  // Of the source in device/, outermost first, as in "wave.hpp:25 stepper.hpp:23".
   bool starts_round = false;
-  bool writes_decision = false;
+  bool reads_slot = false;
 };
 
 // By statement. Throws if a function that it goes by is no longer in the kernel.

@@ -81,6 +81,11 @@ TEST_CASE("under the loosest schedule a warp falls apart without a branch") {
   CHECK(words[0] != kAllLanes);
 }
 
+TEST_CASE("a match gives each lane those of its warp that have its value") {
+  check_each_thread("and.b32 %r1, %t, 3; match.any.sync.b32 %r0, %r1, -1; st.u32 [%own], %r0;", 64,
+                    [](uint32_t t) { return 0x1111'1111U << t % 4; });
+}
+
 TEST_CASE("a shuffle reads within its segment, and says whether it could") {
   const auto shuffled = [](const char* mode, const char* operands) {
     return fmt::format(

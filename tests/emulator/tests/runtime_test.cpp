@@ -62,6 +62,20 @@ std::string outcome_of(const std::function<void(Gpu&)>& use) {
                                                                       : "(failed)");
 }
 
+TEST_CASE("dynamic shared memory has the size of its launch, within what was reserved and the card has") {
+  const auto touch = [](int reserved, size_t launched, unsigned byte) {
+    return outcome_of([=](Gpu& gpu) {
+      if (reserve_shared(reserved) != cudaSuccess) ::_exit(1);
+      launch_touch_shared(byte, launched, gpu.stream);
+      gpu.finish();
+    });
+  };
+  CHECK(touch(227 << 10, 100'000, 99'999) == "(ended)");
+  CHECK(touch(227 << 10, 100'000, 100'000).c_str() == doctest::Contains("out of bounds"));
+  CHECK(touch(99'999, 100'000, 0).c_str() == doctest::Contains("not reserved"));
+  CHECK(touch((227 << 10) + 1, 0, 0) == "(failed)");
+}
+
 TEST_CASE("a kernel is found in the program, and gets its arguments") {
   CHECK(outcome_of([](Gpu& gpu) {
           launch_count(gpu.numbers, 100, 2, 32, gpu.stream);
