@@ -23,6 +23,7 @@
 //                              stays(i, rank) is asked with the number of those, and may first be with fewer
 //   group(n, key, place, done) place(i, position), equal keys side by side; done(key, size) for each
 //
+// For a record that a lane has to itself:       load, which may copy it, and store, for a range of its bytes
 // Within a section, for words that lanes share:  get, set, add, count, lower, raise, claim
 // For words shared with a client or the host:   acquire, acquire_change, release, release_both, peek, poke,
 //                                               full_fence, release_fence, copy_out

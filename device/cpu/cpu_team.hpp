@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -118,6 +119,16 @@ class CpuTeam : public HostWords {
     }
     for (uint32_t i = 0; i < count; ++i) place(i, uint32_t{counts_[items_[i].key]++});
     for (const uint32_t own : std::span(groups_).first(groups)) counts_[own] = 0;
+  }
+
+  template <typename T>
+  static const T& load(const T& record) {
+    return record;
+  }
+  template <size_t First, size_t End, typename T>
+  static void store(T& record, const T& copy) {
+    std::memcpy(reinterpret_cast<char*>(&record) + First, reinterpret_cast<const char*>(&copy) + First,
+                End - First);
   }
 
   template <typename T>

@@ -40,7 +40,7 @@ class StripStepper {
   }
 
   [[gnu::noinline, gnu::flatten]] void interpret(const Team& team, Strip& strip, LaneSet lanes) const {
-    const PlainStep<Team> plain_step(shard_);
+    PlainStep<Team> plain_step(shard_);
     std::fill_n(&strip.frame(0)[bytecode::kFirstField], limits::kFields * kStripMax, 0);
     LaneSet plain = 0;
     each_lane(lanes, [&](uint32_t lane) {

@@ -126,6 +126,28 @@ class CudaTeam {
     if (!is_narrow()) __syncthreads();
   }
 
+  // In pieces of 16 bytes. The compiler drops those that are not used.
+  template <typename T>
+  static AGENTGPU_LANE T load(const T& record) {
+    static_assert(alignof(T) % sizeof(uint4) == 0);
+    uint4 pieces[sizeof(T) / sizeof(uint4)];
+#pragma unroll
+    for (uint32_t i = 0; i < sizeof(T) / sizeof(uint4); ++i)
+      pieces[i] = reinterpret_cast<const uint4*>(&record)[i];
+    T copy;
+    std::memcpy(&copy, pieces, sizeof copy);
+    return copy;
+  }
+  template <size_t First, size_t End, typename T>
+  static AGENTGPU_LANE void store(T& record, const T& copy) {
+    static_assert((alignof(T) | First | End) % sizeof(uint4) == 0);
+    uint4 pieces[sizeof(T) / sizeof(uint4)];
+    std::memcpy(pieces, &copy, sizeof copy);
+#pragma unroll
+    for (uint32_t i = First / sizeof(uint4); i < End / sizeof(uint4); ++i)
+      reinterpret_cast<uint4*>(&record)[i] = pieces[i];
+  }
+
   // The barrier that ends the section orders these, so they are relaxed.
   template <typename T>
   static AGENTGPU_LANE T get(T& word) {

@@ -24,6 +24,15 @@ constexpr uint32_t shared_array_room(uint32_t architecture) {
 extern __shared__ __align__(16) char shared_arrays[];
 #endif
 
+// Tells the compiler so, which then knows that a store to it changes nothing in shared memory.
+template <typename T>
+AGENTGPU_LANE T& in_device_memory(T& item) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(&item));
+#endif
+  return item;
+}
+
 // Points to device memory, of which the kernel uses a copy. It is the kernel's job to copy it in and out.
 template <typename T>
 struct SharedCopy {

@@ -10,7 +10,7 @@
 namespace agentgpu::device {
 
 template <uint32_t ArgsMax, typename AnyFrame>
-AGENTGPU_LANE void store_args(Session& session, const StateEntry& state, AnyFrame& frame) {
+AGENTGPU_LANE void store_args(SessionParts session, const StateEntry& state, AnyFrame& frame) {
   AGENTGPU_ASSERT(state.arg_count <= ArgsMax);
   int64_t* const args = args_of(session, state);
   AGENTGPU_UNROLL
@@ -32,11 +32,12 @@ AGENTGPU_LANE void measure_args(Session& session, const StateEntry& state) {
 // Issues the state's call and starts its timeout. The caller sets the state's number and the flags, and
 // passes the due time to `TimerTree::update`.
 template <typename Team, uint32_t ArgsMax, typename AnyFrame>
-AGENTGPU_LANE void enter_state(Session& session, const StateEntry& state, AnyFrame& frame, uint16_t copies,
-                               int64_t now_ns) {
-  session.count = session.pending = copies;
-  session.call += copies > 0 ? 1 : 0;
-  session.timeout_ns = state.has_timeout ? due_after(now_ns, frame[bytecode::kTimeoutMs]) : kNever;
+AGENTGPU_LANE void enter_state(SessionParts session, const StateEntry& state, AnyFrame& frame,
+                               uint16_t copies, int64_t now_ns) {
+  Session& header = session.header;
+  header.count = header.pending = copies;
+  header.call += copies > 0 ? 1 : 0;
+  header.timeout_ns = state.has_timeout ? due_after(now_ns, frame[bytecode::kTimeoutMs]) : kNever;
   store_args<ArgsMax>(session, state, frame);
 
   int64_t* after_args = args_of(session, state) + state.arg_count;

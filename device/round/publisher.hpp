@@ -14,11 +14,10 @@ class Publisher {
  public:
   AGENTGPU_LANE explicit Publisher(const Shard& shard) : shard_(shard), state_(*shard.state) {}
 
-  // Before a step runs: an owner hears what it has missed of a session before its next decision.
+  // Before a step whose session owes a notice: an owner hears what it has missed before its next decision.
   AGENTGPU_LANE void catch_up(Step& step) const {
     Session& session = step.session();
-    if (!session.is(Session::kOwesNotice) || step.kind == Step::Kind::kTimer) return;
-    if (step.sender->handle != session.owner) return;
+    if (step.kind == Step::Kind::kTimer || step.sender->handle != session.owner) return;
     send_notice(session, step.ref);
     step.follow_ups |= Step::kRelist;
   }

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "device/cuda/shared_memory.hpp"
 #include "device/round/port.hpp"
 #include "device/rules/frame.hpp"
 #include "device/sessions/session.hpp"
@@ -50,19 +52,20 @@ struct Step {
   uint32_t state;  // Its session's, before the step.
   uint16_t window;
   uint16_t successor;  // The round's next step for the same session.
+  uint16_t follow_ups;
+  Route route;
+  shm::Name subject;  // The name at fault in a refusal, or which timer has fired.
   Kind kind;
   Space space;
   bool is_first;  // For its session, in this round.
-  uint8_t follow_ups;
-  Route route;
-  shm::Name subject;  // The name at fault in a refusal, or which timer has fired.
   Outcome outcome;
   shm::Status status;
   shm::Reason reason;
 
-  [[nodiscard]] AGENTGPU_LANE Session& session() const { return *record; }
+  [[nodiscard]] AGENTGPU_LANE Session& session() const { return in_device_memory(*record); }
 };
-static_assert(sizeof(Step) == 64);
+static_assert(sizeof(Step) == 64 && std::has_unique_object_representations_v<Step>,
+              "a copy reads no padding");
 
 // The numbers of a round's steps, where a span would list every one.
 struct AllSteps {

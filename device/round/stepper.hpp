@@ -26,7 +26,8 @@ class Stepper {
   AGENTGPU_LANE void run(Step& step, Frame frame) const {
     const uint32_t program = compiled_program(step);
     Registers registers;
-    const bool is_plain = program != 0 && PlainStep<Team>(shard_).begin(step, registers);
+    PlainStep<Team> plain(shard_);
+    const bool is_plain = program != 0 && plain.begin(step, registers);
     bool is_finished = false;
     if (is_plain || begin(step, frame)) {
       if (is_recorded_) StepRecorder<Team>(shard_).prepare(step);
@@ -34,12 +35,18 @@ class Stepper {
         interpret(step, frame);
       } else {
         if (!is_plain) registers.load<0, bytecode::kFirstArg>(frame);
-        const RuleProgress progress = run_compiled(step, registers, frame);
-        is_finished = is_plain && PlainStep<Team>(shard_).finish(step, registers, progress,
-                                                                 shard_.tables.states[progress.state]);
+        // No rule changes the fields, and a kernel has no registers to keep them in until the end.
+        if (is_plain && is_recorded_) registers.store<0, bytecode::kFirstArg>(frame);
+        const int64_t* const settings = is_plain ? settings_of(shard_.pools, plain.header(step))
+                                                 : settings_of(shard_.pools, step.session());
+        const RuleProgress progress = run_compiled(step, settings, registers, frame);
+        is_finished =
+            is_plain && plain.finish(step, registers, progress, shard_.tables.states[progress.state]);
         if (is_finished && !is_recorded_) [[likely]]
           return;
-        registers.store<0, bytecode::kFirstTemporary>(frame);
+        registers.store<bytecode::kPending, bytecode::kIndex>(frame);
+        registers.store<bytecode::kTimeoutMs, bytecode::kFirstField>(frame);
+        registers.store<bytecode::kFirstArg, bytecode::kFirstTemporary>(frame);
         frame[bytecode::kProgress] = progress.to_word();
       }
     }
@@ -83,7 +90,8 @@ class Stepper {
                                           is_recorded_);
   }
 
-  AGENTGPU_LANE RuleProgress run_compiled(const Step& step, Registers& registers, Frame frame) const {
+  AGENTGPU_LANE RuleProgress run_compiled(const Step& step, const int64_t* settings, Registers& registers,
+                                          Frame frame) const {
     mark<Mark::kCompiledRoute>();
     const StateEntry& state = shard_.tables.states[step.state];
     const uint32_t first_state = state.first_state;
@@ -91,10 +99,9 @@ class Stepper {
     const auto note_rule = [&](uint32_t moves, int64_t rank) {
       if (is_recorded_ && moves < bytecode::kTrailRules) frame[bytecode::kFirstRule + moves] = rank;
     };
-    RuleProgress progress =
-        compiled::run(state.compiled_program, shard_.tables.compiled_routes[step.route],
-                      step.state - first_state, session, settings_of(shard_.pools, session), registers,
-                      note_rule, [](RuleProgress end, const StateEntry& /*shape*/) { return end; });
+    RuleProgress progress = compiled::run(state.compiled_program, shard_.tables.compiled_routes[step.route],
+                                          step.state - first_state, session, settings, registers, note_rule,
+                                          [](RuleProgress end, const StateEntry& /*shape*/) { return end; });
     progress.state += first_state;
     return progress;
   }

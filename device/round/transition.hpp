@@ -50,19 +50,19 @@ class Transition {
       return false;
     }
     if (!is_event) frame[bytecode::kDeadlineMs] = kNever;
-    fill_frame(frame, step, is_event && call_of(input) != 0);
+    fill_frame(frame, step.session(), input, is_event && call_of(input) != 0);
     frame[bytecode::kProgress] = RuleProgress::before(step.state, step.route).to_word();
     return step.route != 0;
   }
 
   // The same for a routed event, if nothing about it is unusual. If it returns false, `begin` is still due.
   template <typename AnyFrame>
-  AGENTGPU_LANE bool begin_plainly(const Step& step, AnyFrame& frame) const {
+  AGENTGPU_LANE bool begin_plainly(const Step& step, SessionParts session, AnyFrame& frame) const {
     const shm::InputSlot& input = *step.input;
-    if (judge(step.session(), input) != shm::Status::kApplied ||
+    if (judge(session, input) != shm::Status::kApplied ||
         !read_plain_fields(input, *step.event, FieldsOf<AnyFrame>{frame})) [[unlikely]]
       return false;
-    fill_frame(frame, step, call_of(input) != 0);
+    fill_frame(frame, session.header, input, call_of(input) != 0);
     return true;
   }
 
@@ -157,10 +157,10 @@ class Transition {
   };
 
   template <typename AnyFrame>
-  AGENTGPU_LANE void fill_frame(AnyFrame& frame, const Step& step, bool answers) const {
-    const Session& session = step.session();
+  AGENTGPU_LANE void fill_frame(AnyFrame& frame, const Session& session, const shm::InputSlot& input,
+                                bool answers) const {
     frame[bytecode::kPending] = session.pending - int64_t{answers};
-    frame[bytecode::kIndex] = answers ? step.input->index : 0;
+    frame[bytecode::kIndex] = answers ? input.index : 0;
     frame[bytecode::kAge] = (shard_.state->now_ns - session.opened_ns) / kNsPerMs;
   }
 
@@ -312,8 +312,9 @@ class Transition {
     return true;
   }
 
-  AGENTGPU_LANE shm::Status judge(Session& session, const shm::InputSlot& input) const {
+  AGENTGPU_LANE shm::Status judge(SessionParts parts, const shm::InputSlot& input) const {
     using enum shm::Status;
+    const Session& session = parts.header;
     if (has_seq(input) && session.is(Session::kHasSeq) && seq_of(input) <= extras_of(shard_, session).seq)
         [[unlikely]]
       return kDuplicate;
@@ -324,7 +325,7 @@ class Transition {
       return kStale;
     if (input.index >= session.count) [[unlikely]]
       return kRefused;
-    return is_answered(session, tables_.states[session.state], input.index) ? kDuplicate : kApplied;
+    return is_answered(parts, tables_.states[session.state], input.index) ? kDuplicate : kApplied;
   }
 
   AGENTGPU_LANE void fire_timer(Step& step) const {
@@ -382,7 +383,7 @@ class Transition {
     session.set(Session::kUnseen);
     if (state.is_final) {
       session.set(Session::kFinal);
-      step.follow_ups |= Step::kRelist;
+      if (!session.is(Session::kKeep)) step.follow_ups |= Step::kRelist;  // It starts to age.
       Census<Team>(shard_).count_final(session);
     }
     if (state.queue != 0 || session.is(Session::kQueued)) step.follow_ups |= Step::kSerial;

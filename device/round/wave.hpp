@@ -98,17 +98,24 @@ class Wave {
     });
   }
 
-  // Confirms the guess, or corrects it.
-  AGENTGPU_LANE void find_session(Step& step, const shm::InputSlot& input) const {
+  // Confirms the guess, or corrects it. Returns whether there is a session, and it owes a notice.
+  AGENTGPU_LANE bool find_session(Step& step, const shm::InputSlot& input) const {
     if (step.kind >= Step::Kind::kServe && step.kind <= Step::Kind::kMalformed) {
       step.ref = kNoRef;
-      return;
+      return false;
     }
+    const auto take = [&](const Session& header) {
+      step.state = header.state;
+      return header.is(Session::kOwesNotice);
+    };
+    // A wrong guess is another lane's session, whose flags may be changing.
     const bool has_guess = step.record != nullptr || SessionTable<Team>(shard_).guess_record(step);
-    if (has_guess && step.session().is_named(key_of(input), step.space)) [[likely]]
-      return;
+    if (has_guess && Team::load(step.session()).key == key_of(input) && step.session().space == step.space) {
+      if (const Session& header = Team::load(step.session()); header.is(Session::kLive)) [[likely]]
+        return take(header);
+    }
     step.ref = SessionTable<Team>(shard_).find(key_of(input), step.space, step.hash);
-    if (step.ref != kNoRef) step.record = &session_at(shard_, step.ref);
+    return step.ref != kNoRef && take(*(step.record = &session_at(shard_, step.ref)));
   }
 
   AGENTGPU_LANE void resolve_step(uint32_t i) {
@@ -119,11 +126,7 @@ class Wave {
       return;
     }
 
-    find_session(step, input);
-    if (step.ref != kNoRef) {
-      step.state = step.session().state;
-      Publisher<Team>(shard_).catch_up(step);
-    }
+    if (find_session(step, input)) Publisher<Team>(shard_).catch_up(step);
     Transition<Team>(shard_).route(step, input);
   }
 

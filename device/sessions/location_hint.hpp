@@ -23,6 +23,13 @@ struct Hint {
     fetch_byte<Team>(last_byte);
   }
 
+  // For a GPU, whose lines are twice as long. The first comes with the key in any case.
+  template <typename Team>
+  AGENTGPU_LANE void fetch_long_lines() const {
+    constexpr int32_t kLineBytes = 128;
+    for (auto at = static_cast<int32_t>(last_byte); at >= 0; at -= kLineBytes) fetch_byte<Team>(at);
+  }
+
  private:
   template <typename Team>
   AGENTGPU_LANE void fetch_byte(uint32_t at) const {

@@ -77,7 +77,9 @@ struct alignas(16) Session {
     return (flags & (kLive | kFinal)) == kLive ? arithmetic::min(timeout_ns, deadline_ns) : kNever;
   }
 
-  AGENTGPU_LANE int64_t* words() { return reinterpret_cast<int64_t*>(this + 1); }
+  AGENTGPU_LANE int64_t* words() {
+    return static_cast<int64_t*>(__builtin_assume_aligned(this + 1, alignof(Session)));
+  }
 };
 static_assert(sizeof(Session) == 80);
 
@@ -105,8 +107,18 @@ struct alignas(16) SessionExtras {
 };
 static_assert(sizeof(SessionExtras) == 64);
 
-AGENTGPU_LANE int64_t* args_of(Session& session, const StateEntry& state) {
-  return session.words() + state.var_count;
+// A record's header and words, where the header may be a copy in a lane's registers.
+struct SessionParts {
+  // NOLINTNEXTLINE(google-explicit-constructor): it is a view, as a span is.
+  AGENTGPU_LANE SessionParts(Session& record) : header(record), words(record.words()) {}
+  AGENTGPU_LANE SessionParts(Session& copy, Session& record) : header(copy), words(record.words()) {}
+
+  Session& header;
+  int64_t* words;
+};
+
+AGENTGPU_LANE int64_t* args_of(SessionParts session, const StateEntry& state) {
+  return session.words + state.var_count;
 }
 AGENTGPU_LANE int64_t& delivery_timeout_ms(Session& session, const StateEntry& state) {
   return args_of(session, state)[state.arg_count];
@@ -114,19 +126,19 @@ AGENTGPU_LANE int64_t& delivery_timeout_ms(Session& session, const StateEntry& s
 constexpr uint32_t words_before_answers(const StateEntry& state) {
   return uint32_t{state.var_count} + state.arg_count + uint32_t{state.times_delivery};
 }
-AGENTGPU_LANE int64_t* answered(Session& session, const StateEntry& state) {
-  return session.words() + words_before_answers(state);
+AGENTGPU_LANE int64_t* answered(SessionParts session, const StateEntry& state) {
+  return session.words + words_before_answers(state);
 }
 
-AGENTGPU_LANE bool is_answered(Session& session, const StateEntry& state, uint32_t index) {
-  if (session.pending == session.count) return false;
-  return session.pending == 0 || (answered(session, state)[index / 64] >> index % 64 & 1) != 0;
+AGENTGPU_LANE bool is_answered(SessionParts session, const StateEntry& state, uint32_t index) {
+  if (session.header.pending == session.header.count) return false;
+  return session.header.pending == 0 || (answered(session, state)[index / 64] >> index % 64 & 1) != 0;
 }
 
-AGENTGPU_LANE void mark_answered(Session& session, const StateEntry& state, uint32_t index) {
-  AGENTGPU_ASSERT(index < session.count && !is_answered(session, state, index));
-  if (session.count > 1) answered(session, state)[index / 64] |= int64_t{1} << index % 64;
-  --session.pending;
+AGENTGPU_LANE void mark_answered(SessionParts session, const StateEntry& state, uint32_t index) {
+  AGENTGPU_ASSERT(index < session.header.count && !is_answered(session, state, index));
+  if (session.header.count > 1) answered(session, state)[index / 64] |= int64_t{1} << index % 64;
+  --session.header.pending;
 }
 
 // The words that mean something in this state.

@@ -92,7 +92,7 @@ class SessionTable {
     step.ref = guessed.ref;
     if (TakesStrips<Team> || shard_.tuning.fetch_records) {
       mark<Mark::kFetchedRecord>();
-      guessed.fetch_rest<Team, 0>();
+      TakesStrips<Team> ? guessed.fetch_rest<Team, 0>() : guessed.fetch_long_lines<Team>();
     }
     return true;
   }
