@@ -10,8 +10,6 @@
 namespace agentgpu::client {
 namespace {
 
-// A running engine answers well within this, and sleeping and waking costs about as much.
-constexpr int64_t kSpinNs = 20'000;
 // Longer than a slow disk takes for a commit.
 constexpr int64_t kSilenceNs = 20'000'000;
 
@@ -87,13 +85,18 @@ int Attachment::wait(std::span<agentgpu_decision> decisions, int timeout_ms) {
   if (const int count = poll(decisions)) return count;
   const int64_t start_ns = shm::monotonic_ns();
   const int64_t until_ns = timeout_ms < 0 ? kNeverNs : start_ns + int64_t{timeout_ms} * 1'000'000;
+  spin_.note_busy();
   for (int64_t now_ns = start_ns; now_ns < until_ns; now_ns = shm::monotonic_ns()) {
-    if (now_ns - start_ns < kSpinNs) {
+    spin_.note_idle(now_ns, shm::kThreadSpinWindowNs);
+    if (!spin_.should_sleep()) {
       shm::relax();
     } else if (const int error = sleep_until(until_ns)) {
       return error;
     }
-    if (const int count = poll(decisions)) return count;
+    if (const int count = poll(decisions)) {
+      spin_.note_arrival();
+      return count;
+    }
   }
   return 0;
 }
@@ -120,7 +123,9 @@ int Attachment::arm() {
                   !await_readable(reconnector_->fd(), 0);
     } else if (!is_disconnected_) {
       is_disconnected_ = !connection_.drain();
-      may_sleep = channel_.announce_sleep() && !is_disconnected_;
+      may_sleep = channel_.announce_sleep();
+      if (may_sleep && channel_.must_ring_for_sleep()) ring();
+      may_sleep = may_sleep && !is_disconnected_;
       if (may_sleep && waker_) waker_->wake_at(kNeverNs);
     }
   });

@@ -13,6 +13,7 @@
 #include "client/handshake.hpp"
 #include "client/reconnector.hpp"
 #include "client/waker.hpp"
+#include "shm/spin_policy.hpp"
 
 namespace agentgpu::client {
 
@@ -71,6 +72,7 @@ class Attachment {
   bool is_disconnected_ = false;  // From the first sign that the daemon has gone, until one is back.
   uint64_t client_id_;            // 0 unless it survives restarts.
   int64_t check_ns_ = 0;          // When an empty poll looks for a hang-up; 0 after a decision.
+  shm::SpinPolicy spin_{};        // For `wait`.
 
   Uninherited rings_;
   shm::Mapped<const shm::Catalog> catalog_;  // Each daemon's in turn, at the same address.

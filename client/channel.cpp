@@ -272,6 +272,7 @@ bool Channel::Rings::must_ring(uint32_t wanted_bits) {
 bool Channel::announce_sleep() {
   shm::store(rings_[0].segment->sleeps, ++sleeps_, std::memory_order_relaxed);
   // Pairs with the fence in `EngineThread::notify_clients`: either it sees our count, or we see the decision.
+  // It pairs with that in `EngineThread::announce_doze` likewise.
   shm::full_fence();
   return !has_unread_decisions() && closure() == shm::Closure::kNone;
 }

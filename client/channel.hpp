@@ -69,6 +69,10 @@ class Channel {
 
   // Asks to be woken by the next decision. Returns false if there is no need to wait.
   bool announce_sleep();
+  // After that: whether the daemon's thread must be woken, so that it can wake this client in turn.
+  [[nodiscard]] bool must_ring_for_sleep() const {
+    return shm::load(rings_[0].segment->dozing, std::memory_order_relaxed) != 0;
+  }
 
   [[nodiscard]] bool has_unread_decisions() const;
   [[nodiscard]] bool has_untaken_inputs() const;

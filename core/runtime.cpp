@@ -10,19 +10,30 @@
 namespace agentgpu::core {
 namespace {
 
-// Commits between rounds, and then calls the next observer.
+// Commits between rounds, and then calls the next observer. It never dozes, since decisions wait for it.
 class CommitObserver final : public device::RoundObserver {
  public:
-  CommitObserver(Committer& committer, device::RoundObserver& next) : committer_(committer), next_(next) {}
+  CommitObserver(Committer& committer, device::Engine& engine, device::RoundObserver& next)
+      : committer_(committer), engine_(engine), next_(next) {}
+  CommitObserver(const CommitObserver&) = delete;
+  CommitObserver& operator=(const CommitObserver&) = delete;
+  ~CommitObserver() override { set_committing(false); }
 
   void watch(int64_t now_ns, bool may_have_decided) override {
     const bool delivered = committer_.advance();
+    set_committing(committer_.is_committing());
     next_.watch(now_ns, delivered || may_have_decided);
   }
 
  private:
+  void set_committing(bool is_committing) {
+    if (std::exchange(is_committing_, is_committing) != is_committing) engine_.set_committing(is_committing);
+  }
+
   Committer& committer_;
+  device::Engine& engine_;
   device::RoundObserver& next_;
+  bool is_committing_ = false;
 };
 
 // Recovery runs in the host's memory. So with a journal, a GPU's `backend` is left with the caller until
@@ -157,7 +168,7 @@ bool Runtime::has_client(Space space, uint64_t id) const {
 template <typename Launch>
 int64_t Runtime::run_with_journal(device::RoundObserver& observer, Launch launch) {
   if (!committer_) return launch(observer);
-  CommitObserver committing(*committer_, observer);
+  CommitObserver committing(*committer_, engine_, observer);
   const int64_t due_ns = launch(committing);
   committer_->flush();
   const int64_t now_ns = options_.host_ns();

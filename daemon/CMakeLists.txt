@@ -10,7 +10,7 @@ endif()
 
 add_library(agentgpu_daemon STATIC
   daemon.cpp log.cpp poller.cpp
-  engine/engine_choice.cpp engine/engine_thread.cpp engine/pinning.cpp engine/self_test.cpp
+  engine/doorbells.cpp engine/engine_choice.cpp engine/engine_thread.cpp engine/pinning.cpp engine/self_test.cpp
   monitoring/status_writer.cpp
   programs/programs_folder.cpp programs/reloader.cpp
   service/supervision.cpp

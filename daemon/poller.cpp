@@ -24,7 +24,10 @@ std::vector<Poller::Token> Poller::wait(int timeout_ms) {
 }
 
 void Poller::control(int operation, int fd, Token token, Until until) {
-  epoll_event event{.events = until == Until::kReadable ? EPOLLIN : EPOLLOUT, .data = {.u64 = token}};
+  const uint32_t events = until == Until::kReadable   ? EPOLLIN
+                          : until == Until::kWritable ? EPOLLOUT
+                                                      : EPOLLRDHUP;
+  epoll_event event{.events = events, .data = {.u64 = token}};
   shm::checked(::epoll_ctl(epoll_.get(), operation, fd, &event), "cannot watch a socket");
 }
 

@@ -13,7 +13,7 @@ class Poller {
  public:
   // The caller's name for a descriptor.
   using Token = uint64_t;
-  enum class Until { kReadable, kWritable };
+  enum class Until { kReadable, kWritable, kHungUp };
 
   Poller();
 

@@ -149,14 +149,13 @@ class Scheduler {
     });
   }
 
-  // Only inputs and decisions put off parking. Housekeeping does not.
   [[nodiscard]] AGENTGPU_LANE Activity current_activity() const {
     using enum Activity;
     if (Release<Team>::is_in_progress(state_.cohorts)) return kBusy;
-    if (state_.commands != 0) return (state_.commands & Control::kStop) != 0 ? kStopping : kIdle;
-    const bool is_quiet =
-        state_.made_progress == 0 && state_.now_ns - state_.quiet_since_ns >= shard_.park_after_ns;
-    return is_quiet && housekeeping().next_due_ns() > state_.now_ns ? kIdle : kBusy;
+    if ((state_.commands & Control::kLeave) != 0)
+      return (state_.commands & Control::kStop) != 0 ? kStopping : kIdle;
+    const bool parks_alone = shard_.shards == 1 || shard_.virtual_now_ns >= 0;
+    return state_.is_quiet && parks_alone ? kIdle : kBusy;
   }
 
   // One lane.

@@ -19,6 +19,9 @@
 
 namespace agentgpu::device {
 
+// In place of a time before parking: the team spins while that pays.
+inline constexpr int64_t kAdaptive = -1;
+
 struct Shard {
   TablesView tables;
   HotBytes hot_bytes;
@@ -62,7 +65,9 @@ struct Shard {
   shm::Policy policy;
   Tuning tuning;
   int64_t retention_ns;
-  int64_t park_after_ns;
+  int64_t park_after_ns;    // Or kNever, or kAdaptive.
+  int64_t spin_window_ns;   // See `shm::SpinPolicy`.
+  int64_t doze_ns;          // How long the host may take to see that the team has left.
   int64_t virtual_now_ns;   // Negative on the real clock.
   int64_t clock_offset_ns;  // From the host's clock to the sessions', which goes on across restarts.
   bool is_draining;

@@ -8,6 +8,7 @@
 #include "device/cuda/clock.hpp"
 #include "device/observe/change_log.hpp"
 #include "device/sessions/layout.hpp"
+#include "shm/spin_policy.hpp"
 #include "shm/status.hpp"
 
 namespace agentgpu::device {
@@ -22,6 +23,7 @@ struct State {
   uint64_t last_run;
   uint64_t round;
   FollowingClock clock;
+  shm::SpinPolicy spin;
   std::array<uint64_t, shm::kCounterCount> totals;
 
   uint32_t sessions;
@@ -37,6 +39,7 @@ struct State {
   bool is_nearly_full;
   bool is_watched;
   bool has_orphans;
+  bool is_quiet;  // As in `Control`.
   uint8_t commands;
 
   // Of the current round.

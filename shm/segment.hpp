@@ -41,6 +41,9 @@ struct Segment {
   uint32_t wants_times;    // Set before the client gets the segment, if the policy has a deadline.
   uint32_t has_left;       // Set once the client has hung up: its events wait no longer.
   uint32_t sample_wanted;  // The daemon raises it to have the next submit timed.
+  // 1 while the thread that wakes clients dozes beside a kernel. A client that goes to sleep then rings, or
+  // its decision waits for the doze to end. Only the first shard's counts.
+  uint32_t dozing;
 
   // The client raises it before it sleeps on its socket. The daemon sends one byte for each value. Only
   // the first shard's counts.

@@ -37,6 +37,7 @@ class Committer {
   void note_client(const Client& client);
   void note_departure(const Client& client);
 
+  [[nodiscard]] bool is_committing() const { return is_in_flight_; }
   [[nodiscard]] bool is_compacting() const { return is_sweeping_; }
   [[nodiscard]] const std::vector<journal::SyncedFile>& files() const { return writer_.files(); }
   [[nodiscard]] shm::StatusPage::Journal figures() const;

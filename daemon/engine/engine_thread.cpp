@@ -16,6 +16,11 @@ namespace {
 constexpr int64_t kStatusPeriodNs = 1'000'000;
 constexpr int64_t kRingsPeriodNs = 10'000'000;  // It takes several cache misses for each client.
 
+// Beside a kernel, the thread stays alert for this long after a launch or a bell. It also does so after every
+// few dozes, since only then can it time a sample.
+constexpr int64_t kAlertNs = 200'000;
+constexpr uint32_t kDozesPerAlert = 32;
+
 }  // namespace
 
 EngineThread::EngineThread(core::Runtime& runtime, StatusWriter& status_writer, std::optional<int> cpu)
@@ -43,7 +48,7 @@ void EngineThread::stop() {
     is_stopping_ = true;
     engine_.request_stop(true);
   }
-  changed_.notify_all();
+  doorbells_.interrupt();
   thread_.join();
   // The segments are about to go, and a GPU has them pinned. No departure is logged, so the clients can
   // return.
@@ -60,7 +65,7 @@ void EngineThread::ring() {
     const std::scoped_lock lock(mutex_);
     is_rung_ = true;
   }
-  changed_.notify_all();
+  doorbells_.interrupt();
 }
 
 core::Space EngineThread::space(const std::string& name) {
@@ -123,6 +128,12 @@ std::optional<uint32_t> EngineThread::attach(const NewClient& client) {
     port = client.is_returning ? runtime.attach_again(client.space, client.id, client.segments)
                                : runtime.attach(client.space, client.id, client.segments);
     if (!port) return;
+    try {
+      doorbells_.add(*port, client.socket, client.segments);
+    } catch (...) {
+      runtime.detach(*port);  // The caller's segments are about to go.
+      throw;
+    }
     clients_.push_back({client.segments, client.socket, *port, 0,
                         std::vector<LatencySampler>(client.segments.begin(), client.segments.end())});
     status_writer_.show_client(*port, {1, client.pid, client.uid, client.space, 0, 0, shm::monotonic_ns()});
@@ -133,6 +144,7 @@ std::optional<uint32_t> EngineThread::attach(const NewClient& client) {
 void EngineThread::detach(uint32_t port) {
   while_paused([&](core::Runtime& runtime) {
     std::erase_if(clients_, [port](const Client& client) { return client.port == port; });
+    doorbells_.remove(port);
     status_writer_.show_client(port, {});
     runtime.detach(port);
   });
@@ -142,13 +154,14 @@ void EngineThread::while_paused(const std::function<void(core::Runtime&)>& chang
   std::unique_lock lock(mutex_);
   is_pausing_ = true;
   engine_.request_stop(true);
-  changed_.wait(lock, [this] { return failure_ || (!is_running_ && !owes_round_); });
+  if (is_running_) doorbells_.interrupt();  // It may be dozing.
+  stopped_running_.wait(lock, [this] { return failure_ || (!is_running_ && !owes_round_); });
   if (failure_) std::rethrow_exception(failure_);
   // The engine's thread can act on these only once the change is made, or has thrown, and the lock is free.
   engine_.request_stop(false);
   is_pausing_ = false;
   owes_round_ = true;
-  changed_.notify_all();
+  doorbells_.interrupt();
   try {
     change(runtime_);
   } catch (const journal::DiskError&) {
@@ -159,45 +172,97 @@ void EngineThread::while_paused(const std::function<void(core::Runtime&)>& chang
 
 void EngineThread::serve() {
   ::pthread_setname_np(::pthread_self(), "engine");
-  ::prctl(PR_SET_TIMERSLACK, 1000);  // The default would add 50 µs to every timer and nap.
+  ::prctl(PR_SET_TIMERSLACK, 1000);  // The default would add 50 µs to every nap.
   std::unique_lock lock(mutex_);
-  while (wait_for_work(lock)) {
-    is_rung_ = owes_round_ = false;
-    is_running_ = true;
-    lock.unlock();
-    std::exception_ptr failure;
-    try {
+  try {
+    while (wait_for_work(lock)) {
+      is_rung_ = owes_round_ = false;
+      is_running_ = true;
+      lock.unlock();
       status_writer_.show_launch();
       next_due_ns_ = runtime_.run(*this);
-    } catch (...) {
-      failure = std::current_exception();
+      lock.lock();
+      is_running_ = false;
+      stopped_running_.notify_all();
     }
-    lock.lock();
-    failure_ = failure;
-    is_running_ = false;
-    changed_.notify_all();
+  } catch (...) {
+    if (!lock.owns_lock()) lock.lock();
+    failure_ = std::current_exception();
+    stopped_running_.notify_all();
   }
   if (failure_) ::eventfd_write(failure_fd_.get(), 1);
 }
 
 bool EngineThread::wait_for_work(std::unique_lock<std::mutex>& lock) {
-  while (!is_stopping_ && !failure_) {
+  for (bool has_slept = false; !is_stopping_ && !failure_; has_slept = true) {
     const int64_t now_ns = shm::monotonic_ns();
-    if (owes_round_ || (!is_pausing_ && (is_rung_ || next_due_ns_ <= now_ns))) return true;
+    if (owes_round_ || (!is_pausing_ && (is_rung_ || next_due_ns_ <= now_ns))) {
+      // The page is as it was when the engine parked, so the first decision need not wait for an update.
+      if (has_slept) status_updated_ns_ = rings_shown_ns_ = now_ns;
+      alert_until_ns_ = now_ns + kAlertNs;
+      return true;
+    }
     update_status(now_ns);
     show_rings(now_ns);
     status_writer_.show_parked(now_ns);
-    const int64_t until_due_ns = is_pausing_ ? device::kNever : next_due_ns_ - now_ns;
-    changed_.wait_for(lock, std::chrono::nanoseconds(std::min(until_due_ns, shm::kHeartbeatPeriodNs)));
+    const int64_t until_ns =
+        std::min(is_pausing_ ? device::kNever : next_due_ns_, now_ns + shm::kHeartbeatPeriodNs);
+    lock.unlock();
+    doorbells_.sleep_until(until_ns);
+    lock.lock();
+    is_rung_ |= doorbells_.answer();
   }
   return false;
 }
 
 void EngineThread::watch(int64_t now_ns, bool may_have_decided) {
-  if (now_ns - status_updated_ns_ >= kStatusPeriodNs) update_status(now_ns);
-  if (now_ns - rings_shown_ns_ >= kRingsPeriodNs) show_rings(now_ns);
   if (may_have_decided) notify_clients();
+  if (now_ns - status_updated_ns_ >= kStatusPeriodNs) update_status(now_ns);
+  if (now_ns - rings_shown_ns_ >= kRingsPeriodNs) {
+    show_rings(now_ns);
+    doorbells_.look();  // An engine that never parks must still drop a client that writes rubbish.
+    answer_doorbells();
+  }
   yield_policy_.after_round(now_ns, may_have_decided);
+}
+
+// A client that polls for its decisions needs nothing of this thread, and one that goes to sleep rings first.
+bool EngineThread::doze() {
+  const int64_t now_ns = shm::monotonic_ns();
+  if (now_ns < alert_until_ns_) return false;
+  const bool may_doze = announce_doze();
+  if (may_doze) {
+    doorbells_.sleep_until(now_ns + device::kDozeNs);
+    answer_doorbells();
+  }
+  for (Client& client : clients_) {
+    shm::store(client.segments.front().dozing, 0U, std::memory_order_relaxed);
+    // These would measure the doze.
+    if (may_doze) std::ranges::for_each(client.samplers, &LatencySampler::take);
+  }
+  if (!may_doze || dozes_ % kDozesPerAlert == 0) alert_until_ns_ = shm::monotonic_ns() + kAlertNs;
+  return may_doze;
+}
+
+// Returns false if a client is asleep already.
+bool EngineThread::announce_doze() {
+  const auto is_asleep = [](const Client& client) {
+    return shm::load(client.segments.front().sleeps, std::memory_order_relaxed) != client.woken_from;
+  };
+  if (std::ranges::any_of(clients_, is_asleep)) return false;
+  ++dozes_;
+  for (Client& client : clients_) shm::store(client.segments.front().dozing, 1U, std::memory_order_relaxed);
+  // Pairs with the fence in `Channel::announce_sleep`: either we see the client's count, or it sees our flag.
+  shm::full_fence();
+  return std::ranges::none_of(clients_, is_asleep);
+}
+
+// While the engine runs. A bell may be for a team that is about to leave, so it counts for the next launch.
+void EngineThread::answer_doorbells() {
+  if (!doorbells_.answer()) return;
+  alert_until_ns_ = shm::monotonic_ns() + kAlertNs;
+  const std::scoped_lock lock(mutex_);
+  is_rung_ = true;
 }
 
 // Skips the clients without new decisions, since touching a client's page costs a walk of the page tables.

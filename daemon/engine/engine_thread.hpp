@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/runtime.hpp"
+#include "daemon/engine/doorbells.hpp"
 #include "daemon/monitoring/latency_sampler.hpp"
 #include "daemon/monitoring/status_writer.hpp"
 
@@ -24,7 +25,7 @@ class EngineThread final : private device::RoundObserver {
   EngineThread& operator=(const EngineThread&) = delete;
   ~EngineThread() override;
 
-  // A client has work for a parked engine.
+  // There is work for a parked engine, and no client will ring for it.
   void ring();
 
   struct NewClient {
@@ -76,6 +77,9 @@ class EngineThread final : private device::RoundObserver {
   void serve();
   bool wait_for_work(std::unique_lock<std::mutex>& lock);
   void watch(int64_t now_ns, bool may_have_decided) override;
+  bool doze() override;
+  bool announce_doze();
+  void answer_doorbells();
   void notify_clients();
   static void wake_if_asleep(Client& client);
   void update_status(int64_t now_ns);
@@ -88,15 +92,18 @@ class EngineThread final : private device::RoundObserver {
   std::function<void(core::Space)> on_new_space_;
 
   // The engine's thread has these, except during a pause.
+  Doorbells doorbells_;
   std::vector<Client> clients_;
   std::vector<Client*> with_news_;  // Only `notify_clients` uses it.
   int64_t next_due_ns_ = 0;         // A journal may have brought timers.
   int64_t status_updated_ns_ = 0;
   int64_t rings_shown_ns_ = 0;
+  int64_t alert_until_ns_ = 0;  // It doesn't doze before this.
+  uint32_t dozes_ = 0;
   device::YieldPolicy yield_policy_;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable stopped_running_;
   bool is_rung_ = false;
   bool is_running_ = false;
   bool is_pausing_ = false;

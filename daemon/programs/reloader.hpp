@@ -44,7 +44,7 @@ class Reloader {
   bool is_reloading_ = false;
   bool is_asked_again_ = false;
   std::string failure_;
-  // A load is one file for one namespace. The loop makes one in each turn, and handles doorbells in between.
+  // A load is one file for one namespace. The loop makes one in each turn, and takes requests in between.
   size_t loads_ = 0;
   size_t loads_made_ = 0;
   size_t new_versions_ = 0;

@@ -110,10 +110,10 @@ void declare_engine_flags(CLI::App& app, Options& options) {
       ->check(CLI::Range(int64_t{0}, int64_t{1'000'000'000'000}))
       ->capture_default_str();
   const auto set_quiet_spell = [&settings](int64_t us) { settings.park_after_ns = us * 1000; };
-  CLI::Option* park_after = app.add_option_function<int64_t>("--park-after-us", set_quiet_spell,
-                                                             "The quiet spell before the engine parks")
-                                ->check(CLI::Range(0, 1'000'000'000))
-                                ->default_str(std::to_string(settings.park_after_ns / 1000));
+  CLI::Option* park_after =
+      app.add_option_function<int64_t>("--park-after-us", set_quiet_spell,
+                                       "Park after this quiet spell, instead of when polling stops paying")
+          ->check(CLI::Range(0, 1'000'000'000));
   app.add_flag_callback(
          "--no-park", [&settings] { settings.park_after_ns = device::kNever; }, "Poll even when idle")
       ->excludes(park_after);

@@ -62,11 +62,6 @@ void send(int socket, MessageKind kind, std::string_view body = {}, std::span<co
 std::string_view file_of(std::string_view body) { return body.substr(0, body.find('\0')); }
 std::string_view text_of(std::string_view body) { return body.substr(file_of(body).size() + 1); }
 
-// Pairs with the acquire in `Channel::closure`, for which any of its segments will do.
-void close_segment(shm::Segment& segment, shm::Closure cause) {
-  shm::store(segment.closure, static_cast<uint32_t>(cause), std::memory_order_release);
-}
-
 }  // namespace
 
 Server::Server(shm::Descriptor listener, EngineThread& engine_thread, StoreServer& store, Users users,
@@ -80,7 +75,10 @@ Server::Server(shm::Descriptor listener, EngineThread& engine_thread, StoreServe
 Server::~Server() {
   engine_thread_.stop();
   for (auto& [token, peer] : peers_) {
-    if (peer.has_port()) close_segment(peer.segments[0], shm::Closure::kDaemonStopped);
+    // Pairs with the acquire in `Channel::closure`, for which any of its segments will do.
+    if (peer.has_port())
+      shm::store(peer.segments[0].closure, static_cast<uint32_t>(shm::Closure::kDaemonStopped),
+                 std::memory_order_release);
     ::shutdown(peer.socket.get(), SHUT_RDWR);
   }
 }
@@ -139,14 +137,12 @@ void Server::accept() {
 }
 
 void Server::receive(Peer& peer) {
+  if (peer.stage == Peer::Stage::kAttached) return hang_up(peer);
   std::array<char, 1 << 16> buffer;
   const ssize_t got = ::recv(peer.socket.get(), buffer.data(), buffer.size(), 0);
   if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
   if (got <= 0) return hang_up(peer);
-  const std::string_view bytes(buffer.data(), got);
-  if (peer.stage == Peer::Stage::kAttached) return receive_doorbells(peer, bytes);
-
-  peer.received += bytes;
+  peer.received.append(buffer.data(), got);
   or_refuse(peer, [&] { answer(peer); });
 }
 
@@ -182,12 +178,6 @@ void Server::pace(Peer& peer, Work work) {
   or_refuse(peer, work);
   if (users_.parts_of(user) > 1)
     until_ns = std::max(until_ns, start_ns) + (shm::monotonic_ns() - start_ns) * kGuestPace;
-}
-
-void Server::receive_doorbells(Peer& peer, std::string_view bytes) {
-  if (bytes.find_first_not_of(shm::kBell) == std::string_view::npos) return engine_thread_.ring();
-  close_segment(peer.segments[0], shm::Closure::kBadDoorbell);
-  remove(peer);
 }
 
 // Acts on a request, if all of it has come.
@@ -281,6 +271,7 @@ void Server::attach(Peer& peer) {
     throw Refused(Refusal::kUnknownClient, "the daemon that is running now has no record of this client");
   peer.port = *port;
   peer.stage = Peer::Stage::kAttached;
+  poller_.change(peer.socket.get(), peer.token, Poller::Until::kHungUp);  // The engine's thread reads it.
   timed_.erase(peer.token);
   if (is_returning) folder_->note_return(peer.client_id);
   peer.has_lock = folder_ != nullptr;

@@ -1,4 +1,4 @@
-// The socket loop: it takes requests, attaches and detaches clients, and passes on their doorbells.
+// The socket loop: it takes requests, and attaches and detaches clients.
 #pragma once
 
 #include <sys/socket.h>
@@ -62,7 +62,6 @@ class Server {
 
   void accept();
   void receive(Peer& peer);
-  void receive_doorbells(Peer& peer, std::string_view bytes);
   template <typename Reply>
   void or_refuse(Peer& peer, Reply reply);
   template <typename Work>
@@ -92,7 +91,7 @@ class Server {
   std::map<Token, std::function<void()>> watched_;
   std::map<Token, Peer> peers_;
   std::set<Token> timed_;  // The peers that are not simply attached.
-  // One program at a time compiles on another thread, so that doorbells are heard meanwhile.
+  // One program at a time compiles on another thread, so that other requests are answered meanwhile.
   std::future<program::Program> compiled_;
   Token compiling_for_ = 0;
   std::map<uid_t, int64_t> paced_until_ns_;

@@ -6,6 +6,7 @@
 
 #include "device/cpu/cpu_team.hpp"
 #include "device/cpu/shard_threads.hpp"
+#include "device/host/parking.hpp"
 #include "device/scheduler.hpp"
 #include "shm/mapping.hpp"
 
@@ -16,8 +17,9 @@ class CpuBackend final : public HostBackend {
  public:
   [[nodiscard]] std::string_view name() const override { return "cpu"; }
 
-  void run(std::span<const Shard> shards, std::span<Control> /*controls*/, RoundObserver& observer) override {
-    if (shards.size() == 1 || shards.front().virtual_now_ns >= 0) {
+  void run(std::span<const Shard> shards, std::span<Control> controls, RoundObserver& observer) override {
+    // Teams that are sure to leave can run one after another.
+    if (shards.size() == 1 || shards.front().virtual_now_ns >= 0 || is_told_to_leave(controls)) {
       for (const Shard& shard : shards) serve(shard, observer);
     } else {
       threads_for(shards.size())

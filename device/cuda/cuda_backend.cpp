@@ -82,10 +82,10 @@ class CudaBackend final : public Backend {
       const int64_t step_ns = std::min(now_ns - std::exchange(looked_ns, now_ns), kLongestStepNs);
       const int64_t last_ns = std::exchange(heartbeat_ns, oldest_heartbeat_ns(controls));
       silent_ns = heartbeat_ns == last_ns ? silent_ns + step_ns : 0;
-      if (launch.is_virtual || shm::load(controls[0].commands, std::memory_order_relaxed) != 0)
-        overdue_ns += step_ns;
+      const bool should_end = launch.is_virtual || is_told_to_leave(controls);
+      if (should_end) overdue_ns += step_ns;
       const bool is_awaited = launch.sets_clock && heartbeat_ns == launch.earlier_heartbeat_ns;
-      if (!is_awaited) std::this_thread::sleep_for(nap_);
+      if (!is_awaited && (should_end || !observer.doze())) std::this_thread::sleep_for(nap_);
     }
     may_be_running_ = false;
   }

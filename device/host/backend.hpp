@@ -21,6 +21,9 @@ class RoundObserver {
   // Called again and again on the thread that called `run`. If `may_have_decided` is false, nothing
   // was published since the last call.
   virtual void watch(int64_t now_ns, bool may_have_decided) = 0;
+  // Between two looks at a kernel. If nobody needs the thread, it may sleep for up to `kDozeNs`, and then
+  // returns true.
+  virtual bool doze() { return false; }
 };
 
 class NoObserver final : public RoundObserver {
@@ -30,6 +33,7 @@ class NoObserver final : public RoundObserver {
 
 // A thread that watches teams which run elsewhere looks this often, for sleeping clients and for the log.
 inline constexpr std::chrono::microseconds kPollPeriod{20};
+inline constexpr int64_t kDozeNs = 1'000'000;
 
 // An idle team lets others have its core now and then: the client that it waits for may need it.
 class YieldPolicy {

@@ -28,6 +28,9 @@ constexpr uint64_t whole_timer_nodes(uint64_t children) {
 // Until releases have been timed. It is about what waking a thread takes.
 constexpr int64_t kFirstMarginNs = 100'000;
 
+// A kernel is slower to start than a thread, and takes no core while it spins.
+constexpr int64_t kKernelSpinWindowNs = 500'000;
+
 size_t checked_shards(const Settings& settings) {
   if (settings.shards >= 1 && settings.shards <= limits::kShards) return settings.shards;
   throw std::invalid_argument("an engine has 1 to " + std::to_string(limits::kShards) + " shards");
@@ -61,9 +64,10 @@ class ParkingObserver final : public RoundObserver {
   ParkingObserver(Parking& parking, RoundObserver& next) : parking_(parking), next_(next) {}
 
   void watch(int64_t now_ns, bool may_have_decided) override {
-    parking_.watch(now_ns);
+    parking_.watch();
     next_.watch(now_ns, may_have_decided);
   }
+  bool doze() override { return next_.doze(); }
 
  private:
   Parking& parking_;
@@ -124,7 +128,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Settings& settings)
       counters_(settings.shards),
       clients_(limits::kClients),
       pools_(settings.shards),
-      parking_(controls_, counters_, settings.park_after_ns),
+      parking_(controls_, counters_),
       park_after_ns_(settings.park_after_ns) {
   if (settings.sessions_max < 1 || settings.sessions_max > limits::kSessions) {
     throw std::invalid_argument("a table holds 1 to " + std::to_string(limits::kSessions) + " sessions");
@@ -349,17 +353,23 @@ void Engine::upload_attachments(Shard& shard) {
 
 int64_t Engine::run(RoundObserver& observer) {
   if (shards() == 1) return launch(-1, park_after_ns_, observer);
+  // Waking a thread for each shard costs far more than a lone event. So the shards first take a turn on this
+  // one, and get their own only if one of them wants to go on.
+  if (park_after_ns_ == kAdaptive && backend_->is_host()) {
+    parking_.ask();
+    const int64_t due_ns = launch(-1, park_after_ns_, observer);
+    if (parking_.are_all_quiet()) return shares_workers() && parking_.has_worked() ? 0 : due_ns;
+  }
   ParkingObserver both(parking_, observer);
-  parking_.start(shm::monotonic_ns());
-  const int64_t due_ns = launch(-1, kNever, both);
-  return parking_.has_asked() && parking_.has_worked(shm::monotonic_ns()) ? 0 : due_ns;
+  parking_.start();
+  const int64_t due_ns = launch(-1, park_after_ns_, both);
+  return parking_.has_asked() && parking_.has_worked() ? 0 : due_ns;
 }
 
 // Each team leaves when it is idle, and another may then free a worker's place that it could have used.
 int64_t Engine::run_at(int64_t virtual_now_ns, RoundObserver& observer) {
-  const bool shares_workers = shards() > 1 && shards_.front().tables.queue_count > 0;
   int64_t due_ns = launch(virtual_now_ns, 0, observer);
-  while (shares_workers && parking_.has_worked(virtual_now_ns)) due_ns = launch(virtual_now_ns, 0, observer);
+  while (shares_workers() && parking_.has_worked()) due_ns = launch(virtual_now_ns, 0, observer);
   return due_ns;
 }
 
@@ -373,6 +383,8 @@ int64_t Engine::launch(int64_t virtual_now_ns, int64_t park_after_ns, RoundObser
     if (has_new_attachments_) upload_attachments(shard);
     shard.virtual_now_ns = virtual_now_ns;
     shard.park_after_ns = park_after_ns;
+    shard.spin_window_ns = backend_->is_host() ? shm::kThreadSpinWindowNs : kKernelSpinWindowNs;
+    shard.doze_ns = backend_->is_host() || virtual_now_ns >= 0 ? 0 : kDozeNs;
   }
   has_new_attachments_ = false;
   backend_->run(shards_, controls_, observer);

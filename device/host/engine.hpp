@@ -1,5 +1,5 @@
-// Owns the shards' memory on some backend, and runs their teams. Call nothing but `request_stop` and
-// `counters` while `run` is in progress.
+// Owns the shards' memory on some backend, and runs their teams. Call nothing but `request_stop`,
+// `set_committing` and `counters` while `run` is in progress.
 #pragma once
 
 #include <array>
@@ -17,8 +17,8 @@ namespace agentgpu::device {
 
 struct Settings {
   uint32_t sessions_max = 1 << 21;
-  int64_t retention_ms = 600'000;   // How long a final session stays readable.
-  int64_t park_after_ns = 500'000;  // Or kNever.
+  int64_t retention_ms = 600'000;     // How long a final session stays readable.
+  int64_t park_after_ns = kAdaptive;  // Or a fixed time, or kNever.
   uint64_t first_run = 1;
   shm::Policy policy = shm::kDefaultPolicy;
   Tuning tuning = kDefaultTuning;
@@ -81,6 +81,8 @@ class Engine {
 
   // From any thread. It holds for every run until it is taken back.
   void request_stop(bool stop) { give_command(controls_, Control::kStop, stop); }
+  // Idle teams wait a while for a commit that is in flight.
+  void set_committing(bool is_committing) { give_command(controls_, Control::kAwaitCommit, is_committing); }
 
   [[nodiscard]] News news() const { return News(controls_); }
 
@@ -118,6 +120,7 @@ class Engine {
   void add_pool(const Shard& shard, uint32_t number);
   void reset_free_routes(const std::vector<uint32_t>& route_code);
   void upload_attachments(Shard& shard);
+  [[nodiscard]] bool shares_workers() const { return shards() > 1 && shards_.front().tables.queue_count > 0; }
   int64_t launch(int64_t virtual_now_ns, int64_t park_after_ns, RoundObserver& observer);
 
   // In the order of their dependence: memory goes before the backend that made it.

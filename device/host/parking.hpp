@@ -1,5 +1,6 @@
 // Parks several shards together. A launch can't be joined again, so a team that left alone would leave its
-// sessions unserved for as long as any other is busy. So none parks until the host commands it.
+// sessions unserved for as long as any other is busy. So each only says that it is quiet, and none parks
+// until the host commands it.
 #pragma once
 
 #include <algorithm>
@@ -21,49 +22,55 @@ inline void give_command(std::span<Control> controls, Control::Command command, 
   }
 }
 
+inline bool is_told_to_leave(std::span<const Control> controls) {
+  return std::ranges::all_of(controls, [](const Control& control) {
+    return (shm::load(control.commands, std::memory_order_relaxed) & Control::kLeave) != 0;
+  });
+}
+
+// What it reads from running teams may be stale, which costs only a needless launch. It is exact once they
+// have left.
 class Parking {
  public:
-  Parking(std::span<Control> controls, std::span<const shm::Counters> counters, int64_t park_after_ns)
-      : controls_(controls), counters_(counters), park_after_ns_(park_after_ns) {}
+  Parking(std::span<Control> controls, std::span<const shm::Counters> counters)
+      : controls_(controls), counters_(counters) {}
 
-  void start(int64_t now_ns) {
+  // Before a launch that is to last until all teams are quiet.
+  void start() {
     give_command(controls_, Control::kPark, has_asked_ = false);
-    launched_ns_ = now_ns;
+    for (Control& control : controls_) shm::store(control.is_quiet, 0U, std::memory_order_relaxed);
   }
 
-  // Tells the teams to park once each has reported that it found nothing to do for `park_after_ns`.
-  void watch(int64_t now_ns) {
-    if (has_asked_) return;
-    int64_t reported_ns = kNever;
-    for (const shm::Counters& shard : counters_)
-      reported_ns = std::min(reported_ns, static_cast<int64_t>(total(shard, shm::kLastRoundNs)));
-    if (!has_worked(now_ns) && reported_ns >= launched_ns_ && reported_ns - quiet_since_ns_ >= park_after_ns_)
-      give_command(controls_, Control::kPark, has_asked_ = true);
+  // Tells the teams to park. If that is before their launch, each makes two rounds.
+  void ask() {
+    has_worked();
+    give_command(controls_, Control::kPark, has_asked_ = true);
   }
 
-  // Whether any team has done something since the last look. If the teams have left, they must then run
-  // again: it may have more to do, or have freed a worker's place for a shard that had already gone.
-  bool has_worked(int64_t now_ns) {
+  void watch() {
+    if (!has_asked_ && are_all_quiet()) ask();
+  }
+
+  [[nodiscard]] bool are_all_quiet() const {
+    return std::ranges::all_of(controls_, [](const Control& control) {
+      return shm::load(control.is_quiet, std::memory_order_relaxed) != 0;
+    });
+  }
+
+  // Whether any team has done something since the last call, or since `ask`. If the teams have left, it may
+  // have more to do, or have freed a worker's place for a shard that had already gone.
+  bool has_worked() {
     uint64_t rounds = 0;
-    for (const shm::Counters& shard : counters_) rounds += total(shard, shm::kRounds);
-    if (std::exchange(rounds_, rounds) == rounds) return false;
-    quiet_since_ns_ = now_ns;
-    return true;
+    for (const shm::Counters& shard : counters_)
+      rounds += shm::load(shard.totals[shm::kRounds], std::memory_order_relaxed);
+    return std::exchange(rounds_, rounds) != rounds;
   }
 
   [[nodiscard]] bool has_asked() const { return has_asked_; }
 
  private:
-  // A stale figure costs only a needless launch. They are exact once the teams have left.
-  static uint64_t total(const shm::Counters& shard, shm::Counter counter) {
-    return shm::load(shard.totals[counter], std::memory_order_relaxed);
-  }
-
   std::span<Control> controls_;
   std::span<const shm::Counters> counters_;
-  int64_t park_after_ns_;
-  int64_t launched_ns_ = 0;
-  int64_t quiet_since_ns_ = 0;
   uint64_t rounds_ = 0;
   bool has_asked_ = false;
 };

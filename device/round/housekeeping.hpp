@@ -49,7 +49,10 @@ class Housekeeping {
       state_.quiet_since_ns = state_.now_ns;
     }
     state_.is_watched = state_.watcher_count > 0 && Queries<Team>(shard_).resume_watches();
-    if (state_.now_ns - state_.reported_ns >= kReportPeriodNs) report();
+    const bool was_quiet = state_.is_quiet;
+    state_.is_quiet = has_spun_enough() && next_due_ns() - shard_.doze_ns > state_.now_ns;
+    const bool has_news = shard_.shards > 1 && state_.is_quiet != was_quiet;
+    if (has_news || state_.now_ns - state_.reported_ns >= kReportPeriodNs) report();
   }
 
   [[nodiscard]] AGENTGPU_LANE int64_t next_due_ns() const {
@@ -59,6 +62,7 @@ class Housekeeping {
 
   AGENTGPU_LANE void report_leaving() const {
     report();
+    state_.is_quiet = false;  // The next launch says so anew.
     // The host reads it only after the team has left.
     const int64_t due_ns = next_due_ns();
     Team::poke(shard_.control->next_due_ns,
@@ -67,6 +71,24 @@ class Housekeeping {
 
  private:
   static constexpr int64_t kReportPeriodNs = 250'000;
+  // Beyond this, the overlap of steps with a commit is not worth the polling.
+  static constexpr int64_t kCommitPatienceNs = 500'000;
+
+  // Only inputs and decisions put off parking. Housekeeping does not.
+  [[nodiscard]] AGENTGPU_LANE bool has_spun_enough() const {
+    const int64_t quiet_ns = state_.now_ns - state_.quiet_since_ns;
+    if (shard_.park_after_ns != kAdaptive)
+      return state_.made_progress == 0 && quiet_ns >= shard_.park_after_ns;
+    const bool awaits_commit = (state_.commands & Control::kAwaitCommit) != 0 && quiet_ns < kCommitPatienceNs;
+    if (state_.made_progress == 0 && !awaits_commit) {
+      state_.spin.note_idle(state_.now_ns, shard_.spin_window_ns);
+    } else if (state_.pending_port_count > 0) {
+      state_.spin.note_arrival();
+    } else {
+      state_.spin.note_busy();
+    }
+    return state_.spin.should_sleep();
+  }
 
   AGENTGPU_LANE void report() const {
     const int64_t due_ns = arithmetic::min(TimerTree<Team>(shard_).earliest_ns(), state_.now_ns);
@@ -78,6 +100,8 @@ class Housekeeping {
     for (uint32_t i = 0; i < shm::kCounterCount; ++i)
       Team::poke(shard_.counters->totals[i], state_.totals[i]);
     if (shard_.cohorts != nullptr) Ledger<Team>(shard_).report();
+    Team::poke(shard_.control->is_quiet,
+               uint32_t{state_.is_quiet});  // After the rounds, which `Parking` notes.
   }
 
   const Shard& shard_;

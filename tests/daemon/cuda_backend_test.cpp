@@ -47,9 +47,14 @@ class OnGpu : device::RoundObserver {
   shm::PerShard<shm::Segment> segments;
   std::optional<client::Channel> channel;
   std::function<void()> on_watch = [] {};
+  int dozes = 0;
 
  private:
   void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override { on_watch(); }
+  bool doze() override {
+    ++dozes;
+    return true;
+  }
 
   int64_t virtual_now_ns_ = 0;
   core::Runtime runtime_;
@@ -81,6 +86,24 @@ TEST_CASE("if the kernel hangs too, the watcher's failure is the one that is rep
   TestGpu::set_defect(Defect::kKernelHangs);
   engine.on_watch = [] { throw journal::DiskError("no space left"); };
   CHECK_THROWS_WITH(engine.run(), "no space left");
+}
+
+TEST_CASE("the host may doze beside a kernel, unless that has been told to leave or has a journal") {
+  for (const bool is_durable : {false, true}) {
+    const auto disk = is_durable ? journal::make_memory_disk() : nullptr;
+    OnGpu engine({.sessions_max = 1, .park_after_ns = device::kNever}, device::kGpuPatience, disk.get());
+    TestGpu::set_options({.slice = 1000, .runs_unasked = false});
+    engine.open_counter(1);
+    std::optional<int> dozes_at_stop;
+    engine.on_watch = [&] {
+      if (!engine.poll()) return;
+      dozes_at_stop = engine.dozes;
+      engine.stop();
+    };
+    engine.run();
+    CHECK(engine.dozes == dozes_at_stop);
+    CHECK((engine.dozes > 0) == !is_durable);
+  }
 }
 
 // The host told the time before that delay, and the input is sent after it.

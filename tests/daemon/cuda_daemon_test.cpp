@@ -91,6 +91,24 @@ TEST_CASE("a parked kernel is launched again by a doorbell or a timer, and not o
   CHECK(TestGpu::launches() <= launches + 1);  // The timer may have been due a tick after the first look.
 }
 
+TEST_CASE("beside a resident kernel the host's thread dozes, but not while a client sleeps") {
+  GpuDaemon daemon(device::kNever);
+  RawClient raw(daemon.dir);
+  raw.attach();
+  shm::Segment& segment = raw.segments[0];
+  const auto dozes = [&] { return shown(segment.dozing) != 0; };
+  CHECK(eventually(dozes));
+
+  shm::store(segment.sleeps, 1U, std::memory_order_relaxed);
+  CHECK(eventually([&] {
+    for (int looks = 0; looks < 100 && !dozes(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+      if (++looks == 100) return true;
+    }
+    return false;
+  }));
+  Counter(daemon.dir, "a").step();
+}
+
 TEST_CASE("a load or attach that the GPU has no memory for is refused, and leaves no trace") {
   GpuDaemon daemon(100'000);
   Counter counter(daemon.dir, "a");

@@ -77,9 +77,12 @@ TEST_CASE("shards are pinned to consecutive CPUs, and one that isn't there is na
 
 // The next call is mostly another shard's than the one that frees the place, and both keep parking.
 TEST_CASE("a worker with one place gets every shard's calls, one at a time") {
-  in_both_modes([](const DaemonDir& dir) {
+  Launch launch{.flags = {"--shards=4"}};
+  SUBCASE("while the shards take turns") {}
+  SUBCASE("while each has its thread") { launch.flags.emplace_back("--park-after-us=0"); }
+  in_both_modes([&](const DaemonDir& dir) {
     constexpr int kCalls = 200;
-    const Daemon daemon(dir, {.flags = {"--shards=4", "--park-after-us=0"}});
+    const Daemon daemon(dir, launch);
     Client owner = connect_with(dir, kJobs);
     for (int i = 0; i < kCalls; ++i) ask(owner, open(session_of(std::to_string(i)), owner.name("jobs")));
     Client worker(dir.socket());

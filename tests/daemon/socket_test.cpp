@@ -58,16 +58,20 @@ TEST_CASE("rubbish on the socket is refused with its cause, and others go on" *
 }
 
 TEST_CASE("rubbish in place of a doorbell drops that client, and tells it why") {
-  in_both_modes([](const DaemonDir& dir) {
-    const Daemon daemon(dir);
-    Counter bystander(dir, "a");
-    RawClient raw(dir);
-    raw.attach();
-    ::send(raw.connection.fd(), "rubbish", 7, 0);
-    CHECK(eventually(
-        [&] { return shown(raw.segments[0].closure) == static_cast<uint32_t>(shm::Closure::kBadDoorbell); }));
-    bystander.step();
-  });
+  for (const Launch& launch : {Launch{}, Launch{.flags = {"--no-park"}}}) {
+    in_both_modes([&](const DaemonDir& dir) {
+      const Daemon daemon(dir, launch);
+      Counter bystander(dir, "a");
+      RawClient raw(dir);
+      raw.attach();
+      ::send(raw.connection.fd(), "rubbish", 7, 0);
+      CHECK(eventually([&] {
+        return shown(raw.segments[0].closure) == static_cast<uint32_t>(shm::Closure::kBadDoorbell);
+      }));
+      CHECK(eventually([&] { return raw.connection.has_hung_up() && dir.clients() == 1; }));
+      bystander.step();
+    });
+  }
 }
 
 TEST_CASE("the rings and the requests each have their version, and an error names both sides'") {

@@ -11,7 +11,7 @@ failures=0
 # search OPTIMISATION SETTING... leaves spin's report in `report`. A later setting replaces an earlier one.
 search() {
   local setting name definitions=()
-  local -A values=([SLOTS]=1 [GPU]=0 [DURABLE]=0 [PAUSE]=0 [RECORDS]=0 [WITHOUT]=NOTHING)
+  local -A values=([SLOTS]=1 [GPU]=0 [DURABLE]=0 [PAUSE]=0 [DOZE]=0 [RECORDS]=0 [WITHOUT]=NOTHING)
   for setting in "${@:2}"; do values[${setting%=*}]=${setting#*=}; done
   for name in "${!values[@]}"; do definitions+=("-D$name=${values[$name]}"); done
   spin "${definitions[@]}" -a "$model"
@@ -46,6 +46,7 @@ passes SLOTS=2
 passes PAUSE=1
 passes DURABLE=1
 passes GPU=1
+passes GPU=1 DOZE=1
 passes GPU=1 DURABLE=1
 passes RECORDS=1 SLOTS=2
 passes RECORDS=1 SLOTS=2 GPU=1 DURABLE=1
@@ -55,6 +56,9 @@ for precaution in RING_FENCE PARK_FENCE SLEEP_FENCE WAKE_FENCE ROOM_BELL LAST_RO
 done
 fails "invalid end state" WITHOUT=WAKE_FENCE DURABLE=1
 fails "invalid end state" WITHOUT=TAIL_FIRST GPU=1
+for precaution in DOZE_FENCE DOZE_BELL KEPT_BELL; do
+  fails "invalid end state" WITHOUT=$precaution GPU=1 DOZE=1
+done
 fails "invalid end state" WITHOUT=OWED_ROUND PAUSE=1
 fails "assertion violated" WITHOUT=INPUT_RELEASE RECORDS=1
 fails "assertion violated" WITHOUT=DECISION_RELEASE RECORDS=1

@@ -8,6 +8,7 @@
  *   GPU      The team and the thread that watches it are apart.
  *   DURABLE  Decisions wait for the disk.
  *   PAUSE    The socket loop stops the engine once.
+ *   DOZE     Beside a kernel, the thread dozes until a doorbell. The real doze also ends by itself.
  *   RECORDS  Slots have contents, and nobody parks or sleeps.
  *   WITHOUT  One of the following precautions, to show that the model fails without it. */
 
@@ -25,10 +26,14 @@
 #define SYNC_FIRST 11      /* A commit finishes before its decisions are released. */
 #define TAIL_FIRST 12      /* EngineThread::notify_clients notes the tail before it fences. */
 #define HEAD_RELEASE 13    /* Never taken out: what it orders is a load. */
+#define DOZE_FENCE 14      /* EngineThread::announce_doze */
+#define DOZE_BELL 15       /* Channel::must_ring_for_sleep */
+#define KEPT_BELL 16       /* EngineThread::answer_doorbells keeps it for the next launch. */
 
 #include "memory.pml"
 
-#define INPUTS (SLOTS + 1) /* Enough to fill each ring and wrap it. */
+/* Enough to fill each ring and wrap it. With a doze, that would be over 20 million states. */
+#define INPUTS (SLOTS + 1 - DOZE)
 #define AMPLE_ROOM 1
 #define WANTS_ROOM 1
 #define ANY_BITS 255
@@ -49,6 +54,11 @@ chan host_stores = STORE_BUFFER;
 
 /* Passed through the socket or under EngineThread's mutex. */
 bool has_bell, is_rung, is_running, is_pausing, owes_round;
+#if DOZE
+bool has_doorbell; /* Still in the socket. */
+#else
+#define has_doorbell is_rung
+#endif
 /* The daemon's private memory. Each input gets one decision, so one count serves both rings. */
 byte stepped, logged, committing, on_disk, released, woken_from, tended_tail;
 bool is_launched;
@@ -59,7 +69,7 @@ inline ring_if_parked(wanted_bits) {
   fence(client_stores, RING_FENCE);
   if
   :: d_step { (memory[PARKED] & wanted_bits) != 0 && memory[PARKED] != rung_for -> rung_for = memory[PARKED] }
-     d_step { system_call(client_stores) -> is_rung = true }
+     d_step { system_call(client_stores) -> has_doorbell = true }
   :: (memory[PARKED] & wanted_bits) == 0 || memory[PARKED] == rung_for
   fi
 }
@@ -95,7 +105,11 @@ inline sleep() {
   atomic { store(client_stores, SLEEPS, sleeps + 1); sleeps++ }
   fence(client_stores, SLEEP_FENCE);
   if
-  :: memory[DECISION_TAIL] == decision_head -> has_bell
+  :: memory[DECISION_TAIL] == decision_head ->
+#if DOZE && WITHOUT != DOZE_BELL
+     d_step { has_doorbell = has_doorbell || memory[DOZING] }
+#endif
+     has_bell
   :: else
   fi
 }
@@ -179,6 +193,21 @@ inline watch(may_have_decided) {
   :: else
   fi
 #endif
+}
+
+/* The flag skips the store buffer where it can, which saves most of the states. */
+inline doze() {
+#if WITHOUT == DOZE_FENCE
+  store(host_stores, DOZING, 1);
+#else
+  memory[DOZING] = 1;
+#endif
+  if
+  :: memory[SLEEPS] == woken_from ->
+end_doze:
+     d_step { has_doorbell -> has_doorbell = false; is_rung = WITHOUT != KEPT_BELL; memory[DOZING] = 0 }
+  :: d_step { memory[SLEEPS] != woken_from -> memory[DOZING] = 0 }
+  fi
 }
 
 inline commit_the_rest() {
@@ -265,10 +294,16 @@ proctype engine_thread() {
 #endif
 end:
   do
-  :: d_step { owes_round || (is_rung && !is_pausing) -> is_rung = false; owes_round = false; is_running = true; is_launched = GPU }
+  :: d_step {
+       owes_round || ((is_rung || has_doorbell) && !is_pausing) ->
+       has_doorbell = false; is_rung = false; owes_round = false; is_running = true; is_launched = GPU
+     }
 #if GPU
      do
      :: is_launched -> watch(true)
+#if DOZE
+     :: is_launched -> watch(true); doze()
+#endif
      :: else -> watch(true); break
      od;
 #else

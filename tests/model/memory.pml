@@ -9,9 +9,10 @@
 #define DECISION_TAIL 4
 #define DECISION_HEAD 5
 #define NEWS 6
-#define INPUT(i) (7 + (i) % SLOTS)
-#define DECISION(i) (7 + SLOTS + (i) % SLOTS)
-#define WORDS (7 + 2 * SLOTS)
+#define DOZING 7
+#define INPUT(i) (8 + (i) % SLOTS)
+#define DECISION(i) (8 + SLOTS + (i) % SLOTS)
+#define WORDS (8 + 2 * SLOTS)
 
 byte memory[WORDS];
 

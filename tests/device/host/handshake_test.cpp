@@ -23,10 +23,10 @@ constexpr int64_t kPatienceNs = 60'000'000'000;
 
 class Handshake : device::RoundObserver {
  public:
-  Handshake(TeamKind team, uint32_t shards)
+  Handshake(TeamKind team, uint32_t shards, int64_t park_after_ns)
       : segments_(shards),
         engine_(make_backend(team),
-                {.sessions_max = kRacedSessions * shards, .park_after_ns = 0, .shards = shards}) {
+                {.sessions_max = kRacedSessions * shards, .park_after_ns = park_after_ns, .shards = shards}) {
     library_.load(library_.add_space(*catalog_), program::compile(kCounter, "counter"));
     engine_.set_tables(library_.tables());
     engine_.attach(segments_);
@@ -99,8 +99,9 @@ class Handshake : device::RoundObserver {
 TEST_CASE("no record is torn and no wake-up lost, while the team keeps parking") {
   const TeamKind team = teams().front();
   const uint32_t most = team == TeamKind::kKernel ? 2000 : 20'000;
-  for (const auto& [shards, exchanges] : {std::tuple{1U, most}, {3, most / 20}}) {
-    Handshake handshake(team, shards);
+  for (const auto& [shards, park_after_ns, exchanges] :
+       {std::tuple{1U, int64_t{0}, most}, {3, 0, most / 20}, {3, device::kAdaptive, most / 20}}) {
+    Handshake handshake(team, shards, park_after_ns);
     for (int i = 0; i < 3; ++i) handshake.exchange(20'000);
     for (uint32_t i = 0; i < exchanges; ++i) {
       handshake.exchange(1 + i % 3);
@@ -108,6 +109,37 @@ TEST_CASE("no record is torn and no wake-up lost, while the team keeps parking")
     }
     CHECK(handshake.rings() > 0);
   }
+}
+
+// Each input comes after the engine has left, so no spin can pay, however fast or slow the machine is.
+TEST_CASE("an engine whose spins are in vain leaves two rounds after its work, unless it has a fixed time") {
+  struct RoundCounter final : device::RoundObserver {
+    void watch(int64_t /*now_ns*/, bool /*may_have_decided*/) override { ++rounds; }
+    int rounds = 0;
+  };
+  constexpr int kLaunches = 3 * (shm::SpinPolicy::kSleepsPerMiss + 1);
+  const auto launches_that_spin = [](int64_t park_after_ns) {
+    const shm::PerShard<shm::Segment> segments(1);
+    const shm::Private<shm::Catalog> catalog;
+    client::Channel channel(segments, *catalog);
+    device::Engine engine(make_backend(TeamKind::kCpu), {.sessions_max = 1, .park_after_ns = park_after_ns});
+    program::Library library;
+    library.load(library.add_space(*catalog), program::compile(kCounter, "counter"));
+    engine.set_tables(library.tables());
+    engine.attach(segments);
+    int spins = 0;
+    for (int i = 0; i < kLaunches; ++i) {
+      const Input input = inspect({1, 0});
+      REQUIRE(channel.submit({&input, 1}) == 1);
+      RoundCounter counter;
+      engine.run(counter);
+      spins += counter.rounds > 3 ? 1 : 0;
+    }
+    return spins;
+  };
+  CHECK(launches_that_spin(device::kAdaptive) == 3);
+  CHECK(launches_that_spin(0) == 0);
+  CHECK(launches_that_spin(1'000'000) > kLaunches / 2);
 }
 
 }  // namespace

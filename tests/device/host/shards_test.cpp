@@ -175,7 +175,7 @@ class Reporters final : public device::HostBackend {
     for (const device::Shard& shard : shards) {
       watcher.watch(shm::monotonic_ns(), false);
       CHECK(controls[0].commands == 0);  // This one has yet to report.
-      shard.counters->totals[shm::kLastRoundNs] = shm::monotonic_ns();
+      shard.control->is_quiet = 1;
       shard.control->next_due_ns = device::kNever;
     }
     watcher.watch(shm::monotonic_ns(), false);
@@ -192,7 +192,41 @@ TEST_CASE("shards park only when all are quiet, and run again at once if one wor
     device::Engine engine(std::make_unique<Reporters>(works_late),
                           {.sessions_max = 2, .park_after_ns = 0, .shards = 2});
     device::NoObserver watcher;
-    CHECK(engine.run(watcher) == (works_late ? 0 : device::kNever));
+    // The second time, what they reported in the first must not count.
+    for (int i = 0; i < 2; ++i) CHECK(engine.run(watcher) == (works_late ? 0 : device::kNever));
+  }
+}
+
+// Two teams that note their commands at each launch. The second may want to go on after its turn.
+class TurnTakers final : public device::HostBackend {
+ public:
+  TurnTakers(bool wants_more, std::vector<uint32_t>& commands)
+      : wants_more_(wants_more), commands_(commands) {}
+
+  [[nodiscard]] std::string_view name() const override { return "turn takers"; }
+
+  void run(std::span<const device::Shard> /*shards*/, std::span<device::Control> controls,
+           device::RoundObserver& /*watcher*/) override {
+    commands_.push_back(controls[0].commands);
+    controls[0].is_quiet = 1;
+    controls[1].is_quiet = wants_more_ ? 0 : 1;
+  }
+
+ private:
+  bool wants_more_;
+  std::vector<uint32_t>& commands_;
+};
+
+TEST_CASE("shards first take a turn, and are launched to stay only if one wants to go on") {
+  for (const bool wants_more : {false, true}) {
+    std::vector<uint32_t> commands;
+    device::Engine engine(std::make_unique<TurnTakers>(wants_more, commands),
+                          {.sessions_max = 2, .shards = 2});
+    device::NoObserver watcher;
+    engine.run(watcher);
+    std::vector<uint32_t> expected{device::Control::kPark};
+    if (wants_more) expected.push_back(0);
+    CHECK(commands == expected);
   }
 }
 
