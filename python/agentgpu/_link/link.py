@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -24,6 +25,8 @@ Listener: TypeAlias = tuple[Owner, Callable[[Decision], None]]
 _NAP_S = 0.002
 UNWIND_S = 1
 _LOOKS = range(15)
+_WAKE_S = 100e-6  # Ample for a parked engine.
+_WAITS_SKIPPED = 32  # After one in vain. The daemon's policy may be holding events back.
 
 
 class Link:
@@ -37,9 +40,9 @@ class Link:
     __slots__ = (
         "__weakref__", "_context", "_descriptor", "_given_up", "_has_followed", "_is_awake", "_is_durable",
         "_is_giving_up", "_is_napping", "_is_posted", "_is_read_by_threads", "_loop_watcher", "_posted",
-        "_service_threads", "_watched", "client", "ending_job", "error", "is_broken", "leavers", "listeners",
-        "lock", "loop", "on_overflow", "own_store", "owners", "socket", "spare_tasks", "stores", "threads",
-        "urgent",
+        "_service_threads", "_waits_to_skip", "_watched", "client", "ending_job", "error", "is_broken",
+        "leavers", "listeners", "lock", "loop", "on_overflow", "own_store", "owners", "socket", "spare_tasks",
+        "stores", "threads", "urgent",
     )  # fmt: skip
 
     def __init__(
@@ -82,6 +85,7 @@ class Link:
         self._given_up: list[tuple[list[tuple[str, int]], Callable[[], None]]] = []
         self._is_posted = self._is_giving_up = self._is_napping = self._is_read_by_threads = False
         self._has_followed = False
+        self._waits_to_skip = 0
         self._context = Context()
         self._descriptor = self.client.fileno()
         self._watched: set[int] = set()
@@ -308,9 +312,20 @@ class Link:
                 if decisions := poll():
                     break
             else:
-                os.sched_yield()  # The engine may be waiting for this very core.
-                decisions = poll()
+                decisions = self._wait_for_wake_up()
         return self._dispatch(decisions)
+
+    def _wait_for_wake_up(self) -> list[Decision]:
+        until = time.monotonic() + (0 if self._waits_to_skip else _WAKE_S)
+        while True:
+            os.sched_yield()  # The engine may be waiting for this very core.
+            if (decisions := self.client.poll_list()) or time.monotonic() >= until:
+                break
+        if self._waits_to_skip:
+            self._waits_to_skip -= 1
+        elif not decisions:
+            self._waits_to_skip = _WAITS_SKIPPED
+        return decisions
 
     def _dispatch(self, decisions: list[Decision]) -> bool:
         for decision in decisions:
