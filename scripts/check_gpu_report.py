@@ -3,6 +3,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import operator
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 KEYS = {"status", "started", "seconds", "commit", "small", "machine", "driver", "gpu", "goals", "parts"}
+HOST_CPU = "host_cpu_ns_per_event"
 KINDS = ("oracle", "demo", "bench", "crowd", "mechanisms", "durable", "calibrate", "replay")
 SHARDED = tuple(f"shards{count}_cuda" for count in (4, 8, 16))
 CPU_PARTS = {f"{kind}_cpu" for kind in (*KINDS, "shards4")}
@@ -92,6 +94,15 @@ def goal_problems(report: dict[str, Any]) -> Iterator[str]:
             yield f"{name} is {goal['verdict']}, but its figure makes it {verdict_of(goal)}"
 
 
+def host_cpu_problems(report: dict[str, Any]) -> Iterator[str]:
+    results = {part["name"]: part.get("result") for part in report["parts"]}
+    for load, engine in itertools.product(("light_load", "full_load"), ("cpu", "cuda")):
+        result, shown = results[f"crowd_{engine}"], report[HOST_CPU][load][engine]
+        figure = result["bench"][f"{load}_cpu_ns"] if result else None
+        if shown != (due := None if is_rehearsal(report) else figure):
+            yield f"the host's CPU time at {load} on {engine} is {shown}, not {due}"
+
+
 def problems(report: dict[str, Any]) -> Iterator[str]:
     for key in sorted(KEYS - report.keys()):
         yield f"there is no {key}"
@@ -101,6 +112,7 @@ def problems(report: dict[str, Any]) -> Iterator[str]:
     for part in report["parts"]:
         yield from part_problems(part)
     yield from goal_problems(report)
+    yield from host_cpu_problems(report)
 
     statuses = {p["status"] for p in report["parts"] if p["status"] != "skipped" or not may_be_refused(p)}
     passed = "rehearsed" if is_rehearsal(report) else "passed"

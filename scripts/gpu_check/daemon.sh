@@ -24,6 +24,14 @@ start_daemon() {
   done
 }
 
+# The processor time of all its threads. /proc counts in hundredths of a second.
+daemon_cpu_ns() {
+  local stat fields
+  stat=$(<"/proc/$daemon/stat")
+  read -ra fields <<<"${stat##*) }"
+  echo $(((fields[11] + fields[12]) * 10000000))
+}
+
 # finish FIGURES stops the daemon, and prints the figures and its last status as one JSON object.
 finish() {
   local status

@@ -45,6 +45,25 @@ WORKING = {
         [[ $1 == replay ]] && echo "{\"rows\":[$result]}" || echo "$result"
     """,
 }
+BURNER = """
+    used() { read -ra fields </proc/$$/stat; ticks=$((fields[13] + fields[14])); }
+    burn() {
+      used; local until=$((ticks + 20)); while ((ticks < until)); do used; done
+      echo >"$TMPDIR/burnt"
+    }
+    trap burn USR1; echo $$ >"$TMPDIR/pid"
+"""
+BURNING_DRIVER = """
+    echo {}
+    while read -r command _; do
+      if [[ $command == open_loop && $(<"$TMPDIR/engine") == cpu ]]; then
+        exec 9>"$TMPDIR/turn"; flock 9; kill -USR1 "$(<"$TMPDIR/pid")"
+        until rm "$TMPDIR/burnt" 2>&-; do sleep 0.02; done
+        exec 9>&-
+      fi
+      echo '{"events":1000,"elapsed_ns":4,"waited_ns":1}'
+    done
+"""
 
 
 def write_program(path, body):
@@ -96,6 +115,20 @@ class GpuCheck(unittest.TestCase):
     def goals(self):
         return [(goal["measured"], goal["verdict"]) for goal in json.loads(self.report.read_bytes())["goals"]]
 
+    def host_cpu(self):
+        return json.loads(self.report.read_bytes())["host_cpu_ns_per_event"]
+
+    def test_the_daemons_cpu_time_is_reported_for_both_engines(self):
+        # On the CPU engine, each light load of 1,000 events makes the daemon use 0.2 s.
+        self.program("agentgpud", BURNER + WORKING["agentgpud"])
+        self.program("perf_agentgpud", BURNING_DRIVER)
+        crowd = self.check("passed")["crowd_cpu"]["result"]["bench"]
+        light = self.host_cpu()["light_load"]
+        self.assertEqual(light["cpu"], crowd["light_load_cpu_ns"])
+        self.assertTrue(190_000 <= light["cpu"] < 400_000, light)
+        self.assertLess(light["cuda"], 100_000)
+        self.assertLess(self.host_cpu()["full_load"]["cpu"], 100_000)
+
     def test_with_a_gpu_every_part_runs(self):
         parts = self.check("passed")
         self.assertEqual(parts["oracle_cuda"]["result"]["assertions"], 30)
@@ -123,6 +156,7 @@ class GpuCheck(unittest.TestCase):
     def test_a_small_run_or_an_emulated_gpu_measures_no_goal(self):
         self.check("rehearsed", GPU_CHECK_SMALL="1")
         self.assertEqual(self.goals(), [(None, "rehearsed")] * 5)
+        self.assertEqual(self.host_cpu()["light_load"], {"cpu": None, "cuda": None})
         self.program("gpu_probes", """echo '{"name":"an emulated GPU"}'""")
         self.assertEqual(self.check("rehearsed")["sanitizer_memcheck"]["status"], "skipped")
         self.assertEqual(self.goals(), [(None, "rehearsed")] * 5)
@@ -157,6 +191,7 @@ class GpuCheck(unittest.TestCase):
         parts = self.check("cpu_only")
         self.assertEqual(parts["bench_cuda"]["cause"], "no driver")
         self.assertEqual(parts["bench_cpu"]["status"], "passed")
+        self.assertEqual(self.host_cpu()["full_load"], {"cpu": 0, "cuda": None})
         self.assertEqual(self.goals(), [(None, "not_measured")] * 5)
 
     def test_without_nvcc_they_are_skipped_too(self):
@@ -225,6 +260,7 @@ class GpuCheck(unittest.TestCase):
             ('"cuda", "status": "passed"', '"cuda", "status": "skipped"', "tail_launch is skipped"),
             ("round_trip_p99_ns", "other_ns", "the goals are"),
             ('"measured":8000', '"measured":7000', "bench_cuda measured 8000"),
+            ('"full_load":{"cpu":0', '"full_load":{"cpu":7', "full_load on cpu is 7, not 0"),
             ('"at_most":8000', '"at_most":7999', "makes it missed"),
             ('"device","status":"passed"', '"device","status":"failed"', "has no output"),
             ('"device","status":"passed"', '"device","status":"skipped"', "there is a GPU"),
