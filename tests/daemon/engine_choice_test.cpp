@@ -29,7 +29,7 @@ void has_two_multiprocessors(TestGpu& gpu) { gpu.shown.multiprocessors = 2; }
 void miscounts(TestGpu& gpu) {
   gpu.before_launch = [&](std::span<const device::Shard> shards) {
     const int64_t wrong = 1;
-    gpu.upload(&shards.front().tables.vars->first_value, &wrong, sizeof wrong);
+    gpu.upload(shards.front().tables.first_values, &wrong, sizeof wrong);
   };
 }
 
