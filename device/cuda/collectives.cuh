@@ -12,7 +12,14 @@ namespace agentgpu::device {
 inline constexpr uint32_t kWarpLanes = 32;
 inline constexpr uint32_t kWholeWarp = 0xFFFF'FFFF;
 
-AGENTGPU_LANE uint32_t own_lane() { return threadIdx.x % kWarpLanes; }
+// Read anew each time. The compiler would otherwise work out all that follows from it before the first round,
+// and hold that in registers which a step needs.
+AGENTGPU_LANE uint32_t own_thread() {
+  uint32_t number = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+  return number;
+}
+AGENTGPU_LANE uint32_t own_lane() { return own_thread() % kWarpLanes; }
 AGENTGPU_LANE uint32_t earlier_lanes() { return (1U << own_lane()) - 1; }
 AGENTGPU_LANE uint32_t last_lane_of(uint32_t lanes) { return kWarpLanes - 1 - __clz(lanes); }
 
@@ -26,7 +33,7 @@ AGENTGPU_LANE uint32_t sum_so_far(uint32_t value) {
 // For the first warp alone, and at most an item a lane.
 template <typename Key, typename Stays, typename Link>
 AGENTGPU_LANE void chain_in_warp(uint32_t count, Key key, Stays stays, Link link) {
-  const uint32_t i = threadIdx.x;
+  const uint32_t i = own_thread();
   const uint32_t own = i < count ? key(i) : kNoKey;
   const uint32_t earlier = __match_any_sync(kWholeWarp, own) & earlier_lanes();
   if (own != kNoKey && earlier != 0 && stays(i, __popc(earlier))) link(i, last_lane_of(earlier));
@@ -36,12 +43,12 @@ AGENTGPU_LANE void chain_in_warp(uint32_t count, Key key, Stays stays, Link link
 // Likewise.
 template <typename Key, typename Place, typename Done>
 AGENTGPU_LANE void group_in_warp(uint32_t count, Key key, Place place, Done done) {
-  const uint32_t i = threadIdx.x;
+  const uint32_t i = own_thread();
   const uint32_t own = i < count ? key(i) : kNoKey;
   const uint32_t peers = __match_any_sync(kWholeWarp, own);
   const uint32_t leader = last_lane_of(peers);
   const uint32_t size = __popc(peers);
-  const uint32_t end = __shfl_sync(kWholeWarp, sum_so_far(i == leader ? size : 0), leader);
+  const uint32_t end = count == 1 ? 1 : __shfl_sync(kWholeWarp, sum_so_far(i == leader ? size : 0), leader);
   if (i < count) {
     place(i, end - size + __popc(peers & earlier_lanes()));
     if (i == leader) done(own, size);
@@ -55,7 +62,7 @@ class KeyTable {
  public:
   // Before its first use, with a barrier between. Each use leaves it empty again.
   AGENTGPU_LANE void clear() {
-    for (uint32_t at = threadIdx.x; at < kEntries; at += Lanes) entries_[at] = 0;
+    for (uint32_t at = own_thread(); at < kEntries; at += Lanes) entries_[at] = 0;
   }
 
   // Each key gets a leader: the item that enters it first. If keys repeat, their items then race for the
@@ -88,7 +95,7 @@ class KeyTable {
   AGENTGPU_LANE void group(uint32_t count, Key key, Place place, Done done) {
     uint32_t places[kItemsPerLane];
     uint32_t ranks[kItemsPerLane];
-    if (threadIdx.x == 0) placed_ = 0;
+    if (own_thread() == 0) placed_ = 0;
     each_own([&](uint32_t k, uint32_t i) {
       places[k] = ranks[k] = kNone;
       if (i - own_lane() >= count) return;
@@ -127,7 +134,7 @@ class KeyTable {
   template <typename Action>
   static AGENTGPU_LANE void each_own(Action action) {
 #pragma unroll
-    for (uint32_t k = 0; k < kItemsPerLane; ++k) action(k, k * Lanes + threadIdx.x);
+    for (uint32_t k = 0; k < kItemsPerLane; ++k) action(k, k * Lanes + own_thread());
   }
 
   // Returns the key's leader. An entry is the key's upper bits, and below them the leader plus 1.

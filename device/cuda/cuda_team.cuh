@@ -239,13 +239,18 @@ class CudaTeam {
 
   static AGENTGPU_LANE uint32_t lowest_bit(uint64_t bits) { return __ffsll(static_cast<int64_t>(bits)) - 1; }
   static AGENTGPU_LANE uint32_t find_tag(const uint16_t* tags, uint16_t tag) {
-    const uint4 eight = *reinterpret_cast<const uint4*>(tags);
-    const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w,
-                              *reinterpret_cast<const uint32_t*>(tags + 8)};
-    uint32_t place = kTagsMax;
-#pragma unroll
-    for (uint32_t i = kTagsMax; i-- > 0;)
-      place = static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16) == tag ? i : place;
+    constexpr uint64_t kOnes = 0x0001'0001'0001'0001;
+    // The lowest bit that it sets is in the first tag that is equal.
+    const auto equal = [&](uint64_t four) {
+      const uint64_t differences = four ^ tag * kOnes;
+      return (differences - kOnes) & ~differences & kOnes << 15;
+    };
+    const ulonglong2 eight = *reinterpret_cast<const ulonglong2*>(tags);
+    const uint64_t first = equal(eight.x);
+    const uint64_t second = equal(eight.y);
+    if ((first | second) != 0) return (first != 0 ? 0 : 4) + lowest_bit(first != 0 ? first : second) / 16;
+    uint32_t place = 8;  // Few buckets are this full.
+    while (place < kTagsMax && tags[place] != tag) ++place;
     return place;
   }
   static AGENTGPU_LANE void prefetch(const void*) {}
@@ -299,13 +304,13 @@ class CudaTeam {
     for (uint32_t first = 0; first < count; first += lanes_) {
       const uint32_t i = first + threadIdx.x;
       const uint32_t own = i < count ? value(i) : 0;
-      const uint32_t so_far = sum_so_far(own);
+      const uint32_t so_far = count == 1 ? own : sum_so_far(own);
       uint32_t before = total + so_far - own;
       if (is_narrow()) {
         __syncwarp();  // A shuffle orders no memory, and `place` may read what another lane's `value` wrote.
-        total += __shfl_sync(kWholeWarp, so_far, kWarpLanes - 1);
+        total += __shfl_sync(kWholeWarp, so_far, count == 1 ? 0 : kWarpLanes - 1);
       } else {
-        const uint32_t warp = threadIdx.x / kWarpLanes;
+        const uint32_t warp = own_thread() / kWarpLanes;
         if (own_lane() == kWarpLanes - 1) storage_.warp_sums[warp] = so_far;
         __syncthreads();
         const uint32_t warp_sum = own_lane() < kLanes / kWarpLanes ? storage_.warp_sums[own_lane()] : 0;

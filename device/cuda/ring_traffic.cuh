@@ -29,24 +29,26 @@ template <uint32_t Lanes, typename Target, typename Source>
 AGENTGPU_LANE void copy_slots(uint32_t count, Target target, Source source) {
   constexpr uint32_t kBatches = kStepsMax / Lanes;
   constexpr uint32_t kSlotsPerLoad = kWarpLanes / kSlotParts;
-  const uint32_t part = threadIdx.x % kSlotParts;
+  const uint32_t thread = own_thread();
+  const uint32_t lane = thread % kWarpLanes;
+  const uint32_t part = thread % kSlotParts;
   ulonglong2 parts[kBatches][kSlotParts] = {};
 #pragma unroll
   for (uint32_t batch = 0; batch < kBatches; ++batch) {
-    const uint32_t first = batch * Lanes + threadIdx.x - own_lane();
+    const uint32_t first = batch * Lanes + thread - lane;
     if (first >= count) break;
-    const auto own = first + own_lane() < count ? reinterpret_cast<uintptr_t>(source(first + own_lane())) : 0;
+    const auto own = first + lane < count ? reinterpret_cast<uintptr_t>(source(first + lane)) : 0;
 #pragma unroll
     for (uint32_t k = 0; k < kSlotParts; ++k) {
-      const uint32_t lane = k * kSlotsPerLoad + own_lane() / kSlotParts;
-      const uintptr_t slot = __shfl_sync(kWholeWarp, own, lane);
-      if (first + lane < count) parts[batch][k] = load_afresh(slot + part * sizeof(ulonglong2));
+      const uint32_t holder = k * kSlotsPerLoad + lane / kSlotParts;
+      const uintptr_t slot = __shfl_sync(kWholeWarp, own, holder);
+      if (first + holder < count) parts[batch][k] = load_afresh(slot + part * sizeof(ulonglong2));
     }
   }
 #pragma unroll
   for (uint32_t k = 0; k < kBatches * kSlotParts; ++k) {
-    const uint32_t first = k / kSlotParts * Lanes + threadIdx.x - own_lane();
-    const uint32_t i = first + k % kSlotParts * kSlotsPerLoad + own_lane() / kSlotParts;
+    const uint32_t first = k / kSlotParts * Lanes + thread - lane;
+    const uint32_t i = first + k % kSlotParts * kSlotsPerLoad + lane / kSlotParts;
     if (i >= count) break;
     // The target may be aligned to no more than a word.
     uint64_t* const words = reinterpret_cast<uint64_t*>(&target(i)) + 2 * part;
@@ -57,7 +59,7 @@ AGENTGPU_LANE void copy_slots(uint32_t count, Target target, Source source) {
 
 // A lane and its partner, `distance` away, trade the parts that each holds for the other.
 AGENTGPU_LANE void trade(uint4& low, uint4& high, uint32_t quad, uint32_t distance) {
-  const bool is_high = (threadIdx.x & distance) != 0;
+  const bool is_high = (own_thread() & distance) != 0;
   const uint4 given = is_high ? low : high;
   const uint4 got{__shfl_xor_sync(quad, given.x, distance), __shfl_xor_sync(quad, given.y, distance),
                   __shfl_xor_sync(quad, given.z, distance), __shfl_xor_sync(quad, given.w, distance)};
@@ -69,7 +71,8 @@ AGENTGPU_LANE void trade(uint4& low, uint4& high, uint32_t quad, uint32_t distan
 AGENTGPU_LANE void write_slot(shm::DecisionSlot& to, const shm::DecisionHead& head, bool may_join) {
   uint4 parts[kSlotParts];
   std::memcpy(parts, &head, sizeof parts);
-  const uint32_t quad = 0xFU << (threadIdx.x % 32 / kSlotParts * kSlotParts);
+  const uint32_t lane = own_lane();
+  const uint32_t quad = 0xFU << (lane / kSlotParts * kSlotParts);
   if (!may_join || (__activemask() & quad) != quad) {
 #pragma unroll
     for (uint32_t i = 0; i < kSlotParts; ++i) reinterpret_cast<uint4*>(&to)[i] = parts[i];
@@ -83,7 +86,7 @@ AGENTGPU_LANE void write_slot(shm::DecisionSlot& to, const shm::DecisionHead& he
 #pragma unroll
   for (uint32_t i = 0; i < kSlotParts; ++i) {
     const uintptr_t slot = __shfl_sync(quad, reinterpret_cast<uintptr_t>(&to), i, kSlotParts);
-    reinterpret_cast<uint4*>(slot)[threadIdx.x % kSlotParts] = parts[i];
+    reinterpret_cast<uint4*>(slot)[lane % kSlotParts] = parts[i];
   }
 }
 
