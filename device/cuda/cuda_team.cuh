@@ -26,8 +26,9 @@ class CudaTeam {
 
   struct Storage {
     KeyTable<kLanes> keys;
-    uint32_t warp_sums[kLanes / kWarpLanes];
-    uint32_t decided[2];  // In turn, since slower warps may still be reading the last one.
+    // Two of each, used in turn, since slower warps may still be reading the last.
+    uint32_t warp_sums[2][kLanes / kWarpLanes];
+    uint32_t decided[2];
   };
 
   // A section must come before the first collective.
@@ -311,16 +312,17 @@ class CudaTeam {
         total += __shfl_sync(kWholeWarp, so_far, count == 1 ? 0 : kWarpLanes - 1);
       } else {
         const uint32_t warp = own_thread() / kWarpLanes;
-        if (own_lane() == kWarpLanes - 1) storage_.warp_sums[warp] = so_far;
+        auto& warp_sums = storage_.warp_sums[first / kLanes % 2];
+        if (own_lane() == kWarpLanes - 1) warp_sums[warp] = so_far;
         __syncthreads();
-        const uint32_t warp_sum = own_lane() < kLanes / kWarpLanes ? storage_.warp_sums[own_lane()] : 0;
+        const uint32_t warp_sum = own_lane() < kLanes / kWarpLanes ? warp_sums[own_lane()] : 0;
         const uint32_t warps_so_far = sum_so_far(warp_sum);
         before += __shfl_sync(kWholeWarp, warps_so_far - warp_sum, warp);
         total += __shfl_sync(kWholeWarp, warps_so_far, kWarpLanes - 1);
       }
       if (i < count) place(i, before, own);
-      barrier();
     }
+    barrier();
     return total;
   }
 

@@ -113,7 +113,7 @@ class PlainStep {
 
   const Shard& shard_;
   // On a GPU each access to a record costs as much as a wide one, so a lane works on a copy of the header.
-  Session header_;
+  Session header_{};
 };
 
 }  // namespace agentgpu::device

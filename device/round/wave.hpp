@@ -29,6 +29,7 @@ class Wave {
       const Left left = team_.decide([&] {
         SessionLists<Team>(shard_).apply_updates();
         if (state_.serial_step_count > 0) run_serial_steps();
+        if (state_.open_count > 0) make_room(state_.open_count);
         return Left{state_.open_count > 0, state_.is_chained != 0};
       });
       if (!left.has_opens) return left.has_successors;
@@ -152,8 +153,11 @@ class Wave {
         [&](uint32_t i, uint32_t before, uint32_t is_open) {
           if (is_open != 0) scratch_.opens[before] = members[i];
         });
-    team_.one([&] { make_room(opens); });
     team_.each(opens, [&](uint32_t i) {
+      if (i == 0) {
+        AGENTGPU_ASSERT(opens == state_.open_count);
+        state_.open_count = 0;
+      }
       Step& step = scratch_.steps[scratch_.opens[i]];
       step.outcome = Outcome::kNotRun;
       if (i >= state_.granted_opens) return Transition<Team>(shard_).turn_away(step);
@@ -168,7 +172,7 @@ class Wave {
   }
 
   AGENTGPU_LANE void make_room(uint32_t opens) {
-    AGENTGPU_ASSERT(opens == state_.open_count && state_.sessions <= shard_.sessions_max);
+    AGENTGPU_ASSERT(state_.sessions <= shard_.sessions_max);
     const uint32_t room = shard_.sessions_max - state_.sessions;
     const uint32_t evicted =
         opens > room ? SessionLists<Team>(shard_).forget_finals(opens - room, kNever) : 0;
@@ -176,7 +180,6 @@ class Wave {
     state_.granted_opens = arithmetic::min(opens, room + evicted);
     state_.sessions += state_.granted_opens;
     state_.last_run += uint64_t{state_.granted_opens} * shard_.shards;  // The runs between are the others'.
-    state_.open_count = 0;
   }
 
   AGENTGPU_LANE void step_cohorts(const uint16_t* members, uint32_t count) {
