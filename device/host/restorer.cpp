@@ -59,30 +59,39 @@ bool Restorer::make_room_for(const Session& newcomer) {
 }
 
 void Restorer::put_words(Session& session, std::span<const int64_t> words) {
-  const VersionEntry version = version_of(shard_, session);
-  const std::span<const VarEntry> declared(shard_.tables.vars + version.first_var, version.declared_count());
-  std::array<int64_t, limits::kVars> settings;
-  const std::array homes{session.words(), settings.data()};
-  for (size_t i = 0; i < declared.size(); ++i)
-    homes[declared[i].is_setting ? 1 : 0][declared[i].word] = words[i];
-  std::ranges::copy(words.subspan(declared.size()), session.words() + version.var_count);
-  if (version.setting_count > 0) session.settings = share(std::span(settings).first(version.setting_count));
+  const StateEntry state = shard_.tables.states[session.state];  // A copy, which no store can change.
+  if (state.first_state != layout_of_) learn_layout(state, session);
+  int64_t* const own = session.words();
+  const size_t own_count = words.size() - state.setting_count;
+  for (size_t i = 0; i < state.var_count; ++i) own[i] = words[var_places_[i]];
+  for (size_t i = state.var_count; i < own_count; ++i) own[i] = words[i + state.setting_count];
+  if (state.setting_count > 0) session.settings = share_settings(state.setting_count, words);
+}
+
+void Restorer::learn_layout(const StateEntry& state, const Session& session) {
+  layout_of_ = state.first_state;
+  const VersionEntry& version = version_of(shard_, session);
+  for (uint32_t i = 0; i < version.declared_count(); ++i) {
+    const VarEntry var = shard_.tables.vars[version.first_var + i];
+    (var.is_setting ? setting_places_ : var_places_)[var.word] = static_cast<uint8_t>(i);
+  }
 }
 
 // Most sessions have the settings of the one before, so those are tried before a block is made.
-SettingsRef Restorer::share(std::span<const int64_t> values) {
-  if (last_settings_ != 0) {
+SettingsRef Restorer::share_settings(uint32_t count, std::span<const int64_t> words) {
+  if (last_settings_ != 0 && settings_block(shard_.pools, last_settings_).count == count) {
     SettingsBlock& last = settings_block(shard_.pools, last_settings_);
-    // One at a time: a wider load would have to wait for the stores that have just written them.
-    if (std::ranges::equal(values, std::span(last.values(), last.count),
-                           [](int64_t a, int64_t b) { return a == b; })) {
+    int64_t differences = 0;
+    for (uint32_t i = 0; i < count; ++i) differences |= last.values()[i] ^ words[setting_places_[i]];
+    if (differences == 0) {
       ++last.users;
       return last_settings_;
     }
   }
   const SharedSettings<CpuTeam> shared(shard_);
-  const SettingsRef own = shared.create(static_cast<uint32_t>(values.size()));
-  std::ranges::copy(values, settings_block(shard_.pools, own).values());
+  const SettingsRef own = shared.create(count);
+  for (uint32_t i = 0; i < count; ++i)
+    settings_block(shard_.pools, own).values()[i] = words[setting_places_[i]];
   return last_settings_ = shared.share(own);
 }
 

@@ -2,6 +2,8 @@
 // run. The caller vouches for what it puts; `finish` then works out the lists, timers and counts.
 #pragma once
 
+#include <array>
+#include <cstring>
 #include <optional>
 #include <queue>
 #include <set>
@@ -61,6 +63,7 @@ class Restorer {
   template <typename Fill>
   Ref create(uint64_t hash, uint32_t pool, Fill fill) {
     const Ref ref = table_.create(hash, pool);
+    prefetch_later_slot(ref);
     ++shard_.state->sessions;
     Session& session = session_at(shard_, ref);
     session.ref = ref;
@@ -86,11 +89,8 @@ class Restorer {
   bool name(Ref ref, std::string_view key_text) {
     KeyPiece& first = extras_at(shard_, ref).key_text;
     if (first.size() != 0) return false;
-    KeyTexts<CpuTeam>(shard_).store(first, static_cast<uint32_t>(key_text.size()), [&](uint32_t i) {
-      uint32_t four = 0;
-      key_text.copy(reinterpret_cast<char*>(&four), sizeof four, i);
-      return four;
-    });
+    KeyTexts<CpuTeam>(shard_).store(first, static_cast<uint32_t>(key_text.size()),
+                                    [&](uint32_t i) { return four_bytes(key_text.substr(i)); });
     return true;
   }
 
@@ -119,10 +119,30 @@ class Restorer {
 
   [[noreturn]] void throw_full(uint32_t most, std::string_view what) const;
 
+  // Never through memory a byte at a time: the load of all four would have to wait for those stores.
+  static uint32_t four_bytes(std::string_view text) {
+    uint32_t four = 0;
+    if (text.size() >= sizeof four) {
+      std::memcpy(&four, text.data(), sizeof four);
+      return four;
+    }
+    for (size_t i = 0; i < text.size(); ++i) four |= uint32_t{static_cast<uint8_t>(text[i])} << 8 * i;
+    return four;
+  }
+
+  // Slots are taken in order, since none has been freed.
+  void prefetch_later_slot(Ref ref) const {
+    constexpr uint32_t kLead = 8;
+    if (ref % (1U << shard_.slot_bits) + kLead >= shard_.sessions_max) return;
+    prefetch_record(ref + kLead);
+    CpuTeam::prefetch_own(&extras(ref + kLead));
+  }
+
   template <typename Visit>
   void each_session(Visit visit);
   [[nodiscard]] static std::optional<int64_t> expiry_of(const Session& session);
-  SettingsRef share(std::span<const int64_t> values);
+  void learn_layout(const StateEntry& state, const Session& session);
+  SettingsRef share_settings(uint32_t count, std::span<const int64_t> words);
   void offer_up(Ref ref);
   void return_copies(Ref ref);
   void finish_session(Ref ref, std::vector<Ref>& finals);
@@ -132,6 +152,10 @@ class Restorer {
   Engine& engine_;
   Shard& shard_;
   SessionTable<CpuTeam> table_;
+  // Of the version whose first state this is: where each var and each setting is in the declaration.
+  uint32_t layout_of_ = shm::kNoState;
+  std::array<uint8_t, limits::kVars> var_places_{};
+  std::array<uint8_t, limits::kVars> setting_places_{};
   SettingsRef last_settings_ = 0;  // Those of the newest session, or 0 if they may have been freed.
   // These two are empty until the table has been full.
   std::priority_queue<Expiry, std::vector<Expiry>, std::greater<>> oldest_finals_;
