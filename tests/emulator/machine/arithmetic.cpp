@@ -129,6 +129,11 @@ uint32_t count_ones(T a) {
   return std::popcount(a);
 }
 
+// The upper half of the two, after a shift to the left.
+uint32_t funnel_left(uint32_t low, uint32_t high, uint32_t bits) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) << bits % 32 >> 32);
+}
+
 // Each 4 bits of the selector pick one of the 8 bytes, or with their top bit, that byte's sign.
 uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
@@ -266,6 +271,7 @@ Table make_table() {
               {"xor.pred", kLanewise<bit_xor<bool>>},
               {"not.pred", kLanewise<logical_not>},
               {"bmsk.clamp.b32", kLanewise<field_mask>},
+              {"shf.l.wrap.b32", kLanewise<funnel_left>},
               {"prmt.b32", kLanewise<permute>},
               {"pack.b32", kLanewise<pack<uint16_t>>},
               {"pack.b64", kLanewise<pack<uint32_t>>},

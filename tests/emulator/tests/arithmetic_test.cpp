@@ -114,6 +114,8 @@ TEST_CASE("fields of bits") {
               {"bmsk.clamp.b32", {4, 40}, 0xFFFF'FFF0},
               {"bmsk.clamp.b32", {32, 1}, 0},
               {"bmsk.clamp.b32", {3, 0}, 0},
+              {"shf.l.wrap.b32", {0xAB00'0000, 0x0012'3456, 8}, 0x1234'56AB},
+              {"shf.l.wrap.b32", {1, 2, 32}, 2},
               {"prmt.b32", {0x3322'1100, 0x7766'5544, 0x7410}, 0x7744'1100},
               {"prmt.b32", {0x0080'7FFF, 0, 0xBA98}, 0x00FF'00FF}});
 }
