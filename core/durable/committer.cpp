@@ -18,10 +18,11 @@ constexpr size_t kFillingBytesMax = 8 << 20;
 constexpr int64_t kIdleWaitNs = 50'000;
 constexpr int64_t kForever = -1;
 
-// Compaction starts when a file is this many times the size of the live state. Its sweep copies
-// `kSweptPerStep` sessions for each update that is logged. The new file then ends at about 1.5 times the live
-// state, and both files together peak at about 4.5 times.
-constexpr uint64_t kCompactionRatio = 3;
+// Compaction starts when a file is this many percent of the live state. A restart must apply every change in
+// it, so more would make that slower, and less would write more for each event. The sweep copies
+// `kSweptPerStep` sessions for each update that is logged, so the new file ends at up to about 1.5 times the
+// live state.
+constexpr uint64_t kCompactionPercent = 225;
 constexpr uint32_t kSweptPerStep = 2;
 constexpr uint64_t kLeaseBytes = 48;
 
@@ -299,7 +300,7 @@ bool Committer::needs_new_file() const {
   uint64_t live_bytes = registry_bytes_;
   for (const ShardLog& shard_log : shard_logs_)
     live_bytes += shard_log.live_sessions * image_sizes_.mean() + shard_log.live_leases * kLeaseBytes;
-  return files().back().bytes > options_.compaction.slack_bytes + kCompactionRatio * live_bytes;
+  return files().back().bytes > options_.compaction.slack_bytes + live_bytes * kCompactionPercent / 100;
 }
 
 void Committer::begin_file(bool is_whole) {
