@@ -156,6 +156,9 @@ class Check(Supervised):
         self.agentgpud("--check-config", *flags)
         self.ctl("load", SURVEY)
 
+    def test_an_optimisation_that_the_kernel_has_dropped_may_still_be_turned_off(self):
+        self.assertIn("valid", self.agentgpud("--check-config", "--gpu-without=read_ahead,joined_writes"))
+
     def test_what_fails_the_check_also_stops_the_start(self):
         def refused(cause, *flags):
             for check in (["--check-config"], []):
