@@ -193,6 +193,25 @@ void unpack(Registers& registers, const Instruction& instruction, Lanes lanes) {
   Lanewise<upper_half<Half>, 1>::run(registers, instruction, lanes);
 }
 
+// The inputs are copied, since either output may be one of them.
+template <typename Operation, bool ReadsCarry, bool WritesCarry>
+void with_carry(Registers& registers, const Instruction& instruction, Lanes lanes) {
+  const Values a = registers.read(instruction.inputs[0]);
+  const Values b = registers.read(instruction.inputs[1]);
+  const Values carries = ReadsCarry ? registers.read(instruction.inputs[2]) : Values{};
+  for (uint32_t output = 0; output < (WritesCarry ? 2 : 1); ++output) {
+    Values& results = registers.write(instruction.outputs[output], lanes);
+    each_lane(lanes, [&](uint32_t lane) {
+      const __uint128_t exact = Operation()(__uint128_t{a[lane]}, __uint128_t{b[lane]} + carries[lane]);
+      results[lane] = static_cast<uint64_t>(output == 0 ? exact : exact >> 64 & 1);
+    });
+  }
+}
+
+template <typename Operation, bool ReadsCarry, bool WritesCarry>
+constexpr Arithmetic kWithCarry{with_carry<Operation, ReadsCarry, WritesCarry>, 2, 1, ReadsCarry,
+                                WritesCarry};
+
 template <typename T>
 std::string suffix_of() {
   return fmt::format(".{}{}", std::is_signed_v<T> ? 's' : 'u', kBits<T>);
@@ -232,6 +251,13 @@ void define_integer(Table& table) {
   if constexpr (sizeof(T) < 8) {
     define("mul.wide", kLanewise<multiply_wide<T>>);
     define("mad.wide", kLanewise<multiply_add_wide<T>>);
+  } else {
+    define("add.cc", kWithCarry<std::plus<>, false, true>);
+    define("addc", kWithCarry<std::plus<>, true, false>);
+    define("addc.cc", kWithCarry<std::plus<>, true, true>);
+    define("sub.cc", kWithCarry<std::minus<>, false, true>);
+    define("subc", kWithCarry<std::minus<>, true, false>);
+    define("subc.cc", kWithCarry<std::minus<>, true, true>);
   }
 }
 

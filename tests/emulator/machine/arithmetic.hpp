@@ -11,6 +11,9 @@ struct Arithmetic {
   Compute compute;
   uint32_t inputs;
   uint32_t outputs = 1;
+  // The thread's carry flag is then the next input, or the next output.
+  bool reads_carry = false;
+  bool writes_carry = false;
 };
 
 // By opcode, such as "mul.wide.u32". The forms of `mov` with a list are "pack.b64" and "unpack.b64". Null if

@@ -72,8 +72,8 @@ std::string_view take_part(std::string_view& opcode) {
 
 class Decoder {
  public:
-  Decoder(Program& program, const Statement& statement)
-      : program_(program), statement_(statement), operands_(statement.operands) {}
+  Decoder(Program& program, const Statement& statement, Register carry)
+      : program_(program), statement_(statement), operands_(statement.operands), carry_(carry) {}
 
   Instruction decode() {
     if (statement_.guard) instruction_.guard = input(*statement_.guard);
@@ -119,6 +119,8 @@ class Decoder {
     instruction_.compute = arithmetic->compute;
     bind(true, arithmetic->inputs);
     if (operands_[0].terms.size() != arithmetic->outputs) refuse_operands();
+    if (arithmetic->reads_carry) instruction_.inputs.at(arithmetic->inputs) = carry_;
+    if (arithmetic->writes_carry) instruction_.outputs.at(arithmetic->outputs) = carry_;
   }
 
   void decode_memory(std::string_view qualifiers) {
@@ -238,15 +240,17 @@ class Decoder {
   Program& program_;
   const Statement& statement_;
   std::span<const Operand> operands_;
+  Register carry_;  // Holds the flag of `add.cc` and the like.
   Instruction instruction_;
 };
 
 }  // namespace
 
 void decode(Program& program) {
+  const Register carry = program.registers++;
   for (const Statement& statement : program.entry.statements) {
     try {
-      Instruction instruction = Decoder(program, statement).decode();
+      Instruction instruction = Decoder(program, statement, carry).decode();
       instruction.statement = static_cast<uint32_t>(program.code.size());
       program.code.push_back(instruction);
     } catch (const Fault& fault) {

@@ -50,6 +50,21 @@ TEST_CASE("sums and products wrap") {
               {"mul.hi.s64", {INT64_MIN, 2}, -1, 64}});
 }
 
+TEST_CASE("each lane's carry or borrow passes to the next word") {
+  const auto third_word = [](const char* name, int64_t a, uint32_t lane) {
+    return Harness()
+        .run(fmt::format("cvt.u64.u32 %rd0, %t; {0}.cc.s64 %rd0, {1}, %rd0; {0}c.cc.s64 %rd0, {1}, 0;"
+                         "{0}c.u64 %rd0, 7, 2; st.b64 [%own], %rd0;",
+                         name, a),
+             32)
+        .at(lane);
+  };
+  CHECK(third_word("add", -1, 0) == 9);
+  CHECK(third_word("add", -1, 1) == 10);
+  CHECK(third_word("sub", 0, 0) == 5);
+  CHECK(third_word("sub", 0, 1) == 4);
+}
+
 TEST_CASE("a quotient is rounded towards zero, and one that is not defined is a fault") {
   check_sums({{"div.s64", {-7, 2}, -3, 64},
               {"rem.s64", {-7, 2}, -1, 64},
