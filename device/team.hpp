@@ -39,10 +39,13 @@
 #ifdef __CUDACC__
 #define AGENTGPU_LANE __device__ __forceinline__
 #define AGENTGPU_RARE AGENTGPU_LANE
+// For a lambda around compiled routes. With enough of those nvcc would call it, and need a stack.
+#define AGENTGPU_INLINED __attribute__((always_inline))
 #define AGENTGPU_UNROLL _Pragma("unroll")
 #else
 #define AGENTGPU_LANE inline
 #define AGENTGPU_RARE __attribute__((noinline)) inline  // Leaves the registers to the common path.
+#define AGENTGPU_INLINED
 #define AGENTGPU_UNROLL _Pragma("GCC unroll 32")
 #endif
 

@@ -93,7 +93,7 @@ class CudaTeam {
 
   template <typename Action>
   AGENTGPU_LANE void strips(uint32_t count, Action action) const {
-    each(count, [&](uint32_t i) { action(i, 1); });
+    each(count, [&](uint32_t i) AGENTGPU_INLINED { action(i, 1); });
   }
 
   template <typename Target, typename Source>

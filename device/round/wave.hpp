@@ -188,7 +188,7 @@ class Wave {
         [&](uint32_t i, uint32_t position) { scratch_.cohorts[position] = members[i]; },
         [&](uint32_t route, uint32_t size) { count_cohort(route, size); });
     if (shard_.cohorts != nullptr) start_events(members, count);
-    team_.strips(count, [&](uint32_t first, uint32_t size) {
+    team_.strips(count, [&](uint32_t first, uint32_t size) AGENTGPU_INLINED {
       if constexpr (TakesStrips<Team>) {
         if (size >= kStripMin) return StripStepper<Team>(shard_, is_recorded_).run(team_, first, size, count);
       }
