@@ -28,6 +28,7 @@ struct Options {
     return program::Quota{};
   };
   Compaction compaction = {};
+  bool interprets_all = false;  // Also programs whose routes are compiled, so that tests can compare the two.
   // The clock that `run` and `run_at` go by. It may start anew with each runtime.
   std::function<int64_t()> host_ns = shm::monotonic_ns;
   // The date, by which recovery knows how long the daemon was down.

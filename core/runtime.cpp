@@ -46,6 +46,7 @@ std::unique_ptr<device::Backend> first_backend(std::unique_ptr<device::Backend>&
 
 Runtime::Runtime(std::unique_ptr<device::Backend> backend, Options options, journal::Disk* disk)
     : options_(std::move(options)), engine_(first_backend(backend, disk != nullptr), options_.engine) {
+  if (options_.interprets_all) registry_.library.interpret_all();
   if (disk != nullptr) open_journal(*disk, std::move(backend));
 }
 

@@ -49,6 +49,8 @@ class Library {
   void set_quota(device::Space space, const Quota& quota);
   [[nodiscard]] const Quota& quota(device::Space space) const { return spaces_.at(space).quota; }
 
+  void interpret_all() { linker_.interpret_all(); }
+
   // Throws `LibraryFull`, or `Unsound` for a program that fails `verify`, and then changes nothing.
   // `text_bytes` is what the program's text counts against the limit on that.
   Loaded load(device::Space space, const Program& program, size_t text_bytes = 0, const Commit& commit = {});

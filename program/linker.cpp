@@ -52,6 +52,23 @@ uint32_t step_work(const Program& program) {
 // A power of two that leaves the table at most half full.
 uint32_t event_slots(const Program& program) { return std::bit_ceil(2 * size_of(program.events)); }
 
+constexpr std::string_view kMorePlaces = "\n...";
+
+// Whether a route's label has yet to name this program.
+bool lacks(std::string_view label, const std::string& program) {
+  return !label.ends_with(kMorePlaces) && !label.starts_with(program + '/') &&
+         label.find('\n' + program + '/') == std::string_view::npos;
+}
+
+void extend(std::string& label, const std::string& place) {
+  constexpr size_t kBytesMax = 60;  // So that a table still fits a terminal.
+  if (label.empty()) {
+    label = place;
+  } else {
+    label += label.size() + place.size() < kBytesMax ? '\n' + place : std::string(kMorePlaces);
+  }
+}
+
 }  // namespace
 
 Linker::Linker(device::Tables& tables, Names& names) : tables_(tables), names_(names) {
@@ -59,7 +76,7 @@ Linker::Linker(device::Tables& tables, Names& names) : tables_(tables), names_(n
 }
 
 Version Linker::prepare(const Program& program) {
-  Version version{program, {}, step_work(program), find_compiled(program)};
+  Version version{program, {}, step_work(program), interprets_all_ ? nullptr : find_compiled(program)};
   version.outline.routines = std::vector<Routine>();
   for (const Routine& routine : program.routines) version.routines.push_back(share(routine));
   return version;
@@ -93,7 +110,7 @@ void Linker::link(const Version& version) {
       .var_count = var_count(program),
       .setting_count = static_cast<uint8_t>(setting_count(program)),
       .session_words = session_words(program),
-      .open = route_of(*version.routines[program.open], [&] { return program.name + "/open"; }),
+      .open = route_of(*version.routines[program.open], program.name, [] { return "open"; }),
       .var_index = {}};
   link_vars(version);
   link_states(version);
@@ -103,8 +120,8 @@ void Linker::link(const Version& version) {
   work = std::max(work, version.step_work);
 }
 
-template <typename Label>
-device::Route Linker::route_of(Code& code, Label label) {
+template <typename Place>
+device::Route Linker::route_of(Code& code, const std::string& program, Place place) {
   if (code.route == 0) {
     auto& taken = tables_.route_code;
     while (first_free_route_ < taken.size() && taken[first_free_route_] != 0) ++first_free_route_;
@@ -113,9 +130,10 @@ device::Route Linker::route_of(Code& code, Label label) {
   }
   if (uint32_t& start = grown_to(tables_.route_code, code.route); start == 0) {
     start = code.start;
-    grown_to(route_labels_, code.route) = label();
     ++route_count_;
   }
+  if (std::string& label = grown_to(route_labels_, code.route); lacks(label, program))
+    extend(label, fmt::format("{}/{}", program, place()));
   return code.route;
 }
 
@@ -171,12 +189,10 @@ void Linker::link_states(const Version& version) {
                                         .times_delivery = state.times_delivery,
                                         .has_report = state.has_report()};
     for (size_t event = 0; event < state.on.size(); ++event) {
-      const auto label = [&] {
-        return fmt::format("{}/{}/{}", program.name, state.name, event_name(program, event));
-      };
+      const auto place = [&] { return fmt::format("{}/{}", state.name, event_name(program, event)); };
       const RoutineId rules = state.on[event];
       tables_.dispatch.push_back(rules == kNoRules ? device::Route{0}
-                                                   : route_of(*version.routines[rules], label));
+                                                   : route_of(*version.routines[rules], program.name, place));
     }
     grown_to(tables_.labels, number++) = {static_cast<uint16_t>(version.index), intern(program.name),
                                           intern(state.name)};

@@ -45,6 +45,9 @@ class Linker {
  public:
   explicit Linker(device::Tables& tables, Names& names);
 
+  // From here on, versions that have compiled routes are interpreted like any other.
+  void interpret_all() { interprets_all_ = true; }
+
   // With the first four members of a version. It changes no table.
   Version prepare(const Program& program);
 
@@ -61,15 +64,15 @@ class Linker {
 
   [[nodiscard]] size_t route_count() const { return route_count_; }
   [[nodiscard]] size_t table_bytes() const;
-  // By route: where its rules were first seen, as "program/state/event" or "program/open".
+  // By route: a line for each program that has its rules, as "program/state/event" or "program/open".
   [[nodiscard]] const std::vector<std::string>& route_labels() const { return route_labels_; }
 
  private:
   void clear();
   void forget_unused();
   std::shared_ptr<Code> share(const Routine& routine);
-  template <typename Label>
-  device::Route route_of(Code& code, Label label);
+  template <typename Place>
+  device::Route route_of(Code& code, const std::string& program, Place place);
   void link_compiled(const Version& version);
   void link_vars(const Version& version);
   void link_states(const Version& version);
@@ -81,6 +84,7 @@ class Linker {
   std::vector<std::string> route_labels_;
   size_t route_count_ = 0;       // In use.
   size_t first_free_route_ = 1;  // None is before it.
+  bool interprets_all_ = false;
 };
 
 }  // namespace agentgpu::program

@@ -67,7 +67,8 @@ std::vector<Snapshot::Version> versions_of(const StatusPage& page) {
     const uint32_t sessions = read(page.counters.census.versions[i].sessions);
     const uint32_t finals = std::min(read(page.counters.census.versions[i].finals), sessions);
     versions.push_back({space_name(page, version.space), text_in(version.program), read(version.number),
-                        read(version.is_current) != 0, sessions - finals, finals});
+                        read(version.is_current) != 0, read(version.is_compiled) != 0, sessions - finals,
+                        finals});
   }
   std::ranges::sort(versions, {}, [](const auto& v) { return std::tie(v.space, v.program, v.number); });
   return versions;
@@ -78,7 +79,11 @@ std::vector<Snapshot::Route> routes_of(const StatusPage& page) {
   for (uint32_t i = 1; i < count_of(page.routes, page.route_count); ++i) {
     const RouteCounters& shown = page.counters.routes[i];
     const RouteCounters counters{read(shown.cohorts), read(shown.steps), read(shown.largest)};
-    if (counters.cohorts > 0) routes.push_back({i, text_in(page.routes[i].label), counters});
+    if (counters.cohorts == 0) continue;
+    const std::string places = text_in(page.routes[i].label);
+    std::string label;
+    for (const char c : places) label += c == '\n' ? ", " : std::string_view(&c, 1);
+    routes.push_back({i, label, counters, places.substr(0, places.find('\n'))});
   }
   return routes;
 }

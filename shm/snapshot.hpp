@@ -42,7 +42,8 @@ struct Snapshot {
     std::string space;
     std::string program;
     uint32_t number;
-    bool is_current;  // New sessions get it. Any other is freed after its last session.
+    bool is_current;   // New sessions get it. Any other is freed after its last session.
+    bool is_compiled;  // Or else its routes are interpreted.
     uint32_t running;
     uint32_t finals;
   };
@@ -55,9 +56,10 @@ struct Snapshot {
     uint32_t held;
   };
   struct Route {
-    uint32_t number;  // Another route may get it once this one's programs are freed.
-    std::string label;
+    uint32_t number;    // Another route may get it once this one's programs are freed.
+    std::string label;  // As in "budget/open, tool_call/open".
     RouteCounters counters;
+    std::string first_place = {};  // The part that stays when other programs come to share the route.
   };
   struct Journal {
     std::string state_dir;

@@ -12,7 +12,7 @@
 namespace agentgpu::shm {
 
 // Raise it with any change to the page. Only agentgpuctl reads that, so clients are not affected.
-inline constexpr uint32_t kStatusVersion = 5;
+inline constexpr uint32_t kStatusVersion = 6;
 
 enum Counter : uint8_t {
   // The first `kStatusCount` count steps by their `Status`.
@@ -87,13 +87,14 @@ struct StatusPage {
     uint32_t number;  // 0 if the place is free.
     uint32_t space;
     uint32_t is_current;
+    uint32_t is_compiled;
   };
   struct Queue {
     NameLabel name;
     uint32_t space;
   };
   struct Route {
-    // The first place where its rules were seen, as "program/state/event" or "program/open".
+    // A line for each program that has its rules: "program/state/event" or "program/open".
     Label<3 * limits::kNameBytes + 2> label;
   };
 

@@ -66,7 +66,9 @@ Json programs_json(const shm::Snapshot& snapshot) {
   for (const shm::Snapshot::Version& version : snapshot.versions) {
     Json row = Json::object();
     row.set("program", version.program).set("namespace", version.space);
-    row.set("version", version.number).set("current", version.is_current);
+    row.set("version", version.number)
+        .set("current", version.is_current)
+        .set("compiled", version.is_compiled);
     rows.push(row.set("running_sessions", version.running).set("final_sessions", version.finals));
   }
   return rows;

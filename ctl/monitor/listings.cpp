@@ -56,11 +56,12 @@ Grid programs_listing(const shm::Snapshot& snapshot) {
              {"VERSION", Grid::kNumber},
              {"CURRENT", Grid::kName},
              {"RUNNING", Grid::kNumber},
-             {"FINAL", Grid::kNumber}}};
+             {"FINAL", Grid::kNumber},
+             {"COMPILED", Grid::kName}}};
   for (const shm::Snapshot::Version& version : snapshot.versions) {
     grid.rows.push_back({version.program, version.space, std::to_string(version.number),
-                         version.is_current ? "yes" : "no", grouped(version.running),
-                         grouped(version.finals)});
+                         version.is_current ? "yes" : "no", grouped(version.running), grouped(version.finals),
+                         version.is_compiled ? "yes" : "no"});
   }
   return grid;
 }

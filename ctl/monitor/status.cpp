@@ -96,6 +96,7 @@ void add_tables(Json& object, const Snapshot& now) {
     routes.push(row.set("mean", mean_size(route)).set("largest", route.counters.largest));
   }
   object.set("namespaces", spaces).set("queues", rings).set("counters", counters).set("routes", routes);
+  object.set("programs", programs_json(now));
 }
 
 void print_json(const Snapshot& now) {
@@ -184,6 +185,16 @@ void print_tables(const Snapshot& now) {
   for (const Snapshot::Namespace& space : now.spaces)
     spaces.rows.push_back({space.name, grouped(space.sessions), grouped(sessions_max_of(space, now))});
   print_first_rows(spaces);
+
+  Grid programs{{{"PROGRAM", Grid::kName},
+                 {"NAMESPACE", Grid::kName},
+                 {"VERSION", Grid::kNumber},
+                 {"ROUTES", Grid::kName}}};
+  for (const Snapshot::Version& version : now.versions) {
+    programs.rows.push_back({version.program, version.space, std::to_string(version.number),
+                             version.is_compiled ? "compiled" : "interpreted"});
+  }
+  print_first_rows(programs);
 
   Grid rings{{{"CLIENT PID", Grid::kNumber}, {"INPUTS", Grid::kNumber}, {"DECISIONS", Grid::kNumber}}};
   for (const Snapshot::Client& client : fullest_rings_first(now.clients))

@@ -292,7 +292,8 @@ Panel programs_panel(const Snapshot& now, const PanelLimits& fit) {
              {"NAMESPACE", Grid::kName, 0, now.spaces.size() > 1 ? 80 : kRoomyWidth},
              {"VERSION", Grid::kNumber},
              {"RUNNING", Grid::kNumber, 9},
-             {"FINAL", Grid::kNumber, 7}}};
+             {"FINAL", Grid::kNumber, 7},
+             {"COMPILED", Grid::kName, 0, kRoomyWidth}}};
   std::vector<Snapshot::Version> versions = now.versions;
   std::ranges::sort(versions, {}, [](const Snapshot::Version& version) {
     return std::tuple(-int64_t{version.running}, version.space, version.program, version.number);
@@ -300,7 +301,8 @@ Panel programs_panel(const Snapshot& now, const PanelLimits& fit) {
   for (const Snapshot::Version& version : first_rows(versions, fit)) {
     grid.rows.push_back({version.program, version.space,
                          fmt::format("{}{}", version.is_current ? "" : "old ", version.number),
-                         grouped(version.running), grouped(version.finals)});
+                         grouped(version.running), grouped(version.finals),
+                         version.is_compiled ? "yes" : "no"});
   }
   return {versions.size(), grid};
 }

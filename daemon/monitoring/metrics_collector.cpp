@@ -245,7 +245,7 @@ class RouteSeries {
     std::map<uint32_t, Snapshot::Route> seen;
     for (const Snapshot::Route& route : now.routes) {
       const shm::RouteCounters before = earlier_counters(route);
-      Sum& sum = table_.at({"", route.label}, now.taken_ns);
+      Sum& sum = table_.at({"", route.first_place}, now.taken_ns);
       sum.cohorts += route.counters.cohorts - before.cohorts;
       sum.steps += route.counters.steps - before.steps;
       seen.emplace(route.number, route);
@@ -266,7 +266,7 @@ class RouteSeries {
 
   [[nodiscard]] shm::RouteCounters earlier_counters(const Snapshot::Route& route) const {
     const auto found = seen_.find(route.number);
-    if (found == seen_.end() || found->second.label != route.label) return {};
+    if (found == seen_.end() || found->second.first_place != route.first_place) return {};
     const shm::RouteCounters& before = found->second.counters;
     const bool is_new = route.counters.cohorts < before.cohorts || route.counters.steps < before.steps;
     return is_new ? shm::RouteCounters{} : before;

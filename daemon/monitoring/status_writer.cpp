@@ -201,6 +201,7 @@ void StatusWriter::show_versions(const program::Library& library) {
     show(shown.number, version.number);
     show(shown.space, version.space);
     show(shown.is_current, library.is_current(version) ? 1 : 0);
+    show(shown.is_compiled, version.compiled != nullptr ? 1 : 0);
   }
 }
 

@@ -58,8 +58,12 @@ class Programs(Case):
 
     def test_check(self):
         self.assertEqual(
-            self.ctl_json("check", SURVEY), {"program": "survey", "states": 3, "events": 2, "vars": 3}
+            self.ctl_json("check", SURVEY),
+            {"program": "survey", "states": 3, "events": 2, "vars": 3, "compiled": False},
         )
+        self.assertIn("its routes are interpreted", self.ctl("check", SURVEY))
+        self.assertIn("its routes are compiled", self.ctl("check", "tool_loop"))
+        self.assertTrue(self.ctl_json("check", "tool_loop")["compiled"])
         self.assertIn("broken.toml:3:", self.ctl("check", self.broken(), code=1))
         self.assertEqual(self.ctl_json("check", self.broken(), code=1)["line"], 3)
 
@@ -185,6 +189,20 @@ class Status(Case):
         self.assertGreater(status["kernel_launches"], 0)
         self.assertFalse(status["durable"])
         self.assertIn(f"cpu ({status['engine_reason']})", self.ctl("status"))
+
+    def test_what_is_compiled(self):
+        self.start_daemon()
+        for preset in "budget", "tool_call":
+            self.ctl("load", preset)
+        for command in "status", "programs":
+            rows = {row["program"]: row["compiled"] for row in self.ctl_json(command)["programs"]}
+            self.assertEqual(rows, {"budget": True, "survey": False, "tool_call": True})
+        self.assertRegex(self.ctl("status"), r"\nsurvey .* 1 +interpreted\ntool_call .* 1 +compiled\n")
+        self.assertRegex(self.ctl("programs"), r"\nsurvey .* 0 +no\ntool_call .* 0 +yes\n")
+
+        self.send({"session": "a", "open": "tool_call"})
+        (route,) = self.status_when(lambda s: s["routes"])["routes"]
+        self.assertIn("budget/open, tool_call/open", route["route"])
 
     def test_a_stopped_daemon_and_a_dead_one(self):
         daemon = self.start_daemon()

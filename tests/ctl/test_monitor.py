@@ -58,7 +58,7 @@ class Listings(Watched):
         keys = ("program", "version", "current", "running_sessions", "final_sessions")
         expected = [["p", 1, False, 2, 1], ["p", 2, True, 1, 0], ["survey", 1, True, 0, 0]]
         self.rows_when("programs", lambda rows: [[row[key] for key in keys] for row in rows] == expected)
-        self.assertRegex(self.ctl("programs"), rf"\np +{SPACE} +1 +no +2 +1\n")
+        self.assertRegex(self.ctl("programs"), rf"\np +{SPACE} +1 +no +2 +1 +no\n")
 
         status = self.until(lambda: self.ctl_json("status"), lambda s: s["parked"] and s["clients"] == 0)
         self.assertEqual(status["shards"], SHARDS)

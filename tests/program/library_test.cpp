@@ -145,7 +145,25 @@ states.y.rules = [{ on = "down", set = { n = "n + event.by", m = 1 } }]
   CHECK(route(3, "go") == shared);
   CHECK(route(0, "down") != shared);
   CHECK(tables.versions[0].open == tables.versions[1].open);
-  CHECK(library.route_labels() == std::vector<std::string>{"", "one/open", "one/x/up", "one/x/down"});
+  CHECK(library.route_labels() ==
+        std::vector<std::string>{"", "one/open\np/open", "one/x/up\np/s/go", "one/x/down"});
+}
+
+TEST_CASE_FIXTURE(Fixture,
+                  "a shared route's label names each of its programs once, as far as there is room") {
+  const auto named = [&](const std::string& name, int first_value) {
+    return load(fmt::format("name = '{}'\nstart = 's'\nvars.a = {}\nstates.s = {{}}", name, first_value));
+  };
+  const uint32_t first = named("first", 0).index;
+  named("second", 0);
+  named("second", 1);
+  named("fir", 0);
+  CHECK(library.route_labels().at(1) == "first/open\nsecond/open\nfir/open");
+  named(std::string(40, 'x'), 0);
+  named("last", 0);
+  CHECK(library.route_labels().at(1) == "first/open\nsecond/open\nfir/open\n...");
+  library.free({&first, 1});
+  CHECK(library.route_labels().at(1).starts_with("second/open\nfir/open"));
 }
 
 TEST_CASE_FIXTURE(Fixture, "only a change makes a version") {
