@@ -15,7 +15,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
 endif()
 
 # Optimising these would take longer than running them.
-set(seldom_run "^(agentgpuctl|agentgpu_command|compile_routes|nanobind.*|(cuda_host|cuda_runtime|daemon|emulator|journal|model|program|scheduler)_test)$")
+set(seldom_run "^(agentgpuctl|agentgpu_command|compile_routes|oracle_reader|write_samples|nanobind.*|(cuda_host|cuda_runtime|daemon|emulator|journal|model|program|scheduler)_test)$")
 
 function(optimisation_of target result)
   get_target_property(folder ${target} SOURCE_DIR)
@@ -25,7 +25,7 @@ function(optimisation_of target result)
   endif()
   if(target MATCHES "${seldom_run}")
     set(${result} -O0 PARENT_SCOPE)
-  elseif(target STREQUAL emulator AND NOT AGENTGPU_SANITIZE MATCHES address)
+  elseif(target MATCHES "^(emulator|oracle_cpu_engine)$" AND NOT AGENTGPU_SANITIZE MATCHES address)
     set(${result} -O3 PARENT_SCOPE)
   elseif(AGENTGPU_SANITIZE OR folder MATCHES "^(ctl|examples|perf|python|tests)")
     set(${result} -O1 PARENT_SCOPE)

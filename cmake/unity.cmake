@@ -9,6 +9,8 @@ set(compiled_alone
 list(APPEND compiled_alone tests/daemon/support/process.cpp)
 # GCC objects to a member of a private type unless its file is the main one.
 list(APPEND compiled_alone daemon/monitoring/metrics_collector.cpp)
+# The oracle's test links its own build of this one.
+list(APPEND compiled_alone program/native/compiled_programs.cpp)
 list(TRANSFORM compiled_alone PREPEND ${PROJECT_SOURCE_DIR}/)
 
 function(targets_under folder result)

@@ -28,9 +28,12 @@ enum class Mark : uint8_t {
   kLogPage,
   kSweep,
   // The ways of a step.
-  kGeneralPath,
   kPlainStep,
   kCompiledRoute,
+  kInterpretedRoute,
+  // A kernel has no events left for the rest.
+  kGeneralPath,
+  kDirectStep,
   kCount
 };
 
@@ -41,9 +44,8 @@ template <Mark Which>
 AGENTGPU_LANE void mark() {
   if constexpr (kHasAssertions) {
 #ifdef __CUDA_ARCH__
-    asm volatile("pmevent %0;"
-                 :
-                 : "n"(static_cast<int>(Which)));  // A profiler's event, of which there are 16.
+    constexpr int kEvent = static_cast<int>(Which);  // A profiler's, of which there are 16.
+    if constexpr (kEvent < 16) asm volatile("pmevent %0;" : : "n"(kEvent));
 #else
     marks_reached[static_cast<size_t>(Which)].store(true, std::memory_order_relaxed);
 #endif

@@ -21,19 +21,30 @@ set_target_properties(compile_routes PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE
 set(programs ${preset_files})
 foreach(path IN LISTS AGENTGPU_PROGRAMS)
   cmake_path(ABSOLUTE_PATH path BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+  if(NOT EXISTS ${path} OR IS_DIRECTORY ${path})
+    message(FATAL_ERROR "AGENTGPU_PROGRAMS: there is no file ${path}")
+  endif()
   list(APPEND programs ${path})
 endforeach()
-set(folder ${PROJECT_BINARY_DIR}/generated)
-add_custom_command(OUTPUT ${folder}/compiled_routes.hpp ${folder}/compiled_programs.inc
-  COMMAND compile_routes ${folder} ${programs}
-  DEPENDS compile_routes ${programs}
-  COMMENT "Compiling routes to C++" VERBATIM)
-add_custom_target(generate_routes DEPENDS ${folder}/compiled_routes.hpp ${folder}/compiled_programs.inc)
+set_target_properties(compile_routes PROPERTIES PROGRAMS "${programs}")
+
+# add_routes(NAME FOLDER [PROGRAM...]) makes a library of the headers in FOLDER/generated. They have the routes of
+# the presets, of AGENTGPU_PROGRAMS and then of these programs.
+function(add_routes name folder)
+  get_target_property(programs compile_routes PROGRAMS)
+  set(headers ${folder}/generated/compiled_routes.hpp ${folder}/generated/compiled_programs.inc)
+  add_custom_command(OUTPUT ${headers}
+    COMMAND compile_routes ${folder}/generated ${programs} ${ARGN}
+    DEPENDS compile_routes ${programs} ${ARGN}
+    COMMENT "Compiling routes to C++" VERBATIM)
+  add_custom_target(generate_${name} DEPENDS ${headers})
+  add_library(${name} INTERFACE)
+  target_include_directories(${name} INTERFACE ${folder})
+  add_dependencies(${name} generate_${name})
+endfunction()
 
 # Whatever includes the scheduler links this.
-add_library(compiled_routes INTERFACE)
-target_include_directories(compiled_routes INTERFACE ${PROJECT_BINARY_DIR})
-add_dependencies(compiled_routes generate_routes)
+add_routes(compiled_routes ${PROJECT_BINARY_DIR})
 
 add_library(agentgpu_program STATIC library.cpp linker.cpp names.cpp native/compiled_programs.cpp presets.cpp)
 target_include_directories(agentgpu_program PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

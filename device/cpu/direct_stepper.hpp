@@ -176,6 +176,7 @@ class DirectStepper {
       return false;
 
     mark<Mark::kCompiledRoute>();
+    mark<Mark::kDirectStep>();
     ++direct_.steps_by_route[routing.route];
     Frame frame(scratch_.frames.data());
     if constexpr (IsRecorded) {

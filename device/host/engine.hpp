@@ -89,6 +89,8 @@ class Engine {
   [[nodiscard]] std::string_view name() const { return backend_->name(); }
   [[nodiscard]] const shm::Policy& policy() const { return shards_.front().policy; }
   [[nodiscard]] uint32_t shards() const { return static_cast<uint32_t>(shards_.size()); }
+  // Its pointers are the backend's.
+  [[nodiscard]] const Shard& shard(uint32_t number) const { return shards_.at(number); }
   [[nodiscard]] std::span<const shm::Counters> counters() const { return counters_; }
   [[nodiscard]] std::span<std::thread> threads() { return backend_->threads(shards()); }
 

@@ -4,6 +4,7 @@
 // lane of a GPU runs, or a strip's vectors (strip.cpp).
 #pragma once
 
+#include "device/marks.hpp"
 #include "device/rules/frame.hpp"
 #include "device/sessions/session.hpp"
 
@@ -27,6 +28,7 @@ class Interpreter {
       : tables_(tables), lanes_(lanes), keeps_trail_(keeps_trail) {}
 
   [[nodiscard]] AGENTGPU_LANE Path start(RuleProgress progress) const {
+    mark<Mark::kInterpretedRoute>();
     const int64_t* const routine = tables_.code + tables_.route_code[progress.route];
     return {routine, routine, progress.state, 0, 0};
   }

@@ -6,12 +6,14 @@
 #include <fmt/os.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <exception>
 #include <filesystem>
 #include <fstream>
 #include <map>
 #include <sstream>
 #include <stdexcept>
+#include <system_error>
 
 #include "program/compile.hpp"
 #include "program/native/cpp_writer.hpp"
@@ -31,7 +33,7 @@ struct Built {
 
 std::string read_file(const std::string& path) {
   const std::ifstream file(path, std::ios::binary);
-  if (!file) throw std::runtime_error("can't read " + path);
+  if (!file) throw std::system_error(errno, std::generic_category(), "can't read " + path);
   return (std::ostringstream() << file.rdbuf()).str();
 }
 

@@ -1,12 +1,31 @@
 add_library(test_judge STATIC rules/oracle_judge.cpp)
 target_link_libraries(test_judge PUBLIC agentgpu_oracle agentgpu_channel fmt::fmt)
 
-add_library(oracle_cases OBJECT rules/oracle_harness.cpp rules/oracle_test.cpp)
-target_link_libraries(oracle_cases PUBLIC test_main test_teams test_judge)
+# The oracle's engines also have the routes of its sample programs compiled in.
+foreach(number RANGE 1 8)
+  list(APPEND samples ${CMAKE_CURRENT_BINARY_DIR}/sample_${number}.toml)
+endforeach()
+add_custom_command(OUTPUT ${samples} COMMAND write_samples ${samples} DEPENDS write_samples VERBATIM)
+add_routes(sample_routes ${CMAKE_CURRENT_BINARY_DIR} ${samples})
+
+# with_samples(NAME FILE) compiles the file again, with those routes. Its object takes the place of a library's.
+function(with_samples name file)
+  add_library(${name} OBJECT ${PROJECT_SOURCE_DIR}/${file})
+  target_link_libraries(${name} PRIVATE sample_routes)
+  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endfunction()
+with_samples(oracle_signatures program/native/compiled_programs.cpp)
+with_samples(oracle_cpu_engine device/cpu/cpu_backend.cpp)
+with_samples(oracle_teams tests/support/backends.cpp)
+
+add_library(oracle_cases OBJECT rules/oracle_harness.cpp rules/oracle_test.cpp rules/samples_test.cpp)
+target_link_libraries(oracle_cases PUBLIC test_main agentgpu_local oracle_reader test_disk test_judge)
+set(oracle_objects oracle_cases oracle_signatures oracle_cpu_engine oracle_teams)
 
 add_executable(oracle_test)
-target_link_libraries(oracle_test PRIVATE oracle_cases test_teams test_real_gpu)
+target_link_libraries(oracle_test PRIVATE ${oracle_objects} test_real_gpu)
 
+add_test(NAME oracle_samples COMMAND oracle_test "--source-file=*samples_test*")
 add_test(NAME oracle_cpu COMMAND oracle_test "--test-case=*CPU team*")
 add_test(NAME oracle_shuffled COMMAND oracle_test "--test-case=*random order*")
 add_test(NAME oracle_branches COMMAND oracle_test "--test-case=*branches on the host*")
@@ -20,7 +39,7 @@ endif()
 agentgpu_test(scheduler_test
   SOURCES round/admission_test.cpp cohorts/cohorts_test.cpp host/handshake_test.cpp queues/queues_test.cpp host/restart_test.cpp
     sessions/sessions_test.cpp host/shards_test.cpp round/namespaces_test.cpp presets_test.cpp observe/queries_test.cpp rules/versions_test.cpp
-    host/changes_test.cpp host/spin_policy_test.cpp
+    host/changes_test.cpp host/spin_policy_test.cpp rules/compiled_test.cpp sessions/settings_test.cpp
   LIBRARIES test_teams test_gpu test_disk
   LABELS threaded)
 # It is the longest, so it starts first.
@@ -34,7 +53,10 @@ if(NOT AGENTGPU_HAS_CUDA)
   return()
 endif()
 
-emulated_program(oracle_test LIBRARIES oracle_cases test_teams test_gpu)
+with_samples(oracle_kernel device/cuda/kernel.cu)
+target_compile_definitions(oracle_kernel PRIVATE AGENTGPU_ASSERTIONS)
+link_with_emulator(oracle_kernel)
+emulated_program(oracle_test LIBRARIES ${oracle_objects} oracle_kernel test_gpu)
 # Some seeds have one shard, and others several.
 set(on_the_kernel emulated_oracle_test "--test-case=*on a GPU*")
 kernel_test(kernel_oracle COMMAND ${on_the_kernel} ENVIRONMENT AGENTGPU_STEPS=200000)

@@ -55,9 +55,10 @@ Input InputGenerator::next(const std::string& key) {
 Input InputGenerator::open() {
   Input input{.kind = Kind::kOpen, .name = rng_.pick(programs_), .keep = rng_.percent(25)};
   const std::vector<NamedValue>& vars = world_.newest(input.name)->vars;
-  const size_t overrides = rng_.percent(3) ? vars.size() : rng_.one_of<size_t>({0, 0, 1, 2, 3, 6});
+  size_t overrides = rng_.percent(3) ? vars.size() : rng_.one_of<size_t>({0, 0, 1, 2, 3, 6});
+  if (is_gentle_ && rng_.percent(50)) overrides = vars.size() / 3;
   input.values = rng_.sample(vars, overrides);
-  for (NamedValue& value : input.values) value.value = random_value(rng_);
+  for (NamedValue& value : input.values) value.value = any_value();
   if (noise() && rng_.percent(60)) add_stray_value(input);
   // No program is named like an event.
   if (noise() && rng_.percent(40)) input.name = rng_.pick(events_);
@@ -73,6 +74,9 @@ Input InputGenerator::for_no_session() {
 }
 
 Input InputGenerator::for_session(const Session& session) {
+  // One that only waits would seldom live to see its timer.
+  if (is_gentle_ && !session.call && !session.report && !session.state->final && rng_.percent(90))
+    return resume_or_close(Kind::kResume, session);
   if (awaited_events(session).empty()) {
     if (rng_.percent(55)) return resume_or_close(Kind::kClose, session);
     if (rng_.percent(35)) return resume_or_close(Kind::kResume, session);
@@ -100,7 +104,7 @@ Input InputGenerator::event(const Session& session) {
   Input input{.name = chosen.name, .run = own_run(session)};
   const size_t field_count = rng_.percent(60) ? chosen.fields.size() : rng_.below(chosen.fields.size() + 1);
   for (const std::string& name : rng_.sample(chosen.fields, field_count)) {
-    input.values.push_back({name, random_value(rng_)});
+    input.values.push_back({name, any_value()});
   }
   if (session.call && !session.call->unanswered.empty() && rng_.percent(85)) {
     input.call = session.call->id;
@@ -138,6 +142,10 @@ void InputGenerator::add_stray_value(Input& input) {
   if (find_named(input.values, stray.name) != nullptr) return;
   if (input.values.empty()) input.values.emplace_back();
   input.values[rng_.below(input.values.size())] = stray;
+}
+
+int64_t InputGenerator::any_value() {
+  return is_gentle_ && rng_.percent(90) ? rng_.one_of({0, 0, 0, 0, 1, 1, 2, 3, 5, 8}) : random_value(rng_);
 }
 
 int64_t InputGenerator::next_seq(const Session& session) {

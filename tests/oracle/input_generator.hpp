@@ -13,7 +13,9 @@ namespace oracle {
 
 class InputGenerator {
  public:
-  InputGenerator(Rng& rng, const World& world) : rng_(rng), world_(world) {}
+  // `is_gentle` makes most values small. Others would soon take a preset past its limits.
+  InputGenerator(Rng& rng, const World& world, bool is_gentle)
+      : rng_(rng), world_(world), is_gentle_(is_gentle) {}
 
   // Makes the program's names available, also for use where they are unknown.
   void learn(const Program& program);
@@ -32,6 +34,7 @@ class InputGenerator {
   const Event& choose_event(const Session& session);
   void spoil(Input& input, const Session& session);
   void add_stray_value(Input& input);
+  int64_t any_value();
   int64_t next_seq(const Session& session);
   uint64_t own_run(const Session& session);
   uint64_t any_run();
@@ -39,6 +42,7 @@ class InputGenerator {
 
   Rng& rng_;
   const World& world_;
+  bool is_gentle_;
   std::vector<std::string> programs_;
   std::vector<std::string> events_;
   std::vector<std::string> value_names_;  // Of vars and fields.

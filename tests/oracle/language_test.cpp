@@ -4,6 +4,8 @@
 #include <string>
 
 #include "tests/oracle/program.hpp"
+#include "tests/oracle/program_generator.hpp"
+#include "tests/oracle/reader.hpp"
 
 namespace oracle {
 namespace {
@@ -137,6 +139,23 @@ on = "deadline"
 goto = "faulted"
 )");
   CHECK(to_toml(program, 1) != to_toml(program, 2));
+}
+
+TEST_CASE("a printed program reads back as it was, however it is spelled") {
+  // Only quotes tell a negative number from a negation.
+  const auto plain = [](const Program& program) {
+    std::string text = to_toml(program);
+    std::erase(text, '"');
+    return text;
+  };
+  Rng rng(1);
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    const Program program = random_program(rng, "p");
+    REQUIRE(plain(read_program(to_toml(program, seed))) == plain(program));
+  }
+  CHECK(read_expression("1_000 - -a") == node(Op::kSubtract, {literal(1000), node(Op::kNegate, {var("a")})}));
+  CHECK_THROWS_WITH(read_expression("min(1 2)"), "expected , at '2)'");
+  CHECK_THROWS_WITH(read_expression("1 2"), "expected the end at '2'");
 }
 
 }  // namespace

@@ -244,6 +244,22 @@ class ProgramGenerator {
 
 Program random_program(Rng& rng, const std::string& name) { return ProgramGenerator(rng).make(name); }
 
+std::vector<Program> sample_programs() {
+  std::vector<Program> programs;
+  // Between them these have all that tests/device/rules/samples_test.cpp asks for. Their routines are short,
+  // which saves build time, and lets the CPU engine step their events directly.
+  for (const uint64_t seed : {150, 357, 415, 427, 486, 604, 694, 642}) {
+    Rng rng(seed);
+    programs.push_back(random_program(rng, fmt::format("sample_{}", seed)));
+  }
+  // No random program that has vars leaves them all alone.
+  for (Rule& rule : programs.back().rules) rule.set.clear();
+  for (State& state : programs.back().states) {
+    for (Rule& rule : state.rules) rule.set.clear();
+  }
+  return programs;
+}
+
 Program random_revision(Rng& rng, Program program) {
   // Every revision gains an event, which running sessions must go on refusing.
   const std::string event = fmt::format("added_{}", program.events.size());

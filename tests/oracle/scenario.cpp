@@ -30,20 +30,24 @@ void append(std::vector<Delivery>& to, std::vector<Delivery> more) {
 
 }  // namespace
 
-Scenario::Scenario(uint64_t seed, uint64_t steps)
-    : rng_(seed),
+Scenario::Scenario(uint64_t seed, uint64_t steps, Repertoire repertoire)
+    : repertoire_(std::move(repertoire)),
+      rng_(seed),
       world_(rng_.one_of({1, 5, 20, 60'000})),
-      generator_(rng_, world_),
+      generator_(rng_, world_, repertoire_.is_gentle),
       keys_(make_keys(rng_.one_of<size_t>({12, 60, 200, 200, kKeysMax, kKeysMax}))),
       steps_(steps) {}
 
 std::optional<Action> Scenario::next() {
   if (steps_done() >= steps_) return std::nullopt;
   if (std::exchange(long_wait_next_, false)) return wait(kLongWaitMs);
-  if (loaded_.size() < kFirstLoads || rng_.percent(5)) return load();
+  const bool is_given = !repertoire_.entries.empty();
+  const size_t first_loads = is_given ? repertoire_.entries.size() : kFirstLoads;
+  if (loaded_.size() < first_loads || rng_.percent(repertoire_.is_revised ? 30 : 5))
+    return is_given ? load_from_repertoire() : load();
   if (steps_done() >= steps_ / 2 && !std::exchange(has_flooded_, true)) return flood();
   if (rng_.percent(3)) return replace_client();
-  if (rng_.percent(22)) return wait(rng_.one_of({0, 1, 1, 2, 3, 5, 5, 10, 20}));
+  if (rng_.percent(repertoire_.is_gentle ? 60 : 22)) return wait(rng_.one_of({0, 1, 1, 2, 3, 5, 5, 10, 20}));
   if (rng_.percent(1) && world_.next_due_ms()) return close_busy_sessions();
   return batch();
 }
@@ -54,9 +58,22 @@ Action Scenario::load() {
   if (newest != nullptr && rng_.percent(10)) return {loaded_.at(name)};
   const bool revise = newest != nullptr && rng_.percent(35);
   const Program program = revise ? random_revision(rng_, *newest) : random_program(rng_, name);
+  return load(program, to_toml(program, rng_.bits()));
+}
+
+// Each in turn at first.
+Action Scenario::load_from_repertoire() {
+  const auto& entries = repertoire_.entries;
+  const bool is_first = loaded_.size() < entries.size();
+  const auto& [program, toml] = is_first ? entries[loaded_.size()] : rng_.pick(entries);
+  if (is_first || !repertoire_.is_revised || rng_.percent(30)) return load(program, toml);
+  const Program revision = random_revision(rng_, program);
+  return load(revision, to_toml(revision));
+}
+
+Action Scenario::load(const Program& program, std::string toml) {
   generator_.learn(program);
-  loaded_[name] = {name, to_toml(program, rng_.bits()), world_.load(program)};
-  return {loaded_.at(name)};
+  return {loaded_[program.name] = {program.name, std::move(toml), world_.load(program)}};
 }
 
 // Often only the client's own share, or it would seldom own the sessions that it moves.

@@ -52,15 +52,28 @@ struct Action {
   std::vector<Delivery> expected = {};
 };
 
+// Programs for a scenario to use in place of those that it would make up.
+struct Repertoire {
+  struct Entry {
+    Program program;
+    std::string toml;
+  };
+
+  std::vector<Entry> entries = {};
+  bool is_gentle = false;   // Most values are small, and timers get more chances.
+  bool is_revised = false;  // Revisions take their places now and then.
+};
+
 class Scenario {
  public:
   static constexpr Client kClients = 4;  // Numbered from 0.
   static constexpr size_t kKeysMax = 600;
   static constexpr size_t kBatchMax = 1500;      // More than any team takes in one round.
   static constexpr int kInstantsPerWaitMax = 8;  // Times at which some timer is due.
+  static constexpr uint64_t kUsualSteps = 20'000;
 
   // A step is an input or a fired timer. The last action may overshoot `steps`.
-  explicit Scenario(uint64_t seed, uint64_t steps = 20'000);
+  explicit Scenario(uint64_t seed, uint64_t steps = kUsualSteps, Repertoire repertoire = {});
 
   // None at the end.
   std::optional<Action> next();
@@ -73,6 +86,8 @@ class Scenario {
 
  private:
   Action load();
+  Action load_from_repertoire();
+  Action load(const Program& program, std::string toml);
   Action batch();
   Action flood();
   Action close_busy_sessions();
@@ -81,6 +96,7 @@ class Scenario {
   std::vector<std::string> keys_for(Client client);
   void submit(Input input, Action& action);
 
+  Repertoire repertoire_;
   Rng rng_;
   World world_;
   InputGenerator generator_;

@@ -82,6 +82,7 @@ class Step {
   void run(const Rule& rule) {
     for (const auto& [name, value] : values_of(rule.set, "set.")) session_.vars.at(name) = value;
     ++session_.rules_run;
+    tally_.rules_run.insert(&rule);
     if (!rule.target.empty()) enter(rule.target);
   }
 

@@ -56,6 +56,7 @@ struct Session {
 // What the decisions don't show, so that a test can tell that its inputs got there.
 struct Tally {
   OpCounts evaluated = {};
+  std::set<const Rule*> rules_run = {};
   uint64_t longest_chains = 0;  // Steps that made exactly kMovesMax automatic moves, and no fault.
   uint64_t joins = 0;           // Calls of several copies that were all answered.
   uint64_t widest_joins = 0;    // Those among them with kCopiesMax.

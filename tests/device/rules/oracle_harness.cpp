@@ -3,9 +3,14 @@
 #include <fmt/core.h>
 
 #include "client/key.hpp"
+#include "core/durable/history.hpp"
 #include "core/local_service.hpp"
 #include "program/compile.hpp"
+#include "program/presets.hpp"
 #include "tests/device/rules/oracle_judge.hpp"
+#include "tests/journal/simulated_disk.hpp"
+#include "tests/oracle/program_generator.hpp"
+#include "tests/oracle/reader.hpp"
 #include "tests/support/policies.hpp"
 #include "tests/support/shards.hpp"
 
@@ -18,23 +23,30 @@ device::Tuning tuning_for(uint64_t seed) {
   return {(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0, (bits & 8) != 0};
 }
 
+core::Options options_for(const Trial& trial, int64_t retention_ms) {
+  const uint64_t seed = trial.seed;
+  // The table is no larger than the keys need, so that buckets overflow and slots are reused.
+  return {.engine = {.sessions_max = uint32_t{oracle::Scenario::kKeysMax} * shards_for(seed),
+                     .retention_ms = retention_ms,
+                     .first_run = OracleJudge::kFirstRun,
+                     .policy = timeless_policy(seed),
+                     .tuning = tuning_for(seed),
+                     .shards = shards_for(seed),
+                     .hash_seed = shm::Key{arithmetic::mix(seed), arithmetic::mix(~seed)}},
+          .interprets_all = trial.interprets_all};
+}
+
 class Harness {
  public:
-  Harness(uint64_t seed, std::unique_ptr<device::Backend> backend)
-      : keeps_ledger_(timeless_policy(seed).has_deadline()),
-        scenario_(seed),
-        // No larger than the keys need, so that buckets overflow and slots are reused.
-        service_(std::move(backend), {.sessions_max = uint32_t{oracle::Scenario::kKeysMax} * shards_for(seed),
-                                      .retention_ms = scenario_.world().retention_ms(),
-                                      .first_run = OracleJudge::kFirstRun,
-                                      .policy = timeless_policy(seed),
-                                      .tuning = tuning_for(seed),
-                                      .shards = shards_for(seed),
-                                      .hash_seed = shm::Key{arithmetic::mix(seed), arithmetic::mix(~seed)}}) {
+  Harness(const Trial& trial, std::unique_ptr<device::Backend> backend)
+      : keeps_ledger_(timeless_policy(trial.seed).has_deadline()),
+        scenario_(trial.seed, trial.steps, trial.repertoire),
+        disk_(trial.has_journal ? std::make_unique<SimulatedDisk>(trial.seed) : nullptr),
+        service_(std::move(backend), options_for(trial, scenario_.world().retention_ms()), disk_.get()) {
     for (client::Channel*& channel : clients_) channel = &service_.connect();
   }
 
-  uint64_t play() {
+  TrialResult play() {
     for (uint32_t count = 1; const auto action = scenario_.next(); ++count) {
       judge_.expect(*action);
       std::visit([this](const auto& what) { act(what); }, action->what);
@@ -43,12 +55,12 @@ class Harness {
     }
     inspect_all();
     check_ledger();
-    return scenario_.steps_done();
+    return {scenario_.steps_done(), trails()};
   }
 
  private:
   void act(const oracle::Load& load) {
-    if (service_.load(program::compile(load.toml, load.name)).version != load.version) {
+    if (service_.load(program::compile(load.toml, load.name), "", load.toml).version != load.version) {
       throw std::runtime_error(fmt::format("{} should be version {}", load.name, load.version));
     }
   }
@@ -101,10 +113,27 @@ class Harness {
                                          ledger[shm::kAdmitted], ended));
   }
 
+  [[nodiscard]] std::vector<std::string> trails() const {
+    std::vector<std::string> trails;
+    if (disk_ == nullptr) return trails;
+    for (const std::string& key : std::span(scenario_.keys()).first(12)) {
+      journal::Reader reader(*disk_);
+      const Session session = client::hash_key(key);
+      for (const core::PastStep& step : core::read_history(reader, {session.low, session.high}, 5000).steps) {
+        if (step.rules.empty()) continue;
+        std::string& trail = trails.emplace_back(step.program);
+        for (const core::PastRule& rule : step.rules) trail += fmt::format(" {}:{}", rule.state, rule.line);
+        if (step.more_rules > 0) trail += fmt::format(" and {} more", step.more_rules);
+      }
+    }
+    return trails;
+  }
+
   bool keeps_ledger_;
   uint64_t events_ = 0;
   oracle::Scenario scenario_;
   OracleJudge judge_{scenario_};
+  std::unique_ptr<SimulatedDisk> disk_;
   core::LocalService service_;
   client::Channel& inspector_ = service_.connect();
   std::array<client::Channel*, oracle::Scenario::kClients> clients_{};
@@ -112,12 +141,28 @@ class Harness {
 
 }  // namespace
 
-uint64_t compare_with_oracle(uint64_t seed, std::unique_ptr<device::Backend> backend) {
+TrialResult compare_with_oracle(const Trial& trial, std::unique_ptr<device::Backend> backend) {
   try {
-    return Harness(seed, std::move(backend)).play();
+    return Harness(trial, std::move(backend)).play();
   } catch (const std::exception& error) {
-    throw std::runtime_error(fmt::format("with AGENTGPU_SEED={}: {}", seed, error.what()));
+    throw std::runtime_error(fmt::format("with AGENTGPU_SEED={}: {}", trial.seed, error.what()));
   }
+}
+
+oracle::Repertoire preset_repertoire() {
+  oracle::Repertoire repertoire{.is_gentle = true};
+  for (const std::string_view name : program::preset_names()) {
+    const std::string toml(program::preset(name).value());
+    repertoire.entries.push_back({oracle::read_program(toml), toml});
+  }
+  return repertoire;
+}
+
+oracle::Repertoire sample_repertoire() {
+  oracle::Repertoire repertoire;
+  for (const oracle::Program& program : oracle::sample_programs())
+    repertoire.entries.push_back({program, oracle::to_toml(program)});
+  return repertoire;
 }
 
 }  // namespace agentgpu::test

@@ -1,14 +1,35 @@
+// Plays a seeded scenario through the real compiler, rings and scheduler, and compares it with the oracle.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "device/host/backend.hpp"
+#include "tests/oracle/scenario.hpp"
 
 namespace agentgpu::test {
 
-// Plays one seeded scenario through the real compiler, rings and scheduler. Returns its number of
-// steps, or throws at the first difference from the oracle.
-uint64_t compare_with_oracle(uint64_t seed, std::unique_ptr<device::Backend> backend);
+struct Trial {
+  uint64_t seed = 1;
+  uint64_t steps = oracle::Scenario::kUsualSteps;
+  oracle::Repertoire repertoire = {};
+  bool interprets_all = false;
+  bool has_journal = false;
+};
+
+struct TrialResult {
+  uint64_t steps = 0;
+  // With a journal: for each step of a few sessions, the rules that `history` says it ran.
+  std::vector<std::string> trails = {};
+};
+
+// Throws at the first difference.
+TrialResult compare_with_oracle(const Trial& trial, std::unique_ptr<device::Backend> backend);
+
+// The presets, as the oracle reads them.
+oracle::Repertoire preset_repertoire();
+oracle::Repertoire sample_repertoire();
 
 }  // namespace agentgpu::test

@@ -1,7 +1,10 @@
-// AGENTGPU_SEED sets the first seed, and AGENTGPU_STEPS how many steps each team makes at least.
+// AGENTGPU_SEED sets the first seed, and AGENTGPU_STEPS how many steps of random programs each team makes at
+// least. The presets and the samples get a share of that each.
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "tests/device/rules/oracle_harness.hpp"
@@ -21,19 +24,78 @@ uint64_t setting(const char* name, uint64_t otherwise) {
   return text != nullptr ? std::stoull(text) : otherwise;
 }
 
-void compare(TeamKind team, std::initializer_list<Mark> paths) {
-  const uint64_t wanted = setting("AGENTGPU_STEPS", 1'000'000);
-  forget_marks();
-  uint64_t steps = 0;
-  for (uint64_t seed = setting("AGENTGPU_SEED", 1); steps < wanted; ++seed) {
-    REQUIRE_NOTHROW(steps += compare_with_oracle(seed, make_backend(team, seed)));
-  }
-  fmt::print("{} steps match the oracle\n", steps);
-  const bool has_marks = team == TeamKind::kKernel ? fetch_kernel_marks() : kHasAssertions;
-  if (has_marks && steps >= kStepsForAllPaths) check_marks(paths);
-}
+uint64_t first_seed() { return setting("AGENTGPU_SEED", 1); }
 
 using enum Mark;
+
+// Only a kernel as it is shipped makes no marks, and it lacks the samples' routes too.
+bool is_shipped_kernel(TeamKind team) { return team == TeamKind::kKernel && !fetch_kernel_marks(); }
+
+// Also fetches a kernel's.
+bool has_marks(TeamKind team) { return team == TeamKind::kKernel ? fetch_kernel_marks() : kHasAssertions; }
+
+// One seed after another, until there are so many steps.
+TrialResult play(TeamKind team, Trial trial, uint64_t steps) {
+  forget_marks();
+  TrialResult all;
+  for (trial.seed = first_seed(); all.steps < steps; ++trial.seed) {
+    TrialResult one;
+    REQUIRE_NOTHROW(one = compare_with_oracle(trial, make_backend(team, trial.seed)));
+    all.steps += one.steps;
+    all.trails.insert(all.trails.end(), one.trails.begin(), one.trails.end());
+  }
+  return all;
+}
+
+// The same scenarios compiled and interpreted. Returns their steps.
+uint64_t play_both_ways(TeamKind team, Trial trial, uint64_t steps) {
+  std::array<TrialResult, 2> results;
+  for (const bool interprets_all : {false, true}) {
+    CAPTURE(interprets_all);
+    trial.interprets_all = interprets_all;
+    results.at(interprets_all ? 1 : 0) = play(team, trial, steps);
+    if (!has_marks(team)) continue;
+    CHECK(is_reached(kCompiledRoute) == !interprets_all);
+    CHECK(is_reached(kInterpretedRoute) == interprets_all);
+    // Not under a cohort policy, which seed 1 does not have.
+    if (team == TeamKind::kCpu && first_seed() == 1) CHECK(is_reached(kDirectStep) == !interprets_all);
+  }
+  const auto& [compiled, interpreted] = results;
+  REQUIRE(compiled.trails.size() == interpreted.trails.size());
+  CHECK(compiled.trails.empty() == !trial.has_journal);
+  for (size_t i = 0; i < compiled.trails.size(); ++i) REQUIRE(compiled.trails[i] == interpreted.trails[i]);
+  return compiled.steps + interpreted.steps;
+}
+
+// For programs that have compiled routes. The parts add up to about a third of `wanted`.
+uint64_t play_compiled(TeamKind team, oracle::Repertoire repertoire, uint64_t wanted) {
+  const auto trial_of = [&](uint64_t steps, bool has_journal) {
+    return Trial{.steps = std::clamp<uint64_t>(steps, 2000, oracle::Scenario::kUsualSteps),
+                 .repertoire = repertoire,
+                 .has_journal = has_journal};
+  };
+  const uint64_t most = std::max<uint64_t>(wanted / 10, 1);
+  uint64_t steps = play_both_ways(team, trial_of(most, false), most);
+  steps += play_both_ways(team, trial_of(wanted / 50, true), 1);
+
+  // A revision is interpreted, in cohorts that it shares with the compiled version.
+  repertoire.is_revised = true;
+  steps += play(team, trial_of(most, false), most).steps;
+  if (has_marks(team) && wanted >= kStepsForAllPaths)
+    check_marks({kCompiledRoute, kInterpretedRoute, kPlainStep});
+  return steps;
+}
+
+void compare(TeamKind team, std::initializer_list<Mark> paths) {
+  const uint64_t wanted = setting("AGENTGPU_STEPS", 1'000'000);
+  const uint64_t steps = play(team, {.interprets_all = true}, wanted).steps;
+  fmt::print("{} steps of random programs match the oracle\n", steps);
+  if (has_marks(team) && steps >= kStepsForAllPaths) check_marks(paths);
+
+  fmt::print("{} steps of the presets match it\n", play_compiled(team, preset_repertoire(), wanted));
+  if (!is_shipped_kernel(team))
+    fmt::print("{} steps of the samples match it\n", play_compiled(team, sample_repertoire(), wanted));
+}
 
 TEST_CASE("the CPU team decides as the oracle does") {
   compare(TeamKind::kCpu, {kPlainStep, kGeneralPath, kTimers, kRelease});
@@ -54,8 +116,8 @@ TEST_CASE("the kernel on a GPU decides as the oracle does") {
     fmt::print("skipped: {}\n", error.what());
     std::exit(kSkipped);  // NOLINT(concurrency-mt-unsafe): no other thread runs.
   }
-  compare(TeamKind::kKernel, {kGeneralPath, kShortRound, kFetchedRecord, kSharedPrograms, kJoinedWrite,
-                              kWideRound, kChainedInTable, kTimers, kRelease});
+  compare(TeamKind::kKernel, {kShortRound, kFetchedRecord, kSharedPrograms, kJoinedWrite, kWideRound,
+                              kChainedInTable, kTimers, kRelease});
 }
 
 }  // namespace

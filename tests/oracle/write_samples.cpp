@@ -1,0 +1,23 @@
+// write_samples FILE...
+//
+// The build runs this. It writes one sample program to each file, to be compiled into the oracle's engines.
+#include <fmt/core.h>
+#include <fmt/os.h>
+
+#include <exception>
+
+#include "tests/oracle/program_generator.hpp"
+
+int main(int argc, char** argv) try {
+  const std::vector<oracle::Program> samples = oracle::sample_programs();
+  if (argc - 1 != std::ssize(samples)) throw std::runtime_error(fmt::format("name {} files", samples.size()));
+  for (const oracle::Program& program : samples) {
+    auto file = fmt::output_file(*++argv);
+    file.print("{}", oracle::to_toml(program));
+    file.close();
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}
