@@ -40,14 +40,14 @@ has_cuda() {
 
 build_product() {
   need_product_packages
-  configure build -DAGENTGPU_TESTS=OFF -DAGENTGPU_PERF=OFF
+  configure build -DAGENTGPU_TESTS=OFF -DAGENTGPU_PERF=OFF -DAGENTGPU_PROGRAMS="${AGENTGPU_PROGRAMS:-}"
   has_cuda build || echo "Building without the CUDA engine: there is no nvcc of CUDA 12.8 or later."
   compile build agentgpu agentgpud agentgpuctl
 }
 
 build_benchmarks() {
   need_tree_packages redis-server
-  configure "$RELEASE"
+  configure "$RELEASE" -DAGENTGPU_PROGRAMS=perf/peers/tool_loop.toml
   compile "$RELEASE" agentgpud agentgpuctl perf/all
 }
 

@@ -8,7 +8,7 @@ build_deb() {
   command -v dpkg >/dev/null || die "a .deb is built on Debian or Ubuntu; elsewhere, use cmake --install"
   need_tree_packages debhelper make
   # The prefix decides the library's folder.
-  configure "$RELEASE" -DCMAKE_INSTALL_PREFIX=/usr
+  configure "$RELEASE" -DCMAKE_INSTALL_PREFIX=/usr -DAGENTGPU_PROGRAMS="${AGENTGPU_PROGRAMS:-}"
   has_cuda "$RELEASE" || echo "Building without the CUDA engine: there is no nvcc of CUDA 12.8 or later."
   compile "$RELEASE" agentgpu agentgpud agentgpuctl
   packaging/build-deb "$RELEASE" "$PACKAGE"

@@ -172,6 +172,9 @@ stage_clang_tidy() {
   need_tree_packages
   need_llvm "clang-tidy-$LLVM"
   configure_python "$TIDY"
+  # The engines include what compile_routes writes, and it is built sooner without optimisation.
+  configure "$TIDY" -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG
+  compile "$TIDY" generate_compiled_routes
   local status=0
   run_clang_tidy '(?!tests/)' --config-file=.clang-tidy || status=$?
   run_clang_tidy tests/ --config-file=tests/.clang-tidy || status=$?
