@@ -123,7 +123,7 @@ class CpuTeam : public HostWords {
 
   template <typename T>
   static const T& load(const T& record) {
-    return record;
+    return record;  // NOLINT(bugprone-return-const-ref-from-parameter): a record is no temporary.
   }
   template <size_t First, size_t End, typename T>
   static void store(T& record, const T& copy) {

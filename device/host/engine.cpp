@@ -161,7 +161,7 @@ size_t Engine::address_space(const Settings& settings, uint32_t record_sizes) {
   add_pool(kKeyPool);
   for (uint32_t largest = 1; largest <= record_sizes; ++largest) {
     add_pool(kPools - largest);
-    if (kAllPools - largest > kKeyPool) add_pool(kAllPools - largest);
+    add_pool(settings_pool(2));  // A program with more settings than that has a smaller record.
   }
   return bytes * settings.shards;
 }

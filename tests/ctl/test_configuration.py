@@ -278,7 +278,7 @@ class AddressSpace(Supervised):
     def test_a_program_whose_pool_does_not_fit_is_refused_and_the_daemon_goes_on(self):
         self.start("--programs-dir", self.put("a.toml", program("a")).parent)
         self.hear("READY")
-        for size in range(96, 80, -2):
+        for size in range(96, 0, -8):
             variables = "".join(f"v{i} = 0\n" for i in range(size))
             done = self.run_ctl("load", self.write("b.toml", program(f"b{size}") + "[vars]\n" + variables))
             if done.returncode != 0:
