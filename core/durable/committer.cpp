@@ -22,7 +22,7 @@ constexpr int64_t kForever = -1;
 // it, so more would make that slower, and less would write more for each event. The sweep copies
 // `kSweptPerStep` sessions for each update that is logged, so the new file ends at up to about 1.5 times the
 // live state.
-constexpr uint64_t kCompactionPercent = 225;
+constexpr uint64_t kCompactionPercent = 210;
 constexpr uint32_t kSweptPerStep = 2;
 constexpr uint64_t kLeaseBytes = 48;
 

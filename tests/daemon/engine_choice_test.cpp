@@ -28,7 +28,7 @@ void faults(TestGpu& /*gpu*/) { TestGpu::set_defect(Defect::kKernelFaults); }
 void has_two_multiprocessors(TestGpu& gpu) { gpu.shown.multiprocessors = 2; }
 void miscounts(TestGpu& gpu) {
   gpu.before_launch = [&](std::span<const device::Shard> shards) {
-    const int64_t wrong = 1;
+    const int64_t wrong = 77;
     gpu.upload(shards.front().tables.first_values, &wrong, sizeof wrong);
   };
 }
