@@ -28,8 +28,9 @@ void faults(TestGpu& /*gpu*/) { TestGpu::set_defect(Defect::kKernelFaults); }
 void has_two_multiprocessors(TestGpu& gpu) { gpu.shown.multiprocessors = 2; }
 void miscounts(TestGpu& gpu) {
   gpu.before_launch = [&](std::span<const device::Shard> shards) {
-    const int64_t wrong = 77;
-    gpu.upload(shards.front().tables.first_values, &wrong, sizeof wrong);
+    if (shards.front().version_count < 2) return;  // Not the part with `tool_loop`.
+    const int64_t wrong_steps = 1;
+    gpu.upload(shards.front().tables.first_values + 1, &wrong_steps, sizeof wrong_steps);
   };
 }
 
