@@ -95,8 +95,11 @@ TEST_CASE("the host may doze beside a kernel, unless that has been told to leave
     TestGpu::set_options({.slice = 1000, .runs_unasked = false});
     engine.open_counter(1);
     std::optional<int> dozes_at_stop;
+    int looks_since_decision = 0;
     engine.on_watch = [&] {
-      if (!engine.poll()) return;
+      // The host stays awake until the first heartbeat, which comes a little after the first decision.
+      if (looks_since_decision == 0 && !engine.poll()) return;
+      if (++looks_since_decision != 100) return;
       dozes_at_stop = engine.dozes;
       engine.stop();
     };
