@@ -15,25 +15,24 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="what AGENTGPU_EMULATOR_COVERAGE named")
     folder = parser.parse_args().folder
 
-    statements: dict[str, int] = {}
-    ran: dict[str, int] = defaultdict(int)  # A bit for each statement.
+    # A bit for each statement. The size tells the oracle's kernel, with more programs, from the usual one.
+    ran: dict[tuple[str, int], int] = defaultdict(int)
     lines: dict[tuple[Path, int], bool] = defaultdict(bool)
     for path in folder.glob("*.json"):
         run = json.loads(path.read_text())
         if "scheduler_kernel" in run["kernel"]:
             build = f"{run['target']} {'with assertions' if run['has_assertions'] else 'as shipped'}"
-            statements[build] = len(run["statements"])
-            ran[build] |= int(run["statements"], 2)
+            ran[build, len(run["statements"])] |= int(run["statements"], 2)
         for name, numbers in run["lines"].items():
             file = Path(name).resolve()
             if file.is_relative_to(ROOT / "device") and file.suffix in (".cu", ".cuh"):
                 for number, has_run in numbers:
                     lines[file.relative_to(ROOT), number] |= has_run
-    if not statements:
+    if not ran:
         sys.exit(f"kernel_coverage.py: {folder} has no run of the kernel")
 
-    for build, total in sorted(statements.items()):
-        count = ran[build].bit_count()
+    for (build, total), bits in sorted(ran.items()):
+        count = bits.bit_count()
         print(f"{build}: {count:,} of {total:,} instructions ran ({count / total:.1%})")
     missed = sorted(line for line, has_run in lines.items() if not has_run)
     print(f"{len(lines) - len(missed)} of the {len(lines)} lines that only nvcc compiles to instructions ran")
