@@ -3,7 +3,7 @@
 // The build runs this. It writes the programs' routes as C++ for the engines, and their signatures for the
 // linker.
 #include <fmt/format.h>
-#include <fmt/os.h>
+#include <fmt/ostream.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -37,6 +37,14 @@ std::string read_file(const std::string& path) {
   return (std::ostringstream() << file.rdbuf()).str();
 }
 
+// A write that fails throws.
+std::ofstream create_file(const std::filesystem::path& path) {
+  std::ofstream file(path, std::ios::binary);
+  if (!file) throw std::runtime_error("can't create " + path.string());
+  file.exceptions(std::ios::badbit | std::ios::failbit);
+  return file;
+}
+
 // Programs with one signature are built once.
 std::vector<Built> build(std::span<char*> paths) {
   std::vector<Built> all;
@@ -58,39 +66,39 @@ std::vector<Built> build(std::span<char*> paths) {
 }
 
 void write_routes(const std::vector<Built>& all, const std::filesystem::path& path) {
-  auto out = fmt::output_file(path.string());
-  out.print(
-      "// Written by compile_routes.\n#pragma once\n"
-      "#pragma GCC system_header  // A rule may compare a var with itself, which is no mistake of the "
-      "build's.\n\n"
-      "#include \"device/rules/registers.hpp\"\n#include \"device/sessions/session.hpp\"\n\n"
-      "namespace agentgpu::device::compiled {{\n");
+  std::ofstream out = create_file(path);
+  fmt::print(out,
+             "// Written by compile_routes.\n#pragma once\n"
+             "#pragma GCC system_header  // A rule may compare a var with itself, which is no mistake of the "
+             "build's.\n\n"
+             "#include \"device/rules/registers.hpp\"\n#include \"device/sessions/session.hpp\"\n\n"
+             "namespace agentgpu::device::compiled {{\n");
   std::string cases;
   for (size_t number = 1; const Built& built : all) {
     const std::string name = fmt::format("run_{}", number);
-    out.print("\n// {:?}\n{}", built.program.name, cpp_function(built.program, name, built.routes));
+    fmt::print(out, "\n// {:?}\n{}", built.program.name, cpp_function(built.program, name, built.routes));
     const std::string label = number == all.size() ? "default" : fmt::format("case {}", number);
     cases += fmt::format("    {}: return {}({});\n", label, name, kCppArguments);
     ++number;
   }
-  out.print(
-      "\ntemplate <typename NoteRule, typename End>\nAGENTGPU_LANE auto run(uint32_t program, {}) {{\n"
-      "  switch (program) {{\n{}  }}\n}}\n\n}}  // namespace agentgpu::device::compiled\n",
-      kCppParameters, cases);
+  fmt::print(out,
+             "\ntemplate <typename NoteRule, typename End>\nAGENTGPU_LANE auto run(uint32_t program, {}) {{\n"
+             "  switch (program) {{\n{}  }}\n}}\n\n}}  // namespace agentgpu::device::compiled\n",
+             kCppParameters, cases);
   out.close();
 }
 
 void write_signatures(const std::vector<Built>& all, const std::filesystem::path& path) {
-  auto out = fmt::output_file(path.string());
-  out.print("// Written by compile_routes.\n");
+  std::ofstream out = create_file(path);
+  fmt::print(out, "// Written by compile_routes.\n");
   std::string entries;
   for (size_t number = 1; const Built& built : all) {
-    out.print("constexpr int64_t kSignature{}[] = {{\n", number);
-    for (const int64_t word : built.signature) out.print("  {},\n", cpp_literal(word));
-    out.print("}};\nconstexpr uint16_t kRoutes{}[] = {{{}}};\n", number, fmt::join(built.routes, ", "));
+    fmt::print(out, "constexpr int64_t kSignature{}[] = {{\n", number);
+    for (const int64_t word : built.signature) fmt::print(out, "  {},\n", cpp_literal(word));
+    fmt::print(out, "}};\nconstexpr uint16_t kRoutes{}[] = {{{}}};\n", number, fmt::join(built.routes, ", "));
     entries += fmt::format("  CompiledProgram{{{0}, kSignature{0}, kRoutes{0}}},\n", number++);
   }
-  out.print("constexpr std::array kCompiledPrograms{{\n{}}};\n", entries);
+  fmt::print(out, "constexpr std::array kCompiledPrograms{{\n{}}};\n", entries);
   out.close();
 }
 
