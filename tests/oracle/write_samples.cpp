@@ -2,9 +2,9 @@
 //
 // The build runs this. It writes one sample program to each file, to be compiled into the oracle's engines.
 #include <fmt/core.h>
-#include <fmt/os.h>
 
 #include <exception>
+#include <fstream>
 
 #include "tests/oracle/program_generator.hpp"
 
@@ -12,9 +12,9 @@ int main(int argc, char** argv) try {
   const std::vector<oracle::Program> samples = oracle::sample_programs();
   if (argc - 1 != std::ssize(samples)) throw std::runtime_error(fmt::format("name {} files", samples.size()));
   for (const oracle::Program& program : samples) {
-    auto file = fmt::output_file(*++argv);
-    file.print("{}", oracle::to_toml(program));
-    file.close();
+    std::ofstream file(*++argv, std::ios::binary);
+    file << oracle::to_toml(program) << std::flush;
+    if (!file) throw std::runtime_error(fmt::format("can't write {}", *argv));
   }
   return 0;
 } catch (const std::exception& error) {
