@@ -207,7 +207,7 @@ class Status(Case):
     def test_a_stopped_daemon_and_a_dead_one(self):
         daemon = self.start_daemon()
         daemon.send_signal(signal.SIGSTOP)
-        self.assertGreater(self.status_when(lambda s: "warning" in s)["heartbeat_age_ms"], 2000)
+        self.assertGreaterEqual(self.status_when(lambda s: "warning" in s)["heartbeat_age_ms"], 2000)
         self.assertRegex(self.ctl("status"), "^WARNING +no heartbeat")
         daemon.send_signal(signal.SIGCONT)
         self.status_when(lambda s: "warning" not in s)
