@@ -82,4 +82,7 @@ need_venv() (
   cp "$2" "$1/requirements.txt"
 )
 
+# Playwright drives it, and downloads no browser of its own.
+need_browser() { need_packages chromium fonts-dejavu-core libseccomp2; }
+
 need_python_tools() { need_venv "$VENV" scripts/requirements.txt; }

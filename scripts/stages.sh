@@ -78,6 +78,7 @@ stage_gcc() {
 
 stage_python() {
   configure_test
+  need_browser
   build_package "$TEST"
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --quiet --durations=5
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" AGENTGPU_TEST_SHARDS=3 "$VENV/bin/pytest" --quiet \
@@ -183,8 +184,8 @@ stage_clang_tidy() {
 
 # One go is quicker than one for each stage. Should it fail, each stage still asks for its own.
 install_for_all_stages() {
-  (need_tree_packages binutils graphviz groff-base lld pkgconf procps prometheus python3-dev python3-venv \
-    redis-server shellcheck spin systemd tmux "$CLANG_FORMAT" "clang-tidy-$LLVM" \
+  (need_tree_packages binutils chromium fonts-dejavu-core graphviz groff-base lld pkgconf procps prometheus \
+    python3-dev python3-venv redis-server shellcheck spin systemd tmux "$CLANG_FORMAT" "clang-tidy-$LLVM" \
     "libclang-rt-$LLVM-dev" "llvm-$LLVM") || true
 }
 

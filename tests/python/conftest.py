@@ -5,6 +5,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import chromium
 import provider_server
 import pytest
 from agentgpu import Budget, Runtime, SqliteStore
@@ -103,6 +104,12 @@ def wire_server(wire):
     """A local server that stands for a model provider."""
     with provider_server.Server(wire) as started:
         yield started
+
+
+@pytest.fixture
+def browser():
+    """`with browser() as page:` opens a page in Chromium."""
+    return chromium.open_page
 
 
 @pytest.fixture
