@@ -15,7 +15,7 @@ from agentgpu._runs.plan import Plan
 from agentgpu._runs.run_account import RunAccount
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.tool_call import ToolRun
-from agentgpu._storage import records, requests
+from agentgpu._storage import outline, records, requests
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu.errors import RunError
@@ -200,6 +200,7 @@ class AgentLoop:
             return self._model.reserve(self._latest)
         if state == "backing_off":
             self._model.has_deltas = False
+            self._model.times.fail(self._failure())
             self._scope.publish(Retry(None, self._failure()))
         return None
 
@@ -280,6 +281,7 @@ class AgentLoop:
             if self._model.error is not None and ending.startswith("out_of"):
                 reason += f"; the last attempt had failed: {self._failure()}"
         if ending is Ending.FAILED:
+            self._model.times.fail(self._failure())
             _log.warning("the run %r failed: %r", scope.key, reason)
         if self._model.offered or transcript.stored:
             self._account.can_tell = False
@@ -288,6 +290,7 @@ class AgentLoop:
         end: Record = values | {"ending": ending.value, "reason": reason, "by": scope.token}
         if transcript.is_chat:
             end["began"] = transcript.began_ms
+        self._model.times.stamp_end(end)
         transcript.end_turn(end := transcript.with_spent(end))
         if scope.parent is not None:
             scope.use_without_entries = transcript.use_without_entries()
@@ -303,6 +306,8 @@ class AgentLoop:
         scope, key = self._scope, self._scope.key
         if scope.has_row:
             scope.note(requests.end_run(key, result.ending, result.usage))
+        elif scope.link.own_store is None:
+            scope.put(scope.root.key, outline.name_of(key), outline.encode(self._transcript))
         if not scope.is_kept:
             scope.forget(key, KEYLESS_ROW_MS)
         else:

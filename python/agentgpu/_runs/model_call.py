@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from agentgpu import _keys
 from agentgpu._link.jobs import Job
 from agentgpu._native import Decision
 from agentgpu._runs import outcomes
@@ -14,6 +15,7 @@ from agentgpu._runs.plan import no_price
 from agentgpu._runs.repeats import Repeats
 from agentgpu._runs.run_account import RunAccount
 from agentgpu._runs.scope import Scope
+from agentgpu._runs.step_times import NO_TIMES, StepTimes
 from agentgpu._spend import Spend
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
@@ -39,6 +41,7 @@ class ModelCaller:
         self.has_deltas = False
         """Some were published, and neither their reply nor a retry has been."""
         self.repeats = Repeats(transcript.messages, plan.polling)
+        self.times = StepTimes() if scope.link.own_store is None else NO_TIMES
         self.is_busy = self._is_shared = plan.budget_key is not None
         """It may have something to stop."""
         self._scope = scope
@@ -70,6 +73,7 @@ class ModelCaller:
         if not self._is_shared:
             raise RunError(f"the run {scope.key!r} needs the budget that it began with")
         self._decision = decision
+        self.times.wait(_keys.budget_name(scope.plan.budget_key) or "")
         relay = partial(self._relay_reservation, decision)
         self._account.shared_budget(scope).reserve(scope, decision.values["amount"], relay)
 
@@ -96,6 +100,7 @@ class ModelCaller:
             plan.context,
         )
         self._decision, self.is_busy = decision, True
+        self.times.begin()
         if self._is_plain:
             account.is_in_model_call = True
             call = partial(plan.model, request)
@@ -112,6 +117,7 @@ class ModelCaller:
             self._transcript.add_reply(reply, record)
             self.repeats.add(calls, fields["signature"])
             self.has_deltas = False
+            self.times.clear()
             self._scope.publish(reply)
         elif "entered" in record:
             self._account.give_back(fields)
@@ -256,6 +262,7 @@ class ModelCaller:
                 record["turn"] = transcript.turn
             if account.wants_replies or not self._is_plain or "priced" in record:
                 record["entered"] = True
+            self.times.stamp(record)
             data = records.encode(record)
         except BaseException as problem:  # The reply's classes may be the user's.
             if (spend := account.spend_of_unusable(value)) is not None:
@@ -296,6 +303,7 @@ class ModelCaller:
 
     def _report_failure(self, decision: Decision, error: BaseException) -> None:
         self.error = error
+        self.times.fail(outcomes.describe(error))
         self._account.end_model_call()
         self._account.tell()
         self._scope.send(self._scope.client.answer, decision, "failure", outcomes.model_failure(error), 0, 0)

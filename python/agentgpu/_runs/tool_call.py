@@ -15,6 +15,7 @@ from agentgpu._runs.approval_state import ApprovalState
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
+from agentgpu._runs.step_times import NO_TIMES, StepTimes
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
@@ -66,6 +67,7 @@ class ToolRun:
         "_scope",
         "_state",
         "_stored",
+        "_times",
         "_tool",
         "ending",
         "key",
@@ -91,6 +93,7 @@ class ToolRun:
         self._stored: Record | None = None
         self._approval_state: ApprovalState | None = None
         """Only for a call that is checked, approved or resumed."""
+        self._times = StepTimes() if scope.link.own_store is None else NO_TIMES
         self._has_started = self._is_opened = self._is_resumed = False
 
     def open(self, parent: Decision | None) -> None:
@@ -115,6 +118,7 @@ class ToolRun:
         if record is not None and ("failure" not in record or is_answered):
             self._has_started = True
             return self._conclude(record, is_news=False, has_session=True)
+        self._times.restore(record or {})
         await self._cleared().read()
         scope.listen(self.key, self._hear_resumed)
         return scope.send(scope.client.resume, self.key, 0, 0, False, True)
@@ -241,6 +245,7 @@ class ToolRun:
         if state == "asking":
             return self._ask()
         cause = self._stored if self._stored and job is None else outcomes.no_result("timed_out")
+        self._times.fail(cause["text"])
         return self._scope.publish(Retry(self._call, cause["text"]))
 
     def _lose_session(self, decision: Decision) -> None:
@@ -304,6 +309,7 @@ class ToolRun:
         tool, scope = self._tool, self._scope
         assert tool is not None
         self._has_started = True
+        self._times.begin()
         if sub_agent is None:
             call = partial(tool.function, **arguments)
             self._job = Job(scope.link, scope, scope.context, call, tool._is_async, self._report)
@@ -358,11 +364,11 @@ class ToolRun:
                 record["use"] = use
             if self._approval_state is not None and self._approval_state.verdict:
                 approval_answers.add_to_result(record, self._approval_state.verdict)
-            data = records.encode(record)
+            data = self._encode(record)
         except BaseException as problem:  # The value's classes are the user's.
             unusable = ToolError(f"the tool ran, but its result can't be shown: {outcomes.describe(problem)}")
             record = outcomes.tool_failure(unusable) | {"call": decision.call}
-            data = records.encode(record)
+            data = self._encode(record)
         self._stored = record
         scope.put(scope.key, self._name, data)
         if "failure" in record:
@@ -425,8 +431,14 @@ class ToolRun:
         self._conclude(self._store(record), has_session=True)
 
     def _store(self, record: Record) -> Record:
-        self._scope.put(self._scope.key, self._name, records.encode(record))
+        self._scope.put(self._scope.key, self._name, self._encode(record))
         return record
+
+    def _encode(self, record: Record) -> bytes:
+        self._times.stamp(record)
+        if self._approval_state and (asked := (self._approval_state.approval or {}).get("at")):
+            record["asked"] = asked
+        return records.encode(record)
 
     def _conclude(self, record: Record, is_news: bool = True, has_session: bool = False) -> None:
         scope = self._scope

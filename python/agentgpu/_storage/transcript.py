@@ -5,6 +5,7 @@ A plain run is one turn, number 0. A chat's turns count from 1; one of format 1 
 
 from collections.abc import Iterable, Sequence
 
+from agentgpu import _keys
 from agentgpu._spend import Spend, total
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
@@ -26,6 +27,8 @@ class Transcript:
         self.stored: dict[str, bytes] = {}
         """Payloads that have been read, and are not part of it yet."""
         self.stored_bytes = 0
+        self.records: list[Record] | None = [] if _keys.is_sub_agent(key) else None
+        """Of a sub-agent's replies and results, for its outline."""
 
         self.turn = 0
         self.begun: Record = start
@@ -100,6 +103,8 @@ class Transcript:
 
     def add_reply(self, reply: Reply, record: Record) -> None:
         self.messages.append(reply)
+        if self.records is not None:
+            self.records.append(record)
         self.steps += 1
         self.last_reply = record
         self.awaited = reply.tool_calls
@@ -135,6 +140,8 @@ class Transcript:
 
     def add_result(self, result: ToolResult, record: Record) -> None:
         self.messages.append(result)
+        if self.records is not None:
+            self.records.append(record)
         if "use" in record:
             self._add_use(*record["use"])
 
