@@ -113,6 +113,29 @@ def browser():
 
 
 @pytest.fixture
+def tracer_provider(monkeypatch):
+    """The SDK's, as the process's own. The API lets that be set only once, and has no way back."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+
+    provider = TracerProvider(shutdown_on_exit=False)
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
+    yield provider
+    provider.shutdown()
+
+
+@pytest.fixture
+def spans(tracer_provider):
+    """Gives the spans that have ended, or those of one name."""
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    exporter = InMemorySpanExporter()
+    tracer_provider.add_span_processor(SimpleSpanProcessor(exporter))
+    return lambda name=None: [one for one in exporter.get_finished_spans() if name in (None, one.name)]
+
+
+@pytest.fixture
 def budget(request):
     return Budget(request.node.name[-150:], cost=1000, reserve=1)
 

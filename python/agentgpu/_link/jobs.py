@@ -86,7 +86,8 @@ class Job:
             link.threads.submit(self._call_in_turn)
         elif asyncio._get_running_loop() is not link.loop:
             link.post(owner, self._make_task)
-        elif (spare := link.spare_tasks.pop(owner, None)) and not spare[1].done():
+        elif (spare := link.spare_tasks.get(owner)) and spare[2] is context and not spare[1].done():
+            del link.spare_tasks[owner]
             self._task = spare[0]
             spare[1].set_result(self)
         else:
@@ -147,9 +148,10 @@ class Job:
     def _offer_task(self, task: asyncio.Task[None]) -> asyncio.Future["Job | None"] | None:
         link, owner = self._link, self._owner
         with link.lock:
-            if owner in link.spare_tasks or owner not in link.owners:
+            spare = link.spare_tasks.get(owner)
+            if (spare is not None and not spare[1].done()) or owner not in link.owners:
                 return None
-            link.spare_tasks[owner] = spare = task, link.loop.create_future()
+            link.spare_tasks[owner] = spare = task, link.loop.create_future(), self._context
         return spare[1]
 
     def _is_stepped_by(self, task: asyncio.Task[None]) -> bool:

@@ -73,7 +73,7 @@ class Link:
         self.lock = threading.RLock()
         self.ending_job: Any = None
         """While it is being reported: a job whose task or thread is free for another."""
-        self.spare_tasks: dict[Owner, tuple[asyncio.Task[None], asyncio.Future[Any]]] = {}
+        self.spare_tasks: dict[Owner, tuple[asyncio.Task[None], asyncio.Future[Any], Context]] = {}
         """For each run, at most one task that awaits its next job."""
         self.urgent: deque[Callable[[], None]] = deque()
         self._is_awake = False

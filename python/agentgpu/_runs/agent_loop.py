@@ -18,6 +18,7 @@ from agentgpu._runs.tool_call import ToolRun
 from agentgpu._storage import outline, records, requests
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
+from agentgpu._tracing import switch
 from agentgpu.errors import RunError
 from agentgpu.result import Ending, Result, reason_for
 from agentgpu.steps import Retry
@@ -54,6 +55,10 @@ class AgentLoop:
         """`heard` is the decision for the open or the resume, and any since."""
         scope, transcript = self._scope, self._transcript
         self._has_session = True
+        if switch.is_on():
+            from agentgpu._runs import tracing
+
+            tracing.begin(scope, transcript, taken_over is not None)
         if taken_over is not None:
             values = taken_over.vars
             self._is_recovering, self._tool_calls = True, values["tool_calls"]
@@ -200,6 +205,8 @@ class AgentLoop:
             return self._model.reserve(self._latest)
         if state == "backing_off":
             self._model.has_deltas = False
+            if self._scope.spans:
+                self._scope.spans.back_off(self._model.error)
             self._model.times.fail(self._failure())
             self._scope.publish(Retry(None, self._failure()))
         return None

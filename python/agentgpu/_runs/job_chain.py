@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Generator
+from contextvars import Context
 from typing import Any, TypeAlias, TypeVar
 
 from agentgpu._link.jobs import Job
@@ -11,8 +12,10 @@ from agentgpu._spend import Invocation
 from agentgpu._units import NO_LIMIT
 
 T = TypeVar("T")
-Calls: TypeAlias = Generator[tuple[Callable[[], Any], bool], Any, T]
-"""Yields each call and whether it is async, and gets its value. A call that raises ends the chain."""
+_Call: TypeAlias = tuple[Callable[[], Any], bool] | tuple[Callable[[], Any], bool, Context]
+"""The call, whether it is async, and its context if that is not the run's."""
+Calls: TypeAlias = Generator[_Call, Any, T]
+"""Yields each call, and gets its value. A call that raises ends the chain."""
 
 
 class JobChain:
@@ -46,12 +49,12 @@ class JobChain:
         if error is not None:
             return self._end(None, error)
         try:
-            call, awaits = self._scope.as_caller(self._calls.send, value)
+            call, awaits, *context = self._scope.as_caller(self._calls.send, value)
         except StopIteration as end:
             return self._end(end.value, None)
         except BaseException as raised:  # It may have met the user's validators.
             return self._end(None, raised)
-        self._job = self._scope.start_job(call, awaits, self._go_on)
+        self._job = self._scope.start_job(call, awaits, self._go_on, *context)
         return None
 
     def _end(self, value: Any, error: BaseException | None) -> None:

@@ -73,6 +73,8 @@ class ModelCaller:
         if not self._is_shared:
             raise RunError(f"the run {scope.key!r} needs the budget that it began with")
         self._decision = decision
+        if scope.spans:
+            scope.spans.await_limits()
         self.times.wait(_keys.budget_name(scope.plan.budget_key) or "")
         relay = partial(self._relay_reservation, decision)
         self._account.shared_budget(scope).reserve(scope, decision.values["amount"], relay)
@@ -104,7 +106,8 @@ class ModelCaller:
         if self._is_plain:
             account.is_in_model_call = True
             call = partial(plan.model, request)
-            self._job = Job(scope.link, scope, scope.context, call, plan.model_is_async, self._report)
+            context = scope.spans.call_model(plan, request) if scope.spans else scope.context
+            self._job = Job(scope.link, scope, context, call, plan.model_is_async, self._report)
             return None
         self.void_deltas("the run's time ran out")
         self._job = chain = JobChain(scope, self._prepare_and_call(decision, request), self._report)
@@ -114,6 +117,8 @@ class ModelCaller:
         """The daemon's, on the reply that was offered for that call."""
         reply, record, fields, calls = self.offered.pop(call)
         if is_accepted:
+            if self._scope.spans:
+                self._scope.spans.accept_reply(self._scope.plan, reply)
             self._transcript.add_reply(reply, record)
             self.repeats.add(calls, fields["signature"])
             self.has_deltas = False
@@ -178,6 +183,9 @@ class ModelCaller:
         if plan.deltas:  # Only now, so that a summary which the hook asks for is not streamed.
             request = replace(request, emit=partial(self._emit, decision))
         self._account.is_in_model_call, self.is_preparing = True, False
+        if self._scope.spans:
+            context = self._scope.spans.call_model(plan, request)
+            return (yield partial(plan.model, request), plan.model_is_async, context)
         return (yield partial(plan.model, request), plan.model_is_async)
 
     def _emit(self, decision: Decision, text: str) -> None:
@@ -271,6 +279,8 @@ class ModelCaller:
         if "entered" in record:
             account.add_reply(entry, account.spend_of(reply))
             if (problem_with_reply := self._vet(decision, reply, record)) is not None:
+                if scope.spans:
+                    scope.spans.reject_reply(reply)
                 return self._report_failure(decision, problem_with_reply)
             account.end_model_call()
             fields |= account.take_untold()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from agentgpu._link.feed import Feed
 from agentgpu._link.jobs import Job, end_spare_task
@@ -24,6 +24,9 @@ from agentgpu.result import Result
 from agentgpu.steps import Approver, Step, _Answerer
 from agentgpu.store import MemoryStore
 
+if TYPE_CHECKING:
+    from agentgpu._tracing.run_spans import RunSpans
+
 T = TypeVar("T")
 Then: TypeAlias = Callable[[Any], None]
 
@@ -38,10 +41,35 @@ class Scope:
     """Use it only in what its link calls. What it sends takes effect in order, after what it has stored."""
 
     __slots__ = (
-        "__weakref__", "_at_hand", "_batch", "_memory", "answer", "approver", "budgets", "client", "context",
-        "early_message", "feed", "has_row", "is_broken", "is_cancelling", "is_kept", "key", "link",
-        "on_cancel", "on_failure", "parent", "plan", "publish", "run", "runtime", "send", "token",
-        "use_without_entries", "written_bytes",
+        "__weakref__",
+        "_at_hand",
+        "_batch",
+        "_memory",
+        "answer",
+        "approver",
+        "budgets",
+        "client",
+        "context",
+        "early_message",
+        "feed",
+        "has_row",
+        "is_broken",
+        "is_cancelling",
+        "is_kept",
+        "key",
+        "link",
+        "on_cancel",
+        "on_failure",
+        "parent",
+        "plan",
+        "publish",
+        "run",
+        "runtime",
+        "send",
+        "spans",
+        "token",
+        "use_without_entries",
+        "written_bytes",
     )  # fmt: skip
 
     def __init__(
@@ -76,6 +104,8 @@ class Scope:
         self.early_message = 0
         """The number of the last that was sent before it had its session."""
         self.written_bytes = 0
+        self.spans: RunSpans | None = None
+        """Only while it is being traced."""
         self.answer: tuple[str, Any] | None = None
         """The text that was last found to be a valid `output`, and its value."""
         self.use_without_entries = 0, 0, 0.0
@@ -116,8 +146,10 @@ class Scope:
         """For what may call the user's validators or serializers. The current task may be any run's."""
         return self.context.copy().run(function, *arguments)
 
-    def start_job(self, call: Callable[[], Any], awaits: bool, report: Report) -> Job:
-        return Job(self.link, self, self.context, call, awaits, report)
+    def start_job(
+        self, call: Callable[[], Any], awaits: bool, report: Report, context: Context | None = None
+    ) -> Job:
+        return Job(self.link, self, self.context if context is None else context, call, awaits, report)
 
     def put(self, key: str, name: str, data: bytes) -> None:
         self.written_bytes += len(data)
@@ -214,6 +246,9 @@ class Scope:
         self.send = self.publish = _ignore  # They referred to it.
         if self.plan.output is not None and isinstance(outcome, Result):
             outcome = self._with_output(outcome)
+        if (spans := self.spans) is not None:
+            self.spans = None
+            spans.end(outcome)
         self.feed.end(outcome)
 
     def _with_output(self, result: Result) -> Result | RunError:

@@ -65,6 +65,7 @@ class ToolRun:
         "_name",
         "_parent",
         "_scope",
+        "_span",
         "_state",
         "_stored",
         "_times",
@@ -94,6 +95,7 @@ class ToolRun:
         self._approval_state: ApprovalState | None = None
         """Only for a call that is checked, approved or resumed."""
         self._times = StepTimes() if scope.link.own_store is None else NO_TIMES
+        self._span = scope.spans and scope.spans.call_tool(scope.plan, self._id, call)
         self._has_started = self._is_opened = self._is_resumed = False
 
     def open(self, parent: Decision | None) -> None:
@@ -220,6 +222,8 @@ class ToolRun:
             return None
         if state == self._state and not decision.call:
             return None
+        if self._span and self._state is None and self._approval_state and self._approval_state.approval:
+            self._span.hear_approval(state, decision.redelivered)
         self._state = state
         if (job := self._job) is not None:
             self._job = None
@@ -246,6 +250,8 @@ class ToolRun:
             return self._ask()
         cause = self._stored if self._stored and job is None else outcomes.no_result("timed_out")
         self._times.fail(cause["text"])
+        if self._span:
+            self._span.back_off(cause["text"])
         return self._scope.publish(Retry(self._call, cause["text"]))
 
     def _lose_session(self, decision: Decision) -> None:
@@ -310,9 +316,10 @@ class ToolRun:
         assert tool is not None
         self._has_started = True
         self._times.begin()
+        context = self._span.attempt(self._decision.values["attempt"]) if self._span else scope.context
         if sub_agent is None:
             call = partial(tool.function, **arguments)
-            self._job = Job(scope.link, scope, scope.context, call, tool._is_async, self._report)
+            self._job = Job(scope.link, scope, context, call, tool._is_async, self._report)
         else:
             self._job = self._caller.delegate(
                 sub_agent, self._id, arguments["task"], self._report_of_sub_agent
@@ -352,6 +359,8 @@ class ToolRun:
         scope, decision, self._job = self._scope, self._decision, None
         if error is not None:
             _log.info("tool %r failed", self._call.name, exc_info=error)
+            if self._span:
+                self._span.note(error)
         try:
             if error is None and type(value) in _PLAIN:
                 record = outcomes.tool_success(value)
@@ -444,6 +453,8 @@ class ToolRun:
         scope = self._scope
         result = records.to_result(self._call, record)
         self.ending = result, record
+        if scope.spans:
+            scope.after_store(scope.spans.conclude_tool(self._id, result, record, is_news))
         if is_news:
             scope.publish(result)
         if self._parent is not None:

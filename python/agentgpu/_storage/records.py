@@ -24,6 +24,7 @@ APPROVAL = "approval"
 CHECKED = "checked"
 VERDICT = "verdict"
 ENTRY = "spend "
+TRACE = "trace"
 WAITING = "waiting"
 VOID = b'{"void":true}'
 """The end of a turn that never got a session, and is no part of its chat."""

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from agentgpu._spend import Metered
+from agentgpu._tracing.switch import Endpoint, observed
 from agentgpu.errors import InvalidError, ModelError
 from agentgpu.messages import Reply, Request
 from agentgpu.models import _output, _price, _threads, _transport
@@ -71,6 +72,7 @@ class Provider(ABC):
         self._check_options(api, client, options)
         self._api = api(name, client.base_url.host, options)
         self._url = str(client.base_url)
+        self._endpoint = Endpoint(self._PACKAGE, name, self._url, options)
         if self.price or client.base_url.scheme != "https":  # No listed service is without it.
             self._tariff = self.price.of if self.price else None
         self._is_own_host = f".{client.base_url.host}".endswith(self._OWN_HOSTS)
@@ -206,7 +208,11 @@ class Provider(ABC):
             silence_s = min(filter(None, (self._stall_timeout, request.timeout)), default=None)
             arguments |= {"stream": True, "timeout": self._library.Timeout(request.timeout, read=silence_s)}
             reader = self._api.READER(request.emit)
-        async with connections, Metered(meter.estimate(), lambda: meter.spend(reader)) as call:
+        async with (
+            connections,
+            Metered(meter.estimate(), lambda: meter.spend(reader)) as call,
+            observed(self._endpoint, request) as exchange,
+        ):
             try:
                 with _transport.translated_errors(self._library, reader):
                     await self._send(arguments, reader)
@@ -217,6 +223,11 @@ class Provider(ABC):
                 reply = Reply(error.message, stop="refused")
             finally:
                 call.spend = meter.spend(reader)
+                if exchange:
+                    tokens = self._api.tokens(reader.body)
+                    exchange.report(call.spend, reader.body, tokens.cache_read, tokens.cache_write)
+            if exchange:
+                exchange.reply = reply
         reply.input_tokens, reply.output_tokens, reply.cost, reply.estimated, unpriced = call.spend
         reply.priced = not unpriced
         return reply

@@ -75,7 +75,9 @@ class ChatReader(StreamReader):
                     name: choice[name] for name in ("finish_reason", "error") if choice.get(name)
                 }
         self.is_whole = "finish_reason" in self._choice
-        self.body |= {name: event[name] for name in ("usage", "service_tier") if event.get(name)}
+        self.body |= {
+            name: event[name] for name in ("id", "model", "usage", "service_tier") if event.get(name)
+        }
         self.has_last_usage |= self.is_whole and bool(event.get("usage"))
 
     def _add_delta(self, delta: Json) -> None:

@@ -1,0 +1,1 @@
+"""OpenTelemetry spans, by the GenAI conventions. Only `switch` is imported before a run is traced."""
