@@ -91,6 +91,7 @@ nav:
       - Programs and clients:
           - building/programs.md
           - building/presets.md
+          - building/amounts.md
           - building/python-client.md
           - building/c-client.md
           - building/payloads.md
@@ -119,6 +120,7 @@ nav:
       - reference/settings.md
       - reference/metrics.md
       - reference/language.md
+      - reference/sharing.md
       - reference/json-lines.md
       - reference/limits.md
       - reference/journal-format.md

@@ -43,8 +43,9 @@ const char* agentgpu_reason_text(int reason) {
                               "more than 256 copies of a call",
                               "more than 4294967294 calls",
                               "the daemon is draining",
-                              "a namespace has at most 4 tails at a time, and a daemon 16"};
-  static_assert(kTexts.size() == static_cast<size_t>(agentgpu::shm::Reason::kBusy) + 1);
+                              "a namespace has at most 4 tails at a time, and a daemon 16",
+                              "the key of a claim must start with agentgpu/shared/"};
+  static_assert(kTexts.size() == static_cast<size_t>(agentgpu::shm::Reason::kNotShared) + 1);
   static_assert(agentgpu::limits::kWatchesInSpace == 4 && agentgpu::limits::kWatches == 16);
   return text_at(kTexts, reason);
 }

@@ -6,6 +6,7 @@
 #include <boost/locale/utf.hpp>
 
 #include "shm/limits.hpp"
+#include "shm/sharding.hpp"
 
 namespace agentgpu::client {
 
@@ -26,7 +27,9 @@ const char* problem_with_key(std::string_view key) {
 
 agentgpu_session hash_key(std::string_view key) {
   const XXH128_hash_t hash = XXH3_128bits(key.data(), key.size());
-  return {hash.low64, hash.high64};
+  const shm::Key plain{hash.low64, hash.high64};
+  const auto [low, high] = key.starts_with(shm::kSharedPrefix) ? shm::as_shared(plain) : plain;
+  return {low, high};
 }
 
 }  // namespace agentgpu::client

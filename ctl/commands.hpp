@@ -44,7 +44,7 @@ struct DemoOptions {
 
 struct DrainOptions {
   int64_t timeout_ns = INT64_MAX;
-  std::vector<std::string> ignored = {"budget"};
+  std::vector<std::string> ignored = {"budget", "rate", "claim"};
   bool no_wait = false;
   bool cancel = false;
 };

@@ -261,7 +261,7 @@ class CommandLine {
     command
         .add_option(
             "--ignore", drain_.ignored,
-            "Don't wait for these programs, or for NAME@... of each (default: budget, which never ends)")
+            "Don't wait for these programs, or for NAME@... of each (default: budget, rate and claim)")
         ->delimiter(',')
         ->type_name("PROGRAM,...");
     CLI::Option* no_wait = command.add_flag("--no-wait", drain_.no_wait, "Return at once")->excludes(timeout);

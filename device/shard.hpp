@@ -42,6 +42,7 @@ struct Shard {
   Usage* usage;   // By namespace.
   Lease* leases;  // Numbered from 1.
   uint32_t* lease_buckets;
+  Ref* sharing_buckets;  // Two for each of `buckets`; see `SharingIndex`.
   uint32_t leases_max;
   uint32_t step_work_max;  // Over all namespaces.
 

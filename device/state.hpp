@@ -8,6 +8,7 @@
 #include "device/cuda/clock.hpp"
 #include "device/observe/change_log.hpp"
 #include "device/sessions/layout.hpp"
+#include "device/sharing/links.hpp"
 #include "shm/spin_policy.hpp"
 #include "shm/status.hpp"
 
@@ -64,6 +65,7 @@ struct State {
   uint32_t checked_lease;
   uint32_t unchecked_leases;
   uint64_t tidied_after;
+  SharingState sharing;
   ChangeLogState log;
   CohortState cohorts;
 };

@@ -58,6 +58,7 @@ inline constexpr int kGroupKeyBits = 15;
 
 // No team has larger rounds; the engine sizes its scratch memory by this.
 inline constexpr uint32_t kStepsMax = 1024;
+inline constexpr uint32_t kSerialWorkMax = 64;  // For one lane in one round, so that inputs hardly wait.
 inline constexpr uint32_t kStripMax = 32;
 inline constexpr uint32_t kFewSteps = 32;  // A warp has a lane for each.
 

@@ -10,8 +10,8 @@ endforeach()
 file(CONFIGURE OUTPUT presets.inc CONTENT "@presets@" @ONLY)
 
 add_library(agentgpu_compiler STATIC
-  assembler.cpp block.cpp compile.cpp expression.cpp parser.cpp program.cpp source.cpp suggest.cpp toml_limits.cpp
-  verify.cpp)
+  assembler.cpp block.cpp compile.cpp expression.cpp parser.cpp program.cpp roles.cpp source.cpp suggest.cpp
+  toml_limits.cpp verify.cpp)
 target_link_libraries(agentgpu_compiler PRIVATE fmt::fmt tomlplusplus::tomlplusplus xxhash::xxhash)
 
 add_executable(compile_routes native/cpp_writer.cpp native/main.cpp)

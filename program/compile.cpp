@@ -9,6 +9,7 @@
 #include "program/assembler.hpp"
 #include "program/compile_error.hpp"
 #include "program/parser.hpp"
+#include "program/roles.hpp"
 #include "program/source.hpp"
 #include "program/suggest.hpp"
 #include "program/verify.hpp"
@@ -70,6 +71,10 @@ std::vector<Var> placed_vars(const source::File& file) {
   add(file.rules);
   for (const source::State& state : file.states) add(state.rules);
 
+  const std::vector<Var> built_in = built_in_vars(file.role);
+  for (const Var& var : built_in) set_by_rules.insert(var.name);
+  for (const source::Need& need : file.needs) set_by_rules.insert(need.used.text);
+
   std::vector<Var> vars = file.vars;
   uint8_t settings = 0;
   uint8_t others = 0;
@@ -87,6 +92,7 @@ class Compiler {
     program_.vars = placed_vars(file);
     program_.events = file.events;
     program_.has_deadline = file.deadline.has_value();
+    program_.role = file.role;
     for (size_t number = 0; number < bytecode::kBuiltinEvents; ++number) {
       events_.push_back({std::string(event_name(program_, number)), {}});
     }
@@ -99,6 +105,7 @@ class Compiler {
   Program compile() && {
     program_.open = compile_open();
     global_ = compile_rules(file_.rules);
+    compile_role();
     for (size_t event = 0; event < events_.size(); ++event)
       global_on_.push_back(compile_on(global_, {}, event));
     for (const source::State& state : file_.states) program_.states.push_back(compile_state(state));
@@ -110,10 +117,34 @@ class Compiler {
   }
 
  private:
+  // The scheduler changes the built-in vars between steps, so any rule that stays may find them changed.
+  void compile_role() {
+    if (file_.role == device::Role::kNone) return;
+    if (global_.on[bytecode::kDeadlineEvent].empty())
+      refuse(file_.role_line, R"(an amount or a claim needs a rule in [[rules]] with on = "wake")");
+    for (size_t var = built_in_vars(file_.role).size(); var-- > 0;) global_.set_while_staying.set(var);
+    for (const source::Need& need : file_.needs) {
+      const size_t used = var_names_.number_of(need.used);
+      if (used < device::claim_var::kCount)
+        refuse(need.used.line, "a need's 'used' must be one of your own vars, not {}", quote(need.used.text));
+      global_.set_while_staying.set(used);
+      program_.needs.push_back(
+          {setting_word(need.amount), setting_word(need.size), program_.vars[used].word});
+    }
+  }
+
+  [[nodiscard]] uint8_t setting_word(const source::Text& name) const {
+    const Var& var = program_.vars[var_names_.number_of(name)];
+    if (!var.is_setting)
+      refuse(name.line, "a need's 'amount' and 'size' must not change, but {} can", quote(name.text));
+    return var.word;
+  }
+
   // Two slips that TOML turns into a valid program with a rule that never runs.
   void check_slips() const {
     const auto var = std::ranges::find(file_.vars, "deadline", &Var::name);
-    if (has_deadline_rule_ && !file_.deadline && var != file_.vars.end()) {
+    if (has_deadline_rule_ && !file_.deadline && file_.role == device::Role::kNone &&
+        var != file_.vars.end()) {
       refuse(1, "'deadline' is a var here, so that event never fires; move it above the first [table]");
     }
     std::set<std::string_view> entered{file_.start.text};
@@ -174,7 +205,8 @@ class Compiler {
   [[nodiscard]] Block compile_action(const source::Rule& rule, const Event* event) const {
     std::vector<Assignment> assignments;
     for (const auto& [name, text] : rule.set) {
-      if (is_builtin_name(name.text)) refuse(name.line, "{} is built in and can't be set", quote(name.text));
+      if (is_builtin_name(name.text) || file_.vars[var_names_.number_of(name)].is_kept)
+        refuse(name.line, "{} is built in and can't be set", quote(name.text));
       assignments.push_back(
           {Value::var(var_names_.number_of(name)), parse(text, {file_.vars, event, "set." + name.text})});
     }

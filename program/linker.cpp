@@ -32,7 +32,8 @@ uint16_t session_words(const Program& program) {
   }
   const bool has_queues =
       std::ranges::any_of(program.states, [](const State& s) { return !s.queue.empty(); });
-  return static_cast<uint16_t>(var_count(program) + most + (has_queues ? device::kQueueWords : 0));
+  return static_cast<uint16_t>(var_count(program) + most + (has_queues ? device::kQueueWords : 0) +
+                               device::role_words(program.role));
 }
 
 // Its rules, each automatic move, and coming to rest.
@@ -111,7 +112,11 @@ void Linker::link(const Version& version) {
       .setting_count = static_cast<uint8_t>(setting_count(program)),
       .session_words = session_words(program),
       .open = route_of(*version.routines[program.open], program.name, [] { return "open"; }),
+      .role = program.role,
+      .need_count = static_cast<uint8_t>(program.needs.size()),
+      .needs = {},
       .var_index = {}};
+  std::ranges::copy(program.needs, tables_.versions[version.index].needs.begin());
   link_vars(version);
   link_states(version);
   link_events(version);
@@ -160,7 +165,8 @@ void Linker::link_vars(const Version& version) {
     tables_.vars.push_back({name, var.word, var.is_setting});
     size_t slot = name % entry.var_index.size();
     while (entry.var_index[slot] != count) slot = (slot + 1) % entry.var_index.size();
-    entry.var_index[slot] = number++;
+    if (!var.is_kept) entry.var_index[slot] = number;  // Otherwise no open can find it.
+    ++number;
     tables_.first_values[entry.first_var + (var.is_setting ? entry.var_count : 0) + var.word] =
         var.first_value;
   }

@@ -13,7 +13,7 @@ size_t setting_count(const Program& program) { return std::ranges::count_if(prog
 
 std::string_view event_name(const Program& program, size_t number) {
   if (number == bytecode::kTimeoutEvent) return "timeout";
-  if (number == bytecode::kDeadlineEvent) return "deadline";
+  if (number == bytecode::kDeadlineEvent) return program.role == device::Role::kNone ? "deadline" : "wake";
   return program.events.at(number - bytecode::kBuiltinEvents).name;
 }
 

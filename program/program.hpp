@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "device/rules/sharing.hpp"
+
 namespace agentgpu::program {
 
 // See device/rules/bytecode.hpp.
@@ -28,6 +30,7 @@ struct Var {
   int64_t first_value = 0;
   bool is_setting = false;  // No rule sets it.
   uint8_t word = 0;         // Its number among the settings, or among the other vars.
+  bool is_kept = false;     // Built in, and only the scheduler sets it.
 
   bool operator==(const Var&) const = default;
 };
@@ -66,6 +69,8 @@ struct Program {
   std::vector<Routine> routines;  // No two are equal.
   RoutineId open = 0;
   bool has_deadline = false;
+  device::Role role = device::Role::kNone;
+  std::vector<device::NeedEntry> needs;
 
   bool operator==(const Program&) const = default;
 };

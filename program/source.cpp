@@ -8,6 +8,7 @@
 
 #include "program/compile_error.hpp"
 #include "program/parser.hpp"
+#include "program/roles.hpp"
 #include "program/suggest.hpp"
 #include "program/toml_limits.hpp"
 #include "shm/limits.hpp"
@@ -16,10 +17,11 @@ namespace agentgpu::program::source {
 namespace {
 
 using Keys = std::span<const std::string_view>;
-constexpr auto kTopKeys =
-    std::to_array<std::string_view>({"name", "start", "deadline", "vars", "events", "states", "rules"});
+constexpr auto kTopKeys = std::to_array<std::string_view>(
+    {"name", "start", "deadline", "shares", "needs", "vars", "events", "states", "rules"});
 constexpr auto kStateKeys = std::to_array<std::string_view>(
     {"call", "args", "count", "queue", "timeout", "timeout_from", "report", "final", "rules"});
+constexpr auto kNeedKeys = std::to_array<std::string_view>({"amount", "size", "used"});
 constexpr auto kRuleKeys = std::to_array<std::string_view>({"on", "when", "set", "goto"});
 
 bool contains(Keys keys, std::string_view key) { return std::ranges::find(keys, key) != keys.end(); }
@@ -294,6 +296,58 @@ State read_state(const Entry& table, uint32_t& rule_total) {
   return state;
 }
 
+Need read_need(const toml::node& node) {
+  const toml::table* table = node.as_table();
+  if (table == nullptr) refuse(line_of(node), "a need must be a table, not {}", kind_of(node));
+  Need need;
+  for (const Entry& entry : entries_of(*table)) {
+    if (!contains(kNeedKeys, entry.key)) refuse_key(entry, "in a need", kNeedKeys);
+    (entry.key == "amount" ? need.amount
+     : entry.key == "size" ? need.size
+                           : need.used) = read_name(entry, "var");
+  }
+  if (table->size() != kNeedKeys.size()) refuse(line_of(node), "a need has 'amount', 'size' and 'used'");
+  return need;
+}
+
+void read_role(const Entry& entry, File& file) {
+  if (entry.key == "shares") {
+    if (!entry.value->is_boolean()) refuse_type(entry, "true or false");
+    if (!entry.value->value_or(false)) return;
+  } else {
+    const toml::array* list = entry.value->as_array();
+    if (list == nullptr) refuse_type(entry, "a list of tables");
+    if (list->empty() || list->size() > limits::kNeeds)
+      refuse(entry.line(), "a claim has 1 to {} needs, not {}", limits::kNeeds, list->size());
+    for (const toml::node& node : *list) file.needs.push_back(read_need(node));
+  }
+  if (file.role != device::Role::kNone)
+    refuse(entry.line(), "a program can't have both 'shares' and 'needs'");
+  file.role = entry.key == "shares" ? device::Role::kAmount : device::Role::kClaim;
+  file.role_line = entry.line();
+}
+
+// Refuses what an amount or a claim can't have, and gives it its built-in vars.
+void apply_role(File& file) {
+  const auto refuse_if = [&](bool is_wrong, const std::string& what) {
+    if (!is_wrong) return;
+    refuse(file.role_line, "a program with '{}' can't have {}", file.needs.empty() ? "shares" : "needs",
+           what);
+  };
+  refuse_if(file.deadline.has_value(), "a 'deadline'; use a state's 'timeout'");
+  refuse_if(std::ranges::any_of(file.states, [](const State& state) { return !state.queue.empty(); }),
+            "a 'queue'");
+  refuse_if(file.vars.size() > limits::kSharingVars, fmt::format("more than {} vars", limits::kSharingVars));
+  refuse_if(std::ranges::count(file.events, "wake", &Event::name) > 0,
+            "its own event 'wake', which is built in");
+  const std::vector<Var> built_in = built_in_vars(file.role);
+  for (const Var& var : built_in) {
+    refuse_if(std::ranges::count(file.vars, var.name, &Var::name) > 0,
+              fmt::format("its own var {}, which is built in", quote(var.name)));
+  }
+  file.vars.insert(file.vars.begin(), built_in.begin(), built_in.end());
+}
+
 void read_top_key(const Entry& entry, File& file, uint32_t& rule_total) {
   if (entry.key == "name") {
     file.name = read_name(entry, "program").text;
@@ -301,6 +355,8 @@ void read_top_key(const Entry& entry, File& file, uint32_t& rule_total) {
     file.start = read_name(entry, "state");
   } else if (entry.key == "deadline") {
     file.deadline = read_quantity(entry);
+  } else if (entry.key == "shares" || entry.key == "needs") {
+    read_role(entry, file);
   } else if (entry.key == "vars") {
     file.vars = read_vars(entry);
   } else if (entry.key == "events") {
@@ -341,6 +397,7 @@ File read(std::string_view text) {
   for (const Rule& rule : file.rules) {
     if (!rule.on) refuse(rule.line, "a rule in [[rules]] needs 'on'; automatic rules belong to one state");
   }
+  if (file.role != device::Role::kNone) apply_role(file);
   State& faulted = file.states.emplace_back();
   faulted.name = {std::string(kFaulted), 1};
   faulted.is_final = true;

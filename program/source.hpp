@@ -42,11 +42,20 @@ struct State {
   std::vector<Rule> rules;
 };
 
+struct Need {
+  Text amount;
+  Text size;
+  Text used;
+};
+
 struct File {
   std::string name;
   Text start;
   std::optional<Text> deadline;
-  std::vector<Var> vars;
+  device::Role role = device::Role::kNone;
+  uint32_t role_line = 0;
+  std::vector<Need> needs;
+  std::vector<Var> vars;  // Those of its role come first.
   std::vector<Event> events;
   std::vector<State> states;  // Ends with `faulted`.
   std::vector<Rule> rules;

@@ -205,6 +205,11 @@ class Verifier {
       check_name(var.name);
       require(var.word == (var.is_setting ? settings++ : others++), "a var is out of place");
     }
+    require(program_.needs.size() <= limits::kNeeds, "too many needs");
+    for (const size_t settings = setting_count(program_); const device::NeedEntry& need : program_.needs) {
+      require(need.amount < settings && need.size < settings && need.used < program_.vars.size() - settings,
+              "a need has a var that is missing");
+    }
     for (const Event& event : program_.events) {
       check_name(event.name);
       check_names(event.fields, limits::kFields);

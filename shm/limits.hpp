@@ -16,6 +16,8 @@ inline constexpr uint32_t kFields = 8;              // An event's; they all fit 
 inline constexpr uint32_t kArgs = 8;                // A call's; they all fit in one slot.
 inline constexpr uint32_t kExpressionDepth = 64;    // Bounds the parser's stack and the temporaries.
 inline constexpr uint32_t kRoutineWords = 1 << 14;  // Well within what an operand can address.
+inline constexpr uint32_t kNeeds = 6;               // A claim's; an event can still name them all.
+inline constexpr uint32_t kSharingVars = 48;        // Of an amount or a claim. A round may log thousands.
 
 // A session.
 inline constexpr uint32_t kKeyBytes = 200;

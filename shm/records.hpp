@@ -147,7 +147,8 @@ enum class Reason : uint8_t {
   kTooManyCalls,
   // More refusals.
   kDraining,
-  kBusy,  // The client has a query already, or there are too many watches.
+  kBusy,       // The client has a query already, or there are too many watches.
+  kNotShared,  // The key of a claim lacks `kSharedPrefix`.
 };
 
 namespace decision_flag {
@@ -199,7 +200,7 @@ struct alignas(64) DecisionSlot {
 enum InspectionWord : uint8_t { kAgeMs, kTimeoutInMs, kDeadlineInMs, kHasSeq, kSeq, kKept, kOwned };
 
 // What a step was for. Journals store these numbers, as they do a status and a reason.
-enum class Cause : uint8_t { kNone, kOpen, kEvent, kResume, kClose, kTimeout, kDeadline };
+enum class Cause : uint8_t { kNone, kOpen, kEvent, kResume, kClose, kTimeout, kDeadline, kWake };
 
 struct StepFacts {
   uint32_t from_state;  // Or kNoState.

@@ -3,15 +3,31 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "shm/records.hpp"
 
 namespace agentgpu::shm {
 
 // Mixed again, since a client may name its sessions by plain numbers in place of hashes.
+inline constexpr uint64_t kKeyMixer = 0x9E37'79B9'7F4A'7C15;
+constexpr uint64_t mixed(Key key) { return (key.low ^ key.high) * kKeyMixer; }
+
 constexpr uint32_t shard_of(Key key, uint32_t shards) {
-  const uint64_t mixed = (key.low ^ key.high) * 0x9E37'79B9'7F4A'7C15;
-  return static_cast<uint32_t>((mixed >> 32) * shards >> 32);
+  return static_cast<uint32_t>((mixed(key) >> 32) * shards >> 32);
+}
+
+// Amounts and the claims on them must be on one shard, however many there are. So the hash of a key with this
+// prefix gives up 24 bits, which puts it on the first.
+inline constexpr std::string_view kSharedPrefix = "agentgpu/shared/";
+inline constexpr uint32_t kSharedBits = 24;
+
+constexpr bool is_shared(Key key) { return mixed(key) >> (64 - kSharedBits) == 0; }
+
+constexpr Key as_shared(Key key) {
+  constexpr uint64_t kUnmixer = 0xF1DE'83E1'9937'733D;
+  static_assert(kKeyMixer * kUnmixer == 1);
+  return {key.low, key.low ^ (key.high >> kSharedBits) * kUnmixer};
 }
 
 // Each shard's part of a limit. Rounded up, so that no key is left without room from the start.

@@ -88,7 +88,8 @@ void Definitions::add_states(int64_t first_stored, device::Space owner, const de
     states_[first + i] = {
         .stored = first_stored + i,
         .number = version.first_state + i,
-        .words_max = static_cast<uint16_t>(version.session_words - (has_queues ? device::kQueueWords : 0)),
+        .words_max = static_cast<uint16_t>(version.session_words - (has_queues ? device::kQueueWords : 0) -
+                                           device::role_words(version.role)),
         .pool = static_cast<uint8_t>(device::pool_for(version.session_words)),
         .space = owner,
         .entry = entries[i]};

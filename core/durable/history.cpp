@@ -50,6 +50,7 @@ void follow_trail(PastStep& step, const source::File& file, std::span<const int6
   const source::State* state = &state_named(file, is_open ? file.start.text : step.from);
   std::string on = step.cause == Cause::kTimeout    ? "timeout"
                    : step.cause == Cause::kDeadline ? "deadline"
+                   : step.cause == Cause::kWake     ? "wake"
                                                     : step.name;
   for (size_t i = is_open ? 1 : 0; i < ranks.size(); ++i) {
     const PastRule& rule = step.rules.emplace_back(rule_at(file, *state, i == 0 ? on : "", ranks[i]));

@@ -115,7 +115,7 @@ enum RingsField : uint8_t {
   kRingsFields
 };
 
-inline constexpr auto kLastCause = static_cast<int64_t>(shm::Cause::kDeadline);
+inline constexpr auto kLastCause = static_cast<int64_t>(shm::Cause::kWake);
 
 constexpr int64_t rings_name(uint32_t handle, uint32_t shard) { return int64_t{shard} << 32 | handle; }
 

@@ -81,13 +81,14 @@ Json InputFacts::json() const {
     case kClose: return input.set("close", true);
     case kTimeout: return input.set("timer", "timeout");
     case kDeadline: return input.set("timer", "deadline");
+    case kWake: return input.set("timer", "wake");
     case kEvent: input.set("event", name);
   }
   return answered_call == 0 ? input : input.set("call", answered_call).set("index", index);
 }
 
 std::string InputFacts::phrase(std::string_view fields) const {
-  constexpr std::array kVerbs{"forgotten", "open ", "", "resume", "close", "timeout", "deadline"};
+  constexpr std::array kVerbs{"forgotten", "open ", "", "resume", "close", "timeout", "deadline", "wake"};
   std::string text = fmt::format("{}{}{}", kVerbs.at(static_cast<size_t>(cause)), name, fields);
   if (answered_call != 0) text += fmt::format(" for call {}", answered_call);
   return answered_call == 0 || index == 0 ? text : fmt::format("{}, copy {}", text, index);

@@ -44,7 +44,8 @@ class WaitingEvents {
   // For a checked event. Unless that is about to run after all, its step is skipped.
   AGENTGPU_LANE void offer(uint32_t i, uint32_t position, int64_t submitted_ns) const {
     Step& step = scratch_.steps[i];
-    if (step.route == 0 || step.session().is(Session::kLinked)) return;
+    // A charge to an amount must not fall behind the close of its claim.
+    if (step.route == 0 || step.session().is(Session::kLinked | Session::kShares)) return;
     if (due_ns(submitted_ns) - margin_ns(shard_) < shard_.state->now_ns) return;
     const uint16_t weight = weight_of(step.session().space);
     if (weight > 0 && Team::add(state_.weight, uint32_t{weight}) + weight > kWeightMax)

@@ -105,6 +105,7 @@ void Engine::each_fixed_array(Shard& shard, Visit visit) {
   visit(shard.usage, limits::kSpaces);
   visit(shard.leases, shard.leases_max + 1);
   visit(shard.lease_buckets, shard.leases_max);
+  visit(shard.sharing_buckets, size_t{2} * shard.bucket_count);
   visit(shard.attachments, limits::kClients);
   visit(shard.polled, limits::kClients);
   visit(shard.ports, limits::kClients);

@@ -6,6 +6,7 @@
 #include "device/queues/queues.hpp"
 #include "device/sessions/session_lists.hpp"
 #include "device/sessions/timer_tree.hpp"
+#include "device/sharing/sharing.hpp"
 
 namespace agentgpu::device {
 
@@ -159,8 +160,16 @@ void Restorer::finish(int64_t now_ns, int64_t host_ns, uint64_t last_run) {
 
   AGENTGPU_ASSERT(state.sessions <= shard_.sessions_max && state.round == 0);
   std::vector<Ref> finals;
-  each_session([&](Ref ref) { finish_session(ref, finals); });
+  std::vector<Ref> sharers;
+  each_session([&](Ref ref) {
+    finish_session(ref, finals);
+    const Session& session = session_at(shard_, ref);
+    if (shm::is_shared(session.key) && !session.is(Session::kFinal) &&
+        version_of(shard_, session).role != Role::kNone)
+      sharers.push_back(ref);
+  });
   finish_finals(finals);
+  finish_sharers(sharers);
   for (Ref ref = 1; ref <= state.used_leases; ++ref) {
     if (shard_.leases[ref].run != 0) finish_lease(ref);
   }
@@ -212,6 +221,14 @@ void Restorer::finish_finals(std::vector<Ref>& finals) {
     session_at(shard_, ref).timeout_ns = expiry_ns;
   }
   lists.note_next_expiry();
+}
+
+void Restorer::finish_sharers(std::vector<Ref>& sharers) {
+  static_assert(Role::kAmount < Role::kClaim);
+  std::ranges::sort(sharers, {}, [&](Ref ref) {
+    return std::pair(version_of(shard_, session(ref)).role, session(ref).run);
+  });
+  for (const Ref ref : sharers) Sharing<CpuTeam>(shard_).restore(session(ref));
 }
 
 // A lease is of its worker's queue or, if that has gone, of the call that still waits for it. If none does,

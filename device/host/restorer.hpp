@@ -147,6 +147,7 @@ class Restorer {
   void return_copies(Ref ref);
   void finish_session(Ref ref, std::vector<Ref>& finals);
   void finish_finals(std::vector<Ref>& finals);
+  void finish_sharers(std::vector<Ref>& sharers);
   void finish_lease(Ref ref);
 
   Engine& engine_;

@@ -128,7 +128,10 @@ struct RingPositions {
 struct ChangeLogPage {
   // Each of a round's sources of change has at most kStepsMax: steps, the waiting events that they bring
   // out, owed notices, hand-outs (which may each end two leases and grant one), housekeeping and the sweep.
-  static constexpr uint32_t kImagesMax = 6 * kStepsMax;
+  static constexpr uint32_t kUsualImagesMax = 6 * kStepsMax;
+  // A claim that steps or is served may change itself and all its amounts. Their events never wait.
+  static constexpr uint32_t kSharingImagesMax = (kStepsMax + kSerialWorkMax) * (1 + limits::kNeeds);
+  static constexpr uint32_t kImagesMax = kUsualImagesMax + kSharingImagesMax;
   static constexpr uint32_t kNotesMax = 2 * kStepsMax;
   static constexpr uint32_t kErasuresMax = 2 * kStepsMax;
   static constexpr uint32_t kLeasesMax = 7 * kStepsMax;
@@ -155,7 +158,9 @@ struct ChangeLogPage {
   std::array<Erasure, kErasuresMax> erasures;          // They precede the images: a key may be opened again.
   std::array<Lease, kLeasesMax> leases;                // In order. One that has ended has no run.
   std::array<LogUnit, size_t{kNotesMax} * Change::units_for(limits::kFields + kSessionWordsMax)> changes;
-  std::array<LogUnit, size_t{kImagesMax} * Image::units_for(kSessionWordsMax, limits::kKeyBytes)> images;
+  std::array<LogUnit, size_t{kUsualImagesMax} * Image::units_for(kSessionWordsMax, limits::kKeyBytes) +
+                          size_t{kSharingImagesMax} * Image::units_for(kSharingWordsMax, 0)>
+      images;
 };
 
 struct ChangeLog {

@@ -38,7 +38,7 @@ class StepRecorder {
   }
 
  private:
-  static constexpr shm::Cause cause_of(const Step& step) {
+  static AGENTGPU_LANE shm::Cause cause_of(const Step& step) {
     using enum shm::Cause;
     switch (step.kind) {
       case Step::Kind::kOpen: return step.outcome == Outcome::kAwaitsRecord ? kNone : kOpen;
@@ -46,7 +46,9 @@ class StepRecorder {
       case Step::Kind::kResume: return kResume;
       case Step::Kind::kClose: return kClose;
       case Step::Kind::kTimer:
-        return step.route == 0 ? kNone : step.subject == bytecode::kDeadlineEvent ? kDeadline : kTimeout;
+        if (step.route == 0) return kNone;
+        if (step.subject != bytecode::kDeadlineEvent) return kTimeout;
+        return step.session().is(Session::kShares) ? kWake : kDeadline;
       default: return kNone;
     }
   }

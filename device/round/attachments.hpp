@@ -5,6 +5,7 @@
 #include "device/observe/queries.hpp"
 #include "device/queues/queues.hpp"
 #include "device/sessions/session_lists.hpp"
+#include "device/sharing/sharing.hpp"
 
 namespace agentgpu::device {
 
@@ -48,6 +49,7 @@ class Attachments {
       for (uint32_t i = 0; i < state_.list_update_count; ++i) {
         SessionLists<Team>(shard_).orphan(scratch_.list_updates[i]);
         Queues<Team>(shard_).take_back(scratch_.list_updates[i]);
+        Sharing<Team>(shard_).take_back(scratch_.list_updates[i]);
       }
       Queries<Team>(shard_).prune();
       state_.list_update_count = state_.first_turn = 0;

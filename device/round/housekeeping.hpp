@@ -5,11 +5,9 @@
 #include "device/observe/queries.hpp"
 #include "device/sessions/session_lists.hpp"
 #include "device/sessions/timer_tree.hpp"
+#include "device/sharing/sharing.hpp"
 
 namespace agentgpu::device {
-
-// For one lane in one round, so that inputs hardly wait.
-inline constexpr uint32_t kSerialWorkMax = 64;
 
 template <typename Team>
 class Housekeeping {
@@ -38,6 +36,8 @@ class Housekeeping {
     if (state_.next_expiry_ns <= state_.now_ns) {
       state_.totals[shm::kExpired] += lists.forget_finals(kSerialWorkMax, state_.now_ns);
     }
+    // All earlier inputs have counted by now, and this round's timers include the wakes.
+    if (state_.sharing.has_work) Sharing<Team>(shard_).serve(kSerialWorkMax);
   }
 
   AGENTGPU_LANE void end_round() const {
@@ -56,6 +56,7 @@ class Housekeeping {
   }
 
   [[nodiscard]] AGENTGPU_LANE int64_t next_due_ns() const {
+    if (state_.sharing.has_work) return state_.now_ns;
     const int64_t due_ns = arithmetic::min(TimerTree<Team>(shard_).earliest_ns(), state_.next_expiry_ns);
     return arithmetic::min(due_ns, Release<Team>::next_ns(shard_));
   }

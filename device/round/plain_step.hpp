@@ -19,8 +19,8 @@ class PlainStep {
       return false;
     if constexpr (!TakesStrips<Team>) header_ = Team::load(step.session());
     const Session& session = parts_of(step).header;
-    if (session.is(Session::kOwesNotice | Session::kQueued) || step.sender->handle != session.owner ||
-        step.sender->queue != 0) [[unlikely]]
+    if (session.is(Session::kOwesNotice | Session::kQueued | Session::kShares) ||
+        step.sender->handle != session.owner || step.sender->queue != 0) [[unlikely]]
       return false;
     return Transition<Team>(shard_).begin_plainly(step, parts_of(step), frame);
   }

@@ -26,6 +26,7 @@ class Publisher {
     if (step.kind == Step::Kind::kTimer) {
       if (step.status != shm::Status::kTimer) return;  // No rule matched.
       tell_owner(step);
+      if (step.session().is(Session::kShares)) step.follow_ups |= Step::kSerial;
     } else {
       answer(step, input);
     }
@@ -87,6 +88,7 @@ class Publisher {
     if (step.ref == kNoRef) return;  // `Wave::run_serial_steps` answers it.
     Session& session = step.session();
     const bool applied = step.status == shm::Status::kApplied;
+    if (applied && session.is(Session::kShares)) step.follow_ups |= Step::kSerial;
     if (applied && step.kind == Step::Kind::kClose) {
       writer.write_bare(step, input, session.run);
       if (session.is(Session::kTellsClose) && sender.handle != session.owner) tell_close(session);

@@ -95,7 +95,8 @@ class Transition {
     session.ref = step.ref;
     session.settings = SharedSettings<Team>(shard_).create(version.setting_count);
     session.set(Session::kLive | ((input.flags & shm::input_flag::kKeep) != 0 ? Session::kKeep : 0) |
-                (wants_close_notice(input) ? Session::kTellsClose : 0));
+                (wants_close_notice(input) ? Session::kTellsClose : 0) |
+                (version.role != Role::kNone && shm::is_shared(session.key) ? Session::kShares : 0));
     Census<Team>(shard_).count_open(session);
 
     int64_t* const vars = session.words();
@@ -228,6 +229,8 @@ class Transition {
 
     if (shm::shard_of(key_of(input), shard_.shards) != shard_.number)
       return refuse(step, shm::Reason::kMalformed);
+    if (version.role == Role::kClaim && !shm::is_shared(key_of(input)))
+      return refuse(step, shm::Reason::kNotShared);
 
     uint32_t& held = shard_.usage[step.space].sessions;
     if (step.ref != kNoRef) {

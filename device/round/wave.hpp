@@ -6,6 +6,7 @@
 #include "device/observe/route_counters.hpp"
 #include "device/queues/queues.hpp"
 #include "device/round/stepper.hpp"
+#include "device/sharing/sharing.hpp"
 
 namespace agentgpu::device {
 
@@ -131,7 +132,7 @@ class Wave {
     Transition<Team>(shard_).route(step, input);
   }
 
-  // What touches the queues or the queries, and so takes one lane at a time.
+  // What touches the queues, the queries or shared amounts, and so takes one lane at a time.
   AGENTGPU_RARE void run_serial_steps() {
     for (uint32_t i = 0; i < state_.serial_step_count; ++i) {
       Step& step = scratch_.steps[scratch_.serial_steps[i]];
@@ -140,6 +141,9 @@ class Wave {
         Queries<Team>(shard_).start(step, input);
       } else {
         Queues<Team>(shard_).follow(step, input);
+        if (step.ref == kNoRef || !step.session().is(Session::kShares)) continue;
+        const bool is_new = step.kind == Step::Kind::kOpen && step.status == shm::Status::kApplied;
+        Sharing<Team>(shard_).follow(step.session(), is_new);
       }
     }
     state_.serial_step_count = 0;

@@ -126,6 +126,7 @@ struct Instruction {
 };
 
 // The built-in events come first among every program's.
+// In an amount or a claim, the second is called `wake`.
 enum BuiltinEvent : uint16_t { kTimeoutEvent, kDeadlineEvent, kBuiltinEvents };
 
 }  // namespace agentgpu::bytecode

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "device/rules/sharing.hpp"
 #include "shm/records.hpp"
 
 namespace agentgpu::device {
@@ -34,6 +35,9 @@ struct VersionEntry {
   uint8_t setting_count;
   uint16_t session_words;  // The most that any of its states needs.
   Route open;              // 0 if the place is free.
+  Role role;
+  uint8_t need_count;
+  std::array<NeedEntry, limits::kNeeds> needs;
   // A hash table of its vars' numbers, searched as its events' is. A free entry has `declared_count()`.
   std::array<uint8_t, 256> var_index;
 

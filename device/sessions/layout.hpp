@@ -79,7 +79,10 @@ inline constexpr uint32_t kWaitingLists = kOrphansList + 1;     // By queue.
 // Of leases.
 inline constexpr uint32_t kReturnedLists = kWaitingLists + limits::kQueues + 1;  // By queue.
 inline constexpr uint32_t kHeldLists = kReturnedLists + limits::kQueues + 1;     // By port.
-inline constexpr uint32_t kLists = kHeldLists + limits::kClients;
+// Of claims.
+inline constexpr uint32_t kClaimLists = kHeldLists + limits::kClients;  // By their owner's port.
+inline constexpr uint32_t kOrphanClaimsList = kClaimLists + limits::kClients;
+inline constexpr uint32_t kLists = kOrphanClaimsList + 1;
 inline constexpr Ref kFirstListRef = 0xFFFF'0000;
 
 }  // namespace agentgpu::device

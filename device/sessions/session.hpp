@@ -45,6 +45,7 @@ struct alignas(16) Session {
     kQueued = 2048,        // Its `QueuePlace` is in use.
     kHasWaiter = 4096,     // An event waits for it in the slot `links.next`, unless its client has gone.
     kTellsClose = 8192,    // The owner wants to hear if another client closes it.
+    kShares = 16384,       // It is an amount or a claim, and has not ended.
   };
 
   // Finding a session and its route reads no further than `space`, and so one cache line.
@@ -160,6 +161,9 @@ constexpr uint32_t pool_for(uint32_t session_words) { return (session_words + 1)
 constexpr uint32_t record_bytes(uint32_t pool) { return static_cast<uint32_t>(sizeof(Session)) + 16 * pool; }
 inline constexpr uint32_t kSessionWordsMax = limits::kVars + limits::kArgs + 1 + limits::kCopies / 64;
 inline constexpr uint32_t kPools = pool_for(kSessionWordsMax + kQueueWords) + 1;
+inline constexpr uint32_t kSharingWordsMax =
+    kSessionWordsMax - limits::kVars + limits::kSharingVars + amount_var::kCount;
+static_assert(kSharingWordsMax + role_words(Role::kClaim) <= kSessionWordsMax);
 
 // Due times are stored like this, so that untouched memory means never.
 constexpr uint64_t urgency(int64_t due_ns) { return static_cast<uint64_t>(kNever - due_ns); }

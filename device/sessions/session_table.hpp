@@ -145,7 +145,7 @@ class SessionTable {
   // Undoes `create`, even if the record was never filled in.
   AGENTGPU_LANE void discard(uint64_t hash, Ref ref) const {
     Session& session = session_at(shard_, ref);
-    session.clear(~uint32_t{Session::kLinked | Session::kQueued});
+    session.clear(~uint32_t{Session::kLinked | Session::kQueued | Session::kShares});
     KeyTexts<Team>(shard_).erase(extras_at(shard_, ref).key_text);
     SharedSettings<Team>(shard_).release(session.settings);
     const uint32_t pool = ref >> shard_.slot_bits;

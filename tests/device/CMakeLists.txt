@@ -40,6 +40,7 @@ agentgpu_test(scheduler_test
   SOURCES round/admission_test.cpp round/direct_steps_test.cpp cohorts/cohorts_test.cpp host/handshake_test.cpp queues/queues_test.cpp host/restart_test.cpp
     sessions/sessions_test.cpp host/shards_test.cpp round/namespaces_test.cpp presets_test.cpp observe/queries_test.cpp rules/versions_test.cpp
     host/changes_test.cpp host/spin_policy_test.cpp rules/compiled_test.cpp sessions/settings_test.cpp
+    sharing/presets_test.cpp sharing/sharing_test.cpp
   LIBRARIES test_teams test_gpu test_disk
   LABELS threaded)
 # It is the longest, so it starts first.

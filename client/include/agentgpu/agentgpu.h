@@ -110,7 +110,8 @@ enum {
   AGENTGPU_REASON_TOO_MANY_COPIES,
   AGENTGPU_REASON_TOO_MANY_CALLS,
   /* Why else an open may be refused. */
-  AGENTGPU_REASON_DRAINING
+  AGENTGPU_REASON_DRAINING,
+  AGENTGPU_REASON_NOT_SHARED = AGENTGPU_REASON_DRAINING + 2 /* A claim's key lacks "agentgpu/shared/". */
 };
 
 enum {
