@@ -81,6 +81,7 @@ nav:
           - building/approvals.md
           - building/chats.md
           - building/recovery.md
+          - building/watching.md
           - building/context.md
           - building/hooks.md
           - building/attachments.md

@@ -14,7 +14,7 @@ add_library(agentgpu_daemon STATIC
   monitoring/status_writer.cpp
   programs/programs_folder.cpp programs/reloader.cpp
   service/supervision.cpp
-  socket/endpoint.cpp socket/requests.cpp socket/server.cpp socket/socket_link.cpp socket/users.cpp
+  socket/endpoint.cpp socket/relay.cpp socket/requests.cpp socket/server.cpp socket/socket_link.cpp socket/users.cpp
   storage/state_folder.cpp storage/store_server.cpp)
 target_link_libraries(agentgpu_daemon
   PUBLIC agentgpu_local agentgpu_metrics agentgpu_store Threads::Threads

@@ -17,6 +17,9 @@ class Poller {
 
   Poller();
 
+  // Readable while `wait` has something to report.
+  [[nodiscard]] int fd() const { return epoll_.get(); }
+
   // At first it waits until the descriptor is readable.
   void watch(int fd, Token token);
   void change(int fd, Token token, Until until);

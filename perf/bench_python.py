@@ -13,7 +13,7 @@ from pathlib import Path
 from harness import machine
 from harness.outcome import Outcome
 from harness.processes import MeasurementError
-from python_package import agents, batches, chats, deltas, first_release
+from python_package import agents, batches, chats, deltas, first_release, watchers
 
 
 def measure(options: argparse.Namespace) -> dict[str, object]:
@@ -31,6 +31,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
         "chats": lambda: chats.outcome(options.state_dir),  # First, while no memory is free to be reused.
         "agents": lambda: agents.outcome(options.state_dir, repeats=5, seconds=1.5),
         "deltas": lambda: deltas.outcome(options.state_dir),
+        "watchers": lambda: watchers.outcome(options.state_dir),
         "batches": lambda: batches.outcome(options.bin),
         "release": lambda: first_release.outcome(
             options.first_release, options.state_dir, repeats=9, seconds=1.5

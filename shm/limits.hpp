@@ -47,6 +47,12 @@ inline constexpr int64_t kPayloadBytes = 256 << 20;          // A client holds o
 inline constexpr uint32_t kStoreMb = 800 << 10;              // See `store::kPagesMax`.
 inline constexpr uint32_t kStoreConnections = 2 * kClients;  // Each may have 3 MiB of frames in the daemon.
 
+// The relay, for each namespace. A watch is one key on one connection.
+inline constexpr uint32_t kRelayConnections = 2 * kClients;  // A process has one for each of its two parts.
+inline constexpr uint32_t kRelayWatches = 1 << 16;           // Each new announcer is sent all their keys.
+inline constexpr uint32_t kRelayDeltaBytes = 1 << 20;        // A connection further behind gets no deltas,
+inline constexpr uint32_t kRelayBacklogBytes = 16 << 20;     // and here it is closed. All the keys fit.
+
 // A policy.
 inline constexpr uint32_t kCohort = 1024;               // What a GPU's block steps at once.
 inline constexpr int64_t kDeadlineNs = 60'000'000'000;  // A departed client is kept for as long.

@@ -7,6 +7,7 @@
 //   kLoad (file name, a zero byte, text) -> kLoaded (VersionBody)
 //   kLoadIfAbsent: the same as kLoad, but a current version of that name stays
 //   kStore (StoreBody) -> kDone (StoreInfo), and from then on the frames of shm/store_protocol.hpp
+//   kRelay (RelayBody) -> kDone, and from then on the frames of shm/relay_protocol.hpp
 //   kBackup -> kFiles (a BackupFile and a descriptor for the store, and then for each journal file).
 //     The store's file stays as it is until either side hangs up
 //   kUnload (VersionBody) -> kDone (32 bits: the version that was current)
@@ -50,7 +51,8 @@ enum class MessageKind : uint16_t {
   kDone,
   kBackup,
   kLoadIfAbsent,
-  kStore
+  kStore,
+  kRelay
 };
 enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem, kUnknownClient };
 
@@ -98,6 +100,10 @@ struct StoreBody {
 struct StoreInfo {
   uint64_t folder_device;  // These two are 0 without a state folder.
   uint64_t folder_inode;
+};
+
+struct RelayBody {
+  uint32_t is_announcer;  // Or else a watcher.
 };
 
 struct BackupFile {

@@ -29,6 +29,7 @@ Reply Requests::answer(shm::MessageKind kind, std::string_view body, uid_t user)
     case kDrain: return drain(true, user);
     case kStopDraining: return drain(false, user);
     case kRecount: return recount(user);
+    case kRelay: return join_relay(body, user);
     case kSource: return source(body, user);
     case kStore: return open_store(body, user);
     case kUnload: return unload(body, user);
@@ -92,6 +93,16 @@ Reply Requests::open_store(std::string_view body, uid_t user) {
                   fmt::format("your namespace has its {} connections to the store", most));
   return {.body = std::string(shm::as_body(folder_ != nullptr ? folder_->info() : shm::StoreInfo{})),
           .writer = store::Writer{space, users_.store_bytes_max(user), client_id, writer_id}};
+}
+
+Reply Requests::join_relay(std::string_view body, uid_t user) {
+  const Relay::Member member{users_.space_of(user), users_.parts_of(user),
+                             shm::body_of<shm::RelayBody>(body).is_announcer != 0};
+  if (const uint32_t most = limits::kRelayConnections / member.parts;
+      relay_.connections_of(member.space) >= most)
+    throw Refused(shm::Refusal::kFull,
+                  fmt::format("your namespace has its {} connections to the relay", most));
+  return {.member = member};
 }
 
 Reply Requests::drain(bool is_draining, uid_t user) {

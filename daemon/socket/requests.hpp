@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "daemon/engine/engine_thread.hpp"
+#include "daemon/socket/relay.hpp"
 #include "daemon/socket/users.hpp"
 #include "daemon/storage/state_folder.hpp"
 #include "daemon/storage/store_server.hpp"
@@ -29,13 +30,15 @@ struct Reply {
   std::vector<shm::Descriptor> files = {};
   int held_store = -1;  // The store's file, which is sent first. The caller must release the store.
   std::optional<store::Writer> writer = {};  // The connection is to go on with the store.
+  std::optional<Relay::Member> member = {};  // Or with the relay.
 };
 
 class Requests {
  public:
   // `folder` is null without a journal.
-  Requests(EngineThread& engine_thread, StoreServer& store, const Users& users, const StateFolder* folder)
-      : engine_thread_(engine_thread), store_(store), users_(users), folder_(folder) {}
+  Requests(EngineThread& engine_thread, StoreServer& store, const Relay& relay, const Users& users,
+           const StateFolder* folder)
+      : engine_thread_(engine_thread), store_(store), relay_(relay), users_(users), folder_(folder) {}
 
   // Throws `Refused`, also for a kind that is none of these.
   Reply answer(shm::MessageKind kind, std::string_view body, uid_t user);
@@ -44,6 +47,7 @@ class Requests {
  private:
   Reply backup(uid_t user);
   Reply open_store(std::string_view body, uid_t user);
+  Reply join_relay(std::string_view body, uid_t user);
   Reply drain(bool is_draining, uid_t user);
   Reply recount(uid_t user);
   Reply source(std::string_view body, uid_t user);
@@ -53,6 +57,7 @@ class Requests {
 
   EngineThread& engine_thread_;
   StoreServer& store_;
+  const Relay& relay_;
   const Users& users_;
   const StateFolder* folder_;
 };

@@ -39,6 +39,7 @@ constexpr size_t body_bytes_max(MessageKind kind) {
     case MessageKind::kLoadIfAbsent: return shm::kBodyBytesMax;
     case MessageKind::kAttach: return sizeof(shm::AttachBody);
     case MessageKind::kStore: return sizeof(shm::StoreBody);
+    case MessageKind::kRelay: return sizeof(shm::RelayBody);
     case MessageKind::kUnload:
     case MessageKind::kSource: return sizeof(shm::VersionBody);
     default: return 0;
@@ -70,7 +71,9 @@ Server::Server(shm::Descriptor listener, EngineThread& engine_thread, StoreServe
       engine_thread_(engine_thread),
       store_(store),
       users_(std::move(users)),
-      folder_(folder) {}
+      folder_(folder) {
+  watch(relay_.fd(), [this] { relay_.advance(); });
+}
 
 Server::~Server() {
   engine_thread_.stop();
@@ -232,6 +235,7 @@ void Server::send_reply(Peer& peer, const Reply& reply) {
   for (const shm::Descriptor& file : reply.files) descriptors.push_back(file.get());
   send(peer.socket.get(), reply.kind, reply.body, descriptors);
   if (reply.writer) store_.adopt(std::move(peer.socket), *reply.writer);
+  if (reply.member) relay_.adopt(std::move(peer.socket), *reply.member);
   if (reply.held_store < 0) return remove(peer);
 
   peer.stage = Peer::Stage::kCopying;

@@ -86,7 +86,8 @@ class Server {
 
   Users users_;
   StateFolder* folder_;
-  Requests requests_{engine_thread_, store_, users_, folder_};
+  Relay relay_;
+  Requests requests_{engine_thread_, store_, relay_, users_, folder_};
 
   std::map<Token, std::function<void()>> watched_;
   std::map<Token, Peer> peers_;

@@ -19,6 +19,14 @@ def checked(key: str) -> str:
     return key
 
 
+def of_kept_run(key: str) -> str:
+    if isinstance(key, str) and is_made_up(key):
+        raise InvalidError(
+            f"{key!r} was given no key, so nothing of it outlasts its end; start it with `key=`"
+        )
+    return checked(key)
+
+
 def is_made_up(key: str) -> bool:
     return key.startswith(_OURS)
 

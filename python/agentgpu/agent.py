@@ -1,5 +1,6 @@
 """An agent: a model, tools and limits."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
@@ -176,6 +177,24 @@ class Agent:
         If keys are given, it continues only the runs with those keys.
         """
         return self.runtime._recover(self._plan, keys)
+
+    def retry(self, key: str, *, limits: Limits | None = None) -> Result:
+        """Goes on with a run, or a chat's last turn, that did not end as `DONE`, and waits for the result.
+
+        No finished model call and no tool is repeated. A run that is done gives its stored result.
+
+        Args:
+            key: The key of the run or chat.
+            limits: Changes to the run's limits. What it has used so far counts towards them.
+        """
+        return self.runtime._retry(
+            self._plan, key, limits, self.runtime._is_chat(key), blocking=True
+        ).result()
+
+    async def aretry(self, key: str, *, limits: Limits | None = None) -> Result:
+        """The same as `retry`, for asyncio."""
+        is_chat = await asyncio.to_thread(self.runtime._is_chat, key)
+        return await self.runtime._retry(self._plan, key, limits, is_chat, blocking=False)
 
     def as_tool(self, **options: Unpack[ToolOptions]) -> Tool[[str], str]:
         """Returns a tool with which another agent can hand a task to this one.

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncGenerator, Collection, Generator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,19 +14,21 @@ from typing import Any, Self
 
 from agentgpu import _keys
 from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, state_folder_of
-from agentgpu._runs import approval_answers, opening
+from agentgpu._runs import approval_answers, opening, retries
 from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan, living_plans
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.turns import Turn
-from agentgpu._storage import migration
+from agentgpu._storage import migration, records
 from agentgpu._units import cost_of
-from agentgpu.errors import InvalidError
-from agentgpu.limits import Balance, Budget
+from agentgpu._watch.watcher import Watcher
+from agentgpu.errors import InvalidError, RunError
+from agentgpu.limits import Balance, Budget, Limits
+from agentgpu.result import Result
 from agentgpu.run import Run, _Execution
-from agentgpu.steps import Approval
+from agentgpu.steps import Approval, Step
 from agentgpu.store import MemoryStore, Store
 
 _log = logging.getLogger("agentgpu")
@@ -86,6 +88,28 @@ class Runtime:
     def store(self) -> Store:
         """The payload store that holds the runs' messages and results."""
         return self._executor.store
+
+    def watch(
+        self, key: str, *, after: int = 0, deltas: bool = False, wait: float | None = 10
+    ) -> Generator[tuple[int, Step | Result]]:
+        """Yields the steps of a run or a chat in any process, each with a number, until it is over.
+
+        Its messages and results are numbered from 1, the same in every process. An `Approval`, a `TextDelta`
+        or a `Retry` is not stored, and comes with the number of the step before it.
+
+        Args:
+            key: The key of the run or chat.
+            after: The last number that the reader has had.
+            deltas: Whether to yield the text that the model is writing, if the run has `deltas` too.
+            wait: The seconds to wait for a run that has not begun, before `RunError`. None has no limit.
+        """
+        return self._executor.watches.watch(self._watcher(key, after, deltas, wait))
+
+    def awatch(
+        self, key: str, *, after: int = 0, deltas: bool = False, wait: float | None = 10
+    ) -> AsyncGenerator[tuple[int, Step | Result]]:
+        """The same as `watch`, for asyncio."""
+        return self._executor.watches.awatch(self._watcher(key, after, deltas, wait))
 
     def approvals(self, key: str | None = None) -> list[Approval]:
         """Lists the tool calls that wait for approval, in any process. A key selects one run's."""
@@ -162,6 +186,26 @@ class Runtime:
             self, plan, key or _keys.new_run(), begin, blocking=blocking, start=start, is_watched=is_watched
         )
         return Run(_Execution(self._executor, scope))
+
+    def _watcher(self, key: str, after: int, deltas: bool, wait: float | None) -> Watcher:
+        return Watcher(_keys.of_kept_run(key), after, deltas, wait, self)
+
+    def _is_chat(self, key: str) -> bool:
+        if (start := self._control.store.read(_keys.of_kept_run(key), records.START)) is None:
+            raise RunError(f"there is no run with the key {key!r}")
+        return bool(records.decode(start)["chat"])
+
+    def _retry(self, plan: Plan, key: str, limits: Limits | None, is_chat: bool, blocking: bool) -> Run:
+        executor, changes = self._executor, retries.changes_of(limits)
+
+        async def begin(scope: Scope) -> None:
+            if is_chat:
+                await Turn(scope, executor.recent_chats).retry(changes)
+            else:
+                await retries.retry_run(scope, changes)
+
+        scope = executor.start(self, plan, key, begin, blocking=blocking, is_turn=is_chat)
+        return Run(_Execution(executor, scope))
 
     def _recover(self, plan: Plan, keys: Collection[str]) -> list[Run]:
         executor = self._executor

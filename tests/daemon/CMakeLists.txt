@@ -21,8 +21,8 @@ endfunction()
 
 add_executable(daemon_test
   clients_test.cpp departures_test.cpp examples_test.cpp isolation_test.cpp kills_test.cpp
-  life_cycle_test.cpp shards_test.cpp socket_test.cpp state_folder_test.cpp store_test.cpp)
-target_link_libraries(daemon_test PRIVATE daemon_fixture agentgpu_channel agentgpu_journal agentgpu_program)
+  life_cycle_test.cpp relay_test.cpp shards_test.cpp socket_test.cpp state_folder_test.cpp store_test.cpp)
+target_link_libraries(daemon_test PRIVATE daemon_fixture agentgpu_channel agentgpu_daemon agentgpu_journal agentgpu_program)
 target_compile_definitions(daemon_test PRIVATE
   ONE_AGENT="$<TARGET_FILE:one_agent>" MANY_AGENTS="$<TARGET_FILE:many_agents>")
 add_dependencies(daemon_test one_agent many_agents)

@@ -35,6 +35,13 @@ class Feed:
         if self.follower is not None:
             self.follower.publish(step)
 
+    def subscribe(self, wake: Callable[[], None]) -> None:
+        """Calls `wake` after each step."""
+        self._watchers[wake] = lambda: True
+
+    def unsubscribe(self, wake: Callable[[], None]) -> None:
+        self._watchers.pop(wake, None)
+
     def changed(self) -> None:
         for wake, is_ready in self._watchers.copy().items():
             if is_ready():

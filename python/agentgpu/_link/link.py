@@ -11,6 +11,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeAlias
 
+from agentgpu._link.announcer import Announcer
 from agentgpu._link.exits import contain_exits
 from agentgpu._link.feed import Feed
 from agentgpu._link.store_queue import Owner, StoreQueue
@@ -40,9 +41,9 @@ class Link:
     __slots__ = (
         "__weakref__", "_context", "_descriptor", "_given_up", "_has_followed", "_is_awake", "_is_durable",
         "_is_giving_up", "_is_napping", "_is_posted", "_is_read_by_threads", "_loop_watcher", "_posted",
-        "_service_threads", "_waits_to_skip", "_watched", "client", "ending_job", "error", "is_broken",
-        "leavers", "listeners", "lock", "loop", "on_overflow", "own_store", "owners", "socket", "spare_tasks",
-        "stores", "threads", "urgent",
+        "_service_threads", "_waits_to_skip", "_watched", "announcer", "client", "ending_job", "error",
+        "is_broken", "leavers", "listeners", "lock", "loop", "on_overflow", "own_store", "owners", "socket",
+        "spare_tasks", "stores", "threads", "urgent",
     )  # fmt: skip
 
     def __init__(
@@ -90,6 +91,7 @@ class Link:
         self._descriptor = self.client.fileno()
         self._watched: set[int] = set()
         self._loop_watcher = self._outlive_loop()
+        self.announcer = Announcer(loop, socket, partial(self.do, self), partial(self.post, self))
         self.on_loop(self, self._settle_in)
 
     def send_now(self, action: Callable[..., None], *arguments: Any) -> None:
@@ -205,6 +207,7 @@ class Link:
 
     def _settle_in(self) -> None:
         contain_exits(self.loop)
+        self.announcer.start()
         with suppress(StopIteration):
             self._loop_watcher.asend(None).send(None)
 
@@ -223,6 +226,7 @@ class Link:
         with self.lock:
             while self._watched and not self.loop.is_closed():
                 self.loop.remove_reader(self._watched.pop())
+            self.announcer.close(is_complete=self.stores.is_idle)
             self.stores.close()
             self.client.disconnect()
 

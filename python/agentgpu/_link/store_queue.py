@@ -82,6 +82,10 @@ class StoreQueue:
         self._is_with_daemon = False
         self._own_outcome: list[Answer] | BaseException | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        return self._flying is None
+
     def fileno(self) -> int | None:
         """While a batch is with the daemon."""
         return self._connection.fileno() if self._is_with_daemon and self._connection else None

@@ -79,6 +79,8 @@ class AgentLoop:
             )
         if scope.is_cancelling:
             self._cancel()
+        if scope.is_kept and scope.parent is None:
+            scope.link.announcer.enter(scope.key, scope.feed, transcript.turn, transcript.steps)
         scope.feed.is_attached = True
         scope.feed.changed()
         for decision in heard:

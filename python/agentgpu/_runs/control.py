@@ -9,6 +9,7 @@ from functools import cache, partial
 from agentgpu import _keys, _native
 from agentgpu._daemon import presets
 from agentgpu._daemon.discovery import Daemon
+from agentgpu._link import relay
 from agentgpu._native import Decision
 from agentgpu._runs import charges, sessions
 from agentgpu._storage import records, requests
@@ -138,6 +139,7 @@ class Control:
             self._client.carry_out(
                 [(requests.FORGET, key, "", b"", 0)]
             )  # Beside a user's store, its receipts.
+        relay.announce(self._daemon.socket, key)
         # Only now is the session gone. The key itself may be in use again.
         self._client.carry_out([(requests.PURGE, _keys.nothing(), "", b"", 0)])
         return True

@@ -29,6 +29,8 @@ from agentgpu._runs.shared_budget import SharedBudgets
 from agentgpu._spend import context_for_run
 from agentgpu._storage import requests
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
+from agentgpu._watch.looks import Looker
+from agentgpu._watch.watches import Watches
 from agentgpu.errors import ClosedError, Error, RunError
 from agentgpu.steps import _Answerer
 from agentgpu.store import Store
@@ -57,6 +59,8 @@ class Executor:
         self.is_closed = False
         self._own_store = own_store
         self._control = Control(daemon, self.client, self.store)
+        self.looker = Looker(self.client, own_store)
+        self.watches = Watches(daemon, self.looker)
         self._late_charges = LateCharges(self._control)
         self._threads = Threads(_THREADS_MAX)
         self._service_threads = Threads(_SERVICE_THREADS_MAX)
@@ -137,6 +141,7 @@ class Executor:
             if self.is_closed:
                 return
             self.is_closed = True
+        self.watches.close()
         _await_leavers([link for link, _ in self._links.values()])
         self.dropped_chats |= self.keyless_chats
         with suppress(Error):
@@ -165,6 +170,7 @@ class Executor:
         self._reset()
         self.client.after_fork()
         self._late_charges.after_fork()
+        self.watches = self.watches.after_fork()
 
     def _ended(self, entry: _Entry) -> None:
         scope = entry.scope

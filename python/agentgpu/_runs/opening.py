@@ -130,7 +130,7 @@ async def run_once(scope: Scope, start: Start | None) -> None:
             if (looks := looks + 1) > _OWNER_LOOKS:
                 raise RunError(f"another process is carrying out the run {key!r}")
             await sessions.sleep(scope, _OWNER_LOOK_PERIOD_S)
-        elif transcript.stored_reply(1) is not None:
+        elif transcript.stored_reply(transcript.steps + 1) is not None:
             # The first time, another process may have started it since the daemon answered.
             if has_seemed_lost:
                 raise RunError(
@@ -138,8 +138,27 @@ async def run_once(scope: Scope, start: Start | None) -> None:
                     "state folder, or the session was closed. Runtime.forget() frees the key"
                 )
             has_seemed_lost = True
-        elif heard := await open_session(scope, transcript, first, scope.plan.loop_overrides):
+        elif heard := await _open_stored(scope, transcript, first):
             return follow(scope, transcript, heard)
+
+
+async def _open_stored(scope: Scope, transcript: Transcript, start: bytes) -> list[Decision] | None:
+    if not transcript.turn:
+        return await open_session(scope, transcript, start, scope.plan.loop_overrides)
+    # The preset counts steps by the turn, and a run's limit is for all its retries together.
+    variables = scope.plan.loop_vars | transcript.carried_over()
+    variables["max_steps"] = max(variables["max_steps"] - transcript.steps, 0)
+    return await open_session(
+        scope, transcript, transcript.stored[records.turn_name(transcript.turn)], variables
+    )
+
+
+def turn_record(scope: Scope, transcript: Transcript, prompt: Record) -> Record:
+    """The first record of the next turn."""
+    plan = scope.plan
+    record: Record = {"agent": plan.name, "budget": plan.agents_budget_key, "by": scope.token}
+    record |= {"after": transcript.anchor[1], "messages": transcript.last_stored_message()}
+    return record | prompt | plan.options
 
 
 async def read_all(scope: Scope) -> dict[str, bytes]:
@@ -208,11 +227,14 @@ def adopt(scope: Scope, transcript: Transcript, has_ended: bool = False) -> None
 
 def check_taker(scope: Scope, transcript: Transcript, seen: Decision) -> None:
     """Refuses to carry out what another tenant's agent began. A cancel carries out nothing."""
-    if scope.is_cancelling and scope.parent is not None:
-        return
-    if transcript.begun["agent"] != scope.plan.name and scope.parent is None:
-        raise _other_agent(scope.key, transcript.begun)
-    if not scope.plan.may_pay_for(transcript.begun, seen.inspection and seen.inspection.vars.get("reserve")):
+    if not scope.is_cancelling or scope.parent is None:
+        check_agent(scope, transcript.begun, seen.inspection and seen.inspection.vars.get("reserve"))
+
+
+def check_agent(scope: Scope, begun: Record, reserve: int | None) -> None:
+    if begun["agent"] != scope.plan.name and scope.parent is None:
+        raise _other_agent(scope.key, begun)
+    if not scope.plan.may_pay_for(begun, reserve):
         raise _other_budget(scope.key)
 
 

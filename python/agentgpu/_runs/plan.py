@@ -113,7 +113,7 @@ class Plan:
             plan.output = output_of(options["output"])
             stored["output"] = plan.output and plan.output.own_schema
         if (limits := options.get("limits")) is not None:
-            stored["limits"] = _checked_limits(limits)._changes()
+            stored["limits"] = checked_limits(limits)._changes()
             plan._set_limits(self.limits._changed(stored["limits"]))
         if labels := options.get("labels"):
             stored["labels"] = _checked_labels(labels)
@@ -127,7 +127,7 @@ class Plan:
         own, shared = options.get("limits"), defaults.get("limits")
         merged = defaults | options
         if shared is not None:
-            merged["limits"] = _checked_limits(shared)._with(_checked_limits(own or Limits()))
+            merged["limits"] = checked_limits(shared)._with(checked_limits(own or Limits()))
         plan = self.for_run(merged)
         if own is not None:
             plan.options["own_limits"] = list(own._changes())
@@ -244,10 +244,10 @@ def _check(model: Model, instructions: Instructions, limits: Limits, approver: A
         raise InvalidError(f"instructions must be a str or a function, not {type(instructions).__name__}")
     if approver is not None and not callable(approver):
         raise InvalidError(f"an approver is a function that takes an Approval, not {approver!r}")
-    _checked_limits(limits)
+    checked_limits(limits)
 
 
-def _checked_limits(limits: Limits) -> Limits:
+def checked_limits(limits: Limits) -> Limits:
     if not isinstance(limits, Limits):
         raise InvalidError(f"limits must be a Limits, not {type(limits).__name__}")
     return limits

@@ -238,6 +238,8 @@ class Scope:
 
     def end(self, outcome: Result | BaseException) -> None:
         self.stop_listening(self.key)
+        if self.is_kept and self.parent is None:
+            self.link.announcer.leave(self.key, self.feed)
         self.link.owners.pop(self, None)
         self.link.on_overflow.pop(self, None)
         end_spare_task(self.link, self)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from agentgpu import _keys
 from agentgpu._native import Decision
-from agentgpu._runs import charges, opening, outcomes, sessions
+from agentgpu._runs import charges, opening, outcomes, retries, sessions
 from agentgpu._runs.agent_loop import KEYLESS_CHAT_MS, KEYLESS_ROW_MS
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan, RunOptions
@@ -87,6 +87,21 @@ class Turn:
             self._scope.set_plan(self._scope.plan.for_run(options))
             if await self._take(transcript, {"text": None}):
                 break
+        return None
+
+    async def retry(self, changes: Record) -> None:
+        """Goes on with the last turn, unless that is done."""
+        scope, agents_plan = self._scope, self._scope.plan
+        while (transcript := await self._await_idle(None, carries_on=True)) is not None:
+            if transcript.before.get("ending") is None:
+                raise NoChatError(f"the chat {self._key!r} has had no turn")
+            if not retries.is_due(transcript):
+                return self._end_as_stored(transcript)
+            retries.prepare(scope, transcript, changes)
+            self._check_open(transcript)
+            if await self._take(transcript, retries.PROMPT):
+                break
+            scope.set_plan(agents_plan)
         return None
 
     async def close(self) -> None:
@@ -178,10 +193,8 @@ class Turn:
 
     async def _take(self, transcript: Transcript, prompt: Record) -> bool:
         """False if another process has got the turn."""
-        scope, plan = self._scope, self._scope.plan
-        record: Record = {"agent": plan.name, "budget": plan.agents_budget_key, "by": scope.token}
-        record |= {"after": transcript.anchor[1], "messages": transcript.last_stored_message()}
-        record |= prompt | plan.options
+        scope = self._scope
+        record = opening.turn_record(scope, transcript, prompt)
         data = records.encode(record)
         if await scope.ask((requests.ADD, self._key, records.turn_name(transcript.turn + 1), data, 0)):
             return False
@@ -231,8 +244,7 @@ class Turn:
 
     def _variables(self, transcript: Transcript, options: Record) -> dict[str, int]:
         before, variables = transcript.before, self._scope.plan.loop_vars
-        totals = {name: min(before[name], NO_LIMIT) for name in ("steps", "tool_calls", "tokens", "cost")}
-        totals |= {"turn_start": before["steps"], "messages": transcript.seen, "seen": transcript.seen}
+        totals = transcript.carried_over()
         own = options.get("own_limits", ())
         for name in {"tool_calls", "tokens", "cost"}.intersection(own):
             totals[f"max_{name}"] = min(variables[f"max_{name}"] + before[name], NO_LIMIT)

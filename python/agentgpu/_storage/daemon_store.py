@@ -40,6 +40,22 @@ class BlockingClient:
 
         return self._connected(ask)
 
+    def inspect_all(self, keys: Sequence[str]) -> list[Decision]:
+        """In one round trip."""
+
+        def inspect_all(client: Client) -> list[Decision]:
+            first = self._tag % 2**31 + 1
+            tags = range(first, first + len(keys))
+            self._tag = tags[-1]
+            for key, tag in zip(keys, tags, strict=True):
+                client.inspect(key, tag=tag)
+            found: dict[int, Decision] = {}
+            while len(found) < len(keys):
+                found |= {one.tag: one for one in client.wait() if one.tag in tags}
+            return [found[tag] for tag in tags]
+
+        return self._connected(inspect_all) if keys else []
+
     def carry_out(self, batch: list[Request]) -> list[Answer]:
         def carry_out(client: Client) -> list[Answer]:
             # If this is interrupted, the handle goes with its batch.

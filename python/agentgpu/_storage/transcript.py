@@ -1,6 +1,7 @@
 """A run's conversation and usage. It holds only what the daemon has accepted.
 
-A plain run is one turn, number 0. A chat's turns count from 1; one of format 1 is all in turn 0.
+A plain run is turn 0, and each of its retries is one more. A chat's turns count from 1; one of format 1 is
+all in turn 0.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,7 @@ from agentgpu import _keys
 from agentgpu._spend import Spend, total
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
-from agentgpu._units import cost_units
+from agentgpu._units import NO_LIMIT, cost_units
 from agentgpu.errors import StoreError
 from agentgpu.messages import Message, Reply, ToolCall, ToolResult, UserMessage
 from agentgpu.result import Ending, Result, Usage
@@ -63,7 +64,7 @@ class Transcript:
 
     @property
     def end_name(self) -> str:
-        return records.turn_end_name(self.turn) if self.is_chat else records.END
+        return records.turn_end_name(self.turn) if self.is_chat or self.turn else records.END
 
     def find(self, name: str) -> Record | None:
         data = self.stored.get(name)
@@ -93,6 +94,11 @@ class Transcript:
         self.before, self.is_under_way = record, False
         self.began_ms = record.get("began", self.began_ms)
         self.anchor = self.end_name, record.get("by")
+
+    def end_stored_turn(self, record: Record) -> None:
+        if "spent" in record:
+            self.spent = Spend(*record["spent"])
+        self.end_turn(record)
 
     def add_messages(self, last: int) -> list[UserMessage]:
         numbers = range(self.seen + 1, last + 1)
@@ -175,18 +181,31 @@ class Transcript:
 
     def result(self, error: BaseException | None = None) -> Result:
         """Of the last turn, which has ended."""
+        return self._result(tuple(self.messages), error)
+
+    def summary(self) -> Result:
+        """The same without the messages."""
+        return self._result((), None)
+
+    def carried_over(self) -> dict[str, int]:
+        """The variables with which the session of a later turn starts."""
+        before = self.before
+        totals = {name: min(before[name], NO_LIMIT) for name in ("steps", "tool_calls", "tokens", "cost")}
+        return totals | {"turn_start": before["steps"], "messages": self.seen, "seen": self.seen}
+
+    def _result(self, messages: Sequence[Message], error: BaseException | None) -> Result:
         end = self.before
         ending, reason = Ending(end.get("ending", Ending.DONE)), end.get("reason", "")
         usage, labels = self.usage(end["tool_calls"]), self.begun.get("labels") or {}
-        return Result(ending, self._text, reason, usage, self.key, tuple(self.messages), error, None, labels)
+        return Result(ending, self._text, reason, usage, self.key, messages, error, None, labels)
 
     def add_turns(self, stored: dict[str, bytes]) -> None:
         self.stored = stored
         self.stored_bytes += sum(map(len, stored.values()))
-        if end := self.find(records.END):
+        if self.is_chat and (end := self.find(records.END)):
             self.is_closed = True
             return self._add_stored_turn(end)
-        while self.is_chat:
+        while True:
             if self.is_under_way:
                 if (end := self.find(self.end_name)) is None:
                     break
@@ -208,9 +227,7 @@ class Transcript:
         self.add_stored_replies(end["steps"])
         self._add_stored_results()
         self.add_messages(end["messages"])
-        if "spent" in end:
-            self.spent = Spend(*end["spent"])
-        self.end_turn(end)
+        self.end_stored_turn(end)
 
     def _add_stored_results(self) -> None:
         for index, call in enumerate(self.awaited):

@@ -1,0 +1,1 @@
+"""Following stored runs from any process: `Runtime.watch` and `Runtime.get`."""
