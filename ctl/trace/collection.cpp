@@ -18,18 +18,27 @@ static_assert(kCountMax < Observation::kUnknown);
 
 bool is_row(const Observation& observation) { return observation.origin == Origin::kRow; }
 
+bool is_dropped(const Observation& observation) { return observation.origin == Origin::kDropped; }
+
+Slice<Observation> without_rows(const Slice<Observation>& sorted) {
+  return {sorted.begin(), std::find_if(sorted.begin(), sorted.end(), is_row)};
+}
+
 std::optional<uint32_t> if_known(uint32_t count) {
   return count != Observation::kUnknown ? std::optional(count) : std::nullopt;
 }
 
-// Renumbers the sessions by their place in `order`, and sorts by that and then by id.
-void sort_by_session(const std::vector<uint32_t>& order, std::deque<Observation>& observations,
-                     std::deque<Link>& links) {
+// Gives each session its place in `order` as its number.
+void renumber(const std::vector<uint32_t>& order, std::deque<Observation>& observations,
+              std::deque<Link>& links) {
   std::vector<uint32_t> places(order.size());
   for (uint32_t place = 0; place < order.size(); ++place) places[order[place]] = place;
   for (Observation& observation : observations) observation.session = places[observation.session];
   for (Link& link : links) link.session = places[link.session];
+}
 
+// And then by id.
+void sort_by_session(std::deque<Observation>& observations, std::deque<Link>& links) {
   std::sort(observations.begin(), observations.end(), [](const Observation& a, const Observation& b) {
     if (a.session != b.session) return a.session < b.session;
     return std::tuple(is_row(a), a.id, b.end_ns) < std::tuple(is_row(b), b.id, a.end_ns);
@@ -40,9 +49,14 @@ void sort_by_session(const std::vector<uint32_t>& order, std::deque<Observation>
 }
 
 template <typename Item>
-Slice<Item> leading(std::deque<Item>& items, uint32_t session) {
+Slice<Item> leading(const Slice<Item>& items, uint32_t session) {
   return {items.begin(), std::find_if(items.begin(), items.end(),
                                       [=](const Item& item) { return item.session != session; })};
+}
+
+template <typename Item>
+Slice<Item> all_of(std::deque<Item>& items) {
+  return {items.begin(), items.end()};
 }
 
 // As its row would be read, so that a trace and its CSV give the same events.
@@ -74,6 +88,36 @@ class Repeats {
 void Collection::note_start(uint32_t session, int64_t time_ns) {
   if (session >= starts_ns_.size()) starts_ns_.resize(session + 1, INT64_MAX);
   starts_ns_[session] = std::min(starts_ns_[session], time_ns);
+}
+
+void Collection::add_span(const SpanRecord& span) {
+  const bool is_call = span.role == Role::kModelCall;
+  const bool has_trace = !span.trace_id.text().empty();
+  if (!is_call) notes_.count(Note::kOtherSpan);
+  if (!has_trace && span.conversation.empty()) {
+    if (is_call) throw BadRecord("the model call that ends here has no trace id");
+    return;
+  }
+
+  CallRecord call = span.call;
+  call.session = has_trace ? sessions_.number(span.trace_id) : sessions_.number(span.conversation);
+  const int64_t start_ns = call.start_ns.value_or(INT64_MAX);
+  note_start(call.session, start_ns);
+  check_room();
+  if (has_trace && !span.conversation.empty()) {
+    const uint32_t conversation = sessions_.number(span.conversation);
+    note_start(conversation, start_ns);
+    conversations_.add_to_trace(call.session, conversation, start_ns);
+    if (span.role != Role::kOther && call.id != 0)
+      conversations_.add_to_span(call.session, call.id, conversation);
+  }
+  if (span.role == Role::kOther && call.id != 0 && call.parent != 0)
+    links_.push_back({call.session, call.id, call.parent});
+  if (is_call) add_call(call);
+}
+
+void Collection::add_conversation(uint32_t trace, std::string_view name) {
+  conversations_.add_to_trace(trace, sessions_.number(name), INT64_MIN);
 }
 
 void Collection::add_call(const CallRecord& call) {
@@ -120,13 +164,8 @@ void Collection::add_row(uint32_t file, std::string_view session, const Call& ca
   add(observation, call.route, call.tool_calls.value_or(Observation::kUnknown));
 }
 
-void Collection::add_link(const Link& link) {
-  check_room();
-  links_.push_back(link);
-}
-
 void Collection::check_room() const {
-  if (observations_.size() + links_.size() >= kRecordsMax)
+  if (std::max(observations_.size() + links_.size(), conversations_.spans()) >= kRecordsMax)
     throw BadRecord("more spans and calls than the limit of " + grouped(kRecordsMax));
 }
 
@@ -138,21 +177,42 @@ void Collection::add(Observation observation, std::string_view route, uint32_t t
   observations_.push_back(observation);
 }
 
+// Spans are merged first, since their ids only hold within their traces.
+void Collection::regroup() {
+  sort_by_session(observations_, links_);
+  Slice<Observation> rest = all_of(observations_);
+  Slice<Link> links = all_of(links_);
+  while (rest.size() > 0) {
+    const uint32_t trace = rest[0].session;
+    const Slice<Observation> own = leading(rest, trace);
+    links.first =
+        std::find_if(links.begin(), links.end(), [=](const Link& link) { return link.session >= trace; });
+    merge(without_rows(own), leading(links, trace), notes_);
+    rest.first = own.end();
+  }
+  links_.clear();
+  std::erase_if(observations_, is_dropped);
+  conversations_.regroup(observations_, starts_ns_);
+}
+
 uint64_t Collection::drain(const CallVisitor& visit) {
+  const bool is_regrouped = !conversations_.empty();
+  if (is_regrouped) regroup();
   for (Observation& call : observations_) {
     if (call.origin == Origin::kTimed) call.end_ns -= starts_ns_[call.session];
   }
   starts_ns_ = std::vector<int64_t>();  // The sort needs the room.
   const std::vector<uint32_t> order = sessions_.sorted();
-  sort_by_session(order, observations_, links_);
+  renumber(order, observations_, links_);
+  sort_by_session(observations_, links_);
   uint64_t total = 0;
   for (uint32_t place = 0; place < order.size(); ++place) {
-    const Slice<Observation> observations = leading(observations_, place);
-    const Slice<Link> links = leading(links_, place);
-    merge({observations.begin(), std::find_if(observations.begin(), observations.end(), is_row)}, links,
-          notes_);
+    const Slice<Observation> observations = leading(all_of(observations_), place);
+    const Slice<Link> links = leading(all_of(links_), place);
+    is_regrouped ? merge_twins(without_rows(observations), notes_)
+                 : merge(without_rows(observations), links, notes_);
     const uint64_t count = emit(observations, order[place], visit);
-    if (count == 0) notes_.count(Note::kEmptySession);
+    if (count == 0 && !conversations_.is_absorbed(order[place])) notes_.count(Note::kEmptySession);
     total += count;
     // What the visitor keeps can then reuse the memory.
     observations_.erase(observations.begin(), observations.end());
@@ -162,8 +222,7 @@ uint64_t Collection::drain(const CallVisitor& visit) {
 }
 
 uint64_t Collection::emit(Slice<Observation> observations, uint32_t session, const CallVisitor& visit) {
-  observations.last = std::remove_if(observations.begin(), observations.end(),
-                                     [](const Observation& call) { return call.origin == Origin::kDropped; });
+  observations.last = std::remove_if(observations.begin(), observations.end(), is_dropped);
   if (observations.size() == 0) return 0;
   std::for_each(observations.begin(), observations.end(), round_as_printed);
   std::sort(observations.begin(), observations.end(), [](const Observation& a, const Observation& b) {

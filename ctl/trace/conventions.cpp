@@ -2,8 +2,10 @@
 
 #include <string>
 
+#include "ctl/trace/langfuse.hpp"
 #include "ctl/trace/limits.hpp"
 #include "ctl/trace/parser.hpp"
+#include "ctl/trace/scalars.hpp"
 
 namespace agentgpu::ctl::trace {
 namespace {
@@ -71,14 +73,16 @@ void Attributes::read(Value attributes) {
 }
 
 void Attributes::read(std::string_view name, Value value) {
-  const bool is_nested = name == "gen_ai" || name == "llm" || name == "openinference" ||
+  const bool is_nested = name == "gen_ai" || name == "llm" || name == "openinference" || name == "session" ||
+                         name == "anthropic" || name == "ai" || name == "agentgpu" ||
                          (name == "llm.output_messages" && value.kind() == Kind::kArray);
   is_nested ? read_nested(std::string(name), value) : read_one(name, value);
 }
 
 // Some stores turn dotted names into nested objects.
 void Attributes::read_nested(const std::string& name, Value value) {
-  if (!value.front() || name == "gen_ai.output.messages" || name.ends_with(".finish_reasons"))
+  if (!value.front() || name == "gen_ai.output.messages" || name.ends_with(".finish_reasons") ||
+      name.ends_with(".tool_names") || name == "ai.response.toolCalls" || name == "ai.response.object")
     return read_one(name, value);
   if (name.size() > kNameBytesMax) return;
   for (const Value part : value)
@@ -86,8 +90,9 @@ void Attributes::read_nested(const std::string& name, Value value) {
 }
 
 void Attributes::read_one(std::string_view name, Value value) {
-  if (!value || !starts_with_any(name, {"gen_ai.", "llm.", "openinference.", "error", "otel.", "traceloop.",
-                                        "gcp.", "ai.", "output."}))
+  if (!value ||
+      !starts_with_any(name, {"gen_ai.", "llm.", "openinference.", "error", "otel.", "traceloop.", "gcp.",
+                              "ai.", "output.", "session.", "anthropic.", "langfuse.", "agentgpu."}))
     return;
   if (name.starts_with("gen_ai.completion.")) return read_flattened(name, value, completions_, other_calls_);
   if (name.starts_with("llm.output_messages."))
@@ -106,6 +111,15 @@ void Attributes::read_one(std::string_view name, Value value) {
     case key_of("gen_ai.request.model"):
     case key_of("gen_ai.response.model"): names_model_ = true; break;
     case key_of("gen_ai.response.id"): response_id_ = scalar; break;
+    case key_of("langfuse.observation.type"): observation_type_ = scalar; break;
+
+    case key_of("gen_ai.conversation.id"): conversation_ = scalar.text().empty() ? Value() : scalar; break;
+    case key_of("session.id"):
+    case key_of("langfuse.session.id"):
+    case key_of("traceloop.association.properties.session_id"):
+    case key_of("ai.telemetry.metadata.sessionId"):
+      session_ = scalar.text().empty() ? session_ : scalar;
+      break;
 
     case key_of("gen_ai.usage.input_tokens"): input_tokens_ = scalar; break;
     case key_of("gen_ai.usage.output_tokens"): output_tokens_ = scalar; break;
@@ -115,14 +129,22 @@ void Attributes::read_one(std::string_view name, Value value) {
     case key_of("gen_ai.usage.completion_tokens"):
     case key_of("llm.usage.completion_tokens"):
     case key_of("llm.token_count.completion"): output_tokens_ = output_tokens_.otherwise(scalar); break;
+    case key_of("langfuse.observation.usage_details"): usage_details_ = value; break;
 
     case key_of("gen_ai.output.messages"): messages_ = value; break;
     case key_of("gen_ai.completion"):
     case key_of("gcp.vertex.agent.llm_response"): response_ = value; break;
     case key_of("llm.function_call"): function_call_ = scalar; break;
+    case key_of("langfuse.observation.output"):
     case key_of("output.value"): raw_output_ = value; break;
     case key_of("gen_ai.output"): any_agent_output_ = value; break;
     case key_of("ai.response.toolCalls"): tool_calls_ = value; break;
+    case key_of("ai.response.text"):
+    case key_of("ai.response.object"): has_text_ = true; break;
+    case key_of("agentgpu.response.tool_names"): tool_names_ = value; break;
+    case key_of("anthropic.message.stop_reason"):
+    case key_of("llm.response.stop_reason"):
+    case key_of("ai.response.finishReason"): stop_reason_ = scalar; break;
     case key_of("gen_ai.response.finish_reasons"):
     case key_of("llm.response.finish_reason"):
     case key_of("llm.finish_reason"): finish_reasons_ = value; break;
@@ -131,6 +153,7 @@ void Attributes::read_one(std::string_view name, Value value) {
     case key_of("error"):
       has_failed_ |= !scalar.text().empty() && !scalar.is({"false", "0", "none", "null"});
       break;
+    case key_of("langfuse.observation.level"):
     case key_of("otel.status_code"): has_failed_ |= scalar.is({"error"}); break;
     default: break;
   }
@@ -167,13 +190,17 @@ std::optional<Role> Attributes::declared_role() const {
   if (operation_.is({"chat", "text_completion", "generate_content", "call_llm"})) return Role::kModelCall;
   if (operation_.is({"execute_tool", "invoke_agent", "create_agent", "invoke_workflow", "plan"}))
     return Role::kOwnWork;
-  if (operation_.is({"embeddings", "retrieval"})) return Role::kOther;
+  // To fetch a response generates nothing, though the span has the model and the output of a call that did.
+  if (operation_.is({"embeddings", "retrieval", "rerank", "fetch_response", "agent_step"}) ||
+      operation_.text().find("_memory") != std::string_view::npos)
+    return Role::kOther;
   if (kind_.is({"llm"})) return Role::kModelCall;
   if (kind_.is({"tool", "agent", "guardrail", "evaluator"})) return Role::kOwnWork;
   if (kind_.is({"chain", "embedding", "retriever", "reranker", "prompt"})) return Role::kOther;
   if (request_type_.is({"chat", "completion"})) return Role::kModelCall;
   if (request_type_.is({"embedding", "rerank"})) return Role::kOther;
-  return std::nullopt;
+  // Langfuse's SDK calls whatever it wasn't told more about a "span".
+  return observation_type_.is({"span"}) ? std::nullopt : role_of_observation(observation_type_);
 }
 
 Role Attributes::role(std::string_view span_name) const {
@@ -189,10 +216,15 @@ Role Attributes::role(std::string_view span_name) const {
       std::max({completions_.evidence(), output_messages_.evidence(), events_.evidence()}) != Evidence::kNone;
   const bool is_named = span_name == "call_llm" ||
                         starts_with_any(span_name, {"chat ", "text_completion ", "generate_content "});
-  const bool has_answered = has_output || output_tokens_ || finish_reasons_;
+  const bool has_answered = has_output || output_tokens_ || finish_reasons_ || stop_reason_;
   const bool is_call = names_model_ ? has_answered || (!operation_ && (is_named || has_failed_))
                                     : has_output && (is_named || output_tokens_);
   return is_call ? Role::kModelCall : Role::kOther;
+}
+
+Tokens Attributes::tokens() const {
+  if (!input_tokens_ && !output_tokens_ && usage_details_) return tokens_of_observation(usage_details_);
+  return {count_of(input_tokens_), count_of(output_tokens_)};
 }
 
 Output Attributes::output() const {
@@ -205,12 +237,18 @@ Output Attributes::output() const {
     output.keep_fuller(parsed);
   }
   if (tool_calls_ && output.evidence() < Evidence::kTools) output.read_tool_calls(tool_calls_);
+  // Our own list is whole even where the messages were cut.
+  Output named;
+  named.read_tool_names(tool_names_);
+  output.keep_fuller(named);
   if (function_call_ && output.evidence() < Evidence::kTools) {
     const Embedded call(function_call_.text());
     if (const Value name = call.value().any({"name", "function_name"})) output.add_tool(name.text());
   }
   if (output.evidence() == Evidence::kNone) output.read(raw_output_);
+  if (has_text_ || tool_names_) output.add_text();
   output.read_finish(finish_reasons_);
+  output.read_finish(stop_reason_);
   if (has_failed_) output.fail();
   return output;
 }

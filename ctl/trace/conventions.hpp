@@ -1,5 +1,5 @@
-// What a span's attributes mean: OpenTelemetry's GenAI conventions, old and new, OpenLLMetry and
-// OpenInference.
+// What a span's attributes mean: OpenTelemetry's GenAI conventions, old and new, OpenLLMetry,
+// OpenInference, and what libraries add to them.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +11,9 @@
 
 namespace agentgpu::ctl::trace {
 
-enum class Role : uint8_t {
-  kModelCall,
-  kOwnWork,  // A tool or an agent: a model call inside it is not the one outside it.
-  kOther,
+struct Tokens {
+  std::optional<uint32_t> input{};
+  std::optional<uint32_t> output{};
 };
 
 // Valid as long as the values that it has read.
@@ -31,8 +30,8 @@ class Attributes {
   [[nodiscard]] Role role(std::string_view span_name) const;
   [[nodiscard]] Output output() const;
 
-  [[nodiscard]] Value input_tokens() const { return input_tokens_; }
-  [[nodiscard]] Value output_tokens() const { return output_tokens_; }
+  [[nodiscard]] Tokens tokens() const;
+  [[nodiscard]] std::string_view conversation() const { return conversation_.otherwise(session_).text(); }
   [[nodiscard]] Value response_id() const { return response_id_; }
 
   // For Phoenix, which moves this attribute into the span.
@@ -46,12 +45,17 @@ class Attributes {
   Value operation_;
   Value kind_;
   Value request_type_;
+  Value observation_type_;
+  Value conversation_;
+  Value session_;
+  Value usage_details_;
   Value input_tokens_;
   Value output_tokens_;
   Value response_id_;
   bool names_model_ = false;
   bool is_own_work_ = false;
   bool has_failed_ = false;
+  bool has_text_ = false;
 
   // Only a model call's are worth parsing.
   Value messages_;
@@ -59,8 +63,10 @@ class Attributes {
   Value raw_output_;
   Value any_agent_output_;
   Value tool_calls_;
+  Value tool_names_;
   Value function_call_;
   Value finish_reasons_;
+  Value stop_reason_;  // The provider's own.
   Output completions_;
   Output output_messages_;
   Output other_calls_;

@@ -78,19 +78,41 @@ struct Header {
   std::array<std::vector<size_t>, kColumnCount> places;
 };
 
-// Takes the header and all before it from `text`. If no line is one, gives the one that comes closest.
-Header take_header(std::string_view& text) {
+struct HeaderSearch {
   Header best;
-  for (size_t number = 1; number <= kHeaderLineMax && !best.missing().empty(); ++number) {
+  std::optional<BadRow> unread;  // A line that would be the header, or is too wide to say.
+  bool is_table = false;         // That line has the names of our columns.
+  bool is_cut = false;           // The last line has no end.
+};
+
+bool names_columns(std::string_view line) {
+  const std::string letters = folded(line);
+  return std::ranges::all_of(kRequired, [&](Column column) {
+    return letters.find(folded(kColumnNames[column])) != std::string::npos;
+  });
+}
+
+// Takes the header and all before it from `text`. If no line is one, gives the one that comes closest.
+HeaderSearch take_header(std::string_view& text) {
+  HeaderSearch search;
+  Header& best = search.best;
+  for (size_t number = 1; number <= kHeaderLineMax && !best.missing().empty() && !text.empty(); ++number) {
     const std::string_view line = take_line(text);
+    search.is_cut = !line.ends_with('\n') && !line.ends_with('\r');
     for (const char delimiter : {',', ';', '\t', '|'}) {
-      for_each_row(line, {}, delimiter, [&](const Cells& cells, size_t) {
+      const auto bad = for_each_row(line, {}, delimiter, [&](const Cells& cells, size_t) {
         Header header(cells, delimiter, number);
         if (header.missing().size() < best.missing().size()) best = std::move(header);
       });
+      // Quotes look misplaced to every delimiter but the right one.
+      if (bad && (bad->is_too_wide || (!search.unread && names_columns(line)))) {
+        if (!search.unread || !search.unread->is_too_wide)
+          search.unread = {number, bad->cause, bad->is_too_wide};
+        search.is_table |= names_columns(line);
+      }
     }
   }
-  return best;
+  return search;
 }
 
 class Reader {
@@ -100,7 +122,9 @@ class Reader {
 
   void read() {
     std::string_view text = input_.chunk();
-    header_ = take_header(text);
+    HeaderSearch search = take_header(text);
+    header_ = std::move(search.best);
+    check_search(search);
     line_ = header_.line;
     check_header();
 
@@ -124,6 +148,21 @@ class Reader {
   template <typename Error = std::runtime_error>
   [[noreturn]] void fail(std::string_view cause) const {
     throw Error(fmt::format("{}:{}: {}", input_.name(), line_, cause));
+  }
+
+  // What kept a header from being read is the cause, and not that it seems to lack columns.
+  void check_search(const HeaderSearch& search) {
+    const bool has_found_nothing = header_.missing().size() == kRequired.size();
+    const bool is_too_wide = search.unread && search.unread->is_too_wide && !header_.missing().empty();
+    if (!is_too_wide && search.is_cut && !input_.advance().empty()) {
+      constexpr std::string_view kCause = "no header ends within the limit of the file's first MiB";
+      has_found_nothing && !search.is_table ? fail<NotATrace>(kCause) : fail(kCause);
+    }
+    if (search.unread && (is_too_wide || has_found_nothing)) {
+      line_ = search.unread->line;
+      // Text of other kinds may have those words, and quotes too.
+      is_too_wide&& search.is_table ? fail(search.unread->cause) : fail<NotATrace>(search.unread->cause);
+    }
   }
 
   void check_header() const {

@@ -19,9 +19,10 @@ void read_csv(Input& input, uint32_t file, Collection& collection);
 bool read_span(const Record& record, Collection& collection);
 bool read_log_record(Value record, Collection& collection);
 
+bool read_langfuse(const Record& record, Collection& collection);
 bool read_tau2_simulation(Value record, Collection& collection);
 
-// A LiteLLM log names no session, so its file is one.
+// The entries of a LiteLLM log that name no session are one, which is named after the file.
 class LiteLlmLogs {
  public:
   void start_file(const std::string& path);

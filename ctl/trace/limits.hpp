@@ -14,7 +14,8 @@ inline constexpr uint64_t kGapBytesMax = uint64_t{256} << 20;
 inline constexpr size_t kDepthMax = 512;
 // Of a session or a route.
 inline constexpr size_t kNameBytesMax = 4096;
-// Over all files. A call takes 48 bytes until the last file is read, and another span at most 24.
+// Over all files. A call takes 48 bytes until the last file is read, and another span at most 24. The id
+// of a conversation adds 16 to each.
 inline constexpr size_t kRecordsMax = 100'000'000;
 // How far above a model call another that wraps it is looked for. It also ends a cycle of parents.
 inline constexpr uint8_t kAncestorsMax = 64;

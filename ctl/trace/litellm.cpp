@@ -51,8 +51,10 @@ bool LiteLlmLogs::read(Value entry, Collection& collection) {
   // The attempts at one request may share its id.
   const uint64_t id =
       std::hash<std::string>()(fmt::format("{} {} {}", request, start_ns.value_or(0), end_ns.value_or(0)));
-  if (!session_) session_ = session_of(id, collection.sessions());
-  collection.note_start(*session_, start_ns.value_or(INT64_MAX));
+  const std::string_view named = entry["session_id"].text();
+  if (named.empty() && !session_) session_ = session_of(id, collection.sessions());
+  const uint32_t session = named.empty() ? session_.value_or(0) : collection.sessions().number(named);
+  collection.note_start(session, start_ns.value_or(INT64_MAX));
 
   if (is_health_check(entry)) {
     collection.notes().count(Note::kHealthCheck);
@@ -64,7 +66,7 @@ bool LiteLlmLogs::read(Value entry, Collection& collection) {
     collection.notes().count(Note::kOtherRequest);
     return true;
   }
-  CallRecord call{.session = *session_, .id = id, .start_ns = start_ns, .end_ns = end_ns};
+  CallRecord call{.session = session, .id = id, .start_ns = start_ns, .end_ns = end_ns};
   if (has_failed) {
     call.output.fail();  // Its counts are 0, which stands for unknown.
   } else {

@@ -14,7 +14,6 @@ namespace {
 
 bool is_live(const Observation& call) { return call.origin == Origin::kTimed; }
 bool has_failed(const Observation& call) { return call.evidence == Evidence::kFailure; }
-int64_t start_ns(const Observation& call) { return call.end_ns - int64_t{call.duration_us} * 1000; }
 
 // Layers disagree on cached or reasoning tokens, so one count that differs proves nothing.
 bool are_different_calls(const Observation& one, const Observation& other) {
@@ -28,7 +27,7 @@ bool are_different_calls(const Observation& one, const Observation& other) {
 
 // Two libraries that watch one request, where only one of them may see the response's id.
 bool look_alike(const Observation& one, const Observation& other) {
-  const bool overlap = start_ns(one) < other.end_ns && start_ns(other) < one.end_ns;
+  const bool overlap = one.start_ns() < other.end_ns && other.start_ns() < one.end_ns;
   return overlap && (one.response == 0 || other.response == 0) &&
          one.output_tokens != Observation::kUnknown && one.output_tokens == other.output_tokens &&
          one.input_tokens == other.input_tokens;
@@ -59,14 +58,24 @@ class Merger {
   void run() {
     drop_copies();
     attach_logs();
-    std::vector<uint32_t> order(calls_.size());
-    std::iota(order.begin(), order.end(), 0);
+    std::vector<uint32_t> order = all_calls();
     unwrap_all(order);
+    drop_twins(order);
+  }
+
+  void run_without_ids() {
+    std::vector<uint32_t> order = all_calls();
     drop_twins(order);
   }
 
  private:
   static constexpr uint32_t kNone = UINT32_MAX;
+
+  [[nodiscard]] std::vector<uint32_t> all_calls() const {
+    std::vector<uint32_t> indices(calls_.size());
+    std::iota(indices.begin(), indices.end(), 0);
+    return indices;
+  }
 
   void drop(Observation& call, Note reason) {
     call.origin = Origin::kDropped;
@@ -104,7 +113,7 @@ class Merger {
   void drop_twins(std::span<uint32_t> group) {
     const auto rank = [this](uint32_t index) {
       const Observation& call = calls_[index];
-      return std::tuple(call.response, start_ns(call), -call.end_ns, index);
+      return std::tuple(call.response, call.start_ns(), -call.end_ns, index);
     };
     const auto may_be_twin = [this](uint32_t index) {
       return is_live(calls_[index]) && calls_[index].response != 0;
@@ -115,7 +124,7 @@ class Merger {
     for (const uint32_t index : group) {
       Observation& call = calls_[index];
       const bool is_twin = first != nullptr && first->response == call.response &&
-                           (start_ns(call) < first->end_ns || call.end_ns == first->end_ns);
+                           (call.start_ns() < first->end_ns || call.end_ns == first->end_ns);
       if (is_twin) {
         fill_from(*first, call);
         drop(call, Note::kDuplicate);
@@ -209,6 +218,10 @@ class Merger {
 void merge(const Slice<Observation>& observations, const Slice<Link>& links, Notes& notes) {
   const bool is_alone = observations.size() == 1 && is_live(observations[0]);
   if (!is_alone) Merger(observations, links, notes).run();
+}
+
+void merge_twins(const Slice<Observation>& observations, Notes& notes) {
+  if (observations.size() > 1) Merger(observations, {}, notes).run_without_ids();
 }
 
 }  // namespace agentgpu::ctl::trace

@@ -11,4 +11,7 @@ namespace agentgpu::ctl::trace {
 // rows.
 void merge(const Slice<Observation>& observations, const Slice<Link>& links, Notes& notes);
 
+// Only the twins, for calls that were merged in their traces and have since come together in a session.
+void merge_twins(const Slice<Observation>& observations, Notes& notes);
+
 }  // namespace agentgpu::ctl::trace

@@ -55,6 +55,11 @@ uint32_t Sessions::number(const TraceId& id) {
   return add({key.data(), key.size()}, id.is_base64);
 }
 
+uint32_t Sessions::number(Value trace_id) {
+  const auto id = trace_id_of(trace_id);
+  return id ? number(*id) : number(trace_id.text());
+}
+
 uint32_t Sessions::add(std::string_view key, bool is_base64) {
   const uint32_t session = keys_.number(key);
   if (session == kRecordsMax) throw BadRecord("more sessions than the limit of " + grouped(kRecordsMax));

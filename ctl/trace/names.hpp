@@ -43,6 +43,7 @@ class Sessions {
  public:
   uint32_t number(std::string_view name);
   uint32_t number(const TraceId& id);
+  uint32_t number(Value trace_id);
 
   [[nodiscard]] std::string name(uint32_t session) const;
 

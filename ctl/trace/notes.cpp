@@ -23,7 +23,7 @@ constexpr std::array<Wording, static_cast<size_t>(Note::kCount)> kWordings{{
     {"skipped", "span", "not a model call (a tool, an agent, embeddings, HTTP and so on)"},
     {"skipped", "log record", "not a model's output"},
     {"skipped", "LiteLLM request", "not a model call (embeddings, speech and so on)"},
-    {"skipped", "JSON object", "not a span, a LiteLLM log entry or a tau2 simulation"},
+    {"skipped", "JSON object", "not a span, an observation, a LiteLLM log entry or a tau2 simulation"},
     {"skipped", "health check", "sent by LiteLLM's proxy, not by the agent"},
     {"skipped", "message", "from the simulated user, not from the agent"},
     {"skipped", "assistant message", "scripted, as there is no usage"},

@@ -9,6 +9,12 @@ namespace agentgpu::ctl::trace {
 // How much a record tells of the call's route. Of two records of one call, the later in this list wins.
 enum class Evidence : uint8_t { kNone, kText, kUnnamedTool, kTools, kFailure };
 
+enum class Role : uint8_t {
+  kModelCall,
+  kOwnWork,  // A tool or an agent: a model call inside it is not the one outside it.
+  kOther,
+};
+
 enum class Origin : uint8_t {
   kTimed,    // A span, log entry or message. Its time is a date.
   kLog,      // Only the output of the span `parent`.
@@ -20,6 +26,8 @@ enum class Origin : uint8_t {
 struct Observation {
   static constexpr uint32_t kUnknown = UINT32_MAX;
   static constexpr int kOutcomeBits = 27;
+
+  [[nodiscard]] int64_t start_ns() const { return end_ns - int64_t{duration_us} * 1000; }
 
   uint64_t id;      // 0 if it has none.
   uint64_t parent;  // Likewise.

@@ -67,6 +67,11 @@ void Output::read_tool_calls(Value list) {
   for (const Value call : items_of(embedded.value().otherwise(list))) add_call(call);
 }
 
+void Output::read_tool_names(Value list) {
+  const Embedded embedded(scalar_of(list).text());
+  for (const Value name : items_of(embedded.value().otherwise(list))) add_tool(scalar_of(name).text());
+}
+
 void Output::read_finish(Value reasons) {
   for (const Value reason : items_of(reasons)) read_finish(reason);
   // A list may have been turned into a string.
@@ -87,7 +92,7 @@ void Output::search(Value value) {
 
   const uint32_t before = tool_calls_;
   for (const Key key : std::initializer_list<Key>{"parts", "content", "message", "choices", "candidates",
-                                                  "output", "generations", "kwargs"})
+                                                  "output", "generations", "kwargs", "additional_kwargs"})
     search(member_of(value, key));
   // A message may list its calls again in an older form.
   if (tool_calls_ == before) {

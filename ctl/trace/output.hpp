@@ -22,6 +22,8 @@ class Output {
   void read(Value value);
   // Takes a list of nothing but tool calls, in the same two ways.
   void read_tool_calls(Value list);
+  // Takes a list of the names of the tools that were called, likewise.
+  void read_tool_names(Value list);
   // Takes a finish reason, or a list of them.
   void read_finish(Value reasons);
 

@@ -57,7 +57,7 @@ class TreeWriter {
     if (!closed.may_be_record) return;
     if (closed.kind == Kind::kObject) {
       const bool is_listed = open_.empty() || open_.back().kind == Kind::kArray;
-      on_record_({Value(tree_, closed.index), envelope(), is_listed && !closed.is_envelope});
+      on_record_({Value(tree_, closed.index), envelope(), is_listed, closed.is_envelope});
     }
     tree_.text.resize(tree_.nodes[closed.index].offset);
     tree_.nodes.resize(closed.index);

@@ -13,8 +13,9 @@ namespace agentgpu::ctl::trace {
 // An object at the top of a file, or one that only arrays and envelopes' keys lead to.
 struct Record {
   Value value;
-  Value envelope;  // The object that it is in, as far as that is read.
-  bool is_item;    // Of an array or of the file, and itself no envelope.
+  Value envelope;    // The object that it is in, as far as that is read.
+  bool is_listed;    // In an array, or at the top of the file.
+  bool is_envelope;  // Of records that have been seen, and are gone from it.
 };
 
 // Reads any number of JSON values, however they are laid out in lines. Each record is forgotten once

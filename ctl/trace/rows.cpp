@@ -64,7 +64,7 @@ std::optional<BadRow> for_each_row(std::string_view text, const std::function<st
     if (row_bytes > kRecordBytesMax) return BadRow{row_line, kTooLong};
     if (csv_parse(&parser, line.data(), line.size(), on_cell, on_end, &row) != line.size())
       return BadRow{row_line, kBadQuote};
-    if (row.cells.size() > kCellsMax) return BadRow{row_line, kTooWide};
+    if (row.cells.size() > kCellsMax) return BadRow{row_line, kTooWide, true};
     if (!row.complete) continue;
     on_row(row.cells, row_line);
     row.cells.clear();
@@ -73,6 +73,7 @@ std::optional<BadRow> for_each_row(std::string_view text, const std::function<st
     row_bytes = 0;
   }
   if (csv_fini(&parser, on_cell, on_end, &row) != 0) return BadRow{row_line, kBadQuote};
+  if (row.cells.size() > kCellsMax) return BadRow{row_line, kTooWide, true};
   if (row.complete) on_row(row.cells, row_line);
   return std::nullopt;
 }

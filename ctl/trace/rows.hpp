@@ -15,6 +15,7 @@ using Cells = std::vector<std::string>;
 struct BadRow {
   size_t line;
   std::string_view cause;
+  bool is_too_wide = false;
 };
 
 // Removes the first line from `text` and returns it with its end, which is LF, CRLF or CR.

@@ -90,11 +90,6 @@ Interval interval_of(const Span& span) {
   return interval;
 }
 
-uint32_t session_of_trace(Value trace_id, Collection& collection) {
-  const auto id = trace_id_of(trace_id);
-  return id ? collection.sessions().number(*id) : collection.sessions().number(trace_id.text());
-}
-
 Attributes attributes_of(Value record, const Span& span) {
   Attributes attributes;
   attributes.read(span.attributes);
@@ -122,30 +117,22 @@ bool read_span(const Record& record, Collection& collection) {
   if (span.attributes.kind() == Kind::kString)
     span.attributes = embedded.emplace(span.attributes.text()).value();
   const Attributes attributes = attributes_of(record.value, span);
-  const Role role = attributes.role(span.name.text());
-  if (role != Role::kModelCall) collection.notes().count(Note::kOtherSpan);
-  if (trace_id.text().empty()) {
-    if (role == Role::kModelCall) throw BadRecord("the model call that ends here has no trace id");
-    return true;
+  SpanRecord found{.role = attributes.role(span.name.text()),
+                   .trace_id = trace_id,
+                   .conversation = attributes.conversation()};
+  if (!trace_id.text().empty() || !found.conversation.empty()) {
+    const auto [start_ns, end_ns] = interval_of(span);
+    found.call = {
+        .id = span_id_of(span.id), .parent = span_id_of(span.parent), .start_ns = start_ns, .end_ns = end_ns};
   }
-
-  const uint32_t session = session_of_trace(trace_id, collection);
-  const auto [start_ns, end_ns] = interval_of(span);
-  const uint64_t id = span_id_of(span.id);
-  const uint64_t parent = span_id_of(span.parent);
-  collection.note_start(session, start_ns.value_or(INT64_MAX));
-  if (role == Role::kOther && id != 0 && parent != 0) collection.add_link({session, id, parent});
-  if (role != Role::kModelCall) return true;
-
-  collection.add_call({.session = session,
-                       .id = id,
-                       .parent = parent,
-                       .start_ns = start_ns,
-                       .end_ns = end_ns,
-                       .response_id = attributes.response_id().text(),
-                       .input_tokens = count_of(attributes.input_tokens()),
-                       .output_tokens = count_of(attributes.output_tokens()),
-                       .output = attributes.output()});
+  if (found.role == Role::kModelCall) {
+    const Tokens tokens = attributes.tokens();
+    found.call.response_id = attributes.response_id().text();
+    found.call.input_tokens = tokens.input;
+    found.call.output_tokens = tokens.output;
+    found.call.output = attributes.output();
+  }
+  collection.add_span(found);
   return true;
 }
 
@@ -157,9 +144,9 @@ bool read_log_record(Value record, Collection& collection) {
   const Value trace_id = record["trace_id"];
   if (!trace_id.text().empty() &&
       attributes.read_event(record["event_name"], record["attributes"], record["body"])) {
-    collection.add_log(session_of_trace(trace_id, collection), span_id_of(record["span_id"]),
-                       attributes.output(), count_of(attributes.input_tokens()),
-                       count_of(attributes.output_tokens()));
+    const Tokens tokens = attributes.tokens();
+    collection.add_log(collection.sessions().number(trace_id), span_id_of(record["span_id"]),
+                       attributes.output(), tokens.input, tokens.output);
   } else {
     collection.notes().count(Note::kOtherLog);
   }

@@ -83,7 +83,7 @@ bool starts_as_json(std::string_view text) {
 bool is_envelope(uint64_t key) {
   return is_among(key, {"spans", "scope_spans", "resource_spans", "instrumentation_library_spans", "batches",
                         "log_records", "scope_logs", "resource_logs", "data", "trace", "traces", "result",
-                        "simulations"});
+                        "simulations", "observations"});
 }
 
 class Loader {
@@ -130,21 +130,38 @@ class Loader {
     bool is_trace = false;
     uint64_t others = 0;
     for_each_record(input, is_envelope, [&](const Record& record) {
-      if (read_record(record)) {
+      if (read_record(record) || (!record.is_envelope && read_inside(record.value, record.value))) {
         is_trace = true;
         input.count_record();
-      } else if (record.is_item) {
+      } else if (record.is_listed && !record.is_envelope) {
         ++others;
       }
     });
     if (!is_trace)
-      throw NotATrace(input.name() + ": no spans, LiteLLM log entries or tau2 simulations in the file");
+      throw NotATrace(
+          input.name() +
+          ": no spans, Langfuse observations, LiteLLM log entries or tau2 simulations in the file");
     collection_.notes().count(Note::kOtherValue, others);
   }
 
   bool read_record(const Record& record) {
     return litellm_.read(record.value, collection_) || read_tau2_simulation(record.value, collection_) ||
-           read_span(record, collection_) || read_log_record(record.value, collection_);
+           read_langfuse(record, collection_) || read_span(record, collection_) ||
+           read_log_record(record.value, collection_);
+  }
+
+  // Log shippers and search engines wrap each record in an object of their own, under any key.
+  bool read_inside(Value wrapper, Value envelope) {
+    bool has_records = false;
+    for (const Value part : wrapper) {
+      const bool is_object = part.kind() == Kind::kObject;
+      if (is_object && read_record({part, envelope, false, false})) {
+        has_records = true;
+      } else {
+        has_records |= read_inside(part, is_object ? part : envelope);
+      }
+    }
+    return has_records;
   }
 
   Collection& collection_;

@@ -208,5 +208,5 @@ def _answered(recorder: Recorder, span: Span, reply: Reply, request: Request) ->
     names = [one.name if one.name in offered else call.UNKNOWN_TOOL for one in reply.tool_calls]
     return {
         "gen_ai.response.finish_reasons": [content.finish_reason(reply)],
-        "agentgpu.response.tool_names": names[:_TOOL_NAMES_MAX] or None,
+        "agentgpu.response.tool_names": names[:_TOOL_NAMES_MAX],
     }

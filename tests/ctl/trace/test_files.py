@@ -151,6 +151,25 @@ class Tables(TraceCase):
         ]:
             self.assertIn(f"file:2: {cause}", self.refusal(self.save("file", HEADER + row)))
 
+    def test_what_keeps_a_header_from_being_read_is_named(self):
+        ours, more = "session,time_s,route", ",x" * 19_997
+        for content, cause in [
+            (f"{ours}{more}\ns,1,a{more}\n", "file:1: more cells in a row than the limit of 16,384"),
+            (f"A title\n{more},{ours}\n".replace(",", ";"), "file:2: more cells in a row than the limit"),
+            (f"{ours}{more.replace('x', 'x' * 60)}\n", "file:1: more cells in a row than the limit"),
+            (ours + more[: 2 * 16_382], "file:1: more cells in a row than the limit"),
+            (f"{ours}\ns,1,a{more}\n", "file:2: more cells in a row than the limit"),
+            (
+                f"{ours},{'x' * MIB}\ns,1,a,\n",
+                "file:1: no header ends within the limit of the file's first MiB",
+            ),
+            ('session,"time_s,route\ns,1,a\n', "file:1: a quote is misplaced or never closed"),
+        ]:
+            with self.subTest(cause):
+                self.assertIn(cause, self.refusal(self.save("file", content)))
+        widest = more[: 2 * 16_381]
+        self.assertEqual(self.rows(f"{ours}{widest}\ns,1,a{widest}\n"), ["1.000000,a,,,"])
+
     def test_rows_across_the_readers_chunks(self):
         head = "session,time_s,route,remark\r\ns,1,a,"
         for shift in range(-9, 2):

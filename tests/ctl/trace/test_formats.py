@@ -164,6 +164,12 @@ class Spans(TraceCase):
                 {**console_span(span), "attributes": json.dumps(span.attributes)} for span in RUN
             ],
             "with a column for each attribute": lines(map(table_row, RUN)),
+            "each under a key": lines({"span": console_span(span)} for span in RUN),
+            "each under a key, with more beside it": [
+                {"host": {"name": "a"}, "timestamp": 1, "payload": otlp_span(span)} for span in RUN
+            ],
+            "a search engine's hits": {"hits": {"hits": [{"_source": console_span(span)} for span in RUN]}},
+            "OTLP under a key": {"result": {"export": otlp(RUN)}},
             "flat, in pairs": flat(lambda ns: divmod(ns, 10**9)),
         }.items():
             with self.subTest(name):
@@ -234,7 +240,16 @@ class Conventions(TraceCase):
             ]
             + [
                 ({"gen_ai.operation.name": name, **usage}, None)
-                for name in ("embeddings", "invoke_agent", "create_agent")
+                for name in (
+                    "embeddings",
+                    "invoke_agent",
+                    "create_agent",
+                    "fetch_response",
+                    "search_memory",
+                    "create_memory_store",
+                    "rerank",
+                    "agent_step",
+                )
             ]
             + [
                 ({"openinference.span.kind": name, **usage}, None)
@@ -304,6 +319,37 @@ class Conventions(TraceCase):
         self.assertIn("tool:<unknown> for 1 call:", self.notes)
         span = console_span(Span(1, 0, 1, {**inference, "llm": nested}))
         self.assertEqual(self.rows(span), ["0.001000,tool:f,5,6,1"])
+
+    def test_the_stop_reasons_of_libraries(self):
+        call = {"gen_ai.operation.name": "chat"}
+        self.outcomes(
+            [
+                ({**call, "anthropic.message.stop_reason": "tool_use"}, "tool:<unknown>,,,"),
+                ({**call, "anthropic.message.stop_reason": "end_turn"}, "final_or_text,,,0"),
+                ({**call, "llm.response.stop_reason": "tool_use"}, "tool:<unknown>,,,"),
+                ({**call, "ai.response.finishReason": "tool-calls"}, "tool:<unknown>,,,"),
+                ({**chat("f"), "anthropic.message.stop_reason": "tool_use"}, "tool:f,10,2,1"),
+            ]
+        )
+
+    def test_an_answer_of_vercels_sdk_is_an_output(self):
+        call = {"gen_ai.request.model": "m", "gen_ai.response.finish_reasons": ["stop"]}
+        decoy = json.dumps(messages("f"))
+        self.outcomes(
+            [
+                ({**call, "ai.response.text": decoy}, "final_or_text,,,0"),
+                ({**call, "ai.response.object": decoy}, "final_or_text,,,0"),
+                (
+                    {**call, "ai.response.text": "", "ai.response.toolCalls": '[{"toolName": "f"}]'},
+                    "tool:f,,,1",
+                ),
+                (
+                    {"ai.response.text": "The span around the calls.", "ai.response.finishReason": "stop"},
+                    None,
+                ),
+            ]
+        )
+        self.assertNotIn("assumed", self.notes)
 
     def test_outputs_in_events(self):
         message = {"tool_calls": [{"type": "function", "function": {"name": "f"}}]}
@@ -379,6 +425,11 @@ class Logs(TraceCase):
         )
         for note in ("1 health check", "1 LiteLLM request", "1 duplicate", "1 JSON object"):
             self.assertIn(f"skipped {note}:", self.notes)
+
+    def test_a_litellm_entry_under_a_key(self):
+        self.assertEqual(
+            self.rows({"standard_logging_object": litellm(0)}), ["0.500000,final_or_text,10,2,0"]
+        )
 
     def test_which_litellm_logs_are_one_session(self):
         for name, number in {
