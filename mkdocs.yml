@@ -100,6 +100,7 @@ nav:
       - operating/install.md
       - operating/configuration.md
       - operating/monitoring.md
+      - operating/tracing.md
       - operating/sessions.md
       - operating/doctor.md
       - operating/durability.md

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextvars
+import gc
 import json
 import subprocess
 import sys
 import threading
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -397,3 +399,45 @@ import opentelemetry.trace
 assert agent.run("go").ok and "agentgpu._tracing.span" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(agentgpu.__file__).parents[1])
+
+
+def test_a_retry_is_a_new_span_below_its_own_caller(durable, spans):
+    failures = [ModelError("no", retry=False)]
+
+    def answer(_):
+        if failures:
+            raise failures.pop()
+        return Reply("ok", (), 7, 1)
+
+    agent = Agent(Script(Reply("", [ToolCall("echo")], 5, 1), answer), [echo], name="a", runtime=durable)
+    with span("request"):
+        assert not agent.run("go", key="again").ok
+    with span("morning"):
+        assert agent.retry("again").ok
+    assert tree(spans()) == [
+        ["request", ["invoke_agent a", "chat", "execute_tool echo", "chat"]],
+        ["morning", ["invoke_agent a", "chat"]],
+    ]
+    assert [tokens(one) for one in spans("invoke_agent a")] == [(5, 1), (7, 1)]
+
+
+def test_a_run_that_a_tool_starts_nests_under_the_tool(runtime, spans):
+    async def consult():
+        return await Agent(Script("advice"), name="inner", runtime=runtime).arun("go")
+
+    assert Agent(Script(calls("consult"), "ok"), [consult], name="a", runtime=runtime).run("go").ok
+    assert tree(spans()) == [
+        ["invoke_agent a", "chat", ["execute_tool consult", ["invoke_agent inner", "chat"]], "chat"]
+    ]
+
+
+def test_spans_keep_no_runtime_alive(spans):
+    runtime = Runtime()
+    dropped = weakref.ref(runtime)
+    gc.disable()
+    try:
+        assert shop(runtime).run("go", deltas=True).ok
+        del runtime
+        until(lambda: dropped() is None)
+    finally:
+        gc.enable()
