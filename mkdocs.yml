@@ -77,6 +77,7 @@ nav:
           - building/models.md
           - building/output.md
           - building/limits.md
+          - building/shared-limits.md
           - building/usage.md
           - building/approvals.md
           - building/chats.md

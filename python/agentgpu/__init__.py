@@ -18,7 +18,7 @@ from agentgpu.errors import (
     TryAgainError,
     VersionError,
 )
-from agentgpu.limits import Balance, Budget, Limits
+from agentgpu.limits import Balance, Budget, Limits, Rate
 from agentgpu.messages import (
     Message,
     Model,
@@ -67,6 +67,7 @@ __all__ = [
     "NoDaemonError",
     "Outcome",
     "Prompt",
+    "Rate",
     "Reply",
     "Request",
     "Result",

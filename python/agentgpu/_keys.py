@@ -2,13 +2,15 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterable
 
 from agentgpu._native import check_key
 from agentgpu.errors import InvalidError
 
 _OURS = "agentgpu/"
 _TOOL_CALL = _OURS + "tool/"
-_BUDGET = _OURS + "budget/"
+_BUDGET = _OURS + "budget/"  # Of a sum in the store. Earlier releases kept the session there too.
+_SHARED = _OURS + "shared/"
 _SUB_AGENT = _OURS + "agent/"
 
 
@@ -68,17 +70,40 @@ def migration() -> str:
     return _OURS + "migration"
 
 
-def is_budget(key: str) -> bool:
-    return key.startswith(_BUDGET)
+def shared(kind: str, name: str) -> str:
+    return f"{_SHARED}{kind}/{name}"
 
 
-def budget_name(key: str | None) -> str | None:
-    return key and key.split("/", 3)[3]
+def claim(run_key: str) -> str:
+    return shared("claim", hashlib.blake2b(run_key.encode(), digest_size=12).hexdigest())
+
+
+def is_limit(key: str) -> bool:
+    return key.startswith((_BUDGET, _SHARED))
+
+
+def budget_account(key: str) -> str | None:
+    """The key of the store's sum for the session with this key, if that is a budget."""
+    is_budget = is_limit(key) and budget_unit(key) in ("tokens", "cost")
+    return _BUDGET + key.split("/", 2)[2] if is_budget else None
+
+
+def budget_session(account: str) -> str:
+    return _SHARED + account.removeprefix(_BUDGET)
 
 
 def budget_unit(key: str) -> str:
     return key.split("/", 3)[2]
 
 
-def budget(unit: str, name: str) -> str:
-    return f"{_BUDGET}{unit}/{name}"
+def joined_accounts(accounts: Iterable[str]) -> str | None:
+    """As records name them."""
+    return "\n".join(accounts) or None
+
+
+def accounts_in(joined: str | None) -> list[str]:
+    return [_BUDGET + one for one in f"\n{joined}".split(f"\n{_BUDGET}")[1:]] if joined else []
+
+
+def budget_name(joined: str | None) -> str | None:
+    return ", ".join(one.split("/", 3)[3] for one in accounts_in(joined)) or None

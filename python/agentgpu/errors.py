@@ -39,12 +39,16 @@ class RunError(Error):
 class ModelError(Exception):
     """A model raises this to report a failed call."""
 
-    def __init__(self, message: str, *, retry: bool = True, retry_after: float = 0.0) -> None:
+    def __init__(
+        self, message: str, *, retry: bool = True, retry_after: float = 0.0, status: int | None = None
+    ) -> None:
         super().__init__(message)
         self.retry = retry
         """Whether the call may be tried again. If not, the run ends as `FAILED`."""
         self.retry_after = retry_after
         """The least number of seconds to wait before the next attempt."""
+        self.status = status
+        """The HTTP status, if any. After a 429, the other runs of the model slow down too."""
 
 
 class ToolError(Exception):

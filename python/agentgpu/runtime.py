@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from agentgpu import _keys
 from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, state_folder_of
-from agentgpu._runs import approval_answers, opening, retries
+from agentgpu._runs import approval_answers, limit_sessions, opening, retries
 from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.opening import Start
@@ -22,10 +22,9 @@ from agentgpu._runs.plan import Plan, living_plans
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.turns import Turn
 from agentgpu._storage import migration, records
-from agentgpu._units import cost_of
 from agentgpu._watch.watcher import Watcher
 from agentgpu.errors import InvalidError, RunError
-from agentgpu.limits import Balance, Budget, Limits
+from agentgpu.limits import Balance, Budget, Limits, Rate
 from agentgpu.result import Result
 from agentgpu.run import Run, _Execution
 from agentgpu.steps import Approval, Step
@@ -155,12 +154,32 @@ class Runtime:
         ]
 
     def balance(self, budget: Budget) -> Balance:
-        """Returns how much of a shared budget is spent, reserved and free. `free` is of `budget`'s total."""
+        """Returns how much of a shared budget is spent, reserved and free."""
         if not isinstance(budget, Budget):
             raise InvalidError(f"balance takes a Budget, not {type(budget).__name__}")
-        units = self._control.spent_and_held(budget._key)
-        amounts = (*units, max(budget._vars["total"] - sum(units), 0))
-        return Balance(*(map(cost_of, amounts) if budget.tokens is None else amounts))
+        return self._control.carry_out(limit_sessions.balance(budget))
+
+    def resize(self, limit: Budget | Rate, size: float | None = None) -> None:
+        """Sets a budget's total, or a rate's `per_minute`, for all processes. What was spent stays spent.
+
+        Without a `size`, it sets the sizes that `limit` itself has.
+        """
+        self._control.carry_out(limit_sessions.resize(limit, _checked_limit("resize", limit)._sizes(size)))
+
+    async def aresize(self, limit: Budget | Rate, size: float | None = None) -> None:
+        """The same as `resize`, for asyncio."""
+        await asyncio.to_thread(self.resize, limit, size)
+
+    def drop(self, limit: Budget | Rate) -> bool:
+        """Deletes a budget, with what it has spent, or a rate. Returns False if the daemon didn't have it.
+
+        A run that uses it later starts it anew.
+        """
+        return self._control.carry_out(limit_sessions.drop(_checked_limit("drop", limit)))
+
+    async def adrop(self, limit: Budget | Rate) -> bool:
+        """The same as `drop`, for asyncio."""
+        return await asyncio.to_thread(self.drop, limit)
 
     def close(self) -> None:
         """Closes the runtime. The end of a `with` block does the same.
@@ -263,6 +282,12 @@ def _set_up(
             (old.move_to if is_durable else old.copy_to)(executor.client)
         undo.pop_all()
     return executor
+
+
+def _checked_limit(method: str, limit: Budget | Rate) -> Budget | Rate:
+    if not isinstance(limit, Budget | Rate):
+        raise InvalidError(f"{method} takes a Budget or a Rate, not {type(limit).__name__}")
+    return limit
 
 
 def _may_take(plan: Plan, orphan: Orphan) -> bool:

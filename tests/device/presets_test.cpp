@@ -133,6 +133,19 @@ TEST_CASE("tool_loop reserves before each model call, and waits while others hol
   CHECK(agent.answer("reservation", {{"left", 299}}) == "out_of_budget");
 }
 
+TEST_CASE("tool_loop uses no attempt on a call that is deferred or excused, and times no wait") {
+  Agent agent({{"max_attempts", 1}, {"model_timeout_ms", 10}});
+  CHECK(agent.answer("defer") == "reserving");
+  agent.rig.pass(1000);
+  CHECK(agent.send("message") == "reserving");
+  CHECK(agent.answer("reservation", {{"granted", 1}, {"prepared", 1}}) == "thinking");
+  CHECK(agent.value("messages") == 0);
+  CHECK(agent.answer("failure", {{"excused", 1}}) == "backing_off");
+  CHECK(agent.take_over(750) == "thinking");
+  CHECK((agent.value("attempt") == 1 && agent.value("messages") == 1));
+  CHECK(agent.answer("failure") == "failed");
+}
+
 TEST_CASE("tool_loop stops repeats and alternation, but not varied calls or polling") {
   const auto ending = [](const std::vector<int64_t>& signatures) {
     Agent agent;

@@ -366,7 +366,7 @@ def test_a_turn_that_a_crash_cut_short_never_runs_in_the_next_turns_context(rest
         result = agent_of("guest", runtime).chat(key="k").say("three")
         assert (result.text, outcomes(result)) == ("guest as nobody", ["not_run", "succeeded"])
         assert texts(result.messages) == ["one", "two", "three"]
-        assert [one.key for one in sessions(runtime) if "budget" not in one.key] == []
+        assert [one.key for one in sessions(runtime) if not one.program.startswith("budget")] == []
 
 
 def test_a_turn_whose_session_is_gone_keeps_what_it_had_and_the_chat_goes_on(restart, monkeypatch):

@@ -142,7 +142,7 @@ def test_retries_wait_for_retry_after_and_are_spread_but_a_spent_quota_is_not_re
         attempts.append(request.messages[0].text)
         if attempts[-1] == "poor":
             raise ModelError("quota exhausted", retry=False)
-        raise ModelError("slow down", retry_after=30)
+        raise ModelError("slow down", retry_after=30, status=503)
 
     agent = Agent(model, runtime=runtime)
     runs = [agent.start(str(number)) for number in range(100)]
@@ -199,10 +199,8 @@ def test_three_of_ten_get_their_reservation_and_each_is_settled_to_its_use(runti
 
         agent = Agent(model, limits=Limits(shared=budget, backoff=0.01), runtime=runtime)
         runs = [agent.start("go") for _ in range(10)]
-        queued = set()
-        while len(queued) < 7 or len(entered) < 3:
+        while runtime.balance(budget).waiting < 7 or len(entered) < 3:
             await asyncio.sleep(0.003)
-            queued |= {one.key for one in runs if inspect(runtime, one.key).state == "queueing"}
         assert len(entered) == 3
         assert runtime.balance(budget) == Balance(spent=0, reserved=900, free=100)
         gate.set()
@@ -258,7 +256,7 @@ def test_a_run_under_way_does_not_undo_a_lower_total(runtime):
 def test_a_budget_keeps_its_spending_when_its_session_is_closed_or_the_runtime_lets_go_of_it(
     runtime, monkeypatch
 ):
-    monkeypatch.setattr("agentgpu._runs.shared_budget._KEPT_MAX", 2)
+    monkeypatch.setattr("agentgpu._runs.shared_limits._KEPT_MAX", 2)
     budgets = [Budget(f"one of many {n}", tokens=25, reserve=10) for n in range(5)]
     with Client(runtime.socket) as operator:
         for ending in Ending.DONE, Ending.DONE, Ending.OUT_OF_BUDGET:

@@ -106,7 +106,7 @@ def called(prompt, result=None):
     return [prompt, f"did plan {prompt}", result or f"did {prompt}", f"did report {prompt}"]
 
 
-def go_on(runtime, root, reserved=0):
+def go_on(runtime, root):
     """Takes all that is in a shop's folder to its end."""
     agent, before = shop.open_shop(runtime, root / "deeds"), deeds(root)
     assert runtime.balance(shop.BUDGET).spent == 15 * REPLY_TOKENS
@@ -153,15 +153,14 @@ def go_on(runtime, root, reserved=0):
     assert dict(since)["refund k"] not in dict(before).values()
 
     spent = 25 * REPLY_TOKENS
-    assert runtime.balance(shop.BUDGET) == Balance(spent, reserved, shop.BUDGET.tokens - spent - reserved)
+    assert runtime.balance(shop.BUDGET) == Balance(spent, 0, shop.BUDGET.tokens - spent)
     assert [session.key for session in sessions(runtime)] == [shop.BUDGET._key]
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("shop-*.tar.xz")))
 def test_a_folder_of_each_format_opens_and_goes_on(tmp_path, sharing, name):
     with Runtime(unpack(name, tmp_path) / "state") as runtime:
-        # The killed call's reservation has yet to lapse, unless the budget's session was replaced.
-        go_on(runtime, tmp_path, reserved=0 if name == FIRST_RELEASE else shop.BUDGET.reserve)
+        go_on(runtime, tmp_path)
 
 
 def test_among_several_budgets_an_old_run_goes_only_to_an_agent_that_names_it(old, caplog):

@@ -70,6 +70,7 @@ def test_how_a_reply_stops(server, answer, text, stop):
     ("answer", "retry"),
     [
         (error(429, kind="insufficient_quota"), False),
+        (error(429, "Request too large for m on tokens per min", code="rate_limit_exceeded"), False),
         (error(429, code="project_spend_limit_exceeded"), False),
         (error(429, kind="rate_limit_error", code="slow_down"), True),
         (error(400, code="context_length_exceeded"), False),

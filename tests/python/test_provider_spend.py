@@ -76,7 +76,7 @@ def test_thinking_that_is_only_in_the_total_counts_as_output(wire, wire_server):
 
 
 def test_a_request_that_gets_no_report_is_estimated(wire, wire_server, account):
-    model = wire_server.model(wire.error(500), Answer(b"<html>"), HANG_UP, price=BY_TOKEN)
+    model = wire_server.model(wire.error(504), Answer(b"<html>"), HANG_UP, price=BY_TOKEN)
     for _ in range(3):
         failure(model)
     assert account.spends == [ESTIMATE] * 3
@@ -97,6 +97,13 @@ def test_a_4xx_is_free(wire, wire_server, account):
     failure(model), failure(model)
     assert spend_of(ask(model)) == Spend()
     assert account.spends == [Spend()] * 3
+
+
+def test_an_outage_is_free(wire, wire_server, account):
+    overloaded = Answer(wire.error(529, kind="overloaded_error").body)
+    model = wire_server.model(*map(wire.error, (500, 502, 503, 529)), overloaded, price=BY_TOKEN)
+    assert all(failure(model).retry for _ in range(5))
+    assert account.spends == [Spend()] * 5
 
 
 def test_a_refused_connection_is_free(wire, wire_server, account):

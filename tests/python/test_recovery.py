@@ -29,7 +29,7 @@ from agentgpu import (
     tool,
 )
 from agentgpu._runs.scope import Scope
-from agentgpu._runs.shared_budget import SharedBudget
+from agentgpu._runs.shared_limits import SharedLimit
 from scripted import (
     PATIENCE_S,
     Script,
@@ -208,7 +208,7 @@ def test_a_model_call_that_waits_for_an_absent_owner_uses_no_attempts(restart):
         assert Agent(model, limits=limits, runtime=runtime).run("go", key="k").text == "attempt 2"
 
 
-def test_the_reservation_of_a_holder_that_died_lapses(restart):
+def test_the_reservation_of_a_holder_that_has_left_is_released(restart):
     limits = Limits(shared=Budget("team", tokens=100, reserve=100, hold=0.2), backoff=0.01)
     with restart() as runtime:
         Agent(lambda request: forever(), limits=limits, runtime=runtime).start("go")
@@ -236,13 +236,12 @@ def test_a_reply_that_a_crash_kept_from_its_run_is_charged_once(serve, monkeypat
         with monkeypatch.context() as crash, Runtime(socket=socket, store=store) as runtime:
             crash.setattr(Scope, "_send_in_order", send_no_reply)
             if lost != "the reply":
-                crash.setattr(SharedBudget, "settle", lambda *_: None)
+                crash.setattr(SharedLimit, "tell_sum", lambda *_: None)
             Agent(model, limits=limits, runtime=runtime).start("go", key="k")
             until(lambda: other.balance(limits.shared).spent)
         with Runtime(socket=socket, store=store) as runtime:
             assert Agent(model, limits=limits, runtime=runtime).run("go", key="k").text == "done"
-        held = 400 if lost == "the reply" else 800
-        assert other.balance(limits.shared) == Balance(spent=100, reserved=held, free=900 - held)
+        assert other.balance(limits.shared) == Balance(spent=100, reserved=400, free=500)
         assert len(model.requests) == 1
 
 

@@ -32,7 +32,8 @@ FATES = {
     "answer": 3,
     "lost tool call": 1,
     "429": 1,
-    "500": 1,
+    "503": 1,
+    "504": 1,
     "hang up": 1,
     "kill": 2,
     "cancel": 0.3,
@@ -91,7 +92,7 @@ class Handler(BaseHTTPRequestHandler):
             server.runtime._control.tell(server.key if fate == "cancel" else min(tool_calls), "cancel")
             with suppress(OSError):
                 self.rfile.read()  # Until the client leaves.
-        elif fate in ("429", "500"):
+        elif fate in ("429", "503", "504"):
             self.answer(int(fate), {"error": {"message": "no"}})
         elif fate != "hang up":
             server.reported |= 1 << number
@@ -154,7 +155,7 @@ def test_usage_and_balance_are_the_reports_and_an_estimate_for_each_lost_reply(t
             usage = make_agent(runtime, url, key).run("go", key=key).usage
             counted, guessed = divmod(usage.input_tokens, UNIT)
             estimates, rest = divmod(guessed, ESTIMATE)
-            billed = [fate for fate in provider.fates if fate != "429"]
+            billed = [fate for fate in provider.fates if fate not in ("429", "503")]
             story = seed, provider.fates, usage
             assert counted & ~provider.reported == 0 and rest == 0 and usage.estimated == (estimates > 0), (
                 story

@@ -8,7 +8,7 @@ from typing import Any
 from agentgpu import _keys
 from agentgpu._link.link import Report
 from agentgpu._native import Decision, Inspection
-from agentgpu._runs import outcomes, sessions
+from agentgpu._runs import claims, outcomes, sessions
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.model_call import ModelCaller
 from agentgpu._runs.plan import Plan
@@ -63,9 +63,11 @@ class AgentLoop:
             values = taken_over.vars
             self._is_recovering, self._tool_calls = True, values["tool_calls"]
             self._model.repeats.restore(values["steps"] - values["turn_start"], values["last_signature"])
-            self._account.can_tell = taken_over.program == sessions.PROGRAM
+            self._account.can_tell = self._model.can_defer = taken_over.program == sessions.PROGRAM
         if transcript.stored:
             self._account.restore(transcript.before if taken_over is None else taken_over.vars)
+        if taken_over is not None:
+            claims.refund(scope, closes=True)
         scope.on_cancel, scope.on_failure = self._cancel, self._abandon
         scope.link.on_overflow[scope] = self._check_sessions
         scope.listen(scope.key, self._hear)
@@ -152,6 +154,8 @@ class AgentLoop:
         scope = self._scope
         if self._has_session and not self._is_over:
             scope.send(scope.client.inspect, scope.key, sessions.CHECK_TAG)
+        if self._model.claimant is not None:
+            self._model.claimant.check_session()
         for tool in self._tools:
             tool.check_session()
 
@@ -285,6 +289,8 @@ class AgentLoop:
         else:
             ending = Ending(self._state or "")
             reason = "" if ending is Ending.DONE else reason_for(ending, values, self._failure())
+            if ending is Ending.OUT_OF_BUDGET:
+                reason = self._model.denial or reason
             if ending is Ending.FAILED and self._model.is_preparing:
                 reason = f"preparing the request failed on attempt {values['attempts']}: {self._failure()}"
             if self._model.error is not None and ending.startswith("out_of"):
@@ -332,8 +338,8 @@ class AgentLoop:
             return
         scope = self._scope
         scope.run = 0
-        if self._account.has_used_budget and scope.plan.budget_key is not None:
-            self._account.shared_budget(scope).after_settling(scope, partial(scope.end, result))
+        if self._model.claimant is not None:
+            self._model.claimant.after_release(partial(scope.end, result))
         else:
             scope.end(result)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import TypeVar
 
 from agentgpu import _keys, _native
 from agentgpu._daemon import presets
@@ -12,15 +13,18 @@ from agentgpu._daemon.discovery import Daemon
 from agentgpu._link import relay
 from agentgpu._native import Decision
 from agentgpu._runs import charges, sessions
+from agentgpu._runs.limit_sessions import Procedure
 from agentgpu._storage import records, requests
 from agentgpu._storage.daemon_store import BlockingClient
 from agentgpu._storage.records import Record
 from agentgpu._storage.requests import Request
 from agentgpu._storage.transcript import Transcript
 from agentgpu.client import Client
-from agentgpu.errors import ClosedError, InvalidError, RunError, StoreError
+from agentgpu.errors import ClosedError, RunError, StoreError
 from agentgpu.result import Result
 from agentgpu.store import Store
+
+T = TypeVar("T")
 
 _LISTING_PATIENCE_S = 60.0
 
@@ -121,12 +125,14 @@ class Control:
         else:  # After a salvage, a run's session may have outlived its payloads.
             is_ours = seen.inspection.program.startswith("tool_loop@") or sessions.is_lock(seen)
             is_known = is_ours or self.store.read(key, records.START) is not None
-        if not is_known or _keys.is_budget(key):
+        if not is_known or _keys.is_limit(key):
             return False
         with self._holding(key) as run:
             stored = self.store.read_all(key)
             for budget_key, charge in charges.of_entries(key, _entries_under_way(key, stored)):
                 self.charge(budget_key, charge)
+            self.tell(_keys.claim(key), "refund")
+            self._client.ask(Client.close, _keys.claim(key))
             steps = sum(name.startswith("reply ") for name in stored)
             # The last may have come too late for the run.
             for data in filter(None, (stored.get(records.reply_name(step)) for step in (steps - 1, steps))):
@@ -169,18 +175,20 @@ class Control:
             if held.status == "applied":
                 self._client.ask(Client.close, key, held.run)
 
-    def spent_and_held(self, budget_key: str) -> tuple[int, int]:
-        session = self.inspect(budget_key)
-        ((*_, total),) = self._client.carry_out([requests.read_sum(budget_key)])
-        values = session.inspection.vars if session.inspection else {"spent": 0, "charged": 0}
-        # A process may have died before it told the session of its last charge.
-        untold = max(total - values.get("charged", total), 0)
-        return values["spent"] + untold, session.values.get("held", 0)
+    def carry_out(self, procedure: Procedure[T]) -> T:
+        client = self._client
+        answer: object = None
+        try:
+            while True:
+                step = procedure.send(answer)
+                answer = client.carry_out(step) if isinstance(step, list) else client.ask(*step)
+        except StopIteration as end:
+            value: T = end.value
+            return value
 
-    def charge(self, budget_key: str, *wanted: Request) -> None:
-        ((*_, total),) = self._client.carry_out(list(wanted))
-        with suppress(InvalidError):  # A session of format 1 takes no sums. The next run replaces it.
-            self.tell(budget_key, "charge", {"ticket": 0, "amount": 0, "sum": total})
+    def charge(self, account: str, *wanted: Request) -> None:
+        ((*_, summed),) = self._client.carry_out(list(wanted))
+        self.tell(_keys.budget_session(account), "charge", {"sum": summed})
 
     def _send_to_idle_chat(self, key: str, text: str) -> bool:
         """Its next turn sees the message."""
@@ -215,7 +223,13 @@ class Control:
         yield Orphan(key, start["chat"], begun, reserve, is_ambiguous=len(candidates) > 1)
 
     def _budget_keys(self) -> list[str]:
-        return [one.key for one in self._sessions(ownerless=False) if _keys.is_budget(one.key)]
+        return [
+            *{
+                account
+                for one in self._sessions(ownerless=False)
+                if (account := _keys.budget_account(one.key))
+            }
+        ]
 
     def _sessions(self, ownerless: bool) -> list[_native.Listed]:
         """A listing doesn't ride out a restart of the daemon, and a full disk brings one after another."""

@@ -25,7 +25,7 @@ from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.recent_chats import RecentChats
 from agentgpu._runs.scope import Scope
-from agentgpu._runs.shared_budget import SharedBudgets
+from agentgpu._runs.shared_limits import SharedLimits
 from agentgpu._spend import context_for_run
 from agentgpu._storage import requests
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
@@ -160,7 +160,7 @@ class Executor:
         self.dropped_chats: set[str] = set()
         self._lock = threading.RLock()
         self._queue_lock = threading.Lock()  # Nothing else is taken under it.
-        self._links: dict[asyncio.AbstractEventLoop, tuple[Link, SharedBudgets]] = {}
+        self._links: dict[asyncio.AbstractEventLoop, tuple[Link, SharedLimits]] = {}
         self._queues: dict[str, deque[_Entry]] = {}
         self._background: BackgroundLoop | None = None
 
@@ -189,14 +189,14 @@ class Executor:
         for link, _ in list(self._links.values()):
             link.fail(error)
 
-    def _link_for(self, loop: asyncio.AbstractEventLoop) -> tuple[Link, SharedBudgets]:
+    def _link_for(self, loop: asyncio.AbstractEventLoop) -> tuple[Link, SharedLimits]:
         known = self._links.get(loop)
         if known is not None and known[0].error is None and not self.daemon.has_ended():
             return known
         self.drop_dead_links()
         if loop not in self._links:
             link = self.daemon.connect(partial(self._connect, loop))
-            self._links[loop] = link, SharedBudgets(link, self._late_charges.add)
+            self._links[loop] = link, SharedLimits(link, self._late_charges.add)
         return self._links[loop]
 
     def _connect(self, loop: asyncio.AbstractEventLoop, socket: str) -> Link:

@@ -24,13 +24,13 @@ class LateCharges:
         self._is_closed = False
         self.after_fork()
 
-    def add(self, budget_key: str, spend: Spend) -> None:
+    def add(self, account: str, spend: Spend) -> None:
         """Returns at once, since its caller may be an event loop."""
-        thread = threading.Thread(target=self._charge, args=[budget_key, spend], name="agentgpu-late-charge")
+        thread = threading.Thread(target=self._charge, args=[account, spend], name="agentgpu-late-charge")
         thread.daemon = True
         with self._lock:
             if self._is_closed:
-                return _warn(budget_key, ClosedError("the runtime was closed"))
+                return _warn(account, ClosedError("the runtime was closed"))
             thread.start()
             self._threads = [one for one in self._threads if one.is_alive()] + [thread]
         return None
@@ -48,14 +48,14 @@ class LateCharges:
         self._lock = threading.RLock()
         self._threads = []
 
-    def _charge(self, budget_key: str, spend: Spend) -> None:
+    def _charge(self, account: str, spend: Spend) -> None:
         key = _keys.late_charge(records.new_token())
-        charge = charges.of_spend(key, "late", budget_key, spend)
+        ((_, charge),) = charges.of_spend(key, "late", [account], spend)
         try:
-            self._control.charge(budget_key, charge, (requests.EXPIRE, key, "", b"", _RECEIPT_MS))
+            self._control.charge(account, charge, (requests.EXPIRE, key, "", b"", _RECEIPT_MS))
         except Error as error:
-            _warn(budget_key, error)
+            _warn(account, error)
 
 
-def _warn(budget_key: str, error: Error) -> None:
-    _log.warning("a late reply could not be charged to %r: %s", _keys.budget_name(budget_key), error)
+def _warn(account: str, error: Error) -> None:
+    _log.warning("a late reply could not be charged to %r: %s", _keys.budget_name(account), error)

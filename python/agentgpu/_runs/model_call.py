@@ -5,29 +5,46 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from agentgpu import _keys
+from agentgpu import _tokens
 from agentgpu._link.jobs import Job
 from agentgpu._native import Decision
 from agentgpu._runs import outcomes
+from agentgpu._runs.claims import Claimant
 from agentgpu._runs.job_chain import Calls, JobChain
+from agentgpu._runs.limit_sessions import Limit
 from agentgpu._runs.output import InvalidAnswerError
 from agentgpu._runs.plan import no_price
 from agentgpu._runs.repeats import Repeats
 from agentgpu._runs.run_account import RunAccount
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.step_times import NO_TIMES, StepTimes
+from agentgpu._runs.throttling import is_rate_limit
 from agentgpu._spend import Spend
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
-from agentgpu.errors import InvalidError, ModelError, RunError
+from agentgpu.errors import InvalidError, ModelError
+from agentgpu.limits import Budget
 from agentgpu.messages import Message, Reply, Request, UserMessage
 from agentgpu.steps import Retry, TextDelta
 
 _CORRECTION = "That answer can't be used: {}\nAnswer again, with only JSON that matches the schema."
+_DEFERRED = object()
 
 
 class ModelCaller:
+    """A call that must wait for shared limits does so in `reserving`, after its hooks have run."""
+
+    can_defer = True
+    """The session's preset is this release's. If not, a claim comes before the hooks, and a 429 counts."""
+    denial = ""
+    """Why a shared budget has ended the run."""
+    claimant: Claimant | None = None
+    _prepared: Request | None = None
+    """Of a call that was deferred."""
+    _prepared_to_wrap_up = False
+    _too_large: ModelError | None = None
+
     def __init__(self, scope: Scope, transcript: Transcript, account: RunAccount) -> None:
         plan = scope.plan
         self.offered: dict[int, tuple[Reply, Record, dict[str, int], object]] = {}
@@ -42,42 +59,42 @@ class ModelCaller:
         """Some were published, and neither their reply nor a retry has been."""
         self.repeats = Repeats(transcript.messages, plan.polling)
         self.times = StepTimes() if scope.link.own_store is None else NO_TIMES
-        self.is_busy = self._is_shared = plan.budget_key is not None
+        self.is_busy = False
         """It may have something to stop."""
         self._scope = scope
         self._transcript = transcript
         self._account = account
         self._decision: Decision | None = None
         self._job: Job | JobChain | None = None
-        self._ticket = self._reserved = 0
+        self._is_limited = bool(plan.limits.shared) or account.caller is not None
         self._instructions: str | None = None
         self._rejection: Record | None = None
         self._is_plain = not (
             plan.toolsets or plan.instruct or plan.before_model or plan.output or plan.deltas
         )
 
-    def stop(self, keeps_ticket: bool = False) -> None:
+    def stop(self, keeps_claim: bool = False) -> None:
         """The daemon has moved on from whatever is under way."""
         self._decision = None
         if (job := self._job) is not None:
             job.on_late = self._account.add_late_reply
             job.cancel()
-            self._job, keeps_ticket = None, False
+            self._job, keeps_claim = None, False
             self._account.end_model_call()
             self._account.tell()
-        if not keeps_ticket:
-            self._free_ticket()
+        if not keeps_claim and self.claimant is not None:
+            self.claimant.release()
 
     def reserve(self, decision: Decision) -> None:
-        scope = self._scope
-        if not self._is_shared:
-            raise RunError(f"the run {scope.key!r} needs the budget that it began with")
+        scope, claimant = self._scope, self._claimant()
         self._decision = decision
         if scope.spans:
             scope.spans.await_limits()
-        self.times.wait(_keys.budget_name(scope.plan.budget_key) or "")
-        relay = partial(self._relay_reservation, decision)
-        self._account.shared_budget(scope).reserve(scope, decision.values["amount"], relay)
+        self.times.wait(", ".join(one.name for one in claimant.limits()))
+        if self.can_defer and self._prepared is None and self._has_hooks():
+            return claimant.look(partial(self._answer_reservation, decision, 0))
+        tokens = self._estimate() if any(one.tokens_per_minute for one in scope.plan.rates) else 0
+        return claimant.claim(tokens, partial(self._answer_reservation, decision, tokens))
 
     def call(self, decision: Decision, values: dict[str, int]) -> None:
         scope, transcript, account = self._scope, self._transcript, self._account
@@ -91,6 +108,9 @@ class ModelCaller:
             return scope.send(scope.client.answer, decision, "lost", None, 0, 0)
         if account.unpriced:
             return self._report_failure(decision, InvalidError(no_price(account.unpriced)))
+        if self._too_large is not None:
+            self.is_preparing = True
+            return self._report_failure(decision, self._too_large)
         request = Request(
             plan.instructions,
             tuple(transcript.messages),
@@ -104,6 +124,8 @@ class ModelCaller:
         self._decision, self.is_busy = decision, True
         self.times.begin()
         if self._is_plain:
+            if (self._is_limited or scope.budgets.slowed) and not self._may_send():
+                return scope.send(scope.client.answer, decision, "defer", None, 0, 0)
             account.is_in_model_call = True
             call = partial(plan.model, request)
             context = scope.spans.call_model(plan, request) if scope.spans else scope.context
@@ -161,7 +183,26 @@ class ModelCaller:
         self.repeats.polling = plan.polling
 
     def _prepare_and_call(self, decision: Decision, request: Request) -> Calls[Any]:
+        prepared, self._prepared = self._prepared, None
+        if prepared is None or self._prepared_to_wrap_up != request.wrap_up:
+            self._prepared_to_wrap_up = request.wrap_up
+            prepared = yield from self._prepare(request)
+        if (self._is_limited or self._scope.budgets.slowed) and not self._may_send():
+            self._prepared = prepared
+            return _DEFERRED
+        plan, request = self._scope.plan, prepared
+        if plan.deltas:  # Only now, so that a summary which the hook asks for is not streamed.
+            request = replace(request, emit=partial(self._emit, decision))
+        self._account.is_in_model_call = True
+        if self._scope.spans:
+            context = self._scope.spans.call_model(plan, request)
+            return (yield partial(plan.model, request), plan.model_is_async, context)
+        return (yield partial(plan.model, request), plan.model_is_async)
+
+    def _prepare(self, request: Request) -> Calls[Request]:
         self.is_preparing = True
+        if self.claimant is not None and self.can_defer and self._has_hooks():
+            self.claimant.release()  # A wrap-up may have taken the place of the call that it was for.
         if self._scope.plan.toolsets:
             yield from self.list_tools()
         plan = self._scope.plan
@@ -180,13 +221,8 @@ class ModelCaller:
                 raise InvalidError(f"before_model must return a Request, not {type(request).__name__}")
         if correction := plan.output and self._correction():  # No hook is to take it for the user's task.
             request = replace(request, messages=(*request.messages, *correction), is_correction=True)
-        if plan.deltas:  # Only now, so that a summary which the hook asks for is not streamed.
-            request = replace(request, emit=partial(self._emit, decision))
-        self._account.is_in_model_call, self.is_preparing = True, False
-        if self._scope.spans:
-            context = self._scope.spans.call_model(plan, request)
-            return (yield partial(plan.model, request), plan.model_is_async, context)
-        return (yield partial(plan.model, request), plan.model_is_async)
+        self.is_preparing = False
+        return request
 
     def _emit(self, decision: Decision, text: str) -> None:
         if not isinstance(text, str):
@@ -204,32 +240,37 @@ class ModelCaller:
             return ()
         return records.to_reply(record), UserMessage(_CORRECTION.format(record["problems"]))
 
-    def _relay_reservation(self, call: Decision, answer: Decision) -> None:
-        if answer.status == "refused":
-            raise RunError(f"the daemon refused the shared budget: {answer.reason}")
-        ticket, amount = answer.values["ticket"], call.values["amount"]
-        if call is not self._decision:
-            return self._account.shared_budget(self._scope).settle(ticket, amount)
-        self._ticket, self._reserved = ticket, amount
-        self._account.holds_reservation = ticket != 0
-        left = answer.values["left"]
-        # A hook's run must not wait for the reservation of the very call that waits for it.
-        is_granted = ticket != 0 or (left >= amount and self._account.may_borrow())
-        self._account.is_budget_spent = not is_granted and left < amount
-        fields = {"granted": int(is_granted), "left": left}
-        return self._scope.send(self._scope.client.answer, call, "reservation", fields, 0, 0)
+    def _claimant(self) -> Claimant:
+        if self.claimant is None:
+            self.claimant, self.is_busy = Claimant(self._scope, self._account), True
+        return self.claimant
 
-    def _free_ticket(self) -> None:
-        """The reservation of a process that died is left to lapse. To free it twice would free another's."""
-        if self._ticket:
-            budget = self._account.shared_budget(self._scope)
-            free = partial(budget.settle, self._ticket, self._reserved)
-            self._ticket = self._reserved = 0
-            self._account.holds_reservation = False
-            if self._scope.is_broken:
-                free()
-            else:
-                self._scope.after_store(free)  # After the charge that takes its place.
+    def _has_hooks(self) -> bool:
+        plan = self._scope.plan
+        return bool(plan.toolsets or plan.before_model or (plan.instruct and self._instructions is None))
+
+    def _may_send(self) -> bool:
+        claimant = self._claimant()
+        return claimant.send() or not self.can_defer or not claimant.limits()
+
+    def _estimate(self) -> int:
+        plan = self._scope.plan
+        instructions = self._instructions or plan.instructions
+        return _tokens.in_request(
+            self._prepared or Request(instructions, self._transcript.messages, plan.schemas)
+        )
+
+    def _answer_reservation(self, decision: Decision, tokens: int, denied_by: Limit | None) -> None:
+        fields = {"granted": 1, "prepared": 1} if self._prepared is not None else {"granted": 1}
+        if isinstance(denied_by, Budget):
+            self.denial = f"the shared budget {denied_by.name!r} has too little left for another model call"
+            fields = {"left": -1}
+        elif denied_by is not None:
+            cause = (
+                f"it has about {tokens:,} tokens, more than the rate {denied_by.name!r} allows in a minute"
+            )
+            self._too_large = ModelError(cause, retry=False)
+        self._scope.send(self._scope.client.answer, decision, "reservation", fields, 0, 0)
 
     def _offer_stored(self, decision: Decision) -> bool:
         """No reply is paid for again: one from just before a crash, or one that a salvaged journal lacks."""
@@ -249,16 +290,19 @@ class ModelCaller:
         reply = records.to_reply(record)
         fields = outcomes.reply_fields(reply)
         fields["signature"], calls = self.repeats.signature(reply.tool_calls, transcript.steps + 1)
-        self._free_ticket()
+        if self.claimant is not None:
+            self.claimant.release(0)
         self._offer(decision, reply, record, fields | self._account.take_untold(), calls)
         return True
 
     def _report(self, value: Any, error: BaseException | None) -> None:
         decision, scope, transcript, account = self._decision, self._scope, self._transcript, self._account
         assert decision is not None
-        self._job, self.is_busy = None, self._is_shared
+        self._job, self.is_busy = None, self.claimant is not None
         if error is not None:
             return self._report_failure(decision, error)
+        if value is _DEFERRED:
+            return scope.send(scope.client.answer, decision, "defer", None, 0, 0)
         entry = f"{scope.token}-{decision.call}"
         try:
             reply = outcomes.as_reply(value, len(transcript.messages))
@@ -278,13 +322,15 @@ class ModelCaller:
             return self._report_failure(decision, problem)
         if "entered" in record:
             account.add_reply(entry, account.spend_of(reply))
+        if self.claimant is not None:
+            self.claimant.hear_reply(reply.input_tokens + reply.output_tokens)
+        if "entered" in record:
             if (problem_with_reply := self._vet(decision, reply, record)) is not None:
                 if scope.spans:
                     scope.spans.reject_reply(reply)
                 return self._report_failure(decision, problem_with_reply)
             account.end_model_call()
             fields |= account.take_untold()
-            self._free_ticket()
         account.is_in_model_call = False
         scope.put(scope.key, records.reply_name(transcript.steps + 1), data)
         return self._offer(decision, reply, record, fields, calls)
@@ -313,10 +359,19 @@ class ModelCaller:
 
     def _report_failure(self, decision: Decision, error: BaseException) -> None:
         self.error = error
-        self.times.fail(outcomes.describe(error))
+        self.times.fail(cause := outcomes.describe(error))
         self._account.end_model_call()
         self._account.tell()
-        self._scope.send(self._scope.client.answer, decision, "failure", outcomes.model_failure(error), 0, 0)
+        fields = outcomes.model_failure(error)
+        if self.is_preparing or not is_rate_limit(error, cause):
+            return self._answer_failure(decision, fields, is_excused=False)
+        pause_ms = fields["retry_after_ms"] or self._scope.plan.loop_vars["backoff_ms"]
+        return self._claimant().hear_rate_limit(pause_ms, partial(self._answer_failure, decision, fields))
+
+    def _answer_failure(self, decision: Decision, fields: dict[str, int], is_excused: bool) -> None:
+        if is_excused and self.can_defer:
+            fields["excused"] = 1
+        self._scope.send(self._scope.client.answer, decision, "failure", fields, 0, 0)
 
     def _offer(
         self, decision: Decision, reply: Reply, record: Record, fields: dict[str, int], calls: object

@@ -18,6 +18,7 @@ from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu._units import date_ms
 from agentgpu.errors import Error, InvalidError, RunError
+from agentgpu.limits import Budget, _stored_shared
 from agentgpu.messages import Message, UserMessage
 
 # The daemon takes a moment to notice that an owner has died.
@@ -63,15 +64,14 @@ class Start:
         kind = self.plan.context_type
         if kind and "context" in theirs and kind.load(theirs["context"]) != self.plan.context:
             raise RunError(f"the key {key!r} names a run with another context; use a new key")
-        budgets = {_own_budget(ours), _own_budget(theirs)}
-        if len(budgets) > 1 and None not in budgets:  # They may be two tenants'.
+        budgets = {_own_budgets(ours), _own_budgets(theirs)}
+        if len(budgets) > 1 and all(budgets):  # They may be two tenants'.
             raise RunError(f"the key {key!r} names a run with another shared budget; use a new key")
 
 
-def _own_budget(start: Record) -> str | None:
-    """The name of the budget that the run was given, apart from its agent's."""
-    budget = start.get("limits", {}).get("shared")
-    return str(budget["name"]) if budget else None
+def _own_budgets(start: Record) -> frozenset[str]:
+    """The names of the budgets that the run was given, apart from its agent's."""
+    return frozenset(one.name for one in _stored_shared(start.get("limits", {})) if isinstance(one, Budget))
 
 
 async def start_without_key(scope: Scope, start: Start) -> None:

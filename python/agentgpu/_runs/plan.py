@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias, TypedDict
 
+from agentgpu import _keys
 from agentgpu._daemon import presets
 from agentgpu._link.jobs import is_async
 from agentgpu._runs.context_type import ContextType
@@ -15,7 +16,7 @@ from agentgpu._runs.output import Output, output_of
 from agentgpu._storage.records import Record
 from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError
-from agentgpu.limits import Limits
+from agentgpu.limits import SHARED_MAX, Budget, Limits, Rate
 from agentgpu.messages import Model
 from agentgpu.steps import Approver
 from agentgpu.tools import Tool, Toolset
@@ -45,9 +46,9 @@ class RunOptions(TypedDict, total=False):
 class Plan:
     __slots__ = (
         "__weakref__", "_agents_limits", "_agents_reserve", "agents_budget_key", "approver", "before_model",
-        "before_tool", "budget_key", "context", "context_type", "deltas", "instruct", "instructions",
-        "limits", "limits_cost", "loop_overrides", "loop_vars", "model", "model_is_async", "name",
-        "needs_context", "options", "output", "polling", "resizes_budget", "schemas", "sub_agents",
+        "before_tool", "budget_key", "budgets", "context", "context_type", "declared", "deltas", "instruct",
+        "instructions", "limits", "limits_cost", "loop_overrides", "loop_vars", "model", "model_is_async",
+        "name", "needs_context", "options", "output", "polling", "rates", "schemas", "sub_agents",
         "tool_overrides", "tool_vars", "tools", "toolsets",
     )  # fmt: skip
 
@@ -79,8 +80,8 @@ class Plan:
         self.context_type = None if context is None else ContextType(context)
         self.context: Any = None
         self.deltas = False
-        self.resizes_budget = True
-        """False for a total that a run has stored, which may be out of date."""
+        self.declared: tuple[Budget | Rate, ...] = limits._shared
+        """The shared limits that the code has now. What a run has stored may be out of date."""
         self.options: Record = {}
         """What a run's first record keeps of its `RunOptions`."""
 
@@ -115,6 +116,7 @@ class Plan:
         if (limits := options.get("limits")) is not None:
             stored["limits"] = checked_limits(limits)._changes()
             plan._set_limits(self.limits._changed(stored["limits"]))
+            plan.declared = plan.limits._shared
         if labels := options.get("labels"):
             stored["labels"] = _checked_labels(labels)
         if options.get("deltas"):
@@ -149,10 +151,7 @@ class Plan:
         plan = copy.copy(self)
         limits = self._agents_limits
         plan._set_limits(limits._changed(begun["limits"]) if "limits" in begun else limits)
-        is_current = plan.limits.shared == limits.shared or (
-            "limits" in self.options and plan.limits.shared == self.limits.shared
-        )
-        plan.resizes_budget = is_current
+        plan.declared = self.declared + limits._shared
         if self.context_type is not None and ("context" in begun or "context" not in self.options):
             plan.context = self.context_type.load(begun.get("context"))
             plan.options = self.options | {"context": begun.get("context")}
@@ -160,15 +159,19 @@ class Plan:
         return plan
 
     def for_caller(self, caller: "Plan") -> "Plan":
-        """A sub-agent has its caller's context and, without one of its own, its caller's budget."""
+        """A sub-agent has its caller's context and, where it has none of its own, its budgets and rates."""
         plan = copy.copy(self)
         plan.context = caller.context
         plan.options = {name: value for name, value in caller.options.items() if name == "context"}
         if self.context_type is not None:
             plan.context = self.context_type.load(caller.options.get("context"))
-        if self.limits.shared is None and caller.limits.shared is not None:
-            plan._set_limits(replace(self.limits, shared=caller.limits.shared))
-            plan.resizes_budget = False
+        servers = {getattr(one.model, "_url", None) for one in (self, caller)} - {None}
+        budgets = () if self.budgets else caller.budgets
+        rates = () if self.rates or len(servers) > 1 else caller.rates
+        if budgets or rates:
+            plan._set_limits(
+                replace(self.limits, shared=(*self.limits._shared, *budgets, *rates)[:SHARED_MAX])
+            )
         return plan
 
     def with_listed(self, listed: Iterable[Tool[..., Any]]) -> "Plan":
@@ -191,7 +194,9 @@ class Plan:
         """With all that follows from them and the tools."""
         tools = self.tools
         self.limits = limits
-        self.budget_key = limits.shared._key if limits.shared else None
+        self.budgets: tuple[Budget, ...] = tuple(one for one in limits._shared if isinstance(one, Budget))
+        self.rates: tuple[Rate, ...] = tuple(one for one in limits._shared if isinstance(one, Rate))
+        self.budget_key = _keys.joined_accounts(sorted(one._account for one in self.budgets))
         self.loop_vars = limits._vars()
         self.loop_overrides = presets.overrides("tool_loop", self.loop_vars)
         self.schemas = tuple(one.schema for one in tools.values())
@@ -211,7 +216,7 @@ class Plan:
             or any(one._wants_context for one in tools.values())
             or any(one.needs_context and one.context_type is None for one in self.sub_agents.values())
         )
-        self.limits_cost = limits.cost is not None or bool(limits.shared and limits.shared.cost is not None)
+        self.limits_cost = limits.cost is not None or any(one.cost is not None for one in self.budgets)
         if self.limits_cost:
             self._check_priced()
 

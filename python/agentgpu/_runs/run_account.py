@@ -1,4 +1,4 @@
-"""One account of what a run or turn spends, for its usage, its limits, its shared budget and its callers.
+"""One account of what a run or turn spends, for its usage, its limits, its shared budgets and its callers.
 
 Each spend is an entry, stored under the key of every run that it counts for, outermost first. So a sub-agent
 may be cancelled or forgotten at any moment, and its callers have lost nothing. Only the reply of a user's own
@@ -6,28 +6,29 @@ model, in a run with no budget and no caller, goes without an entry: the stored 
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
+from agentgpu import _keys
+from agentgpu._link.link import Link
 from agentgpu._runs import charges, outcomes
 from agentgpu._runs.scope import Scope
-from agentgpu._runs.shared_budget import SharedBudget
 from agentgpu._spend import Invocation, Spend, current_account, current_invocation, total
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
-from agentgpu._storage.requests import Answer, Request
 from agentgpu._storage.transcript import Transcript
 from agentgpu._units import NO_LIMIT, cost_units
+from agentgpu.limits import SHARED_MAX, Budget
 from agentgpu.messages import Reply
 
 # A caller may be blocking the very event loop that would finish the write.
 _STORE_PATIENCE_S = 10
 _NOTHING = Spend()
 
-Charged = frozenset[tuple[str, str] | None]
-"""The budgets, by socket and key, that an entry has been charged to."""
+Charged = frozenset[tuple[str, str]]
+"""The budgets, by socket and account, that an entry has been charged to."""
 
 
 class RunAccount:
@@ -35,11 +36,12 @@ class RunAccount:
 
     can_tell = True
     """The session's preset has the event `spend`. If not, the next reply carries all that is untold."""
-    has_entries = has_used_budget = holds_reservation = is_budget_spent = False
+    has_entries = has_used_budget = False
+    give_way: Callable[[Link], None] | None = None
+    """Releases what its model call holds of shared limits, through that link."""
     _untold_tokens = _untold_cost = _begun = 0
-    _shared: SharedBudget | None = None
-    _open: dict[str, tuple[Spend, bool]]
-    """The estimates of calls under way, and whether this run charges them."""
+    _open: dict[str, tuple[Spend, Sequence[str]]]
+    """The estimates of calls under way, and the accounts that this run charges them to."""
     _restored: Collection[str] = ()
     _behind_reply: list[Spend] | None = None
     """What the providers and runs that the model has called have spent."""
@@ -129,15 +131,31 @@ class RunAccount:
     def end_model_call(self) -> None:
         self.is_in_model_call, self._behind_reply = False, None
 
-    def may_borrow(self) -> bool:
-        """Whether a caller holds a reservation of this run's budget."""
-        budget = self._budget()
-        return any(one.holds_reservation and one._budget() == budget for one in self._open_ones())
+    def budgets_in_daemon(self) -> list[Budget]:
+        """Its own, and then those of its callers that use the same daemon."""
+        if self.caller is None:
+            return list(self._plan.budgets)
+        budgets: dict[str, Budget] = {}
+        for account in self._in_daemon():
+            for budget in account._plan.budgets:
+                budgets.setdefault(budget._key, budget)
+        return list(budgets.values())
+
+    def make_callers_give_way(self) -> None:
+        """A run must not wait for what is held by the very call that waits for it."""
+        for account in self._in_daemon() if self.caller is not None else ():
+            if account is not self and account.give_way is not None:
+                account.give_way(self._link)
 
     def has_spent_a_callers_budget(self) -> bool:
-        """One that this run doesn't reserve from."""
-        budget = self._budget()
-        return any(one.is_budget_spent and one._budget() not in (budget, None) for one in self._open_ones())
+        """One that this run may not be claiming from: another daemon's, or one of too many."""
+        is_crowded = len(self.budgets_in_daemon()) + max(len(self._plan.rates), 1) > SHARED_MAX
+        return any(
+            account._budgets.left_of(budget) < budget._reserve_units
+            for account in self._open_ones()
+            if account is not self and (is_crowded or account._link.socket != self._link.socket)
+            for budget in account._plan.budgets
+        )
 
     def take_untold(self) -> dict[str, int]:
         """For an event that adds them to the session's totals."""
@@ -165,8 +183,9 @@ class RunAccount:
             return
         self._prepare()
         self._restored = entries.keys()
-        for budget_key, charge in charges.of_entries(scope.key, entries):
-            self._charge(scope, budget_key, charge)
+        for account, charge in charges.of_entries(scope.key, entries):
+            scope.charge(account, charge)
+            self.has_used_budget = True
         totals = transcript.totals(0)
         self.give_back({name: max(totals[name] - told[name], 0) for name in ("tokens", "cost")})
 
@@ -178,27 +197,20 @@ class RunAccount:
         if self.has_entries and self._run is not None:
             under_way = dict(self._open)
             for call, (so_far, _) in list(self._own_calls.items()):
-                under_way[call] = (spend := so_far()), under_way.get(call, (spend, False))[1]
+                under_way[call] = (spend := so_far()), under_way.get(call, (spend, ()))[1]
                 self.end(call, spend)
-            for entry, (estimate, is_charged) in list(self._open.items()):
-                self._write(entry, estimate, True, is_charged)
+            for entry, (estimate, due) in list(self._open.items()):
+                self._write(entry, estimate, True, due)
             self._open = under_way  # If their reports still come, only an excess is charged.
         self.leave()
 
     def leave(self) -> None:
         """The stored entries stay as they are, for whoever takes the run next."""
-        self._run = None
+        self._run = self.give_way = None
         if self.caller is not None:
             self.caller = self.caller._first_open()
         for waiter in list(self._waiters) if self.has_entries else ():
             self._release(waiter)
-
-    def shared_budget(self, scope: Scope) -> SharedBudget:
-        """A run declares its total only once, so it doesn't undo a later run's."""
-        if self._shared is None or self._shared.is_broken:
-            self._shared = scope.budgets.get(scope.plan)
-        self.has_used_budget = True
-        return self._shared
 
     def _prepare(self) -> None:
         """Most runs of a user's own model never have an entry, and make none of this."""
@@ -209,10 +221,6 @@ class RunAccount:
         self._open = {}
         self._waiters: set[Future[None]] = set()
         self.has_entries = self.wants_replies = True
-
-    def _budget(self) -> tuple[str, str] | None:
-        key = self._plan.budget_key
-        return None if key is None else (self._link.socket, key)
 
     def _list_for_reply(self) -> list[Spend] | None:
         if self.is_in_model_call and self._behind_reply is None:
@@ -236,6 +244,9 @@ class RunAccount:
     def _open_ones(self) -> Iterator["RunAccount"]:
         return (one for one in self._and_callers() if one._run is not None)
 
+    def _in_daemon(self) -> Iterator["RunAccount"]:
+        return (one for one in self._open_ones() if one._link.socket == self._link.socket)
+
     def _and_callers(self) -> Iterator["RunAccount"]:
         account: RunAccount | None = self
         while account is not None:
@@ -258,42 +269,44 @@ class RunAccount:
             here.append((account, is_late))
             is_late = is_late or account._is_awaited()
         for account, pays_late in reversed(here):
-            budget = account._budget()
-            is_charged = budget is not None and budget not in charged
+            socket = account._link.socket
+            due: Sequence[str] = [
+                one._account for one in account._plan.budgets if (socket, one._account) not in charged
+            ]
             if account._run is not None:
-                charged |= {budget}
-                self._link.do(account._run[0], account._write, entry, spend, is_final, is_charged)
-            elif is_final and budget is not None and account.has_entries and entry in account._open:
-                estimate, has_charged = account._open[entry]
-                if has_charged:
-                    charged |= {budget}
-                    account._charge_late(budget, _excess(spend, estimate))
-            elif is_final and pays_late and budget is not None and is_charged:
-                charged |= {budget}
-                account._charge_late(budget, spend)
+                self._link.do(account._run[0], account._write, entry, spend, is_final, due)
+            elif is_final and account.has_entries and entry in account._open:
+                estimate, due = account._open[entry]
+                account._charge_late(due, _excess(spend, estimate))
+            elif is_final and pays_late:
+                account._charge_late(due, spend)
+            else:
+                continue
+            charged = charged.union((socket, one) for one in due)
         if elsewhere is not None:  # To take a second link's lock could deadlock.
             elsewhere._link.post_urgently(
                 partial(elsewhere._enter_upwards, entry, spend, is_final, is_late, charged)
             )
 
-    def _write(self, entry: str, spend: Spend, is_final: bool, is_charged: bool) -> None:
+    def _write(self, entry: str, spend: Spend, is_final: bool, due: Sequence[str]) -> None:
         assert self._run is not None
         scope, transcript = self._run
         self._prepare()
         if entry in self._open:  # A caller that has ended since has charged the estimate.
-            is_charged = self._open[entry][1]
+            due = self._open[entry][1]
         record: Record = {"use": spend[:4], "turn": transcript.turn}
-        if is_charged:
-            record["budget"] = scope.plan.budget_key
+        if due:
+            record["budget"] = _keys.joined_accounts(due)
         scope.put(scope.key, records.entry_name(entry), records.encode(record))
         if not is_final:
-            self._open[entry] = spend, is_charged
+            self._open[entry] = spend, due
             return
         self._open.pop(entry, None)
         transcript.add_spend(spend)
-        if is_charged:
-            self._charge(scope, record["budget"], charges.of_spend(scope.key, entry, record["budget"], spend))
-        elif self.caller is not None:
+        for account, charge in charges.of_spend(scope.key, entry, due, spend):
+            scope.charge(account, charge)
+            self.has_used_budget = True
+        if self.caller is not None:
             scope.await_charges()
         self._untold_tokens += spend.input_tokens + spend.output_tokens
         self._untold_cost += cost_units("cost", spend.cost)
@@ -304,21 +317,9 @@ class RunAccount:
         if not self.is_in_model_call:
             self.tell()
 
-    def _charge(self, scope: Scope, budget_key: str, charge: Request) -> None:
-        answers: list[Answer] = []
-        scope.request_of_daemon(charge, answers)
-        self.has_used_budget = True
-        if budget_key == scope.plan.budget_key:  # Any other hears of it with its next charge.
-            scope.after_store(partial(self._tell_budget, scope, answers))
-
-    def _charge_late(self, budget: tuple[str, str], spend: Spend) -> None:
-        if spend[:3] != _NOTHING[:3]:
-            self._budgets.charge_late(budget[1], spend)
-
-    def _tell_budget(self, scope: Scope, answers: list[Answer]) -> None:
-        spent, budget = answers[0][-1] if answers else 0, self.shared_budget(scope)
-        budget.settle(0, 0, spent)
-        self.is_budget_spent = spent + scope.plan.loop_vars["reserve"] > budget.budget._vars["total"]
+    def _charge_late(self, accounts: Sequence[str], spend: Spend) -> None:
+        for account in accounts if spend[:3] != _NOTHING[:3] else ():
+            self._budgets.charge_late(account, spend)
 
     def _release(self, waiter: Future[None]) -> None:
         if waiter in self._waiters:

@@ -15,7 +15,7 @@ from agentgpu._link.store_queue import Batch
 from agentgpu._native import Decision
 from agentgpu._runs.output import InvalidAnswerError
 from agentgpu._runs.plan import Plan
-from agentgpu._runs.shared_budget import SharedBudgets
+from agentgpu._runs.shared_limits import SharedLimits
 from agentgpu._storage import records, requests
 from agentgpu._storage.requests import Answer, Request
 from agentgpu.errors import Error, RunError, StoreError
@@ -75,7 +75,7 @@ class Scope:
     def __init__(
         self,
         link: Link,
-        budgets: SharedBudgets,
+        budgets: SharedLimits,
         plan: Plan,
         key: str,
         context: Context,
@@ -177,6 +177,12 @@ class Scope:
         if not self.is_broken:
             self._batch = batch = self.link.stores.filling
             batch.daemon.add(self, request, answers)
+
+    def charge(self, account: str, charge: Request) -> None:
+        """The budget's session hears of it once it is stored."""
+        answers: list[Answer] = []
+        self.request_of_daemon(charge, answers)
+        self.after_store(partial(self.budgets.tell_sum, account, answers))
 
     def await_charges(self) -> None:
         """What it sends next waits for what a caller has just requested of the daemon's store, too."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from agentgpu import _keys
 from agentgpu._native import Decision
-from agentgpu._runs import charges, opening, outcomes, retries, sessions
+from agentgpu._runs import charges, claims, opening, outcomes, retries, sessions
 from agentgpu._runs.agent_loop import KEYLESS_CHAT_MS, KEYLESS_ROW_MS
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan, RunOptions
@@ -317,8 +317,9 @@ class Turn:
                     additions.append((requests.ADD, self._key, name, data, 0))
         end: Record = {"ending": Ending.FAILED, "reason": "the daemon no longer had the turn's session"}
         end["by"] = self._scope.token
-        for _, charge in charges.of_entries(self._key, transcript.take_entries()):
-            self._scope.request_of_daemon(charge)
+        for account, charge in charges.of_entries(self._key, transcript.take_entries()):
+            self._scope.charge(account, charge)
+        claims.refund(self._scope, closes=False)  # Another process may have begun the next turn.
         await suspend(lambda then: self._scope.send(then, None))  # Nobody makes up for them after the end.
         data = records.encode(transcript.with_spent(transcript.totals(tool_calls) | end))
         await self._scope.ask(*additions, (requests.ADD, self._key, transcript.end_name, data, 0))

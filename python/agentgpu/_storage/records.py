@@ -64,8 +64,9 @@ def entry_name(entry: str) -> str:
     return ENTRY + entry
 
 
-def receipt_name(entry: str) -> str:
-    return f"charge {entry}"
+def receipt_name(entry: str, place: int) -> str:
+    """`place` is the budget's among those of the entry."""
+    return f"charge {entry} {place}" if place else f"charge {entry}"
 
 
 def reply_id(reply: Record, run: int) -> str:

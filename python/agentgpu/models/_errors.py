@@ -12,6 +12,8 @@ from agentgpu.models._history import at
 
 MAX_RETRY_AFTER_S = 24 * 60 * 60.0
 
+_TOO_LARGE = "Request too large"  # A 429 of OpenAI or Groq, for more tokens than a whole minute allows.
+
 # These match an error's `code` or `type`.
 _OUT_OF_CREDIT = re.compile(
     r"insufficient_quota|credit_balance_exhausted|billing_error|.*_(spend|usage)_limit_(exceeded|reached)"
@@ -32,24 +34,25 @@ class ReportedError(ModelError):
         if isinstance(body, list) and body:  # Gemini wraps it in one.
             body = body[0]
         error = at(body, "error") or body
-        self.status = status
         self.message = _message(error)
         self._codes = at(error, "code"), at(error, "type"), at(error, "details", "error_code")
         self.is_refusal = self._has_code(_FILTERED)
+        is_hopeless = self._has_code(_OUT_OF_CREDIT) or self.message.startswith(_TOO_LARGE)
         super().__init__(
             f"HTTP {status}: {self.message}" if status else f"the server reports an error: {self.message}",
-            retry=self._may_retry(headers) and not self._has_code(_OUT_OF_CREDIT),
+            retry=self._may_retry(status, headers) and not is_hopeless,
             retry_after=retry_after_s(headers) or _wait_in_body_s(error),
+            status=status,
         )
 
     def _has_code(self, pattern: re.Pattern[str]) -> bool:
         return any(isinstance(code, str) and pattern.fullmatch(code) for code in self._codes)
 
-    def _may_retry(self, headers: Mapping[str, str]) -> bool:
+    def _may_retry(self, http_status: int | None, headers: Mapping[str, str]) -> bool:
         if (advice := headers.get("x-should-retry")) in ("true", "false"):
             return advice == "true"
-        status = self.status or self._codes[0]  # OpenRouter, vLLM and llama.cpp give a status as the code.
-        if self.status or (isinstance(status, int) and 400 <= status < 600):
+        status = http_status or self._codes[0]  # OpenRouter, vLLM and llama.cpp give a status as the code.
+        if http_status or (isinstance(status, int) and 400 <= status < 600):
             return bool(status in (408, 409, 429) or status >= 500)
         return not self._has_code(_BAD_REQUEST)
 

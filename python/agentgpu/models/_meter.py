@@ -28,6 +28,10 @@ class Meter:
         """Before anything has come back."""
         return self._priced(Tokens(self._input), estimated=True)
 
+    def has_begun(self, reader: Reader) -> bool:
+        """Whether the provider has reported any use, or written anything."""
+        return any(self._api.tokens(reader.body)) or _written(at(reader.body, self._api.WRITTEN)) > 0
+
     def spend(self, reader: Reader) -> Spend:
         if not reader.may_be_billed:
             return Spend()

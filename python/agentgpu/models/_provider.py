@@ -73,6 +73,8 @@ class Provider(ABC):
         self._api = api(name, client.base_url.host, options)
         self._url = str(client.base_url)
         self._endpoint = Endpoint(self._PACKAGE, name, self._url, options)
+        self._pace = name, f"{self._url} {getattr(client, 'api_key', '')}"
+        """Calls that have this in common are likely to share the provider's rate limits."""
         if self.price or client.base_url.scheme != "https":  # No listed service is without it.
             self._tariff = self.price.of if self.price else None
         self._is_own_host = f".{client.base_url.host}".endswith(self._OWN_HOSTS)
@@ -100,7 +102,9 @@ class Provider(ABC):
             raise ModelError(f"{self!r}: the request timed out") from error
         except ModelError as error:
             cause = "".join(char if char.isprintable() else " " for char in str(error)[:MAX_ERROR_CHARS])
-            named = ModelError(f"{self!r}: {cause}", retry=error.retry, retry_after=error.retry_after)
+            named = ModelError(
+                f"{self!r}: {cause}", retry=error.retry, retry_after=error.retry_after, status=error.status
+            )
             raise named from error.__cause__
         if request.wrap_up:
             reply.extra = {**(reply.extra or {}), "wrap_up": True}
@@ -219,6 +223,7 @@ class Provider(ABC):
                 reply = self._decode(reader, context)
             except ReportedError as error:
                 if not error.is_refusal:
+                    reader.may_be_billed &= error.status is not None or meter.has_begun(reader)
                     raise
                 reply = Reply(error.message, stop="refused")
             finally:

@@ -24,6 +24,7 @@ Create: TypeAlias = Callable[..., Any]
 """A client's `create` method."""
 
 _BUSY_IN_A_POOL = 1000
+_GATEWAY_TIMEOUTS = (504, 524)  # The model behind the gateway may still be writing.
 
 _reader: ContextVar[Reader] = ContextVar("agentgpu_reader")
 
@@ -124,7 +125,7 @@ def translated_errors(library: ModuleType, reader: Reader) -> Iterator[None]:
         yield
     except library.APIStatusError as error:
         status = error.status_code if error.status_code >= 300 else None  # Else it is a stream's event.
-        reader.may_be_billed = status is None or status >= 500
+        reader.may_be_billed = status is None or status in _GATEWAY_TIMEOUTS
         body = error.body or error.response.reason_phrase
         raise ReportedError(body, status, error.response.headers) from error
     except (library.APIConnectionError, http.RequestError) as error:

@@ -64,6 +64,36 @@ TEST_CASE_FIXTURE(OnCpu, "a total that a budget was lowered from comes back only
   CHECK(total_after("declare", 50) == 10);
 }
 
+TEST_CASE_FIXTURE(OnCpu, "a budget that is given a period keeps what was spent until that ends") {
+  market.open("team", "budget", {{"total", 9}, {"spent", 7}});
+  pass(500);
+  market.send("team", "configure", {{"renews", 1}, {"date_ms", 3'599'000}});
+  pass(999);
+  CHECK(market.value("team", "spent") == 7);
+  pass(1);
+  CHECK(market.value("team", "spent") == 0);
+}
+
+TEST_CASE_FIXTURE(OnCpu,
+                  "a claim that isn't sent in time is withdrawn, and a refund is only for what it names") {
+  const int64_t team = market.open("team", "budget", {{"total", 100}});
+  const int64_t rate = market.open("rate", "rate", {});
+  market.claim("late", {{"amount_1", team}, {"size_1", 100}, {"send_ms", 5}});
+  market.claim("lost", {{"amount_1", team},
+                        {"size_1", 60},
+                        {"amount_2", rate},
+                        {"size_2", 7},
+                        {"refundable", 1},
+                        {"hold_ms", 9}});
+  pass(5);
+  CHECK((market.state("late") == "withdrawn" && market.send("lost", "send") == "sent"));
+  CHECK(market.send("lost", "refund") == "sent");
+  pass(9);
+  CHECK(market.value("team", "spent") == 60);
+  CHECK(market.send("lost", "refund") == "settled");
+  CHECK((market.value("team", "spent") == 0 && market.value("rate", "tokens") == 7));
+}
+
 TEST_CASE_FIXTURE(OnCpu, "an amount lapses only when it has been idle for long enough") {
   for (const char* preset : {"budget", "rate"}) {
     const int64_t amount = market.open(preset, preset, {{"lapse_ms", 100}});
@@ -78,7 +108,7 @@ TEST_CASE_FIXTURE(OnCpu, "an amount lapses only when it has been idle for long e
 }
 
 TEST_CASE_FIXTURE(OnCpu, "a rate spaces requests evenly, and pauses when it is told to") {
-  const int64_t rate = market.open("rate", "rate", {{"per_minute", 6000}});
+  const int64_t rate = market.open("rate", "rate", {{"per_minute", 6000}, {"minute_ms", 60'000}});
   for (int i = 0; i < 400; ++i) market.claim(fmt::format("c{}", i), {{"amount_1", rate}});
   CHECK(market.grants.size() == 1);
   pass(1000);
@@ -90,8 +120,52 @@ TEST_CASE_FIXTURE(OnCpu, "a rate spaces requests evenly, and pauses when it is t
   CHECK((market.grants.size() >= 201 && market.grants.size() <= 204));
 }
 
+TEST_CASE_FIXTURE(OnCpu, "a rate slows down for many refusals but not for a few, and recovers") {
+  const int64_t rate = market.open("rate", "rate", {{"per_minute", 6000}});
+  int calls = 0;
+  const auto call = [&](bool is_refused) {
+    const std::string name = fmt::format("c{}", ++calls);
+    market.claim(name, {{"amount_1", rate}});
+    while (market.state(name) == "waiting") pass(1);
+    if (is_refused) market.send("rate", "slow_down", {{"claimed", 1}});
+    market.close(name);
+    return market.value("rate", "pace");
+  };
+  for (int i = 0; i < 200; ++i) REQUIRE(call(i % 25 == 0) == 6000);
+  CHECK(market.value("rate", "passed_ms") == 0);
+  for (int i = 0; i < 4; ++i) call(true);
+  CHECK((market.value("rate", "pace") / 100 == 48 && market.value("rate", "passed_ms") > 0));
+  const int64_t slowed_ms = rig.now_ms();
+  while (call(false) < 6000) REQUIRE(rig.now_ms() < slowed_ms + 15'000);
+  CHECK(market.value("rate", "pace") == 6000);
+}
+
+TEST_CASE_FIXTURE(OnCpu, "a temporary rate finds a pace, and ends some time after the last refusal") {
+  const int64_t rate = market.open("rate", "rate", {{"temporary", 1}, {"lapse_ms", 5000}});
+  for (int i = 0; i < 50; ++i) market.send("rate", "slow_down", {{"pause_ms", 100}});
+  CHECK(market.value("rate", "pace") == 1200);
+  for (int i = 0; i < 100; ++i) market.claim(fmt::format("c{}", i), {{"amount_1", rate}});
+  pass(1100);
+  CHECK((market.value("rate", "pace") > 2200 && market.value("rate", "pace") < 2600));
+  pass(3899);
+  CHECK((market.grants.size() == 100 && market.state("rate") != "lapsed"));
+  pass(1);
+  CHECK(market.state("rate") == "lapsed");
+}
+
+TEST_CASE_FIXTURE(OnCpu, "limits that a rate was last told of don't undo a resize, and any others apply") {
+  market.open("rate", "rate", {{"per_minute", 100}});
+  const auto pace_after = [&](const char* name, int64_t per_minute) {
+    market.send("rate", name, {{"per_minute", per_minute}});
+    return market.value("rate", "pace");
+  };
+  CHECK(pace_after("resize", 50) == 50);
+  CHECK(pace_after("declare", 100) == 50);
+  CHECK(pace_after("declare", 200) == 200);
+}
+
 TEST_CASE_FIXTURE(OnCpu, "a rate counts a claim's tokens from its grant, and then what it really used") {
-  const int64_t rate = market.open("rate", "rate", {{"tokens_per_minute", 60'000}});
+  const int64_t rate = market.open("rate", "rate", {{"tokens_per_minute", 60'000}, {"minute_ms", 60'000}});
   CHECK(market.claim("large", {{"amount_1", rate}, {"size_1", 60'001}}) == "denied");
   for (const char* name : {"a", "b", "c"}) market.claim(name, {{"amount_1", rate}, {"size_1", 1000}});
   pass(999);

@@ -1,4 +1,4 @@
-"""Tells from a budget's sum which replies were charged.
+"""Tells from a budget's or a rate's sum which replies were charged.
 
 A reply that anybody saw in a conversation was stored. Of a few others that can't be known from outside: a
 cancel may have overtaken them, or their process died. Tokens are large random numbers, so at most one choice

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 import charges
 from event_log import Event
-from script import TENANTS, Prompt, last_prompt
+from script import ALL, TENANTS, Prompt, last_prompt
 
 Summary = Sequence[str]
 
@@ -58,6 +58,11 @@ class History:
     """The conversation of each."""
     unaudited: set[str] = field(default_factory=set)
     spent: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TENANTS, 0))
+    tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TENANTS, 0))
+    """What each tenant's rate had counted at the last audit."""
+    requests: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TENANTS, 0))
+    settled: set[str] = field(default_factory=set)
+    """The replies that their own process went on from, and so has told the rates of."""
     closed: ClassVar[set[int]] = set()
     """The processes that closed their runtime with runs under way. A restore doesn't undo that."""
 
@@ -127,13 +132,38 @@ class History:
             require(
                 ["user", note] in self.conversations[key], "a message that was accepted is kept", key, note
             )
-        for tenant, spent in event["spent"].items():
+        require(not any(event["held"]), "after recovery nothing is held, and nothing waits")
+        for counts in event["spent"], event["tokens"], event["requests"]:
+            require(
+                counts[ALL] == sum(counts[one] for one in TENANTS), "shared limits count together", counts
+            )
+        for tenant in TENANTS:
+            spent = event["spent"][tenant]
             replies = [one for one in self.replies.values() if one["prompt"][0] == tenant]
+            self._check_rate(event, tenant, replies)
             known = self.spent[tenant] + sum(one["tokens"] for one in replies if one["id"] in self.stored)
             doubts = list(self._doubts(replies))
             evidence = f"{tenant} has spent {spent - known} more than is known", doubts
             require(charges.is_explained(spent - known, doubts), "every budget adds up exactly", *evidence)
         self.spent, self.replies, self.notes, self.unaudited = event["spent"], {}, {}, set()
+        self.tokens, self.requests, self.settled = event["tokens"], event["requests"], set()
+
+    def see_settled(self, event: Event) -> None:
+        for message in event.get("messages") or filter(None, [event.get("message")]):
+            name = message[4] if message[2:4] == ["sub_agent", "succeeded"] else message[1]
+            if name in self.replies and self.replies[name]["pid"] == event["pid"]:
+                self.settled.add(name)
+        if event["kind"] == "effect" and (reply := self.replies.get(_reply_of(event["call"]))):
+            self.settled |= {reply["id"]} if reply["pid"] == event["pid"] else set()
+
+    def _check_rate(self, audit: Event, tenant: str, replies: Sequence[Event]) -> None:
+        known = self.tokens[tenant] + sum(one["tokens"] for one in replies if one["id"] in self.settled)
+        doubts = [[0, one["tokens"]] for one in replies if one["id"] not in self.settled]
+        more = audit["tokens"][tenant] - known
+        evidence = f"the rate of {tenant} has counted {more} more than is known", doubts
+        require(charges.is_explained(more, doubts), "every rate adds up exactly", *evidence)
+        calls = sum(not one.get("during_backup") for one in replies)
+        require(audit["requests"][tenant] - self.requests[tenant] >= calls, "no call is made without a turn")
 
     def _doubts(self, replies: Iterable[Event]) -> Iterable[list[int]]:
         """For each step of which that is not known, what it may have been charged."""
@@ -268,6 +298,7 @@ class Judge:
 def _tell(history: History, event: Event) -> None:
     if listener := getattr(history, f"on_{event['kind']}", None):
         listener(event)
+    history.see_settled(event)
 
 
 def _check_context(event: Event, prompt: Prompt) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from agentgpu import Agent, Approval, Client, Result, Retry, Run, Runtime
 from event_log import EventLog
-from script import TENANTS, Prompt, new_id, new_note, prompt_of_run, summary
-from tenants import agent_of, budget_of, caller
+from script import ALL, TENANTS, Prompt, new_id, new_note, prompt_of_run, summary
+from tenants import agent_of, budget_of, caller, rate_of
 
 # The log's size is the clock by which all processes move on to new keys together.
 _LOG_BYTES_PER_RUN = 20_000
@@ -36,9 +36,19 @@ class Load:
         unread = iter(keys)
         await self._with_approvals(asyncio.gather(*(self._read(unread) for _ in range(_AUDITS_AT_ONCE))))
         with Client(self._runtime.socket) as client:
-            left = [(one.key, one.state) for one in client.sessions() if not one.program.startswith("budget")]
-        spent = {tenant: self._runtime.balance(budget_of(tenant)).spent for tenant in TENANTS}
-        self._log.write("audit", spent=spent, sessions=left)
+            left = [(one.key, one.state) for one in client.sessions()]
+        names = *TENANTS, ALL
+        ours = {limit._key for name in names for limit in (budget_of(name), rate_of(name))}
+        balances = {name: self._runtime.balance(budget_of(name)) for name in names}
+        rates = {name: self._runtime._control.inspect(rate_of(name)._key).values for name in names}
+        self._log.write(
+            "audit",
+            spent={name: one.spent for name, one in balances.items()},
+            held=[one.reserved + one.waiting + rates[name].get("calls", 0) for name, one in balances.items()],
+            tokens={name: one.get("tokens", 0) for name, one in rates.items()},
+            requests={name: one.get("requests", 0) for name, one in rates.items()},
+            sessions=[one for one in left if one[0] not in ours],
+        )
 
     async def _do_jobs(self) -> None:
         while not self.is_finishing:

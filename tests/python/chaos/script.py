@@ -8,6 +8,8 @@ from typing import NamedTuple
 from agentgpu import Message, Reply, ToolResult
 
 TENANTS = ("ann", "bob", "cho", "dev")
+ALL = "all"
+"""The name of the budget and the rate that every tenant shares."""
 
 
 class Prompt(NamedTuple):

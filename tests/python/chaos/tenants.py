@@ -1,4 +1,4 @@
-"""The tenants' agents. All have one name, but each its own budget, and a model and tools that log."""
+"""The tenants' agents. All have one name, but each its own limits, and a model and tools that log."""
 
 import asyncio
 import random
@@ -6,9 +6,9 @@ import secrets
 import time
 from contextvars import ContextVar
 
-from agentgpu import Agent, Budget, Limits, Reply, Request, Runtime, ToolCall, tool
+from agentgpu import Agent, Budget, Limits, Rate, Reply, Request, Runtime, ToolCall, tool
 from event_log import EventLog
-from script import TENANTS, Prompt, last_prompt, new_id, summary
+from script import ALL, TENANTS, Prompt, last_prompt, new_id, summary
 
 TOKEN_BITS = 44
 """So many that a sum tells which replies are in it."""
@@ -17,8 +17,13 @@ caller: ContextVar[tuple[str, str | None]] = ContextVar("caller")
 """The tenant, and the turn that it asked for. One that only recovers has asked for none."""
 
 
-def budget_of(tenant: str) -> Budget:
-    return Budget(tenant, tokens=2**62, reserve=1, hold=0.5)
+def budget_of(name: str) -> Budget:
+    return Budget(name, tokens=2**62, reserve=1)
+
+
+def rate_of(name: str) -> Rate:
+    """Calls often wait for that of all tenants, but no process that is stopped can hold either up."""
+    return Rate(name, per_minute=20_000) if name == ALL else Rate(name, concurrent=1000)
 
 
 def agent_of(tenant: str, runtime: Runtime, log: EventLog) -> Agent:
@@ -77,7 +82,8 @@ def agent_of(tenant: str, runtime: Runtime, log: EventLog) -> Agent:
         plain_tool("approved_unsafe", needs_approval=True),
     ]
     outer, inner = (plain_model, async_model) if TENANTS.index(tenant) % 2 else (async_model, plain_model)
-    limits = Limits(shared=budget_of(tenant), tokens=None, backoff=0.01)
+    shared = [budget_of(tenant), budget_of(ALL), rate_of(tenant), rate_of(ALL)]
+    limits = Limits(shared=shared, tokens=None, backoff=0.01)
     sub_agent = Agent(inner, tools, name="sub_agent", limits=limits, runtime=runtime)
     return Agent(outer, [*tools, sub_agent], name="support", limits=limits, runtime=runtime)
 

@@ -1,0 +1,254 @@
+"""A run's turn at its budgets and rates. Each model call has a `claim` session, which waits in the daemon.
+
+A claim only holds. Budgets are charged through the store, so a claim is settled to 0 for them. If its process
+dies during the call, the daemon charges what it held, until another process charges the stored entries and
+sends `refund`.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from agentgpu import _keys
+from agentgpu._daemon import presets
+from agentgpu._link.link import Link
+from agentgpu._native import Decision
+from agentgpu._runs import limit_sessions
+from agentgpu._runs.limit_sessions import Limit
+from agentgpu._runs.run_account import RunAccount
+from agentgpu._runs.scope import Scope, Then, suspend
+from agentgpu._runs.shared_limits import SharedLimit, new_tag
+from agentgpu._runs.throttling import PAUSE_MAX_MS, ModelPace
+from agentgpu._units import NO_LIMIT, milliseconds
+from agentgpu.limits import SHARED_MAX, Budget
+
+_PROGRAM = presets.own_name("claim")
+_SEND_MS = 10_000  # A process that is stopped loses its turn after this long.
+_SETTLE_MS = 10_000  # Beyond the call's own timeout.
+_PASSED_LATELY_S = 10
+_EXCUSES_MAX = 20  # A request may be refused for its own sake while all others pass.
+
+Verdict = Callable[[Limit | None], None]
+"""Gets None, or else the limit that can never grant the call."""
+
+
+@dataclass(slots=True)
+class _Claim:
+    tag: int
+    limits: Sequence[Limit]
+    sizes: Sequence[int]
+    on_decision: Then | None
+    run: int = 0
+    is_granted: bool = False
+    sent_at: float | None = None
+
+
+class Claimant:
+    """It has at most one claim at a time."""
+
+    def __init__(self, scope: Scope, account: RunAccount) -> None:
+        self._scope = scope
+        self._account = account
+        self._key = _keys.claim(scope.key)
+        self._claim: _Claim | None = None
+        self._releases = 0
+        """What was under way at a release goes no further."""
+        self._has_declared = False
+        self._pace: ModelPace | None = None
+        self._refused_at: float | None = None
+        self._excuses = 0
+        account.give_way = self._give_way
+
+    def limits(self) -> list[Limit]:
+        """Its budgets, then those of its callers that there is room for, and then its rates."""
+        plan, slowed = self._scope.plan, self._scope.budgets.slowed
+        rates: Sequence[Limit] = plan.rates
+        if slowed and not rates and self._model_pace()._key in slowed:
+            rates = [self._model_pace()]
+        budgets = self._account.budgets_in_daemon()[: max(SHARED_MAX - len(rates), len(plan.budgets))]
+        return [*budgets, *rates][:SHARED_MAX]
+
+    def look(self, then: Verdict) -> None:
+        """Whether the budgets have enough left for a call. It holds nothing, and waits for no turn."""
+        self._scope.drive(self._look(self._releases, then))
+
+    def claim(self, tokens: int, then: Verdict) -> None:
+        self.release()
+        self._account.make_callers_give_way()
+        self._scope.drive(self._await_turn(self._releases, tokens, then))
+
+    def send(self) -> bool:
+        """The call is about to be made. False if it has no turn."""
+        claim, scope = self._claim, self._scope
+        if claim is None or not claim.is_granted:
+            return False
+        claim.sent_at = time.monotonic()
+        scope.link.send_now(scope.client.event, self._key, "send", None, claim.run)
+        return True
+
+    def release(self, tokens: int | None = None) -> None:
+        """`tokens` is what the call really used, if that is known."""
+        scope, claim, self._claim = self._scope, self._claim, None
+        self._releases += 1
+        if claim is None:
+            return
+        scope.stop_listening(self._key)
+        end = partial(self._end, scope.link, claim, tokens)
+        if scope.is_broken:
+            end()
+        else:
+            scope.after_store(end)  # After the charge that takes its place.
+
+    def hear_reply(self, tokens: int) -> None:
+        self._refused_at, self._excuses = None, 0
+        self.release(tokens or None)
+
+    def hear_rate_limit(self, pause_ms: int, then: Callable[[bool], None]) -> None:
+        """Pauses all who share the call's rates. `then` learns whether other calls are getting through."""
+        scope, claim = self._scope, self._claim
+        rates: Sequence[Limit] = scope.plan.rates
+        if not rates:
+            rates, pause_ms = [self._model_pace()], min(pause_ms, PAUSE_MAX_MS)
+            scope.budgets.slowed.add(rates[0]._key)
+        fields = {"pause_ms": pause_ms}
+        if claim is not None and claim.sent_at is not None and rates[0] in claim.limits:
+            fields |= {"claimed": 1, "sent_ms": milliseconds("", time.monotonic() - claim.sent_at)}
+        for rate in rates:
+            scope.drive(self._slow_down(rate, fields, then if rate is rates[-1] else None))
+        self.release(0)
+
+    def check_session(self) -> None:
+        if self._claim is not None and self._claim.run:
+            self._scope.link.send_now(self._scope.client.inspect, self._key, self._claim.tag)
+
+    def after_release(self, then: Callable[[], None]) -> None:
+        """Once all that was sent to the limits has taken effect. They may be on another shard."""
+        scope, tag = self._scope, new_tag()
+        if scope.client.shards == 1:
+            return then()
+
+        def hear(decision: Decision) -> None:
+            if decision.tag == tag:
+                scope.stop_listening(self._key)
+                then()
+
+        scope.listen(self._key, hear)
+        return scope.link.send_now(scope.client.inspect, self._key, tag)
+
+    def _model_pace(self) -> ModelPace:
+        self._pace = self._pace or ModelPace.of(self._scope.plan.model, self._scope.plan.name)
+        return self._pace
+
+    async def _open(self, limit: Limit) -> SharedLimit:
+        """A run declares its limits only once, so it doesn't undo a later run's."""
+        scope = self._scope
+        declares = not self._has_declared and limit in scope.plan.declared
+        shared = scope.budgets.get(limit._key)
+        await suspend(partial(shared.when_open, scope, limit, declares))
+        if declares and isinstance(limit, Budget):
+            shared.declare(limit)
+        return shared
+
+    async def _ask(self, limit: Limit, event: str, fields: dict[str, int]) -> dict[str, int]:
+        while True:
+            shared = await self._open(limit)
+            run = shared.run
+            answer: Decision = await suspend(partial(shared.ask, self._scope, event, fields))
+            if not limit_sessions.is_gone(answer):
+                return answer.values
+            shared.lose(run)
+
+    async def _look(self, releases: int, then: Verdict) -> None:
+        spent = None
+        for limit in self.limits():
+            if not isinstance(limit, Budget):
+                await self._open(limit)
+            elif (await self._ask(limit, "charge", {}))["left"] < limit._reserve_units:
+                spent = spent or limit
+        if releases == self._releases:
+            self._has_declared = True
+            then(spent)
+
+    async def _await_turn(self, releases: int, tokens: int, then: Verdict) -> None:
+        scope = self._scope
+        while limits := self.limits():
+            runs = [(await self._open(limit)).run for limit in limits]
+            await suspend(lambda go_on: scope.after_store(partial(scope.link.do, scope, go_on, None)))
+            if releases != self._releases:
+                return None
+            answer: Decision = await suspend(partial(self._queue, limits, runs, tokens))
+            if answer.status == "refused" and answer.reason != "no such session":
+                raise limit_sessions.refusal(answer, f"the claim of the run {scope.key!r}")
+            if answer.state == "granted" and answer.status != "duplicate":
+                break
+            self.release()
+            releases = self._releases
+            if answer.state == "denied" and answer.status != "duplicate":
+                need = answer.values["need"] - 1
+                if not answer.values["gone"]:
+                    return then(limits[need])
+                scope.budgets.get(limits[need]._key).lose(runs[need])
+                scope.budgets.slowed.discard(limits[need]._key)
+        self._has_declared = True
+        return then(None)
+
+    def _queue(self, limits: Sequence[Limit], runs: Sequence[int], tokens: int, then: Then) -> None:
+        scope = self._scope
+        budgets = [one for one in limits if isinstance(one, Budget)]
+        sizes = [one._reserve_units for one in budgets] + [tokens] * (len(limits) - len(budgets))
+        call_ms = min(scope.plan.loop_vars["model_timeout_ms"] + _SETTLE_MS, NO_LIMIT)
+        hold_ms = max([call_ms, *(one._hold_ms for one in budgets)])
+        settings = {"refundable": len(budgets), "send_ms": _SEND_MS, "hold_ms": hold_ms}
+        for need, (run, size) in enumerate(zip(runs, sizes, strict=True), 1):
+            settings[f"amount_{need}"], settings[f"size_{need}"] = run, size
+        self._claim = _Claim(new_tag(), limits, sizes, then)
+        scope.listen(self._key, self._hear)
+        scope.link.send_now(
+            scope.client.open, self._key, _PROGRAM, settings, False, self._claim.tag, True, True
+        )
+
+    def _hear(self, decision: Decision) -> None:
+        """A `duplicate` was left by a dead process. Like any claim that isn't granted, it is closed."""
+        claim = self._claim
+        if claim is None or decision.tag != claim.tag:
+            return
+        claim.run = claim.run or decision.run
+        claim.is_granted = decision.state == "granted"
+        if claim.on_decision is not None and (decision.state != "waiting" or decision.status == "duplicate"):
+            then, claim.on_decision = claim.on_decision, None
+            then(decision)
+
+    def _end(self, link: Link, claim: _Claim, tokens: int | None) -> None:
+        if claim.sent_at is not None:
+            used = {
+                f"used_{need}": size if tokens is None else min(tokens, NO_LIMIT)
+                for need, (limit, size) in enumerate(zip(claim.limits, claim.sizes, strict=True), 1)
+                if not isinstance(limit, Budget)
+            }
+            link.send_now(link.client.event, self._key, "settle", used, claim.run)
+        link.send_now(link.client.close, self._key, claim.run)
+
+    def _give_way(self, link: Link) -> None:
+        """For a run that the model has started. It uses its own link, since it may be blocking this one."""
+        if (claim := self._claim) is not None and claim.sent_at is not None:
+            self._end(link, claim, None)
+
+    async def _slow_down(
+        self, rate: Limit, fields: dict[str, int], then: Callable[[bool], None] | None
+    ) -> None:
+        passed_s = (await self._ask(rate, "slow_down", fields))["passed_ms"] / 1000
+        if then is not None:
+            now = time.monotonic()
+            is_passing = passed_s < (_PASSED_LATELY_S if self._refused_at is None else now - self._refused_at)
+            self._refused_at = now
+            self._excuses += is_passing
+            then(is_passing and self._excuses <= _EXCUSES_MAX)
+
+
+def refund(scope: Scope, closes: bool) -> None:
+    """Takes back what the daemon has charged for a dead process's call. Its entries were charged just now."""
+    link, key = scope.link, _keys.claim(scope.key)
+    scope.after_store(partial(link.send_now, link.client.event, key, "refund"))
+    if closes:
+        scope.after_store(partial(link.send_now, link.client.close, key))
