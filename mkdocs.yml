@@ -83,6 +83,7 @@ nav:
           - building/chats.md
           - building/recovery.md
           - building/watching.md
+          - building/runs.md
           - building/context.md
           - building/hooks.md
           - building/attachments.md

@@ -5,6 +5,7 @@
 
 #include "client/key.hpp"
 #include "shm/protocol.hpp"
+#include "shm/run_records.hpp"
 
 namespace agentgpu::client {
 namespace {
@@ -12,29 +13,43 @@ namespace {
 using shm::Finding;
 
 static_assert(AGENTGPU_PUT == static_cast<int>(shm::Operation::kPut) &&
-              AGENTGPU_END_RUN == static_cast<int>(shm::Operation::kEndRun) &&
+              AGENTGPU_TOUCH == static_cast<int>(shm::Operation::kTouch) &&
               AGENTGPU_PURGE == shm::operation_flag::kPurge &&
-              AGENTGPU_SUM == static_cast<int>(Finding::kSum) &&
-              sizeof(agentgpu_usage) == sizeof(shm::RunUsage));
+              AGENTGPU_IF_STORED == shm::operation_flag::kIfStored &&
+              AGENTGPU_RUN_SUM == static_cast<int>(Finding::kRunSum) &&
+              AGENTGPU_BY_LABEL == static_cast<int>(shm::Grouping::kLabel) &&
+              AGENTGPU_NESTED == shm::run_flag::kNested);
+static_assert(sizeof(agentgpu_run_start) == sizeof(shm::RunStart) &&
+              sizeof(agentgpu_run_end) == sizeof(shm::RunEnd) &&
+              sizeof(agentgpu_run_filter) == sizeof(shm::RunFilter) &&
+              sizeof(agentgpu_run_row) == sizeof(shm::RunHead) &&
+              sizeof(agentgpu_run_sum) == sizeof(shm::RunSum));
 
 std::string_view bytes_at(const void* start, size_t bytes) {
   if (start == nullptr && bytes > 0) throw std::invalid_argument("a request has a size without its pointer");
   return {static_cast<const char*>(start), bytes};
 }
 
-const char* problem_with(const agentgpu_request& request, std::string_view key, std::string_view data) {
+const char* problem_with(const agentgpu_request& request, std::string_view key, std::string_view name,
+                         std::string_view data) {
   static_assert(limits::kKeyBytes == 200 && limits::kPayloadBytes == 256 << 20,
                 "the messages name the limits");
-  if (request.kind < AGENTGPU_PUT || request.kind > AGENTGPU_END_RUN) return "a request is of no known kind";
-  if (const char* problem = problem_with_key(key)) return problem;
+  if (request.kind < AGENTGPU_PUT || request.kind > AGENTGPU_TOUCH) return "a request is of no known kind";
+  const auto operation = static_cast<shm::Operation>(request.kind);
+  if (!key.empty() || !shm::allows_key(operation, 0)) {
+    if (const char* problem = problem_with_key(key)) return problem;
+    if (!shm::allows_key(operation, key.size())) return "that kind of request takes no key";
+  }
   if (request.name_bytes > limits::kKeyBytes) return "a payload's name has at most 200 bytes";
   if (request.number < 0) return "a request's number is at least 0";
   switch (request.kind) {
     case AGENTGPU_PUT:
     case AGENTGPU_ADD: return data.size() > limits::kPayloadBytes ? "a payload has at most 256 MiB" : nullptr;
     case AGENTGPU_CHARGE: return problem_with_key(data);
+    case AGENTGPU_BEGIN_RUN:
     case AGENTGPU_END_RUN:
-      return data.size() != sizeof(agentgpu_usage) ? "a run ends with an agentgpu_usage" : nullptr;
+    case AGENTGPU_LIST_RUNS:
+    case AGENTGPU_SUM_RUNS: return shm::problem_with_run_data(operation, name, data, request.number);
     default: return data.empty() ? nullptr : "that kind of request takes no data";
   }
 }
@@ -53,11 +68,11 @@ void Batch::encode(const agentgpu_request& request, size_t place) {
   const std::string_view key = bytes_at(request.key, request.key_bytes);
   const std::string_view name = bytes_at(request.name, request.name_bytes);
   std::string_view data = bytes_at(request.data, request.data_bytes);
-  if (const char* problem = problem_with(request, key, data)) throw std::invalid_argument(problem);
+  if (const char* problem = problem_with(request, key, name, data)) throw std::invalid_argument(problem);
 
   shm::OperationHead head{};
   head.operation = static_cast<shm::Operation>(request.kind);
-  head.flags = request.flags & AGENTGPU_PURGE;
+  head.flags = request.flags & (place == 0 ? AGENTGPU_PURGE : AGENTGPU_PURGE | AGENTGPU_IF_STORED);
   head.number = request.number;
   if (data.size() > shm::kPieceBytes) {
     head.flags = shm::operation_flag::kInPieces;
@@ -93,6 +108,7 @@ void Batch::take_reply(std::string_view reply) {
   shm::Unpacker rest(reply);
   const size_t done = done_ + rest.take<shm::ReplyHead>().done;
   expect(done <= operations_.size());
+  bool is_unfinished = false;
   while (!rest.is_empty()) {
     const auto head = rest.take<shm::AnswerHead>();
     const std::string_view name = rest.take(head.name_bytes);
@@ -101,6 +117,11 @@ void Batch::take_reply(std::string_view reply) {
     const size_t request = operations_[done_ + head.operation].request;
     if (head.finding == Finding::kStartOver) {
       while (!answers_.empty() && answers_.back().request == request) answers_.pop_back();
+      groups_.clear();
+    } else if (head.finding == Finding::kUnfinished) {
+      is_unfinished = true;
+    } else if (head.finding == Finding::kRunSum) {
+      add_to_group(request, data);
     } else if (head.finding == Finding::kPiece) {
       expect(!answers_.empty());
       answers_.back().data += data;
@@ -109,8 +130,20 @@ void Batch::take_reply(std::string_view reply) {
     }
   }
   done_ = done;
-  is_in_read_ = !is_done() && !answers_.empty() && answers_.back().request == operations_[done_].request;
+  is_in_read_ = is_unfinished ||
+                (!is_done() && !answers_.empty() && answers_.back().request == operations_[done_].request);
   if (is_done()) bytes_ = std::string();
+}
+
+void Batch::add_to_group(size_t request, std::string_view data) {
+  expect(data.size() >= sizeof(shm::RunSum));
+  const auto [group, is_new] =
+      groups_.try_emplace({request, std::string(shm::texts_after<shm::RunSum>(data))}, answers_.size());
+  if (is_new) return answers_.push_back({request, Finding::kRunSum, {}, std::string(data), 0});
+  std::string& total = answers_[group->second].data;
+  auto sum = shm::body_of<shm::RunSum>(total);
+  shm::add_to(sum, shm::body_of<shm::RunSum>(data));
+  total.replace(0, sizeof sum, shm::as_body(sum));
 }
 
 std::span<const agentgpu_answer> Batch::answers() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -45,6 +46,7 @@ class Batch {
   void encode(const agentgpu_request& request, size_t place);
   void append(shm::OperationHead head, std::string_view key, std::string_view name, std::string_view data,
               size_t place);
+  void add_to_group(size_t request, std::string_view data);
 
   uint64_t first_ = 0;
   std::string bytes_;
@@ -52,6 +54,7 @@ class Batch {
   size_t done_ = 0;
   bool is_in_read_ = false;  // Some answers of operation `done_` have come.
   std::vector<Answer> answers_;
+  std::map<std::pair<size_t, std::string>, size_t> groups_;  // By request and group: the answer with its sum.
   std::vector<agentgpu_answer> views_;
 };
 

@@ -43,7 +43,10 @@ inline constexpr uint32_t kWatches = 16;           // Each is offered every step
 inline constexpr uint32_t kWatchesInSpace = 4;
 
 // The payload store. A payload's name has at most `kKeyBytes`.
-inline constexpr int64_t kPayloadBytes = 256 << 20;          // A client holds one in memory whole.
+inline constexpr int64_t kPayloadBytes = 256 << 20;  // A client holds one in memory whole.
+inline constexpr uint32_t kLabels = 32;              // Of a run, or of a filter of runs.
+inline constexpr uint32_t kLabelBytes = 800;         // A name or a value: any 200 characters.
+inline constexpr uint32_t kReasonBytes = 1000;
 inline constexpr uint32_t kStoreMb = 800 << 10;              // See `store::kPagesMax`.
 inline constexpr uint32_t kStoreConnections = 2 * kClients;  // Each may have 3 MiB of frames in the daemon.
 

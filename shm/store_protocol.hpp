@@ -27,13 +27,28 @@ enum class Operation : uint8_t {
   kCharge,
   kBeginRun,
   kEndRun,
+  kListRuns,
+  kSumRuns,
+  kForgetIdle,
+  kTouch,
   kPiece  // Of the data of the next kPut or kAdd. `number` is the size of all; only the last is not full.
 };
+
+constexpr bool is_query(Operation operation) {
+  return operation == Operation::kListRuns || operation == Operation::kSumRuns;
+}
+
+// Whether an operation may have a key of that size.
+constexpr bool allows_key(Operation operation, size_t bytes) {
+  if (operation == Operation::kPiece || operation == Operation::kForgetIdle) return bytes == 0;
+  return bytes <= limits::kKeyBytes && (bytes > 0 || is_query(operation));
+}
 
 namespace operation_flag {
 inline constexpr uint8_t kPurge = 1;
 inline constexpr uint8_t kFirstPiece = 2;
 inline constexpr uint8_t kInPieces = 4;  // Its data has come before it.
+inline constexpr uint8_t kIfStored = 8;
 }  // namespace operation_flag
 
 struct FrameHead {
@@ -64,8 +79,11 @@ enum class Finding : uint8_t {
   kExists,
   kOverQuota,
   kSum,
-  kPiece,     // More of the last payload's data.
-  kStartOver  // The key has changed under a read, whose answers so far are void.
+  kRun,
+  kRunSum,      // Of a part of the runs. The client adds up those of a group.
+  kUnfinished,  // The query goes on in the next frame.
+  kPiece,       // More of the last payload's data.
+  kStartOver    // The key has changed under a read, whose answers so far are void.
 };
 
 // The name and the data follow.
@@ -75,15 +93,6 @@ struct AnswerHead {
   uint8_t name_bytes;
   uint32_t data_bytes;
   int64_t number;
-};
-
-// The data of a kEndRun.
-struct RunUsage {
-  int64_t steps;
-  int64_t tool_calls;
-  int64_t input_tokens;
-  int64_t output_tokens;
-  double cost;
 };
 
 static_assert(sizeof(FrameHead) == 16 && sizeof(OperationHead) == 16 && sizeof(AnswerHead) == 16);

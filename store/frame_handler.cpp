@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "shm/protocol.hpp"
+#include "store/run_table.hpp"
 #include "store/schema.hpp"
 
 namespace agentgpu::store {
@@ -42,22 +43,27 @@ std::string FrameHandler::carry_out(std::string_view frame, int64_t now_ms) {
   const auto head = shm::body_of<shm::FrameHead>(frame);
   const std::vector<Operation> operations = parse(frame.substr(sizeof head));
   require(head.first < INT64_MAX, "an operation's number is too high");
-  std::erase_if(outcomes_, [&head](const Outcome& one) { return one.operation < head.first; });
-  require(outcomes_.size() <= shm::kFrameOperationsMax, "a frame's numbers go back");
+  // The frame's first operation may depend on the one before it.
+  std::erase_if(outcomes_, [&head](const Outcome& one) { return one.operation + 1 < head.first; });
+  require(outcomes_.size() <= shm::kFrameOperationsMax + 1, "a frame's numbers go back");
 
   const uint64_t next_before = next_;
   reply_.assign(sizeof(shm::ReplyHead), '\0');
   work_before_ = store_.work();
   std::unordered_set<std::string_view> keys_read;
+  bool has_queried = false;
   for (done_ = 0; done_ < operations.size() && !is_frame_full(); ++done_) {
     const Operation& operation = operations[done_];
     if (operation.head.operation == Kind::kGet || operation.head.operation == Kind::kGetAll) {
       if (!read(operation, done_ == 0 && head.resumes != 0)) break;
       keys_read.insert(operation.key);
+    } else if (shm::is_query(operation.head.operation)) {
+      if (!query(operation, done_ == 0 && head.resumes != 0)) break;
+      has_queried = true;
     } else {
       // If the reply were lost, the read would be done again, and find what comes after it.
-      if (keys_read.contains(operation.key)) break;
-      write_once(operation, head.first + done_, now_ms);
+      if (has_queried || keys_read.contains(operation.key)) break;
+      if (!write_once(operation, head.first + done_, now_ms)) break;
     }
   }
   if (next_ != next_before) save();
@@ -83,13 +89,14 @@ void FrameHandler::check(const Operation& operation) {
   const auto& [head, key, name, data] = operation;
   const Kind kind = head.operation;
   require(kind >= Kind::kPut && kind <= Kind::kPiece, "an operation is of no known kind");
-  require(key.size() <= limits::kKeyBytes && key.empty() == (kind == Kind::kPiece), "a key has a wrong size");
+  require(shm::allows_key(kind, key.size()), "a key has a wrong size");
   require(name.size() <= limits::kKeyBytes && data.size() <= shm::kPieceBytes, "an operation is too large");
   require(head.number >= 0, "a number is below 0");
   if (kind == Kind::kPiece) require(head.number <= limits::kPayloadBytes, "a payload is too large");
   if (kind == Kind::kCharge)
     require(!data.empty() && data.size() <= limits::kKeyBytes, "an account is no key");
-  if (kind == Kind::kEndRun) require(data.size() == sizeof(shm::RunUsage), "a run's usage has a wrong size");
+  if (const char* problem = shm::problem_with_run_data(kind, name, data, head.number))
+    throw BadFrame(problem);
 }
 
 // Returns whether it is over. The rows are listed at one moment, so the reader gets the key as it then was.
@@ -132,10 +139,45 @@ void FrameHandler::read_next(const std::vector<Id>& rows, bool are_pieces) {
   for (size_t i = rows.size(); i-- > 0;) unread_.push_back({rows[i], are_pieces});
 }
 
-void FrameHandler::write_once(const Operation& operation, uint64_t number, int64_t now_ms) {
+// Returns whether it is over.
+bool FrameHandler::query(const Operation& operation, bool resumes) {
+  const auto& [head, key, name, data] = operation;
+  if (!resumes || !query_) {
+    if (resumes) answer(Finding::kStartOver);
+    query_.emplace(space_, head.operation, key, name, data, head.number);
+  }
+  const auto take = [this](Finding finding, const Store::Payload& found) { answer(finding, found); };
+  if (query_->advance(
+          store_, [this] { return is_frame_full(); }, take)) {
+    query_.reset();
+    return true;
+  }
+  answer(Finding::kUnfinished);
+  return false;
+}
+
+// Returns whether it is over. The rows of a long chat take several frames, and its payloads go in the first.
+bool FrameHandler::forget(const Operation& operation, int64_t now_ms) {
+  const auto& [head, key_text, name, data] = operation;
+  RunTable runs(store_);
+  if (const Id key = store_.find_key(space_, key_text)) store_.forget(space_, key);
+  if (head.number > 0) runs.keep_until(space_, key_text, saturating_sum(now_ms, head.number));
+  while (head.number == 0 && runs.remove_some(space_, key_text)) {
+    if (is_frame_full()) return false;
+  }
+  if ((head.flags & shm::operation_flag::kPurge) != 0) store_.set_purges_owed(store_.purges_owed() + 1);
+  return true;
+}
+
+// Returns whether it is over.
+bool FrameHandler::write_once(const Operation& operation, uint64_t number, int64_t now_ms) {
   if (number >= next_) {
+    const bool is_skipped = (operation.head.flags & shm::operation_flag::kIfStored) != 0 &&
+                            operation.head.operation == Kind::kBeginRun && !outcomes_.empty() &&
+                            outcomes_.back().operation + 1 == number;
+    if (operation.head.operation == Kind::kForget && !forget(operation, now_ms)) return false;
     next_ = number + 1;
-    if (const std::optional<Finding> finding = write(operation, now_ms)) {
+    if (const std::optional<Finding> finding = is_skipped ? std::nullopt : write(operation, now_ms)) {
       const int64_t sum = finding == Finding::kSum ? store_.sum(store_.find_key(space_, operation.data)) : 0;
       outcomes_.push_back({number, static_cast<uint64_t>(*finding), sum});
     }
@@ -143,6 +185,7 @@ void FrameHandler::write_once(const Operation& operation, uint64_t number, int64
   const auto outcome = std::ranges::lower_bound(outcomes_, number, {}, &Outcome::operation);
   if (outcome != outcomes_.end() && outcome->operation == number)
     answer(static_cast<Finding>(outcome->finding), {}, outcome->sum);
+  return true;
 }
 
 std::optional<Finding> FrameHandler::write(const Operation& operation, int64_t now_ms) {
@@ -154,24 +197,37 @@ std::optional<Finding> FrameHandler::write(const Operation& operation, int64_t n
     case Kind::kAdd: return store_payload(operation);
     case Kind::kCharge: return charge(operation);
     case Kind::kPiece: store_piece(operation); break;
-    case Kind::kForget:
-      if (const Id key = store_.find_key(space_, key_text)) store_.forget(space_, key, after_ms);
-      if ((head.flags & shm::operation_flag::kPurge) != 0) store_.set_purges_owed(store_.purges_owed() + 1);
-      break;
     case Kind::kExpire:
       if (const Id key = store_.find_key(space_, key_text)) store_.set_expiry(key, after_ms);
       break;
-    case Kind::kBeginRun:
-      if (!has_room(0)) return Finding::kOverQuota;
-      store_.begin_run(space_, key_of(key_text), key_text, name, at_ms);
-      break;
-    case Kind::kEndRun:
-      if (const Id key = store_.find_key(space_, key_text))
-        store_.end_run(key, name, shm::body_of<shm::RunUsage>(data), at_ms);
-      break;
+    case Kind::kBeginRun: return begin_run(operation, at_ms);
+    case Kind::kEndRun: end_run(operation, at_ms); break;
+    case Kind::kForgetIdle: store_.forget_idle(space_, now_ms - head.number); break;
+    case Kind::kTouch: RunTable(store_).touch(space_, key_text, now_ms); break;
     default: break;
   }
   return std::nullopt;
+}
+
+std::optional<Finding> FrameHandler::begin_run(const Operation& operation, int64_t at_ms) {
+  auto [head, key, agent, data] = operation;
+  RunRow row{.space = space_,
+             .key = std::string(key),
+             .agent = std::string(shm::take_text(agent)),
+             .began_ms = at_ms,
+             .turn = shm::Unpacker(data).take<shm::RunStart>().turn,
+             .labels = std::string(shm::texts_after<shm::RunStart>(data))};
+  if (!has_room(row.bytes() - kRunRowBytes)) return Finding::kOverQuota;
+  key_of(key);
+  RunTable(store_).begin(std::move(row));
+  return std::nullopt;
+}
+
+void FrameHandler::end_run(const Operation& operation, int64_t at_ms) {
+  auto [head, key, ending, data] = operation;
+  std::string_view texts = shm::texts_after<shm::RunEnd>(data);
+  const std::string_view reason = has_room(std::ssize(texts)) ? shm::take_text(texts) : "";
+  RunTable(store_).end(space_, key, shm::take_text(ending), shm::body_of<shm::RunEnd>(data), reason, at_ms);
 }
 
 std::optional<Finding> FrameHandler::store_payload(const Operation& operation) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "shm/store_protocol.hpp"
+#include "store/run_query.hpp"
 #include "store/store.hpp"
 
 namespace agentgpu::store {
@@ -69,8 +70,12 @@ class FrameHandler {
   bool read(const Operation& operation, bool resumes);
   void begin_read(const Operation& operation);
   void read_next(const std::vector<Id>& rows, bool are_pieces);
-  void write_once(const Operation& operation, uint64_t number, int64_t now_ms);
+  bool query(const Operation& operation, bool resumes);
+  bool forget(const Operation& operation, int64_t now_ms);
+  bool write_once(const Operation& operation, uint64_t number, int64_t now_ms);
   std::optional<shm::Finding> write(const Operation& operation, int64_t now_ms);
+  std::optional<shm::Finding> begin_run(const Operation& operation, int64_t at_ms);
+  void end_run(const Operation& operation, int64_t at_ms);
   std::optional<shm::Finding> store_payload(const Operation& operation);
   shm::Finding charge(const Operation& operation);
   void store_piece(const Operation& operation);
@@ -94,6 +99,7 @@ class FrameHandler {
   int64_t piece_bytes_ = 0;
 
   std::vector<Unread> unread_;  // Last first.
+  std::optional<RunQuery> query_;
   std::string reply_;
   uint32_t done_ = 0;
   int64_t work_before_ = 0;

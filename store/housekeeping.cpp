@@ -18,11 +18,13 @@ int64_t left_of(int64_t period_ms, int64_t since_ms, int64_t now_ms) {
 }  // namespace
 
 int64_t Housekeeping::advance(int64_t now_ms) {
-  if (left_of(kExpiryPeriodMs, expired_at_ms_, now_ms) == 0 && !store_.expire(now_ms))
-    expired_at_ms_ = now_ms;
+  const bool is_due = left_of(kExpiryPeriodMs, expired_at_ms_, now_ms) == 0 || store_.has_idle_to_forget();
+  if (is_due && !store_.expire(now_ms)) expired_at_ms_ = now_ms;
   const bool has_garbage = store_.collect_garbage();
   const int64_t until_purge_ms = advance_purge(now_ms);
-  return has_garbage ? 0 : std::min(until_purge_ms, left_of(kExpiryPeriodMs, expired_at_ms_, now_ms));
+  return has_garbage || store_.has_idle_to_forget()
+             ? 0
+             : std::min(until_purge_ms, left_of(kExpiryPeriodMs, expired_at_ms_, now_ms));
 }
 
 bool Housekeeping::purge_now(int64_t now_ms) {

@@ -9,6 +9,8 @@
 #include "journal/format.hpp"
 #include "shm/store_protocol.hpp"
 #include "store/damaged_database.hpp"
+#include "store/old_runs.hpp"
+#include "store/run_index.hpp"
 #include "store/schema.hpp"
 #include "store/scrubbing.hpp"
 #include "store/verify.hpp"
@@ -17,10 +19,6 @@ namespace agentgpu::store {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::optional<int64_t> integer_or_null(const Rows& row, int column) {
-  return row.is_null(column) ? std::nullopt : std::optional(row.integer(column));
-}
 
 class Copier {
  public:
@@ -34,9 +32,7 @@ class Copier {
     copy_spaces();
     if (!copy_payloads()) drop_incomplete_payloads();
     drop_orphans();
-    for (const auto& [space, bytes] : count_bytes(to_))
-      to_.run("UPDATE spaces SET bytes = ? WHERE id = ?", bytes, space);
-    to_.run("UPDATE folder SET last_id = ?", highest_id(to_));
+    complete_old_runs(to_);
     to_.run("COMMIT");
   }
 
@@ -53,17 +49,18 @@ class Copier {
     copy("keys", "SELECT id, space, hash, key, sum, expires_ms FROM keys WHERE rowid >= ?",
          [this](const Rows& row) {
            to_.run("INSERT OR IGNORE INTO keys VALUES (?, ?, ?, ?, ?, ?)", row.integer(0), row.integer(1),
-                   row.integer(2), row.bytes(3), row.integer(4), integer_or_null(row, 5));
+                   row.integer(2), row.bytes(3), row.integer(4), row.integer_or_null(5));
          });
   }
 
+  // Their index is made anew.
   void copy_runs() {
-    copy("runs", "SELECT * FROM runs WHERE rowid >= ?", [this](const Rows& row) {
-      const auto number = [&row](int column) { return integer_or_null(row, column); };
-      to_.run("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row.integer(0),
-              row.integer(1), row.bytes(2), row.bytes(3), number(4), number(5),
-              row.is_null(6) ? std::nullopt : std::optional(row.bytes(6)), number(7), number(8), number(9),
-              number(10), row.is_null(11) ? std::nullopt : std::optional(row.real(11)), number(12));
+    copy("runs", "SELECT * FROM runs WHERE rowid >= ?", [this](const Rows& found) {
+      RunRow row = RunRow::of(found);
+      if (to_.integer("SELECT 1 FROM runs WHERE id = ?", row.id)) return;
+      if (shm::problem_with_labels(row.labels) != nullptr) row.labels.clear();
+      row.write(to_);
+      if (row.turn) reindex(to_, row, {}, terms_of(row));
     });
   }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "store/old_runs.hpp"
 #include "store/scrubbing.hpp"
 
 namespace agentgpu::store {
@@ -31,10 +32,20 @@ constexpr std::string_view kTables = R"sql(
   CREATE TABLE runs (id INTEGER PRIMARY KEY, space INT, key TEXT, agent TEXT, began_ms INT, ended_ms INT,
                      ending TEXT, steps INT, tool_calls INT, input_tokens INT, output_tokens INT, cost REAL,
                      expires_ms INT);
-  CREATE INDEX runs_by_time ON runs (space, began_ms);
-  CREATE INDEX runs_by_agent ON runs (space, agent, began_ms);
-  CREATE INDEX runs_by_ending ON runs (space, ending, began_ms);
+)sql";
+
+// New stores get their runs' further columns in the same way as those of format 2. Salvage counts on each
+// table's being in the same place in all of them.
+constexpr int64_t kOldestVersion = 2;
+constexpr std::string_view kUpgrade = R"sql(
+  DROP INDEX IF EXISTS runs_by_expiry; DROP INDEX IF EXISTS runs_by_ending;
+  DROP INDEX IF EXISTS runs_by_agent; DROP INDEX IF EXISTS runs_by_time;
+  ALTER TABLE runs ADD turn INT; ALTER TABLE runs ADD flags INT; ALTER TABLE runs ADD reason TEXT;
+  ALTER TABLE runs ADD labels BLOB; ALTER TABLE runs ADD idle_ms INT;
   CREATE INDEX runs_by_expiry ON runs (expires_ms) WHERE expires_ms IS NOT NULL;
+  CREATE INDEX runs_by_idleness ON runs (space, idle_ms) WHERE idle_ms IS NOT NULL;
+  CREATE TABLE run_index (space INT, term INT, began_ms INT, run INT,
+                          PRIMARY KEY (space, term, began_ms, run)) WITHOUT ROWID;
 )sql";
 
 }  // namespace
@@ -43,9 +54,11 @@ bool has_tables(Database& database) {
   if (!database.integer("SELECT 1 FROM sqlite_master")) return false;
   if (database.integer("PRAGMA application_id") != kApplicationId)
     throw std::runtime_error(fmt::format("{} is another program's database", database.path()));
-  if (const auto version = database.integer("PRAGMA user_version"); version != kFormatVersion) {
-    throw std::runtime_error(fmt::format("{} has store format version {}; this agentgpu reads version {}",
-                                         database.path(), version.value_or(0), kFormatVersion));
+  if (const auto version = database.integer("PRAGMA user_version");
+      version < kOldestVersion || version > kFormatVersion) {
+    throw std::runtime_error(
+        fmt::format("{} has store format version {}; this agentgpu reads up to version {}", database.path(),
+                    version.value_or(0), kFormatVersion));
   }
   return true;
 }
@@ -59,10 +72,11 @@ void prepare_to_write(Database& database) {
                   "PRAGMA cache_size = -16384; PRAGMA max_page_count = {}",
                   kPagesMax));
   database.allow_checkpoints(true);
-  if (is_new) {
-    database.run_script(fmt::format("BEGIN; PRAGMA application_id = {}; PRAGMA user_version = {}; {} COMMIT",
-                                    kApplicationId, kFormatVersion, kTables));
-  }
+  if (database.integer("PRAGMA user_version") == kFormatVersion) return;
+  database.run_script(fmt::format("BEGIN; PRAGMA application_id = {}; PRAGMA user_version = {}; {} {}",
+                                  kApplicationId, kFormatVersion, is_new ? kTables : "", kUpgrade));
+  if (!is_new) complete_old_runs(database);
+  database.run("COMMIT");
 }
 
 }  // namespace agentgpu::store

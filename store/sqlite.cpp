@@ -32,6 +32,7 @@ bool Rows::next() {
   return result == SQLITE_ROW;
 }
 
+int Rows::columns() const { return sqlite3_column_count(statement_.get()); }
 int64_t Rows::integer(int column) const { return sqlite3_column_int64(statement_.get(), column); }
 double Rows::real(int column) const { return sqlite3_column_double(statement_.get(), column); }
 bool Rows::is_null(int column) const { return sqlite3_column_type(statement_.get(), column) == SQLITE_NULL; }
@@ -82,6 +83,13 @@ Database::Database(std::string path, Use use) : path_(std::move(path)) {
 
 void Database::run_script(const std::string& sql) {
   if (sqlite3_exec(connection_.get(), sql.c_str(), nullptr, nullptr, nullptr) != SQLITE_OK) fail();
+}
+
+int64_t Database::steps() const {
+  int64_t steps = 0;
+  for (const auto& [sql, statement] : statements_)
+    steps += sqlite3_stmt_status(statement.get(), SQLITE_STMTSTATUS_VM_STEP, 0);
+  return steps;
 }
 
 void Database::drop_cache() { sqlite3_db_release_memory(connection_.get()); }

@@ -35,7 +35,11 @@ class Rows {
   Rows(const Database& database, sqlite3_stmt* statement) : database_(database), statement_(statement) {}
 
   bool next();
+  [[nodiscard]] int columns() const;
   [[nodiscard]] int64_t integer(int column) const;
+  [[nodiscard]] std::optional<int64_t> integer_or_null(int column) const {
+    return is_null(column) ? std::nullopt : std::optional(integer(column));
+  }
   [[nodiscard]] double real(int column) const;
   [[nodiscard]] bool is_null(int column) const;
   // Valid until the next row.
@@ -91,10 +95,12 @@ class Database {
   template <typename... Values>
   std::optional<int64_t> integer(const char* sql, const Values&... values) {
     Rows rows = query(sql, values...);
-    return rows.next() && !rows.is_null(0) ? std::optional(rows.integer(0)) : std::nullopt;
+    return rows.next() ? rows.integer_or_null(0) : std::nullopt;
   }
 
   void run_script(const std::string& sql);
+  // The instructions that SQLite has run for `query` so far, by which tests tell a search from a scan.
+  [[nodiscard]] int64_t steps() const;
   void drop_cache();
   // Whether the log is moved into the file when it is long, and when the connection is closed.
   void allow_checkpoints(bool is_allowed);

@@ -11,6 +11,7 @@
 #include "journal/file.hpp"
 #include "shm/assert.hpp"
 #include "store/identity.hpp"
+#include "store/run_table.hpp"
 #include "store/schema.hpp"
 
 namespace agentgpu::store {
@@ -106,6 +107,8 @@ void Store::count(Id space, int64_t bytes) {
   has_deleted_data_ |= bytes < 0;
 }
 
+void Store::note_rows(int64_t rows) { work_ += rows * kWorkOfRow; }
+
 Id Store::find_key(Id space, std::string_view key) {
   work_ += kWorkOfRow;
   return database_
@@ -120,16 +123,11 @@ Id Store::make_key(Id space, std::string_view key) {
   return id;
 }
 
-void Store::forget(Id space, Id key, std::optional<int64_t> run_expires_ms) {
+void Store::forget(Id space, Id key) {
   const auto key_bytes = database_.integer("SELECT length(CAST(key AS BLOB)) FROM keys WHERE id = ?", key);
   writing().run("DELETE FROM keys WHERE id = ?", key);
   count(space, -kKeyRowBytes - key_bytes.value_or(0));
   discard(space, key);
-  if (run_expires_ms) {
-    writing().run("UPDATE runs SET expires_ms = ? WHERE id = ?", run_expires_ms, key);
-  } else {
-    remove_run(key);
-  }
 }
 
 void Store::set_expiry(Id key, std::optional<int64_t> expires_ms) {
@@ -201,30 +199,6 @@ void Store::remove_payload(Id space, Id payload) {
   if (pieces != 0) discard(space, pieces);
 }
 
-// A chat's next turn takes up its row again.
-void Store::begin_run(Id space, Id key, std::string_view key_text, std::string_view agent, int64_t at_ms) {
-  if (writing().run("UPDATE runs SET agent = ?, ended_ms = NULL, ending = NULL WHERE id = ?", agent, key) > 0)
-    return;
-  writing().run("INSERT INTO runs (id, space, key, agent, began_ms) VALUES (?, ?, ?, ?, ?)", key, space,
-                key_text, agent, at_ms);
-  count(space, kRunRowBytes);
-}
-
-void Store::end_run(Id key, std::string_view ending, const shm::RunUsage& usage, int64_t at_ms) {
-  writing().run(
-      "UPDATE runs SET ended_ms = ?, ending = ?, steps = ?, tool_calls = ?, input_tokens = ?, output_tokens "
-      "= ?,"
-      " cost = ? WHERE id = ?",
-      at_ms, ending, usage.steps, usage.tool_calls, usage.input_tokens, usage.output_tokens, usage.cost, key);
-}
-
-void Store::remove_run(Id run) {
-  const auto space = database_.integer("SELECT space FROM runs WHERE id = ?", run);
-  if (!space) return;
-  writing().run("DELETE FROM runs WHERE id = ?", run);
-  count(*space, -kRunRowBytes);
-}
-
 bool Store::collect_garbage() {
   if (!has_garbage_) return false;
   const auto owner = database_.integer("SELECT min(owner) FROM garbage");
@@ -235,17 +209,35 @@ bool Store::collect_garbage() {
   return true;
 }
 
+void Store::forget_idle(Id space, int64_t before_ms) {
+  int64_t& date = idle_before_ms_.try_emplace(space, before_ms).first->second;
+  date = std::max(date, before_ms);
+}
+
 bool Store::expire(int64_t now_ms) {
+  RunTable runs(*this);
   for (const int64_t until = work_ + kRemovedBytesMax; work_ < until;) {
-    if (const auto run = database_.integer("SELECT id FROM runs WHERE expires_ms <= ?", now_ms)) {
-      remove_run(*run);
-    } else if (const auto key = database_.integer("SELECT id FROM keys WHERE expires_ms <= ?", now_ms)) {
-      forget(database_.integer("SELECT space FROM keys WHERE id = ?", *key).value_or(0), *key, std::nullopt);
-    } else {
-      return false;
-    }
+    if (runs.expire(now_ms) || expire_key(now_ms)) continue;
+    if (idle_before_ms_.empty()) return false;
+    if (const auto [space, before_ms] = *idle_before_ms_.begin(); !runs.forget_idle(space, before_ms))
+      idle_before_ms_.erase(space);
   }
   return true;
+}
+
+// Returns whether it has found one.
+bool Store::expire_key(int64_t now_ms) {
+  Id id = 0;
+  Id space = 0;
+  std::string text;
+  if (Rows key = database_.query("SELECT id, space, key FROM keys WHERE expires_ms <= ?", now_ms);
+      key.next()) {
+    id = key.integer(0);
+    space = key.integer(1);
+    text = key.bytes(2);
+  }
+  if (id != 0 && !RunTable(*this).remove_some(space, text)) forget(space, id);
+  return id != 0;
 }
 
 bool Store::shrink() {

@@ -1,4 +1,4 @@
-// The payload store: payloads by namespace, key and name, and a row for each run. One thread uses it at a
+// The payload store: payloads by namespace, key and name. One thread uses it at a
 // time.
 //
 // Changes gather in one transaction until `commit`. After any exception the store must be replaced.
@@ -40,8 +40,8 @@ class Store {
 
   Id find_key(Id space, std::string_view key);
   Id make_key(Id space, std::string_view key);
-  // Its run's row stays until `run_expires_ms`, if that is given.
-  void forget(Id space, Id key, std::optional<int64_t> run_expires_ms);
+  // Its rows in the table of runs are the caller's business.
+  void forget(Id space, Id key);
   void set_expiry(Id key, std::optional<int64_t> expires_ms);
   int64_t sum(Id key);
   void set_sum(Id key, int64_t sum);
@@ -64,8 +64,9 @@ class Store {
   // Removes an owner's payloads: a few now, and any others by `collect_garbage`.
   void discard(Id space, Id owner);
 
-  void begin_run(Id space, Id key, std::string_view key_text, std::string_view agent, int64_t at_ms);
-  void end_run(Id key, std::string_view ending, const shm::RunUsage& usage, int64_t at_ms);
+  // Has `expire` forget the keys whose last run ended before that date.
+  void forget_idle(Id space, int64_t before_ms);
+  [[nodiscard]] bool has_idle_to_forget() const { return !idle_before_ms_.empty(); }
 
   // Each does a bounded part of its work, and returns whether any is left.
   bool collect_garbage();
@@ -92,6 +93,10 @@ class Store {
   // For tables that others keep. `writing` begins a transaction if there is none.
   Database& reading() { return database_; }
   Database& writing();
+  // Adds to a namespace's bytes, within a transaction.
+  void count(Id space, int64_t bytes);
+  // Adds the work of reading or writing so many rows.
+  void note_rows(int64_t rows);
 
  private:
   struct Space {
@@ -100,8 +105,7 @@ class Store {
   };
 
   void load();
-  void count(Id space, int64_t bytes);
-  void remove_run(Id run);
+  bool expire_key(int64_t now_ms);
   bool remove_some(Id space, Id owner);
   void remove_payload(Id space, Id payload);
 
@@ -110,6 +114,7 @@ class Store {
   journal::Pairing pairing_;
   uint64_t earlier_start_ = 0;
   std::map<Id, Space> spaces_;
+  std::map<Id, int64_t> idle_before_ms_;  // By namespace.
   Id last_id_ = 0;
   int64_t work_ = 0;
   uint64_t purges_owed_ = 0;

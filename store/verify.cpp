@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "store/identity.hpp"
+#include "store/run_index.hpp"
 #include "store/schema.hpp"
 
 namespace agentgpu::store {
@@ -33,6 +34,7 @@ Counts verify(const std::string& folder, const journal::StorePosition& journal) 
   if (!has_tables(database)) return {};
   check_integrity(database);
   check_sums(database);
+  if (database.integer("PRAGMA user_version") == kFormatVersion) check_run_index(database);
   const auto count = [&database](const char* sql) { return static_cast<uint64_t>(*database.integer(sql)); };
   return {.keys = count("SELECT count(*) FROM keys"),
           .payloads = count("SELECT count(*) FROM payloads WHERE owner IN (SELECT id FROM keys)"),
@@ -56,12 +58,14 @@ std::map<int64_t, int64_t> count_bytes(Database& database) {
       UNION ALL SELECT pieces, space FROM heads CROSS JOIN payloads USING (owner) WHERE pieces != 0)
     SELECT space, ? + length(CAST(name AS BLOB)) + length(data) FROM owners CROSS JOIN payloads USING (owner)
     UNION ALL SELECT space, ? + length(CAST(key AS BLOB)) FROM keys
-    UNION ALL SELECT space, ? FROM runs
   )sql";
   std::map<int64_t, int64_t> bytes;
-  for (Rows rows = database.query(kBytesOfEachRow, kPayloadRowBytes, kKeyRowBytes, kRunRowBytes);
-       rows.next();)
+  for (Rows rows = database.query(kBytesOfEachRow, kPayloadRowBytes, kKeyRowBytes); rows.next();)
     bytes[rows.integer(0)] += rows.integer(1);
+  for (Rows rows = database.query("SELECT * FROM runs"); rows.next();) {
+    const RunRow row = RunRow::of(rows);
+    bytes[row.space] += row.bytes();
+  }
   return bytes;
 }
 

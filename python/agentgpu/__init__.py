@@ -34,6 +34,7 @@ from agentgpu.messages import (
 )
 from agentgpu.result import Ending, Result, Usage
 from agentgpu.run import Run
+from agentgpu.run_info import RunInfo
 from agentgpu.runtime import Runtime, Stranded
 from agentgpu.steps import Approval, Approver, Retry, Step, TextDelta
 from agentgpu.store import MemoryStore, SqliteStore, Store
@@ -74,6 +75,7 @@ __all__ = [
     "Retry",
     "Run",
     "RunError",
+    "RunInfo",
     "Runtime",
     "SqliteStore",
     "Step",

@@ -62,6 +62,10 @@ def nothing() -> str:
     return _OURS + "nothing"
 
 
+def forgetting(key: str) -> str:
+    return f"{_OURS}forgetting/{hashlib.blake2b(key.encode(), digest_size=12).hexdigest()}"
+
+
 def late_charge(token: str) -> str:
     return f"{_OURS}late {token}"
 

@@ -6,27 +6,33 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Collection, Generator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from itertools import chain
+from typing import Any, Self, Unpack, overload
 
 from agentgpu import _keys
 from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, state_folder_of
-from agentgpu._runs import approval_answers, limit_sessions, opening, retries
+from agentgpu._runs import approval_answers, limit_sessions, listing, opening, retries
 from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.executor import Executor
+from agentgpu._runs.listing import RunFilter
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan, living_plans
+from agentgpu._runs.retention import Retention, checked_ms
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.turns import Turn
 from agentgpu._storage import migration, records
+from agentgpu._storage.memory_runs import MemoryRuns
+from agentgpu._storage.run_table import no_table
 from agentgpu._watch.watcher import Watcher
 from agentgpu.errors import InvalidError, RunError
 from agentgpu.limits import Balance, Budget, Limits, Rate
 from agentgpu.result import Result
 from agentgpu.run import Run, _Execution
+from agentgpu.run_info import RunInfo
 from agentgpu.steps import Approval, Step
 from agentgpu.store import MemoryStore, Store
 
@@ -59,6 +65,8 @@ class Runtime:
             can reach them.
         socket: The socket of a running daemon. The default is `$AGENTGPU_SOCKET`.
         store: A payload store to use in place of the daemon's own.
+        retention: While this runtime is open, the runs of any process are forgotten once they ended this many
+            seconds ago. By default they are kept.
     """
 
     def __init__(
@@ -67,13 +75,16 @@ class Runtime:
         *,
         socket: str | os.PathLike[str] | None = None,
         store: Store | None = None,
+        retention: float | None = None,
         _daemon: Daemon | None = None,
     ) -> None:
         if store is not None and not isinstance(store, Store):
             raise InvalidError(
                 f"a store has `blocks` and the methods of agentgpu.Store, unlike {store!r:.80}"
             )
-        self._executor = _set_up(folder, socket, store, _daemon)
+        if store is not None and retention is not None:
+            raise no_table("retention")
+        self._executor = _set_up(folder, socket, store, checked_ms(retention), _daemon)
         self._reported: set[str] = set()
         weakref.finalize(self, _close_dropped, self._executor).atexit = False
         _open.add(self._executor)
@@ -133,14 +144,31 @@ class Runtime:
         """Cancels a run or a turn in any process. Returns False if none with that key is under way."""
         return self._control.tell(key, "cancel")
 
-    def forget(self, key: str) -> bool:
-        """Deletes a run with its messages, so that its key can be used again.
+    def runs(self, **selected: Unpack[RunFilter]) -> Iterator[RunInfo]:
+        """Lists the runs and the turns of chats, of any process, newest first. It reads a page at a time."""
+        return chain.from_iterable(listing.pages(self._control, selected))
+
+    def aruns(self, **selected: Unpack[RunFilter]) -> AsyncIterator[RunInfo]:
+        """The same as `runs`, for `async for`."""
+        return listing.each_async(listing.pages(self._control, selected))
+
+    @overload
+    def forget(self, key: str) -> bool: ...
+    @overload
+    def forget(self, *, labels: Mapping[str, str]) -> int: ...
+    def forget(self, key: str | None = None, *, labels: Mapping[str, str] | None = None) -> int:
+        """Deletes a run or a chat with its messages, so that its key can be used again.
 
         The run must have ended, or its process must have gone. Returns False if no run has that key.
+
+        With `labels` in place of a key, it deletes each run that has all of them, and each chat with a turn
+        that has, and returns how many those were.
         """
-        self._executor.drop_dead_links()
-        self._executor.recent_chats.take(key)
-        return self._control.forget(key)
+        return self._executor.forgetter().forget_given(key, labels)
+
+    async def aforget(self, key: str | None = None, *, labels: Mapping[str, str] | None = None) -> int:
+        """The same as `forget`, for asyncio."""
+        return await asyncio.to_thread(self._executor.forgetter().forget_given, key, labels)
 
     def stranded(self) -> list[Stranded]:
         """Lists the unfinished runs that no agent of this process can recover.
@@ -260,6 +288,7 @@ def _set_up(
     folder: str | os.PathLike[str] | None,
     socket: str | os.PathLike[str] | None,
     store: Store | None,
+    retention_ms: int | None,
     shared_daemon: Daemon | None,
 ) -> Executor:
     path = None if folder is None else folder_path(folder)
@@ -270,7 +299,8 @@ def _set_up(
         )
         daemon = shared_daemon or undo.enter_context(Daemon(socket, path))
         is_durable = daemon.connect(state_folder_of) is not None
-        if store is None and daemon.is_private and not is_durable:
+        is_in_memory = store is None and daemon.is_private and not is_durable
+        if is_in_memory:
             store = MemoryStore()
         elif store is None and path is None:
             old = locks.enter_context(migration.locked(migration.home_store(daemon.socket)))
@@ -278,8 +308,14 @@ def _set_up(
             (path / "own-store").write_text(_OWN_STORE_NOTICE)
         executor = Executor(daemon, store)
         undo.callback(executor.client.close)
+        if is_in_memory:
+            executor.run_table.memory = MemoryRuns()
         if old is not None:
             (old.move_to if is_durable else old.copy_to)(executor.client)
+        if retention_ms is not None:
+            executor.retention = Retention(
+                retention_ms, executor.client, executor.run_table, executor.forgetter()
+            )
         undo.pop_all()
     return executor
 

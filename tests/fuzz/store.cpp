@@ -1,10 +1,11 @@
 // Whatever frames the writers of one namespace send, they stay within their quota and their share of work,
-// and neither see nor change another namespace's payloads.
+// and neither see nor change another namespace's payloads and runs.
 #include <algorithm>
 #include <array>
 
 #include "shm/protocol.hpp"
 #include "store/housekeeping.hpp"
+#include "store/run_index.hpp"
 #include "tests/fuzz/target.hpp"
 #include "tests/store/fixture.hpp"
 
@@ -32,7 +33,7 @@ constexpr std::string_view kSecret = "what only the honest namespace has";
 
 // Few, so that operations meet. The honest namespace has the same.
 constexpr std::array<std::string_view, 4> kTexts{"a", "b", "c", ""};
-constexpr std::array<int64_t, 8> kSizes{0, 1, 2, sizeof(shm::RunUsage), 5000, kPiece - 1, kPiece, kPiece + 1};
+constexpr std::array<int64_t, 8> kSizes{0, 1, 2, sizeof(shm::RunEnd), 5000, kPiece - 1, kPiece, kPiece + 1};
 constexpr std::array<int64_t, 8> kNumbers{0, 1, 5000, kPiece, kPiece + 1, 6 * kPiece, INT64_MAX, -1};
 
 struct Hostile {
@@ -48,10 +49,14 @@ class ScriptRunner {
 
   void run() {
     test::Handle honest(host_, {.space = "honest", .client_id = 1, .id = 1});
-    honest.carry_out({{AGENTGPU_PUT, "a", "a", std::string(kSecret)}, {AGENTGPU_CHARGE, "b", "a", "c", 77}});
+    honest.carry_out({{AGENTGPU_PUT, "a", "a", std::string(kSecret)},
+                      {AGENTGPU_CHARGE, "b", "a", "c", 77},
+                      {AGENTGPU_BEGIN_RUN, "a", "a"},
+                      {AGENTGPU_END_RUN, "a", "a", std::string(sizeof(shm::RunEnd), '\0').append(kSecret)}});
     const std::vector<test::Request> look{{AGENTGPU_GET_ALL, "a"},
                                           {AGENTGPU_GET_ALL, "b"},
                                           {AGENTGPU_GET_ALL, "c"},
+                                          {AGENTGPU_LIST_RUNS, ""},
                                           {AGENTGPU_CHARGE, "a", "", "c", 0}};
     const test::Answers seen = honest.carry_out(look);
     const int64_t honest_bytes = host_.bytes_of("honest");
@@ -62,6 +67,7 @@ class ScriptRunner {
     }
     require(honest_bytes + host_.bytes_of("hostile") == host_.bytes_in_tables(),
             "the counts are the tables'");
+    store::check_run_index(host_.store().reading());
     forget_everything();
     require(host_.bytes_of("hostile") == 0 && host_.bytes_in_tables() == honest_bytes,
             "nothing is left behind");
@@ -88,13 +94,28 @@ class ScriptRunner {
   }
 
   std::string take_operation() {
-    const auto kind = static_cast<Kind>(byte() % 12);
+    const auto kind = static_cast<Kind>(byte() % 16);
     const uint8_t flags = byte();
     const std::string_view key = pick(kTexts);
     const std::string_view name = pick(kTexts);
-    const std::string data(std::min(pick(kSizes), data_bytes_left_), 'c');
-    data_bytes_left_ -= std::ssize(data);
+    const bool is_of_runs = kind >= Kind::kBeginRun && kind <= Kind::kSumRuns && flags < 128;
+    const std::string data =
+        is_of_runs ? run_data(kind, byte()) : std::string(std::min(pick(kSizes), data_bytes_left_), 'c');
+    data_bytes_left_ -= std::min(std::ssize(data), data_bytes_left_);
     return test::raw_operation(kind, flags, key, name, data, pick(kNumbers));
+  }
+
+  // Well formed, which random bytes would hardly be. The bits choose a turn, labels and a filter.
+  static std::string run_data(Kind kind, uint8_t bits) {
+    const auto text = [bits](int shift) {
+      return std::string(kTexts[(bits >> shift) % kTexts.size()]) + '\0';
+    };
+    const std::string labels = bits < 64 ? "" : text(2) + text(4) + text(4) + text(6);
+    if (kind == Kind::kBeginRun) return std::string(shm::as_body(shm::RunStart{bits % 3})) + labels;
+    if (kind == Kind::kEndRun)
+      return std::string(shm::as_body(shm::RunEnd{bits % 3, bits, {INT64_MAX, bits, 0, 1, 0.5}})) + text(2);
+    return std::string(shm::as_body(shm::RunFilter{0, 0, 0, bits % 7 == 6 ? 1 : 0})) + text(0) + text(2) +
+           labels;
   }
 
   // The daemon hangs up on a longer frame before the store sees it.
@@ -142,8 +163,7 @@ class ScriptRunner {
     for (const Hostile& hostile : hostiles_) host_.end(hostile.writer);
     store::Store& store = host_.store();
     const store::Id space = store.space("hostile");
-    while (const auto key = store.reading().integer("SELECT id FROM keys WHERE space = ?", space))
-      store.forget(space, *key, std::nullopt);
+    store.writing().run("UPDATE keys SET expires_ms = 1 WHERE space = ?", space);
     while (store.expire(INT64_MAX)) {
     }
     host_.collect_garbage();
@@ -189,8 +209,14 @@ std::vector<std::string> seeds() {
       operation(0, Kind::kBeginRun, 0, 0, 1, 0, 0) + operation(0, Kind::kAdd, 0, 0, 0, 4, 0) +
       operation(0, Kind::kCharge, 0, 1, 0, 1, 2) + operation(0, Kind::kEndRun, 0, 0, 2, 3, 0) +
       operation(0, Kind::kExpire, 0, 1, 0, 0, 2);
+  const std::string queries = operation(1, Kind::kListRuns, 0, 3, 3, 15, 0) +
+                              operation(1, Kind::kSumRuns, 0, 3, 0, 15, 1) +
+                              operation(1, Kind::kTouch, 0, 0, 0, 0, 0) +
+                              operation(1, Kind::kForgetIdle, 0, 3, 3, 0, 1) + send(1) + send(1);
   const std::string forget = operation(0, Kind::kForget, flag::kPurge, 0, 0, 0, 2) + send(0);
-  return {'\0' + small + send(0) + read + send(1) + forget + step(kWait, 0, {9}),
+  return {'\0' + small + send(0) + operation(0, Kind::kBeginRun, flag::kIfStored, 1, 1, 99, 0) + send(0) +
+              queries + step(kWait, 0, {9}),
+          '\0' + small + send(0) + read + send(1) + forget + step(kWait, 0, {9}),
           '\0' + large + last + read + send(1) + forget + read + send(1, 1) + step(kEnd, 0),
           '\1' + small + send(0) + step(kRestart, 0) + small + send(0, 10) + large + step(kRestart, 0) +
               last + step(kBytes, 1) + Script::text(test::raw_operation(Kind::kGet, 0, "a", "a", "", 0)) +

@@ -306,8 +306,8 @@ def test_the_store_has_a_row_for_each_run_and_only_that_of_one_without_a_key(dur
     assert query(tmp_path / "state", f"SELECT {columns} FROM runs ORDER BY id") == [
         ("kept", "a", "done", 2, 1, 3, 5, 0.5),
         (keyless, "a", "done", 2, 1, 3, 5, 0.5),
-        ("chat", "b", "done", 2, 0, 2, 0, 0),
-        ("waiting", "c", *[None] * 6),
+        *[("chat", "b", "done", 1, 0, 1, 0, 0)] * 2,
+        ("waiting", "c", None, 0, 0, 0, 0, 0),
     ]
     times = query(tmp_path / "state", "SELECT began_ms, ended_ms, expires_ms FROM runs ORDER BY id LIMIT 3")
     assert all(began_ms <= began <= ended <= time.time() * 1000 for began, ended, _ in times)

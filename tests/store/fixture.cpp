@@ -60,13 +60,18 @@ void Host::collect_garbage() {
 }
 
 int64_t Host::bytes_in_tables() {
+  int64_t labels = 0;
+  for (store::Rows runs = store().reading().query("SELECT labels FROM runs"); runs.next();)
+    labels += std::ssize(shm::labels_in(runs.bytes(0)));
   return store()
-      .reading()
-      .integer(
-          "SELECT (SELECT total(? + length(CAST(key AS BLOB))) FROM keys) + (SELECT total(?) FROM runs) +"
-          " (SELECT total(? + length(CAST(name AS BLOB)) + length(data)) FROM payloads)",
-          store::kKeyRowBytes, store::kRunRowBytes, store::kPayloadRowBytes)
-      .value();
+             .reading()
+             .integer(
+                 "SELECT (SELECT total(? + length(CAST(key AS BLOB))) FROM keys) + "
+                 " (SELECT total(? + length(CAST(reason AS BLOB)) + length(labels)) FROM runs) +"
+                 " (SELECT total(? + length(CAST(name AS BLOB)) + length(data)) FROM payloads)",
+                 store::kKeyRowBytes, store::kRunRowBytes, store::kPayloadRowBytes)
+             .value() +
+         labels * store::kLabelRowBytes;
 }
 
 void Handle::submit(const std::vector<Request>& requests) {

@@ -57,13 +57,13 @@ TEST_CASE("a run's row has its times, ending and usage, and can outlast its key 
   Host host;
   host.now_ms = 100;
   Handle handle(host, {.space = "s"});
-  const std::string usage(shm::as_body(agentgpu_usage{1, 2, 3, 4, 0.5}));
+  const std::string usage(shm::as_body(agentgpu_run_end{0, 0, {1, 2, 3, 4, 0.5}}));
   handle.carry_out({{AGENTGPU_BEGIN_RUN, "k", "writer"}, {AGENTGPU_PUT, "k", "n", "text"}});
   CHECK(runs_in(host) == "k writer 100-0  0 0 0 0 0.00\n");
   handle.carry_out({{AGENTGPU_END_RUN, "k", "done", usage, 250}});
   CHECK(runs_in(host) == "k writer 100-250 done 1 2 3 4 0.50\n");
 
-  SUBCASE("a next turn takes it up again") {
+  SUBCASE("a retry takes it up again") {
     handle.carry_out({{AGENTGPU_BEGIN_RUN, "k", "editor", "", 300}});
     CHECK(runs_in(host) == "k editor 100-0  1 2 3 4 0.50\n");
     handle.carry_out({{AGENTGPU_FORGET, "k"}});
@@ -78,15 +78,11 @@ TEST_CASE("a run's row has its times, ending and usage, and can outlast its key 
   CHECK(host.bytes_of("s") == 0);
 }
 
-TEST_CASE("runs are found by time, agent and ending, and expiries by date, through an index") {
+TEST_CASE("payloads are found by key, and what expires by date, through an index") {
   Host host;
   for (const auto& [sql, index] :
-       {std::pair{"EXPLAIN QUERY PLAN SELECT * FROM runs WHERE space = 1 AND began_ms > 2 ORDER BY began_ms",
-                  "runs_by_time"},
-        {"EXPLAIN QUERY PLAN SELECT * FROM runs WHERE space = 1 AND agent = 'a' ORDER BY began_ms DESC",
-         "runs_by_agent"},
-        {"EXPLAIN QUERY PLAN SELECT * FROM runs WHERE space = 1 AND ending = 'e' ORDER BY began_ms DESC",
-         "runs_by_ending"},
+       {std::pair{"EXPLAIN QUERY PLAN SELECT id FROM runs WHERE space = ? AND idle_ms < ?",
+                  "runs_by_idleness"},
         {"EXPLAIN QUERY PLAN SELECT name FROM keys CROSS JOIN payloads ON owner = keys.id WHERE keys.id = 1",
          "payloads_by_name (owner=?)"},
         {"EXPLAIN QUERY PLAN SELECT id FROM runs WHERE expires_ms <= ?", "runs_by_expiry"},
@@ -168,7 +164,11 @@ TEST_CASE("after a purge no forgotten key or payload is in any file, and the fil
     std::vector<Request> requests;
     for (int i = 0; i < kKeysInBatch; ++i) {
       const std::string text = text_of(kept.emplace_back(batch * kKeysInBatch + i));
-      requests.push_back({AGENTGPU_BEGIN_RUN, text, "agent"});
+      const std::string label = text + '\0';
+      requests.push_back({AGENTGPU_BEGIN_RUN, text, text,
+                          std::string(sizeof(agentgpu_run_start), '\0').append(label + label)});
+      requests.push_back(
+          {AGENTGPU_END_RUN, text, "failed", std::string(sizeof(agentgpu_run_end), '\0') + text});
       requests.push_back(
           {AGENTGPU_PUT, text, "n", std::string(rng.below(rng.percent(2) ? 9000 : 300), '.') + text});
     }

@@ -66,7 +66,7 @@ TEST_CASE("a store opens after any number of starts that never reached the journ
 }
 
 TEST_CASE("a store of a later format, or another program's database, is refused and left as it is") {
-  for (const auto& [change, cause] : {std::pair{"PRAGMA user_version = 3", "store format version 3"},
+  for (const auto& [change, cause] : {std::pair{"PRAGMA user_version = 4", "store format version 4"},
                                       {"PRAGMA application_id = 1", "another program's database"}}) {
     const TemporaryFolder folder;
     store::Store(folder.path(), {}).reading().run_script(change);

@@ -20,24 +20,85 @@ enum {
   AGENTGPU_ADD,     /* The same, unless something is there. Of several that try, one succeeds. */
   AGENTGPU_GET,     /* Reads one payload. */
   AGENTGPU_GET_ALL, /* Reads all of `key`'s, as they were at one moment. */
-  /* Removes `key` with all that it has. With a `number`, the row of its run stays for that many ms. */
+  /* Removes `key` with all that it has. With a `number`, its rows in the table of runs stay for that many ms.
+   */
   AGENTGPU_FORGET,
   AGENTGPU_EXPIRE, /* Has `key` forgotten in `number` ms, or never if that is 0. */
   /* Adds `number` to the sum of the key in `data`, and stores a receipt under `key` and `name`. If that is
    * there already, or `number` is 0, it changes nothing. It answers with the sum. */
   AGENTGPU_CHARGE,
-  /* These two fill in the row of `key`'s run. `number` is the date in ms, or 0 for now. */
-  AGENTGPU_BEGIN_RUN, /* `name` is the agent. */
-  AGENTGPU_END_RUN    /* `name` is the ending, and `data` an agentgpu_usage. */
+  /* These two fill in a row of the table of runs. `number` is the date in ms, or 0 for now. */
+  /* `name` is the agent, and `data` is empty or an agentgpu_run_start. If the key's last row is of the same
+   * turn, that one is under way again. */
+  AGENTGPU_BEGIN_RUN,
+  AGENTGPU_END_RUN, /* `name` is the ending, and `data` an agentgpu_run_end for the key's last row. */
+  /* These two select rows by `key`, which may be empty, and by `data`, which is empty or an
+   * agentgpu_run_filter. Others write meanwhile, so the rows are not of one moment. */
+  AGENTGPU_LIST_RUNS, /* Answers with the newest `number` rows, or with all if that is 0. */
+  AGENTGPU_SUM_RUNS,  /* Answers with a sum for each group. `number` is one of AGENTGPU_BY_*. */
+  /* Takes no key. Has each key forgotten soon whose last row ended more than `number` ms ago. */
+  AGENTGPU_FORGET_IDLE,
+  AGENTGPU_TOUCH /* For FORGET_IDLE, `key` counts as if its last row had ended now. */
 };
 
-/* With FORGET: also rewrite the journal soon, so that the text of a closed session's key leaves it. */
-enum { AGENTGPU_PURGE = 1 };
+enum {
+  /* With FORGET: also rewrite the journal soon, so that the text of a closed session's key leaves it. */
+  AGENTGPU_PURGE = 1,
+  /* With BEGIN_RUN: do nothing if the request before it is a write that has an answer, such as an ADD that
+     lost. */
+  AGENTGPU_IF_STORED = 8
+};
+
+enum { AGENTGPU_BY_AGENT, AGENTGPU_BY_ENDING, AGENTGPU_BY_LABEL /* `name` is the label's. */ };
+
+/* The `flags` of a run. */
+enum {
+  AGENTGPU_ESTIMATED = 1, /* Its usage includes an estimate. */
+  AGENTGPU_NESTED = 2     /* Its tokens and cost are also in those of the run that started it. */
+};
 
 typedef struct agentgpu_usage {
   int64_t steps, tool_calls, input_tokens, output_tokens;
   double cost;
 } agentgpu_usage;
+
+/* In `data`, each of the next five is followed by texts that end with a NUL. Labels are such texts, as in
+ * "tenant\0acme\0user\0u7\0". There are up to 32, with up to 800 bytes in a name or a value. */
+
+/* The labels follow. A key has a row for each turn. A run without turns has the turn 0. */
+typedef struct agentgpu_run_start {
+  int64_t turn;
+} agentgpu_run_start;
+
+/* A reason of up to 1,000 bytes may follow. It is left out if the namespace is at its quota. */
+typedef struct agentgpu_run_end {
+  int64_t turn;
+  uint64_t flags;
+  agentgpu_usage usage;
+} agentgpu_run_end;
+
+/* An agent, an ending and labels may follow. What is empty or 0 selects any row. */
+typedef struct agentgpu_run_filter {
+  int64_t since_ms; /* The row began at that date or later, */
+  int64_t until_ms; /* and before this one. For the next page, give the last row's `began_ms` here, */
+  int64_t until_id; /* and its `id` here. */
+  int64_t is_under_way;
+} agentgpu_run_filter;
+
+/* The agent, the ending, the reason and the labels follow. A row that is under way has an empty ending. */
+typedef struct agentgpu_run_row {
+  int64_t id, turn, began_ms, ended_ms;
+  uint64_t flags;
+  agentgpu_usage usage;
+} agentgpu_run_row;
+
+/* The group's text follows, except for the rows that lack the label or the ending. */
+typedef struct agentgpu_run_sum {
+  int64_t runs, under_way;
+  uint64_t flags;
+  agentgpu_usage usage;  /* Without the tokens and the cost of nested runs, so that groups add up. */
+  agentgpu_usage nested; /* Of the nested runs alone. */
+} agentgpu_run_sum;
 
 /* Start from all zeros. A key is as a session's, a name has up to 200 bytes, and data up to 256 MiB. */
 typedef struct agentgpu_request {
@@ -54,7 +115,9 @@ enum {
   AGENTGPU_PAYLOAD,    /* `name` and `data` are one that a read has found. */
   AGENTGPU_EXISTS,     /* An ADD has stored nothing. */
   AGENTGPU_OVER_QUOTA, /* A write has stored nothing. Later ones of the batch may have. */
-  AGENTGPU_SUM         /* `number` is a CHARGE's sum. */
+  AGENTGPU_SUM,        /* `number` is a CHARGE's sum. */
+  AGENTGPU_RUN_ROW,    /* `name` is the key, and `data` an agentgpu_run_row. */
+  AGENTGPU_RUN_SUM     /* `data` is an agentgpu_run_sum. */
 };
 
 /* A write that went as asked has no answer, nor has a read that found nothing. */

@@ -17,6 +17,7 @@ from agentgpu._link.feed import Feed
 from agentgpu._link.store_queue import Owner, StoreQueue
 from agentgpu._link.threads import Threads
 from agentgpu._native import Connection, Decision, StoreConnection
+from agentgpu._storage.run_table import RunTable
 from agentgpu.errors import ClosedError, Error, NoDaemonError
 from agentgpu.store import Store
 
@@ -42,9 +43,12 @@ class Link:
         "__weakref__", "_context", "_descriptor", "_given_up", "_has_followed", "_is_awake", "_is_durable",
         "_is_giving_up", "_is_napping", "_is_posted", "_is_read_by_threads", "_loop_watcher", "_posted",
         "_service_threads", "_waits_to_skip", "_watched", "announcer", "client", "ending_job", "error",
-        "is_broken", "leavers", "listeners", "lock", "loop", "on_overflow", "own_store", "owners", "socket",
-        "spare_tasks", "stores", "threads", "urgent",
+        "is_broken", "leavers", "listeners", "lock", "loop", "on_overflow", "own_store", "owners",
+        "run_table", "socket", "spare_tasks", "stores", "threads", "urgent",
     )  # fmt: skip
+
+    run_table: RunTable
+    """Its runtime's, which sets it."""
 
     def __init__(
         self,

@@ -135,10 +135,11 @@ class RelayConnection:
         return True
 
 
-def announce(path: str, key: str) -> None:
-    """Has a key's watchers look again, for a thread that may wait."""
+def announce(path: str, *keys: str) -> None:
+    """Has the keys' watchers look again, for a thread that may wait."""
     with suppress(Error), closing(RelayConnection(path, is_announcer=False)) as connection:
-        connection.add(CHANGED, key)
+        for key in keys:
+            connection.add(CHANGED, key)
         if connection.await_reply():
             connection.flush()
 

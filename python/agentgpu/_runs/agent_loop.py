@@ -8,7 +8,7 @@ from typing import Any
 from agentgpu import _keys
 from agentgpu._link.link import Report
 from agentgpu._native import Decision, Inspection
-from agentgpu._runs import claims, outcomes, sessions
+from agentgpu._runs import claims, outcomes, rows, sessions
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.model_call import ModelCaller
 from agentgpu._runs.plan import Plan
@@ -26,9 +26,7 @@ from agentgpu.steps import Retry
 _log = logging.getLogger("agentgpu")
 _CLOSE_TAG = 2**32 - 1  # No call has this number.
 _BUSY_STATES = ("thinking", "acting")
-_DAY_MS = 86_400_000
-KEYLESS_ROW_MS = 7 * _DAY_MS
-KEYLESS_CHAT_MS = 30 * _DAY_MS
+KEYLESS_CHAT_MS = 30 * 86_400_000
 
 StartSubAgent = Callable[[Scope, str | None], None]
 """Starts a run on a task or, without one, goes on with it."""
@@ -71,10 +69,10 @@ class AgentLoop:
         scope.on_cancel, scope.on_failure = self._cancel, self._abandon
         scope.link.on_overflow[scope] = self._check_sessions
         scope.listen(scope.key, self._hear)
-        if scope.has_row:
-            scope.note(requests.begin_run(scope.key, self._transcript.begun["agent"]))
-            if _keys.is_made_up(scope.key):  # From now on, its session leads to it.
-                scope.note((requests.EXPIRE, scope.key, "", b"", 0))
+        if taken_over is not None:  # Its process may have ended the row, and died before it stored the end.
+            rows.begin(scope, transcript.begun, rows.turn_of(transcript))
+        if scope.has_row and _keys.is_made_up(scope.key):  # From now on, its session leads to it.
+            scope.note((requests.EXPIRE, scope.key, "", b"", 0))
         if scope.early_message:
             scope.link.send_now(
                 scope.client.event, scope.key, "message", {"number": scope.early_message}, scope.run
@@ -319,12 +317,12 @@ class AgentLoop:
 
     def _store_end(self, end: Record, result: Result) -> None:
         scope, key = self._scope, self._scope.key
-        if scope.has_row:
-            scope.note(requests.end_run(key, result.ending, result.usage))
-        elif scope.link.own_store is None:
+        is_nested = self._account.caller is not None
+        rows.end(scope, self._transcript, result.ending, result.reason, result.usage, is_nested)
+        if scope.parent is not None and scope.link.own_store is None:
             scope.put(scope.root.key, outline.name_of(key), outline.encode(self._transcript))
         if not scope.is_kept:
-            scope.forget(key, KEYLESS_ROW_MS)
+            scope.forget(key, scope.link.run_table.keyless_row_ms)
         else:
             scope.put(key, self._transcript.end_name, records.encode(end))
             if self._transcript.is_chat and _keys.is_made_up(key):

@@ -2,22 +2,22 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import TypeVar
 
 from agentgpu import _keys, _native
 from agentgpu._daemon import presets
 from agentgpu._daemon.discovery import Daemon
-from agentgpu._link import relay
 from agentgpu._native import Decision
-from agentgpu._runs import charges, sessions
+from agentgpu._runs import sessions
 from agentgpu._runs.limit_sessions import Procedure
 from agentgpu._storage import records, requests
 from agentgpu._storage.daemon_store import BlockingClient
 from agentgpu._storage.records import Record
 from agentgpu._storage.requests import Request
+from agentgpu._storage.run_table import RunTable
 from agentgpu._storage.transcript import Transcript
 from agentgpu.client import Client
 from agentgpu.errors import ClosedError, RunError, StoreError
@@ -42,13 +42,17 @@ class Orphan:
 
 
 class Control:
-    def __init__(self, daemon: Daemon, client: BlockingClient, store: Store) -> None:
+    def __init__(self, daemon: Daemon, client: BlockingClient, store: Store, table: RunTable) -> None:
         self._daemon = daemon
         self._client = client
         self.store = store
+        self.table = table
 
     def inspect(self, key: str) -> Decision:
         return self._client.ask(Client.inspect, key)
+
+    def inspect_all(self, keys: list[str]) -> list[Decision]:
+        return self._client.inspect_all(keys)
 
     def tell(self, key: str, event: str, fields: dict[str, int] | None = None, run: int = 0) -> bool:
         return self._client.ask(Client.event, key, event, fields, run).status == "applied"
@@ -76,7 +80,7 @@ class Control:
         return number
 
     def approvals(self) -> list[Record]:
-        listed = self._sessions(ownerless=False)
+        listed = self.sessions(ownerless=False)
         # A run that ended without its process has not yet cancelled its tool calls.
         live = {one.key for one in listed if not one.final}
         asking = (one.key for one in listed if one.state == "asking" and _keys.is_tool_call(one.key))
@@ -88,7 +92,7 @@ class Control:
         if session.inspection is None or session.state != "acting":
             return
         reply = self.store.read(key, records.reply_name(session.inspection.vars.get("steps", 0)))
-        for call_id in _call_ids(reply, session.run) if reply else ():
+        for call_id in call_ids(reply, session.run) if reply else ():
             state = self.inspect(_keys.tool_call(call_id)).state
             if state == "running":
                 yield from self.approvals_of(_keys.sub_agent(call_id))
@@ -97,7 +101,7 @@ class Control:
 
     def orphans(self) -> Iterator[Orphan]:
         budgets = cache(self._budget_keys)
-        for session in sorted(self._sessions(ownerless=True), key=lambda one: one.key):
+        for session in sorted(self.sessions(ownerless=True), key=lambda one: one.key):
             key = session.key
             if presets.plain_name(session.program) != "tool_loop" or not key or _keys.is_sub_agent(key):
                 continue
@@ -106,6 +110,9 @@ class Control:
                     yield from self._orphan(session, records.decode(data), budgets)
                 elif session.final and _keys.is_made_up(key):  # Its process died just before it closed this.
                     self._client.ask(Client.close, key, session.run)
+
+    def orphaned_keys(self) -> set[str]:
+        return {one.key for one in self.sessions(ownerless=True)}
 
     def latest_answer(self, key: str) -> Result | None:
         """Of a chat's last turn that has ended."""
@@ -117,63 +124,6 @@ class Control:
             del stored[records.turn_name(transcript.turn)]
             transcript = Transcript.load(key, stored)
         return transcript.result() if "ending" in transcript.before else None
-
-    def forget(self, key: str) -> bool:
-        seen = self.inspect(key)
-        if seen.inspection is None:
-            is_known = bool(self.store.read_all(key))
-        else:  # After a salvage, a run's session may have outlived its payloads.
-            is_ours = seen.inspection.program.startswith("tool_loop@") or sessions.is_lock(seen)
-            is_known = is_ours or self.store.read(key, records.START) is not None
-        if not is_known or _keys.is_limit(key):
-            return False
-        with self._holding(key) as run:
-            stored = self.store.read_all(key)
-            for budget_key, charge in charges.of_entries(key, _entries_under_way(key, stored)):
-                self.charge(budget_key, charge)
-            self.tell(_keys.claim(key), "refund")
-            self._client.ask(Client.close, _keys.claim(key))
-            steps = sum(name.startswith("reply ") for name in stored)
-            # The last may have come too late for the run.
-            for data in filter(None, (stored.get(records.reply_name(step)) for step in (steps - 1, steps))):
-                for call_id in _call_ids(data, run):
-                    self._client.ask(Client.close, _keys.tool_call(call_id))
-                    with suppress(RunError):
-                        self.forget(_keys.sub_agent(call_id))
-                    self.store.write((), (_keys.tool_call(call_id),), ())
-            self.store.write((), (key,), ())
-            self._client.carry_out(
-                [(requests.FORGET, key, "", b"", 0)]
-            )  # Beside a user's store, its receipts.
-        relay.announce(self._daemon.socket, key)
-        # Only now is the session gone. The key itself may be in use again.
-        self._client.carry_out([(requests.PURGE, _keys.nothing(), "", b"", 0)])
-        return True
-
-    @contextmanager
-    def _holding(self, key: str) -> Iterator[int]:
-        """Owns the key's session, so that no run or turn goes on under it, and then closes that."""
-        while True:
-            seen = self.inspect(key)
-            if seen.inspection is None:
-                held = self._client.ask(
-                    partial(Client.open, keep=True, child=True), key, sessions.LOCK_PROGRAM
-                )
-            elif not seen.inspection.owned:
-                held = self._client.ask(partial(Client.resume, if_ownerless=True), key, seen.run)
-            elif sessions.is_lock(seen):
-                time.sleep(0.005)
-                continue
-            else:
-                raise RunError(f"a process is carrying out the run {key!r}; cancel it first")
-            # In a full table no run can start either.
-            if held.status == "applied" or (held.status == "refused" and seen.inspection is None):
-                break
-        try:
-            yield held.run
-        finally:
-            if held.status == "applied":
-                self._client.ask(Client.close, key, held.run)
 
     def carry_out(self, procedure: Procedure[T]) -> T:
         client = self._client
@@ -196,6 +146,7 @@ class Control:
         transcript = Transcript.load(key, stored) if records.START in stored else None
         if transcript is None or transcript.is_closed:
             return False
+        self.table.touch(key)
         self.store_message(key, text, after=transcript.last_stored_message())
         return self._is_kept(key)
 
@@ -203,7 +154,10 @@ class Control:
         """If it has just been forgotten, what was added since goes too."""
         if self.store.read(key, records.START) is not None:
             return True
-        self.store.write((), (key,), ())
+        if self.table.is_in_daemon:  # A run without a key keeps its row.
+            self._client.carry_out([(requests.FORGET, key, "", b"", self.table.keyless_row_ms)])
+        else:
+            self.store.write((), (key,), ())
         return False
 
     def _orphan(
@@ -224,14 +178,10 @@ class Control:
 
     def _budget_keys(self) -> list[str]:
         return [
-            *{
-                account
-                for one in self._sessions(ownerless=False)
-                if (account := _keys.budget_account(one.key))
-            }
+            *{account for one in self.sessions(ownerless=False) if (account := _keys.budget_account(one.key))}
         ]
 
-    def _sessions(self, ownerless: bool) -> list[_native.Listed]:
+    def sessions(self, ownerless: bool) -> list[_native.Listed]:
         """A listing doesn't ride out a restart of the daemon, and a full disk brings one after another."""
         deadline = time.monotonic() + _LISTING_PATIENCE_S
         while True:
@@ -242,16 +192,7 @@ class Control:
                     raise
 
 
-def _entries_under_way(key: str, stored: dict[str, bytes]) -> dict[str, Record]:
-    """Those of a run or turn that has ended were all charged. A damaged run can still be forgotten."""
-    with suppress(StoreError, KeyError, TypeError, ValueError):
-        transcript = Transcript.load(key, dict(stored))
-        if transcript.is_under_way:
-            return transcript.take_entries()
-    return {}
-
-
-def _call_ids(reply: bytes, run: int) -> list[str]:
+def call_ids(reply: bytes, run: int) -> list[str]:
     with suppress(KeyError, TypeError, ValueError):
         record = records.decode(reply)
         return [f"{records.reply_id(record, run)}-{index}" for index in range(len(record["tool_calls"]))]

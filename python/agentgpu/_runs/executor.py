@@ -15,20 +15,23 @@ from typing import Any, TypeAlias
 from agentgpu import _native
 from agentgpu._daemon import presets
 from agentgpu._daemon.discovery import Daemon
+from agentgpu._link import relay
 from agentgpu._link.background import BackgroundLoop
 from agentgpu._link.link import UNWIND_S, Link
 from agentgpu._link.threads import Threads
-from agentgpu._runs.agent_loop import KEYLESS_ROW_MS
 from agentgpu._runs.control import Control
+from agentgpu._runs.forgetting import Forgetter
 from agentgpu._runs.late_charges import LateCharges
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.recent_chats import RecentChats
+from agentgpu._runs.retention import Retention
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.shared_limits import SharedLimits
 from agentgpu._spend import context_for_run
 from agentgpu._storage import requests
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
+from agentgpu._storage.run_table import RunTable
 from agentgpu._watch.looks import Looker
 from agentgpu._watch.watches import Watches
 from agentgpu.errors import ClosedError, Error, RunError
@@ -58,7 +61,9 @@ class Executor:
         self.store: Store = DaemonStore(self.client) if own_store is None else own_store
         self.is_closed = False
         self._own_store = own_store
-        self._control = Control(daemon, self.client, self.store)
+        self.run_table = RunTable(self.client, own_store is None)
+        self.retention: Retention | None = None
+        self._control = Control(daemon, self.client, self.store, self.run_table)
         self.looker = Looker(self.client, own_store)
         self.watches = Watches(daemon, self.looker)
         self._late_charges = LateCharges(self._control)
@@ -73,6 +78,10 @@ class Executor:
     def control(self) -> Control:
         self._check_open()
         return self._control
+
+    def forgetter(self) -> Forgetter:
+        self.drop_dead_links()
+        return Forgetter(self.control, self.client, self.run_table, self._drop_forgotten)
 
     def start(
         self,
@@ -125,7 +134,9 @@ class Executor:
         if keys and self._own_store is not None:
             self._own_store.write((), keys, ())
         elif keys:
-            self.client.carry_out([(requests.FORGET, key, "", b"", KEYLESS_ROW_MS) for key in keys])
+            self.client.carry_out(
+                [(requests.FORGET, key, "", b"", self.run_table.keyless_row_ms) for key in keys]
+            )
 
     def drop_dead_links(self) -> None:
         has_ended = self.daemon.has_ended()
@@ -142,6 +153,8 @@ class Executor:
                 return
             self.is_closed = True
         self.watches.close()
+        if self.retention is not None:
+            self.retention.close()
         _await_leavers([link for link, _ in self._links.values()])
         self.dropped_chats |= self.keyless_chats
         with suppress(Error):
@@ -172,6 +185,11 @@ class Executor:
         self._late_charges.after_fork()
         self.watches = self.watches.after_fork()
 
+    def _drop_forgotten(self, keys: list[str]) -> None:
+        for key in keys:
+            self.recent_chats.take(key)
+        relay.announce(self.daemon.socket, *keys)
+
     def _ended(self, entry: _Entry) -> None:
         scope = entry.scope
         with self._queue_lock:
@@ -201,6 +219,9 @@ class Executor:
 
     def _connect(self, loop: asyncio.AbstractEventLoop, socket: str) -> Link:
         link = Link(loop, socket, self._own_store, self._threads, self._service_threads)
+        link.run_table = self.run_table
+        if self.retention is not None:
+            self.retention.start()
         if not link.client.knows(presets.own_name(presets.NAMES[-1])):  # The daemon is a new one.
             _load_presets(socket)
         return link

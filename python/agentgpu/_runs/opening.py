@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from agentgpu import _keys
 from agentgpu._native import Decision
-from agentgpu._runs import sessions
+from agentgpu._runs import rows, sessions
 from agentgpu._runs.agent_loop import AgentLoop
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
@@ -77,10 +77,12 @@ def _own_budgets(start: Record) -> frozenset[str]:
 async def start_without_key(scope: Scope, start: Start) -> None:
     scope.is_kept = False
     scope.put(scope.key, records.START, start.data)
+    rows.begin(scope, start.record)
     scope.note((requests.EXPIRE, scope.key, "", b"", _UNOPENED_MS))
     try:
         heard = await sessions.open_new(scope, scope.plan.loop_overrides)
     except Error:
+        rows.discard(scope)
         await scope.ask((requests.FORGET, scope.key, "", b"", 0))
         raise
     assert heard is not None
@@ -93,7 +95,7 @@ async def run_once(scope: Scope, start: Start | None) -> None:
     while True:
         seen = await sessions.inspect(scope)
         is_new = seen.inspection is None and start is not None
-        if start and is_new and not await scope.ask((requests.ADD, key, records.START, start.data, 0)):
+        if start and is_new and await rows.add_first_record(scope, records.START, start.data, start.record):
             transcript = Transcript(key, start.record, start.messages)
             if heard := await open_session(scope, transcript, start.data, scope.plan.loop_overrides):
                 return follow(scope, transcript, heard)
@@ -179,6 +181,7 @@ async def open_session(
         if not transcript.turn or (anchor in found and records.decode(found[anchor]).get("by") == token):
             return heard
         scope.put(scope.key, name, records.encode({"after": None}))  # Its chat has been forgotten.
+        rows.end_unopened(scope, transcript, "the chat was forgotten as the turn began")
     await sessions.close(scope, scope.run)
     return None
 

@@ -118,7 +118,7 @@ class Plan:
             plan._set_limits(self.limits._changed(stored["limits"]))
             plan.declared = plan.limits._shared
         if labels := options.get("labels"):
-            stored["labels"] = _checked_labels(labels)
+            stored["labels"] = checked_labels(labels)
         if options.get("deltas"):
             plan.deltas = stored["deltas"] = True
         plan.options = stored
@@ -258,7 +258,7 @@ def checked_limits(limits: Limits) -> Limits:
     return limits
 
 
-def _checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
+def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(labels, Mapping) or len(labels) > _LABELS_MAX:
         raise InvalidError(f"labels are a dict with at most {_LABELS_MAX} items, not {labels!r:.80}")
     for text in (*labels, *labels.values()):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from agentgpu import _keys
 from agentgpu._native import Decision
-from agentgpu._runs import charges, claims, opening, outcomes, retries, sessions
-from agentgpu._runs.agent_loop import KEYLESS_CHAT_MS, KEYLESS_ROW_MS
+from agentgpu._runs import charges, claims, opening, outcomes, retries, rows, sessions
+from agentgpu._runs.agent_loop import KEYLESS_CHAT_MS
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan, RunOptions
 from agentgpu._runs.recent_chats import RecentChats, catch_up
@@ -109,7 +109,7 @@ class Turn:
         scope.set_plan(scope.plan.with_output_of({"output": None}))
         while (transcript := await self._await_idle(None)) is not None:
             if _keys.is_made_up(self._key):
-                await scope.ask((requests.FORGET, self._key, "", b"", KEYLESS_ROW_MS))
+                await scope.ask((requests.FORGET, self._key, "", b"", scope.link.run_table.keyless_row_ms))
             elif not transcript.is_closed:
                 name = records.turn_name(transcript.turn + 1)
                 closing = records.encode({"after": transcript.anchor[1], "closes": True})
@@ -196,7 +196,8 @@ class Turn:
         scope = self._scope
         record = opening.turn_record(scope, transcript, prompt)
         data = records.encode(record)
-        if await scope.ask((requests.ADD, self._key, records.turn_name(transcript.turn + 1), data, 0)):
+        turn = transcript.turn + 1
+        if not await rows.add_first_record(scope, records.turn_name(turn), data, record, turn):
             return False
         shown = len(transcript.messages) if transcript.before.get("ending") else None
         transcript.begin_turn(record)
@@ -204,7 +205,8 @@ class Turn:
         transcript.stored_bytes += len(data)
         try:
             heard = await self._open(transcript, data)
-        except Error:
+        except Error as error:
+            rows.end_unopened(scope, transcript, str(error))
             await scope.ask((requests.ADD, self._key, transcript.end_name, records.VOID, 0))
             raise
         if heard is None:
@@ -297,6 +299,7 @@ class Turn:
             opening.follow(scope, transcript, heard)
             return True
         if heard is not None:
+            rows.end_unopened(scope, transcript, "the turn's process died before it had a session")
             scope.put(self._key, transcript.end_name, records.VOID)
             await sessions.close(scope, scope.run)
         return False
@@ -320,6 +323,7 @@ class Turn:
         for account, charge in charges.of_entries(self._key, transcript.take_entries()):
             self._scope.charge(account, charge)
         claims.refund(self._scope, closes=False)  # Another process may have begun the next turn.
+        rows.end(self._scope, transcript, Ending.FAILED, end["reason"], transcript.usage(tool_calls))
         await suspend(lambda then: self._scope.send(then, None))  # Nobody makes up for them after the end.
         data = records.encode(transcript.with_spent(transcript.totals(tool_calls) | end))
         await self._scope.ask(*additions, (requests.ADD, self._key, transcript.end_name, data, 0))

@@ -28,33 +28,29 @@ class BlockingClient:
 
     def ask(self, submit: Callable[..., None], *arguments: Any) -> Decision:
         """`submit` is a method of `Client`."""
+        return self.ask_each(submit, [arguments])[0]
 
-        def ask(client: Client) -> Decision:
-            # An interrupted call leaves its answer behind.
-            self._tag = self._tag % 2**31 + 1
-            submit(client, *arguments, tag=self._tag)
-            while True:
+    def ask_each(self, submit: Callable[..., None], calls: Sequence[Sequence[Any]]) -> list[Decision]:
+        """Sends them together, so that they share the daemon's commits."""
+
+        def ask(client: Client) -> list[Decision]:
+            # An interrupted call leaves its answers behind.
+            first = self._tag % 2**31 + 1
+            self._tag = first + len(calls)
+            tags = range(first, self._tag)
+            for tag, arguments in zip(tags, calls, strict=True):
+                submit(client, *arguments, tag=tag)
+            answers: dict[int, Decision] = {}
+            while len(answers) < len(tags):
                 for decision in client.wait():
-                    if decision.tag == self._tag:
-                        return decision
+                    if decision.tag in tags:
+                        answers.setdefault(decision.tag, decision)
+            return [answers[tag] for tag in tags]
 
-        return self._connected(ask)
+        return self._connected(ask) if calls else []
 
     def inspect_all(self, keys: Sequence[str]) -> list[Decision]:
-        """In one round trip."""
-
-        def inspect_all(client: Client) -> list[Decision]:
-            first = self._tag % 2**31 + 1
-            tags = range(first, first + len(keys))
-            self._tag = tags[-1]
-            for key, tag in zip(keys, tags, strict=True):
-                client.inspect(key, tag=tag)
-            found: dict[int, Decision] = {}
-            while len(found) < len(keys):
-                found |= {one.tag: one for one in client.wait() if one.tag in tags}
-            return [found[tag] for tag in tags]
-
-        return self._connected(inspect_all) if keys else []
+        return self.ask_each(Client.inspect, [*zip(keys)])
 
     def carry_out(self, batch: list[Request]) -> list[Answer]:
         def carry_out(client: Client) -> list[Answer]:

@@ -17,7 +17,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from agentgpu import _keys
-from agentgpu._storage import records, requests
+from agentgpu._storage import records, requests, run_rows
 from agentgpu._storage.daemon_store import BlockingClient
 from agentgpu._storage.requests import Request
 from agentgpu._storage.transcript import Transcript
@@ -119,10 +119,12 @@ class OldStore:
         if records.START in payloads and not _keys.is_sub_agent(key):
             with suppress(Error, KeyError, TypeError, ValueError):  # It is found damaged when asked for.
                 transcript = Transcript.load(key, dict(payloads))
-                batch.append(requests.begin_run(key, transcript.begun["agent"], self._date_ms))
+                batch.append(run_rows.begin(key, 0, transcript.begun["agent"], None, self._date_ms))
                 if not transcript.is_under_way:
                     result = transcript.result()
-                    batch.append(requests.end_run(key, result.ending, result.usage, self._date_ms))
+                    batch.append(
+                        run_rows.end(key, 0, result.ending, result.reason, result.usage, at_ms=self._date_ms)
+                    )
         return batch
 
 

@@ -1,11 +1,9 @@
 """The requests of agentgpu_store.h, and the same carried out on a store of the user's."""
 
-import struct
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from agentgpu.errors import FullError
-from agentgpu.result import Usage
 from agentgpu.store import Payload, Store
 
 Request: TypeAlias = tuple[int, str, str, bytes, int]
@@ -14,22 +12,10 @@ Answer: TypeAlias = tuple[int, int, str, bytes, int]
 """The place of its request, and its kind, name, data and number."""
 
 PUT, ADD, GET, GET_ALL, FORGET, EXPIRE, CHARGE, BEGIN_RUN, END_RUN = range(1, 10)
+LIST_RUNS, SUM_RUNS, FORGET_IDLE, TOUCH = range(10, 14)
 PURGE = FORGET + 256
+IF_STORED = 8 * 256
 PAYLOAD, EXISTS, OVER_QUOTA, SUM = range(4)
-
-_NAME_BYTES_MAX = 200
-_COUNT_MAX = 2**63 - 1
-
-
-def begin_run(key: str, agent: str, at_ms: int = 0) -> Request:
-    name = str(agent).encode(errors="replace")[:_NAME_BYTES_MAX].decode(errors="ignore")
-    return BEGIN_RUN, key, name, b"", at_ms
-
-
-def end_run(key: str, ending: str, usage: Usage, at_ms: int = 0) -> Request:
-    counts = usage.steps, usage.tool_calls, usage.input_tokens, usage.output_tokens
-    data = struct.pack("4qd", *(min(count, _COUNT_MAX) for count in counts), usage.cost)
-    return END_RUN, key, ending, data, at_ms
 
 
 def charge(key: str, receipt: str, account: str, amount: int) -> Request:

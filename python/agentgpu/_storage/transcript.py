@@ -17,6 +17,7 @@ from agentgpu.result import Ending, Result, Usage
 
 NOTHING_YET: Record = {"steps": 0, "tool_calls": 0, "tokens": 0, "cost": 0, "messages": 0}
 _NO_SPEND = Spend()
+_NO_USAGE = Usage()
 
 
 class Transcript:
@@ -40,6 +41,9 @@ class Transcript:
         """The name and the `by` of the record that the next turn follows. A forgotten chat's is not it."""
         self.is_under_way = not (self.is_chat and "format" in start)
         self.is_closed = False
+        self.used_before = _NO_USAGE
+        """In the turns before this one."""
+        self.has_estimate_in_turn = False
 
         self.steps = 0
         self.seen = 0
@@ -82,6 +86,7 @@ class Transcript:
         return last
 
     def begin_turn(self, record: Record) -> None:
+        self.used_before, self.has_estimate_in_turn = self.usage(self.before["tool_calls"]), False
         self.turn += 1
         self.begun, self.is_under_way, self._text = record, True, ""
         self.add_messages(record["messages"])
@@ -123,6 +128,7 @@ class Transcript:
 
     def add_spend(self, spend: Spend) -> None:
         self.spent = total((self.spent, spend))
+        self.has_estimate_in_turn |= spend.estimated
 
     def take_entries(self) -> dict[str, Record]:
         """Adds those of the turn under way. The end of any other has their sum."""
