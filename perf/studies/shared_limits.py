@@ -110,7 +110,7 @@ class Provider:
 
     def __init__(self, admits: Callable[[float], bool], retry_after: str) -> None:
         self.admitted: list[float] = []
-        self.refused = 0
+        self.refused: list[float] = []
         self._admits = admits
         self._retry_after = retry_after
 
@@ -121,7 +121,7 @@ class Provider:
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
                 await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
                 writer.write(await self._answer())
-        except (asyncio.IncompleteReadError, ConnectionError):
+        except (asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError):
             writer.close()
 
     async def _answer(self) -> bytes:
@@ -130,7 +130,7 @@ class Provider:
             await asyncio.sleep(ANSWER_S)
             status, body = "200 OK", json.dumps(REPLY)
         else:
-            self.refused += 1
+            self.refused.append(now)
             status, body = f"429 Too Many Requests\r\nretry-after: {self._retry_after}", json.dumps(REFUSAL)
         head = f"HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
         return f"{head}\r\n\r\n{body}".encode()
@@ -161,8 +161,8 @@ async def rate(runtime: Runtime, options: argparse.Namespace) -> dict[str, Any]:
     admitted, seconds = len(provider.admitted), provider.admitted[-1] - provider.admitted[0]
     return {
         "endings": endings,
-        "refused": provider.refused,
-        "percent_refused": round(100 * provider.refused / (provider.refused + admitted), 2),
+        "refused_by_second": Counter(int(at - provider.admitted[0]) for at in provider.refused),
+        "percent_refused": round(100 * len(provider.refused) / (len(provider.refused) + admitted), 2),
         "percent_of_allowance": round(100 * admitted / (seconds * options.per_second), 1),
         "seconds": round(seconds, 1),
     }
