@@ -1,5 +1,6 @@
 """Rates, and what a provider's 429 does with one and without."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -57,6 +58,23 @@ def test_a_call_is_estimated_and_then_counted_and_one_above_the_rate_fails_at_on
     assert large.ending is Ending.FAILED and "more than the rate 'provider' allows" in large.reason
     fresh.resize(Rate("provider", tokens_per_minute=10**9))
     assert waiting.result(PATIENCE_S).ok and len(held) == 2
+
+
+def test_a_process_that_stalls_loses_its_turn_and_waits_again(fresh):
+    async def main():
+        run = agent.start("stalled")
+        while not (await asyncio.to_thread(values_of, fresh, rate))["waiting"]:
+            await asyncio.sleep(0.005)
+        model.gate.set()
+        assert agent.run("last").ok  # It blocks this loop.
+        return await run
+
+    rate, model = Rate("provider", concurrent=1), Held()
+    agent = Agent(model, limits=Limits(shared=rate), runtime=fresh)
+    agent.start("first")
+    until(lambda: model.prompts)
+    assert asyncio.run(main()).ok
+    assert model.prompts == [["first"], ["last"], ["stalled"]] and values_of(fresh, rate)["requests"] >= 4
 
 
 def test_a_sub_agent_takes_its_callers_rate_unless_it_calls_another_server(fresh):

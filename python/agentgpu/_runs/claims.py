@@ -24,7 +24,8 @@ from agentgpu._units import NO_LIMIT, milliseconds
 from agentgpu.limits import SHARED_MAX, Budget
 
 _PROGRAM = presets.own_name("claim")
-_SEND_MS = 10_000  # A process that is stopped loses its turn after this long.
+# A process that stalls loses its turn after this long. Turns saved up at a rate would make a burst.
+_BUDGET_SEND_MS, _RATE_SEND_MS = 10_000, 1000
 _SETTLE_MS = 10_000  # Beyond the call's own timeout.
 _PASSED_LATELY_S = 10
 _EXCUSES_MAX = 20  # A request may be refused for its own sake while all others pass.
@@ -57,7 +58,7 @@ class Claimant:
         self._has_declared = False
         self._pace: ModelPace | None = None
         self._refused_at: float | None = None
-        self._excuses = 0
+        self._excuses = self._lost_turns = 0
         account.give_way = self._give_way
 
     def limits(self) -> list[Limit]:
@@ -84,7 +85,7 @@ class Claimant:
         if claim is None or not claim.is_granted:
             return False
         claim.sent_at = time.monotonic()
-        scope.link.send_now(scope.client.event, self._key, "send", None, claim.run)
+        scope.link.send_now(scope.client.event, self._key, "send", None, claim.run, 0, 0, claim.tag)
         return True
 
     def release(self, tokens: int | None = None) -> None:
@@ -199,7 +200,10 @@ class Claimant:
         sizes = [one._reserve_units for one in budgets] + [tokens] * (len(limits) - len(budgets))
         call_ms = min(scope.plan.loop_vars["model_timeout_ms"] + _SETTLE_MS, NO_LIMIT)
         hold_ms = max([call_ms, *(one._hold_ms for one in budgets)])
-        settings = {"refundable": len(budgets), "send_ms": _SEND_MS, "hold_ms": hold_ms}
+        send_ms = (_RATE_SEND_MS if len(limits) > len(budgets) else _BUDGET_SEND_MS) << min(
+            self._lost_turns, 10
+        )
+        settings = {"refundable": len(budgets), "send_ms": send_ms, "hold_ms": hold_ms}
         for need, (run, size) in enumerate(zip(runs, sizes, strict=True), 1):
             settings[f"amount_{need}"], settings[f"size_{need}"] = run, size
         self._claim = _Claim(new_tag(), limits, sizes, then)
@@ -215,6 +219,12 @@ class Claimant:
             return
         claim.run = claim.run or decision.run
         claim.is_granted = decision.state == "granted"
+        if decision.state == "withdrawn":
+            self._lost_turns += 1
+        elif decision.state == "sent" and decision.status == "applied" and claim.sent_at is not None:
+            for limit in claim.limits:
+                if not isinstance(limit, Budget):
+                    self._scope.budgets.get(limit._key).note_delay(decision.values["since_grant_ms"])
         if claim.on_decision is not None and (decision.state != "waiting" or decision.status == "duplicate"):
             then, claim.on_decision = claim.on_decision, None
             then(decision)

@@ -21,6 +21,7 @@ from agentgpu.limits import Budget
 
 _log = logging.getLogger("agentgpu")
 _KEPT_MAX = 1024  # Beyond this many, a link lets go of the idle limits that it has used least lately.
+_JITTER_MS = 15  # A rate's margin takes this much.
 _tags = itertools.count()
 
 
@@ -42,7 +43,7 @@ class SharedLimit:
         self._limit: Limit | None = None
         self._terms: dict[str, int] | None = None
         self._reopens_at = 0.0
-        self._warned_of = 0
+        self._warned_of = self._usual_delay_ms = 0
         self._opening: Procedure[int] | None = None
         self._waiting: deque[tuple[Owner, Limit, bool, Callable[[int], None]]] = deque()
         self._asked: dict[int, tuple[Owner, Callable[[Decision], None]]] = {}
@@ -66,6 +67,12 @@ class SharedLimit:
 
     def declare(self, budget: Budget) -> None:
         self.ask(self, "declare", {"total": budget._total}, partial(self._hear_declared, budget))
+
+    def note_delay(self, delay_ms: int) -> None:
+        """From a grant of this rate to its request. Only one that is longer than usual bunches requests."""
+        self._usual_delay_ms = min(delay_ms, self._usual_delay_ms + 1)
+        if (late_ms := delay_ms - self._usual_delay_ms - _JITTER_MS) > 0:
+            self.ask(self, "late", {"ms": late_ms}, lambda _: None)
 
     def tell_sum(self, summed: int) -> None:
         """Even while the link is going down."""

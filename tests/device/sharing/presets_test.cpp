@@ -113,11 +113,19 @@ TEST_CASE_FIXTURE(OnCpu, "a rate spaces requests evenly, and pauses when it is t
   CHECK(market.grants.size() == 1);
   pass(1000);
   CHECK(market.grants.size() == 101);
-  market.send("rate", "slow_down", {{"pause_ms", 500}});
+  CHECK(market.send("rate", "late", {{"ms", 900}}) == "spacing");
+  CHECK(market.send("rate", "slow_down", {{"pause_ms", 500}}) == "spacing");
   pass(499);
   CHECK(market.grants.size() == 101);
   pass(1001);
   CHECK((market.grants.size() >= 201 && market.grants.size() <= 204));
+  const size_t granted = market.grants.size();
+  market.send("rate", "late", {{"ms", 70}});
+  market.send("rate", "late", {{"ms", 60}});
+  pass(69);
+  CHECK(market.grants.size() == granted);
+  pass(1);
+  CHECK(market.grants.size() == granted + 1);
 }
 
 TEST_CASE_FIXTURE(OnCpu, "a rate slows down for many refusals but not for a few, and recovers") {
