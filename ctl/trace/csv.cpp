@@ -122,6 +122,7 @@ class Reader {
 
   void read() {
     std::string_view text = input_.chunk();
+    if (text.empty()) fail<NotATrace>("the file is empty");
     HeaderSearch search = take_header(text);
     header_ = std::move(search.best);
     check_search(search);

@@ -83,7 +83,7 @@ bool starts_as_json(std::string_view text) {
 bool is_envelope(uint64_t key) {
   return is_among(key, {"spans", "scope_spans", "resource_spans", "instrumentation_library_spans", "batches",
                         "log_records", "scope_logs", "resource_logs", "data", "trace", "traces", "result",
-                        "simulations", "observations"});
+                        "simulations", "observations", "hits"});
 }
 
 class Loader {

@@ -178,7 +178,7 @@ class Traces(DemoCase):
 
     def test_mistakes_name_their_line(self):
         for content, cause in [
-            ("", ":1: the header lacks 'session'"),
+            ("", ":1: the file is empty"),
             (TRACE.replace("time_s", "time_ms"), ":1: the header lacks 'time_s'"),
             (TRACE.replace("tool_calls", "Route"), ":1: two columns are named 'route'"),
             (TRACE.splitlines()[0], ":1: no rows"),

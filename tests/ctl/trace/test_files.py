@@ -163,6 +163,7 @@ class Tables(TraceCase):
                 f"{ours},{'x' * MIB}\ns,1,a,\n",
                 "file:1: no header ends within the limit of the file's first MiB",
             ),
+            ("", "file:1: the file is empty"),
             ('session,"time_s,route\ns,1,a\n', "file:1: a quote is misplaced or never closed"),
         ]:
             with self.subTest(cause):
