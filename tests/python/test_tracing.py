@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from agentgpu import (
     Image,
     Limits,
     ModelError,
+    Rate,
     Reply,
     Runtime,
     ToolCall,
@@ -232,6 +234,35 @@ def test_a_wait_for_a_shared_budget_is_a_span(runtime, spans):
     assert first.result().ok and second.result().ok
     own = [one for one in spans() if one.attributes["gen_ai.agent.name"] == "second"]
     assert tree(own) == [["invoke_agent second", "wait_for_limits", "chat"]]
+
+
+def test_the_time_in_a_hook_is_no_wait_for_limits(runtime, spans):
+    def think(request):
+        with span("hook"):
+            time.sleep(0.03)
+        return request
+
+    limits = Limits(shared=Budget("room for all", cost=100, reserve=1))
+    assert Agent(Script("ok"), before_model=think, limits=limits, runtime=runtime).run("go").ok
+    (hook,) = spans("hook")
+    for wait in spans("wait_for_limits"):  # On a busy machine, even asking takes long enough for one.
+        assert wait.end_time <= hook.start_time or wait.start_time >= hook.end_time
+
+
+def test_a_429_is_a_retry(runtime, spans):
+    failures = [ModelError("slow down", status=429, retry_after=0.03) for _ in range(2)]
+
+    def model(request):
+        if failures:
+            raise failures.pop()
+        return "ok"
+
+    limits = replace(QUICK, shared=Rate("traced", per_minute=60_000))
+    assert Agent(model, limits=limits, runtime=runtime).run("go").ok
+    (chat,) = spans("chat")
+    retries = [(one.attributes["agentgpu.attempt"], one.parent.span_id) for one in spans("retry")]
+    assert retries == [(1, chat.context.span_id), (2, chat.context.span_id)]
+    assert errors(spans()) == [("retry", "429")] * 2
 
 
 @pytest.mark.parametrize("deltas", [False, True])

@@ -201,6 +201,8 @@ class ModelCaller:
 
     def _prepare(self, request: Request) -> Calls[Request]:
         self.is_preparing = True
+        if self._scope.spans:
+            self._scope.spans.end_wait()
         if self.claimant is not None and self.can_defer and self._has_hooks():
             self.claimant.release()  # A wrap-up may have taken the place of the call that it was for.
         if self._scope.plan.toolsets:

@@ -9,6 +9,7 @@ from agentgpu._runs import outcomes
 from agentgpu._spend import Spend
 from agentgpu._tracing import content
 from agentgpu._tracing.span import Attributes, Ids, Span, Tracer
+from agentgpu.errors import ModelError
 
 UNKNOWN_TOOL = "_OTHER"
 """In place of a name that the model has made up, which is content like the rest of its reply."""
@@ -70,6 +71,11 @@ def type_of(error: BaseException) -> str:
     kind = type(error)
     is_known = kind.__module__ in ("builtins", "__main__") or kind.__module__.startswith("agentgpu.")
     return kind.__qualname__ if is_known else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def status_of(error: BaseException) -> str | None:
+    status = getattr(error, "status", None) if isinstance(error, ModelError) else None
+    return str(status) if isinstance(status, int) else None
 
 
 def usage(spend: Spend) -> Attributes:

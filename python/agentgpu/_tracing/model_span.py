@@ -58,10 +58,7 @@ class Exchanges:
         except asyncio.CancelledError:  # Only its caller knows why.
             raise
         except Exception as error:
-            status = getattr(error, "status", None)
-            self.error_type = (
-                str(status) if isinstance(status, int) else call.type_of(error.__cause__ or error)
-            )
+            self.error_type = call.status_of(error) or call.type_of(error.__cause__ or error)
             raise
 
     def attributes(self) -> Attributes:
@@ -111,12 +108,13 @@ class ModelSpan:
         self._exchanges = Exchanges()
         self._rejected: list[Spend] = []
         self._has_inner_spans = False
+        self._attempt = 0
         self._retry: Wait | None = None
         attributes = {**_describe(self._endpoint, request), "agentgpu.step": step}
-        self._span = recorder.start(
+        self.span = recorder.start(
             f"step {step}", _name(self._endpoint), attributes, start_ns, is_client=True
         )
-        self._span.context.run(current_observer.set, self)
+        self.span.context.run(current_observer.set, self)
 
     def observe(self, endpoint: Endpoint, request: Request) -> AbstractAsyncContextManager[Exchanges]:
         if endpoint is self._endpoint:
@@ -128,8 +126,9 @@ class ModelSpan:
         """Gives the context to call the model in."""
         self.end_retry()
         self._request = request
-        _capture_request(self._recorder, self._span, request)
-        return self._span.context
+        self._attempt = max(self._attempt + 1, request.attempt)  # The daemon doesn't count every 429.
+        _capture_request(self._recorder, self.span, request)
+        return self.span.context
 
     def reject(self, reply: Reply) -> None:
         """It was paid for all the same."""
@@ -138,14 +137,15 @@ class ModelSpan:
     def back_off(self, error: BaseException | None) -> None:
         """An attempt without an error has timed out."""
         self.end_retry()
-        attempt = self._request.attempt
-        self._retry = call.retry(attempt, self.type_of(error), self._recorder.error_text(error))
+        self._retry = call.retry(self._attempt, self.type_of(error), self._recorder.error_text(error))
 
     def type_of(self, error: BaseException | None) -> str:
-        return "timeout" if error is None else self._exchanges.error_type or call.type_of(error)
+        if error is None:
+            return "timeout"
+        return self._exchanges.error_type or call.status_of(error) or call.type_of(error)
 
     def succeed(self, reply: Reply) -> None:
-        self._end(_answered(self._recorder, self._span, reply, self._request), [_spend_of(reply)])
+        self._end(_answered(self._recorder, self.span, reply, self._request), [_spend_of(reply)])
 
     def fail(self, error_type: str, cause: str | None = None) -> None:
         self._end({"error.type": error_type}, [], self._recorder.error_text(cause))
@@ -155,12 +155,12 @@ class ModelSpan:
         spends += self._rejected
         is_counted = self._has_inner_spans or self._exchanges.spends or not spends
         use = self._exchanges.attributes() if is_counted else call.usage(total(spends))
-        self._span.end({**use, **outcome}, error_text)
-        self._span.context.run(current_observer.set, None)  # The two referred to each other.
+        self.span.end({**use, **outcome}, error_text)
+        self.span.context.run(current_observer.set, None)  # The two referred to each other.
 
     def end_retry(self) -> None:
         if self._retry is not None:
-            self._retry.end(self._recorder, self._span.context)
+            self._retry.end(self._recorder, self.span.context)
             self._retry = None
 
 

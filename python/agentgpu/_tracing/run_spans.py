@@ -89,11 +89,19 @@ class RunSpans:
             Span(tracer, span.context, "take_over", shared, link=current_in(context)).end({})
 
     def await_limits(self) -> None:
+        if self._model is not None:
+            self._model.end_retry()
         self._wait = self._wait or Wait("wait_for_limits", {})
+
+    def end_wait(self) -> None:
+        """Between two attempts it is part of their call."""
+        wait, self._wait = self._wait, None
+        if wait is not None and time.time_ns() - wait.start_ns >= _WAIT_MIN_NS:
+            wait.end(self._recorder, self.context if self._model is None else self._model.span.context)
 
     def call_model(self, plan: Plan, request: Request) -> Context:
         """An attempt starts. Gives the context for it."""
-        self._end_wait()
+        self.end_wait()
         if self._model is None:
             step, start_ns = self._transcript.steps + 1, self._step_ns or time.time_ns()
             self._model = ModelSpan(self._recorder, plan.model, step, request, start_ns)
@@ -144,7 +152,7 @@ class RunSpans:
         return lambda: None
 
     def end(self, outcome: Result | BaseException) -> None:
-        self._end_wait()
+        self.end_wait()
         if isinstance(outcome, Result):
             return self._finish(outcome)
         recorder, error_type = self._recorder, call.type_of(outcome)
@@ -178,11 +186,6 @@ class RunSpans:
             "error.type": None if ending in (Ending.DONE, Ending.CANCELLED) else ending.value,
         }
         recorder.run.end(attributes, recorder.error_text(result.reason))
-
-    def _end_wait(self) -> None:
-        wait, self._wait = self._wait, None
-        if wait is not None and time.time_ns() - wait.start_ns >= _WAIT_MIN_NS:
-            wait.end(self._recorder, self.context)
 
 
 def _step_start_ns(before: Record, earliest_ns: int) -> int | None:
