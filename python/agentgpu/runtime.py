@@ -113,7 +113,10 @@ class Runtime:
             deltas: Whether to yield the text that the model is writing, if the run has `deltas` too.
             wait: The seconds to wait for a run that has not begun, before `RunError`. None has no limit.
         """
-        return self._executor.watches.watch(self._watcher(key, after, deltas, wait))
+        watcher = self._watcher(key, after, deltas, wait)
+        if self._executor.would_block(key):
+            raise RunError("this would block the run's own event loop; use `awatch`")
+        return self._executor.watches.watch(watcher)
 
     def awatch(
         self, key: str, *, after: int = 0, deltas: bool = False, wait: float | None = 10

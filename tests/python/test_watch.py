@@ -3,10 +3,13 @@
 import asyncio
 import os
 import queue
+import random
 import signal
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import aclosing, closing, suppress
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from agentgpu import (
@@ -25,6 +28,7 @@ from agentgpu import (
     RunError,
     Runtime,
     TextDelta,
+    ToolCall,
     ToolResult,
     TryAgainError,
     UserMessage,
@@ -35,6 +39,7 @@ from agentgpu._storage import records
 from agentgpu._watch.timeline import Timeline
 from scripted import PATIENCE_S, Script, calls, echo, kill_daemon, sessions, until
 
+RACES = int(os.environ.get("AGENTGPU_WATCH_RACES", "100"))
 QUICK = Limits(backoff=0.001)
 
 
@@ -344,6 +349,74 @@ def test_watchers_that_race_with_the_start_and_the_end_miss_nothing(any_runtime,
 
     asyncio.run(main())
     until(lambda: not any_runtime._executor.watches._topics)
+
+
+def test_readers_that_keep_reconnecting_agree_with_runs_in_which_everything_races(durable):
+    chance = random.Random(1)
+
+    async def pause(seconds=0.01):
+        await asyncio.sleep(chance.random() * seconds)
+
+    @tool(safe_to_repeat=True, timeout=0.02)
+    async def flaky(n: float):
+        await pause(0.025)
+        if chance.random() < 0.5:
+            raise ValueError(chance.random())
+
+    async def model(request):
+        letter = chance.choice("abcdefgh")
+        for _ in range(3):
+            request.emit(letter)
+            await pause()
+        if chance.random() < 0.2:
+            raise ModelError("overloaded")
+        asked = [ToolCall("flaky", {"n": chance.random()}) for _ in range(chance.randrange(3))]
+        return Reply(letter * 4, asked or ())
+
+    async def read(key):
+        steps, draft = [], ""
+        while not (steps and isinstance(steps[-1], Result)):
+            async with aclosing(durable.awatch(key, after=len(steps), deltas=True, wait=None)) as watch:
+                async for number, step in watch:
+                    steps += [step] * (not isinstance(step, TextDelta | Retry))
+                    assert number == len(steps)
+                    if isinstance(step, TextDelta):
+                        draft += step.text
+                        assert len(set(draft)) == 1 and len(draft) <= 4
+                    elif isinstance(step, Retry | Reply | Result):
+                        draft = ""
+                    if chance.random() < 0.2:
+                        break
+        return steps
+
+    async def one(agent, key):
+        async with at_once:
+            readers = asyncio.gather(read(key), read(key))
+            run = agent.start("go", key=key, deltas=True)
+            for disturb in chance.sample([run.cancel, partial(durable.send, key, "more"), int, int], 2):
+                await pause(0.1)
+                await asyncio.to_thread(disturb)
+            result = replace(await run, error=None)
+            assert await readers == [[*result.messages, result]] * 2
+
+    async def main():
+        agent = Agent(model, [flaky], limits=Limits(backoff=0.001, model_timeout=0.025), runtime=durable)
+        async with asyncio.timeout(PATIENCE_S + RACES):
+            await asyncio.gather(*(one(agent, str(number)) for number in range(RACES)))
+
+    at_once = asyncio.Semaphore(20)
+    asyncio.run(main())
+
+
+def test_a_blocking_watch_refuses_to_hold_up_the_run_that_it_waits_for(runtime):
+    async def main():
+        run = Agent(Script("done"), runtime=runtime).start("go", key="on this loop")
+        with pytest.raises(RunError, match="awatch"):
+            runtime.watch("on this loop")
+        result = await run
+        assert list(runtime.watch("on this loop", after=2)) == [(3, result)]
+
+    asyncio.run(main())
 
 
 def test_a_run_that_ends_before_its_loop_has_heard_of_the_watcher_is_announced(runtime, monkeypatch):

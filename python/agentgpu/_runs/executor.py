@@ -124,6 +124,11 @@ class Executor:
     def is_carrying_out(self, key: str) -> bool:
         return key in self._queues
 
+    def would_block(self, key: str) -> bool:
+        """Whether that run can't go on while this thread waits."""
+        with self._queue_lock:
+            return any(not entry.scope.feed.may_block() for entry in self._queues.get(key, ()))
+
     def forget_dropped_chats(self) -> None:
         """Those without a key, which nobody can speak to any more."""
         keys = [key for key in self.dropped_chats.copy() if key not in self._queues]
