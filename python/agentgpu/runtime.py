@@ -20,7 +20,7 @@ from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.listing import RunFilter
 from agentgpu._runs.opening import Start
-from agentgpu._runs.plan import Plan, living_plans
+from agentgpu._runs.plan import Plan, checked_limits, living_plans
 from agentgpu._runs.retention import Retention, checked_ms
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.turns import Turn
@@ -246,7 +246,9 @@ class Runtime:
         return bool(records.decode(start)["chat"])
 
     def _retry(self, plan: Plan, key: str, limits: Limits | None, is_chat: bool, blocking: bool) -> Run:
-        executor, changes = self._executor, retries.changes_of(limits)
+        executor, changes = self._executor, {}
+        if limits is not None:
+            plan, changes = plan.declaring(checked_limits(limits)), limits._changes()
 
         async def begin(scope: Scope) -> None:
             if is_chat:

@@ -106,7 +106,7 @@ def test_a_run_goes_on_after_a_cancel_its_time_or_a_spent_budget(durable):
     assert agent.run("go", key="late", limits=Limits(time=0)).ending == Ending.OUT_OF_TIME
     assert agent.retry("late", limits=Limits(time=PATIENCE_S)).ok
 
-    small, large = (Limits(shared=Budget(f"b{total}", tokens=total, reserve=5)) for total in (6, 100))
+    small, large = (Limits(shared=Budget("b", tokens=total, reserve=5)) for total in (6, 100))
     model.replies = calls("nothing"), "done"
     model.replies[0].input_tokens = 5
     assert agent.run("go", key="poor", limits=small).ending == Ending.OUT_OF_BUDGET

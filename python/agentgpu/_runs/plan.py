@@ -135,6 +135,12 @@ class Plan:
             plan.options["own_limits"] = list(own._changes())
         return plan
 
+    def declaring(self, limits: Limits) -> "Plan":
+        """For a retry, whose shared limits are as up to date as the agent's."""
+        plan = copy.copy(self)
+        plan.declared = self.declared + limits._shared
+        return plan
+
     def with_output_of(self, begun: Record) -> "Plan":
         """A type can't be stored. So unless it is at hand, a run's own `output` is checked by its schema."""
         if "output" not in begun or "output" in self.options:

@@ -1,22 +1,17 @@
 """Going on with a run that has ended. A retry is a further turn without a prompt, as a chat has them."""
 
 from agentgpu._runs import opening, rows, sessions
-from agentgpu._runs.plan import RunOptions, checked_limits
+from agentgpu._runs.plan import RunOptions
 from agentgpu._runs.scope import Scope
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu.errors import InvalidError, RunError
-from agentgpu.limits import Limits
 from agentgpu.messages import Reply
 from agentgpu.result import Ending
 
 PROMPT: Record = {"text": None, "retry": True}
 _OPTIONS = (*RunOptions.__annotations__, "own_limits")
-
-
-def changes_of(limits: Limits | None) -> Record:
-    return {} if limits is None else checked_limits(limits)._changes()
 
 
 async def retry_run(scope: Scope, changes: Record) -> None:
