@@ -38,6 +38,7 @@ from agentgpu.run_info import RunInfo
 from agentgpu.runtime import Runtime, Stranded
 from agentgpu.steps import Approval, Approver, Retry, Step, TextDelta
 from agentgpu.store import MemoryStore, SqliteStore, Store
+from agentgpu.stored_run import StoredRun
 from agentgpu.tools import Context, Tool, tool
 from agentgpu.trimming import trim
 from agentgpu.worker import Work, Worker
@@ -82,6 +83,7 @@ __all__ = [
     "Stop",
     "Store",
     "StoreError",
+    "StoredRun",
     "Stranded",
     "TextDelta",
     "Tool",

@@ -27,6 +27,7 @@ from agentgpu._runs.turns import Turn
 from agentgpu._storage import migration, records
 from agentgpu._storage.memory_runs import MemoryRuns
 from agentgpu._storage.run_table import no_table
+from agentgpu._watch import snapshot
 from agentgpu._watch.watcher import Watcher
 from agentgpu.errors import InvalidError, RunError
 from agentgpu.limits import Balance, Budget, Limits, Rate
@@ -35,6 +36,7 @@ from agentgpu.run import Run, _Execution
 from agentgpu.run_info import RunInfo
 from agentgpu.steps import Approval, Step
 from agentgpu.store import MemoryStore, Store
+from agentgpu.stored_run import StoredRun
 
 _log = logging.getLogger("agentgpu")
 _OWN_STORE_NOTICE = (
@@ -98,6 +100,14 @@ class Runtime:
     def store(self) -> Store:
         """The payload store that holds the runs' messages and results."""
         return self._executor.store
+
+    def get(self, key: str) -> StoredRun | None:
+        """Returns a run or a chat of any process, with its messages so far. None if no run has that key."""
+        return snapshot.stored_run(key, self._executor.looker, self._control, self)
+
+    async def aget(self, key: str) -> StoredRun | None:
+        """The same as `get`, for asyncio."""
+        return await asyncio.to_thread(self.get, key)
 
     def watch(
         self, key: str, *, after: int = 0, deltas: bool = False, wait: float | None = 10

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 from agentgpu import (
     Agent,
+    Approval,
     Balance,
     Reply,
     RunError,
@@ -30,6 +31,7 @@ from agentgpu import (
     VersionError,
     tool,
 )
+from agentgpu._storage.transcript import Transcript
 from fixtures import shop, upgrader
 from scripted import PATIENCE_S, Script, calls, echo, outcomes, results, sessions
 
@@ -377,3 +379,20 @@ def test_a_history_messages_and_odd_replies_of_format_1_open_whole(tmp_path):
         assert ended.messages[4].extra == {"a": [1]} and ended.messages[-2] == UserMessage("by the way")
         assert (ended.ok, ended.usage.tokens, ended.usage.cost) == (True, 14, 0.5)
         assert run.result().usage == ended.usage
+
+
+def test_runs_of_the_first_release_are_watched_as_they_go_on(old):
+    keys = "finished", "closed chat", "waiting", "denied", "in a sub-agent", "open chat", "cut chat"
+    with Runtime(old / "state") as runtime:
+        before = {key: runtime.get(key) for key in keys}
+        assert before["waiting"].approvals == runtime.approvals()
+        assert [one.text for one in before["cut chat"].messages] == [*said("i"), "say j"]
+        watches = {key: runtime.watch(key) for key in keys}
+        steps = {key: [next(watch)] for key, watch in watches.items()}
+        go_on(runtime, old)
+        for key in keys:
+            steps[key] += watches[key]
+            assert [one for one in steps[key] if not isinstance(one[1], Approval)] == [*runtime.watch(key)]
+            messages = runtime.get(key).messages
+            assert messages[: len(before[key].messages)] == before[key].messages
+            assert list(messages) == Transcript.load(key, runtime.store.read_all(key)).messages

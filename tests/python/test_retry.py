@@ -217,9 +217,13 @@ def test_a_retry_that_is_killed_at_any_point_is_finished_by_the_next(tmp_path, d
         key = f"k{point}"
         kill_retry(key, 1 + point * points // POINTS)
         until(lambda: not any(one.owned for one in sessions(durable, "tool_loop")))
+        row = next(durable.runs(key=key))
+        assert is_chat or row.state in ("ended", "orphaned", "waiting")
         result, deeds = agent.retry(key), (tmp_path / "deeds").read_text().split()
         assert result.ok and (result.usage.steps, result.usage.tool_calls, result.usage.tokens) == (3, 2, 3)
         assert deeds.count(f"{key}-0") == 1
+        assert next(durable.runs(key=key)).ending == Ending.DONE
+        assert sum(row.usage.tokens for row in durable.runs(key=key)) == 3
         assert (outcomes(result)[1], deeds.count(f"{key}-1")) in [
             ("succeeded", 1),
             ("unknown", 0),

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import TypedDict
@@ -70,18 +70,24 @@ def describe(control: Control, rows: list[Row]) -> list[RunInfo]:
     ended = {row.id: row for row in again if row is not None and row.ending}
     orphaned = cache(control.orphaned_keys)
 
-    def state_of(row: Row, session: Decision) -> RunState:
-        if session.inspection is None or sessions.is_lock(session):
-            return "starting" if date_ms() - row.began_ms < _STARTING_MS else "lost"
-        if not session.inspection.owned:
-            return "orphaned" if row.key in orphaned() else "waiting"
-        is_asking = session.state == "acting" and any(control.approvals_of(row.key))
-        return "waiting" if is_asking or session.state in _WAITING_STATES else "running"
-
     return [
-        _info(row, "ended" if row.ending else state_of(row, seen[row.id]))
+        _info(
+            row, "ended" if row.ending else state_of(control, row.key, seen[row.id], row.began_ms, orphaned)
+        )
         for row in (ended.get(row.id, row) for row in rows)
     ]
+
+
+def state_of(
+    control: Control, key: str, session: Decision, began_ms: int, orphaned: Callable[[], set[str]]
+) -> RunState:
+    """Of a run that is under way."""
+    if session.inspection is None or sessions.is_lock(session):
+        return "starting" if date_ms() - began_ms < _STARTING_MS else "lost"
+    if not session.inspection.owned:
+        return "orphaned" if key in orphaned() else "waiting"
+    is_asking = session.state == "acting" and any(control.approvals_of(key))
+    return "waiting" if is_asking or session.state in _WAITING_STATES else "running"
 
 
 def _info(row: Row, state: RunState) -> RunInfo:
@@ -95,8 +101,8 @@ def _info(row: Row, state: RunState) -> RunInfo:
         reason=row.reason,
         usage=row.usage if has_ended and row.usage else Usage(),
         labels=dict(row.labels),
-        began=_date(row.began_ms),
-        ended=_date(row.ended_ms) if has_ended else None,
+        began=date_of(row.began_ms),
+        ended=date_of(row.ended_ms) if has_ended else None,
         nested=row.is_nested,
         cursor=f"{row.began_ms}-{row.id}",
     )
@@ -106,7 +112,7 @@ _ENDINGS = {ending.value: ending for ending in Ending}
 _DATE_MAX_MS = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MILLISECOND
 
 
-def _date(ms: int) -> datetime:
+def date_of(ms: int) -> datetime:
     return _EPOCH + min(ms, _DATE_MAX_MS) * _MILLISECOND
 
 

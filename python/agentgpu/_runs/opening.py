@@ -150,9 +150,12 @@ async def _open_stored(scope: Scope, transcript: Transcript, start: bytes) -> li
     # The preset counts steps by the turn, and a run's limit is for all its retries together.
     variables = scope.plan.loop_vars | transcript.carried_over()
     variables["max_steps"] = max(variables["max_steps"] - transcript.steps, 0)
-    return await open_session(
-        scope, transcript, transcript.stored[records.turn_name(transcript.turn)], variables
-    )
+    first = transcript.stored[records.turn_name(transcript.turn)]
+    if heard := await open_session(scope, transcript, first, variables):
+        rows.begin(
+            scope, transcript.begun
+        )  # No sooner, or a crash would hide it from the list of failed runs.
+    return heard
 
 
 def turn_record(scope: Scope, transcript: Transcript, prompt: Record) -> Record:

@@ -3,7 +3,7 @@
 from agentgpu._runs import opening, rows, sessions
 from agentgpu._runs.plan import RunOptions
 from agentgpu._runs.scope import Scope
-from agentgpu._storage import records
+from agentgpu._storage import records, requests
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu.errors import InvalidError, RunError
@@ -31,10 +31,10 @@ async def retry_run(scope: Scope, changes: Record) -> None:
         if seen.inspection is not None:
             await sessions.close(scope, seen.run)
         name, anchor = records.turn_name(transcript.turn + 1), transcript.anchor[0]
-        await rows.add_first_record(scope, name, records.encode(record), record)
+        rows.touch(scope)
+        await scope.ask((requests.ADD, key, name, records.encode(record), 0))
         if not await scope.read(key, anchor):  # It has just been forgotten, and its context must not stay.
             scope.put(key, name, records.encode({"after": None}))
-            rows.end_unopened(scope, transcript, "the run was forgotten as its retry began")
     await opening.run_once(scope, None)
 
 

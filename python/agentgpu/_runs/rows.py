@@ -47,6 +47,14 @@ def end_unopened(scope: Scope, transcript: Transcript, reason: str) -> None:
     end(scope, transcript, Ending.FAILED, reason, transcript.used_before)
 
 
+def touch(scope: Scope) -> None:
+    """Its retention starts anew."""
+    if scope.has_row:
+        scope.note((requests.TOUCH, scope.key, "", b"", 0))
+    elif memory := scope.link.run_table.memory:
+        memory.touch(scope.key)
+
+
 def discard(scope: Scope) -> None:
     """For a run that never began. The daemon's row goes with its payloads."""
     if memory := scope.link.run_table.memory:

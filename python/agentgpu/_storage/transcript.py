@@ -53,7 +53,7 @@ class Transcript:
         """That reply's tool calls, until their results are added."""
         self.spent = _NO_SPEND
         """The sum of its entries. The rest of its usage is in the records of replies and results."""
-        self._text = ""
+        self.text = ""
         self._input_tokens = self._output_tokens = 0
         self._cost = 0.0
 
@@ -88,7 +88,7 @@ class Transcript:
     def begin_turn(self, record: Record) -> None:
         self.used_before, self.has_estimate_in_turn = self.usage(self.before["tool_calls"]), False
         self.turn += 1
-        self.begun, self.is_under_way, self._text = record, True, ""
+        self.begun, self.is_under_way, self.text = record, True, ""
         self.add_messages(record["messages"])
         if "prompt" in record:
             self.messages += map(records.to_message, record["prompt"])
@@ -119,7 +119,7 @@ class Transcript:
         self.steps += 1
         self.last_reply = record
         self.awaited = reply.tool_calls
-        self._text = reply.text
+        self.text = reply.text
         if "entered" not in record:
             input_tokens, output_tokens, cost = record["use"]
             self._input_tokens += input_tokens
@@ -203,7 +203,7 @@ class Transcript:
         end = self.before
         ending, reason = Ending(end.get("ending", Ending.DONE)), end.get("reason", "")
         usage, labels = self.usage(end["tool_calls"]), self.begun.get("labels") or {}
-        return Result(ending, self._text, reason, usage, self.key, messages, error, None, labels)
+        return Result(ending, self.text, reason, usage, self.key, messages, error, None, labels)
 
     def add_turns(self, stored: dict[str, bytes]) -> None:
         self.stored = stored

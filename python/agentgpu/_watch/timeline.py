@@ -5,6 +5,7 @@ and a tool's failure may be followed by another attempt. So a record is read onl
 counts: the session's counters, the end of its turn, or the end of its tool call's session.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -62,6 +63,11 @@ class Timeline:
         return replace(step.result, messages=tuple(self.transcript.messages[: step.messages]))
 
     @property
+    def values(self) -> Mapping[str, int]:
+        """The session's variables, if there is one."""
+        return self.session.inspection.vars if self.session and self.session.inspection else {}
+
+    @property
     def is_over(self) -> bool:
         transcript = self.transcript
         return transcript is not None and (
@@ -88,13 +94,8 @@ class Timeline:
                 pass
         finally:
             self._has_all = False
-        if transcript.is_under_way:
-            self._keep_entries(transcript)
-        else:
-            transcript.stored = {}
-
-    def _keep_entries(self, transcript: Transcript) -> None:
-        stored = transcript.stored
+        # `get` adds up the entries of a turn under way. All else is read anew.
+        stored = transcript.stored if transcript.is_under_way else {}
         transcript.stored = {name: stored[name] for name in stored if name.startswith(records.ENTRY)}
 
     def _begin(self) -> Look[Transcript | None]:
@@ -149,8 +150,7 @@ class Timeline:
         return True
 
     def _follow_session(self, transcript: Transcript) -> Look[None]:
-        assert self.session is not None
-        values = self.session.inspection.vars if self.session.inspection else {}
+        values = self.values
         steps = max(values.get("steps", 0), transcript.steps)
         while self._has_all and records.result_name(steps + 1, 0) in transcript.stored:
             steps += 1  # The session may have been lost.
