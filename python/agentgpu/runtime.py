@@ -124,9 +124,7 @@ class Runtime:
             wait: The seconds to wait for a run that has not begun, before `RunError`. None has no limit.
         """
         watcher = self._watcher(key, after, deltas, wait)
-        if self._executor.would_block(key):
-            raise RunError("this would block the run's own event loop; use `awatch`")
-        return self._executor.watches.watch(watcher)
+        return self._executor.watches.watch(watcher, self._executor.would_block)
 
     def awatch(
         self, key: str, *, after: int = 0, deltas: bool = False, wait: float | None = 10

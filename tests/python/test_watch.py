@@ -412,7 +412,7 @@ def test_a_blocking_watch_refuses_to_hold_up_the_run_that_it_waits_for(runtime):
     async def main():
         run = Agent(Script("done"), runtime=runtime).start("go", key="on this loop")
         with pytest.raises(RunError, match="awatch"):
-            runtime.watch("on this loop")
+            list(runtime.watch("on this loop"))
         result = await run
         assert list(runtime.watch("on this loop", after=2)) == [(3, result)]
 

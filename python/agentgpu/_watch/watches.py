@@ -6,7 +6,7 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
@@ -55,7 +55,9 @@ class Watches:
         self._stale: dict[str, None] = {}
         self._connection: RelayConnection | None = None
 
-    def watch(self, watcher: Watcher) -> Generator[tuple[int, Step | Result]]:
+    def watch(
+        self, watcher: Watcher, would_block: Callable[[str], bool]
+    ) -> Generator[tuple[int, Step | Result]]:
         deadline = time.monotonic() + watcher.wait
         watcher.waiter = event = threading.Event()
         self._join(watcher)
@@ -67,6 +69,8 @@ class Watches:
                     if view.is_over:
                         return
                 if watcher.view is view and self._process == os.getpid():
+                    if would_block(watcher.key):
+                        raise RunError("this would block the run's own event loop; use `awatch`")
                     event.wait(_patience(view, deadline))
         finally:
             self._leave(watcher)
