@@ -4,7 +4,10 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
-from typing import NamedTuple, Protocol, Self
+from functools import partial
+from typing import NamedTuple, Protocol, Self, TypeAlias
+
+from agentgpu._subtasks import Subtask, current_subtask
 
 _SPENDS_KEPT = 64
 
@@ -28,6 +31,10 @@ def total(spends: Iterable[Spend]) -> Spend:
     return Spend(input_tokens, output_tokens, cost, estimated)
 
 
+Charged: TypeAlias = frozenset[tuple[str, str]]
+"""The budgets, by socket and account, that a spend has been charged to."""
+
+
 class Account(Protocol):
     def begin(self, estimate: Spend, so_far: Callable[[], Spend]) -> str:
         """Gives the call's id."""
@@ -40,6 +47,35 @@ class Account(Protocol):
     def add_late_reply(self, reply: object, invocation: "Invocation") -> None:
         """What a user's own model returned after its caller had stopped waiting."""
 
+    def held_for(self, subtask: Subtask) -> "Account":
+        """For a call by a task that may be serving other runs."""
+
+
+class HeldAccount:
+    """Passes spend on only if its task turns out to be no worker."""
+
+    def __init__(self, subtask: Subtask, count: Callable[[Spend, Charged], None]) -> None:
+        self._subtask = subtask
+        self._count = count
+
+    def add(self, spend: Spend, charged: Charged = frozenset()) -> None:
+        self._subtask.hold(partial(self._count, spend, charged))
+
+    def begin(self, estimate: Spend, so_far: Callable[[], Spend]) -> str:
+        return ""
+
+    async def stored(self) -> None:
+        pass
+
+    def end(self, call: str, spend: Spend) -> None:
+        self.add(spend)
+
+    def add_late_reply(self, reply: object, invocation: "Invocation") -> None:
+        pass
+
+    def held_for(self, subtask: Subtask) -> Account:
+        return self
+
 
 class Invocation:
     """One call of a user's model, hook or tool. The tasks that it starts inherit it."""
@@ -50,6 +86,7 @@ class Invocation:
     """Of the latest calls that it made to providers and agents, which have counted themselves."""
     spent = Spend()
     """The sum of all of them."""
+    possible_workers: list[Subtask] | None = None
 
     def note(self, spend: Spend) -> None:
         self.spends, self.spent = (*self.spends[-_SPENDS_KEPT:], spend), total((self.spent, spend))
@@ -63,7 +100,16 @@ current_invocation: ContextVar[Invocation | None] = ContextVar("agentgpu_invocat
 def paying_account() -> Account | None:
     """The account of the run, if any, that pays for what the caller is about to spend."""
     invocation = current_invocation.get()
-    return None if invocation is not None and invocation.has_returned else current_account.get()
+    if invocation is not None and invocation.has_returned:
+        return None
+    account, subtask = current_account.get(), current_subtask.get()
+    worker = subtask and subtask.note_call(invocation)
+    if account is None or invocation is None or worker is None:
+        return account
+    if invocation.possible_workers is None:
+        invocation.possible_workers = []
+    invocation.possible_workers.append(worker)
+    return account.held_for(worker)
 
 
 def context_for_run() -> Context:

@@ -142,7 +142,7 @@ def test_a_plain_model_runs_in_a_thread_and_may_return_an_awaitable():
 
 def test_providers_behind_it_are_all_counted():
     with Server(ChatCompletions) as down, Server(Messages) as up, metered() as account:
-        first = down.model(down.wire.error(503), price=(1, 1))
+        first = down.model(down.wire.error(504), price=(1, 1))
         model = Fallback(first, up.model(up.wire.reply("hi")))
         assert ask(model, timeout=PATIENCE_S).text == "hi"
     assert [spend.estimated for spend in account.spends] == [True, False]

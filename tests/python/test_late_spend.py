@@ -79,6 +79,70 @@ def test_a_shared_task_does_not_bill_the_run_that_started_it_for_other_runs(
     assert spend_of(others[0]) == spent(passes_context)
 
 
+@pytest.mark.parametrize("through", ["a provider", "an agent", "an agent with the budget"])
+@pytest.mark.parametrize("worker", ["goes on", "is cancelled", "ends"])
+def test_a_task_that_nobody_awaits_bills_a_running_tool_only_if_it_ends_with_it(
+    runtime, budget, through, worker
+):
+    async def serve():
+        while answer := await queue.get():
+            answer.set_result(await asyncio.create_task(call()))
+
+    async def call():
+        limits = Limits(shared=budget if "budget" in through else None)
+        agent = Agent(Provider("hi"), limits=limits, runtime=runtime)
+        return await (Provider("hi")(None) if through == "a provider" else agent.arun("a"))
+
+    async def classify():
+        queue.put_nowait(answer := asyncio.get_running_loop().create_future())
+        await answer
+
+    async def start_and_linger():
+        tasks.append(asyncio.create_task(serve()))
+        await classify()
+        has_started.set()
+        await has_been_served.wait()
+        if worker == "is cancelled":
+            tasks[0].cancel()
+        elif worker == "ends":
+            queue.put_nowait(None)
+            await tasks[0]
+
+    async def main():
+        first = Agent(Script(calls("start_and_linger"), "done"), [start_and_linger], runtime=runtime)
+        run = first.start("go", limits=Limits(shared=budget))
+        await has_started.wait()
+        assert (
+            await Agent(Script(calls("classify", "classify"), "done"), [classify], runtime=runtime).arun("go")
+        ).ok
+        has_been_served.set()
+        return await run
+
+    queue, tasks, has_started, has_been_served = asyncio.Queue(), [], asyncio.Event(), asyncio.Event()
+    counted = 1 if worker == "goes on" else 3
+    assert spend_of(asyncio.run(main())) == spent(counted)
+    assert runtime.balance(budget).spent == 0.25 * (3 if "budget" in through else counted)
+
+
+def test_the_calls_of_a_task_that_is_awaited_count_as_they_are_made(runtime):
+    async def twice():
+        for _ in range(2):
+            await Provider("hi")(None)
+        seen.append(current_account.get()._run[1].spent.cost)
+
+    async def ask():
+        await asyncio.gather(twice())
+
+    async def main():
+        bystander = Agent(Provider(HANG), runtime=runtime).start("go")
+        await Agent(Script(calls("ask"), "done"), [ask], runtime=runtime).arun("go")
+        bystander.cancel()
+
+    seen = []
+    asyncio.run(main())
+    assert seen == [0.5]
+
+
 @pytest.mark.parametrize("reply", ["its own", "a provider's", "its own after a router's", "an agent's"])
 @pytest.mark.parametrize("place", ["alone", "in a fallback", "in a sub-agent"])
 def test_a_reply_after_the_end_of_its_run_is_charged_to_the_budget_once(any_runtime, budget, place, reply):

@@ -7,6 +7,9 @@ from collections.abc import Coroutine
 from contextvars import Context, ContextVar
 from typing import Any
 
+from agentgpu._spend import current_invocation
+from agentgpu._subtasks import Subtask
+
 is_in_job = ContextVar("agentgpu_is_in_job", default=False)
 
 
@@ -50,8 +53,14 @@ class _TaskFactory:
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         if not (is_in_job.get() and asyncio.iscoroutine(coroutine)):
             return self._make(loop, coroutine, options)
-        task = self._make(loop, _contained(coroutine), options)
-        task.add_done_callback(lambda _: coroutine.close())  # It may be cancelled before it starts.
+        subtask = Subtask()
+
+        def end(_: object) -> None:
+            coroutine.close()  # It may be cancelled before it starts.
+            subtask.end()
+
+        task = self._make(loop, _contained(coroutine, subtask), options)
+        task.add_done_callback(end)
         return task
 
     def _make(self, loop: asyncio.AbstractEventLoop, coroutine: Any, options: dict[str, Any]) -> Any:
@@ -60,7 +69,8 @@ class _TaskFactory:
         return self.usual(loop, coroutine, **options)
 
 
-async def _contained(coroutine: Coroutine[Any, Any, Any]) -> Any:
+async def _contained(coroutine: Coroutine[Any, Any, Any], subtask: Subtask) -> Any:
+    subtask.enter(current_invocation.get())
     try:
         return await coroutine
     except (SystemExit, KeyboardInterrupt) as error:

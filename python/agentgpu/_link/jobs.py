@@ -182,6 +182,9 @@ class Job:
 
     def _end(self, value: Any, error: BaseException | None, may_go_on: bool) -> "Job | None":
         self._invocation.has_returned = True
+        if self._invocation.possible_workers:
+            for subtask in self._invocation.possible_workers:
+                subtask.end()
         with self._link.lock:
             report, self._report = self._report, None
             if report is not None:

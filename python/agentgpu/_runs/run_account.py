@@ -15,10 +15,20 @@ from agentgpu import _keys
 from agentgpu._link.link import Link
 from agentgpu._runs import charges, outcomes
 from agentgpu._runs.scope import Scope
-from agentgpu._spend import Invocation, Spend, current_account, current_invocation, total
+from agentgpu._spend import (
+    Account,
+    Charged,
+    HeldAccount,
+    Invocation,
+    Spend,
+    current_account,
+    current_invocation,
+    total,
+)
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
+from agentgpu._subtasks import Subtask
 from agentgpu._units import NO_LIMIT, cost_units
 from agentgpu.limits import SHARED_MAX, Budget
 from agentgpu.messages import Reply
@@ -26,9 +36,6 @@ from agentgpu.messages import Reply
 # A caller may be blocking the very event loop that would finish the write.
 _STORE_PATIENCE_S = 10
 _NOTHING = Spend()
-
-Charged = frozenset[tuple[str, str]]
-"""The budgets, by socket and account, that an entry has been charged to."""
 
 
 class RunAccount:
@@ -42,6 +49,8 @@ class RunAccount:
     _untold_tokens = _untold_cost = _begun = 0
     _open: dict[str, tuple[Spend, Sequence[str]]]
     """The estimates of calls under way, and the accounts that this run charges them to."""
+    _held_by: HeldAccount | None = None
+    """In place of a caller, if a task started it that may be serving other runs."""
     _restored: Collection[str] = ()
     _behind_reply: list[Spend] | None = None
     """What the providers and runs that the model has called have spent."""
@@ -53,6 +62,8 @@ class RunAccount:
         self.caller: RunAccount | None = None
         if isinstance(caller, RunAccount):
             self.caller = caller if self._is_awaited() else caller._first_open()
+        elif isinstance(caller, HeldAccount):
+            self._held_by = caller
         self._behind_callers_reply = self.caller._list_for_reply() if self.caller else None
         self._link = scope.link
         self._budgets, self._plan = scope.budgets, scope.plan
@@ -61,7 +72,7 @@ class RunAccount:
         self.unpriced = ""
         """A model without a price that was called in spite of a limit on cost."""
         self._run: tuple[Scope, Transcript] | None = scope, transcript
-        self.wants_replies = self.caller is not None or scope.plan.budget_key is not None
+        self.wants_replies = bool(self.caller or self._held_by or scope.plan.budget_key)
         """Even those of a user's own model need an entry."""
         scope.context = scope.context.copy()
         scope.context.run(current_account.set, self)
@@ -101,6 +112,12 @@ class RunAccount:
         if (claimed := self.spend_of_unusable(reply)) is not None:
             with self._link.lock:
                 self.add(records.new_token(), _uncounted(claimed, (invocation.spent, *invocation.spends)))
+
+    def held_for(self, subtask: Subtask) -> Account:
+        def count(spend: Spend, charged: Charged) -> None:
+            self._link.post_urgently(partial(self._add_held, spend, charged))
+
+        return HeldAccount(subtask, count) if len(self._link.owners) > 1 else self
 
     def spend_of(self, reply: Reply) -> Spend:
         unpriced = "" if reply.priced else getattr(self._plan.model, "__name__", "of this agent")
@@ -222,6 +239,14 @@ class RunAccount:
         self._waiters: set[Future[None]] = set()
         self.has_entries = self.wants_replies = True
 
+    def _add_held(self, spend: Spend, charged: Charged) -> None:
+        self._prepare()
+        if (behind_reply := self._list_for_reply()) is None:
+            self._note_unpriced(spend.unpriced)
+        else:
+            behind_reply.append(spend)
+        self._enter_upwards(records.new_token(), spend, True, self._run is None, charged)
+
     def _list_for_reply(self) -> list[Spend] | None:
         if self.is_in_model_call and self._behind_reply is None:
             self._behind_reply = []
@@ -287,6 +312,8 @@ class RunAccount:
             elsewhere._link.post_urgently(
                 partial(elsewhere._enter_upwards, entry, spend, is_final, is_late, charged)
             )
+        elif is_final and (held := here[-1][0]._held_by) is not None:
+            held.add(spend, charged)
 
     def _write(self, entry: str, spend: Spend, is_final: bool, due: Sequence[str]) -> None:
         assert self._run is not None
