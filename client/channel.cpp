@@ -18,7 +18,8 @@ template <typename A, typename B>
 constexpr bool same(A a, B b) {
   return static_cast<int>(a) == static_cast<int>(b);
 }
-static_assert(same(AGENTGPU_OPEN, InputKind::kOpen) && same(AGENTGPU_SERVE, InputKind::kServe));
+static_assert(same(AGENTGPU_OPEN, InputKind::kOpen) && same(AGENTGPU_SERVE, InputKind::kServe) &&
+              same(AGENTGPU_DISOWN, InputKind::kDisown) && same(AGENTGPU_IDLE, InputKind::kIdle));
 static_assert(same(AGENTGPU_KEEP, shm::input_flag::kKeep) &&
               same(AGENTGPU_HAS_SEQ, shm::input_flag::kHasSeq) &&
               same(AGENTGPU_IF_OWNERLESS, shm::input_flag::kOwnerless) &&
@@ -217,7 +218,7 @@ uint32_t Channel::read_inspection(shm::Segment& segment, uint32_t at, const shm:
                  .queue = state.queue,
                  .has_seq = static_cast<uint8_t>(words[shm::kHasSeq]),
                  .kept = static_cast<uint8_t>(words[shm::kKept]),
-                 .owned = static_cast<uint8_t>(words[shm::kOwned])};
+                 .owned = static_cast<uint8_t>(words[shm::kOwned]), .idle = static_cast<uint8_t>(words[shm::kIsIdle])};
   return 1 + (version.var_count + 7) / 8;
 }
 

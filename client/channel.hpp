@@ -30,10 +30,12 @@ struct Query {
   int64_t age_min_ms = 0;
   int64_t age_max_ms = INT64_MAX;
   bool is_ownerless = false;
+  bool is_orphan = false;
   // For a listing.
   uint64_t cursor = 0;
   uint32_t limit = UINT32_MAX;
   bool only_counts = false;
+  bool only_news = false;     // See `shm::kOnlyNewsTerm`.
   bool is_transient = false;  // See `shm::input_flag::kTransient`.
 };
 

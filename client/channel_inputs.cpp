@@ -126,7 +126,9 @@ const char* problem_with_serve(const agentgpu_input& input) {
 }  // namespace
 
 const char* problem_with(const agentgpu_input& input) {
-  if (input.kind < AGENTGPU_OPEN || input.kind > AGENTGPU_SERVE) return "the input has no valid kind";
+  const bool is_owners = input.kind == AGENTGPU_DISOWN || input.kind == AGENTGPU_IDLE;
+  if (!is_owners && (input.kind < AGENTGPU_OPEN || input.kind > AGENTGPU_SERVE))
+    return "the input has no valid kind";
   if (const char* problem = problem_with_content(input)) return problem;
   if (input.key != nullptr || input.key_bytes != 0) return problem_with_key_of(input);
   return input.kind == AGENTGPU_SERVE ? problem_with_serve(input) : nullptr;
@@ -212,11 +214,13 @@ bool Channel::have_room(uint32_t slots) {
 }
 
 bool Channel::submit_query(const Query& query) {
-  const std::array<agentgpu_value, 5> terms{{{shm::kStateTerm, query.state},
+  const std::array<agentgpu_value, 7> terms{{{shm::kStateTerm, query.state},
                                              {shm::kAgeMinMsTerm, query.age_min_ms},
                                              {shm::kAgeMaxMsTerm, query.age_max_ms},
                                              {shm::kLimitTerm, query.limit},
-                                             {shm::kOnlyCountsTerm, query.only_counts ? 1 : 0}}};
+                                             {shm::kOnlyCountsTerm, query.only_counts ? 1 : 0},
+                                             {shm::kOrphanTerm, query.is_orphan ? 1 : 0},
+                                             {shm::kOnlyNewsTerm, query.only_news ? 1 : 0}}};
   agentgpu_input input{};
   input.kind = static_cast<uint8_t>(query.is_watch ? InputKind::kWatch : InputKind::kList);
   input.session = query.session;

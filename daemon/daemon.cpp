@@ -15,6 +15,8 @@
 namespace agentgpu::daemon {
 namespace {
 
+constexpr std::chrono::seconds kOrphanCountPeriod{3};
+
 struct Started {
   std::unique_ptr<core::Runtime> runtime;
   std::string engine_reason;
@@ -159,6 +161,12 @@ void run_daemon(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
     server.watch(log_window.fd(), [&log_window] {
       if (log_window.take()) log_dropped_lines();
     });
+    const Ticker orphan_count(kOrphanCountPeriod);
+    if (metrics) {
+      server.watch(orphan_count.fd(), [&orphan_count, &engine_thread] {
+        if (orphan_count.take()) engine_thread.count_orphans();
+      });
+    }
     feed_watchdog(server, status_writer.page());
     extender.reset();
     log(Level::kInfo,

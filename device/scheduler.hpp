@@ -57,7 +57,7 @@ class Scheduler {
   // All that the lanes must agree on between two rounds, so that it takes one barrier.
   struct Summary {
     Activity activity;
-    bool has_listings;
+    bool has_listings;  // Or a count of orphans.
     bool is_watched;
     bool is_census_due;
   };
@@ -120,7 +120,10 @@ class Scheduler {
       admission().consume_inputs(work.windows);
       if (lets_events_wait(shard_)) WaitingEvents<Team>(shard_).settle(team_);
     }
-    if (summary.has_listings) Listing<Team>(team_, shard_).advance();
+    if (summary.has_listings) {
+      Listing<Team>(team_, shard_).advance();
+      if (team_.agree([&] { return state_.is_counting_orphans; })) Orphans<Team>(shard_).count_slice(team_);
+    }
     Publisher<Team>(shard_).publish_indexes(team_);
   }
 
@@ -160,8 +163,8 @@ class Scheduler {
 
   // One lane.
   [[nodiscard]] AGENTGPU_LANE Summary next_round() const {
-    const Summary summary{current_activity(), state_.lister_count > 0, state_.is_watched,
-                          state_.now_ns - state_.census_ns >= Census<Team>::kPeriodNs};
+    const Summary summary{current_activity(), state_.lister_count > 0 || state_.is_counting_orphans,
+                          state_.is_watched, state_.now_ns - state_.census_ns >= Census<Team>::kPeriodNs};
     housekeeping().begin_round();
     return summary;
   }

@@ -72,6 +72,7 @@ struct Shard {
   int64_t virtual_now_ns;   // Negative on the real clock.
   int64_t clock_offset_ns;  // From the host's clock to the sessions', which goes on across restarts.
   bool is_draining;
+  uint32_t orphan_count_requests;
 
   uint32_t number;
   uint32_t shards;

@@ -36,10 +36,12 @@ struct State {
   uint32_t lister_count;
   uint32_t watcher_count;
   uint32_t listing_turn;
+  uint32_t orphanings;          // How often a session may have become an orphan.
   uint32_t nearly_full_rounds;  // In a row, before this one.
   bool is_nearly_full;
   bool is_watched;
-  bool has_orphans;
+  bool has_orphaned_notices;
+  bool is_counting_orphans;
   bool is_quiet;  // As in `Control`.
   uint8_t commands;
 

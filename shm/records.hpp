@@ -33,6 +33,8 @@ struct Key {
 //
 // A kServe or a kWatch goes to every shard, a kList to that of its cursor, and any other to that of its key.
 //
+// kDisown and kIdle are ignored unless they come from the session's owner. agentgpu.h describes them.
+//
 // kSpent gets no decision. After a restart it stands in for a slot of an input that has had one.
 enum class InputKind : uint8_t {
   kOpen = 1,
@@ -44,7 +46,9 @@ enum class InputKind : uint8_t {
   kList,
   kWatch,
   kContinuation,
-  kSpent
+  kSpent,
+  kDisown,
+  kIdle
 };
 
 namespace input_flag {
@@ -60,7 +64,16 @@ inline constexpr uint8_t kTransient = 32;
 inline constexpr uint8_t kTellClose = 64;
 }  // namespace input_flag
 
-enum Term : Name { kStateTerm = 1, kAgeMinMsTerm, kAgeMaxMsTerm, kLimitTerm, kOnlyCountsTerm };
+// With kOnlyNewsTerm a listing shows nothing. Its count is 1 if there may be new orphans since it last asked.
+enum Term : Name {
+  kStateTerm = 1,
+  kAgeMinMsTerm,
+  kAgeMaxMsTerm,
+  kLimitTerm,
+  kOnlyCountsTerm,
+  kOrphanTerm,
+  kOnlyNewsTerm
+};
 
 // An input is a stream of words over one or more slots:
 //
@@ -197,7 +210,7 @@ struct alignas(64) DecisionSlot {
   std::array<int64_t, 8> words;
 };
 
-enum InspectionWord : uint8_t { kAgeMs, kTimeoutInMs, kDeadlineInMs, kHasSeq, kSeq, kKept, kOwned };
+enum InspectionWord : uint8_t { kAgeMs, kTimeoutInMs, kDeadlineInMs, kHasSeq, kSeq, kKept, kOwned, kIsIdle };
 
 // What a step was for. Journals store these numbers, as they do a status and a reason.
 enum class Cause : uint8_t { kNone, kOpen, kEvent, kResume, kClose, kTimeout, kDeadline, kWake };

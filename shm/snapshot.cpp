@@ -68,7 +68,7 @@ std::vector<Snapshot::Version> versions_of(const StatusPage& page) {
     const uint32_t finals = std::min(read(page.counters.census.versions[i].finals), sessions);
     versions.push_back({space_name(page, version.space), text_in(version.program), read(version.number),
                         read(version.is_current) != 0, read(version.is_compiled) != 0, sessions - finals,
-                        finals});
+                        finals, std::min(read(page.counters.census.versions[i].orphans), sessions)});
   }
   std::ranges::sort(versions, {}, [](const auto& v) { return std::tie(v.space, v.program, v.number); });
   return versions;

@@ -46,6 +46,7 @@ struct Snapshot {
     bool is_compiled;  // Or else its routes are interpreted.
     uint32_t running;
     uint32_t finals;
+    uint32_t orphans;  // Counted only by a daemon that serves metrics.
   };
   struct Queue {
     std::string space;

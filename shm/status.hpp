@@ -12,7 +12,7 @@
 namespace agentgpu::shm {
 
 // Raise it with any change to the page. Only agentgpuctl reads that, so clients are not affected.
-inline constexpr uint32_t kStatusVersion = 6;
+inline constexpr uint32_t kStatusVersion = 7;
 
 enum Counter : uint8_t {
   // The first `kStatusCount` count steps by their `Status`.
@@ -41,7 +41,8 @@ struct RouteCounters {
 struct Census {
   struct Version {
     uint32_t sessions;
-    uint32_t finals;  // Among them.
+    uint32_t finals;   // Among them.
+    uint32_t orphans;  // Likewise, when they were last counted.
   };
   struct Worker {
     uint32_t queue;

@@ -123,8 +123,9 @@ constexpr int64_t rings_name(uint32_t handle, uint32_t shard) { return int64_t{s
 using Flag = device::Session::Flag;
 static_assert(Flag::kFinal == 2 && Flag::kKeep == 4 && Flag::kHasSeq == 8 && Flag::kUnseen == 16 &&
               Flag::kDelivered == 32 && Flag::kOwesNotice == 64 && Flag::kWideArgs == 256 &&
-              Flag::kNoticeOfTimer == 512 && Flag::kAging == 1024 && Flag::kTellsClose == 8192);
-inline constexpr uint32_t kStoredFlags = 0x277E;
+              Flag::kNoticeOfTimer == 512 && Flag::kAging == 1024 && Flag::kTellsClose == 8192 &&
+              Flag::kIdle == 32768);
+inline constexpr uint32_t kStoredFlags = 0xA77E;
 
 // A session's fault is stored by its place here.
 inline constexpr std::array kFaults{shm::Reason::kNone, shm::Reason::kTooManyMoves,

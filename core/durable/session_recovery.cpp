@@ -25,7 +25,7 @@ void fill(Session& session, const SessionFields& fields, const Definitions::Stat
   session.count = narrow<uint16_t>(fields[kCount], limits::kCopies);
   session.pending = narrow<uint16_t>(fields[kPending], session.count);
   session.fault = kFaults[narrow<size_t>(fields[kFault], kFaults.size() - 1)];
-  session.flags = fields[kFlags] & kStoredFlags;
+  session.flags = static_cast<uint16_t>(fields[kFlags] & kStoredFlags);
 
   const uint32_t words = device::words_in_use(state.entry, session.count);
   require(fields[kWords] == words + state.entry.setting_count && words <= state.words_max &&

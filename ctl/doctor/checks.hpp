@@ -32,5 +32,7 @@ Findings check_socket(const DaemonFacts& facts, const DoctorOptions& options);
 Findings check_gpu(const DaemonFacts& facts, const DoctorOptions& options);
 Findings check_host(const DaemonFacts& facts, const DoctorOptions& options);
 Findings check_disk(const DaemonFacts& facts, const DoctorOptions& options);
+// For a daemon that answers.
+Finding check_runs(const DaemonFacts& facts);
 
 }  // namespace agentgpu::ctl::doctor

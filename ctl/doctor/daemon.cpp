@@ -129,10 +129,13 @@ void add_events(const shm::Snapshot& status, Findings& findings) {
 
 Findings check_daemon(const DaemonFacts& facts, const DoctorOptions& options) {
   Findings findings{liveness(facts, options.timeout_ns)};
+  const bool answers =
+      facts.is_running() && findings[0].grade <= kNote && ::access(facts.socket.c_str(), W_OK) == 0;
   if (facts.status) {
     add_events(*facts.status, findings);
     add_capacity(*facts.status, findings);
   }
+  if (answers) findings.push_back(check_runs(facts));
   return findings;
 }
 

@@ -29,6 +29,7 @@ inline void add_flags(CLI::App& command, Filter& filter) {
       ->transform(plan::duration_in_ns())
       ->type_name("TIME");
   command.add_flag("--ownerless", filter.ownerless, "Only those that no client owns");
+  command.add_flag("--orphans", filter.orphans, "Only those that need an owner, and have none");
 }
 
 inline void add_flags(CLI::App& command, SessionsOptions& options) {

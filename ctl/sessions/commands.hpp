@@ -16,6 +16,7 @@ struct Filter {
   std::optional<int64_t> older_than_ns;
   std::optional<int64_t> newer_than_ns;
   bool ownerless = false;
+  bool orphans = false;
 };
 
 struct SessionsOptions {

@@ -44,7 +44,8 @@ client::Query query_for(const Filter& filter, client::QueryResults& results) {
           .prefix = filter.prefix,
           .age_min_ms = filter.older_than_ns.value_or(0) / kNsPerMs,
           .age_max_ms = filter.newer_than_ns ? *filter.newer_than_ns / kNsPerMs : INT64_MAX,
-          .is_ownerless = filter.ownerless};
+          .is_ownerless = filter.ownerless,
+          .is_orphan = filter.orphans};
 }
 
 std::string key_phrase(std::string_view key, Session session) {

@@ -127,7 +127,9 @@ int list_as_text(const Options& options, Listing& listing, bool ownerless) {
 int run_sessions(const Options& options, const SessionsOptions& sessions) {
   Listing listing(options, sessions);
   if (!sessions.only_count)
-    return options.json ? list_as_json(listing) : list_as_text(options, listing, sessions.filter.ownerless);
+    return options.json
+               ? list_as_json(listing)
+               : list_as_text(options, listing, sessions.filter.ownerless || sessions.filter.orphans);
 
   listing.next();
   const uint32_t count = listing.results().found();

@@ -113,6 +113,10 @@ void EngineThread::set_draining(bool is_draining) {
   });
 }
 
+void EngineThread::count_orphans() {
+  while_paused([&](const core::Runtime&) { engine_.count_orphans(); });
+}
+
 shm::Descriptor EngineThread::recount() {
   shm::Descriptor page;
   while_paused([&](const core::Runtime& runtime) {

@@ -44,6 +44,7 @@ class EngineThread final : private device::RoundObserver {
   void unload(const program::Version& version);
   void free_unused();
   void set_draining(bool is_draining);
+  void count_orphans();       // The status page shows them a moment later.
   shm::Descriptor recount();  // A copy of the status page, with every shard as it is now.
   std::optional<uint32_t> attach(const NewClient& client);
   void detach(uint32_t port);

@@ -180,7 +180,7 @@ class ProgramSeries {
     table_.zero();
     for (const Snapshot::Version& version : now.versions) {
       Sum& sum = table_.at({version.space, version.program}, now.taken_ns);
-      sum = {sum.running + version.running, sum.finals + version.finals};
+      sum = {sum.running + version.running, sum.finals + version.finals, sum.orphans + version.orphans};
     }
     table_.expire(now.taken_ns);
     const auto each = [&](uint64_t Sum::*figure) {
@@ -193,11 +193,13 @@ class ProgramSeries {
     each(&Sum::running);
     out.gauge("agentgpu_program_final_sessions", "Final sessions that are still readable.");
     each(&Sum::finals);
+    out.gauge("agentgpu_program_orphans", "Sessions that need an owner, and have none.");
+    each(&Sum::orphans);
   }
 
  private:
   struct Sum {
-    uint64_t running, finals;
+    uint64_t running, finals, orphans;
   };
   SeriesTable<Sum> table_;
 };

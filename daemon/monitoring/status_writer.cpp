@@ -105,6 +105,8 @@ void StatusWriter::show_counters(std::span<const shm::Counters> shards) {
         shown, shards, [i](auto& c) -> auto& { return c.census.versions[i].sessions; });
     merge(
         shown, shards, [i](auto& c) -> auto& { return c.census.versions[i].finals; });
+    merge(
+        shown, shards, [i](auto& c) -> auto& { return c.census.versions[i].orphans; });
   }
   for (uint32_t i = 0; i < read(page_->queue_count); ++i)
     merge(

@@ -59,6 +59,11 @@ class Engine {
     for (Shard& shard : shards_) shard.is_draining = is_draining;
   }
 
+  // The next launch begins to count the orphans, for the census.
+  void count_orphans() {
+    for (Shard& shard : shards_) ++shard.orphan_count_requests;
+  }
+
   // From here on each shard logs what it changes, and waits if its log is not drained.
   std::span<ChangeLog> open_logs();
 

@@ -32,6 +32,7 @@ class Census {
     team.each(shard_.version_count, [&](uint32_t i) {
       Team::poke(shown.versions[i].sessions, census_counts.versions[i].sessions);
       Team::poke(shown.versions[i].finals, census_counts.versions[i].finals);
+      Team::poke(shown.versions[i].orphans, census_counts.versions[i].orphans);
     });
     team.each(shard_.tables.queue_count,
               [&](uint32_t i) { Team::poke(shown.waiting[i + 1], census_counts.waiting[i + 1]); });

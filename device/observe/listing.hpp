@@ -1,5 +1,4 @@
-// Lists sessions. Each round advances one listing by a slice of the table, so steps hardly wait, however
-// large the table is. Records never move, so a session that lives throughout is listed once.
+// Lists sessions. Each round advances one listing by a slice of the table.
 #pragma once
 
 #include "device/observe/queries.hpp"
@@ -20,15 +19,12 @@ class Listing {
     Query& query = shard_.queries->by_port[number];
     const Port& port = shard_.ports[number];
 
-    team_.one([&] { pass_ends_of_pools(query); });
-    const uint32_t looks = team_.agree([&] {
-      return arithmetic::min(slots_left(query), state_.is_nearly_full ? kLooks / 4 : uint32_t{kLooks});
-    });
+    const TableWalk<Team> walk(shard_, query.cursor);
+    const uint32_t looks = walk.next_slice(team_);
     const uint32_t found = team_.scan(
         looks,
         [&](uint32_t i) {
-          if (i + kLead < looks) Team::prefetch(&session_of(query, i + kLead).flags);
-          const Session& session = session_of(query, i);
+          const Session& session = walk.prefetching_at(i, looks);
           const bool is_in_space = session.is(Session::kLive) && session.space == port.space;
           return is_in_space && queries_.matches(query, session) ? 1U : 0U;
         },
@@ -41,10 +37,7 @@ class Listing {
 
  private:
   static constexpr uint32_t kNobody = limits::kClients;
-  // In one round. They take about as long as a full round's steps, so a crowded one makes a quarter of them.
-  static constexpr uint32_t kLooks = 8 * Team::kSteps;
   static constexpr uint32_t kShownMax = kMatchesMax - 1;
-  static constexpr uint32_t kLead = 32;
   static constexpr int32_t kRoom = kShownMax * Queries<Team>::kMatchSlots + 1;
 
   [[nodiscard]] AGENTGPU_LANE uint32_t next_with_room() const {
@@ -55,30 +48,15 @@ class Listing {
     return kNobody;
   }
 
-  static constexpr bool is_at_end(const Query& query) { return query.cursor >> 32 >= kPools; }
-
-  [[nodiscard]] AGENTGPU_LANE uint32_t slots_left(const Query& query) const {
-    const uint32_t used = is_at_end(query) ? 0 : state_.used_count[query.cursor >> 32];
-    return used - arithmetic::min(used, static_cast<uint32_t>(query.cursor));
-  }
-
-  AGENTGPU_LANE void pass_ends_of_pools(Query& query) const {
-    while (!is_at_end(query) && slots_left(query) == 0) query.cursor = ((query.cursor >> 32) + 1) << 32;
-  }
-
-  [[nodiscard]] AGENTGPU_LANE Session& session_of(const Query& query, uint32_t ahead) const {
-    const auto pool = static_cast<uint32_t>(query.cursor >> 32);
-    return session_at(shard_, pool << shard_.slot_bits | (static_cast<uint32_t>(query.cursor) + ahead));
-  }
-
   // A page ends only where there is one more to show, or at the shard's end.
   AGENTGPU_LANE void show(Query& query, Port& port, uint32_t looks, uint32_t found) const {
     namespace flag = shm::decision_flag;
+    const TableWalk<Team> walk(shard_, query.cursor);
     const DecisionWriter<Team> writer(shard_, port);
     const uint32_t most = arithmetic::min(query.limit - query.found, uint32_t{kShownMax});
     const uint32_t taken = query.only_counts ? found : arithmetic::min(found, most);
     for (uint32_t i = 0; i < taken && !query.only_counts; ++i) {
-      Session& session = session_of(query, shard_.scratch->matches[i]);
+      Session& session = walk.at(shard_.scratch->matches[i]);
       writer.write_match(session, shm::Status::kApplied, query.tag,
                          is_served(shard_, session.owner) ? flag::kOwned : 0,
                          queries_.observation_of(session));
@@ -86,8 +64,8 @@ class Listing {
     query.found += taken;
     query.cursor += taken < found ? shard_.scratch->matches[taken] : looks;
     state_.made_progress = 1;
-    if (!is_at_end(query) && (taken == found || query.found < query.limit)) return;
-    const uint64_t next = is_at_end(query) ? shm::first_cursor_of((shard_.number + 1) % shard_.shards)
+    if (!walk.is_at_end() && (taken == found || query.found < query.limit)) return;
+    const uint64_t next = walk.is_at_end() ? shm::first_cursor_of((shard_.number + 1) % shard_.shards)
                                            : shm::first_cursor_of(shard_.number) + query.cursor;
     writer.write_end(query.tag, next, query.found);
     query.handle = 0;

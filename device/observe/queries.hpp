@@ -1,6 +1,7 @@
 // Starts queries, and says what they match. They are sent only what their client's ring has spare room for.
 #pragma once
 
+#include "device/observe/orphans.hpp"
 #include "device/round/decision_writer.hpp"
 
 namespace agentgpu::device {
@@ -34,6 +35,11 @@ class Queries {
       DecisionWriter<Team>(shard_, port).write_bare(step, input, 0);
     } else {
       table_.listers[state_.lister_count++] = number;
+      if (query.only_news) {
+        query.cursor = TableWalk<Team>::kEnd;
+        query.found = table_.orphanings[number] != state_.orphanings ? 1 : 0;
+        table_.orphanings[number] = state_.orphanings;
+      }
     }
   }
 
@@ -67,6 +73,7 @@ class Queries {
         (left == shm::kNoState || labels[left].name != query.state))
       return false;
     if (query.is_ownerless && is_served(shard_, session.owner)) return false;
+    if (query.is_orphan && !is_orphan(shard_, session)) return false;
     if (query.age_min_ms > 0 || query.age_max_ms != kNever) {
       if (age_ms(session) < query.age_min_ms || age_ms(session) > query.age_max_ms) return false;
     }
@@ -77,7 +84,7 @@ class Queries {
   // Whether it could match where there is no session.
   static constexpr bool is_by_key_alone(const Query& query) {
     return (query.program | query.state | query.prefix_bytes) == 0 && !query.is_ownerless &&
-           query.age_min_ms <= 0 && query.age_max_ms == kNever;
+           !query.is_orphan && query.age_min_ms <= 0 && query.age_max_ms == kNever;
   }
 
   [[nodiscard]] AGENTGPU_LANE shm::Observation observation_of(const Session& session) const {
@@ -117,6 +124,8 @@ class Queries {
       if (term == shm::kAgeMaxMsTerm) query.age_max_ms = value;
       if (term == shm::kLimitTerm) query.limit = static_cast<uint32_t>(value);
       if (term == shm::kOnlyCountsTerm) query.only_counts = value != 0;
+      if (term == shm::kOrphanTerm) query.is_orphan = value != 0;
+      if (term == shm::kOnlyNewsTerm) query.only_news = value != 0;
     }
     query.prefix_bytes =
         static_cast<uint8_t>(arithmetic::min(uint32_t{input.index}, uint32_t{limits::kKeyBytes}));

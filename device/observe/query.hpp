@@ -22,7 +22,9 @@ struct Query {
   shm::Name program;
   shm::Name state;
   bool is_ownerless;
+  bool is_orphan;
   bool only_counts;
+  bool only_news;
   uint8_t prefix_bytes;
   std::array<char, limits::kKeyBytes> prefix;
 };
@@ -30,6 +32,7 @@ struct Query {
 struct QueryTable {
   std::array<Query, limits::kClients> by_port;
   std::array<uint32_t, limits::kClients> transients;  // By port: the handle of its last transient client.
+  std::array<uint32_t, limits::kClients> orphanings;  // By port: the shard's, when it last asked for news.
   // The ports that have one of each kind. `State` has their counts.
   std::array<uint16_t, limits::kClients> listers;
   std::array<uint16_t, limits::kWatches> watchers;

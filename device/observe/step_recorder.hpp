@@ -86,8 +86,9 @@ class StepRecorder {
   static AGENTGPU_LANE bool needs_image(const Step& step) {
     if ((step.follow_ups & Step::kRelist) != 0) return true;
     if (!ran_rules(step)) {
-      return step.kind == Step::Kind::kTimer ||
-             (step.kind == Step::Kind::kResume && step.status == shm::Status::kApplied);
+      using enum Step::Kind;
+      const bool is_about_owner = step.kind == kResume || step.kind == kDisown || step.kind == kIdle;
+      return step.kind == kTimer || (is_about_owner && step.status == shm::Status::kApplied);
     }
     return step.kind == Step::Kind::kOpen || step.session().is(Session::kFinal) ||
            (step.kind == Step::Kind::kTimer && step.subject == bytecode::kDeadlineEvent);

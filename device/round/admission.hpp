@@ -181,8 +181,10 @@ class Admission {
   }
 
   static constexpr bool starts_input(const shm::InputSlot& slot) {
-    return slot.kind >= shm::InputKind::kOpen && slot.kind <= shm::InputKind::kWatch && slot.slots >= 1 &&
-           slot.slots <= shm::kInputSlotsMax;
+    using enum shm::InputKind;
+    const bool is_known =
+        (slot.kind >= kOpen && slot.kind <= kWatch) || slot.kind == kDisown || slot.kind == kIdle;
+    return is_known && slot.slots >= 1 && slot.slots <= shm::kInputSlotsMax;
   }
 
   // Any slot that is not part of a well-formed input gets a refusal of its own, or shares its head's.
@@ -208,7 +210,8 @@ class Admission {
       const shm::InputSlot& next = scratch_.slots[i + distance];
       if (next.kind != shm::InputKind::kContinuation || next.slots != distance) return Step::Kind::kMalformed;
     }
-    static_assert(static_cast<int>(Step::Kind::kWatch) == static_cast<int>(shm::InputKind::kWatch));
+    static_assert(static_cast<int>(Step::Kind::kWatch) == static_cast<int>(shm::InputKind::kWatch) &&
+                  static_cast<int>(Step::Kind::kIdle) == static_cast<int>(shm::InputKind::kIdle));
     return static_cast<Step::Kind>(slot.kind);
   }
 

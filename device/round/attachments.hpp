@@ -18,6 +18,7 @@ class Attachments {
   AGENTGPU_LANE void take_in() {
     const bool has_changed = team_.decide([&] {
       scratch_.windows[kTimerWindow].end = Team::kSteps;
+      Orphans<Team>(shard_).begin_count();
       return state_.attachments_version != shard_.attachments_version;
     });
     if (has_changed) update();
@@ -30,6 +31,9 @@ class Attachments {
       Port& port = shard_.ports[number];
       if (port.attached_handle != attachment.handle) {
         if (port.span > 0) Team::set(state_.cohorts.has_lost_ring, 1U);
+        // A client that only made queries has owned nothing.
+        if (port.attached_handle != 0 && port.attached_handle != shard_.queries->transients[number])
+          Orphans<Team>(shard_).note_orphaning();
         port = {};
         port.handle = port.attached_handle = attachment.handle;
         port.input_head = port.decision_head = port.decision_tail = port.published_tail = shm::kFirstPosition;

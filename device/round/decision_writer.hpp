@@ -225,6 +225,7 @@ class DecisionWriter {
     words[shm::kSeq] = extras_of(shard_, session).seq;
     words[shm::kKept] = session.is(Session::kKeep) ? 1 : 0;
     words[shm::kOwned] = is_served(shard_, session.owner) ? 1 : 0;
+    words[shm::kIsIdle] = session.is(Session::kIdle) ? 1 : 0;
     each_declared_var(shard_, session,
                       [&](uint32_t i, int64_t value) { slot(at + 1 + i / 8).words[i % 8] = value; });
   }

@@ -29,7 +29,7 @@ class Housekeeping {
     const int64_t host_ns = is_virtual ? shard_.virtual_now_ns : Team::now_ns(state_.clock, state_.host_ns);
     state_.now_ns = host_ns + shard_.clock_offset_ns;
     const SessionLists<Team> lists(shard_);
-    if (state_.has_orphans) {
+    if (state_.has_orphaned_notices) {
       lists.drop_orphans(kSerialWorkMax);
       state_.made_progress = 1;
     }

@@ -101,7 +101,7 @@ class PlainStep {
     const auto copies = static_cast<uint16_t>(count);
     enter_state<Team, kArgsMax>(parts_of(step), state, frame, copies, shard_.state->now_ns);
     // The sender is the owner, and gets the call in this very decision.
-    session.clear(Session::kWideArgs | Session::kUnseen | Session::kDelivered);
+    session.clear(Session::kWideArgs | Session::kUnseen | Session::kDelivered | Session::kIdle);
     session.set(copies > 0 ? Session::kDelivered : 0);
     TimerTree<Team>(shard_).update(step.ref, covered_ns,
                                    arithmetic::min(session.timeout_ns, session.deadline_ns));

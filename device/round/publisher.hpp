@@ -3,6 +3,7 @@
 // waits.
 #pragma once
 
+#include "device/observe/orphans.hpp"
 #include "device/round/decision_writer.hpp"
 #include "device/sessions/session_lists.hpp"
 #include "device/sessions/timer_tree.hpp"
@@ -107,6 +108,11 @@ class Publisher {
       flags = with_open_indexes(resume(step, input));
     } else if (applied && step.kind == Step::Kind::kInspect) {
       flags = with_open_indexes(show(session, false) & ~flag::kElsewhere) | flag::kInspection;
+    } else if (applied && step.kind == Step::Kind::kDisown) {
+      disown(session, call_of(input));
+    } else if (applied && step.kind == Step::Kind::kIdle) {
+      session.clear(Session::kIdle);
+      if (session.pending > 0 && session.call == call_of(input)) session.set(Session::kIdle);
     }
     writer.write(session, step.status, tag_of(input), flags);
     if (step.outcome >= Outcome::kRemained && sender.handle != session.owner) tell_owner(step);
@@ -115,11 +121,18 @@ class Publisher {
   AGENTGPU_RARE uint32_t resume(Step& step, const shm::InputSlot& input) const {
     Session& session = step.session();
     if (session.is(Session::kOwesNotice)) step.follow_ups |= Step::kRelist;
-    session.clear(Session::kOwesNotice | Session::kTellsClose);
+    session.clear(Session::kOwesNotice | Session::kTellsClose | Session::kIdle);
     session.set(wants_close_notice(input) ? Session::kTellsClose : 0);
     session.owner = step.sender->handle;
     extras_of(shard_, session).owner_tag = tag_of(input);
     return show_later(session, step.ref);
+  }
+
+  // The owner has just been sent any notice that it was owed.
+  AGENTGPU_RARE void disown(Session& session, uint32_t first_unstarted_call) const {
+    if (first_unstarted_call != 0 && session.call >= first_unstarted_call) session.clear(Session::kDelivered);
+    session.owner = 0;
+    Orphans<Team>(shard_).note_orphaning();
   }
 
   static constexpr uint32_t with_open_indexes(uint32_t flags) {
@@ -157,6 +170,7 @@ class Publisher {
 
   AGENTGPU_RARE void tell_owner(Step& step) const {
     Session& session = step.session();
+    if (is_orphan(shard_, session)) Orphans<Team>(shard_).note_orphaning();
     if (!is_served(shard_, session.owner)) return;
     session.clear(Session::kNoticeOfTimer);
     if (step.kind == Step::Kind::kTimer) session.set(Session::kNoticeOfTimer);

@@ -36,6 +36,8 @@ struct Step {
     kWatch,
     kMalformed,
     kTimer,
+    kDisown,
+    kIdle,
     kRelease  // Only brings out its session's waiting event.
   };
   // What one lane must see to after the wave.

@@ -25,6 +25,9 @@ class Transition {
       const uint32_t owner = step.session().owner;
       if (is_served(shard_, owner) && owner != step.sender->handle) step.status = shm::Status::kIgnored;
     }
+    if ((step.kind == Step::Kind::kDisown || step.kind == Step::Kind::kIdle) &&
+        step.session().owner != step.sender->handle)
+      step.status = shm::Status::kIgnored;
     if (has_run(input) && run_of(input) != step.session().run) step.status = shm::Status::kStale;
   }
 
@@ -382,7 +385,7 @@ class Transition {
     session.state = number;
     enter_state<Team, limits::kArgs>(session, state, frame, count, shard_.state->now_ns);
     measure_args(session, state);
-    session.clear(Session::kDelivered);
+    session.clear(Session::kDelivered | Session::kIdle);
     session.set(Session::kUnseen);
     if (state.is_final) {
       session.set(Session::kFinal);

@@ -46,6 +46,7 @@ struct alignas(16) Session {
     kHasWaiter = 4096,     // An event waits for it in the slot `links.next`, unless its client has gone.
     kTellsClose = 8192,    // The owner wants to hear if another client closes it.
     kShares = 16384,       // It is an amount or a claim, and has not ended.
+    kIdle = 32768,         // Its call only waits for someone else, so it needs no owner.
   };
 
   // Finding a session and its route reads no further than `space`, and so one cache line.

@@ -43,7 +43,7 @@ class SessionLists {
   AGENTGPU_LANE void orphan(uint32_t port) const {
     if (first(port) == kNoRef) return;
     Linked(shard_).move_all(port, kOrphansList);
-    shard_.state->has_orphans = true;
+    shard_.state->has_orphaned_notices = true;
   }
 
   AGENTGPU_LANE void drop_orphans(uint32_t most) const {
@@ -51,7 +51,7 @@ class SessionLists {
       ChangeLogWriter<Team>(shard_).note_image(first(kOrphansList));
       relist(first(kOrphansList));
     }
-    shard_.state->has_orphans = first(kOrphansList) != kNoRef;
+    shard_.state->has_orphaned_notices = first(kOrphansList) != kNoRef;
     note_next_expiry();
   }
 

@@ -35,6 +35,15 @@ groups:
           action: >-
             `agentgpuctl status` has the cause and the engine in use. Restart the daemon once the GPU is well.
 
+      - alert: AgentgpuRunsOrphaned
+        expr: sum without (program) (agentgpu_program_orphans{program=~"tool_(loop|call)@.+"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Runs of the Python package need a process, and none carries them out.
+          action: >-
+            `agentgpuctl runs` shows them as orphaned. Start a process that serves their agents.
+
       - alert: AgentgpuTableNearlyFull
         expr: sum without (space) (agentgpu_space_sessions) / agentgpu_sessions_max > 0.9
         for: 5m

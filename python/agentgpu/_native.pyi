@@ -32,6 +32,9 @@ class Inspection:
     def owned(self) -> bool:
         """Whether a client owns the session."""
     @property
+    def idle(self) -> bool:
+        """Whether its call is marked as only waiting for someone else."""
+    @property
     def kept(self) -> bool:
         """Whether the session stays after it has ended, until it is closed."""
     @property
@@ -229,6 +232,16 @@ class Connection:
 
         With `if_ownerless`, the input is ignored if another client owns the session.
         """
+    def disown(self, key: str, run: int = 0, call: int = 0, tag: int = 0) -> None:
+        """Leaves a session of this client without an owner.
+
+        If `call` is not 0, nobody has started that call or a later one, so it will not come `redelivered`.
+        """
+    def idle(self, key: str, run: int = 0, call: int = 0, tag: int = 0) -> None:
+        """Says that a call only waits for someone else, so its session is no orphan if this client goes.
+
+        That holds until the session enters a state or is resumed. Any other `call` takes it back.
+        """
     def close(self, key: str, run: int = 0, tag: int = 0) -> None:
         """Removes a session. If `run` is not 0, the session must have that `Decision.run`."""
     def inspect(self, key: str, tag: int = 0) -> None:
@@ -319,6 +332,16 @@ class Listed:
     @property
     def owned(self) -> bool:
         """Whether a client owns the session."""
+
+@final
+class OrphanFinder:
+    """Lists the sessions that need an owner and have none, for the package's own use. See agentgpu.h."""
+
+    def __init__(self, socket: _Path) -> None: ...
+    def has_news(self) -> bool:
+        """Returns whether a session may have become an orphan since the last call."""
+    def list(self) -> list[Listed]:
+        """Returns the orphans of the caller's namespace."""
 
 @final
 class StoreConnection:

@@ -123,6 +123,15 @@ void Connection::send_plain(uint8_t kind, Arg key, uint64_t run, Arg tag, uint8_
   send(input, known.text);
 }
 
+void Connection::send_about_call(uint8_t kind, Arg key, Arg run, Arg call, Arg tag) {
+  const Key known = to_key(key);
+  Input input = detail::input(kind, known.session);
+  input.run = to_integer(run, kRun);
+  input.call = to_narrow(call, kCall);
+  input.tag = to_narrow(tag, kTag);
+  send(input, known.text);
+}
+
 void Connection::serve(Arg queue, Arg capacity, Arg tag) {
   Input input = agentgpu::serve(link_->number_of(queue, "queue"), to_narrow(capacity, kCapacity));
   input.tag = to_narrow(tag, kTag);

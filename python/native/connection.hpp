@@ -43,6 +43,8 @@ class Connection {
     send_plain(AGENTGPU_RESUME, key, to_integer(run, kRun), tag,
                (if_ownerless ? AGENTGPU_IF_OWNERLESS : 0) | (tell_close ? AGENTGPU_TELL_CLOSE : 0));
   }
+  void disown(Arg key, Arg run, Arg call, Arg tag) { send_about_call(AGENTGPU_DISOWN, key, run, call, tag); }
+  void idle(Arg key, Arg run, Arg call, Arg tag) { send_about_call(AGENTGPU_IDLE, key, run, call, tag); }
   void close(Arg key, Arg run, Arg tag) { send_plain(AGENTGPU_CLOSE, key, to_integer(run, kRun), tag); }
   void inspect(Arg key, Arg tag) { send_plain(AGENTGPU_INSPECT, key, 0, tag); }
   void serve(Arg queue, Arg capacity, Arg tag);
@@ -70,6 +72,7 @@ class Connection {
   void send(const Input& input, nb::handle key);
   void send(Parcel& parcel);
   void send_plain(uint8_t kind, Arg key, uint64_t run, Arg tag, uint8_t flags = 0);
+  void send_about_call(uint8_t kind, Arg key, Arg run, Arg call, Arg tag);
   std::vector<Record> read();
 
   std::shared_ptr<Link> link_;

@@ -106,6 +106,7 @@ void bind_inspection(nb::module_& module) {
       .def_prop_ro("version", [](Self self) { return self->version; })
       .def_prop_ro("vars", vars_of)
       .def_prop_ro("owned", [](Self self) { return self->owned != 0; })
+      .def_prop_ro("idle", [](Self self) { return self->idle != 0; })
       .def_prop_ro("kept", [](Self self) { return self->kept != 0; })
       .def_prop_ro("queue", [](Self self) { return self.link->text_of(self->queue); })
       .def_prop_ro("seq", [](Self self) { return integer_if(self->has_seq != 0, self->seq); })

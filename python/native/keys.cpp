@@ -25,8 +25,9 @@ void Keys::note_input(const Input& input, nb::handle text) {
   }
   ++entry.unanswered;
   ++unanswered_;
-  if (input.kind == AGENTGPU_OPEN || input.kind == AGENTGPU_RESUME) {
-    entry.until_claim = entry.unanswered % (1U << 30);  // The backlog's limit keeps it far below that.
+  if (input.kind == AGENTGPU_OPEN || input.kind == AGENTGPU_RESUME || input.kind == AGENTGPU_DISOWN) {
+    entry.disowns = input.kind == AGENTGPU_DISOWN;
+    entry.until_claim = entry.unanswered % (1U << 29);  // The backlog's limit keeps it far below that.
   }
 }
 
@@ -62,7 +63,7 @@ void Keys::note_answer(Entry& entry, const Decision& decision) {
   --unanswered_;
   if (entry.until_claim == 0) return;
   --entry.until_claim;
-  if (decision.status == AGENTGPU_APPLIED) entry.is_owned = 1;
+  if (decision.status == AGENTGPU_APPLIED) entry.is_owned = entry.until_claim > 0 || !entry.disowns;
 }
 
 size_t Keys::place_of(Session session) const {

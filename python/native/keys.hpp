@@ -34,7 +34,8 @@ class Keys {
     Session session{};
     nb::object text;  // Null in a free entry.
     uint32_t unanswered = 0;
-    uint32_t until_claim : 30 = 0;  // Answers up to that of the last open or resume; they come in order.
+    uint32_t until_claim : 29 = 0;  // Answers up to that of the last open, resume or disown, in order.
+    uint32_t disowns : 1 = 0;       // It is the third.
     uint32_t is_owned : 1 = 0;
     uint32_t is_blank : 1 = 0;  // The text is empty, until an input brings the real one.
   };

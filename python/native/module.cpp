@@ -68,6 +68,20 @@ void bind_listed(nb::module_& module) {
       });
 }
 
+void bind_finder(nb::module_& module) {
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<OrphanFinder>(module, "OrphanFinder", nb::is_final())
+      .def(
+          "__init__",
+          [](OrphanFinder* self, const Path& socket) {
+            const nb::gil_scoped_release released;
+            new (self) OrphanFinder(socket);
+          },
+          "socket"_a)
+      .def("has_news", &OrphanFinder::has_news, Released())
+      .def("list", &OrphanFinder::list, Released());
+}
+
 void bind_connection(nb::module_& module) {
   const auto none = [](const char* name) { return nb::arg(name) = nb::none(); };
   nb::class_<Connection>(module, "Connection")
@@ -80,6 +94,8 @@ void bind_connection(nb::module_& module) {
       .def("answer", &Connection::answer, "decision"_a, "event"_a, none("fields"), none("index"), none("tag"))
       .def("resume", &Connection::resume, "key"_a, "run"_a = 0, "tag"_a = 0, "if_ownerless"_a = false,
            "tell_close"_a = false)
+      .def("disown", &Connection::disown, "key"_a, "run"_a = 0, "call"_a = 0, "tag"_a = 0)
+      .def("idle", &Connection::idle, "key"_a, "run"_a = 0, "call"_a = 0, "tag"_a = 0)
       .def("close", &Connection::close, "key"_a, "run"_a = 0, "tag"_a = 0)
       .def("inspect", &Connection::inspect, "key"_a, "tag"_a = 0)
       .def("serve", &Connection::serve, "queue"_a, "capacity"_a, "tag"_a = 0)
@@ -106,6 +122,7 @@ void bind(nb::module_& module) {
   bind_decision(module);
   bind_batch(module);
   bind_listed(module);
+  bind_finder(module);
   bind_connection(module);
   bind_store(module);
   module.def("load", load_text, "socket"_a, "file"_a, "text"_a, "if_absent"_a = false);

@@ -43,6 +43,17 @@ tests:
         eval_time: 5m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
 
+  - name: AgentgpuRunsOrphaned
+    interval: 1m
+    input_series:
+      - {series: 'agentgpu_program_orphans{instance="bad", program="tool_call@1a2b3c4d"}', values: 1x5}
+      - {series: 'agentgpu_program_orphans{instance="deploying", program="tool_loop@1a2b3c4d"}', values: 0 0 9 0 0 9}
+      - {series: 'agentgpu_program_orphans{instance="fine", program="reports"}', values: 9x5}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="AgentgpuRunsOrphaned", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
   - name: AgentgpuTableNearlyFull
     interval: 1m
     input_series:

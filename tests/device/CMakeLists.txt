@@ -41,6 +41,7 @@ agentgpu_test(scheduler_test
     sessions/sessions_test.cpp host/shards_test.cpp round/namespaces_test.cpp presets_test.cpp observe/queries_test.cpp rules/versions_test.cpp
     host/changes_test.cpp host/spin_policy_test.cpp rules/compiled_test.cpp sessions/settings_test.cpp
     sharing/presets_test.cpp sharing/sharing_test.cpp
+    observe/orphans_test.cpp
   LIBRARIES test_teams test_gpu test_disk
   LABELS threaded)
 # It is the longest, so it starts first.

@@ -31,6 +31,7 @@ enum {
 };
 
 typedef struct agentgpu_client agentgpu_client;
+typedef struct agentgpu_finder agentgpu_finder;
 
 /* The number of a name that a loaded program uses. It holds for the client's life. 0 is none. */
 typedef uint16_t agentgpu_name;
@@ -53,7 +54,14 @@ enum {
   AGENTGPU_INSPECT,
   /* Makes this client a worker of queue `name`, which holds up to `index` copies of calls (0 to 65535).
    * It names no session. A client serves one queue, and may change its capacity. */
-  AGENTGPU_SERVE
+  AGENTGPU_SERVE,
+  /* The next two are IGNORED unless you own the session.
+   * Leaves the session without an owner. If `call` is not 0, nobody has started that call or a later one,
+   * so the next owner does not get it as REDELIVERED. */
+  AGENTGPU_DISOWN = 11,
+  /* Says that the call `call` only waits for someone else, such as a person. The session is then no orphan
+   * until it enters a state or is resumed. Any other `call` takes that back. */
+  AGENTGPU_IDLE
 };
 
 enum {
@@ -139,7 +147,7 @@ typedef struct agentgpu_inspection {
   uint32_t version;
   agentgpu_name program;
   agentgpu_name queue; /* Of the state's call. */
-  uint8_t has_seq, kept, owned;
+  uint8_t has_seq, kept, owned, idle;
 } agentgpu_inspection;
 
 typedef struct agentgpu_decision {
@@ -207,6 +215,18 @@ AGENTGPU_API int agentgpu_load_if_absent(const char* socket, const char* file, c
  * or goes meanwhile may be left out. Fails with AGENTGPU_ERROR_CLOSED if the daemon stops before the end. */
 AGENTGPU_API int agentgpu_list(const char* socket, unsigned flags, agentgpu_list_callback callback,
                                void* context);
+
+/* An orphan is a session without an owner that needs one: it is final and kept, or it has an unanswered call
+ * that is neither idle nor for a queue. A finder is a connection for listing them. It ends with its daemon.
+ */
+AGENTGPU_API int agentgpu_finder_connect(const char* socket, agentgpu_finder** finder);
+/* Returns 1 if a session may have become an orphan since the last call, 0 if none has, or an error. It takes
+ * no longer in a large table than in a small one. */
+AGENTGPU_API int agentgpu_finder_has_news(agentgpu_finder* finder);
+/* Calls back for each orphan, as agentgpu_list() does. */
+AGENTGPU_API int agentgpu_finder_list(agentgpu_finder* finder, agentgpu_list_callback callback,
+                                      void* context);
+AGENTGPU_API void agentgpu_finder_disconnect(agentgpu_finder* finder);
 
 /* What was submitted still takes effect, if a daemon is running. The client's sessions go on, without an
  * owner, and the work that it holds goes to other workers. */

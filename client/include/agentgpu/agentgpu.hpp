@@ -91,6 +91,16 @@ inline Input resume_if_ownerless(Session session) {
   input.flags = AGENTGPU_IF_OWNERLESS;
   return input;
 }
+inline Input disown(Session session, uint32_t first_unstarted_call = 0) {
+  Input input = detail::input(AGENTGPU_DISOWN, session);
+  input.call = first_unstarted_call;
+  return input;
+}
+inline Input idle(Session session, uint32_t call) {
+  Input input = detail::input(AGENTGPU_IDLE, session);
+  input.call = call;
+  return input;
+}
 inline Input close(Session session) { return detail::input(AGENTGPU_CLOSE, session); }
 inline Input inspect(Session session) { return detail::input(AGENTGPU_INSPECT, session); }
 inline Input serve(Name queue, uint32_t capacity) {
@@ -130,9 +140,11 @@ struct Listed {
   bool is_owned;
 };
 
-// Calls `visit(Listed)` for each session as it comes. An exception from it ends the listing.
-template <typename Visit>
-void for_each_session(Which which, const std::string& socket, Visit visit) {
+namespace detail {
+
+// `list(callback, context)` is a listing of the C API.
+template <typename List, typename Visit>
+void visit_listed(List list, Visit visit) {
   struct Context {
     Visit& visit;
     std::exception_ptr failure;
@@ -148,8 +160,19 @@ void for_each_session(Which which, const std::string& socket, Visit visit) {
       return 1;
     }
   };
-  detail::checked(agentgpu_list(socket.c_str(), static_cast<unsigned>(which), callback, &context));
+  checked(list(callback, &context));
   if (context.failure) std::rethrow_exception(context.failure);
+}
+
+}  // namespace detail
+
+// Calls `visit(Listed)` for each session as it comes. An exception from it ends the listing.
+template <typename Visit>
+void for_each_session(Which which, const std::string& socket, Visit visit) {
+  const auto list = [&](agentgpu_list_callback callback, void* context) {
+    return agentgpu_list(socket.c_str(), static_cast<unsigned>(which), callback, context);
+  };
+  detail::visit_listed(list, std::move(visit));
 }
 
 inline std::vector<Listed> list(Which which = Which::kAll, const std::string& socket = {}) {
@@ -157,6 +180,32 @@ inline std::vector<Listed> list(Which which = Which::kAll, const std::string& so
   for_each_session(which, socket, [&](Listed listed) { sessions.push_back(std::move(listed)); });
   return sessions;
 }
+
+class OrphanFinder {
+ public:
+  explicit OrphanFinder(const std::string& socket = {}) {
+    agentgpu_finder* finder = nullptr;
+    detail::checked(agentgpu_finder_connect(socket.c_str(), &finder));
+    finder_.reset(finder);
+  }
+
+  bool has_news() { return detail::checked(agentgpu_finder_has_news(finder_.get())) != 0; }
+
+  std::vector<Listed> list() {
+    std::vector<Listed> orphans;
+    const auto list = [&](agentgpu_list_callback callback, void* context) {
+      return agentgpu_finder_list(finder_.get(), callback, context);
+    };
+    detail::visit_listed(list, [&](Listed listed) { orphans.push_back(std::move(listed)); });
+    return orphans;
+  }
+
+ private:
+  struct Disconnect {
+    void operator()(agentgpu_finder* finder) const { agentgpu_finder_disconnect(finder); }
+  };
+  std::unique_ptr<agentgpu_finder, Disconnect> finder_;
+};
 
 class Client {
  public:
