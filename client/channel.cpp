@@ -218,7 +218,8 @@ uint32_t Channel::read_inspection(shm::Segment& segment, uint32_t at, const shm:
                  .queue = state.queue,
                  .has_seq = static_cast<uint8_t>(words[shm::kHasSeq]),
                  .kept = static_cast<uint8_t>(words[shm::kKept]),
-                 .owned = static_cast<uint8_t>(words[shm::kOwned]), .idle = static_cast<uint8_t>(words[shm::kIsIdle])};
+                 .owned = static_cast<uint8_t>(words[shm::kOwned]),
+                 .idle = static_cast<uint8_t>(words[shm::kIsIdle])};
   return 1 + (version.var_count + 7) / 8;
 }
 

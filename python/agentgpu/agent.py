@@ -162,6 +162,23 @@ class Agent:
         """
         return self._start(prompt, key, history, options, blocking=False)
 
+    async def astart(
+        self,
+        prompt: Prompt,
+        *,
+        key: str | None = None,
+        history: Sequence[Message] = (),
+        **options: Unpack[RunOptions],
+    ) -> Run:
+        """Starts a run like `start`, and returns once it is stored, so that no crash can lose it."""
+        run = self._start(prompt, key, history, options, blocking=False)
+        try:
+            await run._until_stored()
+        except BaseException:
+            run._leave()
+            raise
+        return run
+
     def chat(
         self, *, key: str | None = None, history: Sequence[Message] = (), **options: Unpack[RunOptions]
     ) -> Chat:

@@ -25,6 +25,10 @@ class ClosedError(Error):
     """The client or the runtime has been closed, or no daemon will serve it again."""
 
 
+class HandedOverError(ClosedError):
+    """`Runtime.serve` has ended before the run did. The run is stored, for another process to finish."""
+
+
 class StoreError(Error):
     """The payload store could not be read or written."""
 

@@ -99,6 +99,12 @@ class Run:
         elif self._feed.loop is not None and self._feed.loop.is_closed():
             self._source.executor.drop_dead_links()
 
+    async def _until_stored(self) -> None:
+        assert isinstance(self._source, _Execution)
+        await self._feed.until(self._source.is_stored)
+        if not self._source.is_stored():
+            self._feed.result()
+
     def _has_more_than(self, steps: int) -> bool:
         return len(self._feed.steps) > steps
 
@@ -123,6 +129,12 @@ class _Execution:
         self.feed = scope.feed
         self.executor = executor
         self._scope = scope
+
+    def __del__(self) -> None:
+        self._scope.drop_handle()
+
+    def is_stored(self) -> bool:
+        return self.feed.is_attached or self._scope.is_found
 
     def cancel(self) -> None:
         self._scope.link.do(self._scope, self._scope.cancel)

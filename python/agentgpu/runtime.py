@@ -6,12 +6,12 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, Self, Unpack, overload
+from typing import Any, Protocol, Self, Unpack, overload
 
 from agentgpu import _keys
 from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, state_folder_of
@@ -23,10 +23,13 @@ from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan, checked_limits, living_plans
 from agentgpu._runs.retention import Retention, checked_ms
 from agentgpu._runs.scope import Scope
+from agentgpu._runs.service import Service
 from agentgpu._runs.turns import Turn
+from agentgpu._spend import paying_account
 from agentgpu._storage import migration, records
 from agentgpu._storage.memory_runs import MemoryRuns
 from agentgpu._storage.run_table import no_table
+from agentgpu._units import milliseconds
 from agentgpu._watch import snapshot
 from agentgpu._watch.watcher import Watcher
 from agentgpu.errors import InvalidError, RunError
@@ -39,9 +42,17 @@ from agentgpu.store import MemoryStore, Store
 from agentgpu.stored_run import StoredRun
 
 _log = logging.getLogger("agentgpu")
+_CLOSING_S = 5.0
 _OWN_STORE_NOTICE = (
     "A runtime here has kept its payloads in a store of its own, so a backup would lack them.\n"
 )
+
+
+class _Served(Protocol):
+    """An `Agent`."""
+
+    _plan: Plan
+    _runtime: "Runtime | None"
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,19 +231,47 @@ class Runtime:
         """The same as `drop`, for asyncio."""
         return await asyncio.to_thread(self.drop, limit)
 
-    def close(self) -> None:
+    def serve(self, agents: Iterable[_Served], drain: float = 30) -> Service:
+        """Returns a context manager, for `with` or `async with`, in which this process serves the agents.
+
+        It keeps taking over their runs and chat turns that need a process, and unloads those that only wait.
+        When the block ends it starts no new call, and lets running calls finish for up to `drain` seconds.
+        Unfinished runs are left to another process, and whoever waits for one gets `HandedOverError`.
+        """
+        served = list(agents) if isinstance(agents, Iterable) else []
+        if not served or not all(isinstance(getattr(one, "_plan", None), Plan) for one in served):
+            raise InvalidError(f"serve takes a list of one or more agents, not {agents!r:.80}")
+        if other := next((one for one in served if (one._runtime or _default) is not self), None):
+            raise InvalidError(f"the agent {other._plan.name!r} has another runtime; give it this one")
+        return Service(self, self._executor, [one._plan for one in served], _seconds(drain))
+
+    def close(self, drain: float = _CLOSING_S) -> None:
         """Closes the runtime. The end of a `with` block does the same.
 
-        Runs that are under way raise `ClosedError`. A daemon with a state folder keeps them for
-        `Agent.recover`.
+        Running tools get up to `drain` seconds to finish. Runs that are under way then raise `ClosedError`. A
+        daemon with a state folder keeps them for `serve` or `Agent.recover`.
         """
-        _close(self._executor)
+        _close(self._executor, _seconds(drain))
+
+    async def aclose(self, drain: float = _CLOSING_S) -> None:
+        """The same as `close`, for asyncio. Only this form can wait for tools on the caller's event loop."""
+        draining = self._executor.begin_to_close(_seconds(drain))
+        try:
+            await draining.until_done()
+        finally:
+            await asyncio.to_thread(_close, self._executor, 0)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
 
     @property
     def _control(self) -> Control:
@@ -270,7 +309,7 @@ class Runtime:
     def _recover(self, plan: Plan, keys: Collection[str]) -> list[Run]:
         executor = self._executor
         executor.drop_dead_links()
-        orphans = [one for one in self._control.orphans() if not executor.is_carrying_out(one.key)]
+        orphans = [one for one in self._control.orphans() if one.key not in executor.queues]
         if keys:
             wanted = set(keys)
             orphans = [replace(one, is_ambiguous=False) for one in orphans if one.key in wanted]
@@ -285,7 +324,7 @@ class Runtime:
                 self, plan, one.key, partial(self._go_on, one), blocking=False, is_turn=one.is_chat
             )
             for one in orphans
-            if _may_take(plan, one)
+            if one.fits(plan)
         )
         return [Run(_Execution(executor, scope)) for scope in scopes]
 
@@ -339,16 +378,6 @@ def _checked_limit(method: str, limit: Budget | Rate) -> Budget | Rate:
     return limit
 
 
-def _may_take(plan: Plan, orphan: Orphan) -> bool:
-    if orphan.is_ambiguous or not plan.may_take(orphan.begun, orphan.reserve):
-        return False
-    try:
-        plan.as_begun(orphan.begun)
-    except InvalidError:  # A deploy has changed the context's type.
-        return False
-    return True
-
-
 def _why_stranded(orphan: Orphan) -> str:
     if orphan.is_ambiguous:
         return "an earlier release didn't store which shared budget it uses, so pass its key to recover()"
@@ -361,17 +390,23 @@ def _stranded(orphans: list[Orphan]) -> list[Orphan]:
     plans: dict[str, list[Plan]] = {}
     for plan in living_plans() if orphans else ():
         plans.setdefault(plan.name, []).append(plan)
-    return [
-        one for one in orphans if not any(_may_take(plan, one) for plan in plans.get(one.begun["agent"], ()))
-    ]
+    return [one for one in orphans if not any(one.fits(plan) for plan in plans.get(one.begun["agent"], ()))]
 
 
 _open: set[Executor] = set()
 
 
-def _close(executor: Executor) -> None:
-    executor.close()
-    _open.discard(executor)
+def _seconds(drain: float) -> float:
+    return milliseconds("drain", drain) / 1000
+
+
+def _close(executor: Executor, drain_s: float = _CLOSING_S) -> None:
+    try:
+        # A tool that closes the runtime would wait for itself.
+        executor.begin_to_close(drain_s if paying_account() is None else 0).wait()
+    finally:
+        executor.close()
+        _open.discard(executor)
 
 
 def _close_dropped(executor: Executor) -> None:

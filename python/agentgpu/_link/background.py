@@ -12,7 +12,10 @@ class BackgroundLoop:
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="agentgpu", daemon=True)
         self._is_stopping = False
+        is_running = threading.Event()
+        self.loop.call_soon(is_running.set)
         self._thread.start()
+        is_running.wait()
 
     def stop(self) -> None:
         self.loop.call_soon_threadsafe(self._stop)

@@ -23,7 +23,10 @@ from agentgpu.store import Store
 
 Report: TypeAlias = Callable[[Any, BaseException | None], None]
 Listener: TypeAlias = tuple[Owner, Callable[[Decision], None]]
+Owned: TypeAlias = tuple[str, int, int]
+"""A session's key, its run or 0, and the first of its calls that nobody has started or 0."""
 
+_DISOWN_TAG = 2**32 - 4
 _NAP_S = 0.002
 UNWIND_S = 1
 _LOOKS = range(15)
@@ -41,10 +44,10 @@ class Link:
     # Without slots, Python reads the attributes of an object with 30 or more by a slower path.
     __slots__ = (
         "__weakref__", "_context", "_descriptor", "_given_up", "_has_followed", "_is_awake", "_is_durable",
-        "_is_giving_up", "_is_napping", "_is_posted", "_is_read_by_threads", "_loop_watcher", "_posted",
-        "_service_threads", "_waits_to_skip", "_watched", "announcer", "client", "ending_job", "error",
-        "is_broken", "leavers", "listeners", "lock", "loop", "on_overflow", "own_store", "owners",
-        "run_table", "socket", "spare_tasks", "stores", "threads", "urgent",
+        "_is_napping", "_is_posted", "_is_read_by_threads", "_loop_watcher", "_posted", "_waits_to_skip",
+        "_watched", "announcer", "client", "ending_job", "error", "is_broken", "leavers", "listeners", "lock",
+        "loop", "on_overflow", "own_store", "owners", "run_table", "socket", "spare_tasks", "stores",
+        "threads", "urgent",
     )  # fmt: skip
 
     run_table: RunTable
@@ -84,11 +87,10 @@ class Link:
         self._is_awake = False
         """A pump will come."""
 
-        self._service_threads = service_threads
         self._is_durable = connection is not None and connection.folder is not None
         self._posted: deque[tuple[Owner, Callable[..., object], tuple[Any, ...]]] = deque()
-        self._given_up: list[tuple[list[tuple[str, int]], Callable[[], None]]] = []
-        self._is_posted = self._is_giving_up = self._is_napping = self._is_read_by_threads = False
+        self._given_up: deque[tuple[set[str], Callable[[], None]]] = deque()
+        self._is_posted = self._is_napping = self._is_read_by_threads = False
         self._has_followed = False
         self._waits_to_skip = 0
         self._context = Context()
@@ -185,15 +187,23 @@ class Link:
     def blame(self, owner: Owner, error: Exception) -> None:
         (self if isinstance(error, ClosedError | NoDaemonError) else owner).fail(error)
 
-    def give_up(self, sessions: list[tuple[str, int]], then: Callable[[], None]) -> None:
-        """Leaves the sessions of these keys and runs without an owner, so that any process can take them."""
+    def give_up(self, sessions: list[Owned], then: Callable[[], None]) -> None:
+        """Leaves the sessions without an owner. `then` follows once these and all earlier ones have none."""
+        try:
+            for key, run, call in sessions:
+                if call or self.error is None:  # A link that goes down leaves its sessions anyway.
+                    self.send_now(self.client.disown, key, run, call, _DISOWN_TAG)
+        except Error as error:
+            self.fail(error)
         if self.error is not None or not sessions:
             return then()
-        self._given_up.append((sessions, then))
-        if not self._is_giving_up:
-            self._service_threads.submit(self._disown)
-            self._is_giving_up = True
-        return None
+        keys = {key for key, _, _ in sessions}
+        self.listeners.update(dict.fromkeys(keys, (self, partial(self._hear_disowned, keys))))
+        return self._given_up.append((keys, then))
+
+    def can_go_on(self, while_blocked: bool) -> bool:
+        """Whether its loop runs while the caller waits."""
+        return self.loop.is_running() and not (while_blocked and self._is_on_loop())
 
     def fail(self, error: BaseException) -> None:
         """Ends every run here with `error`. Their sessions go on without an owner, so none is lost."""
@@ -204,6 +214,8 @@ class Link:
             self.listeners.clear()
             for owner in list(self.owners):
                 owner.fail(error)
+            while self._given_up:
+                self._given_up.popleft()[1]()
             if self._is_on_loop() or not self.loop.is_running():
                 self._hang_up()
             else:
@@ -234,23 +246,12 @@ class Link:
             self.stores.close()
             self.client.disconnect()
 
-    def _disown(self) -> None:
-        """A session loses its owner only when that leaves. So another connection takes them, and leaves."""
-        while True:
-            with self.lock:
-                given_up, self._given_up = self._given_up, []
-                self._is_giving_up = bool(given_up)
-            if not given_up:
-                return
-            with suppress(Error):
-                heir = Connection(self.socket)
-                for sessions, _ in given_up:
-                    for key, run in sessions:
-                        heir.resume(key, run)
-                heir.disconnect()
-            with self.lock:
-                for _, then in given_up:
-                    then()
+    def _hear_disowned(self, keys: set[str], decision: Decision) -> None:
+        if decision.tag == _DISOWN_TAG:
+            del self.listeners[decision.key]
+            keys.remove(decision.key)
+            while self._given_up and not self._given_up[0][0]:
+                self._given_up.popleft()[1]()
 
     def _is_on_loop(self) -> bool:
         return asyncio._get_running_loop() is self.loop

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from agentgpu import _keys
-from agentgpu._link.link import Report
+from agentgpu._link.link import Owned, Report
 from agentgpu._native import Decision, Inspection
-from agentgpu._runs import claims, outcomes, rows, sessions
+from agentgpu._runs import claims, idleness, outcomes, rows, sessions
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.model_call import ModelCaller
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.run_account import RunAccount
-from agentgpu._runs.scope import Scope
+from agentgpu._runs.scope import Calls, Scope
 from agentgpu._runs.tool_call import ToolRun
 from agentgpu._storage import outline, records, requests
 from agentgpu._storage.records import Record
@@ -43,6 +43,7 @@ class AgentLoop:
         self._listing: JobChain | None = None
         self._tools: Sequence[ToolRun] = ()
         self._tools_left = 0
+        self._has_waited = False
         self._sub_agents: dict[str, Scope] = {}
         self._state: str | None = None
         self._forced: tuple[Ending, str] | None = None
@@ -66,7 +67,7 @@ class AgentLoop:
             self._account.restore(transcript.before if taken_over is None else taken_over.vars)
         if taken_over is not None:
             claims.refund(scope, closes=True)
-        scope.on_cancel, scope.on_failure = self._cancel, self._abandon
+        scope.on_cancel, scope.on_failure, scope.work = self._cancel, self._abandon, self
         scope.link.on_overflow[scope] = self._check_sessions
         scope.listen(scope.key, self._hear)
         if taken_over is not None:  # Its process may have ended the row, and died before it stored the end.
@@ -101,6 +102,40 @@ class AgentLoop:
                 self._scope.drive(self._await_closes())
             else:
                 self._follow()
+        elif self._has_waited:
+            idleness.review(self._scope)
+
+    def note_wait(self) -> None:
+        """This loop, or a part of it, has begun to wait."""
+        self._has_waited = True
+        if (parent := self._scope.parent) is None:
+            idleness.review(self._scope)
+        elif parent.work is not None:
+            parent.work.note_wait()
+
+    def only_waits(self) -> bool:
+        if self._state != "acting" or self._scope.is_cancelling:
+            return self._state == "backing_off" and not self._scope.is_cancelling
+        tools = self._unfinished_tools()
+        return 0 < len(tools) == self._tools_left and all(tool.only_waits() for tool in tools)
+
+    def prepare_to_idle(self) -> Calls:
+        scope = self._scope
+        if scope.parent is not None:
+            idleness.name_run(scope, scope.key)
+        calls = [call for tool in self._unfinished_tools() for call in tool.prepare_to_idle()]
+        return [*calls, (scope.key, self._latest.call)] if self._state == "acting" else []
+
+    def drain(self) -> None:
+        for tool in self._tools:
+            tool.drain()
+
+    def is_at_rest(self, waits_for_model: bool) -> bool:
+        is_ending = not self._has_session or self._latest.final
+        if is_ending or self._model.offered or (waits_for_model and self._model.is_calling):
+            return False
+        tools = self._unfinished_tools()
+        return len(tools) == self._tools_left and all(tool.is_at_rest(waits_for_model) for tool in tools)
 
     def stop(self, reason: str, ending: Ending = Ending.FAILED) -> None:
         if not self._scope.is_cancelling:
@@ -139,14 +174,17 @@ class AgentLoop:
         scope = self._scope
         scope.link.send_now(scope.client.event, scope.key, "cancel", None, scope.run)
 
-    def _abandon(self) -> list[tuple[str, int]]:
+    def _unfinished_tools(self) -> list[ToolRun]:
+        return [tool for tool in self._tools if tool.ending is None]
+
+    def _abandon(self) -> list[Owned]:
         self._account.leave()
         self._model.stop()
         if self._listing is not None:
             self._listing.cancel()
         for tool in self._tools:
             tool.abandon()
-        return [(tool.key, 0) for tool in self._tools]
+        return [(tool.key, 0, tool.first_unstarted_call) for tool in self._tools]
 
     def _check_sessions(self) -> None:
         scope = self._scope
@@ -172,6 +210,8 @@ class AgentLoop:
             raise RunError(f"another process has taken over the run {self._scope.key!r}")
         self._latest = decision
         self._state = state
+        if self._has_waited:
+            idleness.wake(self._scope)
         if self._model.is_busy:
             self._model.stop(state == "thinking")
         return self._follow()
@@ -194,8 +234,12 @@ class AgentLoop:
         if transcript.awaited:
             if self._tools:
                 return self._cancel_tools()
+            if state == "acting" and self._scope.is_draining:
+                return None
             return self._list_tools() if self._scope.plan.toolsets else self._start_tools()
         self._is_recovering = False
+        if self._scope.is_draining and state in ("thinking", "reserving"):
+            return None
         if state == "thinking" or is_final:
             values = self._latest.values if self._has_session else transcript.totals(self._tool_calls)
             if values.get("messages", 0) > transcript.seen:
@@ -213,6 +257,7 @@ class AgentLoop:
                 self._scope.spans.back_off(self._model.error)
             self._model.times.fail(self._failure())
             self._scope.publish(Retry(None, self._failure()))
+            self.note_wait()
         return None
 
     async def _await_closes(self) -> None:
@@ -346,22 +391,22 @@ class Delegation:
     """A sub-agent's run, as the job of its tool call."""
 
     def __init__(self, child: Scope, report: Report | None) -> None:
-        self._child = child
+        self.child = child
         self._report = report
         child.link.owners[child] = None
         child.feed.on_end.append(self._ended)
 
     def cancel(self) -> None:
         self._report = None
-        self._child.is_kept = False
-        self._child.cancel()
+        self.child.is_kept = False
+        self.child.cancel()
 
     def abandon(self) -> None:
         self._report = None
-        self._child.fail(RunError("the run that this one works for has stopped"))
+        self.child.fail(RunError("the run that this one works for has stopped"))
 
     def _ended(self) -> None:
-        child, outcome = self._child, self._child.feed.outcome
+        child, outcome = self.child, self.child.feed.outcome
         if self._report is None or child.parent is None or child.link.error is not None:
             return
         if isinstance(outcome, BaseException):

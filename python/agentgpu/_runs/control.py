@@ -1,7 +1,7 @@
 """What any process can do to a run, whoever carries it out. Each call waits for the daemon's answer."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,14 +13,15 @@ from agentgpu._daemon.discovery import Daemon
 from agentgpu._native import Decision
 from agentgpu._runs import sessions
 from agentgpu._runs.limit_sessions import Procedure
+from agentgpu._runs.plan import Plan
 from agentgpu._storage import records, requests
-from agentgpu._storage.daemon_store import BlockingClient
+from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
 from agentgpu._storage.records import Record
 from agentgpu._storage.requests import Request
 from agentgpu._storage.run_table import RunTable
 from agentgpu._storage.transcript import Transcript
 from agentgpu.client import Client
-from agentgpu.errors import ClosedError, RunError, StoreError
+from agentgpu.errors import ClosedError, InvalidError, RunError, StoreError
 from agentgpu.result import Result
 from agentgpu.store import Store
 
@@ -35,10 +36,20 @@ class Orphan:
 
     key: str
     is_chat: bool
+    first: bytes
     begun: Record
     reserve: int | None
     is_ambiguous: bool
     """It uses one of several shared budgets, and its record, of format 1, doesn't say which."""
+
+    def fits(self, plan: Plan) -> bool:
+        if self.is_ambiguous or not plan.may_take(self.begun, self.reserve):
+            return False
+        try:
+            plan.as_begun(self.begun)
+        except InvalidError:  # A deploy has changed the context's type.
+            return False
+        return True
 
 
 class Control:
@@ -100,19 +111,40 @@ class Control:
                 yield records.decode(data)
 
     def orphans(self) -> Iterator[Orphan]:
+        """With those that only wait."""
         budgets = cache(self._budget_keys)
         for session in sorted(self.sessions(ownerless=True), key=lambda one: one.key):
-            key = session.key
-            if presets.plain_name(session.program) != "tool_loop" or not key or _keys.is_sub_agent(key):
-                continue
-            with suppress(StoreError, KeyError, TypeError, ValueError):  # It is found damaged when asked for.
-                if (data := self.store.read(key, records.START)) is not None:
-                    yield from self._orphan(session, records.decode(data), budgets)
-                elif session.final and _keys.is_made_up(key):  # Its process died just before it closed this.
-                    self._client.ask(Client.close, key, session.run)
+            if _is_run(session) and (orphan := self.orphan(session.key, session, budgets)):
+                yield orphan
+
+    def orphan(
+        self, key: str, session: _native.Listed | Decision, budgets: Callable[[], list[str]] | None = None
+    ) -> Orphan | None:
+        """For a `tool_loop` session without an owner. None if it is no run's."""
+        with suppress(StoreError, KeyError, TypeError, ValueError):  # It is found damaged when asked for.
+            if (first := self.store.read(key, records.START)) is not None:
+                return self._orphan(key, session.state, first, budgets or self._budget_keys)
+            if session.final and _keys.is_made_up(key):  # Its process died just before it closed this.
+                self._client.ask(Client.close, key, session.run)
+        return None
 
     def orphaned_keys(self) -> set[str]:
-        return {one.key for one in self.sessions(ownerless=True)}
+        """Of the runs that have a session which needs a process. One that only waits has none."""
+        return set(self.orphaned(self._listing(lambda socket: _native.OrphanFinder(socket).list())))
+
+    def orphaned(self, orphans: Iterable[_native.Listed]) -> dict[str, int]:
+        """The runs that these sessions belong to. Each key has the `run` of one of its sessions."""
+        runs, parts = {}, []
+        for one in orphans:
+            if _is_run(one):
+                runs[one.key] = one.run
+            elif _keys.is_tool_call(one.key) or _keys.is_sub_agent(one.key):
+                parts.append(one)
+        # A part names its run once that has been idle. Until then the run's own session is an orphan too.
+        reads = [(requests.GET, one.key, records.RUN, b"", 0) for one in parts]
+        is_batched = reads and isinstance(self.store, DaemonStore)
+        answers = self._client.carry_out(reads) if is_batched else requests.carry_out(self.store, reads)
+        return {data.decode(errors="replace"): parts[place].run for place, _, _, data, _ in answers} | runs
 
     def latest_answer(self, key: str) -> Result | None:
         """Of a chat's last turn that has ended."""
@@ -161,20 +193,20 @@ class Control:
         return False
 
     def _orphan(
-        self, session: _native.Listed, start: Record, budgets: Callable[[], list[str]]
-    ) -> Iterator[Orphan]:
-        key, begun = session.key, start
+        self, key: str, state: str | None, first: bytes, budgets: Callable[[], list[str]]
+    ) -> Orphan | None:
+        begun = start = records.decode(first)
         if start["chat"]:
             # In format 1, an idle chat had a session. One with a key waits to be spoken to.
-            if session.state == "listening" and not _keys.is_made_up(key):
-                return
+            if state == "listening" and not _keys.is_made_up(key):
+                return None
             begun = Transcript.load(key, self.store.read_all(key)).begun
         seen = None if "budget" in begun else self.inspect(key).inspection
         reserve = seen.vars["reserve"] if seen else None
         candidates = budgets() if reserve else []
         if len(candidates) == 1:
             begun = begun | {"budget": candidates[0]}
-        yield Orphan(key, start["chat"], begun, reserve, is_ambiguous=len(candidates) > 1)
+        return Orphan(key, start["chat"], first, begun, reserve, is_ambiguous=len(candidates) > 1)
 
     def _budget_keys(self) -> list[str]:
         return [
@@ -182,14 +214,22 @@ class Control:
         ]
 
     def sessions(self, ownerless: bool) -> list[_native.Listed]:
+        return self._listing(lambda socket: _native.sessions(socket, ownerless))
+
+    def _listing(self, make: Callable[[str], T]) -> T:
         """A listing doesn't ride out a restart of the daemon, and a full disk brings one after another."""
         deadline = time.monotonic() + _LISTING_PATIENCE_S
         while True:
             try:
-                return self._daemon.connect(lambda socket: _native.sessions(socket, ownerless))
+                return self._daemon.connect(make)
             except ClosedError:
                 if self._daemon.is_closed or time.monotonic() > deadline:
                     raise
+
+
+def _is_run(session: _native.Listed) -> bool:
+    is_loop = presets.plain_name(session.program) == "tool_loop"
+    return is_loop and bool(session.key) and not _keys.is_sub_agent(session.key)
 
 
 def call_ids(reply: bytes, run: int) -> list[str]:

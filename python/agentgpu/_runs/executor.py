@@ -5,12 +5,10 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from contextvars import Context
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Protocol
 
 from agentgpu import _native
 from agentgpu._daemon import presets
@@ -19,37 +17,41 @@ from agentgpu._link import relay
 from agentgpu._link.background import BackgroundLoop
 from agentgpu._link.link import UNWIND_S, Link
 from agentgpu._link.threads import Threads
-from agentgpu._runs.control import Control
+from agentgpu._runs.control import Control, Orphan
+from agentgpu._runs.drain import Drain
 from agentgpu._runs.forgetting import Forgetter
 from agentgpu._runs.late_charges import LateCharges
 from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.recent_chats import RecentChats
 from agentgpu._runs.retention import Retention
-from agentgpu._runs.scope import Scope
+from agentgpu._runs.run_queues import Entry, Opening, RunQueues
+from agentgpu._runs.scope import Scope, Then
 from agentgpu._runs.shared_limits import SharedLimits
-from agentgpu._spend import context_for_run
+from agentgpu._spend import context_for_run, current_invocation
 from agentgpu._storage import requests
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
 from agentgpu._storage.run_table import RunTable
 from agentgpu._watch.looks import Looker
 from agentgpu._watch.watches import Watches
-from agentgpu.errors import ClosedError, Error, RunError
+from agentgpu.errors import ClosedError, Error
 from agentgpu.steps import _Answerer
 from agentgpu.store import Store
-
-Opening: TypeAlias = Callable[[Scope], Coroutine[Any, Any, None]]
 
 _THREADS_MAX = 1024
 _SERVICE_THREADS_MAX = 8
 
 
-@dataclass(slots=True, eq=False)
-class _Entry:
-    scope: Scope
-    opening: Opening
-    is_turn: bool
-    start: Start | None
+class Service(Protocol):
+    is_draining: bool
+
+    def covers(self, plan: Plan) -> bool: ...
+
+    def knows(self, name: str) -> bool: ...
+
+    def note_idle(self, scope: Scope) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 class Executor:
@@ -95,34 +97,73 @@ class Executor:
         start: Start | None = None,
         is_watched: bool = False,
     ) -> Scope:
-        """A turn waits for those of its chat that came before it. A run that is under way here is joined."""
+        """A turn waits for those of its chat that came before it. A run that is under way here is joined.
+
+        The caller holds a handle of the scope.
+        """
         self._check_open()
-        if key in self._queues:  # Its event loop may have been closed.
+        if key in self.queues:  # Its event loop may have been closed.
             self.drop_dead_links()
         running = asyncio._get_running_loop()
         with self._lock:
-            link, budgets = self._link_for(
-                self._background_loop() if blocking or running is None else running
-            )
-            scope = Scope(link, budgets, plan, key, context_for_run(), runtime)
+            loop = self.background_loop() if blocking or running is None else running
+            scope = self._new_scope(runtime, plan, key, loop, context_for_run())
             scope.feed.is_watched = is_watched
-            with self._queue_lock:
-                queue = self._queues.get(key)
-                if queue is not None and not is_turn:
-                    return _joined(queue[0], plan, start)
-                entry = _Entry(scope, begin, is_turn, start)
-                scope.feed.on_end.append(partial(self._ended, entry))
-                self._queues.setdefault(key, deque()).append(entry)
-        with link.lock:
-            link.owners[scope] = None
-            if link.error is not None:
-                scope.fail(link.error)
-        if queue is None:
-            link.on_loop(scope, _begin, entry)
+            entry = Entry(scope, begin, is_turn, start and start.data, current_invocation.get())
+            if (self.services or self._is_closing) and not entry.is_nested:
+                is_ending = (one.is_draining and one.covers(plan) for one in self.services)
+                scope.is_draining = self._is_closing or any(is_ending)
+            scope, is_first = self.queues.add(entry, start)
+        if scope is entry.scope:
+            _launch(entry, is_first)
         return scope
 
-    def is_carrying_out(self, key: str) -> bool:
-        return key in self._queues
+    def take(
+        self,
+        runtime: _Answerer,
+        plan: Plan,
+        orphan: Orphan,
+        begin: Opening,
+        loop: asyncio.AbstractEventLoop,
+        context: Context,
+    ) -> Scope | None:
+        """For a service. None if this process is busy with the key."""
+        with self._lock:
+            self._check_open()
+            scope = self._new_scope(runtime, plan, orphan.key, loop, context)
+            entry = Entry(scope, begin, orphan.is_chat, orphan.first)
+            if not self.queues.cut_in(entry):
+                return None
+        _launch(entry, is_first=True)
+        return scope
+
+    def add_service(self, service: Service) -> None:
+        with self._lock:
+            self._check_open()
+            self.services += (service,)
+
+    def remove_service(self, service: Service) -> None:
+        with self._lock:
+            self.services = tuple(one for one in self.services if one is not service)
+
+    def is_served(self, plan: Plan) -> bool:
+        return any(one.covers(plan) for one in self.services)
+
+    def may_take(self, agent: str) -> bool:
+        return any(one.knows(agent) for one in self.services)
+
+    def note_idle(self, scope: Scope) -> None:
+        for service in self.services:
+            if service.covers(scope.plan):
+                service.note_idle(scope)
+
+    def stand_aside(self, scope: Scope, seconds: float, then: Then) -> None:
+        self.queues.stand_aside(scope, seconds, then)
+
+    def spare_chat(self, key: str) -> None:
+        """Another process goes on with its turn. If it has no key, that one forgets it."""
+        self.keyless_chats.discard(key)
+        self.dropped_chats.discard(key)
 
     def would_block(self, key: str) -> bool:
         """Whether that run can't go on while this thread waits."""
@@ -131,7 +172,7 @@ class Executor:
 
     def forget_dropped_chats(self) -> None:
         """Those without a key, which nobody can speak to any more."""
-        keys = [key for key in self.dropped_chats.copy() if key not in self._queues]
+        keys = [key for key in self.dropped_chats.copy() if key not in self.queues]
         self.dropped_chats.difference_update(keys)
         self.keyless_chats.difference_update(keys)
         for key in keys:
@@ -151,6 +192,20 @@ class Executor:
                     cause = "the daemon has ended" if has_ended else "the run's event loop was closed"
                     link.fail(ClosedError(cause))
                     del self._links[loop]
+
+    def background_loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            self._check_open()
+            self._background = self._background or BackgroundLoop()
+            return self._background.loop
+
+    def begin_to_close(self, drain_s: float) -> Drain:
+        """The runtime stays open meanwhile, since a running tool may use it."""
+        with self._lock:
+            self._is_closing = True
+        for service in self.services:
+            service.stop()
+        return Drain(self.queues.entries, self._leave, drain_s, waits_for_models=False)
 
     def close(self) -> None:
         with self._lock:
@@ -177,14 +232,15 @@ class Executor:
         self.keyless_chats: set[str] = set()
         self.dropped_chats: set[str] = set()
         self._lock = threading.RLock()
-        self._queue_lock = threading.Lock()  # Nothing else is taken under it.
         self._links: dict[asyncio.AbstractEventLoop, tuple[Link, SharedLimits]] = {}
-        self._queues: dict[str, deque[_Entry]] = {}
+        self.queues = RunQueues()
+        self.services: tuple[Service, ...] = ()
+        self._is_closing = False
         self._background: BackgroundLoop | None = None
 
     def _after_fork(self) -> None:
         """The parent goes on with its runs. Their loops share descriptors with it, so none is touched."""
-        _inherited.append((self._links, self._queues, self._background))
+        _inherited.append((self._links, self.queues, self._background))
         self._reset()
         self.client.after_fork()
         self._late_charges.after_fork()
@@ -195,18 +251,19 @@ class Executor:
             self.recent_chats.take(key)
         relay.announce(self.daemon.socket, *keys)
 
-    def _ended(self, entry: _Entry) -> None:
-        scope = entry.scope
-        with self._queue_lock:
-            queue = self._queues.get(scope.key)
-            if queue is None or entry not in queue:  # The runtime has been closed.
-                return
-            was_first = queue[0] is entry
-            queue.remove(entry)
-            if not queue:
-                del self._queues[scope.key]
-            elif was_first:
-                queue[0].scope.link.post(queue[0].scope, _begin, queue[0])
+    def _new_scope(
+        self, runtime: _Answerer, plan: Plan, key: str, loop: asyncio.AbstractEventLoop, context: Context
+    ) -> Scope:
+        link, budgets = self._link_for(loop)
+        scope = Scope(link, budgets, plan, key, context, runtime)
+        scope.host = self
+        return scope
+
+    def _leave(self, scope: Scope) -> None:
+        """Those that are still opening, or are cancelled, have until `close`."""
+        if scope.work is not None and not scope.is_cancelling:
+            self.spare_chat(scope.key)
+            scope.fail(ClosedError("the runtime was closed"))
 
     def _fail_links(self, error: BaseException) -> None:
         for link, _ in list(self._links.values()):
@@ -231,30 +288,20 @@ class Executor:
             _load_presets(socket)
         return link
 
-    def _background_loop(self) -> asyncio.AbstractEventLoop:
-        self._background = self._background or BackgroundLoop()
-        return self._background.loop
-
     def _check_open(self) -> None:
         if self.is_closed:
             raise ClosedError("the runtime was closed")
 
 
-def _begin(entry: _Entry) -> None:
-    entry.scope.drive(entry.opening(entry.scope))
-
-
-def _joined(entry: _Entry, plan: Plan, start: Start | None) -> Scope:
-    scope = entry.scope
-    if entry.is_turn:
-        raise RunError(f"the key {scope.key!r} names a chat, and so a run with another prompt")
-    if start is not None and entry.start is not None:
-        start.check_against(scope.key, entry.start.data)
-    if (plan.name, plan.agents_budget_key) != (scope.plan.name, scope.plan.agents_budget_key):
-        raise RunError(f"another agent, or one with another shared budget, is carrying out {scope.key!r}")
-    if start is not None and plan.context != scope.plan.context and "context" in scope.plan.options:
-        raise RunError(f"the key {scope.key!r} names a run with another context; use a new key")
-    return scope
+def _launch(entry: Entry, is_first: bool) -> None:
+    scope, link = entry.scope, entry.scope.link
+    with link.lock:
+        if scope.feed.outcome is None:  # A drain may have ended it.
+            link.owners[scope] = None
+        if link.error is not None:
+            scope.fail(link.error)
+    if is_first:
+        link.on_loop(scope, entry.begin)
 
 
 def _load_presets(socket: str) -> None:

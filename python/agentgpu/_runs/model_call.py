@@ -73,6 +73,10 @@ class ModelCaller:
             plan.toolsets or plan.instruct or plan.before_model or plan.output or plan.deltas
         )
 
+    @property
+    def is_calling(self) -> bool:
+        return self._job is not None
+
     def stop(self, keeps_claim: bool = False) -> None:
         """The daemon has moved on from whatever is under way."""
         self._decision = None

@@ -127,6 +127,8 @@ async def run_once(scope: Scope, start: Start | None) -> None:
         check_taker(scope, transcript, seen)
         adopt(scope, transcript)
         if seen.inspection is not None:
+            scope.is_found = True
+            scope.feed.changed()
             if await take_over(scope, seen.run):
                 return None
             if (looks := looks + 1) > _OWNER_LOOKS:

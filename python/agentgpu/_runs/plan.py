@@ -45,11 +45,11 @@ class RunOptions(TypedDict, total=False):
 
 class Plan:
     __slots__ = (
-        "__weakref__", "_agents_limits", "_agents_reserve", "agents_budget_key", "approver", "before_model",
-        "before_tool", "budget_key", "budgets", "context", "context_type", "declared", "deltas", "instruct",
-        "instructions", "limits", "limits_cost", "loop_overrides", "loop_vars", "model", "model_is_async",
-        "name", "needs_context", "options", "output", "polling", "rates", "schemas", "sub_agents",
-        "tool_overrides", "tool_vars", "tools", "toolsets",
+        "__weakref__", "_agents_limits", "_agents_reserve", "agent", "agents_budget_key", "approver",
+        "before_model", "before_tool", "budget_key", "budgets", "context", "context_type", "declared",
+        "deltas", "instruct", "instructions", "limits", "limits_cost", "loop_overrides", "loop_vars", "model",
+        "model_is_async", "name", "needs_context", "options", "output", "polling", "rates", "schemas",
+        "sub_agents", "tool_overrides", "tool_vars", "tools", "toolsets",
     )  # fmt: skip
 
     def __init__(
@@ -67,6 +67,8 @@ class Plan:
         before_tool: Callable[..., Any] | None = None,
     ) -> None:
         _check(model, instructions, limits, approver)
+        self.agent = object()
+        """The same in all copies of one agent's plan."""
         self.model = model
         self.model_is_async = is_async(model)
         self.instructions = instructions if isinstance(instructions, str) else ""

@@ -6,11 +6,11 @@ from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 from agentgpu._link.feed import Feed
 from agentgpu._link.jobs import Job, end_spare_task
-from agentgpu._link.link import Link, Report
+from agentgpu._link.link import Link, Owned, Report
 from agentgpu._link.store_queue import Batch
 from agentgpu._native import Decision
 from agentgpu._runs.output import InvalidAnswerError
@@ -29,6 +29,35 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Then: TypeAlias = Callable[[Any], None]
+Calls: TypeAlias = list[tuple[str, int]]
+"""The keys of sessions, each with the number of its current call."""
+
+
+class Work(Protocol):
+    """What a run does while it owns its session."""
+
+    def note_wait(self) -> None: ...
+
+    def only_waits(self) -> bool:
+        """For a person or a timer."""
+
+    def prepare_to_idle(self) -> Calls: ...
+
+    def drain(self) -> None: ...
+
+    def is_at_rest(self, waits_for_model: bool) -> bool: ...
+
+
+class Host(Protocol):
+    """What a run knows of the services of its process."""
+
+    def is_served(self, plan: Plan) -> bool: ...
+
+    def may_take(self, agent: str) -> bool: ...
+
+    def note_idle(self, scope: "Scope") -> None: ...
+
+    def stand_aside(self, scope: "Scope", seconds: float, then: Then) -> None: ...
 
 
 @types.coroutine
@@ -52,9 +81,14 @@ class Scope:
         "context",
         "early_message",
         "feed",
+        "handles",
         "has_row",
+        "host",
+        "idle_calls",
         "is_broken",
         "is_cancelling",
+        "is_draining",
+        "is_found",
         "is_kept",
         "key",
         "link",
@@ -69,6 +103,7 @@ class Scope:
         "spans",
         "token",
         "use_without_entries",
+        "work",
         "written_bytes",
     )  # fmt: skip
 
@@ -99,8 +134,17 @@ class Scope:
         """Its payloads outlast its end."""
         self.is_broken = self.is_cancelling = False
         self.on_cancel: Callable[[], None] | None = None
-        self.on_failure: Callable[[], list[tuple[str, int]]] | None = None
+        self.on_failure: Callable[[], list[Owned]] | None = None
         """Stops what is under way, and names the further sessions that are to lose their owner."""
+        self.work: Work | None = None
+        self.host: Host | None = None
+        self.handles = 0
+        self.idle_calls: Calls | None = None
+        """While the run only waits."""
+        self.is_draining = False
+        """It starts no further call."""
+        self.is_found = False
+        """An earlier start has stored the run and opened its session."""
         self.early_message = 0
         """The number of the last that was sent before it had its session."""
         self.written_bytes = 0
@@ -233,14 +277,35 @@ class Scope:
             if self.on_cancel is not None:
                 self.on_cancel()
 
+    def drain(self) -> None:
+        self.is_draining = True
+        if self.work is not None:
+            self.work.drain()
+
+    def is_at_rest(self, waits_for_model: bool) -> bool:
+        """Whether another process could go on from here, with nothing lost or left in doubt."""
+        is_stored = self._batch is None or self._batch.is_done
+        if self.work is None or self.is_broken or self.is_cancelling or not is_stored:
+            return False
+        return self.work.is_at_rest(waits_for_model)
+
+    def drop_handle(self) -> None:
+        """The collector may call this, so it takes no lock."""
+        self.handles -= 1
+        if self.idle_calls is not None and self.host is not None:
+            self.host.note_idle(self)
+
     def fail(self, error: BaseException) -> None:
         """Stops following the sessions, which stay as they are for whoever takes them next."""
         if self.is_broken or self.feed.outcome is not None:
             return
         self.is_broken, self.send = True, _ignore
+        link, listener = self.link, self.link.listeners.get(self.key)
+        may_own = self.run != 0 or (listener is not None and listener[0] is self)  # It may be opening.
         self.stop_listening(self.key)
-        sessions = self.on_failure() if self.on_failure else []
-        self.link.give_up([(self.key, self.run), *sessions] if self.run else [], partial(self.end, error))
+        # Its own goes last, since whoever takes that takes the others from any owner.
+        last = partial(link.give_up, [(self.key, self.run, 0)] if may_own else [], partial(self.end, error))
+        link.give_up(self.on_failure() if self.on_failure else [], last)
 
     def end(self, outcome: Result | BaseException) -> None:
         self.stop_listening(self.key)
@@ -250,7 +315,7 @@ class Scope:
         self.link.on_overflow.pop(self, None)
         end_spare_task(self.link, self)
         self.link.leavers.discard(self.feed)
-        self.on_cancel = self.on_failure = None
+        self.on_cancel = self.on_failure = self.work = self.idle_calls = None
         self.send = self.publish = _ignore  # They referred to it.
         if self.plan.output is not None and isinstance(outcome, Result):
             outcome = self._with_output(outcome)

@@ -10,11 +10,11 @@ from agentgpu._daemon import presets
 from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Report
 from agentgpu._native import Decision
-from agentgpu._runs import approval_answers, outcomes, pre_call_checks, sessions
+from agentgpu._runs import approval_answers, idleness, outcomes, pre_call_checks, sessions
 from agentgpu._runs.approval_state import ApprovalState
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.plan import Plan
-from agentgpu._runs.scope import Scope
+from agentgpu._runs.scope import Calls, Scope
 from agentgpu._runs.step_times import NO_TIMES, StepTimes
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
@@ -28,7 +28,9 @@ _PLAIN = {str, int, float, bool, type(None)}  # Their serializers are not the us
 _PROGRAM = presets.own_name("tool_call")
 
 
-class Work(Protocol):
+class SubAgent(Protocol):
+    child: Scope
+
     def cancel(self) -> None: ...
 
     def abandon(self) -> None: ...
@@ -40,10 +42,13 @@ class Caller(Protocol):
     def join(self) -> None:
         """One of the tool calls has its result."""
 
+    def note_wait(self) -> None:
+        """One has begun to wait for a person or a timer."""
+
     def stop(self, reason: str) -> None:
         """Ends the run as failed."""
 
-    def delegate(self, plan: Plan, call_id: str, task: str, report: Report) -> Work: ...
+    def delegate(self, plan: Plan, call_id: str, task: str, report: Report) -> SubAgent: ...
 
     def dismiss(self, call_id: str) -> None:
         """Cancels a sub-agent that a process which died may have left behind."""
@@ -56,6 +61,7 @@ class ToolRun:
         "_call",
         "_caller",
         "_decision",
+        "_has_named_run",
         "_has_started",
         "_id",
         "_index",
@@ -68,9 +74,11 @@ class ToolRun:
         "_span",
         "_state",
         "_stored",
+        "_sub_agent",
         "_times",
         "_tool",
         "ending",
+        "first_unstarted_call",
         "key",
     )  # fmt: skip
 
@@ -79,6 +87,8 @@ class ToolRun:
     ) -> None:
         self.ending: tuple[ToolResult, Record] | None = None
         """The result, once the tool has succeeded or the daemon has said how else the call ended."""
+        self.first_unstarted_call = 1
+        """Of its session. 0 while that is not known."""
         self._scope = scope
         self._caller = caller
         self._call = call
@@ -89,14 +99,16 @@ class ToolRun:
         self._name = records.result_name(step, index)
         self._parent: Decision | None = None
         self._arguments: dict[str, Any] | None = None
-        self._job: Work | None = None
+        self._job: Job | JobChain | SubAgent | None = None
+        self._sub_agent: Scope | None = None
+        """Unless its call is not safe to repeat, and so can't change hands."""
         self._state: str | None = None
         self._stored: Record | None = None
         self._approval_state: ApprovalState | None = None
         """Only for a call that is checked, approved or resumed."""
         self._times = StepTimes() if scope.link.own_store is None else NO_TIMES
         self._span = scope.spans and scope.spans.call_tool(scope.plan, self._id, call)
-        self._has_started = self._is_opened = self._is_resumed = False
+        self._has_started = self._is_opened = self._is_resumed = self._has_named_run = False
 
     def open(self, parent: Decision | None) -> None:
         """`parent` is the loop's call of its tools, or None if it has moved on."""
@@ -115,6 +127,7 @@ class ToolRun:
     async def resume(self, parent: Decision | None, transcript: Transcript) -> None:
         scope, self._parent, self._is_resumed = self._scope, parent, True
         self._stored = record = transcript.find(self._name)
+        self.first_unstarted_call = 0
         # A failure may be followed by another attempt. Any other result is the last word.
         is_answered = transcript.stored_reply(transcript.steps + 1) is not None
         if record is not None and ("failure" not in record or is_answered):
@@ -143,6 +156,33 @@ class ToolRun:
         self._scope.stop_listening(self.key)
         if self._job is not None:
             self._job.abandon()
+
+    def only_waits(self) -> bool:
+        if self._job is None:
+            return self._state == "backing_off" or (self._state == "asking" and self._scope.approver is None)
+        work = self._sub_agent.work if self._sub_agent else None
+        return work is not None and work.only_waits()
+
+    def prepare_to_idle(self) -> Calls:
+        self._name_run()
+        work = self._sub_agent.work if self._sub_agent else None
+        calls = work.prepare_to_idle() if work else []
+        return [*calls, (self.key, self._decision.call)] if self._decision.call else calls
+
+    def drain(self) -> None:
+        if self._sub_agent is not None:
+            self._sub_agent.drain()
+
+    def is_at_rest(self, waits_for_model: bool) -> bool:
+        """An approver is not waited for: the next process asks its own."""
+        if self._job is None or self._state == "asking":
+            return self.first_unstarted_call != 0
+        return self._sub_agent is not None and self._sub_agent.is_at_rest(waits_for_model)
+
+    def _name_run(self) -> None:
+        if not self._has_named_run:
+            self._has_named_run = True
+            idleness.name_run(self._scope, self.key)
 
     def _cleared(self) -> ApprovalState:
         self._approval_state = self._approval_state or ApprovalState(self._scope, self.key)
@@ -182,6 +222,7 @@ class ToolRun:
             except BaseException as error:
                 return self._fail_unopened(error)
             self._cleared().store_approval(approval)
+            self._name_run()  # In the same commit, so that the marks wait for none.
         self._is_opened = True
         scope.link.listeners[self.key] = scope, self._hear
         return scope.send(scope.client.open, self.key, _PROGRAM, settings, True, 0, True, True)
@@ -194,15 +235,13 @@ class ToolRun:
 
     def _hear_resumed(self, decision: Decision) -> None:
         scope = self._scope
+        is_in_doubt = decision.redelivered and decision.effect == "run_tool"
+        self.first_unstarted_call = decision.call + 1 if is_in_doubt else 1
         if decision.status != "refused":
             scope.listen(self.key, self._hear)
             self._is_opened = True
             # One that has ended may have been running when its process cancelled it, and died.
-            self._has_started = (
-                decision.final
-                or decision.state == "backing_off"
-                or (decision.redelivered and decision.effect == "run_tool")
-            )
+            self._has_started = decision.final or decision.state == "backing_off" or is_in_doubt
             if self._parent is None:
                 self._send_cancel()
             return self._hear(decision)
@@ -225,6 +264,8 @@ class ToolRun:
         if self._span and self._state is None and self._approval_state and self._approval_state.approval:
             self._span.hear_approval(state, decision.redelivered)
         self._state = state
+        if self._has_named_run:
+            idleness.wake(self._scope)
         if (job := self._job) is not None:
             self._job = None
             job.cancel()
@@ -252,11 +293,13 @@ class ToolRun:
         self._times.fail(cause["text"])
         if self._span:
             self._span.back_off(cause["text"])
-        return self._scope.publish(Retry(self._call, cause["text"]))
+        self._scope.publish(Retry(self._call, cause["text"]))
+        return self._caller.note_wait()
 
     def _lose_session(self, decision: Decision) -> None:
         """It was refused, or another client has closed it."""
         self._scope.stop_listening(self.key)
+        idleness.wake(self._scope)
         if self._job is not None:
             self._job.cancel()
         if self._state is None:
@@ -293,6 +336,8 @@ class ToolRun:
             self._run()
 
     def _run(self) -> None:
+        if self._scope.is_draining:
+            return None
         if self._is_resumed:
             if outcome := self._barred_by_new_options():
                 return self._give_up(outcome)
@@ -314,16 +359,17 @@ class ToolRun:
             return self._give_up("unknown") if self._has_started else self._report(None, error)
         tool, scope = self._tool, self._scope
         assert tool is not None
-        self._has_started = True
+        self._has_started, self.first_unstarted_call = True, self._decision.call + 1
         self._times.begin()
         context = self._span.attempt(self._decision.values["attempt"]) if self._span else scope.context
         if sub_agent is None:
             call = partial(tool.function, **arguments)
             self._job = Job(scope.link, scope, context, call, tool._is_async, self._report)
         else:
-            self._job = self._caller.delegate(
+            self._job = job = self._caller.delegate(
                 sub_agent, self._id, arguments["task"], self._report_of_sub_agent
             )
+            self._sub_agent = job.child if scope.plan.tool_vars[self._call.name]["safe_to_repeat"] else None
         return None
 
     def _barred_by_new_options(self) -> str | None:
@@ -402,7 +448,11 @@ class ToolRun:
             records.encode(approval_state.approval["arguments"])
         )  # The approver may change it.
         approval = Approval(self._id, root.key, call.name, shown, scope.runtime)
+        if scope.approver is None:
+            self._caller.note_wait()
         scope.send(root.feed.publish, approval)
+        if scope.is_draining:
+            return None
         if approver := scope.approver:
             self._job = scope.start_job(partial(approver, approval), is_async(approver), self._judged)
         elif not root.feed.is_watched:
@@ -462,7 +512,8 @@ class ToolRun:
             fields = None if is_plain else outcomes.result_fields(record)
             scope.send(scope.client.answer, self._parent, "result", fields, self._index, 0)
         if has_session:
-            if self._is_resumed or self._approval_state or self._call.name in scope.plan.sub_agents:
+            has_payloads = self._is_resumed or self._approval_state or self._has_named_run
+            if has_payloads or self._call.name in scope.plan.sub_agents:
                 self._clean_up(record)
             scope.send(scope.client.close, self.key)
         self._caller.join()
@@ -474,7 +525,7 @@ class ToolRun:
                 scope.forget(_keys.sub_agent(self._id))
             elif self._has_started:
                 self._caller.dismiss(self._id)
-        if self._is_resumed or self._approval_state:
+        if self._is_resumed or self._approval_state or self._has_named_run:
             scope.forget(self.key)
 
     def _send_cancel(self) -> None:

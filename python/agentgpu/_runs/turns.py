@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from agentgpu import _keys
 from agentgpu._native import Decision
@@ -29,6 +30,8 @@ from agentgpu.result import Ending, Result, Usage, reason_for
 _FIRST_LOOK_S, _LAST_LOOK_S = 0.005, 0.2
 # A turn that has had no session for this long has lost its process.
 _OPENING_PATIENCE_S = 2.0
+# One that has needed a process for this long has no service left to take it over.
+_SERVICE_PATIENCE_S = 5.0
 
 
 class NoChatError(RunError):
@@ -67,6 +70,9 @@ class Turn:
         """For a turn that another process is carrying out."""
         self._unopened: tuple[int, float] | None = None
         """A turn that was found without a session, and since when."""
+        self._served_run = 0
+        """The session of an earlier turn that a service is expected to take over."""
+        self._orphaned_since: float | None = None
 
     async def say(self, request: TurnRequest) -> None:
         while (transcript := await self._await_idle(request.start)) is not None:
@@ -127,10 +133,11 @@ class Turn:
         scope = self._scope
         while carries_on or not scope.is_cancelling:
             seen = await sessions.inspect(scope)
-            if seen.inspection is not None and seen.inspection.owned and self._has_waited():
+            is_left_to_service = self._is_left_to_service(seen)
+            if is_left_to_service or (seen.inspection and seen.inspection.owned and self._has_waited()):
                 if start is not None and not await self._line.join(seen.run):
                     return None
-                await self._wait()
+                await self._wait(stands_aside=is_left_to_service)
                 continue
             transcript = await self._read(start, seen)
             if not transcript.is_under_way:
@@ -144,6 +151,8 @@ class Turn:
                 if not self._waits:
                     raise RunError(f"another process is carrying out the turn of {self._key!r}")
                 await self._wait()
+            elif not carries_on and seen.run != self._served_run and self._is_served(transcript.begun):
+                self._served_run = seen.run
             elif not carries_on:
                 await self._cancel_orphan(seen.run)
             else:
@@ -156,8 +165,25 @@ class Turn:
     def _has_waited(self) -> bool:
         return self._waits and self._look_s > _FIRST_LOOK_S
 
-    async def _wait(self) -> None:
-        await sessions.sleep(self._scope, self._look_s)
+    def _is_served(self, begun: Record) -> bool:
+        host = self._scope.host
+        return "served" in begun or (host is not None and host.may_take(begun["agent"]))
+
+    def _is_left_to_service(self, seen: Decision) -> bool:
+        since, self._orphaned_since = self._orphaned_since, None
+        if seen.inspection is None or seen.inspection.owned or seen.final or seen.run != self._served_run:
+            return False
+        if seen.inspection.idle or seen.state == "backing_off":
+            return True
+        self._orphaned_since = since or time.monotonic()
+        return time.monotonic() < self._orphaned_since + _SERVICE_PATIENCE_S
+
+    async def _wait(self, stands_aside: bool = False) -> None:
+        scope = self._scope
+        if stands_aside and scope.host is not None:
+            await suspend(partial(scope.host.stand_aside, scope, self._look_s))
+        else:
+            await sessions.sleep(scope, self._look_s)
         self._look_s = min(2 * self._look_s, _LAST_LOOK_S)
 
     async def _read(self, start: Start | None, seen: Decision) -> Transcript:
@@ -195,6 +221,8 @@ class Turn:
         """False if another process has got the turn."""
         scope = self._scope
         record = opening.turn_record(scope, transcript, prompt)
+        if scope.host is not None and scope.host.is_served(scope.plan):
+            record["served"] = True
         data = records.encode(record)
         turn = transcript.turn + 1
         if not await rows.add_first_record(scope, records.turn_name(turn), data, record, turn):
