@@ -84,6 +84,7 @@ nav:
           - building/recovery.md
           - building/watching.md
           - building/runs.md
+          - building/service.md
           - building/context.md
           - building/hooks.md
           - building/attachments.md

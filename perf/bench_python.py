@@ -13,7 +13,7 @@ from pathlib import Path
 from harness import machine
 from harness.outcome import Outcome
 from harness.processes import MeasurementError
-from python_package import agents, batches, chats, deltas, first_release, watchers
+from python_package import agents, batches, chats, deltas, first_release, takeovers, watchers
 
 
 def measure(options: argparse.Namespace) -> dict[str, object]:
@@ -32,6 +32,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
         "agents": lambda: agents.outcome(options.state_dir, repeats=5, seconds=1.5),
         "deltas": lambda: deltas.outcome(options.state_dir),
         "watchers": lambda: watchers.outcome(options.state_dir),
+        "takeovers": lambda: takeovers.outcome(options.state_dir),
         "batches": lambda: batches.outcome(options.bin),
         "release": lambda: first_release.outcome(
             options.first_release, options.state_dir, repeats=9, seconds=1.5

@@ -51,7 +51,7 @@ groups:
         annotations:
           summary: Running and kept sessions fill over 90% of the table.
           action: >-
-            Find leftovers with `agentgpuctl sessions --ownerless --older-than 1h` and close them, or raise
+            Find leftovers with `agentgpuctl sessions --orphans --older-than 1h` and close them, or raise
             `--max-sessions`.
 
       - alert: AgentgpuQuotaNearlyUsed

@@ -70,6 +70,20 @@ class Scraped(Watched):
         return self.until(self.samples, condition)
 
 
+class Orphans(Scraped):
+    def test_are_counted_and_listed(self):
+        self.serve()
+        self.ctl("load", ROOT / "program/presets/tool_loop.toml")
+        self.send({"session": "left", "open": "tool_loop"}, {"session": "over", "open": "tool_loop"})
+        self.send({"session": "over", "event": "cancel"})
+        self.samples_when(
+            lambda samples: samples[f'agentgpu_program_orphans{{{SPACE},program="tool_loop"}}'] == 1
+        )
+        self.assertEqual(
+            [one["session"] for one in self.ctl_json("sessions", "--orphans")["sessions"]], ["left"]
+        )
+
+
 class Endpoint(Scraped):
     def test_is_off_by_default(self):
         self.assertEqual(listening_on(self.start_daemon().pid), [])

@@ -37,6 +37,14 @@ def _only_our_own_daemons(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _closing_stands_for_a_crash():
+    """Many tests close a runtime while a tool hangs. One that wants the wait passes `drain`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runtime.close, "__defaults__", (0,))
+        yield
+
+
 @pytest.fixture(scope="session")
 def runtime():
     with Runtime() as runtime:

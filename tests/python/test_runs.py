@@ -77,7 +77,7 @@ def test_many_runs_at_once_keep_apart_and_leave_nothing_behind(tmp_path, folder)
         assert sessions(runtime) == []
         assert stored_keys(runtime) == []
         executor = runtime._executor
-        assert not executor._queues
+        assert not executor.queues
         assert not any(link.listeners or link.owners for link, _ in executor._links.values())
 
 

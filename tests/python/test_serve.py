@@ -6,6 +6,8 @@ import gc
 import logging
 import os
 import signal
+import subprocess
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -574,6 +576,31 @@ def test_closing_lets_a_running_tool_finish_and_starts_no_call(workers, form):
     assert len(model.requests) == 1
     result = Agent(model, [pay], name="shop", runtime=workers()).run("?", key="k")
     assert result.messages[2].text == "paid"
+
+
+ENDS_DURING_A_TOOL = """
+import sys, threading, time
+from agentgpu import Agent, Reply, Runtime, ToolCall
+
+def pay():
+    began.set()
+    time.sleep(0.3)
+
+began, runtime = threading.Event(), Runtime(sys.argv[1])
+agent = Agent(lambda _: Reply(tool_calls=[ToolCall("pay", {})]), [pay], name="shop", runtime=runtime)
+agent.start("?", key="k")
+began.wait()
+"""
+
+
+@pytest.mark.parametrize("last_line", ["", "with runtime: pass"])
+def test_by_default_a_program_that_ends_lets_its_running_tool_finish(durable, last_line):
+    folder = os.path.dirname(durable.socket)
+    subprocess.run(
+        [sys.executable, "-c", ENDS_DURING_A_TOOL + last_line, folder], check=True, timeout=PATIENCE_S
+    )
+    result = Agent(lambda _: "done", name="shop", runtime=durable).run("?", key="k")
+    assert outcomes(result) == ["succeeded"]
 
 
 def test_astart_returns_once_the_run_is_stored_here_or_elsewhere(workers):

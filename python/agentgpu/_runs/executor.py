@@ -57,6 +57,9 @@ class Service(Protocol):
 class Executor:
     """It refers to its runtime only through the runs under way, so a runtime that is dropped can close it."""
 
+    services: tuple[Service, ...]
+    _background: BackgroundLoop | None
+
     def __init__(self, daemon: Daemon, own_store: Store | None) -> None:
         self.daemon = daemon
         self.client = BlockingClient(daemon)
@@ -109,7 +112,7 @@ class Executor:
             loop = self.background_loop() if blocking or running is None else running
             scope = self._new_scope(runtime, plan, key, loop, context_for_run())
             scope.feed.is_watched = is_watched
-            entry = Entry(scope, begin, is_turn, start and start.data, current_invocation.get())
+            entry = Entry(scope, begin, is_turn, start.data if start else None, current_invocation.get())
             if (self.services or self._is_closing) and not entry.is_nested:
                 is_ending = (one.is_draining and one.covers(plan) for one in self.services)
                 scope.is_draining = self._is_closing or any(is_ending)
@@ -234,9 +237,9 @@ class Executor:
         self._lock = threading.RLock()
         self._links: dict[asyncio.AbstractEventLoop, tuple[Link, SharedLimits]] = {}
         self.queues = RunQueues()
-        self.services: tuple[Service, ...] = ()
+        self.services = ()
         self._is_closing = False
-        self._background: BackgroundLoop | None = None
+        self._background = None
 
     def _after_fork(self) -> None:
         """The parent goes on with its runs. Their loops share descriptors with it, so none is touched."""
