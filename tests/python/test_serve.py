@@ -24,6 +24,7 @@ from agentgpu import (
     InvalidError,
     Limits,
     ModelError,
+    Rate,
     Reply,
     RunError,
     Runtime,
@@ -187,6 +188,41 @@ def test_a_call_that_is_approved_during_the_drain_runs_once_in_the_new_worker(wo
             go_on.set()
         assert outcomes(ended(new, "k")) == ["succeeded", "succeeded"]
     assert deeds == ["new"]
+
+
+def test_a_hook_that_ends_during_the_drain_leads_to_no_model_call(durable):
+    began, go_on, model = threading.Event(), threading.Event(), Script("done")
+
+    def hook(request):
+        began.set()
+        return go_on.wait(PATIENCE_S) and request
+
+    agent = Agent(model, before_model=hook, name="shop", runtime=durable)
+    serving = entered(durable.serve([agent], drain=PATIENCE_S))
+    run = agent.start("?", key="k")
+    assert began.wait(PATIENCE_S)
+    with draining(serving):
+        until(lambda: run._source._scope.is_draining)
+        go_on.set()
+    assert not model.requests and agent.run("?", key="k").ok
+
+
+def test_a_run_that_waits_for_a_shared_limit_stays_loaded_and_is_handed_over(workers):
+    shop, old, new = Shop(), workers(), workers()
+    agent, limits = shop.agent(old, "old"), Limits(shared=Rate("one at a time", concurrent=1))
+    serving = entered(old.serve([agent], drain=PATIENCE_S))
+    with shop.holding("model"):
+        agent.start("?", key="first", limits=limits)
+        until(lambda: shop.deeds)
+        feed = agent.start("?", key="second", limits=limits)._feed
+        until(lambda: len(sessions(new, "claim")) == 2)
+        assert feed.outcome is None
+        with draining(serving):
+            assert "left to another process" in str(until(lambda: feed.outcome))
+            shop.open("model")
+    with new.serve([shop.agent(new, "new")]):
+        assert ended(new, "first").ok and ended(new, "second").ok
+    assert shop.of("old") == ["model"] and len(shop.deeds) == 2 * len(ALL_DEEDS)
 
 
 def test_only_a_tool_that_outlasts_the_drain_is_unknown(workers):
@@ -397,7 +433,7 @@ def test_an_unloaded_run_is_taken_up_when_it_is_due_and_leaves_nothing_behind(du
     assert attempts == {"model": 2 + (wait == "model's retry"), "tool": 1 + (wait == "tool's retry")}
     # Only under a heavy load is a short timer due before the service has looked.
     assert isinstance(feed.outcome, HandedOverError) or wait != "approval"
-    until(lambda: not sessions(durable))
+    until(lambda: not sessions(durable, "tool_loop") + sessions(durable, "tool_call"))
     assert stored_keys(durable) == ["k"]
 
 

@@ -191,7 +191,8 @@ class ModelCaller:
         if prepared is None or self._prepared_to_wrap_up != request.wrap_up:
             self._prepared_to_wrap_up = request.wrap_up
             prepared = yield from self._prepare(request)
-        if (self._is_limited or self._scope.budgets.slowed) and not self._may_send():
+        is_leaving = self._scope.is_draining and self.can_defer
+        if is_leaving or ((self._is_limited or self._scope.budgets.slowed) and not self._may_send()):
             self._prepared = prepared
             return _DEFERRED
         plan, request = self._scope.plan, prepared
