@@ -176,7 +176,7 @@ class ToolRun:
     def is_at_rest(self, waits_for_model: bool) -> bool:
         """An approver is not waited for: the next process asks its own."""
         if self._job is None or self._state == "asking":
-            return self.first_unstarted_call != 0
+            return self._state is not None  # Until then, it is not known what its session asks for.
         return self._sub_agent is not None and self._sub_agent.is_at_rest(waits_for_model)
 
     def _name_run(self) -> None:
