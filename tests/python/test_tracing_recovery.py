@@ -132,3 +132,47 @@ def test_a_tracer_that_chooses_all_ids_itself_gets_a_span_for_each_process(
     ]
     first = ["invoke_agent cashier", "chat", ["execute_tool pay", "wait_for_approval"], second]
     assert tree(spans())[1] == ["request", first]
+
+
+def test_runs_stay_whole_through_rolling_restarts_and_unloading(durable, tmp_path, spans):
+    @tool(needs_approval=True)
+    def refund():
+        with span("refunding"):
+            take_a_moment()
+
+    def agent(runtime):
+        def slowly(reply):
+            return lambda _: take_a_moment() or reply
+
+        billing = Agent(Script(slowly(calls("refund")), slowly("refunded")), [refund], name="billing")
+        model = Script(slowly(calls("billing", task="go")), slowly(Reply("done", (), 7, 1)))
+        return Agent(model, [billing], name="clerk", runtime=runtime)
+
+    def worker(work):
+        with (
+            Runtime(tmp_path / "state") as runtime,
+            runtime.serve([clerk := agent(runtime)], drain=PATIENCE_S),
+        ):
+            work(clerk)
+
+    def start(clerk):
+        for key in keys:
+            with span("request"):
+                clerk.start("go", key=key)
+
+    def approve(_):
+        until(lambda: len(durable.approvals()) == len(keys))
+        assert all(approval.approve() for approval in durable.approvals())
+
+    keys = [f"order {number}" for number in range(10)]
+    worker(start)
+    worker(lambda _: until(lambda: spans("take_over") or len(durable.approvals()) == len(keys)))
+    worker(approve)
+    worker(lambda _: until(lambda: len(spans("invoke_agent clerk")) == len(keys)))
+
+    refunding = ["execute_tool refund", "wait_for_approval", "refunding"]
+    billing = ["execute_tool billing", ["invoke_agent billing", "chat", refunding, "chat"]]
+    whole = ["request", ["invoke_agent clerk", "chat", billing, "chat"]]
+    assert without("leave", without("take_over", tree(spans()))) == [whole] * len(keys)
+    assert len(spans("leave")) == len(spans("take_over")) >= len(keys)
+    assert all(one.status.is_ok for one in spans())
