@@ -104,6 +104,7 @@ nav:
       - operating/configuration.md
       - operating/monitoring.md
       - operating/tracing.md
+      - operating/runs.md
       - operating/sessions.md
       - operating/doctor.md
       - operating/durability.md

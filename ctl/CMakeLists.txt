@@ -4,7 +4,7 @@ target_link_libraries(agentgpu_output PUBLIC fmt::fmt nlohmann_json::nlohmann_js
 add_library(agentgpu_source STATIC programs/source.cpp)
 target_link_libraries(agentgpu_source PRIVATE agentgpu_output agentgpu_program)
 
-foreach(folder trace plan harness replay calibrate)
+foreach(folder trace plan harness replay calibrate runs)
   add_subdirectory(${folder})
 endforeach()
 
@@ -23,7 +23,7 @@ add_executable(agentgpuctl
   monitor/view.cpp output/units.cpp
   plan/findings.cpp plan/plan.cpp plan/report.cpp plan/step_cost.cpp plan/wording.cpp)
 target_link_libraries(agentgpuctl PRIVATE
-  agentgpu_calibrate agentgpu_plan agentgpu_replay
+  agentgpu_calibrate agentgpu_plan agentgpu_replay agentgpu_run_commands
   agentgpu_static agentgpu_connection agentgpu_core agentgpu_local agentgpu_output agentgpu_source
   agentgpu_store agentgpu_trace Boost::headers CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
   ncursesw::ncursesw tinfo::tinfo)

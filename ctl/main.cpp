@@ -19,6 +19,8 @@
 #include "ctl/output/text.hpp"
 #include "ctl/plan/command.hpp"
 #include "ctl/replay/command.hpp"
+#include "ctl/runs/command.hpp"
+#include "ctl/runs/private_file.hpp"
 #include "ctl/sessions/command.hpp"
 #include "ctl/trace/command.hpp"
 #include "daemon/settings/decimal.hpp"
@@ -41,6 +43,7 @@ class CommandLine {
     app_.require_subcommand(0, 1);
     add_common_options(app_);
     add_daemon_commands();
+    add_run_commands();
     add_monitor_commands();
     add_doctor();
     add_program_commands();
@@ -103,6 +106,22 @@ class CommandLine {
     if (options_.folder && !argument.empty()) throw CLI::ExcludesError("--folder", name);
     if (!options_.folder && argument.empty()) throw CLI::RequiredError(name + " or --folder");
     return options_.folder.value_or(argument);
+  }
+
+  Action on_runs(Retry retry, Command command) {
+    return [this, retry, command = std::move(command)] {
+      Target target(options_);
+      runs::check_folder(options_);
+      return target.run(retry, command);
+    };
+  }
+
+  int show_run() {
+    std::optional<runs::PrivateFile> report;
+    if (run_.report) report.emplace(*run_.report);
+    return on_runs(Retry::kIfDaemonLeaves, [&](const Options& options) {
+      return runs::show(options, run_.key, report ? &*report : nullptr);
+    })();
   }
 
   int history() {
@@ -179,6 +198,40 @@ class CommandLine {
               tail_);
     add("send", "Send JSON Lines from standard input, and print the decisions",
         R"(<<< '{"session": "order-17", "open": "tool_loop"}')", once(run_send));
+  }
+
+  void add_run_commands() {
+    const auto reading = [this](Command command) {
+      return on_runs(Retry::kIfDaemonLeaves, std::move(command));
+    };
+    const auto writing = [this](Command command) { return on_runs(Retry::kNever, std::move(command)); };
+    add_flags(
+        add("runs", "List the runs of Python's agents, or add up their cost", "--ending failed --since 12h",
+            reading([this](const Options& options) { return runs::list(options, runs_); })),
+        runs_);
+    add_flags(add("run", "Show one run or chat, with its steps and their times",
+                  "order-17 --report order-17.html", [this] { return show_run(); }),
+              run_);
+    add_text(add("approvals", "List the tool calls that wait for approval", "--json",
+                 reading([this](const Options& options) {
+                   return runs::list_approvals(options, approvals_key_);
+                 })),
+             "KEY", approvals_key_, "Only those of this run");
+    add_text(
+        add_flags(
+            add("approve", "Let a waiting tool call run", R"(ID --by billing --arguments '{"euros": 20}')",
+                writing([this](const Options& options) { return runs::approve(options, answer_); })),
+            answer_),
+        "--arguments", answer_.arguments, "Replace the call's arguments of these names")
+        ->type_name("JSON");
+    add_flags(add("deny", "Refuse a waiting tool call", "ID --by billing --reason 'Too much.'",
+                  writing([this](const Options& options) { return runs::deny(options, answer_); })),
+              answer_)
+        .add_option("--reason", answer_.reason, "What the model is told");
+    add("cancel", "Cancel a run, or a chat's turn", "order-17",
+        writing([this](const Options& options) { return runs::cancel(options, key_); }))
+        .add_option("KEY", key_, "Its key")
+        ->required();
   }
 
   void add_monitor_commands() {
@@ -342,6 +395,10 @@ class CommandLine {
   SessionsOptions sessions_;
   HistoryOptions history_;
   TailOptions tail_;
+  runs::ListOptions runs_;
+  runs::ShowOptions run_;
+  runs::AnswerOptions answer_;
+  std::optional<std::string> approvals_key_;
   DrainOptions drain_;
   DoctorOptions doctor_;
   GraphOptions graph_;

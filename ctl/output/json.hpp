@@ -14,6 +14,11 @@ class Json {
  public:
   static Json object() { return Json(nlohmann::json::value_t::object); }
   static Json array() { return Json(nlohmann::json::value_t::array); }
+  static Json of(const nlohmann::json& value) {
+    Json copy(nullptr);
+    copy.value_ = value;
+    return copy;
+  }
 
   // NOLINTBEGIN(google-explicit-constructor): so that `set` and `push` take plain values.
   Json(std::string_view text) : value_(text) {}

@@ -9,6 +9,7 @@
 #include <set>
 #include <span>
 
+#include "ctl/output/html.hpp"
 #include "ctl/output/progress.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/plan/plot.hpp"
@@ -89,14 +90,7 @@ constexpr double kHalfWidth = 452;
 constexpr size_t kRoutesShown = 10;
 
 // Any bytes become plain text, also within an attribute.
-std::string html(std::string_view text) {
-  std::string safe;
-  for (const char c : program::escape(text)) {
-    const bool is_markup = std::string_view("<>&\"'").find(c) != std::string_view::npos;
-    safe += is_markup ? fmt::format("&#{};", int{c}) : std::string(1, c);
-  }
-  return safe;
-}
+std::string html(std::string_view text) { return ctl::html(program::escape(text)); }
 
 std::string count_label(double x) { return grouped(std::llround(x)); }
 std::string duration_label(double x) { return shm::format_duration(std::llround(x)); }

@@ -7,6 +7,7 @@
 
 #include "ctl/output/decision.hpp"
 #include "ctl/output/printable.hpp"
+#include "ctl/runs/call_index.hpp"
 #include "ctl/sessions/phrases.hpp"
 #include "program/suggest.hpp"
 
@@ -15,7 +16,10 @@ namespace {
 
 constexpr std::chrono::seconds kAnswerTimeout{10};
 
-void print_session_json(const std::string& key, const Decision& decision, const NameText& text) {
+using Origin = std::optional<runs::CallOrigin>;
+
+void print_session_json(const std::string& key, const Origin& origin, const Decision& decision,
+                        const NameText& text) {
   const agentgpu_inspection& session = *decision.inspection;
   Json vars = Json::object();
   for (const Value& var : std::span(session.vars, session.var_count)) vars.set(text(var.name), var.value);
@@ -25,6 +29,7 @@ void print_session_json(const std::string& key, const Decision& decision, const 
 
   Json object = Json::object();
   object.set("session", key).set("run", decision.run);
+  if (origin) object.set("tool", origin->tool).set("of", origin->key);
   object.set("program", text(session.program)).set("version", session.version);
   add_outcome(object, decision, text);
   if (session.queue != 0) object.set("queue", text(session.queue));
@@ -33,12 +38,14 @@ void print_session_json(const std::string& key, const Decision& decision, const 
   object.set("keep", session.kept != 0).set("owned", session.owned != 0).print();
 }
 
-void print_session_text(const std::string& key, const Decision& decision, const NameText& text) {
+void print_session_text(const std::string& key, const Origin& origin, const Decision& decision,
+                        const NameText& text) {
   const agentgpu_inspection& session = *decision.inspection;
   const auto row = [](std::string_view label, std::string_view value) {
     fmt::print("{:<9} {}\n", label, printable(value));
   };
   row("session", fmt::format("{}, run {}, opened {} ms ago", Json(key).text(), decision.run, session.age_ms));
+  if (origin) row("tool", origin->phrase());
   row("program", fmt::format("{}, version {}", text(session.program), session.version));
   row("state",
       fmt::format("{}{}", text(decision.state), (decision.flags & AGENTGPU_FINAL) != 0 ? " (final)" : ""));
@@ -77,7 +84,8 @@ int run_session(const Options& options, const std::string& key) {
     throw std::runtime_error(fmt::format("{}: {}{}", agentgpu_reason_text(decision->reason),
                                          program::quote(key), namespace_hint(options)));
   }
-  (options.json ? print_session_json : print_session_text)(key, *decision,
+  (options.json ? print_session_json : print_session_text)(key, runs::CallIndex(options.socket).find(key),
+                                                           *decision,
                                                            [&](Name name) { return client.text(name); });
   return kDone;
 }

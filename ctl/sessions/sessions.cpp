@@ -6,6 +6,7 @@
 
 #include "ctl/output/identity.hpp"
 #include "ctl/output/printable.hpp"
+#include "ctl/runs/call_index.hpp"
 #include "ctl/sessions/phrases.hpp"
 #include "shm/sharding.hpp"
 
@@ -16,7 +17,8 @@ namespace {
 class Listing {
  public:
   Listing(const Options& options, const SessionsOptions& wanted)
-      : results_(options.socket),
+      : calls_(options.socket),
+        results_(options.socket),
         programs_(programs_for(wanted.filter, results_)),
         query_(query_for(wanted.filter, results_)) {
     const bool is_terminal = !options.json && ::isatty(STDOUT_FILENO) != 0;
@@ -37,6 +39,7 @@ class Listing {
     }
   }
 
+  std::optional<runs::CallOrigin> origin_of(const Decision& seen) { return calls_.find(key_of(seen)); }
   [[nodiscard]] const client::QueryResults& results() const { return results_; }
   // Once it has ended: where the next page begins, or 0 if there is none.
   [[nodiscard]] uint64_t cursor() const {
@@ -55,6 +58,7 @@ class Listing {
     results_.start(query_);
   }
 
+  runs::CallIndex calls_;
   client::QueryResults results_;
   std::vector<Name> programs_;
   std::vector<Name>::const_iterator program_;
@@ -62,20 +66,23 @@ class Listing {
   uint32_t limit_ = 0;
 };
 
-Json listed_json(const Decision& seen, const client::QueryResults& results) {
+Json listed_json(const Decision& seen, Listing& listing) {
+  const client::QueryResults& results = listing.results();
   Json object = identity_json(key_of(seen), seen.session);
   object.set("run", seen.run).set("program", results.text(seen.program)).set("version", seen.version);
   object.set("state", results.text(seen.state)).set("final", (seen.flags & AGENTGPU_FINAL) != 0);
   object.set("owned", (seen.flags & AGENTGPU_OWNED) != 0);
+  if (const auto origin = listing.origin_of(seen)) object.set("tool", origin->tool).set("of", origin->key);
   return object.set("age_ms", results.match().age_ms).set("pending", results.match().pending);
 }
 
 int list_as_json(Listing& listing) {
   size_t count = 0;
   try {
-    while (const Decision* const seen = listing.next())
-      fmt::print("{}\n{}", count++ == 0 ? R"({"sessions": [)" : ",",
-                 listed_json(*seen, listing.results()).text());
+    while (const Decision* const seen = listing.next()) {
+      const Json listed = listed_json(*seen, listing);
+      fmt::print("{}\n{}", count++ == 0 ? R"({"sessions": [)" : ",", listed.text());
+    }
   } catch (const Error& error) {
     if (count == 0) throw;
     fmt::print("\n], \"error\": {}}}\n", Json(error.what()).text());  // Still one object.
@@ -105,12 +112,13 @@ int list_as_text(const Options& options, Listing& listing, bool ownerless) {
   size_t count = 0;
   try {
     while (const Decision* const seen = listing.next()) {
+      const auto origin = listing.origin_of(*seen);
       if (count++ == 0) print_columns("program", "version", "state", "age", "owner", "key");
       const bool is_final = (seen->flags & AGENTGPU_FINAL) != 0;
       print_columns(printable(results.text(seen->program)), seen->version,
                     printable(results.text(seen->state)) + (is_final ? " (final)" : ""),
                     age_phrase(results.match().age_ms), (seen->flags & AGENTGPU_OWNED) != 0 ? "yes" : "none",
-                    key_phrase(key_of(*seen), seen->session));
+                    key_phrase(key_of(*seen), seen->session) + (origin ? "  " + origin->phrase() : ""));
     }
   } catch (const Error& error) {
     if (count == 0) throw;

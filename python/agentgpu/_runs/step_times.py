@@ -8,6 +8,7 @@ from agentgpu._units import date_ms
 
 _CAUSE_CHARS_MAX = 500
 _EARLIER_MAX = 200
+_WAIT_MS_MIN = 10  # Even a limit with room takes a moment to say so.
 
 
 class NoTimes:
@@ -85,7 +86,7 @@ class StepTimes(NoTimes):
 
     def _add(self, kind: str, from_ms: int, to_ms: int, text: str) -> None:
         earlier = self._earlier
-        if kind == "wait" and to_ms <= from_ms:
+        if kind == "wait" and to_ms - from_ms < _WAIT_MS_MIN:
             return
         if len(earlier) == _EARLIER_MAX:  # The last one stands for all further ones.
             earlier, kind, from_ms, text = earlier[:-1], "more", earlier[-1][1], ""
