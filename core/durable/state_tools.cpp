@@ -69,6 +69,7 @@ Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairi
   // Both clocks stand where the old journal ended, so the time since then counts when a daemon starts.
   const int64_t wall_ns = loaded.recovered.blocks > 0 ? loaded.recovered.last_wall_ns : system_wall_ns();
   const Options options{.compaction = {.images_min = 1 << 16},
+                        .host_ns = [] { return int64_t{0}; },
                         .wall_ns = [wall_ns] { return wall_ns; },
                         .pair = [pairing](const journal::StorePosition&) { return pairing; }};
   Committer committer(to, journal::Reader(to), loaded.recovered, loaded.registry, loaded.engine.open_logs(),
