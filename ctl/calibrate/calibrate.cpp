@@ -52,6 +52,9 @@ std::vector<std::unique_ptr<harness::Harness>> start_engines(const std::string& 
 Calibration measure(const CalibrateOptions& options) {
   const harness::Setup setup{options.program, read_program(options.program), limits::kCohort};
   const program::Program program = program::compile(setup.program, setup.file);
+  if (program.role == device::Role::kClaim)
+    throw std::runtime_error(
+        "a claim can't be calibrated, since its steps wait for amounts; name another program");
   const std::vector<Path> paths = find_paths(setup, program);
 
   const harness::HeldSignals signals;

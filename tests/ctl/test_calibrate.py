@@ -49,6 +49,9 @@ class Programs(TidyCase):
         self.assertEqual((alone["routes"], alone["compared"]), (["a/go"], 0))
         self.assertEqual(beside["routes"], ["a/other"])
 
+    def test_a_claim_is_refused(self):
+        self.assertIn("a claim can't be calibrated", self.calibrate("claim", code=1)["error"])
+
     def test_a_mistake_is_named(self):
         self.assertIn("p.toml:5: unknown key", self.calibrate("states.a.colour = 1\n", code=1)["error"])
 
