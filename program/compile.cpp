@@ -123,10 +123,12 @@ class Compiler {
     if (global_.on[bytecode::kDeadlineEvent].empty())
       refuse(file_.role_line, R"(an amount or a claim needs a rule in [[rules]] with on = "wake")");
     for (size_t var = built_in_vars(file_.role).size(); var-- > 0;) global_.set_while_staying.set(var);
-    for (const source::Need& need : file_.needs) {
+    for (std::set<size_t> used_vars; const source::Need& need : file_.needs) {
       const size_t used = var_names_.number_of(need.used);
       if (used < device::claim_var::kCount)
         refuse(need.used.line, "a need's 'used' must be one of your own vars, not {}", quote(need.used.text));
+      if (!used_vars.insert(used).second)
+        refuse(need.used.line, "each need must have its own 'used', but two have {}", quote(need.used.text));
       global_.set_while_staying.set(used);
       program_.needs.push_back(
           {setting_word(need.amount), setting_word(need.size), program_.vars[used].word});

@@ -3,6 +3,7 @@
 #include <array>
 #include <optional>
 
+#include "client/key.hpp"
 #include "core/local_service.hpp"
 #include "device/cpu/cpu_backend.hpp"
 #include "program/compile.hpp"
@@ -38,12 +39,16 @@ void exercise(const program::Program& program) {
   const auto decide = [&](uint8_t kind, const std::string& name) {
     agentgpu_input input{};
     input.kind = kind;
+    input.session = client::hash_key(shm::kSharedPrefix);
     input.name = channel.find_name(name);
     channel.submit({&input, 1});
     service.run();
-    std::array<agentgpu_decision, 2> decisions{};
-    require(channel.poll(decisions) == 1, "an input gets one decision");
-    require(decisions[0].status != AGENTGPU_REFUSED, "what a program declares is not refused");
+    int answers = 0;
+    for (agentgpu_decision decision{}; channel.poll({&decision, 1}) > 0;) {
+      answers += decision.status != AGENTGPU_TIMER ? 1 : 0;  // A claim is soon woken.
+      require(decision.status != AGENTGPU_REFUSED, "what a program declares is not refused");
+    }
+    require(answers == 1, "an input gets one decision");
   };
   decide(AGENTGPU_OPEN, program.name);
   for (const program::Event& event : program.events) decide(AGENTGPU_EVENT, event.name);

@@ -1,13 +1,17 @@
 // Any state folder is refused unchanged, or gives a daemon that runs and can start again. Whatever a salvage
 // makes of it verifies.
 #include <array>
+#include <deque>
 #include <stdexcept>
 
+#include "client/key.hpp"
 #include "core/durable/decoder.hpp"
 #include "core/durable/history.hpp"
 #include "core/durable/records.hpp"
 #include "core/durable/state_tools.hpp"
 #include "journal/format.hpp"
+#include "program/compile.hpp"
+#include "program/presets.hpp"
 #include "tests/fuzz/hostile_clients.hpp"
 #include "tests/fuzz/target.hpp"
 #include "tests/fuzz/world.hpp"
@@ -73,7 +77,8 @@ void exercise(World& world, core::Space space) {
   while (const size_t more = channel.poll(std::span(listed).subspan(count))) count += more;
   for (const agentgpu_decision& decision : std::span(listed).first(count)) {
     for (const uint8_t kind : {AGENTGPU_INSPECT, AGENTGPU_RESUME}) submit(kind, "", decision.session);
-    for (const char* event : {"plan", "verdict", "add"}) submit(AGENTGPU_EVENT, event, decision.session);
+    for (const char* event : {"plan", "verdict", "add", "send", "settle"})
+      submit(AGENTGPU_EVENT, event, decision.session);
   }
   world.run();
   while (channel.poll(listed) > 0) world.run();
@@ -139,6 +144,41 @@ void look_back(const Files& files) {
   });
 }
 
+// Leaves a budget and a rate, with claims that hold both, and others that wait at each.
+void write_claims(test::SimulatedDisk& disk) {
+  World world(&disk);
+  const core::Space space = world.runtime().space("hostile");
+  for (const char* name : {"budget", "rate", "claim"}) {
+    const std::string_view text = program::preset(name).value_or("");
+    world.runtime().load(space, program::compile(text, name), text);
+  }
+  client::Channel& channel = *world.connect_with_channel(space).channel;
+  const auto value = [&](const char* name, int64_t number) {
+    return agentgpu_value{channel.find_name(name), number};
+  };
+  std::string key(shm::kSharedPrefix);
+  const auto open = [&](const char* name, std::initializer_list<agentgpu_value> vars) {
+    agentgpu_input input{};
+    input.kind = AGENTGPU_OPEN;
+    input.name = channel.find_name(name);
+    input.session = client::hash_key(key += 'k');
+    input.values = std::data(vars);
+    input.value_count = static_cast<uint32_t>(vars.size());
+    channel.submit({&input, 1});
+    world.run();
+    std::array<agentgpu_decision, 8> decisions{};
+    require(channel.poll(decisions) > 0 && decisions[0].status == AGENTGPU_APPLIED,
+            "a seed's open is applied");
+    return static_cast<int64_t>(decisions[0].run);
+  };
+  const int64_t budget = open("budget", {value("total", 10)});
+  const int64_t rate = open("rate", {value("concurrent", 2)});
+  for (int i = 0; i < 3; ++i) {
+    open("claim", {value("amount_1", budget), value("size_1", 6), value("amount_2", rate)});
+    open("claim", {value("amount_1", rate)});
+  }
+}
+
 }  // namespace
 
 void run(std::string_view input) {
@@ -149,12 +189,14 @@ void run(std::string_view input) {
   look_back(files);
 }
 
-// The journals that the hostile scripts leave, in both forms.
+// The journals that the hostile scripts and some claims leave, in both forms.
 std::vector<std::string> seeds() {
   std::vector<std::string> inputs;
-  for (const std::string& script : hostile_scripts()) {
-    test::SimulatedDisk disk(1);
-    run_hostile_clients(script, &disk, shm::Policy::Kind::kCohort);
+  std::deque<test::SimulatedDisk> disks;
+  for (const std::string& script : hostile_scripts())
+    run_hostile_clients(script, &disks.emplace_back(1), shm::Policy::Kind::kCohort);
+  write_claims(disks.emplace_back(1));
+  for (test::SimulatedDisk& disk : disks) {
     std::string files(1, kFiles);
     for (const auto& [name, bytes] : disk.files()) files += Script::text(bytes);
 

@@ -125,6 +125,78 @@ TEST_CASE("mistakes in declarations") {
   check_refused(R"(name = "a\u009B")", 1, "control character");
 }
 
+TEST_CASE("mistakes in an amount or a claim") {
+  const std::string wake = "[[rules]]\non = 'wake'\n";
+  const std::string need = "{ amount = 'a', size = 'b', used = 'c' }";
+  // `role` is line 1, and `more` starts on line 11.
+  const auto program = [&](const std::string& role, const std::string& more = "") {
+    return role + "\n" + kHead + more + "\n" + wake;
+  };
+  const auto needing = [&](const std::string& needs) { return program("needs = [" + needs + "]"); };
+  const std::string amount = "shares = true";
+  const std::string claim = "needs = [" + need + "]";
+  CHECK(compile(program(amount), "").role == device::Role::kAmount);
+  CHECK(compile(program(claim), "").role == device::Role::kClaim);
+  CHECK(compile("shares = false\n" + kHead, "") == compile(kHead, ""));
+
+  check_refused(program("shares = 1"), 1, "true or false");
+  check_refused(program("needs = " + need), 1, "a list of tables");
+  check_refused(program(amount + "\n" + claim), 2, "both 'shares' and 'needs'");
+  check_refused(needing(""), 1, "1 to 6 needs, not 0");
+  check_refused(needing(repeat(need + ",", 7)), 1, "1 to 6 needs, not 7");
+  check_refused(needing("'a'"), 1, "a need must be a table, not a string");
+  check_refused(needing("{ amount = 'a', size = 'b' }"), 1, "a need has 'amount', 'size' and 'used'");
+  check_refused(needing("{ amount = 'a', sise = 'b', used = 'c' }"), 1, "did you mean 'size'?");
+  check_refused(needing("{ amount = 1, size = 'b', used = 'c' }"), 1, "'amount' must be");
+  check_refused(needing("{ amount = 'A', size = 'b', used = 'c' }"), 1, "unknown var 'A'");
+  check_refused(needing("{ amount = 'a', size = 'b', used = 'd' }"), 1, "unknown var 'd'");
+  check_refused(needing("{ amount = 'a', size = 'b', used = 'released' }"), 1, "one of your own vars");
+  check_refused(needing("{ amount = 'a', size = 'c', used = 'c' }"), 1, "must not change, but 'c' can");
+  check_refused(needing("{ amount = 'owned', size = 'b', used = 'c' }"), 1,
+                "must not change, but 'owned' can");
+  check_refused(needing(need + ",\n" + need), 2, "its own 'used', but two have 'c'");
+  check_refused(program(claim) + "set.a = 1", 1, "must not change, but 'a' can");
+
+  for (const std::string& role : {amount, claim}) {
+    check_refused(role + "\n" + kHead + "rules = [{ on = 'wake' }]", 1,
+                  R"(a rule in [[rules]] with on = "wake")");
+    check_refused(program(role + "\ndeadline = 5"), 1, "can't have a 'deadline'");
+    check_refused(program(role, "call = 'f'\nqueue = 'q'"), 1, "can't have a 'queue'");
+    check_refused(program(role) + "[[rules]]\non = 'deadline'", 15, "unknown event 'deadline'");
+  }
+  check_refused(kHead + wake, 11, "unknown event 'wake'");
+}
+
+TEST_CASE("mistakes with what is built into an amount or a claim") {
+  const auto program = [](const std::string& role, const std::string& more, const std::string& set = "") {
+    return role + "\nname = 'p'\nstart = 's'\nstates.s = {}\nrules = [{ on = 'wake', set = { " + set +
+           " } }]\nvars.a = 0\nvars.u = 0\n" + more;
+  };
+  const auto check_role = [&](const std::string& role, std::initializer_list<std::string> settable,
+                              std::initializer_list<std::string> kept) {
+    for (const std::string& var : settable) {
+      CHECK_NOTHROW(compile(program(role, "", var + " = 1"), ""));
+      check_refused(program(role, "vars." + var + " = 0"), 1, "its own var '" + var + "'");
+    }
+    for (const std::string& var : kept) {
+      check_refused(program(role, "", var + " = 1"), 5, "'" + var + "' is built in and can't be set");
+      check_refused(program(role, "vars." + var + " = 0"), 1, "its own var '" + var + "'");
+    }
+    check_refused(program(role, "events.wake = []"), 1, "its own event 'wake'");
+    const auto vars = [](size_t count) {
+      return numbered(count - 2, [](const std::string& n) { return "vars.v" + n + " = 0\n"; });
+    };
+    CHECK_NOTHROW(compile(program(role, vars(48)), ""));
+    check_refused(program(role, vars(49)), 1, "more than 48 vars");
+  };
+  check_role("shares = true", {"free", "places", "most", "spent", "used"},
+             {"held", "holders", "grants", "waiting", "wanted"});
+  check_role("needs = [{ amount = 'a', size = 'a', used = 'u' }]", {"released"},
+             {"granted", "denied", "owned"});
+  // Other programs may go on using those names.
+  CHECK_NOTHROW(compile(program("", "vars.held = 0\nevents.wake = []", "held = 1"), ""));
+}
+
 TEST_CASE("messages hold no control characters") {
   check_refused(R"("\u001B[2J" = 1)", 1, R"('\x1b[2J')");
   CHECK(std::string(Error("a\nb", 1, "c\td").what()) == R"(a\nb:1: c\td)");

@@ -146,6 +146,13 @@ TEST_CASE("the declarations must fit the tables") {
   check_unsound_after([](Program& p) { p.vars[1].word = 0; }, "out of place");
   check_unsound_after([](Program& p) { p.vars.resize(limits::kVars + 1); }, "too many vars");
   check_unsound_after([](Program& p) { p.events[0].fields.resize(9, "f"); }, "too many fields");
+  check_unsound_after([](Program& p) { p.needs.resize(limits::kNeeds + 1); }, "too many needs");
+  check_unsound_after([](Program& p) { p.needs = {{.amount = 1, .size = 0, .used = 0}}; },
+                      "a need has a var");
+  check_unsound_after([](Program& p) { p.needs = {{.amount = 0, .size = 1, .used = 0}}; },
+                      "a need has a var");
+  check_unsound_after([](Program& p) { p.needs = {{.amount = 0, .size = 0, .used = 2}}; },
+                      "a need has a var");
   check_unsound_after([](Program& p) { p.states.pop_back(); }, "faulted");
   check_unsound_after([](Program& p) { p.states[0].on.pop_back(); }, "each event");
   check_unsound_after([](Program& p) { p.states[0].effect.clear(); }, "too many copies");
