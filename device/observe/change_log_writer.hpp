@@ -122,6 +122,7 @@ class ChangeLogWriter {
 
   AGENTGPU_LANE void hand_over(uint32_t image_units) const {
     ChangeLogPage::Summary& summary = state_.page;
+    AGENTGPU_ASSERT(image_units <= page().images.size());
     state_.images = 0;
     summary.progress = shard_.state->pending_port_count;
     if ((image_units | summary.notes | summary.change_units | summary.erasures | summary.leases |

@@ -42,8 +42,10 @@ class Amount {
     (*this)[word] = arithmetic::add((*this)[word], change);
   }
 
+  // If `held` could saturate, it would stay wrong after the release.
   [[nodiscard]] AGENTGPU_LANE bool has_room_for(int64_t size) const {
-    return (*this)[amount_var::kPlaces] > 0 && size <= (*this)[amount_var::kFree];
+    return (*this)[amount_var::kPlaces] > 0 && size <= (*this)[amount_var::kFree] &&
+           (*this)[amount_var::kHeld] <= INT64_MAX - size;
   }
 
   // After a change to its vars, of which its rules and the journal must hear.

@@ -129,10 +129,11 @@ class Rig : public core::LocalService, public Conversation<Rig> {
     load(kTicker);
   }
   // Loads nothing.
-  Rig(const core::Options& options, TeamKind team) : LocalService(make_backend(team), options) {}
+  Rig(const core::Options& options, TeamKind team, journal::Disk* disk = nullptr)
+      : LocalService(make_backend(team), options, disk) {}
 
   program::Loaded load(std::string_view text, const std::string& space = "") {
-    return LocalService::load(program::compile(text, "test.toml"), space);
+    return LocalService::load(program::compile(text, "test.toml"), space, text);
   }
 
   void pass(int64_t ms) {

@@ -1,6 +1,8 @@
 // Claims on shared amounts, on every team.
 #include <fmt/core.h>
 
+#include <set>
+
 #include "tests/device/sharing/market.hpp"
 
 namespace agentgpu::test {
@@ -47,8 +49,9 @@ TEST_CASE("thousands of claims wait without a step, and are served in order") {
     // Those of one round are told in any order.
     for (int64_t total = 110; total <= 2010; total += 100) {
       market.send("team", "resize", {{"total", total}});
-      const size_t granted = std::min<size_t>(total + 1, expected.size());
-      CHECK(std::ranges::is_permutation(market.grants, std::span(expected).first(granted)));
+      const int64_t granted = std::min<int64_t>(total + 1, std::ssize(expected));
+      CHECK(std::multiset(market.grants.begin(), market.grants.end()) ==
+            std::multiset(expected.begin(), expected.begin() + granted));
     }
     CHECK(market.value("team", "held") == 2000);
   });
