@@ -2,7 +2,7 @@ add_library(test_judge STATIC rules/oracle_judge.cpp)
 target_link_libraries(test_judge PUBLIC agentgpu_oracle agentgpu_channel fmt::fmt)
 
 # The oracle's engines also have the routes of its sample programs compiled in.
-foreach(number RANGE 1 8)
+foreach(number RANGE 1 10)
   list(APPEND samples ${CMAKE_CURRENT_BINARY_DIR}/sample_${number}.toml)
 endforeach()
 add_custom_command(OUTPUT ${samples} COMMAND write_samples ${samples} DEPENDS write_samples VERBATIM)
@@ -40,7 +40,7 @@ agentgpu_test(scheduler_test
   SOURCES round/admission_test.cpp round/direct_steps_test.cpp cohorts/cohorts_test.cpp host/handshake_test.cpp queues/queues_test.cpp host/restart_test.cpp
     sessions/sessions_test.cpp host/shards_test.cpp round/namespaces_test.cpp presets_test.cpp observe/queries_test.cpp rules/versions_test.cpp
     host/changes_test.cpp host/spin_policy_test.cpp rules/compiled_test.cpp sessions/settings_test.cpp
-    sharing/presets_test.cpp sharing/sharing_test.cpp
+    sharing/extremes_test.cpp sharing/presets_test.cpp sharing/sharing_test.cpp
     observe/orphans_test.cpp
   LIBRARIES test_teams test_gpu test_disk
   LABELS threaded)

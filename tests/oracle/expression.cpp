@@ -52,6 +52,13 @@ uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+// A shared key's hash has another upper half, which puts it on the first shard.
+XXH128_hash_t hash_of(std::string_view key) {
+  XXH128_hash_t hash = XXH3_128bits(key.data(), key.size());
+  if (key.starts_with(kSharedPrefix)) hash.high64 = hash.low64 ^ (hash.high64 >> 24) * 0xF1DE'83E1'9937'733D;
+  return hash;
+}
+
 // Nothing has a side effect, so this visits every node, in the order of the text. That numbers the
 // `random` tokens, also those in a branch that isn't taken.
 class Evaluator {
@@ -86,7 +93,7 @@ class Evaluator {
     if (bound < 1) return 0;
     const std::string site = fmt::format("{} {}", place_, token);
     const uint64_t salt = XXH3_64bits(site.data(), site.size());
-    const XXH128_hash_t key = XXH3_128bits(scope_.key.data(), scope_.key.size());
+    const XXH128_hash_t key = hash_of(scope_.key);
     const uint64_t bits = mix(mix(mix(key.low64 ^ salt) ^ key.high64) + scope_.history);
     return static_cast<int64_t>(bits % static_cast<uint64_t>(bound));
   }

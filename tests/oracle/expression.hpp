@@ -16,6 +16,9 @@ namespace oracle {
 inline constexpr int64_t kMin = std::numeric_limits<int64_t>::min();
 inline constexpr int64_t kMax = std::numeric_limits<int64_t>::max();
 
+// Of the keys of amounts and claims.
+inline constexpr const char* kSharedPrefix = "agentgpu/shared/";
+
 // Vars, args or a result. Two sets are equal whatever order they were filled in.
 using Values = std::map<std::string, int64_t>;
 

@@ -32,7 +32,11 @@ void InputGenerator::learn(const Program& program) {
     add_once(events_, event.name);
     for (const std::string& name : event.fields) add_once(value_names_, name);
   }
-  // These two exist, yet no client may send them.
+  for (const auto& built_ins : {settable_built_ins(program), kept_built_ins(program)}) {
+    for (const NamedValue& built_in : built_ins) add_once(value_names_, built_in.name);
+  }
+  // These three exist, yet no client may send them.
+  if (!kept_built_ins(program).empty()) add_once(events_, kWake);
   if (program.deadline) add_once(events_, kDeadline);
   for (const State& state : program.states) {
     if (state.timeout) add_once(events_, kTimeout);
@@ -52,8 +56,8 @@ Input InputGenerator::next(const std::string& key) {
   return input;
 }
 
-Input InputGenerator::open() {
-  Input input{.kind = Kind::kOpen, .name = rng_.pick(programs_), .keep = rng_.percent(25)};
+Input InputGenerator::open(const std::string& program) {
+  Input input{.kind = Kind::kOpen, .name = program, .keep = rng_.percent(25)};
   const std::vector<NamedValue>& vars = world_.newest(input.name)->vars;
   size_t overrides = rng_.percent(3) ? vars.size() : rng_.one_of<size_t>({0, 0, 1, 2, 3, 6});
   if (is_gentle_ && rng_.percent(50)) overrides = vars.size() / 3;

@@ -25,12 +25,17 @@ class InputGenerator {
 
   Input next(const std::string& key);
 
- private:
-  Input open();
-  Input for_no_session();
-  Input for_session(const Session& session);
+  // For a caller that knows what it wants. It sets the key.
+  Input open(const std::string& program);
   Input resume_or_close(Kind kind, const Session& session);
   Input event(const Session& session);
+  bool noise() { return rng_.percent(noise_percent_); }
+  [[nodiscard]] uint64_t last_known_run() const { return last_known_run_; }
+
+ private:
+  Input open() { return open(rng_.pick(programs_)); }
+  Input for_no_session();
+  Input for_session(const Session& session);
   const Event& choose_event(const Session& session);
   void spoil(Input& input, const Session& session);
   void add_stray_value(Input& input);
@@ -38,7 +43,6 @@ class InputGenerator {
   int64_t next_seq(const Session& session);
   uint64_t own_run(const Session& session);
   uint64_t any_run();
-  bool noise() { return rng_.percent(noise_percent_); }
 
   Rng& rng_;
   const World& world_;

@@ -43,9 +43,9 @@ std::string describe(Status status) {
 }
 
 std::string describe(Reason reason) {
-  static constexpr std::array kTexts{"none",           "no session",  "unknown program",    "unknown event",
-                                     "unknown field",  "unknown var", "index out of range", "too many moves",
-                                     "too many copies"};
+  static constexpr std::array kTexts{
+      "none",        "no session",         "unknown program", "unknown event",   "unknown field",
+      "unknown var", "index out of range", "too many moves",  "too many copies", "not shared"};
   return kTexts.at(static_cast<size_t>(reason));
 }
 

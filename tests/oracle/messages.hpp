@@ -16,6 +16,14 @@ using Client = int;
 // numbers, which a harness learns from the decisions on those opens. This one is never a run.
 inline constexpr uint64_t kNoSuchRun = uint64_t{1} << 40;
 
+// An amount that a harness has opened in another namespace.
+inline constexpr uint64_t kForeignRun = uint64_t{1} << 30;
+
+// What stands for a run in a claim's vars. No other value comes near, so a harness can put the engine's
+// number in its place. For the same reason, no expression may read such a var.
+inline constexpr int64_t kAmountsBase = 0x5A5A'5A5A'0000'0000;
+constexpr int64_t amount_of(uint64_t run) { return kAmountsBase + static_cast<int64_t>(run); }
+
 enum class Kind : uint8_t { kOpen, kEvent, kResume, kClose };
 
 struct Input {
@@ -48,6 +56,8 @@ enum class Reason : uint8_t {
   // Of a fault: only in the decisions on the step that faulted, and not after `goto = "faulted"`.
   kTooManyMoves,
   kTooManyCopies,
+  // Of a refusal again.
+  kNotShared,
 };
 
 struct Call {

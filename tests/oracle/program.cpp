@@ -77,6 +77,8 @@ class Printer {
     put_name("name", program.name);
     put_name("start", program.start);
     put_expression("deadline", program.deadline);
+    if (program.shares) put("shares", "true");
+    put_needs(program.needs);
     if (!program.vars.empty() || vary(50)) toml_ += "\n[vars]\n";
     for (const auto& [name, value] : program.vars) put(name, integer(value));
     if (!program.events.empty() || vary(50)) toml_ += "\n[events]\n";
@@ -210,6 +212,15 @@ class Printer {
     put(key, "{ " + members + " }");
   }
 
+  void put_needs(const std::vector<Need>& needs) {
+    for (const Need& need : needs) {
+      toml_ += "\n[[needs]]\n";
+      put_name("amount", need.amount);
+      put_name("size", need.size);
+      put_name("used", need.used);
+    }
+  }
+
   void put_rules(const std::string& path, const std::vector<Rule>& rules) {
     for (const Rule& rule : rules) {
       toml_ += fmt::format("\n[[{}]]\n", path);
@@ -245,6 +256,18 @@ class Printer {
 };
 
 }  // namespace
+
+std::vector<NamedValue> settable_built_ins(const Program& program) {
+  if (program.shares) return {{"free"}, {"places"}, {"most"}, {"spent"}, {"used"}};
+  if (program.needs.empty()) return {};
+  return {{"released"}};
+}
+
+std::vector<NamedValue> kept_built_ins(const Program& program) {
+  if (program.shares) return {{"held"}, {"holders"}, {"grants"}, {"waiting"}, {"wanted"}};
+  if (program.needs.empty()) return {};
+  return {{"granted"}, {"denied"}, {"owned", 1}};
+}
 
 std::string to_text(const Expression& expression, uint64_t seed) { return Printer(seed).text_of(expression); }
 

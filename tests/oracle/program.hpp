@@ -12,6 +12,7 @@ namespace oracle {
 
 inline constexpr const char* kTimeout = "timeout";
 inline constexpr const char* kDeadline = "deadline";
+inline constexpr const char* kWake = "wake";
 inline constexpr const char* kFaulted = "faulted";
 
 struct NamedValue {
@@ -59,17 +60,32 @@ struct State {
   bool operator==(const State&) const = default;
 };
 
+// Three names of vars.
+struct Need {
+  std::string amount;
+  std::string size;
+  std::string used;
+
+  bool operator==(const Need&) const = default;
+};
+
 struct Program {
   std::string name;
   std::string start;
   std::optional<Expression> deadline = {};
-  std::vector<NamedValue> vars = {};
+  bool shares = false;
+  std::vector<Need> needs = {};
+  std::vector<NamedValue> vars = {};  // Its own.
   std::vector<Event> events = {};
   std::vector<State> states = {};
   std::vector<Rule> rules = {};
 
   bool operator==(const Program&) const = default;
 };
+
+// The built-in vars of an amount or a claim: those that an open or a rule may set, and the others.
+std::vector<NamedValue> settable_built_ins(const Program& program);
+std::vector<NamedValue> kept_built_ins(const Program& program);
 
 // The element of `items` with that name, or null.
 template <typename T>

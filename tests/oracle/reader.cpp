@@ -190,7 +190,10 @@ Program read_program(std::string_view toml) {
   Program program{.name = name_in(file["name"]),
                   .start = name_in(file["start"]),
                   .deadline = expression_in(file["deadline"]),
+                  .shares = file["shares"].value_or(false),
                   .rules = rules_in(file["rules"])};
+  for (size_t i = 0; const Node need = file["needs"][i]; ++i)
+    program.needs.push_back({name_in(need["amount"]), name_in(need["size"]), name_in(need["used"])});
   for (const auto& [name, value] : members_of(file["vars"]))
     program.vars.push_back({name, value.value<int64_t>().value()});
   for (const auto& [name, fields] : members_of(file["events"])) {

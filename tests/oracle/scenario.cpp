@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "tests/oracle/program_generator.hpp"
+#include "tests/oracle/sharing_programs.hpp"
 
 namespace oracle {
 namespace {
@@ -36,11 +37,26 @@ Scenario::Scenario(uint64_t seed, uint64_t steps, Repertoire repertoire)
       world_(rng_.one_of({1, 5, 20, 60'000})),
       generator_(rng_, world_, repertoire_.is_gentle),
       keys_(make_keys(rng_.one_of<size_t>({12, 60, 200, 200, kKeysMax, kKeysMax}))),
-      steps_(steps) {}
+      steps_(steps) {
+  if (repertoire_.traffic == Traffic::kOrdinary) return;
+  if (repertoire_.entries.empty()) {
+    for (const Program& program : random_sharing_programs(rng_, repertoire_.is_small ? 1 : 3))
+      repertoire_.entries.push_back({program, to_toml(program, rng_.bits())});
+  }
+  const size_t claims = repertoire_.traffic == Traffic::kSharingInBatches ? 200
+                        : repertoire_.is_small                            ? 10
+                                                                          : rng_.one_of({6, 12, 24, 36});
+  keys_ = sharing_.emplace(rng_, world_, generator_, claims).keys();
+}
 
 std::optional<Action> Scenario::next() {
   if (steps_done() >= steps_) return std::nullopt;
   if (std::exchange(long_wait_next_, false)) return wait(kLongWaitMs);
+  if (sharing_) {
+    Action action = next_sharing(*sharing_);
+    if (repertoire_.traffic == Traffic::kSharing && world_.is_undetermined()) return std::nullopt;
+    return action;
+  }
   const bool is_given = !repertoire_.entries.empty();
   const size_t first_loads = is_given ? repertoire_.entries.size() : kFirstLoads;
   if (loaded_.size() < first_loads || rng_.percent(repertoire_.is_revised ? 30 : 5))
@@ -50,6 +66,21 @@ std::optional<Action> Scenario::next() {
   if (rng_.percent(repertoire_.is_gentle ? 60 : 22)) return wait(rng_.one_of({0, 1, 1, 2, 3, 5, 5, 10, 20}));
   if (rng_.percent(1) && world_.next_due_ms()) return close_busy_sessions();
   return batch();
+}
+
+Action Scenario::next_sharing(SharingInputs& inputs) {
+  const bool in_batches = repertoire_.traffic == Traffic::kSharingInBatches;
+  const size_t chance = rng_.below(in_batches ? 100 : 1000);
+  if (loaded_.size() < repertoire_.entries.size() || (repertoire_.is_revised && chance < 3))
+    return load_from_repertoire();
+  if (chance < 10) return replace_client();
+  if (rng_.percent(15)) return wait(rng_.one_of({1, 1, 2, 3, 5, 10, 20}));
+
+  Action action{Batch{static_cast<Client>(rng_.below(kClients)), {}}};
+  generator_.begin_batch(rng_.one_of({0, 0, 0, 0, 10, 30}));
+  for (size_t left = in_batches ? rng_.one_of({3, 20, 100, 300}) : 1; left > 0; --left)
+    submit(inputs.next(), action);
+  return action;
 }
 
 Action Scenario::load() {
@@ -73,6 +104,7 @@ Action Scenario::load_from_repertoire() {
 
 Action Scenario::load(const Program& program, std::string toml) {
   generator_.learn(program);
+  if (sharing_) sharing_->learn(program);
   return {loaded_[program.name] = {program.name, std::move(toml), world_.load(program)}};
 }
 
@@ -142,8 +174,7 @@ Action Scenario::wait(int64_t span_ms) {
 
 Action Scenario::replace_client() {
   const auto client = static_cast<Client>(rng_.below(kClients));
-  world_.disconnect(client);
-  return {ReplaceClient{client}};
+  return {ReplaceClient{client}, world_.disconnect(client)};
 }
 
 }  // namespace oracle

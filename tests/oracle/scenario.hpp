@@ -19,6 +19,7 @@
 #include "tests/oracle/input_generator.hpp"
 #include "tests/oracle/messages.hpp"
 #include "tests/oracle/rng.hpp"
+#include "tests/oracle/sharing_inputs.hpp"
 #include "tests/oracle/world.hpp"
 
 namespace oracle {
@@ -52,6 +53,11 @@ struct Action {
   std::vector<Delivery> expected = {};
 };
 
+// What an amount grants depends on which inputs share a round. So `kSharing` has batches of one input, and
+// ends early if the world is undetermined. With `kSharingInBatches`, an engine need not give the expected
+// decisions.
+enum class Traffic : uint8_t { kOrdinary, kSharing, kSharingInBatches };
+
 // Programs for a scenario to use in place of those that it would make up.
 struct Repertoire {
   struct Entry {
@@ -62,6 +68,10 @@ struct Repertoire {
   std::vector<Entry> entries = {};
   bool is_gentle = false;   // Most values are small, and timers get more chances.
   bool is_revised = false;  // Revisions take their places now and then.
+  Traffic traffic = Traffic::kOrdinary;
+  // For `kSharing` on a team with small rounds, which can't take many timers, or those of many programs, at
+  // once.
+  bool is_small = false;
 };
 
 class Scenario {
@@ -85,6 +95,7 @@ class Scenario {
   [[nodiscard]] uint64_t steps_done() const { return inputs_ + world_.tally().timers; }
 
  private:
+  Action next_sharing(SharingInputs& inputs);
   Action load();
   Action load_from_repertoire();
   Action load(const Program& program, std::string toml);
@@ -100,6 +111,7 @@ class Scenario {
   Rng rng_;
   World world_;
   InputGenerator generator_;
+  std::optional<SharingInputs> sharing_;
   std::vector<std::string> keys_;
   std::map<std::string, Load> loaded_;
   uint64_t steps_;

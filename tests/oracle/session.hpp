@@ -67,6 +67,19 @@ struct Tally {
   uint64_t timeouts_from_delivery = 0;  // Fired.
   uint64_t timeouts_put_off = 0;        // By a redelivery.
   uint64_t timeouts_abandoned = 0;      // By an owner that left.
+
+  // Of claims. "At once" is when they first compete.
+  uint64_t granted_at_once = 0;
+  uint64_t granted_later = 0;
+  uint64_t denied_at_once = 0;
+  uint64_t denied_later = 0;
+  uint64_t denied_as_gone = 0;    // Later.
+  uint64_t followers = 0;         // Joined a line behind another.
+  uint64_t blocked_by_older = 0;  // At an amount that had room.
+  uint64_t waits_at_several = 0;
+  uint64_t waiters_orphaned = 0;
+  uint64_t others_orphaned = 0;
+  uint64_t refunds = 0;
 };
 
 // How a step that ran ended.

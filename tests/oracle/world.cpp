@@ -114,6 +114,7 @@ const Program* World::newest(const std::string& name) const {
 
 std::vector<Delivery> World::apply(Client sender, const Input& input) {
   std::vector<Delivery> out = decide(sender, input);
+  wake_all(out);
   // Without retention a session goes as soon as it ends.
   const auto found = sessions_.find(input.session);
   if (found != sessions_.end() && expired(found->second)) {
@@ -130,13 +131,17 @@ std::vector<Delivery> World::decide(Client sender, const Input& input) {
   Session& session = found->second;
   if (input.kind == Kind::kEvent) return event(sender, input, session);
   if (names_other_run(input, session)) return {{sender, standing(session, Status::kStale, input.tag)}};
-  if (input.kind == Kind::kResume) return {{sender, resume(sender, input, session, now_ms_, tally_)}};
+  if (input.kind == Kind::kResume) {
+    sharing_.note_resume(session);
+    return {{sender, resume(sender, input, session, now_ms_, tally_)}};
+  }
 
   std::vector<Delivery> out{{sender, {.session = session.key, .tag = input.tag, .run = session.run}}};
   if (const auto& owner = session.owner; owner && owner->hears_close && owner->client != sender) {
     out.push_back(
         {owner->client, {.session = session.key, .tag = owner->tag, .run = session.run, .notice = true}});
   }
+  sharing_.remove(session);
   sessions_.erase(found);
   return out;
 }
@@ -146,10 +151,14 @@ Decision World::open(Client sender, const Input& input) {
   if (program == nullptr) return refusal(input, Reason::kUnknownProgram, input.name);
   Values vars;
   for (const auto& [name, value] : program->vars) vars[name] = value;
+  for (const auto& [name, value] : settable_built_ins(*program)) vars[name] = value;
   for (const auto& [name, value] : input.values) {
     if (!vars.contains(name)) return refusal(input, Reason::kUnknownVar, name);
     vars[name] = value;
   }
+  for (const auto& [name, value] : kept_built_ins(*program)) vars[name] = value;
+  if (!program->needs.empty() && !input.session.starts_with(kSharedPrefix))
+    return refusal(input, Reason::kNotShared);
   if (sessions_.contains(input.session)) {
     return standing(sessions_.at(input.session), Status::kDuplicate, input.tag);
   }
@@ -164,6 +173,8 @@ Decision World::open(Client sender, const Input& input) {
              .vars = std::move(vars),
              .opened_ms = now_ms_};
   const Outcome outcome = start(session, now_ms_, tally_);
+  sharing_.add(session);
+  sharing_.follow_up({&session});
   return account(session, outcome, Status::kApplied, input.tag, true, now_ms_);
 }
 
@@ -176,6 +187,7 @@ std::vector<Delivery> World::event(Client sender, const Input& input, Session& s
   const std::optional<Outcome> outcome = step(session, trigger, now_ms_, tally_);
   if (!outcome) return {{sender, standing(session, Status::kIgnored, input.tag)}};
   if (input.seq) session.seq = input.seq;
+  sharing_.follow_up({&session});
 
   const bool from_owner = session.owner && session.owner->client == sender;
   std::vector<Delivery> out;
@@ -184,7 +196,7 @@ std::vector<Delivery> World::event(Client sender, const Input& input, Session& s
   return out;
 }
 
-void World::disconnect(Client client) {
+std::vector<Delivery> World::disconnect(Client client) {
   for (auto& [key, session] : sessions_) {
     if (!session.owner || session.owner->client != client) continue;
     session.owner.reset();
@@ -193,6 +205,9 @@ void World::disconnect(Client client) {
     session.timeout_due_ms.reset();
     ++tally_.timeouts_abandoned;
   }
+  std::vector<Delivery> out;
+  wake_all(out);
+  return out;
 }
 
 std::optional<int64_t> World::next_due_ms() const {
@@ -209,24 +224,40 @@ std::vector<Delivery> World::advance_to(int64_t until_ms) {
   std::vector<Delivery> out;
   for (auto due_ms = next_due_ms(); due_ms && *due_ms <= until_ms; due_ms = next_due_ms()) {
     now_ms_ = *due_ms;
+    std::vector<Session*> stepped;
     for (auto& [key, session] : sessions_) {
       if (session.deadline_due_ms == now_ms_ && session.timeout_due_ms == now_ms_) ++tally_.timer_ties;
       fire(session, session.deadline_due_ms, kDeadline, out);
-      fire(session, session.timeout_due_ms, kTimeout, out);
+      if (fire(session, session.timeout_due_ms, kTimeout, out)) stepped.push_back(&session);
     }
+    sharing_.note_timers(stepped.size());
+    sharing_.follow_up(stepped);
+    wake_all(out);
   }
   now_ms_ = std::max(now_ms_, until_ms);
   tally_.forgotten += std::erase_if(sessions_, [this](const auto& entry) { return expired(entry.second); });
   return out;
 }
 
-void World::fire(Session& session, std::optional<int64_t>& due_ms, const char* event,
+bool World::fire(Session& session, std::optional<int64_t>& due_ms, const char* event,
                  std::vector<Delivery>& out) {
-  if (due_ms != now_ms_) return;
+  if (due_ms != now_ms_) return false;
   due_ms.reset();
-  ++tally_.timers;
   if (&due_ms == &session.timeout_due_ms && session.state->timeout_from_delivery)
     ++tally_.timeouts_from_delivery;
+  run_timer(session, event, out);
+  return true;
+}
+
+void World::wake_all(std::vector<Delivery>& out) {
+  for (auto woken = sharing_.look(); !woken.empty(); woken = sharing_.look()) {
+    for (Session* session : woken) run_timer(*session, kWake, out);
+    sharing_.follow_up(woken);
+  }
+}
+
+void World::run_timer(Session& session, const char* event, std::vector<Delivery>& out) {
+  ++tally_.timers;
   if (const std::optional<Outcome> outcome = step(session, {.event = event}, now_ms_, tally_)) {
     notify_owner(session, *outcome, Status::kTimer, now_ms_, out);
   } else {

@@ -12,6 +12,7 @@
 #include "tests/oracle/messages.hpp"
 #include "tests/oracle/program.hpp"
 #include "tests/oracle/session.hpp"
+#include "tests/oracle/sharing.hpp"
 
 namespace oracle {
 
@@ -26,11 +27,12 @@ class World {
   // Takes a valid program. Returns its version, from 1; one equal to the newest makes no new version.
   uint32_t load(const Program& program);
 
-  // The sender's decision, and then perhaps a notice for the owner. A client needs no introduction.
+  // The sender's decision, and then perhaps a notice for the owner. A client needs no introduction. The
+  // notices of all wakes follow, as if the next input came only after those.
   std::vector<Delivery> apply(Client sender, const Input& input);
 
   // Its sessions lose their owner. From here on the number stands for a new client.
-  void disconnect(Client client);
+  std::vector<Delivery> disconnect(Client client);
 
   // Moves the clock, which starts at 0, and fires the timers due up to and at `until_ms`.
   std::vector<Delivery> advance_to(int64_t until_ms);
@@ -46,11 +48,15 @@ class World {
   // Null if no program has that name.
   [[nodiscard]] const Program* newest(const std::string& name) const;
   [[nodiscard]] const Tally& tally() const { return tally_; }
+  // If so, an engine may be right and still differ from here on.
+  [[nodiscard]] bool is_undetermined() const { return sharing_.is_undetermined(); }
 
  private:
   Decision open(Client sender, const Input& input);
   std::vector<Delivery> event(Client sender, const Input& input, Session& session);
-  void fire(Session& session, std::optional<int64_t>& due_ms, const char* event, std::vector<Delivery>& out);
+  bool fire(Session& session, std::optional<int64_t>& due_ms, const char* event, std::vector<Delivery>& out);
+  void run_timer(Session& session, const char* event, std::vector<Delivery>& out);
+  void wake_all(std::vector<Delivery>& out);
   [[nodiscard]] bool expired(const Session& session) const;
   std::vector<Delivery> decide(Client sender, const Input& input);
 
@@ -60,6 +66,7 @@ class World {
   std::map<std::string, std::deque<Program>> versions_;
   std::map<std::string, Session> sessions_;
   Tally tally_;
+  Sharing sharing_{tally_};
 };
 
 }  // namespace oracle

@@ -7,9 +7,11 @@
 #include <fstream>
 
 #include "tests/oracle/program_generator.hpp"
+#include "tests/oracle/sharing_programs.hpp"
 
 int main(int argc, char** argv) try {
-  const std::vector<oracle::Program> samples = oracle::sample_programs();
+  std::vector<oracle::Program> samples = oracle::sample_programs();
+  for (const oracle::Program& program : oracle::sharing_samples()) samples.push_back(program);
   if (argc - 1 != std::ssize(samples)) throw std::runtime_error(fmt::format("name {} files", samples.size()));
   for (const oracle::Program& program : samples) {
     std::ofstream file(*++argv, std::ios::binary);

@@ -9,8 +9,10 @@
 #include "program/presets.hpp"
 #include "tests/device/rules/oracle_judge.hpp"
 #include "tests/journal/simulated_disk.hpp"
+#include "tests/oracle/audit.hpp"
 #include "tests/oracle/program_generator.hpp"
 #include "tests/oracle/reader.hpp"
+#include "tests/oracle/sharing_programs.hpp"
 #include "tests/support/policies.hpp"
 #include "tests/support/shards.hpp"
 
@@ -40,25 +42,68 @@ class Harness {
  public:
   Harness(const Trial& trial, std::unique_ptr<device::Backend> backend)
       : keeps_ledger_(timeless_policy(trial.seed).has_deadline()),
+        traffic_(trial.repertoire.traffic),
         scenario_(trial.seed, trial.steps, trial.repertoire),
         disk_(trial.has_journal ? std::make_unique<SimulatedDisk>(trial.seed) : nullptr),
         service_(std::move(backend), options_for(trial, scenario_.world().retention_ms()), disk_.get()) {
     for (client::Channel*& channel : clients_) channel = &service_.connect();
+    if (traffic_ != oracle::Traffic::kOrdinary) open_foreign_amount();
   }
 
   TrialResult play() {
-    for (uint32_t count = 1; const auto action = scenario_.next(); ++count) {
-      judge_.expect(*action);
-      std::visit([this](const auto& what) { act(what); }, action->what);
-      judge_.check_nothing_is_missing();
-      if (count % 64 == 0) inspect_all();
-    }
-    inspect_all();
+    is_exact() ? compare_all() : audit_all();
     check_ledger();
-    return {scenario_.steps_done(), trails()};
+    return {scenario_.steps_done(), trails(), most_waiting_};
   }
 
  private:
+  [[nodiscard]] bool is_exact() const { return traffic_ != oracle::Traffic::kSharingInBatches; }
+
+  void compare_all() {
+    const auto compare = [this](const Decision& real) { judge_.check_inspection(inspector_, real); };
+    for (uint32_t count = 1; const auto action = scenario_.next(); ++count) {
+      judge_.expect(*action);
+      std::visit([this](const auto& what) { act(what); }, action->what);
+      run();
+      judge_.check_nothing_is_missing();
+      if (count % 64 == 0) inspect_all(compare);
+    }
+    if (!scenario_.world().is_undetermined()) inspect_all(compare);
+  }
+
+  // Every third action is left to share its rounds with the next.
+  void audit_all() {
+    const oracle::World& world = scenario_.world();
+    for (uint32_t count = 1; const auto action = scenario_.next(); ++count) {
+      std::visit([this](const auto& what) { act(what); }, action->what);
+      if (count % 3 == 0 && !keeps_ledger_) continue;
+      run();
+      std::map<std::string, oracle::Audited> sessions;
+      inspect_all([&](const Decision& real) {
+        if (real.inspection == nullptr) return;
+        const std::string& key = judge_.key_at(real);
+        const oracle::Inspection found = translate_inspection(inspector_, real);
+        sessions[key] = {world.newest(found.program), found, static_cast<int64_t>(real.run)};
+        if (world.sessions().contains(key)) judge_.pair_runs(world.sessions().at(key).run, real.run);
+      });
+      most_waiting_ = std::max(most_waiting_, oracle::audit(sessions));
+    }
+  }
+
+  // It has room for any claim, and the key of one of the scenario's amounts.
+  void open_foreign_amount() {
+    const std::string_view text = program::preset("rate").value();
+    service_.load(program::compile(text, "rate"), "foreign", text);
+    client::Channel& channel = service_.connect("foreign");
+    judge_.submit(channel,
+                  {.kind = oracle::Kind::kOpen, .session = scenario_.keys().front(), .name = "rate"});
+    service_.run();
+    Decision opened;
+    if (channel.poll({&opened, 1}) != 1 || opened.status != AGENTGPU_APPLIED)
+      throw std::runtime_error("the other namespace has no amount");
+    judge_.pair_runs(oracle::kForeignRun, opened.run);
+  }
+
   void act(const oracle::Load& load) {
     if (service_.load(program::compile(load.toml, load.name), "", load.toml).version != load.version) {
       throw std::runtime_error(fmt::format("{} should be version {}", load.name, load.version));
@@ -70,12 +115,10 @@ class Harness {
       judge_.submit(*clients_.at(batch.client), input);
       events_ += input.kind == oracle::Kind::kEvent ? 1 : 0;
     }
-    service_.run();
-    compare_decisions();
   }
 
   void act(const oracle::Wait& wait) {
-    for (bool more = true; more; compare_decisions()) more = service_.advance(wait.until_ms);
+    for (bool more = true; more; read_decisions()) more = service_.advance(wait.until_ms);
   }
 
   void act(const oracle::ReplaceClient& replace) {
@@ -83,14 +126,25 @@ class Harness {
     clients_.at(replace.client) = &service_.connect();
   }
 
-  void compare_decisions() {
-    for (oracle::Client client = 0; client < oracle::Scenario::kClients; ++client) {
-      client::Channel& channel = *clients_.at(client);
-      for (Decision real; channel.poll({&real, 1}) > 0;) judge_.check_decision(client, channel, real);
-    }
+  void run() {
+    do {
+      service_.run();
+    } while (read_decisions() && !is_exact());
   }
 
-  void inspect_all() {
+  bool read_decisions() {
+    bool has_any = false;
+    for (oracle::Client client = 0; client < oracle::Scenario::kClients; ++client) {
+      client::Channel& channel = *clients_.at(client);
+      for (Decision real; channel.poll({&real, 1}) > 0; has_any = true) {
+        if (is_exact()) judge_.check_decision(client, channel, real);
+      }
+    }
+    return has_any;
+  }
+
+  template <typename Check>
+  void inspect_all(Check check) {
     for (const std::string& key : scenario_.keys()) {
       const Input input = inspect(client::hash_key(key));
       inspector_.submit({&input, 1});
@@ -98,7 +152,7 @@ class Harness {
     for (size_t left = scenario_.keys().size(); left > 0;) {
       service_.run();
       const size_t before = left;
-      for (Decision real; inspector_.poll({&real, 1}) > 0; --left) judge_.check_inspection(inspector_, real);
+      for (Decision real; inspector_.poll({&real, 1}) > 0; --left) check(real);
       if (left == before) throw std::runtime_error("an inspection was not answered");
     }
   }
@@ -130,6 +184,8 @@ class Harness {
   }
 
   bool keeps_ledger_;
+  oracle::Traffic traffic_;
+  size_t most_waiting_ = 0;
   uint64_t events_ = 0;
   oracle::Scenario scenario_;
   OracleJudge judge_{scenario_};
@@ -149,18 +205,23 @@ TrialResult compare_with_oracle(const Trial& trial, std::unique_ptr<device::Back
   }
 }
 
-oracle::Repertoire preset_repertoire() {
-  oracle::Repertoire repertoire{.is_gentle = true};
+oracle::Repertoire preset_repertoire(oracle::Traffic traffic) {
+  const bool is_ordinary = traffic == oracle::Traffic::kOrdinary;
+  oracle::Repertoire repertoire{.is_gentle = true, .traffic = traffic};
   for (const std::string_view name : program::preset_names()) {
     const std::string toml(program::preset(name).value());
-    repertoire.entries.push_back({oracle::read_program(toml), toml});
+    const oracle::Program program = oracle::read_program(toml);
+    const bool has_role = program.shares || !program.needs.empty();
+    // A budget also works without claims, under any key.
+    if (has_role != is_ordinary || name == "budget") repertoire.entries.push_back({program, toml});
   }
   return repertoire;
 }
 
-oracle::Repertoire sample_repertoire() {
-  oracle::Repertoire repertoire;
-  for (const oracle::Program& program : oracle::sample_programs())
+oracle::Repertoire sample_repertoire(oracle::Traffic traffic) {
+  oracle::Repertoire repertoire{.traffic = traffic};
+  const bool is_ordinary = traffic == oracle::Traffic::kOrdinary;
+  for (const oracle::Program& program : is_ordinary ? oracle::sample_programs() : oracle::sharing_samples())
     repertoire.entries.push_back({program, oracle::to_toml(program)});
   return repertoire;
 }

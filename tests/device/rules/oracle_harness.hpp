@@ -11,6 +11,8 @@
 
 namespace agentgpu::test {
 
+inline constexpr uint64_t kSharingSteps = 2000;  // Of one scenario of amounts and claims.
+
 struct Trial {
   uint64_t seed = 1;
   uint64_t steps = oracle::Scenario::kUsualSteps;
@@ -23,13 +25,14 @@ struct TrialResult {
   uint64_t steps = 0;
   // With a journal: for each step of a few sessions, the rules that `history` says it ran.
   std::vector<std::string> trails = {};
+  size_t most_waiting = 0;  // The most claims that an audit found waiting.
 };
 
-// Throws at the first difference.
+// Throws at the first difference or, for sharing in batches, at the first audit that fails.
 TrialResult compare_with_oracle(const Trial& trial, std::unique_ptr<device::Backend> backend);
 
-// The presets, as the oracle reads them.
-oracle::Repertoire preset_repertoire();
-oracle::Repertoire sample_repertoire();
+// The presets and the samples that suit the traffic, as the oracle reads them.
+oracle::Repertoire preset_repertoire(oracle::Traffic traffic = oracle::Traffic::kOrdinary);
+oracle::Repertoire sample_repertoire(oracle::Traffic traffic = oracle::Traffic::kOrdinary);
 
 }  // namespace agentgpu::test

@@ -19,6 +19,7 @@ oracle::Reason reason_of(uint8_t reason) {
     case AGENTGPU_REASON_INDEX_OUT_OF_RANGE: return kIndexOutOfRange;
     case AGENTGPU_REASON_TOO_MANY_MOVES: return kTooManyMoves;
     case AGENTGPU_REASON_TOO_MANY_COPIES: return kTooManyCopies;
+    case AGENTGPU_REASON_NOT_SHARED: return kNotShared;
     default: throw std::runtime_error(fmt::format("reason {} is not one that the oracle gives", reason));
   }
 }
@@ -50,13 +51,14 @@ void OracleJudge::expect(const oracle::Action& action) {
 void OracleJudge::submit(client::Channel& channel, const oracle::Input& given) const {
   std::vector<Value> values;
   values.reserve(given.values.size());
-  for (const auto& [name, value] : given.values) values.push_back({channel.find_name(name), value});
+  for (const auto& [name, value] : given.values)
+    values.push_back({channel.find_name(name), real_value(value)});
   constexpr std::array<uint8_t, 4> kKinds{AGENTGPU_OPEN, AGENTGPU_EVENT, AGENTGPU_RESUME, AGENTGPU_CLOSE};
   Input input = event(client::hash_key(given.session), channel.find_name(given.name), values);
   input.kind = kKinds.at(static_cast<size_t>(given.kind));
   input.flags = (given.keep ? AGENTGPU_KEEP : 0) | (given.seq ? AGENTGPU_HAS_SEQ : 0) |
                 (given.tell_close ? AGENTGPU_TELL_CLOSE : 0);
-  input.run = given.run == 0 || given.run == oracle::kNoSuchRun ? given.run : real_runs_.at(given.run);
+  input.run = given.run == 0 ? 0 : real_run(given.run);
   input.seq = given.seq.value_or(0);
   input.tag = given.tag;
   input.call = given.call;
@@ -95,7 +97,35 @@ void OracleJudge::check_inspection(const client::Channel& channel, const Decisio
   if (expected.has_value() != (real.inspection != nullptr)) {
     throw std::runtime_error(fmt::format("{} should {}exist", key, expected ? "" : "not "));
   }
-  if (expected) require_same(translate_inspection(channel, real), *expected);
+  if (!expected) return;
+  oracle::Inspection got = translate_inspection(channel, real);
+  got.run = model_runs_.at(got.run);
+  for (auto& [name, value] : got.vars) {
+    const auto run = model_runs_.find(static_cast<uint64_t>(value));
+    if (run != model_runs_.end()) value = oracle::amount_of(run->second);
+  }
+  // What claims did in the wave in which an amount ended may have counted, or not.
+  if (const oracle::Session& session = world_.sessions().at(key);
+      session.program->shares && session.state->final) {
+    for (const char* var : {"free", "used", "held", "holders", "waiting", "wanted"})
+      got.vars.at(var) = expected->vars.at(var);
+  }
+  require_same(got, *expected);
+}
+
+void OracleJudge::pair_runs(uint64_t model, uint64_t real) {
+  real_runs_[model] = real;
+  model_runs_[real] = model;
+}
+
+uint64_t OracleJudge::real_run(uint64_t model) const {
+  const auto found = real_runs_.find(model);
+  return found != real_runs_.end() ? found->second : oracle::kNoSuchRun;
+}
+
+int64_t OracleJudge::real_value(int64_t value) const {
+  if (value <= oracle::kAmountsBase || value > oracle::amount_of(oracle::kForeignRun)) return value;
+  return static_cast<int64_t>(real_run(static_cast<uint64_t>(value - oracle::kAmountsBase)));
 }
 
 void OracleJudge::check_listed(const client::Channel& channel, const Decision& real) const {
@@ -142,14 +172,13 @@ oracle::Decision OracleJudge::translate(const client::Channel& channel, const De
   return decision;
 }
 
-oracle::Inspection OracleJudge::translate_inspection(const client::Channel& channel,
-                                                     const Decision& real) const {
+oracle::Inspection translate_inspection(const client::Channel& channel, const Decision& real) {
   const auto text = [&](Name name) { return channel.name_text(name); };
   const agentgpu_inspection& facts = *real.inspection;
   const auto unless = [](bool absent, int64_t value) { return absent ? std::nullopt : std::optional(value); };
   oracle::Inspection inspection{.program = text(facts.program),
                                 .version = facts.version,
-                                .run = model_runs_.at(real.run),
+                                .run = real.run,
                                 .state = text(real.state),
                                 .age_ms = facts.age_ms,
                                 .timeout_in_ms = unless(facts.timeout_in_ms < 0, facts.timeout_in_ms),

@@ -14,6 +14,9 @@
 
 namespace agentgpu::test {
 
+// It keeps the engine's run numbers.
+oracle::Inspection translate_inspection(const client::Channel& channel, const Decision& real);
+
 class OracleJudge {
  public:
   static constexpr uint64_t kFirstRun = 1'000'000'000'000'000;
@@ -29,11 +32,15 @@ class OracleJudge {
   void check_inspection(const client::Channel& channel, const Decision& real) const;
   void check_listed(const client::Channel& channel, const Decision& real) const;
 
+  // For runs whose opens it has not checked.
+  void pair_runs(uint64_t model, uint64_t real);
+  [[nodiscard]] const std::string& key_at(const Decision& real) const { return keys_.at(real.session.low); }
+
  private:
+  [[nodiscard]] uint64_t real_run(uint64_t model) const;
+  [[nodiscard]] int64_t real_value(int64_t value) const;
   uint64_t model_run(uint64_t real, uint64_t expected);
   [[nodiscard]] oracle::Decision translate(const client::Channel& channel, const Decision& real) const;
-  [[nodiscard]] oracle::Inspection translate_inspection(const client::Channel& channel,
-                                                        const Decision& real) const;
 
   const oracle::World& world_;
   std::map<uint64_t, std::string> keys_;

@@ -1,5 +1,5 @@
 // AGENTGPU_SEED sets the first seed, and AGENTGPU_STEPS how many steps of random programs each team makes at
-// least. The presets and the samples get a share of that each.
+// least. The presets, the samples and sharing get a share of that each.
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
@@ -42,6 +42,7 @@ TrialResult play(TeamKind team, Trial trial, uint64_t steps) {
     TrialResult one;
     REQUIRE_NOTHROW(one = compare_with_oracle(trial, make_backend(team, trial.seed)));
     all.steps += one.steps;
+    all.most_waiting = std::max(all.most_waiting, one.most_waiting);
     all.trails.insert(all.trails.end(), one.trails.begin(), one.trails.end());
   }
   return all;
@@ -58,7 +59,9 @@ uint64_t play_both_ways(TeamKind team, Trial trial, uint64_t steps) {
     CHECK(is_reached(kCompiledRoute) == !interprets_all);
     CHECK(is_reached(kInterpretedRoute) == interprets_all);
     // Not under a cohort policy, which seed 1 does not have.
-    if (team == TeamKind::kCpu && first_seed() == 1) CHECK(is_reached(kDirectStep) == !interprets_all);
+    const bool is_ordinary = trial.repertoire.traffic == oracle::Traffic::kOrdinary;
+    if (team == TeamKind::kCpu && first_seed() == 1 && is_ordinary)
+      CHECK(is_reached(kDirectStep) == !interprets_all);
   }
   const auto& [compiled, interpreted] = results;
   REQUIRE(compiled.trails.size() == interpreted.trails.size());
@@ -86,6 +89,32 @@ uint64_t play_compiled(TeamKind team, oracle::Repertoire repertoire, uint64_t wa
   return steps;
 }
 
+// Each input needs rounds of its own, and on a GPU a launch, so these get few of the steps.
+void compare_sharing(TeamKind team, uint64_t wanted) {
+  const uint64_t usual = std::max<uint64_t>(wanted / (team == TeamKind::kKernel ? 400 : 50), 1);
+  const uint64_t part = setting("AGENTGPU_SHARING_STEPS", usual);
+  // At least two seeds, so that one has several shards.
+  const uint64_t each = wanted < kStepsForAllPaths ? kSharingSteps : std::min(part / 2, kSharingSteps);
+  const oracle::Repertoire random{
+      .is_revised = true, .traffic = oracle::Traffic::kSharing, .is_small = team == TeamKind::kShuffled};
+  const oracle::Repertoire presets = preset_repertoire(random.traffic);
+  uint64_t steps = play(team, {.steps = each, .repertoire = random, .interprets_all = true}, 2 * part).steps;
+  steps += play_both_ways(team, {.steps = each, .repertoire = presets}, part);
+  steps += play_both_ways(team, {.steps = each, .repertoire = presets, .has_journal = true}, 1);
+  if (!is_shipped_kernel(team))
+    steps +=
+        play_both_ways(team, {.steps = each, .repertoire = sample_repertoire(random.traffic)}, part / 4 + 1);
+  fmt::print("{} steps of amounts and claims match it\n", steps);
+
+  for (oracle::Repertoire repertoire : {random, presets}) {
+    repertoire.traffic = oracle::Traffic::kSharingInBatches;
+    const TrialResult result = play(team, {.steps = 2 * kSharingSteps, .repertoire = repertoire}, part);
+    fmt::print("{} in batches pass the audit, with up to {} claims waiting\n", result.steps,
+               result.most_waiting);
+    if (wanted >= kStepsForAllPaths) CHECK(result.most_waiting > 0);
+  }
+}
+
 void compare(TeamKind team, std::initializer_list<Mark> paths) {
   const uint64_t wanted = setting("AGENTGPU_STEPS", 1'000'000);
   const uint64_t steps = play(team, {.interprets_all = true}, wanted).steps;
@@ -95,6 +124,7 @@ void compare(TeamKind team, std::initializer_list<Mark> paths) {
   fmt::print("{} steps of the presets match it\n", play_compiled(team, preset_repertoire(), wanted));
   if (!is_shipped_kernel(team))
     fmt::print("{} steps of the samples match it\n", play_compiled(team, sample_repertoire(), wanted));
+  compare_sharing(team, wanted);
 }
 
 TEST_CASE("the CPU team decides as the oracle does") {

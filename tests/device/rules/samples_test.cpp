@@ -16,9 +16,13 @@ namespace {
 
 // By the model alone, for the seeds that a team's test plays by default.
 struct Reach {
-  explicit Reach(const oracle::Repertoire& repertoire) {
-    for (uint64_t seed = 1; seed <= 5; ++seed) {
-      oracle::Scenario scenario(seed, oracle::Scenario::kUsualSteps, repertoire);
+  explicit Reach(const oracle::Repertoire& repertoire) { play(repertoire); }
+
+  void play(const oracle::Repertoire& repertoire) {
+    const bool is_ordinary = repertoire.traffic == oracle::Traffic::kOrdinary;
+    for (uint64_t seed = 1; seed <= (is_ordinary ? 5 : 10); ++seed) {
+      oracle::Scenario scenario(seed, is_ordinary ? oracle::Scenario::kUsualSteps : kSharingSteps,
+                                repertoire);
       while (const auto action = scenario.next()) {
         for (const oracle::Delivery& delivery : action->expected) add(delivery.decision);
       }
@@ -42,6 +46,7 @@ struct Reach {
     for (const oracle::Rule& rule : program.rules)
       has_global_stay |= rule.target.empty() && tally.rules_run.contains(&rule);
     for (size_t op = 0; op < oracle::kOpCount; ++op) evaluated[op] += tally.evaluated[op];
+    granted_later += tally.granted_later;
   }
 
   [[nodiscard]] std::vector<std::string> rules_missed() const {
@@ -55,12 +60,14 @@ struct Reach {
   std::map<std::string, bool> has_run;  // By rule.
   std::set<oracle::Reason> reasons;
   oracle::OpCounts evaluated{};
+  uint64_t granted_later = 0;
   bool has_report = false;
   bool has_global_stay = false;
 };
 
 TEST_CASE("the scenarios run every rule of every preset") {
-  const Reach reach(preset_repertoire());
+  Reach reach(preset_repertoire());
+  reach.play(preset_repertoire(oracle::Traffic::kSharing));
   CHECK(reach.has_run.size() > 70);
   CHECK(fmt::format("{}", fmt::join(reach.rules_missed(), " ")) == "");
 }
@@ -73,6 +80,15 @@ TEST_CASE("the scenarios run most rules of the samples, with every operator and 
   CHECK(reach.reasons.contains(oracle::Reason::kTooManyCopies));
   CHECK(reach.has_report);
   CHECK(reach.has_global_stay);
+}
+
+TEST_CASE("the samples of sharing are compiled, and their claims have to wait") {
+  const oracle::Repertoire repertoire = sample_repertoire(oracle::Traffic::kSharing);
+  for (const auto& entry : repertoire.entries)
+    CHECK(program::find_compiled(program::compile(entry.toml, entry.program.name)) != nullptr);
+  const Reach reach(repertoire);
+  CHECK(reach.rules_missed().size() * 2 < reach.has_run.size());
+  CHECK(reach.granted_later > 200);
 }
 
 TEST_CASE("the samples are compiled, and have every instruction and every kind of record") {
