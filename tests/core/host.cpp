@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/durable/state_tools.hpp"
 #include "program/compile.hpp"
 #include "tests/support/backends.hpp"
 #include "tests/support/policies.hpp"
@@ -30,7 +31,7 @@ void check_nothing_seen_is_lost(shm::Segment& old, shm::Segment& fresh) {
 }  // namespace
 
 Host::Host(uint64_t seed, const device::Settings& settings, Tally& tally)
-    : rng_(~seed), tally_(tally), disk_(rng_.bits()) {
+    : rng_(~seed), tally_(tally), disk_(rng_.bits()), sessions_per_shard_(settings.sessions_max) {
   options_.engine = settings;
   options_.engine.shards = shards_for(seed);
   options_.engine.hash_seed = {arithmetic::mix(seed), arithmetic::mix(~seed)};
@@ -128,6 +129,28 @@ void Host::crash(int64_t downtime_ms) {
     discard_runtime();
   }
   now_ms_ += downtime_ms;
+}
+
+void Host::reshard(uint32_t shards) {
+  crash();
+  peers_.clear();
+  options_.engine.shards = shards;
+  options_.engine.sessions_max = sessions_per_shard_ * shards;
+  ++tally_.reshardings;
+}
+
+void Host::salvage(bool is_damaged) {
+  crash();
+  peers_.clear();
+  SimulatedDisk::Files files = disk_.files();
+  disk_.disarm();
+  for (auto& [name, bytes] : files) {
+    disk_.remove(name);
+    for (int i = 0; is_damaged && i < 3 && !bytes.empty(); ++i) bytes[rng_.below(bytes.size())] ^= 1;
+  }
+  SimulatedDisk old(rng_.bits(), files);
+  core::salvage(old, disk_);
+  ++tally_.salvages;
 }
 
 uint32_t Host::load(const std::string& space, const std::string& text) {

@@ -38,6 +38,10 @@ struct Tally {
   uint64_t late_timers = 0;
   uint64_t full_rings = 0;
   uint64_t freed_versions = 0;
+  uint64_t grants = 0;
+  uint64_t abandoned_claims = 0;
+  uint64_t reshardings = 0;
+  uint64_t salvages = 0;
 };
 
 struct Peer {
@@ -66,6 +70,9 @@ class Host final : device::RoundObserver {
   void advance(int64_t until_ms);
   // Kills the runtime or cuts the power. The next call starts another, this much later.
   void crash(int64_t downtime_ms = 0);
+  // After these no client can return, so all peers are gone.
+  void reshard(uint32_t shards);
+  void salvage(bool is_damaged);
   void without_faults(const std::function<void()>& work);
 
   // Lets a compaction finish, and then checks the journal's size against that of the live state.
@@ -90,6 +97,7 @@ class Host final : device::RoundObserver {
   Tally& tally_;
   SimulatedDisk disk_;
   core::Options options_;
+  uint32_t sessions_per_shard_;
   int64_t now_ms_ = 0;
   int64_t host_offset_ms_ = 0;
   int64_t next_due_ms_ = 0;
@@ -107,5 +115,6 @@ class Host final : device::RoundObserver {
 // The workloads. Each throws at the first broken promise.
 void simulate_oracle(uint64_t seed, Tally& tally);
 void simulate_queues(uint64_t seed, Tally& tally);
+void simulate_claims(uint64_t seed, Tally& tally);
 
 }  // namespace agentgpu::test

@@ -40,16 +40,20 @@ void print(uint64_t seeds, const Tally& tally) {
              tally.in_recovery, tally.in_compaction, tally.torn_tails, tally.files, tally.freed_versions);
   fmt::print("  {} copies delivered again, {} late timers, {} full rings, {} rings stepped out of order\n",
              tally.redeliveries, tally.late_timers, tally.full_rings, tally.out_of_order);
+  fmt::print("  {} grants, {} abandoned claims, {} changes of the number of shards, {} salvages\n",
+             tally.grants, tally.abandoned_claims, tally.reshardings, tally.salvages);
 }
 
 int soak(int argc, char** argv) {
   uint64_t seeds = 0;
   uint64_t crashes = 0;
   uint64_t first_seed = 1;
+  bool only_claims = false;
   CLI::App app("Crashes the scheduler and its journal on a simulated disk, and checks that nothing is lost.");
   app.add_option("--seeds", seeds, "Run at least this many seeds; 100 if neither number is given");
   app.add_option("--crashes", crashes, "Go on until there have been this many crashes");
   app.add_option("--first-seed", first_seed, "Where to begin");
+  app.add_flag("--only-claims", only_claims, "Run the workload of claims with every seed, and no other");
   CLI11_PARSE(app, argc, argv);
   if (seeds == 0 && crashes == 0) seeds = 100;
 
@@ -61,9 +65,11 @@ int soak(int argc, char** argv) {
   Tally tally;
   uint64_t seed = first_seed;
   for (; seed - first_seed < seeds || crashes_in(tally) < crashes; ++seed) {
-    fmt::format_to(how_to_repeat.data(), "to repeat: journal_soak --first-seed {} --seeds 1\n{}", seed, '\0');
+    fmt::format_to(how_to_repeat.data(), "to repeat: journal_soak --first-seed {} --seeds 1{}\n{}", seed,
+                   only_claims ? " --only-claims" : "", '\0');
     alarm(kSeedSecondsMax);
-    (seed % 3 == 0 ? simulate_queues : simulate_oracle)(seed, tally);
+    if (!only_claims) (seed % 3 == 0 ? simulate_queues : simulate_oracle)(seed, tally);
+    if (only_claims || seed % 12 == 7) simulate_claims(seed, tally);
   }
   print(seed - first_seed, tally);
   return 0;
