@@ -39,10 +39,14 @@ class _Claim:
     tag: int
     limits: Sequence[Limit]
     sizes: Sequence[int]
+    send_ms: int
     on_decision: Then | None
     run: int = 0
-    is_granted: bool = False
-    sent_at: float | None = None
+    accepted_at: float | None = None
+    """When `send` went out. The turn is ours only if that came in time, which its answer says."""
+    since_grant_ms: int | None = None
+    """From that answer, for as long as the claim is held."""
+    called_at: float | None = None
 
 
 class Claimant:
@@ -79,13 +83,19 @@ class Claimant:
         self._account.make_callers_give_way()
         self._scope.drive(self._await_turn(self._releases, tokens, then))
 
-    def send(self) -> bool:
-        """The call is about to be made. False if it has no turn."""
-        claim, scope = self._claim, self._scope
-        if claim is None or not claim.is_granted:
+    def use_turn(self) -> bool:
+        """The call is about to be made. False if it has no turn, or has let it pass."""
+        claim, now = self._claim, time.monotonic()
+        if claim is None or claim.accepted_at is None or claim.since_grant_ms is None:
             return False
-        claim.sent_at = time.monotonic()
-        scope.link.send_now(scope.client.event, self._key, "send", None, claim.run, 0, 0, claim.tag)
+        delay_ms = claim.since_grant_ms + round(1000 * (now - claim.accepted_at))
+        if rates := [one for one in claim.limits if not isinstance(one, Budget)]:
+            if delay_ms > claim.send_ms:
+                self._lost_turns += 1
+                return False
+            for rate in rates:
+                self._scope.budgets.get(rate._key).note_delay(delay_ms)
+        claim.called_at = now
         return True
 
     def release(self, tokens: int | None = None) -> None:
@@ -113,8 +123,8 @@ class Claimant:
             rates, pause_ms = [self._model_pace()], min(pause_ms, PAUSE_MAX_MS)
             scope.budgets.slowed.add(rates[0]._key)
         fields = {"pause_ms": pause_ms}
-        if claim is not None and claim.sent_at is not None and rates[0] in claim.limits:
-            fields |= {"claimed": 1, "sent_ms": milliseconds("", time.monotonic() - claim.sent_at)}
+        if claim is not None and claim.called_at is not None and rates[0] in claim.limits:
+            fields |= {"claimed": 1, "sent_ms": milliseconds("", time.monotonic() - claim.called_at)}
         for rate in rates:
             scope.drive(self._slow_down(rate, fields, then if rate is rates[-1] else None))
         self.release(0)
@@ -182,7 +192,9 @@ class Claimant:
             if answer.status == "refused" and answer.reason != "no such session":
                 raise limit_sessions.refusal(answer, f"the claim of the run {scope.key!r}")
             if answer.state == "granted" and answer.status != "duplicate":
-                break
+                answer = await suspend(self._accept)
+                if answer.state == "sent":
+                    break
             self.release()
             releases = self._releases
             if answer.state == "denied" and answer.status != "duplicate":
@@ -200,17 +212,22 @@ class Claimant:
         sizes = [one._reserve_units for one in budgets] + [tokens] * (len(limits) - len(budgets))
         call_ms = min(scope.plan.loop_vars["model_timeout_ms"] + _SETTLE_MS, NO_LIMIT)
         hold_ms = max([call_ms, *(one._hold_ms for one in budgets)])
-        send_ms = (_RATE_SEND_MS if len(limits) > len(budgets) else _BUDGET_SEND_MS) << min(
-            self._lost_turns, 10
-        )
+        send_ms = _RATE_SEND_MS if len(limits) > len(budgets) else _BUDGET_SEND_MS
+        send_ms <<= min(self._lost_turns, 10)
         settings = {"refundable": len(budgets), "send_ms": send_ms, "hold_ms": hold_ms}
         for need, (run, size) in enumerate(zip(runs, sizes, strict=True), 1):
             settings[f"amount_{need}"], settings[f"size_{need}"] = run, size
-        self._claim = _Claim(new_tag(), limits, sizes, then)
+        self._claim = _Claim(new_tag(), limits, sizes, send_ms, then)
         scope.listen(self._key, self._hear)
         scope.link.send_now(
             scope.client.open, self._key, _PROGRAM, settings, False, self._claim.tag, True, True
         )
+
+    def _accept(self, then: Then) -> None:
+        scope, claim = self._scope, self._claim
+        assert claim is not None
+        claim.accepted_at, claim.on_decision = time.monotonic(), then
+        scope.link.send_now(scope.client.event, self._key, "send", None, claim.run, 0, 0, claim.tag)
 
     def _hear(self, decision: Decision) -> None:
         """A `duplicate` was left by a dead process. Like any claim that isn't granted, it is closed."""
@@ -218,19 +235,18 @@ class Claimant:
         if claim is None or decision.tag != claim.tag:
             return
         claim.run = claim.run or decision.run
-        claim.is_granted = decision.state == "granted"
-        if decision.state == "withdrawn":
-            self._lost_turns += 1
-        elif decision.state == "sent" and decision.status == "applied" and claim.sent_at is not None:
-            for limit in claim.limits:
-                if not isinstance(limit, Budget):
-                    self._scope.budgets.get(limit._key).note_delay(decision.values["since_grant_ms"])
+        if decision.state != "sent":
+            claim.since_grant_ms = None
+            self._lost_turns += decision.state == "withdrawn" and decision.notice
+        elif claim.since_grant_ms is None:
+            claim.since_grant_ms = decision.values.get("since_grant_ms")
         if claim.on_decision is not None and (decision.state != "waiting" or decision.status == "duplicate"):
             then, claim.on_decision = claim.on_decision, None
             then(decision)
 
     def _end(self, link: Link, claim: _Claim, tokens: int | None) -> None:
-        if claim.sent_at is not None:
+        if claim.accepted_at is not None:
+            tokens = 0 if claim.called_at is None else tokens
             used = {
                 f"used_{need}": size if tokens is None else min(tokens, NO_LIMIT)
                 for need, (limit, size) in enumerate(zip(claim.limits, claim.sizes, strict=True), 1)
@@ -241,7 +257,7 @@ class Claimant:
 
     def _give_way(self, link: Link) -> None:
         """For a run that the model has started. It uses its own link, since it may be blocking this one."""
-        if (claim := self._claim) is not None and claim.sent_at is not None:
+        if (claim := self._claim) is not None and claim.called_at is not None:
             self._end(link, claim, None)
 
     async def _slow_down(

@@ -258,7 +258,7 @@ class ModelCaller:
 
     def _may_send(self) -> bool:
         claimant = self._claimant()
-        return claimant.send() or not self.can_defer or not claimant.limits()
+        return claimant.use_turn() or not self.can_defer or not claimant.limits()
 
     def _estimate(self) -> int:
         plan = self._scope.plan
