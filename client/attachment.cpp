@@ -158,8 +158,14 @@ agentgpu_name Attachment::find_name(std::string_view text) {
     reconnect_if_lost();  // Its program may have been loaded since a restart.
     name = look_up();
   }
-  names_given_ = std::max<uint32_t>(names_given_, name + 1);
+  if (name != 0) names_given_.set(name);
   return name;
+}
+
+const char* Attachment::name_text(agentgpu_name name) const {
+  const char* const text = channel_.name_text(name);
+  if (*text != '\0') names_given_.set(name);
+  return text;
 }
 
 void Attachment::hand_over() {

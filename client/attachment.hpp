@@ -2,6 +2,7 @@
 // Functions that return an int return a count or an error code, as in agentgpu.h, and don't throw.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -37,7 +38,7 @@ class Attachment {
   [[nodiscard]] const Match& match() const { return channel_.match(); }
 
   agentgpu_name find_name(std::string_view text);
-  [[nodiscard]] const char* name_text(agentgpu_name name) const { return channel_.name_text(name); }
+  [[nodiscard]] const char* name_text(agentgpu_name name) const;
 
   // Call it before disconnecting. If the daemon has restarted unnoticed, it gets the inputs that the last one
   // never took.
@@ -64,7 +65,7 @@ class Attachment {
   void notice_loss();
   void reattach(Grant grant);
   void attach_in_child();
-  void adopt_catalog(const Grant& grant, uint32_t name_count);
+  void adopt_catalog(const Grant& grant);
   void close(const Error& cause);
   void update_waker();
 
@@ -82,7 +83,8 @@ class Attachment {
 
   std::string socket_;
   std::optional<int64_t> reconnect_ns_;
-  uint32_t names_given_ = 0;  // Above every name that `find_name` has returned.
+  // Those whose meaning the caller has been told, and which the next daemon must therefore have too.
+  mutable std::bitset<limits::kNames> names_given_;
   std::optional<Waker> waker_;
   std::optional<Reconnector> reconnector_;
   std::optional<Error> closure_;

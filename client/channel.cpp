@@ -301,9 +301,10 @@ shm::Closure Channel::any_closure() const {
 }
 
 agentgpu_name Channel::find_name(std::string_view text) {
-  // Pairs with the release in `Names::publish_draft`.
-  const uint32_t count = shm::load(catalog_->name_count, std::memory_order_acquire);
-  for (auto name = static_cast<uint32_t>(names_.size()); name < count; ++name) {
+  // Pairs with the release in `Names::publish`.
+  const uint32_t count = shm::load(catalog_->published_count, std::memory_order_acquire);
+  for (size_t i = names_.size(); i < count; ++i) {
+    const shm::Name name = catalog_->published[i];
     names_.emplace(catalog_->names[name].data(), name);
   }
   const auto found = names_.find(text);

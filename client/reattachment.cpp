@@ -24,7 +24,7 @@ const char* text_of(shm::Closure closure) {
 }
 
 uint32_t name_count_of(const shm::Catalog& catalog) {
-  // As in `Channel::find_name`.
+  // As in `Channel::name_text`.
   return shm::load(catalog.name_count, std::memory_order_acquire);
 }
 
@@ -88,7 +88,7 @@ void Attachment::notice_loss() {
 void Attachment::reattach(Grant grant) {
   const NoFork scope;
   if (grant.client_id != client_id_) throw Error(AGENTGPU_ERROR_CLOSED, "the daemon gave it another id");
-  adopt_catalog(grant, names_given_);
+  adopt_catalog(grant);
   if (!channel_.move_to(grant.rings.segments(), *catalog_)) {
     throw Error(AGENTGPU_ERROR_CLOSED,
                 "the daemon's journal does not fit what it has seen; the state folder may be an older copy");
@@ -104,7 +104,7 @@ void Attachment::attach_in_child() {
   Grant grant = attach(socket_);
   const NoFork scope;
   try {
-    adopt_catalog(grant, name_count_of(*catalog_));
+    adopt_catalog(grant);
   } catch (const Error& error) {
     throw Error(error.code(),
                 std::string("a forked child cannot use this client: ") + error.what() + "; connect again");
@@ -122,11 +122,14 @@ void Attachment::attach_in_child() {
 }
 
 // The new one takes the old one's addresses in one step, so that every pointer into it stays good.
-void Attachment::adopt_catalog(const Grant& grant, uint32_t name_count) {
-  const auto names = [&](const shm::Catalog& catalog) { return std::span(catalog.names).first(name_count); };
-  if (name_count_of(*grant.catalog) < name_count ||
-      !std::ranges::equal(names(*catalog_), names(*grant.catalog))) {
-    throw Error(AGENTGPU_ERROR_CLOSED, "the names that it knows mean something else to this daemon");
+void Attachment::adopt_catalog(const Grant& grant) {
+  const uint32_t new_count = name_count_of(*grant.catalog);
+  for (uint32_t name = 1, count = name_count_of(*catalog_); name < count; ++name) {
+    if (names_given_[name] && (name >= new_count || catalog_->names[name] != grant.catalog->names[name])) {
+      throw Error(AGENTGPU_ERROR_CLOSED,
+                  std::string("the names that it knows mean something else to this daemon, such as '") +
+                      catalog_->names[name].data() + "'");
+    }
   }
   if (::mmap(const_cast<shm::Catalog*>(catalog_.get()), sizeof(shm::Catalog), PROT_READ,
              MAP_FIXED | MAP_SHARED, grant.catalog_file.fd(), 0) == MAP_FAILED) {

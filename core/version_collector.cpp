@@ -1,6 +1,7 @@
 #include "core/version_collector.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "device/shard.hpp"
 #include "shm/atomics.hpp"
@@ -44,10 +45,27 @@ void VersionCollector::gather() {
   }
   for (const auto& [port, client] : registry_.clients) {
     if (!fresh.contains(client.space)) continue;
-    for (const Rings& rings : client.rings)
-      fresh[client.space].tails[{client.handle(), rings.shard}] = rings.decision_tail();
+    Candidates& candidates = fresh[client.space];
+    for (const Rings& rings : client.rings) {
+      if (client.is_away()) {
+        spare_unread(rings, candidates.versions);
+      } else {
+        candidates.tails[{client.handle(), rings.shard}] = rings.decision_tail();
+      }
+    }
+    if (candidates.versions.empty()) fresh.erase(client.space);
   }
   candidates_.merge(fresh);
+}
+
+// An idle client may stay away for months, so it holds up only the versions that its own decisions name.
+// Every slot counts as a decision's first, which at worst spares one too many.
+void VersionCollector::spare_unread(const Rings& rings, std::vector<uint32_t>& versions) const {
+  const auto& labels = registry_.library.tables().labels;
+  for (uint32_t at = rings.read_head; at != rings.decision_tail(); ++at) {
+    const uint32_t state = std::bit_cast<shm::DecisionHead>(rings.outbox->decisions.at(at)).state;
+    if (state < labels.size()) std::erase(versions, labels[state].version);
+  }
 }
 
 bool VersionCollector::has_been_read(const Candidates& candidates) const {

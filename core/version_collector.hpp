@@ -34,6 +34,7 @@ class VersionCollector {
 
   [[nodiscard]] bool is_unused(const program::Version& version) const;
   void gather();
+  void spare_unread(const Rings& rings, std::vector<uint32_t>& versions) const;
   [[nodiscard]] bool has_been_read(const Candidates& candidates) const;
 
   const Registry& registry_;

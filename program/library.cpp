@@ -66,18 +66,20 @@ Loaded Library::load(device::Space space, const Program& program, size_t text_by
   return add(std::move(version), {}, commit);
 }
 
-bool Library::restore(const NameRecord& name) {
-  const bool fits = names_.restore(name);
-  fits ? names_.publish_draft() : names_.discard_draft();
-  return fits;
-}
-
 Loaded Library::restore(device::Space space, const Program& program, size_t text_bytes,
                         const Provenance& provenance) {
   Version version = linker_.prepare(program);
   version.space = space;
   version.text_bytes = text_bytes;
   return add(std::move(version), provenance, {});
+}
+
+// Linking the versions has interned all that they use.
+std::vector<NameRecord> Library::free_unused_names(std::span<const device::Queue> served) {
+  for (const device::Queue queue : served) {
+    if (const NameRecord* name = names_.queue(queue)) names_.intern_queue(name->space, name->text);
+  }
+  return names_.free_unused();
 }
 
 // Clients see nothing before `publish`, which cannot fail.

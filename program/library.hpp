@@ -55,10 +55,13 @@ class Library {
   // `text_bytes` is what the program's text counts against the limit on that.
   Loaded load(device::Space space, const Program& program, size_t text_bytes = 0, const Commit& commit = {});
 
-  // From a journal: names first, and then versions in the order of their loading.
-  [[nodiscard]] bool restore(const NameRecord& name);
+  // From a journal: names first, then versions in the order of their loading, and last what is unused goes.
+  [[nodiscard]] bool restore(const NameRecord& name) { return names_.restore(name); }
+  void end_restoring_names() { names_.end_restoring(); }
   Loaded restore(device::Space space, const Program& program, size_t text_bytes,
                  const Provenance& provenance);
+  // `served` are the queues that workers have. Returns the records that the journal is to get.
+  std::vector<NameRecord> free_unused_names(std::span<const device::Queue> served);
 
   // New sessions no longer get it, nor any earlier version.
   void unload(const Version& version, const Commit& commit = {});

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "shm/atomics.hpp"
 
@@ -33,13 +35,21 @@ std::optional<shm::Name> Names::find(device::Space space, const std::string& tex
 }
 
 shm::Name Names::intern(device::Space space, const std::string& text) {
-  if (const std::optional<shm::Name> known = find(space, text)) return *known;
-  Namespace& own = spaces_[space];
-  check_room(own.records.size() + 1, limits::kNames, "names");
-  const auto name = static_cast<shm::Name>(own.records.size());
-  own.records.push_back({space, name, text});
-  own.numbers.emplace(text, name);
-  return change(space, name).number;
+  Namespace& own = spaces_.at(space);
+  std::optional<shm::Name> name = find(space, text);
+  if (!name) {
+    check_room(own.numbers.size() + 1, limits::kNames, "names");
+    if (own.free.empty()) {
+      own.free.push_back(static_cast<shm::Name>(own.records.size()));
+      own.records.push_back({space, own.free.back()});
+    }
+    name = own.added.emplace_back(own.free.back());
+    own.free.pop_back();
+    own.numbers.emplace(text, *name);
+    change(space, *name).text = text;
+  }
+  own.is_interned.set(*name);
+  return *name;
 }
 
 device::Queue Names::intern_queue(device::Space space, const std::string& text) {
@@ -49,22 +59,72 @@ device::Queue Names::intern_queue(device::Space space, const std::string& text) 
     check_room(free + 1, limits::kQueues, "queues");
     set_queue(change(space, name), static_cast<device::Queue>(free + 1));
   }
-  return of(space)[name].queue;
+  const device::Queue queue = of(space)[name].queue;
+  if (queue != 0) queues_[queue - 1].is_interned = true;
+  return queue;
 }
 
 void Names::set_unloaded(device::Space space, shm::Name name, uint32_t number) {
   change(space, name).unloaded = number;
 }
 
+// A record takes its number, text and queue from any earlier one, since a salvage may lack those in between.
 bool Names::restore(const NameRecord& record) {
-  const size_t known = of(record.space).size();
-  if (record.number == 0 || record.text.size() > limits::kNameBytes || record.queue > limits::kQueues ||
-      find(record.space, record.text).value_or(known) != record.number)
+  if (record.number == 0 || record.number >= limits::kNames || record.text.size() > limits::kNameBytes ||
+      record.text.find('\0') != std::string::npos || record.queue > limits::kQueues)
     return false;
-  NameRecord& own = change(record.space, intern(record.space, record.text));
-  own.unloaded = record.unloaded;
-  if (own.queue == 0 && record.queue != 0 && queue(record.queue) == nullptr) set_queue(own, record.queue);
-  return own.queue == record.queue;
+  Namespace& own = spaces_.at(record.space);
+  while (own.records.size() <= record.number)
+    own.records.push_back({record.space, static_cast<shm::Name>(own.records.size())});
+  erase(own.records[record.number]);
+  if (record.text.empty()) return true;
+  if (const auto earlier = find(record.space, record.text)) erase(own.records[*earlier]);
+  if (const NameRecord* earlier = queue(record.queue))
+    set_queue(spaces_[earlier->space].records[earlier->number], 0);
+  NameRecord& restored = own.records[record.number];
+  restored.text = record.text;
+  restored.unloaded = record.unloaded;
+  own.numbers.emplace(record.text, record.number);
+  set_queue(restored, record.queue);
+  return true;
+}
+
+void Names::end_restoring() {
+  for (Namespace& space : spaces_) {
+    space.free.clear();
+    for (size_t name = space.records.size(); name-- > 1;) {
+      if (space.records[name].text.empty()) space.free.push_back(static_cast<shm::Name>(name));
+    }
+  }
+}
+
+// A client that was given a name which is freed can't return, so names stay for as long as there is much
+// room.
+std::vector<NameRecord> Names::free_unused() {
+  std::vector<NameRecord> changed;
+  for (Namespace& space : spaces_) {
+    const bool is_crowded = space.numbers.size() > limits::kNames / 2;
+    space.catalog->published_count = 0;
+    for (NameRecord& record : std::span(space.records).subspan(1)) {
+      if (is_crowded && !record.text.empty() && !space.is_interned[record.number]) {
+        erase(record);
+        changed.push_back(record);
+      } else if (record.queue != 0 && !queues_[record.queue - 1].is_interned) {
+        set_queue(record, 0);
+        changed.push_back(record);
+      }
+      if (!record.text.empty()) publish(space, record.number);
+    }
+  }
+  end_restoring();
+  return changed;
+}
+
+void Names::erase(NameRecord& record) {
+  if (record.text.empty()) return;
+  set_queue(record, 0);
+  spaces_[record.space].numbers.erase(record.text);
+  record = {record.space, record.number};
 }
 
 NameRecord& Names::change(device::Space space, shm::Name name) {
@@ -76,7 +136,7 @@ NameRecord& Names::change(device::Space space, shm::Name name) {
 void Names::set_queue(NameRecord& record, device::Queue queue) {
   if (record.queue != 0) queues_[record.queue - 1] = {};
   if (queue > queues_.size()) queues_.resize(queue);
-  if (queue != 0) queues_[queue - 1] = {record.space, record.number};
+  if (queue != 0) queues_[queue - 1] = {record.space, record.number, false};
   while (!queues_.empty() && queues_.back().name == 0) queues_.pop_back();
   tables_.queue_count = static_cast<uint32_t>(queues_.size());
   tables_.names[device::name_index(record.space, record.number)].queue = record.queue = queue;
@@ -97,19 +157,27 @@ void Names::discard_draft() {
     record.unloaded = before.unloaded;
   }
   for (Namespace& space : spaces_) {
-    for (; space.records.size() > space.published; space.records.pop_back())
-      space.numbers.erase(space.records.back().text);
+    for (; !space.added.empty(); space.added.pop_back()) {
+      erase(space.records[space.added.back()]);
+      space.free.push_back(space.added.back());
+    }
   }
 }
 
 void Names::publish_draft() {
   undo_.clear();
   for (Namespace& space : spaces_) {
-    for (; space.published < space.records.size(); ++space.published)
-      std::ranges::copy(space.records[space.published].text, space.catalog->names[space.published].begin());
-    // Pairs with the acquire in `Channel::find_name`.
-    shm::store(space.catalog->name_count, static_cast<uint32_t>(space.published), std::memory_order_release);
+    for (const shm::Name name : std::exchange(space.added, {})) publish(space, name);
   }
+}
+
+void Names::publish(Namespace& space, shm::Name name) {
+  shm::Catalog& catalog = *space.catalog;
+  std::ranges::copy(space.records[name].text, catalog.names[name].begin());
+  catalog.published[catalog.published_count] = name;
+  // These pair with the acquires in `Channel::name_text` and `Channel::find_name`.
+  shm::store(catalog.name_count, std::max<uint32_t>(catalog.name_count, name + 1), std::memory_order_release);
+  shm::store(catalog.published_count, catalog.published_count + 1, std::memory_order_release);
 }
 
 const NameRecord* Names::queue(device::Queue number) const {

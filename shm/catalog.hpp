@@ -1,6 +1,6 @@
 // A namespace's catalog: the names, states and versions that the numbers in records stand for. Clients map it
-// read-only. Names are never removed. The entries of a freed version are reused once no unread decision can
-// refer to them.
+// read-only. Names are removed only by a restart. The entries of a freed version are reused once no unread
+// decision can refer to them.
 #pragma once
 
 #include <array>
@@ -25,9 +25,11 @@ struct Catalog {
     std::array<Name, limits::kArgs> args;
   };
 
-  // Stored with release after the names it counts, for the acquire in `Channel::find_name`. It
-  // includes name 0, the empty one. States and versions are published by the decisions that name them.
-  uint32_t name_count;
+  // Both are stored with release after the names, for the acquires in `Channel`. States and versions are
+  // published by the decisions that name them.
+  uint32_t name_count;  // Above the highest name. Name 0 is empty, and so are those that a restart has freed.
+  uint32_t published_count;
+  std::array<Name, limits::kNames> published;  // In the order of their publishing, without name 0.
   std::array<std::array<char, limits::kNameBytes + 1>, limits::kNames> names;
   std::array<Version, limits::kVersions> versions;
   std::array<State, limits::kLoadedStates> states;

@@ -46,6 +46,7 @@ Committer::Committer(journal::Disk& disk, const journal::Reader& reader, const R
   if (reader.is_empty()) begin_file(is_whole);
   filling_.records.start();
   for (const uint32_t handle : recovered.dismissed) filling_.records.departure(handle);
+  for (const program::NameRecord& name : recovered.freed_names) filling_.records.name(name);
   note_evictions(recovered.evicted);
   if (is_whole) {
     writer_.remove_older_files();
@@ -322,8 +323,9 @@ void Committer::begin_sweep() {
   for (size_t i = 0; i < registry_.spaces.size(); ++i) {
     const auto space = static_cast<device::Space>(i);
     records_with_room().space(space, registry_.spaces[i].name);
-    for (const program::NameRecord& name : std::span(registry_.library.names().of(space)).subspan(1))
-      records_with_room().name(name);
+    for (const program::NameRecord& name : std::span(registry_.library.names().of(space)).subspan(1)) {
+      if (!name.text.empty()) records_with_room().name(name);
+    }
   }
   for (const program::Version& version : registry_.library.versions()) records_with_room().program(version);
   for (auto& [port, client] : registry_.clients) {

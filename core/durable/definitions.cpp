@@ -40,17 +40,10 @@ void Definitions::add_space(Decoder record) {
   spaces_[stored] = static_cast<int16_t>(registry_.add_space(std::string(record.rest()), {}) + 1);
 }
 
-// A salvage keeps no clients, so of a name it needs only whether its program was unloaded.
 void Definitions::add_name(Decoder record) {
   program::NameRecord name = read_name(record);
   name.space = space(name.space);
-  if (may_renumber_) {
-    if (name.unloaded == 0) return;
-    const program::Names& names = registry_.library.names();
-    name.number = names.find(name.space, name.text).value_or(names.of(name.space).size());
-    name.queue = 0;
-  }
-  require(registry_.library.restore(name), "a name contradicts an earlier one");
+  require(registry_.library.restore(name), "a name is malformed");
 }
 
 bool Definitions::add_program(int64_t first_state, const StoredProgram& stored) {
@@ -60,7 +53,7 @@ bool Definitions::add_program(int64_t first_state, const StoredProgram& stored) 
 
   const device::Space owner = space(stored.space);
   program::Library& library = registry_.library;
-  const auto name_count = [&] { return library.names().of(owner).size() + library.tables().queue_count; };
+  const auto name_count = [&] { return library.names().count(owner) + library.tables().queue_count; };
   const size_t names_before = name_count();
   program::Provenance provenance{stored.number, first_state % limits::kLoadedStates};
   if (may_renumber_) provenance.first_state.reset();

@@ -26,6 +26,7 @@ class Recovery {
     try {
       read_forwards(reader);
       link_programs();
+      free_unused_names();
       engine_.set_tables(registry_.library.tables());
       for (auto& entry : clients_) finish_client(entry.second);
       restore_sessions();
@@ -51,6 +52,7 @@ class Recovery {
   void read_forwards(journal::Reader& reader);
   void gather_spaces();
   void link_programs();
+  void free_unused_names();
   void apply(const journal::Block& block);
   void apply(Decoder& record);
   void apply_lease(Decoder& record);
@@ -111,12 +113,22 @@ void Recovery::gather_spaces() {
 // This follows the forward pass, which shows the versions that were freed. If the journal lacks a name, the
 // file counts as not whole, so that a sweep writes it.
 void Recovery::link_programs() {
+  registry_.library.end_restoring_names();
   for (const auto& stored : programs_) {
     block_ = blocks_[stored.second.block];
     bad_records_.attempt(
         [&] { found_.is_newest_file_whole &= definitions_.add_program(stored.first, stored.second); });
   }
   if (!blocks_.empty()) block_ = blocks_.back();
+}
+
+void Recovery::free_unused_names() {
+  std::vector<device::Queue> served;
+  for (const auto& [port, known] : clients_) {
+    for (const Rings& rings : known.client.rings) served.push_back(rings.logged.queue);
+  }
+  std::vector<program::NameRecord> freed = registry_.library.free_unused_names(served);
+  if (!options_.is_salvage) found_.freed_names = std::move(freed);  // A new journal never had them.
 }
 
 // `block` must be an element of `blocks_`.

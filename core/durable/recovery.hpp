@@ -31,6 +31,7 @@ struct Recovered {
   };
   std::vector<Live> live = {};           // By shard.
   std::vector<uint32_t> dismissed = {};  // The handles of clients that had another number of shards.
+  std::vector<program::NameRecord> freed_names = {};  // Each has lost its text or its queue.
   journal::StorePosition mark = {};
   uint64_t blocks = 0;
   uint64_t dropped_records = 0;

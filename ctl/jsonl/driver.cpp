@@ -125,7 +125,9 @@ class Driver {
       throw Refusal(fmt::format("unknown program '{0}'; it is a preset, but is not loaded yet", text));
     }
     std::vector<std::string_view> names;
-    for (Name other = 1; !link_.name_text(other).empty(); ++other) names.push_back(link_.name_text(other));
+    for (Name other = 1; other < limits::kNames; ++other) {
+      if (const std::string_view one = link_.name_text(other); !one.empty()) names.push_back(one);
+    }
     throw Refusal(fmt::format("unknown {} {}{}", kind, program::quote(text), program::suggest(text, names)));
   }
 

@@ -129,7 +129,8 @@ bool names_subject(uint8_t reason) {
 std::shared_ptr<const Inspected> copy_of(const agentgpu_inspection& inspection, Link& link) {
   Inspected copy{inspection, {inspection.vars, inspection.vars + inspection.var_count}};
   for (const Value& var : copy.vars) link.learn(var.name);
-  link.learn(std::max(inspection.program, inspection.queue));
+  link.learn(inspection.program);
+  link.learn(inspection.queue);
   return std::make_shared<const Inspected>(std::move(copy));
 }
 
@@ -139,9 +140,8 @@ Record::Record(const Decision& decision, nb::object key_text, Link& link)
     : raw(decision), key(std::move(key_text)) {
   if (!has(AGENTGPU_CALL)) raw.call = 0;
   if (!names_subject(raw.reason)) raw.subject = 0;
-  Name highest = std::max({raw.state, raw.effect, raw.subject, raw.program});
-  for (uint32_t i = 0; i < raw.value_count; ++i) highest = std::max(highest, raw.value_names[i]);
-  link.learn(highest);
+  for (const Name name : {raw.state, raw.effect, raw.subject, raw.program}) link.learn(name);
+  for (uint32_t i = 0; i < raw.value_count; ++i) link.learn(raw.value_names[i]);
   if (decision.inspection != nullptr) inspected = copy_of(*decision.inspection, link);
 }
 

@@ -80,17 +80,20 @@ Name Link::number_of(nb::handle text, const char* what) {
   return name;
 }
 
-void Link::learn_next() {
-  const char* const bytes = agentgpu_name_text(client_->get(), static_cast<Name>(texts_.size()));
+// Only this one, since a restart drops a client that has asked for a name which it frees.
+void Link::learn_new(Name name) {
+  const char* const bytes = agentgpu_name_text(client_->get(), name);
   PyObject* const text = PyUnicode_InternFromString(bytes);
   if (text == nullptr) throw nb::python_error();
-  texts_.push_back(nb::steal(text));
+  if (name >= texts_.size()) texts_.resize(name + 1);
+  texts_[name] = nb::steal(text);
 }
 
 std::optional<Name> Link::learned_number_of(nb::handle text) const {
   const std::string_view wanted = utf8_of(text, "a name");
-  const auto found = std::find_if(texts_.begin() + 1, texts_.end(),
-                                  [&](nb::handle known) { return utf8_of(known, "a name") == wanted; });
+  const auto found = std::find_if(texts_.begin() + 1, texts_.end(), [&](nb::handle known) {
+    return known.is_valid() && utf8_of(known, "a name") == wanted;
+  });
   return found == texts_.end() ? std::nullopt : std::optional(static_cast<Name>(found - texts_.begin()));
 }
 

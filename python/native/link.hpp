@@ -40,9 +40,11 @@ class Link {
   // Throws if no loaded program uses the name. Others may run meanwhile.
   Name number_of(nb::handle text, const char* what);
 
-  // After `enter`: makes `text_of` work for this name and all below it.
+  // After `enter`: makes `text_of` work for this name.
   void learn(Name name) {
-    while (texts_.size() <= name) learn_next();
+    if (name >= texts_.size() || !texts_[name].is_valid()) [[unlikely]] {
+      learn_new(name);
+    }
   }
   // None for 0.
   [[nodiscard]] nb::object text_of(Name name) const { return texts_[name]; }
@@ -51,7 +53,7 @@ class Link {
  private:
   void recover();
   void await_return();
-  void learn_next();
+  void learn_new(Name name);
   template <typename Call>
   auto without_gil(Call call);
 
@@ -60,7 +62,7 @@ class Link {
   uint32_t lent_at_forks_ = 0;
   uint32_t forks_ = fork_count();
   nb::dict numbers_;
-  std::vector<nb::object> texts_{nb::none()};
+  std::vector<nb::object> texts_{nb::none()};  // By name. Null unless it has been learned.
 };
 
 }  // namespace agentgpu::python

@@ -68,6 +68,8 @@ inline constexpr shm::Name kProgram = name("agentgpuctl_bench");
 // Tells clients what the numbers stand for.
 inline void fill_catalog(shm::Catalog& catalog) {
   for (const std::string_view text : kNames) {
+    if (!text.empty())
+      catalog.published[catalog.published_count++] = static_cast<shm::Name>(catalog.name_count);
     text.copy(catalog.names[catalog.name_count++].data(), text.size());
   }
   catalog.versions[0] = {.program = kProgram, .var_count = kVarCount, .number = 1, .vars = {}};
