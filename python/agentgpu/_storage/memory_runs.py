@@ -13,6 +13,7 @@ from agentgpu._units import date_ms
 from agentgpu.result import Usage
 
 KEYLESS_ROWS_MAX = 10_000
+_NO_LABELS: Mapping[str, str] = {}
 
 
 class MemoryRuns:
@@ -26,7 +27,7 @@ class MemoryRuns:
         self._ids = count(1)
 
     def begin(self, key: str, turn: int, agent: str, labels: Mapping[str, str] | None) -> None:
-        row = Row(next(self._ids), key, turn, agent, dict(labels or ()), date_ms())
+        row = Row(next(self._ids), key, turn, agent, dict(labels) if labels else _NO_LABELS, date_ms())
         if not (rows := self._rows.get(key)):
             self._rows[key] = [row]
         elif rows[-1].turn == turn:

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 
 from agentgpu._storage import requests
@@ -79,7 +80,8 @@ def end(
 ) -> Request:
     counts = usage.steps, usage.tool_calls, usage.input_tokens, usage.output_tokens
     flags = _ESTIMATED * usage.estimated + _NESTED * is_nested
-    data = _END.pack(turn, flags, *[min(count, NO_LIMIT) for count in counts], usage.cost)
+    fitting = counts if max(counts) <= NO_LIMIT else [min(count, NO_LIMIT) for count in counts]
+    data = _END.pack(turn, flags, *fitting, usage.cost)
     if reason:
         data += _cut(reason, _REASON_BYTES_MAX).encode()
     return requests.END_RUN, key, ending, data, at_ms
@@ -102,6 +104,7 @@ def row_of(answer: Answer) -> Row:
     return Row(number, key, turn, agent, labels, began_ms, ended_ms, ending, reason, usage, is_nested)
 
 
+@lru_cache(1024)
 def _short_name(agent: str) -> str:
     return _cut(str(agent), _AGENT_BYTES_MAX)
 
