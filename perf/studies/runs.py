@@ -93,7 +93,7 @@ def pages_ms(stores: dict[int, Runtime]) -> dict[str, dict[str, float]]:
 
 def beside(action: Callable[[], object], writer: Runtime) -> dict[str, float]:
     """How long it takes, and how long another client's writes take meanwhile."""
-    writes = []
+    writes: list[float] = []
     with ThreadPoolExecutor(1) as thread:
         took = thread.submit(milliseconds_of, action)
         while not writes or not took.done():
