@@ -34,13 +34,15 @@ class Listing {
   const Decision* next() {
     for (;; start(0)) {
       if (const Decision* const seen = results_.next()) return seen;
-      if (results_.cursor() != 0 || ++program_ == programs_.end() || results_.found() >= limit_)
-        return nullptr;
+      found_ += results_.found();
+      if (results_.cursor() != 0 || ++program_ == programs_.end() || found_ >= limit_) return nullptr;
     }
   }
 
   std::optional<runs::CallOrigin> origin_of(const Decision& seen) { return calls_.find(key_of(seen)); }
   [[nodiscard]] const client::QueryResults& results() const { return results_; }
+  // Of all programs, once it has ended.
+  [[nodiscard]] uint32_t found() const { return found_; }
   // Once it has ended: where the next page begins, or 0 if there is none.
   [[nodiscard]] uint64_t cursor() const {
     return program_ == programs_.end() ? 0 : first_cursor_of(*program_) + results_.cursor();
@@ -54,7 +56,7 @@ class Listing {
   void start(uint64_t cursor) {
     query_.program = *program_;
     query_.cursor = cursor;
-    query_.limit = limit_ - results_.found();
+    query_.limit = limit_ - found_;
     results_.start(query_);
   }
 
@@ -64,6 +66,7 @@ class Listing {
   std::vector<Name>::const_iterator program_;
   client::Query query_;
   uint32_t limit_ = 0;
+  uint32_t found_ = 0;
 };
 
 Json listed_json(const Decision& seen, Listing& listing) {
@@ -140,7 +143,7 @@ int run_sessions(const Options& options, const SessionsOptions& sessions) {
                : list_as_text(options, listing, sessions.filter.ownerless || sessions.filter.orphans);
 
   listing.next();
-  const uint32_t count = listing.results().found();
+  const uint32_t count = listing.found();
   fmt::print("{}\n", options.json ? Json::object().set("count", count).text() : std::to_string(count));
   return kDone;
 }
