@@ -170,8 +170,7 @@ class Executor:
 
     def would_block(self, key: str) -> bool:
         """Whether that run can't go on while this thread waits."""
-        with self._queue_lock:
-            return any(not entry.scope.feed.may_block() for entry in self._queues.get(key, ()))
+        return any(not entry.scope.feed.may_block() for entry in self.queues.entries_of(key))
 
     def forget_dropped_chats(self) -> None:
         """Those without a key, which nobody can speak to any more."""

@@ -58,6 +58,10 @@ class RunQueues:
         with self._lock:
             return [entry for queue in self._queues.values() for entry in queue]
 
+    def entries_of(self, key: str) -> list[Entry]:
+        with self._lock:
+            return [*self._queues.get(key, ())]
+
     def add(self, entry: Entry, start: Start | None) -> tuple[Scope, bool]:
         """Returns the entry's scope, or that of the run which it joins, and whether it is to begin now."""
         scope = entry.scope
