@@ -50,7 +50,7 @@ std::string describe(Reason reason) {
 }
 
 std::string describe(const Input& input) {
-  static constexpr std::array kKinds{"open", "event", "resume", "close"};
+  static constexpr std::array kKinds{"open", "event", "resume", "close", "disown"};
   std::string text = fmt::format("'{}' {}", input.session, kKinds.at(static_cast<size_t>(input.kind)));
   if (!input.name.empty()) text += " " + input.name + braced(input.values);
   return text + flag("keep", input.keep) + flag("tell_close", input.tell_close) + member("run", input.run) +

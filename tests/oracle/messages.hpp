@@ -24,7 +24,7 @@ inline constexpr uint64_t kForeignRun = uint64_t{1} << 30;
 inline constexpr int64_t kAmountsBase = 0x5A5A'5A5A'0000'0000;
 constexpr int64_t amount_of(uint64_t run) { return kAmountsBase + static_cast<int64_t>(run); }
 
-enum class Kind : uint8_t { kOpen, kEvent, kResume, kClose };
+enum class Kind : uint8_t { kOpen, kEvent, kResume, kClose, kDisown };
 
 struct Input {
   Kind kind = Kind::kEvent;

@@ -83,6 +83,7 @@ Input SharingInputs::choose_input(const std::string& key) {
   if (rng_.percent(session->state->final || !is_in_place ? 90 : is_for_claims ? 30 : 5))
     return generator_.resume_or_close(Kind::kClose, *session);
   if (rng_.percent(session->owner ? 5 : 50)) return generator_.resume_or_close(Kind::kResume, *session);
+  if (rng_.percent(5)) return generator_.resume_or_close(Kind::kDisown, *session);
   Input input = generator_.event(*session);
   tame(input);
   return input;

@@ -100,6 +100,24 @@ Decision resume(Client sender, const Input& input, Session& session, int64_t now
   return decision;
 }
 
+bool is_owner(Client client, const Session& session) {
+  return session.owner && session.owner->client == client;
+}
+
+void lose_owner(Session& session, Tally& tally) {
+  session.owner.reset();
+  const bool held = session.call && !session.call->unanswered.empty();
+  if (!held || !session.state->timeout_from_delivery || !session.timeout_due_ms) return;
+  session.timeout_due_ms.reset();
+  ++tally.timeouts_abandoned;
+}
+
+Decision disown(Client sender, const Input& input, Session& session, Tally& tally) {
+  if (!is_owner(sender, session)) return standing(session, Status::kIgnored, input.tag);
+  lose_owner(session, tally);
+  return standing(session, Status::kApplied, input.tag);
+}
+
 }  // namespace
 
 uint32_t World::load(const Program& program) {
@@ -131,6 +149,7 @@ std::vector<Delivery> World::decide(Client sender, const Input& input) {
   Session& session = found->second;
   if (input.kind == Kind::kEvent) return event(sender, input, session);
   if (names_other_run(input, session)) return {{sender, standing(session, Status::kStale, input.tag)}};
+  if (input.kind == Kind::kDisown) return {{sender, disown(sender, input, session, tally_)}};
   if (input.kind == Kind::kResume) {
     sharing_.note_resume(session);
     return {{sender, resume(sender, input, session, now_ms_, tally_)}};
@@ -189,7 +208,7 @@ std::vector<Delivery> World::event(Client sender, const Input& input, Session& s
   if (input.seq) session.seq = input.seq;
   sharing_.follow_up({&session});
 
-  const bool from_owner = session.owner && session.owner->client == sender;
+  const bool from_owner = is_owner(sender, session);
   std::vector<Delivery> out;
   out.push_back({sender, account(session, *outcome, Status::kApplied, input.tag, from_owner, now_ms_)});
   if (!from_owner) notify_owner(session, *outcome, Status::kApplied, now_ms_, out);
@@ -198,12 +217,7 @@ std::vector<Delivery> World::event(Client sender, const Input& input, Session& s
 
 std::vector<Delivery> World::disconnect(Client client) {
   for (auto& [key, session] : sessions_) {
-    if (!session.owner || session.owner->client != client) continue;
-    session.owner.reset();
-    const bool held = session.call && !session.call->unanswered.empty();
-    if (!held || !session.state->timeout_from_delivery || !session.timeout_due_ms) continue;
-    session.timeout_due_ms.reset();
-    ++tally_.timeouts_abandoned;
+    if (is_owner(client, session)) lose_owner(session, tally_);
   }
   std::vector<Delivery> out;
   wake_all(out);

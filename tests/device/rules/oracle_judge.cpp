@@ -53,7 +53,8 @@ void OracleJudge::submit(client::Channel& channel, const oracle::Input& given) c
   values.reserve(given.values.size());
   for (const auto& [name, value] : given.values)
     values.push_back({channel.find_name(name), real_value(value)});
-  constexpr std::array<uint8_t, 4> kKinds{AGENTGPU_OPEN, AGENTGPU_EVENT, AGENTGPU_RESUME, AGENTGPU_CLOSE};
+  constexpr std::array<uint8_t, 5> kKinds{AGENTGPU_OPEN, AGENTGPU_EVENT, AGENTGPU_RESUME, AGENTGPU_CLOSE,
+                                          AGENTGPU_DISOWN};
   Input input = event(client::hash_key(given.session), channel.find_name(given.name), values);
   input.kind = kKinds.at(static_cast<size_t>(given.kind));
   input.flags = (given.keep ? AGENTGPU_KEEP : 0) | (given.seq ? AGENTGPU_HAS_SEQ : 0) |
