@@ -32,7 +32,7 @@ struct Supply {
   // Of the claims that are closed.
   int64_t charged = 0;
   int64_t grants_seen = 0;
-  int64_t grants_unseen = 0;  // At most.
+  int64_t grants_unseen = 0;  // At most, since the last inspection.
 
   [[nodiscard]] bool is_budget() const { return std::string_view(preset) == "budget"; }
   [[nodiscard]] int64_t setting(const char* name) const { return oracle::find_named(settings, name)->value; }
@@ -244,7 +244,7 @@ class ClaimWorkload {
     for (const Share& share : claim.shares) {
       Supply& supply = supplies_.at(share.supply);
       supply.charged += claim.charge(share);
-      ++(claim.was_granted ? supply.grants_seen : supply.grants_unseen);
+      if (claim.state != "denied") ++(claim.was_granted ? supply.grants_seen : supply.grants_unseen);
     }
   }
 
@@ -373,6 +373,8 @@ class ClaimWorkload {
             charged);
     require(vars.at("grants") >= grants && vars.at("grants") <= grants + supply.grants_unseen,
             "{} counts {} grants, but its claims {}", supply.key, vars.at("grants"), grants);
+    supply.grants_seen += vars.at("grants") - grants;
+    supply.grants_unseen = 0;
     check_offer(supply, vars);
     if (!supply.is_budget()) return;
     supply.total = std::max(supply.total, charged + supply.setting("total"));

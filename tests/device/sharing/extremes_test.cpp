@@ -60,14 +60,29 @@ states.open.args = { a = 1, b = 2, c = 3, d = 4, e = 5, f = 6, g = 7, h = 8 }
   return text;
 }
 
+// Rules that are long would make a round take fewer steps.
+std::string plainest_claim() {
+  std::string text = "name = 'claim'\nstart = 'open'\nstates.open = {}\nrules = [{ on = 'wake' }]\n";
+  std::string needs;
+  for (uint32_t n = 1; n <= limits::kNeeds; ++n) {
+    text += fmt::format("vars.amount_{0} = 0\nvars.used_{0} = 0\n", n);
+    needs += fmt::format("{{ amount = 'amount_{0}', size = 'size', used = 'used_{0}' }},", n);
+  }
+  return fmt::format("{}vars.size = 0\nneeds = [{}]", text, needs);
+}
+
 TEST_CASE("the journal has room for a round in which every step and every grant changes six amounts") {
   constexpr uint32_t kClaims = device::kStepsMax + device::kSerialWorkMax;
-  on_every_team([](TeamKind team) {
+  // The wakes that follow grants leave room for fewer closes.
+  uint32_t grants = 0;
+  SUBCASE("with closes alone") {}
+  SUBCASE("with grants too") { grants = device::kSerialWorkMax; }
+  on_every_team([&](TeamKind team) {
     SimulatedDisk disk(1);
     const core::Options options{.engine = {.sessions_max = 10'000}};
     std::optional<Rig> rig(std::in_place, options, team, &disk);
     rig->load(widest_amount());
-    rig->load(program::preset("claim").value());
+    rig->load(plainest_claim());
     Channel& owner = rig->connect();
     Channel& latecomer = rig->connect();
     const auto key_of = [](uint32_t claim, const auto& part) {
@@ -98,17 +113,20 @@ TEST_CASE("the journal has room for a round in which every step and every grant 
 
     // Closes of no session fill the round that takes these opens. The next grants them, and closes the
     // others.
-    for (uint32_t claim = device::kStepsMax; claim < kClaims; ++claim) open_claim(latecomer, claim, amounts);
-    for (uint32_t i = 0; i < 2 * device::kStepsMax; ++i) {
-      const uint32_t claim = i < device::kStepsMax ? kClaims + i : i - device::kStepsMax;
-      REQUIRE(Rig::submit(owner, close(client::hash_key(key_of(claim, "claim")))));
-    }
+    for (uint32_t claim = device::kStepsMax; claim < device::kStepsMax + grants; ++claim)
+      open_claim(latecomer, claim, amounts);
+    const auto close_claims = [&](uint32_t first) {
+      for (uint32_t claim = first; claim < first + device::kStepsMax; ++claim)
+        REQUIRE(Rig::submit(owner, close(client::hash_key(key_of(claim, "claim")))));
+    };
+    if (grants > 0) close_claims(kClaims);
+    close_claims(0);
     const auto is_timer = [](const Heard& heard) { return heard.status == AGENTGPU_TIMER; };
     rig->drain(owner);
-    CHECK(std::ranges::count_if(rig->drain(latecomer), is_timer) == device::kSerialWorkMax);
+    CHECK(std::ranges::count_if(rig->drain(latecomer), is_timer) == grants);
 
     rig.reset();
-    CHECK(core::verify(disk).sessions == amounts.size() + device::kSerialWorkMax);
+    CHECK(core::verify(disk).sessions == amounts.size() + grants);
   });
 }
 
