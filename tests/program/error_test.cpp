@@ -157,9 +157,9 @@ TEST_CASE("mistakes in an amount or a claim") {
   check_refused(needing(need + ",\n" + need), 2, "its own 'used', but two have 'c'");
   check_refused(program(claim) + "set.a = 1", 1, "must not change, but 'a' can");
 
+  const std::string without_global_rule = "\n" + kHead + "rules = [{ on = 'wake' }]";
   for (const std::string& role : {amount, claim}) {
-    check_refused(role + "\n" + kHead + "rules = [{ on = 'wake' }]", 1,
-                  R"(a rule in [[rules]] with on = "wake")");
+    check_refused(role + without_global_rule, 1, R"(a rule in [[rules]] with on = "wake")");
     check_refused(program(role + "\ndeadline = 5"), 1, "can't have a 'deadline'");
     check_refused(program(role, "call = 'f'\nqueue = 'q'"), 1, "can't have a 'queue'");
     check_refused(program(role) + "[[rules]]\non = 'deadline'", 15, "unknown event 'deadline'");
