@@ -15,7 +15,7 @@ add_executable(agentgpuctl
   demo/demo.cpp demo/recorded.cpp demo/client.cpp demo/script.cpp demo/seeded.cpp
   folder/folder.cpp folder/folder_daemon.cpp folder/snapshot.cpp folder/target.cpp
   sessions/history.cpp sessions/phrases.cpp sessions/session.cpp sessions/sessions.cpp sessions/tail.cpp
-  doctor/runs.cpp sessions/orphans.cpp
+  doctor/runs.cpp sessions/budgets.cpp sessions/orphans.cpp
   doctor/daemon.cpp doctor/disk.cpp doctor/doctor.cpp doctor/driver.cpp doctor/gpu.cpp doctor/host.cpp
   doctor/daemon_facts.cpp doctor/socket.cpp graph/diagram.cpp graph/formats.cpp graph/graph.cpp
   jsonl/driver.cpp jsonl/reader.cpp jsonl/request.cpp

@@ -239,6 +239,8 @@ class CommandLine {
                   once([this](const Options& options) { return run_top(options, top_); })),
               top_);
     add("clients", "List the attached clients and their rings", "--json", request(run_clients));
+    add("budgets", "List the shared budgets and rates, with what is spent, held and waiting", "--json",
+        request(run_budgets));
     add("queues", "List the worker queues, with what waits and who serves", "--json", request(run_queues));
     add("programs", "List the loaded versions of programs, with their sessions", "--json",
         request(run_programs));

@@ -3,7 +3,7 @@ if(AGENTGPU_STATIC)
   add_library(agentgpu_metrics STATIC monitoring/metrics_server_absent.cpp)
 else()
   add_library(agentgpu_metrics STATIC monitoring/metrics_server.cpp monitoring/metrics_collector.cpp)
-  target_link_libraries(agentgpu_metrics PRIVATE agentgpu_shm fmt::fmt
+  target_link_libraries(agentgpu_metrics PRIVATE agentgpu_shm Boost::headers fmt::fmt
     prometheus-cpp-pull::prometheus-cpp-pull prometheus-cpp-core::prometheus-cpp-core civetweb-cpp::civetweb-cpp)
   target_compile_definitions(agentgpu_metrics PRIVATE AGENTGPU_VERSION="${PROJECT_VERSION}")
 endif()

@@ -41,6 +41,7 @@ inline constexpr uint32_t kCapacity = 0xFFFF;      // A worker's; it travels in 
 inline constexpr uint32_t kLeases = 1 << 20;       // Copies that workers hold. A smaller table has fewer.
 inline constexpr uint32_t kWatches = 16;           // Each is offered every step.
 inline constexpr uint32_t kWatchesInSpace = 4;
+inline constexpr uint32_t kShownAmounts = 256;  // On the status page, which copies them all if one changes.
 
 // The payload store. A payload's name has at most `kKeyBytes`.
 inline constexpr int64_t kPayloadBytes = 256 << 20;  // A client holds one in memory whole.

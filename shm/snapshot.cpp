@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <thread>
 #include <tuple>
 
@@ -88,6 +89,25 @@ std::vector<Snapshot::Route> routes_of(const StatusPage& page) {
   return routes;
 }
 
+std::vector<Snapshot::Amount> amounts_of(const StatusPage& page) {
+  using Row = AmountTable::Row;
+  const AmountTable& table = page.counters.amounts;
+  std::vector<Snapshot::Amount> amounts;
+  for (uint32_t i = 0; i < count_of(table.rows, table.count); ++i) {
+    const Row& row = table.rows[i];
+    const auto key = read(row.key);
+    const uint64_t space = read(row.space);
+    const uint64_t sum = std::accumulate(key.begin(), key.end(), uint64_t{1}, Row::checksum_with);
+    if (Row::checksum_with(sum, space) != read(row.checksum)) continue;
+    amounts.push_back({text_in(page.spaces[space % limits::kSpaces].name), text_in(key), read(row.spent),
+                       read(row.held), read(row.holders), read(row.waiting)});
+  }
+  std::ranges::sort(amounts, [](const Snapshot::Amount& a, const Snapshot::Amount& b) {
+    return std::tie(b.waiting, b.holders, a.space, a.key) < std::tie(a.waiting, a.holders, b.space, b.key);
+  });
+  return amounts;
+}
+
 void read_clients_and_queues(const StatusPage& page, Snapshot& snapshot) {
   const Census& census = page.counters.census;
   std::vector<Snapshot::Queue> queues(std::max(count_of(page.queues, page.queue_count), 1U));
@@ -164,6 +184,7 @@ Snapshot take_snapshot(const StatusPage& page) {
   snapshot.is_draining = read(page.draining) != 0;
   snapshot.has_failed_reload = read(page.reload_failed) != 0;
   snapshot.totals = read(page.counters.totals);
+  snapshot.amounts = amounts_of(page);
   snapshot.latency = read(page.latency);
   if (page.journal_io.front() != '\0') snapshot.journal = journal_of(page);
   snapshot.heartbeat_ns = read(page.heartbeat_ns);

@@ -56,6 +56,14 @@ struct Snapshot {
     uint32_t capacity;
     uint32_t held;
   };
+  struct Amount {
+    std::string space;
+    std::string key;
+    int64_t spent;
+    int64_t held;
+    int64_t holders;
+    int64_t waiting;
+  };
   struct Route {
     uint32_t number;    // Another route may get it once this one's programs are freed.
     std::string label;  // As in "budget/open, tool_call/open".
@@ -99,6 +107,7 @@ struct Snapshot {
   std::vector<Client> clients;    // The attached ones.
   std::vector<Version> versions;  // By namespace, program and number.
   std::vector<Queue> queues;      // Those of loaded programs.
+  std::vector<Amount> amounts;    // The longest line first.
   std::vector<Route> routes;      // Those that have run.
 };
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 
+#include "shm/amount_table.hpp"
 #include "shm/histogram.hpp"
 #include "shm/policy.hpp"
 #include "shm/records.hpp"
@@ -25,7 +26,9 @@ enum Counter : uint8_t {
   kHandedOutAgain,         // Those of them that a departed worker had held.
   // From here on they are gauges, not counters.
   kSessions,
-  kTimers,       // Sessions with a timer running.
+  kTimers,  // Sessions with a timer running.
+  kWaitingClaims,
+  kHoldingClaims,
   kTimerLagNs,   // How long the earliest timer has been due.
   kLastRoundNs,  // On CLOCK_MONOTONIC.
   kCounterCount
@@ -61,6 +64,7 @@ struct Counters {
   std::array<uint64_t, kCounterCount> totals;
   Ledger ledger;
   Census census;
+  AmountTable amounts;  // Only the first shard has any.
   std::array<RouteCounters, limits::kRoutes> routes;
 };
 

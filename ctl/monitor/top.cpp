@@ -67,6 +67,18 @@ Json routes_json(const Sample& sample) {
   return rows;
 }
 
+Json amounts_json(const shm::Snapshot& now) {
+  Json rows = Json::array();
+  for (const shm::Snapshot::Amount& amount : now.amounts) {
+    const shm::AmountName name(amount.key);
+    Json row = Json::object();
+    row.set("name", name.text).set("namespace", amount.space);
+    row.set("spent", name.in_units(amount.spent)).set("held", name.in_units(amount.held));
+    rows.push(row.set("calls", amount.holders).set("waiting", amount.waiting));
+  }
+  return rows;
+}
+
 Json sample_json(const Sample& sample) {
   const shm::Snapshot& now = sample.now;
   Json object = Json::object();
@@ -80,6 +92,7 @@ Json sample_json(const Sample& sample) {
   if (now.journal) object.set("journal", journal_json(sample));
   if (sample.has_ledger()) object.set("events", events_json(sample));
   object.set("clients", clients_json(now)).set("routes", routes_json(sample));
+  object.set("amounts", amounts_json(now));
   return object.set("queues", queues_json(now)).set("programs", programs_json(now));
 }
 

@@ -287,6 +287,27 @@ Panel queues_panel(const Snapshot& now, const PanelLimits& fit) {
   return {queues.size(), grid};
 }
 
+Panel amounts_panel(const Snapshot& now, const PanelLimits& fit) {
+  Grid grid{{{"BUDGETS AND RATES", Grid::kName},
+             {"NAMESPACE", Grid::kName, 0, now.spaces.size() > 1 ? 80 : kRoomyWidth},
+             {"SPENT", Grid::kNumber},
+             {"HELD", Grid::kNumber, 7},
+             {"CALLS", Grid::kNumber, 0, 60},
+             {"WAITING", Grid::kNumber}}};
+  for (const Snapshot::Amount& amount : first_rows(now.amounts, fit)) {
+    const shm::AmountName name(amount.key);
+    grid.rows.push_back({std::string(name.text), amount.space, amount_phrase(name, amount.spent),
+                         amount_phrase(name, amount.held), grouped(amount.holders), grouped(amount.waiting)});
+  }
+  return {now.amounts.size(), grid};
+}
+
+// Many daemons have no amounts, and a terminal has few lines.
+std::vector<Panel> with_amounts(std::vector<Panel> panels, const Snapshot& now, const PanelLimits& fit) {
+  if (!now.amounts.empty()) panels.insert(panels.begin() + 1, amounts_panel(now, fit));
+  return panels;
+}
+
 Panel programs_panel(const Snapshot& now, const PanelLimits& fit) {
   Grid grid{{{"PROGRAMS", Grid::kName},
              {"NAMESPACE", Grid::kName, 0, now.spaces.size() > 1 ? 80 : kRoomyWidth},
@@ -337,10 +358,11 @@ Lines panel_lines(const Sample& sample, const Window& window, size_t height) {
   const Panel queues = queues_panel(sample.now, fit);
   const Panel programs = programs_panel(sample.now, fit);
   if (!is_split && window.height < kProgramsHeight)
-    return stack_panels({clients, routes, queues}, width, height);
-  if (!is_split) return stack_panels({clients, routes, queues, programs}, width, height);
+    return stack_panels(with_amounts({clients, routes, queues}, sample.now, fit), width, height);
+  if (!is_split)
+    return stack_panels(with_amounts({clients, routes, queues, programs}, sample.now, fit), width, height);
 
-  Lines lines = stack_panels({clients, queues}, width, height);
+  Lines lines = stack_panels(with_amounts({clients, queues}, sample.now, fit), width, height);
   const Lines right = stack_panels({routes, programs}, width, height);
   lines.resize(std::max(lines.size(), right.size()));
   for (size_t at = 0; at < right.size(); ++at) lines[at].pad(window.width - width).append(right[at]);
@@ -382,8 +404,9 @@ Lines plain_view(const Sample& sample) {
   std::ranges::move(alarms(sample.now), std::back_inserter(lines));
   std::ranges::move(summary_lines(sample, {}), std::back_inserter(lines));
   const PanelLimits all{SIZE_MAX, 0, false};
-  for (const Panel& panel : {clients_panel(sample.now, all), routes_panel(sample, all),
-                             queues_panel(sample.now, all), programs_panel(sample.now, all)}) {
+  for (const Panel& panel : with_amounts({clients_panel(sample.now, all), routes_panel(sample, all),
+                                          queues_panel(sample.now, all), programs_panel(sample.now, all)},
+                                         sample.now, all)) {
     lines.emplace_back();
     std::ranges::move(panel.lines(SIZE_MAX, std::nullopt), std::back_inserter(lines));
   }

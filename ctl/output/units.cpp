@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "ctl/output/text.hpp"
+
 namespace agentgpu::ctl {
 namespace {
 
@@ -31,6 +33,11 @@ std::string brief_age(int64_t ns) {
   if (s < 3600) return fmt::format("{}m{:02}s", s / 60, s % 60);
   if (s < 86400) return fmt::format("{}h{:02}m", s / 3600, s / 60 % 60);
   return fmt::format("{}d{:02}h", s / 86400, s / 3600 % 24);
+}
+
+std::string amount_phrase(const shm::AmountName& name, int64_t count) {
+  if (name.is_cost) return fmt::format("{:.4f}", name.in_units(count));
+  return count < 0 ? std::to_string(count) : grouped(count);
 }
 
 }  // namespace agentgpu::ctl

@@ -1,4 +1,4 @@
-// The commands that look into sessions: session, sessions, tail and history.
+// The commands that look into sessions: session, sessions, budgets, tail and history.
 #pragma once
 
 #include <cstdint>
@@ -44,6 +44,7 @@ struct HistoryOptions {
 
 int run_session(const Options& options, const std::string& key);
 int run_sessions(const Options& options, const SessionsOptions& sessions);
+int run_budgets(const Options& options);
 int run_tail(const Options& options, const TailOptions& tail);
 int run_history(const Options& options, const HistoryOptions& history);
 

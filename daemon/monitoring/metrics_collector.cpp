@@ -4,6 +4,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <boost/locale/encoding_utf.hpp>
 #include <chrono>
 #include <ctime>
 #include <fstream>
@@ -12,6 +13,7 @@
 #include <thread>
 
 #include "daemon/monitoring/series_table.hpp"
+#include "shm/amount_name.hpp"
 #include "shm/atomics.hpp"
 #include "shm/snapshot.hpp"
 
@@ -239,6 +241,43 @@ class QueueSeries {
   SeriesTable<Sum> table_;
 };
 
+class AmountSeries {
+ public:
+  void add(Exposition& out, const Snapshot& now) {
+    table_.zero();
+    for (const Snapshot::Amount& amount : now.amounts) {
+      // Bytes that aren't UTF-8, from a client that writes its own rings, would spoil every scrape.
+      const std::string key = boost::locale::conv::utf_to_utf<char>(amount.key);
+      const shm::AmountName name(key);
+      Sum& sum = table_.at({amount.space, std::string(name.text)}, now.taken_ns);
+      sum = {sum.spent + name.in_units(amount.spent), sum.held + name.in_units(amount.held),
+             sum.waiting + static_cast<double>(amount.waiting)};
+    }
+    table_.expire(now.taken_ns);
+    const auto each = [&](double Sum::*figure) {
+      each_present(table_, now.taken_ns, "amount", [&](const Sum& sum, const Labels& labels) {
+        // Tokens and money don't add up.
+        if (labels.front().value != "(other)" || figure == &Sum::waiting) out.sample(sum.*figure, labels);
+      });
+    };
+    out.gauge("agentgpu_amount_spent", "What a budget has spent in its period, or a rate's tokens so far.");
+    each(&Sum::spent);
+    out.gauge("agentgpu_amount_held", "What calls under way hold of it.");
+    each(&Sum::held);
+    out.gauge("agentgpu_amount_waiting", "Claims that need it, and wait.");
+    each(&Sum::waiting);
+    out.gauge("agentgpu_claims", "Claims on all amounts.")
+        .sample(now.totals[shm::kWaitingClaims], {{"phase", "waiting"}})
+        .sample(now.totals[shm::kHoldingClaims], {{"phase", "holding"}});
+  }
+
+ private:
+  struct Sum {
+    double spent, held, waiting;
+  };
+  SeriesTable<Sum> table_;
+};
+
 // Routes share labels, and go with their programs. A sum of their counters could fall, so this adds up
 // what each has gained.
 class RouteSeries {
@@ -287,6 +326,7 @@ struct MetricsCollector::Memory {
   double start_time_s = 0;
   ProgramSeries programs;
   QueueSeries queues;
+  AmountSeries amounts;
   RouteSeries routes;
 };
 
@@ -314,6 +354,7 @@ std::vector<prometheus::MetricFamily> MetricsCollector::Collect() const {
   if (now.journal) add_journal(out, *now.journal);
   memory_->programs.add(out, now);
   memory_->queues.add(out, now);
+  memory_->amounts.add(out, now);
   memory_->routes.add(out, now);
   return std::move(out).finish();
 }

@@ -35,11 +35,11 @@ void show_label(std::array<uint64_t, N>& label, std::string_view text) {
   for (size_t i = 0; i < N; ++i) show(label[i], words[i]);
 }
 
-// For structures of 32-bit words.
-template <typename T>
+// For structures whose members are all of one size.
+template <typename Word = uint32_t, typename T>
 void copy_words(T& to, const T& from) {
-  for (size_t i = 0; i < sizeof(T) / sizeof(uint32_t); ++i)
-    show(reinterpret_cast<uint32_t*>(&to)[i], read(reinterpret_cast<const uint32_t*>(&from)[i]));
+  for (size_t i = 0; i < sizeof(T) / sizeof(Word); ++i)
+    show(reinterpret_cast<Word*>(&to)[i], read(reinterpret_cast<const Word*>(&from)[i]));
 }
 
 // Shows one number for all shards. `word_in(counters)` says which.
@@ -115,6 +115,7 @@ void StatusWriter::show_counters(std::span<const shm::Counters> shards) {
     merge(
         shown, shards, [i](auto& c) -> auto& { return c.census.charged[i]; });
   show_ledger(shards);
+  show_amounts(shards.front().amounts);
   for (uint32_t i = 0; i < read(page_->route_count); ++i) {
     merge(
         shown, shards, [i](auto& c) -> auto& { return c.routes[i].cohorts; });
@@ -148,6 +149,17 @@ void StatusWriter::show_ledger(std::span<const shm::Counters> shards) {
     sums[shm::kMarginNs] = std::max(sums[shm::kMarginNs], (*entries)[shm::kMarginNs]);
   }
   shm::write_ledger(page_->counters.ledger, sums);
+}
+
+void StatusWriter::show_amounts(const shm::AmountTable& amounts) {
+  shm::AmountTable& shown = page_->counters.amounts;
+  // Pairs with the release in `AmountRows::show`. A later change comes with another edition.
+  const uint32_t edition = shm::load(amounts.edition, std::memory_order_acquire);
+  if (edition == read(shown.edition)) return;
+  const uint32_t count = read(amounts.count);
+  for (uint32_t i = 0; i < count; ++i) copy_words<uint64_t>(shown.rows[i], amounts.rows[i]);
+  show(shown.count, count);
+  show(shown.edition, edition);
 }
 
 void StatusWriter::show_journal(const shm::StatusPage::Journal& journal, const shm::Histogram& commit_time) {

@@ -50,6 +50,7 @@ class StatusWriter {
  private:
   void show_totals(std::span<const shm::Counters> shards);
   void show_ledger(std::span<const shm::Counters> shards);
+  void show_amounts(const shm::AmountTable& amounts);
   void show_versions(const program::Library& library);
   void show_queues(const program::Library& library);
 

@@ -24,6 +24,9 @@ struct CensusCounts {
   std::array<uint32_t, limits::kClients> leases;  // By their worker's port.
   uint32_t returned_leases;                       // Their workers have gone.
   OrphanCount orphans;
+  std::array<uint32_t, limits::kShownAmounts> shown_amounts;  // Their refs, by row.
+  uint64_t amount_rows_tried;
+  uint32_t amounts_edition;
 };
 
 }  // namespace agentgpu::device

@@ -10,6 +10,7 @@
 #include "device/observe/query.hpp"
 #include "device/round/step.hpp"
 #include "device/sessions/layout.hpp"
+#include "shm/amount_table.hpp"
 
 namespace agentgpu::device {
 
@@ -42,6 +43,7 @@ struct Scratch {
   std::array<IdlePort, limits::kClients> idle_ports;  // By turn.
   std::array<uint16_t, limits::kClients> active_ports;
   std::array<Guess, kStepsMax> guesses;
+  std::array<uint64_t, shm::AmountTable::Row::kKeyWords> amount_key;
   DirectSteps direct;
 
   // How much of the shared arrays a kernel for this architecture has.

@@ -56,8 +56,7 @@ class Lines {
       const uint32_t need = Team::lowest_bit(changed);
       const Amount amount = SharingIndex(shard_).amount_for(claim, need);
       // The list of an amount that is gone has no ends any more. Each claim that leaves alerts the next.
-      ListEnds no_ends{};
-      ListEnds& ends = amount.exists() ? amount.links().blocked : no_ends;
+      ListEnds& ends = amount.exists() ? amount.links().blocked : state_.of_gone_amounts;
       const ClaimList<OfBlocked> list(shard_, ends, {shard_, claim.amount(need)});
       if (claim.is_blocked_at(need)) {
         const Ref next = list.remove(claim.ref());

@@ -19,7 +19,7 @@ struct alignas(8) AmountLinks {
   ListEnds blocked;  // The claims that it holds up.
   Ref next_in_bucket;
   uint32_t imaged_round;
-  uint32_t census_slot;  // Counted from 1.
+  uint32_t row;  // On the status page, counted from 1.
 };
 static_assert(sizeof(AmountLinks) == 8 * role_words(Role::kAmount));
 
@@ -41,7 +41,8 @@ struct alignas(8) ClaimLinks {
 static_assert(sizeof(ClaimLinks) == 8 * role_words(Role::kClaim) && limits::kNeeds <= 8);
 
 struct SharingState {
-  ListEnds ready;  // The claims whose chances have changed.
+  ListEnds ready;            // The claims whose chances have changed.
+  ListEnds of_gone_amounts;  // Never read.
   bool has_work;
 };
 

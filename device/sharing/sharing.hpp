@@ -4,6 +4,7 @@
 #pragma once
 
 #include "device/sessions/circular_list.hpp"
+#include "device/sharing/amount_rows.hpp"
 #include "device/sharing/lines.hpp"
 
 namespace agentgpu::device {
@@ -88,6 +89,7 @@ class Sharing {
           is_new ? amount.session().ref : amount.links().next_in_bucket;
     }
     lines().make_ready(amount.links().blocked.first);
+    AmountRows<Team>(shard_).show(amount);
   }
 
   AGENTGPU_LANE void follow_claim(const Claim& claim, bool is_new) const {
@@ -151,6 +153,8 @@ class Sharing {
     }
     const int64_t waiting = int64_t{to == Phase::kWaiting} - int64_t{from == Phase::kWaiting};
     const int64_t holders = int64_t{to == Phase::kHolding} - int64_t{from == Phase::kHolding};
+    shard_.state->totals[shm::kWaitingClaims] += waiting;
+    shard_.state->totals[shm::kHoldingClaims] += holders;
     for (uint32_t need = 0; need < claim.need_count() && (waiting | holders) != 0; ++need) {
       const Amount amount = amount_for(claim, need);
       if (!amount.exists()) continue;

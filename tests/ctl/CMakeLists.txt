@@ -8,7 +8,7 @@ target_link_libraries(payloads PRIVATE agentgpu)
 
 add_library(stub_driver MODULE stub_driver.c)
 
-foreach(topic calibrate commands configuration demo doctor durable folder graph lines metrics monitor policy service
+foreach(topic budgets calibrate commands configuration demo doctor durable folder graph lines metrics monitor policy service
     sessions state)
   add_test(NAME ctl_${topic}
     COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)

@@ -232,6 +232,9 @@ class WithPrometheus(Scraped):
 
     def test_it_scrapes_all_that_the_dashboard_and_the_alerts_name(self):
         self.serve_everything()
+        self.ctl("load", "budget")
+        self.send({"session": f"agentgpu/shared/{ODD_NAME}", "open": "budget"})
+        self.samples_when(lambda samples: "agentgpu_amount_held" in "".join(samples))
         self.promtool("check", "metrics", stdin=fetch(self.url))
         self.start_prometheus()
         self.until(lambda: self.query("rate(agentgpu_sessions[1m])"), bool)
