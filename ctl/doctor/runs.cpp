@@ -15,7 +15,7 @@ namespace agentgpu::ctl::doctor {
 Finding check_runs(const DaemonFacts& facts) try {
   // Connecting gives this user a namespace, so it is avoided where it can be.
   const auto has_runs = [](const shm::Snapshot::Version& version) {
-    return version.program.starts_with("tool_loop@") && version.running + version.finals > 0;
+    return version.program.starts_with("tool_loop") && version.running + version.finals > 0;
   };
   if (facts.status && std::ranges::none_of(facts.status->versions, has_runs))
     return {"runs", Grade::kOk, "none is under way"};

@@ -8,22 +8,27 @@ namespace agentgpu::ctl {
 
 std::set<std::string> orphaned_runs(const std::string& socket) {
   std::set<std::string> runs;
-  std::vector<std::string> parts;  // Tool calls and sub-agents.
-  for (Listed& orphan : OrphanFinder(socket).list()) {
+  std::vector<StoreRequest> requests;
+  const std::vector<Listed> orphans = OrphanFinder(socket).list();
+  for (const Listed& orphan : orphans) {
     if (orphan.key.starts_with("agentgpu/tool/") || orphan.key.starts_with("agentgpu/agent/")) {
-      parts.push_back(std::move(orphan.key));
+      // A part names its run once that has been idle. Until then the run's own session is an orphan too.
+      requests.push_back(store_request(AGENTGPU_GET, orphan.key, "run"));
     } else if (orphan.program.starts_with("tool_loop@")) {
-      runs.insert(std::move(orphan.key));
+      runs.insert(orphan.key);
+    } else if (orphan.program == "tool_loop" && !orphan.key.empty()) {
+      // A run of the first release, or any client's session.
+      requests.push_back(store_request(AGENTGPU_GET, orphan.key, "start"));
     }
   }
-  if (parts.empty()) return runs;
+  if (requests.empty()) return runs;
 
-  // A part names its run once that has been idle. Until then the run's own session is an orphan too.
-  std::vector<StoreRequest> requests;
-  requests.reserve(parts.size());
-  for (const std::string& key : parts) requests.push_back(store_request(AGENTGPU_GET, key, "run"));
   Store store(socket);
-  for (const Answer& answer : store.carry_out(requests)) runs.emplace(data_of(answer));
+  for (const Answer& answer : store.carry_out(requests)) {
+    const StoreRequest& request = requests.at(answer.request);
+    runs.emplace(name_of(answer) == "run" ? data_of(answer)
+                                          : std::string_view(request.key, request.key_bytes));
+  }
   return runs;
 }
 

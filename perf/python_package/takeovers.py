@@ -144,6 +144,7 @@ def outcome(state_dir: Path) -> Outcome:
             ]
             doomed_worker(folder, STRANDED, "renamed").kill()
             fill_table(client)
+            survivor.idle_percent(1)  # Meanwhile it reads the stranded runs, once.
             times["1 run, in a crowded table"] = [
                 survivor.after_kill_ms(doomed_worker(folder, 1)) for _ in range(5)
             ]

@@ -25,7 +25,7 @@ from agentgpu._runs.retention import Retention, checked_ms
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.service import Service
 from agentgpu._runs.turns import Turn
-from agentgpu._spend import paying_account
+from agentgpu._spend import current_invocation
 from agentgpu._storage import migration, records
 from agentgpu._storage.memory_runs import MemoryRuns
 from agentgpu._storage.run_table import no_table
@@ -200,7 +200,7 @@ class Runtime:
         self._executor.drop_dead_links()
         return [
             Stranded(one.key, one.begun["agent"], _keys.budget_name(one.begun.get("budget")))
-            for one in _stranded(list(self._control.orphans()))
+            for one in _stranded(self._control.orphans())
         ]
 
     def balance(self, budget: Budget) -> Balance:
@@ -401,9 +401,11 @@ def _seconds(drain: float) -> float:
 
 
 def _close(executor: Executor, drain_s: float = _CLOSING_S) -> None:
+    call = current_invocation.get()
+    if call is not None and not call.has_returned:  # A tool that closes the runtime would wait for itself.
+        drain_s = 0
     try:
-        # A tool that closes the runtime would wait for itself.
-        executor.begin_to_close(drain_s if paying_account() is None else 0).wait()
+        executor.begin_to_close(drain_s).wait()
     finally:
         executor.close()
         _open.discard(executor)

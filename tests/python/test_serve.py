@@ -32,7 +32,7 @@ from agentgpu import (
     TryAgainError,
     tool,
 )
-from agentgpu._runs import service, takeovers, turns
+from agentgpu._runs import opening, service, takeovers, turns
 from agentgpu._runs.control import Control
 from scripted import PATIENCE_S, Script, calls, ctl, inspect, outcomes, sessions, stored_keys, until
 
@@ -343,7 +343,7 @@ def test_stranded_runs_are_read_once_and_nothing_is_listed_while_nothing_happens
 ):
     leave_orphans(workers, ["a", "b", "c"], name="renamed")
     runtime, used = workers(), Counter()
-    for owner, name in (Control, "orphan"), (Control, "orphaned"), (takeovers.Takeovers, "look"):
+    for owner, name in (Control, "_orphan"), (Control, "orphaned"), (takeovers.Takeovers, "look"):
         real = getattr(owner, name)
         monkeypatch.setattr(
             owner, name, lambda *args, real=real, name=name: used.update([name]) or real(*args)
@@ -359,7 +359,7 @@ def test_stranded_runs_are_read_once_and_nothing_is_listed_while_nothing_happens
         leave_orphans(workers, ["k"])
         assert ended(runtime, "k").ok
         until(is_quiet)
-    assert used["orphan"] == 4
+    assert used["_orphan"] == 4
     assert caplog.text.count("no agent that is served here") == 1
     assert orphaned(runtime) == {"a", "b", "c"}
 
@@ -381,6 +381,19 @@ def test_a_run_that_cannot_go_on_is_tried_again_after_a_pause(tmp_path, monkeypa
         with caplog.at_level(logging.WARNING), runtime.serve([Shop().agent(runtime, "new")]):
             assert ended(runtime, "k").ok
     assert [record.args[1] for record in caplog.records] == [0.05, 0.1]
+
+
+def test_a_damaged_run_is_logged_and_holds_up_no_other(workers, monkeypatch, caplog):
+    monkeypatch.setattr(takeovers, "_RETRY_S", 0.05)
+    leave_orphans(workers, ["damaged", "k"])
+    runtime = workers()
+    start = runtime.store.read("damaged", "start")
+    runtime.store.write([("damaged", "start", b"{")])
+    with runtime.serve([Shop().agent(runtime, "new")]):
+        assert ended(runtime, "k").ok
+        until(lambda: "the run 'damaged' can't go on" in caplog.text)
+        runtime.store.write([("damaged", "start", start)])
+        assert ended(runtime, "damaged").ok
 
 
 def test_a_run_that_waits_for_a_person_is_unloaded_once_nobody_holds_it(any_runtime):
@@ -501,13 +514,14 @@ def test_an_orphan_shows_only_once_it_needs_a_process(serve, processes, tmp_path
     with Runtime(folder) as runtime:
         until(lambda: is_unloaded(runtime, "k"))
         assert not orphaned(runtime) and finding()["grade"] == "ok"
+        assert runtime.get("k").state == "waiting"
         with runtime.serve([shop.agent(runtime, "new")]):
             leave_orphans(lambda: Runtime(folder), ["marker"])
             until(lambda: runtime.approvals("marker"))
             assert is_unloaded(runtime, "k")
 
         assert runtime.approvals("k")[0].approve()
-        assert orphaned(runtime) == {"k"}
+        assert [(run.key, run.state) for run in runtime.runs()] == [("marker", "waiting"), ("k", "orphaned")]
         assert finding()["finding"] == "nobody carries out 1 run, such as k"
         with runtime.serve([shop.agent(runtime, "new")]):
             assert outcomes(ended(runtime, "k")) == ["succeeded", "succeeded"]
@@ -558,6 +572,23 @@ def test_a_caller_joins_a_run_that_was_taken_over_only_with_its_prompt(workers):
         shop.open("model")
         assert joined.result(PATIENCE_S).ok
     assert shop.of("new") == ALL_DEEDS
+
+
+def test_a_caller_waits_for_a_run_that_another_worker_has_until_its_own_worker_drains(workers, monkeypatch):
+    monkeypatch.setattr(opening, "_OWNER_LOOKS", 0)
+    shop = Shop()
+    one, staying, leaving = (shop.agent(workers(), name) for name in ("one", "staying", "leaving"))
+    with shop.holding("model"), staying.runtime.serve([staying]):
+        one.start("?", key="k")
+        until(lambda: shop.deeds)
+        with leaving.runtime.serve([leaving], drain=PATIENCE_S):
+            stays, leaves = staying.start("?", key="k"), leaving.start("?", key="k")
+            until(lambda: stays._source.is_stored() and leaves._source.is_stored())
+        with pytest.raises(HandedOverError):
+            leaves.result(0)
+        shop.open("model")
+        assert stays.result(PATIENCE_S).text == "refunded"
+    assert shop.of("one") == ALL_DEEDS and len(shop.deeds) == len(ALL_DEEDS)
 
 
 def test_a_service_outlasts_the_daemon_of_a_worker_that_leaves(tmp_path):

@@ -209,4 +209,4 @@ def test_rolling_restarts_fail_nothing_and_kills_lose_or_double_no_step(tmp_path
         assert restarted.keys() == {"succeeded"} and killed.keys() <= {"succeeded", "unknown"}
         assert not sessions(runtime, "tool_loop") and not sessions(runtime, "tool_call")
         assert runtime.balance(Budget("daily/acme", tokens=1_000_000, reserve=1000, per="day")).spent > 0
-    assert "Traceback" not in uvicorn.log and "can't go on" not in uvicorn.log
+    assert [line for line in uvicorn.log.splitlines() if not line.startswith("INFO:")] == []

@@ -1,7 +1,7 @@
 """What any process can do to a run, whoever carries it out. Each call waits for the daemon's answer."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -110,23 +110,26 @@ class Control:
             elif state == "asking" and (data := self.store.read(_keys.tool_call(call_id), records.APPROVAL)):
                 yield records.decode(data)
 
-    def orphans(self) -> Iterator[Orphan]:
+    def orphans(self) -> list[Orphan]:
         """With those that only wait."""
-        budgets = cache(self._budget_keys)
-        for session in sorted(self.sessions(ownerless=True), key=lambda one: one.key):
-            if _is_run(session) and (orphan := self.orphan(session.key, session, budgets)):
-                yield orphan
+        ownerless = sorted(filter(_is_run, self.sessions(ownerless=True)), key=lambda one: one.key)
+        # One that is damaged is found so when it is asked for.
+        return [one for one in self.read_orphans(ownerless).values() if isinstance(one, Orphan)]
 
-    def orphan(
-        self, key: str, session: _native.Listed | Decision, budgets: Callable[[], list[str]] | None = None
-    ) -> Orphan | None:
-        """For a `tool_loop` session without an owner. None if it is no run's."""
-        with suppress(StoreError, KeyError, TypeError, ValueError):  # It is found damaged when asked for.
-            if (first := self.store.read(key, records.START)) is not None:
-                return self._orphan(key, session.state, first, budgets or self._budget_keys)
-            if session.final and _keys.is_made_up(key):  # Its process died just before it closed this.
-                self._client.ask(Client.close, key, session.run)
-        return None
+    def read_orphans(self, ownerless: Sequence[_native.Listed | Decision]) -> dict[str, Orphan | Exception]:
+        """For `tool_loop` sessions, by key. Those that are no run's are left out."""
+        budgets, found = cache(self._budget_keys), dict[str, Orphan | Exception]()
+        firsts = self._read_each([one.key for one in ownerless], records.START)
+        for session in ownerless:
+            key = session.key
+            try:
+                if key in firsts and (orphan := self._orphan(key, session.state, firsts[key], budgets)):
+                    found[key] = orphan
+            except (StoreError, KeyError, TypeError, ValueError) as error:
+                found[key] = error
+            if key not in firsts and session.final and _keys.is_made_up(key):
+                self._client.ask(Client.close, key, session.run)  # Its process died just before it did so.
+        return found
 
     def orphaned_keys(self) -> set[str]:
         """Of the runs that have a session which needs a process. One that only waits has none."""
@@ -134,17 +137,15 @@ class Control:
 
     def orphaned(self, orphans: Iterable[_native.Listed]) -> dict[str, int]:
         """The runs that these sessions belong to. Each key has the `run` of one of its sessions."""
-        runs, parts = {}, []
+        runs, parts = {}, {}
         for one in orphans:
             if _is_run(one):
                 runs[one.key] = one.run
             elif _keys.is_tool_call(one.key) or _keys.is_sub_agent(one.key):
-                parts.append(one)
+                parts[one.key] = one.run
         # A part names its run once that has been idle. Until then the run's own session is an orphan too.
-        reads = [(requests.GET, one.key, records.RUN, b"", 0) for one in parts]
-        is_batched = reads and isinstance(self.store, DaemonStore)
-        answers = self._client.carry_out(reads) if is_batched else requests.carry_out(self.store, reads)
-        return {data.decode(errors="replace"): parts[place].run for place, _, _, data, _ in answers} | runs
+        named = self._read_each(list(parts), records.RUN)
+        return {data.decode(errors="replace"): parts[key] for key, data in named.items()} | runs
 
     def latest_answer(self, key: str) -> Result | None:
         """Of a chat's last turn that has ended."""
@@ -191,6 +192,12 @@ class Control:
         else:
             self.store.write((), (key,), ())
         return False
+
+    def _read_each(self, keys: list[str], name: str) -> dict[str, bytes]:
+        reads = [(requests.GET, key, name, b"", 0) for key in keys]
+        is_batched = reads and isinstance(self.store, DaemonStore)
+        answers = self._client.carry_out(reads) if is_batched else requests.carry_out(self.store, reads)
+        return {keys[place]: data for place, _, _, data, _ in answers}
 
     def _orphan(
         self, key: str, state: str | None, first: bytes, budgets: Callable[[], list[str]]

@@ -17,7 +17,7 @@ from agentgpu._storage import records, requests
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu._units import date_ms
-from agentgpu.errors import Error, InvalidError, RunError
+from agentgpu.errors import Error, HandedOverError, InvalidError, RunError
 from agentgpu.limits import Budget, _stored_shared
 from agentgpu.messages import Message, UserMessage
 
@@ -131,6 +131,8 @@ async def run_once(scope: Scope, start: Start | None) -> None:
             scope.feed.changed()
             if await take_over(scope, seen.run):
                 return None
+            if await _outwait_worker(scope, seen.run):
+                continue
             if (looks := looks + 1) > _OWNER_LOOKS:
                 raise RunError(f"another process is carrying out the run {key!r}")
             await sessions.sleep(scope, _OWNER_LOOK_PERIOD_S)
@@ -144,6 +146,20 @@ async def run_once(scope: Scope, start: Start | None) -> None:
             has_seemed_lost = True
         elif heard := await _open_stored(scope, transcript, first):
             return follow(scope, transcript, heard)
+
+
+async def _outwait_worker(scope: Scope, run: int) -> bool:
+    """In a service, any worker may have taken the run over. True once that one has finished or left it."""
+    while scope.host is not None and scope.host.is_served(scope.plan) and not scope.is_cancelling:
+        if scope.is_draining:
+            raise HandedOverError(f"`serve` has ended, and another process has the run {scope.key!r}")
+        if not scope.handles:
+            break
+        await sessions.sleep(scope, _OWNER_LOOK_PERIOD_S)
+        seen = await sessions.inspect(scope)
+        if seen.inspection is None or seen.run != run or not seen.inspection.owned:
+            return True
+    return False
 
 
 async def _open_stored(scope: Scope, transcript: Transcript, start: bytes) -> list[Decision] | None:

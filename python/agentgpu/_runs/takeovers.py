@@ -21,7 +21,8 @@ from agentgpu.errors import ClosedError, NoDaemonError, RunError
 from agentgpu.steps import _Answerer
 
 _log = logging.getLogger("agentgpu")
-_BATCH = 32
+_BATCH = 64
+_FEW = 8
 # Looks come less often if each takes long, as in a large table.
 _LOOK_S, _LOOK_S_MAX, _PAUSE_PER_LOOK = 0.1, 0.5, 10
 # A run that this process could not carry out is tried again after a pause, which doubles.
@@ -79,13 +80,9 @@ class Takeovers:
         keys = self._list(self._finder)
         listed = time.monotonic()
         pause = min(max(_PAUSE_PER_LOOK * (listed - began), _LOOK_S), _LOOK_S_MAX)
-        # Half are left for the next look, so that other workers get theirs in between.
-        share = max(len(keys) // 2, _BATCH)
-        while keys and share > 0 and time.monotonic() < listed + pause and not self.stopped.is_set():
-            batch = [scope for key in keys[-_BATCH:] if (scope := self._take(key))]
+        while keys and time.monotonic() < listed + pause and not self.stopped.is_set():
+            self._await_openings(self._take(keys[-_BATCH:]))
             del keys[-_BATCH:]
-            share -= len(batch)
-            self._await_openings(batch)
         if keys:
             self._list_at = 0.0
         return max(listed + pause - time.monotonic(), 0)
@@ -102,32 +99,53 @@ class Takeovers:
                 self._list_at = min(self._list_at, retry_at)
             elif now > retry_at + _RETRY_S_MAX:
                 self._failures.pop(key, None)
-        return sorted(keys, key=lambda key: (key not in earlier, random.random()))
-
-    def _take(self, key: str) -> Scope | None:
-        executor = self._executor
-        if executor.queues.is_busy(key):
+        old, new = list(keys & earlier.keys()), list(keys - earlier.keys())
+        random.shuffle(old)
+        random.shuffle(new)
+        if len(new) > _FEW:  # Half are left until the next look, so that other workers get their share.
+            del new[len(new) // 2 :]
             self._list_at = 0.0
-            return None
-        session = executor.control.inspect(key)
-        if session.inspection is None or session.inspection.owned:
-            return None
-        orphan = executor.control.orphan(key, session)
-        plans = self._plans.get(orphan.begun["agent"], ()) if orphan else ()
-        plan = next((plan for plan in plans if orphan and orphan.fits(plan)), None)
-        if orphan is None or plan is None:
-            self._foreign[key] = self._found[key]
-            if orphan is not None:
-                self._report(orphan)
-            return None
+        return old + new
+
+    def _take(self, keys: list[str]) -> list[Scope]:
+        executor = self._executor
+        free = [key for key in keys if not executor.queues.is_busy(key)]
+        if len(free) < len(keys):
+            self._list_at = 0.0
+        seen = executor.control.inspect_all(free)
+        ownerless = {one.key: one for one in seen if one.inspection and not one.inspection.owned}
+        orphans = executor.control.read_orphans(list(ownerless.values()))
+        batch = []
+        for key, session in ownerless.items():
+            if isinstance(orphan := orphans.get(key), Exception):
+                self._try_later(key, orphan)
+                self._list_at = 0.0
+            elif orphan is None or (plan := self._plan_for(orphan)) is None:
+                self._foreign[key] = self._found[key]
+            elif scope := self._begin(plan, orphan, session.run):
+                batch.append(scope)
+            else:
+                self._list_at = 0.0
+        return batch
+
+    def _plan_for(self, orphan: Orphan) -> Plan | None:
+        name = orphan.begun["agent"]
+        plan = next(filter(orphan.fits, self._plans.get(name, ())), None)
+        if plan is None and name not in self._reported:
+            self._reported.add(name)
+            _log.warning(
+                "no agent that is served here can take the run %r, of %r; see Runtime.stranded()",
+                orphan.key,
+                name,
+            )
+        return plan
+
+    def _begin(self, plan: Plan, orphan: Orphan, run: int) -> Scope | None:
         with self._lock:
             if self.stopped.is_set():
                 return None
-            go_on = partial(self._go_on, orphan, session.run)
-            scope = executor.take(self._runtime, plan, orphan, go_on, self._loop, self._context.copy())
-        if scope is None:
-            self._list_at = 0.0
-        return scope
+            go_on = partial(self._go_on, orphan, run)
+            return self._executor.take(self._runtime, plan, orphan, go_on, self._loop, self._context.copy())
 
     async def _go_on(self, orphan: Orphan, run: int, scope: Scope) -> None:
         scope.is_kept = not _keys.is_made_up(orphan.key)
@@ -151,15 +169,9 @@ class Takeovers:
         if not isinstance(error, BaseException):
             self._failures.pop(scope.key, None)
         elif not isinstance(error, _TakenError | ClosedError | NoDaemonError):
-            pause = min(2 * self._failures.get(scope.key, (0, _RETRY_S / 2))[1], _RETRY_S_MAX)
-            self._failures[scope.key] = time.monotonic() + pause, pause
-            _log.warning("the run %r can't go on, and is tried again in %g s: %r", scope.key, pause, error)
+            self._try_later(scope.key, error)
 
-    def _report(self, orphan: Orphan) -> None:
-        if (name := orphan.begun["agent"]) not in self._reported:
-            self._reported.add(name)
-            _log.warning(
-                "no agent that is served here can take the run %r, of %r; see Runtime.stranded()",
-                orphan.key,
-                name,
-            )
+    def _try_later(self, key: str, error: BaseException) -> None:
+        pause = min(2 * self._failures.get(key, (0, _RETRY_S / 2))[1], _RETRY_S_MAX)
+        self._failures[key] = time.monotonic() + pause, pause
+        _log.warning("the run %r can't go on, and is tried again in %g s: %r", key, pause, error)

@@ -456,7 +456,9 @@ class ToolRun:
         if approver := scope.approver:
             self._job = scope.start_job(partial(approver, approval), is_async(approver), self._judged)
         elif not root.feed.is_watched:
-            _log.warning("tool %r waits for approval %s; see Runtime.approvals()", call.name, self._id)
+            is_expected = root.host is not None and root.host.is_served(root.plan)
+            level = logging.INFO if is_expected else logging.WARNING
+            _log.log(level, "tool %r waits for approval %s; see Runtime.approvals()", call.name, self._id)
         return None
 
     def _judged(self, verdict: Any, error: BaseException | None) -> None:
