@@ -46,7 +46,7 @@ class Sharing {
   }
 
   // Recovery restores every amount, and then the claims, oldest first. They count themselves in anew.
-  void restore(Session& session) const {
+  AGENTGPU_LANE void restore(Session& session) const {
     session.set(Session::kShares);
     if (version_of(shard_, session).role == Role::kAmount) {
       const Amount amount(shard_, session.ref);
