@@ -5,13 +5,13 @@ import os
 import select
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from io import FileIO
 from itertools import islice
 
 from agentgpu._daemon.discovery import Daemon
@@ -38,6 +38,21 @@ class _Topic:
     has_looked: bool = False
 
 
+class _Bell:
+    """An eventfd that closes with its last reference, so that no thread writes to a closed one."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._descriptor)
+
+
 class Watches:
     """Its thread starts with the first watcher, and alone touches the topics."""
 
@@ -47,7 +62,7 @@ class Watches:
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._bell: FileIO | None = None
+        self._bell: _Bell | None = None
         self._is_closed = False
         # It takes no lock, since the collector may end a generator under any.
         self._comings: deque[tuple[Watcher, bool]] = deque()
@@ -126,7 +141,7 @@ class Watches:
                     "the runtime was closed, or this process has forked since `watch` was called"
                 )
             if self._thread is None:
-                self._bell = FileIO(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+")
+                self._bell = _Bell()
                 thread = threading.Thread(target=self._serve, name="agentgpu-watches", daemon=True)
                 thread.start()
                 self._thread = thread
@@ -139,9 +154,8 @@ class Watches:
             self._ring()
 
     def _ring(self) -> None:
-        assert self._bell is not None
-        with suppress(ValueError):  # It has been closed.
-            os.eventfd_write(self._bell.fileno(), 1)
+        if (bell := self._bell) is not None:
+            os.eventfd_write(bell.fileno(), 1)
 
     def _serve(self) -> None:
         lost_at = None
@@ -162,12 +176,11 @@ class Watches:
         self._disconnect()
         self._admit()
         self._fail(list(self._topics), ClosedError("the runtime was closed"))
-        assert self._bell is not None
-        self._bell.close()
+        self._bell = None
 
     def _take_turn(self) -> None:
         assert self._bell is not None
-        self._bell.read(8)
+        self._bell.clear()
         self._admit()
         if self._connection is None and self._topics:
             self._connection = self._daemon.connect(partial(RelayConnection, is_announcer=False))
