@@ -19,6 +19,8 @@ HANG, NO_REPORT, REFUSE = "hang", "no report", "refuse"
 class Provider:
     """Meters its calls as the built-in ones do. Each answer is used once, and the last from there on."""
 
+    _is_metered = True
+
     def __init__(self, *answers, unpriced=""):
         self.answers, self.unpriced, self.calls = answers, unpriced, 0
         self.hanging = threading.Event()

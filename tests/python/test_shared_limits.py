@@ -245,6 +245,34 @@ def test_a_process_that_dies_frees_its_places_and_its_call_stays_charged_once(tm
         assert sessions(runtime, "claim") == []
 
 
+def die_in_an_own_models_second_call(folder, limits):
+    def model(request):
+        if len(request.messages) > 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return replace(calls("echo", text="a"), input_tokens=3)
+
+    Agent(model, [echo], name="a", limits=limits, runtime=Runtime(folder)).run("go", key="sent")
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_a_dead_process_s_call_to_an_own_model_stays_charged(tmp_path, processes, is_forgotten):
+    limits = Limits(shared=(budget := Budget("team", tokens=100, reserve=10)))
+    with Runtime(tmp_path) as runtime:
+        process = processes.Process(target=die_in_an_own_models_second_call, args=[tmp_path, limits])
+        process.start()
+        process.join()
+        until(lambda: runtime.balance(budget) == Balance(13, 0, 87))
+        if is_forgotten:
+            assert runtime.forget("sent")
+        else:
+            agent = Agent(
+                Script(Reply("done", input_tokens=5)), [echo], name="a", limits=limits, runtime=runtime
+            )
+            assert [run.result(PATIENCE_S).usage.tokens for run in agent.recover()] == [8]
+        assert runtime.balance(budget).spent == (13 if is_forgotten else 18)
+        assert sessions(runtime, "claim") == []
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [

@@ -63,10 +63,11 @@ class AgentLoop:
             self._is_recovering, self._tool_calls = True, values["tool_calls"]
             self._model.repeats.restore(values["steps"] - values["turn_start"], values["last_signature"])
             self._account.can_tell = self._model.can_defer = taken_over.program == sessions.PROGRAM
-        if transcript.stored:
-            self._account.restore(transcript.before if taken_over is None else taken_over.vars)
+        entries = transcript.take_entries() if transcript.stored else {}
+        if entries:
+            self._account.restore(entries, transcript.before if taken_over is None else taken_over.vars)
         if taken_over is not None:
-            claims.refund(scope, closes=True)
+            claims.refund(scope, entries, closes=True)
         scope.on_cancel, scope.on_failure, scope.work = self._cancel, self._abandon, self
         scope.link.on_overflow[scope] = self._check_sessions
         scope.listen(scope.key, self._hear)

@@ -1,12 +1,12 @@
 """A run's turn at its budgets and rates. Each model call has a `claim` session, which waits in the daemon.
 
 A claim only holds. Budgets are charged through the store, so a claim is settled to 0 for them. If its process
-dies during the call, the daemon charges what it held, until another process charges the stored entries and
-sends `refund`.
+dies during the call, the daemon charges what it held. If the call has stored entries, another process charges
+those instead, and sends `refund`.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +20,7 @@ from agentgpu._runs.run_account import RunAccount
 from agentgpu._runs.scope import Scope, Then, suspend
 from agentgpu._runs.shared_limits import SharedLimit, new_tag
 from agentgpu._runs.throttling import PAUSE_MAX_MS, ModelPace
+from agentgpu._storage.records import Record
 from agentgpu._units import NO_LIMIT, milliseconds
 from agentgpu.limits import SHARED_MAX, Budget
 
@@ -95,13 +96,14 @@ class Claimant:
                 return False
             for rate in rates:
                 self._scope.budgets.get(rate._key).note_delay(delay_ms)
-        claim.called_at = now
+        claim.called_at, self._account.claim = now, claim.run
         return True
 
     def release(self, tokens: int | None = None) -> None:
         """`tokens` is what the call really used, if that is known."""
         scope, claim, self._claim = self._scope, self._claim, None
         self._releases += 1
+        self._account.claim = 0
         if claim is None:
             return
         scope.stop_listening(self._key)
@@ -272,9 +274,16 @@ class Claimant:
             then(is_passing and self._excuses <= _EXCUSES_MAX)
 
 
-def refund(scope: Scope, closes: bool) -> None:
-    """Takes back what the daemon has charged for a dead process's call. Its entries were charged just now."""
+def named_by(entries: Mapping[str, Record]) -> set[int]:
+    """The claims whose calls have an entry. Nothing tells what any other call has used."""
+    return {record["claim"] for record in entries.values() if "claim" in record}
+
+
+def refund(scope: Scope, entries: Mapping[str, Record], closes: bool) -> None:
+    """Takes back what the daemon has charged for a dead process's call, if `entries` were charged for it."""
     link, key = scope.link, _keys.claim(scope.key)
-    scope.after_store(partial(link.send_now, link.client.event, key, "refund"))
+    # A built-in model sends nothing before its entry is stored.
+    for run in {0} if getattr(scope.plan.model, "_is_metered", False) else named_by(entries):
+        scope.after_store(partial(link.send_now, link.client.event, key, "refund", None, run))
     if closes:
         scope.after_store(partial(link.send_now, link.client.close, key))

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from agentgpu import _keys
 from agentgpu._native import Decision
-from agentgpu._runs import charges, sessions
+from agentgpu._runs import charges, claims, sessions
 from agentgpu._runs.control import Control, call_ids
 from agentgpu._runs.plan import checked_labels
 from agentgpu._storage import records, requests
@@ -151,18 +151,19 @@ class Forgetter:
     def _erase(self, held: dict[str, int]) -> int:
         if not held:
             return 0
-        control, calls = self._control, []
+        control, calls, refunds = self._control, [], []
         for key, run in held.items():
             stored = control.store.read_all(key)
-            for account, charge in charges.of_entries(key, _entries_under_way(key, stored)):
+            entries = _entries_under_way(key, stored)
+            for account, charge in charges.of_entries(key, entries):
                 control.charge(account, charge)
+            refunds += [(_keys.claim(key), "refund", None, claim) for claim in claims.named_by(entries)]
             steps = sum(name.startswith("reply ") for name in stored)
             # The last may have come too late for the run.
             for data in filter(None, (stored.get(records.reply_name(step)) for step in (steps - 1, steps))):
                 calls += call_ids(data, run)
-        claims = [*map(_keys.claim, held)]
-        self._client.ask_each(Client.event, [(claim, "refund") for claim in claims])
-        self._client.ask_each(Client.close, [*zip([*claims, *map(_keys.tool_call, calls)])])
+        self._client.ask_each(Client.event, refunds)
+        self._client.ask_each(Client.close, [*zip([*map(_keys.claim, held), *map(_keys.tool_call, calls)])])
         sub_agents = [*map(_keys.sub_agent, calls)]
         for key, seen in zip(sub_agents, control.inspect_all(sub_agents), strict=True):
             if self._is_known(key, seen):

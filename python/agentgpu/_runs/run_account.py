@@ -44,6 +44,8 @@ class RunAccount:
     can_tell = True
     """The session's preset has the event `spend`. If not, the next reply carries all that is untold."""
     has_entries = has_used_budget = False
+    claim = 0
+    """The number of the claim that its model call holds."""
     give_way: Callable[[Link], None] | None = None
     """Releases what its model call holds of shared limits, through that link."""
     _untold_tokens = _untold_cost = _begun = 0
@@ -191,13 +193,10 @@ class RunAccount:
             scope = self._run[0]
             scope.send(scope.client.event, scope.key, "spend", self.take_untold(), scope.run)
 
-    def restore(self, told: Record) -> None:
+    def restore(self, entries: dict[str, Record], told: Record) -> None:
         """Takes in the entries of a process that has gone. `told` has the session's totals."""
         assert self._run is not None
         scope, transcript = self._run
-        entries = transcript.take_entries()
-        if not entries:
-            return
         self._prepare()
         self._restored = entries.keys()
         for account, charge in charges.of_entries(scope.key, entries):
@@ -324,6 +323,8 @@ class RunAccount:
         record: Record = {"use": spend[:4], "turn": transcript.turn}
         if due:
             record["budget"] = _keys.joined_accounts(due)
+        if self.claim:
+            record["claim"] = self.claim
         scope.put(scope.key, records.entry_name(entry), records.encode(record))
         if not is_final:
             self._open[entry] = spend, due

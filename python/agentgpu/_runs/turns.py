@@ -348,9 +348,10 @@ class Turn:
                     additions.append((requests.ADD, self._key, name, data, 0))
         end: Record = {"ending": Ending.FAILED, "reason": "the daemon no longer had the turn's session"}
         end["by"] = self._scope.token
-        for account, charge in charges.of_entries(self._key, transcript.take_entries()):
+        entries = transcript.take_entries()
+        for account, charge in charges.of_entries(self._key, entries):
             self._scope.charge(account, charge)
-        claims.refund(self._scope, closes=False)  # Another process may have begun the next turn.
+        claims.refund(self._scope, entries, closes=False)  # Another process may have begun the next turn.
         rows.end(self._scope, transcript, Ending.FAILED, end["reason"], transcript.usage(tool_calls))
         await suspend(lambda then: self._scope.send(then, None))  # Nobody makes up for them after the end.
         data = records.encode(transcript.with_spent(transcript.totals(tool_calls) | end))

@@ -51,6 +51,7 @@ class Fallback:
         """The models, in the order in which they are tried."""
         self._choices = [_Choice(model) for model in models]
         self._rest = rest
+        self._is_metered = all(getattr(model, "_is_metered", False) for model in models)
 
     @property
     def priced(self) -> bool:

@@ -40,6 +40,8 @@ class Provider(ABC):
     _PACKAGE: ClassVar[str]
     _OWN_HOSTS: ClassVar[tuple[str, ...]]
     """How the names of the provider's own hosts end."""
+    _is_metered = True
+    """Each call stores an estimate before it is sent."""
 
     def __init__(
         self,

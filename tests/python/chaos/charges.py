@@ -13,11 +13,12 @@ from tenants import TOKEN_BITS
 _CHOICES_MAX = 2 ** (TOKEN_BITS - 8)
 
 
-def is_explained(amount: int, doubts: Sequence[Sequence[int]]) -> bool:
-    """Whether one number from each of `doubts` adds up to `amount`."""
-    assert math.prod(map(len, doubts)) <= _CHOICES_MAX, "so many replies are in doubt that any sum might fit"
-    rest = _sums(doubts[1::2])
-    return any(amount - part in rest for part in _sums(doubts[::2]))
+def is_explained(amount: int, doubts: Sequence[Sequence[int]], slack: int = 0) -> bool:
+    """Whether one number from each of `doubts`, and one from 0 to `slack`, add up to `amount`."""
+    choices = [*doubts, range(slack + 1)]
+    assert math.prod(map(len, choices)) <= _CHOICES_MAX, "so much is in doubt that any sum might fit"
+    rest = _sums(choices[1::2])
+    return any(amount - part in rest for part in _sums(choices[::2]))
 
 
 def _sums(doubts: Sequence[Sequence[int]]) -> set[int]:

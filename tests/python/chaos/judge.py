@@ -144,7 +144,11 @@ class History:
             known = self.spent[tenant] + sum(one["tokens"] for one in replies if one["id"] in self.stored)
             doubts = list(self._doubts(replies))
             evidence = f"{tenant} has spent {spent - known} more than is known", doubts
-            require(charges.is_explained(spent - known, doubts), "every budget adds up exactly", *evidence)
+            # A call that dies with its process keeps its reserve of 1.
+            answered = sum(one["id"] in self.settled and not one.get("during_backup") for one in replies)
+            unanswered = event["requests"][tenant] - self.requests[tenant] - answered
+            is_explained = charges.is_explained(spent - known, doubts, unanswered)
+            require(is_explained, "every budget adds up exactly", *evidence)
         self.spent, self.replies, self.notes, self.unaudited = event["spent"], {}, {}, set()
         self.tokens, self.requests, self.settled = event["tokens"], event["requests"], set()
 
