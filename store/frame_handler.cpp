@@ -217,7 +217,7 @@ std::optional<Finding> FrameHandler::begin_run(const Operation& operation, int64
              .began_ms = at_ms,
              .turn = shm::Unpacker(data).take<shm::RunStart>().turn,
              .labels = std::string(shm::texts_after<shm::RunStart>(data))};
-  if (!has_room(row.bytes() - kRunRowBytes)) return Finding::kOverQuota;
+  if (!make_room(row.bytes() - kRunRowBytes)) return Finding::kOverQuota;
   key_of(key);
   RunTable(store_).begin(std::move(row));
   return std::nullopt;
@@ -226,7 +226,7 @@ std::optional<Finding> FrameHandler::begin_run(const Operation& operation, int64
 void FrameHandler::end_run(const Operation& operation, int64_t at_ms) {
   auto [head, key, ending, data] = operation;
   std::string_view texts = shm::texts_after<shm::RunEnd>(data);
-  const std::string_view reason = has_room(std::ssize(texts)) ? shm::take_text(texts) : "";
+  const std::string_view reason = make_room(std::ssize(texts)) ? shm::take_text(texts) : "";
   RunTable(store_).end(space_, key, shm::take_text(ending), shm::body_of<shm::RunEnd>(data), reason, at_ms);
 }
 
@@ -234,7 +234,7 @@ std::optional<Finding> FrameHandler::store_payload(const Operation& operation) {
   const auto& [head, key, name, data] = operation;
   const bool is_in_pieces = (head.flags & shm::operation_flag::kInPieces) != 0;
   std::optional<Finding> finding;
-  if (!has_room(std::ssize(data)) || (is_in_pieces && (pieces_ == 0 || piece_bytes_ != head.number))) {
+  if (!make_room(std::ssize(data)) || (is_in_pieces && (pieces_ == 0 || piece_bytes_ != head.number))) {
     finding = head.operation == Kind::kAdd && is_stored(key, name) ? Finding::kExists : Finding::kOverQuota;
   } else if (head.operation == Kind::kPut) {
     store_.put(space_, key_of(key), {name, data, is_in_pieces ? pieces_ : 0});
@@ -250,7 +250,7 @@ std::optional<Finding> FrameHandler::store_payload(const Operation& operation) {
 Finding FrameHandler::charge(const Operation& operation) {
   const auto& [head, key, name, account_key] = operation;
   if (head.number == 0) return Finding::kSum;
-  if (!has_room(0)) return is_stored(key, name) ? Finding::kSum : Finding::kOverQuota;
+  if (!make_room(0)) return is_stored(key, name) ? Finding::kSum : Finding::kOverQuota;
   if (store_.add(space_, key_of(key), {name, account_key})) {
     const Id account = key_of(account_key);
     store_.set_sum(account, saturating_sum(store_.sum(account), head.number));
@@ -269,7 +269,7 @@ void FrameHandler::store_piece(const Operation& operation) {
   const int64_t missing_bytes = head.number - piece_bytes_;
   // Small ones would give a payload more rows than a frame has time to list.
   const bool is_full = std::ssize(data) == std::min<int64_t>(missing_bytes, shm::kPieceBytes);
-  if (data.empty() || !is_full || !has_room(missing_bytes)) return drop_pieces();
+  if (data.empty() || !is_full || !make_room(missing_bytes)) return drop_pieces();
   store_.add(space_, pieces_, {std::to_string(piece_bytes_), data});
   piece_bytes_ += std::ssize(data);
 }
@@ -305,8 +305,12 @@ void FrameHandler::end_stored(Store& store, const std::function<bool(uint64_t cl
   for (const Writer& writer : gone) FrameHandler(store, writer).end();
 }
 
-bool FrameHandler::has_room(int64_t bytes) const {
-  return store_.bytes_of(space_) + kRowsBytes + bytes <= writer_.quota_bytes;
+// Rows that have outlived their keys give way, or a client that forgets all its keys would still fill its quota.
+bool FrameHandler::make_room(int64_t bytes) {
+  while (store_.bytes_of(space_) + kRowsBytes + bytes > writer_.quota_bytes) {
+    if (kRowsBytes + bytes > writer_.quota_bytes || !RunTable(store_).evict(space_)) return false;
+  }
+  return true;
 }
 
 bool FrameHandler::is_frame_full() const {

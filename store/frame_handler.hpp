@@ -82,7 +82,7 @@ class FrameHandler {
   void drop_pieces();
   void save();
 
-  [[nodiscard]] bool has_room(int64_t bytes) const;
+  [[nodiscard]] bool make_room(int64_t bytes);
   [[nodiscard]] bool is_frame_full() const;
   bool is_stored(std::string_view key, std::string_view name);
   Id key_of(std::string_view text);

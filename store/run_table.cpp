@@ -73,11 +73,12 @@ bool RunTable::remove_some(Id space, std::string_view key, Position last) {
 }
 
 bool RunTable::expire(int64_t now_ms) {
-  const auto id = store_.reading().integer("SELECT id FROM runs WHERE expires_ms <= ?", now_ms);
-  if (!id) return false;
-  const RunRow last = RunRow::read(store_.reading(), *id);
-  remove_some(last.space, last.key, last.position());
-  return true;
+  return remove_through(store_.reading().integer("SELECT id FROM runs WHERE expires_ms <= ?", now_ms));
+}
+
+bool RunTable::evict(Id space) {
+  return remove_through(store_.reading().integer(
+      "SELECT id FROM runs WHERE space = ? AND expires_ms IS NOT NULL ORDER BY id", space));
 }
 
 bool RunTable::forget_idle(Id space, int64_t before_ms) {
@@ -89,6 +90,13 @@ bool RunTable::forget_idle(Id space, int64_t before_ms) {
   if (!remove_some(space, last.key, last.position()) && !last.expires_ms) {
     if (const Id key = store_.find_key(space, last.key)) store_.forget(space, key);
   }
+  return true;
+}
+
+bool RunTable::remove_through(std::optional<Id> id) {
+  if (!id) return false;
+  const RunRow last = RunRow::read(store_.reading(), *id);
+  remove_some(last.space, last.key, last.position());
   return true;
 }
 

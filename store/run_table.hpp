@@ -28,10 +28,14 @@ class RunTable {
 
   // Each removes a few rows, and returns false if it has found none to remove.
   bool expire(int64_t now_ms);
+  // The oldest that have outlived their key.
+  bool evict(Id space);
   // With the last of a key's rows, this one forgets the key.
   bool forget_idle(Id space, int64_t before_ms);
 
  private:
+  // A few rows of the key that has this one, and none after it. Returns false if there is no id.
+  bool remove_through(std::optional<Id> id);
   // None if the key has been forgotten since.
   std::optional<RunRow> last_of(Id space, std::string_view key);
   // Either may be null.

@@ -46,6 +46,7 @@ constexpr std::string_view kUpgrade = R"sql(
   CREATE INDEX runs_by_idleness ON runs (space, idle_ms) WHERE idle_ms IS NOT NULL;
   CREATE TABLE run_index (space INT, term INT, began_ms INT, run INT,
                           PRIMARY KEY (space, term, began_ms, run)) WITHOUT ROWID;
+  CREATE INDEX runs_of_forgotten_keys ON runs (space) WHERE expires_ms IS NOT NULL;
 )sql";
 
 }  // namespace

@@ -29,7 +29,7 @@ from agentgpu._spend import current_invocation
 from agentgpu._storage import migration, records
 from agentgpu._storage.memory_runs import MemoryRuns
 from agentgpu._storage.run_table import no_table
-from agentgpu._units import milliseconds
+from agentgpu._units import NO_LIMIT, milliseconds
 from agentgpu._watch import snapshot
 from agentgpu._watch.watcher import Watcher
 from agentgpu.errors import InvalidError, RunError
@@ -362,6 +362,8 @@ def _set_up(
         undo.callback(executor.client.close)
         if is_in_memory:
             executor.run_table.memory = MemoryRuns()
+        elif is_durable:
+            executor.run_table.keyless_row_ms = NO_LIMIT
         if old is not None:
             (old.move_to if is_durable else old.copy_to)(executor.client)
         if retention_ms is not None:

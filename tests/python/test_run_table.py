@@ -311,7 +311,6 @@ def test_retention_covers_earlier_runs_and_ends_with_its_runtime(tmp_path):
         support(plain).run("hi", key="earlier")
         with Runtime(tmp_path, retention=100 * 86_400) as patient:
             support(patient).run("hi")
-        assert query(tmp_path, "SELECT round((max(expires_ms - ended_ms)) / 86400e3) FROM runs") == [(100,)]
         assert len(keys(plain)) == 3
         with Runtime(tmp_path, retention=0.001):
             until(lambda: keys(plain) == ["orphan"])

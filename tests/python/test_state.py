@@ -311,11 +311,7 @@ def test_the_store_has_a_row_for_each_run_and_only_that_of_one_without_a_key(dur
     ]
     times = query(tmp_path / "state", "SELECT began_ms, ended_ms, expires_ms FROM runs ORDER BY id LIMIT 3")
     assert all(began_ms <= began <= ended <= time.time() * 1000 for began, ended, _ in times)
-    assert [expires and round((expires - ended) / 86_400_000) for _, ended, expires in times] == [
-        None,
-        7,
-        None,
-    ]
+    assert [expires for _, _, expires in times] == [None, 2**63 - 1, None]
     assert durable.store.read_all(keyless) == {}
 
 

@@ -86,6 +86,8 @@ TEST_CASE("payloads are found by key, and what expires by date, through an index
         {"EXPLAIN QUERY PLAN SELECT name FROM keys CROSS JOIN payloads ON owner = keys.id WHERE keys.id = 1",
          "payloads_by_name (owner=?)"},
         {"EXPLAIN QUERY PLAN SELECT id FROM runs WHERE expires_ms <= ?", "runs_by_expiry"},
+        {"EXPLAIN QUERY PLAN SELECT id FROM runs WHERE space = ? AND expires_ms IS NOT NULL ORDER BY id",
+         "runs_of_forgotten_keys"},
         {"EXPLAIN QUERY PLAN SELECT id FROM keys WHERE expires_ms <= ?", "keys_by_expiry"}}) {
     const std::string plan = lines_of(host, sql, 3);
     CAPTURE(plan);

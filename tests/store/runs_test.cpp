@@ -308,6 +308,30 @@ TEST_CASE("labels and reasons count against the quota, which refuses no ending")
   CHECK(host.bytes_of("s") > std::ssize(text) + store::kRunRowBytes);
 }
 
+TEST_CASE("at the quota, the oldest rows of forgotten keys give way, and no others") {
+  Host host;
+  Handle handle(host, {.space = "s", .quota_bytes = 10'000});
+  Handle other(host, {.space = "other"});
+  const auto run_and_forget = [](Handle& writer, const std::string& key) {
+    return writer.carry_out({{AGENTGPU_PUT, key, "n", "text"},
+                             beginning(key, "a"),
+                             ending(key, "done"),
+                             {AGENTGPU_FORGET, key, "", "", INT64_MAX}});
+  };
+  run_and_forget(other, "other");
+  handle.carry_out({beginning("kept", "a"), ending("kept", "done")});
+  for (int number = 0; number < 100; ++number) CHECK(run_and_forget(handle, std::to_string(number)).empty());
+
+  const Keys listed = keys_listed(handle);
+  REQUIRE(listed.size() > 10);
+  CHECK(listed.back() == "kept");
+  CHECK(listed[listed.size() - 2] == std::to_string(101 - listed.size()));
+  CHECK(keys_listed(other) == Keys{"other"});
+  CHECK(handle.carry_out({{AGENTGPU_PUT, "k", "n", std::string(10'000, 'x')}}) ==
+        Answers{{0, AGENTGPU_OVER_QUOTA}});
+  CHECK(keys_listed(handle) == listed);
+}
+
 TEST_CASE("the library names what is wrong with a request about runs") {
   Host host;
   Handle handle(host, {.space = "s"});

@@ -20,8 +20,8 @@ enum {
   AGENTGPU_ADD,     /* The same, unless something is there. Of several that try, one succeeds. */
   AGENTGPU_GET,     /* Reads one payload. */
   AGENTGPU_GET_ALL, /* Reads all of `key`'s, as they were at one moment. */
-  /* Removes `key` with all that it has. With a `number`, its rows in the table of runs stay for that many ms.
-   */
+  /* Removes `key` with all that it has. With a `number`, its rows in the table of runs stay for that many ms,
+   * or until a write needs their room in the quota. */
   AGENTGPU_FORGET,
   AGENTGPU_EXPIRE, /* Has `key` forgotten in `number` ms, or never if that is 0. */
   /* Adds `number` to the sum of the key in `data`, and stores a receipt under `key` and `name`. If that is

@@ -9,7 +9,7 @@ from agentgpu._storage.memory_runs import MemoryRuns
 from agentgpu._storage.run_rows import Filter, Row
 from agentgpu.errors import InvalidError
 
-KEYLESS_ROW_MS = 7 * 86_400_000
+_KEYLESS_ROW_IN_MEMORY_MS = 7 * 86_400_000
 _FIRST_PAGE_ROWS, _PAGE_ROWS_MAX = 100, 1000
 
 
@@ -18,8 +18,8 @@ class RunTable:
         self._client = client
         self.is_in_daemon = is_in_daemon
         self.memory: MemoryRuns | None = None
-        self.keyless_row_ms = KEYLESS_ROW_MS
-        """How long the daemon keeps the rows of a run without a key."""
+        self.keyless_row_ms = _KEYLESS_ROW_IN_MEMORY_MS
+        """How long the daemon keeps the rows of a run without a key. On disk, that is for ever."""
 
     def require(self, what: str) -> None:
         if not self.is_in_daemon and self.memory is None:
