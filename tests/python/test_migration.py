@@ -108,10 +108,10 @@ def called(prompt, result=None):
     return [prompt, f"did plan {prompt}", result or f"did {prompt}", f"did report {prompt}"]
 
 
-def go_on(runtime, root):
+def go_on(runtime, root, lost=0):
     """Takes all that is in a shop's folder to its end."""
     agent, before = shop.open_shop(runtime, root / "deeds"), deeds(root)
-    assert runtime.balance(shop.BUDGET).spent == 15 * REPLY_TOKENS
+    assert runtime.balance(shop.BUDGET).spent == 15 * REPLY_TOKENS + lost
     assert runtime.stranded() == []
 
     check(agent.run("pay a", key="finished"), called("pay a"), usage(2, 1), "succeeded")
@@ -154,15 +154,16 @@ def go_on(runtime, root):
     assert sorted(deed for deed, _ in (Counter(since) - Counter(repeats)).elements()) == sorted(firsts)
     assert dict(since)["refund k"] not in dict(before).values()
 
-    spent = 25 * REPLY_TOKENS
+    spent = 25 * REPLY_TOKENS + lost
     assert runtime.balance(shop.BUDGET) == Balance(spent, 0, shop.BUDGET.tokens - spent)
     assert [session.key for session in sessions(runtime)] == [shop.BUDGET._key]
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("shop-*.tar.xz")))
 def test_a_folder_of_each_format_opens_and_goes_on(tmp_path, sharing, name):
+    has_claims = name not in (FIRST_RELEASE, "shop-2.tar.xz")  # Only a claim records that a call was sent.
     with Runtime(unpack(name, tmp_path) / "state") as runtime:
-        go_on(runtime, tmp_path)
+        go_on(runtime, tmp_path, lost=shop.BUDGET.reserve if has_claims else 0)
 
 
 def test_among_several_budgets_an_old_run_goes_only_to_an_agent_that_names_it(old, caplog):
