@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import signal
 import subprocess
 import tempfile
@@ -11,6 +12,7 @@ import pytest
 from agentgpu import Budget, Runtime, SqliteStore
 from agentgpu._daemon import discovery
 from agentgpu._daemon.process import Process
+from agentgpu._runs import service, takeovers
 from agentgpu.client import Client
 from provider_wires import WIRES
 from scripted import CTL, until
@@ -156,3 +158,16 @@ def any_runtime(request, runtime, tmp_path):
     store = None if request.param == "durable" else SqliteStore(tmp_path / "own.sqlite")
     with Runtime(tmp_path / "state", store=store) as durable:
         yield durable
+
+
+@pytest.fixture
+def in_a_hurry(monkeypatch):
+    monkeypatch.setattr(service, "_UNLOAD_AFTER_S", 0)
+    monkeypatch.setattr(takeovers, "_LOOK_S", 0.02)
+
+
+@pytest.fixture
+def workers(durable):
+    """Makes further runtimes on the folder of `durable`, whose daemon outlasts them."""
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(Runtime(os.path.dirname(durable.socket)))
