@@ -36,6 +36,7 @@ bool has_marks(TeamKind team) { return team == TeamKind::kKernel ? fetch_kernel_
 
 // One seed after another, until there are so many steps.
 TrialResult play(TeamKind team, Trial trial, uint64_t steps) {
+  if (team == TeamKind::kKernel) fetch_kernel_marks();  // So that those of an earlier play are forgotten too.
   forget_marks();
   TrialResult all;
   for (trial.seed = first_seed(); all.steps < steps; ++trial.seed) {

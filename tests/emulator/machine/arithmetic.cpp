@@ -35,6 +35,10 @@ T move(T a) {
   return a;
 }
 template <typename T>
+T absolute(T a) {
+  return a < 0 ? static_cast<T>(negate(static_cast<uint64_t>(a))) : a;
+}
+template <typename T>
 T bit_and(T a, T b) {
   return a & b;
 }
@@ -247,7 +251,10 @@ void define_integer(Table& table) {
   define("setp.le", kLanewise<compare<T, std::less_equal<>>>);
   define("setp.gt", kLanewise<compare<T, std::greater<>>>);
   define("setp.ge", kLanewise<compare<T, std::greater_equal<>>>);
-  if constexpr (std::is_signed_v<T>) define("neg", kLanewise<negate>);
+  if constexpr (std::is_signed_v<T>) {
+    define("neg", kLanewise<negate>);
+    define("abs", kLanewise<absolute<T>>);
+  }
   if constexpr (sizeof(T) < 8) {
     define("mul.wide", kLanewise<multiply_wide<T>>);
     define("mad.wide", kLanewise<multiply_add_wide<T>>);

@@ -36,6 +36,8 @@ TEST_CASE("sums and products wrap") {
               {"add.s16", {0xFFFF, 2}, 1, 16},
               {"sub.s64", {INT64_MIN, 1}, INT64_MAX, 64},
               {"neg.s32", {5}, -5},
+              {"abs.s32", {0xFFFF'FFFB}, 5},
+              {"abs.s64", {INT64_MIN}, INT64_MIN, 64},
               {"mul.lo.s32", {0x10000, 0x10001}, 0x10000},
               {"mad.lo.s64", {-3, 4, 2}, -10, 64},
               {"mul.wide.s32", {0xFFFF'FFFF, 2}, -2, 64},
