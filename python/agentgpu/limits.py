@@ -41,6 +41,7 @@ class Budget:
     """A call of a process that hangs keeps its reservation for this many seconds, or past its timeout."""
 
     def __post_init__(self) -> None:
+        _check_name(self.name)
         if (self.tokens is None) == (self.cost is None):
             raise InvalidError("a budget is either of `tokens` or of `cost`")
         if not 0 < self._reserve_units <= self._total:
@@ -116,6 +117,7 @@ class Rate:
     """The rate is dropped once no run has used it for this many seconds. By default it is kept."""
 
     def __post_init__(self) -> None:
+        _check_name(self.name)
         if not any(self._sizes(None).values()):
             raise InvalidError("a rate needs `per_minute`, `tokens_per_minute` or `concurrent`")
         _ = self._terms
@@ -261,6 +263,11 @@ def _stored_shared(changes: dict[str, Any]) -> list[Budget | Rate]:
 
 def _as_tuple(shared: Any) -> tuple[Any, ...]:
     return tuple(shared) if isinstance(shared, list | tuple) else () if shared is None else (shared,)
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise InvalidError(f"the name of a budget or a rate must be a str, not {name!r:.80}")
 
 
 def _check_shared(shared: tuple[Any, ...]) -> None:

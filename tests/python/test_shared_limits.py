@@ -278,6 +278,8 @@ def test_a_dead_process_s_call_to_an_own_model_stays_charged(tmp_path, processes
     [
         (lambda: Budget("b", tokens=9, reserve=1, per="week"), '"hour", "day" or "month"'),
         (lambda: Budget("b", tokens=9, reserve=1, lapse=0), "at least 0.1 seconds"),
+        (lambda: Budget(42, tokens=9, reserve=1), "must be a str, not 42"),
+        (lambda: Rate(None, concurrent=1), "must be a str, not None"),
         (lambda: Rate("r"), "needs `per_minute`"),
         (lambda: Rate("r", per_minute=0), "per_minute must be a whole number from 1 to 1000000000000"),
         (lambda: Rate("r" * 200, concurrent=1), "200"),
