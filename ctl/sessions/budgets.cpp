@@ -115,14 +115,17 @@ void print_amounts(const std::vector<SharedAmount>& amounts) {
               {"TOKENS A MINUTE", Grid::kNumber},
               {"AT ONCE", Grid::kNumber},
               {"CALLS", Grid::kNumber},
-              {"WAITING", Grid::kNumber}}};
+              {"WAITING", Grid::kNumber},
+              {"PAUSED FOR", Grid::kNumber}}};
   for (const SharedAmount& amount : amounts) {
     const shm::AmountName name(amount.key);
     const std::string label = amount.key.empty() ? key_phrase("", amount.session) : std::string(name.text);
     const auto limit = [&](std::string_view var) { return amount[var] > 0 ? grouped(amount[var]) : "-"; };
     if (amount.is_rate) {
+      const int64_t paused_ms = std::min(amount["paused_until"] - amount.age_ms, INT64_MAX / 1'000'000);
       rates.rows.push_back({label, limit("per_minute"), limit("tokens_per_minute"), limit("concurrent"),
-                            grouped(amount["holders"]), grouped(amount["waiting"])});
+                            grouped(amount["holders"]), grouped(amount["waiting"]),
+                            paused_ms > 0 ? brief_age(paused_ms * 1'000'000) : "-"});
     } else {
       budgets.rows.push_back({label, amount_phrase(name, amount["total"]),
                               std::string(amount.period().empty() ? "-" : amount.period()),

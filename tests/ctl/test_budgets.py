@@ -59,6 +59,7 @@ class Amounts(Scraped):
         self.assertEqual([(one["concurrent"], one["requests"]) for one in listed["rates"]], [(1, 2)])
         text = self.ctl("budgets")
         self.assertRegex(text, r" 5.0000 +day +0.2500 +1.0000 +3.7500 +2\n")
+        self.assertRegex(text, r"WAITING +PAUSED FOR\n.* -\n")
         self.assertNotIn("\u202e", text)
 
         spender.kill()
