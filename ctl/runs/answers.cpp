@@ -84,6 +84,7 @@ class WaitingCall {
     // The run would never see who answered, nor an edit or a reason.
     if (!approval_ && is_asking())
       throw std::runtime_error("this call's records are not in the daemon's store, so answer it from Python");
+    if (approval_ && !is_acting(approval_->value("key", ""))) approval_.reset();
   }
 
   bool approve(Record verdict, const Record& edits) {
@@ -134,6 +135,12 @@ class WaitingCall {
     const std::optional<SessionView> session = link_.inspect(key_);
     has_process_ = session && session->is_owned;
     return session && session->state == "asking";
+  }
+
+  // A run that has moved on without its process has not yet cancelled its tool calls.
+  bool is_acting(const std::string& run) {
+    const std::optional<SessionView> session = link_.inspect(run);
+    return session && session->state == "acting";
   }
 
   bool tell(const char* event, int64_t note = 0) {

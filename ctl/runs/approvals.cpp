@@ -39,12 +39,12 @@ Waiting read_approvals(DaemonLink& link, const std::vector<std::string>& asking,
 }
 
 Waiting all_waiting(DaemonLink& link) {
-  // A run that ended without its process has not yet cancelled its tool calls.
+  // A run that has moved on without its process has not yet cancelled its tool calls.
   std::set<std::string> live;
   std::vector<std::string> asking;
   for_each_session(Which::kAll, link.socket(), [&](Listed one) {
     if (!one.key.starts_with(kToolCallPrefix)) {
-      if (!one.is_final) live.insert(std::move(one.key));
+      if (one.state == "acting") live.insert(std::move(one.key));
     } else if (one.state == "asking") {
       asking.push_back(std::move(one.key));
     }

@@ -84,7 +84,7 @@ Line summary_of(const Step& step) {
   if (step.answered_by) part().add("answered by ").append(preview(*step.answered_by));
   if (step.kind == Step::kResult && !step.calls.empty())
     part().append(preview(text_of(step.calls.front().arguments)));
-  if (step.kind == Step::kResult && !step.session.empty())
+  if (step.kind == Step::kResult && step.outcome == "asking")
     part().add(fmt::format("id {}", call_id_in(step.session)));
   if (!step.text.empty()) part().append(preview(step.text));
   if (step.kind == Step::kReply && !step.calls.empty()) part().add(calls_phrase(step));

@@ -28,7 +28,7 @@ _LOOK_S = 0.01
 
 def approve(control: Control, approval_id: str, edits: Mapping[str, Any] | None, by: str | None) -> bool:
     key, verdict = _keys.tool_call(approval_id), _signed({}, by)
-    if control.inspect(key).state != "asking":
+    if not _is_waiting(control, key):
         return False
     if edits is not None:
         if (approval := control.store.read(key, records.APPROVAL)) is None:  # It has just ended.
@@ -57,10 +57,10 @@ def deny(control: Control, approval_id: str, reason: str, by: str | None) -> boo
         _keys.tool_call(approval_id),
         _signed(records.decode(records.from_text("a reason", reason)), by),
     )
+    if not _is_waiting(control, key):
+        return False
     if not reason and by is None:
         return control.tell(key, "deny")
-    if control.inspect(key).state != "asking":
-        return False
     # Of two who deny at once, the daemon picks one, and with it that one's reason.
     note = 1 + secrets.randbits(46)
     control.store.write([(key, records.denial_name(note), records.encode(denial))], (), ())
@@ -79,6 +79,14 @@ def add_denial_to_result(result: Record, denial: Record) -> None:
     add_to_result(result, denial)
     if denial["text"]:
         result["text"] += f" Their reason: {denial['text']}"
+
+
+def _is_waiting(control: Control, key: str) -> bool:
+    """A run that has moved on without its process has not yet cancelled its tool calls."""
+    if control.inspect(key).state != "asking":
+        return False
+    approval = control.store.read(key, records.APPROVAL)
+    return approval is None or control.inspect(records.decode(approval)["key"]).state == "acting"
 
 
 def _tell(control: Control, key: str, event: str, fields: dict[str, int] | None = None) -> bool:

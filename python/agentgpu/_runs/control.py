@@ -92,8 +92,8 @@ class Control:
 
     def approvals(self) -> list[Record]:
         listed = self.sessions(ownerless=False)
-        # A run that ended without its process has not yet cancelled its tool calls.
-        live = {one.key for one in listed if not one.final}
+        # A run that has moved on without its process has not yet cancelled its tool calls.
+        live = {one.key for one in listed if one.state == "acting"}
         asking = (one.key for one in listed if one.state == "asking" and _keys.is_tool_call(one.key))
         stored = (self.store.read(key, records.APPROVAL) for key in sorted(asking))
         return [record for data in stored if data and (record := records.decode(data))["key"] in live]
