@@ -31,6 +31,7 @@ class Chat:
     __slots__ = (
         "__weakref__",
         "_closing",
+        "_has_begun",
         "_history",
         "_options",
         "_plan",
@@ -52,6 +53,7 @@ class Chat:
         self._plan = plan
         self._options = options
         self._history = tuple(history)
+        self._has_begun = False
         self._turns: tuple[Scope, ...] = ()
         self._closing: Scope | None = None
         self._view: _View | None = None
@@ -166,7 +168,7 @@ class Chat:
 
     def _say(self, text: Prompt, options: RunOptions, blocking: bool) -> Run:
         plan = self._plan.for_turn(self._options, options)
-        request = TurnRequest.of(plan, text, self._history)
+        request = TurnRequest.of(plan, text, self._history, self._has_begun and _keys.is_made_up(self.key))
         if self._is_closed():
             raise chat_is_over(None)
         executor = self._runtime._executor
@@ -213,6 +215,7 @@ class Chat:
             if turn.feed.outcome is None:
                 self._turns += (turn,)
                 turn.feed.on_end.append(self._drop_ended_turns)
+            self._has_begun = self._has_begun or turn.feed.is_attached
         if self._view is not None:
             self._view.follow(turn)
         return self._handle(turn)
@@ -232,6 +235,7 @@ class Chat:
         return Run(_Execution(self._runtime._executor, turn))
 
     def _drop_ended_turns(self) -> None:
+        self._has_begun = self._has_begun or any(turn.feed.is_attached for turn in self._turns)
         self._turns = tuple(turn for turn in self._turns if turn.feed.outcome is None)
 
 

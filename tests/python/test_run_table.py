@@ -319,6 +319,24 @@ def test_retention_covers_earlier_runs_and_ends_with_its_runtime(tmp_path):
         assert keys(plain) == ["later", "orphan"]
 
 
+def test_a_chat_without_a_key_that_has_been_forgotten_does_not_start_anew(folder):
+    with Runtime(folder) as runtime, support(runtime).chat() as chat:
+        chat.say("hi")
+        assert runtime.forget(chat.key)
+        with pytest.raises(RunError, match="the chat is over: it has been forgotten"):
+            chat.say("and then?")
+
+
+def test_a_run_can_be_forgotten_as_soon_as_it_is_cancelled(durable):
+    async def model(_):
+        time.sleep(0.2)  # Its process is slow to hear of the cancel.
+        await asyncio.Event().wait()
+
+    Agent(model, runtime=durable).start("go", key="k")
+    until(lambda: durable.cancel("k"))
+    assert durable.forget("k") and not stored_keys(durable)
+
+
 def test_a_chat_whose_turns_race_with_retention_is_whole_or_new(folder):
     with Runtime(folder, retention=0.001) as runtime:
         lengths, deadline = [], time.monotonic() + PATIENCE_S

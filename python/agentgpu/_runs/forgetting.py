@@ -29,6 +29,7 @@ Select: TypeAlias = Callable[[list[str]], list[str]]
 """Picks those of the held keys that are still to be forgotten. Any may have been used again meanwhile."""
 
 _HELD_MAX = 128
+_ENDING_PATIENCE_S = 5.0  # For a process to store the end of a run that has just been cancelled.
 _LOCK_LOOK_S = 0.005
 _OPEN_LOCK = partial(Client.open, keep=True, child=True)
 _TAKE_OVER = partial(Client.resume, if_ownerless=True)
@@ -123,7 +124,7 @@ class Forgetter:
     def _holding(self, key: str) -> Iterator[tuple[int, bool]]:
         """Gives the number of the session that holds the key, and whether that is a lock. Then closes it."""
         with ExitStack() as stack:
-            is_alone = False
+            is_alone, deadline = False, time.monotonic() + _ENDING_PATIENCE_S
             while True:
                 seen = self._control.inspect(key)
                 is_lock = seen.inspection is None or sessions.is_lock(seen)
@@ -136,7 +137,7 @@ class Forgetter:
                     continue
                 elif not seen.inspection.owned:
                     held = self._client.ask(_TAKE_OVER, key, seen.run)
-                elif is_lock:
+                elif is_lock or (seen.final and time.monotonic() < deadline):
                     time.sleep(_LOCK_LOOK_S)
                     continue
                 else:

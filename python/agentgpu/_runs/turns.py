@@ -44,16 +44,18 @@ class TurnRequest:
     """The part of the turn's first record that has the prompt."""
     start: Start
     """For when the chat is new."""
+    has_begun: bool
+    """The chat has no key, and has had a turn. So it must not start anew."""
 
     @staticmethod
-    def of(plan: Plan, prompt: Prompt, history: Sequence[Message]) -> "TurnRequest":
+    def of(plan: Plan, prompt: Prompt, history: Sequence[Message], has_begun: bool) -> "TurnRequest":
         messages = records.prompt_messages(prompt)
         record: Record = (
             {"text": prompt} if isinstance(prompt, str) else {"prompt": records.from_messages(messages)}
         )
         records.encode(record)  # Too large a one is refused at once.
         return TurnRequest(
-            record, Start.of(plan, history, chat=True, began=date_ms(), by=secrets.token_hex(10))
+            record, Start.of(plan, history, chat=True, began=date_ms(), by=secrets.token_hex(10)), has_begun
         )
 
 
@@ -66,6 +68,7 @@ class Turn:
         self._recent = recent
         self._line = WaitingLine(scope)
         self._look_s = _FIRST_LOOK_S
+        self._has_begun = False
         self._waits = True
         """For a turn that another process is carrying out."""
         self._unopened: tuple[int, float] | None = None
@@ -75,6 +78,7 @@ class Turn:
         self._orphaned_since: float | None = None
 
     async def say(self, request: TurnRequest) -> None:
+        self._has_begun = request.has_begun
         while (transcript := await self._await_idle(request.start)) is not None:
             self._check_open(transcript)
             if await self._line.is_first(transcript.stored) and await self._take(transcript, request.record):
@@ -195,6 +199,8 @@ class Turn:
                 raise opening.no_run(key, seen)
             if start is None:
                 raise NoChatError(f"there is no chat with the key {key!r}")
+            if self._has_begun:
+                raise RunError("the chat is over: it has been forgotten, or has outlasted the retention")
             if not await scope.ask((requests.ADD, key, records.START, start.data, 0)):
                 if _keys.is_made_up(key):
                     scope.note((requests.EXPIRE, key, "", b"", KEYLESS_CHAT_MS))
