@@ -305,7 +305,7 @@ void FrameHandler::end_stored(Store& store, const std::function<bool(uint64_t cl
   for (const Writer& writer : gone) FrameHandler(store, writer).end();
 }
 
-// Rows that have outlived their keys give way, or a client that forgets all its keys would still fill its quota.
+// Rows that have outlived their keys give way, or a client that forgets every key would still fill its quota.
 bool FrameHandler::make_room(int64_t bytes) {
   while (store_.bytes_of(space_) + kRowsBytes + bytes > writer_.quota_bytes) {
     if (kRowsBytes + bytes > writer_.quota_bytes || !RunTable(store_).evict(space_)) return false;

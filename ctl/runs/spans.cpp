@@ -73,17 +73,14 @@ std::vector<Span> spans_of_result(const Record& result) {
 
 std::vector<Span> spans_of_end(const Record& end) { return earlier_spans(end); }
 
-std::vector<Span> spans_of_model_call(const SessionView& run, int64_t since_ms, int64_t now_ms) {
-  since_ms = std::max(since_ms, now_ms - run.age_ms);
+std::vector<Span> spans_of_model_call(const SessionView& run, const Record& attempts, int64_t since_ms,
+                                      int64_t now_ms) {
+  std::vector<Span> spans = earlier_spans(attempts);
+  since_ms = spans.empty() ? std::max(since_ms, now_ms - run.age_ms) : spans.back().to_ms;
   const bool is_thinking = run.state == "thinking";
   const int64_t began_ms = is_thinking ? attempt_start(run, "model_timeout_ms", since_ms, now_ms) : now_ms;
-  std::vector<Span> spans;
-  // Their times and causes are stored with the reply.
-  if (const int64_t failed = run.var("attempts"); failed > 0) {
-    add_span(spans, {Span::kMore, since_ms, began_ms, counted(failed, "failed attempt"), !is_thinking});
-  } else if (!is_thinking) {
-    add_span(spans, {Span::kLimit, since_ms, now_ms, "", true});
-  }
+  if (!is_thinking)
+    add_span(spans, {run.state == "backing_off" ? Span::kBackoff : Span::kLimit, since_ms, now_ms, "", true});
   if (is_thinking && run.is_owned) add_span(spans, {Span::kModel, began_ms, now_ms, "", true});
   return spans;
 }

@@ -180,8 +180,16 @@ class TranscriptReader {
     add({.kind = Step::kReply,
          .outcome = is_left ? "no_process" : session_->state,
          .session = run_.key,
-         .spans = spans_of_model_call(*session_, latest_ms_, date_ms())},
+         .spans = spans_of_model_call(*session_, failed_attempts(), latest_ms_, date_ms())},
         steps_ + 1);
+  }
+
+  // Of the model call under way. The record may be an earlier call's.
+  [[nodiscard]] Record failed_attempts() const {
+    const auto found = payloads_.find("attempts");
+    if (found == payloads_.end()) return Record::object();
+    const Record record = parse_record(found->second);
+    return record.at("turn") == turn_ && record.at("step") == steps_ + 1 ? record : Record::object();
   }
 
   void add_entries() {

@@ -250,6 +250,21 @@ def test_a_wait_for_a_budget_and_a_cancelled_call_are_shown(service, operator):
     assert not operator("cancel", "holds", code=1)["cancelled"] and not service.cancel("holds")
 
 
+def test_failed_attempts_are_shown_at_once_and_outlast_their_process(socket, service, operator):
+    def model(request):
+        raise ModelError("overloaded", status=503, retry_after=3600)
+
+    with Runtime(socket=socket) as first:
+        Agent(model, name="a", runtime=first).start("go", key="k")
+        until(lambda: getattr(inspect(service, "k"), "state", None) == "backing_off")
+        assert kinds(operator("run", "k")["steps"][-1]) == ["failed", "backoff"]
+    (run,) = Agent(model, name="a", runtime=service).recover()
+    assert next(iter(run)).cause == "overloaded"
+    run.cancel()
+    assert run.result(PATIENCE_S).ending is Ending.CANCELLED
+    assert operator("run", "k")["steps"][-1]["spans"][0]["text"] == "overloaded"
+
+
 def test_a_chat_and_unusual_values_are_read_as_python_reads_them(service, operator):
     def model(request):
         if request.messages[-1].text == "fail":
@@ -420,6 +435,7 @@ def test_a_folder_that_no_program_is_using(tmp_path):
     assert "when a process serves" in operator.text("approve", ids["yes"], "--arguments", '{"euros": 1}')
     operator("deny", ids["no"], "--reason", "Too much.")
     operator("cancel", "cancel")
+    assert not operator("approve", ids["cancel"], code=1)["approved"]
     assert [one["id"] for one in operator("approvals")["approvals"]] == [ids["later"]]
     assert [one["key"] for one in operator("runs", "--orphaned")["runs"]] == ["cancel", "no", "yes"]
     assert "next" in operator("runs", "--orphaned", "--limit", 2)
@@ -428,6 +444,7 @@ def test_a_folder_that_no_program_is_using(tmp_path):
 
     with Runtime(tmp_path / "state") as runtime:
         assert operator("runs")["runs"] == [as_row(one) for one in runtime.runs()]
+        assert not runtime.approve(ids["cancel"]) and not runtime.deny(ids["cancel"])
         runtime.deny(ids["later"])
         ended = {run.key: run.result(PATIENCE_S) for run in refunder(runtime).recover()}
     assert results(ended["yes"].messages)[0].text.endswith("refunded 1")

@@ -63,6 +63,7 @@ class AgentLoop:
             self._is_recovering, self._tool_calls = True, values["tool_calls"]
             self._model.repeats.restore(values["steps"] - values["turn_start"], values["last_signature"])
             self._account.can_tell = self._model.can_defer = taken_over.program == sessions.PROGRAM
+            self._model.restore()
         entries = transcript.take_entries() if transcript.stored else {}
         if entries:
             self._account.restore(entries, transcript.before if taken_over is None else taken_over.vars)
@@ -149,12 +150,12 @@ class AgentLoop:
         self._sub_agents[call_id] = child
         return Delegation(child, report)
 
-    def dismiss(self, call_id: str) -> None:
+    def dismiss(self, call_id: str, plan: Plan | None) -> None:
         """The loop waits for this as for a tool, since nothing would find the sub-agent once it moves on."""
         scope = self._scope
 
         def sweep() -> None:
-            child = scope.child(scope.plan, _keys.sub_agent(call_id))
+            child = scope.child(plan or scope.plan, _keys.sub_agent(call_id))
             child.feed.on_end.append(partial(scope.link.post, scope, self.join))
             Delegation(child, None).cancel()
             scope.link.do(child, self._start_sub_agent, child, None)
@@ -256,7 +257,8 @@ class AgentLoop:
             self._model.has_deltas = False
             if self._scope.spans:
                 self._scope.spans.back_off(self._model.error)
-            self._model.times.fail(self._failure())
+            if not self._model.cause:
+                self._model.note_failure(self._failure())
             self._scope.publish(Retry(None, self._failure()))
             self.note_wait()
         return None
@@ -320,8 +322,7 @@ class AgentLoop:
             tool.cancel()
 
     def _failure(self) -> str:
-        error = self._model.error
-        return "no reply came in time" if error is None else outcomes.describe(error)
+        return self._model.cause or "no reply came in time"
 
     def _finish(self, values: dict[str, int]) -> None:
         scope, transcript = self._scope, self._transcript
@@ -337,7 +338,7 @@ class AgentLoop:
                 reason = self._model.denial or reason
             if ending is Ending.FAILED and self._model.is_preparing:
                 reason = f"preparing the request failed on attempt {values['attempts']}: {self._failure()}"
-            if self._model.error is not None and ending.startswith("out_of"):
+            if self._model.cause and ending.startswith("out_of"):
                 reason += f"; the last attempt had failed: {self._failure()}"
         if ending is Ending.FAILED:
             self._model.times.fail(self._failure())

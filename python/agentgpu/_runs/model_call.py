@@ -8,7 +8,7 @@ from typing import Any
 from agentgpu import _tokens
 from agentgpu._link.jobs import Job
 from agentgpu._native import Decision
-from agentgpu._runs import outcomes
+from agentgpu._runs import attempts, outcomes
 from agentgpu._runs.claims import Claimant
 from agentgpu._runs.job_chain import Calls, JobChain
 from agentgpu._runs.limit_sessions import Limit
@@ -40,6 +40,9 @@ class ModelCaller:
     denial = ""
     """Why a shared budget has ended the run."""
     claimant: Claimant | None = None
+    cause = ""
+    """Why the last attempt failed, perhaps in another process."""
+    _losses = 0
     _prepared: Request | None = None
     """Of a call that was deferred."""
     _prepared_to_wrap_up = False
@@ -103,13 +106,13 @@ class ModelCaller:
     def call(self, decision: Decision, values: dict[str, int]) -> None:
         scope, transcript, account = self._scope, self._transcript, self._account
         plan = scope.plan
-        self.error = None
+        self.error, self.cause = None, ""
         self.has_replayed = self.is_preparing = False
         if transcript.stored and self._offer_stored(decision):
             self.has_replayed = True
             return None
         if decision.redelivered:
-            return scope.send(scope.client.answer, decision, "lost", None, 0, 0)
+            return self._report_loss(decision)
         if account.unpriced:
             return self._report_failure(decision, InvalidError(no_price(account.unpriced)))
         if self._too_large is not None:
@@ -147,13 +150,23 @@ class ModelCaller:
                 self._scope.spans.accept_reply(self._scope.plan, reply)
             self._transcript.add_reply(reply, record)
             self.repeats.add(calls, fields["signature"])
-            self.has_deltas = False
+            self.has_deltas, self._losses = False, 0
             self.times.clear()
             self._scope.publish(reply)
         elif "entered" in record:
             self._account.give_back(fields)
         else:
             self._account.add(record["id"], self._account.spend_of(reply))
+
+    def restore(self) -> None:
+        if (record := attempts.find(self._transcript)) is not None:
+            self._losses, self.cause = record["losses"], record["cause"]
+            self.times.restore(record)
+
+    def note_failure(self, cause: str) -> None:
+        self.cause = cause
+        self.times.fail(cause)
+        attempts.store(self._scope, self._transcript, self.times, self._losses, cause)
 
     def count_unused_replies(self) -> None:
         """At the run's end."""
@@ -364,9 +377,20 @@ class ModelCaller:
             return error
         return None
 
+    def _report_loss(self, decision: Decision) -> None:
+        scope = self._scope
+        self._losses += 1
+        self.times.begin()
+        self.note_failure(attempts.loss_phrase(self._losses))
+        fields = attempts.after_loss(self._losses, scope.plan.loop_vars["backoff_ms"])
+        if fields is None:
+            return scope.send(scope.client.answer, decision, "lost", None, 0, 0)
+        self.error = ModelError(self.cause)
+        return self._answer_failure(decision, fields, is_excused="permanent" not in fields)
+
     def _report_failure(self, decision: Decision, error: BaseException) -> None:
         self.error = error
-        self.times.fail(cause := outcomes.describe(error))
+        self.note_failure(cause := outcomes.describe(error))
         self._account.end_model_call()
         self._account.tell()
         fields = outcomes.model_failure(error)

@@ -1,6 +1,6 @@
 """When a model call or a tool call ran, and what came before its last attempt, for `agentgpuctl run`.
 
-They are stored in the call's own record, and so cost no commit.
+They are stored in records that are written anyway, and so cost no commit.
 """
 
 from agentgpu._storage.records import Record
@@ -28,6 +28,9 @@ class NoTimes:
 
     def stamp(self, record: Record) -> None:
         """Adds the times to the record of the attempt that has just ended."""
+
+    def stamp_earlier(self, record: Record) -> None:
+        """Adds the attempts and waits that have ended."""
 
     def stamp_end(self, end: Record) -> None:
         """Adds to a run's last record what has led to no reply."""
@@ -65,14 +68,16 @@ class StepTimes(NoTimes):
     def stamp(self, record: Record) -> None:
         now = date_ms()
         record["times"] = self._began_ms or now, now
+        self.stamp_earlier(record)
+
+    def stamp_earlier(self, record: Record) -> None:
         if self._earlier:
             record["earlier"] = self._earlier
 
     def stamp_end(self, end: Record) -> None:
         self._end_span("stopped", "")
         end["at"] = date_ms()
-        if self._earlier:
-            end["earlier"] = self._earlier
+        self.stamp_earlier(end)
 
     def clear(self) -> None:
         self._began_ms, self._earlier = 0, ()

@@ -10,13 +10,13 @@ from agentgpu._daemon import presets
 from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Report
 from agentgpu._native import Decision
-from agentgpu._runs import approval_answers, idleness, outcomes, pre_call_checks, sessions
+from agentgpu._runs import approval_answers, attempts, idleness, outcomes, pre_call_checks, sessions
 from agentgpu._runs.approval_state import ApprovalState
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Calls, Scope
 from agentgpu._runs.step_times import NO_TIMES, StepTimes
-from agentgpu._storage import records
+from agentgpu._storage import records, requests
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu.errors import FullError, RunError, ToolError
@@ -50,7 +50,7 @@ class Caller(Protocol):
 
     def delegate(self, plan: Plan, call_id: str, task: str, report: Report) -> SubAgent: ...
 
-    def dismiss(self, call_id: str) -> None:
+    def dismiss(self, call_id: str, plan: Plan | None) -> None:
         """Cancels a sub-agent that a process which died may have left behind."""
 
 
@@ -73,6 +73,7 @@ class ToolRun:
         "_scope",
         "_span",
         "_state",
+        "_step",
         "_stored",
         "_sub_agent",
         "_times",
@@ -92,7 +93,7 @@ class ToolRun:
         self._scope = scope
         self._caller = caller
         self._call = call
-        self._index = index
+        self._step, self._index = step, index
         self._tool = scope.plan.tools.get(call.name)
         self._id = f"{reply_id}-{index}"
         self.key = _keys.tool_call(self._id)
@@ -252,6 +253,17 @@ class ToolRun:
         approval_state, self._approval_state = self._cleared(), None
         if approval_state.checked or approval_state.approval:
             approval_state.forget()
+        if self._parent is not None and self._parent.redelivered:
+            return scope.drive(self._open_after_loss())
+        return self.open(self._parent)
+
+    async def _open_after_loss(self) -> None:
+        """Its hooks or validators may be what has killed the process."""
+        scope, name = self._scope, records.losses_name(self._step, self._index)
+        losses = 1 + int((await scope.read(scope.key, name)).get(name, 0))
+        if losses >= attempts.LOSSES_MAX:
+            return self._fail_unopened(ToolError(f"the tool has not run: {attempts.loss_phrase(losses)}"))
+        await scope.ask((requests.PUT, scope.key, name, b"%d" % losses, 0))
         return self.open(self._parent)
 
     def _hear(self, decision: Decision) -> None:
@@ -526,7 +538,7 @@ class ToolRun:
             if "use" in record:
                 scope.forget(_keys.sub_agent(self._id))
             elif self._has_started:
-                self._caller.dismiss(self._id)
+                self._caller.dismiss(self._id, scope.plan.sub_agents.get(self._call.name))
         if self._is_resumed or self._approval_state or self._has_named_run:
             scope.forget(self.key)
 

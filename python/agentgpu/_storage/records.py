@@ -21,6 +21,7 @@ BYTES_MAX = 256 << 20
 START = "start"
 END = "end"
 APPROVAL = "approval"
+ATTEMPTS = "attempts"
 CHECKED = "checked"
 VERDICT = "verdict"
 RUN = "run"
@@ -45,6 +46,10 @@ def reply_name(step: int) -> str:
 
 
 @lru_cache(1024)
+def losses_name(step: int, index: int) -> str:
+    return f"losses {step} {index}"
+
+
 def result_name(step: int, index: int) -> str:
     return f"result {step} {index}"
 
