@@ -90,14 +90,7 @@ class Publisher {
     Session& session = step.session();
     const bool applied = step.status == shm::Status::kApplied;
     if (applied && session.is(Session::kShares)) step.follow_ups |= Step::kSerial;
-    if (applied && step.kind == Step::Kind::kClose) {
-      writer.write_bare(step, input, session.run);
-      if (session.is(Session::kTellsClose) && sender.handle != session.owner) tell_close(session);
-      step.follow_ups &= ~Step::kRelist;
-      if (session.is(Session::kLinked)) step.follow_ups |= Step::kRelist;
-      if (session.is(Session::kQueued)) step.follow_ups |= Step::kSerial;
-      return SessionTable<Team>(shard_).erase(step.hash, step.ref);
-    }
+    if (applied && step.kind == Step::Kind::kClose) return close(step, input, writer);
 
     uint32_t flags = 0;
     if (step.outcome >= Outcome::kEntered) {
@@ -116,6 +109,17 @@ class Publisher {
     }
     writer.write(session, step.status, tag_of(input), flags);
     if (step.outcome >= Outcome::kRemained && sender.handle != session.owner) tell_owner(step);
+  }
+
+  AGENTGPU_LANE void close(Step& step, const shm::InputSlot& input,
+                           const DecisionWriter<Team>& writer) const {
+    Session& session = step.session();
+    writer.write_bare(step, input, session.run);
+    if (session.is(Session::kTellsClose) && step.sender->handle != session.owner) tell_close(session);
+    step.follow_ups &= ~Step::kRelist;
+    if (session.is(Session::kLinked)) step.follow_ups |= Step::kRelist;
+    if (session.is(Session::kQueued)) step.follow_ups |= Step::kSerial;
+    SessionTable<Team>(shard_).erase(step.hash, step.ref);
   }
 
   AGENTGPU_RARE uint32_t resume(Step& step, const shm::InputSlot& input) const {

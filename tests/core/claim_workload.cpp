@@ -232,6 +232,7 @@ class ClaimWorkload {
 
   void settle(Peer& sender, uint32_t tag, Claim& claim) {
     std::vector<oracle::NamedValue> fields;
+    fields.reserve(claim.shares.size());
     for (const Share& share : claim.shares)
       fields.push_back({fmt::format("used_{}", fields.size() + 1), share.used});
     claim.has_settled = true;

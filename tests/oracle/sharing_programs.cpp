@@ -169,6 +169,7 @@ class RoleGenerator {
 
 std::vector<Program> random_sharing_programs(Rng& rng, int count) {
   std::vector<Program> programs;
+  programs.reserve(2 * static_cast<size_t>(count));
   for (int i = 0; i < count; ++i) programs.push_back(RoleGenerator(rng, fmt::format("well_{}", i)).amount());
   for (int i = 0; i < count; ++i) programs.push_back(RoleGenerator(rng, fmt::format("pail_{}", i)).claim());
   return programs;
