@@ -372,5 +372,8 @@ def load(socket: _Path, file: _Path, text: str, if_absent: bool = False) -> tupl
 def sessions(socket: _Path, ownerless: bool) -> list[Listed]:
     """Lists the sessions of the caller's namespace, or only those that no client owns."""
 
+def is_readable(descriptor: int) -> bool:
+    """Unlike `select`, it keeps the GIL. A failure counts as readable."""
+
 def check_key(key: str) -> None:
     """Raises `InvalidError` if the text cannot be a session's key."""

@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <poll.h>
 
 #include <exception>
 #include <filesystem>
@@ -68,6 +69,11 @@ void bind_listed(nb::module_& module) {
       });
 }
 
+bool is_readable(int descriptor) {
+  pollfd wanted{.fd = descriptor, .events = POLLIN, .revents = 0};
+  return poll(&wanted, 1, 0) != 0;
+}
+
 void bind_finder(nb::module_& module) {
   using Released = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<OrphanFinder>(module, "OrphanFinder", nb::is_final())
@@ -126,6 +132,7 @@ void bind(nb::module_& module) {
   bind_connection(module);
   bind_store(module);
   module.def("load", load_text, "socket"_a, "file"_a, "text"_a, "if_absent"_a = false);
+  module.def("is_readable", is_readable, "descriptor"_a);
   module.def("sessions", list_sessions, "socket"_a, "ownerless"_a);
   module.def(
       "check_key", [](nb::handle key) { to_key(key); }, "key"_a);

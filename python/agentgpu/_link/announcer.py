@@ -6,7 +6,6 @@ The relay says which keys are watched, and the steps of any other run never come
 import asyncio
 import logging
 import secrets
-import select
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -15,6 +14,7 @@ from itertools import groupby
 from agentgpu._link import relay
 from agentgpu._link.feed import Feed
 from agentgpu._link.relay import Delta, RelayConnection
+from agentgpu._native import is_readable
 from agentgpu.errors import Error, NoDaemonError
 from agentgpu.messages import Reply
 from agentgpu.steps import Retry, TextDelta
@@ -88,7 +88,6 @@ class Announcer:
         self._connection: RelayConnection | None = None
         self._registered: RelayConnection | None = None
         """The one that the loop waits for. It stays open until the loop has let go of it."""
-        self._poll = select.poll()
         self._is_listed = self._is_closed = self._is_retrying = self._has_warned = False
         self._connect()
 
@@ -112,7 +111,8 @@ class Announcer:
             if key in self._outlets:
                 self._close_outlet(key)
         # Whoever began to watch before the last write is in the socket by now.
-        if self._is_listed and key not in self._watched and not self._poll.poll(0):
+        is_unwatched = self._is_listed and key not in self._watched
+        if is_unwatched and self._connection is not None and not is_readable(self._connection.fileno()):
             return
         self._exchange()
         if self._connection is None:
@@ -137,17 +137,14 @@ class Announcer:
         if not self._is_closed:
             with suppress(NoDaemonError, OSError):
                 self._connection = RelayConnection(self._socket, is_announcer=True)
-                self._poll.register(self._connection, select.POLLIN)
 
     def _disconnect(self) -> None:
         connection, self._connection, self._is_listed = self._connection, None, False
         self._watched.clear()
         for key in list(self._outlets):
             self._close_outlet(key)
-        if connection is not None:
-            self._poll.unregister(connection)
-            if connection is not self._registered:
-                connection.close()
+        if connection is not None and connection is not self._registered:
+            connection.close()
 
     def _pump(self) -> None:
         self._exchange()

@@ -159,6 +159,7 @@ class Job:
         return asyncio.current_task(self._link.loop) is task
 
     def _call_in_turn(self) -> None:
+        link = self._link
         job: Job | None = self
         while job is not None and job._report is not None:
             value = error = None
@@ -169,8 +170,13 @@ class Job:
             except BaseException as raised:
                 error = raised
             if type(value) not in _NEVER_AWAITED and hasattr(type(value), "__await__"):
-                return self._link.post(_ANYONE, job._await_returned, value)
-            job = job._end(value, error, may_go_on=self._link.loop.is_running())
+                return link.post(_ANYONE, job._await_returned, value)
+            if not link.lock.acquire(False):
+                link.await_lock()
+            try:
+                job = job._end(value, error, may_go_on=link.loop.is_running())
+            finally:
+                link.lock.release()
         return None
 
     def _await_returned(self, awaitable: Any) -> None:

@@ -30,6 +30,7 @@ _DISOWN_TAG = 2**32 - 4
 _NAP_S = 0.002
 UNWIND_S = 1
 _LOOKS = range(15)
+_LOCK_RETRY_S = 20e-6
 _WAKE_S = 100e-6  # Ample for a parked engine.
 _WAITS_SKIPPED = 32  # After one in vain. The daemon's policy may be holding events back.
 
@@ -44,10 +45,10 @@ class Link:
     # Without slots, Python reads the attributes of an object with 30 or more by a slower path.
     __slots__ = (
         "__weakref__", "_context", "_descriptor", "_given_up", "_has_followed", "_is_awake", "_is_durable",
-        "_is_napping", "_is_posted", "_is_read_by_threads", "_loop_watcher", "_posted", "_waits_to_skip",
-        "_watched", "announcer", "client", "ending_job", "error", "is_broken", "leavers", "listeners", "lock",
-        "loop", "on_overflow", "own_store", "owners", "run_table", "socket", "spare_tasks", "stores",
-        "threads", "urgent",
+        "_is_napping", "_is_posted", "_is_read_by_threads", "_lock_line", "_loop_watcher", "_posted",
+        "_waits_to_skip", "_watched", "announcer", "client", "ending_job", "error", "is_broken", "leavers",
+        "listeners", "lock", "loop", "on_overflow", "own_store", "owners", "run_table", "socket",
+        "spare_tasks", "stores", "threads", "urgent",
     )  # fmt: skip
 
     run_table: RunTable
@@ -79,6 +80,7 @@ class Link:
         self.error: BaseException | None = None
         self.is_broken = False
         self.lock = threading.RLock()
+        self._lock_line = threading.Lock()
         self.ending_job: Any = None
         """While it is being reported: a job whose task or thread is free for another."""
         self.spare_tasks: dict[Owner, tuple[asyncio.Task[None], asyncio.Future[Any], Context]] = {}
@@ -99,6 +101,16 @@ class Link:
         self._loop_watcher = self._outlive_loop()
         self.announcer = Announcer(loop, socket, partial(self.do, self), partial(self.post, self))
         self.on_loop(self, self._settle_in)
+
+    def await_lock(self) -> None:
+        """Takes `lock` for a job's thread, but only at a moment when that has the GIL.
+
+        A thread that blocks on it would get it first, and then wait for the GIL. That stops the thread which
+        is running, and from then on they would all change places at every step.
+        """
+        with self._lock_line:
+            while not self.lock.acquire(False):
+                time.sleep(_LOCK_RETRY_S)
 
     def send_now(self, action: Callable[..., None], *arguments: Any) -> None:
         """For an input that names no payload. It is tried even while the link is going down."""
@@ -326,8 +338,11 @@ class Link:
 
     def _wait_for_wake_up(self) -> list[Decision]:
         until = time.monotonic() + (0 if self._waits_to_skip else _WAKE_S)
+        # The engine may be waiting for this very core. But among many threads, another would take the GIL.
+        yields = len(self.owners) == 1 or self._is_on_loop()
         while True:
-            os.sched_yield()  # The engine may be waiting for this very core.
+            if yields:
+                os.sched_yield()
             if (decisions := self.client.poll_list()) or time.monotonic() >= until:
                 break
         if self._waits_to_skip:
