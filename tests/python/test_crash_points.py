@@ -24,13 +24,12 @@ class Answer:
     said: list[str]
 
 
-def make_agent(runtime, called):
+def make_agent(runtime):
     @tool(safe_to_repeat=True, needs_approval=lambda euros: euros > 100)
     async def refund(euros: int, customer: Context[Customer]):
         return [f"{euros} to {customer.name}", Image(PNG)]
 
     async def model(request):
-        called.value += 1
         assert request.emit and request.output["required"] == ["said"]
         done = results(request.messages)
         if not done:
@@ -70,7 +69,7 @@ def go(agent, key, is_chat):
     return agent.chat(key=key).say(prompt, **options) if is_chat else agent.run(prompt, key=key, **options)
 
 
-def victim(folder, key, is_chat, last_point, counted, called):
+def victim(folder, key, is_chat, last_point, counted):
     def count(frame, event, _):
         if event == "call" and "/_runs/" in frame.f_code.co_filename:
             counted.value = next(points)
@@ -79,23 +78,22 @@ def victim(folder, key, is_chat, last_point, counted, called):
 
     points = itertools.count(1)
     threading.setprofile(count)
-    go(make_agent(Runtime(folder), called), key, is_chat)
+    go(make_agent(Runtime(folder)), key, is_chat)
     os._exit(0)
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_every_option_survives_a_kill_at_any_point(tmp_path, processes, is_chat):
-    counted, called, recovered = processes.RawValue("i"), processes.RawValue("i"), 0
+    counted, recovered = processes.RawValue("i"), 0
 
     def run_victim(key, last_point):
-        called.value = 0
-        process = processes.Process(target=victim, args=[tmp_path, key, is_chat, last_point, counted, called])
+        process = processes.Process(target=victim, args=[tmp_path, key, is_chat, last_point, counted])
         process.start()
         process.join()
         return process.exitcode
 
     with Runtime(tmp_path) as runtime:
-        agent = make_agent(runtime, called)
+        agent = make_agent(runtime)
         assert run_victim("whole", 0) == 0
         stride = counted.value // POINTS
         for point in range(POINTS):
@@ -106,9 +104,7 @@ def test_every_option_survives_a_kill_at_any_point(tmp_path, processes, is_chat)
             for run in agent.recover():
                 result, recovered = run.result(PATIENCE_S), recovered + 1
                 assert (result.output, result.labels) == ({"said": expected}, {"of": key})
-                # Each call costs 1, and so does the turn of one that died unanswered.
-                spent = runtime.balance(budget_of(key)).spent
-                assert 3 <= result.usage.tokens <= called.value <= spent <= result.usage.tokens + 1
+                assert runtime.balance(budget_of(key)).spent == result.usage.tokens >= 3
             if not is_chat:
                 assert go(agent, key, is_chat).output == Answer(expected)
     assert recovered > POINTS // 2

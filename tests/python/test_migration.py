@@ -154,7 +154,7 @@ def go_on(runtime, root, lost=0):
     assert sorted(deed for deed, _ in (Counter(since) - Counter(repeats)).elements()) == sorted(firsts)
     assert dict(since)["refund k"] not in dict(before).values()
 
-    spent = 25 * REPLY_TOKENS + lost
+    spent = 25 * REPLY_TOKENS
     assert runtime.balance(shop.BUDGET) == Balance(spent, 0, shop.BUDGET.tokens - spent)
     assert [session.key for session in sessions(runtime)] == [shop.BUDGET._key]
 

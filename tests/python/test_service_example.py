@@ -1,5 +1,6 @@
 """examples/python/service, under load and in a browser, while its workers are replaced and killed."""
 
+import faulthandler
 import itertools
 import json
 import os
@@ -186,6 +187,8 @@ def judge(runtime, folder, seen):
 
 
 def test_rolling_restarts_fail_nothing_and_kills_lose_or_double_no_step(tmp_path, browser):
+    if "AGENTGPU_DEPLOYS" in os.environ:
+        faulthandler.cancel_dump_traceback_later()  # It may take longer than any other test is given.
     orders, seen = itertools.count(1), {}
     with running(tmp_path) as uvicorn, browser() as page:
         page.goto(uvicorn.url)

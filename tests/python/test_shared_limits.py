@@ -254,22 +254,19 @@ def die_in_an_own_models_second_call(folder, limits):
     Agent(model, [echo], name="a", limits=limits, runtime=Runtime(folder)).run("go", key="sent")
 
 
-@pytest.mark.parametrize("is_forgotten", [False, True])
-def test_a_dead_process_s_call_to_an_own_model_stays_charged(tmp_path, processes, is_forgotten):
+@pytest.mark.parametrize(("fate", "spent"), [("forgotten", 13), ("cancelled", 13), ("repeated", 8)])
+def test_a_lost_call_to_an_own_model_stays_charged_until_it_is_repeated(tmp_path, processes, fate, spent):
     limits = Limits(shared=(budget := Budget("team", tokens=100, reserve=10)))
     with Runtime(tmp_path) as runtime:
         process = processes.Process(target=die_in_an_own_models_second_call, args=[tmp_path, limits])
         process.start()
         process.join()
         until(lambda: runtime.balance(budget) == Balance(13, 0, 87))
-        if is_forgotten:
-            assert runtime.forget("sent")
-        else:
-            agent = Agent(
-                Script(Reply("done", input_tokens=5)), [echo], name="a", limits=limits, runtime=runtime
-            )
-            assert [run.result(PATIENCE_S).usage.tokens for run in agent.recover()] == [8]
-        assert runtime.balance(budget).spent == (13 if is_forgotten else 18)
+        assert fate == "repeated" or (runtime.forget if fate == "forgotten" else runtime.cancel)("sent")
+        agent = Agent(Script(Reply("done", input_tokens=5)), [echo], name="a", limits=limits, runtime=runtime)
+        for run in agent.recover():
+            run.result(PATIENCE_S)
+        assert runtime.balance(budget).spent == spent
         assert sessions(runtime, "claim") == []
 
 

@@ -68,7 +68,7 @@ class AgentLoop:
         if entries:
             self._account.restore(entries, transcript.before if taken_over is None else taken_over.vars)
         if taken_over is not None:
-            claims.refund(scope, entries, closes=True)
+            claims.refund(scope, entries, is_repeated=not heard[0].final, closes=True)
         scope.on_cancel, scope.on_failure, scope.work = self._cancel, self._abandon, self
         scope.link.on_overflow[scope] = self._check_sessions
         scope.listen(scope.key, self._hear)

@@ -1,8 +1,8 @@
 """A run's turn at its budgets and rates. Each model call has a `claim` session, which waits in the daemon.
 
 A claim only holds. Budgets are charged through the store, so a claim is settled to 0 for them. If its process
-dies during the call, the daemon charges what it held. If the call has stored entries, another process charges
-those instead, and sends `refund`.
+dies during the call, the daemon charges what it held. A process that charges the call in another way then
+sends `refund`.
 """
 
 import time
@@ -279,11 +279,14 @@ def named_by(entries: Mapping[str, Record]) -> set[int]:
     return {record["claim"] for record in entries.values() if "claim" in record}
 
 
-def refund(scope: Scope, entries: Mapping[str, Record], closes: bool) -> None:
-    """Takes back what the daemon has charged for a dead process's call, if `entries` were charged for it."""
+def refund(scope: Scope, entries: Mapping[str, Record], *, is_repeated: bool, closes: bool) -> None:
+    """Takes back what the daemon has charged for a dead process's call, if another charge takes its place.
+
+    That is the charge for its `entries`, or for the call when it `is_repeated`.
+    """
     link, key = scope.link, _keys.claim(scope.key)
-    # A built-in model sends nothing before its entry is stored.
-    for run in {0} if getattr(scope.plan.model, "_is_metered", False) else named_by(entries):
+    is_metered = getattr(scope.plan.model, "_is_metered", False)  # It sends nothing before it has an entry.
+    for run in {0} if is_repeated or is_metered else named_by(entries):
         scope.after_store(partial(link.send_now, link.client.event, key, "refund", None, run))
     if closes:
         scope.after_store(partial(link.send_now, link.client.close, key))

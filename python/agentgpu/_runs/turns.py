@@ -357,7 +357,8 @@ class Turn:
         entries = transcript.take_entries()
         for account, charge in charges.of_entries(self._key, entries):
             self._scope.charge(account, charge)
-        claims.refund(self._scope, entries, closes=False)  # Another process may have begun the next turn.
+        # Its claim stays open, since another process may have begun the next turn.
+        claims.refund(self._scope, entries, is_repeated=False, closes=False)
         rows.end(self._scope, transcript, Ending.FAILED, end["reason"], transcript.usage(tool_calls))
         await suspend(lambda then: self._scope.send(then, None))  # Nobody makes up for them after the end.
         data = records.encode(transcript.with_spent(transcript.totals(tool_calls) | end))
