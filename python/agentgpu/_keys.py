@@ -21,6 +21,10 @@ def checked(key: str) -> str:
     return key
 
 
+def checked_if_given(key: str | None) -> str | None:
+    return None if key is None else checked(key)
+
+
 def of_kept_run(key: str) -> str:
     if isinstance(key, str) and is_made_up(key):
         raise InvalidError(

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from typing import Any, Unpack
 
 from agentgpu import _keys
-from agentgpu._runs.opening import Start
+from agentgpu._flows import launch
 from agentgpu._runs.plan import Instructions, Plan, RunOptions
+from agentgpu._runs.start import Start
 from agentgpu._storage.records import prompt_messages
 from agentgpu.chat import Chat
 from agentgpu.errors import InvalidError, ToolError
@@ -99,11 +100,7 @@ class Agent:
             history: Earlier messages, usually the `messages` of an earlier result.
             **options: The fields of `RunOptions`.
         """
-        run = self._start(prompt, key, history, options, blocking=True)
-        try:
-            return run.result()
-        finally:
-            run._leave()
+        return launch.run(self, self._first_record(prompt, history, options), _keys.checked_if_given(key))
 
     async def arun(
         self,
@@ -114,11 +111,9 @@ class Agent:
         **options: Unpack[RunOptions],
     ) -> Result:
         """The same as `run`, for asyncio."""
-        run = self._start(prompt, key, history, options, blocking=False)
-        try:
-            return await run
-        finally:
-            run._leave()
+        return await launch.arun(
+            self, self._first_record(prompt, history, options), _keys.checked_if_given(key)
+        )
 
     def stream(
         self,
@@ -129,7 +124,8 @@ class Agent:
         **options: Unpack[RunOptions],
     ) -> Iterator[Step | Result]:
         """Runs the agent like `run`. Yields each step as it happens, and then the `Result`."""
-        yield from self._start(prompt, key, history, options, blocking=True, is_watched=True)._stream()
+        start = self._first_record(prompt, history, options)
+        yield from launch.begin(self, start, _keys.checked_if_given(key), True, is_watched=True)._stream()
 
     async def astream(
         self,
@@ -160,7 +156,8 @@ class Agent:
 
         The run uses the caller's event loop if there is one, and otherwise the runtime's.
         """
-        return self._start(prompt, key, history, options, blocking=False)
+        start = self._first_record(prompt, history, options)
+        return launch.begin(self, start, _keys.checked_if_given(key), blocking=False)
 
     async def astart(
         self,
@@ -171,13 +168,9 @@ class Agent:
         **options: Unpack[RunOptions],
     ) -> Run:
         """Starts a run like `start`, and returns once it is stored, so that no crash can lose it."""
-        run = self._start(prompt, key, history, options, blocking=False)
-        try:
-            await run._until_stored()
-        except BaseException:
-            run._leave()
-            raise
-        return run
+        return await launch.astart(
+            self, self._first_record(prompt, history, options), _keys.checked_if_given(key)
+        )
 
     def chat(
         self, *, key: str | None = None, history: Sequence[Message] = (), **options: Unpack[RunOptions]
@@ -186,7 +179,7 @@ class Agent:
 
         The options are the defaults for each of its turns.
         """
-        return Chat(self.runtime, self._plan, None if key is None else _keys.checked(key), history, options)
+        return Chat(self.runtime, self._plan, _keys.checked_if_given(key), history, options)
 
     def recover(self, *keys: str) -> list[Run]:
         """Continues this agent's unfinished runs and chat turns whose process has gone.
@@ -237,18 +230,8 @@ class Agent:
         sub_agent._sub_agent = self._plan
         return sub_agent
 
-    def _start(
-        self,
-        prompt: Prompt,
-        key: str | None,
-        history: Sequence[Message],
-        options: RunOptions,
-        blocking: bool,
-        is_watched: bool = False,
-    ) -> Run:
+    def _first_record(self, prompt: Prompt, history: Sequence[Message], options: RunOptions) -> Start:
         if not isinstance(history, Iterable):
             raise InvalidError(f"a history is the `messages` of an earlier result, not {history!r:.80}")
         plan = self._plan.for_run(options)
-        start = Start.of(plan, (*history, *prompt_messages(prompt)), **plan.options)
-        key = None if key is None else _keys.checked(key)
-        return self.runtime._run(plan, key, start, blocking, is_watched)
+        return Start.of(plan, (*history, *prompt_messages(prompt)), **plan.options)

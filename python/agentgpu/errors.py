@@ -40,6 +40,35 @@ class RunError(Error):
     """
 
 
+class ChangedFlowError(RunError):
+    """A flow's code asks for other steps than were stored. The run can go on once the code is put back."""
+
+
+class StepError(Error):
+    """A step of a flow has ended with neither a value nor an exception of its own."""
+
+    def __init__(self, message: str, step: str = "", outcome: str = "", text: str = "") -> None:
+        super().__init__(message)
+        self.step = step
+        """The name of the step."""
+        self.outcome = outcome
+        """How it ended, as an `Outcome`."""
+        self.text = text
+        """The same in words for a model, with the reason for a denial."""
+
+
+class UnknownOutcomeError(StepError):
+    """A step was running when its process stopped. It may have taken effect, so it is not run again."""
+
+
+class StepTimeoutError(StepError, TimeoutError):
+    """A step has not finished in time, and may have taken effect. Or no signal has come in time."""
+
+
+class DeniedError(StepError):
+    """A step has not run, since it was denied, or nobody approved it in time."""
+
+
 class ModelError(Exception):
     """A model raises this to report a failed call."""
 

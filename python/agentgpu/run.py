@@ -9,6 +9,7 @@ from agentgpu import _keys
 from agentgpu._link.feed import Feed
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.scope import Scope
+from agentgpu._storage import records
 from agentgpu.errors import ClosedError
 from agentgpu.result import Result
 from agentgpu.steps import Step
@@ -148,5 +149,6 @@ class _Execution:
         if feed.is_attached:
             return self.executor.control.send(self.key, text)
         # The session is still being opened, by the very loop that called us.
-        scope.early_message = self.executor.control.store_message(self.key, text, after=0)
+        data = records.from_text("a message", text)
+        scope.early_message = self.executor.control.store_message(self.key, data, after=0)
         return True

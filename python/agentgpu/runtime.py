@@ -15,15 +15,18 @@ from typing import Any, Protocol, Self, Unpack, overload
 
 from agentgpu import _keys
 from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, state_folder_of
+from agentgpu._flows import inbox
+from agentgpu._flows.calls import here
+from agentgpu._link.feed import Feed
 from agentgpu._runs import approval_answers, limit_sessions, listing, opening, retries
 from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.listing import RunFilter
-from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan, checked_limits, living_plans
 from agentgpu._runs.retention import Retention, checked_ms
 from agentgpu._runs.scope import Scope
 from agentgpu._runs.service import Service
+from agentgpu._runs.start import Start
 from agentgpu._runs.turns import Turn
 from agentgpu._spend import current_invocation
 from agentgpu._storage import migration, records
@@ -49,10 +52,12 @@ _OWN_STORE_NOTICE = (
 
 
 class _Served(Protocol):
-    """An `Agent`."""
+    """An `Agent`, a `Flow`, or an adapter's agent."""
 
-    _plan: Plan
-    _runtime: "Runtime | None"
+    @property
+    def _plan(self) -> Plan: ...
+    @property
+    def _runtime(self) -> "Runtime | None": ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +167,28 @@ class Runtime:
         """Adds a user's message to a run or a chat. Returns False if no run or open chat has that key."""
         return self._control.send(key, text)
 
+    def signal(self, key: str, name: str, value: Any = None, *, id: str | None = None) -> bool:
+        """Sends a signal to a flow in any process. Returns False if no flow with that key is under way.
+
+        Args:
+            key: The key of the flow's run.
+            name: The name that its `receive` waits for.
+            value: Any value that has a JSON form.
+            id: Of several signals with one id, the flow gets only the first.
+        """
+        if (place := here()) is not None and place.inside is None:
+            raise InvalidError("a flow would send this again each time it is replayed; use agentgpu.signal")
+        data = inbox.encode(name, value, id)
+        for feed in self._starting(key):
+            if not feed.may_block():
+                raise RunError(f"the flow {key!r} is still starting on this event loop; use `asignal`")
+            feed.wait(partial(getattr, feed, "is_attached"))
+        return self._control.deliver(key, data, is_signal=True)
+
+    async def asignal(self, key: str, name: str, value: Any = None, *, id: str | None = None) -> bool:
+        """The same as `signal`, for asyncio."""
+        return await asyncio.to_thread(self.signal, key, name, value, id=id)
+
     def cancel(self, key: str) -> bool:
         """Cancels a run or a turn in any process. Returns False if none with that key is under way."""
         return self._control.tell(key, "cancel")
@@ -240,7 +267,7 @@ class Runtime:
         """
         served = list(agents) if isinstance(agents, Iterable) else []
         if not served or not all(isinstance(getattr(one, "_plan", None), Plan) for one in served):
-            raise InvalidError(f"serve takes a list of one or more agents, not {agents!r:.80}")
+            raise InvalidError(f"serve takes a list of one or more agents or flows, not {agents!r:.80}")
         if other := next((one for one in served if (one._runtime or _default) is not self), None):
             raise InvalidError(f"the agent {other._plan.name!r} has another runtime; give it this one")
         return Service(self, self._executor, [one._plan for one in served], _seconds(drain))
@@ -283,6 +310,11 @@ class Runtime:
             self, plan, key or _keys.new_run(), begin, blocking=blocking, start=start, is_watched=is_watched
         )
         return Run(_Execution(self._executor, scope))
+
+    def _starting(self, key: str) -> list[Feed]:
+        """Of the runs here that `start` has returned, and that may have no session yet."""
+        scopes = (entry.scope for entry in self._executor.queues.entries_of(key) if entry.first is not None)
+        return [scope.feed for scope in scopes if not (scope.feed.is_attached or scope.is_found)]
 
     def _watcher(self, key: str, after: int, deltas: bool, wait: float | None) -> Watcher:
         return Watcher(_keys.of_kept_run(key), after, deltas, wait, self)

@@ -51,6 +51,34 @@ class ToolOptions(TypedDict, total=False):
     """The seconds to wait for approval. By default there is no limit."""
 
 
+def _settings(options: ToolOptions) -> dict[str, int]:
+    """The variables of the `tool_call` preset that these options set."""
+    settings = {}
+    if "safe_to_repeat" in options:
+        settings["safe_to_repeat"] = int(bool(options["safe_to_repeat"]))
+    if "needs_approval" in options:
+        approval = options["needs_approval"]
+        settings["needs_approval"] = int(bool(approval) and not callable(approval))
+    if "timeout" in options:
+        settings["timeout_ms"] = milliseconds("timeout", options["timeout"])
+    if "attempts" in options:
+        settings["max_attempts"] = count("attempts", options["attempts"], least=1)
+    if "approval_timeout" in options:
+        settings["approval_timeout_ms"] = milliseconds("approval_timeout", options["approval_timeout"])
+    return settings
+
+
+_DEFAULT_SETTINGS = _settings(
+    ToolOptions(
+        safe_to_repeat=False,
+        needs_approval=False,
+        timeout=DEFAULT_TIMEOUT_S,
+        attempts=3,
+        approval_timeout=None,
+    )
+)
+
+
 class Tool(Generic[_P, _R]):
     """A function together with its options as a tool. It can still be called like the function."""
 
@@ -92,13 +120,7 @@ class Tool(Generic[_P, _R]):
         approval = options.get("needs_approval")
         self._approval_check = approval_check.make(name, approval, derived) if callable(approval) else None
         self._approval_check_is_async = callable(approval) and is_async(approval)
-        self._vars = {
-            "safe_to_repeat": int(bool(options.get("safe_to_repeat"))),
-            "needs_approval": int(bool(approval) and not callable(approval)),
-            "timeout_ms": milliseconds("timeout", options.get("timeout", DEFAULT_TIMEOUT_S)),
-            "max_attempts": count("attempts", options.get("attempts", 3), least=1),
-            "approval_timeout_ms": milliseconds("approval_timeout", options.get("approval_timeout")),
-        }
+        self._vars = _DEFAULT_SETTINGS | _settings(options)
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self.function(*args, **kwargs)

@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 
 import agentgpu
-from agentgpu import Client, MemoryStore, Reply, ToolCall, ToolResult
+from agentgpu import Client, MemoryStore, Reply, SqliteStore, ToolCall, ToolResult
 
 PATIENCE_S = 60
 PNG = b"\x89PNG\r\n\x1a\n and so on"
@@ -88,6 +88,8 @@ def stored_keys(source):
     store = getattr(source, "store", source)
     if isinstance(store, MemoryStore):
         return list(store._keys)
+    if isinstance(store, SqliteStore):
+        return [key for (key,) in store._select("SELECT DISTINCT key FROM payloads")]
     keys = query(Path(source.socket).parent, "SELECT key FROM keys")
     return [key for (key,) in keys if not key.startswith("agentgpu/budget/")]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agentgpu.errors import InvalidError
 
-NAMES = ("budget", "claim", "rate", "tool_call", "tool_loop")
+NAMES = ("budget", "claim", "flow", "rate", "tool_call", "tool_loop")
 _FOLDER = Path(__file__).absolute().parents[1] / "presets"
 
 

@@ -93,6 +93,10 @@ class Job:
         else:
             self._make_task()
 
+    @property
+    def invocation(self) -> Invocation:
+        return self._invocation
+
     def cancel(self) -> None:
         """A thread can't be stopped: a function that has started goes on, and its outcome is dropped."""
         self._report = None

@@ -8,14 +8,14 @@ from typing import Any
 from agentgpu import _keys
 from agentgpu._link.link import Owned, Report
 from agentgpu._native import Decision, Inspection
-from agentgpu._runs import claims, idleness, outcomes, rows, sessions
+from agentgpu._runs import claims, idleness, lifecycle, outcomes, sessions
 from agentgpu._runs.job_chain import JobChain
 from agentgpu._runs.model_call import ModelCaller
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.run_account import RunAccount
 from agentgpu._runs.scope import Calls, Scope
 from agentgpu._runs.tool_call import ToolRun
-from agentgpu._storage import outline, records, requests
+from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu._tracing import switch
@@ -24,9 +24,7 @@ from agentgpu.result import Ending, Result, reason_for
 from agentgpu.steps import Retry
 
 _log = logging.getLogger("agentgpu")
-_CLOSE_TAG = 2**32 - 1  # No call has this number.
 _BUSY_STATES = ("thinking", "acting")
-KEYLESS_CHAT_MS = 30 * 86_400_000
 
 StartSubAgent = Callable[[Scope, str | None], None]
 """Starts a run on a task or, without one, goes on with it."""
@@ -62,7 +60,7 @@ class AgentLoop:
             values = taken_over.vars
             self._is_recovering, self._tool_calls = True, values["tool_calls"]
             self._model.repeats.restore(values["steps"] - values["turn_start"], values["last_signature"])
-            self._account.can_tell = self._model.can_defer = taken_over.program == sessions.PROGRAM
+            self._account.can_tell = self._model.can_defer = taken_over.program == scope.plan.program
             self._model.restore()
         entries = transcript.take_entries() if transcript.stored else {}
         if entries:
@@ -72,20 +70,7 @@ class AgentLoop:
         scope.on_cancel, scope.on_failure, scope.work = self._cancel, self._abandon, self
         scope.link.on_overflow[scope] = self._check_sessions
         scope.listen(scope.key, self._hear)
-        if taken_over is not None:  # Its process may have ended the row, and died before it stored the end.
-            rows.begin(scope, transcript.begun, rows.turn_of(transcript))
-        if scope.has_row and _keys.is_made_up(scope.key):  # From now on, its session leads to it.
-            scope.note((requests.EXPIRE, scope.key, "", b"", 0))
-        if scope.early_message:
-            scope.link.send_now(
-                scope.client.event, scope.key, "message", {"number": scope.early_message}, scope.run
-            )
-        if scope.is_cancelling:
-            self._cancel()
-        if scope.is_kept and scope.parent is None:
-            scope.link.announcer.enter(scope.key, scope.feed, transcript.turn, transcript.steps)
-        scope.feed.is_attached = True
-        scope.feed.changed()
+        lifecycle.announce(scope, transcript, taken_over is not None)
         for decision in heard:
             if listener := scope.link.listeners.get(scope.key):
                 listener[1](decision)
@@ -356,30 +341,10 @@ class AgentLoop:
             scope.use_without_entries = transcript.use_without_entries()
         result = transcript.result(self._model.error if ending is Ending.FAILED else None)
         scope.listen(scope.key, partial(self._hear_closed, result))
-        if self._account.has_used_budget and scope.link.own_store is not None:
-            # Its charges go to another store, and nobody makes up for them once the end is stored.
-            scope.send(self._store_end, end, result)
-        else:
-            self._store_end(end, result)
-
-    def _store_end(self, end: Record, result: Result) -> None:
-        scope, key = self._scope, self._scope.key
-        is_nested = self._account.caller is not None
-        rows.end(scope, self._transcript, result.ending, result.reason, result.usage, is_nested)
-        if scope.parent is not None and scope.link.own_store is None:
-            scope.put(scope.root.key, outline.name_of(key), outline.encode(self._transcript))
-        if not scope.is_kept:
-            scope.forget(key, scope.link.run_table.keyless_row_ms)
-        else:
-            scope.put(key, self._transcript.end_name, records.encode(end))
-            if self._transcript.is_chat and _keys.is_made_up(key):
-                scope.note((requests.EXPIRE, key, "", b"", KEYLESS_CHAT_MS))
-        if self._account.has_used_budget and scope.link.own_store is not None:
-            scope.request_of_daemon((requests.FORGET, key, "", b"", 0))  # Its receipts.
-        scope.send(scope.client.close, key, scope.run, _CLOSE_TAG)
+        lifecycle.store_end(scope, transcript, self._account, end, result)
 
     def _hear_closed(self, result: Result, decision: Decision) -> None:
-        if decision.tag != _CLOSE_TAG:
+        if decision.tag != sessions.CLOSE_TAG:
             return
         scope = self._scope
         scope.run = 0

@@ -53,18 +53,22 @@ class _Claim:
 class Claimant:
     """It has at most one claim at a time."""
 
-    def __init__(self, scope: Scope, account: RunAccount) -> None:
+    def __init__(
+        self, scope: Scope, account: RunAccount, step: str | None = None, pace: ModelPace | None = None
+    ) -> None:
+        """A flow may have several model calls at once. So it has a claimant for each `step`, by its key."""
         self._scope = scope
         self._account = account
-        self._key = _keys.claim(scope.key)
+        self._key = _keys.claim(step or scope.key)
+        self._is_alone = step is None
         self._claim: _Claim | None = None
         self._releases = 0
         """What was under way at a release goes no further."""
-        self._has_declared = False
-        self._pace: ModelPace | None = None
+        self._pace = pace
         self._refused_at: float | None = None
         self._excuses = self._lost_turns = 0
-        account.give_way = self._give_way
+        if self._is_alone:
+            account.give_way = self._give_way
 
     def limits(self) -> list[Limit]:
         """Its budgets, then those of its callers that there is room for, and then its rates."""
@@ -96,7 +100,7 @@ class Claimant:
                 return False
             for rate in rates:
                 self._scope.budgets.get(rate._key).note_delay(delay_ms)
-        claim.called_at, self._account.claim = now, claim.run
+        claim.called_at, self._account.claim = now, claim.run if self._is_alone else 0
         return True
 
     def release(self, tokens: int | None = None) -> None:
@@ -156,7 +160,7 @@ class Claimant:
     async def _open(self, limit: Limit) -> SharedLimit:
         """A run declares its limits only once, so it doesn't undo a later run's."""
         scope = self._scope
-        declares = not self._has_declared and limit in scope.plan.declared
+        declares = not self._account.has_declared and limit in scope.plan.declared
         shared = scope.budgets.get(limit._key)
         await suspend(partial(shared.when_open, scope, limit, declares))
         if declares and isinstance(limit, Budget):
@@ -180,7 +184,7 @@ class Claimant:
             elif (await self._ask(limit, "charge", {}))["left"] < limit._reserve_units:
                 spent = spent or limit
         if releases == self._releases:
-            self._has_declared = True
+            self._account.has_declared = True
             then(spent)
 
     async def _await_turn(self, releases: int, tokens: int, then: Verdict) -> None:
@@ -205,7 +209,7 @@ class Claimant:
                     return then(limits[need])
                 scope.budgets.get(limits[need]._key).lose(runs[need])
                 scope.budgets.slowed.discard(limits[need]._key)
-        self._has_declared = True
+        self._account.has_declared = True
         return then(None)
 
     def _queue(self, limits: Sequence[Limit], runs: Sequence[int], tokens: int, then: Then) -> None:

@@ -14,12 +14,11 @@ from agentgpu._native import Decision
 from agentgpu._runs import sessions
 from agentgpu._runs.limit_sessions import Procedure
 from agentgpu._runs.plan import Plan
-from agentgpu._storage import records, requests
+from agentgpu._storage import records, requests, transcripts
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
 from agentgpu._storage.records import Record
 from agentgpu._storage.requests import Request
 from agentgpu._storage.run_table import RunTable
-from agentgpu._storage.transcript import Transcript
 from agentgpu.client import Client
 from agentgpu.errors import ClosedError, InvalidError, RunError, StoreError
 from agentgpu.result import Result
@@ -69,6 +68,9 @@ class Control:
         return self._client.ask(Client.event, key, event, fields, run).status == "applied"
 
     def send(self, key: str, text: str) -> bool:
+        return self.deliver(key, records.from_text("a message", text))
+
+    def deliver(self, key: str, data: bytes, is_signal: bool = False) -> bool:
         session = self.inspect(key)
         start = self.store.read(key, records.START)
         if start is None:
@@ -77,14 +79,15 @@ class Control:
             if self.inspect(key).run != session.run:
                 return False
             raise RunError(f"the key {key!r} names a session that is no run in this runtime's store")
-        is_chat = bool(records.decode(start)["chat"])
+        is_chat = bool((begun := records.decode(start))["chat"])
+        if is_signal and "flow" not in begun:
+            raise RunError(f"the key {key!r} names a run of an agent, and only a flow receives signals")
         if session.inspection is None or session.final or sessions.is_lock(session):
-            return is_chat and self._send_to_idle_chat(key, text)
-        number = self.store_message(key, text, after=session.inspection.vars["messages"])
+            return is_chat and self._send_to_idle_chat(key, data)
+        number = self.store_message(key, data, after=session.inspection.vars["messages"])
         return self.tell(key, "message", {"number": number}, session.run) or (self._is_kept(key) and is_chat)
 
-    def store_message(self, key: str, text: str, after: int) -> int:
-        data = records.from_text("a message", text)
+    def store_message(self, key: str, data: bytes, after: int) -> int:
         number = after + 1
         while not self.store.add(key, records.message_name(number), data):
             number += 1
@@ -102,7 +105,7 @@ class Control:
         session = self.inspect(key)
         if session.inspection is None or session.state != "acting":
             return
-        reply = self.store.read(key, records.reply_name(session.inspection.vars.get("steps", 0)))
+        reply = self.store.read(key, calls_name(session.inspection))
         for call_id in call_ids(reply, session.run) if reply else ():
             state = self.inspect(_keys.tool_call(call_id)).state
             if state == "running":
@@ -117,7 +120,7 @@ class Control:
         return [one for one in self.read_orphans(ownerless).values() if isinstance(one, Orphan)]
 
     def read_orphans(self, ownerless: Sequence[_native.Listed | Decision]) -> dict[str, Orphan | Exception]:
-        """For `tool_loop` sessions, by key. Those that are no run's are left out."""
+        """For the sessions of agents and flows, by key. Those that are no run's are left out."""
         budgets, found = cache(self._budget_keys), dict[str, Orphan | Exception]()
         firsts = self._read_each([one.key for one in ownerless], records.START)
         for session in ownerless:
@@ -152,10 +155,10 @@ class Control:
         stored = self.store.read_all(key)
         if records.START not in stored:
             return None
-        transcript = Transcript.load(key, dict(stored))
+        transcript = transcripts.load(key, dict(stored))
         if transcript.is_under_way and transcript.turn:
             del stored[records.turn_name(transcript.turn)]
-            transcript = Transcript.load(key, stored)
+            transcript = transcripts.load(key, stored)
         return transcript.result() if "ending" in transcript.before else None
 
     def carry_out(self, procedure: Procedure[T]) -> T:
@@ -173,14 +176,14 @@ class Control:
         ((*_, summed),) = self._client.carry_out(list(wanted))
         self.tell(_keys.budget_session(account), "charge", {"sum": summed})
 
-    def _send_to_idle_chat(self, key: str, text: str) -> bool:
+    def _send_to_idle_chat(self, key: str, data: bytes) -> bool:
         """Its next turn sees the message."""
         stored = self.store.read_all(key)
-        transcript = Transcript.load(key, stored) if records.START in stored else None
+        transcript = transcripts.load(key, stored) if records.START in stored else None
         if transcript is None or transcript.is_closed:
             return False
         self.table.touch(key)
-        self.store_message(key, text, after=transcript.last_stored_message())
+        self.store_message(key, data, after=transcript.last_stored_message())
         return self._is_kept(key)
 
     def _is_kept(self, key: str) -> bool:
@@ -207,7 +210,7 @@ class Control:
             # In format 1, an idle chat had a session. One with a key waits to be spoken to.
             if state == "listening" and not _keys.is_made_up(key):
                 return None
-            begun = Transcript.load(key, self.store.read_all(key)).begun
+            begun = transcripts.load(key, self.store.read_all(key)).begun
         seen = None if "budget" in begun else self.inspect(key).inspection
         reserve = seen.vars["reserve"] if seen else None
         candidates = budgets() if reserve else []
@@ -235,12 +238,19 @@ class Control:
 
 
 def _is_run(session: _native.Listed) -> bool:
-    is_loop = presets.plain_name(session.program) == "tool_loop"
-    return is_loop and bool(session.key) and not _keys.is_sub_agent(session.key)
+    return sessions.is_of_run(session.program) and bool(session.key) and not _keys.is_sub_agent(session.key)
+
+
+def calls_name(session: _native.Inspection) -> str:
+    """Of the payload from which `call_ids` gives the calls that a run may be waiting for."""
+    is_flow = presets.plain_name(session.program) == "flow"
+    return records.OPEN if is_flow else records.reply_name(session.vars.get("steps", 0))
 
 
 def call_ids(reply: bytes, run: int) -> list[str]:
     with suppress(KeyError, TypeError, ValueError):
         record = records.decode(reply)
+        if "ids" in record:
+            return list(record["ids"])
         return [f"{records.reply_id(record, run)}-{index}" for index in range(len(record["tool_calls"]))]
     return []

@@ -10,9 +10,10 @@ from contextvars import Context
 from functools import partial
 from typing import Protocol
 
-from agentgpu import _native
+from agentgpu import _keys, _native
 from agentgpu._daemon import presets
 from agentgpu._daemon.discovery import Daemon
+from agentgpu._flows.calls import current_place
 from agentgpu._link import relay
 from agentgpu._link.background import BackgroundLoop
 from agentgpu._link.link import UNWIND_S, Link
@@ -21,13 +22,13 @@ from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.drain import Drain
 from agentgpu._runs.forgetting import Forgetter
 from agentgpu._runs.late_charges import LateCharges
-from agentgpu._runs.opening import Start
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.recent_chats import RecentChats
 from agentgpu._runs.retention import Retention
 from agentgpu._runs.run_queues import Entry, Opening, RunQueues
 from agentgpu._runs.scope import Scope, Then
 from agentgpu._runs.shared_limits import SharedLimits
+from agentgpu._runs.start import Start
 from agentgpu._spend import context_for_run, current_invocation
 from agentgpu._storage import requests
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
@@ -107,10 +108,13 @@ class Executor:
         self._check_open()
         if key in self.queues:  # Its event loop may have been closed.
             self.drop_dead_links()
-        running = asyncio._get_running_loop()
+        running, context = asyncio._get_running_loop(), context_for_run()
+        if (place := current_place.get()) is not None:
+            place.check_start(is_repeated=is_turn or _keys.is_made_up(key))
+            context.run(current_place.set, None)
         with self._lock:
             loop = self.background_loop() if blocking or running is None else running
-            scope = self._new_scope(runtime, plan, key, loop, context_for_run())
+            scope = self._new_scope(runtime, plan, key, loop, context)
             scope.feed.is_watched = is_watched
             entry = Entry(scope, begin, is_turn, start.data if start else None, current_invocation.get())
             if (self.services or self._is_closing) and not entry.is_nested:

@@ -15,12 +15,12 @@ from agentgpu._native import Decision
 from agentgpu._runs import charges, claims, sessions
 from agentgpu._runs.control import Control, call_ids
 from agentgpu._runs.plan import checked_labels
-from agentgpu._storage import records, requests
+from agentgpu._storage import records, requests, transcripts
 from agentgpu._storage.daemon_store import BlockingClient
+from agentgpu._storage.flow_log import FlowLog
 from agentgpu._storage.records import Record
 from agentgpu._storage.run_rows import Filter
 from agentgpu._storage.run_table import RunTable
-from agentgpu._storage.transcript import Transcript
 from agentgpu._units import NO_LIMIT
 from agentgpu.client import Client
 from agentgpu.errors import InvalidError, RunError, StoreError
@@ -112,7 +112,7 @@ class Forgetter:
         if seen.inspection is None:
             return self._is_stored(key)
         # After a salvage, a run's session may have outlived its payloads.
-        is_ours = seen.inspection.program.startswith("tool_loop@") or sessions.is_lock(seen)
+        is_ours = seen.inspection.program.startswith(("tool_loop@", "flow@")) or sessions.is_lock(seen)
         return is_ours or self._control.store.read(key, records.START) is not None
 
     def _is_stored(self, key: str) -> bool:
@@ -152,7 +152,7 @@ class Forgetter:
     def _erase(self, held: dict[str, int]) -> int:
         if not held:
             return 0
-        control, calls, refunds = self._control, [], []
+        control, calls, refunds, claimants = self._control, [], [], [*held]
         for key, run in held.items():
             stored = control.store.read_all(key)
             entries = _entries_under_way(key, stored)
@@ -163,8 +163,15 @@ class Forgetter:
             # The last may have come too late for the run.
             for data in filter(None, (stored.get(records.reply_name(step)) for step in (steps - 1, steps))):
                 calls += call_ids(data, run)
+            for call in _steps_with_sessions(key, stored):
+                calls.append(call["id"])
+                claimants.append(_keys.tool_call(call["id"]))
+                if "metered" in call:
+                    refunds.append((_keys.claim(claimants[-1]), "refund", None, 0))
         self._client.ask_each(Client.event, refunds)
-        self._client.ask_each(Client.close, [*zip([*map(_keys.claim, held), *map(_keys.tool_call, calls)])])
+        self._client.ask_each(
+            Client.close, [*zip([*map(_keys.claim, claimants), *map(_keys.tool_call, calls)])]
+        )
         sub_agents = [*map(_keys.sub_agent, calls)]
         for key, seen in zip(sub_agents, control.inspect_all(sub_agents), strict=True):
             if self._is_known(key, seen):
@@ -201,7 +208,17 @@ def _entries_under_way(key: str, stored: dict[str, bytes]) -> dict[str, Record]:
     """Those of a run or turn that has ended were all charged. A damaged run can still be forgotten."""
     if any(name.startswith(records.ENTRY) for name in stored):
         with suppress(StoreError, KeyError, TypeError, ValueError):
-            transcript = Transcript.load(key, dict(stored))
+            transcript = transcripts.load(key, dict(stored))
             if transcript.is_under_way:
                 return transcript.take_entries()
     return {}
+
+
+def _steps_with_sessions(key: str, stored: dict[str, bytes]) -> list[Record]:
+    if records.step_name(1) in stored:
+        with suppress(StoreError, KeyError, TypeError, ValueError):
+            log = transcripts.load(key, dict(stored))
+            if isinstance(log, FlowLog) and log.is_under_way:
+                log.add_stored_steps()
+                return [*log.open.values(), *log.maybe_unclosed()]
+    return []

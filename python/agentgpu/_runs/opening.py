@@ -4,74 +4,26 @@ The store picks who writes a run's first record, and the daemon who owns its ses
 stall between the two, so what was read before owning the session is read again after.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from agentgpu import _keys
-from agentgpu._native import Decision
+from agentgpu._flows.flow_loop import FlowLoop
+from agentgpu._native import Decision, Inspection
 from agentgpu._runs import rows, sessions
 from agentgpu._runs.agent_loop import AgentLoop
-from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Scope
-from agentgpu._storage import records, requests
+from agentgpu._runs.start import Start, other_agent
+from agentgpu._storage import records, requests, transcripts
+from agentgpu._storage.flow_log import FlowLog
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu._units import date_ms
 from agentgpu.errors import Error, HandedOverError, InvalidError, RunError
-from agentgpu.limits import Budget, _stored_shared
-from agentgpu.messages import Message, UserMessage
+from agentgpu.messages import UserMessage
 
 # The daemon takes a moment to notice that an owner has died.
 _OWNER_LOOKS = 20
 _OWNER_LOOK_PERIOD_S = 0.1
 # For the prompt of a run without a key, should its process die before there is a session to find it by.
 _UNOPENED_MS = 7 * 86_400_000
-
-
-@dataclass(frozen=True, slots=True)
-class Start:
-    """A run's or a chat's first record."""
-
-    messages: Sequence[Message]
-    record: Record
-    data: bytes
-    plan: Plan
-
-    @staticmethod
-    def of(plan: Plan, messages: Sequence[Message], **more: object) -> "Start":
-        record = {
-            "format": records.FORMAT,
-            "agent": plan.name,
-            "budget": plan.agents_budget_key,
-            "chat": False,
-        } | more
-        try:
-            data = records.encode(record | {"messages": records.from_messages(messages)})
-        except (InvalidError, TypeError, ValueError, RecursionError) as error:
-            raise InvalidError(f"the prompt and history can't be stored: {error}") from None
-        return Start(messages, record, data, plan)
-
-    def check_against(self, key: str, stored: bytes) -> None:
-        if stored == self.data:
-            return
-        ours, theirs = records.decode(self.data), records.decode(stored)
-        if (ours["chat"], ours["messages"]) != (theirs["chat"], theirs["messages"]):
-            raise RunError(
-                f"the key {key!r} names a run with another prompt; use a new key, or Runtime.forget() it"
-            )
-        if ours["agent"] != theirs["agent"] and not _keys.is_sub_agent(key):
-            raise _other_agent(key, theirs)
-        kind = self.plan.context_type
-        if kind and "context" in theirs and kind.load(theirs["context"]) != self.plan.context:
-            raise RunError(f"the key {key!r} names a run with another context; use a new key")
-        budgets = {_own_budgets(ours), _own_budgets(theirs)}
-        if len(budgets) > 1 and all(budgets):  # They may be two tenants'.
-            raise RunError(f"the key {key!r} names a run with another shared budget; use a new key")
-
-
-def _own_budgets(start: Record) -> frozenset[str]:
-    """The names of the budgets that the run was given, apart from its agent's."""
-    return frozenset(one.name for one in _stored_shared(start.get("limits", {})) if isinstance(one, Budget))
 
 
 async def start_without_key(scope: Scope, start: Start) -> None:
@@ -86,7 +38,7 @@ async def start_without_key(scope: Scope, start: Start) -> None:
         await scope.ask((requests.FORGET, scope.key, "", b"", 0))
         raise
     assert heard is not None
-    follow(scope, Transcript(scope.key, start.record, start.messages), heard)
+    follow(scope, transcripts.new(scope.key, start.record, start.messages), heard)
 
 
 async def run_once(scope: Scope, start: Start | None) -> None:
@@ -96,7 +48,7 @@ async def run_once(scope: Scope, start: Start | None) -> None:
         seen = await sessions.inspect(scope)
         is_new = seen.inspection is None and start is not None
         if start and is_new and await rows.add_first_record(scope, records.START, start.data, start.record):
-            transcript = Transcript(key, start.record, start.messages)
+            transcript = transcripts.new(key, start.record, start.messages)
             if heard := await open_session(scope, transcript, start.data, scope.plan.loop_overrides):
                 return follow(scope, transcript, heard)
             continue
@@ -112,7 +64,7 @@ async def run_once(scope: Scope, start: Start | None) -> None:
             continue
         if start is not None:
             start.check_against(key, first)
-        transcript = Transcript.load(key, stored)
+        transcript = transcripts.load(key, stored)
         if not transcript.is_under_way:
             if seen.inspection is not None:
                 await sessions.close(scope, seen.run)
@@ -120,7 +72,7 @@ async def run_once(scope: Scope, start: Start | None) -> None:
                 await scope.ask((requests.FORGET, key, "", b"", 0))
             adopt(scope, transcript, has_ended=True)
             scope.use_without_entries = transcript.use_without_entries()
-            return scope.end(transcript.result())
+            return scope.end(scope.plan.result_of(transcript))
         if scope.is_cancelling and not scope.is_kept and seen.inspection is None:
             await scope.ask((requests.FORGET, key, "", b"", 0))
             raise no_run(key, seen)
@@ -136,7 +88,7 @@ async def run_once(scope: Scope, start: Start | None) -> None:
             if (looks := looks + 1) > _OWNER_LOOKS:
                 raise RunError(f"another process is carrying out the run {key!r}")
             await sessions.sleep(scope, _OWNER_LOOK_PERIOD_S)
-        elif transcript.stored_reply(transcript.steps + 1) is not None:
+        elif transcript.has_progress:
             # The first time, another process may have started it since the daemon answered.
             if has_seemed_lost:
                 raise RunError(
@@ -166,7 +118,7 @@ async def _open_stored(scope: Scope, transcript: Transcript, start: bytes) -> li
     if not transcript.turn:
         return await open_session(scope, transcript, start, scope.plan.loop_overrides)
     # The preset counts steps by the turn, and a run's limit is for all its retries together.
-    variables = scope.plan.loop_vars | transcript.carried_over()
+    variables = scope.plan.session_vars() | transcript.carried_over()
     variables["max_steps"] = max(variables["max_steps"] - transcript.steps, 0)
     first = transcript.stored[records.turn_name(transcript.turn)]
     if heard := await open_session(scope, transcript, first, variables):
@@ -214,7 +166,7 @@ async def take_over(scope: Scope, run: int) -> bool:
         return False
     session, heard = claimed
     stored = await read_all(scope)
-    transcript = Transcript.load(scope.key, stored) if records.START in stored else None
+    transcript = transcripts.load(scope.key, stored) if records.START in stored else None
     values = session.vars
     if (
         transcript is None
@@ -223,19 +175,24 @@ async def take_over(scope: Scope, run: int) -> bool:
     ):
         await sessions.close(scope, run)
         return False
-    if not scope.is_cancelling and not scope.plan.may_pay_for(transcript.begun, values["reserve"]):
+    if not scope.is_cancelling and not scope.plan.may_pay_for(transcript.begun, values.get("reserve")):
         raise _other_budget(scope.key)
     adopt(scope, transcript)
     transcript.add_stored_replies(values["steps"])
     if transcript.is_chat and not transcript.turn:  # In format 1, a chat had one session for all its turns.
         transcript.began_ms = date_ms() - session.age_ms
         scope.link.send_now(scope.client.event, scope.key, "finish", None, run)
-    AgentLoop(scope, transcript, _start_sub_agent).attach(heard, session)
+    follow(scope, transcript, heard, session)
     return True
 
 
-def follow(scope: Scope, transcript: Transcript, heard: list[Decision]) -> None:
-    AgentLoop(scope, transcript, _start_sub_agent).attach(heard)
+def follow(
+    scope: Scope, transcript: Transcript, heard: list[Decision], taken_over: Inspection | None = None
+) -> None:
+    if isinstance(transcript, FlowLog):
+        FlowLoop(scope, transcript, _start_nested).attach(heard, taken_over)
+    else:
+        AgentLoop(scope, transcript, _start_sub_agent).attach(heard, taken_over)
 
 
 def adopt(scope: Scope, transcript: Transcript, has_ended: bool = False) -> None:
@@ -256,8 +213,8 @@ def check_taker(scope: Scope, transcript: Transcript, seen: Decision) -> None:
 
 
 def check_agent(scope: Scope, begun: Record, reserve: int | None) -> None:
-    if begun["agent"] != scope.plan.name and scope.parent is None:
-        raise _other_agent(scope.key, begun)
+    if not scope.plan.has_begun(begun) and scope.parent is None:
+        raise other_agent(scope.key, begun)
     if not scope.plan.may_pay_for(begun, reserve):
         raise _other_budget(scope.key)
 
@@ -268,16 +225,13 @@ def no_run(key: str, seen: Decision) -> RunError:
     return RunError(f"there is no run with the key {key!r}")
 
 
-def _other_agent(key: str, begun: Record) -> RunError:
-    return RunError(
-        f"the key {key!r} names a run of another agent, {begun['agent']!r}. "
-        "An agent keeps its runs through changes if it has a `name`"
-    )
-
-
 def _other_budget(key: str) -> RunError:
     return RunError(f"the run {key!r} began with another shared budget; only an agent with that one takes it")
 
 
 def _start_sub_agent(scope: Scope, task: str | None) -> None:
-    scope.drive(run_once(scope, None if task is None else Start.of(scope.plan, [UserMessage(task)])))
+    _start_nested(scope, None if task is None else Start.of(scope.plan, [UserMessage(task)]))
+
+
+def _start_nested(scope: Scope, start: Start | None) -> None:
+    scope.drive(run_once(scope, start))

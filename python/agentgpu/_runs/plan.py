@@ -14,10 +14,12 @@ from agentgpu._runs.context_type import ContextType
 from agentgpu._runs.hooks import Hook
 from agentgpu._runs.output import Output, output_of
 from agentgpu._storage.records import Record
+from agentgpu._storage.transcript import Transcript
 from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError
 from agentgpu.limits import SHARED_MAX, Budget, Limits, Rate
 from agentgpu.messages import Model
+from agentgpu.result import Result
 from agentgpu.steps import Approver
 from agentgpu.tools import Tool, Toolset
 
@@ -51,6 +53,9 @@ class Plan:
         "model_is_async", "name", "needs_context", "options", "output", "polling", "rates", "schemas",
         "sub_agents", "tool_overrides", "tool_vars", "tools", "toolsets",
     )  # fmt: skip
+
+    is_flow = False
+    program = presets.own_name("tool_loop")
 
     def __init__(
         self,
@@ -173,14 +178,17 @@ class Plan:
         plan.options = {name: value for name, value in caller.options.items() if name == "context"}
         if self.context_type is not None:
             plan.context = self.context_type.load(caller.options.get("context"))
+        plan.share_limits_of(caller)
+        return plan
+
+    def share_limits_of(self, caller: "Plan") -> None:
         servers = {getattr(one.model, "_url", None) for one in (self, caller)} - {None}
         budgets = () if self.budgets else caller.budgets
         rates = () if self.rates or len(servers) > 1 else caller.rates
         if budgets or rates:
-            plan._set_limits(
+            self._set_limits(
                 replace(self.limits, shared=(*self.limits._shared, *budgets, *rates)[:SHARED_MAX])
             )
-        return plan
 
     def with_listed(self, listed: Iterable[Tool[..., Any]]) -> "Plan":
         plan = copy.copy(self)
@@ -191,7 +199,17 @@ class Plan:
 
     def may_take(self, begun: Mapping[str, Any], reserve: int | None) -> bool:
         """Whether it may go on with a run or turn, given its first record and its session's `reserve`."""
-        return bool(begun["agent"] == self.name) and self.may_pay_for(begun, reserve)
+        return self.has_begun(begun) and self.may_pay_for(begun, reserve)
+
+    def has_begun(self, begun: Mapping[str, Any]) -> bool:
+        return bool(begun["agent"] == self.name) and ("flow" in begun) == self.is_flow
+
+    def session_vars(self) -> dict[str, int]:
+        return self.loop_vars
+
+    def result_of(self, transcript: Transcript) -> Result:
+        """Of a run that has ended."""
+        return transcript.result()
 
     def may_pay_for(self, begun: Mapping[str, Any], reserve: int | None) -> bool:
         if "budget" in begun:

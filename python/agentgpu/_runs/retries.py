@@ -3,14 +3,13 @@
 from agentgpu._runs import opening, rows, sessions
 from agentgpu._runs.plan import RunOptions
 from agentgpu._runs.scope import Scope
-from agentgpu._storage import records, requests
+from agentgpu._storage import records, requests, transcripts
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu.errors import InvalidError, RunError
 from agentgpu.messages import Reply
 from agentgpu.result import Ending
 
-PROMPT: Record = {"text": None, "retry": True}
 _OPTIONS = (*RunOptions.__annotations__, "own_limits")
 
 
@@ -21,12 +20,12 @@ async def retry_run(scope: Scope, changes: Record) -> None:
     stored = await opening.read_all(scope)
     if records.START not in stored:
         raise opening.no_run(key, seen)
-    transcript = Transcript.load(key, stored)
+    transcript = transcripts.load(key, stored)
     if is_due(transcript):
         agents_plan = scope.plan
         prepare(scope, transcript, changes)
         _check_limits(scope, transcript)
-        record = opening.turn_record(scope, transcript, PROMPT)
+        record = opening.turn_record(scope, transcript, transcript.retry_record())
         scope.set_plan(agents_plan)  # Another process's record may win.
         if seen.inspection is not None:
             await sessions.close(scope, seen.run)
@@ -46,7 +45,7 @@ def prepare(scope: Scope, transcript: Transcript, changes: Record) -> None:
     """Gives the scope the options that the last turn had, with these changes to its limits."""
     last, begun = transcript.messages[-1], transcript.begun
     opening.check_agent(scope, begun, None)
-    if isinstance(last, Reply) and last.stop != "paused":
+    if not scope.plan.is_flow and isinstance(last, Reply) and last.stop != "paused":
         raise RunError(
             f"the run {scope.key!r} can't go on, since it ends with the model's reply: "
             f"{transcript.before['reason']}. Its messages can be the `history` of a new one"

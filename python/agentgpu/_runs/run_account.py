@@ -44,6 +44,8 @@ class RunAccount:
     can_tell = True
     """The session's preset has the event `spend`. If not, the next reply carries all that is untold."""
     has_entries = has_used_budget = False
+    has_declared = False
+    """The daemon has heard the sizes of its shared limits."""
     claim = 0
     """The number of the claim that its model call holds."""
     give_way: Callable[[Link], None] | None = None
@@ -114,6 +116,12 @@ class RunAccount:
         if (claimed := self.spend_of_unusable(reply)) is not None:
             with self._link.lock:
                 self.add(records.new_token(), _uncounted(claimed, (invocation.spent, *invocation.spends)))
+
+    def add_step_reply(self, reply: Reply, invocation: Invocation) -> None:
+        """For a flow, whose model calls may overlap."""
+        self.add_late_reply(reply, invocation)
+        if not reply.cost:
+            self._note_unpriced(self.spend_of(reply).unpriced if not invocation.spends else "")
 
     def held_for(self, subtask: Subtask) -> Account:
         def count(spend: Spend, charged: Charged) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from agentgpu._runs.opening import Start
 from agentgpu._runs.scope import Scope, Then
+from agentgpu._runs.start import Start
 from agentgpu._spend import Invocation
 from agentgpu.errors import RunError
 

@@ -11,10 +11,14 @@ from agentgpu.errors import FullError, RunError
 # Beyond the numbers of calls, which tag replies.
 CHECK_TAG = 2**32 - 3  # Of an inspection that asks only whether a session is still there.
 _ASK_TAG = 2**32 - 2
-PROGRAM = presets.own_name("tool_loop")
+CLOSE_TAG = 2**32 - 1
 # While a key is being forgotten, a session of this program keeps any run from starting under it.
 LOCK_PROGRAM = presets.own_name("budget")
 _LOCK_LOOK_S = 0.005
+
+
+def is_of_run(program: str) -> bool:
+    return presets.plain_name(program) in ("tool_loop", "flow")
 
 
 def is_lock(seen: Decision) -> bool:
@@ -50,7 +54,8 @@ async def open_new(scope: Scope, variables: dict[str, int]) -> list[Decision] | 
 
     def begin(then: Then) -> None:
         scope.listen(scope.key, partial(hear, then))
-        scope.send(scope.client.open, scope.key, PROGRAM, variables, True, 0, scope.parent is not None, True)
+        program, is_child = scope.plan.program, scope.parent is not None
+        scope.send(scope.client.open, scope.key, program, variables, True, 0, is_child, True)
 
     await suspend(begin)
     first = heard[0]

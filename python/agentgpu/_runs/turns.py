@@ -12,13 +12,13 @@ from functools import partial
 from agentgpu import _keys
 from agentgpu._native import Decision
 from agentgpu._runs import charges, claims, opening, outcomes, retries, rows, sessions
-from agentgpu._runs.agent_loop import KEYLESS_CHAT_MS
-from agentgpu._runs.opening import Start
+from agentgpu._runs.lifecycle import KEYLESS_CHAT_MS
 from agentgpu._runs.plan import Plan, RunOptions
 from agentgpu._runs.recent_chats import RecentChats, catch_up
 from agentgpu._runs.scope import Scope, Then, suspend
+from agentgpu._runs.start import Start
 from agentgpu._runs.waiting_line import WaitingLine
-from agentgpu._storage import records, requests
+from agentgpu._storage import records, requests, transcripts
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import NOTHING_YET, Transcript
 from agentgpu._units import NO_LIMIT, date_ms
@@ -109,7 +109,7 @@ class Turn:
                 return self._end_as_stored(transcript)
             retries.prepare(scope, transcript, changes)
             self._check_open(transcript)
-            if await self._take(transcript, retries.PROMPT):
+            if await self._take(transcript, transcript.retry_record()):
                 break
             scope.set_plan(agents_plan)
         return None
@@ -207,7 +207,7 @@ class Turn:
                 transcript = Transcript(key, start.record, start.messages)
                 transcript.stored_bytes = len(start.data)
                 return transcript
-        transcript = Transcript.load(key, stored)
+        transcript = transcripts.load(key, stored)
         if not transcript.is_chat:
             raise RunError(f"the key {key!r} names a run that is no chat")
         return transcript
@@ -268,7 +268,7 @@ class Turn:
             if transcript.end_name in found:
                 stored = await opening.read_all(scope)
                 stored.pop(records.turn_name(transcript.turn + 1), None)
-                scope.end(Transcript.load(self._key, stored).result())
+                scope.end(transcripts.load(self._key, stored).result())
                 return True
             if seen.inspection is None:
                 if heard := await self._open(transcript, first):

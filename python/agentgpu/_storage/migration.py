@@ -17,10 +17,9 @@ from operator import itemgetter
 from pathlib import Path
 
 from agentgpu import _keys
-from agentgpu._storage import records, requests, run_rows
+from agentgpu._storage import records, requests, run_rows, transcripts
 from agentgpu._storage.daemon_store import BlockingClient
 from agentgpu._storage.requests import Request
-from agentgpu._storage.transcript import Transcript
 from agentgpu.errors import Error, StoreError
 from agentgpu.store import _APPLICATION_ID, _FORMAT
 
@@ -118,7 +117,7 @@ class OldStore:
         batch: list[Request] = [(requests.ADD, key, name, payloads[name], 0) for name in names]
         if records.START in payloads and not _keys.is_sub_agent(key):
             with suppress(Error, KeyError, TypeError, ValueError):  # It is found damaged when asked for.
-                transcript = Transcript.load(key, dict(payloads))
+                transcript = transcripts.load(key, dict(payloads))
                 batch.append(run_rows.begin(key, 0, transcript.begun["agent"], None, self._date_ms))
                 if not transcript.is_under_way:
                     result = transcript.result()

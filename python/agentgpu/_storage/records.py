@@ -28,6 +28,8 @@ RUN = "run"
 ENTRY = "spend "
 TRACE = "trace"
 WAITING = "waiting"
+OPEN = "open"
+OUTPUT = "output"
 VOID = b'{"void":true}'
 """The end of a turn that never got a session, and is no part of its chat."""
 
@@ -52,6 +54,18 @@ def losses_name(step: int, index: int) -> str:
 
 def result_name(step: int, index: int) -> str:
     return f"result {step} {index}"
+
+
+def step_name(number: int) -> str:
+    return f"step {number}"
+
+
+def failure_name(number: int) -> str:
+    return f"failure {number}"
+
+
+def taken_name(message: int) -> str:
+    return f"taken {message}"
 
 
 def turn_name(turn: int) -> str:

@@ -57,18 +57,14 @@ class Transcript:
         self._input_tokens = self._output_tokens = 0
         self._cost = 0.0
 
-    @staticmethod
-    def load(key: str, stored: dict[str, bytes]) -> "Transcript":
-        """All turns that have ended, and the prompt of one that has not. It takes `stored` over."""
-        start = records.decode(stored[records.START])
-        transcript = Transcript(key, start, map(records.to_message, start.pop("messages")))
-        transcript.add_turns(stored)
-        del stored[records.START]
-        return transcript
-
     @property
     def end_name(self) -> str:
         return records.turn_end_name(self.turn) if self.is_chat or self.turn else records.END
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether the store shows that the turn under way has had a session."""
+        return self.stored_reply(self.steps + 1) is not None
 
     def find(self, name: str) -> Record | None:
         data = self.stored.get(name)
@@ -198,6 +194,10 @@ class Transcript:
         before = self.before
         totals = {name: min(before[name], NO_LIMIT) for name in ("steps", "tool_calls", "tokens", "cost")}
         return totals | {"turn_start": before["steps"], "messages": self.seen, "seen": self.seen}
+
+    def retry_record(self) -> Record:
+        """What the first record of a retry has in place of a prompt."""
+        return {"text": None, "retry": True}
 
     def _result(self, messages: Sequence[Message], error: BaseException | None) -> Result:
         end = self.before

@@ -13,9 +13,9 @@ _PYTHONS_OWN_DOCSTRINGS = inspect.getdoc(partial), inspect.getdoc(type.__call__)
 if sys.version_info >= (3, 14):
     from annotationlib import Format
 
-    _signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
 else:
-    _signature = inspect.signature
+    signature = inspect.signature
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -75,7 +75,7 @@ def parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Paramete
         if not isinstance(inner, MethodType) and getattr(inner, "__signature__", None):
             break
         outer.append(inner)
-    free = dict(_signature(inner).parameters)
+    free = dict(signature(inner).parameters)
     fixed: dict[str, Any] = {}
     for layer in reversed(outer):
         if isinstance(layer, MethodType | partial):

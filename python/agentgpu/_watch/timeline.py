@@ -11,16 +11,20 @@ from typing import NamedTuple
 
 from agentgpu import _keys
 from agentgpu._native import Decision
-from agentgpu._storage import records
+from agentgpu._runs.control import call_ids as ids_of_calls
+from agentgpu._runs.control import calls_name
+from agentgpu._storage import records, transcripts
+from agentgpu._storage.flow_log import FlowLog
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu._watch import looks
 from agentgpu._watch.looks import Look
 from agentgpu.errors import RunError, StoreError
-from agentgpu.messages import Message
+from agentgpu.messages import Message, Reply
 from agentgpu.result import Ending, Result
 
 _NEVER_BEGAN = "the turn never began, and is no part of the chat"
+_FIRST_READS, _READS_MAX = 4, 1024
 
 
 class _End(NamedTuple):
@@ -103,7 +107,7 @@ class Timeline:
         if (data := stored.get(records.START)) is None:
             return None
         start = records.decode(data)
-        self.transcript = transcript = Transcript(
+        self.transcript = transcript = transcripts.new(
             self.key, start, map(records.to_message, start.pop("messages"))
         )
         transcript.stored, self._has_all = stored, True
@@ -129,6 +133,8 @@ class Timeline:
         return True
 
     def _end_turn(self, transcript: Transcript) -> Look[bool]:
+        if isinstance(transcript, FlowLog):
+            return (yield from self._follow_flow(transcript))
         is_old_chat = transcript.is_chat and not transcript.turn  # In format 1, `end` closed it.
         yield from self._read_first(transcript, transcript.end_name, *[records.END] * is_old_chat)
         closing = transcript.find(records.END) if is_old_chat else None
@@ -148,6 +154,39 @@ class Timeline:
             result = transcript.summary()
         self._steps.append(_End(result, len(transcript.messages)))
         return True
+
+    def _follow_flow(self, log: FlowLog) -> Look[bool]:
+        """Its records count as soon as they are stored. Returns whether the turn has ended."""
+        count = _FIRST_READS
+        while True:
+            names = [records.step_name(log.length + 1 + ahead) for ahead in range(count)]
+            # The end is read last, so that a retry's steps are not taken for this turn's.
+            yield from self._read_first(log, *names, log.end_name)
+            end = log.find(log.end_name)
+            has_more = names[-1] in log.stored
+            for name in names:
+                if name not in log.stored or (end is not None and log.length == end["logged"]):
+                    break
+                if isinstance(log.add(records.decode(log.stored.pop(name))), Reply):
+                    self.replies[len(self._steps) + 1] = log.turn, log.steps
+                self._number(log)
+            if end is not None and log.length == end["logged"]:
+                log.end_stored_turn(end)
+                self._steps.append(_End(log.summary(), len(log.messages)))
+                return True
+            if end is None and not has_more:
+                break
+            if end is not None and self._has_all and not has_more:
+                self._take(log, records.step_name(log.length + 1))
+            if end is not None and not has_more:  # The rest was stored before the end, or is lost.
+                log.stored, self._has_all = (yield from looks.read_all(self.key)), True
+            count = min(2 * count, _READS_MAX)
+        self._has_all = False
+        if self.session is not None and self.session.state == "acting":
+            ids = [call["id"] for call in log.open.values()]
+            calls = yield from looks.inspect(list(map(_keys.tool_call, ids)))
+            self.approvals = yield from _approvals(ids, calls)
+        return False
 
     def _follow_session(self, transcript: Transcript) -> Look[None]:
         values = self.values
@@ -256,16 +295,16 @@ def _approvals(call_ids: list[str], calls: list[Decision]) -> Look[list[Record]]
         found += [records.decode(data) for data in (yield from looks.read(asking)) if data]
         keys = [_keys.sub_agent(one) for one in call_ids if states[one] == "running"]
         acting = [
-            (key, records.reply_name(one.inspection.vars["steps"]), one.run)
+            (key, calls_name(one.inspection), one.run)
             for key, one in zip(keys, (yield from looks.inspect(keys)), strict=True)
             if one.inspection is not None and one.state == "acting"
         ]
         replies = yield from looks.read([(key, name) for key, name, _ in acting])
         call_ids = [
-            f"{records.reply_id(reply, run)}-{index}"
+            one
             for data, (_, _, run) in zip(replies, acting, strict=True)
-            if data and (reply := records.decode(data))
-            for index in range(len(reply["tool_calls"]))
+            if data
+            for one in ids_of_calls(data, run)
         ]
         calls = yield from looks.inspect(list(map(_keys.tool_call, call_ids)))
     return found

@@ -1,0 +1,97 @@
+"""A flow's arguments and results as JSON. A value is stored only if it comes back as it was."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import pydantic
+
+from agentgpu._flows import classes
+from agentgpu._storage.records import Record
+from agentgpu.errors import InvalidError
+
+Hint: TypeAlias = Callable[[], Any]
+"""Gives a type, or None. Most values are plain JSON, and never need it."""
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_CONFIG = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+def no_hint() -> None:
+    return None
+
+
+def dump(what: str, value: Any, hint: Hint = no_hint) -> Record:
+    """Its `text` is the value itself if that is a str, and else JSON, which `as` says how to read."""
+    if type(value) is str:
+        return {"text": value}
+    if _is_plain(value, (list,)):
+        return {"text": _to_json(value), "as": "json"}
+    with suppress(Exception):  # The hint, its validators and the value's comparison are the user's.
+        if (wanted := hint()) is not None:
+            return {"text": _dump_as(adapter(wanted), value), "as": "hinted"}
+    with suppress(Exception):
+        if isinstance(value, pydantic.BaseModel):
+            text = _dump_as(adapter(type(value)), value)
+            return {"text": text, "as": "model", "class": classes.path_of(type(value))}
+    if _is_plain(value, (list, tuple)):
+        return {"text": _to_json(value), "as": "json"}
+    raise InvalidError(
+        f"{what} can't be stored: this {type(value).__name__} would not come back from JSON as it is. "
+        "Use plain JSON or a pydantic model, or give it an exact type hint that pydantic can validate"
+    )
+
+
+def load(record: Record, hint: Hint = no_hint) -> Any:
+    form, text = record.get("as"), record["text"]
+    if form is None:
+        return text
+    wanted = hint() if form == "hinted" else None
+    if form == "model":
+        wanted = classes.find(pydantic.BaseModel, record["class"], exactly=True)
+        if wanted is None:
+            raise InvalidError(f"a stored value is a {record['class'][-1][1]}, and no such class is imported")
+    return json.loads(text) if wanted is None else adapter(wanted).validate_json(text, by_name=True)
+
+
+def adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+    try:
+        return _adapter(hint)
+    except TypeError:  # It can't be hashed.
+        return _adapter.__wrapped__(hint)
+
+
+@lru_cache(1024)
+def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+    try:
+        return pydantic.TypeAdapter(hint, config=_CONFIG)
+    except pydantic.PydanticUserError:  # A class has a config of its own.
+        return pydantic.TypeAdapter(hint)
+
+
+def _dump_as(kind: pydantic.TypeAdapter[Any], value: Any) -> str:
+    text = kind.dump_json(value, by_alias=True, round_trip=True, warnings="error").decode()
+    if (copy := kind.validate_json(text, by_name=True)) != value or type(copy) is not type(value):
+        raise ValueError("it comes back changed")
+    return text
+
+
+def _is_plain(value: Any, lists: tuple[type, ...]) -> bool:
+    """By exact types: an enum's member equals its text, but is none."""
+
+    def check(one: Any) -> bool:
+        if type(one) is dict:
+            if not {*map(type, one)} <= {str}:
+                return False
+            one = one.values()
+        elif type(one) not in lists:
+            return False
+        return all(type(part) in _SCALARS or check(part) for part in one)
+
+    try:
+        return type(value) in _SCALARS or check(value)
+    except RecursionError:
+        return False
