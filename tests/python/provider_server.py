@@ -48,8 +48,7 @@ class Handler(BaseHTTPRequestHandler):
         try:
             require(self.path == server.wire.path, f"no such path {self.path}")
             server.wire.check(body)
-            require(server.script, "the script has ended")
-            answer = server.script.popleft()
+            answer = server.respond(body)
         except RejectedError as error:
             answer = server.wire.error(400, str(error))
         if answer in (HANG, DRIP, HANG_UP):
@@ -128,6 +127,10 @@ class Server(ThreadingHTTPServer):
         self.stopping = True
         self.shutdown()
         self.server_close()
+
+    def respond(self, body):
+        require(self.script, "the script has ended")
+        return self.script.popleft()
 
     def model(self, *script, name="m", **options):
         self.script.extend(script)
