@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import provider_server
-from agentgpu._flows.flow_loop import FlowLoop
+from agentgpu._flows.flow_steps import FlowSteps
 from agentgpu._flows.step_run import StepRun
 from scripted import sessions, until
 
@@ -91,9 +91,9 @@ def _die_at(last_point):
     def before(method):
         return lambda *arguments: count() or method(*arguments)
 
-    def deliver(loop, *arguments, usual=FlowLoop._deliver):
-        usual(loop, *arguments)
-        loop.scope.after_store(count)
+    def deliver(steps, *arguments, usual=FlowSteps._deliver):
+        usual(steps, *arguments)
+        steps.scope.after_store(count)
 
     StepRun._ask, StepRun._run, StepRun._report = map(before, (StepRun._ask, StepRun._run, StepRun._report))
-    FlowLoop._deliver = deliver
+    FlowSteps._deliver = deliver

@@ -37,7 +37,7 @@ from agentgpu import (
     step,
     tool,
 )
-from agentgpu._flows import flow_loop
+from agentgpu._flows import flow_steps
 from scripted import PATIENCE_S, Script, calls, echo, sessions, stored_keys, until
 
 QUICK = Limits(backoff=0.001)
@@ -393,7 +393,7 @@ def test_a_limit_ends_the_flow_and_no_step_starts_after_it(any_runtime, limits, 
 
 
 def test_plain_steps_have_no_limit_but_the_log_has(runtime, monkeypatch):
-    monkeypatch.setattr(flow_loop, "CALLS_MAX", 200)
+    monkeypatch.setattr(flow_steps, "CALLS_MAX", 200)
 
     def endless():
         while True:
@@ -481,7 +481,10 @@ def test_a_receive_that_loses_a_race_leaves_the_signal_for_the_next(runtime):
 
 
 def test_only_a_flow_takes_signals(runtime):
-    started = Agent(lambda _: never(), runtime=runtime).start("?", key="no flow")
+    async def model(_):
+        await never()
+
+    started = Agent(model, runtime=runtime).start("?", key="no flow")
     with pytest.raises(RunError, match="only a flow"):
         runtime.signal("no flow", "a")
     started.cancel()
@@ -588,3 +591,60 @@ def test_a_retry_goes_on_without_repeating_a_finished_or_unsafe_step(durable):
 
     risky = flow(lambda: step(unsafe), name="risky", runtime=durable)
     assert not risky.run(key="r").ok and not risky.retry("r").ok and deeds.count("unsafe") == 1
+
+
+def test_each_step_is_a_span_below_the_flows(runtime, spans, tracer_provider):
+    mine = contextvars.ContextVar("mine")
+
+    def traced():
+        with tracer_provider.get_tracer("user").start_as_current_span("own"):
+            return mine.get()
+
+    async def job():
+        mine.set("kept")
+        await step(ask, usage=priced)
+        await Agent(Script("hi"), name="clerk").arun("?")
+        return await step(traced)
+
+    assert output(run(runtime, job)) == "kept"
+    names = {one.context.span_id: one.name for one in spans()}
+    parents = {one.name: one.parent and names[one.parent.span_id] for one in spans()}
+    assert (
+        parents.items()
+        >= {
+            "invoke_agent job": None,
+            "chat ask": "invoke_agent job",
+            "execute_tool traced": "invoke_agent job",
+            "own": "execute_tool traced",
+            "invoke_agent clerk": "execute_tool clerk",
+        }.items()
+    )
+    assert spans("chat ask")[0].attributes["gen_ai.usage.input_tokens"] == 7
+
+
+def test_arguments_that_are_no_json_only_name_a_step(runtime):
+    circle, deep = [], []
+    circle.append(circle)
+    for _ in range(400):
+        deep = [deep]
+
+    def take(*_):
+        pass
+
+    async def odd():
+        numbers = iter([1, 2])
+        for given in (
+            circle,
+            deep,
+            {1: 2, "a": {3}},
+            {(1, 2): 3},
+            10**5000,
+            float("nan"),
+            b"\xff",
+            "\ud800",
+            numbers,
+        ):
+            await step(take, given)
+        return list(numbers)
+
+    assert output(run(runtime, odd)) == [1, 2]

@@ -14,7 +14,14 @@ from typing import Any, Protocol
 from agentgpu._flows import exceptions, values
 from agentgpu._storage.flow_log import STEP
 from agentgpu._storage.records import Record
-from agentgpu.errors import DeniedError, InvalidError, StepError, StepTimeoutError, UnknownOutcomeError
+from agentgpu.errors import (
+    DeniedError,
+    InvalidError,
+    RunError,
+    StepError,
+    StepTimeoutError,
+    UnknownOutcomeError,
+)
 from agentgpu.messages import Reply
 
 _ERRORS: dict[str, tuple[type[StepError], str]] = {
@@ -29,6 +36,10 @@ _ERRORS: dict[str, tuple[type[StepError], str]] = {
 
 def _dump(value: Any) -> Record:
     return values.dump("a step's result", value)
+
+
+class UnfitError(RunError):
+    """An adapter raises this if it can't carry the run out. The run stays as it is, for one that can."""
 
 
 class FlowStopped(BaseException):
@@ -107,6 +118,9 @@ class Call:
         self.error: BaseException | None = None
         """What the step has raised, if that was in this process."""
         self.is_abandoned = False
+
+    def waited_ms(self) -> int:
+        return round(1000 * (time.monotonic() - self.began))
 
     def outcome(self) -> Any:
         result, name = self.result, self.spec.name

@@ -18,7 +18,6 @@ from agentgpu.errors import FullError, InvalidError
 class FunctionRun:
     """It calls `report` under the link's lock, unless it is cancelled first."""
 
-    has_ended = False
     _job: Job | None = None
     _outer: asyncio.Task[Any] | None = None
 
@@ -51,7 +50,7 @@ class FunctionRun:
     def cancel(self) -> None:
         """A thread goes on until its next call."""
         self._report = None
-        if self._job is not None and not self.has_ended:
+        if self._job is not None:
             self._job.cancel()
 
     def is_blocked(self, waiting: Iterable[Call]) -> bool:
@@ -80,7 +79,6 @@ class FunctionRun:
         self._scope.link.do(self._scope, self._end, value, error)
 
     def _end(self, value: Any, error: BaseException | None) -> None:
-        self.has_ended = True
         report, self._report = self._report, None
         if report is not None:
             report(value, error)

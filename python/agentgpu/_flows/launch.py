@@ -9,18 +9,22 @@ from agentgpu._flows.calls import here
 from agentgpu._runs.start import Start
 from agentgpu.result import Result
 from agentgpu.run import Run
-from agentgpu.runtime import Runtime
+from agentgpu.runtime import Runtime, default_runtime
 
 
 class Runnable(Protocol):
     """An agent or a flow."""
 
-    @property
-    def runtime(self) -> Runtime: ...
+    _runtime: Runtime | None
+
+
+def runtime_of(runner: Runnable) -> Runtime:
+    """Inside a flow, one without a runtime of its own has the flow's, and so is as durable."""
+    return runner._runtime or ((place := here()) and place.steps.runtime) or default_runtime()
 
 
 def begin(runner: Runnable, start: Start, key: str | None, blocking: bool, is_watched: bool = False) -> Run:
-    return runner.runtime._run(start.plan, key, start, blocking, is_watched)
+    return runtime_of(runner)._run(start.plan, key, start, blocking, is_watched)
 
 
 def run(runner: Runnable, start: Start, key: str | None) -> Result:

@@ -69,7 +69,7 @@ class ModelStep(StepRun):
     def _hear_resumed(self, decision: Decision) -> None:
         """The daemon has charged what a dead process held. A repeat, or an entry, takes the place of that."""
         link, key = self._scope.link, _keys.claim(self.key)
-        is_repeated = self.call is not None and not self._is_cancelling and "safe" in self.record
+        is_repeated = not self._is_cancelling and "safe" in self.record
         if is_repeated or "metered" in self.record:
             link.send_now(link.client.event, key, "refund")
         link.send_now(link.client.close, key)
@@ -78,7 +78,7 @@ class ModelStep(StepRun):
     def _follow(self) -> None:
         if self._state != "reserving":
             return super()._follow()
-        if self._scope.is_draining:
+        if self._is_draining:
             return None
         claimant, estimate = self._claimant(), self._spec.tokens
         counts_tokens = any(one.tokens_per_minute for one in self._scope.plan.rates)
@@ -100,7 +100,7 @@ class ModelStep(StepRun):
 
     def _run(self) -> None:
         scope, account = self._scope, self._flow.account
-        if scope.is_draining:
+        if self._is_draining:
             return None
         if account.unpriced:
             return self._flow.stop(no_price(account.unpriced))

@@ -10,7 +10,7 @@ from agentgpu import _keys
 from agentgpu._flows import identity
 from agentgpu._flows.calls import Spec
 from agentgpu._flows.plan import FlowPlan
-from agentgpu._flows.step_run import StepRun
+from agentgpu._flows.step_run import Flow, StepRun
 from agentgpu._link.link import Owned
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Calls, Scope
@@ -62,9 +62,9 @@ def _load(plan: Plan, record: Record) -> Result:
     )
 
 
-def dismiss(flow: Any, call_id: str, earlier: Scope | None, then: Callable[[], None]) -> None:
+def dismiss(flow: Flow, call_id: str, earlier: Scope | None, then: Callable[[], None]) -> None:
     """Cancels the run of that call, if there is one, and forgets it. Two scopes of one key would clash."""
-    scope: Scope = flow.scope
+    scope = flow.scope
     if earlier is not None and earlier.feed.outcome is None:
         earlier.feed.on_end.append(partial(scope.link.post, scope, dismiss, flow, call_id, None, then))
         earlier.is_kept = False
@@ -98,7 +98,7 @@ class NestedRun(StepRun):
         return super().abandon()
 
     def drain(self) -> None:
-        if self._child is not None:
+        if self._child is not None and self._is_draining:
             self._child.drain()
 
     def only_waits(self) -> bool:
@@ -116,7 +116,7 @@ class NestedRun(StepRun):
 
     def _run(self) -> None:
         scope, start = self._scope, self._spec.nested
-        if scope.is_draining:
+        if self._is_draining:
             return None
         plan = copy.copy(start.plan)
         try:
@@ -126,7 +126,7 @@ class NestedRun(StepRun):
         self._has_started, self._first_unstarted_call = True, self._decision.call + 1
         self._times.begin()
         self._child = child = scope.child(plan, _keys.sub_agent(self.record["id"]))
-        child.context = self._context(None)
+        child.context = self._attempt_context(None)
         scope.link.owners[child] = None
         child.feed.on_end.append(partial(scope.link.do, scope, self._hear_ended, child))
         return scope.link.post(child, self._flow.start_nested, child, start)

@@ -145,9 +145,7 @@ class Replay:
         self._moved_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         stored.entries = []
-
-    def start(self) -> None:
-        self._flow.on_loop(self._look_later)
+        flow.on_loop(self._look_later)
 
     def stop(self) -> list[Stored]:
         """Gives the unfinished calls that the code has made again."""

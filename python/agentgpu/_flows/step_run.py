@@ -11,6 +11,7 @@ from agentgpu._daemon import presets
 from agentgpu._flows import exceptions
 from agentgpu._flows.calls import Attempt, Call, Place, Spec, Steps, current_place
 from agentgpu._flows.inbox import Inbox
+from agentgpu._flows.rest import Rest
 from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Owned
 from agentgpu._native import Decision
@@ -33,11 +34,12 @@ _PROGRAM = presets.own_name("tool_call")
 
 
 class Flow(Steps, Protocol):
-    """What a step needs of its loop."""
+    """What a step needs of its flow."""
 
     scope: Scope
     account: RunAccount
     inbox: Inbox
+    rest: Rest
     start_nested: Callable[[Scope, Any], None]
 
     def admit(self, step: "StepRun") -> None:
@@ -49,10 +51,6 @@ class Flow(Steps, Protocol):
 
     def list_open(self, at_once: bool) -> None:
         """Stores which steps may wait for approval."""
-
-    def note_wait(self) -> None: ...
-
-    def note_activity(self) -> None: ...
 
     def stop(self, reason: str, ending: Ending = ...) -> None: ...
 
@@ -79,6 +77,7 @@ class StepRun:
         self._flow = flow
         self._scope = flow.scope
         self._times = StepTimes() if self._scope.link.own_store is None else NO_TIMES
+        self._span = self._scope.spans and self._scope.spans.call_step(record, tool_call_of(record))
 
     @property
     def is_listed(self) -> bool:
@@ -96,8 +95,9 @@ class StepRun:
     async def resume(self, failure: Record | None) -> None:
         """`failure` is the latest that is stored."""
         scope, self._failure, self._is_resumed, self._first_unstarted_call = self._scope, failure, True, 0
+        self._is_cancelling = self.call is None or self.call.is_abandoned
         self._times.restore(failure or {})
-        if self.call is not None and not self._is_cancelling:
+        if not self._is_cancelling:
             self._flow.admit(self)
         self._approval_state = state = ApprovalState(scope, self.key)
         await state.read()
@@ -119,6 +119,8 @@ class StepRun:
     def close(self, result: Record, then: Callable[[], None]) -> None:
         """Once its result is in the log. `then` follows when nothing of it is left."""
         scope = self._scope
+        if scope.spans:
+            scope.after_store(scope.spans.conclude_step(self.record, result))
         if self._is_resumed or self._approval_state or self._has_named_run:
             scope.forget(self.key)
         if self._has_session:
@@ -162,6 +164,11 @@ class StepRun:
         assert self.call is not None
         return self.call.spec
 
+    @property
+    def _is_draining(self) -> bool:
+        """A step inside another goes on, since that one could not finish otherwise."""
+        return self._scope.is_draining and "in" not in self.record
+
     def _settings(self) -> dict[str, int]:
         backoff_ms = self._scope.plan.loop_vars["backoff_ms"]
         return presets.overrides("tool_call", {"backoff_ms": backoff_ms, **self._spec.settings})
@@ -170,6 +177,13 @@ class StepRun:
         assert self.call is not None
         context = self.call.context.copy()
         context.run(current_place.set, place)
+        return context
+
+    def _attempt_context(self, place: Place | None) -> Context:
+        context = self._context(place)
+        if self._span:
+            self._span.attempt(self._decision.values["attempt"])
+            self._span.span.make_current_in(context)
         return context
 
     def _name_run(self) -> None:
@@ -209,7 +223,7 @@ class StepRun:
         has_ended_in_doubt = decision.final and decision.state not in ("denied", "unanswered")
         self._has_started = is_in_doubt or has_ended_in_doubt or decision.state == "backing_off"
         self._has_started |= self._failure is not None
-        if self._is_cancelling or self.call is None:
+        if self._is_cancelling:
             return self.cancel()
         if not self._has_session:  # It is closed only after its result is stored, so it is yet to start.
             self._approval_state = None
@@ -232,7 +246,9 @@ class StepRun:
             self._scope.run = 0
             raise RunError(f"another process has taken over the run {self._scope.key!r}")
         if self._state is not None:
-            self._flow.note_activity()
+            self._flow.rest.note_activity()
+        elif self._span and self._approval_state is not None:
+            self._span.hear_approval(state, decision.redelivered)
         if self._job is not None:
             self._stop_attempt()
             self._failure = None
@@ -255,8 +271,10 @@ class StepRun:
         if state == "backing_off":
             cause = (self._failure or outcomes.no_result("timed_out"))["text"]
             self._times.fail(cause)
+            if self._span:
+                self._span.back_off(cause)
             self._scope.publish(Retry(self._shown_call(), cause))
-        return self._flow.note_wait()
+        return self._flow.rest.note_wait()
 
     def _shown_call(self) -> ToolCall | None:
         return tool_call_of(self.record)
@@ -276,7 +294,7 @@ class StepRun:
 
     def _run(self) -> None:
         scope, spec = self._scope, self._spec
-        if scope.is_draining:
+        if self._is_draining:
             return None
         if self._is_resumed and (outcome := self._barred_by_new_options()):
             return self._conclude(outcomes.no_result(outcome))
@@ -290,7 +308,9 @@ class StepRun:
         )
         assert spec.call is not None
         call = partial(spec.call, attempt)
-        self._job = Job(scope.link, scope, self._context(self._place), call, spec.awaits, self._report)
+        self._job = Job(
+            scope.link, scope, self._attempt_context(self._place), call, spec.awaits, self._report
+        )
         return None
 
     def _emitter(self) -> Callable[[str], None]:
@@ -340,6 +360,8 @@ class StepRun:
     def _failure_of(self, error: BaseException) -> Record:
         assert self.call is not None
         self.call.error = error
+        if self._span:
+            self._span.note(error)
         stored = self._scope.as_caller(exceptions.dump, error)
         return {"text": f"Error: {outcomes.describe(error)}", "outcome": "failed", "error": stored}
 
@@ -363,13 +385,13 @@ class StepRun:
         self._flow.list_open(at_once=True)
         scope.send(root.feed.publish, approval)
         if scope.approver is None:
-            self._flow.note_wait()
+            self._flow.rest.note_wait()
             is_expected = root.feed.is_watched or (root.host is not None and root.host.is_served(root.plan))
             level = logging.INFO if is_expected else logging.WARNING
             _log.log(
                 level, "step %r waits for approval %s; see Runtime.approvals()", approval.tool, approval.id
             )
-        elif not scope.is_draining:
+        elif not self._is_draining:
             ask, awaits = partial(scope.approver, approval), is_async(scope.approver)
             self._job = scope.start_job(ask, awaits, self._judged, self._context(None))
 

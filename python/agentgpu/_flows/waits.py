@@ -47,7 +47,7 @@ class Sleep(StepRun):
             self._open_session({"delay_ms": delay_ms})
         else:
             self._state = "sleeping"
-            self._flow.note_wait()
+            self._flow.rest.note_wait()
 
     def only_waits(self) -> bool:
         if self._state != "sleeping" or self.has_result:
@@ -60,7 +60,7 @@ class Sleep(StepRun):
 
     def _follow(self) -> None:
         if self._state == "sleeping":
-            self._flow.note_wait()
+            self._flow.rest.note_wait()
         elif self._state == "succeeded":
             self._time_up()
         else:
@@ -101,7 +101,7 @@ class Receive(Sleep):
 
     def _hear_resumed(self, decision: Decision) -> None:
         """A signal that came while the flow had no process counts, even if the timer has run out since."""
-        if decision.status != "refused" and self.call is not None and not self._is_cancelling:
+        if decision.status != "refused" and not self._is_cancelling:
             self._has_session = True
             self._listen()
         if not self.has_result:

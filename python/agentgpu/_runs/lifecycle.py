@@ -43,7 +43,7 @@ def _store_end(
 ) -> None:
     key = scope.key
     rows.end(scope, transcript, result.ending, result.reason, result.usage, account.caller is not None)
-    if scope.parent is not None and scope.link.own_store is None and transcript.records is not None:
+    if scope.parent is not None and scope.link.own_store is None:
         scope.put(scope.root.key, outline.name_of(key), outline.encode(transcript))
     if not scope.is_kept:
         scope.forget(key, scope.link.run_table.keyless_row_ms)

@@ -3,6 +3,7 @@
 import operator
 import types
 from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
@@ -201,6 +202,13 @@ class Scope:
             self.request((requests.PUT, key, name, data, 0))
         elif not self.is_broken:
             self._memory._put(key, name, data)
+
+    def put_on_leaving(self, name: str, data: bytes) -> None:
+        """For `on_failure`. It is lost if the link has failed too."""
+        was_broken, self.is_broken = self.is_broken, False
+        with suppress(Exception):  # The store may be what has failed.
+            self.put(self.key, name, data)
+        self.is_broken = was_broken
 
     def forget(self, key: str, keep_row_ms: int = 0) -> None:
         self.request((requests.FORGET, key, "", b"", keep_row_ms))

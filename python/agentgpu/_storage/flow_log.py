@@ -15,13 +15,14 @@ from agentgpu.result import Result, Usage
 
 STEP, MODEL, RUN, SLEEP, RECEIVE = "step", "model", "run", "sleep", "receive"
 """The kinds of calls."""
-WAITS = SLEEP, RECEIVE
+INTERNAL = "internal"
+"""A step of an adapter's own, such as the write to a framework's session. Readers are not shown it."""
+UNCOUNTED = SLEEP, RECEIVE, INTERNAL
 
 
 class FlowLog(Transcript):
     def __init__(self, key: str, start: Record, messages: Iterable[Message]) -> None:
         super().__init__(key, start, messages)
-        self.records = None
         self.arguments: Record = start["flow"]
         self.length = 0
         self.tool_calls = 0
@@ -39,11 +40,14 @@ class FlowLog(Transcript):
     def add(self, record: Record) -> Message | None:
         """Gives what a reader is shown of it."""
         self.length += 1
+        if self.records is not None:
+            self.records.append(record)
         if "call" in record:
             self.open[self.length] = record
         if "of" not in record:
             return None
-        call = self.open.pop(record["of"])
+        if (call := self.open.pop(record["of"]))["kind"] == INTERNAL:
+            return None
         message = message_of(call, record)
         self.messages.append(message)
         self.steps += "reply" in record

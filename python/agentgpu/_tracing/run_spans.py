@@ -12,6 +12,7 @@ from agentgpu import _keys
 from agentgpu._runs.plan import Plan
 from agentgpu._spend import Spend
 from agentgpu._storage import records
+from agentgpu._storage.flow_log import MODEL, tool_call_of
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu._tracing import call, content
@@ -20,6 +21,7 @@ from agentgpu._tracing.model_span import ModelSpan, ProviderSpans
 from agentgpu._tracing.span import Attributes, Ids, Span, Tracer, current_in, from_headers, to_headers
 from agentgpu._tracing.switch import current_observer
 from agentgpu._tracing.tool_span import ToolSpan
+from agentgpu._units import date_ms
 from agentgpu.errors import ClosedError
 from agentgpu.messages import Reply, Request, ToolCall, ToolResult, UserMessage
 from agentgpu.result import Ending, Result, Usage
@@ -150,6 +152,26 @@ class RunSpans:
         if self._step_ns is not None:
             self._step_ns = _step_start_ns(record, self._step_ns)
         return lambda: None
+
+    def call_step(self, record: Record, tool_call: ToolCall) -> ToolSpan:
+        """For a call in a flow's log."""
+        attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.model": tool_call.name}
+        if record["kind"] != MODEL:
+            attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool_call.name}
+            attributes |= {"gen_ai.tool.type": "function", "gen_ai.tool.call.id": tool_call.id}
+        attributes["agentgpu.step.kind"] = record["kind"]
+        # The call's date is cut to milliseconds.
+        start_ns = time.time_ns() if record["at"] >= date_ms() - 1 else record["at"] * _NS_PER_MS
+        span = ToolSpan(self._recorder, record["id"], tool_call, attributes, start_ns)
+        self._tools[_keys.sub_agent(record["id"])] = span
+        return span
+
+    def conclude_step(self, record: Record, result: Record) -> Callable[[], None]:
+        """Gives what is to be done once the result is stored."""
+        reply = result.get("reply")
+        usage = reply and call.usage(Spend(*reply["use"])._replace(estimated=reply.get("estimated", False)))
+        span = self._tools.pop(_keys.sub_agent(record["id"]))
+        return span.conclude(records.to_result(tool_call_of(record), result), usage)
 
     def end(self, outcome: Result | BaseException) -> None:
         self.end_wait()

@@ -112,6 +112,10 @@ class Span:
         finally:
             otel_context.detach(token)
 
+    def make_current_in(self, context: Context) -> None:
+        with _contained():
+            context.run(self._attach)
+
     def capture(self, name: str, encode: Callable[..., str | None], *arguments: Any) -> None:
         """Sets an attribute that holds content, which is encoded only if the span is sampled."""
         with _contained():

@@ -1,4 +1,4 @@
-"""The `execute_tool` span of one tool call, with its wait for approval and all its attempts."""
+"""The `execute_tool` span of a tool call or a step, with its wait for approval and all its attempts."""
 
 import time
 from collections.abc import Callable
@@ -31,9 +31,11 @@ class ToolSpan:
     @cached_property
     def span(self) -> Span:
         """It starts when it is needed, since another process may have ended this call and its span."""
-        name = f"execute_tool {self._attributes['gen_ai.tool.name']}"
-        span = self._recorder.start(self._id, name, self._attributes, self._start_ns)
-        if self._recorder.has_content:
+        attributes = self._attributes
+        subject = attributes.get("gen_ai.tool.name") or attributes["gen_ai.request.model"]
+        name = f"{attributes['gen_ai.operation.name']} {subject}"
+        span = self._recorder.start(self._id, name, attributes, self._start_ns)
+        if self._recorder.has_content and "gen_ai.tool.name" in attributes:
             span.capture("gen_ai.tool.call.arguments", content.arguments, self._call)
         return span
 
@@ -61,13 +63,14 @@ class ToolSpan:
             error_text = self._recorder.error_text(cause)
             self._wait = call.retry(self._attempt, self.error_type or "timeout", error_text)
 
-    def conclude(self, result: ToolResult) -> Callable[[], None]:
+    def conclude(self, result: ToolResult, usage: Attributes | None = None) -> Callable[[], None]:
         """Gives what ends the span. That must wait for the store, or the next process would end it again."""
         recorder, span = self._recorder, self.span
         self._end_wait()
-        if recorder.has_content and result.outcome == "succeeded":
+        if recorder.has_content and result.outcome == "succeeded" and usage is None:
             span.capture("gen_ai.tool.call.result", content.text, result.text)
         attributes = {
+            **(usage or {}),
             "agentgpu.tool.outcome": result.outcome,
             "agentgpu.approval.answered_by": result.answered_by if recorder.has_content else None,
             "error.type": (result.outcome == "failed" and self.error_type) or _ERRORS.get(result.outcome),

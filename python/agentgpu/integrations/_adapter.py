@@ -16,6 +16,7 @@ from agentgpu.flows import FlowOptions, Runner, start_of
 from agentgpu.limits import Limits
 from agentgpu.models._price import Price
 from agentgpu.result import Result
+from agentgpu.runtime import Runtime
 from agentgpu.tools import ToolOptions, _settings
 
 T = TypeVar("T")
@@ -103,6 +104,10 @@ class FrameworkRun(Generic[T]):
         self._is_nested = plan.hands_over_steps = self.key is None and here() is not None
         self.start: Start = start_of(plan, (inputs,), {}, own, identity.cut(prompt))
 
+    @property
+    def _runtime(self) -> Runtime:
+        return launch.runtime_of(self._adapter)
+
     def run(self) -> Result:
         return launch.run(self._adapter, self.start, self.key)
 
@@ -116,13 +121,13 @@ class FrameworkRun(Generic[T]):
             return self._values[0]
         if self._is_nested:
             return await Rerun(result.key, result.output["steps"]).acall(self._body)
-        rerun = await asyncio.to_thread(Rerun.of_stored, self._adapter.runtime.store, result.key)
+        rerun = await asyncio.to_thread(Rerun.of_stored, self._runtime.store, result.key)
         return await rerun.acall(self._body)
 
     def blocking_value(self, result: Result) -> T:
         if self._values:
             return self._values[0]
-        loop = self._adapter.runtime._executor.background_loop()
+        loop = self._runtime._executor.background_loop()
         return asyncio.run_coroutine_threadsafe(self.value(result), loop).result()
 
     async def _run_here(self) -> Any:

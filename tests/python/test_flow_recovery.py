@@ -1,0 +1,434 @@
+"""Flows across processes: crashes, changed code, deploys, and waits that need no process."""
+
+import asyncio
+import gc
+import os
+import signal
+import threading
+import time
+
+import pytest
+from agentgpu import (
+    Agent,
+    Budget,
+    ChangedFlowError,
+    Ending,
+    HandedOverError,
+    Limits,
+    RunError,
+    Runtime,
+    UnknownOutcomeError,
+    Usage,
+    flow,
+    receive,
+    sleep,
+    step,
+    tool,
+)
+from agentgpu._flows import flow_loop, replay, waits
+from frameworks import Deeds, until_ownerless, victims
+from scripted import PATIENCE_S, Script, calls, echo, kill_daemon, sessions, stored_keys, until
+from serving import draining, entered, is_unloaded, orphaned
+
+
+@pytest.fixture
+def impatient(monkeypatch, in_a_hurry):
+    monkeypatch.setattr(replay, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(waits, "SHORT_MS", 0)
+
+
+def make(function, runtime, **options):
+    return flow(function, name="job", runtime=runtime, **options)
+
+
+def logged(runtime, key="k"):
+    return sum(name.startswith("step ") for name in runtime.store.read_all(key))
+
+
+def break_off(workers, function, records, *args):
+    """Leaves the run "k" without a process, once its log has so many records."""
+    with workers() as runtime:
+        make(function, runtime).start(*args, key="k")
+        until(lambda: logged(runtime) >= records)
+        runtime.close(0)
+
+
+def ended(runtime, key="k"):
+    until(lambda: runtime.store.read(key, "end"))
+    return [*runtime.watch(key)][-1][1]
+
+
+def shop(folder, runtime=None):
+    deeds = Deeds(folder)
+
+    def order(number):
+        for name, options in (
+            ("look", {"safe_to_repeat": True}),
+            ("pay", {"needs_approval": True}),
+            ("mail", {}),
+        ):
+            try:
+                step(deeds.add, f"{number} {name}", **options)
+            except UnknownOutcomeError:
+                return f"{name} unknown"
+        return "sent"
+
+    return flow(order, name="order", approver=lambda _: True, runtime=runtime)
+
+
+def order_in(folder, key):
+    shop(folder, Runtime(folder / "state")).run(key, key=key)
+
+
+def test_a_plain_flow_is_killed_at_every_point(tmp_path, durable, processes):
+    outputs = []
+    with victims(processes, order_in) as run:
+        while run(len(outputs) + 1, tmp_path, key := f"k{len(outputs)}"):
+            until_ownerless(durable)
+            outputs.append(shop(tmp_path, durable).run(key, key=key).output)
+    assert outputs == ["sent"] * 4 + ["pay unknown"] * 2 + ["sent"] + ["mail unknown"] * 2 + ["sent"]
+    unsafe = [one for one in Deeds(tmp_path) if not one.endswith("look")]
+    assert len(unsafe) == len(set(unsafe)) and not sessions(durable)
+
+
+async def first_version():
+    await step(echo, 1)
+    await step(echo, 2)
+    return await receive("go")
+
+
+async def other_arguments():
+    await step(echo, 1)
+    await step(echo, 3)
+
+
+async def other_order():
+    await step(echo, 2)
+
+
+async def shorter():
+    await step(echo, 1)
+
+
+async def broken():
+    await step(echo, 1)
+    raise KeyError("bug")
+
+
+async def in_tasks():
+    await asyncio.gather(step(echo, 1), step(echo, 3))
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"),
+    [
+        (other_arguments, r"""asked for 'echo' with '{"n":2}', and now asks for 'echo' with '{"n":3}'"""),
+        (other_order, r"""asked for 'echo' with '{"n":1}', and now asks for 'echo' with '{"n":2}'"""),
+        (shorter, "and now ends before it"),
+        (broken, r"and now raises KeyError\('bug'\) before it"),
+        (in_tasks, """asked for 'echo' with '{"n":2}', and now asks for 'echo' with '{"n":3}'"""),
+    ],
+    ids=lambda one: getattr(one, "__name__", ""),
+)
+def test_changed_code_is_caught_and_loses_nothing(durable, workers, impatient, changed, words):
+    break_off(workers, first_version, 5)
+    before = durable.store.read_all("k")
+    with pytest.raises(ChangedFlowError, match=words):
+        make(changed, durable).run(key="k")
+    assert durable.store.read_all("k") == before and durable.signal("k", "go", 7)
+    assert make(first_version, durable).run(key="k").output == 7
+
+
+def test_code_may_change_after_the_last_stored_step(durable, workers):
+    async def longer():
+        return await step(echo, await first_version())
+
+    break_off(workers, first_version, 5)
+    assert durable.signal("k", "go", 7) and make(longer, durable).recover()[0].result().output == 7
+
+
+def test_a_flow_whose_parameters_have_changed_leaves_the_run(durable, workers):
+    break_off(workers, lambda n: receive("go"), 1, 1)
+    with pytest.raises(RunError, match="no parameter 'n'"):
+        make(lambda m: m, durable).recover()[0].result()
+    assert durable.signal("k", "go") and make(lambda n: receive("go"), durable).recover()[0].result().ok
+
+
+def test_a_step_that_the_code_gave_up_is_given_up_again(durable, workers, impatient):
+    ran = []
+
+    async def hang():
+        ran.append(1)
+        await asyncio.Event().wait()
+
+    async def timing_out(timeout=0.1):
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await step(hang)
+        return await receive("go")
+
+    break_off(workers, timing_out, 3)
+    durable.signal("k", "go", 1)
+    with pytest.raises(ChangedFlowError, match="no longer gives that up"):
+        make(lambda: asyncio.run(timing_out(None)), durable).run(key="k")
+    assert make(timing_out, durable).run(key="k").output == 1 and len(ran) <= 1
+
+
+def test_slow_code_between_steps_is_not_taken_for_a_change(durable, workers, impatient):
+    async def slow():
+        await step(echo, 1)
+        await asyncio.sleep(0.6)
+        return await receive("go")
+
+    break_off(workers, slow, 3)
+    assert durable.signal("k", "go", 1) and make(slow, durable).run(key="k").output == 1
+
+
+def test_an_event_loop_that_ends_is_a_crash_and_gives_nothing_up(durable):
+    late = []
+
+    async def waiting():
+        try:
+            return await asyncio.gather(receive("go"), step(echo, 1, needs_approval=True))
+        finally:
+            await step(late.append, 1)
+
+    async def leave():
+        await make(waiting, durable).astart(key="k")
+        await asyncio.to_thread(until, durable.approvals)
+
+    asyncio.run(leave())
+    assert not late and durable.signal("k", "go", 2) and durable.approvals()[0].approve()
+    assert (make(waiting, durable).run(key="k").output, late) == ([2, 1], [1])
+
+
+def test_a_stricter_option_counts_for_a_step_under_way(durable, workers):
+    ran = []
+
+    async def hang():
+        ran.append(1)
+        await asyncio.Event().wait()
+
+    with workers() as runtime:
+        make(lambda: step(hang, safe_to_repeat=True), runtime).start(key="k")
+        until(lambda: ran)
+    result = make(lambda: step(hang), durable).run(key="k")
+    assert isinstance(result.error, UnknownOutcomeError) and ran == [1]
+
+
+async def napping():
+    return await sleep(1) or "woke"
+
+
+async def listening():
+    return await receive("go", timeout=1000)
+
+
+async def asking():
+    return await step(echo, "woke", needs_approval=True)
+
+
+def listening_plainly():
+    return receive("go")
+
+
+async def listening_inside():
+    return (await flow(listening).arun()).output
+
+
+async def asking_inside():
+    agent = Agent(Script(calls("echo"), "woke"), [tool(echo, needs_approval=True)])
+    return (await flow(lambda: agent.run("?").text, name="inner").arun()).output
+
+
+@pytest.mark.parametrize(
+    "wait", [napping, listening, asking, listening_plainly, listening_inside, asking_inside]
+)
+def test_a_flow_that_waits_is_unloaded_and_goes_on_when_due(durable, workers, impatient, wait):
+    late = []
+
+    async def guarded():
+        try:
+            return await wait()
+        finally:
+            await step(late.append, 1)
+
+    function = wait if wait is listening_plainly else guarded
+    with workers() as first, first.serve([served := make(function, first)]):
+        served.start(key="k")
+        until(lambda: logged(durable) and is_unloaded(first, "k"))
+        assert not late
+        if wait is not napping:
+            assert not orphaned(durable) and durable.get("k").state == "waiting"
+    until(lambda: not any(one.name == "agentgpu-flow" for one in threading.enumerate()))
+    with durable.serve([make(function, durable)]):
+        if "asking" in wait.__name__:
+            assert durable.approvals("k") == durable.approvals() == list(durable.get("k").approvals)
+            assert durable.approvals()[0].approve()
+        elif wait is not napping:
+            assert durable.signal("k", "other") and durable.signal("k", "go", "woke")
+        assert ended(durable).output == "woke" and late == [1] * (function is guarded)
+        until(lambda: not sessions(durable))
+    assert stored_keys(durable) == ["k"]
+
+
+def test_an_unloaded_flow_leaves_no_object_behind(durable, impatient):
+    def loops():
+        gc.collect()
+        return sum(isinstance(one, flow_loop.FlowLoop) for one in gc.get_objects())
+
+    before = loops()
+    with durable.serve([served := make(listening, durable)]):
+        for number in range(50):
+            served.start(key=f"k{number}")
+        until(lambda: not durable._executor.queues and loops() <= before)
+        assert len(sessions(durable, "flow")) == 50
+
+
+def test_a_flow_with_a_timer_of_asyncios_stays_loaded(durable, impatient):
+    async def timing_out():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(receive("never"), 0.6)
+
+    with durable.serve([served := make(timing_out, durable)]):
+        served.start(key="k")
+        assert ended(durable).ok
+
+
+def test_a_short_sleep_unloads_nothing(durable, in_a_hurry):
+    starts = []
+
+    async def counting():
+        starts.append(1)
+        await sleep(0.5)
+
+    with durable.serve([served := make(counting, durable)]):
+        served.start(key="k")
+        assert ended(durable).ok and starts == [1]
+
+
+@pytest.mark.parametrize("wait", [listening, asking, asking_inside])
+def test_a_flow_without_a_process_is_cancelled_or_forgotten_whole(durable, workers, impatient, wait):
+    with workers() as first, first.serve([served := make(wait, first)]):
+        for key in "ab":
+            served.start(key=key)
+            until(lambda key=key: logged(durable, key) and is_unloaded(first, key))
+    assert durable.cancel("a") and durable.forget("b") and not durable.approvals()
+    with durable.serve([make(lambda: pytest.fail("it has run"), durable)]):
+        assert ended(durable, "a").ending is Ending.CANCELLED
+        until(lambda: not sessions(durable))
+    assert stored_keys(durable) == ["a"]
+
+
+def test_a_deploy_lets_a_step_finish_and_starts_no_other(durable, workers, in_a_hurry):
+    deeds, gate = [], threading.Event()
+
+    def do(name):
+        deeds.append(name)
+        assert gate.wait(PATIENCE_S)
+
+    def job(worker):
+        async def steps():
+            await step(lambda: do(f"{worker} 1"))
+            await step(lambda: do(f"{worker} 2"))
+
+        return steps
+
+    old = workers()
+    serving = entered(old.serve([served := make(job("old"), old)]))
+    started = served.start(key="k")
+    until(lambda: deeds)
+    with draining(serving):
+        gate.set()
+    with pytest.raises(HandedOverError):
+        started.result()
+    with durable.serve([make(job("new"), durable)]):
+        assert ended(durable).ok and deeds == ["old 1", "new 2"]
+
+
+def test_a_sleep_keeps_its_date_through_a_restart_of_the_daemon(durable):
+    async def nap():
+        before = await step(time.time)
+        await sleep(0.5)
+        return await step(time.time) - before
+
+    started = make(nap, durable).start(key="k")
+    until(lambda: any(one.state == "sleeping" for one in sessions(durable)))
+    kill_daemon(durable.socket)
+    assert started.result(PATIENCE_S).output >= 0.49
+
+
+def test_a_model_call_that_a_crash_cuts_short_is_charged_once(durable, workers):
+    budget, asked = Budget("b", tokens=100, reserve=50), []
+
+    async def ask():
+        asked.append(1)
+        if len(asked) == 1:
+            await asyncio.Event().wait()
+
+    async def asking_a_model():
+        await step(ask, usage=lambda _: Usage(input_tokens=7))
+
+    with workers() as runtime:
+        make(asking_a_model, runtime, limits=Limits(shared=budget)).start(key="k")
+        until(lambda: asked)
+    assert make(asking_a_model, durable, limits=Limits(shared=budget)).run(key="k").usage.tokens == 7
+    assert (durable.balance(budget).spent, durable.balance(budget).reserved) == (7, 0)
+
+
+def test_an_agent_of_the_same_name_does_not_take_a_flows_run(durable, workers):
+    break_off(workers, listening, 1)
+    assert Agent(Script("hi"), name="job", runtime=durable).recover() == []
+
+
+def test_a_deploy_lets_a_step_finish_its_own_steps(durable, in_a_hurry):
+    began, gate = threading.Event(), threading.Event()
+    agent = Agent(Script(calls("echo"), "done"), [echo])
+
+    def outer():
+        began.set()
+        assert gate.wait(PATIENCE_S)
+        return [step(echo, 1), agent.run("?").text]
+
+    serving = entered(durable.serve([served := make(lambda: step(outer), durable)]))
+    started = served.start(key="k")
+    assert began.wait(PATIENCE_S)
+    with draining(serving):
+        gate.set()
+    assert started.result().output == [1, "done"]
+
+
+def test_an_agent_with_a_key_inside_a_flow_is_a_run_of_the_flows_runtime(durable):
+    agent = Agent(Script("hi"), name="greeter")
+    assert make(lambda: agent.run("?", key="own").text, durable).run(key="k").output == "hi"
+    assert durable.get("own").text == "hi"
+
+
+def deadly():
+    step(echo, 1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_deadly(folder):
+    assert "6 times in a row" in make(deadly, Runtime(folder / "state")).run(key="k").reason
+
+
+def test_a_flow_that_keeps_killing_its_process_fails(tmp_path, durable, processes):
+    with victims(processes, run_deadly) as run:
+        for _ in range(20):
+            if not run(0, tmp_path):
+                break
+            until_ownerless(durable)
+    assert durable.get("k").ending is Ending.FAILED
+
+
+def test_changed_code_does_not_count_as_a_death(durable, workers):
+    gate = threading.Event()
+    with workers() as runtime:
+        make(lambda: [step(echo, 1), gate.wait()], runtime).start(key="k")
+        until(lambda: logged(runtime) == 2)
+    gate.set()
+    for _ in range(8):
+        with pytest.raises(ChangedFlowError):
+            make(lambda: None, durable).run(key="k")
+    assert make(lambda: step(echo, 1), durable).run(key="k").output == 1
