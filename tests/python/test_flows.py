@@ -276,8 +276,9 @@ def test_an_option_that_is_also_a_parameter_is_refused(runtime):
         return name
 
     async def unclear():
-        with pytest.raises(InvalidError, match="'name' is both"):
-            await step(greet, name="sam")
+        for function in greet, lambda **named: named:
+            with pytest.raises(InvalidError, match="'name' is an option of steps"):
+                await step(function, name="sam")
         return [await step(partial(greet, name="sam")), await step(greet, "kim", name="hello")]
 
     result = run(runtime, unclear)

@@ -34,6 +34,7 @@ OPTIONS = frozenset(
         "usage",
     }
 )
+_USUAL_NAMES = frozenset({"name", "timeout", "attempts", "usage"})  # A function with ** may well take these.
 
 
 def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[str, Any]) -> Spec:
@@ -57,8 +58,8 @@ def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[st
     named = fixed | named
     if both := written and (written & known) - named.keys() - set(positional[: len(given)]):
         raise InvalidError(
-            f"{min(both)!r} is both an option of steps and a parameter of {name!r}. Pass the argument with "
-            "functools.partial, or the option with agentgpu.tool"
+            f"{min(both)!r} is an option of steps, but may be meant for {name!r}. Pass the argument with "
+            "functools.partial, or the option with agentgpu.tool or a lambda"
         )
     arguments = dict(zip(positional, given, strict=False)) | named
     if len(given) > len(positional):
@@ -171,10 +172,14 @@ def _parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], frozense
     except (TypeError, ValueError):  # A builtin may have no signature.
         return (), frozenset()
     positional = tuple(name for name, one in found.items() if one.kind < inspect.Parameter.VAR_POSITIONAL)
-    return positional, frozenset(found)
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in found.values())
+    return positional, frozenset(found).union(_USUAL_NAMES if takes_any else ())
 
 
 @lru_cache(4096)
 def _parameters_in(code: CodeType, is_method: bool) -> tuple[tuple[str, ...], frozenset[str]]:
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return names[is_method : code.co_argcount], frozenset(names[is_method:])
+    takes_any = code.co_flags & inspect.CO_VARKEYWORDS
+    return names[is_method : code.co_argcount], frozenset(names[is_method:]).union(
+        _USUAL_NAMES if takes_any else ()
+    )

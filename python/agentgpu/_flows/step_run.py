@@ -324,7 +324,12 @@ class StepRun:
         settings = self._settings()
         is_harmless = self._failure is not None and "harmless" in self._failure
         may_repeat = settings.get("safe_to_repeat") or is_harmless or not self._has_started
-        if may_repeat and (self._approval_state is not None or "needs_approval" not in settings):
+        if (approval := self._approval_state and self._approval_state.approval) is None:
+            is_approved = "needs_approval" not in settings
+        else:  # An adapter's call is matched by its id, and today's validators may give it other arguments.
+            shown = self._spec.arguments
+            is_approved = isinstance(shown, str) or repr(approval["arguments"]) == repr(shown)
+        if may_repeat and is_approved:
             return None
         return "unknown" if self._has_started and not is_harmless else "denied"
 
