@@ -92,6 +92,11 @@ nav:
           - building/sub-agents.md
           - building/runtimes.md
           - building/providers.md
+      - Your own code or framework:
+          - building/flows.md
+          - building/pydantic-ai.md
+          - building/openai-agents.md
+          - building/langgraph.md
       - Programs and clients:
           - building/programs.md
           - building/presets.md
