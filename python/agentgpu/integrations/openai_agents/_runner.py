@@ -1,0 +1,94 @@
+"""Takes the place of the SDK's runner, and makes its calls inside a durable run a part of that run.
+
+An agent tool or a guardrail calls `Runner` itself, on an agent that nobody else can reach. Only the runner
+sees those calls. Any call from outside a durable run passes through as it is.
+"""
+
+import dataclasses
+import threading
+from typing import Any
+
+from agents import ModelRetrySettings, ModelSettings, RunConfig, RunState
+from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
+
+from agentgpu._flows import identity
+from agentgpu.errors import InvalidError
+from agentgpu.integrations.openai_agents._agents import durable_agent, restore_originals
+from agentgpu.integrations.openai_agents._checks import check_config
+from agentgpu.integrations.openai_agents._models import DurableProvider, durable_model
+from agentgpu.integrations.openai_agents._scope import Scope, find_scope
+from agentgpu.integrations.openai_agents._sessions import durable_session
+
+# This also turns off the retries of the provider's client, for one request at a time.
+_NO_RETRIES = ModelSettings(retry=ModelRetrySettings(max_retries=0))
+_lock = threading.Lock()
+
+
+def install() -> None:
+    with _lock:
+        if not isinstance(usual := get_default_agent_runner(), _Runner):
+            set_default_agent_runner(_Runner(usual))
+
+
+def config_of(given: Any) -> RunConfig:
+    config = given if isinstance(given, RunConfig) else RunConfig(**(given or {}))
+    check_config(config)
+    return config
+
+
+def check_input(given: object) -> None:
+    if isinstance(given, RunState):
+        raise InvalidError(
+            "a durable run can't start from a RunState. It waits for its approvals by itself, and a second "
+            "call with its key continues it"
+        )
+
+
+class _Runner(AgentRunner):
+    def __init__(self, usual: AgentRunner) -> None:
+        self._usual = usual
+
+    async def run(self, starting_agent: Any, input: Any, **kwargs: Any) -> Any:
+        if (outer := find_scope()) is None:
+            return await self._usual.run(starting_agent, input, **kwargs)
+        scope, agent, kwargs = _prepare(outer, starting_agent, input, kwargs)
+        with scope.entered():
+            result = await self._usual.run(agent, input, **kwargs)
+        restore_originals(result)
+        return result
+
+    def run_sync(self, starting_agent: Any, input: Any, **kwargs: Any) -> Any:
+        if (outer := find_scope()) is None:
+            return self._usual.run_sync(starting_agent, input, **kwargs)
+        scope, agent, kwargs = _prepare(outer, starting_agent, input, kwargs)
+        with scope.entered():
+            result = self._usual.run_sync(agent, input, **kwargs)
+        restore_originals(result)
+        return result
+
+    def run_streamed(self, starting_agent: Any, input: Any, **kwargs: Any) -> Any:
+        if (outer := find_scope()) is None:
+            return self._usual.run_streamed(starting_agent, input, **kwargs)
+        scope, agent, kwargs = _prepare(outer, starting_agent, input, kwargs)
+        with scope.entered():  # The run's task takes it along.
+            return self._usual.run_streamed(agent, input, **kwargs)
+
+
+def _prepare(
+    outer: Scope, agent: Any, given: Any, kwargs: dict[str, Any]
+) -> tuple[Scope, Any, dict[str, Any]]:
+    check_input(given)
+    # Runs that start side by side may do so in another order next time, so their inputs name them.
+    scope = outer.child() if outer.has_one_child else outer.child(agent.name, identity.as_text({"": given}))
+    config = config_of(kwargs.get("run_config"))
+    changes: dict[str, Any] = {
+        "model": durable_model(config.model),
+        "model_settings": (config.model_settings or ModelSettings()).resolve(_NO_RETRIES),
+    }
+    if not isinstance(config.model_provider, DurableProvider):
+        changes["model_provider"] = DurableProvider(config.model_provider)
+    own = {
+        "run_config": dataclasses.replace(config, **changes),
+        "session": durable_session(kwargs.get("session"), scope),
+    }
+    return scope, durable_agent(agent, scope.run), kwargs | own

@@ -1,0 +1,98 @@
+"""The durable run that the SDK's code is a part of, and the conversation in it."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentgpu._flows import identity
+from agentgpu._flows.calls import Attempt, Spec, Steps, here, in_flow
+from agentgpu._storage.flow_log import INTERNAL
+from agentgpu.errors import InvalidError
+from agentgpu.integrations._steps import ModelCalls
+from agentgpu.integrations.openai_agents._context import Changes
+from agentgpu.integrations.openai_agents._errors import original
+from agentgpu.integrations.openai_agents._estimates import Estimates
+from agentgpu.tools import ToolOptions
+
+
+@dataclass
+class RunState:
+    """What the conversations of one run share. Each replay has its own."""
+
+    steps: Steps
+    tools: Mapping[str, ToolOptions]
+    calls_of: Callable[[Any], ModelCalls]
+    changes: Changes = field(default_factory=Changes)
+    copies: dict[int, Any] = field(default_factory=dict)
+    """Of the user's agents, by their id."""
+    refusal: InvalidError | None = None
+    """The SDK shows an agent tool's exception to the model and goes on. This one must end the run."""
+
+
+class Scope:
+    """One call of the SDK's `Runner` with its handoffs, or one tool call, which may start such."""
+
+    def __init__(self, run: RunState, name: str = "", has_one_child: bool = False) -> None:
+        self.run = run
+        self.name = name
+        """The same in every replay."""
+        self.has_one_child = has_one_child
+        self.estimates = Estimates()
+        self._children: Counter[tuple[str, ...]] = Counter()
+
+    def child(self, *names: str, has_one_child: bool = False) -> "Scope":
+        """Children with the same names are told apart by their order."""
+        self._children[names] += 1
+        return Scope(self.run, identity.digest(self.name, *names, str(self._children[names])), has_one_child)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def own_spec(self, name: str, about: str, call: Callable[[Attempt], Awaitable[Any]]) -> Spec:
+        """A step of the adapter's, which no model has asked for. Its value is plain JSON."""
+        spec = Spec(name, identity.digest(self.name, name, about), {}, INTERNAL, call=call, awaits=True)
+        spec.settings = {"safe_to_repeat": 1}
+        spec.dump, spec.load = lambda value: {"text": "", "value": value}, lambda record: record["value"]
+        return spec
+
+    async def first(self, name: str, about: str, value: Any) -> Any:
+        """The value that the first process had here, whatever this one has."""
+
+        async def give(_: Attempt) -> Any:
+            return value
+
+        return await take(self.own_spec(name, about, give))
+
+
+_current: ContextVar[Scope | None] = ContextVar("agentgpu_openai_agents_scope", default=None)
+
+
+def find_scope() -> Scope | None:
+    """None outside a durable run, and in another flow that one has started."""
+    scope = _current.get()
+    place = None if scope is None else here()
+    return scope if scope is not None and place is not None and place.steps is scope.run.steps else None
+
+
+def current_scope() -> Scope:
+    if (scope := find_scope()) is None:
+        raise InvalidError(
+            "this agent is a durable run's copy, and works only inside that run. Use your own Agent object"
+        )
+    return scope
+
+
+async def take(spec: Spec) -> Any:
+    try:
+        return await in_flow(spec.name).await_for(spec)
+    except Exception as error:
+        raised = original(error)
+    raise raised

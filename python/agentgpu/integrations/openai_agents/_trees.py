@@ -1,0 +1,163 @@
+"""The user's values as JSON that names their classes, since the SDK has no type hints for them."""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import pathlib
+import uuid
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import pydantic
+
+from agentgpu._flows import classes, values
+from agentgpu.errors import RunError
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_SEQUENCES: dict[str, type] = {one.__name__: one for one in (tuple, set, frozenset)}
+_MAPPINGS: dict[str, type] = {one.__name__: one for one in (dict, OrderedDict, Counter)}
+_FACTORIES: dict[str, Any] = {one.__name__: one for one in (list, dict, set, int, float, str)}
+_TEXTS: dict[str, type] = {
+    one.__name__: one
+    for one in (
+        bytes, datetime.date, datetime.datetime, datetime.time, datetime.timedelta, decimal.Decimal,
+        type(pathlib.Path()), uuid.UUID,
+    )
+}  # fmt: skip
+
+
+class Writer:
+    """What has no JSON form, such as a connection or a secret, is a handle: only its number is written."""
+
+    def __init__(self) -> None:
+        self.handles: list[object] = []
+        self._numbers: dict[int, int] = {}
+        self._open: set[int] = set()
+
+    def write(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if id(value) in self._open:  # It contains itself.
+            return self._handle(value)
+        self._open.add(id(value))
+        try:
+            return self._write(value)
+        finally:
+            self._open.remove(id(value))
+
+    def _write(self, value: Any) -> Any:
+        kind = type(value)
+        name = kind.__name__
+        if kind is list:
+            return self._all(value)
+        if _SEQUENCES.get(name) is kind:  # A set's order differs from process to process.
+            return {name: self._all(value) if kind is tuple else sorted(self._all(value), key=repr)}
+        if _MAPPINGS.get(name) is kind:
+            return {name: self._pairs(value)}
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            return {name: self._pairs(value), "of": value.default_factory.__name__}
+        if kind is deque:
+            return {name: self._all(value), "of": value.maxlen}
+        if _TEXTS.get(name) is kind:
+            return {name: values.adapter(kind).dump_json(value).decode()}
+        if isinstance(value, enum.Enum):
+            return {"member": self.write(value.value), "class": classes.path_of(kind)}
+        if isinstance(value, tuple) and hasattr(kind, "_make"):
+            return {"row": self._all(value), "class": classes.path_of(kind)}
+        if is_record(value):
+            fields = {name: self.write(one) for name, one in fields_of(value).items()}
+            given = {"given": sorted(value.model_fields_set)} if isinstance(value, pydantic.BaseModel) else {}
+            return {"fields": fields, "class": classes.path_of(kind), **given}
+        return self._handle(value)
+
+    def _all(self, items: Iterable[Any]) -> list[Any]:
+        return [self.write(one) for one in list(items)]  # A tool's thread may be changing it.
+
+    def _pairs(self, mapping: Any) -> list[Any]:
+        return [[self.write(key), self.write(one)] for key, one in list(mapping.items())]
+
+    def _handle(self, value: object) -> Any:
+        if (number := self._numbers.setdefault(id(value), len(self.handles))) == len(self.handles):
+            self.handles.append(value)
+        return {"handle": number}
+
+
+def whole(value: Any) -> list[Any] | None:
+    """A list of the value's one tree, or None if it has a handle."""
+    writer = Writer()
+    tree = writer.write(value)
+    return None if writer.handles else [tree]
+
+
+def read(tree: Any, handles: Sequence[object] = ()) -> Any:
+    if type(tree) is list:
+        return [read(one, handles) for one in tree]
+    if type(tree) is not dict:
+        return tree
+    if "class" in tree:
+        return _instance(tree, handles)
+    name = next(one for one in tree if one != "of")
+    if name == "handle":
+        return handles[tree[name]]
+    if name in _TEXTS:
+        return values.adapter(_TEXTS[name]).validate_json(tree[name])
+    parts = read(tree[name], handles)
+    if name == "deque":
+        return deque(parts, tree["of"])
+    if name == "defaultdict":
+        return defaultdict(_FACTORIES[tree["of"]], parts)
+    return _SEQUENCES[name](parts) if name in _SEQUENCES else _MAPPINGS[name](dict(parts))
+
+
+def is_record(value: object) -> bool:
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return is_dataclass or isinstance(value, pydantic.BaseModel) or type(value) is SimpleNamespace
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """Its attributes, wherever its class keeps them."""
+    if isinstance(value, pydantic.BaseModel):
+        return {**vars(value), **(value.model_extra or {}), **(value.__pydantic_private__ or {})}
+    fields = dict(getattr(value, "__dict__", ()))
+    fields.pop("__orig_class__", None)
+    for kind in type(value).__mro__:
+        slots = vars(kind).get("__slots__", ())
+        for name in [slots] if isinstance(slots, str) else slots:
+            if not name.startswith("__") and hasattr(value, name):
+                fields[name] = getattr(value, name)
+    return fields
+
+
+def set_field(value: Any, name: str, field: Any) -> None:
+    """No validator runs again, and a frozen class does not object."""
+    if isinstance(value, pydantic.BaseModel):
+        if name in value.__private_attributes__ or name not in type(value).model_fields:
+            is_extra = value.model_extra is not None or name in value.__private_attributes__
+            if is_extra:
+                return setattr(value, name, field)
+        value.model_fields_set.add(name)
+    return object.__setattr__(value, name, field)
+
+
+def _instance(tree: Any, handles: Sequence[object]) -> Any:
+    kind = classes.find(object, tree["class"], exactly=True)
+    if kind is None:
+        raise RunError(f"a stored value is a {tree['class'][-1][1]}, and no such class is imported")
+    if "member" in tree and issubclass(kind, enum.Enum):
+        return kind(read(tree["member"], handles))
+    if "row" in tree and issubclass(kind, tuple):
+        return tuple.__new__(kind, read(tree["row"], handles))
+    fields = {name: read(one, handles) for name, one in tree.get("fields", {}).items()}
+    if issubclass(kind, pydantic.BaseModel):
+        private = {name: fields.pop(name) for name in kind.__private_attributes__ if name in fields}
+        value, fields = kind.model_construct(set(tree["given"]), **fields), private
+    elif kind is SimpleNamespace or dataclasses.is_dataclass(kind):
+        value = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+    else:
+        raise RunError(f"a stored value is a {kind.__name__}, which is now another kind of class")
+    for name, one in fields.items():
+        set_field(value, name, one)
+    return value
