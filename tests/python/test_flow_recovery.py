@@ -4,8 +4,10 @@ import asyncio
 import gc
 import os
 import signal
+import tarfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from agentgpu import (
@@ -26,6 +28,7 @@ from agentgpu import (
     tool,
 )
 from agentgpu._flows import flow_loop, replay, waits
+from fixtures import trip
 from frameworks import Deeds, until_ownerless, victims
 from scripted import PATIENCE_S, Script, calls, echo, kill_daemon, sessions, stored_keys, until
 from serving import draining, entered, is_unloaded, orphaned
@@ -432,3 +435,15 @@ def test_changed_code_does_not_count_as_a_death(durable, workers):
         with pytest.raises(ChangedFlowError):
             make(lambda: None, durable).run(key="k")
     assert make(lambda: step(echo, 1), durable).run(key="k").output == 1
+
+
+def test_a_stored_flow_goes_on_in_every_later_release(tmp_path):
+    def do(deed):
+        pytest.fail(f"{deed} has run again")
+
+    with tarfile.open(Path(trip.__file__).with_name("trip-3.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    with Runtime(tmp_path / "state") as runtime:
+        (recovered,) = trip.make(runtime, do).recover()
+        result = recovered.result(PATIENCE_S)
+    assert (result.output, result.usage.tokens) == ([7, "first class", "Enjoy.", "Sam", "unknown", "Kim"], 5)
