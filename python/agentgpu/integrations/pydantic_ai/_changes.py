@@ -4,8 +4,9 @@ A change has a digest of the value that it replaced, and is made only where it f
 steps may be replayed in any order, and an object that others have changed since is left alone.
 """
 
+import copy
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -29,6 +30,8 @@ class Changes:
     def __init__(self) -> None:
         self._running = 0
         self._seen: dict[int, tuple[object, dict[str, Record]]] = {}
+        self._dumped: dict[tuple[type, str], tuple[Any, Record]] = {}
+        """A copy of each field. To compare with that is much quicker than to dump the field again."""
         self._unmade: list[Record] = []
         self._run_step = 0
 
@@ -36,7 +39,7 @@ class Changes:
         self._running += 1
         for one in objects.values():
             if id(one) not in self._seen:
-                self._seen[id(one)] = one, _snapshot(one, {})
+                self._seen[id(one)] = one, self._snapshot(one)
 
     def end(self, objects: Mapping[str, Any]) -> list[Record]:
         """All changes since the last step ended, which may be those of steps that still run."""
@@ -59,10 +62,14 @@ class Changes:
 
     def _changes_in(self, name: str, target: Any) -> list[Record]:
         before = self._seen[id(target)][1]
-        after = _snapshot(target, before)
+        after = self._snapshot(target)
         self._seen[id(target)] = target, after
+        # The private fields of what holds a connection may describe that connection.
+        is_handle = not isinstance(target, dict) and _HANDLE in after.values()
         changes = []
         for field in before | after:
+            if is_handle and field.startswith("_"):
+                continue
             old, new = before.get(field, _ABSENT), after.get(field, _ABSENT)
             if new is _HANDLE and old not in (_HANDLE, _ABSENT, _NONE):
                 raise InvalidError(
@@ -73,9 +80,29 @@ class Changes:
                 changes.append({"object": name, "field": field, "was": _digest(old), "value": new})
         return changes
 
+    def _snapshot(self, target: Any) -> dict[str, Record]:
+        fields = dict(_fields(target))  # A tool's thread may be adding to it.
+        return {name: self._dump_if_new(target, name, one) for name, one in fields.items()}
+
+    def _dump_if_new(self, target: Any, field: str, value: Any) -> Record:
+        key = type(target), field
+        if key in self._dumped:
+            kept, record = self._dumped[key]
+            if kept is value or (record is not _HANDLE and type(kept) is type(value) and _equal(kept, value)):
+                return record
+        record = _dump(target, field, value)
+        self._dumped[key] = value if record is _HANDLE else copy.deepcopy(value), record
+        return record
+
+
+def _equal(one: Any, other: Any) -> bool:
+    with suppress(Exception):  # Their classes are the user's.
+        return bool(one == other)
+    return False
+
 
 def has_fields(target: object) -> bool:
-    return isinstance(target, dict | list | set) or hasattr(target, "__dict__") or bool(_hints(type(target)))
+    return isinstance(target, dict | list | set) or hasattr(target, "__dict__") or bool(_hints(target))
 
 
 def _fields(target: Any) -> Mapping[str, Any]:
@@ -84,35 +111,16 @@ def _fields(target: Any) -> Mapping[str, Any]:
     if isinstance(target, dict):
         return target if all(type(name) is str and name for name in target) else {_WHOLE: target}
     if hasattr(target, "__dict__"):
-        return vars(target)
-    return {name: getattr(target, name) for name in _hints(type(target)) if hasattr(target, name)}
-
-
-def _snapshot(target: Any, before: Mapping[str, Record]) -> dict[str, Record]:
-    fields = dict(_fields(target))  # A tool's thread may be adding to it.
-    return {
-        name: _HANDLE if before.get(name) is _HANDLE else _dump(target, name, one)
-        for name, one in fields.items()
-    }
+        return dict(vars(target))
+    return {name: getattr(target, name) for name in _hints(target) if hasattr(target, name)}
 
 
 def _dump(target: Any, field: str, value: Any) -> Record:
-    if isinstance(value, set | frozenset) and all(type(one) in (str, int) for one in value):
-        # A set's order differs between processes.
-        return values.dump("", sorted(value, key=repr)) | {"set": type(value).__name__}
+    if isinstance(value, Iterator):  # To dump it would use it up.
+        return _HANDLE
     with suppress(InvalidError):
-        return values.dump("", value, lambda: _hints(type(target)).get(field))
-    with suppress(InvalidError):
-        return _values.dump("", value)
+        return _values.dump_state(value, _hints(target).get(field))
     return _HANDLE
-
-
-def _load(target: Any, field: str, record: Record) -> Any:
-    if "set" in record:
-        return (set if record["set"] == "set" else frozenset)(values.load(record))
-    if "shape" in record:
-        return _values.load(record)
-    return values.load(record, lambda: _hints(type(target)).get(field))
 
 
 def _digest(record: Record) -> str:
@@ -129,7 +137,7 @@ def _is_due(objects: Mapping[str, Any], change: Record) -> bool:
 def _set(target: Any, field: str, record: Record) -> None:
     if record == _ABSENT:
         return target.__delitem__(field) if isinstance(target, dict) else delattr(target, field)
-    old, new = _fields(target).get(field), _load(target, field, record)
+    old, new = _fields(target).get(field), _values.load_state(record, _hints(target).get(field))
     # In place, since the caller may hold the container too.
     if isinstance(old, list) and isinstance(new, list):
         old[:] = new
@@ -143,8 +151,13 @@ def _set(target: Any, field: str, record: Record) -> None:
     return None
 
 
+def _hints(target: object) -> dict[str, Any]:
+    kind: type = type(target)
+    return _hints_of(kind)
+
+
 @lru_cache(256)
-def _hints(kind: type) -> dict[str, Any]:
+def _hints_of(kind: type) -> dict[str, Any]:
     try:
         return typing.get_type_hints(kind)
     except NameError:

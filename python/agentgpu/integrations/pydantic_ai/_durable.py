@@ -2,11 +2,11 @@
 
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack
 
-from pydantic_ai import AgentRun, AgentRunResult, DeferredToolRequests
+from pydantic_ai import AgentRun, AgentRunResult
 from pydantic_ai.agent import AbstractAgent, AgentRunEvents
 from pydantic_ai.messages import UserContent
 from pydantic_ai.models import Model
@@ -62,6 +62,7 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
         self._build_deps = deps
         self._has_approver = options.get("approver") is not None
         _others.check(_others.leaves(agent.root_capability))
+        _others.check_tool_names(agent, self._tools)
         if self._plan.limits_cost and isinstance(agent.model, Model):
             check_priced(agent.model, self._price)
 
@@ -139,7 +140,7 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
 
         async def body() -> AgentRunResult[OutputT]:
             with self._attached(self._steps_here(limits_cost), inputs, arguments) as (_, attached):
-                return await self.agent.run(**attached)  # type: ignore[no-any-return]
+                return await self.agent.run(**attached)
 
         run = self._new_run(inputs, _inputs.text_of(prompt), body, lambda one: _as_json(one.output), options)
         limits_cost = run.start.plan.limits_cost
@@ -186,20 +187,17 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
         return RunSteps(in_flow("Durable"), self._tools, self._price, limits_cost, self._has_approver)
 
     @contextmanager
-    def _attached(self, steps: RunSteps, inputs: Record, arguments: dict[str, Any]) -> Any:
+    def _attached(
+        self, steps: RunSteps, inputs: Record, arguments: dict[str, Any]
+    ) -> Iterator[tuple[Steps, dict[str, Any]]]:
         """Gives our capability, and the arguments with which the agent uses it."""
-        returns_requests = _has_requests(arguments.get("output_type") or self.agent.output_type)
+        returns_requests = _others.returns_requests(arguments.get("output_type") or self.agent.output_type)
         capability = Steps(steps, identity.digest(json.dumps(inputs)), returns_requests)
         capabilities = [*(given := arguments.get("capabilities") or ()), capability]
         if given or _others.may_add_tools(_others.leaves(self.agent.effective_root_capability)):
             capabilities.insert(0, AddedTools(capability))
         with _effects.counted(arguments.get("usage")) as usage:
             yield capability, arguments | {"capabilities": capabilities, "usage": usage, "infer_name": False}
-
-
-def _has_requests(output_type: Any) -> bool:
-    parts = output_type if isinstance(output_type, list | tuple) else getattr(output_type, "__args__", ())
-    return output_type is DeferredToolRequests or any(map(_has_requests, parts))
 
 
 def _as_json(output: Any) -> Any:

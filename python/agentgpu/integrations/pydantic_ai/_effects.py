@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import CapabilityState
 from pydantic_ai.exceptions import UserError
-from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, ModelResponse
 from pydantic_ai.usage import RunUsage
 from pydantic_core import to_jsonable_python
 
@@ -72,7 +72,9 @@ class Effects:
             elif "changes" in effect:
                 self._changes.replay(_objects(ctx), effect["changes"], ctx.run_step)
             elif "messages" in effect:
-                ctx.enqueue(*ModelMessagesTypeAdapter.validate_json(effect["messages"]), **effect["named"])
+                messages = ModelMessagesTypeAdapter.validate_json(effect["messages"])
+                content: Any = messages if effect["is_whole"] else messages[0].parts
+                ctx.enqueue(*content, **effect["named"])
             elif effect["method"] == "submit_output":
                 await ctx.submit_output(*effect["given"])
             else:
@@ -149,7 +151,8 @@ class _StepContext(RunContext[Any]):
         else:
             for pending in (one for one in self.pending_messages or () if one.enqueue_id == enqueue_id):
                 messages = ModelMessagesTypeAdapter.dump_json(pending.messages).decode()
-                _store({"messages": messages, "named": named})
+                is_whole = any(isinstance(one, ModelRequest | ModelResponse) for one in content)
+                _store({"messages": messages, "is_whole": is_whole, "named": named})
         return enqueue_id
 
     def load_capability(self, capability: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentgpu.integrations._adapter import FrameworkRun
-from agentgpu.integrations.pydantic_ai._errors import error_of
+from agentgpu.integrations.pydantic_ai._errors import CancelledRunError, error_of
 from agentgpu.integrations.pydantic_ai._steps import RunSteps
 
 
@@ -15,6 +15,7 @@ class HeldRun:
     _run: FrameworkRun[Any]
     _flow: asyncio.Task[BaseException | None]
     """Gives the exception for a run that is not done."""
+    _stopped_by: BaseException | None = None
 
     def __init__(self, steps_here: Callable[[], RunSteps]) -> None:
         loop = asyncio.get_running_loop()
@@ -31,7 +32,8 @@ class HeldRun:
     async def begin(self, run: FrameworkRun[Any]) -> RunSteps:
         self._run, self._flow = run, asyncio.ensure_future(self._follow(run))
         try:
-            await asyncio.wait([self._steps, self._flow], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [self._steps, self._flow]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except BaseException:
             await self.cancel()
             raise
@@ -49,6 +51,8 @@ class HeldRun:
         if not self._output.done():
             self._output.set_exception(error)
         await self._wait_for_end()
+        if isinstance(error.__cause__, CancelledRunError) and error.__cause__ is self._stopped_by:
+            raise error.__cause__ from None  # The framework has taken it for that of a nested run.
 
     async def cancel(self) -> None:
         """Nobody drives the run any longer, so even one with a key can't go on."""
@@ -75,4 +79,5 @@ class HeldRun:
             self._flow.exception()  # The caller has an exception of its own.
 
     async def _why_stopped(self) -> BaseException:
-        return await asyncio.shield(self._flow) or asyncio.CancelledError()
+        self._stopped_by = await asyncio.shield(self._flow) or asyncio.CancelledError()
+        return self._stopped_by

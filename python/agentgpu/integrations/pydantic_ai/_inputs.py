@@ -76,7 +76,7 @@ def _load(name: str, stored: Any, deps_type: Any) -> Any:
     if name in _TYPES:
         return _adapter(name).validate_json(json.dumps(stored))
     if name == "deps":
-        return _values.load(stored) if "shape" in stored else values.load(stored, lambda: deps_type)
+        return _values.load_state(stored, deps_type)
     if name != "output_type":
         return stored
     kind = _SIMPLE_TYPES[stored] if isinstance(stored, str) else classes.find(BaseModel, stored, exactly=True)
@@ -87,15 +87,12 @@ def _load(name: str, stored: Any, deps_type: Any) -> Any:
 
 def _dump_deps(deps: Any, deps_type: Any) -> Record:
     try:
-        return values.dump("deps", deps, lambda: deps_type)
+        return _values.dump_state(deps, deps_type)
     except InvalidError:
-        try:
-            return _values.dump("deps", deps)
-        except InvalidError:
-            raise InvalidError(
-                f"these deps can't be stored, since a {type(deps).__name__} would not come back from JSON "
-                "as it is. Give Durable a function that builds them after a crash: Durable(agent, deps=function)"
-            ) from None
+        raise InvalidError(
+            f"these deps can't be stored, since a {type(deps).__name__} would not come back from JSON "
+            "as it is. Give a function that builds them after a crash: Durable(agent, deps=function)"
+        ) from None
 
 
 def _drop_times(messages: list[Record]) -> None:

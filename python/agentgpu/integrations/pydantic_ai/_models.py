@@ -123,7 +123,7 @@ class StepModel(WrapperModel):
             live.append(response)
             return {"text": response.text or "", "response": _responses().dump_json(response).decode()}
 
-        def load(record: Record) -> ModelResponse:
+        def load(record: Record) -> Any:
             return live[-1] if live else _responses().validate_json(record["response"])
 
         estimate = partial(self._estimates.of, messages, parameters)
@@ -149,7 +149,7 @@ class StepModel(WrapperModel):
 
 
 @cache
-def _responses() -> TypeAdapter[ModelResponse]:
+def _responses() -> TypeAdapter[Any]:
     # A union takes a config, which a dataclass by itself does not.
     return TypeAdapter(
         ModelResponse | None, config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")

@@ -1,8 +1,10 @@
-"""What an agent's own capabilities mean for its steps."""
+"""What an agent's own capabilities, tools and output types mean for its steps."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
+from pydantic_ai import DeferredToolRequests, FunctionToolset
+from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import (
     AbstractCapability,
     BatchModelRequests,
@@ -31,6 +33,26 @@ def check(capabilities: Iterable[AbstractCapability[Any]]) -> None:
             raise InvalidError(f"a Durable agent can't have {type(one).__name__}: {reason}")
 
 
+def check_tool_names(agent: AbstractAgent[Any, Any], names: Collection[str]) -> None:
+    """A misspelt name would leave a tool without its approval. Some agents' tools are known only in a run."""
+    toolsets = [one for one in agent.toolsets if isinstance(one, FunctionToolset)]
+    has_no_functions = all(isinstance(one, type) for one in _output_types(agent.output_type))
+    if (
+        len(toolsets) == len(agent.toolsets)
+        and has_no_functions
+        and not may_add_tools(leaves(agent.root_capability))
+    ):
+        known = {name for one in toolsets for name in one.tools}
+        if unknown := set(names) - known:
+            raise InvalidError(
+                f"the agent has no tool {min(unknown)!r}; it has {', '.join(sorted(known)) or 'none'}"
+            )
+
+
+def returns_requests(output_type: Any) -> bool:
+    return any(one is DeferredToolRequests for one in _output_types(output_type))
+
+
 def retry_models(capabilities: Iterable[AbstractCapability[Any]]) -> bool:
     return any(isinstance(one, RetryOnModelErrors) for one in capabilities)
 
@@ -42,6 +64,11 @@ def may_add_tools(capabilities: Iterable[AbstractCapability[Any]]) -> bool:
         or not one.get_wrapper_toolset.__module__.startswith("pydantic_ai.")
         for one in capabilities
     )
+
+
+def _output_types(spec: Any) -> list[Any]:
+    parts = spec if isinstance(spec, list | tuple) else getattr(spec, "__args__", None)
+    return [spec] if parts is None else [one for part in parts for one in _output_types(part)]
 
 
 def _why_refused(capability: AbstractCapability[Any]) -> str | None:

@@ -1,5 +1,6 @@
 """What tools and output functions return, as JSON. It keeps its class wherever that can be done."""
 
+import json
 from functools import cache
 from typing import Any
 
@@ -13,8 +14,7 @@ from agentgpu.errors import InvalidError
 
 def dump(what: str, value: Any) -> Record:
     """Plain JSON, an object that pydantic can validate, or a list or a dict of such objects of one class."""
-    shape = type(value).__name__ if type(value) in (list, dict) and value else ""
-    kind = type(next(iter(value.values() if shape == "dict" else value)) if shape else value)
+    shape, kind = _class_in(value)
     record = values.dump(what, value, lambda: _hint(shape, kind))
     return (
         record | {"class": classes.path_of(kind), "shape": shape} if record.get("as") == "hinted" else record
@@ -27,6 +27,25 @@ def load(record: Record) -> Any:
     if (kind := classes.find(object, record["class"], exactly=True)) is None:
         raise InvalidError(f"a stored value is a {record['class'][-1][1]}, and no such class is imported")
     return values.load(record, lambda: _hint(record["shape"], kind))
+
+
+def dump_state(value: Any, hint: Any) -> Record:
+    """By its declared type if it can. The text is the same in every process, as a set's order is not."""
+    try:
+        record = values.dump("", value, lambda: hint)
+    except InvalidError:
+        record = {"as": "model"}
+    if record.get("as") == "model":
+        record = dump("", value)
+    if record.get("as") == "hinted":
+        kind = _hint(record["shape"], _class_in(value)[1]) if "shape" in record else hint
+        usual = values.adapter(kind).dump_python(value, by_alias=True, round_trip=True)
+        record["text"] = json.dumps(_with_sorted_sets(json.loads(record["text"]), usual))
+    return record
+
+
+def load_state(record: Record, hint: Any) -> Any:
+    return load(record) if "shape" in record else values.load(record, lambda: hint)
 
 
 def dump_tool_result(value: Any) -> Record:
@@ -52,11 +71,27 @@ def load_tool_result(record: Record) -> Any:
         return values.load({"text": record["text"], "as": "json"})
 
 
+def _class_in(value: Any) -> tuple[str, type]:
+    shape = type(value).__name__ if type(value) in (list, dict) and value else ""
+    kind = type(next(iter(value.values() if shape == "dict" else value)) if shape else value)
+    return shape, kind
+
+
+def _with_sorted_sets(dumped: Any, value: Any) -> Any:
+    if isinstance(dumped, list) and isinstance(value, set | frozenset):
+        return sorted(dumped, key=json.dumps)
+    if isinstance(dumped, list) and isinstance(value, list | tuple) and len(dumped) == len(value):
+        return list(map(_with_sorted_sets, dumped, value))
+    if isinstance(dumped, dict) and isinstance(value, dict) and len(dumped) == len(value):
+        return dict(zip(dumped, map(_with_sorted_sets, dumped.values(), value.values()), strict=True))
+    return dumped
+
+
 def _hint(shape: str, kind: Any) -> Any:
     return {"list": list[kind], "dict": dict[str, kind]}.get(shape, kind)
 
 
 @cache
-def _tool_returns() -> TypeAdapter[ToolReturn[Any]]:
+def _tool_returns() -> TypeAdapter[Any]:
     # A union takes a config, which a dataclass by itself does not.
     return TypeAdapter(ToolReturn | None, config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
