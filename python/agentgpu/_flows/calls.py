@@ -46,7 +46,7 @@ class FlowStopped(BaseException):
     """Unwinds a plain function, as a cancellation does an async one."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Attempt:
     """What a step's function may need to know."""
 

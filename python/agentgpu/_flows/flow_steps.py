@@ -93,6 +93,7 @@ class FlowSteps:
         self._ready: deque[tuple[StepRun, Record]] = deque()
         self._admitting: dict[int, StepRun] = {}
         self._left: dict[int, Stored] = {}
+        scope.feed.on_end.append(self._break_cycles)
 
     @property
     def are_closed(self) -> bool:
@@ -236,6 +237,12 @@ class FlowSteps:
     def stop(self, reason: str, ending: Ending = Ending.FAILED) -> None:
         self._session.stop(reason, ending)
 
+    def _break_cycles(self) -> None:
+        """So that its messages are freed at once, and not by a full collection."""
+        self.function = self.main = None
+        if self.are_closed:
+            del self._session, self._settling, self.rest
+
     def _has_let_go(self) -> bool:
         return self.is_stopped or self.function is None or self.function.is_unwinding
 
@@ -328,7 +335,7 @@ class FlowSteps:
     def _go_on(self) -> None:
         if self.replay is not None:
             return self.replay.advance()
-        if self._settling.turns or self._is_delivering or not self._ready:
+        if not self._ready or self._settling.turns or self._is_delivering:
             return None
         self._is_delivering, is_first = True, True
         while self._ready:

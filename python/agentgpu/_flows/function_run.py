@@ -79,6 +79,6 @@ class FunctionRun:
         self._scope.link.do(self._scope, self._end, value, error)
 
     def _end(self, value: Any, error: BaseException | None) -> None:
-        report, self._report = self._report, None
+        report, self._report, self._job = self._report, None, None
         if report is not None:
             report(value, error)

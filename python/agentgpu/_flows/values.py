@@ -16,6 +16,7 @@ Hint: TypeAlias = Callable[[], Any]
 """Gives a type, or None. Most values are plain JSON, and never need it."""
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+_TEXT = frozenset({str})
 _CONFIG = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
@@ -81,17 +82,19 @@ def _dump_as(kind: pydantic.TypeAdapter[Any], value: Any) -> str:
 
 def _is_plain(value: Any, lists: tuple[type, ...]) -> bool:
     """By exact types: an enum's member equals its text, but is none."""
-
-    def check(one: Any) -> bool:
-        if type(one) is dict:
-            if not {*map(type, one)} <= {str}:
-                return False
-            one = one.values()
-        elif type(one) not in lists:
-            return False
-        return all(type(part) in _SCALARS or check(part) for part in one)
-
     try:
-        return type(value) in _SCALARS or check(value)
+        return type(value) in _SCALARS or _has_plain_parts(value, lists)
     except RecursionError:
         return False
+
+
+def _has_plain_parts(value: Any, lists: tuple[type, ...]) -> bool:
+    if type(value) is dict:
+        if not _TEXT.issuperset(map(type, value)):
+            return False
+        value = value.values()
+    elif type(value) not in lists:
+        return False
+    if _SCALARS.issuperset(map(type, value)):
+        return True
+    return all(type(part) in _SCALARS or _has_plain_parts(part, lists) for part in value)
