@@ -2,16 +2,18 @@
 
 import asyncio
 import json
+import ssl
 from contextlib import contextmanager
 
 import agents
 from agents import Agent, OpenAIChatCompletionsModel, OpenAIResponsesModel, Runner, function_tool
 from frameworks import provider
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 from provider_wires import ChatCompletions, Responses
 
 agents.set_tracing_disabled(True)
 agents.set_trace_processors([])
+NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # To load them would take longer than most tests.
 
 
 class Chat(ChatCompletions):
@@ -43,7 +45,8 @@ class Items(Responses):
 
 
 def model_at(url, wire=Items, name="m"):
-    return wire.sdk_model(name, AsyncOpenAI(base_url=url, api_key="none"))
+    http = DefaultAsyncHttpxClient(verify=NO_ROOTS, trust_env=False)
+    return wire.sdk_model(name, AsyncOpenAI(base_url=url, api_key="none", http_client=http))
 
 
 def playing(wire, scripts):

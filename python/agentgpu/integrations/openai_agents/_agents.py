@@ -24,17 +24,16 @@ def durable_agent(agent: Agent[Any], run: RunState) -> Agent[Any]:
     """The agents that it hands off to are copied when their turn comes."""
     if hasattr(agent, _ORIGINAL):
         return agent
-    twin: Any = run.copies.get(id(agent))
-    if twin is None:
+    if id(agent) not in run.copies:
         check_agent(agent)
-        run.copies[id(agent)] = twin = copy.copy(agent)  # Its class may have a constructor of its own.
+        twin: Any = copy.copy(agent)  # Its class may have a constructor of its own.
         setattr(twin, _ORIGINAL, agent)
         twin.model = durable_model(agent.model)
         twin.tools = [durable_tool(one) for one in agent.tools]
         twin.handoffs = [_durable_handoff(one, run) for one in agent.handoffs]
         twin.get_all_tools = partial(_all_tools, twin.get_all_tools)
-    result: Agent[Any] = twin
-    return result
+        run.copies[id(agent)] = twin
+    return run.copies[id(agent)]
 
 
 def original_of(value: Any) -> Any:

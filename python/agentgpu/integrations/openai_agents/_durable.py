@@ -111,8 +111,8 @@ class Durable(Adapter):
             raise InvalidError(f"a run has no option {min(unknown)!r}; there are {known}")
         own: Any = {name: one for name, one in options.items() if name in _OWN}
         theirs = {name: one for name, one in options.items() if name not in _OWN}
-        agent = theirs.pop("starting_agent", None) or self.agent
-        if agent is not self.agent and self._agent_named(getattr(agent, "name", "")) is not agent:
+        agent: Any = theirs.pop("starting_agent", None) or self.agent
+        if agent is not self.agent and not self._can_start_with(agent):
             raise InvalidError(
                 f"starting_agent must be an agent that {self.agent.name!r} can hand off to, with a name of "
                 "its own, by which another process finds it"
@@ -143,11 +143,12 @@ class Durable(Adapter):
         _runner.install()
         state = RunState(in_flow("run").steps, self._tools, partial(self._calls_of, limits_cost))
         config = _runner.config_of(options.get("run_config"))
+        configured: dict[str, Any] = options | {"run_config": config}
         try:
             with Scope(state, has_one_child=True).entered():
                 if stream is None:
-                    return await Runner.run(agent, given, **options | {"run_config": config})
-                inner = Runner.run_streamed(agent, given, **options | {"run_config": config})
+                    return await Runner.run(agent, given, **configured)
+                inner = Runner.run_streamed(agent, given, **configured)
             return await stream._relay(inner)
         except AgentsException as error:
             if getattr(error, "run_data", None) is not None:
@@ -162,6 +163,9 @@ class Durable(Adapter):
         if limits_cost and not calls.is_priced:
             raise InvalidError(no_price(calls.name))
         return calls
+
+    def _can_start_with(self, agent: object) -> bool:
+        return isinstance(agent, Agent) and self._agent_named(agent.name) is agent
 
     def _agent_named(self, name: str) -> Agent[Any] | None:
         found = [one for one in _checks.reachable(self.agent, through_tools=False) if one.name == name]

@@ -27,7 +27,7 @@ def name_and_url(model: Any) -> tuple[str, str]:
 
 def durable_model(model: Any) -> Any:
     """Leaves a model's name as it is."""
-    return _Model(model) if isinstance(model, Model) and type(model) is not _Model else model
+    return model if isinstance(model, _Model) or not isinstance(model, Model) else _Model(model)
 
 
 class DurableProvider(ModelProvider):

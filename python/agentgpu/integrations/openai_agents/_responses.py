@@ -12,7 +12,7 @@ from agentgpu._storage.records import Record
 from agentgpu.messages import Reply, ToolCall
 from agentgpu.models._price import Tokens
 
-_OPTIONAL = "request_id", "raw_usage", "checkpoint_reason", "end_turn"
+_DECISION = "checkpoint_reason", "end_turn"
 # The request's own, which may hold the headers of a hosted MCP server.
 _ECHOED = {"instructions", "tools", "text", "prompt"}
 _ASKING = {"custom_tool_call": "input", "shell_call": "action", "apply_patch_call": "operation"}
@@ -60,16 +60,20 @@ def parse(arguments: str) -> dict[str, Any] | None:
 
 
 def dump(response: ModelResponse) -> Record:
-    stored = {name: one for name in _OPTIONAL if (one := getattr(response, name, None)) is not None}
-    record = {"output": [*map(_json, response.output)], "usage": serialize_usage(response.usage)}
-    return {"text": "", "response": record | {"id": response.response_id, "other": stored}}
+    """In the form of `dump_final`, since new code may stream what the old code did not."""
+    stored = {"id": response.response_id, "output": [*map(_json, response.output)]}
+    record = {"text": "", "response": stored, "usage": serialize_usage(response.usage)}
+    return record | _those_set(response, "request_id", "raw_usage", *_DECISION)
 
 
 def load(record: Record) -> ModelResponse:
-    stored = record["response"]
-    # As leniently as the provider's client built them.
-    output = responses.Response.model_construct(output=stored["output"]).output
-    return ModelResponse(output, deserialize_usage(stored["usage"]), stored["id"], **stored["other"])
+    # As leniently as the provider's client built it.
+    response = responses.Response.model_construct(**record["response"])
+    usage = deserialize_usage(
+        record.get("usage") or {"requests": 1, **(record["response"].get("usage") or {})}
+    )
+    others = {name: record[name] for name in ("request_id", "raw_usage", *_DECISION) if name in record}
+    return ModelResponse(response.output, usage, response.id, **others)
 
 
 def is_final(event: Any) -> bool:
@@ -77,31 +81,32 @@ def is_final(event: Any) -> bool:
 
 
 def dump_final(event: Any) -> Record:
-    control = getattr(event, "_agents_control", None)  # The SDK has a way to set it, and none to read it.
-    decision = {
-        name: one
-        for name in ("end_turn", "checkpoint_reason")
-        if (one := getattr(control, name, None)) is not None
-    }
-    stored = {"type": event.type, "response": _json(event.response, _ECHOED), "decision": decision}
-    return {"text": "", "event": stored | {"request_id": getattr(event.response, "_request_id", None)}}
+    record = {"text": "", "response": _json(event.response, _ECHOED), "event": event.type}
+    record["request_id"] = getattr(event.response, "_request_id", None)
+    # The SDK has a way to set this, and none to read it.
+    return record | _those_set(getattr(event, "_agents_control", None), *_DECISION)
 
 
 def load_events(record: Record) -> list[Any]:
     """A stream with the same content, in which each text comes in one piece."""
-    stored = record["event"]
-    response = responses.Response.model_construct(**stored["response"])
-    response._request_id = stored["request_id"]
+    response = responses.Response.model_construct(**record["response"])
+    if "usage" in record:
+        response.usage = responses.ResponseUsage.model_construct(**vars(deserialize_usage(record["usage"])))
+    response._request_id, last = record.get("request_id"), record.get("event", "response.completed")
     begun = response.model_copy(update={"output": [], "usage": None, "status": "in_progress"})
-    parts = [
+    parts: list[tuple[Any, dict[str, Any]]] = [
         (responses.ResponseCreatedEvent, {"type": "response.created", "response": begun}),
         *_item_events(response.output),
-        (_FINAL[stored["type"]], {"type": stored["type"], "response": response}),
+        (_FINAL[last], {"type": last, "response": response}),
     ]
     events = [kind.model_construct(sequence_number=n, **fields) for n, (kind, fields) in enumerate(parts)]
-    if stored["decision"]:
-        events[-1] = Model.with_turn_decision(events[-1], **stored["decision"])
+    if decision := {name: record[name] for name in _DECISION if name in record}:
+        events[-1] = Model.with_turn_decision(events[-1], **decision)
     return events
+
+
+def _those_set(value: object, *names: str) -> dict[str, Any]:
+    return {name: one for name in names if (one := getattr(value, name, None)) is not None}
 
 
 def _item_events(items: Sequence[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:

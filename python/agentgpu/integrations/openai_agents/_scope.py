@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from agents import Agent
+
 from agentgpu._flows import identity
 from agentgpu._flows.calls import Attempt, Spec, Steps, here, in_flow
 from agentgpu._storage.flow_log import INTERNAL
@@ -26,7 +28,7 @@ class RunState:
     tools: Mapping[str, ToolOptions]
     calls_of: Callable[[Any], ModelCalls]
     changes: Changes = field(default_factory=Changes)
-    copies: dict[int, Any] = field(default_factory=dict)
+    copies: dict[int, Agent[Any]] = field(default_factory=dict)
     """Of the user's agents, by their id."""
     refusal: InvalidError | None = None
     """The SDK shows an agent tool's exception to the model and goes on. This one must end the run."""
@@ -40,6 +42,7 @@ class Scope:
         self.name = name
         """The same in every replay."""
         self.has_one_child = has_one_child
+        """It is there to call `Runner` once, so that call's input need not be the same in a replay."""
         self.estimates = Estimates()
         self._children: Counter[tuple[str, ...]] = Counter()
 

@@ -33,6 +33,9 @@ def durable_session(session: Any, scope: Scope) -> Any:
 
 
 class _Session:
+    _is_live = False
+    """This process has made a call, so the next is none that another process has begun."""
+
     def __init__(self, session: Any, scope: Scope) -> None:
         self.session_id = session_id_of(session)
         self.session_settings = getattr(session, "session_settings", None)
@@ -48,7 +51,7 @@ class _Session:
 
     async def add_items(self, items: list[Any], *, wrapper: Any = None) -> None:
         async def add(attempt: Attempt) -> None:
-            if attempt.number > 1:  # The one before may have got through.
+            if attempt.number > 1 or not self._is_live:  # An earlier attempt may have got through.
                 last = await self._call("get_items", wrapper, limit=len(items))
                 if [*map(_essence, last)] == [*map(_essence, items)]:
                     return
@@ -69,12 +72,13 @@ class _Session:
         return await take(spec)
 
     async def _call(self, method: str, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        self._is_live = True
         if wrapper is not None and self._takes_wrapper:
             kwargs["wrapper"] = wrapper
         return await resolved(getattr(self._session, method)(*args, **kwargs))
 
 
-class _Conversation(_Session, OpenAIConversationsSession):  # type: ignore[misc]
+class _Conversation(_Session, OpenAIConversationsSession):
     """The SDK prepares the items differently for this class."""
 
 

@@ -18,6 +18,7 @@ _LISTS = (
     "new_items", "raw_responses", "interruptions", "input_guardrail_results", "output_guardrail_results",
     "tool_input_guardrail_results", "tool_output_guardrail_results",
 )  # fmt: skip
+_ENDING_A_TURN = "tool_output", "handoff_occured"
 
 
 class Stream:
@@ -114,11 +115,10 @@ class Stream:
         try:
             async with aclosing(events):
                 async for event in events:
-                    if isinstance(event, RawResponsesStreamEvent):
-                        self._events.put_nowait(event)
-                        continue
-                    self._events.put_nowait(with_originals(event))
-                    if self._readers:  # As in the SDK, a reader can cancel before the next turn begins.
+                    is_raw = isinstance(event, RawResponsesStreamEvent)
+                    self._events.put_nowait(event if is_raw else with_originals(event))
+                    # As in the SDK, a reader can cancel before the next turn begins.
+                    if self._readers and getattr(event, "name", None) in _ENDING_A_TURN:
                         self._is_read.clear()
                         await self._is_read.wait()
         except asyncio.CancelledError:

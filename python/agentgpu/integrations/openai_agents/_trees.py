@@ -134,11 +134,10 @@ def fields_of(value: Any) -> dict[str, Any]:
 def set_field(value: Any, name: str, field: Any) -> None:
     """No validator runs again, and a frozen class does not object."""
     if isinstance(value, pydantic.BaseModel):
-        if name in value.__private_attributes__ or name not in type(value).model_fields:
-            is_extra = value.model_extra is not None or name in value.__private_attributes__
-            if is_extra:
-                return setattr(value, name, field)
-        value.model_fields_set.add(name)
+        if name in type(value).model_fields:
+            value.model_fields_set.add(name)
+        elif name in value.__private_attributes__ or value.model_extra is not None:
+            return setattr(value, name, field)
     return object.__setattr__(value, name, field)
 
 
@@ -154,8 +153,10 @@ def _instance(tree: Any, handles: Sequence[object]) -> Any:
     if issubclass(kind, pydantic.BaseModel):
         private = {name: fields.pop(name) for name in kind.__private_attributes__ if name in fields}
         value, fields = kind.model_construct(set(tree["given"]), **fields), private
-    elif kind is SimpleNamespace or dataclasses.is_dataclass(kind):
-        value = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+    elif kind is SimpleNamespace:
+        value = SimpleNamespace()
+    elif hasattr(kind, "__dataclass_fields__"):
+        value = object.__new__(kind)
     else:
         raise RunError(f"a stored value is a {kind.__name__}, which is now another kind of class")
     for name, one in fields.items():

@@ -1,0 +1,682 @@
+"""The adapter for the OpenAI Agents SDK: limits, approvals, failures, streams, and what it refuses."""
+
+import asyncio
+import copy
+import datetime
+import enum
+import subprocess
+import sys
+import threading
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import agentgpu
+import agents
+import openai
+import pydantic
+import pytest
+from agentgpu import Limits, Rate, flow
+from agentgpu.errors import InvalidError, RunError, TryAgainError
+from agentgpu.integrations.openai_agents import Durable, LimitExceededError, RunEndedError
+from agentgpu.models import Price
+from agents import Agent, RunContextWrapper, Runner, function_tool
+from agents.sandbox import SandboxAgent
+from provider_server import HANG, HANG_UP
+from provider_wires import Answer
+from scripted import PATIENCE_S, until
+from test_openai_agents_script import ADDING, Chat, Items, add, model_at, scripted
+
+FAST = Limits(backoff=0.001)
+
+
+@pytest.fixture
+def key(request):
+    return request.node.name
+
+
+def in_turn(*answers):
+    remaining = list(answers)
+    return lambda _: remaining.pop(0)
+
+
+async def text_of(result):
+    deltas = [one.data async for one in result.stream_events() if one.type == "raw_response_event"]
+    return [one.delta for one in deltas if one.type == "response.output_text.delta"]
+
+
+def test_the_users_objects_stay_as_they_are_and_the_result_names_them(runtime):
+    with scripted(one=[[("transfer_to_two", {})], "unused"], two=ADDING) as server:
+        two = server.agent("two", tools=[add])
+        one = server.agent("one", handoffs=[two])
+        mine = one, two, add, one.model
+        before = [dict(vars(thing)) for thing in mine]
+        durable = Durable(one, runtime=runtime)
+        result = durable.run_sync("go")
+        assert [vars(thing) for thing in mine] == before and one.handoffs[0] is two and two.tools[0] is add
+        assert result.last_agent is two and result.new_items[0].agent is one
+        assert result.new_items[1].target_agent is two
+
+        more = [*result.to_input_list(), {"role": "user", "content": "again"}]
+        assert durable.run_sync(more, starting_agent=result.last_agent).final_output.endswith("3 | 3")
+        with pytest.raises(InvalidError, match="can hand off to"):
+            durable.run_sync("go", starting_agent=server.agent("two"))
+
+
+def test_a_plain_run_is_no_durable_one_and_a_copy_that_has_leaked_refuses_it(runtime):
+    seen = []
+    with scripted(one=["hi"]) as server:
+        agent = server.agent("one", instructions=lambda _, given: seen.append(given) or "one")
+        Durable(agent, runtime=runtime).run_sync("go")
+        agent.model = model_at(server.url)
+        assert asyncio.run(Runner.run(agent, "go")).final_output == "hi" and seen[1] is agent
+        with pytest.raises(InvalidError, match="only inside that run"):
+            asyncio.run(Runner.run(seen[0], "go"))
+
+
+def test_a_run_is_listed_with_its_messages_usage_and_cost(runtime, key):
+    with scripted(one=ADDING) as server:
+        durable = Durable(server.agent("one", tools=[add]), runtime=runtime, price=Price(1e6, 2e6))
+        durable.run_sync("go", key=key, labels={"test": key}, session=agents.SQLiteSession("s"))
+        with pytest.raises(RunError, match=r"other|another"):
+            durable.run_sync("something else", key=key)
+    stored = runtime.get(key)
+    assert [one.text for one in stored.messages] == ["go", "", "3", "sum 3"]
+    assert (stored.usage.steps, stored.usage.tool_calls, stored.usage.cost) == (2, 1, 32)
+    assert [one.agent for one in runtime.runs(labels={"test": key})] == ["one"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "ending", "requests"),
+    [(Limits(), "looping", 5), (Limits(steps=2), "out_of_steps", 2), (Limits(cost=20), "out_of_cost", 2)],
+)
+def test_a_limit_raises_the_sdks_own_exception_with_our_result(runtime, limits, ending, requests):
+    with scripted(one=[*[ADDING[0]] * 9, "unused"]) as server:
+        durable = Durable(server.agent("one", tools=[add]), runtime=runtime, price=Price(1e6, 0))
+        with pytest.raises(agents.MaxTurnsExceeded) as raised:
+            durable.run_sync("go", limits=limits)
+        assert raised.value.result.ending == ending and len(server.received) <= requests
+
+
+def test_a_loop_in_an_agent_tool_ends_the_whole_run_and_equal_sub_agents_are_no_loop(runtime):
+    side_by_side = [[("two", {"input": "same"})] * 6, "RESULTS"]
+    with scripted(one=side_by_side, two=ADDING) as server:
+        agent = server.agent("one", tools=[server.agent("two", tools=[add]).as_tool("two", "")])
+        assert Durable(agent, runtime=runtime).run_sync("go").final_output.count("sum 3") == 6
+    with scripted(one=[[("two", {"input": "x"})], "RESULTS"], two=[*[ADDING[0]] * 9, ""]) as server:
+        agent = server.agent("one", tools=[server.agent("two", tools=[add]).as_tool("two", "")])
+        with pytest.raises(LimitExceededError, match="looping"):
+            Durable(agent, runtime=runtime).run_sync("go")
+
+
+def test_tenants_share_one_durable_and_one_rate(runtime, key):
+    @function_tool
+    async def sign(run: RunContextWrapper[dict]) -> str:
+        run.context["signed"] = run.context["tenant"]
+        return run.context["tenant"]
+
+    running, most, lock = [], [], threading.Lock()
+
+    async def main(server):
+        limits = Limits(shared=Rate(key, concurrent=1))
+        durable = Durable(server.agent("one", tools=[sign]), runtime=runtime, limits=limits)
+        return await asyncio.gather(*(durable.run("go", context={"tenant": name}) for name in "abcde"))
+
+    def respond(body):
+        with lock:
+            running.append(1)
+            most.append(len(running))
+        threading.Event().wait(0.005)
+        running.pop()
+        return usual(body)
+
+    with scripted(one=[[("sign", {})], "RESULTS"]) as server:
+        usual, server.respond = server.respond, respond
+        results = asyncio.run(main(server))
+    assert [(one.final_output, one.context_wrapper.context["signed"]) for one in results] == [
+        (name, name) for name in "abcde"
+    ]
+    assert max(most) == 1
+
+
+def test_a_limit_on_cost_without_a_price_is_refused_before_that_models_first_call(runtime):
+    with scripted(one=[[("two", {"input": "x"})], "RESULTS"]) as server:
+        with pytest.raises(InvalidError, match="give the model m a `price`"):
+            Durable(server.agent("one"), limits=Limits(cost=1))
+        two = server.agent("two", model=model_at(server.url, name="other"))
+        durable = Durable(
+            server.agent("one", tools=[two.as_tool("two", "")]), runtime=runtime, price={"m": Price(1, 1)}
+        )
+        with pytest.raises(InvalidError, match="give the model other a `price`"):
+            durable.run_sync("go", limits=Limits(cost=1))
+        assert len(server.received) == 1
+
+
+@function_tool(needs_approval=lambda _, arguments, __: arguments["euros"] == 500)
+def refund(euros: int) -> str:
+    return f"paid {euros}"
+
+
+@pytest.mark.parametrize(
+    ("euros", "answer", "shown"),
+    [
+        (5, None, "paid 5"),
+        (500, lambda one: one.approve(), "paid 500"),
+        (500, lambda one: one.approve(arguments={"euros": 7}), 'approving: {"euros": 7}\npaid 7'),
+        (500, lambda one: one.deny("Too much."), "Their reason: Too much."),
+        ("500", lambda one: one.deny(), "so it was not run."),
+    ],
+)
+def test_the_sdks_needs_approval_waits_in_the_daemon(runtime, key, euros, answer, shown):
+    async def main(server):
+        durable = Durable(server.agent("one", tools=[refund]), runtime=runtime)
+        task = asyncio.create_task(durable.run("go", key=key))
+        if answer:
+            (approval,) = await asyncio.to_thread(until, lambda: runtime.approvals(key))
+            assert approval.arguments == {"euros": euros}
+            await asyncio.to_thread(answer, approval)
+        return await task, await durable.run("go", key=key)
+
+    with scripted(one=[[("refund", {"euros": euros})], "RESULTS"]) as server:
+        result, replayed = asyncio.run(main(server))
+    assert result.final_output.endswith(shown) and not result.interruptions
+    assert replayed.to_input_list() == result.to_input_list()
+
+
+def test_options_and_agent_tools_ask_too_and_a_denial_is_formatted(runtime):
+    asked = []
+    calls = [
+        ("add", {"a": 1, "b": 2}),
+        ("add", {"a": 9, "b": 2}),
+        ("two", {"input": "x"}),
+        ("three", {"input": "x"}),
+    ]
+    with scripted(one=[calls, "RESULTS"], two=["zwei"]) as server:
+        helpers = [server.agent(name).as_tool(name, "", needs_approval=True) for name in ("two", "three")]
+        durable = Durable(
+            server.agent("one", tools=[add, *helpers]),
+            runtime=runtime,
+            tools={"add": {"needs_approval": lambda a: a > 5}},
+            approver=lambda one: asked.append(one.tool) or one.tool == "two",
+        )
+        result = durable.run_sync("go", run_config={"tool_error_formatter": lambda about: about.kind})
+    assert result.final_output == "3 | approval_rejected | zwei | approval_rejected"
+    assert sorted(asked) == ["add", "three", "two"]
+
+
+def test_a_tool_with_an_output_schema_can_be_denied_and_can_fail(runtime, key):
+    class Total(pydantic.BaseModel):
+        euros: int
+
+    @function_tool(output_type=Total, needs_approval=lambda _, arguments, __: arguments["euros"] == 2)
+    def total(euros: int) -> Total:
+        return Total(euros=1 // euros)
+
+    with scripted(one=[[("total", {"euros": n}) for n in range(3)], "RESULTS"]) as server:
+        durable = Durable(server.agent("one", tools=[total]), runtime=runtime, approver=lambda _: False)
+        result, replayed = (durable.run_sync("go", key=key) for _ in range(2))
+    failed, done, denied = result.final_output.split(" | ")
+    assert "error occurred" in failed and done == '{"euros":1}' and "denied" in denied
+    assert replayed.to_input_list() == result.to_input_list()
+
+
+def test_shell_patch_and_custom_tools_are_steps_that_can_need_approval(runtime, key):
+    done = []
+
+    class Editor:
+        def create_file(self, operation):
+            done.append(operation.path)
+            return agents.ApplyPatchResult(output="created")
+
+    def shell(request):
+        done.append(request.data.action.commands)
+        return "ran"
+
+    patch = {"type": "create_file", "path": "a.txt", "diff": "+a"}
+    calls = [
+        {"type": "shell_call", "action": {"commands": ["ls"]}},
+        {"type": "shell_call", "action": {"commands": ["other"]}},
+        {"type": "apply_patch_call", "operation": patch},
+        {"type": "custom_tool_call", "name": "note", "input": "hello"},
+    ]
+    items = [one | {"id": f"i{n}", "call_id": f"c{n}", "status": "completed"} for n, one in enumerate(calls)]
+    tools = [
+        agents.ShellTool(shell, needs_approval=lambda _, action, __: action.commands != ["ls"]),
+        agents.ApplyPatchTool(Editor(), needs_approval=True),
+        agents.CustomTool("note", "", lambda _, text: done.append(text) or "noted"),
+    ]
+    with scripted(one=[in_turn(Items.reply(before=items), Items.reply("ok"))]) as server:
+        agent = server.agent("one", tools=tools)
+        durable = Durable(agent, runtime=runtime, approver=lambda one: one.tool == "apply_patch")
+        result, replayed = (durable.run_sync("go", key=key) for _ in range(2))
+        assert "denied" in str(Items.results(server.last))
+    assert sorted(map(str, done)) == ["['ls']", "a.txt", "hello"]
+    assert replayed.to_input_list() == result.to_input_list()
+
+
+def test_a_hosted_mcp_server_asks_through_the_daemon_and_its_requests_are_not_repeated(runtime):
+    asks = {
+        "type": "mcp_approval_request",
+        "id": "r1",
+        "name": "wipe",
+        "arguments": "{}",
+        "server_label": "s",
+    }
+    script = in_turn(Items.reply(before=[asks]), Items.error(500), Items.reply("unused"))
+    with scripted(one=[script]) as server:
+        hosted = agents.HostedMCPTool({"type": "mcp", "server_label": "s", "server_url": server.url})
+        agent = server.agent("one", tools=[hosted])
+        with pytest.raises(openai.InternalServerError):
+            Durable(agent, runtime=runtime, limits=FAST, approver=lambda one: one.tool != "wipe").run_sync(
+                "go"
+            )
+        assert len(server.received) == 2 and server.last["input"][-1]["approve"] is False
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_only_the_daemon_retries_and_the_providers_own_error_reaches_the_caller(runtime, is_streamed):
+    async def run(durable):
+        if not is_streamed:
+            return await durable.run("go")
+        await text_of(result := durable.run_streamed("go"))
+        return result
+
+    async def main(server):
+        client = openai.AsyncOpenAI(base_url=server.url, api_key="none", max_retries=4)
+        retry = agents.ModelRetrySettings(max_retries=4, policy=lambda _: True)
+        settings = {
+            "model": Items.sdk_model("m", client),
+            "model_settings": agents.ModelSettings(retry=retry),
+        }
+        durable = Durable(
+            server.agent("one", **settings), runtime=runtime, limits=Limits(attempts=2, backoff=0.001)
+        )
+        assert (await run(durable)).final_output == "hi"
+        with pytest.raises(openai.InternalServerError) as raised:
+            await run(durable)
+        assert raised.value.response.status_code == 503 and len(server.received) == 4
+        with pytest.raises(openai.BadRequestError):
+            await run(durable)
+        assert len(server.received) == 5 and client.max_retries == 4
+
+    script = in_turn(HANG_UP, Items.reply("hi"), Items.error(500), Items.error(503), Items.error(400))
+    with scripted(one=[script]) as server:
+        asyncio.run(main(server))
+
+
+def test_retry_goes_on_from_a_failed_model_call(runtime, key):
+    with scripted(one=[ADDING[0], in_turn(Items.error(400), Items.reply("fine"))]) as server:
+        durable = Durable(server.agent("one", tools=[add]), runtime=runtime)
+        with pytest.raises(openai.BadRequestError):
+            durable.run_sync("go", key=key)
+        with pytest.raises(RunEndedError, match=r"failed.*BadRequestError"):
+            durable.run_sync("go", key=key)
+        assert durable.retry(key).output == durable.run_sync("go", key=key).final_output == "fine"
+        assert len(server.received) == 3
+
+
+def test_a_tool_is_tried_again_only_if_that_is_safe(runtime):
+    calls = defaultdict(int)
+
+    def flaky(name, error):
+        def call() -> str:
+            calls[name] += 1
+            if calls[name] == 1:
+                raise error
+            return "ok"
+
+        return function_tool(call, name_override=name, failure_error_function=lambda *_: "failed")
+
+    tools = [flaky("safe", OSError()), flaky("unsafe", OSError()), flaky("harmless", TryAgainError("busy"))]
+    with scripted(one=[[(one.name, {}) for one in tools], "RESULTS"]) as server:
+        options = {"runtime": runtime, "limits": FAST, "tools": {"safe": {"safe_to_repeat": True}}}
+        result = Durable(server.agent("one", tools=tools), **options).run_sync("go")
+    assert result.final_output == "ok | failed | ok" and calls == {"safe": 2, "unsafe": 1, "harmless": 2}
+
+
+def test_the_users_exceptions_and_tripwires_reach_the_caller_as_without_us(runtime):
+    problem = LookupError("mine")
+
+    @function_tool(failure_error_function=None)
+    def fail() -> str:
+        raise problem
+
+    trip = agents.output_guardrail(lambda *_: agents.GuardrailFunctionOutput("why", True))
+    with scripted(one=[[("fail", {})], "unused"], two=["hi"]) as server:
+        with pytest.raises(agents.UserError, match="Error running tool fail: mine") as raised:
+            Durable(server.agent("one", tools=[fail]), runtime=runtime).run_sync("go")
+        assert raised.value.__cause__ is problem
+        two = server.agent("two", output_guardrails=[trip])
+        with pytest.raises(agents.OutputGuardrailTripwireTriggered) as raised:
+            Durable(two, runtime=runtime).run_sync("go")
+        assert raised.value.run_data.last_agent is two
+
+
+def test_a_replay_keeps_a_tool_guardrails_first_verdict(runtime, key):
+    verdicts = agents.ToolGuardrailFunctionOutput
+    guarded = copy.copy(add)
+    guarded.tool_input_guardrails = [
+        agents.ToolInputGuardrail(in_turn(verdicts.reject_content("closed"), verdicts.allow()))
+    ]
+    with scripted(one=ADDING) as server:
+        durable = Durable(server.agent("one", tools=[guarded]), runtime=runtime)
+        assert [durable.run_sync("go", key=key).new_items[1].output for _ in range(2)] == ["closed"] * 2
+
+
+def test_a_provider_may_use_one_call_id_in_several_conversations(runtime, key):
+    def respond(body):
+        said = body["input"][0]["content"]
+        if results := Items.results(body):
+            return Items.reply(" ".join(results))
+        if said == "go":
+            return Items.reply(calls=[(name, "two", {"input": name}) for name in "12"])
+        return Items.reply(calls=[("same", "add", {"a": int(said), "b": 0})])
+
+    with scripted(one=[respond], two=[respond]) as server:
+        agent = server.agent("one", tools=[server.agent("two", tools=[add]).as_tool("two", "")])
+        result, replayed = (Durable(agent, runtime=runtime).run_sync("go", key=key) for _ in range(2))
+    assert result.final_output == "1 2" and replayed.to_input_list() == result.to_input_list()
+
+
+@pytest.mark.parametrize("wire", [Items, Chat])
+def test_a_stream_is_passed_on_as_it_comes_to_its_caller_and_to_watchers(runtime, key, wire):
+    has_come = threading.Event()
+
+    def answer(_):
+        pause = lambda: has_come.wait(PATIENCE_S)  # noqa: E731
+        return Answer(wire.reply("a long answer").body, edit=lambda all_: [*all_[:3], pause, *all_[3:]])
+
+    async def main(server):
+        durable, pieces, watched = Durable(server.agent("one"), runtime=runtime), [], []
+        result = durable.run_streamed("go", key=key, deltas=True)
+        assert isinstance(result, agents.RunResultStreaming) and result.final_output is None
+        async for event in result.stream_events():
+            if event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
+                pieces.append((event.data.delta, has_come.is_set()))
+                if len(pieces) == 1:
+                    async for _, step in runtime.awatch(key, deltas=True):
+                        has_come.set()
+                        watched += [step.text] if isinstance(step, agentgpu.TextDelta) else []
+        assert result.is_complete and result.final_output == "a long answer"
+        assert pieces[0] == ("a lon", False) and "".join(watched).endswith("wer")
+        assert await text_of(durable.run_streamed("go", key=key)) == ["a long answer"]
+
+    with scripted(wire, one=[answer]) as server:
+        asyncio.run(main(server))
+
+
+def test_a_stream_that_breaks_after_its_first_text_is_not_repeated(runtime):
+    async def main(server):
+        with pytest.raises(Exception, match=r"(?i)connection"):
+            await text_of(Durable(server.agent("one"), runtime=runtime, limits=FAST).run_streamed("go"))
+
+    broken = Answer(Items.reply("a long answer").body, edit=lambda events: [*events[:3], HANG_UP])
+    with scripted(one=[lambda _: broken]) as server:
+        asyncio.run(main(server))
+        assert len(server.received) == 1
+
+
+def test_a_streams_reader_gets_limits_tripwires_and_failed_responses(runtime):
+    async def main(server):
+        trip = agents.input_guardrail(lambda *_: agents.GuardrailFunctionOutput("why", True))
+        for agent, limits, error in [
+            (server.agent("one", tools=[add]), Limits(steps=1), LimitExceededError),
+            (
+                server.agent("one", tools=[add], input_guardrails=[trip]),
+                None,
+                agents.InputGuardrailTripwireTriggered,
+            ),
+            (server.agent("two"), None, agents.ModelBehaviorError),
+        ]:
+            result = Durable(agent, runtime=runtime, limits=limits).run_streamed("go")
+            with pytest.raises(error):
+                await text_of(result)
+            assert result.is_complete and isinstance(result.run_loop_exception, error)
+
+    with scripted(one=ADDING, two=[lambda _: Items.reply("cut", stop="max_output_tokens")]) as server:
+        asyncio.run(main(server))
+
+
+@pytest.mark.parametrize("mode", ["immediate", "after_turn"])
+def test_cancelling_a_stream_cancels_the_run(runtime, key, mode):
+    async def main(server):
+        result = Durable(server.agent("one", tools=[add]), runtime=runtime).run_streamed("go", key=key)
+        async for event in result.stream_events():
+            if getattr(event, "name", "") == "tool_output":
+                result.cancel(mode)
+        assert result.is_complete and result.final_output is None and result.new_items[-1].output == 3
+
+    with scripted(one=ADDING) as server:
+        asyncio.run(main(server))
+        assert runtime.get(key).ending == "cancelled" and len(server.received) == 1
+
+
+def test_any_process_can_cancel_a_run(runtime, key):
+    async def main(server):
+        task = asyncio.create_task(Durable(server.agent("one"), runtime=runtime).run("go", key=key))
+        await asyncio.to_thread(lambda: until(lambda: server.received) and runtime.cancel(key))
+        with pytest.raises(RunEndedError, match="cancelled") as raised:
+            await task
+        assert not isinstance(raised.value, agents.MaxTurnsExceeded)
+        await asyncio.to_thread(server.disconnected.acquire)
+
+    with scripted(one=[lambda _: HANG]) as server:
+        asyncio.run(main(server))
+
+
+def test_a_session_carries_a_chat_and_a_repeated_key_adds_nothing(runtime, key):
+    session = agents.SQLiteSession("chat")
+    with scripted(one=[lambda body: Items.reply(f"{len(body['input'])} items")]) as server:
+        durable = Durable(server.agent("one"), runtime=runtime)
+        said = [durable.run_sync("go", key=key + turn, session=session).final_output for turn in "1212"]
+    assert said == ["1 items", "3 items"] * 2 and len(asyncio.run(session.get_items())) == 4
+
+
+def test_the_sdk_prepares_a_conversations_items_as_it_does_without_us(runtime):
+    class Kept(agents.OpenAIConversationsSession):
+        async def get_items(self, limit=None):
+            return list(self.items)
+
+        async def add_items(self, items):
+            self.items += items
+
+    async def chat(run):
+        session = Kept(conversation_id="conv_1", openai_client=server.client(is_async=True))
+        session.items = []
+        for _ in range(2):
+            await run("go", session=session)
+        return session.items, server.last
+
+    with scripted(one=ADDING) as server:
+        agent = server.agent("one", tools=[add])
+        plain = asyncio.run(chat(partial(Runner.run, agent)))
+        agent.model = model_at(server.url)
+        assert asyncio.run(chat(Durable(agent, runtime=runtime).run)) == plain
+
+
+@pytest.mark.parametrize("streams", [(None, id), (id, None)])
+def test_a_stored_reply_serves_code_that_has_begun_or_ceased_to_stream(runtime, key, streams):
+    with scripted(one=[[("two", {"input": "x"})], "RESULTS"], two=ADDING) as server:
+        for on_stream in streams:
+            two = server.agent("two", tools=[add]).as_tool("two", "", on_stream=on_stream)
+            result = Durable(server.agent("one", tools=[two]), runtime=runtime).run_sync("go", key=key)
+            assert result.context_wrapper.usage.total_tokens == 4 * 13 and len(server.received) == 4
+
+
+def test_inside_a_flow_a_run_is_a_step(runtime):
+    @flow(runtime=runtime)
+    async def twice() -> list[str]:
+        first = await durable.run("go")
+        await text_of(second := durable.run_streamed("go"))
+        return [first.final_output, second.final_output]
+
+    with scripted(one=ADDING) as server:
+        durable = Durable(server.agent("one", tools=[add]), runtime=runtime)
+        result = twice.run()
+    assert result.output == ["sum 3"] * 2 and result.usage.input_tokens == 40
+
+
+class Tier(enum.Enum):
+    GOLD = "gold"
+
+
+class Order(pydantic.BaseModel):
+    items: list[str] = []
+    due: datetime.date | None = None
+
+
+@dataclass(slots=True)
+class Shop:
+    password: pydantic.SecretStr
+    lock: object = field(default_factory=threading.Lock, compare=False)
+    order: Order = field(default_factory=Order)
+    tiers: dict = field(default_factory=dict)
+    _cache: object = field(default=None, compare=False)
+
+
+def test_a_replay_changes_the_context_as_the_tools_did_and_no_secret_is_stored(runtime, key):
+    first_is_done = asyncio.Event()
+
+    @function_tool
+    async def buy(run: RunContextWrapper[Shop], item: str) -> str:
+        await first_is_done.wait() if item == "late" else first_is_done.set()
+        run.context.order.items.append(item)
+        run.context.order.due = datetime.date(2030, 1, 2)
+        run.context.tiers[1, 2] = {Tier.GOLD}
+        run.context._cache = object()
+        return "ok"
+
+    with scripted(one=[[("buy", {"item": "late"}), ("buy", {"item": "early"})], "done"]) as server:
+        durable = Durable(server.agent("one", tools=[buy]), runtime=runtime)
+        live, replayed = (Shop(pydantic.SecretStr("hunter2")) for _ in range(2))
+        tiers = replayed.tiers
+        for shop in live, replayed:
+            durable.run_sync("go", key=key, context=shop)
+    assert replayed == live and live.order.items == ["early", "late"] and replayed.tiers is tiers
+    assert "hunter2" not in str(runtime.store.read_all(key))
+
+
+class Seat(NamedTuple):
+    row: int
+
+
+def test_a_tools_value_comes_back_as_it_was_or_else_as_its_text(runtime, key):
+    class Opaque:
+        def __str__(self):
+            return "opaque"
+
+    when = datetime.datetime(2030, 1, 2, tzinfo=datetime.UTC)
+    rich = [
+        None,
+        b"\xff",
+        Decimal("1.10"),
+        when,
+        Seat(1),
+        Tier.GOLD,
+        Counter("aab"),
+        deque([1], 2),
+        float("inf"),
+    ]
+    rich += [defaultdict(list, a=[1]), SimpleNamespace(a=(1,)), Order(items=["a"]), Path("a"), {"class": 1}]
+    tools = [
+        function_tool(lambda: rich, name_override="rich"),
+        function_tool(lambda: Opaque(), name_override="opaque"),
+    ]
+    with scripted(one=[[("rich", {}), ("opaque", {})], "done"]) as server:
+        durable = Durable(server.agent("one", tools=tools), runtime=runtime)
+        live, replayed = (
+            [one.output for one in durable.run_sync("go", key=key).new_items[2:4]] for _ in range(2)
+        )
+    assert live[0] is rich and isinstance(live[1], Opaque)
+    assert replayed == [rich, "opaque"] and [*map(type, replayed[0])] == [*map(type, rich)]
+
+
+def test_a_plain_tool_can_run_an_agent_on_its_thread_and_that_counts(runtime, key):
+    @function_tool
+    def consult() -> str:
+        return Runner.run_sync(server.agent("two", tools=[add]), "go").final_output
+
+    with scripted(one=[[("consult", {})], "RESULTS"], two=ADDING) as server:
+        result = Durable(server.agent("one", tools=[consult]), runtime=runtime).run_sync("go", key=key)
+    assert result.final_output == "sum 3" and runtime.get(key).usage.input_tokens == 40
+
+
+def test_a_change_to_the_context_that_cannot_be_stored_fails_the_run(runtime):
+    @function_tool
+    def connect(run: RunContextWrapper[dict]) -> str:
+        run.context["db"] = threading.Lock()
+        return "ok"
+
+    with (
+        scripted(one=[[("connect", {})], "done"]) as server,
+        pytest.raises(agents.UserError, match="lock in the context's 'db'"),
+    ):
+        Durable(server.agent("one", tools=[connect]), runtime=runtime).run_sync("go", context={})
+
+
+def behind(**fields):
+    """An agent that only a handoff and an agent tool lead to."""
+    last = fields.pop("kind", Agent)("last", **fields)
+    return Agent("first", handoffs=[agents.handoff(Agent("second", tools=[last.as_tool("last", "")]))])
+
+
+@pytest.mark.parametrize(
+    ("agent", "options", "reason"),
+    [
+        ("text", {}, "takes an Agent"),
+        (behind(tools=[agents.ComputerTool(lambda **_: None)]), {}, "state of its screen"),
+        (behind(tools=[agents.LocalShellTool(print)]), {}, "Use ShellTool"),
+        (behind(tools=[agents.ShellTool(print, on_approval=print)]), {}, "`approver`"),
+        (behind(kind=SandboxAgent), {}, "sandbox"),
+        (behind(tools=[add]), {"tools": {"ad": {"needs_approval": True}}}, "'ad', which no agent has"),
+        (behind(), {"tools": {"last": {"timeout": 1}}}, "is an agent"),
+        (behind(), {"tools": {"transfer_to_second": {"needs_approval": True}}}, "is a handoff"),
+        (
+            behind(tools=[agents.WebSearchTool()]),
+            {"tools": {"web_search": {"needs_approval": True}}},
+            "provider",
+        ),
+    ],
+)
+def test_what_cannot_be_durable_is_refused_when_it_is_built(agent, options, reason):
+    with pytest.raises(InvalidError, match=reason):
+        Durable(agent, **options)
+
+
+def test_what_cannot_be_durable_is_refused_before_its_run_starts(runtime):
+    with scripted(one=["hi"]) as server:
+        durable = Durable(server.agent("one"), runtime=runtime)
+        client = openai.AsyncOpenAI(base_url=server.url, api_key="none")
+        compacting = agents.OpenAIResponsesCompactionSession("s", agents.SQLiteSession("s"), client=client)
+        for given, options, reason in [
+            (durable.run_sync("go").to_state(), {}, "RunState"),
+            (7, {}, "str or a list"),
+            ("go", {"turns": 1}, "no option 'turns'"),
+            ("go", {"session": compacting}, "compacts"),
+            ("go", {"session": agents.OpenAIConversationsSession(openai_client=client)}, "needs its id"),
+        ]:
+            with pytest.raises(InvalidError, match=reason):
+                durable.run_sync(given, **options)
+        assert len(server.received) == 1
+
+
+@pytest.mark.skipif(not hasattr(agents, "RunInputQueue"), reason="this release of the SDK has none")
+def test_an_input_queue_is_refused(runtime):
+    with scripted() as server, pytest.raises(InvalidError, match="input_queue"):
+        durable = Durable(server.agent("one"), runtime=runtime)
+        durable.run_sync("go", run_config={"input_queue": agents.RunInputQueue()})
+
+
+def test_the_example_runs(serve, monkeypatch, tmp_path):
+    monkeypatch.setenv("AGENTGPU_SOCKET", str(serve("--state-dir", tmp_path)))
+    example = Path(__file__).parents[2] / "examples" / "python" / "openai_agents_agent.py"
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout == (
+        "approving refund {'euros': 250, 'order': 17}\nrefunding order 17\n"
+        + "Billing: Refunded 250 euros.\n" * 2
+    )
