@@ -16,7 +16,7 @@ from agentgpu.models import Price
 from frameworks import provider
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 from provider_server import HANG, HANG_UP
-from provider_wires import ChatCompletions
+from provider_wires import ChatCompletions, Messages
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
@@ -31,7 +31,9 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import AbstractCapability, BatchModelRequests, Capability, RetryOnModelErrors
 from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 from scripted import PATIENCE_S, until
 
@@ -548,6 +550,45 @@ def test_structured_output_streams_and_its_function_runs_once(site):
     agent = site.durable(Agent(site.model, output_type=place))
     assert asyncio.run(main(agent)) == asyncio.run(main(agent)) == Order(item="green tea", count=2)
     assert (site.requests, site.deeds) == (1, [2])
+
+
+def test_a_tool_may_stream_another_agent_whose_tool_waits_for_approval(site):
+    site.says([("delegate", {})], "{}", help=[pay(1), "{}"])
+    helper = site.durable(name="helper", tools={"pay": {"needs_approval": True}})
+
+    async def delegate(ctx: RunContext) -> str:
+        async with helper.run_stream("help", usage=ctx.usage) as stream:
+            return await stream.get_output()
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(site.durable(Agent(site.model, tools=[delegate])).run_sync, "go", key=site.key)
+        assert waiting(site.runtime, site.key)[0].approve()
+        result = running.result(PATIENCE_S)
+    assert (result.output, result.usage.total_tokens) == ("paid 1 to Ann", 52)
+    assert site.runtime.get(site.key).usage.tokens == 52
+
+
+@pytest.mark.parametrize("method", ["run", "run_stream"])
+def test_another_providers_requests_are_retried_and_stored_too(runtime, method):
+    replies = [
+        Messages.reply("paid"),
+        Messages.reply(calls=[("c", "pay", {"euros": 1})]),
+        Messages.error(500),
+    ]
+
+    async def main(site):
+        client = site.server.client(is_async=True)
+        site.model = AnthropicModel("m", provider=AnthropicProvider(anthropic_client=client))
+        agent = site.durable(site.agent(model_settings={"max_tokens": 100}))
+        async with client:
+            if method == "run":
+                return [(await agent.run("go", key=site.key)).output for _ in range(2)]
+            return [await drain(agent, method, key=site.key) for _ in range(2)]
+
+    with provider(type("Wire", (Messages,), {"check": Wire.check}), lambda _: replies.pop()) as server:
+        site = Site(server, runtime)
+        assert asyncio.run(main(site)) == ["paid"] * 2 and (site.requests, site.deeds) == (3, [1])
+        assert {one.headers["x-stainless-retry-count"] for one in server.received} == {"0"}
 
 
 # Refusals.
