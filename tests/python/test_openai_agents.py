@@ -560,6 +560,35 @@ def test_a_replay_changes_the_context_as_the_tools_did_and_no_secret_is_stored(r
     assert "hunter2" not in str(runtime.store.read_all(key))
 
 
+@pytest.mark.parametrize("kind", [agents.RunHooks, agents.AgentHooks])
+def test_a_tool_hook_runs_once_and_its_change_is_not_taken_for_a_slower_tools(runtime, key, kind):
+    has_ended = asyncio.Event()
+
+    class Counting(kind):
+        starts = ends = 0
+
+        async def on_llm_start(self, *_):
+            self.starts += 1
+
+        async def on_tool_end(self, run, agent, tool, result):
+            self.ends += 1
+            run.context["ended"].append(tool.name)
+            has_ended.set()
+
+    @function_tool
+    async def slow(run: RunContextWrapper[dict]) -> str:
+        await has_ended.wait()
+        return "ok"
+
+    hooks, contexts = Counting(), [{"ended": []}, {"ended": []}]
+    of_agent, of_run = ({"hooks": hooks}, {}) if kind is agents.AgentHooks else ({}, {"hooks": hooks})
+    with scripted(one=[[("slow", {}), ("add", {"a": 1, "b": 2})], "done"]) as server:
+        durable = Durable(server.agent("one", tools=[slow, add], **of_agent), runtime=runtime)
+        for context in contexts:
+            durable.run_sync("go", key=key, context=context, **of_run)
+    assert contexts == [{"ended": ["add", "slow"]}] * 2 and (hooks.starts, hooks.ends) == (4, 2)
+
+
 class Seat(NamedTuple):
     row: int
 
@@ -569,6 +598,7 @@ def test_a_tools_value_comes_back_as_it_was_or_else_as_its_text(runtime, key):
         def __str__(self):
             return "opaque"
 
+    opaque = Opaque()
     when = datetime.datetime(2030, 1, 2, tzinfo=datetime.UTC)
     rich = [
         None,
@@ -584,14 +614,14 @@ def test_a_tools_value_comes_back_as_it_was_or_else_as_its_text(runtime, key):
     rich += [defaultdict(list, a=[1]), SimpleNamespace(a=(1,)), Order(items=["a"]), Path("a"), {"class": 1}]
     tools = [
         function_tool(lambda: rich, name_override="rich"),
-        function_tool(lambda: Opaque(), name_override="opaque"),
+        function_tool(lambda: opaque, name_override="opaque"),
     ]
     with scripted(one=[[("rich", {}), ("opaque", {})], "done"]) as server:
         durable = Durable(server.agent("one", tools=tools), runtime=runtime)
         live, replayed = (
             [one.output for one in durable.run_sync("go", key=key).new_items[2:4]] for _ in range(2)
         )
-    assert live[0] is rich and isinstance(live[1], Opaque)
+    assert live[0] is rich and live[1] is opaque
     assert replayed == [rich, "opaque"] and [*map(type, replayed[0])] == [*map(type, rich)]
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from agents import Agent, Handoff, handoff
 
-from agentgpu._storage.flow_log import INTERNAL
-from agentgpu.errors import ToolError
 from agentgpu.integrations.openai_agents import _responses
 from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep
 from agentgpu.integrations.openai_agents._checks import check_agent, target_of
+from agentgpu.integrations.openai_agents._hooks import durable_hooks
 from agentgpu.integrations.openai_agents._models import durable_model
 from agentgpu.integrations.openai_agents._scope import RunState, current_scope
 from agentgpu.integrations.openai_agents._tools import durable_tool
@@ -28,7 +27,7 @@ def durable_agent(agent: Agent[Any], run: RunState) -> Agent[Any]:
         check_agent(agent)
         twin: Any = copy.copy(agent)  # Its class may have a constructor of its own.
         setattr(twin, _ORIGINAL, agent)
-        twin.model = durable_model(agent.model)
+        twin.model, twin.hooks = durable_model(agent.model), durable_hooks(agent.hooks)
         twin.tools = [durable_tool(one) for one in agent.tools]
         twin.handoffs = [_durable_handoff(one, run) for one in agent.handoffs]
         twin.get_all_tools = partial(_all_tools, twin.get_all_tools)
@@ -96,9 +95,7 @@ class _Transfer:
             options: ToolOptions = {"safe_to_repeat": True, **scope.run.tools.get(inner.tool_name, {})}
             arguments = _responses.parse(text) or {}
             step = ToolStep(scope, inner.tool_name, "", arguments, options, invoke, context.context)
-            step.spec.kind, step.spec.conversation, step.spec.tool_call = INTERNAL, None, None
-            step.spec.translate = lambda error: ToolError(str(error))
-            if (await step.run()).value == target.name and not chosen:
+            if (await step.as_callback().run()).value == target.name and not chosen:
                 chosen.append(target)
         if not chosen:  # Only its function knows the agent.
             await invoke({})

@@ -11,6 +11,7 @@ from agents import ModelBehaviorError, UserError
 from agentgpu._flows import functions, identity
 from agentgpu._flows.calls import Attempt, Spec
 from agentgpu._runs import outcomes
+from agentgpu._storage.flow_log import INTERNAL
 from agentgpu._storage.records import Record
 from agentgpu.errors import ToolError
 from agentgpu.integrations._steps import tool_spec
@@ -64,6 +65,12 @@ class ToolStep:
     def ask_if(self, decide: Callable[[], Awaitable[bool]], arguments: Mapping[str, Any]) -> None:
         self.spec.needs_approval = decide
         self.spec.arguments = identity.shown(identity.as_text(arguments), is_whole=True)
+
+    def as_callback(self) -> "ToolStep":
+        """It counts as no tool call, and an exception ends it at once."""
+        self.spec.kind, self.spec.conversation, self.spec.tool_call = INTERNAL, None, None
+        self.spec.translate = lambda error: ToolError(str(error))
+        return self
 
     async def run(self) -> Outcome:
         try:

@@ -13,7 +13,6 @@ import agents.tool as sdk
 from agents import FunctionTool, ToolErrorFormatterArgs, ToolInputGuardrail, ToolOutputGuardrail
 from agents.tool_context import ToolContext
 
-from agentgpu._storage.flow_log import INTERNAL
 from agentgpu.errors import DeniedError, StepError
 from agentgpu.integrations.openai_agents import _responses
 from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep, asks
@@ -87,8 +86,7 @@ class _Invoker:
             own: Any = {name: one for name, one in options.items() if name in _APPROVAL_OPTIONS}
             step = self._step(scope, context, text, own | {"safe_to_repeat": True}, _approve, None)
             step.spec.identity += " approval"
-            step.spec.kind, step.spec.conversation, step.spec.tool_call = INTERNAL, None, None
-            edits = dict((await step.run()).edits)
+            edits = dict((await step.as_callback().run()).edits)
         with inner.entered():
             edited = _edited(context, text, edits)
             value = await sdk.invoke_function_tool(function_tool=tool, context=context, arguments=edited)

@@ -15,6 +15,7 @@ from agentgpu._flows import identity
 from agentgpu.errors import InvalidError
 from agentgpu.integrations.openai_agents._agents import durable_agent, restore_originals
 from agentgpu.integrations.openai_agents._checks import check_config
+from agentgpu.integrations.openai_agents._hooks import durable_hooks
 from agentgpu.integrations.openai_agents._models import DurableProvider, durable_model
 from agentgpu.integrations.openai_agents._scope import Scope, find_scope
 from agentgpu.integrations.openai_agents._sessions import durable_session
@@ -89,6 +90,7 @@ def _prepare(
         changes["model_provider"] = DurableProvider(config.model_provider)
     own = {
         "run_config": dataclasses.replace(config, **changes),
+        "hooks": durable_hooks(kwargs.get("hooks")),
         "session": durable_session(kwargs.get("session"), scope),
     }
     return scope, durable_agent(agent, scope.run), kwargs | own
