@@ -7,6 +7,7 @@ from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from agentgpu._flows.calls import current_place
 from agentgpu._flows.flow_steps import FlowSteps
 from agentgpu._runs.plan import no_price
 from agentgpu.errors import InvalidError, StepError
@@ -43,3 +44,8 @@ class GraphRun:
 
 
 current_run: ContextVar[GraphRun | None] = ContextVar("agentgpu_graph_run", default=None)
+
+
+def active_run() -> GraphRun | None:
+    """None also inside an `Agent` that a node runs, which has no steps of a flow."""
+    return None if current_place.get() is None else current_run.get()

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Generator, Iterator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Unpack
 
 from langchain_core.runnables import RunnableConfig
@@ -13,11 +14,12 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command
 
 from agentgpu._flows import launch
-from agentgpu._flows.calls import here
+from agentgpu._flows.calls import here, in_flow
+from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError, RunError
 from agentgpu.integrations._adapter import Adapter, AdapterOptions, AdapterRunOptions
-from agentgpu.integrations.langgraph import _nodes, _relay
+from agentgpu.integrations.langgraph import _nodes, _relay, _values
 from agentgpu.integrations.langgraph._checkpointer import Checkpointer
 from agentgpu.integrations.langgraph._execution import Execution, Setup
 from agentgpu.integrations.langgraph._inputs import GraphCall
@@ -26,6 +28,9 @@ from agentgpu.integrations.langgraph._positions import position
 from agentgpu.integrations.langgraph._relay import Relay
 from agentgpu.integrations.langgraph._results import End
 from agentgpu.result import Ending, Result
+
+# Beside the run's arguments and not among them, so that `invoke` and `ainvoke` can share a key.
+_IS_ASYNC = "awaited"
 
 
 class StoppedError(RunError):
@@ -76,10 +81,11 @@ class Durable(Adapter):
         super().__init__(**options)
         self.checkpointer = Checkpointer(self._runtime)
         """Has the graph's threads."""
+        self.checkpointer.serde = serde = _values.serializer_of(graph)
         self.graph = graph.copy({"checkpointer": self.checkpointer}) if graph.checkpointer else graph
         """The graph with that checkpointer, if it had any. Its own `invoke` is no run, and has no limits."""
         stepped = _nodes.with_steps(graph, safe_nodes, self._tools)
-        self._setup = Setup(stepped, bool(graph.checkpointer), self._tools, self._price, context)
+        self._setup = Setup(stepped, bool(graph.checkpointer), self._tools, self._price, context, serde)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
         """Runs the graph, and returns what its `invoke` does."""
@@ -135,7 +141,9 @@ class Durable(Adapter):
         return await self.graph.aupdate_state(config, values, *args, **options)
 
     async def _carry_out(self, inputs: Any) -> Any:
-        call = GraphCall.load(inputs["call"], inputs["is_async"], self.checkpointer.serde)
+        flow = in_flow("a graph's run").steps
+        start = await asyncio.to_thread(flow.runtime.store.read, flow.key, records.START)
+        call = GraphCall.load(inputs, _IS_ASYNC in records.decode(start), self._setup.serde)
         return await Execution(self._setup, call, "", None, keeps_end=True).carry_out()
 
 
@@ -156,12 +164,17 @@ class _Call:
         own: Any = {name: options.pop(name) for name in AdapterRunOptions.__annotations__ if name in options}
         self._setup, self._method, self._relay = owner._setup, method, Relay() if method else None
         self._saver = Checkpointer(launch.runtime_of(owner))
+        self._saver.serde = self._setup.serde
         config, context = _checked_config(self._setup, input, config), options.pop("context", None)
         self._call = GraphCall(input, config, context, options, is_async)
         self._keeps_end = own.get("key") is not None or here() is not None
-        inputs = {"call": self._call.dump(self._saver.serde), "is_async": is_async}
+        inputs = self._call.dump(self._setup.serde)
         self.run = owner._new_run(inputs, self._call.prompt(), self._carry_out, lambda output: output, own)
         self.run.start.plan.hands_over_steps = False  # type: ignore[attr-defined]  # Its output has its end.
+        if is_async:
+            start, mark = self.run.start, {_IS_ASYNC: True}
+            data = records.encode(records.decode(start.data) | mark)
+            self.run.start = replace(start, record=start.record | mark, data=data)
 
     def end_of(self, result: Result) -> End | None:
         """None if the caller has had all from the graph itself."""

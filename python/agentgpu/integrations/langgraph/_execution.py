@@ -10,6 +10,7 @@ from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import WRITES_IDX_MAP
+from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Command, StateSnapshot
 
 from agentgpu._flows.calls import FlowStopped, current_place, in_flow
@@ -40,6 +41,7 @@ class Setup:
     tools: Mapping[str, ToolOptions]
     price: Price | Mapping[str, Price] | None
     context: Any
+    serde: SerializerProtocol
 
 
 class Execution:
@@ -82,6 +84,7 @@ class Execution:
         given = {"thread_id": flow.key, **call.config.get("configurable", {})}
         writer = Writer("run", secrets.token_hex(8))
         self._saver = saver = RunCheckpointer(store, writer, None if setup.has_threads else flow.key)
+        saver.serde = setup.serde
         self._thread_id, base = str(given["thread_id"]), None
         if setup.has_threads:
             turn = _turns.take(flow.runtime, store, saver._thread(self._thread_id), flow.key)

@@ -28,7 +28,7 @@ from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError, ModelError
 from agentgpu.integrations._steps import tool_spec
 from agentgpu.integrations.langgraph import _models, _tools
-from agentgpu.integrations.langgraph._context import GraphRun
+from agentgpu.integrations.langgraph._context import GraphRun, active_run
 from agentgpu.integrations.langgraph._positions import check_may_block, graph_place, position
 from agentgpu.integrations.langgraph._work import Work, current_work
 
@@ -112,14 +112,21 @@ class Gate(BaseCallbackHandler):
         self._run = run
         self._calls: dict[UUID, _Passage | Work] = {}
 
+    def _is_bypassed(self) -> bool:
+        """Inside an `Agent`. A thread that has no context at all is refused."""
+        return current_gate.get() is not None and active_run() is None
+
     def _start_model(
         self, blocks: bool, serialized: Any, prompts: list[Any], *, run_id: UUID, **more: Any
     ) -> Future[None] | None:
+        if self._is_bypassed():
+            return None
         metadata, settings = more.get("metadata") or {}, (serialized or {}).get("kwargs", {})
         names = _models.names_in(more.get("invocation_params") or {})
         names += _models.names_in({"ls_model_name": metadata.get("ls_model_name")})
         if (work := current_work.get()) is not None and work.spec.kind == MODEL:
-            return self._start_own_model(work, names, run_id)
+            self._start_own_model(work, names, run_id)
+            return None
         name = next(iter(names), (serialized or {}).get("name", "model"))
         if blocks:
             check_may_block(graph_place(), name)
@@ -158,6 +165,8 @@ class Gate(BaseCallbackHandler):
     def _start_tool(
         self, blocks: bool, serialized: Any, text: str, *, run_id: UUID, **more: Any
     ) -> Future[None] | None:
+        if self._is_bypassed():
+            return None
         name, work = serialized["name"], current_work.get()
         if work is not None and work.spec.kind == STEP and work.spec.name == name and not work.calls_seen:
             work.calls_seen += 1
@@ -198,9 +207,9 @@ class Gate(BaseCallbackHandler):
         if emit := call.attempt.emit if isinstance(call, Work) else call and call.emit:
             emit(token if isinstance(token, str) else str(getattr(chunk, "text", "")))
 
-    on_chat_model_start = on_llm_start = _waiting(_start_model)  # type: ignore[assignment]
-    on_tool_start = _waiting(_start_tool)  # type: ignore[assignment]
-    on_llm_end = on_tool_end = _waiting(_end)  # type: ignore[assignment]
+    on_chat_model_start = on_llm_start = _waiting(_start_model)
+    on_tool_start = _waiting(_start_tool)
+    on_llm_end = on_tool_end = _waiting(_end)
     on_llm_error = on_tool_error = _fail
 
 

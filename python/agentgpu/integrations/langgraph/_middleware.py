@@ -9,7 +9,7 @@ from langchain_core.language_models import BaseChatModel
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from agentgpu.integrations.langgraph import _models, _tools
-from agentgpu.integrations.langgraph._context import GraphRun, current_run
+from agentgpu.integrations.langgraph._context import GraphRun, active_run
 from agentgpu.integrations.langgraph._positions import position
 from agentgpu.integrations.langgraph._work import Work
 
@@ -31,7 +31,7 @@ class DurableMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
         """Calls the model as a step."""
-        if (run := current_run.get()) is None or not isinstance(request.model, BaseChatModel):
+        if (run := active_run()) is None or not isinstance(request.model, BaseChatModel):
             return handler(request)
         call = _ModelCall(run, request, handler, is_async=False)
         try:
@@ -44,7 +44,7 @@ class DurableMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
     ) -> Any:
         """The same as `wrap_model_call`, for asyncio."""
-        if (run := current_run.get()) is None or not isinstance(request.model, BaseChatModel):
+        if (run := active_run()) is None or not isinstance(request.model, BaseChatModel):
             return await handler(request)
         call = _ModelCall(run, request, handler, is_async=True)
         try:

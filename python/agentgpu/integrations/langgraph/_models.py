@@ -45,7 +45,7 @@ def without_retries(model: BaseChatModel) -> BaseChatModel:
         client = None
         with suppress(Exception):  # It may be made on first use, and the call itself reports why it can't be.
             client = getattr(model, field, None)
-        if client is not None and hasattr(client, "with_options") and getattr(client, "max_retries", 0):
+        if client is not None and hasattr(client, "with_options") and hasattr(client, "max_retries"):
             if (quiet := _single_try.get(client)) is None:
                 quiet = _single_try[client] = client.with_options(max_retries=0)
             changes[field] = quiet

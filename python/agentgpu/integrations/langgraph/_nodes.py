@@ -14,7 +14,7 @@ from agentgpu._flows.calls import Spec
 from agentgpu._storage.flow_log import INTERNAL
 from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError, UnknownOutcomeError
-from agentgpu.integrations.langgraph._context import GraphRun, current_run
+from agentgpu.integrations.langgraph._context import GraphRun, active_run
 from agentgpu.integrations.langgraph._middleware import MARK
 from agentgpu.integrations.langgraph._positions import position
 from agentgpu.integrations.langgraph._tools import DurableToolNode
@@ -101,7 +101,7 @@ class _NodeStep(Runnable[Any, Any]):
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         function = partial(self._bound.invoke, input, config, **kwargs)
-        if (run := current_run.get()) is None:
+        if (run := active_run()) is None:
             return function()
         work = self._work(run, function, is_async=False)
         try:
@@ -111,7 +111,7 @@ class _NodeStep(Runnable[Any, Any]):
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         function = partial(self._bound.ainvoke, input, config, **kwargs)
-        if (run := current_run.get()) is None:
+        if (run := active_run()) is None:
             return await function()
         work = self._work(run, function, is_async=True)
         try:

@@ -21,7 +21,7 @@ from agentgpu._flows.calls import Attempt
 from agentgpu.errors import StepError
 from agentgpu.integrations._steps import tool_spec
 from agentgpu.integrations.langgraph import _values
-from agentgpu.integrations.langgraph._context import GraphRun, current_run
+from agentgpu.integrations.langgraph._context import GraphRun, active_run
 from agentgpu.integrations.langgraph._positions import position
 from agentgpu.integrations.langgraph._work import Work
 
@@ -52,7 +52,7 @@ class DurableToolNode(ToolNode):
 
 
 def call(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-    if (run := current_run.get()) is None:
+    if (run := active_run()) is None:
         return handler(request)
     try:
         return _work(run, request, handler, is_async=False).wait()
@@ -61,7 +61,7 @@ def call(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) ->
 
 
 async def acall(request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
-    if (run := current_run.get()) is None:
+    if (run := active_run()) is None:
         return await handler(request)
     try:
         return await _work(run, request, handler, is_async=True).await_()
@@ -140,14 +140,14 @@ class _Sibling:
 
 
 def _call_among_others(request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-    if (run := current_run.get()) is None:
+    if (run := active_run()) is None:
         return handler(request)
     sibling = _Sibling(run, request)
     return (run.continues_tasks and sibling.earlier()) or sibling.keep(call(request, handler))
 
 
 async def _acall_among_others(request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-    if (run := current_run.get()) is None:
+    if (run := active_run()) is None:
         return await handler(request)
     sibling, done = _Sibling(run, request), asyncio.get_running_loop().create_future()
     running = run.running_tools.setdefault(sibling.task, set())

@@ -2,10 +2,15 @@
 
 import base64
 import json
+from contextvars import Context
 from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 from pydantic import BaseModel
 
@@ -69,6 +74,20 @@ def is_same(value: Any, stored: Any, serde: SerializerProtocol) -> bool:
         except (TypeError, ValueError):  # An array's comparison gives no bool.
             pass
     return type(dumped := dump(value, serde)) is type(stored) and bool(dumped == stored)
+
+
+def serializer_of(graph: Pregel[Any, Any, Any, Any]) -> SerializerProtocol:
+    """In its strict mode, LangGraph tells a checkpointer which of the graph's classes it may load."""
+    used: list[SerializerProtocol] = []
+
+    class Probe(BaseCheckpointSaver[int]):
+        def get_tuple(self, config: RunnableConfig) -> None:
+            used.append(self.serde)
+
+    own = getattr(graph.checkpointer, "serde", None)
+    probe = Probe(serde=own if isinstance(own, JsonPlusSerializer) and not own.pickle_fallback else None)
+    Context().run(graph.copy({"checkpointer": probe}).get_state, {"configurable": {"thread_id": "probe"}})
+    return used[0]
 
 
 def _dump_object(value: Any, serde: SerializerProtocol) -> Any:
