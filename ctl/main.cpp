@@ -205,11 +205,11 @@ class CommandLine {
       return on_runs(Retry::kIfDaemonLeaves, std::move(command));
     };
     const auto writing = [this](Command command) { return on_runs(Retry::kNever, std::move(command)); };
-    add_flags(
-        add("runs", "List the runs of Python's agents, or add up their cost", "--ending failed --since 12h",
-            reading([this](const Options& options) { return runs::list(options, runs_); })),
-        runs_);
-    add_flags(add("run", "Show one run or chat, with its steps and their times",
+    add_flags(add("runs", "List the runs of Python's agents and flows, or add up their cost",
+                  "--ending failed --since 12h",
+                  reading([this](const Options& options) { return runs::list(options, runs_); })),
+              runs_);
+    add_flags(add("run", "Show one run, chat or flow, with its steps and their times",
                   "order-17 --report order-17.html", [this] { return show_run(); }),
               run_);
     add_text(add("approvals", "List the tool calls that wait for approval", "--json",
@@ -228,6 +228,9 @@ class CommandLine {
                   writing([this](const Options& options) { return runs::deny(options, answer_); })),
               answer_)
         .add_option("--reason", answer_.reason, "What the model is told");
+    add_flags(add("signal", "Send a signal to a flow", R"(report-7 review '{"ok": true}')",
+                  writing([this](const Options& options) { return runs::send_signal(options, signal_); })),
+              signal_);
     add("cancel", "Cancel a run, or a chat's turn", "order-17",
         writing([this](const Options& options) { return runs::cancel(options, key_); }))
         .add_option("KEY", key_, "Its key")
@@ -400,6 +403,7 @@ class CommandLine {
   runs::ListOptions runs_;
   runs::ShowOptions run_;
   runs::AnswerOptions answer_;
+  runs::SignalOptions signal_;
   std::optional<std::string> approvals_key_;
   DrainOptions drain_;
   DoctorOptions doctor_;

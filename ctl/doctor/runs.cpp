@@ -15,7 +15,8 @@ namespace agentgpu::ctl::doctor {
 Finding check_runs(const DaemonFacts& facts) try {
   // Connecting gives this user a namespace, so it is avoided where it can be.
   const auto has_runs = [](const shm::Snapshot::Version& version) {
-    return version.program.starts_with("tool_loop") && version.running + version.finals > 0;
+    const bool is_of_runs = version.program.starts_with("tool_loop") || version.program.starts_with("flow@");
+    return is_of_runs && version.running + version.finals > 0;
   };
   if (facts.status && std::ranges::none_of(facts.status->versions, has_runs))
     return {"runs", Grade::kOk, "none is under way"};
@@ -30,7 +31,7 @@ Finding check_runs(const DaemonFacts& facts) try {
   return {
       "runs", Grade::kWarning,
       fmt::format("nobody carries out {}, such as {}", counted(orphaned.size(), "run"), *orphaned.begin()),
-      "start a process that serves their agents; `agentgpuctl runs` shows them as orphaned"};
+      "start a process that serves their agents or flows; `agentgpuctl runs` shows them as orphaned"};
 } catch (const Error& error) {
   return {"runs", Grade::kNote, fmt::format("they can't be listed: {}", error.what()),
           "see the other findings, and run this again"};

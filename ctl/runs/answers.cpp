@@ -4,7 +4,6 @@
 // The daemon picks between a yes and a no. Among several who say yes, the store picks before that.
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <random>
 #include <thread>
 
@@ -12,32 +11,21 @@
 #include "ctl/runs/commands.hpp"
 #include "ctl/runs/daemon_link.hpp"
 #include "ctl/runs/schema.hpp"
+#include "ctl/runs/typed_text.hpp"
 #include "ctl/runs/wording.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::ctl::runs {
 namespace {
 
-constexpr ptrdiff_t kNameCharsMax = 200;
 constexpr int64_t kNoteMax = int64_t{1} << 46;
 // One whose yes is stored, and who has not told the daemon after this long, has died.
 constexpr std::chrono::seconds kRivalPatience{2};
 constexpr std::chrono::milliseconds kLookPeriod{10};
 
-std::string checked_text(std::string_view flag, const std::string& text) {
-  try {
-    (void)Record(text).dump();
-  } catch (const Record::exception&) {
-    throw UsageError(fmt::format("{}: it is not UTF-8", flag));
-  }
-  return text;
-}
-
 Record signed_by(const std::optional<std::string>& name) {
   if (!name) return Record::object();
-  if (std::ranges::count_if(*name, [](char c) { return (c & 0xC0) != 0x80; }) > kNameCharsMax)
-    throw UsageError(fmt::format("--by: a name has at most {} characters", kNameCharsMax));
-  return {{"answered_by", checked_text("--by", *name)}};
+  return {{"answered_by", checked_name("--by", *name)}};
 }
 
 Record edits_in(const std::optional<std::string>& text) {
@@ -144,7 +132,7 @@ class WaitingCall {
   }
 
   bool tell(const char* event, int64_t note = 0) {
-    const bool is_first = link_.tell(key_, event, note);
+    const bool is_first = link_.tell(key_, event, {"note", note});
     // The call has ended, and nobody else would remove our record.
     if (!is_first && !link_.read(key_, "approval")) link_.forget(key_);
     return is_first;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -12,7 +13,7 @@ namespace agentgpu::ctl::runs {
 
 class DaemonLink;
 
-// The keys of the calls that wait for approval in a run and its sub-agents.
+// The keys of the calls that wait for approval in a run and in those nested in it.
 std::vector<std::string> asking_calls(DaemonLink& link, const std::string& key);
 
 struct CallOrigin {
@@ -23,7 +24,8 @@ struct CallOrigin {
   std::string key;  // Of the outermost run.
 };
 
-// When first asked about such a key, it reads the last reply of each run that is waiting for its tools.
+// When first asked about such a key, it reads the last reply of each agent that is waiting for its tools, and
+// a few records of each flow.
 class CallIndex {
  public:
   explicit CallIndex(std::string socket) : socket_(std::move(socket)) {}
@@ -33,6 +35,8 @@ class CallIndex {
 
  private:
   void read();
+  void read_agents(DaemonLink& link, std::span<const std::string> keys);
+  void read_flows(DaemonLink& link, std::span<const std::string> keys, std::span<const std::string> ids);
 
   std::string socket_;
   bool has_read_ = false;

@@ -1,4 +1,4 @@
-// The flags of `runs`, `run`, `approve` and `deny`. Only main.cpp includes this.
+// The flags of `runs`, `run`, `approve`, `deny` and `signal`. Only main.cpp includes this.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -9,7 +9,7 @@
 namespace agentgpu::ctl::runs {
 
 inline void add_flags(CLI::App& command, ListOptions& options) {
-  add_text(command, "--agent", options.agent, "Only the runs of this agent")->type_name("NAME");
+  add_text(command, "--agent", options.agent, "Only the runs of this agent or flow")->type_name("NAME");
   CLI::Option* ending =
       add_text(command, "--ending", options.ending, "Only those that ended so, such as failed")
           ->type_name("NAME");
@@ -36,7 +36,9 @@ inline void add_flags(CLI::App& command, ListOptions& options) {
 }
 
 inline void add_flags(CLI::App& command, ShowOptions& options) {
-  command.add_option("KEY", options.key, "The key of a run or a chat, or the id or key of a call under way")
+  command
+      .add_option("KEY", options.key,
+                  "The key of a run, a chat or a flow, or the id or key of a call under way")
       ->required();
   add_text(command, "--report", options.report, "Write its timeline and transcript as a page")
       ->type_name("FILE.html");
@@ -46,6 +48,14 @@ inline CLI::App& add_flags(CLI::App& command, AnswerOptions& options) {
   command.add_option("ID", options.id, "The call's id, from `approvals`")->required();
   add_text(command, "--by", options.by, "Who answers; it is stored with the result")->type_name("NAME");
   return command;
+}
+
+inline void add_flags(CLI::App& command, SignalOptions& options) {
+  command.add_option("KEY", options.key, "The key of the flow's run")->required();
+  command.add_option("NAME", options.name, "The name that its `receive` waits for")->required();
+  command.add_option("JSON", options.value, "The value that it receives (default: null)");
+  add_text(command, "--id", options.id, "Of several signals with this id, the flow gets only the first")
+      ->type_name("ID");
 }
 
 }  // namespace agentgpu::ctl::runs

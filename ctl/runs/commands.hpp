@@ -1,4 +1,4 @@
-// The commands for the runs of Python's agents: runs, run, approvals, approve, deny and cancel.
+// The commands for Python's agents and flows: runs, run, approvals, approve, deny, signal and cancel.
 #pragma once
 
 #include <cstdint>
@@ -30,6 +30,12 @@ struct AnswerOptions {
   std::string reason;
 };
 
+struct SignalOptions {
+  std::string key, name;
+  std::string value = "null";
+  std::optional<std::string> id;
+};
+
 class PrivateFile;
 
 // Throws for a folder whose payloads the daemon doesn't have yet. To add any would keep them out.
@@ -40,6 +46,7 @@ int show(const Options& options, const std::string& key, PrivateFile* report);
 int list_approvals(const Options& options, const std::optional<std::string>& key);
 int approve(const Options& options, const AnswerOptions& answer);
 int deny(const Options& options, const AnswerOptions& answer);
+int send_signal(const Options& options, const SignalOptions& signal);
 int cancel(const Options& options, const std::string& key);
 
 }  // namespace agentgpu::ctl::runs

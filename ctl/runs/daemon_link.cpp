@@ -58,24 +58,31 @@ std::vector<std::optional<SessionView>> DaemonLink::inspect_all(std::span<const 
   return views;
 }
 
-bool DaemonLink::tell(const std::string& key, const std::string& event_name, int64_t note) {
+bool DaemonLink::tell(const std::string& key, const std::string& event_name, Field field, uint64_t run) {
   const Session session = session_of(key);
   const Name name = agentgpu_find_name(client_.get(), event_name.c_str());
   if (name == 0) return false;
   std::vector<Value> fields;
-  if (note != 0) fields.push_back({client_.name("note"), note});
-  client_.submit(event(session, name, fields));
+  if (field.value != 0) fields.push_back({client_.name(field.name), field.value});
+  Input input = event(session, name, fields);
+  input.run = run;
+  client_.submit(input);
   return next_decision().status == AGENTGPU_APPLIED;
 }
 
 void DaemonLink::read_each(std::span<const Place> places, const std::function<void(size_t, Record)>& visit) {
+  read_each_text(places, [&](size_t at, std::string_view data) {
+    if (auto record = object_in(data)) visit(at, std::move(*record));
+  });
+}
+
+void DaemonLink::read_each_text(std::span<const Place> places,
+                                const std::function<void(size_t, std::string_view)>& visit) {
   for (size_t first = 0; first < places.size(); first += kBatchMax) {
     std::vector<StoreRequest> requests;
     for (const Place& place : places.subspan(first, std::min(kBatchMax, places.size() - first)))
       requests.push_back(store_request(AGENTGPU_GET, place.key, place.name));
-    for (const Answer& answer : store_.carry_out(requests)) {
-      if (auto record = object_in(data_of(answer))) visit(first + answer.request, std::move(*record));
-    }
+    for (const Answer& answer : store_.carry_out(requests)) visit(first + answer.request, data_of(answer));
   }
 }
 
@@ -100,14 +107,14 @@ bool DaemonLink::add(const std::string& key, const std::string& name, const Reco
   const std::span answers = store_.carry_out({&request, 1});
   if (!answers.empty() && answers.front().kind == AGENTGPU_OVER_QUOTA) {
     throw Error(AGENTGPU_ERROR_FULL,
-                "the answer can't be stored: the namespace is at its quota. Forget runs, or raise the "
+                "it can't be stored: the namespace is at its quota. Forget runs, or raise the "
                 "daemon's --quota-store-mb");
   }
   return answers.empty();
 }
 
-void DaemonLink::forget(const std::string& key) {
-  const StoreRequest request = store_request(AGENTGPU_FORGET, key);
+void DaemonLink::forget(const std::string& key, int64_t rows_ms) {
+  const StoreRequest request = store_request(AGENTGPU_FORGET, key, {}, {}, rows_ms);
   store_.carry_out({&request, 1});
 }
 

@@ -38,6 +38,11 @@ class DaemonLink {
     std::string key, name;
   };
 
+  struct Field {
+    const char* name;
+    int64_t value;
+  };
+
   explicit DaemonLink(const std::string& socket) : socket_(socket), client_(socket), store_(socket) {}
 
   [[nodiscard]] const std::string& socket() const { return socket_; }
@@ -45,16 +50,20 @@ class DaemonLink {
 
   std::vector<std::optional<SessionView>> inspect_all(std::span<const std::string> keys);
   std::optional<SessionView> inspect(const std::string& key) { return inspect_all({&key, 1}).front(); }
-  // Whether a rule took the event. A `note` of 0 is left out.
-  bool tell(const std::string& key, const std::string& event_name, int64_t note = 0);
+  // Whether a rule took the event. A field of 0 is left out, and a `run` of 0 stands for any.
+  bool tell(const std::string& key, const std::string& event_name, Field field = {}, uint64_t run = 0);
 
   // Calls back with the index and the record of each that is there and can be read.
   void read_each(std::span<const Place> places, const std::function<void(size_t, Record)>& visit);
+  // The same for payloads that are no JSON.
+  void read_each_text(std::span<const Place> places,
+                      const std::function<void(size_t, std::string_view)>& visit);
   std::optional<Record> read(const std::string& key, const std::string& name);
   Payloads read_all(const std::string& key);
   // False if that name is taken.
   bool add(const std::string& key, const std::string& name, const Record& record);
-  void forget(const std::string& key);
+  // Its rows in the table of runs stay for `rows_ms`.
+  void forget(const std::string& key, int64_t rows_ms = 0);
 
  private:
   Decision next_decision();

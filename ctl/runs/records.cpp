@@ -10,8 +10,6 @@
 namespace agentgpu::ctl::runs {
 namespace {
 
-// Python reads no deeper. Copying and printing a value take stack for each level.
-constexpr int kNestingMax = 1000;
 constexpr size_t kEscapeBytes = 6;
 
 // The upper six bits of the "\uXXXX" that `text` starts with, or 0.
@@ -55,7 +53,7 @@ bool is_beyond_json(std::string_view word) {
   return read.ec == std::errc::result_out_of_range;
 }
 
-std::string as_plain_json(std::string_view rest) {
+std::string as_plain_json(std::string_view rest, int nesting_max) {
   std::string out;
   out.reserve(rest.size());
   for (int depth = 0; !rest.empty();) {
@@ -65,8 +63,8 @@ std::string as_plain_json(std::string_view rest) {
     }
     const std::string_view word = rest.substr(0, std::max<size_t>(rest.find_first_of("\"{}[],: \t\r\n"), 1));
     depth += static_cast<int>(word == "{" || word == "[") - static_cast<int>(word == "}" || word == "]");
-    if (depth > kNestingMax)
-      throw std::invalid_argument(fmt::format("it is nested more than {} deep", kNestingMax));
+    if (depth > nesting_max)
+      throw std::invalid_argument(fmt::format("it is nested more than {} deep", nesting_max));
     if (is_beyond_json(word)) {
       out += fmt::format("\"{}\"", word);
     } else {
@@ -91,10 +89,10 @@ std::string call_id_of(const Record& reply, uint64_t run, size_t index) {
   return fmt::format("{}-{}-{}", run, reply.value("call", uint64_t{0}) + 1, index);
 }
 
-Record parse_record(std::string_view data) { return Record::parse(as_plain_json(data)); }
+Record parse_record(std::string_view data) { return Record::parse(as_plain_json(data, kNestingMax)); }
 
-Record parse_exactly(std::string_view text) {
-  if (as_plain_json(text) != text)
+Record parse_exactly(std::string_view text, int nesting_max) {
+  if (as_plain_json(text, nesting_max) != text)
     throw std::invalid_argument(
         "it has NaN, an infinity, half a surrogate pair or an integer beyond 64 bits");
   try {

@@ -11,6 +11,9 @@ namespace agentgpu::ctl::runs {
 // Sorted, since an object that keeps its order takes quadratic time to read.
 using Record = nlohmann::json;
 
+// Python reads no deeper. Copying and printing a value take stack for each level.
+inline constexpr int kNestingMax = 1000;
+
 // A call's id follows each.
 inline constexpr std::string_view kToolCallPrefix = "agentgpu/tool/";
 inline constexpr std::string_view kSubAgentPrefix = "agentgpu/agent/";
@@ -30,7 +33,7 @@ std::string call_id_of(const Record& reply, uint64_t run, size_t index);
 // NaN, the infinities, and an integer beyond 64 bits. Throws `Record::exception` for what is no JSON.
 Record parse_record(std::string_view data);
 // For what a user typed, which must come through unchanged. Throws `std::invalid_argument` with the cause.
-Record parse_exactly(std::string_view text);
+Record parse_exactly(std::string_view text, int nesting_max = kNestingMax);
 
 // On one line, with a space after each comma and colon.
 std::string text_of(const Record& value);

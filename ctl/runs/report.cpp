@@ -46,12 +46,14 @@ std::string lines_html(std::string_view text) {
 }
 
 bool has_gone_wrong(const Step& step) {
+  if (step.is_wait() || step.kind == Step::kSignal) return false;  // A flow may count on a timeout.
   return step.session.empty() && !outcome_phrase(step).empty() && step.outcome != "done" &&
          step.outcome != "paused";
 }
 
 const char* hue_of(const Step& step) {
   if (has_gone_wrong(step)) return "bad";
+  if (step.is_wait() || step.kind == Step::kSignal) return step.kind == Step::kSleep ? "sleep" : "receive";
   return step.kind == Step::kUser     ? "user"
          : step.kind == Step::kReply  ? "model"
          : step.kind == Step::kResult ? "tool"
@@ -62,9 +64,8 @@ size_t text_bytes_for(std::span<const std::span<const NestedStep>> parts) {
   std::vector<size_t> sizes;
   for (const auto& part : parts) {
     for (const NestedStep& nested : part) {
-      sizes.push_back(nested.step->text.size());
-      if (nested.step->kind == Step::kResult && !nested.step->calls.empty())
-        sizes.push_back(nested.step->calls.front().arguments.dump().size());
+      sizes.push_back(nested.step->shown_text().size());
+      if (nested.step->call) sizes.push_back(nested.step->call->arguments.dump().size());
     }
   }
   std::ranges::sort(sizes);
@@ -136,7 +137,10 @@ class ReportWriter {
     const char* const hue = row.ending == "done"                   ? "good"
                             : row.ending.empty() && advice.empty() ? "open"
                                                                    : "bad";
-    put("<p class=\"soft\">{} of <bdi>{}</bdi>, begun at {}</p>\n", transcript.is_chat ? "A chat" : "A run",
+    put("<p class=\"soft\">{} <bdi>{}</bdi>, begun at {}</p>\n",
+        transcript.is_chat   ? "A chat of"
+        : transcript.is_flow ? "A run of the flow"
+                             : "A run of",
         name_html(row.agent), date_phrase(row.began_ms));
     put("<h1>{}</h1>\n<p><span id=\"status\" class=\"pill {}\">{}</span>", name_html(row.key), hue,
         name_html(summary.status()));
@@ -158,7 +162,7 @@ class ReportWriter {
     if (view_.summary.state != "lost")
       tile(row.ending.empty() ? "So far" : "Took", length_phrase(view_.summary.length_ms()));
     tile("Model replies", grouped(row.usage.steps));
-    tile("Tool calls", grouped(row.usage.tool_calls));
+    tile(view_.transcript.is_flow ? "Other steps" : "Tool calls", grouped(row.usage.tool_calls));
     tile("Input tokens", grouped(row.usage.input_tokens));
     tile("Output tokens", grouped(row.usage.output_tokens));
     tile("Cost", cost_phrase(row.usage.cost, row.is_estimated));
@@ -174,12 +178,14 @@ class ReportWriter {
     };
     put("<div class=\"legend\">");
     entry("model", "Model", {Span::kModel});
-    entry("tool", "Tools", {Span::kTool});
+    entry("tool", view_.transcript.is_flow ? "Steps" : "Tools", {Span::kTool});
     entry("failed", "Failed attempts", {Span::kFailed});
     entry("stopped", "Stopped attempts", {Span::kStopped});
     entry("backoff", "Before retries", {Span::kBackoff, Span::kMore});
     entry("approval", "Approvals", {Span::kApproval});
     entry("limit", "Shared limits", {Span::kLimit});
+    entry("sleep", "Sleeps", {Span::kSleep});
+    entry("receive", "Waits for signals", {Span::kReceive});
     put("</div>\n");
     put_parts([this](Part part) { put_chart(part); });
   }
@@ -245,8 +251,8 @@ class ReportWriter {
         number_of(nested), nested.depth, title);
     for (const Span& span : step.spans) {
       const bool is_tool = span.kind == Span::kTool;
-      put(R"(<i class="{}{}" {} title="{} · {}{}"></i>)",
-          is_tool && has_gone_wrong(step) ? "failed" : span.name(),
+      const bool has_failed = span.is_own() && step.kind == Step::kResult && has_gone_wrong(step);
+      put(R"(<i class="{}{}" {} title="{} · {}{}"></i>)", has_failed ? "failed" : span.name(),
           is_tool && step.sub_agent ? " delegated" : "", place_of(axis, span.from_ms, span.to_ms),
           length_phrase(span.to_ms - span.from_ms), span.is_open ? "so far · " : "",
           name_html(span_phrase(span)));
@@ -261,13 +267,12 @@ class ReportWriter {
         nested.depth);
     put_step_heading(nested);
     put_notes(step);
-    if (step.kind == Step::kResult && !step.calls.empty()) {
-      const Record& arguments = step.calls.front().arguments;
-      put_text("pre", "arguments",
-               printable(arguments.is_string() ? arguments.get<std::string>() : text_of(arguments),
-                         Escape::kAllInvisible));
-    }
-    put_text(step.kind == Step::kResult ? "pre" : "div", "text", step.text);
+    const bool is_unparsed = step.call && step.call->arguments.is_string();
+    put_text("pre", "arguments",
+             printable(is_unparsed ? step.call->arguments.get<std::string>() : arguments_text(step),
+                       Escape::kAllInvisible));
+    const bool is_prose = step.kind == Step::kUser || step.kind == Step::kReply || step.kind == Step::kEnd;
+    put_text(is_prose ? "div" : "pre", "text", step.shown_text());
     if (step.kind == Step::kReply && !step.calls.empty())
       put("<p class=\"soft\">{}</p>", name_html(calls_phrase(step)));
     put("</article>\n");
@@ -278,13 +283,13 @@ class ReportWriter {
     put("<header><b><bdi>{}</bdi></b>", name_html(title_of(step)));
     if (const std::string outcome = outcome_phrase(step); !outcome.empty())
       put(R"(<span class="pill{}">{}</span>)", step.session.empty() ? "" : " open", name_html(outcome));
-    if (nested.depth > 0) put("<span>in <bdi>{}</bdi></span>", name_html(nested.run->agent));
+    if (nested.run != &view_.transcript) put("<span>in <bdi>{}</bdi></span>", name_html(nested.run->agent));
     if (step.turn > 0 && (step.kind == Step::kUser || step.kind == Step::kEnd))
       put("<span>{} {}</span>", nested.run->is_chat ? "turn" : "retry", step.turn);
     if (!step.spans.empty()) {
       const Span& last = step.spans.back();
       put("<span>at {}</span>", offset(step.spans.front().from_ms));
-      if (last.kind == Span::kModel || last.kind == Span::kTool)
+      if (last.is_own())
         put("<span>{} {}</span>", last.is_open ? "so far" : "took", length_phrase(last.to_ms - last.from_ms));
     }
     if (step.usage.input_tokens > 0 || step.usage.output_tokens > 0)
@@ -298,11 +303,12 @@ class ReportWriter {
   void put_notes(const Step& step) {
     std::vector<std::string> notes;
     for (const Span& span : step.spans) {
-      if (span.kind != Span::kModel && span.kind != Span::kTool)
+      if (!span.is_own())
         notes.push_back(fmt::format("{} · {}", length_phrase(span.to_ms - span.from_ms), span_phrase(span)));
     }
-    if (step.kind == Step::kResult && !step.session.empty())
+    if (step.call && !step.is_wait() && !step.session.empty())
       notes.push_back(fmt::format("id {}", call_id_in(step.session)));
+    std::ranges::move(remarks_on(step), std::back_inserter(notes));
     for (const Attachment& one : step.attachments)
       notes.push_back(
           fmt::format("attached: {}, {}", one.type.empty() ? "an image" : one.name, brief_bytes(one.bytes)));

@@ -8,10 +8,10 @@ namespace agentgpu::ctl::runs {
 inline constexpr std::string_view kReportStyle = R"(
 :root { color-scheme: light dark; --page: #fff; --card: #f4f6f9; --ink: #1b2330; --soft: #5a6576;
   --rule: #dce1e9; --model: #1463d8; --tool: #0b7f62; --approval: #8a4fd3; --limit: #b36200;
-  --bad: #cc2f3c; --idle: #8b95a5; }
+  --bad: #cc2f3c; --signal: #b0338a; --idle: #8b95a5; }
 @media (prefers-color-scheme: dark) { :root { --page: #12161c; --card: #1c222b; --ink: #e7ebf1;
   --soft: #9ea9b9; --rule: #323b48; --model: #62a4ff; --tool: #3cc79f; --approval: #b78cf5;
-  --limit: #f5a04c; --bad: #ff7680; --idle: #6c788a; } }
+  --limit: #f5a04c; --bad: #ff7680; --signal: #f08ad0; --idle: #6c788a; } }
 * { box-sizing: border-box; }
 body { max-width: 1040px; margin: 0 auto; padding: 32px 20px 64px; background: var(--page);
   color: var(--ink); font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere; }
@@ -20,7 +20,7 @@ p { margin: 6px 0; } a { color: inherit; text-decoration: none; }
 .soft, .tiles span, .legend, .axis, .row > :last-child, .step header span { color: var(--soft); font-size: 13px; }
 .model { --hue: var(--model); } .tool, .good { --hue: var(--tool); } .approval { --hue: var(--approval); }
 .limit, .open { --hue: var(--limit); } .failed, .bad { --hue: var(--bad); }
-.user, .stopped, .backoff, .more { --hue: var(--idle); }
+.user, .stopped, .backoff, .more, .sleep { --hue: var(--idle); } .receive { --hue: var(--signal); }
 .pill, .label { display: inline-block; max-width: 100%; padding: 0 9px; border-radius: 11px; font-size: 13px; }
 .step header .pill, .pill { color: var(--hue); border: 1px solid; font-weight: 600; }
 .label { background: var(--card); }
@@ -32,13 +32,13 @@ p { margin: 6px 0; } a { color: inherit; text-decoration: none; }
 .legend i { display: inline-block; width: 14px; height: 10px; margin-right: 6px; border-radius: 2px; }
 .legend b { color: var(--ink); }
 .legend i, .track i { background: var(--hue); }
-:is(.legend, .track) :is(.approval, .limit, .backoff, .more) { box-shadow: inset 0 0 0 1px var(--hue);
+:is(.legend, .track) :is(.approval, .limit, .backoff, .more, .sleep, .receive) { box-shadow: inset 0 0 0 1px var(--hue);
   background: repeating-linear-gradient(135deg, var(--hue) 0 2px, transparent 2px 5px); }
 .chart { position: relative; --name: min(190px, 30vw); font-variant-numeric: tabular-nums; }
 .row, .axis { position: relative; display: grid; grid-template-columns: var(--name) 1fr 64px; height: 24px;
   align-items: center; font-size: 13px; }
 .row:hover, .row:focus { background: var(--card); }
-.row > :first-child { padding: 0 8px 0 calc(4px + var(--depth, 0) * 14px); overflow: hidden;
+.row > :first-child { padding: 0 8px 0 calc(4px + min(var(--depth, 0), 8) * 14px); overflow: hidden;
   white-space: nowrap; text-overflow: ellipsis; }
 .row > :last-child { text-align: right; }
 .track { position: relative; height: 100%; border-right: 1px solid var(--rule);

@@ -72,7 +72,9 @@ RunView view_run(const Options& options, const std::string& key) {
 }
 
 std::string title_of(const Step& step) {
-  if (step.kind == Step::kResult) return step.calls.empty() ? "tool" : step.calls.front().tool;
+  if (step.call) return step.call->tool;
+  if (step.kind == Step::kResult) return "tool";
+  if (step.kind == Step::kSignal) return "signal";
   return step.kind == Step::kUser ? "user" : step.kind == Step::kReply ? "model" : "end";
 }
 
@@ -80,7 +82,10 @@ std::string outcome_phrase(const Step& step) {
   static const std::map<std::string_view, const char*> under_way{
       {"asking", "waiting for approval"},      {"backing_off", "waiting to retry"},
       {"no_process", "waiting for a process"}, {"queueing", "waiting for a limit"},
-      {"reserving", "waiting for a limit"},    {"thinking", "running"}};
+      {"reserving", "waiting for a limit"},    {"thinking", "running"},
+      {"receiving", "waiting for a signal"}};
+  if (step.kind == Step::kSignal) return "not received";
+  if (step.run && step.run->ending != "done") return step.run->ending;
   if (const auto found = under_way.find(step.outcome); found != under_way.end() && !step.session.empty())
     return found->second;
   if (step.session.empty() && (step.outcome == "finished" || step.outcome == "succeeded")) return "";
@@ -89,10 +94,27 @@ std::string outcome_phrase(const Step& step) {
 
 std::string span_phrase(const Span& span) {
   constexpr std::array kPhrases{
-      "model call",     "tool call",       "wait for approval",   "wait for a shared limit",
-      "failed attempt", "stopped attempt", "wait before a retry", "further attempts and waits"};
+      "model call",     "tool call",        "wait for approval",   "wait for a shared limit",
+      "failed attempt", "stopped attempt",  "wait before a retry", "further attempts and waits",
+      "sleep",          "wait for a signal"};
   if (span.kind == Span::kMore && !span.text.empty()) return span.text;
   return fmt::format("{}{}{}", kPhrases.at(span.kind), span.text.empty() ? "" : ": ", span.text);
+}
+
+std::vector<std::string> remarks_on(const Step& step) {
+  std::vector<std::string> remarks;
+  if (!step.edits.empty()) remarks.push_back("edited to " + text_of(step.edits));
+  if (step.due_ms) remarks.push_back("until " + date_phrase(*step.due_ms));
+  if (step.is_abandoned) remarks.emplace_back("no longer awaited");
+  if (step.run && call_id_in(step.run->key).empty()) remarks.push_back("run " + Json(step.run->key).text());
+  if (step.run && !step.run->reason.empty()) remarks.push_back(step.run->reason);
+  return remarks;
+}
+
+std::string arguments_text(const Step& step) {
+  if (step.kind == Step::kSignal) return text_of({{"name", step.signal}});
+  if (!step.call || (step.kind == Step::kReply && step.call->arguments.empty())) return "";
+  return text_of(step.call->arguments);
 }
 
 std::string calls_phrase(const Step& reply) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "ctl/commands.hpp"
 #include "ctl/runs/listed_run.hpp"
@@ -18,7 +19,7 @@ struct RunView {
 // Also takes the id of a tool call that is under way, or its session's key. Throws if there is no such run.
 RunView view_run(const Options& options, const std::string& key);
 
-// "model", a tool's name, "user" or "end".
+// "model", the name of a tool or of a flow's step, "signal", "user" or "end".
 std::string title_of(const Step& step);
 // An end's spans are those of a model call that gave no reply.
 inline std::string title_of_spans(const Step& step) {
@@ -28,6 +29,10 @@ inline std::string title_of_spans(const Step& step) {
 std::string outcome_phrase(const Step& step);
 // "wait for a shared limit: acme", "failed attempt: overloaded".
 std::string span_phrase(const Span& span);
+// What else there is to say of a flow's step, such as "until 2026-01-31T09:30:00Z".
+std::vector<std::string> remarks_on(const Step& step);
+// Empty if it has none to show.
+std::string arguments_text(const Step& step);
 // "asks for lookup, policy".
 std::string calls_phrase(const Step& reply);
 // What an operator should know about a state that is not plain. Often empty.

@@ -9,7 +9,8 @@
 namespace agentgpu::ctl::runs {
 namespace {
 
-constexpr std::array kSpanNames{"model", "tool", "approval", "limit", "failed", "stopped", "backoff", "more"};
+constexpr std::array kSpanNames{"model",   "tool",    "approval", "limit", "failed",
+                                "stopped", "backoff", "more",     "sleep", "receive"};
 constexpr int64_t kLastDateMs = 253'402'300'799'000;  // The end of the year 9999.
 
 int64_t date_in(const Record& number) { return std::clamp(number.get<int64_t>(), int64_t{0}, kLastDateMs); }
@@ -65,10 +66,11 @@ const char* Span::name() const { return kSpanNames.at(kind); }
 
 std::vector<Span> spans_of_reply(const Record& reply) { return with_last_attempt(reply, Span::kModel); }
 
-std::vector<Span> spans_of_result(const Record& result) {
+std::vector<Span> spans_of_result(const Record& result, Span::Kind kind) {
   const std::string outcome = result.value("outcome", "");
   const bool has_run = outcome != "denied" && outcome != "unanswered" && outcome != "not_run";
-  return has_run ? with_last_attempt(result, Span::kTool) : earlier_spans(result);
+  const bool is_wait = kind == Span::kSleep || kind == Span::kReceive;
+  return has_run || is_wait ? with_last_attempt(result, kind) : earlier_spans(result);
 }
 
 std::vector<Span> spans_of_end(const Record& end) { return earlier_spans(end); }
@@ -86,7 +88,7 @@ std::vector<Span> spans_of_model_call(const SessionView& run, const Record& atte
 }
 
 std::vector<Span> spans_of_tool_call(const SessionView& call, const std::optional<Record>& failure,
-                                     int64_t now_ms) {
+                                     int64_t now_ms, Span::Kind kind) {
   constexpr size_t kCauseBytesMax = 500;
   std::vector<Span> spans;
   if (failure)
@@ -95,13 +97,23 @@ std::vector<Span> spans_of_tool_call(const SessionView& call, const std::optiona
   const int64_t since_ms = spans.empty() ? now_ms - call.age_ms : spans.back().to_ms;
   if (call.state == "asking") add_span(spans, {Span::kApproval, since_ms, now_ms, "", true});
   if (call.state == "backing_off") add_span(spans, {Span::kBackoff, since_ms, now_ms, "", true});
+  if (call.state == "reserving") add_span(spans, {Span::kLimit, since_ms, now_ms, "", true});
   if (call.state == "running" && call.is_owned) {
     const int64_t began_ms = attempt_start(call, "timeout_ms", since_ms, now_ms);
     if (spans.empty() && call.var("needs_approval") != 0)
       add_span(spans, {Span::kApproval, since_ms, began_ms});
-    add_span(spans, {Span::kTool, began_ms, now_ms, "", true});
+    add_span(spans, {kind, began_ms, now_ms, "", true});
   }
   return spans;
+}
+
+std::vector<Span> spans_of_wait(Span::Kind kind, int64_t since_ms, int64_t now_ms) {
+  return {{kind, std::min(std::max(since_ms, int64_t{0}), now_ms), now_ms, "", true}};
+}
+
+std::optional<int64_t> due_date(const SessionView& session, int64_t now_ms) {
+  if (session.timeout_in_ms < 0 || session.timeout_in_ms > kLastDateMs - now_ms) return std::nullopt;
+  return now_ms + session.timeout_in_ms;
 }
 
 }  // namespace agentgpu::ctl::runs

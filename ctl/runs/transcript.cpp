@@ -5,60 +5,16 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "ctl/runs/flow_log.hpp"
+#include "ctl/runs/messages.hpp"
 #include "ctl/runs/spans.hpp"
+#include "ctl/runs/stored_run.hpp"
 #include "program/suggest.hpp"
 
 namespace agentgpu::ctl::runs {
 namespace {
 
 constexpr int kSubAgentDepthMax = 100;
-
-// The steps so far are still worth showing.
-class Gap : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-Call call_in(const Record& call) {
-  return {call.at(0).get<std::string>(), call.at(2).is_string() ? call.at(2).get<std::string>() : "",
-          call.at(1)};
-}
-
-// Tokens stop at the largest integer, as they do in the table of runs.
-void add_use(agentgpu_usage& usage, const Record& use) {
-  const auto add = [](int64_t& sum, const Record& tokens) {
-    if (tokens.is_string() || __builtin_add_overflow(sum, tokens.get<uint64_t>(), &sum)) sum = INT64_MAX;
-  };
-  add(usage.input_tokens, use.at(0));
-  add(usage.output_tokens, use.at(1));
-  usage.cost += use.at(2).get<double>();
-}
-
-// A user's message, a reply or a result.
-Step message_in(const Record& record) {
-  Step step{.kind = Step::kUser, .text = record.at("text").get<std::string>()};
-  if (record.contains("tool_calls")) {
-    step.kind = Step::kReply;
-    step.outcome = record.value("stop", "");
-    for (const Record& call : record.at("tool_calls")) step.calls.push_back(call_in(call));
-    add_use(step.usage, record.at("use"));
-    step.spans = spans_of_reply(record);
-  } else if (record.contains("outcome")) {
-    step.kind = Step::kResult;
-    step.outcome = record.value("outcome", "");
-    if (record.contains("of")) step.calls.push_back(call_in(record.at("of")));
-    if (record.contains("answered_by")) step.answered_by = record.value("answered_by", "");
-    step.spans = spans_of_result(record);
-  }
-  if (record.contains("attachments")) {
-    for (const Record& one : record.at("attachments")) {
-      const auto& base64 = one.at("data").get_ref<const std::string&>();
-      step.attachments.push_back(
-          {one.value("name", ""), one.value("type", ""), (base64.find_last_not_of('=') + 1) * 3 / 4});
-    }
-  }
-  return step;
-}
 
 // What the readers of a run and of its sub-agents share.
 struct Source {
@@ -82,46 +38,58 @@ class TranscriptReader {
  private:
   TranscriptReader(Source& source, const std::string& key, Payloads payloads,
                    std::optional<SessionView> session, int depth)
-      : source_(source), payloads_(std::move(payloads)), session_(std::move(session)), depth_(depth) {
+      : source_(source), stored_{std::move(payloads)}, session_(std::move(session)), depth_(depth) {
     run_.key = key;
   }
 
   Transcript read() && {
     try {
       read_turns();
+      if (flow_) flow_->add_signals(run_.steps.empty() ? 0 : run_.steps.back().turn);
     } catch (const Gap& gap) {
       run_.gap = gap.what();
     } catch (const Record::exception& error) {
-      run_.gap =
-          fmt::format("a record is damaged, at or before {}: {}", program::quote(last_name_), error.what());
+      run_.gap = fmt::format("a record is damaged, at or before {}: {}", program::quote(stored_.last_name),
+                             error.what());
     } catch (const std::invalid_argument& error) {
-      run_.gap = fmt::format("the record {} can't be read: {}", program::quote(last_name_), error.what());
+      run_.gap =
+          fmt::format("the record {} can't be read: {}", program::quote(stored_.last_name), error.what());
     }
-    run_.usage.steps = steps_;
+    if (flow_) {
+      flow_->arrange();
+    } else {
+      run_.usage.steps = steps_;
+    }
     for (const Record& use : entries_) add_use(run_.usage, use);
     return std::move(run_);
   }
 
   // A plain run is turn 0, and each retry a further one. A chat's count from 1, or are all 0 in format 1.
   void read_turns() {
-    const Record start = take("start");
+    const Record start = stored_.take("start");
     run_.is_chat = start.value("chat", false);
     run_.is_under_way = !(run_.is_chat && start.contains("format"));
+    run_.is_flow = start.contains("flow");
+    if (run_.is_flow) {
+      flow_.emplace(source_.link, stored_, run_, [this](const std::string& key, bool may_be_under_way) {
+        return read_sub_agent(key, may_be_under_way);
+      });
+    }
     begin(start);
     for (const Record& message : start.at("messages")) add(message_in(message), 0);
     Record anchor = start.value("by", Record());
     while (true) {
       if (run_.is_under_way) {
-        std::optional<Record> end = find(numbered("end", turn_));
-        if (!end && turn_ == 0) end = find("end");
+        std::optional<Record> end = stored_.find(numbered("end", turn_));
+        if (!end && turn_ == 0) end = stored_.find("end");
         if (!end) return read_turn_under_way();
         read_ended_turn(*end);
         anchor = end->value("by", Record());
       }
-      const std::optional<Record> begun = find(numbered("turn", ++turn_));
+      const std::optional<Record> begun = stored_.find(numbered("turn", ++turn_));
       if (!begun) return;
-      const auto end = payloads_.find(numbered("end", turn_));
-      const bool is_void = end != payloads_.end() && parse_record(end->second).contains("void");
+      const auto end = stored_.payloads.find(numbered("end", turn_));
+      const bool is_void = end != stored_.payloads.end() && parse_record(end->second).contains("void");
       if (is_void || begun->at("after") != anchor) continue;
       if (begun->contains("closes")) return;
       begin_turn(*begun);
@@ -138,6 +106,7 @@ class TranscriptReader {
   void begin_turn(const Record& begun) {
     run_.is_under_way = true;
     begin(begun);
+    if (flow_) return;
     add_messages(begun.at("messages").get<int64_t>());
     if (begun.contains("prompt")) {
       for (const Record& message : begun.at("prompt")) add(message_in(message), 0);
@@ -148,23 +117,29 @@ class TranscriptReader {
 
   void read_ended_turn(const Record& end) {
     run_.is_under_way = false;
-    run_.usage.tool_calls = end.at("tool_calls").get<int64_t>();
     if (end.contains("spent")) {
       entries_ = {end.at("spent")};
       run_.is_estimated = end.at("spent").at(3).get<bool>();
     }
-    add_replies(end.at("steps").get<int64_t>());
-    add_results();
-    add_messages(end.at("messages").get<int64_t>());
-    add({.kind = Step::kEnd,
-         .text = end.value("reason", ""),
-         .outcome = end.value("ending", "done"),
-         .spans = spans_of_end(end)},
-        0);
+    if (flow_) {
+      flow_->read_ended_turn(turn_, end.at("logged").get<int64_t>());
+    } else {
+      run_.usage.tool_calls = end.at("tool_calls").get<int64_t>();
+      add_replies(end.at("steps").get<int64_t>());
+      add_results();
+      add_messages(end.at("messages").get<int64_t>());
+    }
+    Step last{.kind = Step::kEnd,
+              .text = end.value("reason", ""),
+              .outcome = end.value("ending", "done"),
+              .spans = spans_of_end(end)};
+    if (flow_ && last.outcome == "done") last.output = end.value("text", "");
+    add(std::move(last), 0);
   }
 
   void read_turn_under_way() {
     add_entries();
+    if (flow_) return flow_->read_turn_under_way(turn_);
     // Only its session says which of the stored replies count. That may still be the turn's before.
     if (session_ && (session_->is_lock() || session_->var("steps") < steps_)) session_.reset();
     if (session_) {
@@ -186,15 +161,15 @@ class TranscriptReader {
 
   // Of the model call under way. The record may be an earlier call's.
   [[nodiscard]] Record failed_attempts() const {
-    const auto found = payloads_.find("attempts");
-    if (found == payloads_.end()) return Record::object();
+    const auto found = stored_.payloads.find("attempts");
+    if (found == stored_.payloads.end()) return Record::object();
     const Record record = parse_record(found->second);
     return record.at("turn") == turn_ && record.at("step") == steps_ + 1 ? record : Record::object();
   }
 
   void add_entries() {
-    for (auto at = payloads_.lower_bound("spend "); at != payloads_.end() && at->first.starts_with("spend ");
-         ++at) {
+    for (auto at = stored_.payloads.lower_bound("spend ");
+         at != stored_.payloads.end() && at->first.starts_with("spend "); ++at) {
       const Record entry = parse_record(at->second);
       if (entry.at("turn") != turn_) continue;
       entries_.push_back(entry.at("use"));
@@ -204,15 +179,15 @@ class TranscriptReader {
 
   // An earlier turn may have left one that came too late for it.
   [[nodiscard]] bool has_next_reply() const {
-    const auto found = payloads_.find(numbered("reply", steps_ + 1));
-    return found != payloads_.end() && parse_record(found->second).value("turn", int64_t{0}) == turn_;
+    const auto found = stored_.payloads.find(numbered("reply", steps_ + 1));
+    return found != stored_.payloads.end() && parse_record(found->second).value("turn", int64_t{0}) == turn_;
   }
 
   // Up to that one, without its results.
   void add_replies(int64_t last) {
     while (steps_ < last) {
       add_results();
-      reply_ = take(numbered("reply", steps_ + 1));
+      reply_ = stored_.take(numbered("reply", steps_ + 1));
       add_messages(reply_.value("seen", int64_t{0}));
       Step reply = message_in(reply_);
       if (!reply_.contains("entered")) add_use(run_.usage, reply_.at("use"));
@@ -226,13 +201,14 @@ class TranscriptReader {
     for (size_t index = 0; index < calls.size(); ++index) {
       const std::string name = fmt::format("result {} {}", steps_, index);
       const std::string id = call_id_of(reply_, session_ ? session_->run : 0, index);
-      std::optional<Record> record = may_be_under_way ? find(name) : std::optional(take(name));
+      std::optional<Record> record =
+          may_be_under_way ? stored_.find(name) : std::optional(stored_.take(name));
       Step step = may_be_under_way ? call_under_way(id, record) : message_in(*record);
       if (record && record->contains("use")) add_use(run_.usage, record->at("use"));
-      step.calls = {std::move(calls[index])};
+      step.call = std::move(calls[index]);
       if (auto sub_agent = read_sub_agent(sub_agent_key(id), !step.session.empty()))
         step.sub_agent = std::make_shared<Transcript>(std::move(*sub_agent));
-      if (!step.session.empty()) complete_under_way(step);
+      if (!step.session.empty()) complete_under_way(step, source_.link);
       add(std::move(step), steps_);
     }
   }
@@ -244,22 +220,13 @@ class TranscriptReader {
     const std::optional<SessionView> call = source_.link.inspect(step.session);
     if (!call) {
       // It may have ended since the records were read.
-      const auto latest = source_.link.read(run_.key, last_name_);
+      const auto latest = source_.link.read(run_.key, stored_.last_name);
       return latest ? message_in(*latest) : step;
     }
     if (record && record->value("outcome", "") == call->state) return message_in(*record);
     step.outcome = call->state == "running" && !call->is_owned ? "no_process" : call->state;
     step.spans = spans_of_tool_call(*call, record, date_ms());
     return step;
-  }
-
-  void complete_under_way(Step& step) {
-    // The sub-agent's own steps say what it waits for.
-    if (step.outcome == "no_process" && step.sub_agent) step.outcome = "running";
-    // What would be approved may differ from what the model wrote.
-    const auto approval =
-        step.outcome == "asking" ? source_.link.read(step.session, "approval") : std::nullopt;
-    if (approval) step.calls.front().arguments = approval->at("arguments");
   }
 
   std::optional<Transcript> read_sub_agent(const std::string& key, bool may_be_under_way) {
@@ -278,7 +245,7 @@ class TranscriptReader {
   }
 
   void add_messages(int64_t last) {
-    for (; seen_ < last; ++seen_) add(message_in(take(numbered("message", seen_ + 1))), 0);
+    for (; seen_ < last; ++seen_) add(message_in(stored_.take(numbered("message", seen_ + 1))), 0);
   }
 
   void add(Step step, int64_t number) {
@@ -288,35 +255,23 @@ class TranscriptReader {
     run_.steps.push_back(std::move(step));
   }
 
-  // Each is freed as it is read.
-  std::optional<Record> find(const std::string& name) {
-    last_name_ = name;
-    const auto found = payloads_.extract(name);
-    return found ? std::optional(parse_record(found.mapped())) : std::nullopt;
-  }
-
-  Record take(const std::string& name) {
-    if (std::optional<Record> record = find(name)) return std::move(*record);
-    throw Gap("the store lacks " + program::quote(name));
-  }
-
   Source& source_;
-  Payloads payloads_;
+  StoredRun stored_;
   std::optional<SessionView> session_;
   int depth_;
 
   Transcript run_;
+  std::optional<FlowLog> flow_;
   std::vector<Record> entries_;  // Of usage: the sum at the last end, and those since.
   Record reply_;
   std::vector<Call> awaited_;
-  std::string last_name_;
   int64_t turn_ = 0, steps_ = 0, seen_ = 0, latest_ms_ = 0;
 };
 
 void add_steps(std::vector<NestedStep>& steps, const Transcript& run, int depth) {
   for (const Step& step : run.steps) {
-    steps.push_back({&step, &run, depth});
-    if (step.sub_agent) add_steps(steps, *step.sub_agent, depth + 1);
+    steps.push_back({&step, &run, depth + step.depth});
+    if (step.sub_agent) add_steps(steps, *step.sub_agent, depth + step.depth + 1);
   }
 }
 

@@ -14,7 +14,7 @@ std::set<std::string> orphaned_runs(const std::string& socket) {
     if (orphan.key.starts_with("agentgpu/tool/") || orphan.key.starts_with("agentgpu/agent/")) {
       // A part names its run once that has been idle. Until then the run's own session is an orphan too.
       requests.push_back(store_request(AGENTGPU_GET, orphan.key, "run"));
-    } else if (orphan.program.starts_with("tool_loop@")) {
+    } else if (orphan.program.starts_with("tool_loop@") || orphan.program.starts_with("flow@")) {
       runs.insert(orphan.key);
     } else if (orphan.program == "tool_loop" && !orphan.key.empty()) {
       // A run of the first release, or any client's session.

@@ -12,7 +12,7 @@ from harness import BIN, CTL, PATIENCE_S, SURVEY, Case, encode, wait_for
 
 COMMANDS = ("status", "session", "send", "check", "load", "simulate", "bench", "demo")
 COMMANDS += ("sessions", "backup", "journal", "journal verify", "journal salvage")
-COMMANDS += ("runs", "run", "approvals", "approve", "deny", "cancel")
+COMMANDS += ("runs", "run", "approvals", "approve", "deny", "signal", "cancel")
 
 
 class Usage(Case):
