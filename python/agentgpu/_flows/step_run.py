@@ -324,7 +324,7 @@ class StepRun:
         settings = self._settings()
         is_harmless = self._failure is not None and "harmless" in self._failure
         may_repeat = settings.get("safe_to_repeat") or is_harmless or not self._has_started
-        if (approval := self._approval_state and self._approval_state.approval) is None:
+        if self._approval_state is None or (approval := self._approval_state.approval) is None:
             is_approved = "needs_approval" not in settings
         else:  # An adapter's call is matched by its id, and today's validators may give it other arguments.
             shown = self._spec.arguments
