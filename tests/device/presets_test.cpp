@@ -291,6 +291,148 @@ TEST_CASE("tool_call bounds the attempts and the losses of a safe tool, and an a
   CHECK(fatal.answer("lost") == "unknown");
 }
 
+TEST_CASE("tool_call with a delay is a timer, which runs nothing and needs no owner") {
+  Agent timer = tool_call({{"delay_ms", 1000}, {"reserve", 1}});
+  CHECK((timer.state() == "sleeping" && !timer.last.has(AGENTGPU_CALL)));
+  CHECK(timer.take_over(999) == "sleeping");
+  CHECK(timer.wait(1) == "succeeded");
+  CHECK(timer.value("attempts") == 0);
+
+  CHECK(tool_call({{"delay_ms", 1000}}).take_over(1000) == "succeeded");
+  CHECK(tool_call({{"delay_ms", 1000}}).send("cancel") == "cancelled");
+}
+
+TEST_CASE("tool_call waits for shared limits first or when deferred, untimed and with no attempt used") {
+  Agent call = tool_call({{"reserve", 1}, {"max_attempts", 1}, {"timeout_ms", 1000}});
+  CHECK((call.state() == "reserving" && call.last.has(AGENTGPU_CALL)));
+  for (int turn = 0; turn < 3; ++turn) {
+    call.rig.pass(86'400'000);
+    CHECK(call.answer("grant") == "running");
+    CHECK(call.value("attempt") == 1);
+    CHECK(call.answer("defer") == "reserving");
+  }
+  CHECK(call.answer("grant") == "running");
+  CHECK(call.answer("success") == "succeeded");
+  CHECK(call.value("attempts") == 1);
+
+  CHECK(tool_call({{"reserve", 1}}).send("cancel") == "cancelled");
+}
+
+TEST_CASE("tool_call holds nothing while it asks or backs off, and leaves it to its client to defer then") {
+  Agent call = tool_call({{"needs_approval", 1}, {"reserve", 1}, {"safe_to_repeat", 1}});
+  CHECK(call.state() == "asking");
+  CHECK(call.answer("approve") == "running");
+  CHECK(call.answer("failure") == "backing_off");
+  CHECK(call.wait(750) == "running");
+  CHECK(call.answer("defer") == "reserving");
+  CHECK(call.answer("grant") == "running");
+  CHECK(call.value("attempt") == 2);
+}
+
+TEST_CASE("tool_call uses no attempt on an excused failure, but repeats no unsafe tool for one") {
+  Agent call = tool_call({{"safe_to_repeat", 1}, {"max_attempts", 1}});
+  for (int turn = 0; turn < 5; ++turn) {
+    CHECK(call.answer("failure", {{"excused", 1}}) == "backing_off");
+    CHECK(call.wait(750) == "running");  // The wait has not doubled.
+    CHECK(call.value("attempt") == 1);
+  }
+  CHECK(call.answer("failure") == "failed");
+  CHECK(call.value("attempts") == 1);
+
+  CHECK(tool_call().answer("failure", {{"excused", 1}}) == "failed");
+  CHECK(tool_call({{"safe_to_repeat", 1}}).answer("failure", {{"excused", 1}, {"permanent", 1}}) == "failed");
+}
+
+struct Flow : Agent {
+  explicit Flow(Rig::Values vars = {}) : Agent(vars, "flow") {}
+
+  std::string step(int64_t number) { return send("step", {{"number", number}}); }
+  std::string call_model(int64_t number) { return send("step", {{"number", number}, {"is_model", 1}}); }
+  // Only of one that has ended.
+  [[nodiscard]] bool has_counted(int64_t steps, int64_t tool_calls) const {
+    return value("steps") == steps && value("tool_calls") == tool_calls;
+  }
+};
+
+TEST_CASE("flow limits its model calls and its other steps apart") {
+  Flow models({{"max_steps", 2}});
+  for (const int64_t number : {1, 3}) CHECK(models.call_model(number) == "acting");
+  CHECK(models.step(5) == "acting");
+  CHECK(models.call_model(7) == "out_of_steps");
+  CHECK(models.has_counted(2, 1));
+
+  Flow others({{"max_tool_calls", 1}});
+  CHECK(others.step(1) == "acting");
+  CHECK(others.call_model(3) == "acting");
+  CHECK(others.step(5) == "out_of_tool_calls");
+  CHECK((others.has_counted(1, 1) && others.value("asked") == 1));
+
+  Flow retried({{"max_steps", 1}, {"steps", 7}, {"turn_start", 7}});
+  CHECK(retried.call_model(20) == "acting");
+  CHECK(retried.call_model(22) == "out_of_steps");
+  CHECK(retried.has_counted(8, 0));
+}
+
+TEST_CASE("flow admits no new step once its tokens or its cost are spent, but may still finish") {
+  Flow tokens({{"max_tokens", 20}});
+  CHECK(tokens.send("spend", {{"tokens", 19}}) == "acting");
+  CHECK(tokens.step(1) == "acting");
+  CHECK(tokens.send("spend", {{"tokens", 1}, {"cost", 3}}) == "acting");
+  CHECK(tokens.step(3) == "out_of_tokens");
+  CHECK((tokens.value("tokens") == 20 && tokens.value("cost") == 3 && tokens.has_counted(0, 1)));
+
+  CHECK(Flow({{"max_cost", 10}, {"cost", 9}}).call_model(1) == "acting");
+  CHECK(Flow({{"max_cost", 10}, {"cost", 10}}).call_model(1) == "out_of_cost");
+  CHECK(Flow({{"max_cost", 10}, {"cost", 99}}).send("finish") == "done");
+}
+
+TEST_CASE("flow admits a step again after a crash, even at a limit, and counts it once") {
+  Flow flow({{"max_steps", 1}, {"max_tool_calls", 1}, {"max_tokens", 10}});
+  flow.call_model(1);
+  flow.step(2);
+  flow.send("spend", {{"tokens", 10}});
+  CHECK(flow.take_over(1000) == "acting");
+  CHECK(flow.call_model(1) == "acting");
+  CHECK(flow.last.status == AGENTGPU_APPLIED);
+  CHECK(flow.step(2) == "acting");
+  CHECK(flow.send("finish") == "done");
+  CHECK(flow.has_counted(1, 1));
+}
+
+TEST_CASE("flow ends on a reply that repeats or asks for too much, and on nothing less") {
+  CHECK(Flow().send("reply", {{"repeats", 2}, {"tool_calls", 128}}) == "acting");
+  CHECK(Flow().send("reply", {{"repeats", 3}}) == "looping");
+  Flow wide;
+  CHECK(wide.send("reply", {{"tool_calls", 129}}) == "too_many_tools");
+  CHECK(wide.value("asked") == 129);
+}
+
+TEST_CASE("flow issues its call again for each signal, with the highest number so far") {
+  Flow flow;
+  CHECK((flow.last.has(AGENTGPU_CALL) && flow.value("messages") == 0));
+  const uint32_t first_call = flow.call.call;
+  flow.step(1);
+  CHECK_FALSE(flow.last.has(AGENTGPU_CALL));
+  for (const auto& [number, highest] : {std::pair{0, 1}, {4, 4}, {2, 4}, {0, 5}}) {
+    CHECK(flow.send("message", {{"number", number}}) == "acting");
+    CHECK((flow.last.has(AGENTGPU_CALL) && flow.value("messages") == highest));
+  }
+  CHECK(flow.call.call == first_call + 4);
+}
+
+TEST_CASE("flow ends as its client says, or at its deadline with or without an owner") {
+  CHECK(Flow().send("finish") == "done");
+  CHECK(Flow().send("fail") == "failed");
+  CHECK(Flow().send("cancel") == "cancelled");
+  CHECK(Flow().send("deny") == "out_of_budget");
+  CHECK(Flow({{"max_ms", 900}}).wait(900) == "out_of_time");
+
+  Flow flow({{"max_ms", 900}});
+  CHECK(flow.take_over(899) == "acting");
+  flow.send("message");  // It doesn't put the deadline off.
+  CHECK(flow.take_over(1) == "out_of_time");
+}
+
 struct Budget : Agent {
   Budget() : Agent({{"total", 1000}, {"hold_ms", 100}}, "budget") {}
 
