@@ -66,8 +66,8 @@ class Runner:
     def retry(self, key: str, *, limits: Limits | None = None) -> Result:
         """Goes on with a run that did not end as `DONE`, and waits for the result.
 
-        No finished step is repeated. A step that was stopped, or whose failure ended the run, runs again if
-        it is safe to repeat. `limits` are changes to the run's own.
+        A step that was stopped, or whose failure ended the run, runs again if it is safe to repeat. Any other
+        gives its stored result. `limits` are changes to the run's own.
         """
         return self.runtime._retry(self._plan, _keys.of_kept_run(key), limits, False, blocking=True).result()
 

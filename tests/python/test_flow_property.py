@@ -176,7 +176,7 @@ class Program:
     async def run_inside(self, name, parts, given):
         """A step that has steps. They are matched in any order, so it takes only the leaves."""
         leaves = [one for part in parts for one in nodes(part) if one[0] in LEAVES][:3]
-        return await step(lambda _: self.run_sequence(name, leaves, given), name, safe_to_repeat=True)
+        return await step(self.run_sequence, name, leaves, given, safe_to_repeat=True)
 
 
 def budget_of(key):

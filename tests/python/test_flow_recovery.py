@@ -4,9 +4,12 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 import tarfile
 import threading
 import time
+from contextlib import suppress
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
@@ -331,9 +334,12 @@ def test_a_deploy_lets_a_step_finish_and_starts_no_other(durable, workers, in_a_
         assert gate.wait(PATIENCE_S)
 
     def job(worker):
+        def work(number):
+            do(f"{worker} {number}")
+
         async def steps():
-            await step(lambda: do(f"{worker} 1"))
-            await step(lambda: do(f"{worker} 2"))
+            await step(work, 1)
+            await step(work, 2)
 
         return steps
 
@@ -447,3 +453,144 @@ def test_a_stored_flow_goes_on_in_every_later_release(tmp_path):
         (recovered,) = trip.make(runtime, do).recover()
         result = recovered.result(PATIENCE_S)
     assert (result.output, result.usage.tokens) == ([7, "first class", "Enjoy.", "Sam", "unknown", "Kim"], 5)
+
+
+def test_a_timer_that_a_slow_replay_sets_off_does_not_take_a_result_away(durable, workers, impatient):
+    deeds = []
+
+    async def charge():
+        await asyncio.sleep(0.5)  # So that the other branch times out first.
+        try:
+            return await asyncio.wait_for(step(deeds.append, "charge"), limit_s)
+        except TimeoutError:
+            return await step(deeds.append, "charge again")
+
+    async def idle():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(receive("never"), idle_s)
+        await step(echo)
+
+    async def both():
+        await asyncio.gather(charge(), idle())
+        return await receive("go")
+
+    idle_s, limit_s = 0.01, PATIENCE_S
+    break_off(workers, both, 7)
+    idle_s, limit_s = 0.8, 0.01
+    assert durable.signal("k", "go") and make(both, durable).run(key="k").ok and deeds == ["charge"]
+
+
+def test_lambdas_are_told_apart_by_what_they_use(durable, workers):
+    def checked():
+        step(lambda: abs(-1))
+        return charged()
+
+    def charged(order=1):
+        step(lambda: str(order))
+        return receive("go")
+
+    break_off(workers, charged, 3)
+    with pytest.raises(ChangedFlowError, match=r"<lambda with order, str>.*<lambda with abs>"):
+        make(checked, durable).run(key="k")
+    with pytest.raises(ChangedFlowError):
+        make(lambda: charged(2), durable).run(key="k")
+    assert durable.signal("k", "go") and make(charged, durable).run(key="k").ok
+
+
+def test_a_steps_function_and_its_arguments_class_may_change(durable, workers):
+    def version(order, look):
+        return lambda: [step(look, order), receive("go")][0]
+
+    old, new = make_dataclass("Order", ["n"]), make_dataclass("Order", ["n", ("note", str, "")])
+
+    def look(order):
+        return order.n
+
+    break_off(workers, version(old(1), look), 3)
+
+    def look(renamed, added=0):
+        pytest.fail("it has run again")
+
+    assert durable.signal("k", "go") and make(version(new(1), look), durable).run(key="k").output == 1
+
+
+def test_a_stored_value_that_no_longer_loads_is_not_the_codes_to_catch(durable, workers):
+    def version(order):
+        def look() -> order:
+            return order(1)
+
+        def guarded():
+            with suppress(Exception):
+                step(look)
+            return receive("go")
+
+        return guarded
+
+    old, new = make_dataclass("Order", [("n", int)]), make_dataclass("Order", [("n", int), ("m", int)])
+    break_off(workers, version(old), 3)
+    durable.signal("k", "go")
+    with pytest.raises(ChangedFlowError, match="result of 'look' no longer loads"):
+        make(version(new), durable).run(key="k")
+    assert make(version(old), durable).run(key="k").ok
+
+
+def test_a_class_that_only_a_step_imports_is_found(durable, workers, tmp_path, monkeypatch):
+    (tmp_path / "only_in_a_step.py").write_text("class RefusedError(Exception): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def fail():
+        raise __import__("only_in_a_step").RefusedError
+
+    def catching():
+        try:
+            step(fail)
+        except Exception as error:
+            name = type(error).__name__
+        return [name, receive("go")][0]
+
+    break_off(workers, catching, 3)
+    sys.modules.pop("only_in_a_step").RefusedError.__qualname__ = "gone"
+    assert durable.signal("k", "go") and make(catching, durable).run(key="k").output == "RefusedError"
+
+
+def test_the_tasks_that_wait_gives_have_the_same_order_in_a_replay(durable, workers, impatient):
+    async def draining_tasks():
+        pending = {asyncio.create_task(step(echo, n)) for n in range(20)}
+        while pending:
+            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                await step(str, task.result())
+        return await receive("go")
+
+    break_off(workers, draining_tasks, 81)
+    assert durable.signal("k", "go") and make(draining_tasks, durable).run(key="k").ok
+
+
+def test_a_signal_that_comes_after_the_timeout_is_not_received_even_if_no_process_has_noticed(
+    durable, workers
+):
+    def waiting():
+        with pytest.raises(TimeoutError):
+            receive("go", timeout=1)
+        return receive("go")
+
+    with workers() as runtime:
+        make(waiting, runtime).start(key="k")
+        until(lambda: sessions(durable, "tool_call"))
+    until(lambda: all(one.final for one in sessions(durable, "tool_call")))
+    assert durable.signal("k", "go", 1) and make(waiting, durable).run(key="k").output == 1
+
+
+def test_a_flow_is_handed_over_with_the_keyed_run_that_it_waits_for(durable, workers, in_a_hurry):
+    def both(runtime):
+        inner = flow(listening, runtime=runtime)
+        return [inner, make(lambda: inner.run(key="inner").output, runtime)]
+
+    old = workers()
+    with old.serve(served := both(old), drain=0.5):
+        held = served[0].start(key="inner")
+        served[1].start(key="k")
+        until(lambda: logged(durable, "inner") and any(one.state == "running" for one in sessions(durable)))
+    assert held.done and durable.signal("inner", "go", 3)
+    with durable.serve(both(durable)):
+        assert ended(durable).output == 3

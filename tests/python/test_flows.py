@@ -6,6 +6,7 @@ import datetime
 import enum
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +30,7 @@ from agentgpu import (
     StepTimeoutError,
     ToolError,
     TryAgainError,
+    UnknownOutcomeError,
     Usage,
     flow,
     receive,
@@ -37,7 +39,7 @@ from agentgpu import (
     step,
     tool,
 )
-from agentgpu._flows import flow_steps
+from agentgpu._flows import flow_steps, thread_queue
 from scripted import PATIENCE_S, Script, calls, echo, sessions, stored_keys, until
 
 QUICK = Limits(backoff=0.001)
@@ -327,7 +329,7 @@ def refund(euros: int, day: datetime.date | None = None):
 def test_a_step_waits_for_approval(any_runtime, request):
     async def refunds():
         small = await step(refund, 5, needs_approval=lambda euros: euros > 100)
-        large = await step(refund, 500, None, needs_approval=lambda euros: euros > 100)
+        large = await step(refund, 500, needs_approval=lambda euros: euros > 100)
         with pytest.raises(DeniedError, match="was denied: too much"):
             await step(refund, 900, needs_approval=True)
         with pytest.raises(DeniedError, match="not approved in time"):
@@ -649,3 +651,72 @@ def test_arguments_that_are_no_json_only_name_a_step(runtime):
         return list(numbers)
 
     assert output(run(runtime, odd)) == [1, 2]
+
+
+def test_a_repeated_step_keeps_its_key_and_repeats_nothing_unsafe_inside_it(durable):
+    keys, deeds = [], []
+
+    def outer(idempotency_key):
+        keys.append(idempotency_key)
+        step(deeds.append, "look", safe_to_repeat=True)
+        step(deeds.append, "mail")
+        step(deeds.append, "mail")
+        if len(keys) < 4:
+            raise OSError
+
+    job = flow(
+        lambda: step(outer, safe_to_repeat=True, attempts=2), name="job", runtime=durable, limits=QUICK
+    )
+    assert not job.run(key="k").ok and job.retry("k").ok
+    assert (keys, deeds) == (keys[:1] * 4, ["look", "mail", "mail", "look", "look", "look"])
+
+
+@pytest.mark.parametrize("is_safe", [True, False])
+def test_a_retry_covers_the_steps_that_a_failure_has_cancelled(durable, is_safe):
+    began, broken = threading.Event(), [True]
+
+    def fragile():
+        assert began.wait(PATIENCE_S)
+        if broken:
+            raise ToolError("down")
+
+    async def sibling():
+        began.set()
+        await (never() if broken else ask())
+
+    @flow(runtime=durable)
+    async def grouped():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(step(fragile, safe_to_repeat=True))
+            group.create_task(step(sibling, safe_to_repeat=is_safe))
+
+    assert not grouped.run(key="k").ok
+    broken.clear()
+    result = grouped.retry("k")
+    assert result.ok if is_safe else isinstance(result.error.exceptions[0], UnknownOutcomeError)
+
+
+def test_a_step_that_waits_for_a_thread_has_not_begun(runtime, monkeypatch):
+    monkeypatch.setattr(thread_queue, "STEPS_MAX", 2)
+    gate, begun = threading.Event(), []
+
+    def hold(n):
+        begun.append(n)
+        assert gate.wait(PATIENCE_S)
+
+    async def wide():
+        await asyncio.gather(*(step(hold, n) for n in range(9)))
+
+    started = flow(wide, runtime=runtime).start()
+    until(lambda: len(begun) == 2)
+    assert len(sessions(runtime, "tool_call")) == 2
+    gate.set()
+    assert started.result().ok and len(begun) == 9
+
+
+def test_ids_and_clocks_are_steps_and_the_order_of_a_dict_is_no_other_argument(runtime):
+    def stamp(_):
+        return [type(step(one)).__name__ for one in (uuid.uuid4, datetime.datetime.now)]
+
+    for given in {"a": 1, "b": 2}, {"b": 2, "a": 1}:
+        assert output(run(runtime, stamp, given, key="stamp")) == ["UUID", "datetime"]

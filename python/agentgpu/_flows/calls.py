@@ -12,9 +12,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from agentgpu._flows import exceptions, values
-from agentgpu._storage.flow_log import STEP
+from agentgpu._storage.flow_log import RECEIVE, STEP
 from agentgpu._storage.records import Record
 from agentgpu.errors import (
+    ChangedFlowError,
     DeniedError,
     InvalidError,
     RunError,
@@ -97,11 +98,14 @@ class Spec:
     """The model call counts itself, in `Metered`."""
     nested: Any = None
     """The `Start` of a run."""
+    awaits_run: bool = False
+    """It only waits for a run that has a key."""
 
 
 class Call:
     __slots__ = (
-        "began", "context", "error", "is_abandoned", "is_main", "number", "place", "result", "spec", "wake",
+        "began", "context", "error", "first", "is_abandoned", "is_main", "is_new", "number", "place",
+        "result", "spec", "wake",
     )  # fmt: skip
 
     def __init__(self, spec: Spec, place: "Place", wake: Callable[[], object], is_main: bool) -> None:
@@ -114,6 +118,9 @@ class Call:
         self.context = copy_context()
         self.began = time.monotonic()
         self.number = 0
+        self.first: str | None = None
+        """The id of the stored call whose place it takes."""
+        self.is_new = False
         self.result: Record | None = None
         self.error: BaseException | None = None
         """What the step has raised, if that was in this process."""
@@ -126,13 +133,27 @@ class Call:
         result, name = self.result, self.spec.name
         assert result is not None
         if (outcome := result["outcome"]) == "succeeded":
-            return self.spec.load(result)
+            return self._value(result)
         if "error" in result:
             raise exceptions.load(result["error"], type(self.error) if self.error else None) from self.error
         kind, words = _ERRORS[outcome]
         if reason := result.get("reason"):
             words += f": {reason}"
         raise kind(result.get("words") or f"the step {name!r} {words}", name, outcome, result["text"])
+
+    def _value(self, result: Record) -> Any:
+        try:
+            return self.spec.load(result)
+        except Exception as error:
+            if self.is_new or self.spec.kind == RECEIVE:
+                raise
+            # The code never saw this exception, so it must not act on it.
+            steps = self.place.steps
+            problem = f"the stored result of {self.spec.name!r} no longer loads: {error}"
+            steps.refuse(
+                ChangedFlowError(f"the flow {steps.key!r} can't go on until its code is put back: {problem}")
+            )
+            raise (asyncio.CancelledError if asyncio._get_running_loop() else FlowStopped) from error
 
 
 class Steps(Protocol):
@@ -146,8 +167,11 @@ class Steps(Protocol):
 
     def submit(self, call: Call) -> None: ...
 
-    def abandon(self, call: Call) -> None:
-        """Its caller has been cancelled."""
+    def abandon(self, call: Call) -> bool:
+        """Its caller has been cancelled. False if it must wait for its result all the same."""
+
+    def refuse(self, error: RunError) -> None:
+        """Leaves the run as it is."""
 
 
 class Place:
@@ -192,12 +216,16 @@ class Place:
         done = loop.create_future()
         call = Call(spec, self, partial(_resolve, done), asyncio.current_task() is self.steps.main)
         self.steps.submit(call)
-        try:
-            # A stored result comes no sooner than the loop's next turn, as it did at first.
-            await (asyncio.sleep(0) if done.done() else done)
-        except asyncio.CancelledError:
-            self.steps.abandon(call)
-            raise
+        while True:
+            try:
+                # A stored result comes no sooner than the loop's next turn, as it did at first.
+                await (asyncio.sleep(0) if done.done() else done)
+                break
+            except asyncio.CancelledError:
+                done = loop.create_future()
+                call.wake = partial(_resolve, done)
+                if self.steps.abandon(call):
+                    raise
         if call.result is None:
             raise asyncio.CancelledError
         return call.outcome()

@@ -1,5 +1,8 @@
-"""Finds a class again by its stored name, among those that this process has. Nothing is imported for it."""
+"""Finds a class again by its stored name, among the subclasses of one that is known."""
 
+import importlib
+import sys
+from contextlib import suppress
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -13,6 +16,9 @@ def path_of(kind: type) -> Path:
 
 def find(root: type, path: Path, exactly: bool = False) -> Any:
     """The class or, unless `exactly`, the nearest of its bases under `root` that is there."""
+    if (module := path[-1][0]) not in sys.modules and module not in ("__main__", "__mp_main__"):
+        with suppress(ImportError):  # Only the step imported it.
+            importlib.import_module(module)
     names = {name for _, name in path}
     known: list[type] = [root]
     parents = [root]

@@ -48,7 +48,7 @@ def _build(kind: Any, record: Record) -> Exception:
             for one in record["errors"]
         ]
         return pydantic_core.ValidationError.from_exception_data(record["title"], lines)
-    arguments = [_load_part(one) for one in record["args"]] if "args" in record else [record["text"]]
+    arguments = [values.load(one) for one in record["args"]] if "args" in record else [record["text"]]
     if "parts" in record:
         arguments = [record["message"], [load(one) for one in record["parts"]]]
     error = _make(kind, arguments, record)
@@ -65,7 +65,7 @@ def _make(kind: Any, arguments: list[Any], record: Record) -> Exception:
     error: Exception = base.__new__(kind, *arguments)
     assert isinstance(error, Exception)
     base.__init__(error, *arguments)
-    vars(error).update({name: _load_part(one) for name, one in record.get("fields", {}).items()})
+    vars(error).update({name: values.load(one) for name, one in record.get("fields", {}).items()})
     return error
 
 
@@ -79,12 +79,8 @@ def _builtin_base(kind: type) -> Any:
 
 def _dump_part(value: Any) -> Record | None:
     with suppress(Exception):
-        return values.dump("", value, lambda: bytes)
+        return values.dump("", value)
     return None
-
-
-def _load_part(record: Record) -> Any:
-    return values.load(record, lambda: bytes)
 
 
 def _text(value: object) -> str:

@@ -130,7 +130,8 @@ class FlowLoop:
         plan, steps = self._scope.plan, self._steps
         assert isinstance(plan, FlowPlan) and steps.function is not None
         if steps.function.is_unwinding:
-            raise ClosedError(f"the task of the flow {self._scope.key!r} was cancelled")
+            self._scope.fail(ClosedError(f"the task of the flow {self._scope.key!r} was cancelled"))
+            return
         if isinstance(error, UnfitError):
             raise error
         if error is None:

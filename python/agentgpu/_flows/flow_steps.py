@@ -5,7 +5,7 @@ for next reaches the daemon only afterwards, so a step never follows from a resu
 """
 
 import asyncio
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -18,9 +18,10 @@ from agentgpu._flows.function_run import FunctionRun
 from agentgpu._flows.inbox import Inbox
 from agentgpu._flows.model_step import ModelStep
 from agentgpu._flows.plan import FlowPlan
-from agentgpu._flows.replay import Replay, Settling, Stored, StoredCalls
+from agentgpu._flows.replay import Replay, Settling
 from agentgpu._flows.rest import Rest
 from agentgpu._flows.step_run import StepRun
+from agentgpu._flows.stored_calls import Stored, StoredCalls
 from agentgpu._flows.waits import Receive, Sleep
 from agentgpu._runs.claims import Claimant
 from agentgpu._runs.run_account import RunAccount
@@ -30,6 +31,7 @@ from agentgpu._storage import records
 from agentgpu._storage.flow_log import INTERNAL, MODEL, RECEIVE, RUN, SLEEP, STEP, UNCOUNTED, FlowLog
 from agentgpu._storage.records import Record
 from agentgpu._units import date_ms
+from agentgpu.errors import RunError
 from agentgpu.messages import Message, Reply
 from agentgpu.result import Ending
 
@@ -85,14 +87,15 @@ class FlowSteps:
         self._log = log
         self._is_ordered = isinstance(scope.plan, FlowPlan) and scope.plan.is_ordered
         self._keeps_log = isinstance(scope.plan, FlowPlan) and scope.plan.hands_over_steps
-        self._stored = StoredCalls(log.loaded, log.again, self._is_ordered)
+        self._stored = StoredCalls(log.loaded, self._is_ordered, log.again, log.kept)
         self._conversations = Conversations(log.loaded)
         self._settling = Settling(self, scope.link.loop, self._go_on)
         self._inside: dict[tuple[int, int], set[int]] = {}
         self._waiting: dict[Call, None] = {}
-        self._ready: deque[tuple[StepRun, Record]] = deque()
+        self._ready: OrderedDict[StepRun, Record] = OrderedDict()
         self._admitting: dict[int, StepRun] = {}
-        self._left: dict[int, Stored] = {}
+        self._findable: dict[int, Stored] = {}
+        """Open calls that a later call may be matched with, and that so need their result."""
         scope.feed.on_end.append(self._break_cycles)
 
     @property
@@ -107,10 +110,17 @@ class FlowSteps:
                 self._waiting[call] = None
                 self.scope.link.do(self.scope, self._submit, call)
 
-    def abandon(self, call: Call) -> None:
+    def abandon(self, call: Call) -> bool:
         with self.scope.link.lock:
-            if not self._has_let_go():
-                self.scope.link.do(self.scope, self._give_up, call)
+            if self._has_let_go():
+                return True
+            if self.replay is not None and self.replay.keeps(call):
+                return False
+            self.scope.link.do(self.scope, self._give_up, call)
+        return True
+
+    def refuse(self, error: RunError) -> None:
+        self.scope.link.do(self.scope, self.scope.fail, error)
 
     # For the flow's loop.
 
@@ -144,7 +154,8 @@ class FlowSteps:
             self.function.cancel()
         if (replay := self.replay) is not None:
             self.replay = None
-            self._stored.unfinished |= {one.number: one for one in replay.stop()}
+            for stored in replay.stop():
+                self._stored.leave(stored)
         for call in list(self._waiting):
             self._release(call)
 
@@ -153,7 +164,7 @@ class FlowSteps:
         self.halt()
         self._closing += 1
         while self._ready:
-            self._deliver(*self._ready.popleft())
+            self._deliver(*self._ready.popitem(last=False))
         self.cancel_left()
         for step in list(self.open.values()):
             step.cancel()
@@ -175,12 +186,10 @@ class FlowSteps:
 
     def cancel_left(self, inside: int | None = None) -> bool:
         """The calls without a result that the code has not made again, or only those inside that step."""
-        unfinished = self._stored.unfinished
-        left = [one for one in unfinished.values() if inside in (None, one.record.get("in", (0,))[0])]
+        left = self._stored.take_unfinished(inside)
         for stored in left:
-            if unfinished.pop(stored.number, None):
-                self._left[stored.number], stored.call = stored, None
-                self._resume(stored)
+            stored.call = None
+            self._resume(stored)
         return bool(left)
 
     # For its replay.
@@ -216,7 +225,7 @@ class FlowSteps:
         has_turn = self._is_ordered and not self.is_stopped and "in" not in step.record
         if call is None or call.is_abandoned or not has_turn:
             return self._deliver(step, result)
-        self._ready.append((step, result))
+        self._ready[step] = result
         return self._go_on()
 
     def end_attempt(self, place: Place) -> None:
@@ -257,9 +266,9 @@ class FlowSteps:
             self._settling.restart()
         if self.replay is not None:
             return self.replay.submit(call)
-        if inside is not None and (outer := self.open.get(inside[0])) is not None:
+        if outer := inside and self.open[inside[0]]:
             outer.give_way()
-        if (stored := self._stored.take(call)) is None:
+        if (stored := self._stored.take(call, outer.record if outer else None)) is None:
             return self._open(call)
         if stored.result is not None:
             self._answer(call, stored.result)
@@ -274,8 +283,10 @@ class FlowSteps:
             return None
         if self._log.length >= 2 * CALLS_MAX:
             return self.stop(f"a flow can make {CALLS_MAX:,} calls; let it start another that goes on")
-        call.number = self._log.length + 1
+        call.number, call.is_new = self._log.length + 1, True
         self._append(record := self._record_of(call))
+        if (inside := call.place.inside) is not None:
+            self._findable[call.number] = self._stored.add_inside(call, record, self.open[inside[0]].record)
         return self._add_step(call.number, record, call).open()
 
     def _record_of(self, call: Call) -> Record:
@@ -288,6 +299,8 @@ class FlowSteps:
             "id": f"{self.scope.token}-{call.number}",
             "at": date_ms(),
         }
+        if call.first is not None:
+            record["first"] = call.first
         if call.is_main:
             record["main"] = True
         if spec.settings.get("safe_to_repeat", spec.kind == MODEL) and spec.kind != RUN:
@@ -303,6 +316,7 @@ class FlowSteps:
         return record
 
     def _resume(self, stored: Stored) -> None:
+        self._findable[stored.number] = stored
         step = self._add_step(stored.number, stored.record, stored.call)
         self.scope.drive(step.resume(self._log.find(records.failure_name(stored.number))))
 
@@ -321,11 +335,7 @@ class FlowSteps:
         if self.replay is not None:
             return self.replay.advance()
         if (step := self.open.get(call.number)) is not None:
-            for index, (ready, result) in enumerate(self._ready) if step.has_result else ():
-                if ready is step:
-                    del self._ready[index]
-                    return self.conclude(step, result)
-            return step.cancel()
+            return self.conclude(step, self._ready.pop(step)) if step in self._ready else step.cancel()
         if (given := call.result) is not None and "abandoned" not in given:
             self._append({"dropped": call.number, "abandoned": call.waited_ms()})
             if "message" in given:
@@ -339,7 +349,7 @@ class FlowSteps:
             return None
         self._is_delivering, is_first = True, True
         while self._ready:
-            step, result = self._ready.popleft()
+            step, result = self._ready.popitem(last=False)
             self._deliver(step, result if is_first else result | {"together": True})
             is_first = False
         self._is_delivering = False
@@ -356,10 +366,9 @@ class FlowSteps:
             self.last_claimant = step.claimant
         if step.call is not None:
             self._answer(step.call, result)
-        if (left := self._left.pop(step.number, None)) is not None:
-            left.result = result
-        if self._stored.unfinished:
-            self.cancel_left(inside=step.number)
+        if (stored := self._findable.pop(step.number, None)) is not None:
+            stored.result, stored.call = result, None
+        self.cancel_left(inside=step.number)
         self._closing += 1
         step.close(result, self._hear_closed)
 

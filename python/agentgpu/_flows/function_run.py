@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from agentgpu._flows.calls import Call, Place, Steps, current_place
+from agentgpu._link import task_order
 from agentgpu._link.jobs import Job
 from agentgpu._link.link import Report
 from agentgpu._runs.scope import Scope
@@ -60,6 +61,7 @@ class FunctionRun:
     async def _await(self, function: Callable[[], Any]) -> Any:
         """The code may cancel its own task, as `asyncio.timeout` does, but never the one around it."""
         self._outer = asyncio.current_task()
+        task_order.number_tasks(self._scope.key)
         self._flow.main = task = asyncio.ensure_future(function())
         try:
             return await asyncio.shield(task)

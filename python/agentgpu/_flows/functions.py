@@ -35,6 +35,7 @@ OPTIONS = frozenset(
     }
 )
 _USUAL_NAMES = frozenset({"name", "timeout", "attempts", "usage"})  # A function with ** may well take these.
+_NAME_CHARS_MAX = 200
 
 
 def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[str, Any]) -> Spec:
@@ -59,18 +60,26 @@ def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[st
     if both := written and (written & known) - named.keys() - set(positional[: len(given)]):
         raise InvalidError(
             f"{min(both)!r} is an option of steps, but may be meant for {name!r}. Pass the argument with "
-            "functools.partial, or the option with agentgpu.tool or a lambda"
+            "functools.partial, or the option with agentgpu.tool"
         )
     arguments = dict(zip(positional, given, strict=False)) | named
     if len(given) > len(positional):
         arguments["*"] = given[len(positional) :]
-    text, approval = identity.as_text(arguments), options.get("needs_approval")
+    text, (origin, held) = identity.of_arguments(given, named), identity.of_function(function)
+    if "name" in options:
+        origin = ""
+    elif name == "<lambda>":
+        name = f"<lambda with {origin}>"[:_NAME_CHARS_MAX]
+    if options.get("needs_approval"):
+        shown = identity.shown(identity.as_text(_defaults(function) | arguments), is_whole=True)
+    else:
+        shown = identity.shown(text if len(text) > identity.SHOWN_CHARS_MAX else identity.as_text(arguments))
     wants_key = KEY_PARAMETER in known and KEY_PARAMETER not in arguments
     hint = partial(hint_of, function, "return")
     spec = Spec(
         name,
-        identity.digest(name, text),
-        identity.shown(text, is_whole=bool(approval)),
+        identity.digest(name, origin, held, text),
+        shown,
         call=partial(_call, function, given, named, positional, wants_key),
         awaits=is_async(function),
         dump=partial(values.dump, f"the step {name!r} has run, but its result", hint=hint),
@@ -95,7 +104,7 @@ def _add_options(spec: Spec, function: Callable[..., Any], arguments: dict[str, 
     tool_options: ToolOptions = options
     spec.settings, spec.is_polling = _settings(tool_options), bool(options.get("polling"))
     if approval := options.get("needs_approval"):
-        spec.schema = partial(_schema, function, list(arguments))
+        spec.schema = partial(_schema, function, list(_defaults(function) | arguments))
         if callable(approval):
             spec.needs_approval = lambda: ask(approval, _defaults(function) | arguments)
     if (usage := options.get("usage")) is not None:
@@ -150,8 +159,15 @@ def _schema(function: Callable[..., Any], names: list[str]) -> Mapping[str, Any]
 
 
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    parameters = callables.signature(function).parameters.values()
-    return {one.name: one.default for one in parameters if one.default is not one.empty}
+    try:
+        parameters = callables.signature(function).parameters.values()
+    except (TypeError, ValueError):  # A builtin may have no signature.
+        return {}
+    return {
+        one.name: one.default
+        for one in parameters
+        if one.default is not one.empty and one.name != KEY_PARAMETER
+    }
 
 
 def ask(approval: Callable[..., Any], offered: dict[str, Any]) -> Any:

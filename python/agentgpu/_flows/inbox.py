@@ -8,6 +8,7 @@ from agentgpu._flows import values
 from agentgpu._runs.scope import Scope
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
+from agentgpu._units import date_ms
 from agentgpu.errors import InvalidError
 
 Receiver = Callable[[int, Record], None]
@@ -27,6 +28,7 @@ def encode(name: str, value: Any, signal_id: str | None) -> bytes:
     if "as" in record:
         record = {"text": record["text"], "as": "json"}
     record["signal"] = checked_name("a signal's name", name)
+    record["at"] = date_ms()
     if signal_id is not None:
         record["id"] = checked_name("a signal's id", signal_id)
     return records.encode(record)
@@ -53,6 +55,10 @@ class Inbox:
     def receive(self, name: str, receiver: Receiver) -> None:
         self._receivers.setdefault(name, {})[receiver] = None
         self._hand_out(name)
+
+    def has_come_by(self, name: str, by_ms: int) -> bool:
+        signals = self._signals.get(name)
+        return bool(signals and signals[0][1].get("at", 0) <= by_ms)
 
     def withdraw(self, name: str, receiver: Receiver) -> None:
         if (receivers := self._receivers.get(name)) is not None:

@@ -10,7 +10,7 @@ from agentgpu import _keys
 from agentgpu._flows import identity
 from agentgpu._flows.calls import Spec
 from agentgpu._flows.plan import FlowPlan
-from agentgpu._flows.step_run import Flow, StepRun
+from agentgpu._flows.step_run import PASSING_ERRORS, Flow, StepRun
 from agentgpu._link.link import Owned
 from agentgpu._runs.plan import Plan
 from agentgpu._runs.scope import Calls, Scope
@@ -19,7 +19,7 @@ from agentgpu._storage import records
 from agentgpu._storage.flow_log import RUN
 from agentgpu._storage.records import Record
 from agentgpu._units import NO_LIMIT
-from agentgpu.errors import ChangedFlowError, ClosedError, FullError, NoDaemonError, StoreError
+from agentgpu.errors import ClosedError
 from agentgpu.messages import UserMessage
 from agentgpu.result import Ending, Result, Usage
 
@@ -37,7 +37,7 @@ def spec_of(start: Start, key: str | None, run_with_key: Callable[[], Any]) -> S
     if key is None:
         spec.kind, spec.nested = RUN, start
     else:
-        spec.call, spec.awaits = lambda _: run_with_key(), True
+        spec.call, spec.awaits, spec.awaits_run = lambda _: run_with_key(), True, True
     return spec
 
 
@@ -135,8 +135,8 @@ class NestedRun(StepRun):
         outcome = child.feed.outcome
         if self.has_result or child.link.error is not None:
             return None
-        if isinstance(outcome, ChangedFlowError | ClosedError | FullError | NoDaemonError | StoreError):
-            raise outcome  # It is no fault of the run's, which goes on later.
+        if isinstance(outcome, PASSING_ERRORS):
+            return self._scope.fail(outcome)
         if isinstance(outcome, BaseException):
             return self._conclude(self._failure_of(outcome))
         return self._report(outcome, None)

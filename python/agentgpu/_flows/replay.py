@@ -3,14 +3,14 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextvars import Context
-from dataclasses import dataclass
 from typing import Protocol
 
 from agentgpu._flows import identity
 from agentgpu._flows.calls import Call
-from agentgpu._storage.records import Record
+from agentgpu._flows.rest import has_timer
+from agentgpu._flows.stored_calls import Stored, StoredCalls
 from agentgpu.errors import ChangedFlowError
 
 PATIENCE_S = 5.0
@@ -18,67 +18,6 @@ PATIENCE_S = 5.0
 # In so many turns of the event loop, a result passes through gathers, groups and queues.
 _SETTLING_TURNS = 12
 _SHOWN_CHARS_MAX = 200
-
-
-@dataclass(slots=True, eq=False)
-class Stored:
-    number: int
-    record: Record
-    result: Record | None = None
-    call: Call | None = None
-    """Once the code has made it again."""
-
-
-class StoredCalls:
-    """By identity."""
-
-    def __init__(self, loaded: Sequence[Record], again: Collection[int], is_ordered: bool) -> None:
-        self.entries: list[tuple[Stored, bool]] = []
-        """Those of the function itself, each once as a call and once with True as a result."""
-        self.unfinished: dict[int, Stored] = {}
-        """Those without a result that the code has not made again."""
-        self._is_ordered = is_ordered
-        self._again = again
-        self._by_identity: dict[tuple[object, ...], deque[Stored]] = {}
-        by_number: dict[int, Stored] = {}
-        for number, record in enumerate(loaded, 1):
-            if "call" in record:
-                by_number[number] = self.unfinished[number] = stored = Stored(number, record)
-                key = record["identity"], *record.get("in", ())
-                self._by_identity.setdefault(key, deque()).append(stored)
-            elif "of" in record:
-                stored = self.unfinished.pop(record["of"])
-                stored.result = record
-            else:  # Its caller was cancelled just as the result came.
-                dropped = by_number[record["dropped"]]
-                dropped.result = {**(dropped.result or {}), "abandoned": record["abandoned"]}
-                continue
-            if is_ordered and "in" not in stored.record:
-                self.entries.append((stored, "of" in record))
-        self.entries = [entry for entry in self.entries if not self._is_void(entry[0])]
-
-    def take(self, call: Call) -> Stored | None:
-        queue = self._by_identity.get((call.spec.identity, *(call.place.inside or ())))
-        while queue:
-            if not self._is_void(stored := queue.popleft()):
-                self.unfinished.pop(stored.number, None)
-                stored.call, call.number = call, stored.number
-                return stored
-        return None
-
-    def _is_void(self, stored: Stored) -> bool:
-        """Whether it is as if the call had never been made."""
-        record, result = stored.record, stored.result
-        if result is None or stored.number in self._again:
-            return result is not None
-        if "abandoned" in result and self._is_ordered and "in" not in record:
-            return False
-        is_lost = "message" in result and "abandoned" in result  # Its signal was given back.
-        return (
-            is_lost
-            or result["outcome"] == "not_run"
-            or (result["outcome"] == "cancelled" and "safe" in record)
-        )
 
 
 class Listener(Protocol):
@@ -141,6 +80,10 @@ class Replay:
         self._unfinished: list[Stored] = []
         self._new: list[Call] = []
         self._waiting = 0
+        self._results: dict[Call, Stored] = {}
+        """The calls whose stored result is yet to be given."""
+        self._kept: set[Call] = set()
+        """Those of them that the code has tried to cancel."""
         self._ending = ""
         self._moved_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
@@ -156,18 +99,28 @@ class Replay:
         return list(dict.fromkeys(claimed))
 
     def submit(self, call: Call) -> None:
-        stored, self._waiting = self._stored.take(call), self._waiting + 1
+        stored, self._waiting = self._stored.take(call, None), self._waiting + 1
         self._moved_at = time.monotonic()
-        if call.is_main and (stored is None or "main" in stored.record):
+        if call.is_main and call.first is None and (stored is None or "main" in stored.record):
             expected = self._next_main(stored)
             if expected is not None and expected is not stored:
                 raise self._changed(_describe(call.spec.name, call.spec.arguments), expected)
         if stored is None:
+            self._check_kept()
             self._new.append(call)
+        elif stored.result is not None and "abandoned" not in stored.result:
+            self._results[call] = stored
         self.advance()
+
+    def keeps(self, call: Call) -> bool:
+        """Whether the code had this result at first. In a slower replay, a timer may cancel the call."""
+        if call in self._results:
+            self._kept.add(call)
+        return call in self._results
 
     def note_return(self, error: BaseException | None) -> None:
         self._ending = "ends" if error is None else f"raises {error!r:.{_SHOWN_CHARS_MAX}}"
+        self._check_kept()
         if expected := self._next_main(None):
             raise self._changed(None, expected) from error
 
@@ -190,6 +143,8 @@ class Replay:
                 ):
                     break
                 call.result, has_delivered, self._waiting = result, True, self._waiting - 1
+                self._kept.discard(call)
+                del self._results[call]
                 call.wake()
             entries.popleft()
             self._moved_at = time.monotonic()
@@ -197,6 +152,10 @@ class Replay:
             self._settling.restart()
         if not entries:
             self._flow.go_live(self.stop(), self._new)
+
+    def _check_kept(self) -> None:
+        for call in self._kept:
+            raise self._changed("goes on without its result", self._results[call])
 
     def _next_main(self, taken: Stored | None) -> Stored | None:
         while self._main and self._main[0].call is not None and self._main[0] is not taken:
@@ -216,6 +175,8 @@ class Replay:
         took_ms = result.get("abandoned", 0) if is_result else stored.record.get("after_ms", 0)
         is_stuck = time.monotonic() > self._moved_at + PATIENCE_S + took_ms / 500
         if is_stuck and (self._waiting or self._ending) and not self._settling.turns:
+            if is_result and has_timer(self._loop, self._flow):
+                return self._look_later()
             if is_result:
                 raise self._changed("no longer gives that up", stored)
             if "abandoned" not in result:

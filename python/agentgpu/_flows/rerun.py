@@ -7,7 +7,7 @@ from contextvars import copy_context
 from typing import TypeVar
 
 from agentgpu._flows.calls import Call, Place, current_place
-from agentgpu._flows.replay import StoredCalls
+from agentgpu._flows.stored_calls import StoredCalls
 from agentgpu._storage import records, transcripts
 from agentgpu._storage.flow_log import FlowLog
 from agentgpu._storage.records import Record
@@ -26,7 +26,7 @@ class Rerun:
 
     def __init__(self, key: str, steps: Sequence[Record], again: Collection[int] = ()) -> None:
         self.key = key
-        self._stored = StoredCalls(steps, again, is_ordered=False)
+        self._stored = StoredCalls(steps, False, again)
         self._lock = threading.Lock()
 
     @staticmethod
@@ -39,7 +39,7 @@ class Rerun:
 
     def submit(self, call: Call) -> None:
         with self._lock:
-            stored = self._stored.take(call)
+            stored = self._stored.take(call, None)
         if stored is None or stored.result is None:
             raise ChangedFlowError(
                 f"the run {self.key!r} has ended, but today's code can't build its result again: "
@@ -48,8 +48,11 @@ class Rerun:
         call.result = stored.result
         call.wake()
 
-    def abandon(self, call: Call) -> None:
-        pass
+    def abandon(self, call: Call) -> bool:
+        return True
+
+    def refuse(self, error: RunError) -> None:
+        raise error
 
     async def acall(self, body: Callable[[], Awaitable[T]]) -> T:
         context = copy_context()

@@ -69,7 +69,7 @@ class Rest:
             return None
         if (left_s := self.active_at + self._patience_s() - time.monotonic()) > 0:
             return self._look_in(left_s)
-        if _has_timer(scope.link.loop, self._steps):
+        if has_timer(scope.link.loop, self._steps):
             return self._look_in(max(time.monotonic() - self.active_at, _AFTER_S))
         if self._steps.cancel_left():
             return None
@@ -79,7 +79,7 @@ class Rest:
         return None if scope.parent.work is None else scope.parent.work.note_wait()
 
 
-def _has_timer(loop: asyncio.AbstractEventLoop, steps: object) -> bool:
+def has_timer(loop: asyncio.AbstractEventLoop, steps: object) -> bool:
     """Of asyncio's, as for `wait_for`, which unloading would lose. Only asyncio's own loops show theirs."""
     at, flows = _looks.get(loop, (-_FRESH_S, set()))
     if time.monotonic() >= at + _FRESH_S:

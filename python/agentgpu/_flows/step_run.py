@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 from agentgpu import _keys
 from agentgpu._daemon import presets
-from agentgpu._flows import exceptions
+from agentgpu._flows import exceptions, thread_queue
 from agentgpu._flows.calls import Attempt, Call, Place, Spec, Steps, current_place
 from agentgpu._flows.inbox import Inbox
 from agentgpu._flows.rest import Rest
+from agentgpu._flows.stored_calls import first_of
 from agentgpu._link.jobs import Job, is_async
 from agentgpu._link.link import Owned
 from agentgpu._native import Decision
@@ -24,13 +25,15 @@ from agentgpu._storage import records
 from agentgpu._storage.flow_log import tool_call_of
 from agentgpu._storage.records import Record
 from agentgpu._units import date_ms
-from agentgpu.errors import RunError
+from agentgpu.errors import ChangedFlowError, ClosedError, FullError, NoDaemonError, RunError, StoreError
 from agentgpu.messages import ToolCall
 from agentgpu.result import Ending
 from agentgpu.steps import Approval, Retry
 
 _log = logging.getLogger("agentgpu")
 _PROGRAM = presets.own_name("tool_call")
+PASSING_ERRORS = ChangedFlowError, ClosedError, FullError, NoDaemonError, StoreError
+"""They are no outcome of an inner run, which goes on later. So its flow is left as it is, too."""
 
 
 class Flow(Steps, Protocol):
@@ -65,6 +68,7 @@ class StepRun:
     _failure: Record | None = None
     """Of the latest attempt."""
     _approval_state: ApprovalState | None = None
+    _threads: thread_queue.ThreadQueue | None = None
     _first_unstarted_call = 1
     _has_started = _has_session = _has_named_run = _is_admitted = _is_resumed = _is_cancelling = False
     has_result = False
@@ -88,7 +92,7 @@ class StepRun:
         spec = self._spec
         self._flow.admit(self)
         if spec.needs_approval is None:
-            return self._open_session(self._settings())
+            return self._open_in_turn(self._settings())
         self._job = self._scope.start_job(spec.needs_approval, False, self._hear_checked, self._context(None))
         return None
 
@@ -133,6 +137,7 @@ class StepRun:
         """The run is leaving this process."""
         self._scope.stop_listening(self.key)
         self._stop_attempt(is_leaving=True)
+        self._leave_queue()
         return self.key, 0, self._first_unstarted_call
 
     def give_way(self) -> None:
@@ -155,6 +160,8 @@ class StepRun:
 
     def is_at_rest(self, waits_for_model: bool) -> bool:
         """An approver is not waited for: the next process asks its own."""
+        if self._threads is not None and self._threads.is_waiting(self):
+            return True
         return (
             not self.has_result and self._state is not None and (self._job is None or self._state == "asking")
         )
@@ -196,10 +203,19 @@ class StepRun:
         if error is not None:
             return self._conclude(self._failure_of(error))
         is_needed = needs_approval is None or needs_approval  # A forgotten `return`.
-        return self._open_session(self._settings() | ({"needs_approval": 1} if is_needed else {}))
+        return self._open_in_turn(self._settings() | ({"needs_approval": 1} if is_needed else {}))
+
+    def _open_in_turn(self, settings: dict[str, int]) -> None:
+        spec = self._spec
+        if spec.call is None or spec.awaits or "in" in self.record or "needs_approval" in settings:
+            return self._open_session(settings)
+        self._threads = thread_queue.of(self._scope.link)
+        return self._threads.enter(self, self._scope, partial(self._open_session, settings))
 
     def _open_session(self, settings: dict[str, int]) -> None:
         scope = self._scope
+        if self.has_result:
+            return
         if "needs_approval" in settings:
             record: Record = {"id": self.record["id"], "key": scope.root.key, "tool": self._spec.name}
             record |= {"arguments": self._spec.arguments, "schema": scope.as_caller(self._spec.schema)}
@@ -317,7 +333,7 @@ class StepRun:
         return _ignore
 
     def _idempotency_key(self) -> str:
-        return _keys.idempotency(self._scope.root.key, self.record["id"])
+        return _keys.idempotency(self._scope.root.key, first_of(self.record))
 
     def _barred_by_new_options(self) -> str | None:
         """The session has the options of the code that opened it. Stricter ones of today's count too."""
@@ -332,6 +348,10 @@ class StepRun:
         if may_repeat and is_approved:
             return None
         return "unknown" if self._has_started and not is_harmless else "denied"
+
+    def _leave_queue(self) -> None:
+        if self._threads is not None:
+            self._threads.leave(self, self._scope.link)
 
     def _stop_attempt(self, is_leaving: bool = False) -> None:
         job, self._job = self._job, None
@@ -350,6 +370,8 @@ class StepRun:
             except BaseException as problem:  # The value's classes are the user's.
                 return self._conclude(self._failure_of(problem))
             return self._conclude(result)
+        if self._spec.awaits_run and isinstance(error, PASSING_ERRORS):
+            return self._scope.fail(error)
         _log.info("the step %r failed", self._spec.name, exc_info=error)
         self._failure = failure = self._failure_of(error)
         translate = self._spec.translate
@@ -424,6 +446,7 @@ class StepRun:
         self.has_result = True
         self._scope.stop_listening(self.key)
         self._stop_attempt()
+        self._leave_queue()
         if "times" not in result:
             self._times.stamp(result)
         if (approval_state := self._approval_state) is not None and approval_state.approval is not None:

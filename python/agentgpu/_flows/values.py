@@ -3,8 +3,12 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import lru_cache
+from pathlib import PosixPath
 from typing import Any, TypeAlias
+from uuid import UUID
 
 import pydantic
 
@@ -16,6 +20,9 @@ Hint: TypeAlias = Callable[[], Any]
 """Gives a type, or None. Most values are plain JSON, and never need it."""
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+_STANDARD: dict[str, type] = {
+    one.__name__: one for one in (bytes, date, datetime, Decimal, PosixPath, time, timedelta, UUID)
+}
 _TEXT = frozenset({str})
 _CONFIG = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
@@ -35,6 +42,8 @@ def dump(what: str, value: Any, hint: Hint = no_hint) -> Record:
         if (wanted := hint()) is not None:
             return {"text": _dump_as(adapter(wanted), value), "as": "hinted"}
     with suppress(Exception):
+        if _STANDARD.get(name := type(value).__name__) is type(value):
+            return {"text": _dump_as(adapter(type(value)), value), "as": name}
         if isinstance(value, pydantic.BaseModel):
             text = _dump_as(adapter(type(value)), value)
             return {"text": text, "as": "model", "class": classes.path_of(type(value))}
@@ -50,7 +59,7 @@ def load(record: Record, hint: Hint = no_hint) -> Any:
     form, text = record.get("as"), record["text"]
     if form is None:
         return text
-    wanted = hint() if form == "hinted" else None
+    wanted = hint() if form == "hinted" else _STANDARD.get(form)
     if form == "model":
         wanted = classes.find(pydantic.BaseModel, record["class"], exactly=True)
         if wanted is None:

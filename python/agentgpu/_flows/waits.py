@@ -52,11 +52,14 @@ class Sleep(StepRun):
     def only_waits(self) -> bool:
         if self._state != "sleeping" or self.has_result:
             return False
-        left_ms: int = self.record["at"] + self._spec.settings["delay_ms"] - date_ms()
-        return left_ms >= SHORT_MS
+        return self._due_ms() - date_ms() >= SHORT_MS
 
     def prepare_to_idle(self) -> Calls:
         return super().prepare_to_idle() if self._has_session else []
+
+    def _due_ms(self) -> int:
+        due_ms: int = self.record["at"] + (self.call.spec.settings["delay_ms"] if self.call else 0)
+        return due_ms
 
     def _follow(self) -> None:
         if self._state == "sleeping":
@@ -100,8 +103,9 @@ class Receive(Sleep):
         self._flow.inbox.receive(self._name, self._hear_signal)
 
     def _hear_resumed(self, decision: Decision) -> None:
-        """A signal that came while the flow had no process counts, even if the timer has run out since."""
-        if decision.status != "refused" and not self._is_cancelling:
+        """A signal that came in time counts, even if the timer has run out before there was a process."""
+        is_late = decision.final and not self._flow.inbox.has_come_by(self._name, self._due_ms())
+        if decision.status != "refused" and not self._is_cancelling and not is_late:
             self._has_session = True
             self._listen()
         if not self.has_result:

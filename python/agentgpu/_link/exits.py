@@ -7,6 +7,7 @@ from collections.abc import Coroutine
 from contextvars import Context, ContextVar
 from typing import Any
 
+from agentgpu._link import task_order
 from agentgpu._spend import current_invocation
 from agentgpu._subtasks import Subtask
 
@@ -64,9 +65,9 @@ class _TaskFactory:
         return task
 
     def _make(self, loop: asyncio.AbstractEventLoop, coroutine: Any, options: dict[str, Any]) -> Any:
-        if self.usual is None:
-            return asyncio.Task(coroutine, loop=loop, **options)
-        return self.usual(loop, coroutine, **options)
+        if self.usual is not None:
+            return self.usual(loop, coroutine, **options)
+        return task_order.new_task(coroutine, loop, options)
 
 
 async def _contained(coroutine: Coroutine[Any, Any, Any], subtask: Subtask) -> Any:

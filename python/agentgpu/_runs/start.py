@@ -1,5 +1,6 @@
 """A run's or a chat's first record, and whether a stored one is of the same run."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,7 +38,7 @@ class Start:
         if stored == self.data:
             return
         ours, theirs = records.decode(self.data), records.decode(stored)
-        if any(ours.get(part) != theirs.get(part) for part in ("chat", "messages", "flow")):
+        if _task_of(ours) != _task_of(theirs):
             other = "other arguments" if "flow" in ours and "flow" in theirs else "another prompt"
             raise RunError(f"the key {key!r} names a run with {other}; use a new key, or Runtime.forget() it")
         if ours["agent"] != theirs["agent"] and not _keys.is_sub_agent(key):
@@ -48,6 +49,16 @@ class Start:
         budgets = {_own_budgets(ours), _own_budgets(theirs)}
         if len(budgets) > 1 and all(budgets):  # They may be two tenants'.
             raise RunError(f"the key {key!r} names a run with another shared budget; use a new key")
+
+
+def _task_of(start: Record) -> object:
+    if "flow" not in start:
+        return start["chat"], start["messages"]
+    # The order of a dict's keys is no difference.
+    return {
+        name: json.dumps(json.loads(one["text"]), sort_keys=True) if "as" in one else [one["text"]]
+        for name, one in start["flow"].items()
+    }
 
 
 def _own_budgets(start: Record) -> frozenset[str]:

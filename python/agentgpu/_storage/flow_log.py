@@ -6,6 +6,7 @@ A record is never changed, and counts as soon as it is stored. A call's number i
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
@@ -32,6 +33,8 @@ class FlowLog(Transcript):
         """The records that came from the store, for a replay."""
         self.again: set[int] = set()
         """The calls whose failures a retry has set aside."""
+        self.kept: set[int] = set()
+        """Those that the code gave up because of such a failure, and that have perhaps taken effect."""
 
     @property
     def has_progress(self) -> bool:
@@ -75,18 +78,25 @@ class FlowLog(Transcript):
 
     def retry_record(self) -> Record:
         """The failures that no call has followed may be what ended it. Those that are safe are repeated."""
-        again = []
-        for record in reversed(self.loaded):
-            if "call" in record:
-                break
-            is_failure = record.get("outcome") in ("failed", "timed_out", "unknown")
-            if is_failure and ("harmless" in record or "safe" in self.loaded[record["of"] - 1]):
-                again.append(record["of"])
-        return super().retry_record() | {"flow": None, "again": again}
+        tail = [*takewhile(lambda record: "call" not in record, reversed(self.loaded))]
+        again: list[int] = []
+        kept: list[int] = []
+        for record in reversed(tail):
+            if "of" not in record:
+                continue
+            outcome, call = record["outcome"], self.loaded[record["of"] - 1]
+            is_safe = outcome == "not_run" or "harmless" in record or "safe" in call
+            if "abandoned" not in record:
+                again += [record["of"]] * (is_safe and outcome in ("failed", "timed_out", "unknown"))
+            elif again:
+                is_used = not is_safe or (outcome == "succeeded" and "message" not in record)
+                (kept if is_used else again).append(record["of"])
+        return super().retry_record() | {"flow": None, "again": again, "kept": kept}
 
     def begin_turn(self, record: Record) -> None:
         super().begin_turn(record)
         self.again.update(record["again"])
+        self.kept.update(record["kept"])
 
     def add_messages(self, last: int) -> list[UserMessage]:
         """A signal shows as the result of the call that receives it."""
