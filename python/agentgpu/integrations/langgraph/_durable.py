@@ -11,6 +11,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
 from langgraph.graph.state import CompiledStateGraph
+from langgraph.runtime import Runtime
 from langgraph.types import Command
 
 from agentgpu._flows import launch
@@ -59,6 +60,7 @@ class Durable(Adapter):
         safe_nodes: The nodes of a hand-built graph that may run again after a crash, or True for all.
         context: The context of runs that are given none, or a function from a run's config to that. It is
             not stored, so it can hold connections and secrets.
+        classes: Those that may be loaded under LangGraph's strict MessagePack, besides the state's.
         **options: Those of `AdapterOptions`. The default `name` is the graph's.
     """
 
@@ -68,6 +70,7 @@ class Durable(Adapter):
         *,
         safe_nodes: Collection[str] | bool = False,
         context: Any = None,
+        classes: Collection[type] = (),
         **options: Unpack[AdapterOptions],
     ) -> None:
         if not isinstance(graph, CompiledStateGraph):
@@ -81,7 +84,7 @@ class Durable(Adapter):
         super().__init__(**options)
         self.checkpointer = Checkpointer(self._runtime)
         """Has the graph's threads."""
-        self.checkpointer.serde = serde = _values.serializer_of(graph)
+        self.checkpointer.serde = serde = _values.serializer_of(graph, classes)
         self.graph = graph.copy({"checkpointer": self.checkpointer}) if graph.checkpointer else graph
         """The graph with that checkpointer, if it had any. Its own `invoke` is no run, and has no limits."""
         stepped = _nodes.with_steps(graph, safe_nodes, self._tools)
@@ -241,7 +244,7 @@ def _checked_config(setup: Setup, input: Any, config: Any) -> dict[str, Any]:
     if config is not None and not isinstance(config, dict):
         raise InvalidError(f"config must be a dict, not {config!r:.80}")
     given = (config or {}).get("configurable") or {}
-    if any(name.startswith("__pregel") for name in given):
+    if any(isinstance(one, Runtime) for one in given.values()):
         raise InvalidError(
             "this is the config of a graph's node. Give a Durable inside another graph a config of its "
             "own, or call its graph as a subgraph"

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import aclosing, closing
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
@@ -13,12 +14,12 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Command, StateSnapshot
 
-from agentgpu._flows.calls import FlowStopped, current_place, in_flow
+from agentgpu._flows.calls import FlowStopped, UnfitError, current_place, in_flow
 from agentgpu._flows.flow_steps import FlowSteps
 from agentgpu._storage.records import Record
-from agentgpu.integrations.langgraph import _turns, _values
+from agentgpu.integrations.langgraph import _deploys, _turns, _values
 from agentgpu.integrations.langgraph._context import GraphRun, current_run
-from agentgpu.integrations.langgraph._gate import Gate, current_gate
+from agentgpu.integrations.langgraph._gate import install_gate
 from agentgpu.integrations.langgraph._inputs import GraphCall, with_own_messages
 from agentgpu.integrations.langgraph._nodes import Graph, untracked_in
 from agentgpu.integrations.langgraph._positions import GraphPlace, position
@@ -69,7 +70,7 @@ class Execution:
         current_work.set(None)
         run, is_at_breakpoint = await on_thread(lambda: self._prepare(flow))
         current_run.set(run)
-        current_gate.set(Gate(run))
+        install_gate(run)
         if not is_at_breakpoint:
             await (self._arun_graph() if self._call.is_async else on_thread(self._run_graph))
             self.has_ended = True
@@ -92,12 +93,11 @@ class Execution:
         thread = saver._thread(self._thread_id)
         self._graph = setup.graph.copy({"checkpointer": saver})
         self._config: Any = call.config | {"configurable": given}
-        self._context = call.context
-        if call.context is None:
-            self._context = setup.context(self._config) if callable(setup.context) else setup.context
+        self._context = self._default_context() if call.context is None else call.context
         has_begun = thread.latest_id("") != base
         if has_begun:
             self._input, self._config = None, self._latest()
+            saver.check = partial(_deploys.check_nodes, setup.graph)
         else:
             self._input = self._addressed(with_own_messages(call.input))
         continues_tasks = call.input is None or isinstance(call.input, Command)
@@ -106,6 +106,15 @@ class Execution:
             flow, store, saver.serde, kept, saver._writer.run, continues_tasks, setup.tools, setup.price
         )
         return run, has_begun and self._is_at_breakpoint()
+
+    def _default_context(self) -> Any:
+        context = self._setup.context
+        try:
+            return context(self._config) if callable(context) else context
+        except Exception as error:
+            if self._call.has_caller:
+                raise
+            raise UnfitError(f"the `context` function has raised {error!r:.200}") from error
 
     def _latest(self) -> Any:
         given = self._config["configurable"]

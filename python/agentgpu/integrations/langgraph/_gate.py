@@ -5,9 +5,7 @@ counted and shown, and never replayed or retried.
 """
 
 import asyncio
-import inspect
 import secrets
-import sys
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
@@ -33,6 +31,9 @@ from agentgpu.integrations.langgraph._positions import check_may_block, graph_pl
 from agentgpu.integrations.langgraph._work import Work, current_work
 
 _ONE_TRY = {"max_attempts": 1, "timeout_ms": NO_LIMIT}
+
+_Hear = Callable[..., Future[None] | None]
+"""Takes whether the call is plain, and the event. Gives what the call must wait for."""
 
 
 class _Passage:
@@ -78,48 +79,51 @@ def _settle(method: Callable[[Any], None], value: Any) -> None:
         method(value)
 
 
-class _waiting:  # noqa: N801
-    """A callback that may return a future to wait for. It blocks or awaits, as its caller does.
+class _Handler(BaseCallbackHandler):
+    raise_error = run_inline = True
+    ignore_chain = ignore_retriever = ignore_retry = ignore_custom_event = True
 
-    LangChain runs a plain callback of an async call on a small pool, and an async callback of a plain call
-    too late and without its exception. It doesn't say which the call is, but looks the callback up each time.
+
+class _Gate(_Handler):
+    """Holds a plain call back by blocking. An `_AsyncGate` before it holds an async one back.
+
+    LangChain doesn't say which a call is, but the order tells. In an async call it awaits that handler before
+    it calls this one. In a plain call it runs that one last. So whichever hears an event first acts on it.
     """
 
-    def __init__(self, method: Callable[..., Future[None] | None]) -> None:
-        self._method = method
+    def __init__(self, run: GraphRun) -> None:
+        self._run = run
+        self._calls: dict[UUID, _Passage | Work] = {}
+        self._heard_once: set[UUID] = set()
 
-    def __get__(self, gate: object, kind: type | None = None) -> Callable[..., Any]:
-        is_awaited = sys._getframe(1).f_code.co_flags & inspect.CO_COROUTINE
-        return partial(self._await if is_awaited else self._wait, gate)
+    def _is_first(self, run_id: UUID) -> bool:
+        is_first = run_id not in self._heard_once
+        (self._heard_once.add if is_first else self._heard_once.discard)(run_id)
+        return is_first
 
-    def _wait(self, gate: object, *args: Any, **kwargs: Any) -> None:
-        if (future := self._method(gate, True, *args, **kwargs)) is not None:
+    def _block(self, hear: _Hear, *args: Any, **more: Any) -> None:
+        if _is_on_a_loop() and not self._is_first(more["run_id"]):
+            return
+        if (future := hear(True, *args, **more)) is not None:
             try:
                 future.result()
             except CancelledError:
                 raise FlowStopped from None
 
-    async def _await(self, gate: object, *args: Any, **kwargs: Any) -> None:
-        if (future := self._method(gate, False, *args, **kwargs)) is not None:
-            await asyncio.wrap_future(future)
-
-
-class Gate(BaseCallbackHandler):
-    raise_error = run_inline = True
-    ignore_chain = ignore_retriever = ignore_retry = ignore_custom_event = True
-
-    def __init__(self, run: GraphRun) -> None:
-        self._run = run
-        self._calls: dict[UUID, _Passage | Work] = {}
-
-    def _is_bypassed(self) -> bool:
-        """Inside an `Agent`. A thread that has no context at all is refused."""
-        return current_gate.get() is not None and active_run() is None
+    async def _await(self, hear: _Hear, *args: Any, **more: Any) -> None:
+        if not self._is_first(more["run_id"]):
+            return
+        try:
+            if (future := hear(False, *args, **more)) is not None:
+                await asyncio.wrap_future(future)
+        except BaseException:
+            self._heard_once.discard(more["run_id"])  # No later handler is called.
+            raise
 
     def _start_model(
         self, blocks: bool, serialized: Any, prompts: list[Any], *, run_id: UUID, **more: Any
     ) -> Future[None] | None:
-        if self._is_bypassed():
+        if active_run() is None:  # Inside an `Agent`.
             return None
         metadata, settings = more.get("metadata") or {}, (serialized or {}).get("kwargs", {})
         names = _models.names_in(more.get("invocation_params") or {})
@@ -165,7 +169,7 @@ class Gate(BaseCallbackHandler):
     def _start_tool(
         self, blocks: bool, serialized: Any, text: str, *, run_id: UUID, **more: Any
     ) -> Future[None] | None:
-        if self._is_bypassed():
+        if active_run() is None:
             return None
         name, work = serialized["name"], current_work.get()
         if work is not None and work.spec.kind == STEP and work.spec.name == name and not work.calls_seen:
@@ -177,7 +181,7 @@ class Gate(BaseCallbackHandler):
                 f"the tool {name!r} needs approval, and is called where none can be asked for; let a "
                 "DurableToolNode call it, or an agent whose last middleware is DurableMiddleware"
             )
-        if blocks and asyncio._get_running_loop() is not None:
+        if blocks and _is_on_a_loop():
             check_may_block(graph_place(), name)
         passage, arguments = _Passage(), more.get("inputs") or {"input": text}
         spec = tool_spec(
@@ -207,10 +211,61 @@ class Gate(BaseCallbackHandler):
         if emit := call.attempt.emit if isinstance(call, Work) else call and call.emit:
             emit(token if isinstance(token, str) else str(getattr(chunk, "text", "")))
 
-    on_chat_model_start = on_llm_start = _waiting(_start_model)
-    on_tool_start = _waiting(_start_tool)
-    on_llm_end = on_tool_end = _waiting(_end)
+    def on_llm_start(self, *args: Any, **more: Any) -> None:
+        self._block(self._start_model, *args, **more)
+
+    def on_tool_start(self, *args: Any, **more: Any) -> None:
+        self._block(self._start_tool, *args, **more)
+
+    def on_llm_end(self, *args: Any, **more: Any) -> None:
+        self._block(self._end, *args, **more)
+
+    on_chat_model_start, on_tool_end = on_llm_start, on_llm_end
     on_llm_error = on_tool_error = _fail
+
+
+class _AsyncGate(_Handler):
+    def __init__(self, gate: _Gate) -> None:
+        self._gate = gate
+
+    @property
+    def ignore_llm(self) -> bool:
+        """Without a loop the call is plain, and LangChain would start one for nothing."""
+        return not _is_on_a_loop()
+
+    ignore_chat_model = ignore_agent = ignore_llm
+
+    async def on_llm_start(self, *args: Any, **more: Any) -> None:
+        await self._gate._await(self._gate._start_model, *args, **more)
+
+    async def on_tool_start(self, *args: Any, **more: Any) -> None:
+        await self._gate._await(self._gate._start_tool, *args, **more)
+
+    async def on_llm_end(self, *args: Any, **more: Any) -> None:
+        await self._gate._await(self._gate._end, *args, **more)
+
+    on_chat_model_start, on_tool_end = on_llm_start, on_llm_end
+
+
+class _ContextCheck(_Handler):
+    """Travels with the config, and so reaches a thread that lacks the context, where the gates are."""
+
+    def on_llm_start(self, *args: Any, **more: Any) -> None:
+        if _current_gate.get() is None:
+            graph_place()
+
+    on_chat_model_start = on_tool_start = on_llm_start
+
+
+def install_gate(run: GraphRun) -> None:
+    """For all calls in this context."""
+    _current_gate.set(gate := _Gate(run))
+    _current_async_gate.set(_AsyncGate(gate))
+    _current_check.set(_ContextCheck())
+
+
+def _is_on_a_loop() -> bool:
+    return asyncio._get_running_loop() is not None
 
 
 def _conversation() -> str:
@@ -232,6 +287,11 @@ def _nothing(_: object) -> None:
     return None
 
 
-# LangChain adds its value to the callbacks of every call, even of one that is given callbacks of its own.
-current_gate: ContextVar[Gate | None] = ContextVar("agentgpu_graph_gate", default=None)
-register_configure_hook(current_gate, inheritable=True)
+# LangChain adds their values, in this order, to every call's callbacks, even if it is given some of its own.
+_current_async_gate: ContextVar[_AsyncGate | None] = ContextVar("agentgpu_graph_async_gate", default=None)
+_current_gate: ContextVar[_Gate | None] = ContextVar("agentgpu_graph_gate", default=None)
+_current_check: ContextVar[_ContextCheck | None] = ContextVar("agentgpu_graph_check", default=None)
+# Inherited handlers lose their order when configs are merged.
+register_configure_hook(_current_async_gate, inheritable=False)
+register_configure_hook(_current_gate, inheritable=False)
+register_configure_hook(_current_check, inheritable=True)

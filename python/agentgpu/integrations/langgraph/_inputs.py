@@ -26,10 +26,11 @@ class GraphCall:
     options: dict[str, Any]
     """The other keyword arguments of the graph's method."""
     is_async: bool
+    has_caller: bool = True
 
     @staticmethod
     def load(stored: Any, is_async: bool, serde: SerializerProtocol) -> "GraphCall":
-        return GraphCall(**_values.load(stored, serde), is_async=is_async)
+        return GraphCall(**_values.load(stored, serde), is_async=is_async, has_caller=False)
 
     def dump(self, serde: SerializerProtocol) -> Any:
         """Tags and metadata are left out: they may differ in a second call with the same key."""
@@ -39,6 +40,9 @@ class GraphCall:
             "context": self.context,
             "options": {name: one for name in _STORED_OPTIONS if (one := self.options.get(name)) is not None},
         }
+        for name in self.config.get("configurable", ()):
+            if name.startswith("__") or name.endswith("api_key"):  # LangChain keeps these out of traces.
+                raise InvalidError(f"the run's config is stored, and {name!r} names a secret. {_ADVICE}")
         stored = {}
         for name, part in parts.items():
             try:

@@ -8,7 +8,8 @@ from langchain.agents.middleware.types import PrivateStateAttr
 from langchain_core.language_models import BaseChatModel
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
-from agentgpu.integrations.langgraph import _models, _tools
+from agentgpu.errors import InvalidError
+from agentgpu.integrations.langgraph import _models, _objects, _retries, _tools
 from agentgpu.integrations.langgraph._context import GraphRun, active_run
 from agentgpu.integrations.langgraph._positions import position
 from agentgpu.integrations.langgraph._work import Work
@@ -68,6 +69,9 @@ class _ModelCall:
     def __init__(
         self, run: GraphRun, request: ModelRequest[Any], handler: Callable[..., Any], is_async: bool
     ) -> None:
+        for answer in _objects.classes_in(getattr(request.response_format, "schema", None)):
+            if reason := _objects.refusal(answer, run.serde):  # Now, and not only after a crash.
+                raise InvalidError(reason)
         settings, kind, here = vars(request.model), type(request.model), position()
         name = next(iter(_models.names_in(request.model_settings, settings)), kind.__name__)
         provider = kind.__module__.partition(".")[0].removeprefix("langchain_")
@@ -75,7 +79,7 @@ class _ModelCall:
         messages = [request.system_message or "", *request.messages]
 
         def ask(_: object) -> Any:
-            return handler(request.override(model=_models.without_retries(request.model)))
+            return handler(request.override(model=_retries.without_retries(request.model)))
 
         self.work = work = Work(ask, is_async, run.serde, _text, _storable)
         work.spec = calls.spec(

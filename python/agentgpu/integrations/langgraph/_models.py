@@ -1,11 +1,8 @@
 """What limits need to know of LangChain's models and their replies."""
 
-import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 
 from agentgpu.messages import Reply, ToolCall
@@ -18,12 +15,8 @@ _OWN_URLS = {
     "anthropic": "https://api.anthropic.com",
     "google_genai": "https://generativelanguage.googleapis.com",
 }
-# Each SDK client, and the field that holds its chat completions, if any.
-_CLIENTS = {"root_client": "client", "root_async_client": "async_client", "_client": "", "_async_client": ""}
 _CHARS_PER_TOKEN = 4
 _TOKENS_PER_ATTACHMENT = 1000
-
-_single_try: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def names_in(*settings: Mapping[str, Any]) -> list[str]:
@@ -36,25 +29,6 @@ def url_in(settings: Mapping[str, Any], provider: str) -> str:
         return str(url).rstrip("/")
     given = (url for field in _URLS if isinstance(url := settings.get(field), str) and url)
     return next(given, _OWN_URLS.get(provider, "")).rstrip("/")
-
-
-def without_retries(model: BaseChatModel) -> BaseChatModel:
-    """A copy, if it has clients of the OpenAI or Anthropic SDK. Another model may keep state, and stays."""
-    changes = {}
-    for field, completions in _CLIENTS.items():
-        client = None
-        with suppress(Exception):  # It may be made on first use, and the call itself reports why it can't be.
-            client = getattr(model, field, None)
-        if client is not None and hasattr(client, "with_options") and hasattr(client, "max_retries"):
-            if (quiet := _single_try.get(client)) is None:
-                quiet = _single_try[client] = client.with_options(max_retries=0)
-            changes[field] = quiet
-            if completions and getattr(model, completions, None) is client.chat.completions:
-                changes[completions] = quiet.chat.completions
-    if changes:
-        model = model.model_copy()
-        vars(model).update(changes)
-    return model
 
 
 def estimate(messages: Iterable[BaseMessage | str]) -> int:

@@ -25,7 +25,8 @@ class Position(NamedTuple):
 
     @property
     def is_sent(self) -> bool:
-        return "__pregel_push" in self.path
+        """The path of a task that an edge leads to has its node's name, and that of a `Send` a number."""
+        return bool(self.node) and repr(self.node) not in self.path
 
 
 def position() -> Position:

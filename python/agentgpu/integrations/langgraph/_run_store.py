@@ -3,8 +3,11 @@
 So a checkpoint is on disk before any step that follows from it starts, and nobody has to wait for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
 
 from agentgpu._flows.flow_steps import FlowSteps
 from agentgpu.errors import ClosedError
@@ -56,9 +59,17 @@ class RunStore:
 
 
 class RunCheckpointer(Checkpointer):
+    check: Callable[[CheckpointTuple], None] | None = None
+    """Sees each checkpoint before the graph does."""
+
     def __init__(self, store: RunStore, writer: Writer, home: str | None) -> None:
         super().__init__()
         self._run_store, self._writer, self._home = store, writer, home
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if (found := super().get_tuple(config)) is not None and self.check is not None:
+            self.check(found)
+        return found
 
     @property
     def _store(self) -> Store:

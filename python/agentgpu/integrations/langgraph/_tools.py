@@ -5,19 +5,22 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from langchain_core.messages import ToolMessage
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
+from pydantic import BaseModel, ValidationError
 
 from agentgpu._flows import identity
-from agentgpu._flows.calls import Attempt
+from agentgpu._flows.calls import Attempt, UnfitError
 from agentgpu.errors import StepError
 from agentgpu.integrations._steps import tool_spec
 from agentgpu.integrations.langgraph import _values
@@ -25,7 +28,7 @@ from agentgpu.integrations.langgraph._context import GraphRun, active_run
 from agentgpu.integrations.langgraph._positions import position
 from agentgpu.integrations.langgraph._work import Work
 
-_SCRATCHPAD, _TASK_ID = "__pregel_scratchpad", "__pregel_task_id"
+_SCRATCHPAD = "__pregel_scratchpad"
 _SUBGRAPHS_PER_CALL = 1000
 
 
@@ -90,11 +93,21 @@ def _work(run: GraphRun, request: ToolCallRequest, handler: Callable[..., Any], 
         return handler(request.override(tool_call=asked | {"args": {**asked["args"], **attempt.edits}}))
 
     work, options = Work(use, is_async, run.serde, text_of), run.tools.get(asked["name"], {})
+    arguments = _converted(request.tool, asked["args"]) if options.get("needs_approval") else asked["args"]
     work.spec = spec = tool_spec(
-        position().conversation, asked["name"], asked["id"] or "", asked["args"], options, work.call
+        position().conversation, asked["name"], asked["id"] or "", arguments, options, work.call
     )
     spec.dump, spec.load, spec.schema = work.dump, work.load, partial(_schema, request.tool)
     return work
+
+
+def _converted(tool: BaseTool | None, arguments: dict[str, Any]) -> dict[str, Any]:
+    """As the tool would get them. A model may leave out a default, or write "false" for False."""
+    schema = None if tool is None else tool.tool_call_schema
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        with suppress(ValidationError):  # The tool will refuse them, or has validators that mend them.
+            return arguments | dict(schema.model_validate(arguments))
+    return arguments
 
 
 def _schema(tool: BaseTool | None) -> Mapping[str, Any]:
@@ -112,18 +125,13 @@ class _Sibling:
     """One of the calls of a task. If one interrupts, LangGraph makes them all again in the next run."""
 
     def __init__(self, run: GraphRun, request: ToolCallRequest) -> None:
-        config, asked = request.runtime.config, request.tool_call
-        given = config["configurable"]
-        self.task: str = given.get(_TASK_ID, "")
+        asked, info = request.tool_call, request.runtime.execution_info
+        self.task: str = info.task_id if info else ""
         name = identity.digest(self.task, asked["name"], asked["id"] or "", identity.as_text(asked["args"]))
         is_kept = not run.tools.get(asked["name"], {}).get("safe_to_repeat")
         self._run, self._name = run, f"tool {name}"
         self.thread = run.thread if is_kept else None
-        if (scratchpad := given.get(_SCRATCHPAD)) is not None:
-            # Subgraphs are numbered as they start, so after a crash one would get a sibling's checkpoint.
-            numbers = itertools.count(int(name[:8], 16) * _SUBGRAPHS_PER_CALL)
-            own = dataclasses.replace(scratchpad, subgraph_counter=numbers.__next__)
-            config["configurable"] = given | {_SCRATCHPAD: own}
+        _number_subgraphs(request.runtime.config, int(name[:8], 16) * _SUBGRAPHS_PER_CALL)
 
     def earlier(self) -> Any:
         """Blocks. The result that another run has had, or None."""
@@ -137,6 +145,21 @@ class _Sibling:
             record = {"by": self._run.token, "value": _values.dump(result, self._run.serde)}
             self.thread.write([(self._name, record)])
         return result
+
+
+def _number_subgraphs(config: RunnableConfig, first: int) -> None:
+    """LangGraph numbers a task's subgraphs as they start, so after a crash one would get a sibling's
+    checkpoint. It has no public way to choose the numbers.
+    """
+    given = config["configurable"]
+    try:
+        own = dataclasses.replace(given[_SCRATCHPAD], subgraph_counter=itertools.count(first).__next__)
+    except (KeyError, TypeError) as error:
+        raise UnfitError(
+            f"DurableToolNode needs the `subgraph_counter` of `{_SCRATCHPAD}`, which this release of "
+            "LangGraph lacks; upgrade agentgpu, or install an earlier LangGraph"
+        ) from error
+    config["configurable"] = given | {_SCRATCHPAD: own}
 
 
 def _call_among_others(request: ToolCallRequest, handler: Callable[..., Any]) -> Any:

@@ -38,7 +38,7 @@ def take(runtime: Runtime, store: Store, thread: Thread, key: str) -> Turn:
     number = int(store.read(thread.key, _LATEST) or 0)
     holder = _holder(store, thread, number) if number else None
     while True:
-        if holder is not None and holder["key"] != key and _is_unfinished(runtime, holder["key"]):
+        if holder is not None and holder["key"] != key and _is_unfinished(runtime, store, holder):
             if time.monotonic() > deadline:
                 raise RunError(
                     f"the thread {thread.id!r} is in use by the run {holder['key']!r}. Wait for that run, "
@@ -60,6 +60,9 @@ def _holder(store: Store, thread: Thread, number: int) -> Record | None:
     return None if data is None else dict(json.loads(data))
 
 
-def _is_unfinished(runtime: Runtime, key: str) -> bool:
-    session = runtime._control.inspect(key)
-    return session.inspection is not None and not session.final
+def _is_unfinished(runtime: Runtime, store: Store, holder: Record) -> bool:
+    session = runtime._control.inspect(holder["key"])
+    if session.inspection is None or session.final:
+        return False
+    data = store.read(holder["key"], _TURN)  # Its key may have been forgotten, and used on another thread.
+    return data is None or bool(json.loads(data)["token"] == holder["token"])

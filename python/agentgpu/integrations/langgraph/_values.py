@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Collection
 from contextvars import Context
 from typing import Any
 
@@ -14,7 +15,10 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 from pydantic import BaseModel
 
+from agentgpu._flows import classes
+from agentgpu._flows.calls import UnfitError
 from agentgpu.errors import InvalidError
+from agentgpu.integrations.langgraph import _objects
 
 _TAG = "$"
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -55,14 +59,22 @@ def load(stored: Any, serde: SerializerProtocol) -> Any:
         return {name: load(one, serde) for name, one in stored.items()}
     if tag in _CONTAINERS:
         return _CONTAINERS[tag](load(stored["items"], serde))
+    if tag == "object":
+        kind = _objects.find(stored["class"], serde)
+        return _with_given(
+            _objects.build(kind, load(stored["fields"], _objects.for_fields(kind, serde))), stored
+        )
     if "fields" in stored:
         return (_MESSAGES.get(tag) or {"Command": Command, "Send": Send}[tag])(
             **load(stored["fields"], serde)
         )
     value = serde.loads_typed((tag, base64.b64decode(stored["data"])))
-    if "given" in stored and isinstance(value, BaseModel):
-        value.__pydantic_fields_set__ = set(stored["given"])
-    return value
+    if stored.get("name") not in (None, type(value).__name__):
+        raise UnfitError(
+            f"a stored {stored['name']} would be loaded as a {type(value).__name__}; define that class "
+            "at the top of a module and, under LangGraph's strict MessagePack, list it in Durable's `classes`"
+        )
+    return _with_given(value, stored)
 
 
 def is_same(value: Any, stored: Any, serde: SerializerProtocol) -> bool:
@@ -73,21 +85,29 @@ def is_same(value: Any, stored: Any, serde: SerializerProtocol) -> bool:
                 return True
         except (TypeError, ValueError):  # An array's comparison gives no bool.
             pass
-    return type(dumped := dump(value, serde)) is type(stored) and bool(dumped == stored)
+    return to_json(dump(value, serde)) == to_json(stored)  # As text, since 1 equals True and 1.0.
 
 
-def serializer_of(graph: Pregel[Any, Any, Any, Any]) -> SerializerProtocol:
+def serializer_of(graph: Pregel[Any, Any, Any, Any], allowed: Collection[type]) -> SerializerProtocol:
     """In its strict mode, LangGraph tells a checkpointer which of the graph's classes it may load."""
-    used: list[SerializerProtocol] = []
+    if not isinstance(allowed, Collection) or not all(isinstance(one, type) for one in allowed):
+        raise InvalidError(f"classes is a list of classes, not {allowed!r:.80}")
+    used: list[Any] = []
 
     class Probe(BaseCheckpointSaver[int]):
         def get_tuple(self, config: RunnableConfig) -> None:
             used.append(self.serde)
 
     own = getattr(graph.checkpointer, "serde", None)
-    probe = Probe(serde=own if isinstance(own, JsonPlusSerializer) and not own.pickle_fallback else None)
+    if own is not None and not isinstance(own, JsonPlusSerializer):
+        raise InvalidError(
+            f"the checkpointer's {type(own).__name__} would not be used: states and steps are stored as "
+            "plain JSON. To encrypt them, encrypt the disk or give the runtime a store that does"
+        )
+    probe = Probe(serde=own if own is not None and not own.pickle_fallback else None)
     Context().run(graph.copy({"checkpointer": probe}).get_state, {"configurable": {"thread_id": "probe"}})
-    return used[0]
+    serde: SerializerProtocol = used[0].with_msgpack_allowlist(allowed)
+    return serde
 
 
 def _dump_object(value: Any, serde: SerializerProtocol) -> Any:
@@ -98,12 +118,25 @@ def _dump_object(value: Any, serde: SerializerProtocol) -> Any:
         fields = {"node": value.node, "arg": value.arg}
     if fields is not None:
         return {_TAG: type(value).__name__, "fields": dump(fields, serde)}
+    # As a node's result, a model updates only the fields that were given.
+    stored: dict[str, Any] = {"given": sorted(value.model_fields_set)} if isinstance(value, BaseModel) else {}
+    if _objects.is_the_users(kind := type(value)):
+        try:
+            fields = dump(_objects.fields_of(value), serde)
+            return {_TAG: "object", "class": classes.path_of(kind), "fields": fields} | stored
+        except InvalidError:
+            if not isinstance(value, BaseModel):  # A model may have serializers for such fields.
+                raise
     try:
         tag, data = serde.dumps_typed(value)
     except TypeError as error:
-        raise InvalidError(f"a {type(value).__name__} can't be stored: {error}") from None
+        raise InvalidError(f"a {kind.__name__} can't be stored: {error}") from None
     assert tag != "pickle"
-    stored: dict[str, Any] = {_TAG: tag, "data": base64.b64encode(data).decode()}
-    if isinstance(value, BaseModel):  # As a node's result, it updates only the fields that were given.
-        stored["given"] = sorted(value.model_fields_set)
-    return stored
+    stored |= {"name": kind.__name__} if _objects.is_typed(kind) else {}
+    return {_TAG: tag, "data": base64.b64encode(data).decode()} | stored
+
+
+def _with_given(value: Any, stored: dict[str, Any]) -> Any:
+    if "given" in stored and isinstance(value, BaseModel):
+        value.__pydantic_fields_set__ = set(stored["given"])
+    return value

@@ -1,0 +1,279 @@
+"""What a run keeps when its process, its classes, its graph or its libraries are not the same any more."""
+
+import dataclasses
+import enum
+import functools
+import operator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Annotated, Generic, NamedTuple, TypedDict, TypeVar
+
+import agentgpu
+import anthropic
+import pytest
+from agentgpu import InvalidError, Limits, RunError
+from agentgpu.integrations.langgraph import Checkpointer, Durable, DurableToolNode, _tools
+from frameworks import until_ownerless
+from langchain.agents.structured_output import ToolStrategy
+from langchain.tools import ToolRuntime, tool
+from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
+from langchain_core.language_models import FakeListChatModel
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Send
+from pydantic import BaseModel, Field, field_validator
+from scripted import until
+from test_langgraph import (  # noqa: F401
+    ADD,
+    THREAD,
+    add,
+    agent_of,
+    answer,
+    awaited,
+    both_kinds,
+    by_hand,
+    in_a_row,
+    llm,
+    no_langsmith,
+    script,
+    shared_llm,
+)
+
+T = TypeVar("T")
+ASKS = {"tools": {"add": {"needs_approval": True}}}
+
+
+class Size(enum.Enum):
+    LARGE = "large"
+
+
+class Item(BaseModel):
+    size: Size
+
+
+class Order(BaseModel):
+    items: list[Item] = Field(alias="lineItems")
+    note: str = ""
+
+    @field_validator("note")
+    @classmethod
+    def exclaim(cls, note):
+        return note + "!"
+
+
+class Page(BaseModel, Generic[T]):
+    first: T
+
+
+ORDER = {"lineItems": [{"size": "large"}], "note": "now"}
+
+
+class Box(TypedDict):
+    value: Annotated[dict, operator.or_]
+
+
+def keep(state):
+    return None
+
+
+def strict_saver():
+    return InMemorySaver(serde=JsonPlusSerializer(allowed_msgpack_modules=None))
+
+
+def leave_waiting(durable, graph, given, **options):
+    """Its process goes while the run 'k' waits for approval."""
+    with ThreadPoolExecutor() as pool, agentgpu.Runtime(socket=durable.socket) as first:
+        pool.submit(Durable(graph, runtime=first, **ASKS).invoke, given, key="k", **options)
+        until(durable.approvals)
+    until_ownerless(durable)
+
+
+def recovered(durable, graph, **options):
+    agent = Durable(graph, runtime=durable, approver=lambda _: True, **ASKS, **options)
+    try:
+        return [run.result().output["text"] for run in agent.recover()]
+    finally:
+        until_ownerless(durable)
+
+
+def test_a_typed_answer_keeps_its_type_or_is_refused_under_strict_msgpack(durable, llm):  # noqa: F811
+    graph = agent_of(llm.chat, response_format=ToolStrategy(Order), checkpointer=strict_saver())
+    given, advice = script([("Order", ORDER)]), r"classes=\[Order\]"
+    with pytest.raises(InvalidError, match=advice):
+        Durable(graph, runtime=durable).invoke(given, {"configurable": {"thread_id": "2"}})
+    assert not llm.received
+    agent = Durable(graph, runtime=durable, classes=[Order])
+    answers = [agent.invoke(given, THREAD, key="k")["structured_response"] for _ in range(2)]
+    assert answers == [Order(**ORDER)] * 2
+    with pytest.raises(RunError, match=advice):
+        Durable(graph, runtime=durable).invoke(given, THREAD, key="k")
+    with pytest.raises(InvalidError, match="a list of classes"):
+        Durable(graph, runtime=durable, classes=Order)
+
+
+def test_values_of_classes_that_cannot_be_imported_keep_their_types(durable):
+    class Colour(enum.Enum):
+        RED = 1
+
+    class Pair(NamedTuple):
+        colour: Colour
+
+    @dataclasses.dataclass(frozen=True)
+    class Counted:
+        pair: Pair
+        count: int = dataclasses.field(init=False, default=0)
+
+    value = {"local": Counted(Pair(Colour.RED)), "generic": Page[Order](first=ORDER)}
+    in_a_row(keep, state=Box, checkpointer=Checkpointer(durable)).invoke({"value": value}, THREAD)
+    assert repr(Checkpointer(durable).get(THREAD)["channel_values"]["value"]) == repr(value)
+
+
+def test_a_value_whose_class_has_changed_or_gone_is_refused(durable, monkeypatch):
+    graph = in_a_row(keep, state=Box, checkpointer=Checkpointer(durable))
+    graph.invoke({"value": {"item": Item(size="large")}}, THREAD)
+    monkeypatch.setitem(globals(), "Item", Order)
+    with pytest.raises(RunError, match="does not fit that class as it is now: it has no 'items'"):
+        graph.get_state(THREAD)
+    monkeypatch.setitem(globals(), "Item", print)
+    with pytest.raises(RunError, match="Item, and this process has no such class"):
+        graph.get_state(THREAD)
+
+
+def test_an_item_that_is_replaced_by_an_equal_one_of_another_type_is_stored(durable):
+    graph = in_a_row(keep, state=Box, checkpointer=Checkpointer(durable))
+    for flag in 1, True, 1.0:
+        graph.invoke({"value": {"flag": flag}}, THREAD)
+        assert repr(graph.get_state(THREAD).values["value"]["flag"]) == repr(flag)
+
+
+def test_a_recovered_run_has_its_own_context_and_not_the_default(durable, llm):  # noqa: F811
+    @dataclasses.dataclass
+    class Customer:
+        name: str
+
+    @tool("add")
+    def whose(runtime: ToolRuntime[Customer]) -> str:
+        """Says."""
+        return runtime.context.name
+
+    graph = agent_of(llm.chat, whose, context_schema=Customer)
+    leave_waiting(durable, graph, script([("add", {})], "{results}"), context=Customer("Ada"))
+    assert recovered(durable, graph, context=Customer("somebody else")) == ["Ada"]
+
+
+def test_a_worker_that_cannot_make_the_context_leaves_the_run_to_another(durable, llm):  # noqa: F811
+    leave_waiting(durable, graph := agent_of(llm.chat, add), script(ADD, "{results}"))
+    with pytest.raises(RunError, match="`context` function has raised KeyError"):
+        recovered(durable, graph, context=lambda config: config["database"])
+    assert recovered(durable, graph) == ["3"]
+
+
+@pytest.mark.parametrize("way", ["edge", "send", "subgraph"])
+def test_a_run_whose_next_node_was_renamed_waits_for_the_earlier_graph(durable, llm, way):  # noqa: F811
+    def graph(name):
+        builder = StateGraph(MessagesState).add_node(name, DurableToolNode([add]))
+        builder.add_node("chat", lambda state: {"messages": llm.chat.invoke(state["messages"])})
+        builder.add_edge(START, "chat")
+        builder.add_conditional_edges("chat", lambda state: [Send(name, state)] if way == "send" else name)
+        inner = builder.compile(name="row")
+        outer = StateGraph(MessagesState).add_node(inner).add_edge(START, "row")
+        return outer.compile(name="row") if way == "subgraph" else inner
+
+    leave_waiting(durable, graph("sums"), script(ADD))
+    with pytest.raises(RunError, match="on its way to the node 'sums'"):
+        recovered(durable, graph("renamed"))
+    assert recovered(durable, graph("sums")) == ["3"]
+
+
+def test_a_key_that_was_forgotten_and_used_again_does_not_hold_its_earlier_thread(durable, llm):  # noqa: F811
+    agent = Durable(agent_of(llm.chat, add, checkpointer=InMemorySaver()), runtime=durable, **ASKS)
+    agent.invoke(script("Hi."), THREAD, key="k", labels={"user": "ada"})
+    assert durable.forget(labels={"user": "ada"}) == 1
+    leave_waiting(
+        durable,
+        agent.graph.copy({"checkpointer": InMemorySaver()}),
+        script(ADD),
+        config={"configurable": {"thread_id": "2"}},
+    )
+    assert answer(agent.invoke(script("Again."), THREAD)) == "Again."
+
+
+@both_kinds
+def test_approval_is_decided_on_the_arguments_that_the_tool_would_get(runtime, llm, build):  # noqa: F811
+    @tool
+    def erase(dry_run: bool, table: str = "users") -> str:
+        """Erases."""
+        return "erased"
+
+    asked, tools = [], {"erase": {"needs_approval": lambda dry_run: not dry_run}}
+    agent = Durable(build(llm.chat, erase), runtime=runtime, tools=tools, approver=asked.append)
+    assert "denied" in answer(agent.invoke(script([("erase", {"dry_run": "false"})], "{results}")))
+    assert [one.arguments for one in asked] == [{"dry_run": False, "table": "users"}]
+
+
+def test_what_would_store_a_secret_in_the_clear_is_refused(runtime):
+    with pytest.raises(InvalidError, match="EncryptedSerializer would not be used"):
+        Durable(in_a_row(keep, checkpointer=InMemorySaver(serde=EncryptedSerializer(None))), runtime=runtime)
+    for name in "api_key", "__token":
+        with pytest.raises(InvalidError, match=f"'{name}' names a secret"):
+            Durable(in_a_row(keep), runtime=runtime).invoke(script(), {"configurable": {name: "sk"}})
+
+
+def test_a_nodes_config_is_refused_by_another_durable(runtime):
+    def node(state, config):
+        Durable(in_a_row(keep), name="inner").invoke(state, config)
+
+    with pytest.raises(InvalidError, match="the config of a graph's node"):
+        Durable(in_a_row(node), runtime=runtime).invoke(script())
+
+
+def test_tools_are_refused_if_langgraph_drops_its_scratchpad(runtime, llm, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(_tools, "_SCRATCHPAD", "gone")
+    with agentgpu.Runtime(socket=runtime.socket) as own, pytest.raises(RunError, match="LangGraph lacks"):
+        Durable(by_hand(llm.chat, add), runtime=own).invoke(script(ADD, "Done."))
+
+
+def test_calls_are_counted_once_whatever_callbacks_are_merged_in(durable):
+    model = FakeListChatModel(responses=["a"])
+
+    async def node(state, config):
+        for _ in range(20):
+            others = [BaseCallbackHandler() for _ in range(3)]
+            await model.with_config(callbacks=CallbackManager(others, others)).ainvoke("hi", config)
+        with suppress(InvalidError):
+            model.invoke("hi")
+
+    awaited(Durable(in_a_row(node), runtime=durable), script(), key="k", limits=Limits(steps=30))
+    assert durable.get("k").usage.steps == 20
+
+
+def test_a_model_that_makes_its_client_on_first_use_gets_one_that_does_not_retry(runtime):
+    clients = []
+
+    class Lazy(FakeListChatModel):
+        """Has the fields of ChatAnthropic."""
+
+        anthropic_api_url: str = "http://127.0.0.1:1"
+        max_retries: int = 2
+
+        @functools.cached_property
+        def _settings(self):
+            return {"base_url": self.anthropic_api_url, "api_key": "none", "max_retries": self.max_retries}
+
+        @functools.cached_property
+        def _sdk(self):
+            return anthropic.Anthropic(**self._settings)
+
+        def _call(self, *_, **__):
+            clients.append(self._sdk)
+            return "Hi."
+
+    agent = Durable(agent_of(model := Lazy(responses=[])), runtime=runtime)
+    assert model._settings["max_retries"] == 2
+    agent.invoke(script())
+    agent.invoke(script())
+    model.invoke("hi")
+    agent.invoke(script())
+    assert ([one.max_retries for one in clients], clients[0] is clients[1]) == ([0, 0, 2, 0], True)
