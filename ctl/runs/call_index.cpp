@@ -92,7 +92,7 @@ void CallIndex::read() {
   std::vector<std::string> agents;
   std::vector<std::string> flows;
   std::vector<std::string> ids;
-  for_each_session(Which::kAll, socket_, [&](Listed one) {
+  for_each_session(Which::kAll, socket_, [&](const Listed& one) {
     if (one.key.starts_with(kToolCallPrefix)) ids.emplace_back(call_id_in(one.key));
     // A run that has ended without its process still has its calls.
     if (one.key.empty() || (one.state != "acting" && !one.is_final)) return;

@@ -344,7 +344,7 @@ TEST_CASE("tool_call uses no attempt on an excused failure, but repeats no unsaf
 }
 
 struct Flow : Agent {
-  explicit Flow(Rig::Values vars = {}) : Agent(vars, "flow") {}
+  Flow(Rig::Values vars = {}) : Agent(vars, "flow") {}
 
   std::string step(int64_t number) { return send("step", {{"number", number}}); }
   std::string call_model(int64_t number) { return send("step", {{"number", number}, {"is_model", 1}}); }
