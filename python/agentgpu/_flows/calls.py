@@ -170,6 +170,9 @@ class Steps(Protocol):
     def abandon(self, call: Call) -> bool:
         """Its caller has been cancelled. False if it must wait for its result all the same."""
 
+    def stored_results(self) -> list[Record]:
+        """Those that an earlier process has logged, in any order."""
+
     def refuse(self, error: RunError) -> None:
         """Leaves the run as it is."""
 

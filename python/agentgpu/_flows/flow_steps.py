@@ -119,6 +119,10 @@ class FlowSteps:
             self.scope.link.do(self.scope, self._give_up, call)
         return True
 
+    def stored_results(self) -> list[Record]:
+        with self.scope.link.lock:
+            return self._stored.results()
+
     def refuse(self, error: RunError) -> None:
         self.scope.link.do(self.scope, self.scope.fail, error)
 

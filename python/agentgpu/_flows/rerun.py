@@ -51,6 +51,9 @@ class Rerun:
     def abandon(self, call: Call) -> bool:
         return True
 
+    def stored_results(self) -> list[Record]:
+        return self._stored.results()
+
     def refuse(self, error: RunError) -> None:
         raise error
 

@@ -93,6 +93,11 @@ class StoredCalls:
         self._add(stored := Stored(call.number, record), outer)
         return stored
 
+    def results(self) -> list[Record]:
+        """Of the function's own calls that count."""
+        own = (one for (_, outer), alike in list(self._alike.items()) if not outer for one in alike)
+        return [one.result for one in own if one.result is not None and self._counts(one, None)]
+
     def leave(self, stored: Stored) -> None:
         self._unfinished[_outer_of(stored)][stored.number] = stored
 
