@@ -11,6 +11,7 @@ import sys
 import threading
 from collections import Counter
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 import agentgpu
@@ -57,6 +58,7 @@ def warm_up():
         for invoke in sync, awaited:
             invoke(agent_of(chat_model(server.url), add), script(ADD, "Done."))
     gc.freeze()
+    gc.disable()  # A collection would make a victim copy its parent's pages.
 
 
 if multiprocessing.current_process().name != "MainProcess":
@@ -67,7 +69,7 @@ def thread(name):
     return {"configurable": {"thread_id": name}}
 
 
-def shop(runtime, model, deeds):
+def shop(model, deeds):
     """A sub-agent beside a tool, then a handoff and an approval."""
 
     @tool
@@ -100,10 +102,10 @@ def shop(runtime, model, deeds):
     given = script(
         [("delegate", {}), ("act", {"what": "mail"})], [("transfer", {})], [("act", {"what": "pay"})], "Bye."
     )
-    return Durable(graph, runtime=runtime, tools=tools, approver=lambda _: True), given
+    return partial(Durable, graph, tools=tools, approver=lambda _: True), given
 
 
-def twins(runtime, model, deeds):
+def twins(model, deeds):
     """Two sub-agents in one task of a hand-built graph."""
 
     @tool
@@ -112,11 +114,11 @@ def twins(runtime, model, deeds):
         return answer(agent_of(model).invoke(script(what)))
 
     graph = by_hand(model, delegate, checkpointer=InMemorySaver())
-    agent = Durable(graph, runtime=runtime, tools={"delegate": DELEGATES}, safe_nodes=["chat"])
+    agent = partial(Durable, graph, tools={"delegate": DELEGATES}, safe_nodes=["chat"])
     return agent, script([("delegate", {"what": what}) for what in ("one", "two")], "{results}")
 
 
-def effects(runtime, model, deeds):
+def effects(model, deeds):
     """Nodes with effects, of which the safe ones make equal steps."""
 
     def first(state):
@@ -132,10 +134,10 @@ def effects(runtime, model, deeds):
     builder = StateGraph(MessagesState).add_node(first).add_node(last)
     builder.add_node(mail, retry_policy=RetryPolicy(initial_interval=0, jitter=False))
     builder.add_edge(START, "first").add_edge("first", "mail").add_edge("mail", "last")
-    return Durable(builder.compile(name="effects"), runtime=runtime, safe_nodes=["first", "last"]), script()
+    return partial(Durable, builder.compile(name="effects"), safe_nodes=["first", "last"]), script()
 
 
-def questions(runtime, model, deeds):
+def questions(model, deeds):
     @tool
     def ask() -> str:
         """Asks twice."""
@@ -143,11 +145,11 @@ def questions(runtime, model, deeds):
 
     builder = StateGraph(MessagesState).add_node("inner", agent_of(model, ask)).add_edge(START, "inner")
     graph = builder.compile(name="questions", checkpointer=InMemorySaver())
-    agent = Durable(graph, runtime=runtime, tools={"ask": {"safe_to_repeat": True}})
+    agent = partial(Durable, graph, tools={"ask": {"safe_to_repeat": True}})
     return agent, Command(resume="Ada", update={"messages": "note"})
 
 
-def gated(runtime, model, deeds):
+def gated(model, deeds):
     def plan(state):
         return {"messages": "planned"}
 
@@ -155,15 +157,32 @@ def gated(runtime, model, deeds):
         deeds.add("launch")
 
     graph = in_a_row(plan, launch, checkpointer=InMemorySaver(), interrupt_before=["launch"])
-    return Durable(graph, runtime=runtime), script()
+    return partial(Durable, graph), script()
 
 
-def carry_out(build, invoke, socket, url, folder, key, dies_at_end=False):
+@cache
+def built(build, url, folder):
+    wrap, given = build(chat_model(url), Deeds(folder))
+    wrap()  # For what that loads on first use.
+    return wrap, given
+
+
+class Prebuilt:
+    """Unpickles as `built(...)`. The victims' parent does that, so they all inherit one graph."""
+
+    def __init__(self, *arguments):
+        self._arguments = arguments
+
+    def __reduce__(self):
+        return built, self._arguments
+
+
+def carry_out(prebuilt, invoke, socket, key, dies_at_end=False):
     if dies_at_end:
         Execution.carry_out = dying_after(Execution.carry_out)
     with Runtime(socket=socket) as runtime, suppress(UnknownOutcomeError):
-        agent, given = build(runtime, chat_model(url), Deeds(folder))
-        invoke(agent, given, thread(key), key=key)
+        wrap, given = prebuilt
+        invoke(wrap(runtime=runtime), given, thread(key), key=key)
 
 
 def dying_after(method):
@@ -194,9 +213,12 @@ def kills(victim, durable, llm, tmp_path):  # noqa: F811
         def is_killed(point, key):
             Path(tmp_path, "deeds").unlink(missing_ok=True)
             before(agent, key)
-            return victim(point, carry_out, build, invoke, durable.socket, llm.url, tmp_path, key, not point)
+            return victim(
+                point, carry_out, Prebuilt(build, llm.url, tmp_path), invoke, durable.socket, key, not point
+            )
 
-        agent, given = build(durable, llm.chat, Deeds(tmp_path))
+        wrap, given = build(llm.chat, Deeds(tmp_path))
+        agent = wrap(runtime=durable)
         for point in itertools.count(1):
             if is_last := not is_killed(point, key := f"{point}"):
                 key = "after the last checkpoint"
