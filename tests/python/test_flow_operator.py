@@ -352,7 +352,7 @@ def test_a_signal_is_stored_and_received_as_pythons_is(service, operator):
     assert ours.result().output == values
     for number in range(1, len(values) + 1):
         stored = [json.loads(service.store.read(key, f"message {number}")) for key in ("theirs", "ours")]
-        assert stored[0] == stored[1]
+        assert 0 <= stored[1].pop("at") - stored[0].pop("at") < 1000 * PATIENCE_S and stored[0] == stored[1]
 
 
 def test_of_many_signals_at_once_each_is_received_once(durable):
