@@ -18,6 +18,7 @@ SessionView view_of(const Decision& decision, const Client& client) {
                    .state = std::string(client.text(decision.state)),
                    .is_final = (decision.flags & AGENTGPU_FINAL) != 0,
                    .is_owned = seen.owned != 0,
+                   .is_idle = seen.idle != 0,
                    .age_ms = seen.age_ms,
                    .timeout_in_ms = seen.timeout_in_ms};
   for (const Value& var : std::span(seen.vars, seen.var_count))

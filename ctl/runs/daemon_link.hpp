@@ -24,6 +24,7 @@ struct SessionView {
   std::string state;
   bool is_final = false;
   bool is_owned = false;
+  bool is_idle = false;
   int64_t age_ms = 0;
   int64_t timeout_in_ms = -1;
   std::vector<std::pair<std::string_view, int64_t>> vars = {};

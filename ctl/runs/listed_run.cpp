@@ -59,8 +59,8 @@ std::vector<ListedRun> RunLister::page(const RunFilter& filter, int64_t limit) {
 std::string RunLister::state_of(const std::string& key, const SessionView& session) {
   if (session.is_owned) {
     const std::string& state = session.state;
-    const bool waits = state == "reserving" || state == "backing_off" || state == "listening" ||
-                       (state == "acting" && !asking_calls(link_, key).empty());
+    const bool waits = session.is_idle || state == "reserving" || state == "backing_off" ||
+                       state == "listening" || (state == "acting" && !asking_calls(link_, key).empty());
     return waits ? "waiting" : "running";
   }
   if (!orphaned_) orphaned_ = orphaned_runs(link_.socket());

@@ -377,7 +377,7 @@ def test_presets_load_under_their_names():
     with Daemon() as daemon:
         for name in ("budget", "tool_call", "tool_loop"):
             assert daemon.load(name, presets.text(name))[0] == name
-    with pytest.raises(InvalidError, match="choose from budget, claim, rate, tool_call, tool_loop"):
+    with pytest.raises(InvalidError, match="choose from budget, claim, flow, rate, tool_call, tool_loop"):
         presets.text("../presets/budget")
 
 

@@ -555,8 +555,8 @@ def test_runs_get_and_watch_cover_flows(durable):
     started = report.start(key="k", labels={"a": "b"})
     watched = durable.watch("k")
     assert [number for (number, _), _ in zip(watched, range(21), strict=False)][-1] == 21
-    until(lambda: durable.get("k").number == 22)
-    assert (durable.get("k").state, durable.get("k").usage) == ("running", Usage(1, 20, 7, 3, 0.5))
+    until(lambda: durable.get("k").state == "waiting")
+    assert (durable.get("k").number, durable.get("k").usage) == (22, Usage(1, 20, 7, 3, 0.5))
     durable.signal("k", "go", "yes")
     ((_, received), (number, end)) = watched
     assert (received.text, number, end.output) == ("yes", 24, {"said": "yes"}) and isinstance(end, Result)

@@ -86,8 +86,9 @@ def state_of(
         return "starting" if date_ms() - began_ms < _STARTING_MS else "lost"
     if not session.inspection.owned:
         return "orphaned" if key in orphaned() else "waiting"
-    is_asking = session.state == "acting" and any(control.approvals_of(key))
-    return "waiting" if is_asking or session.state in _WAITING_STATES else "running"
+    if session.inspection.idle or session.state in _WAITING_STATES:
+        return "waiting"
+    return "waiting" if session.state == "acting" and any(control.approvals_of(key)) else "running"
 
 
 def _info(row: Row, state: RunState) -> RunInfo:
