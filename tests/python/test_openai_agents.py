@@ -23,6 +23,7 @@ import pytest
 from agentgpu import Limits, Rate, flow
 from agentgpu.errors import InvalidError, RunError, TryAgainError
 from agentgpu.integrations.openai_agents import Durable, LimitExceededError, RunEndedError
+from agentgpu.integrations.openai_agents._estimates import Estimates
 from agentgpu.models import Price
 from agents import Agent, RunContextWrapper, Runner, function_tool
 from agents.sandbox import SandboxAgent
@@ -710,3 +711,7 @@ def test_the_example_runs(serve, monkeypatch, tmp_path):
         "approving refund {'euros': 250, 'order': 17}\nrefunding order 17\n"
         + "Billing: Refunded 250 euros.\n" * 2
     )
+
+
+def test_a_request_in_another_script_is_not_underestimated():
+    assert Estimates().of(None, [{"role": "user", "content": "語" * 1000}], []) >= 1000

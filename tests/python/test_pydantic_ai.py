@@ -492,11 +492,12 @@ def test_a_run_in_a_block_can_be_cancelled(site, method):
 
 
 @pytest.mark.parametrize("way", ["break", "cancel", "raise"])
-def test_leaving_a_stream_ends_its_run_and_its_request(site, way):
+def test_leaving_a_stream_without_a_key_or_cancelling_it_ends_its_run_and_its_request(site, way):
     site.says(edited("one two three", lambda events: [*events[:2], HANG]))
 
     async def main():
-        async with site.durable().run_stream("go", key=site.key) as stream:
+        key = site.key if way == "cancel" else None
+        async with site.durable().run_stream("go", key=key, labels={"test": site.key}) as stream:
             async for _ in stream.stream_text(debounce_by=None):
                 if way == "raise":
                     raise KeyError(way)
@@ -509,7 +510,7 @@ def test_leaving_a_stream_ends_its_run_and_its_request(site, way):
             asyncio.run(main())
     else:
         asyncio.run(main())
-    stored = site.runtime.get(site.key)
+    [stored] = until(lambda: [one for one in site.runtime.runs(labels={"test": site.key}) if one.ending])
     assert stored.ending is (Ending.FAILED if way == "raise" else Ending.CANCELLED) and stored.usage.tokens
     assert site.server.disconnected.acquire(timeout=PATIENCE_S)
 

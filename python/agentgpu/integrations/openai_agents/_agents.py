@@ -85,9 +85,10 @@ class _Transfer:
     async def __call__(self, context: Any, text: str) -> Agent[Any]:
         scope, inner = current_scope(), self._inner
         chosen: list[Agent[Any]] = []
+        own = scope.child(inner.tool_name)
 
         async def invoke(edits: Mapping[str, Any]) -> Outcome:
-            with scope.child(inner.tool_name).entered():
+            with own.anew().entered():
                 chosen.append(await inner.on_invoke_handoff(context, text))
             return Outcome(chosen[-1].name, {})
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,11 +14,10 @@ from agentgpu._flows.calls import Attempt, Spec
 from agentgpu._runs import outcomes
 from agentgpu._storage.flow_log import INTERNAL
 from agentgpu._storage.records import Record
-from agentgpu.errors import ToolError
+from agentgpu.errors import InvalidError, RunError, ToolError
+from agentgpu.integrations import _changes, _trees
 from agentgpu.integrations._steps import tool_spec
-from agentgpu.integrations.openai_agents import _trees
-from agentgpu.integrations.openai_agents._context import Snapshot
-from agentgpu.integrations.openai_agents._scope import Scope, take
+from agentgpu.integrations.openai_agents._scope import CONTEXT, Scope, take
 from agentgpu.tools import ToolOptions
 
 
@@ -56,11 +56,12 @@ class ToolStep:
         invoke: Callable[[Mapping[str, Any]], Awaitable[Outcome]],
         context: Any,
     ) -> None:
-        self._scope, self._invoke, self._context = scope, invoke, context
+        self._run, self._invoke = scope.run, invoke
+        self._objects = {CONTEXT: context}
+        self._changes = None if context is None else scope.changes_in(context)
         self._fresh: Outcome | None = None
-        self._before: Snapshot | None = None
         self.spec: Spec = tool_spec(scope.name, name, call_id, arguments, options, self._attempt)
-        self.spec.dump, self.spec.load, self.spec.translate = self._dump, self._load, _translate
+        self.spec.dump, self.spec.load, self.spec.translate = self._dump, lambda record: record, _translate
 
     def ask_if(self, decide: Callable[[], Awaitable[bool]], arguments: Mapping[str, Any]) -> None:
         self.spec.needs_approval = decide
@@ -74,46 +75,63 @@ class ToolStep:
 
     async def run(self) -> Outcome:
         try:
-            outcome: Outcome = await take(self.spec)
-        except ToolFailedError as failure:
-            return self._load(failure.record)
-        return outcome
+            record = await take(self.spec)
+        except Exception as error:
+            await self._replay(getattr(error, _changes.FIELD, None))
+            if not isinstance(error, ToolFailedError):
+                raise
+            return self._fresh or _load(error.record)
+        if self._changes is not None:
+            self._changes.confirm(record.get(_changes.FIELD))
+        await self._replay(record.get(_changes.FIELD))
+        return self._fresh or _load(record)
+
+    async def _replay(self, note: Record | None) -> None:
+        if self._changes is not None:
+            await self._changes.replay(self._objects, note)
 
     async def _attempt(self, attempt: Attempt) -> tuple[Outcome, Record]:
-        # From before the first attempt, since only the last one's result is stored.
-        self._before = self._before or Snapshot(self._context)
-        outcome = await self._invoke(attempt.edits)
-        record = self._record(outcome)
+        if self._changes is not None:
+            await self._changes.begin(self._objects, self._run.turn)
+        try:
+            outcome = await self._invoke(attempt.edits)
+        except BaseException as error:
+            with suppress(UserError):  # It has an exception of its own.
+                _changes.attach(error, {_changes.FIELD: None} | self._note())
+            raise
+        note = self._note()
         if outcome.error is None:
-            return outcome, record
+            return outcome, _record(outcome) | note
         self._fresh, failure = outcome, ToolFailedError(outcomes.describe(outcome.error))
-        failure.record = record | {"is_failure": True}
+        vars(failure).update(note, record=_record(outcome) | {"is_failure": True})
         raise failure from outcome.error
 
-    def _record(self, outcome: Outcome) -> Record:
-        assert self._before is not None
-        record: Record = {"text": str(outcome.value)}
-        # One that can't be stored comes back as its text, which is all that the model is given of it.
-        if type(outcome.value) is not str and (tree := _trees.whole(outcome.value)):
-            record["value"] = tree[0]
-        if outcome.edits:
-            record["edited"] = dict(outcome.edits)
+    def _note(self) -> Record:
         try:
-            change = self._scope.run.changes.since(self._before)
-        except TypeError as error:
+            note = self._changes and self._changes.end(self._objects, self._run.turn)
+        except InvalidError as error:
             raise UserError(f"{self.spec.name!r} has run, but {error}") from None
-        return record if change is None else record | {"change": change}
+        return {_changes.FIELD: note} if note else {}
 
     def _dump(self, done: tuple[Outcome, Record]) -> Record:
         self._fresh = done[0]
         return done[1]
 
-    def _load(self, record: Record) -> Outcome:
-        if self._fresh is not None:
-            return self._fresh
-        self._scope.run.changes.apply(record.get("change"), self._context)
-        value = _trees.read(record["value"]) if "value" in record else record["text"]
-        return Outcome(value, record.get("edited", {}), is_failure=record.get("is_failure", False))
+
+def _record(outcome: Outcome) -> Record:
+    record: Record = {"text": str(outcome.value)}
+    if type(outcome.value) is not str and (tree := _trees.whole(outcome.value)):
+        record["value"] = tree[0]
+    return record | {"edited": dict(outcome.edits)} if outcome.edits else record
+
+
+def _load(record: Record) -> Outcome:
+    """A value that was not stored, or whose class has gone, is its text. The model was given no more."""
+    value = record["text"]
+    if "value" in record:
+        with suppress(RunError, ValueError):
+            value = _trees.read(record["value"])
+    return Outcome(value, record.get("edited", {}), is_failure=record.get("is_failure", False))
 
 
 def asks(options: ToolOptions, arguments: Mapping[str, Any]) -> Callable[[], Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agents import Agent, Handoff, HostedMCPTool, RunConfig
+from agents import Agent, Handoff, HostedMCPTool, RunConfig, handoff
 from agents.sandbox import SandboxAgent
 
 from agentgpu.errors import InvalidError
@@ -38,6 +38,11 @@ def check_agent(agent: Agent[Any]) -> None:
         raise InvalidError(f"the agent {agent.name!r} can't be durable: {_NO_SANDBOX}")
     for tool in agent.tools:
         check_tool(tool)
+    if not all(map(target_of, agent.handoffs)) and target_of(handoff(agent)) is None:
+        raise InvalidError(
+            f"the handoffs of {agent.name!r} can't be durable with this version of the OpenAI Agents SDK: a "
+            "replay would call `on_handoff` again. List the agents themselves, or update agentgpu"
+        )
 
 
 def check_config(config: RunConfig) -> None:

@@ -6,7 +6,17 @@ from functools import partial
 from typing import Any, Unpack
 
 import pydantic_core
-from agents import Agent, AgentsException, Model, RunConfig, RunHooks, Runner, RunResult, RunResultStreaming
+from agents import (
+    Agent,
+    AgentsException,
+    Model,
+    RunConfig,
+    RunContextWrapper,
+    RunHooks,
+    Runner,
+    RunResult,
+    RunResultStreaming,
+)
 from agents import TResponseInputItem as InputItem
 from agents.memory import Session
 
@@ -14,12 +24,13 @@ from agentgpu._flows.calls import UnfitError, in_flow
 from agentgpu._runs.plan import no_price
 from agentgpu.errors import InvalidError, RunError
 from agentgpu.integrations._adapter import Adapter, AdapterOptions, AdapterRunOptions, FrameworkRun
+from agentgpu.integrations._changes import stored_changes
 from agentgpu.integrations._steps import ModelCalls
-from agentgpu.integrations.openai_agents import _checks, _inputs, _runner
+from agentgpu.integrations.openai_agents import _checks, _inputs, _responses, _runner
 from agentgpu.integrations.openai_agents._agents import restore_originals
 from agentgpu.integrations.openai_agents._errors import error_of
 from agentgpu.integrations.openai_agents._models import name_and_url
-from agentgpu.integrations.openai_agents._scope import RunState, Scope
+from agentgpu.integrations.openai_agents._scope import CONTEXT, RunState, Scope
 from agentgpu.integrations.openai_agents._stream import Stream
 from agentgpu.result import Result
 
@@ -97,6 +108,7 @@ class Durable(Adapter):
         self, input: str | list[InputItem], **options: Unpack[RunnerOptions]
     ) -> RunResultStreaming:
         """As `Runner.run_streamed`. A reply that was stored before comes in one piece."""
+        _responses.check_streams()
         stream: Any = Stream(options.get("starting_agent") or self.agent, input)
         run = self._framework_run(input, options, stream)
         stream._start(self, run, partial(_value, run))
@@ -141,11 +153,15 @@ class Durable(Adapter):
         self, agent: Agent[Any], given: Any, options: dict[str, Any], stream: Stream | None, limits_cost: bool
     ) -> Any:
         _runner.install()
-        state = RunState(in_flow("run").steps, self._tools, partial(self._calls_of, limits_cost))
+        steps, context = in_flow("run").steps, options.get("context")
+        state = RunState(steps, self._tools, partial(self._calls_of, limits_cost), stored_changes(steps))
+        scope = Scope(state, has_one_child=True)
+        if (context := context.context if isinstance(context, RunContextWrapper) else context) is not None:
+            scope.changes_in(context).note_start(CONTEXT, context)
         config = _runner.config_of(options.get("run_config"))
         configured: dict[str, Any] = options | {"run_config": config}
         try:
-            with Scope(state, has_one_child=True).entered():
+            with scope.entered():
                 if stream is None:
                     return await Runner.run(agent, given, **configured)
                 inner = Runner.run_streamed(agent, given, **configured)

@@ -72,7 +72,7 @@ class _Invoker:
         inner = scope.child(self._tool.name, context.tool_call_id)
 
         async def invoke(edits: Mapping[str, Any]) -> Outcome:
-            with inner.entered():
+            with inner.anew().entered():
                 return await self._call(context, _edited(context, text, edits), edits)
 
         seen = context.context if self._may_see_context() else None
@@ -112,10 +112,6 @@ class _Invoker:
 
     async def _needs_approval(self, context: Any, text: str, options: ToolOptions) -> bool:
         """The SDK's rule also asks when validation would change the arguments that a function has judged."""
-        try:
-            from agents.util._approvals import evaluate_function_tool_approval
-        except ImportError:  # It is not public. Without it, every call asks.
-            return True
         native: Any = self._tool.needs_approval
 
         async def decide(context: Any, arguments: dict[str, Any], call_id: str) -> bool:
@@ -126,8 +122,13 @@ class _Invoker:
 
         tool = copy.copy(self._tool)
         tool.needs_approval = decide
-        verdict = await evaluate_function_tool_approval(tool, context, text, context.tool_call_id)
-        return verdict.outcome != "invoke"
+        try:
+            from agents.util._approvals import evaluate_function_tool_approval
+
+            judging = evaluate_function_tool_approval(tool, context, text, context.tool_call_id)
+        except (ImportError, TypeError):  # It is not public. If it has gone or changed, every call asks.
+            return True
+        return getattr(await judging, "outcome", None) != "invoke"
 
     async def _call(self, context: Any, text: str, edits: Mapping[str, Any]) -> Outcome:
         """The SDK turns a tool's exception into a text. The daemon must hear of it, to decide on a retry."""

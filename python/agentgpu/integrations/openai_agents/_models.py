@@ -159,6 +159,7 @@ def _spec(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], request: 
     except InvalidError as error:
         scope.run.refusal = error
         raise
+    scope.run.turn += scope.is_main
     spec = calls.spec(scope.name, request, estimate=estimate, **forms)
     for tool in given["tools"]:
         # The provider calls that server's tools in the course of the request.

@@ -9,6 +9,7 @@ from agents.usage import deserialize_usage, serialize_usage
 from openai.types import responses
 
 from agentgpu._storage.records import Record
+from agentgpu.errors import InvalidError
 from agentgpu.messages import Reply, ToolCall
 from agentgpu.models._price import Tokens
 
@@ -83,8 +84,22 @@ def is_final(event: Any) -> bool:
 def dump_final(event: Any) -> Record:
     record = {"text": "", "response": _json(event.response, _ECHOED), "event": event.type}
     record["request_id"] = getattr(event.response, "_request_id", None)
-    # The SDK has a way to set this, and none to read it.
-    return record | _those_set(getattr(event, "_agents_control", None), *_DECISION)
+    return record | _decision_of(event)
+
+
+def check_streams() -> None:
+    event = responses.ResponseCompletedEvent.model_construct(type="response.completed")
+    if _decision_of(Model.with_turn_decision(event, end_turn=False)) != {"end_turn": False}:
+        raise InvalidError(
+            "this release of agentgpu can't store a stream of this version of the OpenAI Agents SDK, since "
+            "it can't read whether the model ends its turn. Use `run`, or update agentgpu"
+        )
+
+
+def _decision_of(event: Any) -> dict[str, Any]:
+    """The SDK has a way to attach it to an event, and none to read it."""
+    attached = (one for name, one in vars(event).items() if name not in type(event).model_fields)
+    return {name: one for part in attached for name, one in _those_set(part, *_DECISION).items()}
 
 
 def load_events(record: Record) -> list[Any]:

@@ -12,12 +12,15 @@ from agents import Agent
 from agentgpu._flows import identity
 from agentgpu._flows.calls import Attempt, Spec, Steps, here, in_flow
 from agentgpu._storage.flow_log import INTERNAL
+from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
+from agentgpu.integrations._changes import Changes, InnerChanges
 from agentgpu.integrations._steps import ModelCalls
-from agentgpu.integrations.openai_agents._context import Changes
 from agentgpu.integrations.openai_agents._errors import original
 from agentgpu.integrations.openai_agents._estimates import Estimates
 from agentgpu.tools import ToolOptions
+
+CONTEXT = "context"
 
 
 @dataclass
@@ -27,7 +30,11 @@ class RunState:
     steps: Steps
     tools: Mapping[str, ToolOptions]
     calls_of: Callable[[Any], ModelCalls]
-    changes: Changes = field(default_factory=Changes)
+    stored_changes: list[Record]
+    changes: dict[tuple[int, object], tuple[object, Changes]] = field(default_factory=dict)
+    """By a context's id and the step around it. A tool or a guardrail may run an agent with another."""
+    turn: int = 0
+    """The model calls of the main conversation so far."""
     copies: dict[int, Agent[Any]] = field(default_factory=dict)
     """Of the user's agents, by their id."""
     refusal: InvalidError | None = None
@@ -37,19 +44,36 @@ class RunState:
 class Scope:
     """One call of the SDK's `Runner` with its handoffs, or one tool call, which may start such."""
 
-    def __init__(self, run: RunState, name: str = "", has_one_child: bool = False) -> None:
+    def __init__(self, run: RunState, name: str = "", has_one_child: bool = False, depth: int = 0) -> None:
         self.run = run
         self.name = name
         """The same in every replay."""
         self.has_one_child = has_one_child
         """It is there to call `Runner` once, so that call's input need not be the same in a replay."""
+        self._depth = depth
         self.estimates = Estimates()
         self._children: Counter[tuple[str, ...]] = Counter()
 
     def child(self, *names: str, has_one_child: bool = False) -> "Scope":
         """Children with the same names are told apart by their order."""
         self._children[names] += 1
-        return Scope(self.run, identity.digest(self.name, *names, str(self._children[names])), has_one_child)
+        name = identity.digest(self.name, *names, str(self._children[names]))
+        return Scope(self.run, name, has_one_child, self._depth + 1)
+
+    def anew(self) -> "Scope":
+        """For an attempt of a step. Its children get the names of the last one's, whose steps it reuses."""
+        return Scope(self.run, self.name, self.has_one_child, self._depth)
+
+    @property
+    def is_main(self) -> bool:
+        """It is the conversation that the run began with."""
+        return self._depth == 1
+
+    def changes_in(self, context: object) -> Changes:
+        run, inside = self.run, in_flow("a tool").inside
+        if (key := (id(context), inside)) not in run.changes:
+            run.changes[key] = context, InnerChanges() if inside else Changes(self.name, run.stored_changes)
+        return run.changes[key][1]
 
     @contextmanager
     def entered(self) -> Iterator[None]:

@@ -114,7 +114,7 @@ async def _run(
     options, inner = scope.run.tools.get(tool.name, {}), scope.child(tool.name, call_id)
 
     async def call(edits: Mapping[str, Any]) -> Outcome:
-        with inner.entered():
+        with inner.anew().entered():
             return Outcome(await resolved(invoke(edits)), edits)
 
     async def decide() -> bool:

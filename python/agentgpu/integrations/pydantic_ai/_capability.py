@@ -46,6 +46,8 @@ class Steps(AbstractCapability[Any]):
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self._others += _others.leaves(ctx.root_capability)
         _others.check(self._others)
+        if ctx.deps is not None:
+            self.tools.changes.note_start("deps", ctx.deps)
 
     async def after_run(self, ctx: RunContext[Any], *, result: AgentRunResult[Any]) -> AgentRunResult[Any]:
         self.results.append(result)

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack
 
 from pydantic_ai import AgentRun, AgentRunResult
@@ -21,7 +21,7 @@ from agentgpu.integrations._adapter import Adapter, AdapterOptions, AdapterRunOp
 from agentgpu.integrations.pydantic_ai import _effects, _inputs, _others
 from agentgpu.integrations.pydantic_ai._capability import AddedTools, Steps
 from agentgpu.integrations.pydantic_ai._errors import error_of
-from agentgpu.integrations.pydantic_ai._held import HeldRun
+from agentgpu.integrations.pydantic_ai._held import HeldRun, LeftError, result_unless_left
 from agentgpu.integrations.pydantic_ai._models import check_priced
 from agentgpu.integrations.pydantic_ai._steps import RunSteps
 
@@ -81,21 +81,27 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
     async def run(self, user_prompt: Prompt = None, **arguments: Any) -> AgentRunResult[OutputT]:
         """As `Agent.run`."""
         run = self._whole_run(user_prompt, arguments)
-        if not (result := await run.arun()).ok:
+        while (result := await result_unless_left(run)) is None:
+            pass
+        if not result.ok:
             raise error_of(result, run.error)
         return await run.value(result)
 
     def run_sync(self, user_prompt: Prompt = None, **arguments: Any) -> AgentRunResult[OutputT]:
         """As `Agent.run_sync`."""
         run = self._whole_run(user_prompt, arguments)
-        if not (result := run.run()).ok:
+        result = None
+        while result is None:
+            with suppress(LeftError):
+                result = run.run()
+        if not result.ok:
             raise error_of(result, run.error)
         return run.blocking_value(result)
 
     def run_stream(
         self, user_prompt: Prompt = None, **arguments: Any
     ) -> AbstractAsyncContextManager[StreamedRunResult[DepsT, OutputT]]:
-        """As `Agent.run_stream`. Leaving the block before the output is whole cancels the run."""
+        """As `Agent.run_stream`. Leaving the block early cancels the run, unless it has a key."""
         return self._held_run("run_stream", user_prompt, arguments)
 
     def run_stream_sync(
@@ -107,7 +113,7 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
     def run_stream_events(
         self, user_prompt: Prompt = None, **arguments: Any
     ) -> AbstractAsyncContextManager[AgentRunEvents[OutputT]]:
-        """As `Agent.run_stream_events`. Leaving the block before the result has come cancels the run."""
+        """As `Agent.run_stream_events`. Leaving the block early cancels the run, unless it has a key."""
         return self._held_run("run_stream_events", user_prompt, arguments)
 
     def iter(
@@ -151,21 +157,25 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
         options, inputs = self._split(prompt, arguments)
         if method == "run_stream":  # It ends at the first output, where the others may go on.
             inputs["streams"] = True
-        held = HeldRun(lambda: self._steps_here(run.start.plan.limits_cost))
+        held = HeldRun(self, lambda: self._steps_here(run.start.plan.limits_cost))
         run = self._new_run(inputs, _inputs.text_of(prompt), held.body, _as_json, options)
         steps, result = await held.begin(run), None
         try:
             with self._attached(steps, inputs, arguments) as (capability, attached):
                 async with getattr(self.agent, method)(**attached) as driven:
-                    yield driven
+                    with held.watching(driven, arguments.get("cancellation_token")):
+                        yield driven
             result = next(iter(capability.results), None) if method == "run_stream" else driven.result
         except Exception as error:
-            await held.fail(error)
+            await (held.leave() if held.is_leaving else held.fail(error))
             raise
         except BaseException:
-            await held.cancel()
+            await held.leave()
             raise
-        await (held.cancel() if result is None else held.finish(result.output))
+        if result is not None:
+            await held.finish(result.output)
+        else:
+            await (held.leave() if held.is_leaving else held.cancel())
 
     def _split(self, prompt: Prompt, arguments: dict[str, Any]) -> tuple[AdapterRunOptions, Record]:
         """Takes our options out of `arguments`, and gives them with the run's inputs."""

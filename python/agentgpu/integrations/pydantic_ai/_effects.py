@@ -2,8 +2,8 @@
 
 import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
@@ -18,7 +18,7 @@ from pydantic_core import to_jsonable_python
 
 from agentgpu._spend import Metered, Spend
 from agentgpu._storage.records import Record
-from agentgpu.integrations.pydantic_ai._changes import Changes, has_fields
+from agentgpu.integrations._changes import Changes
 
 _USAGE = TypeAdapter(RunUsage)
 _current: ContextVar["Effects | None"] = ContextVar("agentgpu_effects", default=None)
@@ -29,6 +29,8 @@ class Effects:
 
     def __init__(self, ctx: RunContext[Any], changes: Changes, has_own_context: bool) -> None:
         self.stored: list[Record] = []
+        self.note: Record | None = None
+        """Of the changes to the run's objects."""
         self.own = ctx
         """The context for the step's function. Its usage is a copy, which parallel steps don't add to."""
         self._ctx = ctx
@@ -36,15 +38,16 @@ class Effects:
         self._has_own_context = has_own_context
         self._counted: list[RunUsage] = []
         self._unpaid: Spend | None = None
+        changes.leave_hooks(ctx.run_step, ctx.tool_call_id or "")
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        ctx = self._ctx
-        before, messages, objects = copy.copy(ctx.usage), len(ctx.messages), _objects(ctx)
+    @asynccontextmanager
+    async def recording(self, is_leaving: Callable[[], bool] | None) -> AsyncIterator[None]:
+        ctx, objects = self._ctx, _objects(self._ctx)
+        await self._changes.begin(objects, ctx.run_step)
+        before, messages = copy.copy(ctx.usage), len(ctx.messages)
         if self._has_own_context:
             self.own = object.__new__(_StepContext)
             vars(self.own).update(vars(ctx), usage=copy.copy(before))
-        self._changes.begin(objects)
         token = _current.set(self)
         try:
             yield
@@ -52,9 +55,9 @@ class Effects:
             _current.reset(token)
             if vars(self.own.usage) != vars(before):
                 self._add_usage(self.own.usage - before)
-            if changes := self._changes.end(objects):
-                self.stored.append({"changes": changes})
-        if len(ctx.messages) != messages:
+            self.note = self._changes.end(objects, ctx.run_step)
+        # The framework adds a message itself as its caller leaves.
+        if len(ctx.messages) != messages and not (is_leaving and is_leaving()):
             raise UserError("a replay would miss a tool's change to `ctx.messages`; use `ctx.enqueue`")
 
     async def pay(self) -> None:
@@ -64,13 +67,17 @@ class Effects:
             async with Metered(spend):
                 pass
 
+    async def settle(self, note: Record | None) -> None:
+        """The step has its result, new or stored, and the framework's hooks come next."""
+        ctx, objects = self._ctx, _objects(self._ctx)
+        await self._changes.replay(objects, note)
+        await self._changes.enter_hooks(objects, ctx.run_step, ctx.tool_call_id or "")
+
     async def replay(self, stored: list[Record]) -> None:
         ctx = self._ctx
         for effect in stored:
             if "usage" in effect:
                 ctx.usage.incr(_USAGE.validate_python(effect["usage"]))
-            elif "changes" in effect:
-                self._changes.replay(_objects(ctx), effect["changes"], ctx.run_step)
             elif "messages" in effect:
                 messages = ModelMessagesTypeAdapter.validate_json(effect["messages"])
                 content: Any = messages if effect["is_whole"] else messages[0].parts
@@ -115,7 +122,7 @@ def _objects(ctx: RunContext[Any]) -> dict[str, Any]:
             if not capability.defer_loading or capability.id in ctx.active_capability_ids:
                 label = capability.id or type(capability).__name__
                 objects[f"{label}.{name}"] = getattr(capability, name)(ctx)
-    return {name: one for name, one in objects.items() if one is not None and has_fields(one)}
+    return {name: one for name, one in objects.items() if one is not None}
 
 
 @lru_cache(256)

@@ -85,7 +85,7 @@ class StepModel(WrapperModel):
         spec = self._spec(relay.attempt, messages, parameters)
         spec.translate = relay.translate
         try:
-            answer = await relay.open(self._take(spec))
+            answer = await relay.open(self._take(spec, needs_caller=True))
             if isinstance(answer, ModelResponse):
                 prepared = self.prepare_request(model_settings, parameters)[1]
                 yield CompletedStreamedResponse(answer, model_request_parameters=prepared, replay_events=True)
@@ -140,9 +140,9 @@ class StepModel(WrapperModel):
             spec.settings = {"max_attempts": 1}
         return spec
 
-    async def _take(self, spec: Spec) -> ModelResponse:
+    async def _take(self, spec: Spec, needs_caller: bool = False) -> ModelResponse:
         try:
-            response: ModelResponse = await self._steps.take(spec)
+            response: ModelResponse = await self._steps.take(spec, needs_caller)
         except StepTimeoutError as error:
             raise ModelTimeoutError(self.model_name, str(error)) from error
         return response

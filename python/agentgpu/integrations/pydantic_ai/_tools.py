@@ -26,9 +26,9 @@ from pydantic_core import to_jsonable_python
 from agentgpu._flows.calls import Attempt, Spec
 from agentgpu._storage.records import Record
 from agentgpu.errors import DeniedError, StepError, ToolError
+from agentgpu.integrations import _changes
 from agentgpu.integrations._steps import tool_spec
 from agentgpu.integrations.pydantic_ai import _values
-from agentgpu.integrations.pydantic_ai._changes import Changes
 from agentgpu.integrations.pydantic_ai._effects import Effects
 from agentgpu.integrations.pydantic_ai._steps import CONVERSATION, RunSteps
 from agentgpu.tools import ToolOptions
@@ -39,7 +39,7 @@ _SIGNALS = (
     ToolRetryError, AgentRunError, UserError,
 )  # fmt: skip
 _EFFECTS = "_agentgpu_effects"
-"""The attribute in which an exception takes a step's effects to the log."""
+"""In a step's result, or as an attribute of its exception."""
 
 
 class ToolCalls:
@@ -47,7 +47,7 @@ class ToolCalls:
 
     def __init__(self, steps: RunSteps) -> None:
         self._steps = steps
-        self._changes = Changes()
+        self.changes = _changes.Changes("", _changes.stored_changes(steps.place.steps), may_connect=True)
         self._approved: set[tuple[int, str]] = set()
 
     async def call(
@@ -57,7 +57,7 @@ class ToolCalls:
         options = self._steps.tools.get(name, {})
         if (ctx.run_step, call_id) in self._approved:
             options = {**options, "needs_approval": False}
-        effects = Effects(ctx, self._changes, has_own_context=True)
+        effects = Effects(ctx, self.changes, has_own_context=True)
 
         async def run(attempt: Attempt) -> Any:
             edited = (
@@ -96,7 +96,7 @@ class ToolCalls:
         spec = tool_spec(CONVERSATION, name, call_id, arguments, options, run)
         spec.dump, spec.load = lambda value: _values.dump(f"the result of {name!r}", value), _values.load
         try:
-            return await self._take(spec, Effects(ctx, self._changes, has_own_context=False))
+            return await self._take(spec, Effects(ctx, self.changes, has_own_context=False))
         except StepError as error:
             if error.step != name:
                 raise
@@ -134,18 +134,18 @@ class ToolCalls:
 
         async def call(attempt: Attempt) -> Any:
             try:
-                with effects.recording():
+                async with effects.recording(self._steps.is_leaving):
                     return await run(attempt)
             except Exception as error:
                 raised.append(error)
-                _prepare_to_store(error, effects.stored)
+                _prepare_to_store(error, effects)
                 raise
             finally:
                 await effects.pay()
 
         def dump_with_effects(value: Any) -> Record:
             live.append(value)
-            return dump(value) | ({"effects": effects.stored} if effects.stored else {})
+            return dump(value) | {name: one for name, one in _fields_of(effects).items() if one}
 
         spec.call, spec.dump, spec.load, spec.translate = call, dump_with_effects, _same, _translate
         try:
@@ -153,11 +153,13 @@ class ToolCalls:
         except Exception as error:
             if not raised:
                 await effects.replay(getattr(error, _EFFECTS, []))
+            await effects.settle(getattr(error, _changes.FIELD, None))
             raise
-        if live:
-            return live[-1]
-        await effects.replay(record.get("effects", []))
-        return load(record)
+        if not live:
+            await effects.replay(record.get(_EFFECTS, []))
+        self.changes.confirm(record.get(_changes.FIELD))
+        await effects.settle(record.get(_changes.FIELD))
+        return live[-1] if live else load(record)
 
 
 @dataclass
@@ -192,12 +194,15 @@ def _translate(error: BaseException) -> BaseException:
     return ToolError() if isinstance(error, _SIGNALS) else error
 
 
-def _prepare_to_store(error: Exception, effects: list[Record]) -> None:
+def _prepare_to_store(error: Exception, effects: Effects) -> None:
     """A stored exception keeps only the attributes that are JSON."""
     if isinstance(error, ApprovalRequired | CallDeferred):
         error.metadata = to_jsonable_python(error.metadata)
-    if effects and hasattr(error, "__dict__"):
-        setattr(error, _EFFECTS, effects)
+    _changes.attach(error, _fields_of(effects))
+
+
+def _fields_of(effects: Effects) -> Record:
+    return {_EFFECTS: effects.stored, _changes.FIELD: effects.note}
 
 
 def _by_name(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> Mapping[str, Any]:

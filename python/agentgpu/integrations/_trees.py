@@ -1,4 +1,4 @@
-"""The user's values as JSON that names their classes, since the SDK has no type hints for them."""
+"""The user's values as JSON that names their classes, for where there is no type hint."""
 
 import dataclasses
 import datetime
@@ -7,16 +7,17 @@ import enum
 import pathlib
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import pydantic
 
 from agentgpu._flows import classes, values
-from agentgpu.errors import RunError
+from agentgpu.errors import InvalidError, RunError
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
 _SEQUENCES: dict[str, type] = {one.__name__: one for one in (tuple, set, frozenset)}
 _MAPPINGS: dict[str, type] = {one.__name__: one for one in (dict, OrderedDict, Counter)}
 _FACTORIES: dict[str, Any] = {one.__name__: one for one in (list, dict, set, int, float, str)}
@@ -27,18 +28,26 @@ _TEXTS: dict[str, type] = {
         type(pathlib.Path()), uuid.UUID,
     )
 }  # fmt: skip
+_TEXT_MODULES = "ipaddress", "fractions", "zoneinfo", "pydantic.networks"
+"""Pydantic has a text for their classes."""
 
 
-class Writer:
-    """What has no JSON form, such as a connection or a secret, is a handle: only its number is written."""
+class UnstorableError(Exception):
+    def __init__(self, value: object) -> None:
+        self.value = value
 
-    def __init__(self) -> None:
-        self.handles: list[object] = []
-        self._numbers: dict[int, int] = {}
+
+def _refuse(value: Any) -> Any:
+    raise UnstorableError(value)
+
+
+class _Writer:
+    def __init__(self, place_of: Callable[[object], Any]) -> None:
+        self._place_of = place_of
         self._open: set[int] = set()
 
     def write(self, value: Any) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
         if id(value) in self._open:  # It contains itself.
             return self._handle(value)
@@ -71,6 +80,9 @@ class Writer:
             fields = {name: self.write(one) for name, one in fields_of(value).items()}
             given = {"given": sorted(value.model_fields_set)} if isinstance(value, pydantic.BaseModel) else {}
             return {"fields": fields, "class": classes.path_of(kind), **given}
+        if kind.__module__ in _TEXT_MODULES and "@" not in str(value):  # An address may have a password.
+            with suppress(InvalidError):
+                return {"text": values.dump("", value, lambda: kind), "class": classes.path_of(kind)}
         return self._handle(value)
 
     def _all(self, items: Iterable[Any]) -> list[Any]:
@@ -80,31 +92,36 @@ class Writer:
         return [[self.write(key), self.write(one)] for key, one in list(mapping.items())]
 
     def _handle(self, value: object) -> Any:
-        if (number := self._numbers.setdefault(id(value), len(self.handles))) == len(self.handles):
-            self.handles.append(value)
-        return {"handle": number}
+        return {"handle": self._place_of(value)}
+
+
+def write(value: Any, place_of: Callable[[object], Any] = _refuse) -> Any:
+    """What has no JSON form, such as a connection or a secret, is a handle: only its place is written."""
+    return _Writer(place_of).write(value)
 
 
 def whole(value: Any) -> list[Any] | None:
     """A list of the value's one tree, or None if it has a handle."""
-    writer = Writer()
-    tree = writer.write(value)
-    return None if writer.handles else [tree]
+    try:
+        return [write(value)]
+    except UnstorableError:
+        return None
 
 
-def read(tree: Any, handles: Sequence[object] = ()) -> Any:
+def read(tree: Any, find: Callable[[Any], object] = _refuse) -> Any:
+    """`find` gives the handle in a place."""
     if type(tree) is list:
-        return [read(one, handles) for one in tree]
+        return [read(one, find) for one in tree]
     if type(tree) is not dict:
         return tree
     if "class" in tree:
-        return _instance(tree, handles)
+        return _instance(tree, find)
     name = next(one for one in tree if one != "of")
     if name == "handle":
-        return handles[tree[name]]
+        return find(read(tree[name]))
     if name in _TEXTS:
         return values.adapter(_TEXTS[name]).validate_json(tree[name])
-    parts = read(tree[name], handles)
+    parts = read(tree[name], find)
     if name == "deque":
         return deque(parts, tree["of"])
     if name == "defaultdict":
@@ -141,15 +158,17 @@ def set_field(value: Any, name: str, field: Any) -> None:
     return object.__setattr__(value, name, field)
 
 
-def _instance(tree: Any, handles: Sequence[object]) -> Any:
+def _instance(tree: Any, find: Callable[[Any], object]) -> Any:
     kind = classes.find(object, tree["class"], exactly=True)
     if kind is None:
         raise RunError(f"a stored value is a {tree['class'][-1][1]}, and no such class is imported")
+    if "text" in tree:
+        return values.load(tree["text"], lambda: kind)
     if "member" in tree and issubclass(kind, enum.Enum):
-        return kind(read(tree["member"], handles))
+        return kind(read(tree["member"], find))
     if "row" in tree and issubclass(kind, tuple):
-        return tuple.__new__(kind, read(tree["row"], handles))
-    fields = {name: read(one, handles) for name, one in tree.get("fields", {}).items()}
+        return tuple.__new__(kind, read(tree["row"], find))
+    fields = {name: read(one, find) for name, one in tree.get("fields", {}).items()}
     if issubclass(kind, pydantic.BaseModel):
         private = {name: fields.pop(name) for name in kind.__private_attributes__ if name in fields}
         value, fields = kind.model_construct(set(tree["given"]), **fields), private
@@ -157,6 +176,11 @@ def _instance(tree: Any, handles: Sequence[object]) -> Any:
         value = SimpleNamespace()
     elif hasattr(kind, "__dataclass_fields__"):
         value = object.__new__(kind)
+        for new in dataclasses.fields(kind):  # The class may have gained them since.
+            if new.name not in fields and new.default_factory is not dataclasses.MISSING:
+                fields[new.name] = new.default_factory()
+            elif new.name not in fields and new.default is not dataclasses.MISSING:
+                fields[new.name] = new.default
     else:
         raise RunError(f"a stored value is a {kind.__name__}, which is now another kind of class")
     for name, one in fields.items():
