@@ -6,13 +6,14 @@ import functools
 import operator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Annotated, Generic, NamedTuple, TypedDict, TypeVar
 
 import agentgpu
-import anthropic
+import openai
 import pytest
 from agentgpu import InvalidError, Limits, RunError
-from agentgpu.integrations.langgraph import Checkpointer, Durable, DurableToolNode, _tools
+from agentgpu.integrations.langgraph import Checkpointer, Durable, DurableToolNode, _gate, _tools
 from frameworks import until_ownerless
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime, tool
@@ -235,6 +236,16 @@ def test_tools_are_refused_if_langgraph_drops_its_scratchpad(runtime, llm, monke
         Durable(by_hand(llm.chat, add), runtime=own).invoke(script(ADD, "Done."))
 
 
+def test_an_async_call_is_refused_if_langchain_does_not_await_its_gate_first(runtime, llm, monkeypatch):  # noqa: F811
+    async def node(state):
+        await llm.chat.ainvoke("hi")
+
+    monkeypatch.setattr(_gate, "_current_async_gate", ContextVar("unknown to LangChain"))
+    with pytest.raises(InvalidError, match="would block"):
+        awaited(Durable(in_a_row(node), runtime=runtime), script())
+    assert not llm.received
+
+
 def test_calls_are_counted_once_whatever_callbacks_are_merged_in(durable):
     model = FakeListChatModel(responses=["a"])
 
@@ -264,7 +275,7 @@ def test_a_model_that_makes_its_client_on_first_use_gets_one_that_does_not_retry
 
         @functools.cached_property
         def _sdk(self):
-            return anthropic.Anthropic(**self._settings)
+            return openai.OpenAI(**self._settings)
 
         def _call(self, *_, **__):
             clients.append(self._sdk)
