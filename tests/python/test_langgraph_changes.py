@@ -288,3 +288,12 @@ def test_a_model_that_makes_its_client_on_first_use_gets_one_that_does_not_retry
     model.invoke("hi")
     agent.invoke(script())
     assert ([one.max_retries for one in clients], clients[0] is clients[1]) == ([0, 0, 2, 0], True)
+
+
+def test_a_misspelt_tool_is_refused_and_does_not_run_unasked():
+    graph = (
+        StateGraph(MessagesState).add_node("tools", DurableToolNode([add])).add_edge(START, "tools").compile()
+    )
+    with pytest.raises(InvalidError, match="did you mean 'add'"):
+        Durable(graph, name="adding", tools={"adds": {"needs_approval": True}})
+    assert Durable(graph, name="adding", tools={"adds": {"needs_approval": True}, "add": {}}).name == "adding"

@@ -1,6 +1,7 @@
 """Makes the nodes of a hand-built graph steps, since nothing else is known of what they do."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,7 @@ def with_steps(graph: Graph, safe: Collection[str] | bool, tools: Mapping[str, T
     """A copy. The user's graph stays as it is."""
     if not isinstance(safe, bool) and (isinstance(safe, str) or not isinstance(safe, Collection)):
         raise InvalidError(f"safe_nodes is a list of the names of nodes, or True for all, not {safe!r:.80}")
+    _check_spelling(tools, {*_tool_names(graph)})
     names: set[str] = set()
     graph = _with_steps(graph, safe, tools, names)
     if not isinstance(safe, bool) and (unknown := set(safe) - names):
@@ -71,6 +73,23 @@ def _with_steps(
         if not (safe if isinstance(safe, bool) else name in safe):
             nodes[name] = node.copy({"bound": _NodeStep(name, node.bound, untracked)})
     return graph.copy({"nodes": nodes})
+
+
+def _tool_names(graph: Any) -> Iterator[str]:
+    for node in getattr(graph, "nodes", {}).values():
+        yield from getattr(node.bound, "tools_by_name", ())
+        for inner in node.subgraphs:
+            yield from _tool_names(inner)
+
+
+def _check_spelling(tools: Mapping[str, ToolOptions], known: set[str]) -> None:
+    """Middleware and sub-agents may bring tools that can't be seen yet, so only a near miss is refused."""
+    for name in tools.keys() - known:
+        if meant := get_close_matches(name, known - tools.keys(), n=1, cutoff=0.75):
+            raise InvalidError(
+                f"`tools` names {name!r}, which the graph doesn't have; did you mean {meant[0]!r}? "
+                f"If those are two tools, give {meant[0]!r} an entry too, such as {{}}"
+            )
 
 
 def _check_subgraph(name: str, graph: Any) -> None:
