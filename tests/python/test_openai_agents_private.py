@@ -41,6 +41,7 @@ def test_a_model_whose_address_is_hidden_has_no_price(wire):
         Durable(Agent("one", model=model), limits=Limits(cost=1))
 
 
+@pytest.mark.skipif(not hasattr(agents.Model, "with_turn_decision"), reason="its models make no decisions")
 def test_a_stream_is_refused_if_a_models_decision_cannot_be_read(monkeypatch):
     event = ResponseCompletedEvent.model_construct(
         type="response.completed", response=Response.construct(output=[])

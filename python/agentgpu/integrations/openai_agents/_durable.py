@@ -140,6 +140,8 @@ class Durable(Adapter):
     async def _carry_out(self, inputs: Any) -> Any:
         key = in_flow("recover").steps.key
         try:
+            if inputs["is_streamed"]:
+                _responses.check_streams()
             options = await _inputs.load_options(key, inputs, self._restore)
             agent = self._agent_named(inputs["agent"]) if inputs["agent"] else self.agent
             if agent is None:

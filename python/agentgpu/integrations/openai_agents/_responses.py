@@ -88,6 +88,8 @@ def dump_final(event: Any) -> Record:
 
 
 def check_streams() -> None:
+    if not hasattr(Model, "with_turn_decision"):  # An older version, whose models make none.
+        return
     event = responses.ResponseCompletedEvent.model_construct(type="response.completed")
     if _decision_of(Model.with_turn_decision(event, end_turn=False)) != {"end_turn": False}:
         raise InvalidError(
