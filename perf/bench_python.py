@@ -13,7 +13,9 @@ from pathlib import Path
 from harness import machine
 from harness.outcome import Outcome
 from harness.processes import MeasurementError
-from python_package import agents, batches, chats, deltas, first_release, takeovers, watchers
+from python_package import agents, batches, chats, deltas, first_release, flows, takeovers, watchers
+
+PARTS = "chats", "agents", "flows", "deltas", "watchers", "takeovers", "batches", "release"
 
 
 def measure(options: argparse.Namespace) -> dict[str, object]:
@@ -30,6 +32,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
     parts: dict[str, Callable[[], Outcome]] = {
         "chats": lambda: chats.outcome(options.state_dir),  # First, while no memory is free to be reused.
         "agents": lambda: agents.outcome(options.state_dir, repeats=5, seconds=1.5),
+        "flows": lambda: flows.outcome(options.state_dir, repeats=5, seconds=4),
         "deltas": lambda: deltas.outcome(options.state_dir),
         "watchers": lambda: watchers.outcome(options.state_dir),
         "takeovers": lambda: takeovers.outcome(options.state_dir),
@@ -38,8 +41,8 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
             options.first_release, options.state_dir, repeats=9, seconds=1.5
         ),
     }
-    for name, part in parts.items():
-        outcome = part()
+    for name in options.only:
+        outcome = parts[name]()
         outcome.show()
         report[name] = outcome.report()
     return report
@@ -54,6 +57,9 @@ def main() -> int:
     )
     parser.add_argument("--first-release", type=Path, required=True, help="the folder with its package")
     parser.add_argument("--output", type=Path, metavar="FILE.json", help="also write every trial there")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS)
+    )
     options = parser.parse_args()
     os.environ.pop("AGENTGPU_SOCKET", None)
     for ending in (signal.SIGTERM, signal.SIGHUP):

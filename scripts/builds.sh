@@ -90,6 +90,7 @@ build_python_benchmarks() {
   build_first_release
   build_benchmarks
   build_package "$RELEASE"
+  need_postgres
   need_venv "$BENCH_VENV" scripts/bench-requirements.txt
 }
 

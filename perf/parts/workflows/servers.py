@@ -92,11 +92,16 @@ def quit_postgres(postmaster: Process) -> None:
 
 def start_postgres(stack: ExitStack, setup: Setup) -> Service:
     """Make a cluster on the measured disk, and serve it on a Unix socket."""
-    programs = find_postgres()
     # Beside the run's private folders, not in them, since these may go to another user.
+    return start_postgres_in(stack, setup.sockets.parent, setup.state.parent)
+
+
+def start_postgres_in(stack: ExitStack, for_sockets: Path, for_data: Path) -> Service:
+    """The same, in new folders inside these."""
+    programs = find_postgres()
     sockets, data = (
-        Path(stack.enter_context(TemporaryDirectory(prefix="agentgpu-perf-", dir=folder.parent)))
-        for folder in (setup.sockets, setup.state)
+        Path(stack.enter_context(TemporaryDirectory(prefix="agentgpu-perf-", dir=folder)))
+        for folder in (for_sockets, for_data)
     )
     as_user = []
     if os.geteuid() == 0:  # PostgreSQL refuses root.
