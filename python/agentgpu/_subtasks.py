@@ -14,8 +14,8 @@ from contextvars import ContextVar
 class Subtask:
     """Only its task's event loop creates and ends it."""
 
-    task: asyncio.Task[object]
-    """Once it has started."""
+    _task: asyncio.Task[object] | None = None
+    """From its start to its end. Its context refers to this, so any longer would make a cycle."""
 
     def __init__(self) -> None:
         self._parent: Subtask | None = None
@@ -28,10 +28,9 @@ class Subtask:
         """In the task's own context."""
         task, parent = asyncio.current_task(), current_subtask.get()
         assert task is not None
-        self.task = task
-        while (
-            parent is not None and parent.task.done()
-        ):  # So that tasks which each start the next make no chain.
+        self._task = task
+        # So that tasks which each start the next make no chain.
+        while parent is not None and (parent._task is None or parent._task.done()):
             parent = parent._parent
         self._parent = parent if parent is not None and parent._invocation is invocation else None
         self._invocation = invocation
@@ -56,8 +55,10 @@ class Subtask:
 
     def end(self) -> None:
         """When its task or its function ends, whichever is first."""
-        if self._counts is None and hasattr(self, "task"):
-            self._counts = self.task.done() or self.task.cancelling() > 0
+        if (task := self._task) is not None:
+            if self._counts is None:
+                self._counts = task.done() or task.cancelling() > 0
+            self._task = None if task.done() else task
         if self._counts:
             self._release()
         else:
@@ -65,7 +66,7 @@ class Subtask:
 
     def _is_awaited(self) -> bool:
         """Each way to await a task adds a callback to our own. Where those can't be seen, it is assumed."""
-        return len(getattr(self.task, "_callbacks", (0, 0)) or ()) > 1
+        return len(getattr(self._task, "_callbacks", (0, 0)) or ()) > 1
 
     def _release(self) -> None:
         with suppress(IndexError):  # Two threads may be at it.

@@ -2,6 +2,7 @@
 
 import hashlib
 import tomllib
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def own_text(name: str) -> str:
     return text(name).replace(f'\nname = "{name}"\n', f'\nname = "{own_name(name)}"\n', 1)
 
 
-def overrides(name: str, settings: dict[str, int]) -> dict[str, int]:
+def overrides(name: str, settings: Mapping[str, int]) -> dict[str, int]:
     """Those that differ from the preset's own. An open with fewer is quicker."""
     return {var: value for var, value in settings.items() if value != _defaults(name)[var]}
 

@@ -124,7 +124,7 @@ class FlowLoop:
         assert isinstance(plan, FlowPlan)
         function = scope.as_caller(plan.bind, scope.key, self._log.arguments)
         steps.begin(run := FunctionRun(scope, steps, self._hear_returned))
-        run.start(function, plan.is_async)
+        run.start(function, plan.is_async, plan.is_ordered)
 
     def _hear_returned(self, value: Any, error: BaseException | None) -> None:
         plan, steps = self._scope.plan, self._steps

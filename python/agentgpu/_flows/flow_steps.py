@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from agentgpu import _keys
+from agentgpu._daemon import presets
 from agentgpu._flows import nested
 from agentgpu._flows.calls import Call, Place
 from agentgpu._flows.conversations import Conversations
@@ -80,6 +81,9 @@ class FlowSteps:
         self.runtime: Any = scope.runtime
         self.loop: asyncio.AbstractEventLoop | None = scope.link.loop
         self.account, self.inbox, self.start_nested = account, inbox, start_nested
+        self.usual_settings = presets.overrides(
+            "tool_call", {"backoff_ms": scope.plan.loop_vars["backoff_ms"]}
+        )
         self.rest = Rest(scope, log, self)
         self.open: dict[int, StepRun] = {}
         """Those whose result is not in the log yet, by number."""

@@ -32,11 +32,13 @@ class FunctionRun:
         """The event loop is cancelling all its tasks. So a cancelled step is not the code's wish."""
         return self._outer is not None and self._outer.cancelling() > 0
 
-    def start(self, function: Callable[[], Any], is_async: bool) -> None:
+    def start(self, function: Callable[[], Any], is_async: bool, is_ordered: bool) -> None:
         context = self._scope.context.copy()
         context.run(current_place.set, Place(self._flow))
         if is_async:
-            self._job = self._scope.start_job(partial(self._await, function), True, self._end, context)
+            self._job = self._scope.start_job(
+                partial(self._await, function, is_ordered), True, self._end, context
+            )
             return
         # Not one of the pool's: if flows had all of those, none would be left for their steps.
         thread = threading.Thread(
@@ -58,10 +60,11 @@ class FunctionRun:
         """A thread may be at work unless it waits for a call. Tasks only run between the loop's callbacks."""
         return self._job is not None or any(call.is_main for call in waiting)
 
-    async def _await(self, function: Callable[[], Any]) -> Any:
+    async def _await(self, function: Callable[[], Any], is_ordered: bool) -> Any:
         """The code may cancel its own task, as `asyncio.timeout` does, but never the one around it."""
         self._outer = asyncio.current_task()
-        task_order.number_tasks(self._scope.key)
+        if is_ordered:
+            task_order.number_tasks(self._scope.key)
         self._flow.main = task = asyncio.ensure_future(function())
         try:
             return await asyncio.shield(task)

@@ -13,7 +13,8 @@ from agentgpu._flows import identity, values
 from agentgpu._flows.calls import Attempt, Spec
 from agentgpu._link.jobs import is_async
 from agentgpu._runs import outcomes
-from agentgpu._storage.flow_log import MODEL
+from agentgpu._storage.flow_log import MODEL, STEP
+from agentgpu._storage.records import Record
 from agentgpu._tools import callables
 from agentgpu._tools.hints import Namespace
 from agentgpu._tools.signature import KEY_PARAMETER
@@ -36,6 +37,7 @@ OPTIONS = frozenset(
 )
 _USUAL_NAMES = frozenset({"name", "timeout", "attempts", "usage"})  # A function with ** may well take these.
 _NAME_CHARS_MAX = 200
+_WRAPPERS = Tool, partial
 
 
 def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[str, Any]) -> Spec:
@@ -43,7 +45,7 @@ def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[st
     options: Any = {name: named.pop(name) for name in OPTIONS.intersection(named)} if named else {}
     fixed: dict[str, Any] = {}
     written = options.keys()
-    while isinstance(function, Tool | partial):
+    while isinstance(function, _WRAPPERS):
         if isinstance(function, Tool):
             options, function = function._options | options, function.function
         else:
@@ -72,18 +74,24 @@ def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[st
         name = f"<lambda with {origin}>"[:_NAME_CHARS_MAX]
     if options.get("needs_approval"):
         shown = identity.shown(identity.as_text(_defaults(function) | arguments), is_whole=True)
+    elif len(text) > identity.SHOWN_CHARS_MAX:
+        shown = identity.cut(text)
+    elif values.SCALARS.issuperset(map(type, arguments.values())) and text.startswith("["):
+        shown = arguments  # The bracket shows that they have a JSON form, as a huge integer has not.
     else:
-        shown = identity.shown(text if len(text) > identity.SHOWN_CHARS_MAX else identity.as_text(arguments))
+        shown = identity.shown(identity.as_text(arguments))
     wants_key = KEY_PARAMETER in known and KEY_PARAMETER not in arguments
     hint = partial(hint_of, function, "return")
     spec = Spec(
         name,
         identity.digest(name, origin, held, text),
         shown,
-        call=partial(_call, function, given, named, positional, wants_key),
-        awaits=is_async(function),
-        dump=partial(values.dump, f"the step {name!r} has run, but its result", hint=hint),
-        load=partial(values.load, hint=hint),
+        STEP,
+        partial(_call, function, given, named, positional, wants_key),
+        is_async(function),
+        {},
+        partial(_dump, name, hint),
+        partial(_load, hint),
     )
     if options:
         _add_options(spec, function, arguments, options)
@@ -98,6 +106,14 @@ def hint_of(function: Callable[..., Any], parameter: str) -> Any:
     if hint is signature.empty or hint is None:
         return function if parameter == "return" and isinstance(function, type) else None
     return Namespace(callables.global_names(function)).evaluate(hint)
+
+
+def _dump(name: str, hint: values.Hint, value: Any) -> Record:
+    return values.dump(f"the step {name!r} has run, but its result", value, hint)
+
+
+def _load(hint: values.Hint, record: Record) -> Any:
+    return values.load(record, hint)
 
 
 def _add_options(spec: Spec, function: Callable[..., Any], arguments: dict[str, Any], options: Any) -> None:

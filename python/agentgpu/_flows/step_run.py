@@ -43,6 +43,7 @@ class Flow(Steps, Protocol):
     account: RunAccount
     inbox: Inbox
     rest: Rest
+    usual_settings: dict[str, int]
     start_nested: Callable[[Scope, Any], None]
 
     def admit(self, step: "StepRun") -> None:
@@ -177,8 +178,12 @@ class StepRun:
         return self._scope.is_draining and "in" not in self.record
 
     def _settings(self) -> dict[str, int]:
-        backoff_ms = self._scope.plan.loop_vars["backoff_ms"]
-        return presets.overrides("tool_call", {"backoff_ms": backoff_ms, **self._spec.settings})
+        settings = self._spec.settings
+        return (
+            self._flow.usual_settings | presets.overrides("tool_call", settings)
+            if settings
+            else self._flow.usual_settings
+        )
 
     def _context(self, place: Place | None) -> Context:
         assert self.call is not None

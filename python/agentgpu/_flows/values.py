@@ -13,19 +13,19 @@ from uuid import UUID
 import pydantic
 
 from agentgpu._flows import classes
+from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
 
 Hint: TypeAlias = Callable[[], Any]
 """Gives a type, or None. Most values are plain JSON, and never need it."""
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
 _STANDARD: dict[str, type] = {
     one.__name__: one for one in (bytes, date, datetime, Decimal, PosixPath, time, timedelta, UUID)
 }
 _TEXT = frozenset({str})
 _CONFIG = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 def no_hint() -> None:
@@ -82,6 +82,10 @@ def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
         return pydantic.TypeAdapter(hint)
 
 
+def _to_json(value: Any) -> str:
+    return records.encode(value).decode()
+
+
 def _dump_as(kind: pydantic.TypeAdapter[Any], value: Any) -> str:
     text = kind.dump_json(value, by_alias=True, round_trip=True, warnings="error").decode()
     if (copy := kind.validate_json(text, by_name=True)) != value or type(copy) is not type(value):
@@ -92,7 +96,7 @@ def _dump_as(kind: pydantic.TypeAdapter[Any], value: Any) -> str:
 def _is_plain(value: Any, lists: tuple[type, ...]) -> bool:
     """By exact types: an enum's member equals its text, but is none."""
     try:
-        return type(value) in _SCALARS or _has_plain_parts(value, lists)
+        return type(value) in SCALARS or _has_plain_parts(value, lists)
     except RecursionError:
         return False
 
@@ -104,6 +108,6 @@ def _has_plain_parts(value: Any, lists: tuple[type, ...]) -> bool:
         value = value.values()
     elif type(value) not in lists:
         return False
-    if _SCALARS.issuperset(map(type, value)):
+    if SCALARS.issuperset(map(type, value)):
         return True
-    return all(type(part) in _SCALARS or _has_plain_parts(part, lists) for part in value)
+    return all(type(part) in SCALARS or _has_plain_parts(part, lists) for part in value)

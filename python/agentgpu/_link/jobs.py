@@ -9,6 +9,7 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from contextvars import Context, copy_context
+from types import FunctionType
 from typing import Any
 
 from agentgpu._link.exits import is_ctrl_c, is_in_job, start_job_task
@@ -24,6 +25,8 @@ _NEVER_AWAITED = {Reply, str, int, float, dict, list, type(None)}
 
 
 def is_async(function: Callable[..., Any]) -> bool:
+    if type(function) is FunctionType and not function.__dict__:  # The usual case, quickly.
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 

@@ -136,6 +136,8 @@ class FrameworkRun(Generic[T]):
         except BaseException as error:
             self.error = error
             raise
+        assert isinstance(self.start.plan, FlowPlan)
+        self.start.plan.body = None  # The cycle would keep the run's messages until a full collection.
         return self._output(self._values[0])
 
 

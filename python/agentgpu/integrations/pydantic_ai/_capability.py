@@ -44,7 +44,7 @@ class Steps(AbstractCapability[Any]):
         return str(uuid.uuid5(_IDS, run_id))
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        self._others += _others.leaves(ctx.root_capability)
+        self._others += (one for one in _others.leaves(ctx.root_capability) if one is not self)
         _others.check(self._others)
         if ctx.deps is not None:
             self.tools.changes.note_start("deps", ctx.deps)

@@ -208,6 +208,7 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
             capabilities.insert(0, AddedTools(capability))
         with _effects.counted(arguments.get("usage")) as usage:
             yield capability, arguments | {"capabilities": capabilities, "usage": usage, "infer_name": False}
+        capability.toolsets.clear()  # They refer to it.
 
 
 def _as_json(output: Any) -> Any:
