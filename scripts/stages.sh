@@ -80,7 +80,8 @@ stage_python() {
   configure_test
   need_browser
   build_package "$TEST"
-  env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --quiet --durations=5
+  env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --quiet --durations=5 \
+    --numprocesses "$(($(nproc) + 1))" --dist worksteal
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" AGENTGPU_TEST_SHARDS=3 "$VENV/bin/pytest" --quiet \
     tests/python/test_{batches,client,runs,worker}.py
 }

@@ -76,7 +76,7 @@ def configure_dbos(database: str) -> Any:
     from dbos import DBOS
 
     config: Any = {"name": "flows", "system_database_url": database, "sys_db_pool_size": DBOS_THREADS}
-    config |= {"db_engine_kwargs": {"pool_pre_ping": False}, "enable_otlp": False, "log_level": "WARNING"}
+    config |= {"db_engine_kwargs": {"pool_pre_ping": False}, "enable_otlp": False, "log_level": "ERROR"}
     return DBOS(config=config)
 
 

@@ -25,7 +25,7 @@ from python_package.flow_load import async_fetch, check
 
 REPLAYED = 100, 1000, 10_000
 SLEEPING = 100_000
-_AT_ONCE = 1000
+_AT_ONCE = 2000
 _numbers = count()
 
 
@@ -81,16 +81,19 @@ async def sleeping(folder: Path) -> tuple[float, int]:
     async def put_to_sleep(numbers: range) -> tuple[float, int]:
         for first in numbers[::_AT_ONCE]:
             await asyncio.gather(*(flow.astart(n, key=f"sleeps-{n}") for n in range(first, first + _AT_ONCE)))
-        with Client(runtime.socket) as client:
-            while any(one.owned for one in client.sessions()):
-                await asyncio.sleep(1)
-            check(sum(one.state == "sleeping" for one in client.sessions()), numbers.stop)
+            while runtime._executor.queues:  # A listing of the sessions would itself take memory.
+                await asyncio.sleep(0.1)
         gc.collect()
         return resident_mb(), len(gc.get_objects())
 
     async with Runtime(folder) as runtime, runtime.serve([flow := Flow(reminder, runtime=runtime)]):
         before = await put_to_sleep(range(SLEEPING // 5))
         after = await put_to_sleep(range(SLEEPING // 5, SLEEPING // 5 + SLEEPING))
+        with Client(runtime.socket) as client:
+            check(
+                sum(one.state == "sleeping" and not one.owned for one in client.sessions()),
+                SLEEPING // 5 + SLEEPING,
+            )
     return after[0] - before[0], after[1] - before[1]
 
 

@@ -31,7 +31,7 @@ from agentgpu import (
     VersionError,
     tool,
 )
-from agentgpu._storage.transcript import Transcript
+from agentgpu._storage import transcripts
 from fixtures import shop, upgrader
 from scripted import PATIENCE_S, Script, calls, echo, outcomes, results, sessions
 
@@ -396,4 +396,4 @@ def test_runs_of_the_first_release_are_watched_as_they_go_on(old):
             assert [one for one in steps[key] if not isinstance(one[1], Approval)] == [*runtime.watch(key)]
             messages = runtime.get(key).messages
             assert messages[: len(before[key].messages)] == before[key].messages
-            assert list(messages) == Transcript.load(key, runtime.store.read_all(key)).messages
+            assert list(messages) == transcripts.load(key, runtime.store.read_all(key)).messages
