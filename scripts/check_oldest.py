@@ -13,7 +13,10 @@ ROOT = Path(__file__).parents[1]
 ADAPTERS = {
     "pydantic-ai": ({"pydantic-ai-slim"}, ["pydantic-ai-slim[mcp,openai]"]),
     "openai-agents": ({"openai-agents"}, []),
-    "langgraph": ({"langchain", "langgraph"}, ["langchain-openai", "langgraph-checkpoint-conformance"]),
+    "langgraph": (
+        {"langchain", "langgraph"},
+        ["langchain[mcp]", "langchain-openai", "langgraph-checkpoint-conformance"],
+    ),
 }
 FOR_ALL_TESTS = "anthropic", "mcp", "openai", "playwright", "pytest"
 
