@@ -9,6 +9,7 @@ import sys
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
@@ -70,6 +71,21 @@ async def rate_of_tasks(run: Callable[[], Awaitable[None]], agents: int, seconds
     await run()
     start = time.perf_counter()
     runs = sum(await asyncio.gather(*(agent() for _ in range(agents))))
+    return runs * STEPS / (time.perf_counter() - start)
+
+
+def rate_of_threads(run: Callable[[], None], agents: int, seconds: float) -> float:
+    def agent(_: int) -> int:
+        runs = 0
+        while runs == 0 or time.perf_counter() < start + seconds:
+            run()
+            runs += 1
+        return runs
+
+    run()
+    start = time.perf_counter()
+    with ThreadPoolExecutor(agents) as pool:
+        runs = sum(pool.map(agent, range(agents)))
     return runs * STEPS / (time.perf_counter() - start)
 
 

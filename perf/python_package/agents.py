@@ -8,9 +8,7 @@ import asyncio
 import itertools
 import operator
 import sqlite3
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
@@ -24,7 +22,16 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, StateGraph
 
-from python_package.agent_load import STEPS, Case, add_one, check, next_move, ours, rate_of_tasks
+from python_package.agent_load import (
+    STEPS,
+    Case,
+    add_one,
+    check,
+    next_move,
+    ours,
+    rate_of_tasks,
+    rate_of_threads,
+)
 
 TIMES_LANGGRAPH_MIN = 10
 OURS = ("async functions", "plain functions")
@@ -76,21 +83,6 @@ def invocation(case: Case) -> dict[str, Any]:
         "config": {"configurable": {"thread_id": next(_thread_ids)}, "recursion_limit": 2 * STEPS},
         "durability": "sync" if case.is_durable else "async",
     }
-
-
-def rate_of_threads(run: Callable[[], None], agents: int, seconds: float) -> float:
-    def agent(_: int) -> int:
-        runs = 0
-        while runs == 0 or time.perf_counter() < start + seconds:
-            run()
-            runs += 1
-        return runs
-
-    run()
-    start = time.perf_counter()
-    with ThreadPoolExecutor(agents) as pool:
-        runs = sum(pool.map(agent, range(agents)))
-    return runs * STEPS / (time.perf_counter() - start)
 
 
 def langgraph_sync(case: Case, folder: Path, seconds: float) -> float:

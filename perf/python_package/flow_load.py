@@ -7,16 +7,14 @@ In Pydantic AI it is a call of the model or of the tool, as in `agent_load`.
 import asyncio
 import json
 import sys
-import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import agentgpu
 from harness.processes import MeasurementError
 
-from python_package.agent_load import ANSWER, STEPS, async_add_one, next_move, rate_of_tasks
+from python_package.agent_load import ANSWER, STEPS, async_add_one, next_move, rate_of_tasks, rate_of_threads
 
 RUNS = 100
 TEXT = "Tides follow the moon. " * 44
@@ -34,21 +32,6 @@ async def async_fetch(topic: str, page: int) -> dict[str, Any]:
 def check(answer: object, expected: object = STEPS) -> None:
     if answer != expected:
         raise MeasurementError(f"a run gave {answer!r}")
-
-
-def rate_of_threads(run: Callable[[], None], seconds: float) -> float:
-    def caller(_: int) -> int:
-        runs = 0
-        while runs == 0 or time.perf_counter() < start + seconds:
-            run()
-            runs += 1
-        return runs
-
-    run()
-    start = time.perf_counter()
-    with ThreadPoolExecutor(RUNS) as pool:
-        runs = sum(pool.map(caller, range(RUNS)))
-    return runs * STEPS / (time.perf_counter() - start)
 
 
 def flows(is_async: bool, folder: str, seconds: float) -> float:
@@ -105,7 +88,7 @@ def workflows(is_async: bool, database: str, seconds: float) -> float:
     DBOS.launch()
     if is_async:
         return asyncio.run(rate_of_tasks(run, RUNS, seconds))
-    return rate_of_threads(lambda: check(workflow("tides")), seconds)
+    return rate_of_threads(lambda: check(workflow("tides")), RUNS, seconds)
 
 
 def pydantic_ai(layer: str, place: str, seconds: float) -> float:
