@@ -215,6 +215,8 @@ oracle::Repertoire preset_repertoire(oracle::Traffic traffic) {
     // A budget also works without claims, under any key.
     if (has_role != is_ordinary || name == "budget") repertoire.entries.push_back({program, toml});
   }
+  // In this order, the usual seeds run every rule. samples_test.cpp checks that.
+  if (is_ordinary) std::ranges::rotate(repertoire.entries, repertoire.entries.begin() + 1);
   return repertoire;
 }
 
