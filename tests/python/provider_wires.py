@@ -102,7 +102,8 @@ class ChatCompletions:
     def check(cls, body):
         require(body.get("model") and body.get("messages"), "model and messages are required")
         require(body.get("tools") != [], "tools must not be empty")
-        require(body.get("stream_options") == (body.get("stream") and {"include_usage": True}), "no usage")
+        usage = {"include_usage": True} if body.get("stream") else None
+        require(body.get("stream_options") == usage, "no usage")
         require("tools" in body or not body.keys() & {"tool_choice", "parallel_tool_calls"}, "no tools")
         for tool in body.get("tools", ()):
             require(tool["type"] == "function" and re.fullmatch(NAME, tool["function"]["name"]), "bad tool")
