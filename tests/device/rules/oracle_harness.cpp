@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "client/key.hpp"
 #include "core/durable/history.hpp"
 #include "core/local_service.hpp"
