@@ -13,6 +13,7 @@ from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
+import uvloop
 from agentgpu import (
     Agent,
     Budget,
@@ -291,14 +292,26 @@ def test_an_unloaded_flow_leaves_no_object_behind(durable, impatient):
         assert len(sessions(durable, "flow")) == 50
 
 
-def test_a_flow_with_a_timer_of_asyncios_stays_loaded(durable, impatient):
-    async def timing_out():
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(receive("never"), 0.6)
+@pytest.mark.parametrize("run_loop", [asyncio.run, uvloop.run])
+def test_only_a_flow_with_a_timer_of_asyncios_stays_loaded(durable, impatient, run_loop):
+    began = []
 
-    with durable.serve([served := make(timing_out, durable)]):
-        served.start(key="k")
-        assert ended(durable).ok
+    async def waiting(seconds):
+        began.append(seconds)
+        await asyncio.wait_for(step(echo, 1), 1000)  # This timer is cancelled, and the next goes off.
+        await asyncio.sleep(0.001)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(receive("go"), seconds)
+
+    async def main():
+        async with durable.serve([served := make(waiting, durable)]):
+            await served.astart(0.6, key="timed")
+            await served.astart(None, key="untimed")
+            assert (await asyncio.to_thread(ended, durable, "timed")).ok
+            await asyncio.to_thread(until, lambda: is_unloaded(durable, "untimed"))
+
+    run_loop(main())
+    assert began == [0.6, None]
 
 
 def test_a_short_sleep_unloads_nothing(durable, in_a_hurry):

@@ -720,3 +720,60 @@ def test_ids_and_clocks_are_steps_and_the_order_of_a_dict_is_no_other_argument(r
 
     for given in {"a": 1, "b": 2}, {"b": 2, "a": 1}:
         assert output(run(runtime, stamp, given, key="stamp")) == ["UUID", "datetime"]
+
+
+@pytest.mark.parametrize(
+    ("first", "key", "paid", "is_done"),
+    [(None, None, 0, True), ("pay", None, 1, False), ("pay", "inner", 1, True)],
+)
+def test_a_retry_gets_past_a_nested_run_that_failed(durable, first, key, paid, is_done):
+    payments, outage = [], [True]
+
+    def pay():
+        payments.append(1)
+
+    def answer(_):
+        if outage:
+            raise ModelError("down", retry=False)
+        return Reply("done")
+
+    clerk = Agent(Script(*([calls(first)] if first else []), answer), [pay], name="clerk", runtime=durable)
+
+    @flow(runtime=durable)
+    async def job():
+        result = await clerk.arun("go", key=key)
+        assert result.ok
+        return result.text
+
+    assert job.run(key="k").ending is Ending.FAILED
+    outage.clear()
+    if key:
+        assert clerk.retry(key).ok
+    assert (job.retry("k").ok, len(payments)) == (is_done, paid)
+
+
+@pytest.mark.parametrize("is_writing", [False, True])
+def test_a_retry_starts_a_nested_flow_that_was_stopped_only_if_it_was_harmless(durable, is_writing):
+    deeds, gate = [], threading.Event()
+
+    async def held(prompt):
+        deeds.append("asked")
+        return prompt if gate.is_set() else await never()
+
+    @flow
+    async def inner():
+        if is_writing:
+            await step(deeds.append, "wrote", safe_to_repeat=True)
+        return await step(held, "a", usage=priced)
+
+    @flow(runtime=durable)
+    async def job():
+        return (await inner.arun()).output
+
+    started = job.start(key="k")
+    until(lambda: "asked" in deeds)
+    started.cancel()
+    assert started.result().ending is Ending.CANCELLED
+    gate.set()
+    result = job.retry("k")
+    assert (result.output, deeds) == ((None, ["wrote", "asked"]) if is_writing else ("a", ["asked"] * 2))

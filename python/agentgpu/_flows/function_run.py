@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from agentgpu._flows import loop_timers
 from agentgpu._flows.calls import Call, Place, Steps, current_place
 from agentgpu._link import task_order
 from agentgpu._link.jobs import Job
@@ -63,6 +64,7 @@ class FunctionRun:
     async def _await(self, function: Callable[[], Any], is_ordered: bool) -> Any:
         """The code may cancel its own task, as `asyncio.timeout` does, but never the one around it."""
         self._outer = asyncio.current_task()
+        loop_timers.watch(asyncio.get_running_loop())
         if is_ordered:
             task_order.number_tasks(self._scope.key)
         self._flow.main = task = asyncio.ensure_future(function())

@@ -131,6 +131,14 @@ class NestedRun(StepRun):
         child.feed.on_end.append(partial(scope.link.do, scope, self._hear_ended, child))
         return scope.link.post(child, self._flow.start_nested, child, start)
 
+    def _conclude(self, result: Record) -> None:
+        """A retry would be a new run, with new idempotency keys. So even a safe tool rules that out."""
+        transcript = self._child and self._child.transcript
+        is_done = result.get("run", {}).get("ending") == Ending.DONE
+        if transcript and transcript.has_only_called_models and not is_done:
+            result["harmless"] = True
+        super()._conclude(result)
+
     def _hear_ended(self, child: Scope) -> None:
         outcome = child.feed.outcome
         if self.has_result or child.link.error is not None:

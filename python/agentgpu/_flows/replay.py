@@ -9,7 +9,7 @@ from typing import Protocol
 
 from agentgpu._flows import identity
 from agentgpu._flows.calls import Call
-from agentgpu._flows.rest import has_timer
+from agentgpu._flows.loop_timers import has_timer
 from agentgpu._flows.stored_calls import Stored, StoredCalls
 from agentgpu.errors import ChangedFlowError
 
@@ -175,7 +175,7 @@ class Replay:
         took_ms = result.get("abandoned", 0) if is_result else stored.record.get("after_ms", 0)
         is_stuck = time.monotonic() > self._moved_at + PATIENCE_S + took_ms / 500
         if is_stuck and (self._waiting or self._ending) and not self._settling.turns:
-            if is_result and has_timer(self._loop, self._flow):
+            if is_result and has_timer(self._flow):
                 return self._look_later()
             if is_result:
                 raise self._changed("no longer gives that up", stored)

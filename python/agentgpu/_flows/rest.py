@@ -2,22 +2,16 @@
 
 import asyncio
 import time
-import weakref
 from contextvars import Context
 from typing import Protocol
 
-from agentgpu._flows.calls import current_place
+from agentgpu._flows.loop_timers import has_timer
 from agentgpu._runs import idleness
 from agentgpu._runs.scope import Scope
 from agentgpu._storage.flow_log import FlowLog
 
 # A wait counts once it has lasted this long. For a long log, that is several times as long as a replay.
 _AFTER_S, _AFTER_PER_RECORD_S = 0.1, 0.0005
-_FRESH_S = _AFTER_S / 2  # One look at a loop's timers serves all of its flows for this long.
-
-_looks: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, tuple[float, set[int]]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class Waiting(Protocol):
@@ -69,7 +63,7 @@ class Rest:
             return None
         if (left_s := self.active_at + self._patience_s() - time.monotonic()) > 0:
             return self._look_in(left_s)
-        if has_timer(scope.link.loop, self._steps):
+        if has_timer(self._steps):
             return self._look_in(max(time.monotonic() - self.active_at, _AFTER_S))
         if self._steps.cancel_left():
             return None
@@ -77,14 +71,3 @@ class Rest:
         if scope.parent is None:
             return idleness.review(scope)
         return None if scope.parent.work is None else scope.parent.work.note_wait()
-
-
-def has_timer(loop: asyncio.AbstractEventLoop, steps: object) -> bool:
-    """Of asyncio's, as for `wait_for`, which unloading would lose. Only asyncio's own loops show theirs."""
-    at, flows = _looks.get(loop, (-_FRESH_S, set()))
-    if time.monotonic() >= at + _FRESH_S:
-        timers = (timer for timer in getattr(loop, "_scheduled", ()) if not timer.cancelled())
-        places = (timer._context.get(current_place) for timer in timers)
-        flows = {id(place.steps) for place in places if place is not None and place.inside is None}
-        _looks[loop] = time.monotonic(), flows
-    return id(steps) in flows

@@ -118,7 +118,8 @@ class StoredCalls:
         if "abandoned" in result and self._is_ordered and inside is None:
             return True
         outcome, is_given_back = result["outcome"], "message" in result and "abandoned" in result
-        if is_given_back or outcome == "not_run" or (outcome == "cancelled" and "safe" in record):
+        is_safe = "safe" in record or "harmless" in result
+        if is_given_back or outcome == "not_run" or (outcome == "cancelled" and is_safe):
             return False
         if inside is None or tuple(record["in"]) == inside:
             return True

@@ -23,7 +23,9 @@ def announce(scope: Scope, transcript: Transcript, is_taken_over: bool) -> None:
         )
     if scope.is_cancelling and scope.on_cancel is not None:
         scope.on_cancel()
-    if scope.is_kept and scope.parent is None:
+    if scope.parent is not None:
+        scope.transcript = transcript
+    elif scope.is_kept:
         scope.link.announcer.enter(scope.key, scope.feed, transcript.turn, transcript.steps)
     scope.feed.is_attached = True
     scope.feed.changed()

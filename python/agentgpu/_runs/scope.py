@@ -19,6 +19,7 @@ from agentgpu._runs.plan import Plan
 from agentgpu._runs.shared_limits import SharedLimits
 from agentgpu._storage import records, requests
 from agentgpu._storage.requests import Answer, Request
+from agentgpu._storage.transcript import Transcript
 from agentgpu.errors import Error, RunError, StoreError
 from agentgpu.messages import Reply
 from agentgpu.result import Result
@@ -103,6 +104,7 @@ class Scope:
         "send",
         "spans",
         "token",
+        "transcript",
         "use_without_entries",
         "work",
         "written_bytes",
@@ -138,6 +140,8 @@ class Scope:
         self.on_failure: Callable[[], list[Owned]] | None = None
         """Stops what is under way, and names the further sessions that are to lose their owner."""
         self.work: Work | None = None
+        self.transcript: Transcript | None = None
+        """Of a run inside another, once it has its session."""
         self.host: Host | None = None
         self.handles = 0
         self.idle_calls: Calls | None = None

@@ -12,7 +12,7 @@ from agentgpu._storage import records
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
 from agentgpu.messages import Message, ToolCall, UserMessage
-from agentgpu.result import Result, Usage
+from agentgpu.result import Ending, Result, Usage
 
 STEP, MODEL, RUN, SLEEP, RECEIVE = "step", "model", "run", "sleep", "receive"
 """The kinds of calls."""
@@ -35,6 +35,11 @@ class FlowLog(Transcript):
         """The calls whose failures a retry has set aside."""
         self.kept: set[int] = set()
         """Those that the code gave up because of such a failure, and that have perhaps taken effect."""
+        self._has_other_calls = False
+
+    @property
+    def has_only_called_models(self) -> bool:
+        return not self._has_other_calls
 
     @property
     def has_progress(self) -> bool:
@@ -47,6 +52,7 @@ class FlowLog(Transcript):
             self.records.append(record)
         if "call" in record:
             self.open[self.length] = record
+            self._has_other_calls |= record["kind"] != MODEL or "safe" not in record
         if "of" not in record:
             return None
         if (call := self.open.pop(record["of"]))["kind"] == INTERNAL:
@@ -85,6 +91,8 @@ class FlowLog(Transcript):
             if "of" not in record:
                 continue
             outcome, call = record["outcome"], self.loaded[record["of"] - 1]
+            if "run" in record and record["run"]["ending"] != Ending.DONE:
+                outcome = "failed"
             is_safe = outcome == "not_run" or "harmless" in record or "safe" in call
             if "abandoned" not in record:
                 again += [record["of"]] * (is_safe and outcome in ("failed", "timed_out", "unknown"))

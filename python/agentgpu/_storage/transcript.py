@@ -62,6 +62,10 @@ class Transcript:
         return records.turn_end_name(self.turn) if self.is_chat or self.turn else records.END
 
     @property
+    def has_only_called_models(self) -> bool:
+        return not any(isinstance(one, Reply) and one.tool_calls for one in self.messages)
+
+    @property
     def has_progress(self) -> bool:
         """Whether the store shows that the turn under way has had a session."""
         return self.stored_reply(self.steps + 1) is not None
