@@ -12,8 +12,11 @@ import pytest
 from agentgpu import Budget, Runtime, SqliteStore
 from agentgpu._daemon import discovery
 from agentgpu._daemon.process import Process
-from agentgpu._runs import service, takeovers
+from agentgpu._flows import replay, waits
+from agentgpu._runs import service as services
+from agentgpu._runs import takeovers
 from agentgpu.client import Client
+from operated import Operator
 from provider_wires import WIRES
 from scripted import CTL, until
 from tally import SHARDS, TALLY, Server
@@ -162,7 +165,7 @@ def any_runtime(request, runtime, tmp_path):
 
 @pytest.fixture
 def in_a_hurry(monkeypatch):
-    monkeypatch.setattr(service, "_UNLOAD_AFTER_S", 0)
+    monkeypatch.setattr(services, "_UNLOAD_AFTER_S", 0)
     monkeypatch.setattr(takeovers, "_LOOK_S", 0.02)
 
 
@@ -171,3 +174,25 @@ def workers(durable):
     """Makes further runtimes on the folder of `durable`, whose daemon outlasts them."""
     with ExitStack() as stack:
         yield lambda: stack.enter_context(Runtime(os.path.dirname(durable.socket)))
+
+
+@pytest.fixture
+def impatient(monkeypatch, in_a_hurry):
+    monkeypatch.setattr(replay, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(waits, "SHORT_MS", 0)
+
+
+@pytest.fixture
+def socket(serve):
+    return serve()
+
+
+@pytest.fixture
+def service(socket):
+    with Runtime(socket=socket) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def operator(socket):
+    return Operator("--socket", socket)

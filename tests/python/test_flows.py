@@ -3,15 +3,11 @@
 import asyncio
 import contextvars
 import datetime
-import enum
 import threading
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
-import pydantic
 import pytest
 from agentgpu import (
     Agent,
@@ -21,16 +17,11 @@ from agentgpu import (
     Ending,
     InvalidError,
     Limits,
-    ModelError,
     Rate,
     Reply,
     Result,
-    Retry,
     RunError,
     StepTimeoutError,
-    ToolError,
-    TryAgainError,
-    UnknownOutcomeError,
     Usage,
     flow,
     receive,
@@ -40,26 +31,12 @@ from agentgpu import (
     tool,
 )
 from agentgpu._flows import flow_steps, thread_queue
+from flow_support import Order, ask, never, output, priced, run
 from scripted import PATIENCE_S, Script, calls, echo, sessions, stored_keys, until
-
-QUICK = Limits(backoff=0.001)
 
 
 def double(n):
     return 2 * n
-
-
-async def never():
-    await asyncio.Event().wait()
-
-
-def output(result):
-    assert result.ok, result.error or result.reason
-    return result.output
-
-
-def run(runtime, function, *args, limits=QUICK, approver=None, **named):
-    return flow(function, runtime=runtime, limits=limits, approver=approver).run(*args, **named)
 
 
 def test_an_async_flow_has_plain_and_async_steps(any_runtime):
@@ -119,110 +96,6 @@ def test_steps_run_side_by_side(runtime):
     assert output(run(runtime, gathered)) == output(run(runtime, pooled)) == [0, 1, 2]
 
 
-class Color(enum.StrEnum):
-    RED = "red"
-
-
-class Order(pydantic.BaseModel):
-    number: int = pydantic.Field(alias="no")
-    day: datetime.date | None = None
-
-
-@dataclass
-class Line:
-    color: Color
-
-
-@pytest.mark.parametrize(
-    ("value", "hint"),
-    [
-        (Order(no=1, day=datetime.date(2026, 1, 2)), Order),
-        (Order(no=1), None),
-        ([Line(Color.RED)], list[Line]),
-        (Color.RED, Color),
-        ({1: (2, 3)}, dict[int, tuple[int, int]]),
-        (b"\xff\0", bytes),
-        ({"a"}, set[str]),
-        (None, str),
-        ("\ud800", None),
-        ({"a": [1.0, float("inf"), True, 2**70]}, None),
-    ],
-    ids=ascii,
-)
-def test_a_value_comes_back_as_it_was(durable, value, hint):
-    def give():
-        return value
-
-    async def passing(given):
-        assert given == value and type(given) is type(value)
-        return await step(give)
-
-    if hint is not None:
-        give.__annotations__ = {"return": hint}
-        passing.__annotations__ = {"given": hint, "return": hint}
-    for _ in "from the run", "from the store":
-        returned = output(run(durable, passing, value, key="k"))
-        assert returned == value and type(returned) is type(value)
-
-
-@pytest.mark.parametrize(
-    "value", [{1: 2}, Color.RED, object(), {"at": datetime.date.min}, iter([1])], ids=type
-)
-def test_a_value_that_json_would_change_is_refused(runtime, value):
-    def give() -> dict[str, object]:
-        return value
-
-    async def passing(given=None):
-        return value if given else await step(give)
-
-    assert "the step 'give' has run, but its result can't be stored" in run(runtime, passing).reason
-    assert "the flow's result can't be stored" in run(runtime, passing, True).reason
-    with pytest.raises(InvalidError, match="the argument 'given' can't be stored"):
-        run(runtime, passing, value)
-
-
-class DeclinedError(ValueError):
-    def __init__(self, card, *, response):
-        super().__init__(f"{card} was declined")
-        self.card, self.response = card, response
-
-    def __str__(self):
-        return f"{self.args[0]} by {self.response.name}"
-
-
-def invalid_order():
-    try:
-        Order(no="x")
-    except pydantic.ValidationError as error:
-        return error
-
-
-@pytest.mark.parametrize(
-    ("error", "field"),
-    [
-        (KeyError("k"), "args"),
-        (FileNotFoundError(2, "No such file", "a.txt"), "filename"),
-        (DeclinedError("visa", response=threading.current_thread()), "card"),
-        (ExceptionGroup("two", [KeyError(1), OSError()]), "message"),
-        (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), "__class__"),
-        (invalid_order(), "title"),
-    ],
-    ids=lambda one: type(one).__name__,
-)
-def test_an_exception_keeps_its_type(runtime, error, field):
-    def fail():
-        raise error
-
-    async def catching():
-        with pytest.raises(type(error)) as caught:
-            await step(fail)
-        assert caught.value is not error and caught.value.__cause__ is error
-        assert getattr(caught.value, field) == getattr(error, field)
-        assert str(caught.value).splitlines()[0] == str(error).splitlines()[0]
-
-    output(run(runtime, catching))
-
-
 @pytest.mark.parametrize("error", [KeyError("k"), SystemExit(1), asyncio.CancelledError()], ids=repr)
 def test_what_a_flow_or_its_step_raises_fails_only_its_run(runtime, error):
     async def fail():
@@ -234,35 +107,6 @@ def test_what_a_flow_or_its_step_raises_fails_only_its_run(runtime, error):
     for function in fail, stepping:
         result = run(runtime, function)
         assert result.ending is Ending.FAILED and type(error).__name__ in result.reason and result.error
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "attempts"),
-    [
-        ({}, OSError(), 1),
-        ({}, TryAgainError("busy"), 3),
-        ({"safe_to_repeat": True, "attempts": 2}, OSError(), 2),
-        ({"safe_to_repeat": True}, ToolError("no"), 1),
-    ],
-)
-def test_only_a_harmless_failure_is_tried_again(runtime, options, error, attempts):
-    keys = []
-
-    def fail(idempotency_key):
-        keys.append(idempotency_key)
-        raise error
-
-    async def direct():
-        await step(fail, **options)
-
-    async def as_tool():
-        await step(tool(fail, **options))
-
-    for function in direct, as_tool:
-        keys.clear()
-        started = flow(function, runtime=runtime, limits=QUICK).start()
-        assert sum(isinstance(one, Retry) for one in started) == attempts - 1
-        assert type(started.result().error) is type(error) and keys == keys[:1] * attempts
 
 
 def test_a_step_times_out(runtime):
@@ -361,14 +205,6 @@ def test_an_approver_answers_for_nested_runs_too(runtime):
     assert asked == ["double", "echo"]
 
 
-async def ask(prompt="?"):
-    return prompt
-
-
-def priced(_):
-    return Usage(input_tokens=7, output_tokens=3, cost=0.5)
-
-
 @pytest.mark.parametrize(
     ("limits", "ending", "asked"),
     [
@@ -440,18 +276,6 @@ def test_parallel_model_steps_share_a_budget_and_a_rate(durable):
     result = run(durable, many, limits=Limits(shared=[budget, Rate("r", concurrent=2)]))
     assert (result.usage, max(most)) == (Usage(8, 0, 56, 24, 4.0), 2)
     assert (durable.balance(budget).spent, durable.balance(budget).reserved) == (4, 0)
-
-
-def test_a_model_step_is_retried_as_a_model_is(runtime):
-    errors = [ModelError("slow down", status=429), ConnectionError(), ValueError("for good")]
-
-    async def flaky():
-        raise errors.pop(0)
-
-    async def asking():
-        await step(flaky, usage=priced)
-
-    assert (run(runtime, asking).reason, errors) == ("the flow raised ValueError: for good", [])
 
 
 def test_signals_wait_for_their_receive_and_come_once(any_runtime, request):
@@ -565,37 +389,6 @@ def test_runs_get_and_watch_cover_flows(durable):
     assert (listed.ending, listed.usage) == (Ending.DONE, end.usage)
 
 
-def test_a_retry_goes_on_without_repeating_a_finished_or_unsafe_step(durable):
-    deeds, broken = [], [True]
-
-    def safe():
-        deeds.append("safe")
-        if broken:
-            raise ToolError("down")
-
-    @flow(runtime=durable, limits=Limits(steps=1))
-    async def job():
-        await step(deeds.append, "first")
-        await step(safe, safe_to_repeat=True)
-        return [await step(ask, "a", usage=priced), await step(ask, "b", usage=priced)]
-
-    assert job.run(key="k").ending is Ending.FAILED
-    broken.clear()
-    assert job.retry("k").ending is Ending.OUT_OF_STEPS
-    with pytest.raises(RunError, match="higher `limits`"):
-        job.retry("k")
-    result = job.retry("k", limits=Limits(steps=2))
-    assert (output(result), result.usage.cost, deeds) == (["a", "b"], 1, ["first", "safe", "safe"])
-    assert [one.ending for _, one in durable.watch("k") if isinstance(one, Result)][-1] is Ending.DONE
-
-    def unsafe():
-        deeds.append("unsafe")
-        raise OSError
-
-    risky = flow(lambda: step(unsafe), name="risky", runtime=durable)
-    assert not risky.run(key="r").ok and not risky.retry("r").ok and deeds.count("unsafe") == 1
-
-
 def test_each_step_is_a_span_below_the_flows(runtime, spans, tracer_provider):
     mine = contextvars.ContextVar("mine")
 
@@ -625,77 +418,6 @@ def test_each_step_is_a_span_below_the_flows(runtime, spans, tracer_provider):
     assert spans("chat ask")[0].attributes["gen_ai.usage.input_tokens"] == 7
 
 
-def test_arguments_that_are_no_json_only_name_a_step(runtime):
-    circle, deep = [], []
-    circle.append(circle)
-    for _ in range(400):
-        deep = [deep]
-
-    def take(*_):
-        pass
-
-    async def odd():
-        numbers = iter([1, 2])
-        for given in (
-            circle,
-            deep,
-            {1: 2, "a": {3}},
-            {(1, 2): 3},
-            10**5000,
-            float("nan"),
-            b"\xff",
-            "\ud800",
-            numbers,
-        ):
-            await step(take, given)
-        return list(numbers)
-
-    assert output(run(runtime, odd)) == [1, 2]
-
-
-def test_a_repeated_step_keeps_its_key_and_repeats_nothing_unsafe_inside_it(durable):
-    keys, deeds = [], []
-
-    def outer(idempotency_key):
-        keys.append(idempotency_key)
-        step(deeds.append, "look", safe_to_repeat=True)
-        step(deeds.append, "mail")
-        step(deeds.append, "mail")
-        if len(keys) < 4:
-            raise OSError
-
-    job = flow(
-        lambda: step(outer, safe_to_repeat=True, attempts=2), name="job", runtime=durable, limits=QUICK
-    )
-    assert not job.run(key="k").ok and job.retry("k").ok
-    assert (keys, deeds) == (keys[:1] * 4, ["look", "mail", "mail", "look", "look", "look"])
-
-
-@pytest.mark.parametrize("is_safe", [True, False])
-def test_a_retry_covers_the_steps_that_a_failure_has_cancelled(durable, is_safe):
-    began, broken = threading.Event(), [True]
-
-    def fragile():
-        assert began.wait(PATIENCE_S)
-        if broken:
-            raise ToolError("down")
-
-    async def sibling():
-        began.set()
-        await (never() if broken else ask())
-
-    @flow(runtime=durable)
-    async def grouped():
-        async with asyncio.TaskGroup() as group:
-            group.create_task(step(fragile, safe_to_repeat=True))
-            group.create_task(step(sibling, safe_to_repeat=is_safe))
-
-    assert not grouped.run(key="k").ok
-    broken.clear()
-    result = grouped.retry("k")
-    assert result.ok if is_safe else isinstance(result.error.exceptions[0], UnknownOutcomeError)
-
-
 def test_a_step_that_waits_for_a_thread_has_not_begun(runtime, monkeypatch):
     monkeypatch.setattr(thread_queue, "STEPS_MAX", 2)
     gate, begun = threading.Event(), []
@@ -712,68 +434,3 @@ def test_a_step_that_waits_for_a_thread_has_not_begun(runtime, monkeypatch):
     assert len(sessions(runtime, "tool_call")) == 2
     gate.set()
     assert started.result().ok and len(begun) == 9
-
-
-def test_ids_and_clocks_are_steps_and_the_order_of_a_dict_is_no_other_argument(runtime):
-    def stamp(_):
-        return [type(step(one)).__name__ for one in (uuid.uuid4, datetime.datetime.now)]
-
-    for given in {"a": 1, "b": 2}, {"b": 2, "a": 1}:
-        assert output(run(runtime, stamp, given, key="stamp")) == ["UUID", "datetime"]
-
-
-@pytest.mark.parametrize(
-    ("first", "key", "paid", "is_done"),
-    [(None, None, 0, True), ("pay", None, 1, False), ("pay", "inner", 1, True)],
-)
-def test_a_retry_gets_past_a_nested_run_that_failed(durable, first, key, paid, is_done):
-    payments, outage = [], [True]
-
-    def pay():
-        payments.append(1)
-
-    def answer(_):
-        if outage:
-            raise ModelError("down", retry=False)
-        return Reply("done")
-
-    clerk = Agent(Script(*([calls(first)] if first else []), answer), [pay], name="clerk", runtime=durable)
-
-    @flow(runtime=durable)
-    async def job():
-        result = await clerk.arun("go", key=key)
-        assert result.ok
-        return result.text
-
-    assert job.run(key="k").ending is Ending.FAILED
-    outage.clear()
-    if key:
-        assert clerk.retry(key).ok
-    assert (job.retry("k").ok, len(payments)) == (is_done, paid)
-
-
-@pytest.mark.parametrize("is_writing", [False, True])
-def test_a_retry_starts_a_nested_flow_that_was_stopped_only_if_it_was_harmless(durable, is_writing):
-    deeds, gate = [], threading.Event()
-
-    async def held(prompt):
-        deeds.append("asked")
-        return prompt if gate.is_set() else await never()
-
-    @flow
-    async def inner():
-        if is_writing:
-            await step(deeds.append, "wrote", safe_to_repeat=True)
-        return await step(held, "a", usage=priced)
-
-    @flow(runtime=durable)
-    async def job():
-        return (await inner.arun()).output
-
-    started = job.start(key="k")
-    until(lambda: "asked" in deeds)
-    started.cancel()
-    assert started.result().ending is Ending.CANCELLED
-    gate.set()
-    result = job.retry("k")
-    assert (result.output, deeds) == ((None, ["wrote", "asked"]) if is_writing else ("a", ["asked"] * 2))

@@ -34,22 +34,6 @@ from scripted import PATIENCE_S, Script, calls, inspect, results, stored_keys, u
 from test_migration import FIRST_RELEASE, files, sharing, unpack  # noqa: F401
 
 
-@pytest.fixture
-def socket(serve):
-    return serve()
-
-
-@pytest.fixture
-def service(socket):
-    with Runtime(socket=socket) as runtime:
-        yield runtime
-
-
-@pytest.fixture
-def operator(socket):
-    return Operator("--socket", socket)
-
-
 def as_row(info):
     row = {name: value for name, value in asdict(info).items() if name not in ("began", "ended")}
     dates = {"began_ms": info.began, "ended_ms": info.ended}
