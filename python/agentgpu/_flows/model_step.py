@@ -16,7 +16,7 @@ from agentgpu._runs.throttling import ModelPace, is_rate_limit
 from agentgpu._spend import Invocation
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
-from agentgpu.errors import ModelError
+from agentgpu.errors import ModelError, TryAgainError
 from agentgpu.limits import Budget
 from agentgpu.messages import ToolCall
 from agentgpu.result import Ending
@@ -141,7 +141,7 @@ class ModelStep(StepRun):
         return super()._result_of(value) | {"reply": records.from_reply(reply)}
 
     def _answer_failure(self, failure: Record, error: BaseException) -> None:
-        fields = outcomes.model_failure(error)
+        fields = outcomes.model_failure(error) | {"harmless": isinstance(error, TryAgainError)}
         answer = partial(self._excuse, failure, self._decision, fields)
         if is_rate_limit(error, outcomes.describe(error)):
             pause_ms = fields["retry_after_ms"] or self._scope.plan.loop_vars["backoff_ms"]
