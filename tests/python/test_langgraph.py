@@ -1,4 +1,6 @@
-"""LangChain agents and LangGraph graphs as runs: limits, approvals, streams, threads, and what is refused."""
+"""LangChain agents and LangGraph graphs as runs: limits, approvals, nesting, and what is refused."""
+
+# ruff: noqa: F811
 
 import asyncio
 import json
@@ -9,154 +11,44 @@ from dataclasses import dataclass
 import agentgpu
 import openai
 import pytest
-from agentgpu import Ending, InvalidError, Limits, Rate, Reply, RunError
-from agentgpu.integrations.langgraph import (
-    Checkpointer,
-    Durable,
-    DurableMiddleware,
-    DurableToolNode,
-    LimitError,
-    StoppedError,
-)
+from agentgpu import Budget, Ending, InvalidError, Limits, Rate, Reply
+from agentgpu.integrations.langgraph import Durable, DurableMiddleware, LimitError, StoppedError
 from agentgpu.models import Price
-from agentgpu.steps import TextDelta
-from frameworks import provider, until_ownerless
+from frameworks import until_ownerless
+from graphs import (  # noqa: F401
+    ADD,
+    THREAD,
+    Wire,
+    add,
+    agent_of,
+    answer,
+    awaited,
+    both_kinds,
+    both_ways,
+    by_hand,
+    in_a_row,
+    llm,
+    no_langsmith,
+    respond,
+    script,
+    shared_llm,
+    sync,
+)
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRetryMiddleware, wrap_model_call
 from langchain.tools import ToolRuntime, tool
 from langchain_core.language_models.fake_chat_models import FakeMessagesListChatModel
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Command, RetryPolicy, interrupt
-from provider_wires import ChatCompletions
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Command, RetryPolicy
 from pydantic import SecretStr
-from scripted import PATIENCE_S, Script, calls, stored_keys, until
-
-THREAD = {"configurable": {"thread_id": "1"}}
-
-
-class Wire(ChatCompletions):
-    @classmethod
-    def check(cls, body):
-        assert body["messages"]
-
-
-def respond(body):
-    """The last user's message is the script: texts, which may quote the `{results}`, and lists of calls."""
-    messages = body["messages"]
-    last = max(place for place, one in enumerate(messages) if one["role"] == "user")
-    text, since = messages[last]["content"], messages[last:]
-    replies = json.loads(text) if text.startswith("[") else [f"Heard {len(messages)}: {text[:20]}"]
-    reply = replies[min(sum(one["role"] == "assistant" for one in since), len(replies) - 1)]
-    if isinstance(reply, str):
-        answer = Wire.reply(
-            reply.replace("{results}", ", ".join(map(str, Wire.results({"messages": since}))))
-        )
-    else:  # Its ids repeat, as those of some providers do.
-        answer = Wire.reply(calls=[(f"call_{place}", *one) for place, one in enumerate(reply)])
-    answer.body["id"] = f"chatcmpl-{len(messages)}-{hash(text)}"
-    return answer
-
-
-def script(*replies):
-    return {"messages": [{"role": "user", "content": json.dumps(replies)}]}
-
-
-def chat_model(url, name="m"):
-    """It keeps no connection, since it is used on many event loops."""
-    headers = {"connection": "close"}
-    return ChatOpenAI(model=name, base_url=url, api_key="none", stream_usage=True, default_headers=headers)
-
-
-def agent_of(model, *tools, middleware=(), **options):
-    return create_agent(model, tools, middleware=[*middleware, DurableMiddleware()], name="agent", **options)
-
-
-def by_hand(model, *tools, node=DurableToolNode, **options):
-    def chat(state):
-        return {"messages": [model.bind_tools(tools).invoke(state["messages"])]}
-
-    builder = StateGraph(MessagesState).add_node(chat).add_node(node(tools))
-    builder.add_edge(START, "chat").add_conditional_edges("chat", tools_condition).add_edge("tools", "chat")
-    return builder.compile(name="by-hand", **options)
-
-
-def in_a_row(*nodes, state=MessagesState, **options):
-    return (
-        StateGraph(state)
-        .add_sequence(nodes)
-        .add_edge(START, nodes[0].__name__)
-        .compile(name="row", **options)
-    )
-
-
-def answer(state):
-    return state["messages"][-1].content
-
-
-def sync(agent, *args, **options):
-    return agent.invoke(*args, **options)
-
-
-def awaited(agent, *args, **options):
-    return asyncio.run(agent.ainvoke(*args, **options))
-
-
-def sync_chunks(agent, each, *args, **options):
-    for chunk in agent.stream(*args, **options):
-        if each(chunk):
-            break
-
-
-def async_chunks(agent, each, *args, **options):
-    async def main():
-        chunks = agent.astream(*args, **options)
-        async for chunk in chunks:
-            if each(chunk):
-                break
-        await chunks.aclose()
-
-    asyncio.run(main())
-
-
-both_ways = pytest.mark.parametrize("invoke", [sync, awaited])
-both_streams = pytest.mark.parametrize("stream", [sync_chunks, async_chunks])
-both_kinds = pytest.mark.parametrize("build", [agent_of, by_hand])
-
-
-@tool
-def add(a: int, b: int) -> int:
-    """Adds."""
-    return a + b
-
-
-ADD = [("add", {"a": 1, "b": 2})]
-
-
-@pytest.fixture(autouse=True)
-def no_langsmith(monkeypatch):
-    monkeypatch.setenv("LANGSMITH_TRACING", "false")
-    monkeypatch.setenv("LANGSMITH_TRACING_V2", "false")
-
-
-@pytest.fixture(scope="module")
-def shared_llm():
-    with provider(Wire, respond) as server:
-        server.chat = chat_model(server.url)
-        yield server
-
-
-@pytest.fixture
-def llm(shared_llm):
-    shared_llm.received.clear()
-    shared_llm.respond = respond
-    return shared_llm
+from scripted import calls, until
 
 
 @both_ways
@@ -249,6 +141,25 @@ def test_only_the_run_retries_and_the_providers_error_reaches_the_caller(runtime
     assert llm.chat.root_client.max_retries == llm.chat.root_async_client.max_retries == 2
 
 
+@pytest.mark.parametrize("limits", [Limits(shared=Rate("minute", per_minute=60_000)), Limits(attempts=2)])
+def test_a_nodes_own_call_is_refused_if_its_sdk_would_retry_past_a_limit(durable, llm, limits):
+    def node(state):
+        return {
+            "messages": model.with_retry(stop_after_attempt=2, wait_exponential_jitter=False).invoke("hi")
+        }
+
+    llm.respond, model = lambda body: respond(body) if len(llm.received) > 1 else Wire.error(500), llm.chat
+    agent = Durable(in_a_row(node), runtime=durable, limits=limits)
+    with pytest.raises(
+        InvalidError, match=r"up to 2 times, which .* can't see. Give the model max_retries=0"
+    ):
+        agent.invoke(script())
+    assert not llm.received
+    model = ChatOpenAI(model="m", base_url=llm.url, api_key="none", max_retries=0)
+    assert answer(agent.invoke(script(), key="k")) == "Heard 1: hi"
+    assert len(llm.received) == 2
+
+
 def test_a_middleware_that_retries_does_not_multiply_the_attempts(runtime, llm):
     llm.respond = lambda _: Wire.error(500)
     retries = ModelRetryMiddleware(max_retries=2, initial_delay=0, on_failure="error")
@@ -287,14 +198,6 @@ def test_a_failed_run_is_retried_from_its_checkpoint(durable, llm, invoke):
     assert (len(invoke(agent, given, THREAD, key="k")["messages"]), len(llm.received)) == (4, 3)
 
 
-def test_a_run_is_not_retried_once_its_thread_has_moved_on(durable, llm):
-    agent = Durable(agent_of(llm.chat, add, checkpointer=InMemorySaver()), runtime=durable)
-    with pytest.raises(LimitError):
-        agent.invoke(script(ADD, "Done."), THREAD, key="k", limits=Limits(steps=1))
-    agent.invoke(script("Hi."), THREAD)
-    assert "a later run has used its thread" in agent.retry("k", limits=Limits(steps=5)).reason
-
-
 @both_ways
 @both_kinds
 def test_approvals_edit_and_deny_calls(durable, llm, build, invoke):
@@ -314,20 +217,6 @@ def test_approvals_edit_and_deny_calls(durable, llm, build, invoke):
 
 
 @both_ways
-def test_a_cancelled_run_frees_its_thread_which_no_other_run_could_use(durable, llm, invoke):
-    graph = agent_of(llm.chat, add, checkpointer=Checkpointer(durable))
-    agent = Durable(graph, tools={"add": {"needs_approval": True}})
-    with ThreadPoolExecutor() as pool:
-        first = pool.submit(invoke, agent, script(ADD), THREAD, key="k")
-        until(durable.approvals)
-        with pytest.raises(RunError, match="the thread '1' is in use by the run 'k'"):
-            invoke(agent, None, THREAD)
-        assert durable.cancel("k")
-        assert first.exception().result.ending is Ending.CANCELLED
-    assert answer(invoke(agent, script("Hi."), THREAD)) == "Hi."
-
-
-@both_ways
 def test_a_served_run_is_unloaded_while_it_waits(durable, llm, invoke):
     loads, graph, given = [], agent_of(llm.chat, add), script(ADD, "{results}")
     options = {"tools": {"add": {"needs_approval": True}}, "context": loads.append}
@@ -341,125 +230,6 @@ def test_a_served_run_is_unloaded_while_it_waits(durable, llm, invoke):
         assert durable.approvals()[0].approve()
         until(lambda: durable.get("k").ending)
     assert (answer(invoke(agent, given, key="k")), len(loads), len(llm.received)) == ("3", 3, 2)
-
-
-@both_ways
-@pytest.mark.parametrize("saver", [None, InMemorySaver()])
-def test_a_second_call_with_a_key_gives_the_result_and_leaves_the_thread(durable, llm, saver, invoke):
-    agent = Durable(agent_of(llm.chat, checkpointer=saver), runtime=durable)
-    given = {"messages": [HumanMessage("one")]}
-    first = invoke(agent, given, THREAD, key="1")
-    assert answer(invoke(agent, {"messages": "two"}, THREAD)) == f"Heard {3 if saver else 1}: two"
-    assert invoke(agent, given, THREAD | {"tags": ["again"]}, key="1") == first
-    assert agent.invoke(given, THREAD, key="1", version="v2").value == first
-    assert len(llm.received) == 2
-    assert saver is None or len(agent.get_state(THREAD).values["messages"]) == 4
-    with pytest.raises(RunError, match="other arguments"):
-        invoke(agent, given, {"configurable": {"thread_id": "2"}}, key="1")
-
-
-@both_ways
-def test_a_run_can_fork_from_an_earlier_checkpoint(durable, llm, invoke):
-    agent = Durable(agent_of(llm.chat, checkpointer=InMemorySaver()), runtime=durable)
-    for text in "one", "two":
-        invoke(agent, {"messages": text}, THREAD)
-    earlier = [one for one in agent.get_state_history(THREAD) if one.next == ("model",)][-1]
-    for _ in range(2):
-        state = invoke(agent, None, earlier.config, key="fork")
-        assert [one.content for one in state["messages"]] == ["one", "Heard 1: one"]
-    assert (agent.get_state(THREAD).values, len(llm.received)) == (state, 3)
-
-
-def test_nothing_is_left_of_a_forgotten_run_and_a_deleted_thread(durable, llm):
-    Durable(by_hand(llm.chat, add), runtime=durable).invoke(script(ADD, "Done."))
-    agent = Durable(by_hand(llm.chat, add, checkpointer=InMemorySaver()), runtime=durable)
-    agent.invoke(script(ADD, "Done."), THREAD, key="k")
-    assert len(stored_keys(durable)) > 2
-    agent.checkpointer.delete_thread("1")
-    with pytest.raises(RunError, match="deleted with the thread"):
-        agent.invoke(script(ADD, "Done."), THREAD, key="k")
-    durable.forget("k")
-    until(lambda: not stored_keys(durable))
-    assert answer(agent.invoke({"messages": "anew"}, THREAD, key="k")) == "Heard 1: anew"
-
-
-@both_ways
-def test_a_tool_that_interrupts_does_not_make_its_siblings_run_again(durable, llm, invoke):
-    paid, asked = [], threading.Event()
-
-    @tool
-    def pay() -> str:
-        """Pays."""
-        assert asked.wait(PATIENCE_S)
-        paid.append(1)
-        return "paid"
-
-    @tool
-    def ask() -> str:
-        """Asks."""
-        asked.set()
-        return interrupt("Really?")
-
-    agent = Durable(by_hand(llm.chat, pay, ask, checkpointer=InMemorySaver()), runtime=durable)
-    given = script([("ask", {}), ("pay", {})], "{results}")
-    first = invoke(agent, given, THREAD, key="1")
-    assert [one.value for one in first["__interrupt__"]] == ["Really?"]
-    assert answer(invoke(agent, Command(resume="yes"), THREAD)) == "yes, paid"
-    assert (paid, invoke(agent, given, THREAD, key="1")) == ([1], first)
-
-
-@both_streams
-@both_kinds
-def test_tokens_reach_the_caller_and_watchers_before_the_reply_ends(durable, llm, build, stream):
-    heard, watched, pieces = threading.Event(), threading.Event(), []
-
-    def slowly(body):
-        def edit(events):
-            return [*events[:2], lambda: heard.wait(PATIENCE_S) and watched.wait(PATIENCE_S), *events[2:]]
-
-        reply = respond(body)
-        reply.edit = edit
-        return reply
-
-    def hear(chunk):
-        pieces.append((chunk[0].text, heard.is_set()))
-        if chunk[0].text:
-            heard.set()
-
-    def watch():
-        for _, step in durable.watch("k", deltas=True):
-            if isinstance(step, TextDelta):
-                watched.set()
-
-    llm.respond, agent = slowly, Durable(build(llm.chat, add), runtime=durable)
-    with ThreadPoolExecutor() as pool:
-        watcher = pool.submit(watch)
-        stream(agent, hear, script("Hello, world."), stream_mode="messages", key="k", deltas=True)
-        watcher.result()
-    assert [one for one in pieces if one[0]] == [("Hello", False), (", wor", True), ("ld.", True)]
-    assert watched.is_set()
-    again = []
-    stream(agent, again.append, script("Hello, world."), stream_mode=["updates", "values"], key="k")
-    assert [(mode, answer(state)) for mode, state in again] == [("values", "Hello, world.")]
-
-
-@both_streams
-@pytest.mark.parametrize(("key", "ending", "requests"), [(None, Ending.CANCELLED, 1), ("k", Ending.DONE, 2)])
-def test_leaving_a_stream_cancels_only_a_run_without_a_key(durable, llm, stream, key, ending, requests):
-    agent = Durable(agent_of(llm.chat, add), runtime=durable)
-    with durable.serve([agent]):  # A run with a key outlasts the caller's event loop too.
-        stream(agent, bool, script(ADD, "Done."), key=key)
-        until(lambda: [one.ending for one in durable.runs()] == [ending])
-    assert len(llm.received) == requests
-
-
-def test_events_are_streamed_from_nodes_that_are_steps(runtime, llm):
-    async def kinds(agent):
-        events = agent.astream_events(script(ADD, "Done."), version="v2")
-        return [(one["event"], one["name"]) async for one in events if "chain" not in one["event"]]
-
-    graph = by_hand(llm.chat, add)
-    assert asyncio.run(kinds(Durable(graph, runtime=runtime))) == asyncio.run(kinds(graph))
 
 
 @dataclass
@@ -514,15 +284,33 @@ def test_a_durable_is_a_step_of_a_flow_or_of_another_graph(durable, llm, invoke)
     assert (heard, len(llm.received)) == (["Heard 1: flow"] * 2, 4)
 
 
-def test_a_plain_agent_in_a_node_is_a_step_and_may_use_langchain(durable, llm):
+@both_ways
+def test_a_plain_agent_in_a_node_is_a_step_and_its_calls_of_langchain_count_once(durable, llm, invoke):
     def ask() -> str:
         return llm.chat.invoke("hi").text
 
-    def node(state):
-        return {"messages": plain.run("go").messages[-2].text}
+    async def ask_twice() -> str:
+        return (await llm.chat.ainvoke("hi")).text + (await llm.chat.ainvoke("ho")).text
 
-    plain = agentgpu.Agent(Script(calls("ask"), Reply("Done.")), tools=[ask], name="plain")
-    assert answer(Durable(in_a_row(node), runtime=durable).invoke(script(), key="k")) == "Heard 1: hi"
+    async def blocking() -> str:
+        return ask()
+
+    def model(request):
+        used = llm.chat.invoke("hi").usage_metadata
+        reply = next(replies)
+        reply.input_tokens, reply.output_tokens = used["input_tokens"], used["output_tokens"]
+        return reply
+
+    def node(state):
+        return {"messages": [one.text for one in plain.run("go").messages[2::2]]}
+
+    replies = iter([calls("ask"), calls("ask_twice"), calls("blocking"), Reply("Done.")])
+    plain = agentgpu.Agent(model, tools=[ask, ask_twice, blocking], name="plain")
+    limits = Limits(shared=[budget := Budget("all", tokens=1000, reserve=13), Rate("one", concurrent=1)])
+    state = invoke(Durable(in_a_row(node), runtime=durable, limits=limits), script(), key="k")
+    assert [one.text for one in state["messages"][1:3]] == ["Heard 1: hi", "Heard 1: hiHeard 1: ho"]
+    assert "would block" in answer(state)
+    assert durable.get("k").usage.tokens == durable.balance(budget).spent == 13 * len(llm.received) == 13 * 7
     assert [one.ending for one in durable.runs()][-1] is Ending.DONE
 
 

@@ -4,9 +4,12 @@ import dataclasses
 import enum
 import functools
 import operator
+import tarfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Annotated, Generic, NamedTuple, TypedDict, TypeVar
 
 import agentgpu
@@ -14,19 +17,9 @@ import openai
 import pytest
 from agentgpu import InvalidError, Limits, RunError
 from agentgpu.integrations.langgraph import Checkpointer, Durable, DurableToolNode, _gate, _tools
+from fixtures import till
 from frameworks import until_ownerless
-from langchain.agents.structured_output import ToolStrategy
-from langchain.tools import ToolRuntime, tool
-from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
-from langchain_core.language_models import FakeListChatModel
-from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Send
-from pydantic import BaseModel, Field, field_validator
-from scripted import until
-from test_langgraph import (  # noqa: F401
+from graphs import (  # noqa: F401
     ADD,
     THREAD,
     add,
@@ -41,6 +34,17 @@ from test_langgraph import (  # noqa: F401
     script,
     shared_llm,
 )
+from langchain.agents.structured_output import ToolStrategy
+from langchain.tools import ToolRuntime, tool
+from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
+from langchain_core.language_models import FakeListChatModel
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, Send
+from pydantic import BaseModel, Field, field_validator
+from scripted import until
 
 T = TypeVar("T")
 ASKS = {"tools": {"add": {"needs_approval": True}}}
@@ -162,6 +166,53 @@ def test_a_recovered_run_has_its_own_context_and_not_the_default(durable, llm): 
     graph = agent_of(llm.chat, whose, context_schema=Customer)
     leave_waiting(durable, graph, script([("add", {})], "{results}"), context=Customer("Ada"))
     assert recovered(durable, graph, context=Customer("somebody else")) == ["Ada"]
+
+
+@dataclasses.dataclass
+class Cart:
+    items: list
+    visits: int = 0
+    connection: object = None
+
+
+@pytest.mark.parametrize("way", ["object", "dict", "function"])
+def test_a_recovered_run_has_what_its_nodes_and_tools_changed_in_the_context(durable, llm, way):  # noqa: F811
+    def greet(state, runtime):
+        runtime.context.visits += 1
+
+    @tool
+    def pick(runtime: ToolRuntime[Cart]) -> str:
+        """Picks. Its node is still under way when the process goes."""
+        runtime.context.items.append("tea")
+        runtime.context.connection = threading.Lock()
+        return "picked"
+
+    @tool("add")
+    def total(runtime: ToolRuntime[Cart]) -> str:
+        """Says."""
+        return str(runtime.context)
+
+    builder = StateGraph(MessagesState, Cart).add_node(greet).add_node(by_hand(llm.chat, pick, total))
+    graph = builder.add_edge(START, "greet").add_edge("greet", "by-hand").compile(name="cart")
+    options = {"context": lambda _: Cart(["jam"])} if way == "function" else {}
+    context = {"object": Cart(["jam"]), "dict": {"items": ["jam"]}}.get(way)
+    with ThreadPoolExecutor() as pool, agentgpu.Runtime(socket=durable.socket) as first:
+        given = script([("pick", {}), ("add", {})], "{results}")
+        pool.submit(Durable(graph, runtime=first, **ASKS, **options).invoke, given, key="k", context=context)
+        until(lambda: durable.approvals() and "picked" in [one.text for one in durable.get("k").messages])
+    until_ownerless(durable)
+    assert recovered(durable, graph, **options) == [f"picked, {Cart(['jam', 'tea'], 1)}"]
+
+
+@pytest.mark.parametrize("safe_nodes", [False, True])
+def test_a_change_of_the_context_that_cannot_be_stored_is_refused(runtime, safe_nodes):
+    def node(state, runtime):
+        runtime.context.items.append(threading.Lock())
+
+    with pytest.raises(InvalidError, match="a lock was put in the context's 'items'"):
+        Durable(in_a_row(node), runtime=runtime, safe_nodes=safe_nodes).invoke(script(), context=Cart([]))
+    Durable(in_a_row(node), runtime=runtime, context=(shared := Cart([]))).invoke(script())
+    assert len(shared.items) == 1
 
 
 def test_a_worker_that_cannot_make_the_context_leaves_the_run_to_another(durable, llm):  # noqa: F811
@@ -297,3 +348,19 @@ def test_a_misspelt_tool_is_refused_and_does_not_run_unasked():
     with pytest.raises(InvalidError, match="did you mean 'add'"):
         Durable(graph, name="adding", tools={"adds": {"needs_approval": True}})
     assert Durable(graph, name="adding", tools={"adds": {"needs_approval": True}, "add": {}}).name == "adding"
+
+
+def test_stored_runs_and_threads_go_on_in_every_later_release(tmp_path):
+    with tarfile.open(Path(till.__file__).with_name("till-3.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    deeds = []
+    with agentgpu.Runtime(tmp_path / "state") as runtime:
+        agent = till.make(runtime, deeds.append)
+        assert answer(till.call(agent, "ada pick show")) == "picked | ['tea']"
+        (recovered,) = agent.recover()
+        picked, paid, shown = recovered.result().output["text"].split(" | ")
+        assert (picked, "unknown" in paid, shown) == ("picked", True, "['tea']")
+        assert len(till.call(agent, "ada pick pay show")["messages"]) == 6 + 8
+        assert [one.value for one in till.call(agent, "sam pick ask")["__interrupt__"]] == ["Name?"]
+        assert answer(till.call(agent, "sam", Command(resume="Sam"))) == "picked | Sam"
+    assert deeds == ["model 2", "model 3", "model 2"]

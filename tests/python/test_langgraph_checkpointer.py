@@ -10,11 +10,11 @@ from typing import Annotated, TypedDict
 import pytest
 from agentgpu import InvalidError, MemoryStore, Runtime, VersionError
 from agentgpu.integrations.langgraph import Checkpointer, Durable
+from graphs import THREAD, add, agent_of, in_a_row, llm, no_langsmith, script, shared_llm  # noqa: F401
 from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from scripted import stored_keys
-from test_langgraph import THREAD, add, agent_of, in_a_row, llm, no_langsmith, script, shared_llm  # noqa: F401
 
 
 @dataclasses.dataclass
@@ -52,7 +52,7 @@ def test_it_passes_langgraphs_conformance_tests(request, where):
     results = asyncio.run(validate(saver)).results
     assert [failure for one in results.values() for failure in one.failures] == []
     passed = {name for name, one in results.items() if one.passed}
-    assert passed == {"put", "put_writes", "get_tuple", "list", "delete_thread"}
+    assert passed == {"put", "put_writes", "get_tuple", "list", "delete_thread", "copy_thread", "prune"}
 
 
 @pytest.mark.parametrize(

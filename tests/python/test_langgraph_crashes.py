@@ -5,9 +5,8 @@ import gc
 import itertools
 import multiprocessing
 import os
+import runpy
 import signal
-import subprocess
-import sys
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -22,13 +21,7 @@ from agentgpu.integrations.langgraph import Checkpointer, Durable, LimitError
 from agentgpu.integrations.langgraph._execution import Execution
 from agentgpu.models import OpenAI
 from frameworks import Deeds, provider, until_ownerless, victims
-from langchain.tools import ToolRuntime, tool
-from langchain_core.messages import ToolMessage
-from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command, RetryPolicy, interrupt
-from scripted import stored_keys, until
-from test_langgraph import (  # noqa: F401
+from graphs import (  # noqa: F401
     ADD,
     Wire,
     add,
@@ -45,6 +38,12 @@ from test_langgraph import (  # noqa: F401
     shared_llm,
     sync,
 )
+from langchain.tools import ToolRuntime, tool
+from langchain_core.messages import ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, RetryPolicy, interrupt
+from scripted import stored_keys, until
 
 BUDGET = Budget("both", tokens=200, reserve=13)
 DELEGATES = {"safe_to_repeat": True, "attempts": 1}
@@ -350,7 +349,7 @@ def test_a_budget_holds_with_a_plain_agent_in_another_process(durable, llm, vict
     assert 200 - 2 * 13 < 13 * len(llm.received) == durable.balance(BUDGET).spent <= 200
 
 
-def test_the_example_runs(tmp_path):
+def test_the_example_runs(capsys):
     example = Path(__file__).parents[2] / "examples" / "python" / "langgraph_agent.py"
-    ran = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert ran.stdout.splitlines()[-2:] == ["Refunded 30 euros.", "Refunds made: 1"]
+    runpy.run_path(str(example), run_name="__main__")
+    assert capsys.readouterr().out.splitlines()[-2:] == ["Refunded 30 euros.", "Refunds made: 1"]

@@ -8,6 +8,19 @@ from typing import Annotated, TypedDict
 
 import pytest
 from agentgpu.integrations.langgraph import Durable
+from graphs import (  # noqa: F401
+    ADD,
+    THREAD,
+    add,
+    agent_of,
+    answer,
+    by_hand,
+    in_a_row,
+    llm,
+    no_langsmith,
+    script,
+    shared_llm,
+)
 from langchain.agents import AgentState
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
@@ -30,19 +43,6 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Interrupt, Send, interrupt
 from mcp.server import MCPServer
 from pydantic import BaseModel
-from test_langgraph import (  # noqa: F401
-    ADD,
-    THREAD,
-    add,
-    agent_of,
-    answer,
-    by_hand,
-    in_a_row,
-    llm,
-    no_langsmith,
-    script,
-    shared_llm,
-)
 
 
 class Sum(BaseModel):

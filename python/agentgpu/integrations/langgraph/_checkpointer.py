@@ -18,7 +18,7 @@ from langgraph.checkpoint.base import (
 
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
-from agentgpu.integrations.langgraph import _values
+from agentgpu.integrations.langgraph import _pruning, _turns, _values
 from agentgpu.integrations.langgraph._states import StoredValue
 from agentgpu.integrations.langgraph._thread import State, Thread, Writer
 from agentgpu.runtime import Runtime, default_runtime
@@ -95,24 +95,42 @@ class Checkpointer(BaseCheckpointSaver[int]):
         thread.put_writes(namespace, checkpoint_id, task_id, task_path, writes)
 
     def delete_thread(self, thread_id: str) -> None:
-        """Deletes a thread's checkpoints and writes. `Runtime.forget` deletes the runs that made them."""
-        self._recent.drop(str(thread_id))
-        self._thread(thread_id).delete()
+        """Deletes a thread's checkpoints and writes. `forget_thread` deletes its runs too."""
+        thread = self._free_thread(thread_id)
+        self._recent.drop(thread.id)
+        thread.delete()
+
+    def forget_thread(self, thread_id: str) -> None:
+        """Erases a conversation: forgets each run that a thread has had, and then deletes the thread."""
+        _turns.forget_runs(self._runtime or default_runtime(), self._thread(thread_id))
+        self.delete_thread(thread_id)
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copies a thread's checkpoints and writes to a thread that has none."""
+        if (target := self._free_thread(target_thread_id)).latest_id("") is not None:
+            raise InvalidError(f"the thread {target.id!r} has checkpoints; delete it, or copy to another")
+        self._free_thread(source_thread_id).copy_to(target)
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Drops the history of threads, and keeps their state. The strategy "delete" deletes them."""
+        if isinstance(thread_ids, str):
+            raise InvalidError(f"prune takes a list of thread ids, such as [{thread_ids!r}]")
+        if strategy not in ("keep_latest", "delete"):
+            raise InvalidError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r:.80}")
+        for thread_id in thread_ids:
+            if strategy == "delete":
+                self.delete_thread(thread_id)
+            else:
+                stored = (thread := self._free_thread(thread_id)).payloads()
+                _pruning.keep_latest(thread, stored, _turns.kept_tokens(self._store, stored))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """The same as `get_tuple`, for asyncio."""
         return await asyncio.to_thread(self.get_tuple, config)
 
-    async def alist(
-        self,
-        config: RunnableConfig | None,
-        *,
-        filter: dict[str, Any] | None = None,
-        before: RunnableConfig | None = None,
-        limit: int | None = None,
-    ) -> AsyncIterator[CheckpointTuple]:
+    async def alist(self, config: RunnableConfig | None, **options: Any) -> AsyncIterator[CheckpointTuple]:
         """The same as `list`, for asyncio."""
-        found = self.list(config, filter=filter, before=before, limit=limit)
+        found = self.list(config, **options)
         while (one := await asyncio.to_thread(next, found, None)) is not None:
             yield one
 
@@ -140,12 +158,28 @@ class Checkpointer(BaseCheckpointSaver[int]):
         """The same as `delete_thread`, for asyncio."""
         await asyncio.to_thread(self.delete_thread, thread_id)
 
+    async def aforget_thread(self, thread_id: str) -> None:
+        """The same as `forget_thread`, for asyncio."""
+        await asyncio.to_thread(self.forget_thread, thread_id)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """The same as `copy_thread`, for asyncio."""
+        await asyncio.to_thread(self.copy_thread, source_thread_id, target_thread_id)
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """The same as `prune`, for asyncio."""
+        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
+
     @property
     def _store(self) -> Store:
         return (self._runtime or default_runtime()).store
 
     def _thread(self, thread_id: object) -> Thread:
         return Thread(self._store, str(thread_id), self.serde, self._writer, self._home)
+
+    def _free_thread(self, thread_id: object) -> Thread:
+        _turns.check_free(self._runtime or default_runtime(), thread := self._thread(thread_id))
+        return thread
 
     def _address(self, config: RunnableConfig) -> tuple[Thread, str, str | None]:
         given = config.get("configurable") or {}
@@ -167,8 +201,9 @@ class Checkpointer(BaseCheckpointSaver[int]):
         thread, _, only_id = self._address(config)
         namespace = config["configurable"].get("checkpoint_ns")
         end_id = before["configurable"].get("checkpoint_id") if before else None
-        for record, stored in thread.records():
-            checkpoint_id, metadata = record["checkpoint"]["id"], _values.load(record["metadata"], self.serde)
+        stored = thread.payloads()
+        for record in thread.records(stored):
+            checkpoint_id, metadata = record["checkpoint"]["id"], thread.metadata(record)
             if (
                 namespace in (None, record["namespace"])
                 and only_id in (None, checkpoint_id)
@@ -183,7 +218,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
         return CheckpointTuple(
             _config(thread, namespace, checkpoint["id"]),
             checkpoint,
-            _values.load(record["metadata"], self.serde),
+            thread.metadata(record),
             _config(thread, namespace, parent_id) if parent_id else None,
             thread.writes(namespace, checkpoint["id"]),
         )

@@ -12,6 +12,7 @@ from agentgpu._flows.flow_steps import FlowSteps
 from agentgpu._runs.plan import no_price
 from agentgpu.errors import InvalidError, StepError
 from agentgpu.integrations._steps import ModelCalls
+from agentgpu.integrations.langgraph._context_changes import ContextChanges
 from agentgpu.integrations.langgraph._positions import Position
 from agentgpu.integrations.langgraph._thread import Thread
 from agentgpu.models._price import Price
@@ -31,6 +32,7 @@ class GraphRun:
     """Its input is None or a `Command`, so it takes up what an earlier run has left."""
     tools: Mapping[str, ToolOptions]
     price: Price | Mapping[str, Price] | None
+    changes: ContextChanges | None
     failed_models: set[tuple[Position, str]] = field(default_factory=set)
     lost_nodes: dict[Position, StepError] = field(default_factory=dict)
     running_tools: dict[str, set[Any]] = field(default_factory=dict)

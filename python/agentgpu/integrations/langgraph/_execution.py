@@ -19,6 +19,7 @@ from agentgpu._flows.flow_steps import FlowSteps
 from agentgpu._storage.records import Record
 from agentgpu.integrations.langgraph import _deploys, _turns, _values
 from agentgpu.integrations.langgraph._context import GraphRun, current_run
+from agentgpu.integrations.langgraph._context_changes import ContextChanges, as_schema
 from agentgpu.integrations.langgraph._gate import install_gate
 from agentgpu.integrations.langgraph._inputs import GraphCall, with_own_messages
 from agentgpu.integrations.langgraph._nodes import Graph, untracked_in
@@ -93,7 +94,13 @@ class Execution:
         thread = saver._thread(self._thread_id)
         self._graph = setup.graph.copy({"checkpointer": saver})
         self._config: Any = call.config | {"configurable": given}
-        self._context = self._default_context() if call.context is None else call.context
+        is_given = call.context is not None
+        self._context = as_schema(
+            call.context if is_given else self._default_context(), setup.graph.context_schema
+        )
+        # An object that all runs share belongs to the process, and to none of them.
+        if self._context is not None and (is_given or callable(setup.context)):
+            saver.changes = ContextChanges(self._context, store, flow.key, is_given)
         has_begun = thread.latest_id("") != base
         if has_begun:
             self._input, self._config = None, self._latest()
@@ -103,7 +110,15 @@ class Execution:
         continues_tasks = call.input is None or isinstance(call.input, Command)
         kept = thread if setup.has_threads else None
         run = GraphRun(
-            flow, store, saver.serde, kept, saver._writer.run, continues_tasks, setup.tools, setup.price
+            flow,
+            store,
+            saver.serde,
+            kept,
+            saver._writer.run,
+            continues_tasks,
+            setup.tools,
+            setup.price,
+            saver.changes,
         )
         return run, has_begun and self._is_at_breakpoint()
 

@@ -6,7 +6,7 @@ counted and shown, and never replayed or retried.
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from contextvars import ContextVar
@@ -25,9 +25,9 @@ from agentgpu._storage.flow_log import MODEL, STEP
 from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError, ModelError
 from agentgpu.integrations._steps import tool_spec
-from agentgpu.integrations.langgraph import _models, _tools
+from agentgpu.integrations.langgraph import _models, _retries, _tools
 from agentgpu.integrations.langgraph._context import GraphRun, active_run
-from agentgpu.integrations.langgraph._positions import check_may_block, graph_place, position
+from agentgpu.integrations.langgraph._positions import check_may_block, graph_place, position, would_block
 from agentgpu.integrations.langgraph._work import Work, current_work
 
 _ONE_TRY = {"max_attempts": 1, "timeout_ms": NO_LIMIT}
@@ -50,7 +50,15 @@ class _Passage:
         place = graph_place()
         assert place.steps.loop is not None
         spec.identity, spec.settings = secrets.token_hex(10), _ONE_TRY
-        self._step = asyncio.run_coroutine_threadsafe(place.await_for(spec), place.steps.loop)
+        return self._begin(place.await_for(spec), place.steps.loop)
+
+    def open_as_no_step(self, spec: Spec, loop: asyncio.AbstractEventLoop) -> Future[None]:
+        """Inside an `Agent`. Its account pays, as it does for agentgpu's own models."""
+        assert spec.call is not None
+        return self._begin(spec.call(Attempt(1, {}, str, _nothing)), loop)
+
+    def _begin(self, step: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> Future[None]:
+        self._step = asyncio.run_coroutine_threadsafe(step, loop)
         self._step.add_done_callback(self._hear_ended)
         self.admitted.add_done_callback(lambda admitted: admitted.cancelled() and self._step.cancel())
         return self.admitted
@@ -123,26 +131,22 @@ class _Gate(_Handler):
     def _start_model(
         self, blocks: bool, serialized: Any, prompts: list[Any], *, run_id: UUID, **more: Any
     ) -> Future[None] | None:
-        if active_run() is None:  # Inside an `Agent`.
-            return None
+        is_in_agent = active_run() is None
         metadata, settings = more.get("metadata") or {}, (serialized or {}).get("kwargs", {})
         names = _models.names_in(more.get("invocation_params") or {})
         names += _models.names_in({"ls_model_name": metadata.get("ls_model_name")})
-        if (work := current_work.get()) is not None and work.spec.kind == MODEL:
+        if not is_in_agent and (work := current_work.get()) is not None and work.spec.kind == MODEL:
             self._start_own_model(work, names, run_id)
             return None
         name = next(iter(names), (serialized or {}).get("name", "model"))
-        if blocks:
-            check_may_block(graph_place(), name)
-        if (more.get("batch_size") or 1) > 1 and self._run.flow.scope.plan.limits.shared:
-            raise InvalidError(
-                f"{name!r} is given several prompts in one call, which can't wait for a shared limit "
-                "one by one; call `invoke` for each"
-            )
+        provider = metadata.get("ls_provider", "")
+        if not is_in_agent:
+            self._check_model(name, blocks, more.get("batch_size") or 1)
+            _retries.check_retries(name, provider, settings, self._run.flow.scope.plan)
         messages = prompts[0] if isinstance(prompts[0], list) else prompts
         has_tool_calls = "ls_structured_output_format" not in (more.get("options") or {})
         passage = _Passage()
-        spec = self._run.model_calls(name, _models.url_in(settings, metadata.get("ls_provider", ""))).spec(
+        spec = self._run.model_calls(name, _models.url_in(settings, provider)).spec(
             _conversation(),
             passage.call,
             estimate=partial(_models.estimate, messages),
@@ -151,8 +155,27 @@ class _Gate(_Handler):
             load=_nothing,
         )
         spec.translate = lambda error: ModelError(str(error), retry=False)
+        loop = self._loop_in_agent(name, blocks) if is_in_agent else None
         self._calls[run_id] = passage
-        return passage.open(spec)
+        return passage.open(spec) if loop is None else passage.open_as_no_step(spec, loop)
+
+    def _check_model(self, name: str, blocks: bool, prompts: int) -> None:
+        if blocks:
+            check_may_block(graph_place(), name)
+        if prompts > 1 and self._run.flow.scope.plan.limits.shared:
+            raise InvalidError(
+                f"{name!r} is given several prompts in one call, which can't wait for a shared limit "
+                "one by one; call `invoke` for each"
+            )
+
+    def _loop_in_agent(self, name: str, blocks: bool) -> asyncio.AbstractEventLoop:
+        """Not the graph's, which an agent with a key may outlast."""
+        if not blocks:
+            return asyncio.get_running_loop()
+        loop: asyncio.AbstractEventLoop = self._run.flow.runtime._executor.background_loop()
+        if asyncio._get_running_loop() in (loop, self._run.flow.loop):
+            raise would_block(name)
+        return loop
 
     def _start_own_model(self, work: Work, names: list[str], run_id: UUID) -> None:
         """A model that wraps another has the inner call under way while its own is open."""

@@ -81,7 +81,7 @@ class _ModelCall:
         def ask(_: object) -> Any:
             return handler(request.override(model=_retries.without_retries(request.model)))
 
-        self.work = work = Work(ask, is_async, run.serde, _text, _storable)
+        self.work = work = Work(ask, is_async, run, _text, _storable)
         work.spec = calls.spec(
             here.conversation,
             work.call,

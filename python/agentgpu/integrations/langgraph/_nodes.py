@@ -141,7 +141,7 @@ class _NodeStep(Runnable[Any, Any]):
     def _work(self, run: GraphRun, function: partial[Any], is_async: bool) -> Work:
         if error := run.lost_nodes.get(position()):  # The default retry policy retries any unknown error.
             raise error
-        work = Work(lambda _: function(), is_async, run.serde, lambda _: "", self._storable)
+        work = Work(lambda _: function(), is_async, run, lambda _: "", self._storable)
         work.spec = Spec(self._node, "node", {}, INTERNAL, work.call, True, _SETTINGS, work.dump, work.load)
         return work
 

@@ -68,9 +68,13 @@ def graph_place() -> GraphPlace:
 
 def check_may_block(place: Place, name: str) -> None:
     if (running := asyncio._get_running_loop()) is not None and running is place.steps.loop:
-        raise InvalidError(
-            f"the call of {name!r} would block the run's event loop: in async code, await `ainvoke` or `arun`"
-        )
+        raise would_block(name)
+
+
+def would_block(name: str) -> InvalidError:
+    return InvalidError(
+        f"the call of {name!r} would block the run's event loop: in async code, await `ainvoke` or `arun`"
+    )
 
 
 def _positioned(spec: Spec) -> Spec:

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from agentgpu._storage.records import Record
 from agentgpu.errors import RunError
 from agentgpu.integrations.langgraph import _states, _values
-from agentgpu.integrations.langgraph._thread import State, Thread
+from agentgpu.integrations.langgraph._thread import END, State, Thread
 from agentgpu.store import Store
 
 INTERRUPT = "__interrupt__"
@@ -49,14 +49,14 @@ class End(NamedTuple):
             }
         else:
             record["value"] = _values.dump(self.values, serde)
-        thread.write([*payloads, (f"end {token}", record)])
+        thread.write([*payloads, (END + token, record)])
         return {"end": token}
 
     @staticmethod
     def load(store: Store, thread: Thread, output: Record, serde: SerializerProtocol) -> "End":
         if "state" in output:
             return End(*_values.load(output["state"], serde))
-        if (data := store.read(thread.key, f"end {output['end']}")) is None:
+        if not (data := store.read(thread.key, END + output["end"])):
             raise RunError(f"the run has ended, and its result was deleted with the thread {thread.id!r}")
         record = json.loads(data)
         values = (

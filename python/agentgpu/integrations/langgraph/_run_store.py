@@ -5,6 +5,7 @@ So a checkpoint is on disk before any step that follows from it starts, and nobo
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
@@ -12,6 +13,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from agentgpu._flows.flow_steps import FlowSteps
 from agentgpu.errors import ClosedError
 from agentgpu.integrations.langgraph._checkpointer import Checkpointer
+from agentgpu.integrations.langgraph._context_changes import ContextChanges
 from agentgpu.integrations.langgraph._thread import Writer
 from agentgpu.store import Payload, Store
 
@@ -61,6 +63,7 @@ class RunStore:
 class RunCheckpointer(Checkpointer):
     check: Callable[[CheckpointTuple], None] | None = None
     """Sees each checkpoint before the graph does."""
+    changes: ContextChanges | None = None
 
     def __init__(self, store: RunStore, writer: Writer, home: str | None) -> None:
         super().__init__()
@@ -70,6 +73,13 @@ class RunCheckpointer(Checkpointer):
         if (found := super().get_tuple(config)) is not None and self.check is not None:
             self.check(found)
         return found
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        if self.changes is not None:
+            self.changes.save()
+        super().put_writes(config, writes, task_id, task_path)
 
     @property
     def _store(self) -> Store:

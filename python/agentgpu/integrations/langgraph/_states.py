@@ -10,6 +10,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from agentgpu.integrations.langgraph import _values
 
+VALUE = "value "
+"""How the name of such a payload begins."""
 _INLINE_CHARS_MAX = 100
 # A chain this much longer than its items is mostly replaced ones, and is begun anew.
 _SPARE_LINKS_MAX = 16
@@ -28,7 +30,7 @@ def save(
     value: Any, earlier: StoredValue | None, serde: SerializerProtocol, payloads: list[tuple[str, Any]]
 ) -> StoredValue:
     """Appends the name and the record of what must be written, if anything, to `payloads`."""
-    kind, name = type(value), f"value {secrets.token_hex(10)}"
+    kind, name = type(value), VALUE + secrets.token_hex(10)
     if value is None or kind in (bool, int, float) or (kind is str and len(value) <= _INLINE_CHARS_MAX):
         return StoredValue({"value": value})
     if kind not in (list, dict):

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from agentgpu.integrations.langgraph._states import StoredValue
 from agentgpu.store import Payload, Store
 
 FORMAT = 1
+END, TOOL = "end ", "tool "
+"""How the names of a run's result and of a tool's begin."""
 _OF_A_COMMAND = "00000000-0000-0000-0000-000000000000"  # LangGraph's id for the writes of no task.
 _DIALOGUE = "__interrupt__", "__resume__"
 _HAS_WRITES = "has "
@@ -38,7 +40,10 @@ class State:
 
 
 class Thread:
-    """With a `home`, all is stored under that key, and goes when the key is forgotten."""
+    """With a `home`, all is stored under that key, and goes when the key is forgotten.
+
+    An empty payload has been pruned.
+    """
 
     def __init__(
         self, store: Store, thread_id: str, serde: SerializerProtocol, writer: Writer, home: str | None
@@ -48,27 +53,32 @@ class Thread:
         self._store, self._serde, self._writer, self._home = store, serde, writer, home
 
     def latest_id(self, namespace: str) -> str | None:
-        data = self._store.read(self.key, f"head {self._scope(namespace)}")
-        return None if data is None else str(json.loads(data))
+        data = self._store.read(self.key, self.head_name(namespace))
+        return str(json.loads(data)) if data else None
 
     def record(self, namespace: str, checkpoint_id: str) -> Record | None:
-        data = self._store.read(self.key, f"checkpoint {self._scope(namespace)} {checkpoint_id}")
-        return None if data is None else self._decoded(data)
+        data = self._store.read(self.key, self.checkpoint_name(namespace, checkpoint_id))
+        return self._decoded(data) if data else None
 
-    def records(self) -> Iterator[tuple[Record, Mapping[str, bytes]]]:
-        """Newest first, each with the thread's payloads."""
-        stored = self._store.read_all(self.key)
-        names = (name for name in stored if name.startswith("checkpoint "))
+    def payloads(self) -> dict[str, bytes]:
+        return self._store.read_all(self.key)
+
+    def records(self, stored: Mapping[str, bytes]) -> Iterator[Record]:
+        """Those among the thread's payloads, newest first."""
+        names = (name for name, data in stored.items() if data and name.startswith("checkpoint "))
         for name in sorted(names, key=lambda one: one.split(" ", 2)[2], reverse=True):
             if (record := self._decoded(stored[name]))["thread"] == self.id:
-                yield record, stored
+                yield record
+
+    def metadata(self, record: Record) -> Any:
+        return _values.load(record["metadata"], self._serde)
 
     def load(
         self, entries: Mapping[str, Any], stored: Mapping[str, bytes] | None = None
     ) -> tuple[dict[str, Any], dict[str, StoredValue]]:
         def read(name: str) -> bytes:
-            if (data := (stored and stored.get(name)) or self._store.read(self.key, name)) is None:
-                raise StoreError(f"the thread {self.id!r} was deleted while it was in use; delete it again")
+            if not (data := (stored and stored.get(name)) or self._store.read(self.key, name)):
+                raise StoreError(f"the thread {self.id!r} was deleted or pruned while it was in use")
             return data
 
         values, kept = {}, {}
@@ -91,10 +101,9 @@ class Thread:
         rest = {name: one for name, one in checkpoint.items() if name != "channel_values"}
         record = record | {"format": FORMAT, "thread": self.id, "checkpoint": _values.dump(rest, self._serde)}
         record["values"] = {channel: one.entry for channel, one in values.items()}
-        scope, checkpoint_id = self._scope(record["namespace"]), checkpoint["id"]
-        self.write(
-            [*payloads, (f"checkpoint {scope} {checkpoint_id}", record), (f"head {scope}", checkpoint_id)]
-        )
+        namespace, checkpoint_id = record["namespace"], checkpoint["id"]
+        payloads.append((self.checkpoint_name(namespace, checkpoint_id), record))
+        self.write([*payloads, (self.head_name(namespace), checkpoint_id)])
         return State(dict(versions), values)
 
     def write(self, records: Sequence[tuple[str, Any]]) -> None:
@@ -133,11 +142,42 @@ class Thread:
             for channel, value in record["writes"]
         ]
 
+    def copy_to(self, target: "Thread") -> None:
+        """Its runs stay behind. The root's head comes last, so a copy that was cut short can be redone."""
+        stored = self.payloads()
+        shared = (name for name, data in stored.items() if data and name.startswith((_states.VALUE, TOOL)))
+        payloads: list[Payload] = [(target.key, name, stored[name]) for name in shared]
+        namespaces = set()
+        for record in self.records(stored):
+            address = record["namespace"], record["checkpoint"]["id"]
+            namespaces.add(record["namespace"])
+            (source, _), (key, _) = self._place_of_writes(*address), target._place_of_writes(*address)
+            if _HAS_WRITES + source in stored:
+                payloads.append((target.key, _HAS_WRITES + key, b""))
+                payloads += [(key, *one) for one in self._store.read_all(source).items()]
+            payloads.append(
+                (target.key, target.checkpoint_name(*address), _encode(record | {"thread": target.id}))
+            )
+        for namespace in sorted(namespaces, reverse=True):
+            if head := stored.get(self.head_name(namespace)):
+                payloads.append((target.key, target.head_name(namespace), head))
+        self._store.write(payloads)
+
+    def drop(self, names: Iterable[str], writes_of: Iterable[tuple[str, str]]) -> None:
+        """`writes_of` has checkpoints, each as its namespace and its id."""
+        keys = [self._place_of_writes(*one)[0] for one in writes_of]
+        self._store.write([(self.key, name, b"") for name in names], forget=keys)
+
     def delete(self) -> None:
         """The thread's own key goes last, since it names the others."""
-        names = self._store.read_all(self.key)
-        keys = [name.removeprefix(_HAS_WRITES) for name in names if name.startswith(_HAS_WRITES)]
+        keys = [name.removeprefix(_HAS_WRITES) for name in self.payloads() if name.startswith(_HAS_WRITES)]
         self._store.write([], forget=[*keys, self.key])
+
+    def head_name(self, namespace: str) -> str:
+        return f"head {self._scope(namespace)}"
+
+    def checkpoint_name(self, namespace: str, checkpoint_id: str) -> str:
+        return f"checkpoint {self._scope(namespace)} {checkpoint_id}"
 
     def _is_withdrawn(self, record: Record) -> bool:
         """A recovered run gives its `Command` again, which must not count twice or answer twice."""

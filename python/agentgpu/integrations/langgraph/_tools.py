@@ -26,6 +26,7 @@ from agentgpu.integrations._steps import tool_spec
 from agentgpu.integrations.langgraph import _values
 from agentgpu.integrations.langgraph._context import GraphRun, active_run
 from agentgpu.integrations.langgraph._positions import position
+from agentgpu.integrations.langgraph._thread import TOOL
 from agentgpu.integrations.langgraph._work import Work
 
 _SCRATCHPAD = "__pregel_scratchpad"
@@ -92,7 +93,7 @@ def _work(run: GraphRun, request: ToolCallRequest, handler: Callable[..., Any], 
             return handler(request)
         return handler(request.override(tool_call=asked | {"args": {**asked["args"], **attempt.edits}}))
 
-    work, options = Work(use, is_async, run.serde, text_of), run.tools.get(asked["name"], {})
+    work, options = Work(use, is_async, run, text_of), run.tools.get(asked["name"], {})
     arguments = _converted(request.tool, asked["args"]) if options.get("needs_approval") else asked["args"]
     work.spec = spec = tool_spec(
         position().conversation, asked["name"], asked["id"] or "", arguments, options, work.call
@@ -127,9 +128,10 @@ class _Sibling:
     def __init__(self, run: GraphRun, request: ToolCallRequest) -> None:
         asked, info = request.tool_call, request.runtime.execution_info
         self.task: str = info.task_id if info else ""
+        self._checkpoint: str = info.checkpoint_id if info else ""
         name = identity.digest(self.task, asked["name"], asked["id"] or "", identity.as_text(asked["args"]))
         is_kept = not run.tools.get(asked["name"], {}).get("safe_to_repeat")
-        self._run, self._name = run, f"tool {name}"
+        self._run, self._name = run, TOOL + name
         self.thread = run.thread if is_kept else None
         _number_subgraphs(request.runtime.config, int(name[:8], 16) * _SUBGRAPHS_PER_CALL)
 
@@ -143,7 +145,7 @@ class _Sibling:
     def keep(self, result: Any) -> Any:
         if self.thread is not None:
             record = {"by": self._run.token, "value": _values.dump(result, self._run.serde)}
-            self.thread.write([(self._name, record)])
+            self.thread.write([(self._name, record | {"checkpoint": self._checkpoint})])
         return result
 
 

@@ -3,11 +3,13 @@
 import json
 import secrets
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from agentgpu import _keys
 from agentgpu._storage.records import Record
 from agentgpu.errors import RunError
-from agentgpu.integrations.langgraph._thread import Thread
+from agentgpu.integrations.langgraph._thread import END, Thread
 from agentgpu.runtime import Runtime
 from agentgpu.store import Store
 
@@ -34,18 +36,11 @@ def take(runtime: Runtime, store: Store, thread: Thread, key: str) -> Turn:
         if _holder(store, thread, turn.number + 1) is not None:
             raise RunError(f"the run {key!r} can't go on: a later run has used its thread {thread.id!r}")
         return turn
-    token, deadline = secrets.token_hex(8), time.monotonic() + _PATIENCE_S
-    number = int(store.read(thread.key, _LATEST) or 0)
+    token, number = secrets.token_hex(8), int(store.read(thread.key, _LATEST) or 0)
     holder = _holder(store, thread, number) if number else None
     while True:
-        if holder is not None and holder["key"] != key and _is_unfinished(runtime, store, holder):
-            if time.monotonic() > deadline:
-                raise RunError(
-                    f"the thread {thread.id!r} is in use by the run {holder['key']!r}. Wait for that run, "
-                    "cancel it or, if its process has gone, recover it"
-                )
-            time.sleep(_PAUSE_S)
-            continue
+        if holder is not None and holder["key"] != key:
+            _check_ended(runtime, store, thread, holder)
         number += 1
         if store.add(thread.key, f"turn {number}", json.dumps({"key": key, "token": token}).encode()):
             break
@@ -55,14 +50,69 @@ def take(runtime: Runtime, store: Store, thread: Thread, key: str) -> Turn:
     return turn
 
 
+def check_free(runtime: Runtime, thread: Thread) -> None:
+    """Blocks, and raises if the thread has an unfinished run."""
+    store = runtime.store
+    number = int(store.read(thread.key, _LATEST) or 0)
+    if (holder := _holder(store, thread, number)) is not None:
+        _check_ended(runtime, store, thread, holder)
+
+
+def kept_tokens(store: Store, stored: Mapping[str, bytes]) -> set[str]:
+    """Of the runs among a thread's payloads, those that have not been forgotten."""
+    ended = (one for one in _holders(stored) if stored.get(END + one["token"]))
+    return {one["token"] for one in ended if _token_of(store, one["key"]) == one["token"]}
+
+
+def forget_runs(runtime: Runtime, thread: Thread) -> None:
+    holders = _holders(thread.payloads())
+    tokens = {one["token"] for one in holders}
+
+    def select(keys: list[str]) -> list[str]:
+        """A run without a key has only its row left, and a given key may name another run by now."""
+        return [
+            key
+            for key in keys
+            if (_keys.is_made_up(key) and not _keys.is_sub_agent(key))
+            or _token_of(runtime.store, key) in tokens
+        ]
+
+    busy: set[str] = set()
+    runtime._executor.forgetter().forget_each([*{one["key"] for one in holders}], select, busy)
+    if busy:
+        raise RunError(
+            f"a process is carrying out the run {min(busy)!r} of the thread {thread.id!r}; cancel it first"
+        )
+
+
+def _holders(stored: Mapping[str, bytes]) -> list[Record]:
+    return [json.loads(data) for name, data in stored.items() if name.startswith("turn ")]
+
+
 def _holder(store: Store, thread: Thread, number: int) -> Record | None:
     data = store.read(thread.key, f"turn {number}")
     return None if data is None else dict(json.loads(data))
+
+
+def _token_of(store: Store, key: str) -> str | None:
+    data = store.read(key, _TURN)
+    return None if data is None else str(json.loads(data)["token"])
+
+
+def _check_ended(runtime: Runtime, store: Store, thread: Thread, holder: Record) -> None:
+    deadline = time.monotonic() + _PATIENCE_S
+    while _is_unfinished(runtime, store, holder):
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"the thread {thread.id!r} is in use by the run {holder['key']!r}. Wait for that run, "
+                "cancel it or, if its process has gone, recover it"
+            )
+        time.sleep(_PAUSE_S)
 
 
 def _is_unfinished(runtime: Runtime, store: Store, holder: Record) -> bool:
     session = runtime._control.inspect(holder["key"])
     if session.inspection is None or session.final:
         return False
-    data = store.read(holder["key"], _TURN)  # Its key may have been forgotten, and used on another thread.
-    return data is None or bool(json.loads(data)["token"] == holder["token"])
+    # Its key may have been forgotten, and used on another thread.
+    return _token_of(store, holder["key"]) in (None, holder["token"])

@@ -8,12 +8,12 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from agentgpu._flows.calls import Attempt, Spec, current_place
 from agentgpu._storage.records import Record
 from agentgpu.integrations.langgraph import _values
+from agentgpu.integrations.langgraph._context import GraphRun
 from agentgpu.integrations.langgraph._positions import graph_place
 
 T = TypeVar("T")
@@ -38,26 +38,29 @@ class Work:
         self,
         function: Callable[[Attempt], Any],
         is_async: bool,
-        serde: SerializerProtocol,
+        run: GraphRun,
         show: Callable[[Any], str],
         storable: Callable[[Any], Any] = lambda value: value,
     ) -> None:
-        self._function, self._is_async, self._serde = function, is_async, serde
-        self._show, self._storable = show, storable
+        self._function, self._is_async, self._serde = function, is_async, run.serde
+        self._show, self._storable, self._changes = show, storable, run.changes
 
     async def call(self, attempt: Attempt) -> Any:
         self.attempt, self.calls_seen, self.calls_open = attempt, 0, 0
         current_place.set(graph_place())
         current_work.set(self)
         try:
-            if self._is_async:
-                return await self._function(attempt)
-            return await on_thread(partial(self._function, attempt))
+            value = await (
+                self._function(attempt) if self._is_async else on_thread(partial(self._function, attempt))
+            )
         except GraphBubbleUp as signal:
-            return signal
+            value = signal
         except Exception as error:
             self._error = error
+            self._save_changes()
             raise
+        self._save_changes()
+        return value
 
     def dump(self, value: Any) -> Record:
         record: Record
@@ -95,6 +98,10 @@ class Work:
             except Exception as error:
                 value = _Raised(self._original(error))
         return _unwrapped(value)
+
+    def _save_changes(self) -> None:
+        if self._changes is not None:
+            self._changes.save()
 
     def _original(self, copy: Exception) -> Exception:
         return self._error if self._error is not None and copy.__cause__ is self._error else copy
