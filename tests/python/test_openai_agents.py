@@ -1,53 +1,33 @@
-"""The adapter for the OpenAI Agents SDK: limits, approvals, failures, streams, and what it refuses."""
+"""The adapter for the OpenAI Agents SDK: limits, failures, sessions, and what it refuses."""
 
 import asyncio
 import copy
-import datetime
-import enum
 import subprocess
 import sys
 import threading
-from collections import Counter, defaultdict, deque
-from dataclasses import dataclass, field
-from decimal import Decimal
+from collections import defaultdict
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import NamedTuple
 
-import agentgpu
 import agents
 import openai
-import pydantic
 import pytest
 from agentgpu import Limits, Rate, flow
-from agentgpu.errors import InvalidError, RunError, TryAgainError
+from agentgpu.errors import InvalidError, RunError, TryAgainError, UnknownOutcomeError
 from agentgpu.integrations.openai_agents import Durable, LimitExceededError, RunEndedError
 from agentgpu.integrations.openai_agents._estimates import Estimates
 from agentgpu.models import Price
 from agents import Agent, RunContextWrapper, Runner, function_tool
 from agents.sandbox import SandboxAgent
 from provider_server import HANG, HANG_UP
-from provider_wires import Answer
-from scripted import PATIENCE_S, until
-from test_openai_agents_script import ADDING, Chat, Items, add, model_at, scripted
-
-FAST = Limits(backoff=0.001)
+from scripted import until
+from test_openai_agents_script import ADDING, FAST, Items, add, in_turn, model_at, scripted, text_of
 
 
 @pytest.fixture
 def key(request):
     return request.node.name
-
-
-def in_turn(*answers):
-    remaining = list(answers)
-    return lambda _: remaining.pop(0)
-
-
-async def text_of(result):
-    deltas = [one.data async for one in result.stream_events() if one.type == "raw_response_event"]
-    return [one.delta for one in deltas if one.type == "response.output_text.delta"]
 
 
 def test_the_users_objects_stay_as_they_are_and_the_result_names_them(runtime):
@@ -157,127 +137,6 @@ def test_a_limit_on_cost_without_a_price_is_refused_before_that_models_first_cal
         assert len(server.received) == 1
 
 
-@function_tool(needs_approval=lambda _, arguments, __: arguments["euros"] == 500)
-def refund(euros: int) -> str:
-    return f"paid {euros}"
-
-
-@pytest.mark.parametrize(
-    ("euros", "answer", "shown"),
-    [
-        (5, None, "paid 5"),
-        (500, lambda one: one.approve(), "paid 500"),
-        (500, lambda one: one.approve(arguments={"euros": 7}), 'approving: {"euros": 7}\npaid 7'),
-        (500, lambda one: one.deny("Too much."), "Their reason: Too much."),
-        ("500", lambda one: one.deny(), "so it was not run."),
-    ],
-)
-def test_the_sdks_needs_approval_waits_in_the_daemon(runtime, key, euros, answer, shown):
-    async def main(server):
-        durable = Durable(server.agent("one", tools=[refund]), runtime=runtime)
-        task = asyncio.create_task(durable.run("go", key=key))
-        if answer:
-            (approval,) = await asyncio.to_thread(until, lambda: runtime.approvals(key))
-            assert approval.arguments == {"euros": euros}
-            await asyncio.to_thread(answer, approval)
-        return await task, await durable.run("go", key=key)
-
-    with scripted(one=[[("refund", {"euros": euros})], "RESULTS"]) as server:
-        result, replayed = asyncio.run(main(server))
-    assert result.final_output.endswith(shown) and not result.interruptions
-    assert replayed.to_input_list() == result.to_input_list()
-
-
-def test_options_and_agent_tools_ask_too_and_a_denial_is_formatted(runtime):
-    asked = []
-    calls = [
-        ("add", {"a": 1, "b": 2}),
-        ("add", {"a": 9, "b": 2}),
-        ("two", {"input": "x"}),
-        ("three", {"input": "x"}),
-    ]
-    with scripted(one=[calls, "RESULTS"], two=["zwei"]) as server:
-        helpers = [server.agent(name).as_tool(name, "", needs_approval=True) for name in ("two", "three")]
-        durable = Durable(
-            server.agent("one", tools=[add, *helpers]),
-            runtime=runtime,
-            tools={"add": {"needs_approval": lambda a: a > 5}},
-            approver=lambda one: asked.append(one.tool) or one.tool == "two",
-        )
-        result = durable.run_sync("go", run_config={"tool_error_formatter": lambda about: about.kind})
-    assert result.final_output == "3 | approval_rejected | zwei | approval_rejected"
-    assert sorted(asked) == ["add", "three", "two"]
-
-
-def test_a_tool_with_an_output_schema_can_be_denied_and_can_fail(runtime, key):
-    class Total(pydantic.BaseModel):
-        euros: int
-
-    @function_tool(output_type=Total, needs_approval=lambda _, arguments, __: arguments["euros"] == 2)
-    def total(euros: int) -> Total:
-        return Total(euros=1 // euros)
-
-    with scripted(one=[[("total", {"euros": n}) for n in range(3)], "RESULTS"]) as server:
-        durable = Durable(server.agent("one", tools=[total]), runtime=runtime, approver=lambda _: False)
-        result, replayed = (durable.run_sync("go", key=key) for _ in range(2))
-    failed, done, denied = result.final_output.split(" | ")
-    assert "error occurred" in failed and done == '{"euros":1}' and "denied" in denied
-    assert replayed.to_input_list() == result.to_input_list()
-
-
-def test_shell_patch_and_custom_tools_are_steps_that_can_need_approval(runtime, key):
-    done = []
-
-    class Editor:
-        def create_file(self, operation):
-            done.append(operation.path)
-            return agents.ApplyPatchResult(output="created")
-
-    def shell(request):
-        done.append(request.data.action.commands)
-        return "ran"
-
-    patch = {"type": "create_file", "path": "a.txt", "diff": "+a"}
-    calls = [
-        {"type": "shell_call", "action": {"commands": ["ls"]}},
-        {"type": "shell_call", "action": {"commands": ["other"]}},
-        {"type": "apply_patch_call", "operation": patch},
-        {"type": "custom_tool_call", "name": "note", "input": "hello"},
-    ]
-    items = [one | {"id": f"i{n}", "call_id": f"c{n}", "status": "completed"} for n, one in enumerate(calls)]
-    tools = [
-        agents.ShellTool(shell, needs_approval=lambda _, action, __: action.commands != ["ls"]),
-        agents.ApplyPatchTool(Editor(), needs_approval=True),
-        agents.CustomTool("note", "", lambda _, text: done.append(text) or "noted"),
-    ]
-    with scripted(one=[in_turn(Items.reply(before=items), Items.reply("ok"))]) as server:
-        agent = server.agent("one", tools=tools)
-        durable = Durable(agent, runtime=runtime, approver=lambda one: one.tool == "apply_patch")
-        result, replayed = (durable.run_sync("go", key=key) for _ in range(2))
-        assert "denied" in str(Items.results(server.last))
-    assert sorted(map(str, done)) == ["['ls']", "a.txt", "hello"]
-    assert replayed.to_input_list() == result.to_input_list()
-
-
-def test_a_hosted_mcp_server_asks_through_the_daemon_and_its_requests_are_not_repeated(runtime):
-    asks = {
-        "type": "mcp_approval_request",
-        "id": "r1",
-        "name": "wipe",
-        "arguments": "{}",
-        "server_label": "s",
-    }
-    script = in_turn(Items.reply(before=[asks]), Items.error(500), Items.reply("unused"))
-    with scripted(one=[script]) as server:
-        hosted = agents.HostedMCPTool({"type": "mcp", "server_label": "s", "server_url": server.url})
-        agent = server.agent("one", tools=[hosted])
-        with pytest.raises(openai.InternalServerError):
-            Durable(agent, runtime=runtime, limits=FAST, approver=lambda one: one.tool != "wipe").run_sync(
-                "go"
-            )
-        assert len(server.received) == 2 and server.last["input"][-1]["approve"] is False
-
-
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_only_the_daemon_retries_and_the_providers_own_error_reaches_the_caller(runtime, is_streamed):
     async def run(durable):
@@ -307,6 +166,37 @@ def test_only_the_daemon_retries_and_the_providers_own_error_reaches_the_caller(
     script = in_turn(HANG_UP, Items.reply("hi"), Items.error(500), Items.error(503), Items.error(400))
     with scripted(one=[script]) as server:
         asyncio.run(main(server))
+
+
+@pytest.mark.parametrize(
+    ("first", "error"),
+    [
+        (Items.error(429), None),
+        (Items.error(500), openai.InternalServerError),
+        (HANG_UP, openai.APIConnectionError),
+    ],
+)
+def test_a_call_that_adds_to_a_conversation_is_repeated_only_if_it_was_refused(runtime, first, error):
+    with scripted(one=[in_turn(first, Items.reply("hi"))]) as server:
+        durable = Durable(server.agent("one"), runtime=runtime, limits=FAST)
+        with pytest.raises(error) if error else nullcontext():
+            assert durable.run_sync("go", conversation_id="conv_1").final_output == "hi"
+        assert len(server.received) == (1 if error else 2)
+
+
+def test_after_a_crash_only_retry_repeats_a_call_that_adds_to_a_conversation(durable, workers):
+    async def interrupt(worker):
+        running = asyncio.ensure_future(Durable(server.agent("one"), runtime=worker).run("go", **options))
+        await asyncio.to_thread(lambda: until(lambda: server.received) and worker.close())
+        await asyncio.gather(running, return_exceptions=True)
+
+    options = {"key": "k", "conversation_id": "conv_1"}
+    with scripted(one=[in_turn(HANG, Items.reply("hi"))]) as server:
+        asyncio.run(interrupt(workers()))
+        agent = Durable(server.agent("one", model=model_at(server.url)), runtime=durable)
+        with pytest.raises(UnknownOutcomeError, match="may have taken effect"):
+            agent.run_sync("go", **options)
+        assert len(server.received) == 1 and agent.retry("k").output == "hi"
 
 
 def test_retry_goes_on_from_a_failed_model_call(runtime, key):
@@ -383,79 +273,6 @@ def test_a_provider_may_use_one_call_id_in_several_conversations(runtime, key):
     assert result.final_output == "1 2" and replayed.to_input_list() == result.to_input_list()
 
 
-@pytest.mark.parametrize("wire", [Items, Chat])
-def test_a_stream_is_passed_on_as_it_comes_to_its_caller_and_to_watchers(runtime, key, wire):
-    has_come = threading.Event()
-
-    def answer(_):
-        pause = lambda: has_come.wait(PATIENCE_S)  # noqa: E731
-        return Answer(wire.reply("a long answer").body, edit=lambda all_: [*all_[:3], pause, *all_[3:]])
-
-    async def main(server):
-        durable, pieces, watched = Durable(server.agent("one"), runtime=runtime), [], []
-        result = durable.run_streamed("go", key=key, deltas=True)
-        assert isinstance(result, agents.RunResultStreaming) and result.final_output is None
-        async for event in result.stream_events():
-            if event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
-                pieces.append((event.data.delta, has_come.is_set()))
-                if len(pieces) == 1:
-                    async for _, step in runtime.awatch(key, deltas=True):
-                        has_come.set()
-                        watched += [step.text] if isinstance(step, agentgpu.TextDelta) else []
-        assert result.is_complete and result.final_output == "a long answer"
-        assert pieces[0] == ("a lon", False) and "".join(watched).endswith("wer")
-        assert await text_of(durable.run_streamed("go", key=key)) == ["a long answer"]
-
-    with scripted(wire, one=[answer]) as server:
-        asyncio.run(main(server))
-
-
-def test_a_stream_that_breaks_after_its_first_text_is_not_repeated(runtime):
-    async def main(server):
-        with pytest.raises(Exception, match=r"(?i)connection"):
-            await text_of(Durable(server.agent("one"), runtime=runtime, limits=FAST).run_streamed("go"))
-
-    broken = Answer(Items.reply("a long answer").body, edit=lambda events: [*events[:3], HANG_UP])
-    with scripted(one=[lambda _: broken]) as server:
-        asyncio.run(main(server))
-        assert len(server.received) == 1
-
-
-def test_a_streams_reader_gets_limits_tripwires_and_failed_responses(runtime):
-    async def main(server):
-        trip = agents.input_guardrail(lambda *_: agents.GuardrailFunctionOutput("why", True))
-        for agent, limits, error in [
-            (server.agent("one", tools=[add]), Limits(steps=1), LimitExceededError),
-            (
-                server.agent("one", tools=[add], input_guardrails=[trip]),
-                None,
-                agents.InputGuardrailTripwireTriggered,
-            ),
-            (server.agent("two"), None, agents.ModelBehaviorError),
-        ]:
-            result = Durable(agent, runtime=runtime, limits=limits).run_streamed("go")
-            with pytest.raises(error):
-                await text_of(result)
-            assert result.is_complete and isinstance(result.run_loop_exception, error)
-
-    with scripted(one=ADDING, two=[lambda _: Items.reply("cut", stop="max_output_tokens")]) as server:
-        asyncio.run(main(server))
-
-
-@pytest.mark.parametrize("mode", ["immediate", "after_turn"])
-def test_cancelling_a_stream_cancels_the_run(runtime, key, mode):
-    async def main(server):
-        result = Durable(server.agent("one", tools=[add]), runtime=runtime).run_streamed("go", key=key)
-        async for event in result.stream_events():
-            if getattr(event, "name", "") == "tool_output":
-                result.cancel(mode)
-        assert result.is_complete and result.final_output is None and result.new_items[-1].output == 3
-
-    with scripted(one=ADDING) as server:
-        asyncio.run(main(server))
-        assert runtime.get(key).ending == "cancelled" and len(server.received) == 1
-
-
 def test_any_process_can_cancel_a_run(runtime, key):
     async def main(server):
         task = asyncio.create_task(Durable(server.agent("one"), runtime=runtime).run("go", key=key))
@@ -499,15 +316,6 @@ def test_the_sdk_prepares_a_conversations_items_as_it_does_without_us(runtime):
         assert asyncio.run(chat(Durable(agent, runtime=runtime).run)) == plain
 
 
-@pytest.mark.parametrize("streams", [(None, id), (id, None)])
-def test_a_stored_reply_serves_code_that_has_begun_or_ceased_to_stream(runtime, key, streams):
-    with scripted(one=[[("two", {"input": "x"})], "RESULTS"], two=ADDING) as server:
-        for on_stream in streams:
-            two = server.agent("two", tools=[add]).as_tool("two", "", on_stream=on_stream)
-            result = Durable(server.agent("one", tools=[two]), runtime=runtime).run_sync("go", key=key)
-            assert result.context_wrapper.usage.total_tokens == 4 * 13 and len(server.received) == 4
-
-
 def test_inside_a_flow_a_run_is_a_step(runtime):
     @flow(runtime=runtime)
     async def twice() -> list[str]:
@@ -521,111 +329,6 @@ def test_inside_a_flow_a_run_is_a_step(runtime):
     assert result.output == ["sum 3"] * 2 and result.usage.input_tokens == 40
 
 
-class Tier(enum.Enum):
-    GOLD = "gold"
-
-
-class Order(pydantic.BaseModel):
-    items: list[str] = []
-    due: datetime.date | None = None
-
-
-@dataclass(slots=True)
-class Shop:
-    password: pydantic.SecretStr
-    lock: object = field(default_factory=threading.Lock, compare=False)
-    order: Order = field(default_factory=Order)
-    tiers: dict = field(default_factory=dict)
-    _cache: object = field(default=None, compare=False)
-
-
-def test_a_replay_changes_the_context_as_the_tools_did_and_no_secret_is_stored(runtime, key):
-    first_is_done = asyncio.Event()
-
-    @function_tool
-    async def buy(run: RunContextWrapper[Shop], item: str) -> str:
-        await first_is_done.wait() if item == "late" else first_is_done.set()
-        run.context.order.items.append(item)
-        run.context.order.due = datetime.date(2030, 1, 2)
-        run.context.tiers[1, 2] = {Tier.GOLD}
-        run.context._cache = object()
-        return "ok"
-
-    with scripted(one=[[("buy", {"item": "late"}), ("buy", {"item": "early"})], "done"]) as server:
-        durable = Durable(server.agent("one", tools=[buy]), runtime=runtime)
-        live, replayed = (Shop(pydantic.SecretStr("hunter2")) for _ in range(2))
-        tiers = replayed.tiers
-        for shop in live, replayed:
-            durable.run_sync("go", key=key, context=shop)
-    assert replayed == live and live.order.items == ["early", "late"] and replayed.tiers is tiers
-    assert "hunter2" not in str(runtime.store.read_all(key))
-
-
-@pytest.mark.parametrize("kind", [agents.RunHooks, agents.AgentHooks])
-def test_a_tool_hook_runs_once_and_its_change_is_not_taken_for_a_slower_tools(runtime, key, kind):
-    has_ended = asyncio.Event()
-
-    class Counting(kind):
-        starts = ends = 0
-
-        async def on_llm_start(self, *_):
-            self.starts += 1
-
-        async def on_tool_end(self, run, agent, tool, result):
-            self.ends += 1
-            run.context["ended"].append(tool.name)
-            has_ended.set()
-
-    @function_tool
-    async def slow(run: RunContextWrapper[dict]) -> str:
-        await has_ended.wait()
-        return "ok"
-
-    hooks, contexts = Counting(), [{"ended": []}, {"ended": []}]
-    of_agent, of_run = ({"hooks": hooks}, {}) if kind is agents.AgentHooks else ({}, {"hooks": hooks})
-    with scripted(one=[[("slow", {}), ("add", {"a": 1, "b": 2})], "done"]) as server:
-        durable = Durable(server.agent("one", tools=[slow, add], **of_agent), runtime=runtime)
-        for context in contexts:
-            durable.run_sync("go", key=key, context=context, **of_run)
-    assert contexts == [{"ended": ["add", "slow"]}] * 2 and (hooks.starts, hooks.ends) == (4, 2)
-
-
-class Seat(NamedTuple):
-    row: int
-
-
-def test_a_tools_value_comes_back_as_it_was_or_else_as_its_text(runtime, key):
-    class Opaque:
-        def __str__(self):
-            return "opaque"
-
-    opaque = Opaque()
-    when = datetime.datetime(2030, 1, 2, tzinfo=datetime.UTC)
-    rich = [
-        None,
-        b"\xff",
-        Decimal("1.10"),
-        when,
-        Seat(1),
-        Tier.GOLD,
-        Counter("aab"),
-        deque([1], 2),
-        float("inf"),
-    ]
-    rich += [defaultdict(list, a=[1]), SimpleNamespace(a=(1,)), Order(items=["a"]), Path("a"), {"class": 1}]
-    tools = [
-        function_tool(lambda: rich, name_override="rich"),
-        function_tool(lambda: opaque, name_override="opaque"),
-    ]
-    with scripted(one=[[("rich", {}), ("opaque", {})], "done"]) as server:
-        durable = Durable(server.agent("one", tools=tools), runtime=runtime)
-        live, replayed = (
-            [one.output for one in durable.run_sync("go", key=key).new_items[2:4]] for _ in range(2)
-        )
-    assert live[0] is rich and live[1] is opaque
-    assert replayed == [rich, "opaque"] and [*map(type, replayed[0])] == [*map(type, rich)]
-
-
 def test_a_plain_tool_can_run_an_agent_on_its_thread_and_that_counts(runtime, key):
     @function_tool
     def consult() -> str:
@@ -634,19 +337,6 @@ def test_a_plain_tool_can_run_an_agent_on_its_thread_and_that_counts(runtime, ke
     with scripted(one=[[("consult", {})], "RESULTS"], two=ADDING) as server:
         result = Durable(server.agent("one", tools=[consult]), runtime=runtime).run_sync("go", key=key)
     assert result.final_output == "sum 3" and runtime.get(key).usage.input_tokens == 40
-
-
-def test_a_change_to_the_context_that_cannot_be_stored_fails_the_run(runtime):
-    @function_tool
-    def connect(run: RunContextWrapper[dict]) -> str:
-        run.context["db"] = threading.Lock()
-        return "ok"
-
-    with (
-        scripted(one=[[("connect", {})], "done"]) as server,
-        pytest.raises(agents.UserError, match="lock in the context's 'db'"),
-    ):
-        Durable(server.agent("one", tools=[connect]), runtime=runtime).run_sync("go", context={})
 
 
 def behind(**fields):

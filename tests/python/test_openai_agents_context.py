@@ -17,6 +17,7 @@ from agentgpu.integrations import _snapshots, _trees
 from agentgpu.integrations.openai_agents import Durable
 from agents import RunContextWrapper, function_tool
 from scripted import until
+from shared_state import Tally, live_and_replayed
 from test_openai_agents_script import model_at, scripted
 
 
@@ -25,22 +26,11 @@ def key(request):
     return request.node.name
 
 
-@dataclass
-class Tally:
-    count: int = 0
-    log: list[str] = field(default_factory=list)
-
-    def add(self, line):
-        self.count += 1
-        self.log.append(line)
-
-
 def twice(runtime, key, agent, make=Tally, **options):
-    """The context of a run, and that of its replay."""
-    both = make(), make()
-    for context in both:
-        Durable(agent, runtime=runtime).run_sync("go", key=key, context=context, **options)
-    return both
+    durable = Durable(agent, runtime=runtime)
+    return live_and_replayed(
+        lambda context: durable.run_sync("go", key=key, context=context, **options), make
+    )
 
 
 def test_a_sub_agents_hooks_change_is_made_once_although_a_sibling_tool_has_seen_it(runtime, key):

@@ -1,7 +1,5 @@
 """The names that the SDK keeps for itself and the adapter needs: each is there, and its loss is safe."""
 
-import sys
-
 import agents
 import pytest
 from agentgpu import Limits
@@ -9,7 +7,7 @@ from agentgpu.errors import InvalidError
 from agentgpu.integrations.openai_agents import Durable, _checks, _models, _responses
 from agents import Agent
 from openai.types.responses import Response, ResponseCompletedEvent
-from test_openai_agents_script import ADDING, Chat, Items, add, model_at, scripted
+from test_openai_agents_script import Chat, Items, model_at, scripted
 
 
 def test_a_handoff_whose_agent_is_hidden_is_refused(monkeypatch):
@@ -51,20 +49,6 @@ def test_a_stream_is_refused_if_a_models_decision_cannot_be_read(monkeypatch):
     monkeypatch.setattr(agents.Model, "with_turn_decision", lambda event, **_: event)
     with pytest.raises(InvalidError, match="ends its turn"):
         Durable(Agent("one")).run_streamed("go")
-
-
-@pytest.mark.parametrize("rule", ["kept", "gone", "changed"])
-def test_every_call_asks_without_the_sdks_rule_for_approvals(runtime, monkeypatch, rule):
-    if rule == "gone":
-        monkeypatch.setitem(sys.modules, "agents.util._approvals", None)
-    elif rule == "changed":
-        monkeypatch.setattr("agents.util._approvals.evaluate_function_tool_approval", lambda tool: None)
-    asked, options = [], {"add": {"needs_approval": lambda a, b: False}}
-    with scripted(one=ADDING) as server:
-        agent = server.agent("one", tools=[add])
-        durable = Durable(agent, runtime=runtime, tools=options, approver=lambda one: not asked.append(one))
-        assert durable.run_sync("go").final_output == "sum 3"
-    assert len(asked) == (rule != "kept")
 
 
 def test_the_method_that_the_adapters_model_overrides_is_the_sdks():

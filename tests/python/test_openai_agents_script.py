@@ -6,6 +6,7 @@ import ssl
 from contextlib import contextmanager
 
 import agents
+from agentgpu import Limits
 from agents import Agent, OpenAIChatCompletionsModel, OpenAIResponsesModel, Runner, function_tool
 from frameworks import provider
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
@@ -85,6 +86,17 @@ def add(a: int, b: int) -> int:
 
 
 ADDING = [[("add", {"a": 1, "b": 2})], "sum RESULTS"]
+FAST = Limits(backoff=0.001)
+
+
+def in_turn(*answers):
+    remaining = list(answers)
+    return lambda _: remaining.pop(0)
+
+
+async def text_of(result):
+    deltas = [one.data async for one in result.stream_events() if one.type == "raw_response_event"]
+    return [one.delta for one in deltas if one.type == "response.output_text.delta"]
 
 
 def test_the_script_is_played_without_the_adapter():

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from agents import Agent, Handoff, handoff
+from agents import Agent, Handoff, ToolsToFinalOutputResult, handoff
 
 from agentgpu.integrations.openai_agents import _responses
+from agentgpu.integrations.openai_agents._callbacks import durable_switch, once_if, recorded
 from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep
 from agentgpu.integrations.openai_agents._checks import check_agent, target_of
+from agentgpu.integrations.openai_agents._copies import with_copy
+from agentgpu.integrations.openai_agents._filters import HandoffFilter
+from agentgpu.integrations.openai_agents._guardrails import durable_guardrails
 from agentgpu.integrations.openai_agents._hooks import durable_hooks
 from agentgpu.integrations.openai_agents._models import durable_model
 from agentgpu.integrations.openai_agents._scope import RunState, current_scope
@@ -30,7 +34,13 @@ def durable_agent(agent: Agent[Any], run: RunState) -> Agent[Any]:
         twin.model, twin.hooks = durable_model(agent.model), durable_hooks(agent.hooks)
         twin.tools = [durable_tool(one) for one in agent.tools]
         twin.handoffs = [_durable_handoff(one, run) for one in agent.handoffs]
-        twin.get_all_tools = partial(_all_tools, twin.get_all_tools)
+        twin.input_guardrails = durable_guardrails(agent.input_guardrails) or []
+        twin.output_guardrails = durable_guardrails(agent.output_guardrails) or []
+        if callable(agent.tool_use_behavior):
+            twin.tool_use_behavior = partial(_decide_on_end, agent.tool_use_behavior)
+        twin.get_all_tools = partial(_all_tools, twin, twin.get_all_tools)
+        twin.get_system_prompt = partial(_prompt, twin, twin.get_system_prompt, "instructions")
+        twin.get_prompt = partial(_prompt, twin, twin.get_prompt, "prompt")
         run.copies[id(agent)] = twin
     return run.copies[id(agent)]
 
@@ -60,9 +70,43 @@ def _copies_in(value: Any) -> dict[str, Agent[Any]]:
     return {name: original_of(one) for name, one in vars(value).items() if isinstance(one, Agent)}
 
 
-async def _all_tools(usual: Any, context: Any) -> list[Any]:
+async def _all_tools(agent: Agent[Any], usual: Any, context: Any) -> list[Any]:
     """Those of MCP servers are made anew for each turn."""
-    return [durable_tool(one) for one in await usual(context)]
+    scope = current_scope()
+    has_filter = any(callable(getattr(one, "tool_filter", None)) for one in agent.mcp_servers)
+    if not (scope.shares_context and (has_filter or _is_overridden(usual))):
+        return [durable_tool(one) for one in await usual(context)]
+    async with recorded(scope, "get_all_tools", "") as is_new:
+        return [durable_tool(one) for one in await usual(context if is_new else with_copy(context))]
+
+
+async def _prompt(agent: Agent[Any], usual: Any, field: str, context: Any) -> Any:
+    is_dynamic = callable(getattr(agent, field)) or _is_overridden(usual)
+    return await once_if(is_dynamic and current_scope().shares_context, field, "", partial(usual, context))
+
+
+def _is_overridden(method: Any) -> bool:
+    return getattr(method, "__func__", None) not in (
+        Agent.get_all_tools,
+        Agent.get_system_prompt,
+        Agent.get_prompt,
+    )
+
+
+async def _decide_on_end(behavior: Any, context: Any, results: Any) -> Any:
+    return await once_if(
+        current_scope().shares_context,
+        "tool_use_behavior",
+        "",
+        partial(behavior, context, results),
+        lambda decision: (decision.is_final_output, decision.final_output),
+        ToolsToFinalOutputResult,
+    )
+
+
+async def _explain_failure(explain: Any, context: Any, error: Exception) -> Any:
+    call = partial(explain, context, error)
+    return await once_if(current_scope().shares_context, "failure_error_function", "", call)
 
 
 def _durable_handoff(given: Any, run: RunState) -> Handoff[Any, Any]:
@@ -72,6 +116,10 @@ def _durable_handoff(given: Any, run: RunState) -> Handoff[Any, Any]:
         return inner
     outer = copy.copy(inner)
     outer.on_invoke_handoff = _Transfer(inner, is_step=not is_plain or inner.tool_name in run.tools)
+    outer.is_enabled = durable_switch(inner.is_enabled, inner.tool_name)
+    outer.input_filter = HandoffFilter.of(inner.input_filter)
+    if (explain := getattr(inner, "failure_error_function", None)) is not None:
+        outer.failure_error_function = partial(_explain_failure, explain)
     return outer
 
 
@@ -87,7 +135,7 @@ class _Transfer:
         chosen: list[Agent[Any]] = []
         own = scope.child(inner.tool_name)
 
-        async def invoke(edits: Mapping[str, Any]) -> Outcome:
+        async def invoke(edits: Mapping[str, Any], context: Any = context) -> Outcome:
             with own.anew().entered():
                 chosen.append(await inner.on_invoke_handoff(context, text))
             return Outcome(chosen[-1].name, {})
@@ -98,6 +146,9 @@ class _Transfer:
             step = ToolStep(scope, inner.tool_name, "", arguments, options, invoke, context.context)
             if (await step.as_callback().run()).value == target.name and not chosen:
                 chosen.append(target)
+        elif self._is_step and scope.shares_context:
+            async with recorded(scope, inner.tool_name, "") as is_new:
+                await invoke({}, context if is_new else with_copy(context))
         if not chosen:  # Only its function knows the agent.
             await invoke({})
         return durable_agent(chosen[-1], scope.run)

@@ -4,12 +4,10 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from agents import ModelBehaviorError, UserError
+from agents import ModelBehaviorError, ToolInputGuardrailTripwireTriggered, UserError
 
-from agentgpu._flows import functions, identity
 from agentgpu._flows.calls import Attempt, Spec
 from agentgpu._runs import outcomes
 from agentgpu._storage.flow_log import INTERNAL
@@ -63,13 +61,15 @@ class ToolStep:
         self.spec: Spec = tool_spec(scope.name, name, call_id, arguments, options, self._attempt)
         self.spec.dump, self.spec.load, self.spec.translate = self._dump, lambda record: record, _translate
 
-    def ask_if(self, decide: Callable[[], Awaitable[bool]], arguments: Mapping[str, Any]) -> None:
-        self.spec.needs_approval = decide
-        self.spec.arguments = identity.shown(identity.as_text(arguments), is_whole=True)
-
     def as_callback(self) -> "ToolStep":
-        """It counts as no tool call, and an exception ends it at once."""
+        return self.uncounted().without_retries()
+
+    def uncounted(self) -> "ToolStep":
+        """No model has asked for it, so it counts as no tool call."""
         self.spec.kind, self.spec.conversation, self.spec.tool_call = INTERNAL, None, None
+        return self
+
+    def without_retries(self) -> "ToolStep":
         self.spec.translate = lambda error: ToolError(str(error))
         return self
 
@@ -80,11 +80,11 @@ class ToolStep:
             await self._replay(getattr(error, _changes.FIELD, None))
             if not isinstance(error, ToolFailedError):
                 raise
-            return self._fresh or _load(error.record)
+            return self._fresh or load_outcome(error.record)
         if self._changes is not None:
             self._changes.confirm(record.get(_changes.FIELD))
         await self._replay(record.get(_changes.FIELD))
-        return self._fresh or _load(record)
+        return self._fresh or load_outcome(record)
 
     async def _replay(self, note: Record | None) -> None:
         if self._changes is not None:
@@ -101,9 +101,9 @@ class ToolStep:
             raise
         note = self._note()
         if outcome.error is None:
-            return outcome, _record(outcome) | note
+            return outcome, dump_outcome(outcome) | note
         self._fresh, failure = outcome, ToolFailedError(outcomes.describe(outcome.error))
-        vars(failure).update(note, record=_record(outcome) | {"is_failure": True})
+        vars(failure).update(note, record=dump_outcome(outcome))
         raise failure from outcome.error
 
     def _note(self) -> Record:
@@ -118,14 +118,16 @@ class ToolStep:
         return done[1]
 
 
-def _record(outcome: Outcome) -> Record:
+def dump_outcome(outcome: Outcome) -> Record:
     record: Record = {"text": str(outcome.value)}
     if type(outcome.value) is not str and (tree := _trees.whole(outcome.value)):
         record["value"] = tree[0]
+    if outcome.is_failure:
+        record["is_failure"] = True
     return record | {"edited": dict(outcome.edits)} if outcome.edits else record
 
 
-def _load(record: Record) -> Outcome:
+def load_outcome(record: Record) -> Outcome:
     """A value that was not stored, or whose class has gone, is its text. The model was given no more."""
     value = record["text"]
     if "value" in record:
@@ -134,13 +136,8 @@ def _load(record: Record) -> Outcome:
     return Outcome(value, record.get("edited", {}), is_failure=record.get("is_failure", False))
 
 
-def asks(options: ToolOptions, arguments: Mapping[str, Any]) -> Callable[[], Any]:
-    """Gives a function that says whether the adapter's own options want an approval."""
-    approval = options.get("needs_approval", False)
-    return partial(functions.ask, approval, dict(arguments)) if callable(approval) else lambda: approval
-
-
 def _translate(error: BaseException) -> BaseException:
     cause = error.__cause__ if isinstance(error, ToolFailedError) else error
     assert cause is not None
-    return ToolError(str(cause)) if isinstance(cause, ModelBehaviorError | UserError) else cause
+    is_final = isinstance(cause, ModelBehaviorError | ToolInputGuardrailTripwireTriggered | UserError)
+    return ToolError(str(cause)) if is_final else cause

@@ -165,9 +165,14 @@ class Durable(Adapter):
         try:
             with scope.entered():
                 if stream is None:
-                    return await Runner.run(agent, given, **configured)
-                inner = Runner.run_streamed(agent, given, **configured)
-            return await stream._relay(inner)
+                    result: Any = await Runner.run(agent, given, **configured)
+                else:
+                    result = Runner.run_streamed(agent, given, **configured)
+            if stream is not None:
+                await stream._relay(result)
+            if state.refusal is not None:
+                raise state.refusal
+            return result
         except AgentsException as error:
             if getattr(error, "run_data", None) is not None:
                 restore_originals(error.run_data)

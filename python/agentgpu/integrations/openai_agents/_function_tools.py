@@ -1,7 +1,6 @@
 """Makes each call of a `FunctionTool` a step. The SDK's MCP tools and agent tools are of that class too."""
 
 import copy
-import dataclasses
 import inspect
 import json
 from collections.abc import Mapping
@@ -10,12 +9,22 @@ from functools import partial
 from typing import Any
 
 import agents.tool as sdk
-from agents import FunctionTool, ToolErrorFormatterArgs, ToolInputGuardrail, ToolOutputGuardrail
+from agents import FunctionTool, ToolErrorFormatterArgs
 from agents.tool_context import ToolContext
 
 from agentgpu.errors import DeniedError, StepError
 from agentgpu.integrations.openai_agents import _responses
-from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep, asks
+from agentgpu.integrations.openai_agents._approvals import ask_if, judged_arguments, needs_approval
+from agentgpu.integrations.openai_agents._callbacks import (
+    UNTIMED,
+    OpenStep,
+    durable_extractor,
+    durable_switch,
+    resolved,
+)
+from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep
+from agentgpu.integrations.openai_agents._copies import copy_of
+from agentgpu.integrations.openai_agents._guardrails import durable_guardrails, refusal_of
 from agentgpu.integrations.openai_agents._scope import Scope, current_scope
 from agentgpu.tools import ToolOptions
 
@@ -28,17 +37,15 @@ def durable_function_tool(tool: FunctionTool) -> FunctionTool:
     outer = copy.copy(tool)
     # The step asks, and its wait for an answer must not count as the tool's time.
     outer.on_invoke_tool, outer.needs_approval, outer.timeout_seconds = _Invoker(tool).invoke, False, None
-    outer.tool_input_guardrails = [*map(_remembered, tool.tool_input_guardrails or ())] or None
-    outer.tool_output_guardrails = [*map(_remembered, tool.tool_output_guardrails or ())] or None
+    outer.tool_input_guardrails = durable_guardrails(tool.tool_input_guardrails)
+    outer.tool_output_guardrails = durable_guardrails(tool.tool_output_guardrails)
+    outer.is_enabled = durable_switch(tool.is_enabled, tool.qualified_name)
+    outer.custom_data_extractor = durable_extractor(tool.custom_data_extractor)
     return outer
 
 
 def is_agent_tool(tool: object) -> bool:
     return _origin(tool) is sdk.ToolOriginType.AGENT_AS_TOOL
-
-
-async def resolved(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
 
 
 class _Invoker:
@@ -59,6 +66,7 @@ class _Invoker:
             if error.step != tool.name:
                 raise
             outcome = Outcome(await _explained(context, error), {}, is_failure=True)
+        _edit(context, text, outcome.edits)  # For the output guardrails and hooks of a replay.
         if tool.output_json_schema is not None:
             if outcome.is_failure:
                 await _exempt_from_schema(context)
@@ -73,92 +81,120 @@ class _Invoker:
 
         async def invoke(edits: Mapping[str, Any]) -> Outcome:
             with inner.anew().entered():
-                return await self._call(context, _edited(context, text, edits), edits)
+                return await self._judge_edits(context, text, edits) or await self._call(context, edits)
 
         seen = context.context if self._may_see_context() else None
-        return await self._step(scope, context, text, options, invoke, seen).run()
+        return await (await self._step(scope, context, text, options, invoke, seen)).run()
 
     async def _run_agent(self, scope: Scope, context: Any, text: str, options: ToolOptions) -> Outcome:
         """It is no step itself, so a crash loses none of the agent's own. One asks first, and one reports."""
-        tool, edits = self._tool, {}
-        inner = scope.child(tool.name, context.tool_call_id, has_one_child=True)
-        if tool.needs_approval or options.get("needs_approval"):
-            own: Any = {name: one for name, one in options.items() if name in _APPROVAL_OPTIONS}
-            step = self._step(scope, context, text, own | {"safe_to_repeat": True}, _approve, None)
-            step.spec.identity += " approval"
-            edits = dict((await step.as_callback().run()).edits)
-        with inner.entered():
-            edited = _edited(context, text, edits)
-            value = await sdk.invoke_function_tool(function_tool=tool, context=context, arguments=edited)
+        tool, call_id = self._tool, context.tool_call_id
+        inner = scope.child(tool.name, call_id, has_one_child=True)
+        approved = await self._approve_agent(scope, context, text, options)
+        edits = approved.edits
+        _edit(context, text, edits)
+        reported: ToolOptions = {**UNTIMED, "polling": options.get("polling", False)}
+        step = partial(ToolStep, scope, tool.name, call_id, _arguments(text), reported)
+        report = OpenStep(lambda invoke: step(invoke, context.context).without_retries())
 
-        async def report(_: Mapping[str, Any]) -> Outcome:
-            return Outcome(value, edits)
+        async def hear_result(result: Any) -> None:
+            """A `custom_output_extractor` comes next. The wrapper is the agent's own."""
+            if context.context is not None and not await report.begin():
+                result.context_wrapper.context = copy_of(context.context)
 
-        reported: ToolOptions = {"safe_to_repeat": True, "polling": options.get("polling", False)}
-        return await ToolStep(
-            scope, tool.name, context.tool_call_id, _arguments(text), reported, report, None
-        ).run()
+        inner.on_result = hear_result
+        try:
+            if approved.is_failure:
+                return await report.end(approved)
+            with inner.entered():
+                value, error = await self._invoke(context)
+            if error is not None and await report.begin():
+                value = await self._message_of(context, error)
+            return await report.end(Outcome(value, edits))
+        except Exception as error:
+            await report.fail(error)
+            raise
+        finally:
+            report.cancel()
 
-    def _step(self, scope: Scope, context: Any, text: str, options: ToolOptions, *rest: Any) -> ToolStep:
+    async def _approve_agent(self, scope: Scope, context: Any, text: str, options: ToolOptions) -> Outcome:
+        if not (self._tool.needs_approval or options.get("needs_approval")):
+            return Outcome("", {})
+        inner = scope.child(self._tool.name, context.tool_call_id, "approval")
+
+        async def invoke(edits: Mapping[str, Any]) -> Outcome:
+            with inner.anew().entered():
+                return await self._judge_edits(context, text, edits) or Outcome("", edits)
+
+        own: Any = {name: one for name, one in options.items() if name in _APPROVAL_OPTIONS}
+        seen = context.context if self._tool.tool_input_guardrails else None
+        step = await self._step(scope, context, text, own | {"safe_to_repeat": True}, invoke, seen)
+        step.spec.identity += " approval"
+        return await step.as_callback().run()
+
+    async def _judge_edits(self, context: Any, text: str, edits: Mapping[str, Any]) -> Outcome | None:
+        """Puts them in the context. Gives an outcome if an input guardrail refuses the edited call."""
+        _edit(context, text, edits)
+        message = await refusal_of(self._tool.tool_input_guardrails, context) if edits else None
+        return None if message is None else Outcome(message, edits, is_failure=True)
+
+    async def _step(
+        self, scope: Scope, context: Any, text: str, options: ToolOptions, *rest: Any
+    ) -> ToolStep:
         tool, arguments = self._tool, _arguments(text)
         own = options.get("needs_approval")
         if tool.needs_approval is True:
             options = {**options, "needs_approval": True}
         step = ToolStep(scope, tool.name, context.tool_call_id, arguments, options, *rest)
         if not step.spec.settings.get("needs_approval") and (own or tool.needs_approval):
-            step.ask_if(partial(self._needs_approval, context, text, options), arguments)
+            decide = partial(self._needs_approval, context, text, options)
+            await ask_if(step, decide, arguments, sees_context=callable(tool.needs_approval))
         step.spec.schema = lambda: tool.params_json_schema
         return step
 
     async def _needs_approval(self, context: Any, text: str, options: ToolOptions) -> bool:
-        """The SDK's rule also asks when validation would change the arguments that a function has judged."""
-        native: Any = self._tool.needs_approval
-
-        async def decide(context: Any, arguments: dict[str, Any], call_id: str) -> bool:
-            if await resolved(native(context, arguments, call_id)) if callable(native) else native:
-                return True
-            answer = await resolved(asks(options, arguments)())
-            return answer is None or bool(answer)
-
-        tool = copy.copy(self._tool)
-        tool.needs_approval = decide
-        try:
-            from agents.util._approvals import evaluate_function_tool_approval
-
-            judging = evaluate_function_tool_approval(tool, context, text, context.tool_call_id)
-        except (ImportError, TypeError):  # It is not public. If it has gone or changed, every call asks.
+        if (judged := await judged_arguments(self._tool, text)) is None:
             return True
-        return getattr(await judging, "outcome", None) != "invoke"
+        asked = context, judged, context.tool_call_id
+        return await needs_approval(self._tool.needs_approval, asked, options, judged)
 
-    async def _call(self, context: Any, text: str, edits: Mapping[str, Any]) -> Outcome:
+    async def _call(self, context: Any, edits: Mapping[str, Any]) -> Outcome:
+        value, error = await self._invoke(context)
+        if error is not None:
+            return Outcome(await self._message_of(context, error), edits, error, is_failure=True)
+        # The SDK's text for its own timeout can't be told from a value.
+        return Outcome(value, edits, is_failure=self._tool.timeout_seconds is not None and type(value) is str)
+
+    async def _invoke(self, context: Any) -> tuple[Any, Exception | None]:
         """The SDK turns a tool's exception into a text. The daemon must hear of it, to decide on a retry."""
         if self._raising is None:
             self._raising = sdk.set_function_tool_failure_error_function(copy.copy(self._tool), _pass_up)
+        text = context.tool_arguments
         try:
-            value = await sdk.invoke_function_tool(
+            return await sdk.invoke_function_tool(
                 function_tool=self._raising, context=context, arguments=text
-            )
+            ), None
         except _HandledError as handled:
-            error = handled.args[0]
-        else:
-            # The SDK's text for its own timeout can't be told from a value.
-            return Outcome(
-                value, edits, is_failure=self._tool.timeout_seconds is not None and type(value) is str
-            )
+            return None, handled.args[0]
+
+    async def _message_of(self, context: Any, error: Exception) -> str:
         message = await sdk.maybe_invoke_function_tool_failure_error_function(
             function_tool=self._tool, context=context, error=error
         )
         if message is None:
             raise error
-        return Outcome(message, edits, error, is_failure=True)
+        return message
 
     def _may_see_context(self) -> bool:
         """If not, nothing is spent on looking for changes."""
         if self._sees_context is None:
-            self._sees_context = _origin(self._tool) is not sdk.ToolOriginType.MCP
-            with suppress(AttributeError, TypeError, ValueError):
-                first = next(iter(inspect.signature(self._tool.__wrapped__).parameters), None)
-                self._sees_context = first not in (None, *self._tool.params_json_schema.get("properties", ()))
+            tool, self._sees_context = self._tool, True
+            on_failure = sdk.resolve_function_tool_failure_error_function(tool)
+            is_usual = on_failure in (None, sdk.default_tool_error_function)
+            if is_usual and not (tool.timeout_error_function or tool.tool_input_guardrails):
+                with suppress(AttributeError, TypeError, ValueError):
+                    first = next(iter(inspect.signature(tool.__wrapped__).parameters), None)
+                    self._sees_context = first not in (None, *tool.params_json_schema.get("properties", ()))
         return self._sees_context
 
 
@@ -168,10 +204,6 @@ class _HandledError(Exception):
 
 def _pass_up(context: object, error: Exception) -> str:
     raise _HandledError(error)
-
-
-async def _approve(edits: Mapping[str, Any]) -> Outcome:
-    return Outcome("", edits)
 
 
 def _origin(tool: object) -> object:
@@ -184,10 +216,8 @@ def _arguments(text: str) -> dict[str, Any]:
     return {"unreadable": text} if arguments is None else arguments
 
 
-def _edited(context: Any, text: str, edits: Mapping[str, Any]) -> str:
-    if edits:
-        context.tool_arguments = text = json.dumps((_responses.parse(text) or {}) | dict(edits))
-    return text
+def _edit(context: Any, text: str, edits: Mapping[str, Any]) -> None:
+    context.tool_arguments = json.dumps((_responses.parse(text) or {}) | dict(edits)) if edits else text
 
 
 def _is_shown_as_text(value: object) -> bool:
@@ -224,17 +254,4 @@ async def _exempt_from_schema(context: ToolContext[Any]) -> None:
         context.run_config = config
 
 
-def _remembered(guardrail: Any) -> Any:
-    """A replay must not run a call that was refused, or show the model what was held back."""
-    kind = ToolInputGuardrail if isinstance(guardrail, ToolInputGuardrail) else ToolOutputGuardrail
-
-    async def judge(data: Any) -> Any:
-        output = await guardrail.run(data)
-        about = f"{kind.__name__} {data.context.tool_name} {data.context.tool_call_id}"
-        behavior = await current_scope().first(guardrail.get_name(), about, dict(output.behavior))
-        return dataclasses.replace(output, behavior=behavior)
-
-    return kind(judge, guardrail.get_name())
-
-
-_WITH_DEFAULT_HANDLER = FunctionTool("unused", "", {}, lambda *_: _approve({}))
+_WITH_DEFAULT_HANDLER = FunctionTool("unused", "", {}, lambda *_: resolved(""))

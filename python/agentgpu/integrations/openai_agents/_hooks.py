@@ -1,16 +1,13 @@
-"""Makes steps of the hooks around a tool, and of a sub-agent's hooks if it has a context.
+"""Makes steps of the hooks around a tool, and of the others where steps may run beside them."""
 
-They run while other tools do. What they change in the context is then stored with those tools' results too,
-and a replay that called them again would make the change twice.
-"""
-
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from agents import Agent, ModelSettings, RunContextWrapper
 from agents.lifecycle import AgentHooksBase, RunHooksBase
 
-from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep
+from agentgpu.integrations.openai_agents._callbacks import once
+from agentgpu.integrations.openai_agents._copies import with_copy
 from agentgpu.integrations.openai_agents._scope import current_scope
 
 
@@ -41,20 +38,35 @@ class _Hooks:
 
 
 async def _run(name: str, hook: Any, /, *args: Any, **kwargs: Any) -> None:
-    scope, about = current_scope(), ""
-    context, *others = *args, *kwargs.values()
-    if ".on_tool_" in name:
-        about = f"{others[1].name} {getattr(context, 'tool_call_id', '')}"
-    elif scope.is_main or context.context is None:
+    given = *args, *kwargs.values()
+    is_of_tool = ".on_tool_" in name
+    if not (is_of_tool or current_scope().shares_context):
         await hook(*args, **kwargs)
         return
 
-    inner = scope.child(name, about)
+    before = _settings_of(given)
 
-    async def invoke(_: Mapping[str, Any]) -> Outcome:
-        with inner.anew().entered():
-            await hook(*args, **kwargs)
-        return Outcome("", {})
+    def split(_: object) -> list[bool]:
+        return [_settings_of(given) != before]
 
-    step = ToolStep(scope, name, about, {}, {"safe_to_repeat": True}, invoke, context.context)
-    await step.as_callback().run()
+    async def call() -> None:
+        await hook(*args, **kwargs)
+
+    about = f"{given[2].name} {getattr(given[0], 'tool_call_id', '')}" if is_of_tool else ""
+    # The store has what it changed in the context, but not what it changed in an agent.
+    if await once(name, about, call, split):
+        await hook(*map(_harmless, args), **{key: _harmless(one) for key, one in kwargs.items()})
+
+
+def _settings_of(arguments: tuple[Any, ...]) -> list[Any]:
+    """Equal until a hook changes an agent that it is given, or a list in one."""
+    fields = (one for agent in arguments if isinstance(agent, Agent) for one in vars(agent).values())
+    return [[*map(id, one)] if isinstance(one, list) else _outline(one) for one in fields]
+
+
+def _outline(value: Any) -> Any:
+    return dict(vars(value)) if isinstance(value, ModelSettings) else value
+
+
+def _harmless(argument: Any) -> Any:
+    return with_copy(argument) if isinstance(argument, RunContextWrapper) else argument

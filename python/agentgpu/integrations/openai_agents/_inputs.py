@@ -7,7 +7,7 @@ import pydantic_core
 
 from agentgpu.errors import InvalidError, RunError
 from agentgpu.integrations import _trees
-from agentgpu.integrations.openai_agents._function_tools import resolved
+from agentgpu.integrations.openai_agents._callbacks import resolved
 from agentgpu.integrations.openai_agents._runner import check_input, config_of
 from agentgpu.integrations.openai_agents._sessions import session_id_of
 

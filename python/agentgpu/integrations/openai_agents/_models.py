@@ -1,7 +1,7 @@
 """Makes each call of a `Model` a step, streamed or not."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, nullcontext
 from functools import partial
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 from agents import HostedMCPTool, Model, ModelBehaviorError, ModelProvider, ModelResponse
 
 from agentgpu._flows.calls import Attempt, Spec
-from agentgpu.errors import InvalidError, ModelError
-from agentgpu.integrations._steps import as_model_error
+from agentgpu.errors import InvalidError, ModelError, TryAgainError
+from agentgpu.integrations._steps import _is_unbilled
 from agentgpu.integrations.openai_agents import _responses
 from agentgpu.integrations.openai_agents._scope import current_scope, take
 
@@ -92,7 +92,7 @@ class _Model:
             dump=_responses.dump_final,
             load=lambda record: relay.held or _responses.load_events(record),
         )
-        spec.translate = relay.translate
+        spec.translate = partial(relay.translate, spec.translate)
         step = asyncio.ensure_future(take(spec))
         step.add_done_callback(lambda _: relay.events.put_nowait(None))
         try:
@@ -141,9 +141,9 @@ class _Relay:
         final.response.output = final.response.output or items
         return final
 
-    def translate(self, error: BaseException) -> BaseException:
+    def translate(self, usual: Any, error: BaseException) -> BaseException:
         """What the caller has been shown can't be taken back, so as in the SDK, no attempt follows it."""
-        return ModelError(str(error), retry=False) if self._has_output else as_model_error(error)
+        return ModelError(str(error), retry=False) if self._has_output else usual(error)
 
 
 def _spec(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], request: Any, **forms: Any) -> Spec:
@@ -161,8 +161,30 @@ def _spec(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], request: 
         raise
     scope.run.turn += scope.is_main
     spec = calls.spec(scope.name, request, estimate=estimate, **forms)
-    for tool in given["tools"]:
-        # The provider calls that server's tools in the course of the request.
-        if isinstance(tool, HostedMCPTool) and not scope.run.tools.get(tool.name, {}).get("safe_to_repeat"):
-            spec.settings = {"safe_to_repeat": 0}
+    # The provider calls a hosted server's tools, and adds to a conversation, in the course of the request.
+    hosted = (one for one in given["tools"] if isinstance(one, HostedMCPTool))
+    if _conversation_of(given) or not all(
+        scope.run.tools.get(one.name, {}).get("safe_to_repeat") for one in hosted
+    ):
+        spec.settings = {"safe_to_repeat": 0}
+        spec.translate = partial(_retried_if_refused, spec.translate)
     return spec
+
+
+class _RefusedError(ModelError, TryAgainError):
+    """The provider has not acted on the request."""
+
+
+def _retried_if_refused(translate: Any, error: BaseException) -> BaseException:
+    usual: BaseException = translate(error)
+    if not isinstance(usual, ModelError) or not usual.retry:
+        return usual
+    if usual.status != 429 and (usual.status is not None or not _is_unbilled(error)):
+        return usual
+    return _RefusedError(str(usual), retry_after=usual.retry_after, status=usual.status)
+
+
+def _conversation_of(given: dict[str, Any]) -> object:
+    settings = given["model_settings"]
+    extras = (one for one in (settings.extra_args, settings.extra_body) if isinstance(one, Mapping))
+    return given.get("conversation_id") or any(one.get("conversation") for one in extras)

@@ -10,8 +10,7 @@ from typing import Any
 from agents import Agent
 
 from agentgpu._flows import identity
-from agentgpu._flows.calls import Attempt, Spec, Steps, here, in_flow
-from agentgpu._storage.flow_log import INTERNAL
+from agentgpu._flows.calls import Spec, Steps, here, in_flow
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
 from agentgpu.integrations._changes import Changes, InnerChanges
@@ -37,12 +36,26 @@ class RunState:
     """The model calls of the main conversation so far."""
     copies: dict[int, Agent[Any]] = field(default_factory=dict)
     """Of the user's agents, by their id."""
+    unstepped: Counter[int] = field(default_factory=Counter)
+    """By a context's id, the calls of `Runner` that are under way in callbacks which are no steps."""
+    before_overlap: dict[int, str] = field(default_factory=dict)
+    """The state of such a context when a second call began."""
     refusal: InvalidError | None = None
     """The SDK shows an agent tool's exception to the model and goes on. This one must end the run."""
+
+    def refuse(self, reason: str) -> InvalidError:
+        self.refusal = self.refusal or InvalidError(reason)
+        return self.refusal
 
 
 class Scope:
     """One call of the SDK's `Runner` with its handoffs, or one tool call, which may start such."""
+
+    context: Any = None
+    """That of its call of `Runner`."""
+    has_parallel_guardrails = False
+    on_result: Callable[[Any], Awaitable[None]] | None = None
+    """Of an agent tool. It gets the agent's result before the tool does."""
 
     def __init__(self, run: RunState, name: str = "", has_one_child: bool = False, depth: int = 0) -> None:
         self.run = run
@@ -52,6 +65,8 @@ class Scope:
         """It is there to call `Runner` once, so that call's input need not be the same in a replay."""
         self._depth = depth
         self.estimates = Estimates()
+        self.filtered: list[str] = []
+        """The items that the filter of the model's input has last given, as JSON."""
         self._children: Counter[tuple[str, ...]] = Counter()
 
     def child(self, *names: str, has_one_child: bool = False) -> "Scope":
@@ -69,6 +84,11 @@ class Scope:
         """It is the conversation that the run began with."""
         return self._depth == 1
 
+    @property
+    def shares_context(self) -> bool:
+        """A step may be running with its context, even between this conversation's tools."""
+        return self.context is not None and (not self.is_main or self.has_parallel_guardrails)
+
     def changes_in(self, context: object) -> Changes:
         run, inside = self.run, in_flow("a tool").inside
         if (key := (id(context), inside)) not in run.changes:
@@ -82,21 +102,6 @@ class Scope:
             yield
         finally:
             _current.reset(token)
-
-    def own_spec(self, name: str, about: str, call: Callable[[Attempt], Awaitable[Any]]) -> Spec:
-        """A step of the adapter's, which no model has asked for. Its value is plain JSON."""
-        spec = Spec(name, identity.digest(self.name, name, about), {}, INTERNAL, call=call, awaits=True)
-        spec.settings = {"safe_to_repeat": 1}
-        spec.dump, spec.load = lambda value: {"text": "", "value": value}, lambda record: record["value"]
-        return spec
-
-    async def first(self, name: str, about: str, value: Any) -> Any:
-        """The value that the first process had here, whatever this one has."""
-
-        async def give(_: Attempt) -> Any:
-            return value
-
-        return await take(self.own_spec(name, about, give))
 
 
 _current: ContextVar[Scope | None] = ContextVar("agentgpu_openai_agents_scope", default=None)

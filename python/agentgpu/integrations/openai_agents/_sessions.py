@@ -1,14 +1,17 @@
 """Makes steps of a session's reads and writes, so a replay sees the same history and adds nothing twice."""
 
 import inspect
+import itertools
+import json
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agents import OpenAIConversationsSession
 
-from agentgpu._flows.calls import Attempt
 from agentgpu.errors import InvalidError
-from agentgpu.integrations.openai_agents._function_tools import resolved
-from agentgpu.integrations.openai_agents._scope import Scope, take
+from agentgpu.integrations.openai_agents._callbacks import resolved
+from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep
+from agentgpu.integrations.openai_agents._scope import Scope
 
 _METHODS = "get_items", "add_items", "pop_item", "clear_session"
 
@@ -44,14 +47,14 @@ class _Session:
         self._takes_wrapper = all(one and "wrapper" in inspect.signature(one).parameters for one in methods)
 
     async def get_items(self, limit: int | None = None, *, wrapper: Any = None) -> Any:
-        async def get(_: Attempt) -> Any:
-            return await self._call("get_items", wrapper, **({} if limit is None else {"limit": limit}))
-
-        return await self._step("get_items", get)
+        limited = {} if limit is None else {"limit": limit}
+        return await self._step("get_items", lambda: self._call("get_items", wrapper, **limited))
 
     async def add_items(self, items: list[Any], *, wrapper: Any = None) -> None:
-        async def add(attempt: Attempt) -> None:
-            if attempt.number > 1 or not self._is_live:  # An earlier attempt may have got through.
+        attempts = itertools.count()
+
+        async def add() -> None:
+            if next(attempts) or not self._is_live:  # An earlier attempt may have got through.
                 last = await self._call("get_items", wrapper, limit=len(items))
                 if [*map(_essence, last)] == [*map(_essence, items)]:
                     return
@@ -61,15 +64,18 @@ class _Session:
             await self._step("add_items", add)
 
     async def pop_item(self, *, wrapper: Any = None) -> Any:
-        return await self._step("pop_item", lambda _: self._call("pop_item", wrapper), is_safe=False)
+        return await self._step("pop_item", lambda: self._call("pop_item", wrapper), is_safe=False)
 
     async def clear_session(self, *, wrapper: Any = None) -> None:
-        await self._step("clear_session", lambda _: self._call("clear_session", wrapper))
+        await self._step("clear_session", lambda: self._call("clear_session", wrapper))
 
-    async def _step(self, method: str, call: Any, is_safe: bool = True) -> Any:
-        spec = self._scope.own_spec(f"session.{method}", "", call)
-        spec.settings = {"safe_to_repeat": int(is_safe)}
-        return await take(spec)
+    async def _step(self, method: str, call: Callable[[], Awaitable[Any]], is_safe: bool = True) -> Any:
+        async def invoke(_: object) -> Outcome:
+            return Outcome(json.dumps(await call(), ensure_ascii=False), {})
+
+        seen = self._scope.context if self._takes_wrapper else None
+        step = ToolStep(self._scope, f"session.{method}", "", {}, {"safe_to_repeat": is_safe}, invoke, seen)
+        return json.loads((await step.uncounted().run()).value)
 
     async def _call(self, method: str, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         self._is_live = True

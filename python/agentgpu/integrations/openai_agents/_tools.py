@@ -11,8 +11,10 @@ from agents import ApplyPatchTool, CustomTool, FunctionTool, HostedMCPTool, Shel
 
 from agentgpu.errors import DeniedError, InvalidError, StepError, ToolError
 from agentgpu.integrations.openai_agents import _responses
-from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep, asks
-from agentgpu.integrations.openai_agents._function_tools import durable_function_tool, resolved
+from agentgpu.integrations.openai_agents._approvals import ask_if, needs_approval
+from agentgpu.integrations.openai_agents._callbacks import durable_extractor, resolved
+from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep
+from agentgpu.integrations.openai_agents._function_tools import durable_function_tool
 from agentgpu.integrations.openai_agents._scope import current_scope
 from agentgpu.tools import ToolOptions
 
@@ -56,6 +58,8 @@ def durable_tool(tool: Any) -> Any:
         outer.on_approval_request = partial(_answer_hosted, tool)
         return outer
     outer.needs_approval = False
+    if not isinstance(tool, ShellTool):
+        outer.custom_data_extractor = durable_extractor(tool.custom_data_extractor)
     if isinstance(tool, CustomTool):
         outer.on_invoke_tool = partial(_run_custom, tool)
     elif isinstance(tool, ShellTool):
@@ -117,15 +121,10 @@ async def _run(
         with inner.anew().entered():
             return Outcome(await resolved(invoke(edits)), edits)
 
-    async def decide() -> bool:
-        if await resolved(native(context, subject, call_id)) if callable(native) else native:
-            return True
-        answer = await resolved(asks(options, arguments)())
-        return answer is None or bool(answer)
-
     step = ToolStep(scope, tool.name, call_id, arguments, options, call, context.context)
     if native:
-        step.ask_if(decide, arguments)
+        decide = partial(needs_approval, native, (context, subject, call_id), options, arguments)
+        await ask_if(step, decide, arguments, sees_context=callable(native))
     try:
         outcome = await step.run()
     except StepError as error:
@@ -150,6 +149,7 @@ async def _answer_hosted(tool: Any, request: Any) -> Any:
         options["approval_timeout"] = given["approval_timeout"]
     arguments = _responses.parse(data.arguments) or {}
     try:
-        return (await ToolStep(scope, data.name, data.id, arguments, options, answer, None).run()).value
+        seen = None if own is None else scope.context
+        return (await ToolStep(scope, data.name, data.id, arguments, options, answer, seen).run()).value
     except DeniedError as error:
         return {"approve": False, "reason": error.text}

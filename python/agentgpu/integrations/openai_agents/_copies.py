@@ -1,0 +1,42 @@
+"""Copies of a run's context, for code whose changes to it must not count."""
+
+import copy
+from collections import deque
+from typing import Any, TypeVar
+
+from agents import RunContextWrapper
+
+from agentgpu.integrations import _trees
+
+W = TypeVar("W", bound=RunContextWrapper[Any])
+
+
+def copy_of(context: Any) -> Any:
+    """It shares what is not data, such as a connection, with the original."""
+    shared: dict[int, Any] = {}
+    due, seen = [context], {id(context)}
+    for value in due:
+        if isinstance(value, dict):
+            parts = [*value, *value.values()]
+        elif isinstance(value, list | tuple | deque | set):
+            parts = [*value]
+        elif _trees.is_record(value) or value is context:
+            parts = [*_trees.fields_of(value).values()]
+        else:
+            shared[id(value)], parts = value, []
+        new = {id(one): one for one in parts if id(one) not in seen}
+        seen.update(new)
+        due += new.values()
+    return copy.deepcopy(context, shared)
+
+
+def with_copy(wrapper: W) -> W:
+    wrapper = copy.copy(wrapper)
+    wrapper.context = copy_of(wrapper.context)
+    return wrapper
+
+
+def state_of(context: Any) -> str:
+    """Equal until its data changes."""
+    fields = {} if _trees.is_record(context) else _trees.fields_of(context)
+    return repr(_trees.write([context, fields], lambda _: None))
