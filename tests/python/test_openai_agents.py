@@ -184,19 +184,25 @@ def test_a_call_that_adds_to_a_conversation_is_repeated_only_if_it_was_refused(r
         assert len(server.received) == (1 if error else 2)
 
 
-def test_after_a_crash_only_retry_repeats_a_call_that_adds_to_a_conversation(durable, workers):
+@pytest.mark.parametrize("is_safe", [False, True])
+def test_a_crash_repeats_a_call_that_adds_to_a_conversation_only_if_that_is_allowed(
+    durable, workers, is_safe
+):
+    def make(runtime):
+        tools = {"conversation_id": {"safe_to_repeat": True}} if is_safe else {}
+        return Durable(server.agent("one", model=model_at(server.url)), runtime=runtime, tools=tools)
+
     async def interrupt(worker):
-        running = asyncio.ensure_future(Durable(server.agent("one"), runtime=worker).run("go", **options))
+        running = asyncio.ensure_future(make(worker).run("go", **options))
         await asyncio.to_thread(lambda: until(lambda: server.received) and worker.close())
         await asyncio.gather(running, return_exceptions=True)
 
     options = {"key": "k", "conversation_id": "conv_1"}
     with scripted(one=[in_turn(HANG, Items.reply("hi"))]) as server:
         asyncio.run(interrupt(workers()))
-        agent = Durable(server.agent("one", model=model_at(server.url)), runtime=durable)
-        with pytest.raises(UnknownOutcomeError, match="may have taken effect"):
-            agent.run_sync("go", **options)
-        assert len(server.received) == 1 and agent.retry("k").output == "hi"
+        with nullcontext() if is_safe else pytest.raises(UnknownOutcomeError, match="may have taken effect"):
+            assert make(durable).run_sync("go", **options).final_output == "hi"
+        assert len(server.received) == 1 + is_safe
 
 
 def test_retry_goes_on_from_a_failed_model_call(runtime, key):

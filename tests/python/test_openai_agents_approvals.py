@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 from typing import Annotated
 
 import agents
@@ -206,3 +207,37 @@ def test_input_guardrails_judge_an_approvers_edits(runtime, key, kind):
         tool.needs_approval, tool.tool_input_guardrails = True, [check]
         asyncio.run(main(Durable(server.agent("one", tools=[tool]), runtime=runtime)))
     assert done == ["fair"]
+
+
+def test_a_tools_hooks_wait_for_its_approval_and_see_the_edits(runtime, key):
+    seen = []
+
+    class Audit(agents.RunHooks):
+        async def on_tool_start(self, run, agent, tool):
+            seen.append(getattr(run, "tool_arguments", tool.name))
+
+        async def on_tool_end(self, run, agent, tool, result):
+            seen.append("end")
+
+    async def main(durable):
+        task = asyncio.create_task(durable.run("go", key=key, hooks=Audit()))
+        waiting = await asyncio.to_thread(until, lambda: len(found := runtime.approvals(key)) == 3 and found)
+        assert not seen
+        for one in waiting:
+            is_wanted = one.arguments.get("a") == 1
+            await asyncio.to_thread(partial(one.approve, arguments={"b": 7}) if is_wanted else one.deny)
+        await task
+        await durable.run("go", key=key, hooks=Audit())
+
+    shell = {
+        "type": "shell_call",
+        "action": {"commands": ["ls"]},
+        "id": "i",
+        "call_id": "s",
+        "status": "completed",
+    }
+    calls = [(f"c{n}", "add", {"a": n, "b": 0}) for n in (1, 2)]
+    with scripted(one=[in_turn(Items.reply(calls=calls, before=[shell]), Items.reply("ok"))]) as server:
+        agent = server.agent("one", tools=[add, agents.ShellTool(print, needs_approval=True)])
+        asyncio.run(main(Durable(agent, runtime=runtime, tools={"add": {"needs_approval": True}})))
+    assert seen == ['{"a": 1, "b": 7}', "end"]

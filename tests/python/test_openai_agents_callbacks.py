@@ -41,9 +41,9 @@ def noting(line, value=None):
     return lambda run, *_: run.context.add(line) or value
 
 
-def waiting_tools():
-    """`slow` runs from before `begun` returns, until `ended` is called."""
-    has_begun, has_ended = asyncio.Event(), asyncio.Event()
+def beside_slow(server, tool):
+    """An agent whose `slow` runs from the other tool's first callback to its last."""
+    has_begun, has_ended, extract = asyncio.Event(), asyncio.Event(), tool.custom_data_extractor
 
     @function_tool
     async def slow(run: RunContextWrapper[Tally]) -> str:
@@ -52,27 +52,13 @@ def waiting_tools():
         run.context.add("slow")
         return "ok"
 
-    async def begun():
-        if not has_begun.is_set():
-            await has_begun.wait()
+    async def begin(_):
+        await has_begun.wait()
+        return ALLOW
 
-    return slow, begun, has_ended.set
-
-
-def beside_slow(server, tool):
-    """An agent whose `slow` runs all the while that its other tool does."""
-    slow, begun, ended = waiting_tools()
-
-    async def wait(_):
-        return await begun() or ALLOW
-
-    tool.tool_input_guardrails = [agents.ToolInputGuardrail(wait), *(tool.tool_input_guardrails or ())]
-
-    class Ending(agents.AgentHooks):
-        async def on_tool_end(self, *_):
-            ended()
-
-    return server.agent("one", tools=[slow, tool], hooks=Ending())
+    tool.tool_input_guardrails = [agents.ToolInputGuardrail(begin), *(tool.tool_input_guardrails or ())]
+    tool.custom_data_extractor = lambda about: has_ended.set() or (extract and extract(about))
+    return server.agent("one", tools=[slow, tool])
 
 
 BOTH = [[("slow", {}), ("other", {"input": "x"})], "RESULTS"]
@@ -227,7 +213,17 @@ def test_a_sub_agents_hook_that_gives_it_a_tool_does_so_in_a_replay(replayed):
         assert replayed(beside_slow(server, tool)) == ["armed", "slow"] and ends == ["sum 3"] * 2
 
 
-def test_a_request_that_is_repeated_has_what_its_filter_took_from_the_context(runtime, workers, durable):
+def test_a_hook_that_edits_a_response_does_so_in_a_replay(replayed):
+    class Masking(agents.RunHooks):
+        async def on_llm_end(self, run, agent, response):
+            run.context.add("masked")
+            response.output[0].content[0].text = "***"
+
+    with scripted(one=["secret"]) as server:
+        assert replayed(server.agent("one"), hooks=Masking()) == ["masked"]
+
+
+def test_a_request_that_is_repeated_has_what_its_filter_took_from_the_context(workers, durable):
     def deliver(data):
         notes = [{"role": "system", "content": data.context["notes"].pop()}]
         return ModelInputData(notes + data.model_data.input, data.model_data.instructions)

@@ -60,13 +60,7 @@ def test_a_sub_agents_hooks_change_is_made_once_although_a_sibling_tool_has_seen
 def test_a_repeated_tool_begins_with_what_its_sibling_has_stored(runtime, key):
     deeds = []
 
-    @agents.tool_input_guardrail
-    async def slow_check(_):
-        if "first" in deeds and "again" not in deeds:
-            await asyncio.to_thread(until, lambda: "again" in deeds)
-        return agents.ToolGuardrailFunctionOutput.allow()
-
-    @function_tool(tool_input_guardrails=[slow_check])
+    @function_tool
     async def first(run: RunContextWrapper[Tally]) -> str:
         run.context.add("first")
         deeds.append("first")
@@ -86,14 +80,15 @@ def test_a_repeated_tool_begins_with_what_its_sibling_has_stored(runtime, key):
         return Durable(agent, runtime=runtime, tools={"again": {"safe_to_repeat": True}})
 
     async def interrupted():
-        running = asyncio.ensure_future(make().run("go", context=Tally(), key=key))
+        running = asyncio.ensure_future(make().run("go", context=Tally(), key=key, run_config={}))
         await asyncio.to_thread(until, lambda: len(deeds) == 2 and len(runtime.get(key).messages) == 3)
         assert not running.done()
 
+    in_turn = {"tool_execution": agents.ToolExecutionConfig(max_function_tool_concurrency=1)}
     with scripted(one=[[("again", {}), ("first", {})], "RESULTS"]) as server:
         asyncio.run(interrupted())
         for _ in range(2):
-            result = make().run_sync("go", context=(context := Tally()), key=key)
+            result = make().run_sync("go", context=(context := Tally()), key=key, run_config=in_turn)
             assert "['first', 'again']" in result.final_output and context == Tally(2, ["first", "again"])
 
 

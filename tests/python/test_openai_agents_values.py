@@ -65,7 +65,7 @@ def test_a_replay_changes_the_context_as_the_tools_did_and_no_secret_is_stored(r
 
 
 @pytest.mark.parametrize("kind", [agents.RunHooks, agents.AgentHooks])
-def test_a_tool_hook_runs_once_and_its_change_is_not_taken_for_a_slower_tools(runtime, key, kind):
+def test_a_hook_runs_once_and_its_change_is_not_taken_for_a_slower_tools(runtime, key, kind):
     has_ended = asyncio.Event()
 
     class Counting(kind):
@@ -90,7 +90,7 @@ def test_a_tool_hook_runs_once_and_its_change_is_not_taken_for_a_slower_tools(ru
         durable = Durable(server.agent("one", tools=[slow, add], **of_agent), runtime=runtime)
         for context in contexts:
             durable.run_sync("go", key=key, context=context, **of_run)
-    assert contexts == [{"ended": ["add", "slow"]}] * 2 and (hooks.starts, hooks.ends) == (4, 2)
+    assert contexts == [{"ended": ["add", "slow"]}] * 2 and (hooks.starts, hooks.ends) == (2, 2)
 
 
 class Seat(NamedTuple):

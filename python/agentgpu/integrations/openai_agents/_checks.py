@@ -8,6 +8,7 @@ from agents.sandbox import SandboxAgent
 
 from agentgpu.errors import InvalidError
 from agentgpu.integrations.openai_agents._function_tools import is_agent_tool
+from agentgpu.integrations.openai_agents._models import CONVERSATION
 from agentgpu.integrations.openai_agents._tools import check_tool, is_hosted
 from agentgpu.tools import ToolOptions
 
@@ -74,7 +75,8 @@ def check_options(agents: list[Agent[Any]], options: Mapping[str, ToolOptions]) 
                     _check_only("run by the provider", name, options, ("safe_to_repeat", "approval_timeout"))
                 elif is_hosted(tool):
                     _check_only("run by the provider", name, options, ())
-    if is_complete and (unknown := options.keys() - names):
+    _check_only("the provider's conversation", CONVERSATION, options, ("safe_to_repeat",))
+    if is_complete and (unknown := options.keys() - names - {CONVERSATION}):
         known = ", ".join(sorted(names)) or "none"
         raise InvalidError(f"`tools` names {min(unknown)!r}, which no agent has; they have {known}")
 

@@ -25,6 +25,7 @@ from agentgpu.integrations.openai_agents._callbacks import (
 from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep
 from agentgpu.integrations.openai_agents._copies import copy_of
 from agentgpu.integrations.openai_agents._guardrails import durable_guardrails, refusal_of
+from agentgpu.integrations.openai_agents._hooks import ASKS, call_of, run_held
 from agentgpu.integrations.openai_agents._scope import Scope, current_scope
 from agentgpu.tools import ToolOptions
 
@@ -37,6 +38,7 @@ def durable_function_tool(tool: FunctionTool) -> FunctionTool:
     outer = copy.copy(tool)
     # The step asks, and its wait for an answer must not count as the tool's time.
     outer.on_invoke_tool, outer.needs_approval, outer.timeout_seconds = _Invoker(tool).invoke, False, None
+    setattr(outer, ASKS, bool(tool.needs_approval))
     outer.tool_input_guardrails = durable_guardrails(tool.tool_input_guardrails)
     outer.tool_output_guardrails = durable_guardrails(tool.tool_output_guardrails)
     outer.is_enabled = durable_switch(tool.is_enabled, tool.qualified_name)
@@ -56,7 +58,7 @@ class _Invoker:
 
     async def invoke(self, context: Any, text: str) -> Any:
         scope, tool = current_scope(), self._tool
-        options = scope.run.tools.get(tool.qualified_name) or scope.run.tools.get(tool.name) or {}
+        options = scope.run.options_of(tool)
         try:
             if is_agent_tool(tool):
                 outcome = await self._run_agent(scope, context, text, options)
@@ -65,6 +67,8 @@ class _Invoker:
         except StepError as error:
             if error.step != tool.name:
                 raise
+            if isinstance(error, DeniedError):
+                scope.denied.add(call_of(tool, context))
             outcome = Outcome(await _explained(context, error), {}, is_failure=True)
         _edit(context, text, outcome.edits)  # For the output guardrails and hooks of a replay.
         if tool.output_json_schema is not None:
@@ -78,12 +82,13 @@ class _Invoker:
         if self._tool.timeout_seconds is not None:
             options = {"timeout": None, **options}
         inner = scope.child(self._tool.name, context.tool_call_id)
+        hooks = scope.held_hooks.pop(call_of(self._tool, context), [])
 
         async def invoke(edits: Mapping[str, Any]) -> Outcome:
             with inner.anew().entered():
-                return await self._judge_edits(context, text, edits) or await self._call(context, edits)
+                return await self._start(context, text, edits, hooks) or await self._call(context, edits)
 
-        seen = context.context if self._may_see_context() else None
+        seen = context.context if hooks or self._may_see_context() else None
         return await (await self._step(scope, context, text, options, invoke, seen)).run()
 
     async def _run_agent(self, scope: Scope, context: Any, text: str, options: ToolOptions) -> Outcome:
@@ -121,22 +126,27 @@ class _Invoker:
         if not (self._tool.needs_approval or options.get("needs_approval")):
             return Outcome("", {})
         inner = scope.child(self._tool.name, context.tool_call_id, "approval")
+        hooks = scope.held_hooks.pop(call_of(self._tool, context), [])
 
         async def invoke(edits: Mapping[str, Any]) -> Outcome:
             with inner.anew().entered():
-                return await self._judge_edits(context, text, edits) or Outcome("", edits)
+                return await self._start(context, text, edits, hooks) or Outcome("", edits)
 
         own: Any = {name: one for name, one in options.items() if name in _APPROVAL_OPTIONS}
-        seen = context.context if self._tool.tool_input_guardrails else None
+        seen = context.context if hooks or self._tool.tool_input_guardrails else None
         step = await self._step(scope, context, text, own | {"safe_to_repeat": True}, invoke, seen)
         step.spec.identity += " approval"
         return await step.as_callback().run()
 
-    async def _judge_edits(self, context: Any, text: str, edits: Mapping[str, Any]) -> Outcome | None:
-        """Puts them in the context. Gives an outcome if an input guardrail refuses the edited call."""
+    async def _start(
+        self, context: Any, text: str, edits: Mapping[str, Any], hooks: list[Any]
+    ) -> Outcome | None:
+        """Of a call that has its approval. Gives an outcome if an input guardrail refuses the edits."""
         _edit(context, text, edits)
-        message = await refusal_of(self._tool.tool_input_guardrails, context) if edits else None
-        return None if message is None else Outcome(message, edits, is_failure=True)
+        if edits and (message := await refusal_of(self._tool.tool_input_guardrails, context)) is not None:
+            return Outcome(message, edits, is_failure=True)
+        await run_held(hooks)
+        return None
 
     async def _step(
         self, scope: Scope, context: Any, text: str, options: ToolOptions, *rest: Any

@@ -1,14 +1,18 @@
-"""Makes steps of the hooks around a tool, and of the others where steps may run beside them."""
+"""Makes steps of the hooks of agents and runs, and keeps those of a tool behind its approval."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from agents import Agent, ModelSettings, RunContextWrapper
+from agents import Agent, CustomTool, FunctionTool, RunContextWrapper
 from agents.lifecycle import AgentHooksBase, RunHooksBase
 
 from agentgpu.integrations.openai_agents._callbacks import once
 from agentgpu.integrations.openai_agents._copies import with_copy
-from agentgpu.integrations.openai_agents._scope import current_scope
+from agentgpu.integrations.openai_agents._scope import Scope, current_scope
+
+ASKS = "_agentgpu_asks"
+"""On the copy of a tool that has a `needs_approval` of its own."""
 
 
 def durable_hooks(hooks: Any) -> Any:
@@ -37,35 +41,50 @@ class _Hooks:
         return getattr(self.__hooks, name)
 
 
+def call_of(tool: Any, context: Any) -> str:
+    """The SDK gives the hooks of a shell or a patch no call's id, and makes those calls one at a time."""
+    return f"{tool.name} {context.tool_call_id if isinstance(tool, FunctionTool | CustomTool) else ''}"
+
+
+async def run_held(hooks: list[Callable[[], Awaitable[Any]]]) -> None:
+    """In a tool's step, which has its approval. A second attempt runs only those that are left."""
+    while hooks:
+        await hooks[0]()
+        del hooks[0]
+
+
 async def _run(name: str, hook: Any, /, *args: Any, **kwargs: Any) -> None:
-    given = *args, *kwargs.values()
-    is_of_tool = ".on_tool_" in name
-    if not (is_of_tool or current_scope().shares_context):
-        await hook(*args, **kwargs)
+    scope, given = current_scope(), (*args, *kwargs.values())
+    about = call_of(given[2], given[0]) if ".on_tool_" in name else ""
+    if name.endswith(".on_tool_start") and _may_ask(given[2], scope):
+        scope.denied.discard(about)
+        scope.held_hooks.setdefault(about, []).append(partial(hook, *args, **kwargs))
         return
-
-    before = _settings_of(given)
-
-    def split(_: object) -> list[bool]:
-        return [_settings_of(given) != before]
+    if about in scope.denied:  # As in the SDK, such a call has no hooks.
+        return
 
     async def call() -> None:
         await hook(*args, **kwargs)
 
-    about = f"{given[2].name} {getattr(given[0], 'tool_call_id', '')}" if is_of_tool else ""
-    # The store has what it changed in the context, but not what it changed in an agent.
-    if await once(name, about, call, split):
+    # The store has what it changed in the context, but not what it changed in its other arguments.
+    before = _outline(given)
+    if await once(name, about, call, lambda _: [_outline(given) != before]):
         await hook(*map(_harmless, args), **{key: _harmless(one) for key, one in kwargs.items()})
 
 
-def _settings_of(arguments: tuple[Any, ...]) -> list[Any]:
-    """Equal until a hook changes an agent that it is given, or a list in one."""
-    fields = (one for agent in arguments if isinstance(agent, Agent) for one in vars(agent).values())
-    return [[*map(id, one)] if isinstance(one, list) else _outline(one) for one in fields]
+def _may_ask(tool: Any, scope: Scope) -> bool:
+    return bool(getattr(tool, ASKS, False) or scope.run.options_of(tool).get("needs_approval"))
 
 
 def _outline(value: Any) -> Any:
-    return dict(vars(value)) if isinstance(value, ModelSettings) else value
+    """Equal until a hook changes an agent, a request, a response or an output in place."""
+    if isinstance(value, Agent):
+        return [[*map(id, one)] if isinstance(one, list) else id(one) for one in vars(value).values()], repr(
+            value.model_settings
+        )
+    if isinstance(value, tuple):
+        return [*map(_outline, value)]
+    return None if isinstance(value, RunContextWrapper) else repr(value)
 
 
 def _harmless(argument: Any) -> Any:

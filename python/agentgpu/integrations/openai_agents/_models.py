@@ -14,6 +14,8 @@ from agentgpu.integrations._steps import _is_unbilled
 from agentgpu.integrations.openai_agents import _responses
 from agentgpu.integrations.openai_agents._scope import current_scope, take
 
+CONVERSATION = "conversation_id"
+"""In the `tools` option, it stands for what a model call adds to a conversation that the provider keeps."""
 _OPENING = "response.created", "response.in_progress", "response.queued"
 _FAILING = "response.failed", "response.error", "error"
 
@@ -162,10 +164,9 @@ def _spec(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], request: 
     scope.run.turn += scope.is_main
     spec = calls.spec(scope.name, request, estimate=estimate, **forms)
     # The provider calls a hosted server's tools, and adds to a conversation, in the course of the request.
-    hosted = (one for one in given["tools"] if isinstance(one, HostedMCPTool))
-    if _conversation_of(given) or not all(
-        scope.run.tools.get(one.name, {}).get("safe_to_repeat") for one in hosted
-    ):
+    acting = [one.name for one in given["tools"] if isinstance(one, HostedMCPTool)]
+    acting += [CONVERSATION] if _conversation_of(given) else []
+    if not all(scope.run.tools.get(name, {}).get("safe_to_repeat") for name in acting):
         spec.settings = {"safe_to_repeat": 0}
         spec.translate = partial(_retried_if_refused, spec.translate)
     return spec

@@ -123,8 +123,8 @@ def _apart(outer: Scope, scope: Scope) -> Iterator[None]:
         before = run.before_overlap.get(key) if run.unstepped[key] else run.before_overlap.pop(key, None)
     if before is not None and state_of(context) != before:
         raise run.refuse(
-            "a hook, a filter or dynamic instructions run agents side by side that change one context, and a "
-            "replay could not keep their order. Run them in a tool or a guardrail, or one after the other"
+            "a callback such as dynamic instructions runs agents side by side that change one context, and a "
+            "replay could not keep their order. Run them in a tool, a hook or a guardrail, or in turn"
         )
 
 

@@ -43,6 +43,9 @@ class RunState:
     refusal: InvalidError | None = None
     """The SDK shows an agent tool's exception to the model and goes on. This one must end the run."""
 
+    def options_of(self, tool: Any) -> ToolOptions:
+        return self.tools.get(getattr(tool, "qualified_name", "")) or self.tools.get(tool.name) or {}
+
     def refuse(self, reason: str) -> InvalidError:
         self.refusal = self.refusal or InvalidError(reason)
         return self.refusal
@@ -67,6 +70,9 @@ class Scope:
         self.estimates = Estimates()
         self.filtered: list[str] = []
         """The items that the filter of the model's input has last given, as JSON."""
+        self.held_hooks: dict[str, list[Callable[[], Awaitable[Any]]]] = {}
+        """The `on_tool_start` hooks of calls that may need approval."""
+        self.denied: set[str] = set()
         self._children: Counter[tuple[str, ...]] = Counter()
 
     def child(self, *names: str, has_one_child: bool = False) -> "Scope":

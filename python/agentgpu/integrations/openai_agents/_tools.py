@@ -15,6 +15,7 @@ from agentgpu.integrations.openai_agents._approvals import ask_if, needs_approva
 from agentgpu.integrations.openai_agents._callbacks import durable_extractor, resolved
 from agentgpu.integrations.openai_agents._calls import Outcome, ToolStep
 from agentgpu.integrations.openai_agents._function_tools import durable_function_tool
+from agentgpu.integrations.openai_agents._hooks import ASKS, call_of, run_held
 from agentgpu.integrations.openai_agents._scope import current_scope
 from agentgpu.tools import ToolOptions
 
@@ -58,6 +59,7 @@ def durable_tool(tool: Any) -> Any:
         outer.on_approval_request = partial(_answer_hosted, tool)
         return outer
     outer.needs_approval = False
+    setattr(outer, ASKS, bool(tool.needs_approval))
     if not isinstance(tool, ShellTool):
         outer.custom_data_extractor = durable_extractor(tool.custom_data_extractor)
     if isinstance(tool, CustomTool):
@@ -116,9 +118,11 @@ async def _run(
     """`subject` is what the tool's own `needs_approval` judges. The SDK shows the model what this raises."""
     scope, native = current_scope(), tool.needs_approval
     options, inner = scope.run.tools.get(tool.name, {}), scope.child(tool.name, call_id)
+    hooks = scope.held_hooks.pop(call_of(tool, context), [])
 
     async def call(edits: Mapping[str, Any]) -> Outcome:
         with inner.anew().entered():
+            await run_held(hooks)
             return Outcome(await resolved(invoke(edits)), edits)
 
     step = ToolStep(scope, tool.name, call_id, arguments, options, call, context.context)
@@ -128,6 +132,8 @@ async def _run(
     try:
         outcome = await step.run()
     except StepError as error:
+        if isinstance(error, DeniedError):
+            scope.denied.add(call_of(tool, context))
         if isinstance(tool, CustomTool):
             return error.text
         raise ToolError(error.text) from None
