@@ -1,38 +1,23 @@
 """A replay gives deps the values that they had, however tools and hooks have taken turns with them."""
 
 import asyncio
-from dataclasses import dataclass, field
+import random
+import threading
 
+import pydantic_site
 import pytest
-from frameworks import provider
+from agentgpu import InvalidError
 from pydantic_ai import Agent, ModelRetry, RunContext, Tool
-from pydantic_ai.capabilities import AbstractCapability
-from scripted import until
-from test_pydantic_ai import Site, Wire, model_at
+from pydantic_ai.capabilities import AbstractCapability, Hooks
+from pydantic_site import model_at
+from scripted import PATIENCE_S, until
+from shared_state import Tally, live_and_replayed
 
-
-@pytest.fixture
-def site(runtime):
-    with provider(Wire, None) as server:
-        yield Site(server, runtime)
-
-
-@dataclass
-class Tally:
-    count: int = 0
-    log: list[str] = field(default_factory=list)
-
-    def add(self, line):
-        self.count += 1
-        self.log.append(line)
+site = pydantic_site.site
 
 
 def twice(site, agent, make=Tally):
-    """The deps of a run, and those of its replay."""
-    both = make(), make()
-    for deps in both:
-        site.durable(agent).run_sync("go", deps=deps, key=site.key)
-    return both
+    return live_and_replayed(lambda deps: site.durable(agent).run_sync("go", deps=deps, key=site.key), make)
 
 
 @pytest.mark.parametrize("is_sequential", [False, True])
@@ -141,3 +126,154 @@ def test_a_list_that_grows_is_not_stored_again(site):
     live, replayed = twice(site, Agent(site.model, deps_type=Tally, tools=[note]))
     stored = b"".join(map(bytes, site.runtime.store.read_all(site.key).values()))
     assert replayed == live and (live.count, stored.count(b"line-0")) == (6, 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_hooks_that_change_deps_between_awaits_are_replayed_exactly(site, seed):
+    site.says(*[[("work", {"name": f"{turn}{name}"}) for name in "abcd"] for turn in range(2)], "done")
+    dice = random.Random(seed)
+
+    async def pause():
+        for _ in range(dice.choice([1, 5, 30])):
+            await asyncio.sleep(0)
+
+    async def change(deps, line):
+        for number in range(2):
+            deps.add(f"{line} {number}")
+            await pause()
+
+    class Counting(AbstractCapability):
+        async def wrap_tool_execute(self, ctx, *, args, handler, **_):
+            await pause()
+            await change(ctx.deps, f"before {args['name']}")
+            result = await handler(args)
+            await change(ctx.deps, f"after {args['name']}")
+            return result
+
+    async def work(ctx: RunContext[Tally], name: str):
+        await change(ctx.deps, name)
+
+    class Last(AbstractCapability):
+        async def before_model_request(self, ctx, request):
+            seen.append(sorted(ctx.deps.log))
+            return request
+
+    seen = []
+    agent = Agent(site.model, deps_type=Tally, tools=[work], capabilities=[Counting(), Last()])
+    live, replayed = twice(site, agent)
+    assert live.count == replayed.count == len(set(replayed.log)) == 48 and seen[:3] == seen[3:]
+
+
+def test_a_change_that_a_hooks_thread_may_have_made_twice_is_refused(site):
+    site.says([("work", {"name": "fast"}), ("work", {"name": "slow"})], "done")
+    (is_in_hook, may_change, has_changed, has_ended), hooks = (threading.Event() for _ in range(4)), Hooks()
+
+    @hooks.on.after_tool_execute
+    def count(ctx, *, args, result, **_):
+        if args["name"] == "fast":
+            is_in_hook.set()
+            may_change.wait(PATIENCE_S)
+            ctx.deps.count += 1
+            has_changed.set()
+            has_ended.wait(PATIENCE_S)
+        has_ended.set()
+        return result
+
+    async def work(name: str):
+        if name == "slow":
+            await asyncio.to_thread(is_in_hook.wait, PATIENCE_S)
+            asyncio.get_running_loop().call_soon(may_change.set)
+            await asyncio.to_thread(has_changed.wait, PATIENCE_S)
+
+    agent = site.durable(Agent(site.model, deps_type=Tally, tools=[work], capabilities=[hooks]))
+    agent.run_sync("go", deps=Tally(), key=site.key)
+    with pytest.raises(InvalidError, match="a hook has changed the deps's 'count'"):
+        agent.run_sync("go", deps=Tally(), key=site.key)
+
+
+def test_hooks_may_keep_what_cant_be_stored_in_a_field_that_tools_leave_alone(site):
+    site.says([("work", {}), ("work", {})], "done")
+
+    class Locking(AbstractCapability):
+        async def before_tool_execute(self, ctx, *, args, **_):
+            ctx.deps.log.append(threading.Lock())
+            return args
+
+    async def work(ctx: RunContext[Tally]):
+        ctx.deps.count += 1
+
+    both = twice(site, Agent(site.model, deps_type=Tally, tools=[work], capabilities=[Locking()]))
+    assert [(one.count, len(one.log)) for one in both] == [(2, 2)] * 2
+
+
+def test_a_repeated_tool_whose_first_change_was_stored_with_its_siblings_fails_the_run(site):
+    site.says([("again", {}), ("other", {})], "done")
+    has_begun, has_changed = asyncio.Event(), asyncio.Event()
+
+    async def again(ctx: RunContext[Tally]):
+        await has_begun.wait()
+        ctx.deps.count += 1
+        if not has_changed.is_set():
+            has_changed.set()
+            await asyncio.Future()
+
+    async def other():
+        has_begun.set()
+        await has_changed.wait()
+
+    def make():
+        agent = Agent(model_at(site.server.url), deps_type=Tally, tools=[again, other])
+        return site.durable(agent, tools={"again": {"safe_to_repeat": True}})
+
+    async def interrupted():
+        running = asyncio.ensure_future(make().run("go", deps=Tally(), key=site.key))
+        await asyncio.to_thread(
+            until, lambda: has_changed.is_set() and len(site.runtime.get(site.key).messages) == 3
+        )
+        assert not running.done()
+
+    asyncio.run(interrupted())
+    with pytest.raises(InvalidError, match="has run again and changed the deps's 'count'"):
+        make().run_sync("go", deps=Tally(), key=site.key)
+
+
+@pytest.mark.parametrize("is_a_cache", [False, True])
+def test_a_replay_of_a_run_that_shared_its_deps_repeats_only_what_has_no_order(site, is_a_cache):
+    site.says([("note", {})], "done")
+    both = asyncio.Barrier(2)
+
+    async def note(ctx: RunContext[dict]):
+        await both.wait()
+        ctx.deps.update({ctx.run_id: 1} if is_a_cache else {"count": ctx.deps["count"] + 1})
+        await both.wait()
+
+    async def main(deps):
+        await asyncio.gather(*(agent.run("go", deps=deps, key=f"{site.key}-{n}") for n in range(2)))
+
+    agent = site.durable(Agent(site.model, tools=[note]), deps=lambda _: None)
+    asyncio.run(main(live := {"count": 0}))
+    asyncio.run(main(live))
+    if is_a_cache:
+        asyncio.run(main(replayed := {"count": 0}))
+        assert replayed == live and len(live) == 3
+    else:
+        with pytest.raises(InvalidError, match="its own deps"):
+            asyncio.run(main({"count": 0}))
+        assert live == {"count": 2}
+
+
+def test_a_run_inside_a_tool_may_change_its_callers_deps(site):
+    site.says([("delegate", {})], "done", help=[[("note", {})], "done"])
+
+    def note(ctx: RunContext[Tally]):
+        ctx.deps.add("inner")
+
+    async def delegate(ctx: RunContext[Tally]):
+        ctx.deps.add("outer")
+        await helper.run("help", deps=ctx.deps)
+
+    helper = site.durable(Agent(site.model, tools=[note]), name="helper")
+    assert (
+        twice(site, Agent(site.model, deps_type=Tally, tools=[delegate]))
+        == (Tally(2, ["outer", "inner"]),) * 2
+    )

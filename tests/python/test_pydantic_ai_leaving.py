@@ -3,21 +3,17 @@
 import asyncio
 from contextlib import suppress
 
+import pydantic_site
 import pytest
 from agentgpu import Ending, HandedOverError
-from frameworks import provider
 from provider_server import HANG
 from pydantic_ai import Agent, FunctionToolCallEvent, ModelHTTPError
+from pydantic_site import HELD, Wire, drain, edited, model_at, pay, waiting
 from scripted import PATIENCE_S, until
-from test_pydantic_ai import HELD, Site, Wire, drain, edited, model_at, pay, waiting
 
 GATED = {"pay": {"needs_approval": True}}
 
-
-@pytest.fixture
-def site(runtime):
-    with provider(Wire, None) as server:
-        yield Site(server, runtime)
+site = pydantic_site.site
 
 
 def ended(site):

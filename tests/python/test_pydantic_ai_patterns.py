@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import pydantic
+import pydantic_site
 import pytest
-import test_pydantic_ai
 from mcp.server.mcpserver import MCPServer
 from pydantic_ai import (
     Agent,
@@ -27,9 +27,9 @@ from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, ToolReturnPart, UserPromptPart
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.toolsets import CombinedToolset
-from test_pydantic_ai import Wire, model_at, pay
+from pydantic_site import Wire, model_at, pay
 
-site = test_pydantic_ai.site
+site = pydantic_site.site
 PATTERNS = []
 
 

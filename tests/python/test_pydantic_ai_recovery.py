@@ -5,6 +5,7 @@ import datetime
 import itertools
 import subprocess
 import sys
+import tarfile
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
@@ -15,12 +16,13 @@ import pydantic
 import pytest
 from agentgpu import Budget, Ending, Limits, RunError, Runtime
 from agentgpu.integrations.pydantic_ai import Durable, LimitError, _models
+from fixtures import library
 from frameworks import Deeds, provider, until_ownerless, victims
 from pydantic_ai import Agent, BinaryContent, RunContext, UsageLimits
 from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, UserPromptPart
+from pydantic_site import Site, Wire, drain, model_at, pay, prompt_of, scripts, turn_of, waiting
 from scripted import PATIENCE_S, until
 from serving import is_unloaded
-from test_pydantic_ai import Site, Wire, drain, model_at, pay, prompt_of, scripts, turn_of, waiting
 
 REFUNDS = scripts(
     go=[[("mail", {}), ("research", {})], [("refund", {})], "{}"],
@@ -314,6 +316,20 @@ def test_deps_with_a_set_are_the_same_arguments_in_any_order(site):
     agent = site.durable(Agent(site.model, deps_type=dict[str, set[int]]))
     assert [agent.run_sync("go", deps=deps, key=site.key).output for deps in (one, other)] == ["done"] * 2
     assert site.requests == 1
+
+
+def test_stored_runs_go_on_in_every_later_release(tmp_path):
+    with tarfile.open(Path(library.__file__).with_name("library-3.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    deeds, card = [], library.Card()
+    with Runtime(tmp_path / "state") as runtime:
+        agent = library.make(runtime, deeds.append)
+        done = agent.run_sync("A book.", deps=card, key="done")
+        assert (deeds, card) == ([], library.Card(4, [library.Book(due=datetime.date(2027, 5, 1))]))
+        (recovered,) = agent.recover()
+        assert recovered.result(PATIENCE_S).output == done.output
+    assert done.output == "due=datetime.date(20 | taken | Superb. | Superb. | Superb. 3 2027"
+    assert deeds == ["lend", "turn 3"]
 
 
 def test_the_example(tmp_path):

@@ -4,8 +4,7 @@ Steps that run side by side share those objects, and nothing tells whose a chang
 of changes. Each has all that was edited since the one before, and is stored with the step that ends next.
 """
 
-import asyncio
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,12 +13,11 @@ from agentgpu._flows.calls import Steps
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
 from agentgpu.integrations import _snapshots
+from agentgpu.integrations._sharing import Sharing
 from agentgpu.integrations._snapshots import Difference, Path, Snapshot
 
 FIELD = "_agentgpu_changes"
 """In a step's result, or as an attribute of its exception."""
-_PATIENCE_S = 5.0
-"""For hooks that changed code may no longer come to."""
 
 
 def attach(error: BaseException, fields: Mapping[str, Any]) -> None:
@@ -42,34 +40,44 @@ class Changes:
     """`objects` has the objects by a name that is the same in a replay, and so has a run's `turn` a number.
 
     With `may_connect`, a field that was unset may get an object with no JSON form, which a replay leaves out.
+    `is_copy` says that the objects were loaded from the store, so that no other run has them.
     """
 
-    def __init__(self, name: str, stored: list[Record], may_connect: bool = False) -> None:
+    def __init__(
+        self, name: str, stored: list[Record], may_connect: bool = False, is_copy: bool = False
+    ) -> None:
         self._name = name
         self._may_connect = may_connect
+        self._is_copy = is_copy
+        self._sharing: Sharing | None = None
+        """Of the first object that the caller gives."""
         self._stored = deque(one for one in stored if one["of"] == name)
         """Those that this replay has yet to make."""
         self._number = max((one["at"][1] for one in self._stored), default=0)
         self._last: list[int] | None = None
         self._unstored: dict[int, Record] = {}
         self._running = 0
+        self._is_held = False
+        """The next change goes on from the last, although no step is running."""
         self._seen: dict[str, Snapshot] = {}
+        """What the next change starts from."""
+        self._latest: dict[str, Snapshot] = {}
         self._starts: dict[str, Snapshot] = {}
         self._digests: dict[tuple[str, Path], str] = {}
-        self._hooks = _Hooks(0)
 
     def note_start(self, name: str, value: Any) -> None:
         """Of an object that the caller gives, which may be another in a replay, or shared with other runs."""
-        self._starts[name] = Snapshot(value)
+        self._starts[name] = self._snapshot(name, value)
+        self._sharing = self._sharing or Sharing(value)
 
     async def begin(self, objects: Mapping[str, Any], turn: int) -> None:
         """The step first gets what its siblings have stored, even if the replay has not come to them yet."""
         while self._stored and self._stored[0]["at"][0] <= turn:
             await self._make_next(objects)
-        for name, one in objects.items():
-            if name not in self._seen or self._seen[name].value is not one:
-                self._seen[name] = Snapshot(one)
+        self._open(objects)
         self._running += 1
+        if self._sharing is not None:
+            self._sharing.enter()
 
     def end(self, objects: Mapping[str, Any], turn: int) -> Record | None:
         """Gives the note for the step's result. Raises `InvalidError` for a change that can't be stored."""
@@ -77,8 +85,9 @@ class Changes:
             self._look(objects, turn)
         finally:
             self._running -= 1
-            if not self._running:  # What code outside the steps changes now, it will change in a replay too.
-                self._seen.clear()
+            if self._sharing is not None:
+                self._sharing.leave()
+            self._close()
         # A step that timed out has no result, and another's may be stored after this one's.
         return {"last": self._last, "new": [*self._unstored.values()]} if self._last else None
 
@@ -91,40 +100,37 @@ class Changes:
         while note and self._stored and self._stored[0]["at"] <= note["last"]:
             await self._make_next(objects)
 
-    def leave_hooks(self, turn: int, call: str) -> None:
-        """This task has run the hooks before a call, as it will again in a replay."""
-        self._hooks_of(turn).note_end(f"before {call}")
+    def _open(self, objects: Mapping[str, Any]) -> None:
+        for name, one in objects.items():
+            if name not in self._seen or self._seen[name].value is not one:
+                self._seen[name] = self._snapshot(name, one)
 
-    async def enter_hooks(self, objects: Mapping[str, Any], turn: int, call: str) -> None:
-        """This task now runs the hooks after a call, on what had been changed until then."""
-        name = f"after {call}"
-        while self._stored and self._stored[0]["at"][0] <= turn and name not in self._stored[0]["after"]:
-            await self._make_next(objects)
-        self._hooks_of(turn).note_start(name)
+    def _close(self) -> None:
+        """What code outside the steps changes from now on, it will change in a replay too."""
+        if not self._running and not self._is_held:
+            self._seen.clear()
 
-    def _hooks_of(self, turn: int) -> "_Hooks":
-        if turn > self._hooks.turn:
-            self._hooks = _Hooks(turn)
-        return self._hooks
+    def _is_missed(self, name: str, path: Path) -> bool:
+        """Whether a replay would miss an edit that is not stored."""
+        return True
+
+    def _snapshot(self, name: str, value: Any) -> Snapshot:
+        latest = self._latest.get(name)
+        self._latest[name] = latest.renewed() if latest and latest.value is value else Snapshot(value)
+        return self._latest[name]
 
     def _look(self, objects: Mapping[str, Any], turn: int) -> None:
         edits, lost = [], []
         for name, one in objects.items():
-            before, after = self._seen[name], Snapshot(one)
+            before, after = self._seen[name], self._snapshot(name, one)
             self._seen[name] = after
             difference = Difference(before, after, self._may_connect)
             edits += [edit | {"in": name, "start": self._start_of(name, edit)} for edit in difference.edits]
-            lost += [(name, *one) for one in difference.lost]
+            lost += [(name, *one) for one in difference.lost if self._is_missed(name, one[0])]
         if edits:
-            ended = self._hooks_of(turn).take_ended()
             self._number += 1
             self._last = [turn, self._number]
-            self._unstored[self._number] = {
-                "of": self._name,
-                "at": self._last,
-                "after": ended,
-                "edits": edits,
-            }
+            self._unstored[self._number] = self._change(edits)
         for name, path, value in lost:
             where = f"the {name}'s {path[0]!r}" if path else f"the {name}"
             raise InvalidError(
@@ -133,16 +139,26 @@ class Changes:
                 "if it is only a cache"
             )
 
+    def _change(self, edits: list[Record]) -> Record:
+        change = {"of": self._name, "at": self._last, "edits": edits}
+        if self._sharing is not None and self._sharing.take():
+            change["shared"] = self._sharing.outer[0].token if self._sharing.outer else ""
+        return change
+
     async def _make_next(self, objects: Mapping[str, Any]) -> None:
         change = self._stored[0]
-        if change["at"][0] == self._hooks.turn:
-            await self._hooks.wait_for(change["after"])
-        if not self._stored or self._stored[0] is not change:  # Another task has made it meanwhile.
-            return
+        if "shared" in change and self._sharing is not None and not self._is_copy:
+            for name in (name for name, one in objects.items() if one is self._sharing.value):
+                for _, edit in _snapshots.due_in(objects[name], self._edits_in(name, change)):
+                    if _snapshots.builds_on(edit):
+                        raise _shared_error(edit)
         self._last = self._stored.popleft()["at"]
         for name, one in objects.items():
-            edits = (edit for edit in change["edits"] if edit["in"] == name)
-            _snapshots.apply(one, [(edit, edit["start"] == self._start_of(name, edit)) for edit in edits])
+            _snapshots.apply(one, self._edits_in(name, change))
+
+    def _edits_in(self, name: str, change: Record) -> list[tuple[Record, bool]]:
+        edits = (edit for edit in change["edits"] if edit["in"] == name)
+        return [(edit, edit["start"] == self._start_of(name, edit)) for edit in edits]
 
     def _start_of(self, name: str, edit: Record) -> str:
         """A digest of what the edited field was at the start. If that differs, others have changed it."""
@@ -164,6 +180,10 @@ class InnerChanges(Changes):
         super().__init__("inner", [])
         self._early: dict[int, Record] = {}
 
+    async def begin(self, objects: Mapping[str, Any], turn: int) -> None:
+        self._sharing = self._sharing or Sharing(next(iter(objects.values())))
+        await super().begin(objects, turn)
+
     async def replay(self, objects: Mapping[str, Any], note: Record | None) -> None:
         self._early |= {
             one["at"][1]: one for one in (note["new"] if note else ()) if one["at"][1] > self._number
@@ -171,51 +191,16 @@ class InnerChanges(Changes):
         while change := self._early.pop(self._number + 1, None):
             self._number += 1
             for name, one in objects.items():
-                _snapshots.apply(one, [(edit, False) for edit in change["edits"] if edit["in"] == name])
+                edits = [(edit, False) for edit in change["edits"] if edit["in"] == name]
+                if "shared" in change and change["shared"] not in (run.token for run in Sharing(one).outer):
+                    for edit, _ in edits:  # They were made in another object, which others changed too.
+                        if _snapshots.builds_on(edit) and not _snapshots.due_in(one, [(edit, False)]):
+                            raise _shared_error(edit)
+                _snapshots.apply(one, edits)
 
 
-class _Hooks:
-    """Those of one turn that a replay runs again.
-
-    A change may include their edits. So it names the hooks that had ended, and a replay keeps to that order.
-    """
-
-    def __init__(self, turn: int) -> None:
-        self.turn = turn
-        self._running: dict[asyncio.Task[Any], str] = {}
-        self._ended: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._unnamed: list[str] = []
-
-    def note_start(self, name: str) -> None:
-        """They end with this task, or when it comes to its next call."""
-        task = asyncio.current_task()
-        assert task is not None
-        self._running[task] = name
-        task.add_done_callback(self._end_in)
-
-    def note_end(self, name: str) -> None:
-        if (task := asyncio.current_task()) in self._running:
-            self._end_in(task)
-        self._end(name)
-
-    def take_ended(self) -> list[str]:
-        for task in [one for one in self._running if one.done()]:
-            self._end_in(task)
-        ended, self._unnamed = self._unnamed, []
-        return ended
-
-    async def wait_for(self, names: list[str]) -> None:
-        for name in (one for one in names if not self._ended[one].is_set()):
-            try:
-                await asyncio.wait_for(self._ended[name].wait(), _PATIENCE_S)
-            except TimeoutError:
-                return
-
-    def _end_in(self, task: asyncio.Task[Any]) -> None:
-        task.remove_done_callback(self._end_in)
-        if task in self._running:
-            self._end(self._running.pop(task))
-
-    def _end(self, name: str) -> None:
-        self._ended[name].set()
-        self._unnamed.append(name)
+def _shared_error(edit: Record) -> InvalidError:
+    return InvalidError(
+        f"a replay can't repeat a change to {_snapshots.place_of(edit)}: runs used that object at the same "
+        f"time, so the change may be another's. Give each run its own {edit['in']}"
+    )

@@ -2,9 +2,10 @@
 
 import operator
 from collections import deque
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 from agentgpu._flows import identity
@@ -14,28 +15,56 @@ from agentgpu.integrations import _trees
 _ABSENT: Any = object()
 _SEQUENCES = list, deque, tuple
 _CONTAINERS = *_SEQUENCES, dict, set
+_CHILDREN_WALKED_MAX = 8
 Path = tuple[Any, ...]
 
 
 class Snapshot:
     """A shallow copy of an object, and a snapshot of each part that can change in place."""
 
-    __slots__ = ("children", "hides_private", "parts", "value")
+    __slots__ = ("_index", "children", "hides_private", "parts", "value")
 
-    def __init__(self, value: Any, around: Path = ()) -> None:
+    def __init__(self, value: Any, around: Path = (), earlier: "Snapshot | None" = None) -> None:
         self.value = value
         self.parts = parts = _parts_of(value)
         self.children: dict[Any, Snapshot] = {}
         self.hides_private = False
         """The private fields of what holds a connection may describe that connection."""
+        self._index: _Index | None = None
         if type(parts) is set or _trees.SCALARS.issuperset(map(type, _values(parts))):
             return
         if type(parts) is dict and not isinstance(value, MutableMapping):
             self.hides_private = any(map(_is_handle, parts.values()))
         around = *around, id(value)
+        known = {id(one.value): one for one in earlier.children.values()} if earlier else {}
+        are_current = earlier is not None and earlier._index is not None and earlier._index.is_current()
         for key, part in _items(parts):
-            if _is_open(part) and id(part) not in around and not (self.hides_private and _is_private(key)):
+            if self.hides_private and _is_private(key):
+                continue
+            if (child := known.get(id(part))) is not None:
+                self.children[key] = child if are_current else child.renewed(around)
+            elif _is_open(part) and id(part) not in around:
                 self.children[key] = Snapshot(part, around)
+        if len(self.children) > _CHILDREN_WALKED_MAX:
+            self._index = _Index(self.children.values())
+
+    def renewed(self, around: Path = ()) -> "Snapshot":
+        """This very one if nothing has changed. Else it shares the snapshots of the parts that have not."""
+        return self if self._is_current() else Snapshot(self.value, around, self)
+
+    def _is_current(self) -> bool:
+        if not self._has_same_parts():
+            return False
+        if self._index is not None:
+            return self._index.is_current()
+        return not self.children or all(map(Snapshot._is_current, self.children.values()))
+
+    def _has_same_parts(self) -> bool:
+        old, new = self.parts, _parts_of(self.value)
+        if type(old) is set:
+            return bool(old == new)
+        is_same = len(old) == len(new) and all(map(operator.is_, old, new))
+        return is_same and (type(old) is list or all(map(operator.is_, old.values(), new.values())))
 
     def digest(self, field: Path) -> str:
         """Of one field or, for an empty path, of the whole. It is the same in every process."""
@@ -57,6 +86,50 @@ class Snapshot:
                 yield from self.children[key]._walk((*path, key))
 
 
+class _Index:
+    """All that is below a snapshot with many children, laid flat, so that no Python code runs for each."""
+
+    def __init__(self, snapshots: Iterable[Snapshot]) -> None:
+        self._dicts: list[dict[Any, Any]] = []
+        self._records: list[object] = []
+        self._sequences: list[Any] = []
+        self._others: list[Snapshot] = []
+        dicts, records, sequences, below = [], [], [], list(snapshots)
+        for one in below:
+            kind = type(one.value)
+            if one._index is not None:
+                self._others.append(one)
+            elif kind is dict:
+                self._dicts.append(one.value)
+                dicts.append(one.parts)
+            elif kind in _SEQUENCES:
+                self._sequences.append(one.value)
+                sequences.append(one.parts)
+            elif _trees.has_only_dict(one.value):
+                self._records.append(one.value)
+                records.append(one.parts)
+            else:
+                self._others.append(one)
+                continue
+            if one.children and one._index is None:
+                below += one.children.values()
+        self._lengths = list(map(len, chain(dicts, records, sequences)))
+        self._parts = list(_flat(dicts + records, sequences))
+
+    def is_current(self) -> bool:
+        dicts = [*self._dicts, *map(vars, self._records)]
+        try:
+            is_same = self._lengths == list(map(len, chain(dicts, self._sequences)))
+            is_same = is_same and all(map(operator.is_, self._parts, _flat(dicts, self._sequences)))
+        except RuntimeError:  # A tool's thread is changing it.
+            return False
+        return is_same and all(map(Snapshot._is_current, self._others))
+
+
+def _flat(dicts: list[dict[Any, Any]], sequences: list[Any]) -> Iterator[Any]:
+    return chain.from_iterable(chain(dicts, map(dict.values, dicts), sequences))
+
+
 class Difference:
     """An edit has only what is new: a list that grows is not stored again."""
 
@@ -69,6 +142,8 @@ class Difference:
         self._compare(before, after, ())
 
     def _compare(self, old: Snapshot, new: Snapshot, path: Path) -> None:
+        if old is new:
+            return
         if type(new.parts) is dict:
             self._compare_fields(old, new, path)
         elif type(new.parts) is list:
@@ -136,8 +211,34 @@ def field_of(edit: Record, root: object) -> Path:
     return tuple(map(_trees.read, edit["at"][:1] or ([edit["key"]] if "key" in edit else [])))
 
 
+def place_of(edit: Record) -> str:
+    """For people."""
+    path = [*edit["at"][:1], *([edit["key"]] if "key" in edit else [])]
+    return f"the {edit['in']}'s {path[0]!r}" if path else f"the {edit['in']}"
+
+
+def builds_on(edit: Record) -> bool:
+    """Whether it may depend on what was there, so that its order among others matters."""
+    return "head" in edit or (edit["was"] != _mark(_ABSENT) and not isinstance(edit.get("to"), bool | None))
+
+
+def may_add_up(old: Record, new: Record, is_certain: bool) -> bool:
+    """Whether `new` may be `old` done a second time. `is_certain` says that they have one author."""
+    if any(old.get(name) != new.get(name) for name in ("in", "at", "key")) or not builds_on(new):
+        return False
+    if "head" in new:
+        return is_certain or not new["add"] or any(one in old.get("add", ()) for one in new["add"])
+    return not isinstance(new["to"], str) or new["to"].startswith(str(old.get("to")))
+
+
 def apply(root: Any, edits: list[tuple[Record, bool]]) -> None:
     """An edit that is not trusted is made only where it finds what it replaced."""
+    for target, edit in due_in(root, edits):
+        _make(target, edit)
+
+
+def due_in(root: Any, edits: list[tuple[Record, bool]]) -> list[tuple[Any, Record]]:
+    """Those that `apply` would make, each with the part that it changes."""
     find, due = partial(_find, root), []
     for edit, is_trusted in edits:  # Their paths are those from before any of them.
         with suppress(LookupError):  # This object has no such part.
@@ -146,8 +247,7 @@ def apply(root: Any, edits: list[tuple[Record, bool]]) -> None:
             now = _mark(_part(_parts_of(target), read["key"])) if "key" in edit else len(_parts_of(target))
             if _is_open(target) or target is root:
                 due += [(target, edit | read)] if is_trusted or now == edit["was"] else []
-    for target, edit in due:
-        _make(target, edit)
+    return due
 
 
 _VALUES = {"key", "to", "add", "drop", "order"}
@@ -181,6 +281,8 @@ def _find(value: Any, path: list[Any]) -> Any:
 
 
 def _parts_of(value: Any) -> Any:
+    if type(value) is dict:
+        return value.copy()
     if isinstance(value, _SEQUENCES):
         return list(value)
     if isinstance(value, set):

@@ -7,8 +7,9 @@ import enum
 import pathlib
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -140,12 +141,26 @@ def fields_of(value: Any) -> dict[str, Any]:
         return {**vars(value), **(value.model_extra or {}), **(value.__pydantic_private__ or {})}
     fields = dict(getattr(value, "__dict__", ()))
     fields.pop("__orig_class__", None)
-    for kind in type(value).__mro__:
-        slots = vars(kind).get("__slots__", ())
-        for name in [slots] if isinstance(slots, str) else slots:
-            if not name.startswith("__") and hasattr(value, name):
-                fields[name] = getattr(value, name)
+    for name in _slots_of(value.__class__):
+        if hasattr(value, name):
+            fields[name] = getattr(value, name)
     return fields
+
+
+def has_only_dict(value: Any) -> bool:
+    """Its fields are those of `vars`."""
+    if isinstance(value, pydantic.BaseModel):
+        return value.__pydantic_extra__ is None and value.__pydantic_private__ is None
+    if not is_record(value) or isinstance(value, Collection) or _slots_of(value.__class__):
+        return False
+    return hasattr(value, "__dict__") and "__orig_class__" not in vars(value)
+
+
+@lru_cache(256)
+def _slots_of(kind: type) -> list[str]:
+    declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
+    names = (name for slots in declared for name in ([slots] if isinstance(slots, str) else slots))
+    return [name for name in names if not name.startswith("__")]
 
 
 def set_field(value: Any, name: str, field: Any) -> None:

@@ -12,30 +12,31 @@ from pydantic_ai.models import Model
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
-from agentgpu.integrations.pydantic_ai import _others
-from agentgpu.integrations.pydantic_ai._estimates import Estimates
+from agentgpu.integrations.pydantic_ai import _delegation
+from agentgpu.integrations.pydantic_ai._authors import AuthoredChanges
+from agentgpu.integrations.pydantic_ai._effects import objects_of
 from agentgpu.integrations.pydantic_ai._models import StepModel, as_steps
 from agentgpu.integrations.pydantic_ai._steps import RunSteps
 from agentgpu.integrations.pydantic_ai._tools import StepToolset, ToolCalls
 
+_Handler = Callable[[Any], Awaitable[Any]]
 _IDS = uuid.UUID("6f1d3c52-8a47-4b0e-9d26-5c7e1b94a3f8")
 
 
-class Steps(AbstractCapability[Any]):
+class Steps(_delegation.ModelSteps):
     """It is innermost, so every other hook sees a stored result as it would a new one."""
 
-    def __init__(self, steps: RunSteps, inputs_digest: str, returns_requests: bool) -> None:
-        self.tools = ToolCalls(steps)
+    def __init__(
+        self, steps: RunSteps, changes: AuthoredChanges, inputs_digest: str, returns_requests: bool
+    ) -> None:
+        super().__init__()
+        self.tools = ToolCalls(steps, changes)
         self.toolsets: list[StepToolset] = []
         self.results: list[AgentRunResult[Any]] = []
         self._steps = steps
         self._run_id = str(uuid.uuid5(_IDS, f"{steps.place.steps.key!a} {inputs_digest}"))
         self._asks = steps.has_approver or not returns_requests
-        self._estimates = Estimates()
-        self._others: list[AbstractCapability[Any]] = []
-
-    def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="innermost")
+        self._wrapper: StepModel | None = None
 
     def get_default_run_id(self) -> str:
         return self._run_id
@@ -44,8 +45,9 @@ class Steps(AbstractCapability[Any]):
         return str(uuid.uuid5(_IDS, run_id))
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        self._others += (one for one in _others.leaves(ctx.root_capability) if one is not self)
-        _others.check(self._others)
+        await super().before_run(ctx)
+        if self._steps.why_stopped is not None:
+            _delegation.note_block(ctx)
         if ctx.deps is not None:
             self.tools.changes.note_start("deps", ctx.deps)
 
@@ -54,9 +56,12 @@ class Steps(AbstractCapability[Any]):
         return result
 
     def get_wrapper_model(self, model: Model) -> Model:
-        is_retried = not _others.retry_models(self._others)
-        wrap = partial(StepModel, steps=self._steps, estimates=self._estimates, is_retried=is_retried)
-        return as_steps(model, wrap)
+        if self._wrapper is not None and self._wrapper.wrapped is model:
+            return self._wrapper
+        wrap = partial(StepModel, steps=self._steps, estimates=self._estimates, is_retried=self._is_retried)
+        wrapper = as_steps(model, wrap)
+        self._wrapper = wrapper if isinstance(wrapper, StepModel) else None
+        return wrapper
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         self.toolsets.append(StepToolset(toolset, self.tools))
@@ -68,7 +73,7 @@ class Steps(AbstractCapability[Any]):
         *,
         output_context: OutputContext,
         output: Any,
-        handler: Callable[[Any], Awaitable[Any]],
+        handler: _Handler,
     ) -> Any:
         if ctx.partial_output or not output_context.has_function:
             return await handler(output)
@@ -89,8 +94,8 @@ class Steps(AbstractCapability[Any]):
         return bool(self._steps.tools.get(name, {}).get("needs_approval"))
 
 
-class AddedTools(AbstractCapability[Any]):
-    """It is outermost, for the tools that another capability's wrapper adds."""
+class Outermost(AbstractCapability[Any]):
+    """For the tools that another capability's wrapper adds, and for the hooks around a call."""
 
     def __init__(self, inner: Steps) -> None:
         self._inner = inner
@@ -100,3 +105,18 @@ class AddedTools(AbstractCapability[Any]):
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return StepToolset(toolset, self._inner.tools, self._inner.toolsets[-1])
+
+    async def wrap_tool_execute(self, ctx: RunContext[Any], *, args: Any, handler: _Handler, **_: Any) -> Any:
+        return await self._watched(ctx, partial(handler, args))
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: _Handler
+    ) -> Any:
+        if ctx.partial_output or not output_context.has_function:
+            return await handler(output)
+        return await self._watched(ctx, partial(handler, output))
+
+    def _watched(self, ctx: RunContext[Any], hooks: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
+        if not (objects := objects_of(ctx)):
+            return hooks()
+        return self._inner.tools.changes.run_hooks(hooks, objects, ctx.run_step, ctx.tool_call_id or "")

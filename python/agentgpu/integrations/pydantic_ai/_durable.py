@@ -18,8 +18,10 @@ from agentgpu._flows.calls import UnfitError, here, in_flow
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
 from agentgpu.integrations._adapter import Adapter, AdapterOptions, AdapterRunOptions, FrameworkRun
-from agentgpu.integrations.pydantic_ai import _effects, _inputs, _others
-from agentgpu.integrations.pydantic_ai._capability import AddedTools, Steps
+from agentgpu.integrations._changes import stored_changes
+from agentgpu.integrations.pydantic_ai import _delegation, _effects, _inputs, _others
+from agentgpu.integrations.pydantic_ai._authors import AuthoredChanges
+from agentgpu.integrations.pydantic_ai._capability import Outermost, Steps
 from agentgpu.integrations.pydantic_ai._errors import error_of
 from agentgpu.integrations.pydantic_ai._held import HeldRun, LeftError, result_unless_left
 from agentgpu.integrations.pydantic_ai._models import check_priced
@@ -63,6 +65,7 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
         self._has_approver = options.get("approver") is not None
         _others.check(_others.leaves(agent.root_capability))
         _others.check_tool_names(agent, self._tools)
+        _delegation.install()
         if self._plan.limits_cost and isinstance(agent.model, Model):
             check_priced(agent.model, self._price)
 
@@ -126,7 +129,8 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
         arguments = _inputs.load(inputs["arguments"], self.agent.deps_type)
         if "labels" in inputs:
             arguments["deps"] = await self._deps_for(inputs["labels"])
-        with self._attached(self._steps_here(limits_cost=False), inputs, arguments) as (_, attached):
+        steps = self._steps_here(limits_cost=False)
+        with self._attached(steps, inputs, arguments, is_copy="labels" not in inputs) as (_, attached):
             if "streams" not in inputs:
                 return _as_json((await self.agent.run(**attached)).output)
             async with self.agent.run_stream(**attached) as stream:
@@ -198,15 +202,22 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
 
     @contextmanager
     def _attached(
-        self, steps: RunSteps, inputs: Record, arguments: dict[str, Any]
+        self, steps: RunSteps, inputs: Record, arguments: dict[str, Any], is_copy: bool = False
     ) -> Iterator[tuple[Steps, dict[str, Any]]]:
-        """Gives our capability, and the arguments with which the agent uses it."""
+        """Gives our capability, and the arguments with which the agent uses it.
+
+        `is_copy` says that the deps were loaded from the store.
+        """
         returns_requests = _others.returns_requests(arguments.get("output_type") or self.agent.output_type)
-        capability = Steps(steps, identity.digest(json.dumps(inputs)), returns_requests)
-        capabilities = [*(given := arguments.get("capabilities") or ()), capability]
-        if given or _others.may_add_tools(_others.leaves(self.agent.effective_root_capability)):
-            capabilities.insert(0, AddedTools(capability))
-        with _effects.counted(arguments.get("usage")) as usage:
+        given, others = (
+            arguments.get("capabilities") or (),
+            _others.leaves(self.agent.effective_root_capability),
+        )
+        has_hooks = bool(given) or _others.may_add_tools(others) or _others.may_have_tool_hooks(others)
+        changes = AuthoredChanges(stored_changes(steps.place.steps), is_copy, has_hooks)
+        capability = Steps(steps, changes, identity.digest(json.dumps(inputs)), returns_requests)
+        capabilities = [Outermost(capability), *given, capability] if has_hooks else [capability]
+        with _effects.own_usage(arguments.get("usage")) as usage, _delegation.run_of(steps):
             yield capability, arguments | {"capabilities": capabilities, "usage": usage, "infer_name": False}
         capability.toolsets.clear()  # They refer to it.
 

@@ -2,8 +2,8 @@
 
 import copy
 import json
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
@@ -16,9 +16,8 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, ModelRe
 from pydantic_ai.usage import RunUsage
 from pydantic_core import to_jsonable_python
 
-from agentgpu._spend import Metered, Spend
 from agentgpu._storage.records import Record
-from agentgpu.integrations._changes import Changes
+from agentgpu.integrations.pydantic_ai._authors import AuthoredChanges
 
 _USAGE = TypeAdapter(RunUsage)
 _current: ContextVar["Effects | None"] = ContextVar("agentgpu_effects", default=None)
@@ -27,7 +26,7 @@ _current: ContextVar["Effects | None"] = ContextVar("agentgpu_effects", default=
 class Effects:
     """Of one step, over all its attempts."""
 
-    def __init__(self, ctx: RunContext[Any], changes: Changes, has_own_context: bool) -> None:
+    def __init__(self, ctx: RunContext[Any], changes: AuthoredChanges, has_own_context: bool) -> None:
         self.stored: list[Record] = []
         self.note: Record | None = None
         """Of the changes to the run's objects."""
@@ -36,42 +35,42 @@ class Effects:
         self._ctx = ctx
         self._changes = changes
         self._has_own_context = has_own_context
-        self._counted: list[RunUsage] = []
-        self._unpaid: Spend | None = None
-        changes.leave_hooks(ctx.run_step, ctx.tool_call_id or "")
+        self._objects = objects_of(ctx)
+        if self._objects:
+            changes.leave_hooks(self._objects, ctx.tool_call_id or "")
 
-    @asynccontextmanager
-    async def recording(self, is_leaving: Callable[[], bool] | None) -> AsyncIterator[None]:
-        ctx, objects = self._ctx, _objects(self._ctx)
-        await self._changes.begin(objects, ctx.run_step)
+    async def record(
+        self, attempt: Callable[[], Awaitable[Any]], is_safe: bool, is_leaving: Callable[[], bool] | None
+    ) -> Any:
+        ctx = self._ctx
         before, messages = copy.copy(ctx.usage), len(ctx.messages)
         if self._has_own_context:
             self.own = object.__new__(_StepContext)
             vars(self.own).update(vars(ctx), usage=copy.copy(before))
         token = _current.set(self)
         try:
-            yield
+            if self._objects:
+                call = ctx.tool_call_id or ""
+                value = await self._changes.run_step(
+                    attempt, self._objects, ctx.run_step, call, is_safe, self._keep
+                )
+            else:
+                value = await attempt()
         finally:
             _current.reset(token)
             if vars(self.own.usage) != vars(before):
                 self._add_usage(self.own.usage - before)
-            self.note = self._changes.end(objects, ctx.run_step)
         # The framework adds a message itself as its caller leaves.
         if len(ctx.messages) != messages and not (is_leaving and is_leaving()):
             raise UserError("a replay would miss a tool's change to `ctx.messages`; use `ctx.enqueue`")
-
-    async def pay(self) -> None:
-        """For the agents that were given the step's usage, but whose model calls are no steps."""
-        spend, self._unpaid = self._unpaid, None
-        if spend is not None:
-            async with Metered(spend):
-                pass
+        return value
 
     async def settle(self, note: Record | None) -> None:
         """The step has its result, new or stored, and the framework's hooks come next."""
-        ctx, objects = self._ctx, _objects(self._ctx)
-        await self._changes.replay(objects, note)
-        await self._changes.enter_hooks(objects, ctx.run_step, ctx.tool_call_id or "")
+        if self._objects:
+            self._changes.note_turn(self._ctx.run_step)
+            await self._changes.replay(self._objects, note)
+            await self._changes.enter_hooks(self._objects, self._ctx.run_step, self._ctx.tool_call_id or "")
 
     async def replay(self, stored: list[Record]) -> None:
         ctx = self._ctx
@@ -87,22 +86,18 @@ class Effects:
             else:
                 getattr(ctx, effect["method"])(*effect["given"], **effect["named"])
 
+    def _keep(self, note: Record | None) -> None:
+        self.note = note
+
     def _add_usage(self, used: RunUsage) -> None:
         self.stored.append({"usage": json.loads(_USAGE.dump_json(used))})
         if self._has_own_context:
             self._ctx.usage.incr(used)
-        while self._counted:
-            used -= self._counted.pop()
-        if used.total_tokens > 0:
-            unpriced = "" if used.cost else "of an agent that is not Durable"
-            self._unpaid = Spend(
-                used.input_tokens, used.output_tokens, float(used.cost or 0), False, unpriced
-            )
 
 
 @contextmanager
-def counted(usage: RunUsage | None) -> Iterator[RunUsage | None]:
-    """Gives the usage for a run that pays for itself, so that the step which shares it does not pay again."""
+def own_usage(usage: RunUsage | None) -> Iterator[RunUsage | None]:
+    """Gives a copy to a run inside a step, so that its own steps don't store what a parallel run has used."""
     effects = _current.get()
     if effects is None or usage is None or usage is not effects.own.usage:
         yield usage
@@ -111,11 +106,10 @@ def counted(usage: RunUsage | None) -> Iterator[RunUsage | None]:
     try:
         yield own
     finally:
-        usage.incr(used := own - before)
-        effects._counted.append(used)
+        usage.incr(own - before)
 
 
-def _objects(ctx: RunContext[Any]) -> dict[str, Any]:
+def objects_of(ctx: RunContext[Any]) -> dict[str, Any]:
     objects = {"deps": ctx.deps, "metadata": ctx.metadata}
     for capability in ctx.capabilities.values():
         for name in _states(type(capability)):

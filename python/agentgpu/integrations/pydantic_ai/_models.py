@@ -1,10 +1,10 @@
 """A model whose requests are steps."""
 
 import copy
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ConfigDict, TypeAdapter
 from pydantic_ai import RunContext
@@ -43,7 +43,7 @@ def as_steps(model: Model, wrap: Callable[[Model], Model]) -> Model:
         wrapper = copy.copy(model)
         wrapper.wrapped = as_steps(model.wrapped, wrap)
         return wrapper
-    return wrap(model)
+    return model if _is_step(model) else wrap(model)
 
 
 def check_priced(model: Model, price: Any) -> None:
@@ -62,15 +62,23 @@ class StepModel(WrapperModel):
         self._is_retried = is_retried
         self._calls = _calls_of(wrapped, steps.price)
 
-    async def request(
+    async def __aenter__(self) -> Self:
+        """The framework enters this for each request. Only another wrapper inside it could need that."""
+        return await super().__aenter__() if isinstance(self.wrapped, WrapperModel) else self
+
+    async def __aexit__(self, *error: Any) -> bool | None:
+        return await super().__aexit__(*error) if isinstance(self.wrapped, WrapperModel) else None
+
+    def request(
         self,
         messages: list[ModelMessage],
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
+    ) -> Coroutine[Any, Any, ModelResponse]:
+        """The framework would put an `async def` in three layers that the wrapped model has already."""
         settings = self._without_retries(model_settings)
         send = partial(self.wrapped.request, messages, settings, model_request_parameters)
-        return await self._take(self._spec(lambda _: send(), messages, model_request_parameters))
+        return self._take(self._spec(lambda _: send(), messages, model_request_parameters))
 
     @asynccontextmanager
     async def request_stream(
@@ -160,6 +168,10 @@ def _innermost(model: Model) -> Model:
     while isinstance(model, WrapperModel):
         model = model.wrapped
     return model
+
+
+def _is_step(model: Model) -> bool:
+    return isinstance(model, StepModel) or (isinstance(model, WrapperModel) and _is_step(model.wrapped))
 
 
 def _calls_of(model: Model, price: Any) -> ModelCalls:

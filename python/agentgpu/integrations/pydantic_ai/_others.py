@@ -1,6 +1,7 @@
 """What an agent's own capabilities, tools and output types mean for its steps."""
 
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from typing import Any
 
 from pydantic_ai import DeferredToolRequests, FunctionToolset
@@ -9,6 +10,7 @@ from pydantic_ai.capabilities import (
     AbstractCapability,
     BatchModelRequests,
     DynamicCapability,
+    Hooks,
     RetryOnModelErrors,
     WrapperCapability,
 )
@@ -16,6 +18,10 @@ from pydantic_ai.durable_exec import BaseDurabilityCapability, DurabilityEngineS
 
 from agentgpu.errors import InvalidError
 
+_TOOL_HOOKS = (
+    "before_tool_execute", "wrap_tool_execute", "after_tool_execute", "on_tool_execute_error",
+    "before_output_process", "wrap_output_process", "after_output_process", "on_output_process_error",
+)  # fmt: skip
 _ENGINE = DurabilityEngineSpec(engine_name="agentgpu", durable_unit_noun="step", durable_container_noun="run")
 
 
@@ -64,6 +70,17 @@ def may_add_tools(capabilities: Iterable[AbstractCapability[Any]]) -> bool:
         or not one.get_wrapper_toolset.__module__.startswith("pydantic_ai.")
         for one in capabilities
     )
+
+
+def may_have_tool_hooks(capabilities: Iterable[AbstractCapability[Any]]) -> bool:
+    """That run the user's code around a call."""
+    return any(_has_tool_hooks(one.__class__) for one in capabilities)
+
+
+@lru_cache(256)
+def _has_tool_hooks(kind: type) -> bool:
+    modules = (getattr(kind, name).__module__ for name in _TOOL_HOOKS)
+    return issubclass(kind, Hooks) or not all(one.startswith("pydantic_ai.") for one in modules)
 
 
 def _output_types(spec: Any) -> list[Any]:

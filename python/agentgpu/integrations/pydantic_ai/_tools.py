@@ -1,9 +1,11 @@
 """Calls of tools and of output functions as steps, and their approvals."""
 
+import asyncio
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -25,10 +27,11 @@ from pydantic_core import to_jsonable_python
 
 from agentgpu._flows.calls import Attempt, Spec
 from agentgpu._storage.records import Record
-from agentgpu.errors import DeniedError, StepError, ToolError
+from agentgpu.errors import DeniedError, InvalidError, StepError, ToolError
 from agentgpu.integrations import _changes
 from agentgpu.integrations._steps import tool_spec
-from agentgpu.integrations.pydantic_ai import _values
+from agentgpu.integrations.pydantic_ai import _delegation, _values
+from agentgpu.integrations.pydantic_ai._authors import AuthoredChanges
 from agentgpu.integrations.pydantic_ai._effects import Effects
 from agentgpu.integrations.pydantic_ai._steps import CONVERSATION, RunSteps
 from agentgpu.tools import ToolOptions
@@ -36,7 +39,7 @@ from agentgpu.tools import ToolOptions
 # These are meant for the framework, and another attempt would only raise them again.
 _SIGNALS = (
     ModelRetry, ToolFailed, ApprovalRequired, CallDeferred, ValidationError, SkipToolExecution,
-    ToolRetryError, AgentRunError, UserError,
+    ToolRetryError, AgentRunError, UserError, InvalidError,
 )  # fmt: skip
 _EFFECTS = "_agentgpu_effects"
 """In a step's result, or as an attribute of its exception."""
@@ -45,9 +48,9 @@ _EFFECTS = "_agentgpu_effects"
 class ToolCalls:
     """Those of one run."""
 
-    def __init__(self, steps: RunSteps) -> None:
+    def __init__(self, steps: RunSteps, changes: AuthoredChanges) -> None:
         self._steps = steps
-        self.changes = _changes.Changes("", _changes.stored_changes(steps.place.steps), may_connect=True)
+        self.changes = changes
         self._approved: set[tuple[int, str]] = set()
 
     async def call(
@@ -68,7 +71,7 @@ class ToolCalls:
         spec = tool_spec(CONVERSATION, name, call_id, _by_name(arguments, schema), options, run)
         spec.dump, spec.load, spec.schema = _values.dump_tool_result, _values.load_tool_result, lambda: schema
         try:
-            return await self._take(spec, effects)
+            return await self._take(spec, effects, options)
         except StepError as error:
             if error.step != name:
                 raise
@@ -96,7 +99,7 @@ class ToolCalls:
         spec = tool_spec(CONVERSATION, name, call_id, arguments, options, run)
         spec.dump, spec.load = lambda value: _values.dump(f"the result of {name!r}", value), _values.load
         try:
-            return await self._take(spec, Effects(ctx, self.changes, has_own_context=False))
+            return await self._take(spec, Effects(ctx, self.changes, has_own_context=False), options)
         except StepError as error:
             if error.step != name:
                 raise
@@ -125,7 +128,7 @@ class ToolCalls:
         self._approved.add((ctx.run_step, call.tool_call_id))
         return ToolApproved(override_args=call.args_as_dict() | edited if edited else None)
 
-    async def _take(self, spec: Spec, effects: Effects) -> Any:
+    async def _take(self, spec: Spec, effects: Effects, options: ToolOptions) -> Any:
         """In the process that ran the step, the framework gets the function's own value."""
         run, dump, load = spec.call, spec.dump, spec.load
         assert run is not None
@@ -133,19 +136,25 @@ class ToolCalls:
         raised: list[BaseException] = []
 
         async def call(attempt: Attempt) -> Any:
+            caller, is_safe = _delegation.enter_step(self._steps), bool(options.get("safe_to_repeat"))
             try:
-                async with effects.recording(self._steps.is_leaving):
-                    return await run(attempt)
+                return await effects.record(partial(run, attempt), is_safe, self._steps.is_leaving)
+            except asyncio.CancelledError:
+                caller.is_stopped = True
+                raise
             except Exception as error:
                 raised.append(error)
                 _prepare_to_store(error, effects)
                 raise
             finally:
-                await effects.pay()
+                caller.leave()
 
         def dump_with_effects(value: Any) -> Record:
             live.append(value)
-            return dump(value) | {name: one for name, one in _fields_of(effects).items() if one}
+            record = dump(value)
+            if effects.stored or effects.note:
+                record |= {name: one for name, one in _fields_of(effects).items() if one}
+            return record
 
         spec.call, spec.dump, spec.load, spec.translate = call, dump_with_effects, _same, _translate
         try:

@@ -1,0 +1,98 @@
+"""Finding what has changed in an object, and making those edits in another."""
+
+import copy
+import ipaddress
+import json
+import random
+import threading
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field, replace
+
+import pydantic
+import pytest
+from agentgpu.integrations import _snapshots, _trees
+from shared_state import Tally
+
+
+def replay_on(twin, live, change):
+    before = _snapshots.Snapshot(live)
+    change(live)
+    difference = _snapshots.Difference(before, before.renewed(), may_connect=False)
+    assert not difference.lost
+    text = json.dumps(difference.edits)
+    _snapshots.apply(twin, [(edit, True) for edit in json.loads(text)])
+    return text
+
+
+@dataclass
+class Account:
+    name: str
+    password: pydantic.SecretStr
+    lock: object = field(default_factory=threading.Lock)
+
+
+def test_a_secret_or_a_connection_that_has_moved_is_the_replays_own():
+    live, twin = ({"all": [Account("Ann", pydantic.SecretStr("hunter2"))]} for _ in range(2))
+    own = twin["all"][0]
+    address = ipaddress.ip_address("127.0.0.1")
+    text = replay_on(twin, live, lambda one: one.update(now=replace(one["all"].pop(), name="Bo"), at=address))
+    assert twin == {"all": [], "now": replace(own, name="Bo"), "at": address} and "hunter2" not in text
+
+
+@pytest.mark.parametrize("walked_max", [1, 8])
+def test_random_edits_are_made_again(monkeypatch, walked_max):
+    monkeypatch.setattr(_snapshots, "_CHILDREN_WALKED_MAX", walked_max)
+    dice = random.Random(1)
+
+    def fresh():
+        number = dice.randrange(4)
+        return dice.choice(
+            [number, [number], {number}, OrderedDict(a=1, b=[]), deque([1], 2), Tally(), ([],)]
+        )
+
+    def edit(value):
+        parts = vars(value) if isinstance(value, Tally) else value
+        inner = [
+            one for one in (parts.values() if isinstance(parts, dict) else parts) if type(one) is not int
+        ]
+        if isinstance(value, tuple) or (inner and dice.random() < 0.6):
+            edit(dice.choice(inner))
+        elif isinstance(value, Tally):
+            value.log = [fresh()]
+        elif isinstance(value, set):
+            value ^= {dice.randrange(4)}
+        elif isinstance(value, dict):
+            old = value.pop(name := dice.choice("abc"), None)
+            value.update(dice.choice([{}, {name: fresh()}, {name: old or 0}]))
+        elif value and dice.random() < 0.4:
+            del value[dice.randrange(len(value))]
+        else:
+            value.append(fresh()) if isinstance(value, deque) else value.insert(dice.randrange(3), fresh())
+
+    for _ in range(50):
+        twin = copy.deepcopy(live := dice.choice([[], {}]))
+        for _ in range(20):
+            replay_on(twin, live, lambda one: [edit(one) for _ in range(dice.randrange(5))])
+            assert _trees.write(twin) == _trees.write(live)
+
+
+class Row(pydantic.BaseModel):
+    count: int = 0
+
+
+@dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+@pytest.mark.parametrize("kind", [Row, Slotted, Tally])
+def test_a_large_table_is_taken_anew_only_where_it_has_changed(kind):
+    deps = {"calls": 0, "rows": [{"row": kind()} for _ in range(50)]}
+    first = _snapshots.Snapshot(deps)
+    assert first.renewed() is first
+    deps["calls"] += 1
+    second = first.renewed()
+    assert second is not first and second.children["rows"] is first.children["rows"]
+    deps["rows"][7]["row"].count = 1
+    (edit,) = _snapshots.Difference(second, second.renewed(), may_connect=False).edits
+    assert (edit["at"], edit["key"], edit["to"]) == (["rows", 7, "row"], "count", 1)
