@@ -18,6 +18,7 @@ from agentgpu import Budget, Ending, Limits, RunError, Runtime
 from agentgpu.integrations.pydantic_ai import Durable, LimitError, _models
 from fixtures import library
 from frameworks import Deeds, provider, until_ownerless, victims
+from plain_spender import spend_as_a_plain_agent
 from pydantic_ai import Agent, BinaryContent, RunContext, UsageLimits
 from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, UserPromptPart
 from pydantic_site import Site, Wire, drain, model_at, pay, prompt_of, scripts, turn_of, waiting
@@ -118,17 +119,6 @@ def test_a_kill_at_any_point_repeats_no_stored_reply_and_no_unsafe_tool(durable,
                 )
             unknowns += "unknown" in result.output
     assert point > 30 and 0 < unknowns < point / 2
-
-
-def spend_as_a_plain_agent(state, url, budget, started):
-    def tick(n: int):
-        return n
-
-    with Runtime(state) as runtime:
-        model = agentgpu.models.OpenAI("m", base_url=url, api_key="none")
-        started.set()
-        result = agentgpu.Agent(model, [tick], limits=Limits(shared=budget), runtime=runtime).run("plain")
-    assert result.ending is Ending.OUT_OF_BUDGET
 
 
 def test_a_budget_holds_with_a_plain_agent_in_another_process(durable, processes, tmp_path):
