@@ -12,8 +12,8 @@ from pydantic_ai.models import Model
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset
 
+from agentgpu.integrations._authors import AuthoredChanges
 from agentgpu.integrations.pydantic_ai import _delegation
-from agentgpu.integrations.pydantic_ai._authors import AuthoredChanges
 from agentgpu.integrations.pydantic_ai._effects import objects_of
 from agentgpu.integrations.pydantic_ai._models import StepModel, as_steps
 from agentgpu.integrations.pydantic_ai._steps import RunSteps

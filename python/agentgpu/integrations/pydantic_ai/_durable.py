@@ -18,9 +18,9 @@ from agentgpu._flows.calls import UnfitError, here, in_flow
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
 from agentgpu.integrations._adapter import Adapter, AdapterOptions, AdapterRunOptions, FrameworkRun
+from agentgpu.integrations._authors import AuthoredChanges
 from agentgpu.integrations._changes import stored_changes
 from agentgpu.integrations.pydantic_ai import _delegation, _effects, _inputs, _others
-from agentgpu.integrations.pydantic_ai._authors import AuthoredChanges
 from agentgpu.integrations.pydantic_ai._capability import Outermost, Steps
 from agentgpu.integrations.pydantic_ai._errors import error_of
 from agentgpu.integrations.pydantic_ai._held import HeldRun, LeftError, result_unless_left

@@ -17,7 +17,7 @@ from pydantic_ai.usage import RunUsage
 from pydantic_core import to_jsonable_python
 
 from agentgpu._storage.records import Record
-from agentgpu.integrations.pydantic_ai._authors import AuthoredChanges
+from agentgpu.integrations._authors import AuthoredChanges
 
 _USAGE = TypeAdapter(RunUsage)
 _current: ContextVar["Effects | None"] = ContextVar("agentgpu_effects", default=None)

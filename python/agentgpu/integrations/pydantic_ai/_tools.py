@@ -29,9 +29,9 @@ from agentgpu._flows.calls import Attempt, Spec
 from agentgpu._storage.records import Record
 from agentgpu.errors import DeniedError, InvalidError, StepError, ToolError
 from agentgpu.integrations import _changes
+from agentgpu.integrations._authors import AuthoredChanges
 from agentgpu.integrations._steps import tool_spec
 from agentgpu.integrations.pydantic_ai import _delegation, _values
-from agentgpu.integrations.pydantic_ai._authors import AuthoredChanges
 from agentgpu.integrations.pydantic_ai._effects import Effects
 from agentgpu.integrations.pydantic_ai._steps import CONVERSATION, RunSteps
 from agentgpu.tools import ToolOptions

@@ -16,8 +16,8 @@ from typing import Any
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
 from agentgpu.integrations._changes import Changes
+from agentgpu.integrations._slices import in_slices
 from agentgpu.integrations._snapshots import Difference, Path, Snapshot, field_of, may_add_up, place_of
-from agentgpu.integrations.pydantic_ai._slices import in_slices
 
 _PATIENCE_S = 5.0
 """For a call that changed code may no longer come to."""
@@ -49,8 +49,19 @@ class _Call:
 class AuthoredChanges(Changes):
     """A change names how far the hooks of each call had come, and a replay keeps to that order."""
 
-    def __init__(self, stored: list[Record], is_copy: bool, has_hooks: bool) -> None:
-        super().__init__("", stored, may_connect=True, is_copy=is_copy)
+    def __init__(
+        self,
+        stored: list[Record],
+        is_copy: bool,
+        has_hooks: bool,
+        *,
+        name: str = "",
+        may_connect: bool = True,
+        remedy: str = "Give such a tool `sequential=True`, or don't mark it as safe_to_repeat",
+    ) -> None:
+        """`remedy` is for a tool whose change may have been made twice."""
+        super().__init__(name, stored, may_connect, is_copy)
+        self._remedy = remedy
         self._has_hooks = has_hooks
         self._turn = 0
         self._calls: dict[str, _Call] = {}
@@ -106,8 +117,7 @@ class AuthoredChanges(Changes):
             if any(may_add_up(old, new, is_certain) for new in edits):
                 raise InvalidError(
                     f"a tool that a crash cut short has run again and changed {place_of(old)}, but its first "
-                    "attempt's change may be stored with a parallel tool's. Give such a tool "
-                    "`sequential=True`, or don't mark it as safe_to_repeat"
+                    f"attempt's change may be stored with a parallel tool's. {self._remedy}"
                 )
         return value
 
