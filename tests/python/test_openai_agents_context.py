@@ -1,24 +1,18 @@
 """A replay gives the context the values that it had, however tools and hooks have taken turns with it."""
 
 import asyncio
-import copy
-import ipaddress
-import json
-import random
-import threading
-from collections import OrderedDict, deque
-from dataclasses import dataclass, field, make_dataclass, replace
+from contextlib import nullcontext
+from dataclasses import field, make_dataclass
 
 import agents
-import pydantic
 import pytest
 from agentgpu import Limits
-from agentgpu.integrations import _snapshots, _trees
+from agentgpu.integrations import _trees
 from agentgpu.integrations.openai_agents import Durable
 from agents import RunContextWrapper, function_tool
 from scripted import until
 from shared_state import Tally, live_and_replayed
-from test_openai_agents_script import model_at, scripted
+from test_openai_agents_script import FAST, model_at, scripted
 
 
 @pytest.fixture
@@ -170,61 +164,103 @@ def test_a_value_whose_class_has_changed_or_gone_does_not_stop_a_replay(runtime,
         assert Durable(agent, runtime=runtime).run_sync("go", key=key).new_items[1].output == "Gone(number=1)"
 
 
-def replay_on(twin, live, change):
-    before = _snapshots.Snapshot(live)
-    change(live)
-    difference = _snapshots.Difference(before, _snapshots.Snapshot(live), may_connect=False)
-    assert not difference.lost
-    text = json.dumps(difference.edits)
-    _snapshots.apply(twin, [(edit, True) for edit in json.loads(text)])
-    return text
+def interrupted(workers, make, has_come):
+    """Starts the run in a worker, and takes that away when `has_come`."""
+
+    async def main(worker):
+        running = asyncio.ensure_future(make(worker).run("go", key="k", context=Tally()))
+        await asyncio.to_thread(lambda: until(has_come) and worker.close())
+        await asyncio.gather(running, return_exceptions=True)
+
+    asyncio.run(main(workers()))
 
 
-@dataclass
-class Account:
-    name: str
-    password: pydantic.SecretStr
-    lock: object = field(default_factory=threading.Lock)
+@pytest.mark.parametrize("kind", ["tool", "guardrail"])
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_step_that_was_cut_short_does_not_repeat_a_change_that_is_stored(workers, durable, kind, is_early):
+    begun = []
 
+    async def hang(run, *_):
+        is_first = not begun
+        begun.append(1)
+        if is_early:
+            run.context.add("hang")
+        if is_first:
+            await asyncio.Future()
+        if not is_early:
+            run.context.add("hang")
+        return agents.GuardrailFunctionOutput(None, False)
 
-def test_a_secret_or_a_connection_that_has_moved_is_the_replays_own():
-    live, twin = ({"all": [Account("Ann", pydantic.SecretStr("hunter2"))]} for _ in range(2))
-    own = twin["all"][0]
-    address = ipaddress.ip_address("127.0.0.1")
-    text = replay_on(twin, live, lambda one: one.update(now=replace(one["all"].pop(), name="Bo"), at=address))
-    assert twin == {"all": [], "now": replace(own, name="Bo"), "at": address} and "hunter2" not in text
+    @function_tool
+    async def other(run: RunContextWrapper[Tally]) -> str:
+        await asyncio.to_thread(until, lambda: begun)
+        run.context.add("other")
+        return "stored"
 
-
-def test_random_edits_are_made_again():
-    dice = random.Random(1)
-
-    def fresh():
-        number = dice.randrange(4)
-        return dice.choice(
-            [number, [number], {number}, OrderedDict(a=1, b=[]), deque([1], 2), Tally(), ([],)]
+    def make(runtime):
+        agent = server.agent(
+            "one", model=model_at(server.url), tools=[other, agents.FunctionTool("hang", "", {}, hang)]
         )
+        agent.input_guardrails = [agents.InputGuardrail(hang)] * (kind == "guardrail")
+        return Durable(agent, runtime=runtime, tools={"hang": {"safe_to_repeat": True}})
 
-    def edit(value):
-        parts = vars(value) if isinstance(value, Tally) else value
-        inner = [
-            one for one in (parts.values() if isinstance(parts, dict) else parts) if type(one) is not int
-        ]
-        if isinstance(value, tuple) or (inner and dice.random() < 0.6):
-            edit(dice.choice(inner))
-        elif isinstance(value, Tally):
-            value.log = [fresh()]
-        elif isinstance(value, set):
-            value ^= {dice.randrange(4)}
-        elif isinstance(value, dict):
-            old = value.pop(name := dice.choice("abc"), None)
-            value.update(dice.choice([{}, {name: fresh()}, {name: old or 0}]))
-        elif value and dice.random() < 0.4:
-            del value[dice.randrange(len(value))]
-        else:
-            value.append(fresh()) if isinstance(value, deque) else value.insert(dice.randrange(3), fresh())
+    with scripted(one=[[("other", {}), ("hang", {})][: 1 + (kind == "tool")], "done"]) as server:
+        interrupted(
+            workers, make, lambda: begun and "stored" in [one.text for one in durable.get("k").messages]
+        )
+        with pytest.raises(agents.UserError, match=r"cut short.*'count'") if is_early else nullcontext():
+            make(durable).run_sync("go", key="k", context=(context := Tally()))
+            assert context == Tally(2, ["other", "hang"])
 
-    for _ in range(100):
-        twin = copy.deepcopy(live := dice.choice([[], {}]))
-        for _ in range(20):
-            replay_on(twin, live, lambda one: [edit(one) for _ in range(dice.randrange(5))])
-            assert _trees.write(twin) == _trees.write(live)
+
+def test_no_change_of_runs_in_parallel_tools_is_dropped_after_a_crash(workers, durable):
+    done, is_repeated = [], []
+
+    @function_tool
+    async def note(run: RunContextWrapper[Tally]) -> str:
+        return run.context.add("note") or "ok"
+
+    @function_tool
+    async def consult(run: RunContextWrapper[Tally], name: str) -> str:
+        first = "b" if is_repeated else "a"
+        await asyncio.to_thread(until, lambda: name == first or first in done)
+        try:
+            await agents.Runner.run(
+                server.agent("two", tools=[note], model=model_at(server.url)), "go", context=run.context
+            )
+        finally:
+            done.append(name)
+        return "ok" if is_repeated else await asyncio.Future()
+
+    def make(runtime):
+        agent = server.agent("one", model=model_at(server.url), tools=[consult])
+        return Durable(agent, runtime=runtime, tools={"consult": {"safe_to_repeat": True}}, limits=FAST)
+
+    with scripted(
+        one=[[("consult", {"name": name}) for name in "ab"], "done"], two=[[("note", {})], "hi"]
+    ) as server:
+        interrupted(workers, make, lambda: len(done) == 2 and len(durable.get("k").messages) >= 2)
+        done.clear()
+        is_repeated.append(True)
+        with pytest.raises(Exception, match="a replay can't repeat a change to"):
+            make(durable).run_sync("go", key="k", context=Tally())
+
+
+def test_runs_that_change_one_context_at_once_are_not_replayed_into_it(runtime, key):
+    barrier = asyncio.Barrier(2)
+
+    @function_tool
+    async def note(run: RunContextWrapper[Tally]) -> str:
+        await barrier.wait()
+        return run.context.add("note") or "ok"
+
+    async def both(context):
+        await asyncio.gather(*(durable.run("go", key=key + name, context=context) for name in "ab"))
+
+    with scripted(one=[[("two", {"input": "x"})], "done"], two=[[("note", {})], "hi"]) as server:
+        two = server.agent("two", tools=[note]).as_tool("two", "")
+        durable = Durable(server.agent("one", tools=[two]), runtime=runtime)
+        asyncio.run(both(live := Tally()))
+        with pytest.raises(Exception, match="Give each run its own context"):
+            durable.run_sync("go", key=key + "a", context=Tally())
+    assert live == Tally(2, ["note", "note"])

@@ -5,8 +5,10 @@ import gc
 import itertools
 import os
 import signal
+import tarfile
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import agentgpu
 import pytest
@@ -15,6 +17,7 @@ from agentgpu.errors import RunError
 from agentgpu.integrations.openai_agents import Durable, LimitExceededError
 from agentgpu.models import OpenAI, Price
 from agents import Agent, RunContextWrapper, Runner, SQLiteSession, function_tool, handoff
+from fixtures import counter
 from frameworks import Deeds, until_ownerless, victims
 from scripted import until
 from test_openai_agents_script import Chat, model_at, scripted
@@ -192,3 +195,23 @@ def test_a_run_whose_session_cannot_be_built_again_is_left_for_its_caller(killin
         agent.recover()[0].result()
     until_ownerless(durable)
     assert asyncio.run(handle(agent, tmp_path, "k", False)).final_output.endswith("paid 5")
+
+
+def test_stored_runs_go_on_in_every_later_release(tmp_path):
+    with tarfile.open(Path(counter.__file__).with_name("counter-3.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    deeds = []
+    with Runtime(tmp_path / "state") as runtime:
+        done, killed = (counter.call(counter.make(runtime, deeds.append), key) for key in ("done", "killed"))
+    assert deeds == ["answer clerk"]
+    assert done.final_output == "{'stamps': {7}} | paid" and "| The outcome is unknown" in killed.final_output
+    for result in done, killed:
+        assert result.context_wrapper.context.notes == [
+            "check",
+            "move",
+            "brief",
+            "ask",
+            "stamp",
+            "brief",
+            "hook",
+        ]

@@ -129,14 +129,15 @@ def test_a_tools_value_comes_back_as_it_was_or_else_as_its_text(runtime, key):
     assert replayed == [rich, "opaque"] and [*map(type, replayed[0])] == [*map(type, rich)]
 
 
-def test_a_change_to_the_context_that_cannot_be_stored_fails_the_run(runtime):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_change_to_the_context_that_cannot_be_stored_fails_the_run(runtime, is_nested):
     @function_tool
     def connect(run: RunContextWrapper[dict]) -> str:
         run.context["db"] = threading.Lock()
         return "ok"
 
-    with (
-        scripted(one=[[("connect", {})], "done"]) as server,
-        pytest.raises(agents.UserError, match="lock in the context's 'db'"),
-    ):
-        Durable(server.agent("one", tools=[connect]), runtime=runtime).run_sync("go", context={})
+    with scripted(one=[[("two", {"input": "x"})], "done"], two=[[("connect", {})], "done"]) as server:
+        agent = server.agent("two", tools=[connect])
+        agent = server.agent("one", tools=[agent.as_tool("two", "")]) if is_nested else agent
+        with pytest.raises(agents.UserError, match="lock in the context's 'db'"):
+            Durable(agent, runtime=runtime).run_sync("go", context={})

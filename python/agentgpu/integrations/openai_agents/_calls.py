@@ -14,9 +14,13 @@ from agentgpu._storage.flow_log import INTERNAL
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError, RunError, ToolError
 from agentgpu.integrations import _changes, _trees
+from agentgpu.integrations._authors import AuthoredChanges
 from agentgpu.integrations._steps import tool_spec
 from agentgpu.integrations.openai_agents._scope import CONTEXT, Scope, take
 from agentgpu.tools import ToolOptions
+
+_ENDS_RUN = "_agentgpu_ends_run"
+"""An attribute of a step's exception, which is stored with it."""
 
 
 @dataclass
@@ -60,6 +64,7 @@ class ToolStep:
         self._fresh: Outcome | None = None
         self.spec: Spec = tool_spec(scope.name, name, call_id, arguments, options, self._attempt)
         self.spec.dump, self.spec.load, self.spec.translate = self._dump, lambda record: record, _translate
+        self._call = "" if context is None else scope.name_call(self.spec.identity)
 
     def as_callback(self) -> "ToolStep":
         return self.uncounted().without_retries()
@@ -77,6 +82,8 @@ class ToolStep:
         try:
             record = await take(self.spec)
         except Exception as error:
+            if getattr(error, _ENDS_RUN, False):
+                self._run.refuse(error)
             await self._replay(getattr(error, _changes.FIELD, None))
             if not isinstance(error, ToolFailedError):
                 raise
@@ -87,31 +94,55 @@ class ToolStep:
         return self._fresh or load_outcome(record)
 
     async def _replay(self, note: Record | None) -> None:
-        if self._changes is not None:
-            await self._changes.replay(self._objects, note)
+        if isinstance(self._changes, AuthoredChanges):
+            self._changes.note_turn(self._run.turn)
+        try:
+            if self._changes is not None:
+                await self._changes.replay(self._objects, note)
+        except InvalidError as error:
+            raise self._run.refuse(error) from None
 
     async def _attempt(self, attempt: Attempt) -> tuple[Outcome, Record]:
-        if self._changes is not None:
-            await self._changes.begin(self._objects, self._run.turn)
-        try:
-            outcome = await self._invoke(attempt.edits)
-        except BaseException as error:
-            with suppress(UserError):  # It has an exception of its own.
-                _changes.attach(error, {_changes.FIELD: None} | self._note())
-            raise
-        note = self._note()
-        if outcome.error is None:
-            return outcome, dump_outcome(outcome) | note
-        self._fresh, failure = outcome, ToolFailedError(outcomes.describe(outcome.error))
-        vars(failure).update(note, record=dump_outcome(outcome))
-        raise failure from outcome.error
+        notes: Record = {}
+        raised: list[BaseException] = []
 
-    def _note(self) -> Record:
+        async def invoke() -> Outcome:
+            try:
+                return await self._invoke(attempt.edits)
+            except BaseException as error:
+                raised.append(error)
+                raise
+
         try:
-            note = self._changes and self._changes.end(self._objects, self._run.turn)
-        except InvalidError as error:
-            raise UserError(f"{self.spec.name!r} has run, but {error}") from None
-        return {_changes.FIELD: note} if note else {}
+            outcome = await self._recording(
+                invoke, lambda note: notes.update({_changes.FIELD: note} if note else {})
+            )
+        except BaseException as error:
+            if isinstance(error, InvalidError) and not raised:
+                raised.append(UserError(f"the step {self.spec.name!r} can't be durable: {error}"))
+                notes[_ENDS_RUN] = True
+            thrown = raised[0] if raised else error
+            _changes.attach(thrown, {_changes.FIELD: None} | notes)
+        else:
+            if outcome.error is None:
+                return outcome, dump_outcome(outcome) | notes
+            self._fresh, failure = outcome, ToolFailedError(outcomes.describe(outcome.error))
+            vars(failure).update(notes, record=dump_outcome(outcome))
+            raise failure from outcome.error
+        raise thrown
+
+    async def _recording(self, invoke: Callable[[], Awaitable[Outcome]], keep: Callable[[Any], None]) -> Any:
+        changes, objects, turn = self._changes, self._objects, self._run.turn
+        if changes is None:
+            return await invoke()
+        if isinstance(changes, AuthoredChanges):
+            is_safe = bool(self.spec.settings.get("safe_to_repeat"))
+            return await changes.run_step(invoke, objects, turn, self._call, is_safe, keep)
+        await changes.begin(objects, turn)
+        try:
+            return await invoke()
+        finally:
+            keep(changes.end(objects, turn))
 
     def _dump(self, done: tuple[Outcome, Record]) -> Record:
         self._fresh = done[0]

@@ -149,17 +149,32 @@ class Durable(Adapter):
         except Exception as error:  # `restore` is the user's code.
             raise UnfitError(f"the run {key!r} can't go on in this process: {error}") from error
         stream = Stream(agent, inputs["input"]) if inputs["is_streamed"] else None
-        return _output(await self._run_sdk(agent, inputs["input"], options, stream, limits_cost=False))
+        return _output(
+            await self._run_sdk(
+                agent,
+                inputs["input"],
+                options,
+                stream,
+                limits_cost=False,
+                has_stored_context="context" in inputs,
+            )
+        )
 
     async def _run_sdk(
-        self, agent: Agent[Any], given: Any, options: dict[str, Any], stream: Stream | None, limits_cost: bool
+        self,
+        agent: Agent[Any],
+        given: Any,
+        options: dict[str, Any],
+        stream: Stream | None,
+        limits_cost: bool,
+        has_stored_context: bool = False,
     ) -> Any:
         _runner.install()
         steps, context = in_flow("run").steps, options.get("context")
         state = RunState(steps, self._tools, partial(self._calls_of, limits_cost), stored_changes(steps))
         scope = Scope(state, has_one_child=True)
         if (context := context.context if isinstance(context, RunContextWrapper) else context) is not None:
-            scope.changes_in(context).note_start(CONTEXT, context)
+            scope.changes_in(context, has_stored_context).note_start(CONTEXT, context)
         config = _runner.config_of(options.get("run_config"))
         configured: dict[str, Any] = options | {"run_config": config}
         try:

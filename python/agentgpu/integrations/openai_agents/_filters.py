@@ -9,9 +9,15 @@ import pydantic_core
 from agents import HandoffInputData
 from agents.run import CallModelData, ModelInputData
 
+from agentgpu.errors import InvalidError
 from agentgpu.integrations.openai_agents._callbacks import once, once_if, recorded, resolved
 from agentgpu.integrations.openai_agents._copies import state_of, with_copy
 from agentgpu.integrations.openai_agents._scope import current_scope
+
+_CHANGED = (
+    "output_guardrail_blocked_message has changed the context, which a replay could not do exactly once. "
+    "Make that change in the guardrail"
+)
 
 
 class _Wrapper:
@@ -77,10 +83,7 @@ class BlockedMessage(_Wrapper):
             return self._function(dataclasses.replace(about, run_context=wrapper))
         finally:
             if state_of(wrapper.context) != before:
-                scope.run.refuse(
-                    "output_guardrail_blocked_message has changed the context, which a replay could not do "
-                    "exactly once. Make that change in the guardrail"
-                )
+                scope.run.refuse(InvalidError(_CHANGED))
 
 
 def _text(item: Any) -> str:

@@ -161,7 +161,7 @@ def _spec(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], request: 
     except InvalidError as error:
         scope.run.refusal = error
         raise
-    scope.run.turn += scope.is_main
+    scope.run.turn += not scope.shares_context and scope.is_main
     spec = calls.spec(scope.name, request, estimate=estimate, **forms)
     # The provider calls a hosted server's tools, and adds to a conversation, in the course of the request.
     acting = [one.name for one in given["tools"] if isinstance(one, HostedMCPTool)]

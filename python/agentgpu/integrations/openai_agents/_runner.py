@@ -34,6 +34,10 @@ from agentgpu.integrations.openai_agents._sessions import durable_session
 
 # This also turns off the retries of the provider's client, for one request at a time.
 _NO_RETRIES = ModelSettings(retry=ModelRetrySettings(max_retries=0))
+_SIDE_BY_SIDE = (
+    "a callback such as dynamic instructions runs agents side by side that change one context, and a replay "
+    "could not keep their order. Run them in a tool, a hook or a guardrail, or in turn"
+)
 _lock = threading.Lock()
 
 
@@ -122,10 +126,7 @@ def _apart(outer: Scope, scope: Scope) -> Iterator[None]:
         run.unstepped[key] -= 1
         before = run.before_overlap.get(key) if run.unstepped[key] else run.before_overlap.pop(key, None)
     if before is not None and state_of(context) != before:
-        raise run.refuse(
-            "a callback such as dynamic instructions runs agents side by side that change one context, and a "
-            "replay could not keep their order. Run them in a tool, a hook or a guardrail, or in turn"
-        )
+        raise run.refuse(InvalidError(_SIDE_BY_SIDE))
 
 
 def _prepare(

@@ -13,6 +13,7 @@ from agentgpu._flows import identity
 from agentgpu._flows.calls import Spec, Steps, here, in_flow
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
+from agentgpu.integrations._authors import AuthoredChanges
 from agentgpu.integrations._changes import Changes, InnerChanges
 from agentgpu.integrations._steps import ModelCalls
 from agentgpu.integrations.openai_agents._errors import original
@@ -20,6 +21,7 @@ from agentgpu.integrations.openai_agents._estimates import Estimates
 from agentgpu.tools import ToolOptions
 
 CONTEXT = "context"
+_REMEDY = "Change the context after the last `await` of a callback, or of a tool that is safe_to_repeat"
 
 
 @dataclass
@@ -33,21 +35,21 @@ class RunState:
     changes: dict[tuple[int, object], tuple[object, Changes]] = field(default_factory=dict)
     """By a context's id and the step around it. A tool or a guardrail may run an agent with another."""
     turn: int = 0
-    """The model calls of the main conversation so far."""
+    """The main conversation's model calls so far, unless steps run beside them. No step spans two turns."""
     copies: dict[int, Agent[Any]] = field(default_factory=dict)
     """Of the user's agents, by their id."""
     unstepped: Counter[int] = field(default_factory=Counter)
     """By a context's id, the calls of `Runner` that are under way in callbacks which are no steps."""
     before_overlap: dict[int, str] = field(default_factory=dict)
     """The state of such a context when a second call began."""
-    refusal: InvalidError | None = None
+    refusal: Exception | None = None
     """The SDK shows an agent tool's exception to the model and goes on. This one must end the run."""
 
     def options_of(self, tool: Any) -> ToolOptions:
         return self.tools.get(getattr(tool, "qualified_name", "")) or self.tools.get(tool.name) or {}
 
-    def refuse(self, reason: str) -> InvalidError:
-        self.refusal = self.refusal or InvalidError(reason)
+    def refuse(self, error: Exception) -> Exception:
+        self.refusal = self.refusal or error
         return self.refusal
 
 
@@ -73,6 +75,7 @@ class Scope:
         self.held_hooks: dict[str, list[Callable[[], Awaitable[Any]]]] = {}
         """The `on_tool_start` hooks of calls that may need approval."""
         self.denied: set[str] = set()
+        self._steps: Counter[str] = Counter()
         self._children: Counter[tuple[str, ...]] = Counter()
 
     def child(self, *names: str, has_one_child: bool = False) -> "Scope":
@@ -95,11 +98,19 @@ class Scope:
         """A step may be running with its context, even between this conversation's tools."""
         return self.context is not None and (not self.is_main or self.has_parallel_guardrails)
 
-    def changes_in(self, context: object) -> Changes:
+    def changes_in(self, context: object, is_copy: bool = False) -> Changes:
+        """`is_copy` says that it was loaded from the store."""
         run, inside = self.run, in_flow("a tool").inside
         if (key := (id(context), inside)) not in run.changes:
-            run.changes[key] = context, InnerChanges() if inside else Changes(self.name, run.stored_changes)
+            own: Any = {"name": self.name, "may_connect": False, "remedy": _REMEDY}
+            changes = InnerChanges() if inside else AuthoredChanges(run.stored_changes, is_copy, False, **own)
+            run.changes[key] = context, changes
         return run.changes[key][1]
+
+    def name_call(self, step: str) -> str:
+        """Tells the steps with one identity apart, such as each turn's instructions."""
+        self._steps[step] += 1
+        return f"{step} {self._steps[step]}"
 
     @contextmanager
     def entered(self) -> Iterator[None]:
