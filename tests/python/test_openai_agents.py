@@ -22,7 +22,17 @@ from agents import Agent, RunContextWrapper, Runner, function_tool
 from agents.sandbox import SandboxAgent
 from provider_server import HANG, HANG_UP
 from scripted import until
-from test_openai_agents_script import ADDING, FAST, Items, add, in_turn, model_at, scripted, text_of
+from test_openai_agents_script import (
+    ADDING,
+    FAST,
+    Items,
+    add,
+    client_at,
+    in_turn,
+    model_at,
+    scripted,
+    text_of,
+)
 
 
 @pytest.fixture
@@ -146,7 +156,7 @@ def test_only_the_daemon_retries_and_the_providers_own_error_reaches_the_caller(
         return result
 
     async def main(server):
-        client = openai.AsyncOpenAI(base_url=server.url, api_key="none", max_retries=4)
+        client = client_at(server.url, max_retries=4)
         retry = agents.ModelRetrySettings(max_retries=4, policy=lambda _: True)
         settings = {
             "model": Items.sdk_model("m", client),
@@ -309,7 +319,7 @@ def test_the_sdk_prepares_a_conversations_items_as_it_does_without_us(runtime):
             self.items += items
 
     async def chat(run):
-        session = Kept(conversation_id="conv_1", openai_client=server.client(is_async=True))
+        session = Kept(conversation_id="conv_1", openai_client=client_at(server.url))
         session.items = []
         for _ in range(2):
             await run("go", session=session)
@@ -377,7 +387,7 @@ def test_what_cannot_be_durable_is_refused_when_it_is_built(agent, options, reas
 def test_what_cannot_be_durable_is_refused_before_its_run_starts(runtime):
     with scripted(one=["hi"]) as server:
         durable = Durable(server.agent("one"), runtime=runtime)
-        client = openai.AsyncOpenAI(base_url=server.url, api_key="none")
+        client = client_at(server.url)
         compacting = agents.OpenAIResponsesCompactionSession("s", agents.SQLiteSession("s"), client=client)
         for given, options, reason in [
             (durable.run_sync("go").to_state(), {}, "RunState"),

@@ -85,6 +85,7 @@ class Victim:
         vars(self).update(state)
         asyncio.run(warm_up())
         gc.freeze()
+        gc.disable()  # A victim is too short-lived to gain from a collection.
 
     def __call__(self, folder, key, is_streamed, has_session=True, approver=lambda _: True):
         with Runtime(folder / "state") as runtime:

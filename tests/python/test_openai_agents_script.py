@@ -45,9 +45,13 @@ class Items(Responses):
         return [item["output"] for item in body["input"] if item.get("type", "").endswith("call_output")]
 
 
-def model_at(url, wire=Items, name="m"):
+def client_at(url, **options):
     http = DefaultAsyncHttpxClient(verify=NO_ROOTS, trust_env=False)
-    return wire.sdk_model(name, AsyncOpenAI(base_url=url, api_key="none", http_client=http))
+    return AsyncOpenAI(base_url=url, api_key="none", http_client=http, **options)
+
+
+def model_at(url, wire=Items, name="m"):
+    return wire.sdk_model(name, client_at(url))
 
 
 def playing(wire, scripts):
