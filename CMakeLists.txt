@@ -8,6 +8,7 @@ option(AGENTGPU_PYTHON "Build the Python package's extension, which needs nanobi
 option(AGENTGPU_STATIC "Link in every library but the C and C++ runtimes" OFF)
 option(AGENTGPU_WERROR "Make warnings errors" OFF)
 set(AGENTGPU_PROGRAMS "" CACHE STRING "Program files whose routes are compiled in, besides the presets")
+set(AGENTGPU_KERNELS "" CACHE PATH "Another build's kernels/ folder, to link instead of compiling the kernel")
 set(AGENTGPU_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
 include(cmake/settings.cmake)

@@ -30,3 +30,21 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 set(AGENTGPU_HAS_CUDA ON)
+
+# add_kernel(NAME) makes a library of the kernel alone, so that another build can link it: see link_kernel.
+function(add_kernel name)
+  add_library(${name} STATIC EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/device/cuda/kernel.cu)
+  target_link_libraries(${name} PRIVATE compiled_routes)
+  set_target_properties(${name} PROPERTIES ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/kernels)
+endfunction()
+
+# No sanitizer instruments what nvcc compiles, so the sanitized builds take the plain build's kernels.
+function(link_kernel target name)
+  if(AGENTGPU_KERNELS)
+    add_library(other::${name} STATIC IMPORTED)
+    set_target_properties(other::${name} PROPERTIES
+      IMPORTED_LOCATION ${AGENTGPU_KERNELS}/lib${name}.a IMPORTED_LINK_INTERFACE_LANGUAGES CUDA)
+    set(name other::${name})
+  endif()
+  target_link_libraries(${target} PRIVATE ${name})
+endfunction()

@@ -12,6 +12,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
     set(flags -fsanitize-address-use-after-return=never -fsanitize-ignorelist=${PROJECT_BINARY_DIR}/ignored.txt)
     add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
   endif()
+else()
+  # In KiB. By default GCC spends a tenth of a large unit's time collecting garbage.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:--param=ggc-min-heapsize=2000000>")
 endif()
 
 # Optimising these would take longer than running them.

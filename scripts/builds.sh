@@ -147,3 +147,10 @@ configure_sanitized() {
   CC=$tool CXX=${tool/clang/clang++} configure "$1" -DAGENTGPU_QUICK=ON -DAGENTGPU_CUDA=OFF -DAGENTGPU_PERF=OFF \
     -DAGENTGPU_SANITIZE="$2" -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="$flags" -DCMAKE_CXX_FLAGS="$flags" "${@:3}"
 }
+
+# configure_sanitized_cuda FOLDER SANITIZERS adds the CUDA engine, with the kernels of the plain build.
+configure_sanitized_cuda() {
+  configure_test
+  if has_cuda "$TEST"; then compile "$TEST" agentgpu_kernel emulated_kernel; fi
+  configure_sanitized "$@" -DAGENTGPU_CUDA=ON -DAGENTGPU_KERNELS="$PWD/$TEST/kernels"
+}

@@ -32,7 +32,7 @@ fail_unless_advice() {
 run_ctest() {
   local status=0
   [[ -z $tidy_group ]] || kill -STOP -- "-$tidy_group" 2>/dev/null || true
-  ctest --output-on-failure --no-tests=error --parallel "$(($(nproc) + 1))" --test-dir "$@" || status=$?
+  ctest --output-on-failure --no-tests=error --parallel "$(($(nproc) + 2))" --test-dir "$@" || status=$?
   [[ -z $tidy_group ]] || kill -CONT -- "-$tidy_group" 2>/dev/null || true
   return "$status"
 }
@@ -81,7 +81,7 @@ stage_python() {
   need_browser
   build_package "$TEST"
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --quiet --durations=5 \
-    --numprocesses "$(($(nproc) + 1))" --dist worksteal
+    --numprocesses "$(($(nproc) + 2))" --dist worksteal
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" AGENTGPU_TEST_SHARDS=3 "$VENV/bin/pytest" --quiet \
     tests/python/test_{batches,client,runs,worker}.py
 }
@@ -104,7 +104,7 @@ ptx_code() { sed -E 's|//.*||; /\.section/,$d; /^\s*(\.(loc|file|global)\s|$)/d'
 
 stage_ptx() {
   need_kernel
-  compile "$TEST" agentgpu_gpu shipped_ptx
+  compile "$TEST" agentgpu_kernel shipped_ptx
   local file
   for file in "$TEST"/emulated/sm_*.ptx; do python3 scripts/check_ptx.py "$file"; done
   cmp <(ptx_code "$TEST/device/kernel.ptx") <(ptx_code "$TEST/emulated/sm_75.ptx") ||
@@ -145,19 +145,21 @@ stage_gpu_check() {
 
 # This is also the build without nvcc, until its end. What it leaves out runs in another stage.
 stage_asan() {
+  # Recording 30 frames for each allocation slows a short command by a quarter.
+  export ASAN_OPTIONS=${ASAN_OPTIONS:-malloc_context_size=8}
   configure_sanitized build/asan address,undefined
   need_packages graphviz prometheus systemd tmux
   compile build/asan agentgpuctl {daemon,emulator,figures,journal,model,oracle,plan,program,scheduler,store}_test \
     examples/all tests/{ctl,fuzz}/all
   run_ctest build/asan -E '^(idle|journal_soak|oracle_shuffled|stalled_client|start_up)$'
-  configure_sanitized build/asan address,undefined -DAGENTGPU_CUDA=ON
+  configure_sanitized_cuda build/asan address,undefined
   has_cuda build/asan || return 0
   compile build/asan cuda_host_test
   run_ctest build/asan -R '^(cuda_host_test|gpu_failures)$'
 }
 
 stage_tsan() {
-  configure_sanitized build/tsan thread -DAGENTGPU_CUDA=ON
+  configure_sanitized_cuda build/tsan thread
   compile build/tsan threaded_tests
   run_ctest build/tsan -L 'threaded|processes' -E '^(idle|start_up)$'
 }
@@ -227,6 +229,8 @@ finish_clang_tidy() {
 run_stages() {
   local stage start status outcome line summary="" failures=0
   tidy_group=""
+  # The tests start Python hundreds of times, and each would compile every library that it imports.
+  unset PYTHONDONTWRITEBYTECODE
   if [[ $* == "${ALL_STAGES[*]}" ]]; then
     install_for_all_stages
     start_clang_tidy

@@ -19,6 +19,11 @@ function(with_shards name shards label)
     ENVIRONMENT "AGENTGPU_TEST_SHARDS=${shards};AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 endfunction()
 
+# start_early(TEST...) is for long tests, which would else end a run while a core idles.
+function(start_early)
+  set_tests_properties(${ARGN} PROPERTIES COST 100)
+endfunction()
+
 set(AGENTGPU_EMULATED_BIN ${PROJECT_BINARY_DIR}/emulated/bin)
 set(AGENTGPU_EMULATED_ARCHITECTURES 75 90 120)
 

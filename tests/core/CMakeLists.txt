@@ -11,10 +11,12 @@ else()
   add_test(NAME journal_soak COMMAND journal_soak --seeds 200)
 endif()
 set_tests_properties(journal_soak PROPERTIES TIMEOUT 600)
+start_early(journal_soak)
 
 if(AGENTGPU_HAS_CUDA)
   # One seed in five has several shards.
   kernel_test(kernel_soak COMMAND journal_soak --seeds 20 ENVIRONMENT AGENTGPU_TEST_KERNEL=1)
   kernel_test(kernel_soak_shipped COMMAND journal_soak --seeds 20
     ENVIRONMENT AGENTGPU_TEST_KERNEL=1 AGENTGPU_EMULATOR_PTX=${PROJECT_BINARY_DIR}/emulated/sm_90.ptx)
+  start_early(kernel_soak kernel_soak_shipped)
 endif()

@@ -15,6 +15,7 @@ foreach(topic budgets calibrate commands configuration demo doctor durable folde
   set_tests_properties(ctl_${topic} PROPERTIES
     ENVIRONMENT "AGENTGPU_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};AGENTGPU_HAS_CUDA=${AGENTGPU_HAS_CUDA}" TIMEOUT 600)
 endforeach()
+start_early(ctl_durable ctl_metrics ctl_state)
 # Without tmux or Prometheus, or for want of root.
 set_tests_properties(ctl_metrics ctl_monitor PROPERTIES SKIP_REGULAR_EXPRESSION "OK \\(skipped=")
 

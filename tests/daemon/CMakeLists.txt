@@ -33,6 +33,7 @@ set_tests_properties(idle PROPERTIES COST 1000)
 
 with_shards(daemon 3 processes daemon_test "--test-case-exclude=a table that is too small*,200 kills*"
   "--test-suite-exclude=churn,idle,pid_namespaces,rubbish,stalled_client,start_up,store,timers,users")
+start_early(daemon_test daemon_shards)
 
 if(NOT AGENTGPU_HAS_CUDA)
   return()
@@ -48,3 +49,4 @@ add_dependencies(cuda_host_test failing_gpu_daemon)
 add_suites(cuda_host_test "kernel;threaded" gpu_failures)
 with_shards(cuda_host 2 "kernel;threaded" cuda_host_test
   "--test-case=one launch*,a parked kernel*,without a state folder a fault*,under load*")
+start_early(cuda_host_test gpu_failures cuda_host_shards)

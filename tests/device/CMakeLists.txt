@@ -16,11 +16,15 @@ function(with_samples name file)
 endfunction()
 with_samples(oracle_signatures program/native/compiled_programs.cpp)
 with_samples(oracle_cpu_engine device/cpu/cpu_backend.cpp)
-with_samples(oracle_teams tests/support/backends.cpp)
 
 add_library(oracle_cases OBJECT rules/oracle_harness.cpp rules/oracle_test.cpp rules/samples_test.cpp)
 target_link_libraries(oracle_cases PUBLIC test_main agentgpu_local oracle_reader test_disk test_judge)
-set(oracle_objects oracle_cases oracle_signatures oracle_cpu_engine oracle_teams)
+set(oracle_objects oracle_cases oracle_signatures oracle_cpu_engine test_teams)
+if(AGENTGPU_SANITIZE STREQUAL thread)
+  # Only there does test_teams lack those routes.
+  with_samples(oracle_teams tests/support/backends.cpp)
+  list(APPEND oracle_objects oracle_teams)
+endif()
 
 add_executable(oracle_test)
 target_link_libraries(oracle_test PRIVATE ${oracle_objects} test_real_gpu)

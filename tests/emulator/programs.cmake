@@ -25,9 +25,13 @@ link_with_emulator(cuda_runtime_test)
 kernel_test(cuda_runtime_test COMMAND cuda_runtime_test)
 
 # open_gpu() and the kernel, with its assertions in any build.
-add_library(emulated_gpu STATIC ${PROJECT_SOURCE_DIR}/device/cuda/gpu.cpp ${PROJECT_SOURCE_DIR}/device/cuda/kernel.cu)
-target_compile_definitions(emulated_gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:AGENTGPU_ASSERTIONS>)
+add_kernel(emulated_kernel)
+target_compile_definitions(emulated_kernel PRIVATE AGENTGPU_ASSERTIONS)
+link_with_emulator(emulated_kernel)
+add_library(emulated_gpu STATIC ${PROJECT_SOURCE_DIR}/device/cuda/gpu.cpp)
+set_target_properties(emulated_gpu PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy reads it once.
 target_link_libraries(emulated_gpu PRIVATE compiled_routes)
+link_kernel(emulated_gpu emulated_kernel)
 link_with_emulator(emulated_gpu)
 
 # emulated_program(NAME SOURCES ... LIBRARIES ...) builds emulated/bin/NAME, as the target emulated_NAME.
@@ -40,6 +44,7 @@ function(emulated_program name)
 endfunction()
 
 emulated_program(agentgpud SOURCES ${PROJECT_SOURCE_DIR}/daemon/main.cpp LIBRARIES agentgpu_command emulated_gpu)
+set_target_properties(emulated_agentgpud PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 # The kernel as it is shipped, without assertions, for the oldest architecture, an H100 and the newest.
 foreach(architecture IN LISTS AGENTGPU_EMULATED_ARCHITECTURES)
@@ -64,15 +69,14 @@ emulated_program(perf_kernel_cost
   SOURCES ${perf}/kernel_cost/counter.cpp ${perf}/kernel_cost/main.cpp ${perf}/kernel_cost/phases.cpp
   LIBRARIES agentgpu_static agentgpu_local agentgpu_output emulated_gpu)
 
-# The GPU check's programs, from their own sources. Unlike the daemon, they wait for kernels on purpose.
+# The GPU check's programs, with only their kernels compiled again. Unlike the daemon, they wait for kernels on purpose.
+add_library(allow_waiting OBJECT runtime/allow_waiting.cpp)
+target_link_libraries(allow_waiting PRIVATE emulated_cudart)
 function(emulate_with_waiting name)
   get_target_property(folder ${name} SOURCE_DIR)
-  get_target_property(sources ${name} SOURCES)
   get_target_property(libraries ${name} LINK_LIBRARIES)
-  list(TRANSFORM sources PREPEND ${folder}/)
   list(TRANSFORM libraries REPLACE "^agentgpu_gpu$" emulated_gpu)
-  emulated_program(${name} SOURCES ${sources} runtime/allow_waiting.cpp LIBRARIES ${libraries})
-  target_compile_definitions(emulated_${name} PRIVATE $<TARGET_PROPERTY:${name},COMPILE_DEFINITIONS>)
+  emulated_program(${name} SOURCES ${folder}/kernels.cu LIBRARIES allow_waiting ${libraries})
 endfunction()
 emulate_with_waiting(gpu_probes)
 emulate_with_waiting(perf_mechanisms)
