@@ -1,9 +1,12 @@
+import gc
 import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
+from multiprocessing import forkserver
 from pathlib import Path
 
 import chromium
@@ -23,6 +26,17 @@ from tally import SHARDS, TALLY, Server
 
 # A shell's background jobs ignore Ctrl-C, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks that the tests import stay for good, so the garbage collector need not look at them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,7 +74,12 @@ def runtime():
 def processes():
     """They fork from one that has the libraries loaded, and so start in milliseconds."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["agentgpu.models", "jsonschema", "openai.resources.chat", "pytest"])
+    libraries = ["agentgpu.models", "jsonschema", "openai.resources.chat.chat", "pytest"]
+    http = ["anyio._backends._asyncio", "http.server", "httpcore2", "truststore"]
+    context.set_forkserver_preload([*libraries, *http, "frozen"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # The server ignores `sys.path`.
+        forkserver.ensure_running()
     return context
 
 

@@ -1,5 +1,6 @@
 """What the tests of flows and adapters share: a provider that keeps no state, and processes to kill."""
 
+import gc
 import itertools
 import os
 import signal
@@ -67,6 +68,7 @@ def until_ownerless(runtime):
 
 
 def _fork_victims(function, pipe):
+    gc.freeze()  # As in frozen.py, for what the function's module has imported.
     while True:
         point, arguments = pipe.recv()
         if child := os.fork():

@@ -44,7 +44,6 @@ class Uvicorn:
                     *flags,
                 ],
                 cwd=folder,
-                env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
                 stderr=log,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
