@@ -8,6 +8,7 @@ readonly BENCH_VENV=build/bench-venv
 # makes it several times as fast.
 # shellcheck disable=SC2034  # For the files that source this one.
 readonly LLVM=22 CLANG_FORMAT=clang-format-14
+readonly UV=0.14.0
 # These packages would start a service, now and at every boot. The tests start servers of their own.
 readonly SERVERS='postgresql|prometheus|redis-server'
 
@@ -78,7 +79,10 @@ need_venv() (
   need_packages python3 python3-dev python3-venv
   python3 -m venv --clear "$1"
   # Most modules are never imported, so compiling them all would waste time.
-  "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile -r "$2"
+  local pip=("$1/bin/pip" install --quiet --disable-pip-version-check --no-compile)
+  # uv takes a fifth of pip's time, but does not read pip's settings, such as a mirror.
+  { "${pip[@]}" "uv==$UV" && "$1/bin/uv" pip install --quiet --no-cache --python "$1" -r "$2"; } ||
+    "${pip[@]}" -r "$2"
   cp "$2" "$1/requirements.txt"
 )
 
