@@ -15,7 +15,7 @@ include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 
-foreach(folder shm device program journal store core client daemon ctl examples)
+foreach(folder shm device program journal store cluster core client daemon ctl examples)
   add_subdirectory(${folder})
 endforeach()
 if(AGENTGPU_PYTHON)

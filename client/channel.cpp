@@ -85,6 +85,8 @@ template <typename Keeps>
 }
 
 size_t Channel::poll(std::span<agentgpu_decision> decisions) {
+  if (is_out_of_touch()) [[unlikely]]
+    return 0;
   key_bytes_used_ = 0;
   if (shards_ > 1) [[unlikely]]
     return gather(decisions);
@@ -281,7 +283,7 @@ bool Channel::announce_sleep() {
 
 // Relaxed, in both: no slot is touched on the strength of the answer.
 bool Channel::has_unread_decisions() const {
-  return std::ranges::any_of(all_rings(), [](const Rings& rings) {
+  return !is_out_of_touch() && std::ranges::any_of(all_rings(), [](const Rings& rings) {
     return !rings.is_held &&
            shm::load(rings.segment->decisions.tail, std::memory_order_relaxed) != rings.decision_head;
   });

@@ -144,6 +144,10 @@ class Channel {
   bool have_room(uint32_t slots);
   bool completes(Rings& rings, agentgpu_decision& partial);
   [[nodiscard]] shm::Closure any_closure() const;
+  [[nodiscard]] bool is_out_of_touch() const {
+    const int64_t until_ns = shm::load(rings_[0].segment->trusted_until_ns, std::memory_order_relaxed);
+    return until_ns != 0 && shm::monotonic_ns() > until_ns;
+  }
 
   const shm::Catalog* catalog_;
   const int64_t* virtual_now_ns_;

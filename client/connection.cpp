@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <filesystem>
 
 #include "agentgpu/agentgpu.hpp"
@@ -22,22 +21,13 @@ int error_code(shm::Refusal refusal) {
     case shm::Refusal::kVersion: return AGENTGPU_ERROR_VERSION;
     case shm::Refusal::kFull: return AGENTGPU_ERROR_FULL;
     case shm::Refusal::kUnknownClient: return AGENTGPU_ERROR_CLOSED;
+    case shm::Refusal::kNoLeader: return AGENTGPU_ERROR_NO_DAEMON;
     default: return AGENTGPU_ERROR_SYSTEM;
   }
 }
 
 std::string errno_text() {
   return errno == EAGAIN ? "it did not answer in time" : std::generic_category().message(errno);
-}
-
-void take_descriptors(msghdr& message, std::vector<shm::Descriptor>& descriptors) {
-  const cmsghdr* rights = CMSG_FIRSTHDR(&message);
-  if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) return;
-  for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= rights->cmsg_len; at += sizeof(int)) {
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(rights) + at, sizeof fd);
-    descriptors.emplace_back(fd);
-  }
 }
 
 Uninherited make_socket(Connection::Mode mode) {
@@ -97,31 +87,15 @@ Connection::Reply Connection::receive(shm::MessageKind expected) {
   }
   reply.body.resize(header.body_bytes);
   receive(reply.body.data(), reply.body.size(), reply.descriptors);
-  if (header.refusal == shm::Refusal::kUnknownClient) {
-    reply.body += "; it may have another state folder or number of shards, a backup, or no journal";
-  }
   if (header.kind == shm::MessageKind::kRefused) throw Error(error_code(header.refusal), reply.body);
   if (header.kind != expected) throw Error(AGENTGPU_ERROR_SYSTEM, "the daemon answered out of turn");
   return reply;
 }
 
 void Connection::receive(void* data, size_t bytes, std::vector<shm::Descriptor>& descriptors) {
-  iovec rest{data, bytes};
-  while (rest.iov_len > 0) {
-    alignas(cmsghdr) std::array<char, CMSG_SPACE(shm::kDescriptorsMax * sizeof(int))> control{};
-    msghdr message{};
-    message.msg_iov = &rest;
-    message.msg_iovlen = 1;
-    message.msg_control = control.data();
-    message.msg_controllen = control.size();
-    const ssize_t got = TEMP_FAILURE_RETRY(::recvmsg(fd(), &message, MSG_CMSG_CLOEXEC));
-    if (got <= 0) {
-      const std::string cause = got == 0 ? "it hung up" : errno_text();
-      throw Error(AGENTGPU_ERROR_NO_DAEMON, "no reply from the daemon at " + path_ + ": " + cause);
-    }
-    take_descriptors(message, descriptors);
-    rest = {static_cast<char*>(rest.iov_base) + got, rest.iov_len - got};
-  }
+  if (shm::receive_exactly(fd(), {static_cast<char*>(data), bytes}, descriptors)) return;
+  const std::string cause = errno == 0 ? "it hung up" : errno_text();
+  throw Error(AGENTGPU_ERROR_NO_DAEMON, "no reply from the daemon at " + path_ + ": " + cause);
 }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it consumes what the socket holds.

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "cluster/peers/address.hpp"
 #include "core/options.hpp"
 #include "daemon/engine/engine_choice.hpp"
 #include "daemon/monitoring/metrics_server.hpp"
@@ -14,6 +15,13 @@ namespace agentgpu::daemon {
 
 inline constexpr uint32_t kUsualSocketMode = 0660;
 
+struct ClusterOptions {
+  std::string url = {};  // Empty outside a cluster. It may hold a password.
+  cluster::Address address = {};
+  bool may_lead = true;
+  int64_t lease_ms = 5000;
+};
+
 struct Options {
   std::string socket;
   std::optional<service_manager::Socket> inherited = {};  // It takes the place of `socket`.
@@ -22,6 +30,7 @@ struct Options {
   device::Settings settings = {};
   bool is_table_size_given = false;
   std::string state_dir = {};  // Empty to keep nothing.
+  ClusterOptions cluster = {};
   std::string programs_dir = {};
   std::optional<MetricsAddress> metrics = {};
   core::Compaction compaction = {};

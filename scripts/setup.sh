@@ -53,7 +53,7 @@ need_packages() {
 need_product_packages() {
   need_packages g++ cmake ninja-build libboost-dev libcli11-dev libcsv-dev libfmt-dev \
     libtomlplusplus-dev liburing-dev libxxhash-dev libyajl-dev nlohmann-json3-dev zlib1g-dev \
-    libcivetweb-dev libncurses-dev libsqlite3-dev libsystemd-dev prometheus-cpp-dev "$@"
+    libcivetweb-dev libncurses-dev libpq-dev libsqlite3-dev libssl-dev libsystemd-dev prometheus-cpp-dev "$@"
 }
 
 need_tree_packages() {

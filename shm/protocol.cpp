@@ -82,6 +82,30 @@ bool send_message(int socket, MessageHeader header, std::string_view body, std::
   return true;
 }
 
+bool receive_exactly(int socket, std::span<char> bytes, std::vector<Descriptor>& descriptors) {
+  while (!bytes.empty()) {
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(kDescriptorsMax * sizeof(int))> control{};
+    iovec rest{bytes.data(), bytes.size()};
+    msghdr message{};
+    message.msg_iov = &rest;
+    message.msg_iovlen = 1;
+    message.msg_control = control.data();
+    message.msg_controllen = control.size();
+    const ssize_t got = TEMP_FAILURE_RETRY(::recvmsg(socket, &message, MSG_CMSG_CLOEXEC));
+    if (got == 0) errno = 0;
+    if (got <= 0) return false;
+    bytes = bytes.subspan(got);
+    const cmsghdr* rights = CMSG_FIRSTHDR(&message);
+    if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) continue;
+    for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= rights->cmsg_len; at += sizeof(int)) {
+      int fd = -1;
+      std::memcpy(&fd, CMSG_DATA(rights) + at, sizeof fd);
+      descriptors.emplace_back(fd);
+    }
+  }
+  return true;
+}
+
 bool ring_bell(int socket) {
   return ::send(socket, &kBell, 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1 || errno == EAGAIN;
 }

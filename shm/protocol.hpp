@@ -27,7 +27,9 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "shm/descriptor.hpp"
 #include "shm/records.hpp"
 
 namespace agentgpu::shm {
@@ -54,7 +56,7 @@ enum class MessageKind : uint16_t {
   kStore,
   kRelay
 };
-enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem, kUnknownClient };
+enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem, kUnknownClient, kNoLeader };
 
 // Raise it with a change to a request or its reply that the other side would misread, but not for a new kind.
 inline constexpr uint32_t kRequestsVersion = 5;
@@ -98,8 +100,12 @@ struct StoreBody {
 };
 
 struct StoreInfo {
-  uint64_t folder_device;  // These two are 0 without a state folder.
+  static constexpr uint64_t kCluster = UINT64_MAX;
+
+  uint64_t folder_device;  // These two are 0 without a state folder. In a cluster: `kCluster`, and its id.
   uint64_t folder_inode;
+  int64_t
+      date_offset_ns;  // How far the daemon's date, which may be a database's, is ahead of this machine's.
 };
 
 struct RelayBody {
@@ -151,6 +157,10 @@ std::string version_mismatch(MessageKind request, uint32_t client_version);
 // errno.
 bool send_message(int socket, MessageHeader header, std::string_view body = {},
                   std::span<const int> descriptors = {});
+
+// Fills `bytes`, and adds the descriptors that come with them. Returns false if the other side has hung up,
+// and then errno is 0, or for the cause in errno.
+bool receive_exactly(int socket, std::span<char> bytes, std::vector<Descriptor>& descriptors);
 
 // Sends `kBell` without blocking. A full socket is readable already, so only a hang-up gives false.
 bool ring_bell(int socket);

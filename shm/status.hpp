@@ -13,7 +13,7 @@
 namespace agentgpu::shm {
 
 // Raise it with any change to the page. Only agentgpuctl reads that, so clients are not affected.
-inline constexpr uint32_t kStatusVersion = 7;
+inline constexpr uint32_t kStatusVersion = 8;
 
 enum Counter : uint8_t {
   // The first `kStatusCount` count steps by their `Status`.
@@ -112,6 +112,23 @@ struct StatusPage {
     int64_t unsynced_since_ns;  // When the oldest of them was logged, or 0.
   };
 
+  // What a machine of a cluster knows by itself. The rest of its page is a copy of the leader's.
+  struct Cluster {
+    uint64_t term;
+    uint64_t is_leader;
+    uint64_t has_leader;  // That it is in touch with.
+    uint64_t has_database;
+    uint64_t machines;    // That are alive, with this one.
+    uint64_t candidates;  // Those of them that may lead.
+    uint64_t has_asynchronous_standby;
+    int64_t lost_commits_ms;  // The date when a machine last noticed that, or 0.
+    int64_t clock_offset_ns;  // Makes the leader's times this machine's.
+    int64_t date_offset_ns;   // See `StoreInfo`.
+    Label<255> url;           // Without a password. Empty outside a cluster.
+    Label<255> leader;        // Its address.
+    Label<511> problem;       // Why it has no leader or no database.
+  };
+
   uint32_t layout_version;  // Stays first in every version.
   uint32_t pid;
   std::array<char, 8> engine;           // "cpu" or "cuda".
@@ -148,6 +165,8 @@ struct StatusPage {
   std::array<Version, limits::kVersions> versions;
   std::array<Queue, limits::kQueues + 1> queues;
   std::array<Route, limits::kRoutes> routes;
+
+  Cluster cluster;
 };
 
 // A live engine beats at least this often.

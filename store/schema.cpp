@@ -68,8 +68,9 @@ void prepare_to_write(Database& database) {
   const bool is_new = !has_tables(database);
   if (is_new)
     database.run_script(fmt::format("PRAGMA page_size = {}; PRAGMA auto_vacuum = INCREMENTAL", kPageBytes));
+  if (!database.has_page_file()) database.run_script("PRAGMA journal_mode = WAL");
   database.run_script(
-      fmt::format("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
+      fmt::format("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
                   "PRAGMA cache_size = -16384; PRAGMA max_page_count = {}",
                   kPagesMax));
   database.allow_checkpoints(true);

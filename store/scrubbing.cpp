@@ -3,28 +3,14 @@
 #include <sqlite3.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <mutex>
 
 namespace agentgpu::store {
 namespace {
 
-using Page = std::array<unsigned char, kPageBytes>;
-
 sqlite3_vfs* const usual_system = sqlite3_vfs_find(nullptr);
 sqlite3_io_methods usual_methods;
-
-// The layout is that of "B-tree Pages" in SQLite's "Database File Format".
-void scrub(Page& page) {
-  constexpr unsigned char kTableLeaf = 13;
-  constexpr size_t kLeafHeaderBytes = 8;
-  if (page[0] != kTableLeaf) return;
-  const auto number_at = [&page](size_t at) { return size_t{page[at]} << 8 | page[at + 1]; };
-  const size_t pointers_end = kLeafHeaderBytes + 2 * number_at(3);
-  const size_t cells_start = std::min(number_at(5), page.size());
-  if (pointers_end < cells_start) std::fill(page.begin() + pointers_end, page.begin() + cells_start, 0);
-}
 
 int write_scrubbed(sqlite3_file* file, const void* bytes, int count, sqlite3_int64 offset) {
   if (count != kPageBytes) return usual_methods.xWrite(file, bytes, count, offset);
@@ -48,6 +34,17 @@ int open_scrubbed(sqlite3_vfs* /*own*/, const char* name, sqlite3_file* file, in
 }
 
 }  // namespace
+
+// The layout is that of "B-tree Pages" in SQLite's "Database File Format".
+void scrub(Page& page) {
+  constexpr unsigned char kTableLeaf = 13;
+  constexpr size_t kLeafHeaderBytes = 8;
+  if (page[0] != kTableLeaf) return;
+  const auto number_at = [&page](size_t at) { return size_t{page[at]} << 8 | page[at + 1]; };
+  const size_t pointers_end = kLeafHeaderBytes + 2 * number_at(3);
+  const size_t cells_start = std::min(number_at(5), page.size());
+  if (pointers_end < cells_start) std::fill(page.begin() + pointers_end, page.begin() + cells_start, 0);
+}
 
 const char* scrubbing_file_system() {
   static sqlite3_vfs system = *usual_system;

@@ -71,9 +71,18 @@ Database::Database(std::string path, Use use) : path_(std::move(path)) {
   const bool reads = use == Use::kRead;
   const std::string absolute = path_.empty() ? ":memory:" : std::filesystem::absolute(path_).native();
   const int flags = reads ? SQLITE_OPEN_READONLY | SQLITE_OPEN_URI : SQLITE_OPEN_READWRITE;
+  open(reads ? reading_uri(absolute) : absolute, flags, reads ? nullptr : scrubbing_file_system());
+}
+
+Database::Database(PageFile& pages)
+    : path_(pages.path()), file_system_(std::make_unique<PageFileSystem>(pages)) {
+  open("pages", SQLITE_OPEN_READWRITE, file_system_->name());
+  run_script("PRAGMA journal_mode = MEMORY");
+}
+
+void Database::open(const std::string& name, int flags, const char* file_system) {
   sqlite3* connection = nullptr;
-  const int result = sqlite3_open_v2((reads ? reading_uri(absolute) : absolute).c_str(), &connection,
-                                     flags | SQLITE_OPEN_NOMUTEX, reads ? nullptr : scrubbing_file_system());
+  const int result = sqlite3_open_v2(name.c_str(), &connection, flags | SQLITE_OPEN_NOMUTEX, file_system);
   connection_.reset(connection);
   if (result != SQLITE_OK) fail();
   allow_checkpoints(false);
@@ -100,6 +109,7 @@ void Database::allow_checkpoints(bool is_allowed) {
 }
 
 void Database::fail() const {
+  if (file_system_) file_system_->throw_if_failed();
   const int code = sqlite3_errcode(connection_.get());
   const int system_error = sqlite3_system_errno(connection_.get());
   std::string cause = fmt::format("{}: {}", path_.empty() ? "the payloads in memory" : path_,

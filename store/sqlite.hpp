@@ -10,6 +10,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "store/page_file.hpp"
+
 struct sqlite3;
 struct sqlite3_stmt;
 
@@ -73,6 +75,8 @@ class Database {
 
   // An empty path is in memory. Reading changes no file, and needs no lock.
   Database(std::string path, Use use);
+  // The caller commits the pages.
+  explicit Database(PageFile& pages);
 
   // `sql` is a literal: its statement is prepared once, and found again by its address.
   template <typename... Values>
@@ -106,6 +110,7 @@ class Database {
   void allow_checkpoints(bool is_allowed);
 
   [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] bool has_page_file() const { return file_system_ != nullptr; }
   [[noreturn]] void fail() const;
 
  private:
@@ -114,10 +119,12 @@ class Database {
     void operator()(sqlite3_stmt* statement) const;
   };
 
+  void open(const std::string& name, int flags, const char* file_system);
   sqlite3_stmt* prepared(const char* sql);
   [[nodiscard]] int64_t changes() const;
 
   std::string path_;
+  std::unique_ptr<PageFileSystem> file_system_;
   std::unique_ptr<sqlite3, Close> connection_;
   std::unordered_map<const char*, std::unique_ptr<sqlite3_stmt, Close>> statements_;
 };

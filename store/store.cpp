@@ -51,6 +51,16 @@ Store::Store() : database_("", Database::Use::kWrite) { load(); }
 Store::Store(const std::string& folder, const journal::StorePosition& journal)
     : file_(open_checked(folder, journal)), database_(path_in(folder), Database::Use::kWrite) {
   has_deleted_data_ = std::filesystem::exists(path_in(folder) + "-wal");  // Only a crash leaves that.
+  pair_with(journal);
+}
+
+Store::Store(PageFile& pages, const journal::StorePosition& journal) : pages_(&pages), database_(pages) {
+  check_pair(pages.path(), journal, read_identity(database_));
+  has_deleted_data_ = true;  // Or so the last leader may have.
+  pair_with(journal);
+}
+
+void Store::pair_with(const journal::StorePosition& journal) {
   load();
   const journal::StorePosition stored = read_identity(database_).mark;
   pairing_.folder = stored.folder != 0 ? stored.folder : random_identity();
@@ -87,7 +97,8 @@ void Store::commit() {
       "UPDATE folder SET earlier_start = ?, commits = ?, journal_blocks = ?, last_id = ?, purges_owed = ?",
       earlier_start_, pairing_.store_commits + 1, pairing_.blocks.load(), last_id_, purges_owed_);
   database_.run("COMMIT");
-  if (is_durable()) journal::require_in_place(file(), database_.path());
+  if (pages_ != nullptr) pages_->commit();
+  if (file() >= 0) journal::require_in_place(file(), database_.path());
   ++pairing_.store_commits;
 }
 
@@ -253,12 +264,17 @@ void Store::set_purges_owed(uint64_t count) {
 void Store::empty_log() {
   AGENTGPU_ASSERT(!is_held_);
   commit();
-  database_.run("PRAGMA wal_checkpoint(TRUNCATE)");
+  if (pages_ != nullptr) {
+    pages_->checkpoint();
+  } else {
+    database_.run("PRAGMA wal_checkpoint(TRUNCATE)");
+  }
   database_.drop_cache();  // Its pages have not been scrubbed.
   has_deleted_data_ = false;
 }
 
 void Store::hold() {
+  AGENTGPU_ASSERT(pages_ == nullptr);
   empty_log();
   is_held_ = true;
   database_.allow_checkpoints(false);

@@ -29,9 +29,11 @@ class Store {
   // Opens or creates the store that goes with a journal. Throws `Damage` if it is another journal's, and then
   // has changed nothing.
   Store(const std::string& folder, const journal::StorePosition& journal);
+  // The same, in pages that outlive it. It can't be held.
+  Store(PageFile& pages, const journal::StorePosition& journal);
 
   [[nodiscard]] journal::Pairing& pairing() { return pairing_; }
-  [[nodiscard]] bool is_durable() const { return file_.get() >= 0; }
+  [[nodiscard]] bool is_durable() const { return file_.get() >= 0 || pages_ != nullptr; }
   // Returns once the changes are on disk. Throws journal::DiskError, also if the file has left its folder.
   void commit();
 
@@ -105,11 +107,13 @@ class Store {
   };
 
   void load();
+  void pair_with(const journal::StorePosition& journal);
   bool expire_key(int64_t now_ms);
   bool remove_some(Id space, Id owner);
   void remove_payload(Id space, Id payload);
 
   shm::Descriptor file_;  // Before the database, so that it is closed last.
+  PageFile* pages_ = nullptr;
   Database database_;
   journal::Pairing pairing_;
   uint64_t earlier_start_ = 0;

@@ -85,7 +85,9 @@ program::Loaded EngineThread::load(core::Space space, const program::Program& pr
   while_paused([&](core::Runtime& runtime) {
     // First, so that no quota counts what is unused.
     if (runtime.free_unused() > 0) status_writer_.show_definitions(runtime);
+    const auto catalogs = lock_catalogs();
     loaded = runtime.load(space, program, text);
+    loads_ += loaded.is_new ? 1 : 0;
     if (loaded.is_new) status_writer_.show_definitions(runtime);
   });
   return loaded;

@@ -2,6 +2,7 @@
 // sleep on their sockets. Only the socket loop's thread calls its public functions, except for `ring`.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -58,6 +59,11 @@ class EngineThread final : private device::RoundObserver {
   [[nodiscard]] const core::Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const StatusWriter& status_writer() const { return status_writer_; }
 
+  // Any thread may copy a catalog with this lock. `loads` counts their changes, before any decision can need
+  // one.
+  [[nodiscard]] std::unique_lock<std::mutex> lock_catalogs() { return std::unique_lock(catalogs_mutex_); }
+  [[nodiscard]] uint64_t loads() const { return loads_; }
+
   // Ends the thread and lets go of every segment. No decision is made after it returns.
   void stop();
 
@@ -91,6 +97,8 @@ class EngineThread final : private device::RoundObserver {
   StatusWriter& status_writer_;
   shm::Descriptor failure_fd_;
   std::function<void(core::Space)> on_new_space_;
+  std::mutex catalogs_mutex_;
+  std::atomic<uint64_t> loads_ = 0;
 
   // The engine's thread has these, except during a pause.
   Doorbells doorbells_;

@@ -1,12 +1,9 @@
 #include "daemon/monitoring/status_writer.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
-#include <bit>
-#include <filesystem>
 #include <functional>
 
+#include "daemon/monitoring/status_file.hpp"
 #include "shm/ledger.hpp"
 
 namespace agentgpu::daemon {
@@ -16,23 +13,6 @@ namespace {
 template <typename T>
 T read(const T& word) {
   return shm::load(word, std::memory_order_relaxed);
-}
-template <typename T>
-void show(T& word, std::type_identity_t<T> value) {
-  shm::store(word, value, std::memory_order_relaxed);
-}
-
-template <size_t N>
-void write_text(std::array<char, N>& to, std::string_view text) {
-  text.copy(to.data(), N - 1);
-}
-
-template <size_t N>
-void show_label(std::array<uint64_t, N>& label, std::string_view text) {
-  std::array<char, 8 * N> bytes{};
-  write_text(bytes, text);
-  const auto words = std::bit_cast<std::array<uint64_t, N>>(bytes);
-  for (size_t i = 0; i < N; ++i) show(label[i], words[i]);
 }
 
 // For structures whose members are all of one size.
@@ -58,17 +38,13 @@ void raise(uint32_t& count, size_t least) {
 
 }  // namespace
 
-StatusWriter::StatusWriter(const std::string& path, const Facts& facts) {
-  // Made under another name, so that no reader sees it half written.
-  const std::string draft = path + ".new";
-  std::filesystem::remove(draft);
-  const shm::Descriptor file(shm::checked(::open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600),
-                                          "cannot create " + draft));
-  // Allocate the blocks now, or a full disk would later turn a store into SIGBUS.
-  if (const int error = ::posix_fallocate(file.get(), 0, sizeof(shm::StatusPage))) {
-    throw std::system_error(error, std::generic_category(), "cannot create " + draft);
-  }
-  page_ = {file, shm::Access::kReadWrite};
+StatusWriter::StatusWriter(const std::string& path, const Facts& facts)
+    : StatusWriter(draft_status_file(path), facts) {
+  publish_status_file(path);
+}
+
+StatusWriter::StatusWriter(const shm::Descriptor& file, const Facts& facts)
+    : page_(file, shm::Access::kReadWrite) {
   page_->layout_version = shm::kStatusVersion;
   page_->pid = ::getpid();
   write_text(page_->engine, facts.engine);
@@ -82,7 +58,6 @@ StatusWriter::StatusWriter(const std::string& path, const Facts& facts) {
   page_->shards = facts.shards;
   page_->policy = facts.policy;
   page_->parked = 1;
-  std::filesystem::rename(draft, path);
 }
 
 void StatusWriter::show_reload(bool has_failed) { show(page_->reload_failed, has_failed ? 1 : 0); }

@@ -28,6 +28,8 @@ class StatusWriter {
   };
 
   StatusWriter(const std::string& path, const Facts& facts);
+  // In a file of zeros.
+  StatusWriter(const shm::Descriptor& file, const Facts& facts);
 
   // For any thread.
   [[nodiscard]] const shm::StatusPage& page() const { return *page_; }

@@ -15,9 +15,11 @@
 #include <system_error>
 #include <thread>
 
+#include "daemon/cluster/machine.hpp"
 #include "daemon/log.hpp"
 #include "daemon/programs/programs_folder.hpp"
 #include "daemon/settings/address_space.hpp"
+#include "daemon/settings/cluster_flags.hpp"
 #include "daemon/settings/flags.hpp"
 #include "journal/reader.hpp"
 #include "shm/protocol.hpp"
@@ -101,13 +103,15 @@ uint64_t first_run() { return core::system_wall_ns() / 1000; }
 void come_back(char** argv, const Options& options, const GpuFailure& last, const std::string& cause) {
   const int64_t now_ns = shm::monotonic_ns();
   const GpuFailure failure{now_ns, last.at_ns != 0 && now_ns - last.at_ns < GpuFailure::kRepeatNs, cause};
-  if (options.state_dir.empty()) throw GpuLost(cause + "; without --state-dir its sessions are lost");
+  if (options.state_dir.empty() && options.cluster.url.empty())
+    throw GpuLost(cause + "; without --state-dir its sessions are lost");
   if (failure.is_repeat && options.engine == RequestedEngine::kCuda)
     throw GpuLost(cause + "; the GPU has failed twice, and --engine cuda rules out the CPU");
   log_dropped_lines();
   log(Level::kError,
       fmt::format("{}; coming back from the journal{}", cause, failure.is_repeat ? ", on the CPU" : ""));
   failure.bequeath();
+  ClusterFlags::bequeath(options.cluster);
   if (options.inherited)
     shm::checked(::fcntl(options.inherited->fd, F_SETFD, 0), "cannot pass on the socket");
   shm::checked(::execv("/proc/self/exe", argv), "cannot start again");
@@ -139,7 +143,7 @@ void serve(char** argv, Flags& flags, const OpenGpu& open_gpu) {
   const shm::Descriptor signals = catch_stop_signals();
   if (flags.until_stdin_closes) stop_when_stdin_ends(signals);
   try {
-    run_daemon(options, open_gpu, signals.get());
+    (options.cluster.url.empty() ? run_daemon : run_machine)(options, open_gpu, signals.get());
   } catch (const GpuLost& lost) {
     come_back(argv, options, last, lost.what());
   }

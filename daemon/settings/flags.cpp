@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 
+#include "daemon/settings/cluster_flags.hpp"
 #include "daemon/settings/config.hpp"
 #include "daemon/settings/decimal.hpp"
 #include "daemon/settings/option_tree.hpp"
@@ -173,17 +174,15 @@ void declare_policy_flags(CLI::App& app, shm::Policy& policy) {
 }
 
 void declare_journal_flags(CLI::App& app, Options& options) {
-  CLI::Option* state_dir =
-      app.add_option("--state-dir", options.state_dir,
-                     "Keep the journal and the payloads here, and go on from what is there")
-          ->type_name("DIR")
-          ->check(is_named);
+  app.add_option("--state-dir", options.state_dir,
+                 "Keep the journal and the payloads here, and go on from what is there")
+      ->type_name("DIR")
+      ->check(is_named);
   const auto set_slack = [&options](int64_t kb) { options.compaction.slack_bytes = kb << 10; };
   app.add_option_function<int64_t>("--journal-slack-kb", set_slack,
                                    "What the journal may take beyond its share of the live state")
       ->check(CLI::Range(int64_t{4}, int64_t{1} << 32))
-      ->default_str(std::to_string(options.compaction.slack_bytes >> 10))
-      ->needs(state_dir);
+      ->default_str(std::to_string(options.compaction.slack_bytes >> 10));
 }
 
 void declare_user_flags(CLI::App& app, Options& options) {
@@ -238,6 +237,7 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
       ->type_name("PATH");
   declare_service_flags(app, flags);
   declare_journal_flags(app, options);
+  ClusterFlags cluster(app, options);
   declare_engine_flags(app, options);
   declare_policy_flags(app, options.settings.policy);
   declare_user_flags(app, options);
@@ -246,6 +246,7 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
   if (print_option_tree_if_asked(app, argc, argv)) return 0;
   try {
     app.parse(argc, argv);
+    cluster.finish({argv, static_cast<size_t>(argc)});
   } catch (const CLI::FileError&) {
     throw ConfigError(app.get_config_ptr()->as<std::string>() + ": there is no such file that can be read");
   } catch (const CLI::ParseError& error) {

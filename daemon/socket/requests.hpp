@@ -1,8 +1,6 @@
 // Answers the requests that take a single reply: all but an attach.
 #pragma once
 
-#include <sys/types.h>
-
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -33,33 +31,41 @@ struct Reply {
   std::optional<Relay::Member> member = {};  // Or with the relay.
 };
 
+// Where the state is kept.
+struct Storage {
+  StateFolder* folder = nullptr;  // Null in memory, and in a cluster.
+  shm::StoreInfo info = {};
+};
+
+// For a client that has an id, which this daemon doesn't know.
+Refused unknown_client();
+
 class Requests {
  public:
-  // `folder` is null without a journal.
   Requests(EngineThread& engine_thread, StoreServer& store, const Relay& relay, const Users& users,
-           const StateFolder* folder)
-      : engine_thread_(engine_thread), store_(store), relay_(relay), users_(users), folder_(folder) {}
+           const Storage& storage)
+      : engine_thread_(engine_thread), store_(store), relay_(relay), users_(users), storage_(storage) {}
 
   // Throws `Refused`, also for a kind that is none of these.
-  Reply answer(shm::MessageKind kind, std::string_view body, uid_t user);
-  Reply load(const program::Program& program, std::string_view text, bool if_absent, uid_t user);
+  Reply answer(shm::MessageKind kind, std::string_view body, const Caller& caller);
+  Reply load(const program::Program& program, std::string_view text, bool if_absent, const Caller& caller);
 
  private:
-  Reply backup(uid_t user);
-  Reply open_store(std::string_view body, uid_t user);
-  Reply join_relay(std::string_view body, uid_t user);
-  Reply drain(bool is_draining, uid_t user);
-  Reply recount(uid_t user);
-  Reply source(std::string_view body, uid_t user);
-  Reply unload(std::string_view body, uid_t user);
-  Reply view(uid_t user);
-  const program::Version& named_in(std::string_view body, uid_t user);
+  Reply backup(const Caller& caller);
+  Reply open_store(std::string_view body, const Caller& caller);
+  Reply join_relay(std::string_view body, const Caller& caller);
+  Reply drain(bool is_draining, const Caller& caller);
+  Reply recount(const Caller& caller);
+  Reply source(std::string_view body, const Caller& caller);
+  Reply unload(std::string_view body, const Caller& caller);
+  Reply view(const Caller& caller);
+  const program::Version& named_in(std::string_view body, const Caller& caller);
 
   EngineThread& engine_thread_;
   StoreServer& store_;
   const Relay& relay_;
   const Users& users_;
-  const StateFolder* folder_;
+  const Storage& storage_;
 };
 
 }  // namespace agentgpu::daemon

@@ -66,12 +66,12 @@ std::string_view text_of(std::string_view body) { return body.substr(file_of(bod
 }  // namespace
 
 Server::Server(shm::Descriptor listener, EngineThread& engine_thread, StoreServer& store, Users users,
-               StateFolder* folder)
+               Storage storage)
     : listener_(std::move(listener)),
       engine_thread_(engine_thread),
       store_(store),
       users_(std::move(users)),
-      folder_(folder) {
+      storage_(storage) {
   watch(relay_.fd(), [this] { relay_.advance(); });
 }
 
@@ -92,7 +92,7 @@ void Server::watch(int fd, std::function<void()> on_readable) {
 }
 
 void Server::serve(int stop_fd) {
-  poller_.watch(listener_.get(), kListener);
+  if (listener_.get() >= 0) poller_.watch(listener_.get(), kListener);
   poller_.watch(stop_fd, kStop);
   poller_.watch(engine_thread_.failure_fd(), kFailure);
   poller_.watch(store_.failure_fd(), kStoreFailure);
@@ -118,23 +118,22 @@ void Server::accept() {
     if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     return;
   }
+  shm::Descriptor owned(socket);
+  if (const std::optional<Caller> caller = users_.identify(socket)) adopt(std::move(owned), *caller);
+}
+
+void Server::adopt(shm::Descriptor socket, const Caller& caller) {
   Peer& peer = peers_[next_token_];
   peer.token = next_token_++;
-  peer.socket = shm::Descriptor(socket);
+  peer.socket = std::move(socket);
+  peer.caller = caller;
   peer.deadline_ns = shm::monotonic_ns() + kRequestTimeoutNs;
   timed_.insert(peer.token);
-  poller_.watch(socket, peer.token);
+  poller_.watch(peer.socket.get(), peer.token);
 
-  socklen_t size = sizeof peer.credentials;
-  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer.credentials, &size) < 0) {
-    return refuse(peer, Refusal::kSystem, "cannot identify you");
-  }
-  const auto is_same_user = [&](Token token) {
-    return peers_.at(token).credentials.uid == peer.credentials.uid;
-  };
+  const auto is_same_user = [&](Token token) { return peers_.at(token).caller.uid == caller.uid; };
   if (timed_.size() > limits::kClients / Users::kGuestParts &&
-      std::ranges::count_if(timed_, is_same_user) >
-          limits::kClients / users_.parts_of(peer.credentials.uid)) {
+      std::ranges::count_if(timed_, is_same_user) > limits::kClients / users_.parts_of(caller.space)) {
     refuse(peer, Refusal::kFull, "too many connections are being set up");
   }
 }
@@ -174,12 +173,11 @@ void Server::or_refuse(Peer& peer, Reply reply) {
 // Does the work, unless its user has to wait. A program that has been compiled never does.
 template <typename Work>
 void Server::pace(Peer& peer, Work work) {
-  const uid_t user = peer.credentials.uid;
   const int64_t start_ns = shm::monotonic_ns();
-  int64_t& until_ns = paced_until_ns_[user];
+  int64_t& until_ns = paced_until_ns_[{peer.caller.space, peer.caller.uid}];
   if (start_ns < until_ns && compiling_for_ != peer.token) return;
   or_refuse(peer, work);
-  if (users_.parts_of(user) > 1)
+  if (users_.parts_of(peer.caller.space) > 1)
     until_ns = std::max(until_ns, start_ns) + (shm::monotonic_ns() - start_ns) * kGuestPace;
 }
 
@@ -225,7 +223,7 @@ void Server::advance_load(Peer& peer) {
   } else if (compiling_for_ == peer.token &&
              compiled_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
     send_reply(peer, requests_.load(compiled_.get(), text_of(peer.received),
-                                    peer.request == MessageKind::kLoadIfAbsent, peer.credentials.uid));
+                                    peer.request == MessageKind::kLoadIfAbsent, peer.caller));
   }
 }
 
@@ -245,7 +243,7 @@ void Server::send_reply(Peer& peer, const Reply& reply) {
 
 void Server::offer_memory(Peer& peer) {
   peer.client_id = shm::body_of<shm::AttachBody>(std::exchange(peer.received, {})).client_id;
-  peer.space = engine_thread_.space(users_.space_of(peer.credentials.uid));
+  peer.space = engine_thread_.space(peer.caller.space);
   last_offset_ = (last_offset_ + shm::kApart) % shm::kPageBytes;
   const shm::MemoryBody body{engine_thread_.runtime().shards(), last_offset_};
   peer.memfd = shm::create_memfd("agentgpu-rings", body.offset + body.shards * sizeof(shm::Segment));
@@ -262,23 +260,21 @@ void Server::attach(Peer& peer) {
   std::memset(static_cast<void*>(peer.segments.begin()), 0, peer.segments.bytes());
 
   const bool is_returning = peer.client_id != 0;
-  StateFolder::ClientLock lock;
-  if (folder_ != nullptr && !is_returning) {
-    lock = folder_->create_lock();
-    peer.client_id = lock.client_id;
-    peer.has_lock = true;
-  }
+  StateFolder* const folder = storage_.folder;
+  ClientLocks::Lock lock{peer.caller.new_client_id, {}};
+  if (folder != nullptr && !is_returning) lock = folder->locks().create();
+  if (!is_returning) peer.client_id = lock.client_id;
+  peer.has_own_id = !is_returning && peer.client_id != 0;
   const std::optional<uint32_t> port =
       engine_thread_.attach({peer.space, peer.client_id, is_returning, peer.segments, peer.socket.get(),
-                             static_cast<uint32_t>(peer.credentials.pid), peer.credentials.uid});
-  if (!port)
-    throw Refused(Refusal::kUnknownClient, "the daemon that is running now has no record of this client");
+                             peer.caller.pid, peer.caller.uid});
+  if (!port) throw unknown_client();
   peer.port = *port;
   peer.stage = Peer::Stage::kAttached;
   poller_.change(peer.socket.get(), peer.token, Poller::Until::kHungUp);  // The engine's thread reads it.
   timed_.erase(peer.token);
-  if (is_returning) folder_->note_return(peer.client_id);
-  peer.has_lock = folder_ != nullptr;
+  if (is_returning && folder != nullptr) folder->note_return(peer.client_id);
+  peer.has_own_id = peer.client_id != 0;
   const int lock_fd = lock.file.get();
   send(peer.socket.get(), MessageKind::kAttached, shm::as_body(shm::AttachBody{peer.client_id}),
        {&lock_fd, lock_fd < 0 ? 0U : 1U});
@@ -319,22 +315,24 @@ void Server::remove(Peer& peer) {
     ::shutdown(peer.socket.get(), SHUT_RDWR);  // First, so that it can't take a changed file for its copy.
     store_.release();
   }
-  if (peer.has_lock) store_.dismiss(peer.client_id);
+  if (peer.has_own_id) store_.dismiss(peer.client_id);
   if (peer.has_port()) engine_thread_.detach(peer.port);
-  if (peer.has_lock) folder_->remove_lock(peer.client_id);
+  if (peer.has_own_id && storage_.folder != nullptr) storage_.folder->locks().remove(peer.client_id);
   if (peer.is_watched()) poller_.forget(peer.socket.get());
   timed_.erase(token);
   peers_.erase(token);
 }
 
+void Server::dismiss(const core::Runtime::Away& client) {
+  store_.dismiss(client.id);
+  engine_thread_.detach(client.port);
+}
+
 int Server::detach_ended() {
-  if (folder_ == nullptr || !folder_->has_away()) return -1;
+  if (storage_.folder == nullptr || !storage_.folder->has_away()) return -1;
   if (const int64_t now_ns = shm::monotonic_ns(); now_ns >= next_lock_check_ns_) {
     next_lock_check_ns_ = now_ns + int64_t{kLockCheckMs} * 1'000'000;
-    for (const auto& [id, port] : folder_->collect_ended()) {
-      store_.dismiss(id);
-      engine_thread_.detach(port);
-    }
+    for (const core::Runtime::Away& client : storage_.folder->collect_ended()) dismiss(client);
   }
   return kLockCheckMs;
 }
@@ -361,8 +359,7 @@ int Server::advance_waiting() {
       pace(peer, [&] { advance_load(peer); });
       sleep_ms = 1;
     } else if (peer.stage == Peer::Stage::kRequesting) {
-      pace(peer,
-           [&] { send_reply(peer, requests_.answer(peer.request, peer.received, peer.credentials.uid)); });
+      pace(peer, [&] { send_reply(peer, requests_.answer(peer.request, peer.received, peer.caller)); });
       sleep_ms = 1;
     } else if (peer.stage == Peer::Stage::kJoining) {
       pace(peer, [&] { attach(peer); });

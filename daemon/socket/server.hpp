@@ -1,8 +1,6 @@
 // The socket loop: it takes requests, and attaches and detaches clients.
 #pragma once
 
-#include <sys/socket.h>
-
 #include <cstdint>
 #include <functional>
 #include <future>
@@ -18,9 +16,9 @@ namespace agentgpu::daemon {
 
 class Server {
  public:
-  // `folder` is null without a journal.
+  // A cluster's leader has no `listener`: its connections come through `adopt`.
   Server(shm::Descriptor listener, EngineThread& engine_thread, StoreServer& store, Users users,
-         StateFolder* folder);
+         Storage storage);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   // Stops the engine's thread, and tells the clients.
@@ -28,6 +26,11 @@ class Server {
 
   // Has the loop call `on_readable` for as long as `fd` is readable. What that throws ends `serve`.
   void watch(int fd, std::function<void()> on_readable);
+
+  // These two are for what `watch` calls. The socket is non-blocking.
+  void adopt(shm::Descriptor socket, const Caller& caller);
+  // For a client that has not returned since the recovery, and never will.
+  void dismiss(const core::Runtime::Away& client);
 
   // Returns once `stop_fd` is readable. Throws if the engine, the journal or the store fails.
   void serve(int stop_fd);
@@ -42,14 +45,14 @@ class Server {
     Token token = 0;
     Stage stage = Stage::kAsking;
     shm::Descriptor socket;
-    ucred credentials{};
+    Caller caller;
     std::string received;
     shm::MessageKind request{};
     int64_t deadline_ns = 0;  // To finish asking, copying, mapping or leaving.
 
     core::Space space = 0;
     uint64_t client_id = 0;
-    bool has_lock = false;
+    bool has_own_id = false;  // It is new, or has shown that the id is its own.
     shm::Descriptor memfd;
     shm::PerShard<shm::Segment> segments;
     uint32_t port = 0;
@@ -85,9 +88,9 @@ class Server {
   StoreServer& store_;
 
   Users users_;
-  StateFolder* folder_;
+  Storage storage_;
   Relay relay_;
-  Requests requests_{engine_thread_, store_, relay_, users_, folder_};
+  Requests requests_{engine_thread_, store_, relay_, users_, storage_};
 
   std::map<Token, std::function<void()>> watched_;
   std::map<Token, Peer> peers_;
@@ -95,7 +98,7 @@ class Server {
   // One program at a time compiles on another thread, so that other requests are answered meanwhile.
   std::future<program::Program> compiled_;
   Token compiling_for_ = 0;
-  std::map<uid_t, int64_t> paced_until_ns_;
+  std::map<std::pair<std::string, uint32_t>, int64_t> paced_until_ns_;  // By namespace and uid.
   Token next_token_ = kFirstPeer;
   uint32_t last_offset_ = 0;  // See `shm::MemoryBody`.
   int64_t next_lock_check_ns_ = 0;

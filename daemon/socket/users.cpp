@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <pwd.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include <stdexcept>
 
 #include "program/suggest.hpp"
+#include "shm/protocol.hpp"
 
 namespace agentgpu::daemon {
 namespace {
@@ -45,13 +47,43 @@ void Users::share(const std::string& rule) {
   }
 }
 
-std::string Users::space_of(uid_t user) const {
-  const auto found = shared_.find(user);
-  return found != shared_.end() ? found->second : fmt::format("uid:{}", user);
+void Users::join_cluster(const std::string& name) {
+  if (!is_plain(name)) {
+    throw std::invalid_argument(fmt::format("{} is not a name of up to {} letters, digits, _ and -",
+                                            program::quote(name), limits::kNameBytes));
+  }
+  const std::string own = shared_.try_emplace(::geteuid(), "shared:" + name).first->second;
+  shared_.try_emplace(0, own);
+  is_in_cluster_ = true;
 }
 
+std::optional<Caller> Users::identify(int socket) const {
+  const auto refuse = [socket](shm::Refusal refusal, std::string_view cause) {
+    shm::send_message(socket, {.kind = shm::MessageKind::kRefused, .refusal = refusal}, cause);
+    return std::nullopt;
+  };
+  ucred other{};
+  if (socklen_t size = sizeof other; ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &other, &size) < 0)
+    return refuse(shm::Refusal::kSystem, "cannot identify you");
+  const Caller caller{space_of(other.uid), static_cast<uint32_t>(other.pid), other.uid,
+                      other.uid == 0 || other.uid == ::geteuid()};
+  if (!caller.space.empty()) return caller;
+  return refuse(
+      shm::Refusal::kInvalid,
+      fmt::format("the user {} has no namespace in this cluster; give it one with --share", other.uid));
+}
+
+std::string Users::space_of(uid_t user) const {
+  const auto found = shared_.find(user);
+  return found != shared_.end() ? found->second : is_in_cluster_ ? "" : fmt::format("uid:{}", user);
+}
+
+// In a cluster, a namespace that no rule names is that of another machine's own user.
 uint32_t Users::parts_of(const std::string& space) const {
-  return space == space_of(::geteuid()) ? 1 : kGuestParts;
+  const auto has_it = [&space](const auto& entry) { return entry.second == space; };
+  return space == space_of(::geteuid()) || (is_in_cluster_ && std::ranges::none_of(shared_, has_it))
+             ? 1
+             : kGuestParts;
 }
 
 program::Quota Users::quota_of(const std::string& space, uint32_t sessions_max) const {
@@ -64,11 +96,9 @@ program::Quota Users::quota_of(const std::string& space, uint32_t sessions_max) 
           .parts = parts};
 }
 
-int64_t Users::store_bytes_max(uid_t user) const {
-  if (!store_mb_quota && parts_of(user) == 1) return INT64_MAX;
+int64_t Users::store_bytes_max(const std::string& space) const {
+  if (!store_mb_quota && parts_of(space) == 1) return INT64_MAX;
   return int64_t{store_mb_quota.value_or(kGuestStoreMb)} << 20;
 }
-
-bool Users::is_operator(uid_t user) { return user == 0 || user == ::geteuid(); }
 
 }  // namespace agentgpu::daemon

@@ -12,6 +12,15 @@
 
 namespace agentgpu::daemon {
 
+// Who has connected: to this daemon's socket or, in a cluster, to any machine's.
+struct Caller {
+  std::string space;
+  uint32_t pid = 0;
+  uint32_t uid = 0;
+  bool is_operator = false;
+  uint64_t new_client_id = 0;  // If its own machine has chosen that.
+};
+
 class Users {
  public:
   // Where no quota is given, a namespace other than the daemon's own gets one part in this many.
@@ -21,11 +30,15 @@ class Users {
   // Takes "NAME=USER,USER". Throws std::invalid_argument with the cause.
   void share(const std::string& rule);
 
-  [[nodiscard]] std::string space_of(uid_t user) const;
+  // A uid means nothing on another machine, so each user then needs a name. The daemon's own and root get
+  // this one, unless a rule gives them another. Throws std::invalid_argument.
+  void join_cluster(const std::string& name);
+
+  // Who is at the other end. If that user has no namespace, it sends a refusal and returns none.
+  [[nodiscard]] std::optional<Caller> identify(int socket) const;
   [[nodiscard]] program::Quota quota_of(const std::string& space, uint32_t sessions_max) const;
-  [[nodiscard]] int64_t store_bytes_max(uid_t user) const;
-  [[nodiscard]] uint32_t parts_of(uid_t user) const { return parts_of(space_of(user)); }
-  static bool is_operator(uid_t user);
+  [[nodiscard]] int64_t store_bytes_max(const std::string& space) const;
+  [[nodiscard]] uint32_t parts_of(const std::string& space) const;
 
   std::optional<uint32_t> sessions_quota;
   std::optional<uint32_t> clients_quota;
@@ -33,9 +46,10 @@ class Users {
   std::optional<uint32_t> store_mb_quota;
 
  private:
-  [[nodiscard]] uint32_t parts_of(const std::string& space) const;
+  [[nodiscard]] std::string space_of(uid_t user) const;
 
   std::map<uid_t, std::string> shared_;
+  bool is_in_cluster_ = false;
 };
 
 }  // namespace agentgpu::daemon

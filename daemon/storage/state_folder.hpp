@@ -1,7 +1,4 @@
-// A daemon's state folder: the journal's disk, and the lock files that tell which clients are still alive.
-//
-// A connection ends with the daemon, and a PID can be reused. So each client holds the lock of a file in
-// `clients/`, which the kernel drops when the client ends, whether or not a daemon is running.
+// A daemon's state folder: the journal's disk, and the clients that may return.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +8,7 @@
 #include <vector>
 
 #include "core/runtime.hpp"
+#include "daemon/storage/client_locks.hpp"
 #include "journal/disk.hpp"
 #include "shm/descriptor.hpp"
 #include "shm/protocol.hpp"
@@ -19,11 +17,6 @@ namespace agentgpu::daemon {
 
 class StateFolder {
  public:
-  struct ClientLock {
-    uint64_t client_id = 0;
-    shm::Descriptor file;
-  };
-
   // Throws if another daemon has it, or if going on there would destroy files or hide a loss.
   explicit StateFolder(const std::string& path);
 
@@ -40,17 +33,13 @@ class StateFolder {
   // The expected clients that have ended since the last call.
   std::vector<core::Runtime::Away> collect_ended();
 
-  // The id is random, so that nobody can come back as another.
-  [[nodiscard]] ClientLock create_lock() const;
-  void remove_lock(uint64_t client_id) const;
+  [[nodiscard]] const ClientLocks& locks() const { return locks_; }
 
  private:
-  [[nodiscard]] std::filesystem::path lock_path(uint64_t client_id) const;
-  [[nodiscard]] bool is_held(uint64_t client_id) const;
-
   std::unique_ptr<journal::Disk> disk_;
   std::filesystem::path path_;
   shm::StoreInfo info_;
+  ClientLocks locks_;
   std::map<uint64_t, uint32_t> away_;  // From id to port.
 };
 

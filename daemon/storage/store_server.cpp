@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <array>
 
-#include "core/options.hpp"
 #include "daemon/log.hpp"
 #include "journal/disk.hpp"
 #include "shm/protocol.hpp"
@@ -19,8 +18,6 @@ namespace {
 constexpr Poller::Token kInboxToken = 0;
 // Limits one commit's `Store::work` plus the size of its replies. Further frames are first in the next.
 constexpr int64_t kTurnBytes = int64_t{4} * shm::kFrameBytesMax;
-
-int64_t date_ms() { return core::system_wall_ns() / 1'000'000; }
 
 shm::Descriptor new_eventfd() {
   return shm::Descriptor(shm::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot create an eventfd"));
@@ -33,8 +30,9 @@ size_t whole_bytes(std::string_view frame) {
 }  // namespace
 
 StoreServer::StoreServer(store::Store& store, std::span<const uint64_t> client_ids,
-                         std::function<void()> wake_journal)
-    : inbox_fd_(new_eventfd()),
+                         std::function<void()> wake_journal, std::function<int64_t()> date_ns)
+    : date_ns_(std::move(date_ns)),
+      inbox_fd_(new_eventfd()),
       failure_fd_(new_eventfd()),
       store_(store),
       housekeeping_(store, std::move(wake_journal)) {
@@ -46,7 +44,6 @@ StoreServer::StoreServer(store::Store& store, std::span<const uint64_t> client_i
 
 StoreServer::~StoreServer() { stop(); }
 
-// The handlers are not ended, since their clients may go on with the next daemon.
 void StoreServer::stop() {
   if (!thread_.joinable()) return;
   post([this] { is_stopping_ = true; });

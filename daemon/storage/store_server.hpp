@@ -23,8 +23,9 @@ namespace agentgpu::daemon {
 // Everything public is for the socket loop's thread.
 class StoreServer {
  public:
-  // The clients are those that may return. `wake_journal` is called on the store's thread.
-  StoreServer(store::Store& store, std::span<const uint64_t> client_ids, std::function<void()> wake_journal);
+  // The clients are those that may return. `wake_journal` is called on the store's thread, as is `date_ns`.
+  StoreServer(store::Store& store, std::span<const uint64_t> client_ids, std::function<void()> wake_journal,
+              std::function<int64_t()> date_ns);
   StoreServer(const StoreServer&) = delete;
   StoreServer& operator=(const StoreServer&) = delete;
   ~StoreServer();
@@ -41,8 +42,9 @@ class StoreServer {
   int hold(const std::function<void()>& look);
   void release();
 
-  // Ends the connections and the thread, and finishes a purge that is owed. That needs the engine, whose
-  // failure `check_engine` throws.
+  // Ends the connections and the thread. Their writers may go on with the next daemon.
+  void stop();
+  // Stops, and finishes a purge that is owed. That needs the engine, whose failure `check_engine` throws.
   void finish(const std::function<void()>& check_engine);
 
   // Becomes readable when the store has failed; `throw_if_failed` then says how.
@@ -65,7 +67,7 @@ class StoreServer {
   };
   using Token = Poller::Token;
 
-  void stop();
+  [[nodiscard]] int64_t date_ms() const { return date_ns_() / 1'000'000; }
   void post(const std::function<void()>& change);
   void serve();
   bool take_turn();
@@ -79,6 +81,7 @@ class StoreServer {
   void close(Token token);
   void hang_up(Token token);
 
+  std::function<int64_t()> date_ns_;
   Poller poller_;
   shm::Descriptor inbox_fd_;
   shm::Descriptor failure_fd_;

@@ -1,0 +1,204 @@
+#include "daemon/cluster/peer_server.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/socket.h>
+
+#include "cluster/peers/address.hpp"
+#include "daemon/log.hpp"
+#include "daemon/startup.hpp"
+
+namespace agentgpu::daemon {
+namespace {
+
+using cluster::Broken;
+using cluster::FrameKind;
+using shm::MessageKind;
+
+// After a takeover, every client connects at once.
+constexpr uint32_t kStrangersMax = 2 * limits::kClients;
+
+void check_versions(const cluster::Hello& theirs) {
+  const cluster::Hello ours;
+  const auto versions_of = [](const cluster::Hello& hello) {
+    return fmt::format("{}.{}.{}", hello.peers_version, hello.rings_version, hello.requests_version);
+  };
+  if (versions_of(theirs) == versions_of(ours)) return;
+  throw Refused(shm::Refusal::kVersion,
+                fmt::format("the leader speaks protocol version {}, and this machine {}", versions_of(ours),
+                            versions_of(theirs)));
+}
+
+Caller caller_in(const cluster::Hello& hello) {
+  return {std::string(hello.space.begin(), std::ranges::find(hello.space, '\0')), hello.pid, hello.uid,
+          hello.is_operator != 0, hello.new_client_id};
+}
+
+std::string contents_of(const shm::Descriptor& file) {
+  const uint64_t bytes = shm::checked(::lseek(file.get(), 0, SEEK_END), "cannot read a reply's file");
+  std::string body(shm::as_body(bytes));
+  cluster::FileMirror().add_changes(body, file.get(), bytes);
+  return body;
+}
+
+}  // namespace
+
+PeerServer::PeerServer(const ClusterContext& context, Leadership leadership, Server& server,
+                       EngineThread& engine_thread, StoreServer& store)
+    : context_(context),
+      leadership_(std::move(leadership)),
+      timing_{context.options.cluster.lease_ms * 1'000'000},
+      server_(server),
+      engine_thread_(engine_thread),
+      store_(store),
+      period_(std::chrono::nanoseconds(timing_.vouch_period_ns())),
+      roster_(expected_clients(engine_thread.runtime()),
+              [this](uint64_t id) { post([this, id] { dismiss_if_away(id); }); }) {
+  server.watch(has_posted_.fd(), [this] { run_posted(); });
+  server.watch(period_.fd(), [this] {
+    if (const size_t count = period_.take() ? roster_.count_period() : 0)
+      log(Level::kWarning, fmt::format("dropped {} clients whose machine has been silent", count));
+  });
+}
+
+// Or the store would take the end of its connections for that of their writers.
+PeerServer::~PeerServer() { store_.stop(); }
+
+void PeerServer::accept(shm::Descriptor socket) {
+  if (++strangers_ > kStrangersMax ||
+      !threads_.start([this, owned = std::move(socket)]() mutable { serve(std::move(owned)); })) {
+    --strangers_;
+    log(Level::kWarning, "closed a connection on the cluster's port: too many are open");
+  }
+}
+
+void PeerServer::serve(shm::Descriptor socket) {
+  const std::string from = cluster::other_end_of(socket.get());
+  bool is_stranger = true;
+  try {
+    cluster::Peer peer({context_.tls, std::move(socket), cluster::TlsStream::Side::kAccepting},
+                       threads_.stop().fd(), timing_.silence_ns());
+    const auto hello = shm::body_of<cluster::Hello>(peer.await(FrameKind::kHello));
+    is_stranger = false;
+    --strangers_;
+    try {
+      admit(peer, hello);
+      const Caller caller = caller_in(hello);
+      if (caller.space.empty()) return serve_machine(peer, hello);
+      const Message request = Message::unpack(peer.await(FrameKind::kRequest));
+      if (request.header.kind == MessageKind::kAttach) return serve_rings(peer, caller, request);
+      serve_request(peer, caller, request);
+    } catch (const Refused& refused) {
+      peer.send(FrameKind::kReply, Message::refusal(refused.refusal, refused.what()).packed());
+      peer.close();
+    }
+  } catch (const std::exception& error) {
+    strangers_ -= is_stranger ? 1 : 0;
+    const bool is_usual = !is_stranger && dynamic_cast<const Broken*>(&error) != nullptr;
+    log(is_usual || threads_.stop().wait(0) ? Level::kDebug : Level::kWarning,
+        fmt::format("closed the connection from {}: {}", from, error.what()));
+  }
+}
+
+void PeerServer::admit(cluster::Peer& peer, const cluster::Hello& hello) {
+  check_versions(hello);
+  if (hello.token != leadership_.token) throw Refused(shm::Refusal::kNoLeader, "another term has begun");
+  peer.on_send = [this, &peer](cluster::FrameHead& head) {
+    // What it has in memory may be out of date.
+    if (!leadership_.is_held()) throw Broken("the lease has ended");
+    head.stamp_ns = peer.last_stamp_ns();
+    head.position = {leadership_.now.blocks, leadership_.now.store_commits};
+  };
+}
+
+void PeerServer::serve_machine(cluster::Peer& peer, const cluster::Hello& hello) {
+  const cluster::Position& start = leadership_.start;
+  const bool has_lost = hello.seen.blocks > start.blocks || hello.seen.store_commits > start.store_commits;
+  peer.send(FrameKind::kWelcome,
+            shm::as_body(cluster::Welcome{timing_.lease_ns, shm::monotonic_ns(), has_lost}));
+  for (cluster::FileMirror status;;) {
+    std::string pages;
+    if (hello.status_version == shm::kStatusVersion)
+      status.add_changes(pages, leadership_.status_file, offsetof(shm::StatusPage, cluster));
+    peer.send(FrameKind::kStatus, pages);
+    roster_.take_vouch(peer.await(FrameKind::kVouch));
+  }
+}
+
+void PeerServer::serve_rings(cluster::Peer& peer, const Caller& caller, const Message& request) {
+  const uint64_t returning_id = shm::body_of<shm::AttachBody>(request.body).client_id;
+  const uint64_t id = returning_id != 0 ? returning_id : caller.new_client_id;
+  const std::shared_ptr<RelayedClient> client = returning_id != 0 ? roster_.find(id) : roster_.add(id);
+  if (!client) {
+    throw Refused(shm::Refusal::kUnknownClient,
+                  "the cluster has dropped this client, since its machine was out of touch for too long");
+  }
+  client->vouch();
+  peer.on_receive = [client](const cluster::FrameHead&) {
+    client->vouch();
+  };  // Before its stamp can go back.
+  const RelayedClient::Daemon daemon{engine_thread_, [&] { return connect(caller); }, threads_.stop().fd()};
+  if (client->relay(peer, request, caller.space, daemon)) roster_.drop(id);
+}
+
+void PeerServer::serve_request(cluster::Peer& peer, const Caller& caller, const Message& request) {
+  const MessageKind kind = request.header.kind;
+  if (kind == MessageKind::kBackup)
+    throw Refused(shm::Refusal::kInvalid, "a cluster's state is in its database; back that up");
+  const shm::Descriptor socket = connect(caller);
+  request.send(socket.get());
+  for (std::array<pollfd, 1> watched{{{socket.get(), POLLIN, 0}}}; watched[0].revents == 0;
+       peer.wait(watched)) {
+    if (const std::optional<cluster::Frame> frame = peer.receive()) reject(*frame);
+  }
+  const Message reply = receive_message(socket.get(), threads_.stop().fd());
+  if (reply.header.kind == MessageKind::kLoaded)
+    roster_.await_names_of(engine_thread_.loads(), threads_.stop());
+  if (!reply.files.empty()) peer.send(FrameKind::kFile, contents_of(reply.files.front()));
+  const bool goes_on =
+      reply.header.kind == MessageKind::kDone && (kind == MessageKind::kStore || kind == MessageKind::kRelay);
+  try {
+    peer.send(FrameKind::kReply, reply.packed());
+    goes_on ? relay_bytes(socket.get(), peer) : peer.close();
+  } catch (const Broken&) {
+    // A writer that hangs up is forgotten, and would have its last writes done twice. The store closes this
+    // socket when the writer comes back, or its client has gone.
+    std::array<pollfd, 2> watched{{{socket.get(), POLLRDHUP, 0}, {threads_.stop().fd(), POLLIN, 0}}};
+    if (kind == MessageKind::kStore && shm::body_of<shm::StoreBody>(request.body).client_id != 0)
+      TEMP_FAILURE_RETRY(::poll(watched.data(), watched.size(), -1));
+    throw;
+  }
+}
+
+shm::Descriptor PeerServer::connect(const Caller& caller) {
+  std::array<int, 2> ends{};
+  shm::checked(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "cannot create a socket");
+  shm::Descriptor own(ends[0]);
+  const auto other = std::make_shared<shm::Descriptor>(ends[1]);
+  ::fcntl(other->get(), F_SETFL, O_NONBLOCK);
+  post([this, other, caller] { server_.adopt(std::move(*other), caller); });
+  return own;
+}
+
+// One that has returned leaves as any client does, when its stand-in hangs up.
+void PeerServer::dismiss_if_away(uint64_t client_id) {
+  for (const core::Runtime::Away& client : engine_thread_.runtime().away()) {
+    if (client.id == client_id) server_.dismiss(client);
+  }
+}
+
+void PeerServer::post(std::function<void()> work) {
+  const std::scoped_lock lock(posted_mutex_);
+  posted_.push_back(std::move(work));
+  has_posted_.raise();
+}
+
+void PeerServer::run_posted() {
+  std::unique_lock lock(posted_mutex_);
+  has_posted_.clear();
+  const std::vector<std::function<void()>> posted = std::exchange(posted_, {});
+  lock.unlock();
+  for (const std::function<void()>& work : posted) work();
+}
+
+}  // namespace agentgpu::daemon
