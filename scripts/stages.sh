@@ -79,6 +79,7 @@ stage_gcc() {
 stage_python() {
   configure_test
   need_browser
+  need_postgres
   build_package "$TEST"
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --quiet --durations=5 \
     --numprocesses "$(($(nproc) + 2))" --dist worksteal

@@ -10,6 +10,7 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 import chromium
+import clusters
 import provider_server
 import pytest
 from agentgpu import Budget, Runtime, SqliteStore
@@ -215,3 +216,22 @@ def service(socket):
 @pytest.fixture
 def operator(socket):
     return Operator("--socket", socket)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """One for all the tests that leave it running."""
+    with clusters.Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def join(postgres):
+    """Starts a machine of this test's own cluster, with these flags. The first one leads."""
+    with ExitStack() as stack:
+
+        def start(*flags, **options):
+            return stack.enter_context(clusters.Machine(start.url, SHARDS, *flags, **options)).await_leader()
+
+        start.url = postgres.url()
+        yield start
