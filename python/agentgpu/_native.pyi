@@ -286,6 +286,8 @@ class Connection:
         """Returns the decisions that have arrived, without waiting."""
     def poll_list(self) -> list[Decision]:
         """The same as `poll`, but returns a list."""
+    def poll_few(self) -> list[Decision]:
+        """The same, but stops after about 64."""
     @property
     def shards(self) -> int:
         """The daemon's number of shards. With one, inputs for different sessions take effect in order."""

@@ -11,6 +11,7 @@
 namespace agentgpu::python {
 namespace {
 
+constexpr size_t kFewPolled = 64;
 constexpr size_t kPolledMax = 4096;  // So that a poll ends, and its decisions stay in the cache.
 constexpr std::chrono::microseconds kMoment{100};
 const Range kCapacity{"a worker's capacity", 0, 65535};
@@ -139,16 +140,16 @@ void Connection::serve(Arg queue, Arg capacity, Arg tag) {
 }
 
 // What stops a flush also stops a poll, but only after the decisions that came before it.
-std::vector<Record> Connection::read() {
+std::vector<Record> Connection::read(size_t most) {
   agentgpu_client* const client = enter();
   std::vector<Record> records;
   std::array<Decision, 64> buffer;
-  while (records.size() < kPolledMax) {
+  while (records.size() < most) {
     outbox_.flush(client);
     const int count = agentgpu_poll(client, buffer.data(), buffer.size());
     if (records.empty()) detail::checked(count);
     if (count <= 0) break;
-    if (records.empty()) records.reserve(std::cmp_less(count, buffer.size()) ? count : kPolledMax);
+    if (records.empty()) records.reserve(std::cmp_less(count, buffer.size()) ? count : most);
     const auto decisions = std::span(buffer).first(count);
     keys_.prefetch(decisions);
     for (const Decision& decision : decisions) {
@@ -160,7 +161,7 @@ std::vector<Record> Connection::read() {
 
 Batch Connection::poll() {
   Batch batch{link_, {}, {}};
-  std::vector<Record> records = read();
+  std::vector<Record> records = read(kPolledMax);
   if (records.empty()) return batch;
   if (records.size() < records.capacity() / 4) records.shrink_to_fit();  // The caller may keep many.
   batch.polled = std::make_shared<const std::vector<Record>>(std::move(records));
@@ -169,11 +170,14 @@ Batch Connection::poll() {
   return batch;
 }
 
-nb::list Connection::poll_list() {
+nb::list Connection::list_of(size_t most) {
   nb::list decisions;
-  for (Record& record : read()) decisions.append(Single(std::move(record), link_));
+  for (Record& record : read(most)) decisions.append(Single(std::move(record), link_));
   return decisions;
 }
+
+nb::list Connection::poll_list() { return list_of(kPolledMax); }
+nb::list Connection::poll_few() { return list_of(kFewPolled); }
 
 bool Connection::arm() {
   agentgpu_client* const client = enter();

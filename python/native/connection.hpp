@@ -57,6 +57,7 @@ class Connection {
 
   Batch poll();
   nb::list poll_list();
+  nb::list poll_few();
   bool arm();
   int fileno() { return static_cast<int>(detail::checked(agentgpu_fd(enter()))); }
   int shards() { return agentgpu_shards(enter()); }
@@ -73,7 +74,8 @@ class Connection {
   void send(Parcel& parcel);
   void send_plain(uint8_t kind, Arg key, uint64_t run, Arg tag, uint8_t flags = 0);
   void send_about_call(uint8_t kind, Arg key, Arg run, Arg call, Arg tag);
-  std::vector<Record> read();
+  std::vector<Record> read(size_t most);
+  nb::list list_of(size_t most);
 
   std::shared_ptr<Link> link_;
   Outbox outbox_;

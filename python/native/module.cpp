@@ -112,6 +112,7 @@ void bind_connection(nb::module_& module) {
       .def("close_many", &Connection::close_many, "sessions"_a, none("tags"))
       .def("poll", &Connection::poll)
       .def("poll_list", &Connection::poll_list)
+      .def("poll_few", &Connection::poll_few)
       .def_prop_ro("shards", &Connection::shards)
       .def_prop_ro("unanswered", &Connection::unanswered)
       .def_prop_ro("backlog", &Connection::backlog)

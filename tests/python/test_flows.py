@@ -434,3 +434,27 @@ def test_a_step_that_waits_for_a_thread_has_not_begun(runtime, monkeypatch):
     assert len(sessions(runtime, "tool_call")) == 2
     gate.set()
     assert started.result().ok and len(begun) == 9
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_step_has_the_context_of_its_call_and_of_no_other_step(any_runtime, is_async):
+    tenant, seen = contextvars.ContextVar("tenant"), []
+
+    def look(changes):
+        seen.append(tenant.get(None))
+        if changes:
+            tenant.set("the step's")
+
+    async def look_later(changes):
+        look(changes)
+
+    first, equal = [], []
+
+    async def job():
+        for value, changes in (None, True), (None, False), (first, False), (equal, False), (None, False):
+            if value is not None:
+                tenant.set(value)
+            await step(look_later if is_async else look, changes)
+
+    output(run(any_runtime, job))
+    assert [*map(id, seen)] == [*map(id, [None, None, first, equal, equal])]

@@ -5,13 +5,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
 from agentgpu._flows import exceptions, values
+from agentgpu._link.feed import resolve
 from agentgpu._storage.flow_log import RECEIVE, STEP
 from agentgpu._storage.records import Record
 from agentgpu.errors import (
@@ -217,7 +217,7 @@ class Place:
     async def await_for(self, spec: Spec) -> Any:
         loop = asyncio.get_running_loop()
         done = loop.create_future()
-        call = Call(spec, self, partial(_resolve, done), asyncio.current_task() is self.steps.main)
+        call = Call(spec, self, partial(resolve, done), asyncio.current_task() is self.steps.main)
         self.steps.submit(call)
         while True:
             try:
@@ -226,20 +226,12 @@ class Place:
                 break
             except asyncio.CancelledError:
                 done = loop.create_future()
-                call.wake = partial(_resolve, done)
+                call.wake = partial(resolve, done)
                 if self.steps.abandon(call):
                     raise
         if call.result is None:
             raise asyncio.CancelledError
         return call.outcome()
-
-
-def _resolve(future: asyncio.Future[None]) -> None:
-    if (loop := future.get_loop()) is not asyncio._get_running_loop():
-        with suppress(RuntimeError):  # The loop is closed.
-            loop.call_soon_threadsafe(_resolve, future)
-    elif not future.done():
-        future.set_result(None)
 
 
 current_place: ContextVar[Place | None] = ContextVar("agentgpu_place", default=None)

@@ -6,8 +6,11 @@ for next reaches the daemon only afterwards, so a step never follows from a resu
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import Context
 from functools import partial
+from itertools import chain
+from operator import is_
 from typing import Any, Protocol
 
 from agentgpu import _keys
@@ -67,6 +70,7 @@ class FlowSteps:
     last_claimant: Claimant | None = None
     is_stopped = _is_list_due = _is_delivering = False
     _closing = 0
+    _last_context: Context | None = None
 
     def __init__(
         self,
@@ -107,12 +111,17 @@ class FlowSteps:
         return not (self.open or self._closing)
 
     def submit(self, call: Call) -> None:
-        with self.scope.link.lock:
+        link = self.scope.link
+        if not link.lock.acquire(False):
+            link.await_lock()
+        try:
             if self._has_let_go() or call.place.is_over:
                 call.wake()
             else:
                 self._waiting[call] = None
-                self.scope.link.do(self.scope, self._submit, call)
+                link.do(self.scope, self._submit, call)
+        finally:
+            link.lock.release()
 
     def abandon(self, call: Call) -> bool:
         with self.scope.link.lock:
@@ -231,7 +240,8 @@ class FlowSteps:
         if call is not None and call.is_abandoned:
             result["abandoned"] = call.waited_ms()
         has_turn = self._is_ordered and not self.is_stopped and "in" not in step.record
-        if call is None or call.is_abandoned or not has_turn:
+        is_alone = not (self._ready or self._settling.is_needed or self._is_delivering or self.replay)
+        if call is None or call.is_abandoned or not has_turn or is_alone:
             return self._deliver(step, result)
         self._ready[step] = result
         return self._go_on()
@@ -243,6 +253,12 @@ class FlowSteps:
             if (step := self.open.get(number)) is not None:
                 self._release(step.call)
                 step.cancel()
+
+    def share(self, context: Context) -> Context:
+        last = self._last_context
+        if last is None or len(last) != len(context) or not all(map(is_, _parts(last), _parts(context))):
+            self._last_context = last = context
+        return last
 
     def list_open(self, at_once: bool) -> None:
         if at_once:
@@ -256,7 +272,7 @@ class FlowSteps:
 
     def _break_cycles(self) -> None:
         """So that its messages are freed at once, and not by a full collection."""
-        self.function = self.main = None
+        self.function = self.main = self._last_context = None
         if self.are_closed:
             del self._session, self._settling, self.rest
 
@@ -269,7 +285,7 @@ class FlowSteps:
 
     def _submit(self, call: Call) -> None:
         inside = call.place.inside
-        if inside is None and self._is_ordered:
+        if inside is None and self._is_ordered and (self._settling.is_needed or not call.is_main):
             self._settling.is_needed |= not call.is_main and asyncio._get_running_loop() is self.loop
             self._settling.restart()
         if self.replay is not None:
@@ -376,7 +392,8 @@ class FlowSteps:
             self._answer(step.call, result)
         if (stored := self._findable.pop(step.number, None)) is not None:
             stored.result, stored.call = result, None
-        self.cancel_left(inside=step.number)
+        if self._stored.has_unfinished:
+            self.cancel_left(inside=step.number)
         self._closing += 1
         step.close(result, self._hear_closed)
 
@@ -419,3 +436,7 @@ class FlowSteps:
             self._session.hear_step_closed()
         elif not self._closing and self.open:
             self.rest.note_wait()
+
+
+def _parts(context: Context) -> Iterator[object]:
+    return chain(context, context.values())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 
@@ -40,6 +40,34 @@ _NAME_CHARS_MAX = 200
 _WRAPPERS = Tool, partial
 
 
+class _Description(NamedTuple):
+    """What all the steps with one function have in common."""
+
+    name: str
+    origin: str
+    held: str
+    positional: tuple[str, ...]
+    known: frozenset[str]
+    awaits: bool
+    dump: Callable[[Any], Record]
+    load: Callable[[Record], Any]
+
+
+def _describe(function: Callable[..., Any], given_name: str | None) -> _Description:
+    name, (origin, held) = given_name or callables.name(function), identity.of_function(function)
+    if given_name:
+        origin = ""
+    elif name == "<lambda>":
+        name = f"<lambda with {origin}>"[:_NAME_CHARS_MAX]
+    hint = partial(hint_of, function, "return")
+    dump, load = partial(_dump, name, hint), partial(values.load, hint=hint)
+    return _Description(name, origin, held, *_parameters(function), is_async(function), dump, load)
+
+
+# Not for a local function or a lambda, which may hold a user's data.
+_describe_once = lru_cache(4096)(_describe)
+
+
 def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[str, Any]) -> Spec:
     """`named` has the function's keyword arguments and the step's options."""
     options: Any = {name: named.pop(name) for name in OPTIONS.intersection(named)} if named else {}
@@ -54,10 +82,15 @@ def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[st
         raise InvalidError(
             f"a step takes a function and its arguments, as in step(f, 1), not {function!r:.80}"
         )
-    name = options.get("name") or callables.name(function)
-    if not isinstance(name, str):
+    name = options.get("name")
+    if name is not None and not isinstance(name, str):
         raise InvalidError(f"a step's name must be a str, not {name!r:.80}")
-    positional, known = _parameters(function)
+    is_lasting = (
+        type(function) is FunctionType and not function.__closure__ and "<" not in function.__qualname__
+    )
+    name, origin, held, positional, known, awaits, dump, load = (
+        _describe_once(function, name) if is_lasting else _describe(function, name)
+    )
     named = fixed | named
     if both := written and (written & known) - named.keys() - set(positional[: len(given)]):
         raise InvalidError(
@@ -67,11 +100,7 @@ def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[st
     arguments = dict(zip(positional, given, strict=False)) | named
     if len(given) > len(positional):
         arguments["*"] = given[len(positional) :]
-    text, (origin, held) = identity.of_arguments(given, named), identity.of_function(function)
-    if "name" in options:
-        origin = ""
-    elif name == "<lambda>":
-        name = f"<lambda with {origin}>"[:_NAME_CHARS_MAX]
+    text = identity.of_arguments(given, named)
     if options.get("needs_approval"):
         shown = identity.shown(identity.as_text(_defaults(function) | arguments), is_whole=True)
     elif len(text) > identity.SHOWN_CHARS_MAX:
@@ -81,18 +110,8 @@ def spec_of(function: Callable[..., Any], given: tuple[Any, ...], named: dict[st
     else:
         shown = identity.shown(identity.as_text(arguments))
     wants_key = KEY_PARAMETER in known and KEY_PARAMETER not in arguments
-    hint = partial(hint_of, function, "return")
-    spec = Spec(
-        name,
-        identity.digest(name, origin, held, text),
-        shown,
-        STEP,
-        partial(_call, function, given, named, positional, wants_key),
-        is_async(function),
-        {},
-        partial(_dump, name, hint),
-        partial(_load, hint),
-    )
+    call = partial(_call, function, given, named, positional, wants_key)
+    spec = Spec(name, identity.digest(name, origin, held, text), shown, STEP, call, awaits, {}, dump, load)
     if options:
         _add_options(spec, function, arguments, options)
     return spec
@@ -110,10 +129,6 @@ def hint_of(function: Callable[..., Any], parameter: str) -> Any:
 
 def _dump(name: str, hint: values.Hint, value: Any) -> Record:
     return values.dump(f"the step {name!r} has run, but its result", value, hint)
-
-
-def _load(hint: values.Hint, record: Record) -> Any:
-    return values.load(record, hint)
 
 
 def _add_options(spec: Spec, function: Callable[..., Any], arguments: dict[str, Any], options: Any) -> None:

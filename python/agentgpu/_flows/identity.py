@@ -17,6 +17,7 @@ from typing import Any
 import pydantic
 
 SHOWN_CHARS_MAX = 2000
+_SIMPLE = frozenset({str, int})
 _TEXTS = (
     datetime.date,
     datetime.time,
@@ -80,6 +81,8 @@ def as_text(arguments: Mapping[str, Any]) -> str:
 def of_arguments(given: Sequence[Any], named: Mapping[str, Any]) -> str:
     """As the caller wrote them, so that the function may rename its parameters."""
     try:
+        if not named and _SIMPLE.issuperset(map(type, given)):  # The same text, in half the time.
+            return f"[[{','.join([str(one) if type(one) is int else _to_json(one) for one in given])}],{{}}]"
         return _lasting((given, named))
     except (RecursionError, TypeError, ValueError):
         return as_text({**{str(place): one for place, one in enumerate(given)}, **named})

@@ -53,6 +53,9 @@ class Flow(Steps, Protocol):
 
     def end_attempt(self, place: Place) -> None: ...
 
+    def share(self, context: Context) -> Context:
+        """Gives the last step's if that has the very same values, so that its task can take this step too."""
+
     def list_open(self, at_once: bool) -> None:
         """Stores which steps may wait for approval."""
 
@@ -328,9 +331,11 @@ class StepRun:
             number, verdict.get("arguments", {}) if verdict else {}, self._idempotency_key, self._emitter()
         )
         assert spec.call is not None
+        assert self.call is not None
+        context = self._attempt_context(self._place) if self._span else self._flow.share(self.call.context)
         call = partial(spec.call, attempt)
         self._job = Job(
-            scope.link, scope, self._attempt_context(self._place), call, spec.awaits, self._report
+            scope.link, scope, context, call, spec.awaits, self._report, (current_place, self._place)
         )
         return None
 

@@ -67,6 +67,10 @@ class StoredCalls:
                 stored.result = {name: one for name, one in stored.result.items() if name != "abandoned"}
         self.entries = [entry for entry in self.entries if self._counts(entry[0], None)]
 
+    @property
+    def has_unfinished(self) -> bool:
+        return bool(self._unfinished)
+
     def take(self, call: Call, outer: Record | None) -> Stored | None:
         """None if it is to be made anew. `outer` is the call that it is inside."""
         identity, inside = call.spec.identity, call.place.inside

@@ -25,6 +25,7 @@ _STANDARD: dict[str, type] = {
     one.__name__: one for one in (bytes, date, datetime, Decimal, PosixPath, time, timedelta, UUID)
 }
 _TEXT = frozenset({str})
+_from_json = json.JSONDecoder().raw_decode
 _CONFIG = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
 
 
@@ -64,7 +65,9 @@ def load(record: Record, hint: Hint = no_hint) -> Any:
         wanted = classes.find(pydantic.BaseModel, record["class"], exactly=True)
         if wanted is None:
             raise InvalidError(f"a stored value is a {record['class'][-1][1]}, and no such class is imported")
-    return json.loads(text) if wanted is None else adapter(wanted).validate_json(text, by_name=True)
+    return (
+        _from_json(text.lstrip())[0] if wanted is None else adapter(wanted).validate_json(text, by_name=True)
+    )
 
 
 def adapter(hint: Any) -> pydantic.TypeAdapter[Any]:

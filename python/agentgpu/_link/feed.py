@@ -4,10 +4,20 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from agentgpu.errors import RunError
 from agentgpu.result import Result
 from agentgpu.steps import Step
+
+
+def resolve(future: asyncio.Future[None]) -> None:
+    """From any thread."""
+    if (loop := future.get_loop()) is not asyncio._get_running_loop():
+        with suppress(RuntimeError):  # The loop is closed.
+            loop.call_soon_threadsafe(resolve, future)
+    elif not future.done():
+        future.set_result(None)
 
 
 class Feed:
@@ -85,16 +95,8 @@ class Feed:
             self._release(event.set)
 
     async def until(self, is_ready: Callable[[], bool] | None = None) -> None:
-        loop = asyncio.get_running_loop()
-        woken = loop.create_future()
-
-        def wake() -> None:
-            if loop is not asyncio._get_running_loop():
-                with suppress(RuntimeError):  # The waiter's loop is closed.
-                    loop.call_soon_threadsafe(wake)
-            elif not woken.done():
-                woken.set_result(None)
-
+        woken = asyncio.get_running_loop().create_future()
+        wake = partial(resolve, woken)
         try:
             if self._enlist(wake, is_ready):
                 await woken

@@ -8,7 +8,7 @@ If the decision waits for a disk, the task waits for it.
 import asyncio
 import inspect
 from collections.abc import Callable
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from types import FunctionType
 from typing import Any
 
@@ -57,8 +57,8 @@ class Job:
     """Calls `report(value, error)` under the link's lock, unless it is cancelled first."""
 
     __slots__ = (
-        "_call", "_context", "_invocation", "_link", "_next", "_owner", "_report", "_task",
-        "awaits", "on_late",
+        "_call", "_context", "_invocation", "_link", "_next", "_owner", "_report", "_setting",
+        "_task", "awaits", "on_late",
     )  # fmt: skip
 
     def __init__(
@@ -69,7 +69,10 @@ class Job:
         call: Callable[[], Any],
         awaits: bool,
         report: Report,
+        setting: tuple[ContextVar[Any], Any] | None = None,
     ) -> None:
+        """Jobs with one `context` may share a task, so all or none of them must set one variable."""
+        self._setting = setting
         self._link = link
         self._owner = owner
         self._context = context
@@ -108,6 +111,11 @@ class Job:
 
     abandon = cancel
 
+    def _enter(self) -> None:
+        current_invocation.set(self._invocation)
+        if (setting := self._setting) is not None:
+            setting[0].set(setting[1])
+
     def _make_task(self) -> None:
         if self._report is not None:
             self._task = start_job_task(self._link.loop, self._await_in_turn(), self._context.copy())
@@ -119,7 +127,7 @@ class Job:
         is_in_job.set(True)
         while job is not None and job._report is not None:
             value = error = None
-            current_invocation.set(job._invocation)
+            job._enter()
             untouched = copy_context()
             try:
                 value = await job._call()
@@ -171,7 +179,7 @@ class Job:
         while job is not None and job._report is not None:
             value = error = None
             context = job._context.copy()
-            context.run(current_invocation.set, job._invocation)
+            context.run(job._enter)
             try:
                 value = context.run(job._call)
             except BaseException as raised:

@@ -285,7 +285,10 @@ class Link:
             self._is_awake = True
             try:
                 self._release_stored()
-                is_busy = self._dispatch(self.client.poll_list())
+                # In small groups, some runs can go on while the others wait for the disk.
+                is_busy = self._dispatch(
+                    self.client.poll_few() if self._is_durable else self.client.poll_list()
+                )
                 # A decision may lead straight to another, as at the start and the end of a run.
                 if is_busy and self._follow_up():
                     self._follow_up()

@@ -7,11 +7,11 @@ model, in a run with no budget and no caller, goes without an entry: the stored 
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
 from agentgpu import _keys
+from agentgpu._link.feed import resolve
 from agentgpu._link.link import Link
 from agentgpu._runs import charges, outcomes
 from agentgpu._runs.scope import Scope
@@ -93,14 +93,19 @@ class RunAccount:
         return call
 
     async def stored(self) -> None:
-        done: Future[None] = Future()
+        loop = asyncio.get_running_loop()
+        done = loop.create_future()
         with self._link.lock:
             if self._run is not None:
                 self._waiters.add(done)
                 self._run[0].send(self._release, done)
             if done not in self._waiters:
                 return
-        await asyncio.wait([asyncio.wrap_future(done)], timeout=_STORE_PATIENCE_S)
+        timer = loop.call_later(_STORE_PATIENCE_S, resolve, done)
+        try:
+            await done
+        finally:
+            timer.cancel()
 
     def end(self, call: str, spend: Spend) -> None:
         with self._link.lock:
@@ -243,7 +248,7 @@ class RunAccount:
         self._token = records.new_token()
         self._own_calls: dict[str, tuple[Callable[[], Spend], list[Spend] | None]] = {}
         self._open = {}
-        self._waiters: set[Future[None]] = set()
+        self._waiters: set[asyncio.Future[None]] = set()
         self.has_entries = self.wants_replies = True
 
     def _add_held(self, spend: Spend, charged: Charged) -> None:
@@ -357,10 +362,10 @@ class RunAccount:
         for account in accounts if spend[:3] != _NOTHING[:3] else ():
             self._budgets.charge_late(account, spend)
 
-    def _release(self, waiter: Future[None]) -> None:
+    def _release(self, waiter: asyncio.Future[None]) -> None:
         if waiter in self._waiters:
             self._waiters.remove(waiter)
-            waiter.set_result(None)
+            resolve(waiter)
 
 
 def _uncounted(claimed: Spend, counted: Iterable[Spend]) -> Spend:

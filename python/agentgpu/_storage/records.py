@@ -56,6 +56,7 @@ def result_name(step: int, index: int) -> str:
     return f"result {step} {index}"
 
 
+@lru_cache(1024)
 def step_name(number: int) -> str:
     return f"step {number}"
 
