@@ -13,9 +13,9 @@ from pathlib import Path
 from harness import machine
 from harness.outcome import Outcome
 from harness.processes import MeasurementError
-from python_package import agents, batches, chats, deltas, first_release, flows, takeovers, watchers
+from python_package import agents, batches, chats, cluster, deltas, first_release, flows, takeovers, watchers
 
-PARTS = "chats", "agents", "flows", "deltas", "watchers", "takeovers", "batches", "release"
+PARTS = "chats", "agents", "flows", "cluster", "deltas", "watchers", "takeovers", "batches", "release"
 
 
 def measure(options: argparse.Namespace) -> dict[str, object]:
@@ -33,6 +33,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
         "chats": lambda: chats.outcome(options.state_dir),  # First, while no memory is free to be reused.
         "agents": lambda: agents.outcome(options.state_dir, repeats=5, seconds=1.5),
         "flows": lambda: flows.outcome(options.state_dir, repeats=5, seconds=4),
+        "cluster": lambda: cluster.outcome(options.bin, options.state_dir, repeats=5, seconds=3),
         "deltas": lambda: deltas.outcome(options.state_dir),
         "watchers": lambda: watchers.outcome(options.state_dir),
         "takeovers": lambda: takeovers.outcome(options.state_dir),

@@ -9,6 +9,7 @@ import json
 import sys
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import agentgpu
@@ -34,7 +35,9 @@ def check(answer: object, expected: object = STEPS) -> None:
         raise MeasurementError(f"a run gave {answer!r}")
 
 
-def flows(is_async: bool, folder: str, seconds: float) -> float:
+def flows(is_async: bool, place: str, seconds: float) -> float:
+    """`place` is a folder, or the socket of a daemon."""
+
     def plain(topic: str) -> int:
         page = 0
         for _ in range(STEPS):
@@ -50,7 +53,7 @@ def flows(is_async: bool, folder: str, seconds: float) -> float:
     async def run() -> None:
         check((await flow.arun("tides", key=uuid.uuid4().hex)).output)
 
-    with agentgpu.Runtime(folder) as runtime:
+    with agentgpu.Runtime(socket=place) if Path(place).is_socket() else agentgpu.Runtime(place) as runtime:
         flow = agentgpu.Flow(awaiting if is_async else plain, runtime=runtime)
         return asyncio.run(rate_of_tasks(run, RUNS, seconds))
 
