@@ -10,7 +10,7 @@ readonly BENCH_VENV=build/bench-venv
 readonly LLVM=22 CLANG_FORMAT=clang-format-14
 readonly UV=0.14.0
 # These packages would start a service, now and at every boot. The tests start servers of their own.
-readonly SERVERS='postgresql|prometheus|redis-server'
+readonly SERVERS='pgbouncer|postgresql|prometheus|redis-server'
 
 PATH=$PATH:/usr/local/cuda/bin
 

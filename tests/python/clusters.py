@@ -1,4 +1,4 @@
-"""A private PostgreSQL, and the daemons of a cluster on it. Everything is on loopback."""
+"""A private PostgreSQL, and the daemons of a cluster on it. By default, everything is on loopback."""
 
 import os
 import pwd
@@ -7,6 +7,8 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -25,7 +27,9 @@ def free_port():
 class Postgres:
     """The user `app` owns the database `app`, and has no other rights."""
 
-    def __init__(self, *settings):
+    def __init__(self, *settings, host="127.0.0.1", primary=None):
+        """With a `primary`, it is that one's standby."""
+        self.host, self.primary = host, primary
         self.programs = max(Path("/usr/lib/postgresql").glob("*/bin/initdb")).parent
         self.folder = Path(tempfile.mkdtemp(prefix="agentgpu-pg-"))
         self.data, self.port, self.settings = self.folder / "data", free_port(), settings
@@ -37,7 +41,13 @@ class Postgres:
         self.process = None
 
     def __enter__(self):
-        self.run("initdb", "-D", self.data, "-U", "admin", "--auth-host=md5", "-E", "UTF8", "--no-sync")
+        if self.primary is not None:
+            self.run("pg_basebackup", "-D", self.data, *self.primary.as_admin(), "-RN", "--checkpoint=fast")
+            self.start()
+            return self
+        self.run("initdb", "-D", self.data, "-U", "admin", "--auth-host=md5", "--auth-local=trust", "-E", "UTF8", "--no-sync")
+        with (self.data / "pg_hba.conf").open("a") as rules:
+            rules.write("host all all samenet md5\n")
         self.start()
         self.sql(
             "SET password_encryption = md5", f"CREATE ROLE app LOGIN PASSWORD '{PASSWORD}'", on="postgres"
@@ -56,7 +66,7 @@ class Postgres:
         return subprocess.check_output(self.command(program, *arguments), cwd=self.folder, text=True).strip()
 
     def start(self):
-        settings = ("listen_addresses=127.0.0.1", f"port={self.port}", "fsync=off", *self.settings)
+        settings = (f"listen_addresses={self.host}", f"port={self.port}", "fsync=off", *self.settings)
         command = self.command(
             "postgres", "-D", self.data, "-k", self.folder, *(f"--{one}" for one in settings)
         )
@@ -72,13 +82,26 @@ class Postgres:
 
     def sql(self, *statements, on="app"):
         """As the superuser."""
-        place = "-h", self.folder, "-p", str(self.port), "-U", "admin", "-d", on
+        place = *self.as_admin(), "-d", on
         return self.run("psql", "-qAtX", "-v", "ON_ERROR_STOP=1", *place, *(f"-c{one}" for one in statements))
+
+    def as_admin(self):
+        return "-h", self.folder, "-p", str(self.port), "-U", "admin"
+
+    @contextmanager
+    def transaction(self, statement):
+        """Stays open until the block ends. The statement must give one row."""
+        command = self.command("psql", "-qAtX", *self.as_admin(), "-d", "app")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, cwd=self.folder, text=True, **pipes) as psql:
+            print(f"BEGIN ISOLATION LEVEL REPEATABLE READ; {statement};", file=psql.stdin, flush=True)
+            assert psql.stdout.readline()
+            yield
 
     def url(self, schema=None, port=None):
         """Of a new cluster, unless it names a schema."""
         schema = schema or f"cluster_{next(_schemas)}"
-        return f"postgresql://app:{PASSWORD}@127.0.0.1:{port or self.port}/app?schema={schema}"
+        return f"postgresql://app:{PASSWORD}@{self.host}:{port or self.port}/app?schema={schema}"
 
 
 class Machine:
@@ -119,3 +142,75 @@ class Machine:
     def await_leader(self):
         until(lambda: "in touch with the leader" in self.log())
         return self
+
+
+class Proxy:
+    """Carries TCP connections to `port`, through two functions that may change, hold up or end them.
+
+    Each takes the bytes and the connection's own dict, and returns the bytes to pass on. One that raises
+    `ConnectionError` ends the connection. At the end of the stream, they get no bytes.
+    """
+
+    def __init__(self, port, on_request=None, on_reply=None):
+        self.target, self.on_request, self.on_reply = port, on_request, on_reply
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self.listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._carry, args=[self.listener.accept()[0]], daemon=True).start()
+
+    def _carry(self, near):
+        with suppress(OSError), near, socket.create_connection(("127.0.0.1", self.target)) as far:
+            notes = {}
+            replies = threading.Thread(target=self._pump, args=[far, near, "on_reply", notes], daemon=True)
+            replies.start()
+            self._pump(near, far, "on_request", notes)
+            replies.join()
+
+    def _pump(self, source, sink, hook, notes):
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while True:
+                data = source.recv(1 << 16)
+                change = getattr(self, hook)
+                sink.sendall(change(data, notes) if change else data)
+                if not data:
+                    break
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+class ReplyLoser(Proxy):
+    """Lets a statement commit, and ends its connection in place of the reply."""
+
+    def __init__(self, port):
+        super().__init__(port, self._note, self._lose)
+        self.marker, self.lost = None, 0
+
+    def lose_reply_to(self, marker):
+        """Returns when it has lost that of the next statement with these bytes in it."""
+        goal, self.marker = self.lost + 1, marker
+        until(lambda: self.lost >= goal)
+
+    def _note(self, data, notes):
+        if (marker := self.marker) and marker in data:
+            notes["is_doomed"], self.marker = True, None
+        return data
+
+    def _lose(self, data, notes):
+        if not notes.get("is_doomed"):
+            return data
+        if data.endswith(b"Z\0\0\0\5I") or not data:  # ReadyForQuery, which follows the commit.
+            self.lost += 1
+            raise ConnectionError
+        return b""
