@@ -24,6 +24,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def schema_of(url):
+    return url.rpartition("schema=")[2]
+
+
 class Postgres:
     """The user `app` owns the database `app`, and has no other rights."""
 
@@ -45,7 +49,18 @@ class Postgres:
             self.run("pg_basebackup", "-D", self.data, *self.primary.as_admin(), "-RN", "--checkpoint=fast")
             self.start()
             return self
-        self.run("initdb", "-D", self.data, "-U", "admin", "--auth-host=md5", "--auth-local=trust", "-E", "UTF8", "--no-sync")
+        self.run(
+            "initdb",
+            "-D",
+            self.data,
+            "-U",
+            "admin",
+            "--auth-host=md5",
+            "--auth-local=trust",
+            "-E",
+            "UTF8",
+            "--no-sync",
+        )
         with (self.data / "pg_hba.conf").open("a") as rules:
             rules.write("host all all samenet md5\n")
         self.start()
