@@ -63,23 +63,23 @@ class Application:
         return Reply(text, calls, output_tokens=tokens)
 
     async def _flow(self, run: str) -> list[str]:
-        def see(place: int, value: str) -> str:
-            self._log.write("stepped", key=run, place=place, value=value)
-            return value
+        """The code between steps may run ahead of the store, so only a later step says what it was given."""
 
-        async def unsafe(call: str) -> str:
+        async def act(call: str, values: list[str], is_safe: bool, idempotency_key: str) -> str:
+            self._log.write("stepped", key=run, values=values)
+            return await self._take_effect(run, call, idempotency_key, is_safe)
+
+        async def unsafe(call: str, values: list[str]) -> str:
             try:
-                return await step(self._unsafe, run, call)
+                return await step(act, call, values, False)
             except UnknownOutcomeError:
                 return "unknown"
 
         text, _ = await step(self._complete, run, usage=lambda reply: Usage(output_tokens=reply[1]))
-        values = [see(0, text), see(1, await unsafe(f"{text}.0"))]
+        values = [text, await unsafe(f"{text}.0", [text])]
         await sleep(0.05)
-        rest = await asyncio.gather(
-            unsafe(f"{text}.1"), step(self._safe, run, f"{text}.2", safe_to_repeat=True, attempts=10)
-        )
-        return [*values, see(2, rest[0]), see(3, rest[1])]
+        safe = step(act, f"{text}.2", values, True, safe_to_repeat=True, attempts=10)
+        return [*values, *await asyncio.gather(unsafe(f"{text}.1", values), safe)]
 
     async def _complete(self, key: str) -> tuple[str, int]:
         await _work()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from agentgpu import Client, Runtime
-from application import BUDGET, summary
+from application import BUDGET, Application, summary
 from clusters import PASSWORD, Machine, Postgres
 from events import Event, EventLog
 from judge import ENDS, Judge
@@ -154,6 +154,10 @@ class Cluster:
         except StuckError as error:
             raise StuckError(f"{error}; missing: {sorted(missing())}") from None
 
+    def _have_finished(self) -> bool:
+        finished = {one["machine"] for one in self.events if one["kind"] == "finished"}
+        return all(host.number in finished for host in self.hosts if host.worker)
+
     def audit(self) -> None:
         """Lets the work end, and logs what a machine that was not there finds."""
         self.await_work()
@@ -166,6 +170,13 @@ class Cluster:
             def left() -> list[str]:
                 return [one.key for one in client.sessions() if one.key.startswith(("agent-", "flow-"))]
 
+            # As a caller would, whose request got no answer.
+            application = Application(runtime, self.log)
+            self.wait(self._have_finished, "every worker's runs end")
+            unanswered = self.judge.asked - self.judge.started
+            with runtime.serve([application.agent, application.flow]):
+                for run in [application.of(key).start(key, key=key) for key in unanswered]:
+                    self.wait(lambda run=run: run.done, ENDS)
             with suppress(StuckError):
                 self.wait(lambda: time.sleep(0.2) or not left(), ENDS)
             for host in self.hosts[:-1]:
@@ -173,6 +184,8 @@ class Cluster:
             self.pause(0)
             for key in sorted(self.judge.asked):
                 run = runtime.get(key)
+                if run and run.ending == "done" and key.startswith("flow"):
+                    self.log.write("stepped", key=key, values=application.flow.run(key, key=key).output)
                 messages = run and [summary(one) for one in run.messages]
                 self.log.write("stored_run", key=key, ending=run and run.ending, messages=messages)
             for key in self.judge.counts:

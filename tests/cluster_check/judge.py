@@ -14,6 +14,7 @@ ONE_ANSWER = "only one answer to an approval counts"
 COUNTS = "each event counts exactly once"
 ENDS = "every run ends as done"
 BUDGET = "the budget adds up"
+ERRORS = "no caller gets an error but ClosedError"
 OUTCOME = "a tool's stored outcome is true"
 
 
@@ -26,7 +27,7 @@ class Judge:
         self.asked: set[str] = set()
         self.counts: dict[str, int] = {}
         """The last total that each counter has seen."""
-        self._started: set[str] = set()
+        self.started: set[str] = set()
         self._messages: dict[str, dict[int, list]] = defaultdict(dict)
         self._lengths: dict[str, int] = {}
         self._steps: dict[tuple[str, int], str] = {}
@@ -51,10 +52,12 @@ class Judge:
         self.asked.add(event["key"])
 
     def _on_started(self, event: Event) -> None:
-        self._started.add(event["key"])
+        self.started.add(event["key"])
 
     def _on_error(self, event: Event) -> None:
+        """Only a machine that the cluster has evicted may fail its callers."""
         self.errors[f"{event['job']}: {event['type']}"] += 1
+        self.require(event["type"] == "ClosedError", ERRORS, event)
 
     def _on_reply(self, event: Event) -> None:
         self._replies.add(event["tokens"])
@@ -72,8 +75,9 @@ class Judge:
     _on_watched = _on_saw
 
     def _on_stepped(self, event: Event) -> None:
-        first = self._steps.setdefault((event["key"], event["place"]), event["value"])
-        self.require(first == event["value"], CHANGED, first, event)
+        for place, value in enumerate(event["values"]):
+            first = self._steps.setdefault((event["key"], place), value)
+            self.require(first == value, CHANGED, first, event)
 
     def _on_ended(self, event: Event) -> None:
         key, length = event["key"], len(event["messages"])
@@ -108,7 +112,7 @@ class Judge:
     def _on_stored_run(self, event: Event) -> None:
         key, messages = event["key"], event["messages"]
         if messages is None:
-            self.require(key not in self._started and key not in self._last_machine, LOST, event)
+            self.require(False, LOST, event)
             return
         self._on_ended(event)
         self.require(max(self._messages[key]) < len(messages), LOST, event)

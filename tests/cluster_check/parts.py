@@ -144,7 +144,10 @@ def lagging_standby(trial: Trial) -> None:
     cluster.audit()
     # The judge must see this loss, or it would see none.
     excused = judge.LOST, judge.CHANGED, judge.TWICE, judge.BUDGET, judge.OUTCOME, judge.ONE_ANSWER
-    found = {promise: len(cluster.judge.broken.pop(promise, ())) for promise in (*excused, judge.SAME_KEY)}
+    found = {
+        promise: len(cluster.judge.broken.pop(promise, ()))
+        for promise in (*excused, judge.SAME_KEY, judge.ERRORS)
+    }
     trial.figures |= {"runs lost, and run again": len(lost), "broken by the loss": found}
     cluster.judge.require(lost and found[judge.LOST], "the check sees the loss")
 
@@ -173,22 +176,23 @@ def pgbouncer(trial: Trial) -> None:
 
 def clocks(trial: Trial) -> None:
     """The lead goes round machines whose dates are an hour behind the database's, and an hour ahead."""
-    library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))
-    faked = [
-        "env",
-        f"LD_PRELOAD={library}",
-        "FAKETIME_DONT_FAKE_MONOTONIC=1",
-        "FAKETIME_FORCE_MONOTONIC_FIX=0",
-    ]
+    library, source = trial.folder / "shifted_date.so", Path(__file__).with_name("shifted_date.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+
+    def shifted(hours: int) -> list[str]:
+        prefix = ["env", f"LD_PRELOAD={library}", f"SHIFT_S={hours * 3600}"]
+        assert round((int(subprocess.check_output([*prefix, "date", "+%s"])) - time.time()) / 3600) == hours
+        return prefix
+
     cluster = trial.start(machines=0)
-    hours = {cluster.add(prefix=[*faked, f"FAKETIME={one:+}h"]): one for one in (-1, 0, 1)}
+    hours = {cluster.add(prefix=shifted(one)): one for one in (-1, 0, 1)}
     led = trial.figures["hours ahead at each leader"] = []
     for _ in range(3 * trial.options.rounds):
         cluster.await_work()
         led.append(hours[leader := cluster.await_leader()])
         cluster.kill(leader)
         cluster.await_work()
-        hours[cluster.add(prefix=[*faked, f"FAKETIME={led[-1]:+}h"])] = led[-1]
+        hours[cluster.add(prefix=shifted(led[-1]))] = led[-1]
     cluster.judge.require({-1, 1} <= set(led), "both wrong clocks have led", led)
     cluster.audit()
 

@@ -14,7 +14,6 @@ import signal
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
-from functools import partial
 from pathlib import Path
 
 from agentgpu import Client, Reply, Result, Runtime, ToolResult
@@ -45,7 +44,7 @@ class Worker:
             approver = asyncio.create_task(self._repeat(self._approve, lambda: False))
             jobs = [self._run] * _RUNS_AT_ONCE + [self._watch, self._count]
             load = asyncio.gather(*(self._repeat(job, lambda: self._is_finishing) for job in jobs))
-            self._log.write("ready")
+            load.add_done_callback(lambda _: self._log.write("finished"))
             await leaving.wait()
             self._is_finishing = True
             approver.cancel()
@@ -82,6 +81,8 @@ class Worker:
     def _see_result(self, key: str, result: Result) -> None:
         messages = [summary(one) for one in result.messages]
         self._log.write("ended", key=key, ending=result.ending, reason=result.reason, messages=messages)
+        if key.startswith("flow") and result.output:
+            self._log.write("stepped", key=key, values=result.output)
 
     async def _approve(self) -> None:
         await asyncio.sleep(0.3)
@@ -93,7 +94,7 @@ class Worker:
         """Adds 1 to a new session's total, for as long as the client lasts."""
         key = f"count-{self._machine}-{next(self._numbers)}"
         with await asyncio.to_thread(Client, self._runtime.socket) as client:
-            await asyncio.to_thread(partial(client.load, TALLY))
+            await asyncio.to_thread(client.load, TALLY)
             client.open(key, "tally", {"patience_ms": 1_800_000}, keep=True)
             sent = 0
             while client.unanswered or not self._is_finishing:
