@@ -24,7 +24,7 @@ int agentgpu_connect(const char* socket, agentgpu_client** client) {
   *client = nullptr;
   return guarded([&] {
     *client = new agentgpu_client(shm::socket_path(socket != nullptr ? socket : ""),
-                                  agentgpu::client::reconnect_timeout_ns());
+                                  agentgpu::client::reconnect_timeout());
   });
 }
 
@@ -108,9 +108,8 @@ int agentgpu_store_connect(const char* socket, const agentgpu_client* client, ag
     return fail(AGENTGPU_ERROR_INVALID, "agentgpu_store_connect needs a place for the handle");
   *store = nullptr;
   return guarded([&] {
-    *store =
-        new agentgpu_store(shm::socket_path(socket != nullptr ? socket : ""),
-                           client != nullptr ? client->id() : 0, agentgpu::client::reconnect_timeout_ns());
+    *store = new agentgpu_store(shm::socket_path(socket != nullptr ? socket : ""),
+                                client != nullptr ? client->id() : 0, agentgpu::client::reconnect_timeout());
   });
 }
 
@@ -120,6 +119,11 @@ int agentgpu_store_folder(const agentgpu_store* store, uint64_t* device, uint64_
   if (device != nullptr) *device = store->info().folder_device;
   if (inode != nullptr) *inode = store->info().folder_inode;
   return store->info().folder_inode != 0 ? 1 : 0;
+}
+
+int agentgpu_store_cluster(const agentgpu_store* store, int64_t* date_offset_ns) {
+  if (date_offset_ns != nullptr) *date_offset_ns = store->info().date_offset_ns;
+  return store->is_in_cluster() ? 1 : 0;
 }
 
 int agentgpu_store_submit(agentgpu_store* store, const agentgpu_request* requests, size_t count) {

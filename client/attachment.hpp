@@ -20,9 +20,8 @@ namespace agentgpu::client {
 
 class Attachment {
  public:
-  // `reconnect_ns` is how long to wait for a durable daemon to return. Without it the client ends with its
-  // daemon.
-  Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns);
+  // Without a `timeout` the client ends with its daemon.
+  Attachment(const std::string& socket, std::optional<ReconnectTimeout> timeout);
 
   int submit(std::span<const agentgpu_input> inputs);
   int poll(std::span<agentgpu_decision> decisions);
@@ -58,7 +57,7 @@ class Attachment {
 
   // In reattachment.cpp: no daemon serves it, or the process has forked.
   using Attempt = std::optional<Grant> (Reconnector::*)();
-  Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns, Grant grant);
+  Attachment(const std::string& socket, std::optional<ReconnectTimeout> timeout, Grant grant);
   int restore_service(Attempt attempt = &Reconnector::advance);
   void reconnect(Attempt attempt);
   void reconnect_if_lost();
@@ -82,7 +81,7 @@ class Attachment {
   Uninherited lock_;
 
   std::string socket_;
-  std::optional<int64_t> reconnect_ns_;
+  std::optional<ReconnectTimeout> timeout_;
   // Those whose meaning the caller has been told, and which the next daemon must therefore have too.
   mutable std::bitset<limits::kNames> names_given_;
   std::optional<Waker> waker_;

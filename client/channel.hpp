@@ -79,6 +79,7 @@ class Channel {
   [[nodiscard]] bool has_unread_decisions() const;
   [[nodiscard]] bool has_untaken_inputs() const;
   [[nodiscard]] uint32_t shards() const { return shards_; }
+  [[nodiscard]] bool is_in_cluster() const { return trusted_until_ns() != 0; }
   [[nodiscard]] shm::Closure closure() const { return shards_ == 1 ? rings_[0].closure() : any_closure(); }
 
   agentgpu_name find_name(std::string_view text);
@@ -144,8 +145,11 @@ class Channel {
   bool have_room(uint32_t slots);
   bool completes(Rings& rings, agentgpu_decision& partial);
   [[nodiscard]] shm::Closure any_closure() const;
+  [[nodiscard]] int64_t trusted_until_ns() const {
+    return shm::load(rings_[0].segment->trusted_until_ns, std::memory_order_relaxed);
+  }
   [[nodiscard]] bool is_out_of_touch() const {
-    const int64_t until_ns = shm::load(rings_[0].segment->trusted_until_ns, std::memory_order_relaxed);
+    const int64_t until_ns = trusted_until_ns();
     return until_ns != 0 && shm::monotonic_ns() > until_ns;
   }
 

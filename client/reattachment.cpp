@@ -30,18 +30,18 @@ uint32_t name_count_of(const shm::Catalog& catalog) {
 
 }  // namespace
 
-Attachment::Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns)
-    : Attachment(socket, reconnect_ns, attach(socket)) {}
+Attachment::Attachment(const std::string& socket, std::optional<ReconnectTimeout> timeout)
+    : Attachment(socket, timeout, attach(socket)) {}
 
-Attachment::Attachment(const std::string& socket, std::optional<int64_t> reconnect_ns, Grant grant)
-    : client_id_(reconnect_ns ? grant.client_id : 0),
+Attachment::Attachment(const std::string& socket, std::optional<ReconnectTimeout> timeout, Grant grant)
+    : client_id_(timeout ? grant.client_id : 0),
       rings_(std::move(grant.rings)),
       catalog_(std::move(grant.catalog)),
       channel_(rings_.segments(), *catalog_),
       connection_(std::move(grant.connection)),
       lock_(std::move(grant.lock)),
       socket_(lasting_path(socket)),
-      reconnect_ns_(reconnect_ns) {}
+      timeout_(timeout) {}
 
 uint64_t Attachment::id() const {
   if (forks_ == forks) return client_id_;
@@ -79,7 +79,7 @@ void Attachment::notice_loss() {
   const shm::Closure closure = channel_.closure();
   if (survives_restarts() && (closure == shm::Closure::kNone || closure == shm::Closure::kDaemonStopped)) {
     const NoFork scope;
-    reconnector_.emplace(socket_, client_id_, *reconnect_ns_);
+    reconnector_.emplace(socket_, client_id_, timeout_->ns(channel_.is_in_cluster()));
   } else {
     close({AGENTGPU_ERROR_CLOSED, text_of(closure)});
   }
@@ -113,7 +113,7 @@ void Attachment::attach_in_child() {
   rings_ = std::move(grant.rings);
   connection_ = std::move(grant.connection);
   lock_ = std::move(grant.lock);
-  client_id_ = reconnect_ns_ ? grant.client_id : 0;
+  client_id_ = timeout_ ? grant.client_id : 0;
   waker_.reset();
   reconnector_.reset();
   closure_.reset();

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kNsPerMs = 1'000'000;
 constexpr int64_t kDefaultReconnectMs = 30'000;
+constexpr int64_t kDefaultClusterReconnectMs = 3'600'000;
 constexpr int64_t kBackoffNsMax = 50 * kNsPerMs;
 // Enough for an idle daemon, so that a caller who seldom looks is not timed out between two replies.
 constexpr int64_t kBriefWaitNs = 5 * kNsPerMs;
@@ -20,17 +21,17 @@ constexpr int64_t kGraceNs = 1000 * kNsPerMs;
 
 }  // namespace
 
-int64_t reconnect_timeout_ns() {
+ReconnectTimeout reconnect_timeout() {
   const char* const value = ::secure_getenv("AGENTGPU_RECONNECT_MS");
   const std::string_view text = value != nullptr ? value : "";
-  if (text.empty()) return kDefaultReconnectMs * kNsPerMs;
+  if (text.empty()) return {kDefaultReconnectMs * kNsPerMs, kDefaultClusterReconnectMs * kNsPerMs};
   uint32_t reconnect_ms = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), reconnect_ms);
   if (error != std::errc() || end != text.end()) {
     throw std::invalid_argument("AGENTGPU_RECONNECT_MS must be a whole number from 0 to 4294967295, not '" +
                                 std::string(text.substr(0, 40)) + "'");
   }
-  return reconnect_ms * kNsPerMs;
+  return {reconnect_ms * kNsPerMs, reconnect_ms * kNsPerMs};
 }
 
 Reconnector::Reconnector(std::string socket, uint64_t client_id, int64_t reconnect_ns)

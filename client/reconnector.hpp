@@ -9,8 +9,16 @@
 
 namespace agentgpu::client {
 
+// How long to wait for a durable daemon to return. A cluster's may itself be waiting for its database.
+struct ReconnectTimeout {
+  int64_t alone_ns;
+  int64_t in_cluster_ns;
+
+  [[nodiscard]] int64_t ns(bool is_in_cluster) const { return is_in_cluster ? in_cluster_ns : alone_ns; }
+};
+
 // From $AGENTGPU_RECONNECT_MS. Throws std::invalid_argument if that can't be used.
-int64_t reconnect_timeout_ns();
+ReconnectTimeout reconnect_timeout();
 
 class Reconnector {
  public:

@@ -19,10 +19,10 @@ uint64_t random_id() {
 
 }  // namespace
 
-Store::Store(const std::string& socket, uint64_t client_id, int64_t reconnect_ns)
+Store::Store(const std::string& socket, uint64_t client_id, ReconnectTimeout timeout)
     : socket_(lasting_path(socket)),
       identity_{client_id, random_id()},
-      reconnect_ns_(reconnect_ns),
+      timeout_(timeout),
       connection_(socket) {
   info_ = shm::body_of<shm::StoreInfo>(
       connection_->ask(shm::MessageKind::kStore, shm::MessageKind::kDone, shm::as_body(identity_)).body);
@@ -78,7 +78,7 @@ bool Store::reconnect() {
     if (error.code() != AGENTGPU_ERROR_NO_DAEMON) closure_ = error;
     lose_daemon(error.what());
   }
-  if (!closure_ && now_ns - lost_ns_.value_or(now_ns) >= reconnect_ns_)
+  if (!closure_ && now_ns - lost_ns_.value_or(now_ns) >= timeout_.ns(is_in_cluster()))
     throw Error(AGENTGPU_ERROR_NO_DAEMON, "the daemon has not come back for the store: " + loss_);
   return false;
 }

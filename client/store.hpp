@@ -9,6 +9,7 @@
 #include "agentgpu/agentgpu.hpp"
 #include "client/batch.hpp"
 #include "client/connection.hpp"
+#include "client/reconnector.hpp"
 #include "client/waker.hpp"
 
 namespace agentgpu::client {
@@ -16,9 +17,10 @@ namespace agentgpu::client {
 class Store {
  public:
   // With a `client_id` of 0 it ends with its daemon.
-  Store(const std::string& socket, uint64_t client_id, int64_t reconnect_ns);
+  Store(const std::string& socket, uint64_t client_id, ReconnectTimeout timeout);
 
   [[nodiscard]] const shm::StoreInfo& info() const { return info_; }
+  [[nodiscard]] bool is_in_cluster() const { return info_.folder_device == shm::StoreInfo::kCluster; }
   [[nodiscard]] int fd() const { return waker_.fd(); }
 
   void submit(std::span<const agentgpu_request> requests);
@@ -38,7 +40,7 @@ class Store {
   uint32_t forks_ = forks;
   std::string socket_;
   shm::StoreBody identity_;
-  int64_t reconnect_ns_;
+  ReconnectTimeout timeout_;
   std::optional<Connection> connection_;
   shm::StoreInfo info_{};
   Waker waker_;

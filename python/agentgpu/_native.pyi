@@ -360,6 +360,9 @@ class StoreConnection:
     @property
     def folder(self) -> tuple[int, int] | None:
         """The device and inode of the daemon's state folder, or None if it has none."""
+    @property
+    def date_offset_ns(self) -> int | None:
+        """How far the date of the cluster's database is ahead of this machine's. None outside a cluster."""
     def fileno(self) -> int:
         """Returns a descriptor that becomes readable when `poll` has something to do."""
     def disconnect(self) -> None:

@@ -54,6 +54,12 @@ class StoreConnection {
     return nb::make_tuple(device, inode);
   }
 
+  nb::object date_offset_ns() {
+    int64_t offset_ns = 0;
+    if (agentgpu_store_cluster(store().get(), &offset_ns) == 0) return nb::none();
+    return nb::int_(offset_ns);
+  }
+
   int fileno() { return store().fd(); }
   void disconnect() { store_.reset(); }
 
@@ -75,6 +81,7 @@ void bind_store(nb::module_& module) {
       .def("submit", &StoreConnection::submit, nb::arg("requests"))
       .def("poll", &StoreConnection::poll)
       .def_prop_ro("folder", &StoreConnection::folder)
+      .def_prop_ro("date_offset_ns", &StoreConnection::date_offset_ns)
       .def("fileno", &StoreConnection::fileno)
       .def("disconnect", &StoreConnection::disconnect);
 }

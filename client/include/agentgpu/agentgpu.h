@@ -6,6 +6,7 @@
  * latency figures.
  *
  * A client of a durable daemon rides out its restarts, for up to $AGENTGPU_RECONNECT_MS (30000) each.
+ * In a cluster, that also covers takeovers and outages of the database, and the default is an hour.
  * In a forked child, its first use makes it a new client, which has nothing of the parent's but the names. */
 #ifndef AGENTGPU_AGENTGPU_H
 #define AGENTGPU_AGENTGPU_H

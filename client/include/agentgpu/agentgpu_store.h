@@ -141,8 +141,13 @@ AGENTGPU_API int agentgpu_store_connect(const char* socket, const agentgpu_clien
                                         agentgpu_store** store);
 AGENTGPU_API void agentgpu_store_disconnect(agentgpu_store* store);
 
-/* Returns 1 and names the daemon's state folder as stat(2) does, or 0 if the daemon keeps nothing. */
+/* Returns 1 and names the daemon's state folder as stat(2) does, or 0 if the daemon keeps nothing. In a
+ * cluster, the device is UINT64_MAX, and the inode names the cluster. */
 AGENTGPU_API int agentgpu_store_folder(const agentgpu_store* store, uint64_t* device, uint64_t* inode);
+
+/* Returns 1 if the daemon is in a cluster, or else 0. A cluster goes by its database's date, and the offset
+ * is how far that was ahead of this machine's when the handle connected. */
+AGENTGPU_API int agentgpu_store_cluster(const agentgpu_store* store, int64_t* date_offset_ns);
 
 /* Copies the requests, and starts on them. They take effect in order, and a crash may leave only the first
  * ones done. Returns 0, or an error, and then has sent none. */
