@@ -80,6 +80,7 @@ stage_python() {
   configure_test
   need_browser
   need_postgres
+  need_packages libfaketime
   build_package "$TEST"
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --quiet --durations=5 \
     --numprocesses "$(($(nproc) + 2))" --dist worksteal

@@ -23,6 +23,7 @@ def milliseconds(name: str, seconds: float | None) -> int:
 
 
 def date_ms() -> int:
+    """This machine's. What a daemon stores goes by the runtime's `Clock`."""
     return time.time_ns() // 1_000_000
 
 

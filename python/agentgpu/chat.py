@@ -168,7 +168,10 @@ class Chat:
 
     def _say(self, text: Prompt, options: RunOptions, blocking: bool) -> Run:
         plan = self._plan.for_turn(self._options, options)
-        request = TurnRequest.of(plan, text, self._history, self._has_begun and _keys.is_made_up(self.key))
+        has_begun = self._has_begun and _keys.is_made_up(self.key)
+        request = TurnRequest.of(
+            plan, text, self._history, has_begun, self._runtime._executor.clock.date_ms()
+        )
         if self._is_closed():
             raise chat_is_over(None)
         executor = self._runtime._executor

@@ -26,8 +26,8 @@ SLEEP_SECONDS_MAX = 86_400.0  # poll(2) counts milliseconds in 32 bits.
 class Client(Connection):
     """A connection to a daemon. Each input gets one decision, which `poll` or `wait` returns.
 
-    Without a `socket`, it uses the daemon at `$AGENTGPU_SOCKET` or at the default socket, or else starts a
-    private one. Threads may share a client.
+    Without a `socket`, it uses the daemon at `$AGENTGPU_SOCKET`, joins the cluster at `$AGENTGPU_CLUSTER`,
+    uses the daemon at the default socket, or else starts a private one. Threads may share a client.
     """
 
     def __init__(self, socket: str | os.PathLike[str] | Daemon | None = None) -> None:
@@ -58,7 +58,8 @@ class Client(Connection):
 
         With `ownerless`, it lists only those that no client owns.
         """
-        return self._daemon.connect(lambda socket: _native.sessions(socket, ownerless))
+        ask = self._daemon.listing if self._daemon.is_in_cluster else self._daemon.connect
+        return ask(lambda socket: _native.sessions(socket, ownerless))
 
     def wait(self, timeout: float | None = None) -> Batch:
         """Waits for decisions and returns them. The batch is empty if `timeout` seconds pass first."""

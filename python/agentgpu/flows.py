@@ -183,7 +183,7 @@ def signal(key: str, name: str, value: Any = None) -> Any:
     """
     if (place := here()) is None:
         raise InvalidError("`signal` works only inside a flow; elsewhere, use Runtime.signal")
-    inbox.encode(name, value, None)
+    inbox.encode(name, value, None, 0)
     text = identity.as_text({"key": _keys.checked(key), "name": name, "value": value})
     call = partial(_send, place.steps.runtime, key, name, value)
     return place.take(

@@ -13,7 +13,8 @@ from functools import partial
 from itertools import chain
 from typing import Any, Protocol, Self, Unpack, overload
 
-from agentgpu import _keys
+from agentgpu import _keys, _urls
+from agentgpu._daemon.cluster import Cluster
 from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, state_folder_of
 from agentgpu._flows import inbox
 from agentgpu._flows.calls import here
@@ -80,11 +81,20 @@ class Runtime:
 
     Args:
         folder: A state folder. With one, runs survive a crash, and other processes that name the same folder
-            can reach them.
-        socket: The socket of a running daemon. The default is `$AGENTGPU_SOCKET`.
+            can reach them. Or the URL of a cluster's database, `postgresql://…`. Then runs also survive the
+            loss of this machine, and processes on any machine can reach them.
+        socket: The socket of a running daemon. The default is `$AGENTGPU_SOCKET`. Without that or a folder,
+            it joins the cluster at `$AGENTGPU_CLUSTER`, if that is set.
         store: A payload store to use in place of the daemon's own.
         retention: While this runtime is open, the runs of any process are forgotten once they ended this many
             seconds ago. By default they are kept.
+        namespace: With a URL, whose runs it shares. The default is `$AGENTGPU_NAMESPACE`, or "default".
+        advertise: With a URL, the `HOST:PORT` at which other machines reach this one. The default is
+            `$AGENTGPU_ADVERTISE`, or the address that reaches the database and any port.
+        never_lead: With a URL, whether this machine only relays, and opens no port. The default is
+            `$AGENTGPU_NEVER_LEAD`.
+        lease: With a URL, the seconds after this machine's death until another takes the lead. The default is
+            `$AGENTGPU_LEASE_MS`, or 5 seconds.
     """
 
     def __init__(
@@ -94,6 +104,10 @@ class Runtime:
         socket: str | os.PathLike[str] | None = None,
         store: Store | None = None,
         retention: float | None = None,
+        namespace: str | None = None,
+        advertise: str | None = None,
+        never_lead: bool | None = None,
+        lease: float | None = None,
         _daemon: Daemon | None = None,
     ) -> None:
         if store is not None and not isinstance(store, Store):
@@ -102,7 +116,14 @@ class Runtime:
             )
         if store is not None and retention is not None:
             raise no_table("retention")
-        self._executor = _set_up(folder, socket, store, checked_ms(retention), _daemon)
+        cluster = None
+        if (url := _urls.cluster_url(folder)) is not None:
+            if socket:
+                raise InvalidError("a runtime takes a cluster's URL or a daemon's `socket`, but not both")
+            folder, cluster = None, Cluster.of(url, namespace, advertise, never_lead, lease)
+        elif any(option is not None for option in (namespace, advertise, never_lead, lease)):
+            raise InvalidError("`namespace`, `advertise`, `never_lead` and `lease` need a cluster's URL")
+        self._executor = _set_up(folder, socket, cluster, store, checked_ms(retention), _daemon)
         self._reported: set[str] = set()
         weakref.finalize(self, _close_dropped, self._executor).atexit = False
         _open.add(self._executor)
@@ -178,7 +199,7 @@ class Runtime:
         """
         if (place := here()) is not None and place.inside is None:
             raise InvalidError("a flow would send this again each time it is replayed; use agentgpu.signal")
-        data = inbox.encode(name, value, id)
+        data = inbox.encode(name, value, id, self._executor.clock.date_ms())
         for feed in self._starting(key):
             if not feed.may_block():
                 raise RunError(f"the flow {key!r} is still starting on this event loop; use `asignal`")
@@ -234,14 +255,15 @@ class Runtime:
         """Returns how much of a shared budget is spent, reserved and free."""
         if not isinstance(budget, Budget):
             raise InvalidError(f"balance takes a Budget, not {type(budget).__name__}")
-        return self._control.carry_out(limit_sessions.balance(budget))
+        return self._control.carry_out(limit_sessions.balance(budget, self._executor.clock))
 
     def resize(self, limit: Budget | Rate, size: float | None = None) -> None:
         """Sets a budget's total, or a rate's `per_minute`, for all processes. What was spent stays spent.
 
         Without a `size`, it sets the sizes that `limit` itself has.
         """
-        self._control.carry_out(limit_sessions.resize(limit, _checked_limit("resize", limit)._sizes(size)))
+        sizes = _checked_limit("resize", limit)._sizes(size)
+        self._control.carry_out(limit_sessions.resize(limit, sizes, self._executor.clock))
 
     async def aresize(self, limit: Budget | Rate, size: float | None = None) -> None:
         """The same as `resize`, for asyncio."""
@@ -276,7 +298,7 @@ class Runtime:
         """Closes the runtime. The end of a `with` block does the same.
 
         Running tools get up to `drain` seconds to finish. Runs that are under way then raise `ClosedError`. A
-        daemon with a state folder keeps them for `serve` or `Agent.recover`.
+        state folder or a cluster keeps them for `serve` or `Agent.recover`.
         """
         _close(self._executor, _seconds(drain))
 
@@ -371,6 +393,7 @@ class Runtime:
 def _set_up(
     folder: str | os.PathLike[str] | None,
     socket: str | os.PathLike[str] | None,
+    cluster: Cluster | None,
     store: Store | None,
     retention_ms: int | None,
     shared_daemon: Daemon | None,
@@ -381,7 +404,7 @@ def _set_up(
         old = locks.enter_context(
             migration.locked(path / migration.FILE_NAME if path and store is None else None)
         )
-        daemon = shared_daemon or undo.enter_context(Daemon(socket, path))
+        daemon = shared_daemon or undo.enter_context(Daemon(socket, path, cluster=cluster))
         is_durable = daemon.connect(state_folder_of) is not None
         is_in_memory = store is None and daemon.is_private and not is_durable
         if is_in_memory:

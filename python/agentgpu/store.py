@@ -11,6 +11,7 @@ from functools import cache
 from itertools import chain
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
+from agentgpu import _urls
 from agentgpu.errors import StoreError, VersionError
 
 Payload: TypeAlias = tuple[str, str, bytes]
@@ -114,7 +115,7 @@ class SqliteStore:
     """Writes wait for the disk."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = os.path.abspath(path)
+        self._path = os.path.abspath(_urls.checked_path(path, "a SqliteStore's file", "a cluster needs none"))
         self._lock = threading.RLock()
         self._database: sqlite3.Connection | None = None
         with _adding:

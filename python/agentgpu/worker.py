@@ -58,7 +58,7 @@ class Worker:
 
     If the handler raises an exception and there is no `failure` event, the worker stops, the copy goes to
     another worker, and `run` raises the exception. The worker also stops, and `run` raises, if the program
-    refuses or ignores an answer.
+    refuses or ignores an answer. One that its cluster evicts drops its copies, and connects anew.
 
     Args:
         queue: The name of the queue.
@@ -101,7 +101,8 @@ class Worker:
             raise InvalidError("a worker runs only once")
         self._has_started = True
         try:
-            await self._serve()
+            while not await self._serve_unless_evicted():
+                await self._rejoin()
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -120,6 +121,29 @@ class Worker:
         # The decision for this wakes `run`, which also reports whatever is wrong.
         with suppress(ClosedError, NoDaemonError, InvalidError):
             self._client.serve(self._queue, 0, SERVE_TAG)
+
+    async def _serve_unless_evicted(self) -> bool:
+        """Returns whether it is done."""
+        try:
+            await self._serve()
+        except ClosedError as error:
+            if not self._may_rejoin():
+                raise
+            logger.warning("the worker of %r has lost its copies: %s", self._queue, error)
+            return self._is_stopping
+        return True
+
+    def _may_rejoin(self) -> bool:
+        return self._client._daemon.is_in_cluster and not self._client._daemon.is_closed
+
+    async def _rejoin(self) -> None:
+        """Its copies have gone to other workers, so those that have not begun here never do."""
+        lost, self._tasks = self._tasks, set()
+        for task in lost:
+            task.cancel()
+        await asyncio.gather(*lost, return_exceptions=True)
+        self._running = 0
+        self._client = await asyncio.to_thread(Client, self._client._daemon)
 
     async def _serve(self) -> None:
         if not self._is_stopping:
@@ -150,18 +174,28 @@ class Worker:
         try:
             await self._answer(decision)
         except BaseException as error:  # Even SystemExit must give the copy back.
-            self._fail(error)
+            if asyncio.current_task() in self._tasks:  # Else `_rejoin` has cancelled it.
+                self._fail(error)
         finally:
             self._running -= 1
 
     async def _answer(self, decision: Decision) -> None:
         try:
-            self._client.answer(decision, *_event_and_fields(await self._call(_work_of(decision))))
+            self._send(decision, *_event_and_fields(await self._call(_work_of(decision))))
         except Exception:
             if self._failure is None:
                 raise
             logger.exception("copy %d of %s for %r failed", decision.index, decision.effect, decision.key)
-            self._client.answer(decision, self._failure)
+            self._send(decision, self._failure)
+
+    def _send(
+        self, decision: Decision, event: str, fields: Mapping[str, SupportsIndex] | None = None
+    ) -> None:
+        try:
+            self._client.answer(decision, event, fields)
+        except ClosedError:
+            if not self._may_rejoin():  # Else `_serve` hears of it too.
+                raise
 
     async def _call(self, work: Work) -> object:
         if inspect.iscoroutinefunction(self._handler):

@@ -111,8 +111,8 @@ def test_a_chat_outlives_an_event_loop_and_ends_at_a_limit_on_all_of_it(runtime)
 def test_a_limit_on_time_counts_from_the_first_turn(runtime, monkeypatch):
     chat = Agent(parrot, limits=Limits(time=60), runtime=runtime).chat()
     assert chat.say("one").ok
-    later_ms = turns.date_ms() + 60_000
-    monkeypatch.setattr(turns, "date_ms", lambda: later_ms)
+    later_ms = runtime._executor.clock.date_ms() + 60_000
+    monkeypatch.setattr(runtime._executor.clock, "date_ms", lambda: later_ms)
     assert chat.say("two").ending is Ending.OUT_OF_TIME
 
 

@@ -118,7 +118,7 @@ def test_a_daily_budget_starts_again_at_midnight(durable, monkeypatch, had_perio
     day = Budget("day", tokens=10, reserve=10, per="day")
     assert spend(durable, replace(day, per="hour") if had_periods else replace(day, per=None)).ok
     assert durable.balance(day).spent == 10
-    monkeypatch.setattr("agentgpu._runs.limit_sessions.date_ms", lambda: 20_000 * DAY_MS - 200)
+    monkeypatch.setattr(durable._executor.clock, "date_ms", lambda: 20_000 * DAY_MS - 200)
     spend(durable, day, tokens=0)
     until(lambda: durable.balance(day).spent == 0)
     assert [spend(durable, day).ending for _ in range(2)] == [Ending.DONE, Ending.OUT_OF_BUDGET]

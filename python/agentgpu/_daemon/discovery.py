@@ -1,29 +1,38 @@
 """Which daemon a program talks to: one that is configured, one that is there, or one of its own."""
 
 import atexit
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
-from agentgpu import _native
-from agentgpu._daemon.hosts import FolderHost, MemoryHost, fits
+from agentgpu import _native, _urls
+from agentgpu._daemon.cluster import Cluster, has_no_leader, patience_s
+from agentgpu._daemon.hosts import ClusterHost, FolderHost, MemoryHost, fits
 from agentgpu._daemon.process import SOCKET_NAME, no_fork
-from agentgpu.errors import ClosedError, InvalidError, NoDaemonError, VersionError
+from agentgpu.errors import ClosedError, FullError, InvalidError, NoDaemonError, VersionError
 
 T = TypeVar("T")
 
 ENGINES = ("auto", "cuda", "cpu")
+_FIRST_LEADER_S = 90.0  # More than the longest lease.
+_RESTART_PATIENCE_S = 60.0
+_RETRY_S = 0.1
 
 
 class Daemon:
     """A daemon that answers. The first of these that applies:
 
-    1. The one at `socket`, or else at `$AGENTGPU_SOCKET`. It is an error if that doesn't answer.
-    2. The durable daemon of `folder`. If none runs, a private one, which all that use the folder share.
-    3. One that answers at the conventional socket.
-    4. A private one that keeps its sessions in memory.
+    1. A private one in `cluster`, which all that join it alike share.
+    2. The one at `socket`, or else at `$AGENTGPU_SOCKET`. It is an error if that doesn't answer.
+    3. The durable daemon of `folder`. If none runs, a private one, which all that use the folder share.
+    4. A private one in the cluster at `$AGENTGPU_CLUSTER`.
+    5. One that answers at the conventional socket.
+    6. A private one that keeps its sessions in memory.
 
     A private daemon runs on `engine`, and ends with `close()` or with the program.
     """
@@ -33,6 +42,7 @@ class Daemon:
         socket: str | os.PathLike[str] | None = None,
         folder: str | os.PathLike[str] | None = None,
         engine: str = "cpu",
+        cluster: Cluster | None = None,
     ) -> None:
         if engine not in ENGINES:
             raise InvalidError(f"there is no engine {engine!r}; choose from {', '.join(ENGINES)}")
@@ -41,9 +51,13 @@ class Daemon:
         self._socket = ""
         self._host: FolderHost | MemoryHost | None = None
         self.is_closed = False
-        configured = os.fspath(socket or os.environ.get("AGENTGPU_SOCKET", ""))
+        self.is_in_cluster = False
+        self._gives_up_at = math.inf
+        configured = "" if cluster else _socket_path(socket or os.environ.get("AGENTGPU_SOCKET", ""))
+        if not (cluster or configured or folder is not None):
+            cluster = Cluster.from_environment()
         try:
-            self._find(configured, None if folder is None else _make(folder_path(folder)), engine)
+            self._find(configured, None if folder is None else _make(folder_path(folder)), cluster, engine)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -58,20 +72,51 @@ class Daemon:
     def is_private(self) -> bool:
         return self._host is not None
 
+    @property
+    def patience_s(self) -> float:
+        """How long it is worth trying again what a restart or a takeover has broken off."""
+        return patience_s() if self.is_in_cluster else _RESTART_PATIENCE_S
+
     def has_ended(self) -> bool:
         """Whether it is known that no connection made so far is of any use."""
         return self._host is not None and self._host.has_ended()
 
     def connect(self, factory: Callable[[str], T]) -> T:
-        """Returns `factory(socket)`. A private daemon that has gone is started again first."""
-        if self.is_closed:
-            raise ClosedError("the daemon was closed")
-        if self._host is None:
-            return factory(self._socket)
-        try:
-            return self._host.connect(factory)
-        except OSError as error:
-            raise NoDaemonError(f"cannot start a private daemon: {error}") from error
+        """Returns `factory(socket)`. A private daemon that has gone is started again first.
+
+        In a cluster, it waits out a takeover or an outage of the database.
+        """
+        began = time.monotonic()
+        while True:
+            try:
+                return self._connect_once(factory)
+            except NoDaemonError as error:
+                if self.is_in_cluster:
+                    limit_s = patience_s()
+                else:  # Or that is not known yet.
+                    limit_s = min(patience_s(), _FIRST_LEADER_S) if has_no_leader(error) else 0
+                if time.monotonic() >= min(began + limit_s, self._gives_up_at):
+                    raise
+            time.sleep(_RETRY_S)
+
+    def listing(self, make: Callable[[str], T]) -> T:
+        """A listing doesn't ride out a restart of the daemon, and a full disk brings one after another."""
+        deadline = time.monotonic() + self.patience_s
+        while True:
+            try:
+                return self.connect(make)
+            except ClosedError:
+                if self.is_closed or time.monotonic() > deadline:
+                    raise
+
+    def give_up_in(self, seconds: float) -> None:
+        """For a program that is ending, and must not wait for as long as the database is away."""
+        if self.is_in_cluster:
+            self._gives_up_at = time.monotonic() + seconds
+
+    def check_patience(self) -> None:
+        if time.monotonic() >= self._gives_up_at:
+            raise NoDaemonError("the runtime was closed while its cluster gave no answer")
 
     def load(self, file: str, text: str) -> tuple[str, int]:
         """Loads a program, and returns its name and version."""
@@ -93,19 +138,37 @@ class Daemon:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _find(self, configured: str, folder: Path | None, engine: str) -> None:
-        if configured:
+    def _connect_once(self, factory: Callable[[str], T]) -> T:
+        if self.is_closed:
+            raise ClosedError("the daemon was closed")
+        if self._host is None:
+            return factory(self._socket)
+        try:
+            return self._host.connect(factory)
+        except OSError as error:
+            raise NoDaemonError(f"cannot start a private daemon: {error}") from error
+
+    def _find(self, configured: str, folder: Path | None, cluster: Cluster | None, engine: str) -> None:
+        if cluster is not None:
+            self._start(ClusterHost(cluster, engine, self._give_up))
+        elif configured:
             # The program may change its working folder.
             self._socket = absolute if fits(absolute := os.path.abspath(configured)) else configured
-            _check_configured(self._socket, folder)
+            self.connect(lambda socket: _check_configured(socket, folder))
         elif folder is None and _answers(conventional := _conventional_socket()):
             self._socket = conventional
         elif folder is not None and (named := _socket_named_in(folder)):
             self._socket = named
         else:
-            self._host = FolderHost(folder, engine, self._give_up) if folder else MemoryHost(engine)
-            _private.add(self)
-            self._host.start()
+            return self._start(FolderHost(folder, engine, self._give_up) if folder else MemoryHost(engine))
+        with suppress(FullError, InvalidError):  # A client needs no store, and an earlier release has none.
+            self.is_in_cluster = self.connect(date_offset_ns_of) is not None
+        return None
+
+    def _start(self, host: FolderHost | MemoryHost) -> None:
+        self._host = host
+        _private.add(self)
+        host.start()
 
     def _give_up(self, error: NoDaemonError) -> None:
         if self.on_giving_up is not None:
@@ -129,7 +192,13 @@ def default_daemon() -> Daemon:
 def folder_path(folder: str | os.PathLike[str]) -> Path:
     if not os.fspath(folder):  # An unset variable must not mean the working folder.
         raise InvalidError("the folder's path is empty")
-    return Path(os.path.expanduser(folder)).absolute()
+    advice = "a cluster's URL is a str that begins with postgresql://"
+    return Path(os.path.expanduser(_urls.checked_path(folder, "a folder", advice))).absolute()
+
+
+def date_offset_ns_of(socket: str) -> int | None:
+    """How far the database's date is ahead of this machine's, if the daemon is in a cluster."""
+    return _native.StoreConnection(socket).date_offset_ns
 
 
 def state_folder_of(socket: str) -> tuple[int, int] | None:
@@ -139,6 +208,10 @@ def state_folder_of(socket: str) -> tuple[int, int] | None:
     except InvalidError as error:
         _native.Connection(socket).disconnect()  # Raises if the path is at fault.
         raise VersionError(f"the daemon at {socket} is of an earlier release; restart it") from error
+
+
+def _socket_path(socket: str | os.PathLike[str]) -> str:
+    return _urls.checked_path(socket, "a socket", "give a cluster's URL to `Runtime`, and use its `socket`")
 
 
 def _make(folder: Path) -> Path:
@@ -202,7 +275,9 @@ def _conventional_socket() -> str:
 def _answers(socket: str) -> bool:
     try:
         _native.Connection(socket).disconnect()
-    except (NoDaemonError, InvalidError):  # The latter if the path is too long for any daemon to be there.
+    except NoDaemonError as error:
+        return has_no_leader(error)
+    except InvalidError:  # The path is too long for any daemon to be there.
         return False
     return True
 

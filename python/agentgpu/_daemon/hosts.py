@@ -1,4 +1,4 @@
-"""Keeping a private daemon running: one that is in memory, or a folder's."""
+"""Keeping a private daemon running: one that is in memory, a folder's, or this machine's in a cluster."""
 
 import fcntl
 import logging
@@ -13,6 +13,7 @@ from io import FileIO
 from pathlib import Path
 from typing import TypeVar
 
+from agentgpu._daemon.cluster import URL_VARIABLE, Cluster, has_no_leader
 from agentgpu._daemon.process import SOCKET_NAME, Process, no_fork
 from agentgpu.errors import ClosedError, NoDaemonError
 
@@ -104,6 +105,7 @@ class FolderHost:
             self._folder_fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
             self.socket = f"/proc/self/fd/{self._folder_fd}/{SOCKET_NAME}"
         self._flags = ["--engine", engine, "--state-dir", str(folder)]
+        self._environment: dict[str, str] | None = None
         self._on_giving_up = on_giving_up
         self._process: Process | None = None
         self._last_failure = ""
@@ -135,7 +137,9 @@ class FolderHost:
             next(pace)
             try:
                 made = factory(self.socket)
-            except NoDaemonError:
+            except NoDaemonError as error:
+                if has_no_leader(error):
+                    raise
                 self.start(waits_for_disk=True)
             else:
                 self._watch()  # A forked child has no keeper yet, and one may have given up.
@@ -185,14 +189,20 @@ class FolderHost:
             if self._process.wait():
                 self._note_failure(self._process.describe_end())
             self._stop()
-        if not self._folder.exists():  # To make it anew would hide that its runs are gone.
-            raise NoDaemonError(f"the folder {self._folder} was removed or moved while it was in use")
+        self._require_folder()
         with no_fork:
             if (daemon_lock := _try_lock(self._folder / "daemon.lock")) is None:
                 return False
             with daemon_lock:
-                self._process = Process(self._folder, self._flags, keeps_open=(daemon_lock.fileno(),))
+                self._process = Process(self._folder, self._flags, (daemon_lock.fileno(),), self._environment)
         return True
+
+    def _require_folder(self) -> None:
+        if not self._folder.exists():  # To make it anew would hide that its runs are gone.
+            raise NoDaemonError(f"the folder {self._folder} was removed or moved while it was in use")
+
+    def _gives_up_after(self, failures: int) -> bool:
+        return failures >= FAILURES_MAX
 
     def _note_failure(self, failure: str) -> None:
         cause = failure.rpartition("\n")[2]
@@ -207,11 +217,11 @@ class FolderHost:
             # A full disk may have room again at any time, so that is never a reason to give up.
             if process is not None and not ((has_failed := process.wait()) and process.has_lost_disk()):
                 failures = failures + 1 if has_failed and time.monotonic() < began_s + STEADY_S else 0
-                pause_s = RESTART_PAUSE_S * 2**failures
+                pause_s = RESTART_PAUSE_S * 2 ** min(failures, FAILURES_MAX)
             self._closed.wait(pause_s)
             try:
                 with self._mutex:
-                    if failures >= FAILURES_MAX and process is not None and process is self._process:
+                    if self._gives_up_after(failures) and process is not None and process is self._process:
                         raise NoDaemonError(process.describe_end())
                     self._launch_if_due()
             except OSError as error:  # Out of descriptors or processes, perhaps only for now.
@@ -231,6 +241,26 @@ class FolderHost:
         if self._process is not None:
             self._process.stop()
             self._process = None
+
+
+class ClusterHost(FolderHost):
+    """Its folder only holds the socket and locks. The URL is kept off the command line, which all see."""
+
+    def __init__(self, cluster: Cluster, engine: str, on_giving_up: Callable[[NoDaemonError], None]) -> None:
+        folder = cluster.folder()
+        folder.mkdir(mode=0o700, exist_ok=True)
+        super().__init__(folder, engine, on_giving_up)
+        self._cluster = cluster
+        self._flags = ["--engine", engine, "--cluster=-", *cluster.flags]
+        self._environment = os.environ | {URL_VARIABLE: cluster.url}
+
+    def _require_folder(self) -> None:
+        if not self._folder.exists():  # A cleaner of temporary files has been here.
+            self._cluster.folder()  # Makes and checks its parent.
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+
+    def _gives_up_after(self, failures: int) -> bool:
+        return False  # It can't start while the database is away.
 
 
 def fits(socket_path: str) -> bool:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import threading
+from collections.abc import Mapping
 from io import FileIO
 from pathlib import Path
 
@@ -20,13 +21,20 @@ no_fork = threading.RLock()
 class Process:
     """An agentgpud that stops when this process ends, for whatever reason."""
 
-    def __init__(self, folder: Path, flags: list[str], keeps_open: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        flags: list[str],
+        keeps_open: tuple[int, ...] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self._log = FileIO(os.memfd_create("agentgpud-log"), "r+")  # It works on a full disk too.
         own_flags = ["--until-stdin-closes", "--socket", SOCKET_NAME, "--socket-mode", "600"]
         try:
             self._child = subprocess.Popen(
                 [str(commands.BIN / "agentgpud"), *own_flags, *flags],
                 cwd=folder,  # So that the folder's path may be longer than a socket's.
+                env=environment,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,

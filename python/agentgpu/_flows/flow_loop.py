@@ -21,7 +21,6 @@ from agentgpu._storage import records
 from agentgpu._storage.flow_log import FlowLog
 from agentgpu._storage.records import Record
 from agentgpu._tracing import switch
-from agentgpu._units import date_ms
 from agentgpu.errors import ClosedError, RunError
 from agentgpu.result import Ending, Result, reason_for
 
@@ -219,7 +218,12 @@ class FlowLoop:
         if ending is Ending.FAILED:
             _log.warning("the run %r failed: %r", scope.key, output["reason"], exc_info=self._error)
         self._account.close()
-        end: Record = values | {"ending": ending.value, "reason": "", "by": scope.token, "at": date_ms()}
+        end: Record = values | {
+            "ending": ending.value,
+            "reason": "",
+            "by": scope.token,
+            "at": scope.link.clock.date_ms(),
+        }
         end |= {"steps": log.steps, "tool_calls": log.tool_calls, "logged": log.length} | output
         log.end_turn(end := log.with_spent(end))
         result = scope.as_caller(scope.plan.result_of, log)

@@ -34,7 +34,6 @@ from agentgpu._runs.start import Start
 from agentgpu._storage import records
 from agentgpu._storage.flow_log import INTERNAL, MODEL, RECEIVE, RUN, SLEEP, STEP, UNCOUNTED, FlowLog
 from agentgpu._storage.records import Record
-from agentgpu._units import date_ms
 from agentgpu.errors import RunError
 from agentgpu.messages import Message, Reply
 from agentgpu.result import Ending
@@ -321,7 +320,7 @@ class FlowSteps:
             "identity": spec.identity,
             "arguments": spec.arguments,
             "id": f"{self.scope.token}-{call.number}",
-            "at": date_ms(),
+            "at": self.scope.link.clock.date_ms(),
         }
         if call.first is not None:
             record["first"] = call.first

@@ -8,7 +8,6 @@ from agentgpu._flows import values
 from agentgpu._runs.scope import Scope
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
-from agentgpu._units import date_ms
 from agentgpu.errors import InvalidError
 
 Receiver = Callable[[int, Record], None]
@@ -22,13 +21,13 @@ def checked_name(what: str, name: str) -> str:
     return name
 
 
-def encode(name: str, value: Any, signal_id: str | None) -> bytes:
+def encode(name: str, value: Any, signal_id: str | None, at_ms: int) -> bytes:
     """It may come from a process that has none of the flow's types, so it is plain JSON."""
     record = values.dump("a signal's value", value, lambda: type(value))
     if "as" in record:
         record = {"text": record["text"], "as": "json"}
     record["signal"] = checked_name("a signal's name", name)
-    record["at"] = date_ms()
+    record["at"] = at_ms
     if signal_id is not None:
         record["id"] = checked_name("a signal's id", signal_id)
     return records.encode(record)

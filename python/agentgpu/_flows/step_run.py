@@ -24,7 +24,6 @@ from agentgpu._runs.step_times import NO_TIMES, StepTimes
 from agentgpu._storage import records
 from agentgpu._storage.flow_log import tool_call_of
 from agentgpu._storage.records import Record
-from agentgpu._units import date_ms
 from agentgpu.errors import ChangedFlowError, ClosedError, FullError, NoDaemonError, RunError, StoreError
 from agentgpu.messages import ToolCall
 from agentgpu.result import Ending
@@ -84,7 +83,8 @@ class StepRun:
         self.key = _keys.tool_call(record["id"])
         self._flow = flow
         self._scope = flow.scope
-        self._times = StepTimes() if self._scope.link.own_store is None else NO_TIMES
+        link = self._scope.link
+        self._times = StepTimes(link.clock) if link.own_store is None else NO_TIMES
         self._span = self._scope.spans and self._scope.spans.call_step(record, tool_call_of(record))
 
     @property
@@ -229,7 +229,7 @@ class StepRun:
             record |= {"arguments": self._spec.arguments, "schema": scope.as_caller(self._spec.schema)}
             self._approval_state = ApprovalState(scope, self.key)
             self._approval_state.store_approval(
-                records.encode(record | {"format": records.FORMAT, "at": date_ms()})
+                records.encode(record | {"format": records.FORMAT, "at": scope.link.clock.date_ms()})
             )
             self._name_run()
         if self.is_listed:

@@ -15,7 +15,7 @@ from agentgpu._runs import outcomes
 from agentgpu._runs.scope import Calls
 from agentgpu._storage.flow_log import RECEIVE, SLEEP
 from agentgpu._storage.records import Record
-from agentgpu._units import NO_LIMIT, date_ms, milliseconds
+from agentgpu._units import NO_LIMIT, milliseconds
 
 SHORT_MS = 5000
 """A flow stays loaded for a timer that has less than this to run."""
@@ -52,7 +52,7 @@ class Sleep(StepRun):
     def only_waits(self) -> bool:
         if self._state != "sleeping" or self.has_result:
             return False
-        return self._due_ms() - date_ms() >= SHORT_MS
+        return self._due_ms() - self._scope.link.clock.date_ms() >= SHORT_MS
 
     def prepare_to_idle(self) -> Calls:
         return super().prepare_to_idle() if self._has_session else []
@@ -73,7 +73,7 @@ class Sleep(StepRun):
         self._conclude({"text": "null", "as": "json", "outcome": "succeeded"})
 
     def _conclude(self, result: Record) -> None:
-        result["times"] = self.record["at"], date_ms()
+        result["times"] = self.record["at"], self._scope.link.clock.date_ms()
         super()._conclude(result)
 
 

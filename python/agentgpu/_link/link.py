@@ -1,6 +1,7 @@
 """One event loop's connection to the daemon and the store."""
 
 import asyncio
+import logging
 import os
 import threading
 import time
@@ -11,6 +12,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeAlias
 
+from agentgpu._daemon.clock import Clock
 from agentgpu._link.announcer import Announcer
 from agentgpu._link.exits import contain_exits
 from agentgpu._link.feed import Feed
@@ -26,6 +28,7 @@ Listener: TypeAlias = tuple[Owner, Callable[[Decision], None]]
 Owned: TypeAlias = tuple[str, int, int]
 """A session's key, its run or 0, and the first of its calls that nobody has started or 0."""
 
+_log = logging.getLogger("agentgpu")
 _DISOWN_TAG = 2**32 - 4
 _NAP_S = 0.002
 UNWIND_S = 1
@@ -46,13 +49,15 @@ class Link:
     __slots__ = (
         "__weakref__", "_context", "_descriptor", "_given_up", "_has_followed", "_is_awake", "_is_durable",
         "_is_napping", "_is_posted", "_is_read_by_threads", "_lock_line", "_loop_watcher", "_posted",
-        "_waits_to_skip", "_watched", "announcer", "client", "ending_job", "error", "is_broken", "leavers",
-        "listeners", "lock", "loop", "on_overflow", "own_store", "owners", "run_table", "socket",
-        "spare_tasks", "stores", "threads", "urgent",
+        "_waits_to_skip", "_watched", "announcer", "client", "clock", "ending_job", "error", "is_broken",
+        "is_in_cluster", "leavers", "listeners", "lock", "loop", "on_overflow", "own_store", "owners",
+        "run_table", "socket", "spare_tasks", "stores", "threads", "urgent",
     )  # fmt: skip
 
     run_table: RunTable
-    """Its runtime's, which sets it."""
+    clock: Clock
+    is_in_cluster: bool
+    """These three are its runtime's, which sets them."""
 
     def __init__(
         self,
@@ -136,7 +141,7 @@ class Link:
             while self.ending_job is not None and self._follow_up():
                 pass
         except Exception as error:
-            self.fail(error)
+            self._break(error)
         goes_on = job is not None and self.ending_job is None
         self._is_awake, self.ending_job = was_awake, None
         if not goes_on:
@@ -197,7 +202,10 @@ class Link:
             self.call_soon(self._pump)
 
     def blame(self, owner: Owner, error: Exception) -> None:
-        (self if isinstance(error, ClosedError | NoDaemonError) else owner).fail(error)
+        if isinstance(error, ClosedError | NoDaemonError):
+            self._break(error)
+        else:
+            owner.fail(error)
 
     def give_up(self, sessions: list[Owned], then: Callable[[], None]) -> None:
         """Leaves the sessions without an owner. `then` follows once these and all earlier ones have none."""
@@ -232,6 +240,12 @@ class Link:
                 self._hang_up()
             else:
                 self.call_soon(self._hang_up)
+
+    def _break(self, error: Exception) -> None:
+        """Nobody may be waiting for the runs, as with `serve`, and an operator must hear of an eviction."""
+        if self.error is None and self.owners and self.is_in_cluster:
+            _log.warning("this process has lost its runs, which are left to `serve` or `recover`: %s", error)
+        self.fail(error)
 
     def _settle_in(self) -> None:
         contain_exits(self.loop)
@@ -302,7 +316,7 @@ class Link:
                 else:
                     self._is_awake = False
             except Exception as error:
-                self.fail(error)
+                self._break(error)
 
     def _hear_descriptor(self, descriptor: int) -> None:
         with self.lock:

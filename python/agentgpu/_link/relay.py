@@ -15,7 +15,8 @@ RECONNECT_S = 0.1
 
 # As in shm/protocol.hpp.
 _HEADER = struct.Struct("4sIHHI")
-_REQUESTS_VERSION, _RELAY, _REFUSED_AS_FULL = 5, 20, 3
+_REQUESTS_VERSION, _RELAY = 5, 20
+_REFUSALS: dict[int, type[Error]] = {3: FullError, 6: NoDaemonError}
 _HEAD = struct.Struct("BBH")
 _DELTA_HEAD = struct.Struct("qqqq")
 _READ_BYTES = 1 << 16
@@ -129,7 +130,7 @@ class RelayConnection:
         refusal = _HEADER.unpack_from(self._received)[3]
         del self._received[: _HEADER.size]
         if refusal:
-            kind = FullError if refusal == _REFUSED_AS_FULL else VersionError
+            kind = _REFUSALS.get(refusal, VersionError)
             raise kind(f"the daemon refused to relay: {self._received.decode(errors='replace')}")
         self.is_accepted = True
         return True

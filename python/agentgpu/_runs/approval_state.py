@@ -7,7 +7,6 @@ from agentgpu._runs.arguments import Bind, bind_approved
 from agentgpu._runs.scope import Scope
 from agentgpu._storage import records
 from agentgpu._storage.records import Record
-from agentgpu._units import date_ms
 from agentgpu.tools import Tool
 
 
@@ -40,7 +39,7 @@ class ApprovalState:
         """The record for `store_approval`. This calls the user's serializers."""
         record: Record = {"id": call_id, "key": self._scope.root.key, "tool": tool.schema.name}
         record |= {"arguments": tool._shown(bound), "format": records.FORMAT, "schema": tool._schema_of_hints}
-        return records.encode(record | {"at": date_ms()})
+        return records.encode(record | {"at": self._scope.link.clock.date_ms()})
 
     def store_approval(self, data: bytes) -> None:
         self.approval = records.decode(data)

@@ -1,6 +1,5 @@
 """What any process can do to a run, whoever carries it out. Each call waits for the daemon's answer."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import TypeVar
 
 from agentgpu import _keys, _native
 from agentgpu._daemon import presets
+from agentgpu._daemon.clock import Clock
 from agentgpu._daemon.discovery import Daemon
 from agentgpu._native import Decision
 from agentgpu._runs import sessions
@@ -20,13 +20,11 @@ from agentgpu._storage.records import Record
 from agentgpu._storage.requests import Request
 from agentgpu._storage.run_table import RunTable
 from agentgpu.client import Client
-from agentgpu.errors import ClosedError, InvalidError, RunError, StoreError
+from agentgpu.errors import InvalidError, RunError, StoreError
 from agentgpu.result import Result
 from agentgpu.store import Store
 
 T = TypeVar("T")
-
-_LISTING_PATIENCE_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +50,11 @@ class Orphan:
 
 
 class Control:
-    def __init__(self, daemon: Daemon, client: BlockingClient, store: Store, table: RunTable) -> None:
+    def __init__(
+        self, daemon: Daemon, client: BlockingClient, store: Store, table: RunTable, clock: Clock
+    ) -> None:
         self._daemon = daemon
+        self.clock = clock
         self._client = client
         self.store = store
         self.table = table
@@ -136,7 +137,7 @@ class Control:
 
     def orphaned_keys(self) -> set[str]:
         """Of the runs that have a session which needs a process. One that only waits has none."""
-        return set(self.orphaned(self._listing(lambda socket: _native.OrphanFinder(socket).list())))
+        return set(self.orphaned(self._daemon.listing(lambda socket: _native.OrphanFinder(socket).list())))
 
     def orphaned(self, orphans: Iterable[_native.Listed]) -> dict[str, int]:
         """The runs that these sessions belong to. Each key has the `run` of one of its sessions."""
@@ -224,17 +225,7 @@ class Control:
         ]
 
     def sessions(self, ownerless: bool) -> list[_native.Listed]:
-        return self._listing(lambda socket: _native.sessions(socket, ownerless))
-
-    def _listing(self, make: Callable[[str], T]) -> T:
-        """A listing doesn't ride out a restart of the daemon, and a full disk brings one after another."""
-        deadline = time.monotonic() + _LISTING_PATIENCE_S
-        while True:
-            try:
-                return self._daemon.connect(make)
-            except ClosedError:
-                if self._daemon.is_closed or time.monotonic() > deadline:
-                    raise
+        return self._daemon.listing(lambda socket: _native.sessions(socket, ownerless))
 
 
 def _is_run(session: _native.Listed) -> bool:

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from agentgpu import _keys, _native
 from agentgpu._daemon import presets
+from agentgpu._daemon.clock import Clock, DatabaseClock
 from agentgpu._daemon.discovery import Daemon
 from agentgpu._flows.calls import current_place
 from agentgpu._link import relay
@@ -41,6 +42,7 @@ from agentgpu.store import Store
 
 _THREADS_MAX = 1024
 _SERVICE_THREADS_MAX = 8
+_CLOSE_PATIENCE_S = 10.0  # Enough for a takeover.
 
 
 class Service(Protocol):
@@ -63,13 +65,14 @@ class Executor:
 
     def __init__(self, daemon: Daemon, own_store: Store | None) -> None:
         self.daemon = daemon
+        self.clock = DatabaseClock(daemon) if daemon.is_in_cluster else Clock()
         self.client = BlockingClient(daemon)
         self.store: Store = DaemonStore(self.client) if own_store is None else own_store
         self.is_closed = False
         self._own_store = own_store
         self.run_table = RunTable(self.client, own_store is None)
         self.retention: Retention | None = None
-        self._control = Control(daemon, self.client, self.store, self.run_table)
+        self._control = Control(daemon, self.client, self.store, self.run_table, self.clock)
         self.looker = Looker(self.client, own_store)
         self.watches = Watches(daemon, self.looker)
         self._late_charges = LateCharges(self._control)
@@ -77,6 +80,7 @@ class Executor:
         self._service_threads = Threads(_SERVICE_THREADS_MAX)
         self._reset()
         daemon.connect(_load_presets)
+        self.clock.start()
         daemon.on_giving_up = self._fail_links
         _executors[id(self)] = self
 
@@ -218,6 +222,8 @@ class Executor:
             if self.is_closed:
                 return
             self.is_closed = True
+        self.daemon.give_up_in(_CLOSE_PATIENCE_S)
+        self.clock.close()
         self.watches.close()
         if self.retention is not None:
             self.retention.close()
@@ -287,7 +293,8 @@ class Executor:
 
     def _connect(self, loop: asyncio.AbstractEventLoop, socket: str) -> Link:
         link = Link(loop, socket, self._own_store, self._threads, self._service_threads)
-        link.run_table = self.run_table
+        link.run_table, link.clock, link.is_in_cluster = self.run_table, self.clock, self.daemon.is_in_cluster
+        self.clock.start()
         if self.retention is not None:
             self.retention.start()
         if not link.client.knows(presets.own_name(presets.NAMES[-1])):  # The daemon is a new one.

@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from agentgpu._daemon import presets
+from agentgpu._daemon.clock import Clock
 from agentgpu._native import Connection, Decision
 from agentgpu._runs.throttling import ModelPace
 from agentgpu._storage import requests
 from agentgpu._storage.requests import Request
-from agentgpu._units import NO_LIMIT, date_ms
+from agentgpu._units import NO_LIMIT
 from agentgpu.errors import FullError, RunError
 from agentgpu.limits import Balance, Budget, Rate
 
@@ -32,7 +33,7 @@ _SUM_OUTLASTS_MS = 86_400_000
 _OPEN = partial(Connection.open, child=True)  # A daemon that drains lets runs under way finish.
 
 
-def open_limit(limit: Limit, declares: bool) -> Procedure[int]:
+def open_limit(limit: Limit, declares: bool, clock: Clock) -> Procedure[int]:
     """Gives the session's run. With `declares`, the limit's terms replace those that the session has."""
     key = limit._key
     while True:
@@ -41,12 +42,14 @@ def open_limit(limit: Limit, declares: bool) -> Procedure[int]:
             yield Connection.close, key, seen.run
         elif seen.inspection is not None:
             if isinstance(limit, Budget):
-                yield from _update_budget(limit, declares, seen)
+                yield from _update_budget(limit, declares, seen, clock)
             elif declares:
                 yield Connection.event, key, "declare", limit._terms, seen.run
             return int(seen.run)
         else:
-            settings = (yield from _first_settings(limit)) if isinstance(limit, Budget) else limit._vars
+            settings = (
+                (yield from _first_settings(limit, clock)) if isinstance(limit, Budget) else limit._vars
+            )
             program = presets.own_name("budget" if isinstance(limit, Budget) else "rate")
             opened = yield _OPEN, key, program, settings
             if opened.status == "refused":
@@ -55,9 +58,9 @@ def open_limit(limit: Limit, declares: bool) -> Procedure[int]:
                 return int(opened.run)
 
 
-def resize(limit: Budget | Rate, sizes: dict[str, int]) -> Procedure[None]:
+def resize(limit: Budget | Rate, sizes: dict[str, int], clock: Clock) -> Procedure[None]:
     while True:
-        run = yield from open_limit(limit, declares=False)
+        run = yield from open_limit(limit, declares=False, clock=clock)
         if not is_gone((yield Connection.event, limit._key, "resize", sizes, run)):
             return
 
@@ -72,9 +75,9 @@ def drop(limit: Budget | Rate) -> Procedure[bool]:
     return any(one.status == "applied" for one in closes)
 
 
-def balance(budget: Budget) -> Procedure[Balance]:
+def balance(budget: Budget, clock: Clock) -> Procedure[Balance]:
     if (yield Connection.inspect, budget._account).inspection is not None:
-        yield from open_limit(budget, declares=False)
+        yield from open_limit(budget, declares=False, clock=clock)
     seen = yield Connection.inspect, budget._key
     ((*_, summed),) = yield [requests.read_sum(budget._account)]
     if seen.inspection is None or seen.final:
@@ -96,7 +99,7 @@ def refusal(decision: Decision, what: str) -> RunError | FullError:
     return kind(f"the daemon refused {what}: {decision.reason}")
 
 
-def _first_settings(budget: Budget) -> Procedure[dict[str, int]]:
+def _first_settings(budget: Budget, clock: Clock) -> Procedure[dict[str, int]]:
     """An earlier release kept the session under the key of the sum. That one is taken in and closed."""
     old = yield Connection.inspect, budget._account
     summed = yield from _read_sum(budget, budget._terms["lapse_ms"])
@@ -108,10 +111,10 @@ def _first_settings(budget: Budget) -> Procedure[dict[str, int]]:
         summed = yield from _carry(budget, old, summed, missing)
         yield Connection.close, budget._account, old.run
     progress = {"total": total, "spent": 0 if is_afresh else summed, "charged": summed}
-    return budget._terms | progress | {"date_ms": date_ms()}
+    return budget._terms | progress | {"date_ms": clock.date_ms()}
 
 
-def _update_budget(budget: Budget, declares: bool, seen: Decision) -> Procedure[None]:
+def _update_budget(budget: Budget, declares: bool, seen: Decision, clock: Clock) -> Procedure[None]:
     assert seen.inspection is not None
     values = seen.inspection.vars
     terms = budget._terms if declares else {name: values[name] for name in budget._terms}
@@ -120,7 +123,7 @@ def _update_budget(budget: Budget, declares: bool, seen: Decision) -> Procedure[
     if summed > values["charged"]:
         yield Connection.event, budget._key, "charge", {"sum": summed}, seen.run
     if not terms.items() <= values.items():
-        yield Connection.event, budget._key, "configure", terms | {"date_ms": date_ms()}, seen.run
+        yield Connection.event, budget._key, "configure", terms | {"date_ms": clock.date_ms()}, seen.run
 
 
 def _read_sum(budget: Budget, lapse_ms: int) -> Procedure[int]:

@@ -12,7 +12,7 @@ from agentgpu._runs import sessions
 from agentgpu._runs.control import Control
 from agentgpu._runs.plan import checked_labels
 from agentgpu._storage.run_rows import Filter, Row
-from agentgpu._units import NO_LIMIT, count, date_ms
+from agentgpu._units import NO_LIMIT, count
 from agentgpu.errors import InvalidError
 from agentgpu.result import Ending, Usage
 from agentgpu.run_info import RunInfo, RunState
@@ -83,7 +83,7 @@ def state_of(
 ) -> RunState:
     """Of a run that is under way."""
     if session.inspection is None or sessions.is_lock(session):
-        return "starting" if date_ms() - began_ms < _STARTING_MS else "lost"
+        return "starting" if control.clock.date_ms() - began_ms < _STARTING_MS else "lost"
     if not session.inspection.owned:
         return "orphaned" if key in orphaned() else "waiting"
     if session.inspection.idle or session.state in _WAITING_STATES:

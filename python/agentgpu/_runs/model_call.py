@@ -61,7 +61,7 @@ class ModelCaller:
         self.has_deltas = False
         """Some were published, and neither their reply nor a retry has been."""
         self.repeats = Repeats(transcript.messages, plan.polling)
-        self.times = StepTimes() if scope.link.own_store is None else NO_TIMES
+        self.times = StepTimes(scope.link.clock) if scope.link.own_store is None else NO_TIMES
         self.is_busy = False
         """It may have something to stop."""
         self._scope = scope

@@ -15,7 +15,6 @@ from agentgpu._storage import records, requests, transcripts
 from agentgpu._storage.flow_log import FlowLog
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import Transcript
-from agentgpu._units import date_ms
 from agentgpu.errors import Error, HandedOverError, InvalidError, RunError
 from agentgpu.messages import UserMessage
 
@@ -180,7 +179,7 @@ async def take_over(scope: Scope, run: int) -> bool:
     adopt(scope, transcript)
     transcript.add_stored_replies(values["steps"])
     if transcript.is_chat and not transcript.turn:  # In format 1, a chat had one session for all its turns.
-        transcript.began_ms = date_ms() - session.age_ms
+        transcript.began_ms = scope.link.clock.date_ms() - session.age_ms
         scope.link.send_now(scope.client.event, scope.key, "finish", None, run)
     follow(scope, transcript, heard, session)
     return True

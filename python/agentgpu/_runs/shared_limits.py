@@ -100,7 +100,7 @@ class SharedLimit:
                 self._link.do(owner, then, self.run)
             else:
                 self._limit, self._terms = limit, limit._terms if declares else None
-                self._opening = limit_sessions.open_limit(limit, declares)
+                self._opening = limit_sessions.open_limit(limit, declares, self._link.clock)
                 self._link.do(self, self._go_on, self._opening, None)
 
     def _go_on(self, opening: Procedure[int], answer: Any) -> None:

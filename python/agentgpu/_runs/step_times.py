@@ -3,8 +3,8 @@
 They are stored in records that are written anyway, and so cost no commit.
 """
 
+from agentgpu._daemon.clock import Clock
 from agentgpu._storage.records import Record
-from agentgpu._units import date_ms
 
 _CAUSE_CHARS_MAX = 500
 _EARLIER_MAX = 200
@@ -47,14 +47,17 @@ class StepTimes(NoTimes):
     _wait: tuple[int, str] | None = None
     _earlier: tuple[tuple[str, int, int, str], ...] = ()
 
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
     def wait(self, what: str) -> None:
         if self._wait is None:
-            self._began_ms, self._wait = 0, (date_ms(), what)
+            self._began_ms, self._wait = 0, (self._clock.date_ms(), what)
 
     def begin(self) -> None:
         if self._wait or self._began_ms:
             self._end_span("stopped", "")
-        self._began_ms = date_ms()
+        self._began_ms = self._clock.date_ms()
 
     def fail(self, cause: str) -> None:
         self._end_span("failed", cause)
@@ -66,7 +69,7 @@ class StepTimes(NoTimes):
             self._add("failed", began_ms, ended_ms, record["text"])
 
     def stamp(self, record: Record) -> None:
-        now = date_ms()
+        now = self._clock.date_ms()
         record["times"] = self._began_ms or now, now
         self.stamp_earlier(record)
 
@@ -76,7 +79,7 @@ class StepTimes(NoTimes):
 
     def stamp_end(self, end: Record) -> None:
         self._end_span("stopped", "")
-        end["at"] = date_ms()
+        end["at"] = self._clock.date_ms()
         self.stamp_earlier(end)
 
     def clear(self) -> None:
@@ -84,9 +87,9 @@ class StepTimes(NoTimes):
 
     def _end_span(self, kind: str, cause: str) -> None:
         if self._wait is not None:
-            self._add("wait", self._wait[0], date_ms(), self._wait[1])
+            self._add("wait", self._wait[0], self._clock.date_ms(), self._wait[1])
         elif self._began_ms:
-            self._add(kind, self._began_ms, date_ms(), cause)
+            self._add(kind, self._began_ms, self._clock.date_ms(), cause)
         self._began_ms, self._wait = 0, None
 
     def _add(self, kind: str, from_ms: int, to_ms: int, text: str) -> None:

@@ -107,7 +107,7 @@ class ToolRun:
         self._stored: Record | None = None
         self._approval_state: ApprovalState | None = None
         """Only for a call that is checked, approved or resumed."""
-        self._times = StepTimes() if scope.link.own_store is None else NO_TIMES
+        self._times = StepTimes(scope.link.clock) if scope.link.own_store is None else NO_TIMES
         self._span = scope.spans and scope.spans.call_tool(scope.plan, self._id, call)
         self._has_started = self._is_opened = self._is_resumed = self._has_named_run = False
 

@@ -11,6 +11,7 @@ def begin(scope: Scope, transcript: Transcript, is_taken_over: bool) -> None:
     scope.spans = spans = RunSpans(
         transcript,
         scope.context,
+        scope.link.clock,
         caller=scope.parent.spans if scope.parent else None,
         is_taken_over=is_taken_over,
         may_move=not isinstance(scope.link.own_store, MemoryStore),

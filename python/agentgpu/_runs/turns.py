@@ -21,7 +21,7 @@ from agentgpu._runs.waiting_line import WaitingLine
 from agentgpu._storage import records, requests, transcripts
 from agentgpu._storage.records import Record
 from agentgpu._storage.transcript import NOTHING_YET, Transcript
-from agentgpu._units import NO_LIMIT, date_ms
+from agentgpu._units import NO_LIMIT
 from agentgpu.errors import Error, RunError
 from agentgpu.messages import Message, Prompt, UserMessage
 from agentgpu.result import Ending, Result, Usage, reason_for
@@ -48,14 +48,16 @@ class TurnRequest:
     """The chat has no key, and has had a turn. So it must not start anew."""
 
     @staticmethod
-    def of(plan: Plan, prompt: Prompt, history: Sequence[Message], has_begun: bool) -> "TurnRequest":
+    def of(
+        plan: Plan, prompt: Prompt, history: Sequence[Message], has_begun: bool, date_ms: int
+    ) -> "TurnRequest":
         messages = records.prompt_messages(prompt)
         record: Record = (
             {"text": prompt} if isinstance(prompt, str) else {"prompt": records.from_messages(messages)}
         )
         records.encode(record)  # Too large a one is refused at once.
         return TurnRequest(
-            record, Start.of(plan, history, chat=True, began=date_ms(), by=secrets.token_hex(10)), has_begun
+            record, Start.of(plan, history, chat=True, began=date_ms, by=secrets.token_hex(10)), has_begun
         )
 
 
@@ -285,7 +287,8 @@ class Turn:
         for name in {"tool_calls", "tokens", "cost"}.intersection(own):
             totals[f"max_{name}"] = min(variables[f"max_{name}"] + before[name], NO_LIMIT)
         if variables["max_ms"] < NO_LIMIT and transcript.began_ms is not None and "time" not in own:
-            totals["max_ms"] = max(variables["max_ms"] - max(date_ms() - transcript.began_ms, 0), 0)
+            age_ms = max(self._scope.link.clock.date_ms() - transcript.began_ms, 0)
+            totals["max_ms"] = max(variables["max_ms"] - age_ms, 0)
         return variables | totals
 
     def _remember(self, transcript: Transcript) -> None:

@@ -6,7 +6,6 @@ The payload `waiting` names the one that has waited longest. Nothing breaks if i
 from agentgpu._runs import sessions
 from agentgpu._runs.scope import Scope
 from agentgpu._storage import records
-from agentgpu._units import date_ms
 
 # Longer than one that waits takes to look again. After that, it has died or left.
 _COURTESY_LOOKS = 25
@@ -16,7 +15,7 @@ _LOOK_S = 0.02
 class WaitingLine:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._since_ms = date_ms()
+        self._since_ms = scope.link.clock.date_ms()
         self._place = f"{self._since_ms:020} {scope.token}".encode()  # An earlier one sorts first.
         self._behind_run = 0
 
@@ -28,7 +27,7 @@ class WaitingLine:
             first = await self._first()
             if not first or first > self._place:
                 scope.put(scope.key, records.WAITING, self._place)
-        return date_ms() - self._since_ms < scope.plan.loop_vars["max_ms"]
+        return scope.link.clock.date_ms() - self._since_ms < scope.plan.loop_vars["max_ms"]
 
     async def is_first(self, stored: dict[str, bytes]) -> bool:
         """When the chat is idle. If not, it has let another go first, and the chat must be read again."""

@@ -15,6 +15,9 @@ from agentgpu.store import Payload
 
 T = TypeVar("T")
 
+_LOOK_S = 0.5
+_PROBE_KEY = "agentgpu/probe"
+
 
 class BlockingClient:
     """It connects when it is first used, and again once no daemon will serve that connection."""
@@ -42,7 +45,8 @@ class BlockingClient:
                 submit(client, *arguments, tag=tag)
             answers: dict[int, Decision] = {}
             while len(answers) < len(tags):
-                for decision in client.wait():
+                self._daemon.check_patience()
+                for decision in client.wait(_LOOK_S):
                     if decision.tag in tags:
                         answers.setdefault(decision.tag, decision)
             return [answers[tag] for tag in tags]
@@ -61,11 +65,17 @@ class BlockingClient:
             watched = select.poll()
             watched.register(store.fileno(), select.POLLIN)
             while (answers := store.poll()) is None:
-                watched.poll()
+                self._daemon.check_patience()
+                watched.poll(_LOOK_S * 1000)
             self._store = store
             return answers
 
-        answers = self._connected(carry_out)
+        # An evicted client can't learn whether its ADD took effect, and a second would lose to the first.
+        # So one that was evicted earlier is replaced beforehand.
+        may_repeat = not (self._daemon.is_in_cluster and any(one[0] == requests.ADD for one in batch))
+        if not may_repeat:
+            self.ask(Client.inspect, _PROBE_KEY)
+        answers = self._connected(carry_out, may_repeat)
         for place, kind, *_ in answers:
             if kind == requests.OVER_QUOTA:
                 raise requests.over_quota(batch[place][1])
@@ -80,13 +90,15 @@ class BlockingClient:
         self._lock = threading.Lock()
         self._client = self._store = None
 
-    def _connected(self, use: Callable[[Client], T]) -> T:
+    def _connected(self, use: Callable[[Client], T], may_repeat: bool = True) -> T:
         with self._lock:
             if self._client is not None:
                 try:
                     return use(self._client)
                 except ClosedError:
                     self.close()
+                    if not may_repeat:
+                        raise
             self._client = Client(self._daemon)
             return use(self._client)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextvars import Context
 
 from agentgpu import _keys
+from agentgpu._daemon.clock import Clock
 from agentgpu._runs.plan import Plan
 from agentgpu._spend import Spend
 from agentgpu._storage import records
@@ -21,7 +22,6 @@ from agentgpu._tracing.model_span import ModelSpan, ProviderSpans
 from agentgpu._tracing.span import Attributes, Ids, Span, Tracer, current_in, from_headers, to_headers
 from agentgpu._tracing.switch import current_observer
 from agentgpu._tracing.tool_span import ToolSpan
-from agentgpu._units import date_ms
 from agentgpu.errors import ClosedError
 from agentgpu.messages import Reply, Request, ToolCall, ToolResult, UserMessage
 from agentgpu.result import Ending, Result, Usage
@@ -36,6 +36,7 @@ class RunSpans:
         self,
         transcript: Transcript,
         context: Context,
+        clock: Clock,
         *,
         caller: "RunSpans | None",
         is_taken_over: bool,
@@ -43,6 +44,7 @@ class RunSpans:
     ) -> None:
         """A run `may_move` if another process could finish it."""
         tracer, now_ns = Tracer(), time.time_ns()
+        self._clock = clock
         begun = transcript.find(records.TRACE)
         if begun is not None and begun["turn"] != transcript.turn:
             begun = None
@@ -79,7 +81,7 @@ class RunSpans:
         self._model: ModelSpan | None = None
         self._tools: dict[str, ToolSpan] = {}
         self._wait: Wait | None = None
-        self._step_ns = _step_start_ns(transcript.last_reply, start_ns) if is_same_span else None
+        self._step_ns = _step_start_ns(self._clock, transcript.last_reply, start_ns) if is_same_span else None
         """When the step began that another process left unfinished."""
         self.record: Record | None = None
         """To be stored, for whoever takes the run over."""
@@ -150,7 +152,7 @@ class RunSpans:
             self._step_ns = None
             return span.conclude(result)
         if self._step_ns is not None:
-            self._step_ns = _step_start_ns(record, self._step_ns)
+            self._step_ns = _step_start_ns(self._clock, record, self._step_ns)
         return lambda: None
 
     def call_step(self, record: Record, tool_call: ToolCall) -> ToolSpan:
@@ -161,7 +163,8 @@ class RunSpans:
             attributes |= {"gen_ai.tool.type": "function", "gen_ai.tool.call.id": tool_call.id}
         attributes["agentgpu.step.kind"] = record["kind"]
         # The call's date is cut to milliseconds.
-        start_ns = time.time_ns() if record["at"] >= date_ms() - 1 else record["at"] * _NS_PER_MS
+        is_new = record["at"] >= self._clock.date_ms() - 1
+        start_ns = time.time_ns() if is_new else self._clock.local_ns(record["at"])
         span = ToolSpan(self._recorder, record["id"], tool_call, attributes, start_ns)
         self._tools[_keys.sub_agent(record["id"])] = span
         return span
@@ -210,11 +213,11 @@ class RunSpans:
         recorder.run.end(attributes, recorder.error_text(result.reason))
 
 
-def _step_start_ns(before: Record, earliest_ns: int) -> int | None:
+def _step_start_ns(clock: Clock, before: Record, earliest_ns: int) -> int | None:
     """Given the record of the step before, if any. In a user's own store it has no times."""
     if not before:
         return earliest_ns
-    return max(before["times"][1] * _NS_PER_MS, earliest_ns) if "times" in before else None
+    return max(clock.local_ns(before["times"][1]), earliest_ns) if "times" in before else None
 
 
 def _describe(transcript: Transcript) -> Attributes:

@@ -5,7 +5,6 @@ from agentgpu._runs import listing, rows
 from agentgpu._runs.control import Control
 from agentgpu._storage.run_rows import Filter, Row
 from agentgpu._storage.transcript import Transcript
-from agentgpu._units import date_ms
 from agentgpu._watch.looks import Looker
 from agentgpu._watch.timeline import Timeline
 from agentgpu.result import Result
@@ -56,7 +55,7 @@ def _state(control: Control, timeline: Timeline, transcript: Transcript, row: Ro
     if transcript.steps > transcript.before["steps"]:
         began_ms = 0  # It has had a session.
     else:
-        began_ms = row.began_ms if row and not row.ending else date_ms()
+        began_ms = row.began_ms if row and not row.ending else control.clock.date_ms()
     return listing.state_of(control, timeline.key, timeline.session, began_ms, control.orphaned_keys)
 
 

@@ -25,7 +25,6 @@ from agentgpu.result import Result
 from agentgpu.steps import Step
 
 _LOOKS_AT_ONCE = 256  # Deltas wait meanwhile.
-_DAEMON_PATIENCE_S = 60.0
 _WAIT_S_MAX = 86_400.0
 
 
@@ -166,7 +165,7 @@ class Watches:
             except (NoDaemonError, ClosedError) as error:
                 self._disconnect()
                 lost_at = lost_at or time.monotonic()
-                if time.monotonic() > lost_at + _DAEMON_PATIENCE_S:
+                if time.monotonic() > lost_at + self._daemon.patience_s:
                     self._fail(list(self._topics), error)
                     lost_at = None
                 time.sleep(relay.RECONNECT_S)
