@@ -51,10 +51,25 @@ try_installation() (
   timeout 120 venv/bin/python quick_start.py
 )
 
+# try_cluster FOLDER has the installation there join a cluster, with the system's libpq and OpenSSL.
+try_cluster() {
+  printf '\n=== a cluster\n'
+  PYTHONPATH=$PWD/tests/python XDG_RUNTIME_DIR=$1 timeout 120 "$1/venv/bin/python" -B - <<'PYTHON'
+from agentgpu import Agent, Runtime
+from clusters import Postgres
+
+with Postgres() as server:
+    url = server.url()
+    with Runtime(url, advertise="127.0.0.1:0") as leader, Runtime(url, never_lead=True) as relay:
+        Agent(lambda request: "relayed", runtime=relay).run("?", key="k")
+        assert leader.get("k").text == "relayed"
+PYTHON
+}
+
 # check_missing_libraries FOLDER has CMake look for them in an empty folder.
 check_missing_libraries() {
-  local output wanted="apt-get install libcsv-dev libfmt-dev libncurses-dev libsqlite3-dev libtomlplusplus-dev"
-  wanted+=" liburing-dev libxxhash-dev libyajl-dev zlib1g-dev"
+  local output wanted="apt-get install libcsv-dev libfmt-dev libpq-dev libncurses-dev libssl-dev libsqlite3-dev"
+  wanted+=" libtomlplusplus-dev liburing-dev libxxhash-dev libyajl-dev zlib1g-dev"
   mkdir -p "$1/root"
   if output=$(CMAKE_ARGS="-DCMAKE_FIND_ROOT_PATH=$1/root -DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY" \
     fresh_pip "$1/venv" wheel --no-deps --wheel-dir "$1" . 2>&1); then
@@ -65,6 +80,7 @@ check_missing_libraries() {
 
 build_and_try_wheel() {
   need_product_packages binutils git python3 python3-dev python3-venv
+  need_postgres
   if ((EUID == 0)) && [[ -e /run/agentgpu/agentgpu.sock ]]; then
     die "the quick start would use the daemon in /run/agentgpu, and not the wheel's; run this as another user"
   fi
@@ -80,6 +96,7 @@ build_and_try_wheel() {
   local wheel=("$PWD/$WHEEL"/*.whl)
   check_contents "${wheel[0]}" "$scratch/contents"
   try_installation "$scratch/from-wheel" "${wheel[0]}"
+  try_cluster "$scratch/from-wheel"
   try_installation "$scratch/from-git" "git+file://$PWD"
   printf '\nBuilt and tried %s, of %s KiB\n' "${wheel[0]}" "$(du -k --apparent-size "${wheel[0]}" | cut -f 1)"
 }
