@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from decimal import Decimal
 
 import pydantic_site
 import pytest
@@ -13,6 +14,7 @@ from pydantic_ai import (
     Agent,
     ModelRequest,
     RunContext,
+    RunUsage,
     direct,
 )
 from pydantic_ai.capabilities import AbstractCapability
@@ -171,3 +173,56 @@ def test_requests_outside_the_run_are_left_alone(site):
 
     site.says([("leave_one", {})], "done", help=["helped"], late=[respond])
     assert asyncio.run(main()) == ["helped", "helped", "done", "helped", "late"]
+
+
+@pytest.mark.parametrize("has_progress", [False, True])
+def test_a_plain_agents_loop_is_stopped_unless_its_results_change(site, has_progress):
+    site.says([("delegate", {})], "{}", help=[*[[("look", {})]] * 6, "found"])
+    looks = []
+
+    async def look():
+        looks.append(1)
+        return len(looks) if has_progress else 0
+
+    async def delegate():
+        return (await Agent(site.model, tools=[look]).run("help")).output
+
+    agent = site.durable(Agent(site.model, tools=[delegate]))
+    if has_progress:
+        assert agent.run_sync("go").output == "found"
+    else:
+        with pytest.raises(LimitError) as raised:
+            agent.run_sync("go")
+        assert raised.value.result.ending is Ending.LOOPING and len(looks) < 6
+
+
+@pytest.mark.parametrize("helper", [None, "shared", "added", "durable"])
+def test_usage_that_a_tool_adds_by_hand_is_charged_once(site, helper):
+    site.says([("search", {})], "done", help=["helped"])
+
+    async def search(ctx: RunContext):
+        if helper == "shared":
+            async with Agent(site.model).run_stream("help", usage=ctx.usage) as stream:
+                await stream.get_output()
+        elif helper:
+            other = site.durable(name="helper") if helper == "durable" else Agent(site.model)
+            ctx.usage.incr((await other.run("help")).usage)
+        ctx.usage.incr(RunUsage(input_tokens=100, output_tokens=7, cost=Decimal(2)))
+
+    agent, tokens = site.durable(Agent(site.model, tools=[search])), 107 + 13 * (3 if helper else 2)
+    for _ in range(2):
+        assert agent.run_sync("go", key=site.key).usage.total_tokens == tokens
+    usage = site.runtime.get(site.key).usage
+    assert (usage.tokens, usage.cost) == (tokens, 2)
+
+
+def test_usage_that_a_tool_adds_by_hand_uses_up_a_budget(site):
+    site.says([("search", {})], "done")
+
+    def search(ctx: RunContext):
+        ctx.usage.input_tokens += 1000
+
+    limits = Limits(shared=Budget(site.key, tokens=500, reserve=13))
+    with pytest.raises(LimitError) as raised:
+        site.durable(Agent(site.model, tools=[search])).run_sync("go", limits=limits)
+    assert (raised.value.result.ending, site.requests) == (Ending.OUT_OF_BUDGET, 1)

@@ -7,8 +7,8 @@ import threading
 import pydantic_site
 import pytest
 from agentgpu import InvalidError
-from pydantic_ai import Agent, ModelRetry, RunContext, Tool
-from pydantic_ai.capabilities import AbstractCapability, Hooks
+from pydantic_ai import Agent, FunctionToolResultEvent, ModelRetry, RunContext, Tool
+from pydantic_ai.capabilities import AbstractCapability, Hooks, ProcessEventStream
 from pydantic_site import model_at
 from scripted import PATIENCE_S, until
 from shared_state import Tally, live_and_replayed
@@ -277,3 +277,104 @@ def test_a_run_inside_a_tool_may_change_its_callers_deps(site):
         twice(site, Agent(site.model, deps_type=Tally, tools=[delegate]))
         == (Tally(2, ["outer", "inner"]),) * 2
     )
+
+
+def listening(site, way, tools, hooks=()):
+    """Gives a function that runs an agent, whose handler adds a line to the deps for each tool's result."""
+
+    def hear(deps, event):
+        if isinstance(event, FunctionToolResultEvent):
+            deps.add("heard")
+            heard.set()
+
+    async def handler(ctx, events):
+        async for event in events:
+            hear(ctx.deps, event)
+
+    class Listener(AbstractCapability):
+        async def on_event(self, ctx, *, event):
+            hear(ctx.deps, event)
+
+    async def run(deps):
+        options = {"deps": deps, "key": site.key}
+        if way == "run_stream_events":
+            async with agent.run_stream_events("go", **options) as events:
+                async for event in events:
+                    hear(deps, event)
+        elif way == "run_stream":
+            async with agent.run_stream("go", **options, event_stream_handler=handler) as stream:
+                await stream.get_output()
+        else:
+            await agent.run("go", **options, event_stream_handler=handler if way == "handler" else None)
+
+    heard = threading.Event()
+    own = {"on_event": [Listener()], "observer": [ProcessEventStream(handler)]}.get(way, [])
+    agent = site.durable(Agent(site.model, deps_type=Tally, tools=tools, capabilities=[*own, *hooks]))
+    return lambda deps: asyncio.run(run(deps)), heard
+
+
+@pytest.mark.parametrize("way", ["handler", "on_event", "observer", "run_stream", "run_stream_events"])
+def test_a_handlers_change_that_a_parallel_tool_has_stored_is_not_made_twice(site, way):
+    site.says([("work", {"is_slow": False}), ("work", {"is_slow": True})], "done")
+
+    def work(is_slow: bool):
+        assert not is_slow or heard.wait(PATIENCE_S)
+
+    run, heard = listening(site, way, [work])
+    run(live := Tally())
+    assert live.count == 2
+    with pytest.raises(InvalidError, match="an event handler or a validator has changed the deps's"):
+        run(Tally())
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_handler_may_change_deps_between_tools(site, calls):
+    site.says([("work", {})] * calls, "done")
+
+    def work(ctx: RunContext[Tally]):
+        ctx.deps.add("work")
+
+    run, _ = listening(site, "handler", [Tool(work, sequential=calls > 1)])
+    assert live_and_replayed(run) == (Tally(2 * calls, ["work", "heard"] * calls),) * 2
+
+
+def test_validators_and_hooks_may_change_deps_before_and_after_parallel_tools(site):
+    site.says([("work", {}), ("work", {})], "done")
+
+    async def work(ctx: RunContext[Tally]):
+        ctx.deps.add("work")
+
+    class Counting(AbstractCapability):
+        async def after_node_run(self, ctx, *, result, **_):
+            ctx.deps.add("node")
+            return result
+
+        async def on_event(self, ctx, *, event):
+            pass
+
+    tools = [Tool(work, args_validator=lambda ctx: ctx.deps.add("valid"))]
+    live, replayed = twice(site, Agent(site.model, deps_type=Tally, tools=tools, capabilities=[Counting()]))
+    assert live == replayed and live.log.count("valid") == 2
+
+
+def test_an_output_validators_change_beside_a_tool_is_not_made_twice(site):
+    site.says([("work", {}), ("final_result", {"response": 1})])
+    has_begun, has_changed = asyncio.Event(), asyncio.Event()
+
+    async def work():
+        has_begun.set()
+        await has_changed.wait()
+
+    async def validate(ctx: RunContext[Tally], output: int):
+        await has_begun.wait()
+        if has_changed.is_set():
+            await asyncio.to_thread(until, lambda: ctx.deps.count)
+        ctx.deps.count += 1
+        has_changed.set()
+        return output
+
+    agent = Agent(site.model, deps_type=Tally, tools=[work], output_type=int, end_strategy="exhaustive")
+    agent.output_validator(validate)
+    with pytest.raises(InvalidError, match="a validator has changed the deps's 'count'"):
+        twice(site, agent)
+    assert site.runtime.get(site.key).ending == "done"

@@ -153,6 +153,9 @@ class Changes:
                     if _snapshots.builds_on(edit):
                         raise _shared_error(edit)
         self._last = self._stored.popleft()["at"]
+        self._apply(objects, change)
+
+    def _apply(self, objects: Mapping[str, Any], change: Record) -> None:
         for name, one in objects.items():
             _snapshots.apply(one, self._edits_in(name, change))
 

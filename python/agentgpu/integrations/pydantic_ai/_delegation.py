@@ -104,25 +104,52 @@ class ModelSteps(AbstractCapability[Any]):
         self._is_retried = not _others.retry_models(others)
 
 
+class _Rounds:
+    """The flow sees a plain agent's calls but not their results, so it would take progress for a loop."""
+
+    def __init__(self) -> None:
+        self._name = uuid.uuid4().hex
+        self._results: dict[str, str] = {}
+
+    def conversation(self, messages: Sequence[ModelMessage]) -> str:
+        """A new one whenever a repeated call has had another result."""
+        results: dict[str, Any] = {}
+        for message in reversed(messages):
+            if isinstance(message, ModelResponse):
+                for call in message.tool_calls:
+                    asked = _text_digest([call.tool_name, call.args])
+                    got = _text_digest(results.get(call.tool_call_id))
+                    if self._results.get(asked, got) != got:
+                        self._name = uuid.uuid4().hex
+                    self._results[asked] = got
+                break
+            for part in message.parts:
+                results[getattr(part, "tool_call_id", "")] = getattr(part, "content", None)
+        return self._name
+
+
 class _Delegate(ModelSteps):
     def __init__(self, caller: Caller) -> None:
         super().__init__()
-        self._caller = caller
+        self._caller, self._rounds = caller, _Rounds()
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         if self._caller.has_returned:
             return None
         return as_steps(
-            model, lambda one: _DelegateModel(one, self._caller, self._estimates, self._is_retried)
+            model,
+            lambda one: _DelegateModel(one, self._caller, self._rounds, self._estimates, self._is_retried),
         )
 
 
 class _DelegateModel(StepModel):
     """A request that its caller's return cuts short is sent again, as one outside the run."""
 
-    def __init__(self, wrapped: Model, caller: Caller, estimates: Estimates, is_retried: bool) -> None:
+    def __init__(
+        self, wrapped: Model, caller: Caller, rounds: _Rounds, estimates: Estimates, is_retried: bool
+    ) -> None:
         super().__init__(wrapped, caller.steps_here(), estimates, is_retried)
-        self._caller = caller
+        self._caller, self._rounds = caller, rounds
 
     async def request(self, *given: Any, **named: Any) -> ModelResponse:
         with self._unless_returned():
@@ -158,7 +185,7 @@ class _DelegateModel(StepModel):
             request = partial(_on_loop, loop, request)
         position += _digest(self.model_name, messages, parameters)
         spec = super()._spec(request, messages, parameters, position)
-        spec.conversation = uuid.uuid4().hex  # Their tools' results are not known, so neither is a loop.
+        spec.conversation = self._rounds.conversation(messages)
         return spec
 
 
@@ -184,6 +211,10 @@ def _digest(model: str, messages: Sequence[ModelMessage], parameters: ModelReque
     instructions = [one.content for one in parameters.instruction_parts or ()]
     text = to_json([said, tools, instructions], bytes_mode="base64", fallback=repr)
     return identity.digest(model, text.decode())
+
+
+def _text_digest(value: Any) -> str:
+    return identity.digest(to_json(value, bytes_mode="base64", fallback=repr).decode())
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar, Unpack
 
 from pydantic_ai import AgentRun, AgentRunResult
 from pydantic_ai.agent import AbstractAgent, AgentRunEvents
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import UserContent
 from pydantic_ai.models import Model
 from pydantic_ai.result import StreamedRunResult, StreamedRunResultSync
@@ -23,6 +24,7 @@ from agentgpu.integrations._changes import stored_changes
 from agentgpu.integrations.pydantic_ai import _delegation, _effects, _inputs, _others
 from agentgpu.integrations.pydantic_ai._capability import Outermost, Steps
 from agentgpu.integrations.pydantic_ai._errors import error_of
+from agentgpu.integrations.pydantic_ai._handlers import EndOfTurn, ReplayedChanges
 from agentgpu.integrations.pydantic_ai._held import HeldRun, LeftError, result_unless_left
 from agentgpu.integrations.pydantic_ai._models import check_priced
 from agentgpu.integrations.pydantic_ai._steps import RunSteps
@@ -165,7 +167,7 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
         run = self._new_run(inputs, _inputs.text_of(prompt), held.body, _as_json, options)
         steps, result = await held.begin(run), None
         try:
-            with self._attached(steps, inputs, arguments) as (capability, attached):
+            with self._attached(steps, inputs, arguments, method=method) as (capability, attached):
                 async with getattr(self.agent, method)(**attached) as driven:
                     with held.watching(driven, arguments.get("cancellation_token")):
                         yield driven
@@ -202,7 +204,12 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
 
     @contextmanager
     def _attached(
-        self, steps: RunSteps, inputs: Record, arguments: dict[str, Any], is_copy: bool = False
+        self,
+        steps: RunSteps,
+        inputs: Record,
+        arguments: dict[str, Any],
+        is_copy: bool = False,
+        method: str = "",
     ) -> Iterator[tuple[Steps, dict[str, Any]]]:
         """Gives our capability, and the arguments with which the agent uses it.
 
@@ -214,9 +221,18 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
             _others.leaves(self.agent.effective_root_capability),
         )
         has_hooks = bool(given) or _others.may_add_tools(others) or _others.may_have_tool_hooks(others)
-        changes = AuthoredChanges(stored_changes(steps.place.steps), is_copy, has_hooks)
+        if stored := stored_changes(steps.place.steps):
+            every = [*others, *(one for one in given if isinstance(one, AbstractCapability))]
+            handler = arguments.get("event_stream_handler") or self.agent.event_stream_handler
+            has_handlers = handler is not None or _others.have_handlers(every)
+            is_detached = method == "run_stream_events" or _others.have_detached_handlers(every)
+            changes: AuthoredChanges = ReplayedChanges(stored, is_copy, has_hooks, has_handlers, is_detached)
+        else:
+            changes = AuthoredChanges(stored, is_copy, has_hooks)
         capability = Steps(steps, changes, identity.digest(json.dumps(inputs)), returns_requests)
-        capabilities = [Outermost(capability), *given, capability] if has_hooks else [capability]
+        capabilities: list[Any] = [Outermost(capability), *given, capability] if has_hooks else [capability]
+        if isinstance(changes, ReplayedChanges):
+            capabilities.append(EndOfTurn(changes))
         with _effects.own_usage(arguments.get("usage")) as usage, _delegation.run_of(steps):
             yield capability, arguments | {"capabilities": capabilities, "usage": usage, "infer_name": False}
         capability.toolsets.clear()  # They refer to it.

@@ -13,11 +13,13 @@ from pydantic_ai import RunContext
 from pydantic_ai.capabilities import CapabilityState
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, ModelResponse
-from pydantic_ai.usage import RunUsage
+from pydantic_ai.usage import RequestUsage, RunUsage
 from pydantic_core import to_jsonable_python
 
+from agentgpu._spend import Metered, Spend, current_invocation
 from agentgpu._storage.records import Record
 from agentgpu.integrations._authors import AuthoredChanges
+from agentgpu.integrations.pydantic_ai._handlers import ReplayedChanges
 
 _USAGE = TypeAdapter(RunUsage)
 _current: ContextVar["Effects | None"] = ContextVar("agentgpu_effects", default=None)
@@ -26,7 +28,10 @@ _current: ContextVar["Effects | None"] = ContextVar("agentgpu_effects", default=
 class Effects:
     """Of one step, over all its attempts."""
 
-    def __init__(self, ctx: RunContext[Any], changes: AuthoredChanges, has_own_context: bool) -> None:
+    def __init__(
+        self, ctx: RunContext[Any], changes: AuthoredChanges, added: list[RunUsage], has_own_context: bool
+    ) -> None:
+        """`added` has what the run's steps have added to its usage."""
         self.stored: list[Record] = []
         self.note: Record | None = None
         """Of the changes to the run's objects."""
@@ -35,7 +40,12 @@ class Effects:
         self._ctx = ctx
         self._changes = changes
         self._has_own_context = has_own_context
+        self._added, self._outer = added, _current.get()
+        self._counted: list[RunUsage | RequestUsage] = []
+        """Of the steps inside this attempt, which have paid for themselves."""
         self._objects = objects_of(ctx)
+        if isinstance(changes, ReplayedChanges):
+            changes.watch(ctx, self._objects)
         if self._objects:
             changes.leave_hooks(self._objects, ctx.tool_call_id or "")
 
@@ -44,6 +54,7 @@ class Effects:
     ) -> Any:
         ctx = self._ctx
         before, messages = copy.copy(ctx.usage), len(ctx.messages)
+        self._counted, added = [], len(self._added)
         if self._has_own_context:
             self.own = object.__new__(_StepContext)
             vars(self.own).update(vars(ctx), usage=copy.copy(before))
@@ -59,7 +70,10 @@ class Effects:
         finally:
             _current.reset(token)
             if vars(self.own.usage) != vars(before):
-                self._add_usage(self.own.usage - before)
+                used = self.own.usage - before
+                for other in () if self._has_own_context else self._added[added:]:
+                    used -= other
+                await self._add_usage(used)
         # The framework adds a message itself as its caller leaves.
         if len(ctx.messages) != messages and not (is_leaving and is_leaving()):
             raise UserError("a replay would miss a tool's change to `ctx.messages`; use `ctx.enqueue`")
@@ -76,7 +90,8 @@ class Effects:
         ctx = self._ctx
         for effect in stored:
             if "usage" in effect:
-                ctx.usage.incr(_USAGE.validate_python(effect["usage"]))
+                ctx.usage.incr(used := _USAGE.validate_python(effect["usage"]))
+                self._note_added(used)
             elif "messages" in effect:
                 messages = ModelMessagesTypeAdapter.validate_json(effect["messages"])
                 content: Any = messages if effect["is_whole"] else messages[0].parts
@@ -89,10 +104,42 @@ class Effects:
     def _keep(self, note: Record | None) -> None:
         self.note = note
 
-    def _add_usage(self, used: RunUsage) -> None:
+    async def _add_usage(self, used: RunUsage) -> None:
         self.stored.append({"usage": json.loads(_USAGE.dump_json(used))})
         if self._has_own_context:
             self._ctx.usage.incr(used)
+        self._note_added(used)
+        if (unpaid := _unpaid(used, self._counted)) is not None:
+            async with Metered(unpaid):
+                pass
+
+    def _note_added(self, used: RunUsage) -> None:
+        self._added.append(used)
+        if self._outer is not None:
+            self._outer._counted.append(used)
+
+
+def is_in_step() -> bool:
+    return _current.get() is not None
+
+
+def note_request(response: ModelResponse) -> None:
+    """It was a step, so the tool that it is in must not pay for it again."""
+    if (effects := _current.get()) is not None:
+        effects._counted.append(response.usage)
+
+
+def _unpaid(used: RunUsage, counted: list[RunUsage | RequestUsage]) -> Spend | None:
+    """What a tool has added to its usage by hand, as for a provider's own client."""
+    steps = sum(counted, RunUsage())
+    ours = invocation.spent if (invocation := current_invocation.get()) else Spend()
+    # Both have a `Durable` that the tool has run.
+    input_tokens = max(used.input_tokens - max(steps.input_tokens, ours.input_tokens), 0)
+    output_tokens = max(used.output_tokens - max(steps.output_tokens, ours.output_tokens), 0)
+    cost = max(float((used.cost or 0) - (steps.cost or 0)), 0.0)
+    if not (input_tokens or output_tokens or (cost and not counted and not ours.cost)):
+        return None
+    return Spend(input_tokens, output_tokens, cost, unpriced="" if cost else "whose usage a tool has added")
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from agentgpu._runs.plan import no_price
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError, StepTimeoutError
 from agentgpu.integrations._steps import ModelCalls
+from agentgpu.integrations.pydantic_ai._effects import is_in_step, note_request
 from agentgpu.integrations.pydantic_ai._estimates import Estimates
 from agentgpu.integrations.pydantic_ai._steps import CONVERSATION, RunSteps
 from agentgpu.integrations.pydantic_ai._streams import Relay
@@ -92,6 +93,7 @@ class StepModel(WrapperModel):
         relay = Relay(partial(self.wrapped.request_stream, messages, settings, parameters, run_context))
         spec = self._spec(relay.attempt, messages, parameters)
         spec.translate = relay.translate
+        answer = None
         try:
             answer = await relay.open(self._take(spec, needs_caller=True))
             if isinstance(answer, ModelResponse):
@@ -101,6 +103,8 @@ class StepModel(WrapperModel):
                 yield answer
         finally:
             await relay.close()
+            if answer is not None and is_in_step():  # Even a part of a stream has usage.
+                note_request(answer if isinstance(answer, ModelResponse) else answer.get())
 
     async def compact_messages(
         self, request_context: ModelRequestContext, *, instructions: str | None = None
@@ -153,6 +157,8 @@ class StepModel(WrapperModel):
             response: ModelResponse = await self._steps.take(spec, needs_caller)
         except StepTimeoutError as error:
             raise ModelTimeoutError(self.model_name, str(error)) from error
+        if not needs_caller:
+            note_request(response)
         return response
 
 

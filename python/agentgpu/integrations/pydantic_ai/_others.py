@@ -11,6 +11,7 @@ from pydantic_ai.capabilities import (
     BatchModelRequests,
     DynamicCapability,
     Hooks,
+    ProcessEventStream,
     RetryOnModelErrors,
     WrapperCapability,
 )
@@ -75,6 +76,15 @@ def may_add_tools(capabilities: Iterable[AbstractCapability[Any]]) -> bool:
 def may_have_tool_hooks(capabilities: Iterable[AbstractCapability[Any]]) -> bool:
     """That run the user's code around a call."""
     return any(_has_tool_hooks(one.__class__) for one in capabilities)
+
+
+def have_handlers(capabilities: Iterable[AbstractCapability[Any]]) -> bool:
+    return any(one.has_on_event or one.has_wrap_run_event_stream for one in capabilities)
+
+
+def have_detached_handlers(capabilities: Iterable[AbstractCapability[Any]]) -> bool:
+    """That may read events in a task of their own."""
+    return any(isinstance(one, ProcessEventStream) for one in capabilities)
 
 
 @lru_cache(256)

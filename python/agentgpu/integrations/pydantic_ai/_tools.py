@@ -23,6 +23,7 @@ from pydantic_ai.exceptions import (
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+from pydantic_ai.usage import RunUsage
 from pydantic_core import to_jsonable_python
 
 from agentgpu._flows.calls import Attempt, Spec
@@ -52,6 +53,7 @@ class ToolCalls:
         self._steps = steps
         self.changes = changes
         self._approved: set[tuple[int, str]] = set()
+        self._added: list[RunUsage] = []
 
     async def call(
         self, toolset: Any, name: str, arguments: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -60,7 +62,7 @@ class ToolCalls:
         options = self._steps.tools.get(name, {})
         if (ctx.run_step, call_id) in self._approved:
             options = {**options, "needs_approval": False}
-        effects = Effects(ctx, self.changes, has_own_context=True)
+        effects = Effects(ctx, self.changes, self._added, has_own_context=True)
 
         async def run(attempt: Attempt) -> Any:
             edited = (
@@ -98,8 +100,9 @@ class ToolCalls:
         arguments = output if isinstance(output, dict) else {"output": output}
         spec = tool_spec(CONVERSATION, name, call_id, arguments, options, run)
         spec.dump, spec.load = lambda value: _values.dump(f"the result of {name!r}", value), _values.load
+        effects = Effects(ctx, self.changes, self._added, has_own_context=False)
         try:
-            return await self._take(spec, Effects(ctx, self.changes, has_own_context=False), options)
+            return await self._take(spec, effects, options)
         except StepError as error:
             if error.step != name:
                 raise
