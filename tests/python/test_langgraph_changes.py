@@ -16,7 +16,14 @@ import agentgpu
 import openai
 import pytest
 from agentgpu import InvalidError, Limits, RunError
-from agentgpu.integrations.langgraph import Checkpointer, Durable, DurableToolNode, _gate, _tools
+from agentgpu.integrations.langgraph import (
+    Checkpointer,
+    Durable,
+    DurableMiddleware,
+    DurableToolNode,
+    _gate,
+    _tools,
+)
 from fixtures import till
 from frameworks import until_ownerless
 from graphs import (  # noqa: F401
@@ -34,6 +41,8 @@ from graphs import (  # noqa: F401
     script,
     shared_llm,
 )
+from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_tool_call
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime, tool
 from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
@@ -202,6 +211,73 @@ def test_a_recovered_run_has_what_its_nodes_and_tools_changed_in_the_context(dur
         until(lambda: durable.approvals() and "picked" in [one.text for one in durable.get("k").messages])
     until_ownerless(durable)
     assert recovered(durable, graph, **options) == [f"picked, {Cart(['jam', 'tea'], 1)}"]
+
+
+@pytest.mark.parametrize("author", ["hook", "tools"])
+def test_a_hooks_change_that_a_parallel_tool_has_stored_is_not_made_twice(durable, llm, author):  # noqa: F811
+    @wrap_tool_call
+    def count(request, handler):
+        request.runtime.context.visits += author == "hook" and request.tool_call["name"] == "add"
+        return handler(request)
+
+    @tool
+    def pick(runtime: ToolRuntime[Cart]) -> str:
+        """Picks."""
+        until(durable.approvals)
+        runtime.context.visits += author == "tools"
+        return "picked"
+
+    @tool("add")
+    def total(runtime: ToolRuntime[Cart]) -> str:
+        """Says."""
+        runtime.context.visits += 1
+        return str(runtime.context.visits)
+
+    graph = create_agent(llm.chat, [pick, total], middleware=[count, DurableMiddleware()], name="cart")
+    with ThreadPoolExecutor() as pool, agentgpu.Runtime(socket=durable.socket) as first:
+        given = script([("pick", {}), ("add", {})], "{results}")
+        pool.submit(Durable(graph, runtime=first, **ASKS).invoke, given, key="k", context=Cart([]))
+        until(lambda: durable.approvals() and "picked" in [one.text for one in durable.get("k").messages])
+    until_ownerless(durable)
+    if author == "tools":
+        assert recovered(durable, graph) == ["picked, 2"]
+    else:
+        with pytest.raises(InvalidError, match="has run again and changed the context's 'visits'"):
+            Durable(graph, runtime=durable, **ASKS).invoke(given, key="k", context=Cart([]))
+
+
+@pytest.mark.parametrize("cause", ["crash", "failure"])
+def test_a_safe_nodes_change_that_a_sibling_has_stored_counts_twice_only_after_a_failure(durable, cause):
+    has_counted, has_gone = threading.Event(), threading.Event()
+
+    def count(state, runtime):
+        runtime.context.visits += 1
+        if has_counted.is_set():
+            return {"messages": str(runtime.context.visits)}
+        has_counted.set()
+        until(has_gone.is_set if cause == "crash" else is_saved)
+        raise KeyError
+
+    def is_saved():
+        return durable.store.read("k", "context edits 0")
+
+    builder = StateGraph(MessagesState, Cart).add_node(count)
+    builder.add_node("other", lambda _: until(has_counted.is_set) and None)
+    graph = builder.add_edge(START, "count").add_edge(START, "other").compile(name="cart")
+    agent, options = Durable(graph, runtime=durable, safe_nodes=True), {"key": "k", "context": Cart([])}
+    if cause == "failure":
+        with pytest.raises(KeyError):
+            agent.invoke(script(), **options)
+        assert agent.retry("k").output["text"] == "2"
+        return
+    with ThreadPoolExecutor() as pool:
+        with agentgpu.Runtime(socket=durable.socket) as first:
+            pool.submit(Durable(graph, runtime=first, safe_nodes=True).invoke, script(), **options)
+            until(is_saved)
+        has_gone.set()
+    until_ownerless(durable)
+    with pytest.raises(InvalidError, match="has run again and changed the context's 'visits'"):
+        agent.invoke(script(), key="k", context=Cart([]))
 
 
 @pytest.mark.parametrize("safe_nodes", [False, True])

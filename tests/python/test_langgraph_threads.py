@@ -144,7 +144,7 @@ def test_a_forgotten_thread_takes_its_runs_along_and_its_text_leaves_the_disk(tm
         runtime.forget("reused")
         agent.invoke(script("Sam's question"), other := {"configurable": {"thread_id": "2"}}, key="reused")
         assert files_have(tmp_path, b"Ada's secret")
-        asyncio.run(agent.checkpointer.aforget_thread("1"))
+        assert asyncio.run(agent.checkpointer.aforget_thread("1")) == 2
         assert [one.key for one in runtime.runs()] == ["reused"]
         assert answer(agent.get_state(other).values) == "Sam's question"
     until(lambda: not files_have(tmp_path, b"Ada's secret"))

@@ -100,10 +100,14 @@ class Checkpointer(BaseCheckpointSaver[int]):
         self._recent.drop(thread.id)
         thread.delete()
 
-    def forget_thread(self, thread_id: str) -> None:
-        """Erases a conversation: forgets each run that a thread has had, and then deletes the thread."""
-        _turns.forget_runs(self._runtime or default_runtime(), self._thread(thread_id))
+    def forget_thread(self, thread_id: str) -> int:
+        """Erases a conversation: forgets each run that a thread has had, and then deletes the thread.
+
+        Returns how many runs it has forgotten. It can't find those from before a `delete_thread`.
+        """
+        count = _turns.forget_runs(self._runtime or default_runtime(), self._thread(thread_id))
         self.delete_thread(thread_id)
+        return count
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Copies a thread's checkpoints and writes to a thread that has none."""
@@ -158,9 +162,9 @@ class Checkpointer(BaseCheckpointSaver[int]):
         """The same as `delete_thread`, for asyncio."""
         await asyncio.to_thread(self.delete_thread, thread_id)
 
-    async def aforget_thread(self, thread_id: str) -> None:
+    async def aforget_thread(self, thread_id: str) -> int:
         """The same as `forget_thread`, for asyncio."""
-        await asyncio.to_thread(self.forget_thread, thread_id)
+        return await asyncio.to_thread(self.forget_thread, thread_id)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """The same as `copy_thread`, for asyncio."""

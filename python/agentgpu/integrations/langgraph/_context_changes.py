@@ -3,30 +3,49 @@
 import dataclasses
 import json
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from pydantic import BaseModel
 
-from agentgpu.errors import InvalidError
-from agentgpu.integrations._snapshots import Difference, Snapshot, apply
+from agentgpu._storage.records import Record
+from agentgpu.errors import ClosedError, InvalidError
+from agentgpu.integrations._snapshots import Difference, Snapshot, apply, may_add_up, place_of
 from agentgpu.store import Store
+
+_enclosing: ContextVar[str | None] = ContextVar("agentgpu_repeatable", default=None)
 
 
 class ContextChanges:
+    """Nothing tells whose a change is, and a recovered run repeats some code: safe nodes and tools, and the
+    hooks before a call. So a save names the tasks that may have a part in it, and a second such change fails.
+    """
+
     def __init__(self, context: Any, store: Store, key: str, is_stored: bool) -> None:
         """Blocks, and makes the changes of earlier tries. Only a stored context is sure to start alike."""
         self._store, self._key, self._count = store, key, 0
         self._lock = threading.Lock()
+        self._earlier: dict[str, list[Record]] = {}
+        """By task, the edits of earlier tries that it may have made."""
+        self._open: dict[str, list[Record]] = {}
+        """The repeatable code that is running, each with the edits saved since it began."""
+        self._before: dict[str, list[Record]] = {}
+        """By task, the edits that were unsaved when it made a call."""
+        self._repeated: Record | None = None
         stored = store.read_all(key) if store.read(key, self._next_name) else {}
         while data := stored.get(self._next_name):
-            apply(context, [(edit, is_stored) for edit in json.loads(data)])
+            saved = json.loads(data)
+            self._load(context, saved if isinstance(saved, dict) else {"edits": saved}, is_stored)
             self._count += 1
         self._seen = Snapshot(context)
 
     def save(self) -> None:
         """From any thread, before the result of a step or a task joins the store's queue."""
         with self._lock:
-            now = Snapshot(self._seen.value)
+            self._refuse_repeat()
+            now = self._seen.renewed()
             difference = Difference(self._seen, now, may_connect=True)
             for path, value in difference.lost:
                 where = f"the context's {path[0]!r}" if path else "the context"
@@ -35,10 +54,77 @@ class ContextChanges:
                     "would miss it. Use JSON, dataclasses or pydantic models, or begin the field's name with "
                     "_ if it is only a cache"
                 )
-            if difference.edits:
-                self._store.write([(self._key, self._next_name, json.dumps(difference.edits).encode())])
-                self._count += 1
-            self._seen = now
+            if edits := difference.edits:
+                self._write({"edits": edits, "open": [*self._open], "before": self._before})
+                for own in self._open.values():
+                    own.extend(edits)
+            self._seen, self._before = now, {}
+
+    @contextmanager
+    def repeatable(self, task: str) -> Iterator[None]:
+        """Around code that runs again after a crash. It is watched up to its first call, if it makes one."""
+        with self._lock:
+            self._open[task] = []
+        token = _enclosing.set(task)
+        try:
+            yield
+        except Exception:
+            self.note_failure(task)
+            raise
+        finally:
+            _enclosing.reset(token)
+            with self._lock:
+                self._close(task)
+
+    def note_call(self, task: str) -> None:
+        """Of a model, a tool or a node. The hooks before it run again until its task has ended."""
+        with self._lock:
+            if edits := self._unsaved():
+                self._before.setdefault(task, []).extend(edits)
+                self._compare(task, edits)
+            if (enclosing := _enclosing.get()) is not None:
+                self._close(enclosing)
+            self._refuse_repeat()
+
+    def note_failure(self, task: str) -> None:
+        """Its next try makes its changes again, as it would without a crash."""
+        with self._lock:
+            self._earlier.pop(task, None)
+            self._before.pop(task, None)
+            if self._count:
+                with suppress(ClosedError):
+                    self._write({"edits": [], "failed": task})
+
+    def _load(self, context: Any, saved: Record, is_stored: bool) -> None:
+        apply(context, [(edit, is_stored) for edit in saved["edits"]])
+        for task, edits in (
+            dict.fromkeys(saved.get("open", ()), saved["edits"]) | saved.get("before", {})
+        ).items():
+            self._earlier.setdefault(task, []).extend(edits)
+        self._earlier.pop(saved.get("failed", ""), None)
+
+    def _write(self, saved: Record) -> None:
+        self._store.write([(self._key, self._next_name, json.dumps(saved).encode())])
+        self._count += 1
+
+    def _unsaved(self) -> list[Record]:
+        return Difference(self._seen, self._seen.renewed(), may_connect=True).edits
+
+    def _close(self, task: str) -> None:
+        if (edits := self._open.pop(task, None)) is not None and task in self._earlier:
+            self._compare(task, edits + self._unsaved())
+
+    def _compare(self, task: str, edits: list[Record]) -> None:
+        again = (old for old in self._earlier.get(task, ()) for new in edits if may_add_up(old, new, False))
+        self._repeated = next(again, self._repeated)
+
+    def _refuse_repeat(self) -> None:
+        if self._repeated is not None:
+            where = place_of(self._repeated | {"in": "context"})
+            raise InvalidError(
+                f"code that a crash cut short has run again and changed {where}, but its first change may be "
+                "stored already. Keep that value in the graph's state"
+            )
 
     @property
     def _next_name(self) -> str:

@@ -1,6 +1,7 @@
 """Makes the nodes of a hand-built graph steps, since nothing else is known of what they do."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from difflib import get_close_matches
 from functools import partial
 from typing import Any
@@ -70,7 +71,9 @@ def _with_steps(
             continue
         elif isinstance(bound, ToolNode):
             _check_tool_node(name, bound, tools)
-        if not (safe if isinstance(safe, bool) else name in safe):
+        if safe if isinstance(safe, bool) else name in safe:
+            nodes[name] = node.copy({"bound": _SafeNode(node.bound)})
+        else:
             nodes[name] = node.copy({"bound": _NodeStep(name, node.bound, untracked)})
     return graph.copy({"nodes": nodes})
 
@@ -107,6 +110,24 @@ def _check_tool_node(name: str, node: ToolNode, tools: Mapping[str, ToolOptions]
                 f"{min(options)!r} can't apply to the tool {tool!r} in the ToolNode {name!r}; "
                 "make that a DurableToolNode"
             )
+
+
+class _SafeNode(Runnable[Any, Any]):
+    def __init__(self, bound: Runnable[Any, Any]) -> None:
+        self.name, self._bound = getattr(bound, "name", None), bound
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        with self._watched():
+            return self._bound.invoke(input, config, **kwargs)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        with self._watched():
+            return await self._bound.ainvoke(input, config, **kwargs)
+
+    @staticmethod
+    def _watched() -> AbstractContextManager[None]:
+        run = active_run()
+        return run.changes.repeatable(position().task) if run and run.changes else nullcontext()
 
 
 class _NodeStep(Runnable[Any, Any]):

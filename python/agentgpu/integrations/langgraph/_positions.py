@@ -24,6 +24,10 @@ class Position(NamedTuple):
         return identity.digest(self.graph)
 
     @property
+    def task(self) -> str:
+        return identity.digest(*self)
+
+    @property
     def is_sent(self) -> bool:
         """The path of a task that an edge leads to has its node's name, and that of a `Send` a number."""
         return bool(self.node) and repr(self.node) not in self.path

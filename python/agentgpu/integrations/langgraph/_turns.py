@@ -64,7 +64,7 @@ def kept_tokens(store: Store, stored: Mapping[str, bytes]) -> set[str]:
     return {one["token"] for one in ended if _token_of(store, one["key"]) == one["token"]}
 
 
-def forget_runs(runtime: Runtime, thread: Thread) -> None:
+def forget_runs(runtime: Runtime, thread: Thread) -> int:
     holders = _holders(thread.payloads())
     tokens = {one["token"] for one in holders}
 
@@ -78,11 +78,12 @@ def forget_runs(runtime: Runtime, thread: Thread) -> None:
         ]
 
     busy: set[str] = set()
-    runtime._executor.forgetter().forget_each([*{one["key"] for one in holders}], select, busy)
+    count = runtime._executor.forgetter().forget_each([*{one["key"] for one in holders}], select, busy)
     if busy:
         raise RunError(
             f"a process is carrying out the run {min(busy)!r} of the thread {thread.id!r}; cancel it first"
         )
+    return count
 
 
 def _holders(stored: Mapping[str, bytes]) -> list[Record]:

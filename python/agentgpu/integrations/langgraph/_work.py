@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from agentgpu._flows.calls import Attempt, Spec, current_place
 from agentgpu._storage.records import Record
 from agentgpu.integrations.langgraph import _values
 from agentgpu.integrations.langgraph._context import GraphRun
-from agentgpu.integrations.langgraph._positions import graph_place
+from agentgpu.integrations.langgraph._positions import graph_place, position
 
 T = TypeVar("T")
 
@@ -44,19 +45,23 @@ class Work:
     ) -> None:
         self._function, self._is_async, self._serde = function, is_async, run.serde
         self._show, self._storable, self._changes = show, storable, run.changes
+        self._task = position().task if run.changes else ""
 
     async def call(self, attempt: Attempt) -> Any:
         self.attempt, self.calls_seen, self.calls_open = attempt, 0, 0
         current_place.set(graph_place())
         current_work.set(self)
         try:
-            value = await (
-                self._function(attempt) if self._is_async else on_thread(partial(self._function, attempt))
-            )
+            with self._watched():
+                value = await (
+                    self._function(attempt) if self._is_async else on_thread(partial(self._function, attempt))
+                )
         except GraphBubbleUp as signal:
             value = signal
         except Exception as error:
             self._error = error
+            if self._changes is not None:
+                self._changes.note_failure(self._task)
             self._save_changes()
             raise
         self._save_changes()
@@ -82,6 +87,7 @@ class Work:
         return _values.load(record["value"], self._serde) if "value" in record else _AGAIN
 
     def wait(self) -> Any:
+        self._note_call()
         value: Any = _AGAIN
         while value is _AGAIN:
             try:
@@ -91,6 +97,7 @@ class Work:
         return _unwrapped(value)
 
     async def await_(self) -> Any:
+        self._note_call()
         value: Any = _AGAIN
         while value is _AGAIN:
             try:
@@ -98,6 +105,15 @@ class Work:
             except Exception as error:
                 value = _Raised(self._original(error))
         return _unwrapped(value)
+
+    def _watched(self) -> AbstractContextManager[None]:
+        if self._changes is None or not self.spec.settings.get("safe_to_repeat"):
+            return nullcontext()
+        return self._changes.repeatable(f"{self._task} {self.spec.identity}")
+
+    def _note_call(self) -> None:
+        if self._changes is not None:
+            self._changes.note_call(self._task)
 
     def _save_changes(self) -> None:
         if self._changes is not None:
