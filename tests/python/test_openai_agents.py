@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import socket
 import subprocess
 import sys
 import threading
@@ -192,6 +193,23 @@ def test_a_call_that_adds_to_a_conversation_is_repeated_only_if_it_was_refused(r
         with pytest.raises(error) if error else nullcontext():
             assert durable.run_sync("go", conversation_id="conv_1").final_output == "hi"
         assert len(server.received) == (1 if error else 2)
+
+
+def test_a_call_that_adds_to_a_conversation_is_repeated_after_a_failed_connect(runtime):
+    async def misdirect(request):
+        tries.append(request)
+        if len(tries) == 1:
+            request.url = request.url.copy_with(port=closed.getsockname()[1])
+
+    tries = []
+    with scripted(one=["hi"]) as server, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # It doesn't listen.
+        model = model_at(server.url)
+        model._client._client.event_hooks["request"].append(misdirect)
+        durable = Durable(server.agent("one", model=model), runtime=runtime, limits=FAST)
+        assert durable.run_sync("go", key="connect", conversation_id="conv_1").final_output == "hi"
+        assert (len(tries), len(server.received)) == (2, 1)
+        assert not runtime.get("connect").usage.estimated
 
 
 @pytest.mark.parametrize("is_safe", [False, True])
