@@ -13,6 +13,7 @@
 //   kUnload (VersionBody) -> kDone (32 bits: the version that was current)
 //   kSource (VersionBody) -> kDone (32 bits of length, and the descriptor of the text)
 //   kView -> kDone (the descriptor of a status page with only the sender's namespace)
+//   kOverview -> kDone (as for kSource). A machine of a cluster answers it from the database
 //   kDrain or kStopDraining -> kDone
 //   kRecount -> kDone (the descriptor of a status page in which all shards were counted at one moment)
 //
@@ -54,7 +55,8 @@ enum class MessageKind : uint16_t {
   kBackup,
   kLoadIfAbsent,
   kStore,
-  kRelay
+  kRelay,
+  kOverview
 };
 enum class Refusal : uint16_t { kNone, kInvalid, kVersion, kFull, kSystem, kUnknownClient, kNoLeader };
 

@@ -61,10 +61,16 @@ void Result::Clear::operator()(pg_result* result) const { pq().PQclear(result); 
 void Connection::Close::operator()(pg_conn* connection) const { pq().PQfinish(connection); }
 
 Connection::Connection(const Url& url, Patience patience) : url_(url), patience_(std::move(patience)) {
-  // The URL overrides those before it.
-  const std::array<const char*, 5> names{"connect_timeout", "target_session_attrs",
-                                         "fallback_application_name", "dbname", nullptr};
-  const std::array<const char*, 5> values{"3", "read-write", "agentgpu", url.for_libpq().c_str(), nullptr};
+  // The URL overrides those before it. Keepalives hold an idle connection open through NAT.
+  const std::array<const char*, 7> names{"connect_timeout",
+                                         "target_session_attrs",
+                                         "fallback_application_name",
+                                         "keepalives_idle",
+                                         "tcp_user_timeout",
+                                         "dbname",
+                                         nullptr};
+  const std::array<const char*, 7> values{
+      "3", "read-write", "agentgpu", "15", "10000", url.for_libpq().c_str(), nullptr};
   connection_.reset(pq().PQconnectdbParams(names.data(), values.data(), 1));
   pg_conn* const connection = connection_.get();
   if (pq().PQtransactionStatus(connection) != PQTRANS_IDLE || pq().PQsetnonblocking(connection, 1) != 0)

@@ -2,13 +2,15 @@
 
 #include <fmt/core.h>
 
-#include <atomic>
+#include <condition_variable>
+#include <mutex>
 #include <thread>
 
 namespace agentgpu::cluster {
 namespace {
 
 constexpr int64_t kRowsAtOnce = 8192;
+constexpr std::chrono::seconds kRetryPeriod{5};
 
 class TableFile final : public journal::File {
  public:
@@ -59,14 +61,45 @@ class TableFile final : public journal::File {
   std::string pending_;
 };
 
-// A large file takes long to delete. It needs no fence, since nothing can name that file again.
-void delete_unnamed_files(const std::stop_token& stop, const Url& url) try {
-  Connection connection(url, {.is_wanted = [&stop] { return !stop.stop_requested(); }});
-  connection.run(
-      "WITH gone AS (DELETE FROM @.journal_files WHERE name IS NULL RETURNING id)"
-      " DELETE FROM @.journal_writes WHERE file IN (SELECT id FROM gone)");
-} catch (const DatabaseError&) {  // NOLINT(bugprone-empty-catch): the next removal takes these too.
-}
+// A large file takes long to delete. That needs no fence, since nothing can name it again.
+class Deleter {
+ public:
+  explicit Deleter(Url url) : url_(std::move(url)) {}
+
+  void wake() {
+    const std::scoped_lock lock(mutex_);
+    is_due_ = true;
+    changed_.notify_one();
+  }
+
+ private:
+  void run(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (changed_.wait(lock, stop, [this] { return std::exchange(is_due_, false); })) {
+      lock.unlock();
+      const bool is_done = delete_unnamed(stop);
+      lock.lock();
+      if (!is_done && !changed_.wait_for(lock, stop, kRetryPeriod, [&stop] { return stop.stop_requested(); }))
+        is_due_ = true;
+    }
+  }
+
+  [[nodiscard]] bool delete_unnamed(const std::stop_token& stop) const try {
+    Connection connection(url_, {.is_wanted = [&stop] { return !stop.stop_requested(); }});
+    connection.run(
+        "WITH gone AS (DELETE FROM @.journal_files USING @.commit_lightly() WHERE name IS NULL RETURNING id)"
+        " DELETE FROM @.journal_writes WHERE file IN (SELECT id FROM gone)");
+    return true;
+  } catch (const DatabaseError&) {
+    return false;
+  }
+
+  Url url_;
+  std::mutex mutex_;
+  std::condition_variable_any changed_;
+  bool is_due_ = false;
+  std::jthread thread_{[this](const std::stop_token& stop) { run(stop); }};
+};
 
 class JournalTable final : public journal::Disk {
  public:
@@ -76,10 +109,15 @@ class JournalTable final : public journal::Disk {
   [[nodiscard]] std::string_view io_name() const override { return "postgresql"; }
 
   std::vector<std::string> list() override {
-    const Result found = connection_.run("SELECT name FROM @.journal_files WHERE name IS NOT NULL");
+    const Result found = connection_.run("SELECT name FROM @.journal_files");
     std::vector<std::string> names;
-    names.reserve(found.rows());
-    for (int row = 0; row < found.rows(); ++row) names.emplace_back(found.bytes(row, 0));
+    for (int row = 0; row < found.rows(); ++row) {
+      if (found.is_null(row, 0)) {
+        deleter_.wake();  // The last leader has left it.
+      } else {
+        names.emplace_back(found.bytes(row, 0));
+      }
+    }
     return names;
   }
 
@@ -134,11 +172,7 @@ class JournalTable final : public journal::Disk {
 
   void remove(const std::string& name) override {
     unname(name);
-    if (is_deleting_.exchange(true)) return;
-    deleter_ = std::jthread([this, url = connection_.url()](const std::stop_token& stop) {
-      delete_unnamed_files(stop, url);
-      is_deleting_ = false;
-    });
+    deleter_.wake();
   }
 
   void sync() override {}  // Each change is committed at once.
@@ -160,8 +194,7 @@ class JournalTable final : public journal::Disk {
 
   Connection connection_;
   int64_t token_;
-  std::atomic<bool> is_deleting_ = false;
-  std::jthread deleter_;
+  Deleter deleter_{connection_.url()};
 };
 
 }  // namespace

@@ -5,18 +5,17 @@ namespace agentgpu::cluster {
 Lease read_lease(Connection& connection) {
   const Result found = connection.run(
       "SELECT id, term, token, machine, address, expires > clock_timestamp(), resignations,"
-      " (extract(epoch FROM clock_timestamp()) * 1e9)::bigint FROM @.cluster, @.lease");
+      " (extract(epoch FROM clock_timestamp()) * 1e9)::bigint, lease_ms FROM @.cluster, @.lease");
   if (found.rows() != 1) throw DatabaseError(connection.url().shown() + ": the lease's row is missing");
   const auto at = [&found](int column) { return found.integer(0, column); };
-  return {at(0), at(1), at(2), at(3), std::string(found.bytes(0, 4)), at(5) != 0, at(6), at(7)};
+  return {at(0), at(1), at(2), at(3), std::string(found.bytes(0, 4)), at(5) != 0, at(6), at(7), at(8)};
 }
 
-bool take_lease(Connection& connection, const Machine& machine, int64_t token, int64_t lease_ms,
-                int64_t wait_ms) {
-  return connection
-             .run("SELECT @.take_lease($1, $2, $3, $4 * interval '1 ms', $5 * interval '1 ms')", token,
-                  machine.id, machine.address, lease_ms, wait_ms)
-             .integer(0, 0) != 0;
+bool take_lease(Connection& connection, const Machine& machine, const Bid& bid) {
+  const Result taken =
+      connection.run("SELECT @.take_lease($1, $2, $3, $4, $5, $6 * interval '1 ms')", bid.after, bid.token,
+                     machine.id, machine.address, bid.lease_ms, bid.wait_ms);
+  return taken.integer(0, 0) != 0;
 }
 
 bool renew_lease(Connection& connection, int64_t token, int64_t lease_ms, bool has_followers) {
@@ -25,7 +24,8 @@ bool renew_lease(Connection& connection, int64_t token, int64_t lease_ms, bool h
                  "WITH gone AS (DELETE FROM @.machines WHERE id IN (SELECT id FROM @.machines"
                  "  WHERE expires < now() - interval '10 minutes' FOR UPDATE SKIP LOCKED))"
                  " UPDATE @.lease SET expires = clock_timestamp() + $2 * interval '1 ms',"
-                 "  resignations = resignations * (1 - $3) WHERE token = $1 RETURNING 1",
+                 "  resignations = resignations * (1 - $3) FROM @.commit_lightly() WHERE token = $1 "
+                 "RETURNING 1",
                  token, lease_ms, has_followers)
              .rows() == 1;
 }
@@ -33,23 +33,24 @@ bool renew_lease(Connection& connection, int64_t token, int64_t lease_ms, bool h
 void release_lease(Connection& connection, int64_t token, bool is_unreachable) {
   connection.run(
       "UPDATE @.lease SET expires = least(expires, clock_timestamp()), machine = 0,"
-      " resignations = resignations + $2 WHERE token = $1",
+      " resignations = resignations + $2 FROM @.commit_lightly() WHERE token = $1",
       token, is_unreachable);
 }
 
 void report(Connection& connection, const Machine& machine, int64_t lease_ms) {
   connection.run(
-      "INSERT INTO @.machines VALUES ($1, $2, $3, $4, now(), now() + $5 * interval '1 ms', $6, $7)"
-      " ON CONFLICT (id) DO UPDATE SET expires = excluded.expires, follows = $6, problem = $7",
+      "INSERT INTO @.machines SELECT $1, $2, $3, $4, now(), now() + $5 * interval '1 ms', $6, $7"
+      " FROM @.commit_lightly() ON CONFLICT (id) DO UPDATE SET expires = excluded.expires, follows = $6, "
+      "problem = $7",
       machine.id, machine.name, machine.version, machine.address, lease_ms, machine.follows, machine.problem);
 }
 
 void leave(Connection& connection, int64_t machine) {
-  connection.run("DELETE FROM @.machines WHERE id = $1", machine);
+  connection.run("DELETE FROM @.machines USING @.commit_lightly() WHERE id = $1", machine);
 }
 
 void note_lost_commits(Connection& connection) {
-  connection.run("UPDATE @.cluster SET lost_commits = now()");
+  connection.run("UPDATE @.cluster SET lost_commits = now() FROM @.commit_lightly()");
 }
 
 Census take_census(Connection& connection, int64_t machine) {

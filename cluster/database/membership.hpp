@@ -20,6 +20,7 @@ struct Lease {
   bool is_held = false;
   int64_t resignations = 0;  // In a row, by leaders that no other machine could reach.
   int64_t date_ns = 0;
+  int64_t lease_ms = 0;
 };
 
 struct Machine {
@@ -45,10 +46,15 @@ struct Census {
 };
 
 Lease read_lease(Connection& connection);
+struct Bid {
+  int64_t token;
+  int64_t after;  // The token that the lease must still have.
+  int64_t lease_ms;
+  int64_t wait_ms = 0;
+};
 // Succeeds if the lease ended at least `wait_ms` ago, or is this machine's. The last leader can then write no
 // more.
-bool take_lease(Connection& connection, const Machine& machine, int64_t token, int64_t lease_ms,
-                int64_t wait_ms);
+bool take_lease(Connection& connection, const Machine& machine, const Bid& bid);
 // False if another machine has taken it.
 bool renew_lease(Connection& connection, int64_t token, int64_t lease_ms, bool has_followers);
 void release_lease(Connection& connection, int64_t token, bool is_unreachable);

@@ -26,8 +26,11 @@ constexpr std::string_view kCreate = R"sql(DO $create$ BEGIN
   CREATE TABLE @.cluster (version int PRIMARY KEY, id bigint, key bytea, lost_commits timestamptz);
   INSERT INTO @.cluster VALUES (1);
   CREATE TABLE @.lease (single bool PRIMARY KEY CHECK (single), term bigint NOT NULL, token bigint NOT NULL,
-    machine bigint NOT NULL, address text NOT NULL, expires timestamptz NOT NULL, resignations bigint NOT NULL);
-  INSERT INTO @.lease VALUES (true, 0, 0, 0, '', '-infinity', 0);
+    machine bigint NOT NULL, address text NOT NULL, expires timestamptz NOT NULL, resignations bigint NOT NULL,
+    lease_ms bigint NOT NULL);
+  INSERT INTO @.lease VALUES (true, 0, 0, 0, '', '-infinity', 0, 0);
+  CREATE TABLE @.terms (number bigint PRIMARY KEY, token bigint NOT NULL, blocks bigint NOT NULL,
+    store_commits bigint NOT NULL);
   CREATE TABLE @.fences (writer text, token bigint, PRIMARY KEY (writer, token));
   INSERT INTO @.fences VALUES ('journal', 0), ('store', 0);
   CREATE TABLE @.machines (id bigint PRIMARY KEY, name text NOT NULL, version text NOT NULL,
@@ -49,6 +52,11 @@ constexpr std::string_view kCreate = R"sql(DO $create$ BEGIN
     IF current_setting('synchronous_commit') <> 'remote_apply' THEN
       PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
+  END $$;
+
+  -- For what may be lost. A commit that waits for an absent standby would keep its locks and its connection.
+  CREATE FUNCTION @.commit_lightly() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true), set_config('lock_timeout', '1s', true);
   END $$;
 
   CREATE FUNCTION @.fence(text, bigint) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
@@ -81,9 +89,10 @@ constexpr std::string_view kCreate = R"sql(DO $create$ BEGIN
     DELETE FROM @.store_log WHERE number >= first_logged AND number < next;
   END $$;
 
-  CREATE FUNCTION @.take_lease(new_token bigint, taker bigint, its_address text, lasts interval, waits interval)
-  RETURNS bool LANGUAGE plpgsql AS $$ BEGIN
-    PERFORM @.commit_durably() FROM @.lease WHERE machine = taker OR expires + waits < clock_timestamp();
+  CREATE FUNCTION @.take_lease(old_token bigint, new_token bigint, taker bigint, its_address text, lasts_ms bigint,
+    waits interval) RETURNS bool LANGUAGE plpgsql SET lock_timeout = '1s' AS $$ BEGIN
+    PERFORM @.commit_durably() FROM @.lease
+      WHERE token = old_token AND (machine = taker OR expires + waits < clock_timestamp());
     IF NOT FOUND THEN RETURN false; END IF;
     -- A machine that was cut off just before the last packet of a statement still holds that one's locks.
     PERFORM pg_terminate_backend(pid) FROM pg_stat_activity
@@ -91,7 +100,8 @@ constexpr std::string_view kCreate = R"sql(DO $create$ BEGIN
         AND xact_start < clock_timestamp() - interval '1 second' AND pid IN (SELECT pid FROM pg_locks
           WHERE relation IN ('@.lease'::regclass, '@.fences'::regclass) AND mode LIKE 'Row%');
     UPDATE @.lease SET term = term + 1, token = new_token, machine = taker, address = its_address,
-      expires = clock_timestamp() + lasts WHERE machine = taker OR expires + waits < clock_timestamp();
+      lease_ms = lasts_ms, expires = clock_timestamp() + lasts_ms * interval '1 ms'
+      WHERE token = old_token AND (machine = taker OR expires + waits < clock_timestamp());
     IF NOT FOUND THEN RETURN false; END IF;
     UPDATE @.fences SET token = new_token;
     RETURN true;
@@ -115,6 +125,12 @@ bool has_cluster(Connection& connection) {
 }
 
 Identity open_cluster(Connection& connection) {
+  // A fence must see the takeover that it has waited for.
+  if (connection.run("SELECT current_setting('transaction_isolation') LIKE 'read%'").integer(0, 0) == 0) {
+    throw std::runtime_error(
+        connection.url().shown() +
+        ": a cluster needs ALTER ROLE ... SET default_transaction_isolation = 'read committed'");
+  }
   if (!has_cluster(connection)) {
     connection.run(kCreate);
     check_version(connection);

@@ -42,6 +42,18 @@ bool is_url(std::string_view text) {
   return text.starts_with("postgresql://") || text.starts_with("postgres://");
 }
 
+std::string blank_urls(std::span<char*> arguments) {
+  std::string url;
+  for (char* const argument : arguments) {
+    const std::string_view text = argument;
+    const size_t start = text.starts_with("--") ? text.find('=') + 1 : 0;
+    if (!text.substr(start).starts_with("postgres") || text.find("://") == kNone) continue;
+    url = text.substr(start);
+    std::fill_n(argument + start, url.size(), kBlank);
+  }
+  return url;
+}
+
 Url::Url(std::string_view text) {
   if (!is_url(text)) refuse("it must begin with postgresql://");
   if (std::ranges::any_of(text, [](unsigned char byte) { return byte < ' '; }))
@@ -52,6 +64,8 @@ Url::Url(std::string_view text) {
   const size_t query = text.find('?', host);
   // libpq would take a part of the password for the host or the database, and show it in its errors.
   if (text.find('@', host) < query) refuse("in a user's name or a password, write @ as %40 and / as %2F");
+  if (text.substr(0, host).find('=', text.find('?')) != kNone)
+    refuse("in a parameter, write @ as %40; in a password, ? as %3F");
   for_libpq_ = text.substr(0, query);
   if (query != kNone) take_parameters(text.substr(query + 1));
   describe();

@@ -1,6 +1,7 @@
 // A cluster's URL: that of libpq, with the further parameter `schema`.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -28,5 +29,9 @@ class Url {
 };
 
 bool is_url(std::string_view text);
+
+inline constexpr char kBlank = '*';
+// Overwrites what looks like a database's URL among a process's arguments, and returns the last.
+std::string blank_urls(std::span<char*> arguments);
 
 }  // namespace agentgpu::cluster

@@ -73,6 +73,7 @@ void Peer::wait(std::span<pollfd> others, int64_t until_ns) {
   const int64_t now_ns = shm::monotonic_ns();
   const int64_t ping_period_ns = silence_ns_ / kPingsInSilence;
   if (now_ns >= said_ns_ + ping_period_ns) send(FrameKind::kPing);
+  const bool was_behind = is_behind();
   flush();
   input_.erase(0, std::exchange(taken_, 0));
 
@@ -80,9 +81,9 @@ void Peer::wait(std::span<pollfd> others, int64_t until_ns) {
   std::array<pollfd, 4> watched{{{stream_.fd(), events, 0}, {stop_fd_, POLLIN, 0}}};
   AGENTGPU_ASSERT(others.size() <= 2);
   std::ranges::copy(others, watched.begin() + 2);
-  const bool has_input = may_have_more_ || first_frame(input_);
+  const bool has_news = may_have_more_ || first_frame(input_) || was_behind != is_behind();
   const int64_t wait_ns =
-      has_input ? 0 : std::max<int64_t>(std::min(until_ns, said_ns_ + ping_period_ns) - now_ns, 0);
+      has_news ? 0 : std::max<int64_t>(std::min(until_ns, said_ns_ + ping_period_ns) - now_ns, 0);
   const timespec limit{wait_ns / 1'000'000'000, wait_ns % 1'000'000'000};
   ::ppoll(watched.data(), 2 + others.size(), &limit, nullptr);
   std::copy_n(watched.begin() + 2, others.size(), others.begin());

@@ -36,6 +36,8 @@ class Peer {
   // It goes out with the next `wait`.
   void send(FrameKind kind, std::string_view body = {});
   [[nodiscard]] size_t unsent_bytes() const { return output_.size() - sent_; }
+  // Nothing more should be taken from a client for now.
+  [[nodiscard]] bool is_behind() const { return unsent_bytes() >= 1 << 20; }
 
   // The next that has come, other than a ping. Its body is valid until the next `wait`.
   std::optional<Frame> receive();

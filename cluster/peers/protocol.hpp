@@ -16,6 +16,7 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "cluster/database/history.hpp"
 #include "shm/protocol.hpp"
 #include "shm/slot_set.hpp"
 #include "shm/status.hpp"
@@ -50,12 +51,6 @@ enum class FrameKind : uint32_t {
   kLeave
 };
 
-// How much a leader has committed. Each leader goes on from where the last one ended.
-struct Position {
-  uint64_t blocks;
-  uint64_t store_commits;
-};
-
 struct FrameHead {
   FrameKind kind;
   uint32_t bytes;     // That follow.
@@ -74,7 +69,7 @@ struct Hello {
   uint32_t requests_version = shm::kRequestsVersion;
   uint32_t status_version = shm::kStatusVersion;  // If it differs, the machine gets no pages of status.
   int64_t token = 0;                              // Of the term that it is meant for.
-  Position seen = {};                             // The most that earlier leaders have shown this machine.
+  Seen seen = {};
 
   // The rest is the client's, and empty on the machine's own connection.
   std::array<char, limits::kNameBytes + 9> space = {};
@@ -85,9 +80,10 @@ struct Hello {
 };
 
 struct Welcome {
+  int64_t term;
   int64_t lease_ns;
   int64_t clock_ns;           // The leader's, on which its status page has its times.
-  uint64_t has_lost_commits;  // The leader began before `Hello::seen`.
+  uint64_t has_lost_commits;  // Of those in `Hello::seen`.
 };
 
 struct Vouch {
@@ -109,7 +105,7 @@ struct RingProgress {
   uint32_t closure;  // From the leader.
 };
 
-static_assert(sizeof(FrameHead) == 32 && sizeof(Hello) == 136 && sizeof(RingProgress) == 16);
+static_assert(sizeof(FrameHead) == 32 && sizeof(Hello) == 152 && sizeof(RingProgress) == 16);
 
 // These follow from the leader's lease.
 struct Timing {

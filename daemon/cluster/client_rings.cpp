@@ -8,7 +8,6 @@ namespace {
 
 using cluster::FrameKind;
 
-constexpr int kHandshakeMs = 5000;
 // From here on the client rings when it has read, since the engine may be waiting for room.
 constexpr uint32_t kBacklogSlots = limits::kDecisionSlots / 4;
 
@@ -52,7 +51,7 @@ void ClientRings::hand_over(int socket, ClientLocks::Lock&& lock, int stop_fd) {
   const shm::MemoryBody memory{static_cast<uint32_t>(segments_.size()), 0};
   shm::send_message(socket, {.kind = shm::MessageKind::kMemory}, shm::as_body(memory),
                     std::array{rings_file_.get(), catalog_file_.get()});
-  if (receive_message(socket, stop_fd, kHandshakeMs).header.kind != shm::MessageKind::kMapped)
+  if (receive_request(socket, stop_fd).header.kind != shm::MessageKind::kMapped)
     throw cluster::Broken("a client has answered out of turn");
   shm::seal_writes(std::exchange(rings_file_, {}));
   Message attached{{.kind = shm::MessageKind::kAttached},
@@ -65,7 +64,7 @@ void ClientRings::relay(int socket) {
   for (bool has_left = false;;) {
     while (const std::optional<cluster::Frame> frame = peer_.receive()) take(*frame);
     park();
-    has_left |= !send_inputs();
+    if (has_left || !peer_.is_behind()) has_left |= !send_inputs();
     wake_client(socket);
     if (has_left || closure_ != 0) break;
     std::array<pollfd, 1> watched{{{socket, POLLIN, 0}}};

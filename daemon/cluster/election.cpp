@@ -59,8 +59,10 @@ std::shared_ptr<Term> Election::term() {
 }
 
 void Election::accept(shm::Descriptor socket) {
+  // Out of descriptors, the port stays readable; don't spin on it.
+  if (socket.get() < 0) return std::this_thread::sleep_for(std::chrono::milliseconds(1));
   const std::scoped_lock lock(term_mutex_);
-  if (term_ && socket.get() >= 0) term_->accept(std::move(socket));
+  if (term_) term_->accept(std::move(socket));
 }
 
 void Election::run() {
@@ -153,6 +155,8 @@ void Election::renew() {
 void Election::follow(const cluster::Lease& lease) {
   const bool is_own = lease.machine == machine_.id;
   if (is_own && !term_) return;
+  if (lease.address.empty())
+    return status_.show_problem(MachineStatus::kLeader, "an import or an export holds the lease");
   const auto connect = [own = std::weak_ptr(term_), is_own, address = lease.address,
                         wait_ns = period_ns_ * 2](int stop_fd) {
     return is_own ? connect_to_own(own)
@@ -165,14 +169,14 @@ void Election::follow(const cluster::Lease& lease) {
 void Election::take_lease() {
   const int64_t token = cluster::random_id();
   const int64_t now_ns = shm::monotonic_ns();
-  if (!cluster::take_lease(*connection_, machine_, token, lease_ms_,
-                           census_.younger_candidates > 0 ? kYoungerFirstMs : 0))
-    return;
+  const int64_t wait_ms = census_.younger_candidates > 0 ? kYoungerFirstMs : 0;
+  if (!cluster::take_lease(*connection_, machine_, {token, lease_.token, lease_ms_, wait_ms})) return;
   reachable_ns_ = now_ns;
   report_ns_ = std::min(report_ns_, now_ns + period_ns_);
   is_resigning_ = false;
   const std::scoped_lock lock(term_mutex_);
-  term_ = std::make_shared<Term>(context_, token, now_ns + lease_ms_ * 1'000'000, [this] { wake_.raise(); });
+  term_ = std::make_shared<Term>(context_,
+                                 Term::Start{token, now_ns + lease_ms_ * 1'000'000, lease_.lease_ms}, wake_);
   wake_.raise();
 }
 

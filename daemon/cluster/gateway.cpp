@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <sys/socket.h>
 
+#include "cluster/overview.hpp"
 #include "cluster/peers/file_mirror.hpp"
 #include "daemon/cluster/client_rings.hpp"
 #include "daemon/log.hpp"
@@ -16,9 +17,9 @@ using cluster::FrameKind;
 using shm::MessageKind;
 using shm::Refusal;
 
-constexpr int kRequestMs = 5000;
 // A request waits out a takeover, and is refused before its client stops waiting.
 constexpr int64_t kLeaderWaitNs = 8'000'000'000;
+constexpr int64_t kOverviewWaitNs = 3'000'000'000;
 constexpr int64_t kRetryNs = 10'000'000;
 constexpr uint32_t kConnectionsMax =
     2 * limits::kClients + limits::kStoreConnections + limits::kRelayConnections;
@@ -43,15 +44,26 @@ shm::Descriptor file_with(std::string_view contents) {
   return file;
 }
 
+// It needs no leader, so it can say why there is none.
+Message overview_for(const Caller& caller, const cluster::Url& url) {
+  if (!caller.is_operator)
+    throw Refused(Refusal::kInvalid, "only root and the daemon's user may see the cluster's machines");
+  cluster::Connection connection(url, {.silence_ns = kOverviewWaitNs});
+  const std::string packed = cluster::pack(cluster::read_overview(connection));
+  Message reply{{.kind = MessageKind::kDone},
+                std::string(shm::as_body(static_cast<uint32_t>(packed.size())))};
+  const shm::Descriptor& file = reply.files.emplace_back(shm::create_memfd("agentgpu-reply", packed.size()));
+  const std::shared_ptr<void> memory = shm::map_file(file, packed.size(), shm::Access::kReadWrite);
+  packed.copy(static_cast<char*>(memory.get()), packed.size());
+  return reply;
+}
+
 }  // namespace
 
 void Gateway::accept(int listener) {
-  shm::Descriptor socket(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
+  shm::Descriptor socket(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   // Out of descriptors, the listener stays readable; don't spin on it.
   if (socket.get() < 0) return std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  const timeval patience{kRequestMs / 1000, 0};
-  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO})
-    ::setsockopt(socket.get(), SOL_SOCKET, option, &patience, sizeof patience);
   const std::optional<Caller> caller = context_.options.users.identify(socket.get());
   if (!caller) return;
   const auto shared = std::make_shared<shm::Descriptor>(std::move(socket));
@@ -73,7 +85,11 @@ bool Gateway::count_connection(const Caller& caller, int change) {
 }
 
 void Gateway::serve(int socket, const Caller& caller) try {
-  const Message request = receive_message(socket, threads_.stop().fd(), kRequestMs);
+  const Message request = receive_request(socket, threads_.stop().fd());
+  if (request.header.kind == MessageKind::kOverview) {
+    overview_for(caller, context_.url).send(socket);
+    return;
+  }
   cluster::Hello hello{.pid = caller.pid, .uid = caller.uid, .is_operator = caller.is_operator ? 1U : 0U};
   caller.space.copy(hello.space.data(), hello.space.size() - 1);
   std::string cause;
@@ -84,6 +100,10 @@ void Gateway::serve(int socket, const Caller& caller) try {
       return request.header.kind == MessageKind::kAttach ? relay_rings(attempt) : relay_request(attempt);
     } catch (const Broken& broken) {
       if (!attempt.may_repeat) throw;
+      // A second one would take the version before it.
+      if (request.header.kind == MessageKind::kUnload)
+        throw Refused(Refusal::kSystem,
+                      "the leader failed meanwhile; see whether the program is still loaded");
       cause = broken.what();
     }
   }
@@ -108,7 +128,6 @@ void Gateway::relay_request(Attempt& attempt) {
     clients_.require(id);
   cluster::Peer peer = upstream_.connect(attempt.leader, attempt.hello);
   peer.send(FrameKind::kRequest, attempt.request.packed());
-  attempt.may_repeat = kind != MessageKind::kUnload;  // A second one would take the version before it.
   std::vector<shm::Descriptor> files;
   cluster::Frame frame = peer.await();
   if (frame.head.kind == FrameKind::kFile) {

@@ -1,7 +1,7 @@
 #include "daemon/cluster/local_clients.hpp"
 
 #include "cluster/peers/protocol.hpp"
-#include "daemon/socket/requests.hpp"
+#include "daemon/cluster/messages.hpp"
 
 namespace agentgpu::daemon {
 
@@ -28,7 +28,7 @@ LocalClients::LocalClients(const std::string& socket) : locks_(socket + ".client
 void LocalClients::require(uint64_t id) {
   const std::scoped_lock guard(mutex_);
   if (const auto found = clients_.find(id); found != clients_.end() && !found->second.is_ended) return;
-  if (!has_lost_commits_) throw unknown_client();
+  if (!has_lost_commits_) throw evicted_client();
   throw Refused(
       shm::Refusal::kUnknownClient,
       "the cluster's database has lost commits that this machine had seen; it may have been restored from a "

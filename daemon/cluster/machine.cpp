@@ -79,7 +79,7 @@ void run_machine(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
   const std::unique_ptr<MetricsServer> metrics = serve_metrics(std::move(metrics_port), status.page());
   LocalClients clients(endpoint.path());
   const Event wake_election;
-  Upstream upstream(context, clients, status, [&wake_election] { wake_election.raise(); });
+  Upstream upstream(context, endpoint.path(), clients, status, [&wake_election] { wake_election.raise(); });
   Election election(context, std::move(connection), machine, upstream, status, wake_election);
   Gateway gateway(context, upstream, clients, status);
   const shm::Descriptor listener = endpoint.listen(options.socket_mode);

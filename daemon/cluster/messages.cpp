@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "daemon/socket/requests.hpp"
+#include "shm/atomics.hpp"
 
 namespace agentgpu::daemon {
 namespace {
@@ -12,8 +12,13 @@ namespace {
 using cluster::Broken;
 using cluster::FrameKind;
 
-// A socket is read only while the peer keeps up. The peer is always read, so that its pings are heard.
-constexpr size_t kUnsentBytesMax = 1 << 20;
+constexpr int64_t kRequestNs = 5'000'000'000;
+
+void await_bytes(int socket, int stop_fd, int wait_ms) {
+  std::array<pollfd, 2> watched{{{socket, POLLIN, 0}, {stop_fd, POLLIN, 0}}};
+  TEMP_FAILURE_RETRY(::poll(watched.data(), watched.size(), wait_ms));
+  if (watched[0].revents == 0) throw Broken("no whole message came");
+}
 
 // Returns whether it is still open.
 bool pass_to_peer(int socket, cluster::Peer& peer) {
@@ -22,7 +27,7 @@ bool pass_to_peer(int socket, cluster::Peer& peer) {
   do {
     got = ::recv(socket, buffer.data(), buffer.size(), MSG_DONTWAIT);
     if (got > 0) peer.send(FrameKind::kBytes, {buffer.data(), static_cast<size_t>(got)});
-  } while (got == std::ssize(buffer) && peer.unsent_bytes() < kUnsentBytesMax);
+  } while (got == std::ssize(buffer) && !peer.is_behind());
   return got > 0 || (got < 0 && errno == EAGAIN);
 }
 
@@ -45,21 +50,41 @@ bool Message::send(int socket) const {
   return shm::send_message(socket, header, body, descriptors);
 }
 
-Message receive_message(int socket, int stop_fd, int wait_ms) {
-  std::array<pollfd, 2> watched{{{socket, POLLIN, 0}, {stop_fd, POLLIN, 0}}};
-  TEMP_FAILURE_RETRY(::poll(watched.data(), watched.size(), wait_ms));
-  Message message;
-  shm::MessageHeader& header = message.header;
-  if (watched[0].revents == 0 ||
-      !shm::receive_exactly(socket, {reinterpret_cast<char*>(&header), sizeof header}, message.files))
-    throw Broken("no message came");
-  if (header.magic != shm::MessageHeader::kMagic || header.body_bytes > shm::kBodyBytesMax)
-    throw Refused(shm::Refusal::kInvalid, "that is not agentgpu's protocol");
-  if (header.version != shm::version_of(header.kind))
-    throw Refused(shm::Refusal::kVersion, shm::version_mismatch(header.kind, header.version));
-  message.body.resize(header.body_bytes);
-  if (!shm::receive_exactly(socket, message.body, message.files)) throw Broken("no whole message came");
-  return message;
+Refused evicted_client() {
+  return {
+      shm::Refusal::kUnknownClient,
+      "the cluster has evicted this client, since its machine was frozen or cut off for too long, or the new "
+      "leader has another number of shards"};
+}
+
+Message receive_reply(int socket, int stop_fd) {
+  Message reply;
+  const auto receive = [&](std::span<char> bytes) {
+    if (!shm::receive_exactly(socket, bytes, reply.files)) throw Broken("the socket loop has hung up");
+  };
+  await_bytes(socket, stop_fd, -1);
+  receive({reinterpret_cast<char*>(&reply.header), sizeof reply.header});
+  reply.body.resize(reply.header.body_bytes);
+  receive(reply.body);
+  return reply;
+}
+
+Message receive_request(int socket, int stop_fd) {
+  const auto receive = [=, until_ns = shm::monotonic_ns() + kRequestNs](std::span<char> bytes) {
+    while (!bytes.empty()) {
+      await_bytes(socket, stop_fd,
+                  static_cast<int>(std::max<int64_t>(until_ns - shm::monotonic_ns(), 0) / 1'000'000));
+      const ssize_t got = ::recv(socket, bytes.data(), bytes.size(), MSG_DONTWAIT);
+      if (got <= 0) throw Broken("a client has hung up");
+      bytes = bytes.subspan(got);
+    }
+  };
+  Message request;
+  receive({reinterpret_cast<char*>(&request.header), sizeof request.header});
+  check_header(request.header);
+  request.body.resize(request.header.body_bytes);
+  receive(request.body);
+  return request;
 }
 
 bool drain_bells(int socket) {
@@ -82,7 +107,8 @@ void relay_bytes(int socket, cluster::Peer& peer) {
     if (has_left) return;
     if (unsent.size() > limits::kRelayBacklogBytes) throw Broken("a client reads too slowly");
 
-    const int events = (peer.unsent_bytes() < kUnsentBytesMax ? POLLIN : 0) | (unsent.empty() ? 0 : POLLOUT);
+    // The peer is always read, so that its pings are heard.
+    const int events = (!peer.is_behind() ? POLLIN : 0) | (unsent.empty() ? 0 : POLLOUT);
     std::array<pollfd, 1> watched{{{socket, static_cast<short>(events), 0}}};
     peer.wait(watched);
     if ((watched[0].revents & ~POLLOUT) != 0 && !pass_to_peer(socket, peer)) break;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cluster/peers/peer.hpp"
+#include "daemon/socket/requests.hpp"
 #include "shm/protocol.hpp"
 
 namespace agentgpu::daemon {
@@ -24,9 +25,14 @@ struct Message {
   std::vector<shm::Descriptor> files = {};
 };
 
-// From a blocking socket. Throws `Broken` if that closes, or `stop_fd` is readable, or nothing comes in time.
-// Throws `Refused` for what is no message of this version.
-Message receive_message(int socket, int stop_fd, int wait_ms = -1);
+Refused evicted_client();
+
+// These throw `Broken` if the socket closes, or `stop_fd` is readable. The first is for the daemon's blocking
+// end.
+Message receive_reply(int socket, int stop_fd);
+// A client is not trusted: it gets a few seconds, and can pass no descriptor. Throws `Refused` for a bad
+// header.
+Message receive_request(int socket, int stop_fd);
 
 // Reads the bells, and returns whether the other side is still there.
 bool drain_bells(int socket);

@@ -55,8 +55,12 @@ PeerServer::PeerServer(const ClusterContext& context, Leadership leadership, Ser
       roster_(expected_clients(engine_thread.runtime()),
               [this](uint64_t id) { post([this, id] { dismiss_if_away(id); }); }) {
   server.watch(has_posted_.fd(), [this] { run_posted(); });
-  server.watch(period_.fd(), [this] {
-    if (const size_t count = period_.take() ? roster_.count_period() : 0)
+  // The last leader's clients trust their rings for as long as its lease said.
+  const int64_t counts_from_ns =
+      shm::monotonic_ns() + 2 * (leadership_.last_lease_ms * 1'000'000 - timing_.lease_ns);
+  server.watch(period_.fd(), [this, counts_from_ns] {
+    if (!period_.take() || shm::monotonic_ns() < counts_from_ns) return;
+    if (const size_t count = roster_.count_period())
       log(Level::kWarning, fmt::format("dropped {} clients whose machine has been silent", count));
   });
 }
@@ -102,7 +106,8 @@ void PeerServer::serve(shm::Descriptor socket) {
 
 void PeerServer::admit(cluster::Peer& peer, const cluster::Hello& hello) {
   check_versions(hello);
-  if (hello.token != leadership_.token) throw Refused(shm::Refusal::kNoLeader, "another term has begun");
+  if (hello.token != leadership_.history.back().token)
+    throw Refused(shm::Refusal::kNoLeader, "another term has begun");
   peer.on_send = [this, &peer](cluster::FrameHead& head) {
     // What it has in memory may be out of date.
     if (!leadership_.is_held()) throw Broken("the lease has ended");
@@ -112,10 +117,10 @@ void PeerServer::admit(cluster::Peer& peer, const cluster::Hello& hello) {
 }
 
 void PeerServer::serve_machine(cluster::Peer& peer, const cluster::Hello& hello) {
-  const cluster::Position& start = leadership_.start;
-  const bool has_lost = hello.seen.blocks > start.blocks || hello.seen.store_commits > start.store_commits;
+  const bool has_lost = cluster::is_lost(hello.seen, leadership_.history);
   peer.send(FrameKind::kWelcome,
-            shm::as_body(cluster::Welcome{timing_.lease_ns, shm::monotonic_ns(), has_lost}));
+            shm::as_body(cluster::Welcome{leadership_.history.back().number, timing_.lease_ns,
+                                          shm::monotonic_ns(), has_lost}));
   for (cluster::FileMirror status;;) {
     std::string pages;
     if (hello.status_version == shm::kStatusVersion)
@@ -129,14 +134,10 @@ void PeerServer::serve_rings(cluster::Peer& peer, const Caller& caller, const Me
   const uint64_t returning_id = shm::body_of<shm::AttachBody>(request.body).client_id;
   const uint64_t id = returning_id != 0 ? returning_id : caller.new_client_id;
   const std::shared_ptr<RelayedClient> client = returning_id != 0 ? roster_.find(id) : roster_.add(id);
-  if (!client) {
-    throw Refused(shm::Refusal::kUnknownClient,
-                  "the cluster has dropped this client, since its machine was out of touch for too long");
-  }
-  client->vouch();
+  if (!client || !client->vouch()) throw evicted_client();
   peer.on_receive = [client](const cluster::FrameHead&) {
-    client->vouch();
-  };  // Before its stamp can go back.
+    if (!client->vouch()) throw Broken("its client has been evicted");  // So its stamp must not go back.
+  };
   const RelayedClient::Daemon daemon{engine_thread_, [&] { return connect(caller); }, threads_.stop().fd()};
   if (client->relay(peer, request, caller.space, daemon)) roster_.drop(id);
 }
@@ -146,20 +147,9 @@ void PeerServer::serve_request(cluster::Peer& peer, const Caller& caller, const 
   if (kind == MessageKind::kBackup)
     throw Refused(shm::Refusal::kInvalid, "a cluster's state is in its database; back that up");
   const shm::Descriptor socket = connect(caller);
-  request.send(socket.get());
-  for (std::array<pollfd, 1> watched{{{socket.get(), POLLIN, 0}}}; watched[0].revents == 0;
-       peer.wait(watched)) {
-    if (const std::optional<cluster::Frame> frame = peer.receive()) reject(*frame);
-  }
-  const Message reply = receive_message(socket.get(), threads_.stop().fd());
-  if (reply.header.kind == MessageKind::kLoaded)
-    roster_.await_names_of(engine_thread_.loads(), threads_.stop());
-  if (!reply.files.empty()) peer.send(FrameKind::kFile, contents_of(reply.files.front()));
-  const bool goes_on =
-      reply.header.kind == MessageKind::kDone && (kind == MessageKind::kStore || kind == MessageKind::kRelay);
+  if (!request.send(socket.get())) throw Broken("the socket loop takes no request");
   try {
-    peer.send(FrameKind::kReply, reply.packed());
-    goes_on ? relay_bytes(socket.get(), peer) : peer.close();
+    pass_reply(peer, socket.get(), kind);
   } catch (const Broken&) {
     // A writer that hangs up is forgotten, and would have its last writes done twice. The store closes this
     // socket when the writer comes back, or its client has gone.
@@ -170,12 +160,28 @@ void PeerServer::serve_request(cluster::Peer& peer, const Caller& caller, const 
   }
 }
 
+void PeerServer::pass_reply(cluster::Peer& peer, int socket, MessageKind request) {
+  for (std::array<pollfd, 1> watched{{{socket, POLLIN, 0}}}; watched[0].revents == 0; peer.wait(watched)) {
+    if (const std::optional<cluster::Frame> frame = peer.receive()) reject(*frame);
+  }
+  const Message reply = receive_reply(socket, threads_.stop().fd());
+  if (reply.header.refusal == shm::Refusal::kUnknownClient) throw evicted_client();
+  if (reply.header.kind == MessageKind::kLoaded)
+    roster_.await_names_of(engine_thread_.loads(), threads_.stop());
+  if (!reply.files.empty()) peer.send(FrameKind::kFile, contents_of(reply.files.front()));
+  peer.send(FrameKind::kReply, reply.packed());
+  const bool goes_on = request == MessageKind::kStore || request == MessageKind::kRelay;
+  goes_on&& reply.header.kind == MessageKind::kDone ? relay_bytes(socket, peer) : peer.close();
+}
+
 shm::Descriptor PeerServer::connect(const Caller& caller) {
   std::array<int, 2> ends{};
   shm::checked(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "cannot create a socket");
   shm::Descriptor own(ends[0]);
   const auto other = std::make_shared<shm::Descriptor>(ends[1]);
   ::fcntl(other->get(), F_SETFL, O_NONBLOCK);
+  const timeval patience{5, 0};  // The socket loop may have stopped.
+  ::setsockopt(own.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
   post([this, other, caller] { server_.adopt(std::move(*other), caller); });
   return own;
 }

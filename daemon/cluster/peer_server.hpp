@@ -17,9 +17,9 @@ namespace agentgpu::daemon {
 class PeerServer {
  public:
   struct Leadership {
-    int64_t token;
+    std::vector<cluster::TermStart> history;  // Ends with its own.
+    int64_t last_lease_ms;
     std::function<bool()> is_held;
-    cluster::Position start;
     const journal::Pairing& now;
     int status_file;
   };
@@ -40,6 +40,7 @@ class PeerServer {
   void serve_machine(cluster::Peer& peer, const cluster::Hello& hello);
   void serve_rings(cluster::Peer& peer, const Caller& caller, const Message& request);
   void serve_request(cluster::Peer& peer, const Caller& caller, const Message& request);
+  void pass_reply(cluster::Peer& peer, int socket, shm::MessageKind request);
 
   shm::Descriptor connect(const Caller& caller);
   void dismiss_if_away(uint64_t client_id);

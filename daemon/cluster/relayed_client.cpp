@@ -7,7 +7,7 @@ namespace agentgpu::daemon {
 using cluster::FrameKind;
 
 bool RelayedClient::relay(cluster::Peer& peer, const Message& request, const std::string& space,
-                          const Daemon& daemon) {
+                          const Daemon& daemon) try {
   const uint32_t turn = ++turn_;
   wake_.raise();
   const std::scoped_lock lock(mutex_);
@@ -15,16 +15,26 @@ bool RelayedClient::relay(cluster::Peer& peer, const Message& request, const std
     attach(request, daemon);
     space_ = space;
   }
-  if (space != space_) throw unknown_client();
+  if (space != space_) throw evicted_client();
   const auto forget_connection = [](RelayedClient* client) { client->loads_seen_ = UINT64_MAX; };
   const std::unique_ptr<RelayedClient, decltype(forget_connection)> connected(this, forget_connection);
   loads_seen_ = 0;
   return pump(peer, turn, daemon.engine_thread);
+} catch (const cluster::BadTail&) {
+  throw Refused(shm::Refusal::kUnknownClient, "this client's rings are corrupt");
 }
 
 void RelayedClient::drop() {
   is_dropped_ = true;
   wake_.raise();
+}
+
+bool RelayedClient::vouch() {
+  uint32_t periods = unvouched_;
+  while (periods <= cluster::Timing::kEvictionPeriods) {
+    if (unvouched_.compare_exchange_weak(periods, 0)) return true;
+  }
+  return false;
 }
 
 bool RelayedClient::has_names_of(uint64_t loads) {
@@ -38,7 +48,8 @@ void RelayedClient::attach(const Message& request, const Daemon& daemon) {
   shm::Descriptor socket = daemon.connect();
   const auto ask = [&](const Message& message) {
     message.send(socket.get());
-    Message reply = receive_message(socket.get(), daemon.stop_fd);
+    Message reply = receive_reply(socket.get(), daemon.stop_fd);
+    if (reply.header.refusal == shm::Refusal::kUnknownClient) throw evicted_client();
     if (reply.header.kind == shm::MessageKind::kRefused) throw Refused(reply.header.refusal, reply.body);
     return reply;
   };

@@ -31,9 +31,10 @@ class RelayedClient {
 
   // The rest are for any thread.
   void drop();
-  void vouch() { unvouched_ = 0; }
-  // Returns how many periods it has now gone without.
-  uint32_t count_period() { return ++unvouched_; }
+  // Returns false if it comes too late.
+  bool vouch();
+  // Returns false once it has gone too many periods without that.
+  bool count_period() { return ++unvouched_ <= cluster::Timing::kEvictionPeriods; }
   // Whether its machine has the names of so many loads, or has no connection. If not, they are sent.
   bool has_names_of(uint64_t loads);
 

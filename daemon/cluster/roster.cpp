@@ -55,7 +55,7 @@ size_t Roster::count_period() {
   {
     const std::scoped_lock lock(mutex_);
     for (const auto& [id, client] : clients_) {
-      if (client->count_period() > cluster::Timing::kEvictionPeriods) silent.push_back(id);
+      if (!client->count_period()) silent.push_back(id);
     }
   }
   for (const uint64_t id : silent) drop(id);

@@ -4,7 +4,9 @@
 #include <pthread.h>
 
 #include "cluster/database/journal_table.hpp"
+#include "cluster/database/membership.hpp"
 #include "cluster/database/page_table.hpp"
+#include "cluster/transfer.hpp"
 #include "daemon/cluster/peer_server.hpp"
 #include "daemon/log.hpp"
 #include "daemon/programs/reloader.hpp"
@@ -23,17 +25,17 @@ std::pair<std::vector<ProgramFile>, std::string> programs_or_failure(const std::
 
 }  // namespace
 
-Term::Term(const ClusterContext& context, int64_t token, int64_t held_until_ns, std::function<void()> on_end)
-    : context_(context), token_(token), held_until_ns_(held_until_ns) {
-  thread_ = std::thread([this, on_end = std::move(on_end)] {
+Term::Term(const ClusterContext& context, const Start& start, const Event& has_ended)
+    : context_(context), start_(start), held_until_ns_(start.held_until_ns) {
+  thread_ = std::thread([this, &has_ended] {
     ::pthread_setname_np(::pthread_self(), "leader");
     try {
-      lead();
+      lead_while_leased();
     } catch (...) {
       failure_ = std::current_exception();
     }
     is_over_ = true;
-    on_end();
+    has_ended.raise();
   });
 }
 
@@ -56,6 +58,17 @@ void Term::throw_if_failed() const {
   if (failure_) std::rethrow_exception(failure_);
 }
 
+// Reads are not fenced. To a leader that has been paused, what its successor has written looks like damage.
+void Term::lead_while_leased() try { lead(); } catch (const journal::DiskError&) {
+  throw;
+} catch (const GpuLost&) {
+  throw;
+} catch (const std::runtime_error&) {
+  cluster::Connection connection(context_.url, {});
+  if (cluster::read_lease(connection).token == token()) throw;
+  throw cluster::DatabaseError("another machine has taken the lease");
+}
+
 void Term::lead() {
   Options options = context_.options;
   const auto date_ns = [this] { return context_.clock.date_ns(); };
@@ -63,13 +76,16 @@ void Term::lead() {
       date_ns() / 1000;  // As after a restart, so that lost numbers don't come again.
   const auto is_held = [this] { return this->is_held(); };
   const auto connect = [&] { return cluster::Connection(context_.url, {.is_wanted = is_held}); };
-  const std::unique_ptr<journal::Disk> disk = cluster::open_journal_table(connect(), token_);
-  cluster::PageTable pages(connect(), token_);
+  const std::unique_ptr<journal::Disk> disk = cluster::open_journal_table(connect(), token());
+  cluster::refuse_unfinished_import(*disk);
+  cluster::PageTable pages(connect(), token());
   std::optional<store::Store> store;
-  cluster::Position start{};
+  std::vector<cluster::TermStart> history;
   const auto pair = [&](const journal::StorePosition& mark) {
     journal::Pairing& pairing = store.emplace(pages, mark).pairing();
-    start = {mark.blocks, pairing.store_commits - 1};  // Opening it has made one.
+    cluster::Connection connection = connect();
+    history =
+        cluster::record_term(connection, token(), {mark.blocks, pairing.store_commits - 1});  // Less its own.
     return &pairing;
   };
   const auto [runtime, reason] =
@@ -97,8 +113,8 @@ void Term::lead() {
     Server server({}, engine_thread, store_server, options.users, {.info = info});
     count_orphans_in(server, engine_thread);  // Any machine may be serving metrics.
     reloader.serve_in(server);
-    PeerServer peers(context_, {token_, is_held, start, store->pairing(), status_file.get()}, server,
-                     engine_thread, store_server);
+    PeerServer peers(context_, {history, start_.last_lease_ms, is_held, store->pairing(), status_file.get()},
+                     server, engine_thread, store_server);
     serve(server, peers);
   } catch (const device::GpuError& error) {
     throw GpuLost(error.what());
@@ -110,6 +126,7 @@ void Term::serve(Server& server, PeerServer& peers) {
   const auto publish = [this](PeerServer* serving) {
     const std::scoped_lock lock(peers_mutex_);
     peers_ = serving;
+    if (serving == nullptr) ends_by_ns_ = shm::monotonic_ns() + context_.options.cluster.lease_ms * 1'000'000;
   };
   publish(&peers);
   try {

@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <exception>
-#include <functional>
 #include <mutex>
 #include <thread>
 
@@ -19,14 +18,21 @@ class Server;
 // Any thread may use it.
 class Term {
  public:
-  // `held_until_ns` is on this machine's clock, and no later than the lease's end. `on_end` is its last act.
-  Term(const ClusterContext& context, int64_t token, int64_t held_until_ns, std::function<void()> on_end);
+  struct Start {
+    int64_t token;
+    int64_t held_until_ns;  // On this machine's clock, and no later than the lease's end.
+    int64_t last_lease_ms;
+  };
+
+  Term(const ClusterContext& context, const Start& start, const Event& has_ended);
   Term(const Term&) = delete;
   Term& operator=(const Term&) = delete;
   ~Term();
 
-  [[nodiscard]] int64_t token() const { return token_; }
-  [[nodiscard]] bool is_held() const { return shm::monotonic_ns() < held_until_ns_; }
+  [[nodiscard]] int64_t token() const { return start_.token; }
+  [[nodiscard]] bool is_held() const {
+    return shm::monotonic_ns() < std::min(held_until_ns_.load(), ends_by_ns_.load());
+  }
   void hold_until(int64_t until_ns) { held_until_ns_ = until_ns; }
 
   // It closes the connection unless it is serving.
@@ -41,11 +47,13 @@ class Term {
 
  private:
   void lead();
+  void lead_while_leased();
   void serve(Server& server, PeerServer& peers);
 
   const ClusterContext& context_;
-  int64_t token_;
+  Start start_;
   std::atomic<int64_t> held_until_ns_;
+  std::atomic<int64_t> ends_by_ns_ = INT64_MAX;  // So that one which hangs as it stops gives the lease up.
   Event stop_;
   std::mutex peers_mutex_;
   PeerServer* peers_ = nullptr;

@@ -1,5 +1,6 @@
 #include "daemon/cluster/upstream.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 
 #include "daemon/cluster/messages.hpp"
@@ -16,11 +17,31 @@ constexpr int64_t kRetryNsMax = 100'000'000;
 // A leader that has missed so many is doubted.
 constexpr int64_t kFreshPeriods = 4;
 
+// It starts anew if the socket was another cluster's.
+shm::Descriptor open_seen(const std::string& socket, int64_t cluster_id) {
+  const std::string path = socket + ".seen";
+  const std::string what = "cannot write " + path;
+  shm::Descriptor file(
+      shm::checked(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600), what));
+  struct {
+    cluster::Seen seen;
+    int64_t cluster_id;
+  } stored{};
+  shm::checked(::pread(file.get(), &stored, sizeof stored, 0), what);
+  if (stored.cluster_id != cluster_id) stored = {{}, cluster_id};
+  shm::checked(::pwrite(file.get(), &stored, sizeof stored, 0), what);
+  return file;
+}
+
 }  // namespace
 
-Upstream::Upstream(const ClusterContext& context, LocalClients& clients, MachineStatus& status,
-                   std::function<void()> on_trouble)
-    : context_(context), clients_(clients), status_(status), on_trouble_(std::move(on_trouble)) {
+Upstream::Upstream(const ClusterContext& context, const std::string& socket, LocalClients& clients,
+                   MachineStatus& status, std::function<void()> on_trouble)
+    : context_(context),
+      clients_(clients),
+      status_(status),
+      on_trouble_(std::move(on_trouble)),
+      seen_(open_seen(socket, context.identity.id), shm::Access::kReadWrite) {
   thread_ = std::thread([this] { keep_in_touch(); });
 }
 
@@ -38,7 +59,6 @@ void Upstream::follow(std::shared_ptr<Leader> leader) {
   if (leader_) leader_->is_gone.raise();
   leader_ = std::move(leader);
   is_welcome_ = false;
-  seen_before_ = seen_;
   interrupt_.raise();
 }
 
@@ -65,7 +85,9 @@ std::shared_ptr<Leader> Upstream::await_leader(int64_t until_ns) {
 }
 
 cluster::Peer Upstream::connect(const std::shared_ptr<Leader>& leader, cluster::Hello hello) {
-  return open(leader, hello, leader->is_gone.fd());
+  cluster::Peer peer = open(leader, hello, leader->is_gone.fd());
+  peer.on_receive = [this, leader](const cluster::FrameHead& head) { note_position(*leader, head.position); };
+  return peer;
 }
 
 cluster::Peer Upstream::open(const std::shared_ptr<Leader>& leader, cluster::Hello hello, int stop_fd) {
@@ -74,7 +96,6 @@ cluster::Peer Upstream::open(const std::shared_ptr<Leader>& leader, cluster::Hel
   cluster::Peer peer({context_.tls, leader->connect(stop_fd), cluster::TlsStream::Side::kConnecting}, stop_fd,
                      silence_ns);
   peer.on_send = [](cluster::FrameHead& head) { head.stamp_ns = shm::monotonic_ns(); };
-  peer.on_receive = [this, leader](const cluster::FrameHead& head) { note_position(*leader, head.position); };
   hello.token = leader->token;
   peer.send(FrameKind::kHello, shm::as_body(hello));
   return peer;
@@ -84,7 +105,8 @@ cluster::Peer Upstream::open(const std::shared_ptr<Leader>& leader, cluster::Hel
 void Upstream::note_position(const Leader& leader, const cluster::Position& position) {
   const std::scoped_lock lock(mutex_);
   if (&leader != leader_.get()) throw Broken("another term has begun");
-  seen_ = {std::max(seen_.blocks, position.blocks), std::max(seen_.store_commits, position.store_commits)};
+  cluster::Position& seen = seen_->position;
+  seen = {std::max(seen.blocks, position.blocks), std::max(seen.store_commits, position.store_commits)};
 }
 
 void Upstream::keep_in_touch() {
@@ -114,7 +136,7 @@ void Upstream::keep_in_touch() {
 
 void Upstream::attend(const std::shared_ptr<Leader>& leader) {
   std::unique_lock lock(mutex_);
-  const cluster::Hello hello{.seen = seen_before_};
+  const cluster::Hello hello{.seen = *seen_};
   lock.unlock();
   cluster::Peer peer = open(leader, hello, interrupt_.fd());
   const cluster::Frame answer = peer.await();
@@ -150,8 +172,8 @@ void Upstream::take_welcome(Leader& leader, const cluster::Welcome& welcome) {
   status_.begin_copy(shm::monotonic_ns() - welcome.clock_ns);
   {
     const std::scoped_lock lock(mutex_);
-    if (welcome.has_lost_commits != 0) seen_ = seen_before_ = {};
     if (&leader != leader_.get()) throw Broken("another term has begun");
+    if (seen_->token != leader.token) *seen_ = {welcome.term, leader.token, {}};
     is_welcome_ = true;
     heard_ns_ = shm::monotonic_ns();
     changed_.notify_all();

@@ -13,6 +13,7 @@
 #include "daemon/cluster/local_clients.hpp"
 #include "daemon/cluster/machine_status.hpp"
 #include "daemon/cluster/threads.hpp"
+#include "shm/mapping.hpp"
 
 namespace agentgpu::daemon {
 
@@ -30,8 +31,8 @@ struct Leader {
 class Upstream {
  public:
   // `on_trouble` is called when the leader fails, or has lost commits.
-  Upstream(const ClusterContext& context, LocalClients& clients, MachineStatus& status,
-           std::function<void()> on_trouble);
+  Upstream(const ClusterContext& context, const std::string& socket, LocalClients& clients,
+           MachineStatus& status, std::function<void()> on_trouble);
   Upstream(const Upstream&) = delete;
   Upstream& operator=(const Upstream&) = delete;
   ~Upstream();
@@ -70,8 +71,7 @@ class Upstream {
   bool is_welcome_ = false;
   bool is_stopping_ = false;
   int64_t heard_ns_ = 0;
-  cluster::Position seen_{};         // From any leader.
-  cluster::Position seen_before_{};  // From those before this one.
+  shm::Mapped<cluster::Seen> seen_;  // In a file, since the clients may outlast this daemon.
 
   Event interrupt_;  // For this thread's connection, which outlasts the clients' at a stop.
   bool is_ending_ = false;

@@ -50,6 +50,10 @@ class EngineThread final : private device::RoundObserver {
   std::optional<uint32_t> attach(const NewClient& client);
   void detach(uint32_t port);
   void while_paused(const std::function<void(core::Runtime&)>& change);
+  // Of all changes so far: a pause begins only after a run that followed the last one.
+  void await_commit() {
+    while_paused([](const core::Runtime&) {});
+  }
 
   // `callback` gets each namespace that `space` makes, before any client does. It may load programs.
   void on_new_space(std::function<void(core::Space)> callback) { on_new_space_ = std::move(callback); }

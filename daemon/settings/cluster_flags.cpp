@@ -1,7 +1,6 @@
 #include "daemon/settings/cluster_flags.hpp"
 
 #include <CLI/CLI.hpp>
-#include <cstring>
 #include <fstream>
 
 #include "cluster/database/url.hpp"
@@ -10,12 +9,11 @@ namespace agentgpu::daemon {
 namespace {
 
 constexpr const char* kUrlVariable = "AGENTGPU_CLUSTER";
-constexpr char kBlank = '*';
 
 std::string url_in(const std::string& path) {
   std::ifstream file(path);
   std::string url;
-  if (!(file >> url)) throw CLI::ValidationError("--cluster-file", "cannot read a URL from " + path);
+  if (!(file >> url)) throw CLI::ValidationError("--cluster-file", "cannot read a URL from that file");
   return url.starts_with("\xEF\xBB\xBF") ? url.substr(3) : url;
 }
 
@@ -26,17 +24,10 @@ std::string url_in_environment() {
   return url;
 }
 
-void blank_url(std::span<char*> arguments) {
-  for (char* const argument : arguments) {
-    char* const value =
-        std::string_view(argument).starts_with("--cluster=") ? std::strchr(argument, '=') + 1 : argument;
-    if (cluster::is_url(value)) std::fill_n(value, std::strlen(value), kBlank);
-  }
-}
-
 }  // namespace
 
-ClusterFlags::ClusterFlags(CLI::App& app, Options& options) : app_(app), options_(options) {
+ClusterFlags::ClusterFlags(CLI::App& app, Options& options, std::span<char*> arguments)
+    : app_(app), options_(options), blanked_(cluster::blank_urls(arguments)) {
   CLI::Option* const state_dir = app.get_option("--state-dir");
   CLI::Option* const url =
       app.add_option("--cluster", options.cluster.url,
@@ -69,8 +60,7 @@ ClusterFlags::ClusterFlags(CLI::App& app, Options& options) : app_(app), options
       ->capture_default_str();
 }
 
-void ClusterFlags::finish(std::span<char*> arguments) const {
-  blank_url(arguments);
+void ClusterFlags::finish() const {
   if (app_.count("--cluster") + app_.count("--cluster-file") == 0) {
     for (const char* const flag : {"--advertise", "--never-lead", "--lease-ms", "--namespace"}) {
       if (app_.count(flag) > 0) throw CLI::RequiresError(flag, "--cluster");
@@ -81,7 +71,8 @@ void ClusterFlags::finish(std::span<char*> arguments) const {
   }
   std::string& url = options_.cluster.url;
   if (app_.count("--cluster-file") > 0) url = url_in(file_);
-  if (url == "-" || url.starts_with(kBlank)) url = url_in_environment();
+  if (url.starts_with(cluster::kBlank) && !blanked_.empty()) url = blanked_;
+  if (url == "-" || url.starts_with(cluster::kBlank)) url = url_in_environment();
   const auto check = [](const char* flag, const auto& use) {
     try {
       use();

@@ -14,11 +14,12 @@ namespace agentgpu::daemon {
 
 class ClusterFlags {
  public:
-  // --state-dir must have been declared.
-  ClusterFlags(CLI::App& app, Options& options);
+  // --state-dir must have been declared. It blanks a URL among the arguments, so that neither the process
+  // list nor a message about a mistake can show it.
+  ClusterFlags(CLI::App& app, Options& options, std::span<char*> arguments);
 
-  // After parsing. It blanks a URL among the arguments, which the process list shows. Throws CLI::ParseError.
-  void finish(std::span<char*> arguments) const;
+  // After parsing. Throws CLI::ParseError.
+  void finish() const;
 
   // For a process that replaces this one, and gets those arguments.
   static void bequeath(const ClusterOptions& options);
@@ -26,6 +27,7 @@ class ClusterFlags {
  private:
   const CLI::App& app_;
   Options& options_;
+  std::string blanked_;
   std::string file_;
   std::string space_ = "default";
 };

@@ -237,7 +237,7 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
       ->type_name("PATH");
   declare_service_flags(app, flags);
   declare_journal_flags(app, options);
-  ClusterFlags cluster(app, options);
+  ClusterFlags cluster(app, options, {argv, static_cast<size_t>(argc)});
   declare_engine_flags(app, options);
   declare_policy_flags(app, options.settings.policy);
   declare_user_flags(app, options);
@@ -246,7 +246,7 @@ std::optional<int> read_flags(int argc, char** argv, Flags& flags) {
   if (print_option_tree_if_asked(app, argc, argv)) return 0;
   try {
     app.parse(argc, argv);
-    cluster.finish({argv, static_cast<size_t>(argc)});
+    cluster.finish();
   } catch (const CLI::FileError&) {
     throw ConfigError(app.get_config_ptr()->as<std::string>() + ": there is no such file that can be read");
   } catch (const CLI::ParseError& error) {

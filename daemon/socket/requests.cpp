@@ -9,6 +9,20 @@
 namespace agentgpu::daemon {
 namespace {
 
+constexpr size_t body_bytes_max(shm::MessageKind kind) {
+  using enum shm::MessageKind;
+  switch (kind) {
+    case kLoad:
+    case kLoadIfAbsent: return shm::kBodyBytesMax;
+    case kAttach: return sizeof(shm::AttachBody);
+    case kStore: return sizeof(shm::StoreBody);
+    case kRelay: return sizeof(shm::RelayBody);
+    case kUnload:
+    case kSource: return sizeof(shm::VersionBody);
+    default: return 0;
+  }
+}
+
 void require_operator(const Caller& caller, std::string_view action) {
   if (caller.is_operator) return;
   throw Refused(shm::Refusal::kInvalid, fmt::format("only the daemon's user or root may {}", action));
@@ -21,6 +35,21 @@ Reply with_file(shm::Descriptor file, std::string_view body = {}) {
 }
 
 }  // namespace
+
+void check_magic(const shm::MessageHeader& header) {
+  if (header.magic != shm::MessageHeader::kMagic)
+    throw Refused(shm::Refusal::kInvalid, "that is not agentgpu's protocol");
+}
+
+void check_header(const shm::MessageHeader& header) {
+  check_magic(header);
+  if (header.version != shm::version_of(header.kind))
+    throw Refused(shm::Refusal::kVersion, shm::version_mismatch(header.kind, header.version));
+  if (header.body_bytes > body_bytes_max(header.kind)) {
+    throw Refused(shm::Refusal::kInvalid,
+                  fmt::format("a request of {} bytes is too long", header.body_bytes));
+  }
+}
 
 Refused unknown_client() {
   return {shm::Refusal::kUnknownClient,

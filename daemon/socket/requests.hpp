@@ -37,6 +37,10 @@ struct Storage {
   shm::StoreInfo info = {};
 };
 
+// These throw `Refused`. The first can be used before the rest of the header has come.
+void check_magic(const shm::MessageHeader& header);
+void check_header(const shm::MessageHeader& header);
+
 // For a client that has an id, which this daemon doesn't know.
 Refused unknown_client();
 

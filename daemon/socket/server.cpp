@@ -33,27 +33,6 @@ constexpr int64_t kGuestPace = 10;
 // How soon a program's version is freed after its last session.
 constexpr int kReapingMs = 1000;
 
-constexpr size_t body_bytes_max(MessageKind kind) {
-  switch (kind) {
-    case MessageKind::kLoad:
-    case MessageKind::kLoadIfAbsent: return shm::kBodyBytesMax;
-    case MessageKind::kAttach: return sizeof(shm::AttachBody);
-    case MessageKind::kStore: return sizeof(shm::StoreBody);
-    case MessageKind::kRelay: return sizeof(shm::RelayBody);
-    case MessageKind::kUnload:
-    case MessageKind::kSource: return sizeof(shm::VersionBody);
-    default: return 0;
-  }
-}
-
-void check_header(const shm::MessageHeader& header) {
-  if (header.version != shm::version_of(header.kind))
-    throw Refused(Refusal::kVersion, shm::version_mismatch(header.kind, header.version));
-  if (header.body_bytes > body_bytes_max(header.kind)) {
-    throw Refused(Refusal::kInvalid, fmt::format("a request of {} bytes is too long", header.body_bytes));
-  }
-}
-
 void send(int socket, MessageKind kind, std::string_view body = {}, std::span<const int> descriptors = {}) {
   // If the client has gone, the loop hears of that next.
   shm::send_message(socket, {.kind = kind}, body, descriptors);
@@ -186,8 +165,7 @@ void Server::answer(Peer& peer) {
   shm::MessageHeader header;
   std::memcpy(static_cast<void*>(&header), peer.received.data(),
               std::min(peer.received.size(), sizeof header));
-  if (header.magic != shm::MessageHeader::kMagic)
-    throw Refused(Refusal::kInvalid, "that is not agentgpu's protocol");
+  check_magic(header);
   if (peer.received.size() < sizeof header) return;
   check_header(header);
   if (peer.received.size() < sizeof header + header.body_bytes) return;
@@ -315,8 +293,11 @@ void Server::remove(Peer& peer) {
     ::shutdown(peer.socket.get(), SHUT_RDWR);  // First, so that it can't take a changed file for its copy.
     store_.release();
   }
-  if (peer.has_own_id) store_.dismiss(peer.client_id);
-  if (peer.has_port()) engine_thread_.detach(peer.port);
+  if (peer.has_port() && peer.client_id != 0) {
+    dismiss({peer.client_id, peer.port});
+  } else if (peer.has_port()) {
+    engine_thread_.detach(peer.port);
+  }
   if (peer.has_own_id && storage_.folder != nullptr) storage_.folder->locks().remove(peer.client_id);
   if (peer.is_watched()) poller_.forget(peer.socket.get());
   timed_.erase(token);
@@ -326,6 +307,9 @@ void Server::remove(Peer& peer) {
 void Server::dismiss(const core::Runtime::Away& client) {
   store_.dismiss(client.id);
   engine_thread_.detach(client.port);
+  // An evicted client lives, and the next leader would take it back unless this is in the journal.
+  if (storage_.info.folder_device == shm::StoreInfo::kCluster) engine_thread_.await_commit();
+  store_.end_writers(client.id);
 }
 
 int Server::detach_ended() {

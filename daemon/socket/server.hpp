@@ -29,7 +29,7 @@ class Server {
 
   // These two are for what `watch` calls. The socket is non-blocking.
   void adopt(shm::Descriptor socket, const Caller& caller);
-  // For a client that has not returned since the recovery, and never will.
+  // For a client that will never return.
   void dismiss(const core::Runtime::Away& client);
 
   // Returns once `stop_fd` is readable. Throws if the engine, the journal or the store fails.

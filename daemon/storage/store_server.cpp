@@ -83,6 +83,10 @@ void StoreServer::dismiss(uint64_t client_id) {
   post([&] { dismissed_.push_back(client_id); });
 }
 
+void StoreServer::end_writers(uint64_t client_id) {
+  post([&] { ended_.push_back(client_id); });
+}
+
 void StoreServer::post(const std::function<void()>& change) {
   const std::scoped_lock lock(inbox_mutex_);
   change();
@@ -155,10 +159,16 @@ bool StoreServer::read_inbox() {
   if (is_stopping_) return false;
   std::vector<NewConnection> connections = std::exchange(new_connections_, {});
   const std::vector<uint64_t> dismissed = std::exchange(dismissed_, {});
+  const std::vector<uint64_t> ended = std::exchange(ended_, {});
   lock.unlock();
 
   for (NewConnection& added : connections) admit(std::move(added));
-  if (!dismissed.empty()) end_writers_of(dismissed);
+  for (auto next = connections_.begin(); !dismissed.empty() && next != connections_.end();) {
+    const auto& [token, connection] = *next++;
+    if (std::ranges::count(dismissed, connection.writer.client_id) > 0) hang_up(token);
+  }
+  if (!ended.empty())
+    store::FrameHandler::end_stored(store_, [&](uint64_t id) { return std::ranges::count(ended, id) > 0; });
   return true;
 }
 
@@ -171,14 +181,6 @@ void StoreServer::admit(NewConnection added) {
   poller_.watch(socket.get(), ++last_token_);
   connections_.emplace(last_token_,
                        Connection{std::move(socket), writer, store::FrameHandler(store_, writer)});
-}
-
-void StoreServer::end_writers_of(std::span<const uint64_t> client_ids) {
-  const auto has_left = [client_ids](uint64_t id) { return std::ranges::count(client_ids, id) > 0; };
-  for (auto next = connections_.begin(); next != connections_.end();) {
-    if (const auto& [token, connection] = *next++; has_left(connection.writer.client_id)) close(token);
-  }
-  store::FrameHandler::end_stored(store_, has_left);  // Those that have not come back since a restart.
 }
 
 void StoreServer::receive(Token token, Connection& connection) {

@@ -33,9 +33,11 @@ class StoreServer {
   [[nodiscard]] uint32_t connections_of(const std::string& space);
   // Takes over a connection that has had its reply to kStore.
   void adopt(shm::Descriptor socket, store::Writer writer);
-  // Ends a client's writers before any read that is asked for from now on. So whoever takes over its sessions
-  // reads all that it will ever have written.
+  // Closes a client's connections before any read that is asked for from now on. So whoever takes over its
+  // sessions reads all that it will ever have written.
   void dismiss(uint64_t client_id);
+  // After that, once it can't come back: forgets which of its writes have been done.
+  void end_writers(uint64_t client_id);
 
   // Calls `look` while no commit is made. Returns the store's file, which stays as it was then until
   // `release`.
@@ -74,7 +76,6 @@ class StoreServer {
   std::unique_lock<std::mutex> lock_store();
   bool read_inbox();
   void admit(NewConnection added);
-  void end_writers_of(std::span<const uint64_t> client_ids);
   void receive(Token token, Connection& connection);
   std::vector<Token> carry_out_queued();
   void send(Token token);
@@ -89,6 +90,7 @@ class StoreServer {
   std::mutex inbox_mutex_;
   std::vector<NewConnection> new_connections_;
   std::vector<uint64_t> dismissed_;
+  std::vector<uint64_t> ended_;
   std::map<std::string, uint32_t> connection_counts_;
   bool is_stopping_ = false;
   std::exception_ptr failure_;
