@@ -114,6 +114,7 @@ nav:
       - operating/doctor.md
       - operating/durability.md
       - operating/backups.md
+      - operating/clusters.md
       - operating/isolation.md
       - operating/shards.md
       - operating/troubleshooting.md
@@ -136,9 +137,11 @@ nav:
       - reference/limits.md
       - reference/journal-format.md
       - reference/store-format.md
+      - reference/cluster-format.md
   - Internals:
       - internals/architecture.md
       - internals/engines.md
+      - internals/cluster.md
       - internals/emulator.md
       - internals/testing.md
       - internals/promises.md

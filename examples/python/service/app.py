@@ -8,6 +8,7 @@ It has no login. A real service takes the tenant from its own, and lets only sta
 """
 
 import json
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -21,7 +22,7 @@ from fastapi.responses import FileResponse
 from sse_starlette import EventSourceResponse
 from support import Customer, look_up, model, refund
 
-runtime = Runtime("state")
+runtime = Runtime(os.environ.get("AGENTGPU_CLUSTER", "state"))
 agent = Agent(model, [look_up, refund], context=Customer, name="support", runtime=runtime)
 
 
