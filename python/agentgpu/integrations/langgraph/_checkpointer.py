@@ -16,6 +16,7 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 
+from agentgpu._daemon.clock import Clock
 from agentgpu._storage.records import Record
 from agentgpu.errors import InvalidError
 from agentgpu.integrations.langgraph import _pruning, _turns, _values
@@ -92,7 +93,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
         thread, namespace, checkpoint_id = self._address(config)
         if checkpoint_id is None:
             raise InvalidError("writes belong to a checkpoint, and the config has no `checkpoint_id`")
-        thread.put_writes(namespace, checkpoint_id, task_id, task_path, writes)
+        thread.put_writes(namespace, checkpoint_id, task_id, task_path, writes, self._clock.date_ns)
 
     def delete_thread(self, thread_id: str) -> None:
         """Deletes a thread's checkpoints and writes. `forget_thread` deletes its runs too."""
@@ -177,6 +178,11 @@ class Checkpointer(BaseCheckpointSaver[int]):
     @property
     def _store(self) -> Store:
         return (self._runtime or default_runtime()).store
+
+    @property
+    def _clock(self) -> Clock:
+        """The order of writes matters, and a cluster's machines may disagree on the date."""
+        return (self._runtime or default_runtime())._executor.clock
 
     def _thread(self, thread_id: object) -> Thread:
         return Thread(self._store, str(thread_id), self.serde, self._writer, self._home)

@@ -10,6 +10,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
+from agentgpu._daemon.clock import Clock
 from agentgpu._flows.flow_steps import FlowSteps
 from agentgpu.errors import ClosedError
 from agentgpu.integrations.langgraph._checkpointer import Checkpointer
@@ -22,7 +23,7 @@ class RunStore:
     blocks = False
 
     def __init__(self, flow: FlowSteps) -> None:
-        self._flow = flow
+        self._flow, self.clock = flow, flow.scope.link.clock
         self._store: Store = flow.runtime.store
         self._queued: dict[tuple[str, str], bytes] = {}
 
@@ -84,3 +85,7 @@ class RunCheckpointer(Checkpointer):
     @property
     def _store(self) -> Store:
         return self._run_store
+
+    @property
+    def _clock(self) -> Clock:
+        return self._run_store.clock

@@ -1,8 +1,7 @@
 """The payloads of one thread: its checkpoints, and the writes of their tasks."""
 
 import json
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -110,7 +109,13 @@ class Thread:
         self._store.write([(self.key, name, _encode(record)) for name, record in records])
 
     def put_writes(
-        self, namespace: str, checkpoint_id: str, task: str, path: str, writes: Sequence[tuple[str, Any]]
+        self,
+        namespace: str,
+        checkpoint_id: str,
+        task: str,
+        path: str,
+        writes: Sequence[tuple[str, Any]],
+        date_ns: Callable[[], int],
     ) -> None:
         """A task's output is one payload, so that a crash can't leave a part of it."""
         key, prefix = self._place_of_writes(namespace, checkpoint_id)
@@ -122,7 +127,7 @@ class Thread:
         first: list[Payload] = [] if self._home else [(self.key, _HAS_WRITES + key, b"")]
         replacing: list[Payload] = []
         for index, group in groups.items():
-            record = {"task": task, "path": path, "index": index, "at": time.time_ns(), "by": self._writer}
+            record = {"task": task, "path": path, "index": index, "at": date_ns(), "by": self._writer}
             is_final = index == 0 and task != _OF_A_COMMAND
             name = f"{prefix}{digest(task)} {index}" + ("" if is_final else f" {self._writer.run}")
             data = _encode(record | {"writes": group[-1:] if index else group})
