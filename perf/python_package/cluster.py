@@ -1,4 +1,4 @@
-"""A client on a machine that only relays, beside one on a folder, and its flows beside DBOS on the same server.
+"""A client on a machine that only relays beside one on a folder, and its flows beside DBOS.
 
 Alone: `./dev bench-python --only cluster`
 """
@@ -24,7 +24,7 @@ Trial = dict[str, float]
 def start_daemons(stack: ExitStack, programs: Path, folder: Path, url: str) -> dict[str, Path]:
     """Give the sockets that clients use. The cluster's leader is a third daemon."""
     cluster = "--cluster", url, "--advertise", "127.0.0.1:0"
-    sockets = {}
+    sockets: dict[str, Path] = {}
     for name, flags in {
         FOLDER: ("--state-dir", folder / "state"),
         "leader": cluster,
