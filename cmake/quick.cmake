@@ -18,7 +18,7 @@ else()
 endif()
 
 # Optimising these would take longer than running them.
-set(seldom_run "^(agentgpuctl|agentgpu_command|agentgpu_run_commands|compile_routes|oracle_reader|write_samples|nanobind.*|(cuda_host|cuda_runtime|daemon|emulator|journal|model|program|scheduler)_test)$")
+set(seldom_run "^(agentgpuctl|agentgpu_command|agentgpu_run_commands|compile_routes|oracle_reader|write_samples|nanobind.*|(cluster|cuda_host|cuda_runtime|daemon|emulator|journal|model|program|scheduler)_test)$")
 
 function(optimisation_of target result)
   get_target_property(folder ${target} SOURCE_DIR)

@@ -3,7 +3,7 @@
 
 readonly FUZZ=build/fuzz
 # shellcheck disable=SC2034  # For the files that source this one.
-readonly FUZZ_TARGETS=(compiler socket rings journal store)
+readonly FUZZ_TARGETS=(compiler socket rings journal store peers)
 
 # fuzz SECONDS TARGET... stops at the first finding.
 fuzz() {

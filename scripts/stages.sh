@@ -70,10 +70,11 @@ stage_spin() {
 stage_gcc() {
   configure_test graphviz prometheus redis-server systemd tmux
   need_python_tools
+  need_postgres
   compile "$TEST" agentgpud agentgpuctl examples/all perf/all tests/{ctl,perf}/all \
     daemon_test journal_soak oracle_test
   if has_cuda "$TEST"; then compile "$TEST" failing_gpu_daemon; fi
-  run_ctest "$TEST" -LE kernel -E '^((emulator|journal|model|program|scheduler|store)_test|scheduler_shards|fuzz_.*)$'
+  run_ctest "$TEST" -LE kernel -E '^((cluster|emulator|journal|model|program|scheduler|store)_test|scheduler_shards|fuzz_.*)$'
 }
 
 stage_python() {
@@ -151,8 +152,9 @@ stage_asan() {
   export ASAN_OPTIONS=${ASAN_OPTIONS:-malloc_context_size=8}
   configure_sanitized build/asan address,undefined
   need_packages graphviz prometheus systemd tmux
+  need_postgres
   compile build/asan agentgpuctl {daemon,emulator,figures,journal,model,oracle,plan,program,scheduler,store}_test \
-    examples/all tests/{ctl,fuzz}/all
+    examples/all tests/{cluster,ctl,fuzz}/all
   run_ctest build/asan -E '^(idle|journal_soak|oracle_shuffled|stalled_client|start_up)$'
   configure_sanitized_cuda build/asan address,undefined
   has_cuda build/asan || return 0
@@ -162,6 +164,7 @@ stage_asan() {
 
 stage_tsan() {
   configure_sanitized_cuda build/tsan thread
+  need_postgres
   compile build/tsan threaded_tests
   run_ctest build/tsan -L 'threaded|processes' -E '^(idle|start_up)$'
 }

@@ -35,7 +35,7 @@ function(kernel_test name)
     FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 endfunction()
 
-foreach(folder emulator support oracle program device journal core store daemon ctl fuzz)
+foreach(folder emulator support oracle program device journal core store cluster daemon ctl fuzz)
   add_subdirectory(${folder})
 endforeach()
 

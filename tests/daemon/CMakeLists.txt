@@ -1,4 +1,4 @@
-add_library(daemon_fixture STATIC support/agents.cpp support/fixture.cpp support/process.cpp)
+add_library(daemon_fixture STATIC support/agents.cpp support/fixture.cpp support/postgres.cpp support/process.cpp)
 target_link_libraries(daemon_fixture PUBLIC test_main agentgpu agentgpu_connection Threads::Threads)
 target_compile_definitions(daemon_fixture PRIVATE AGENTGPUD="$<TARGET_FILE:agentgpud>")
 if(AGENTGPU_SANITIZE)
@@ -20,19 +20,19 @@ function(add_suites program label)
 endfunction()
 
 add_executable(daemon_test
-  clients_test.cpp departures_test.cpp examples_test.cpp isolation_test.cpp kills_test.cpp
+  clients_test.cpp cluster_test.cpp departures_test.cpp examples_test.cpp isolation_test.cpp kills_test.cpp
   life_cycle_test.cpp relay_test.cpp shards_test.cpp socket_test.cpp state_folder_test.cpp store_test.cpp)
 target_link_libraries(daemon_test PRIVATE daemon_fixture agentgpu_channel agentgpu_daemon agentgpu_journal agentgpu_program)
 target_compile_definitions(daemon_test PRIVATE
   ONE_AGENT="$<TARGET_FILE:one_agent>" MANY_AGENTS="$<TARGET_FILE:many_agents>")
 add_dependencies(daemon_test one_agent many_agents)
 add_suites(daemon_test processes
-  churn full_disk idle kills pid_namespaces rubbish scribbles stalled_client start_up store timers users)
+  churn cluster full_disk idle kills pid_namespaces rubbish scribbles stalled_client start_up store timers users)
 # It sleeps the longest, so it starts first.
 set_tests_properties(idle PROPERTIES COST 1000)
 
 with_shards(daemon 3 processes daemon_test "--test-case-exclude=a table that is too small*,200 kills*"
-  "--test-suite-exclude=churn,idle,pid_namespaces,rubbish,stalled_client,start_up,store,timers,users")
+  "--test-suite-exclude=churn,cluster,idle,pid_namespaces,rubbish,stalled_client,start_up,store,timers,users")
 start_early(daemon_test daemon_shards)
 
 if(NOT AGENTGPU_HAS_CUDA)
