@@ -76,7 +76,9 @@ check_takeover() {
   done
   fails "assertion violated (database.holder==term)" WITHOUT=RANDOM_TOKEN LOSS=1
   fails "assertion violated (database.block[" WITHOUT=LAST_ROW LOSS=1
-  fails "assertion violated ((known[" WITHOUT=POSITIONS LOSS=1
+  for precaution in NEXT_TERM KNOWN_TERM; do
+    fails "assertion violated ((seen_block[" WITHOUT=$precaution LOSS=1
+  done
   for precaution in IDLE STOP_IN_DOUBT LEASE_FIRST; do
     fails "assertion violated" WITHOUT=$precaution
   done

@@ -14,9 +14,9 @@
 #define STAMP 2         /* Trust runs from when the machine sent a stamp, and not from when it came back. */
 #define IS_HELD 3       /* PeerServer::admit: a leader sends nothing once its lease may have ended. */
 #define ASKED_FIRST 4   /* Election::renew counts the lease from before it asked. */
-#define LATE_VOUCH 5    /* Once a client has been found silent, no frame saves it or gets its stamp back. */
+#define LATE_VOUCH 5    /* RelayedClient::vouch fails once the client has been found silent. */
 #define STORE_FENCE 6   /* The SQL function write_store */
-#define DISMISS_FIRST 7 /* Server::remove tells the store before the engine. */
+#define DISMISS_FIRST 7 /* Server::dismiss tells the store before the engine. */
 #define INBOX_LAST 8    /* StoreServer::take_turn reads its inbox after the frames. */
 #define KNOWN_CLIENT 9  /* Requests::open_store */
 
