@@ -10,6 +10,8 @@ endforeach()
 
 add_executable(agentgpuctl
   bench/bench.cpp programs/check.cpp admin/drain.cpp programs/load.cpp main.cpp jsonl/send.cpp jsonl/simulate.cpp admin/state.cpp monitor/status.cpp
+  admin/contents.cpp cluster/namespaces.cpp cluster/old_payloads.cpp cluster/status.cpp cluster/transfer.cpp
+  cluster/url_argument.cpp doctor/cluster.cpp
   output/decision.cpp output/identity.cpp monitor/status_page.cpp folder/user.cpp
   calibrate/calibrate.cpp replay/replay.cpp harness/daemon.cpp harness/live.cpp harness/process.cpp
   demo/demo.cpp demo/recorded.cpp demo/client.cpp demo/script.cpp demo/seeded.cpp
@@ -23,7 +25,7 @@ add_executable(agentgpuctl
   monitor/view.cpp output/units.cpp
   plan/findings.cpp plan/plan.cpp plan/report.cpp plan/step_cost.cpp plan/wording.cpp)
 target_link_libraries(agentgpuctl PRIVATE
-  agentgpu_calibrate agentgpu_plan agentgpu_replay agentgpu_run_commands
+  agentgpu_calibrate agentgpu_cluster agentgpu_plan agentgpu_replay agentgpu_run_commands
   agentgpu_static agentgpu_connection agentgpu_core agentgpu_local agentgpu_output agentgpu_source
   agentgpu_store agentgpu_trace Boost::headers CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
   ncursesw::ncursesw tinfo::tinfo)

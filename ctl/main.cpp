@@ -9,6 +9,8 @@
 #include "agentgpu/agentgpu.hpp"
 #include "ctl/bench/bench.hpp"
 #include "ctl/calibrate/command.hpp"
+#include "ctl/cluster/commands.hpp"
+#include "ctl/cluster/url_argument.hpp"
 #include "ctl/commands.hpp"
 #include "ctl/doctor/command.hpp"
 #include "ctl/folder/target.hpp"
@@ -34,11 +36,12 @@ namespace {
 
 constexpr uint32_t kDemoClientsMax = 256;  // Within the usual limit of 1,024 open files.
 constexpr const char* kProgramHelp = "A program in TOML, or a preset's name";
+constexpr const char* kUrlHelp = "The cluster's; - takes it from $AGENTGPU_CLUSTER";
 constexpr const char* kNewFolderHelp = "A new or empty folder";
 
 class CommandLine {
  public:
-  CommandLine() {
+  explicit CommandLine(std::span<char*> arguments) : url_argument_(arguments) {
     app_.set_version_flag("--version", "agentgpuctl " AGENTGPU_VERSION);
     app_.require_subcommand(0, 1);
     add_common_options(app_);
@@ -49,6 +52,7 @@ class CommandLine {
     add_program_commands();
     add_graph();
     add_state_commands();
+    add_cluster_commands();
     add_drain();
     add_bench();
     add_demo();
@@ -73,7 +77,9 @@ class CommandLine {
       throw;
     }
     if (!chosen_) {
-      throw CLI::RequiredError(app_.get_subcommands().empty() ? "A command" : "One of verify and salvage");
+      throw CLI::RequiredError(app_.get_subcommands().empty()   ? "A command"
+                               : app_.got_subcommand("cluster") ? "One of status, import and export"
+                                                                : "One of verify and salvage");
     }
     if (options_.folder && !options_.socket.empty()) throw CLI::ExcludesError("--folder", "--socket");
     return chosen_();
@@ -146,6 +152,25 @@ class CommandLine {
     const std::string folder = folder_from(folder_, "DIR");
     if (new_folder_.empty()) throw CLI::RequiredError("NEW_DIR");
     return run_salvage(options_, folder, new_folder_);
+  }
+
+  int cluster_status() {
+    if (options_.folder) throw UsageError("--folder is of no use here: a state folder is in no cluster");
+    if (url_ && !options_.socket.empty()) throw CLI::ExcludesError("URL", "--socket");
+    const std::optional<std::string> url = url_                      ? url_argument_.url_for(*url_)
+                                           : options_.socket.empty() ? url_in_environment()
+                                                                     : std::nullopt;
+    return run_cluster_status(Target(options_).options(), url);
+  }
+
+  Action transfer(int (*command)(const Options&, const TransferOptions&)) {
+    return [this, command] {
+      if (options_.folder || !options_.socket.empty())
+        throw UsageError("--folder and --socket are of no use here: give FOLDER and URL as arguments");
+      url_argument_.refuse_as_folder(transfer_.folder);
+      transfer_.url = url_argument_.url_for(transfer_.url);
+      return command(options_, transfer_);
+    };
   }
 
   void refuse_unknown_command() const {
@@ -308,6 +333,34 @@ class CommandLine {
     group.footer("Example:\n" + examples_.substr(first_example));
   }
 
+  void add_cluster_commands() {
+    CLI::App& group = *app_.add_subcommand("cluster", "Show a cluster, or move state into or out of one");
+    group.require_subcommand(0, 1);
+    add_common_options(group);
+    const size_t first_example = examples_.size();
+    add_text(add(
+                 "status", "Show the leader, the lease and the machines", "--json",
+                 [this] { return cluster_status(); }, &group),
+             "URL", url_, "The cluster's; else $AGENTGPU_CLUSTER, else this machine's daemon is asked");
+
+    CLI::App& into = add("import", "Copy a state folder that is not in use into a new cluster",
+                         "agents.state postgresql://app@db/app", transfer(run_import), &group);
+    into.add_option("FOLDER", transfer_.folder, "A state folder or a backup; it is not changed")->required();
+    into.add_option("URL", transfer_.url, kUrlHelp)->required();
+    into.add_option("--namespace", transfer_.space, "What the namespace of the folder's owner becomes")
+        ->type_name("NAME")
+        ->capture_default_str();
+
+    CLI::App& out = add("export", "Copy a cluster's state of one moment into a state folder",
+                        "postgresql://app@db/app agents.state", transfer(run_export), &group);
+    out.add_option("URL", transfer_.url, kUrlHelp)->required();
+    out.add_option("FOLDER", transfer_.folder, kNewFolderHelp)->required();
+    out.add_option("--namespace", transfer_.space, "The cluster's namespace that becomes yours")
+        ->type_name("NAME")
+        ->capture_default_str();
+    group.footer("Example:\n" + examples_.substr(first_example));
+  }
+
   void add_drain() {
     CLI::App& command =
         add("drain", "Refuse new sessions, and wait for the running ones to end", "--timeout 10min",
@@ -386,6 +439,7 @@ class CommandLine {
         calibrate_);
   }
 
+  UrlArgument url_argument_;
   CLI::App app_{"Inspects and drives agentgpud, the control loop of LLM agents.", "agentgpuctl"};
   Action chosen_;
   std::string examples_;
@@ -405,6 +459,8 @@ class CommandLine {
   runs::AnswerOptions answer_;
   runs::SignalOptions signal_;
   std::optional<std::string> approvals_key_;
+  std::optional<std::string> url_;
+  TransferOptions transfer_;
   DrainOptions drain_;
   DoctorOptions doctor_;
   GraphOptions graph_;
@@ -430,7 +486,7 @@ int run(int argc, char** argv) {
   };
 
   try {
-    const int exit_code = CommandLine().run(argc, argv);
+    const int exit_code = CommandLine(arguments).run(argc, argv);
     flush_output();
     return exit_code;
   } catch (const CLI::ParseError& error) {

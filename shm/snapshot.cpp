@@ -150,14 +150,40 @@ bool read_tables(const StatusPage& page, Snapshot& snapshot) {
   return edition % 2 == 0 && read(page.edition) == edition;
 }
 
-Snapshot::Journal journal_of(const StatusPage& page) {
+Snapshot::Journal journal_of(const StatusPage& page, int64_t clock_offset_ns) {
   const StatusPage::Journal& shown = page.journal;
-  const StatusPage::Journal figures{read(shown.bytes),          read(shown.commits),
-                                    read(shown.compactions),    read(shown.away_clients),
-                                    read(shown.unsynced_bytes), read(shown.unsynced_since_ns)};
+  StatusPage::Journal figures{read(shown.bytes),          read(shown.commits),
+                              read(shown.compactions),    read(shown.away_clients),
+                              read(shown.unsynced_bytes), read(shown.unsynced_since_ns)};
+  if (figures.unsynced_since_ns != 0) figures.unsynced_since_ns += clock_offset_ns;
   const int64_t lag_ns = figures.unsynced_since_ns == 0 ? 0 : monotonic_ns() - figures.unsynced_since_ns;
   return {text_in(page.state_dir), text_in(page.journal_io), figures, std::max<int64_t>(lag_ns, 0),
           read(page.commit_time)};
+}
+
+std::optional<Snapshot::Cluster> cluster_of(const StatusPage::Cluster& shown) {
+  std::string url = text_in(shown.url);
+  if (url.empty()) return std::nullopt;
+  const bool has_leader = read(shown.has_leader) != 0;
+  return Snapshot::Cluster{.url = std::move(url),
+                           .leader = text_in(shown.leader),
+                           .problem = text_in(shown.problem),
+                           .term = read(shown.term),
+                           .machines = read(shown.machines),
+                           .candidates = read(shown.candidates),
+                           .lost_commits_ms = read(shown.lost_commits_ms),
+                           .date_offset_ns = read(shown.date_offset_ns),
+                           .is_leader = has_leader && read(shown.is_leader) != 0,
+                           .has_leader = has_leader,
+                           .has_database = read(shown.has_database) != 0,
+                           .has_asynchronous_standby = read(shown.has_asynchronous_standby) != 0};
+}
+
+void move_to_own_clock(Snapshot& snapshot, int64_t offset_ns) {
+  snapshot.started_ns += offset_ns;
+  snapshot.heartbeat_ns += offset_ns;
+  if (snapshot.totals[kLastRoundNs] != 0) snapshot.totals[kLastRoundNs] += offset_ns;
+  for (Snapshot::Client& client : snapshot.clients) client.attached_ns += offset_ns;
 }
 
 }  // namespace
@@ -186,8 +212,12 @@ Snapshot take_snapshot(const StatusPage& page) {
   snapshot.totals = read(page.counters.totals);
   snapshot.amounts = amounts_of(page);
   snapshot.latency = read(page.latency);
-  if (page.journal_io.front() != '\0') snapshot.journal = journal_of(page);
+  const int64_t clock_offset_ns = read(page.cluster.clock_offset_ns);
+  if (page.journal_io.front() != '\0') snapshot.journal = journal_of(page, clock_offset_ns);
   snapshot.heartbeat_ns = read(page.heartbeat_ns);
+  snapshot.cluster = cluster_of(page.cluster);
+  snapshot.is_from_leader = snapshot.cluster || clock_offset_ns != 0;
+  move_to_own_clock(snapshot, clock_offset_ns);
   snapshot.taken_ns = monotonic_ns();
   return snapshot;
 }

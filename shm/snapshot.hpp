@@ -78,10 +78,32 @@ struct Snapshot {
     Histogram commit_time;
   };
 
-  // A few beats may be lost to a busy machine.
-  [[nodiscard]] bool is_stuck() const { return taken_ns - heartbeat_ns > 4 * kHeartbeatPeriodNs; }
+  // What a machine knows by itself. See `StatusPage::Cluster`.
+  struct Cluster {
+    std::string url;
+    std::string leader;
+    std::string problem;
+    uint64_t term;
+    uint64_t machines;
+    uint64_t candidates;
+    int64_t lost_commits_ms;
+    int64_t date_offset_ns;
+    bool is_leader;  // And it has recovered, so that the other figures are its own.
+    bool has_leader;
+    bool has_database;
+    bool has_asynchronous_standby;
+  };
 
-  // Times are on CLOCK_MONOTONIC.
+  // Its other figures are then the last that it had from one.
+  [[nodiscard]] bool lacks_leader() const { return cluster && !cluster->has_leader; }
+  // A machine of a cluster has no figures until its first leader has sent some.
+  [[nodiscard]] bool has_figures() const { return !cluster || !engine.empty(); }
+  // A few beats may be lost to a busy machine.
+  [[nodiscard]] bool is_stuck() const {
+    return !lacks_leader() && taken_ns - heartbeat_ns > 4 * kHeartbeatPeriodNs;
+  }
+
+  // Times are on this machine's CLOCK_MONOTONIC.
   int64_t taken_ns = 0;
   int64_t started_ns = 0;
   int64_t heartbeat_ns = 0;
@@ -102,6 +124,8 @@ struct Snapshot {
   std::optional<Ledger::Entries> ledger;  // Only under a deadline.
   Histogram latency{};
   std::optional<Journal> journal;
+  std::optional<Cluster> cluster;  // Not on a page that came in reply to a request.
+  bool is_from_leader = false;     // Then a client's pid and uid may be those of another machine.
 
   std::vector<Namespace> spaces;
   std::vector<Client> clients;    // The attached ones.

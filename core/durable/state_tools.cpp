@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/durable/committer.hpp"
 #include "device/cpu/cpu_backend.hpp"
@@ -24,7 +25,7 @@ struct LoadedJournal {
     recovered = recover(reader, registry, engine, {is_salvage, [] { return INT64_MIN; }, [] { return 0; }});
     findings = {.bytes = reader.bytes(),
                 .blocks = recovered.blocks,
-                .namespaces = static_cast<uint32_t>(registry.spaces.size()),
+                .namespaces = {},
                 .programs = static_cast<uint32_t>(registry.library.versions().size()),
                 .sessions = recovered.sessions,
                 .clients = static_cast<uint32_t>(registry.clients.size() + recovered.dismissed.size()),
@@ -33,6 +34,7 @@ struct LoadedJournal {
                 .damage = {},
                 .dropped_records = recovered.dropped_records,
                 .stopped_sessions = recovered.stopped_sessions};
+    for (const Namespace& space : registry.spaces) findings.namespaces.push_back(space.name);
   }
 
   Registry registry;
@@ -48,6 +50,89 @@ class SalvageObserver final : public device::RoundObserver {
 
  private:
   Committer& committer_;
+};
+
+// Unlike a journal::Writer, it keeps the blocks' numbers, and syncs each file only once.
+class BlockCopier {
+ public:
+  explicit BlockCopier(journal::Disk& disk) : disk_(disk) {}
+
+  void begin_file(uint64_t sequence) {
+    end_file();
+    file_ = disk_.create(journal::file_name(++generation_));
+    salt_ = disk_.random();
+    sequence_ = sequence;
+    offset_ = 0;
+    unwritten_ = journal::bytes_of(journal::make_file_header(salt_, sequence));
+  }
+
+  void add(std::string_view body) {
+    unwritten_ += journal::bytes_of(journal::make_block_header(salt_, sequence_++, body));
+    unwritten_ += body;
+    if (unwritten_.size() < kWriteBytes) return;
+    file_->write(offset_, unwritten_);
+    offset_ += std::exchange(unwritten_, {}).size();
+  }
+
+  void end_file() {
+    if (!file_) return;
+    unwritten_ += journal::bytes_of(journal::make_block_header(salt_, sequence_, {}));
+    file_->commit(offset_, unwritten_);
+  }
+
+ private:
+  static constexpr size_t kWriteBytes = 1 << 20;
+
+  journal::Disk& disk_;
+  std::unique_ptr<journal::File> file_;
+  uint64_t generation_ = 0;
+  uint64_t salt_ = 0;
+  uint64_t sequence_ = 0;
+  uint64_t offset_ = 0;
+  std::string unwritten_;
+};
+
+class RecordRenamer {
+ public:
+  explicit RecordRenamer(const NewNames& names) : names_(names) {}
+
+  std::string rename(std::string_view block) {
+    std::string renamed;
+    while (!block.empty()) {
+      const char* const start = block.data();
+      Decoder record(block);
+      if (record.kind() == record::Kind::kSpace) {
+        const auto number = narrow<device::Space>(record.numbers<1>()[0]);
+        const auto found = names_.find(record.rest());
+        encoder_.space(number, found != names_.end() ? found->second : record.rest());
+        renamed += take_encoded();
+        continue;
+      }
+      renamed.append(start, block.data());
+      if (record.kind() == record::Kind::kDeparture) clients_.erase(record.numbers<1>()[0]);
+      if (record.kind() == record::Kind::kClient)
+        clients_.insert(record.numbers<record::kClientFields>()[record::kClientHandle]);
+    }
+    return renamed;
+  }
+
+  std::string last_block(const journal::StorePosition& mark) {
+    for (const int64_t handle : clients_) encoder_.departure(static_cast<uint32_t>(handle));
+    encoder_.mark(mark);
+    return take_encoded();
+  }
+
+ private:
+  std::string take_encoded() {
+    std::string records(encoder_.block().subspan(journal::kBlockHeaderBytes).data(), encoder_.bytes());
+    encoder_.clear();
+    return records;
+  }
+
+  const NewNames& names_;
+  Registry registry_;
+  Encoder encoder_{registry_};
+  std::set<int64_t> clients_;  // The handles of those that have not departed.
 };
 
 }  // namespace
@@ -77,6 +162,21 @@ Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairi
   for (SalvageObserver observer(committer); committer.is_compacting(); committer.flush())
     loaded.engine.run_at(0, observer);
   return loaded.findings;
+}
+
+void copy_renamed(journal::Disk& from, journal::Disk& to, const NewNames& names,
+                  const journal::StorePosition& mark) {
+  journal::Reader reader(from);
+  AGENTGPU_ASSERT(!reader.is_empty());
+  BlockCopier copier(to);
+  RecordRenamer renamer(names);
+  for (std::string_view path; const std::optional<journal::Block> block = reader.next();) {
+    if (std::exchange(path, block->path) != block->path) copier.begin_file(reader.last_sequence());
+    copier.add(renamer.rename(block->body));
+  }
+  copier.add(renamer.last_block(mark));
+  copier.end_file();
+  to.sync();
 }
 
 }  // namespace agentgpu::core

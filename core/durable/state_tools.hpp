@@ -1,7 +1,8 @@
-// Verifies and salvages a journal without a daemon. Neither changes the source.
+// Verifies, salvages and copies a journal without a daemon. None of them changes the source.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,7 +16,7 @@ namespace agentgpu::core {
 struct Findings {
   uint64_t bytes = 0;
   uint64_t blocks = 0;
-  uint32_t namespaces = 0;
+  std::vector<std::string> namespaces;
   uint32_t programs = 0;  // Versions.
   uint32_t sessions = 0;
   uint32_t clients = 0;
@@ -32,5 +33,12 @@ Findings verify(journal::Disk& disk);
 // Writes a new journal with each session as it was before its first lost step, and no clients. It is empty if
 // `from` has none. The pairing is that of the store that goes with it.
 Findings salvage(journal::Disk& from, journal::Disk& to, journal::Pairing* pairing = nullptr);
+
+using NewNames = std::map<std::string, std::string, std::less<>>;
+
+// Copies an intact journal block by block, so that its history stays. Namespaces get their new names, every
+// client departs, and the copy goes with the store at `mark`.
+void copy_renamed(journal::Disk& from, journal::Disk& to, const NewNames& names,
+                  const journal::StorePosition& mark);
 
 }  // namespace agentgpu::core

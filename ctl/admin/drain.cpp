@@ -47,10 +47,14 @@ Running wait_for_the_rest(const Options& options, const DrainOptions& drain) {
   const int64_t start_ns = shm::monotonic_ns();
   for (bool is_first = true;; is_first = false) {
     shm::Snapshot now = shm::take_snapshot(*map_status_page(shm::socket_path(options.socket)));
-    // Shards count at different times, and may miss both a parent that has ended and its child.
-    if (Running(now, drain.ignored).total == 0)
+    // Shards count at different times, and may miss both a parent that has ended and its child. In a
+    // cluster, the page is a copy that may be older than the drain.
+    if (Running(now, drain.ignored).total == 0 || (now.cluster && (is_first || !now.is_draining)))
       now = shm::take_snapshot(*client::recounted_status_page(options.socket));
-    if (!now.is_draining) throw std::runtime_error("the drain was cancelled, or the daemon has restarted");
+    if (!now.is_draining) {
+      throw std::runtime_error(now.is_from_leader ? "the drain was cancelled, or the cluster has a new leader"
+                                                  : "the drain was cancelled, or the daemon has restarted");
+    }
     Running running(now, drain.ignored);
     if (running.total == 0 || drain.no_wait || now.taken_ns - start_ns >= drain.timeout_ns) return running;
     if (is_first && !options.json) {

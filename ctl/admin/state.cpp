@@ -5,11 +5,13 @@
 #include <vector>
 
 #include "core/durable/state_tools.hpp"
+#include "ctl/admin/contents.hpp"
 #include "ctl/commands.hpp"
 #include "ctl/folder/snapshot.hpp"
 #include "ctl/folder/target.hpp"
 #include "ctl/folder/user.hpp"
 #include "ctl/harness/process.hpp"
+#include "ctl/monitor/status_page.hpp"
 #include "ctl/output/json.hpp"
 #include "ctl/output/printable.hpp"
 #include "ctl/output/text.hpp"
@@ -26,8 +28,6 @@ namespace {
 
 using journal::Use;
 
-// The Python package writes it once a runtime there has had a store of the user's.
-constexpr const char* kOwnStoreFile = "own-store";
 constexpr int kReadingsMax = 5;
 
 constexpr std::string_view kSessionsWarning =
@@ -36,21 +36,6 @@ constexpr std::string_view kSessionsWarning =
 constexpr std::string_view kPayloadsWarning =
     "a payload may be missing or be an earlier one, so a run may fail or do its work again, and a forgotten "
     "key may be back";
-
-struct Contents {
-  core::Findings journal;
-  store::Counts store;
-  std::optional<uint64_t> old_payloads;
-};
-
-// In a folder that nothing writes to.
-Contents verify_files(const std::string& folder) {
-  Contents found;
-  found.journal = core::verify(*journal::open_folder(store::journal_folder(folder), Use::kRead));
-  found.store = store::verify(folder, found.journal.mark);
-  if (store::has_old_payloads(folder)) found.old_payloads = store::verify_old_payloads(folder);
-  return found;
-}
 
 // Adds advice to the cause, for damage of either half.
 template <typename Work>
@@ -64,50 +49,12 @@ auto advising(const std::function<std::string(std::string_view cause)>& advise, 
   }
 }
 
-Json json_of(const std::string& folder, const Contents& contents) {
-  const core::Findings& found = contents.journal;
-  Json object = Json::object();
-  object.set("folder", folder).set("bytes", found.bytes).set("blocks", found.blocks);
-  object.set("namespaces", found.namespaces).set("program_versions", found.programs);
-  object.set("sessions", found.sessions).set("clients", found.clients);
-  object.set("keys", contents.store.keys).set("payloads", contents.store.payloads);
-  object.set("runs", contents.store.runs);
-  if (contents.old_payloads) object.set("old_payloads", *contents.old_payloads);
-  if (const auto& tail = found.torn_tail) {
-    object.set("torn_tail",
-               Json::object().set("file", tail->path).set("offset", tail->offset).set("bytes", tail->bytes));
-  }
-  return object;
-}
-
-void print_text(std::string_view heading, const Contents& contents) {
-  const core::Findings& found = contents.journal;
-  fmt::print("{}\n", printable(heading));
-  print_row("journal", fmt::format("{} bytes in {} blocks", grouped(found.bytes), grouped(found.blocks)));
-  print_row("namespaces", grouped(found.namespaces));
-  print_row("program versions", grouped(found.programs));
-  print_row("sessions", grouped(found.sessions));
-  print_row("clients", grouped(found.clients));
-  print_row("keys", grouped(contents.store.keys));
-  print_row("payloads", grouped(contents.store.payloads));
-  print_row("runs", grouped(contents.store.runs));
-  if (contents.old_payloads) {
-    print_row("old payloads", fmt::format("{} in {}, which the next Python runtime takes in",
-                                          grouped(*contents.old_payloads), store::kOldFileName));
-  }
-  if (const auto& tail = found.torn_tail) {
-    print_row("torn tail",
-              fmt::format("{}, offset {}: {} bytes of a write that did not finish, which are left out",
-                          tail->path, tail->offset, grouped(tail->bytes)));
-  }
-}
-
 int report(const Options& options, const std::string& folder, std::string_view verdict,
            const Contents& found) {
   if (options.json) {
-    json_of(folder, found).print();
+    contents_json(folder, found).print();
   } else {
-    print_text(fmt::format("{} {}", folder, verdict), found);
+    print_contents(fmt::format("{} {}", folder, verdict), found);
   }
   return kDone;
 }
@@ -191,13 +138,13 @@ void print_salvage(const Options& options, const std::string& folder, const std:
   if (options.json) {
     Json damage = Json::array();
     for (const std::string& place : lost.damage) damage.push(place);
-    Json object = json_of(new_folder, found);
+    Json object = contents_json(new_folder, found);
     object.set("passed_over", damage).set("dropped_records", lost.dropped_records);
     object.set("stopped_sessions", lost.stopped_sessions);
     if (!lost.warning().empty()) object.set("warning", lost.warning());
     return object.print();
   }
-  print_text(fmt::format("salvaged {} into {}", folder, new_folder), found);
+  print_contents(fmt::format("salvaged {} into {}", folder, new_folder), found);
   for (const std::string& place : lost.damage) print_row("passed over", place);
   if (lost.dropped_records > 0) {
     print_row("dropped",
@@ -258,14 +205,15 @@ int run_salvage(const Options& options, const std::string& path, const std::stri
 }
 
 int run_backup(const Options& options, const std::string& new_folder) {
-  if (options.folder && std::filesystem::exists(Folder(*options.folder).file(kOwnStoreFile))) {
-    throw std::runtime_error(
-        fmt::format("the runtime in {} keeps its payloads in a store of its own (`store=`), so a backup "
-                    "would lack them. If that is no longer so, remove the file {} there",
-                    *options.folder, kOwnStoreFile));
-  }
+  if (options.folder) refuse_own_store(Folder(*options.folder).path(), "a backup");
   prepare_for_owner(options, new_folder);
   Target target(options);
+  if (!options.folder && is_in_cluster(target.options().socket)) {
+    throw std::runtime_error(
+        "this daemon's state is in its cluster's database. Back that up, or copy the state into a folder "
+        "with "
+        "`agentgpuctl cluster export URL DIR`");
+  }
   const auto copy = journal::begin_copy(new_folder);
   const auto advise = [&new_folder](std::string_view cause) {
     return fmt::format(

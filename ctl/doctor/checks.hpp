@@ -28,6 +28,7 @@ struct Finding {
 using Findings = std::vector<Finding>;
 
 Findings check_daemon(const DaemonFacts& facts, const DoctorOptions& options);
+Findings check_cluster(const DaemonFacts& facts, const DoctorOptions& options);
 Findings check_socket(const DaemonFacts& facts, const DoctorOptions& options);
 Findings check_gpu(const DaemonFacts& facts, const DoctorOptions& options);
 Findings check_host(const DaemonFacts& facts, const DoctorOptions& options);

@@ -64,6 +64,10 @@ Finding liveness(const DaemonFacts& facts, int64_t timeout_ns) {
             "a long journal takes a while to read; if this lasts, see its log and restart it"};
   }
   const std::optional<shm::Snapshot>& status = facts.status;
+  // It would pass the probe on to its leader.
+  if (status && (status->lacks_leader() || !status->has_figures()))
+    return {"daemon", kOk,
+            fmt::format("process {} runs, and waits for a leader", facts.pid.value_or(status->pid))};
   if (status && status->is_stuck()) {
     const std::string age = brief_age(status->taken_ns - status->heartbeat_ns);
     return {"daemon", kProblem, "it is stuck: the engine's last heartbeat is " + age + " old",
@@ -77,6 +81,11 @@ Finding liveness(const DaemonFacts& facts, int64_t timeout_ns) {
     return {"daemon", kNote,
             fmt::format("it runs as process {}, and this user may not read its status", *facts.pid),
             "run this as root or as the daemon's user, to check its engine, its table and its disk"};
+  }
+  if (status->cluster) {
+    return {"daemon", kOk,
+            fmt::format("process {} runs, and its leader is on the {} engine: {}",
+                        facts.pid.value_or(status->pid), status->engine, status->engine_reason)};
   }
   return {
       "daemon", kOk,
@@ -129,6 +138,7 @@ void add_events(const shm::Snapshot& status, Findings& findings) {
 
 Findings check_daemon(const DaemonFacts& facts, const DoctorOptions& options) {
   Findings findings{liveness(facts, options.timeout_ns)};
+  if (facts.status && (facts.status->lacks_leader() || !facts.status->has_figures())) return findings;
   const bool answers =
       facts.is_running() && findings[0].grade <= kNote && ::access(facts.socket.c_str(), W_OK) == 0;
   if (facts.status) {

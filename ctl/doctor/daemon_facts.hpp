@@ -16,7 +16,9 @@ struct DaemonFacts {
   explicit DaemonFacts(const std::string& chosen_socket);
 
   [[nodiscard]] bool is_running() const { return pid || status || !version_mismatch.empty(); }
-  [[nodiscard]] bool is_on_gpu() const { return status && status->engine == "cuda"; }
+  [[nodiscard]] bool is_on_gpu() const {
+    return status && status->engine == "cuda" && (!status->cluster || status->cluster->is_leader);
+  }
 
   // These are the daemon's if its process is in sight, and otherwise this one's.
   [[nodiscard]] std::string_view whose() const { return pid ? "the daemon" : "this shell"; }

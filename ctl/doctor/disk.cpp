@@ -86,6 +86,7 @@ Findings check_disk(const DaemonFacts& facts, const DoctorOptions& options) {
   if (!options.state_dir.empty()) return {given_folder(options.state_dir)};
   if (!facts.status)
     return {{"disk", kNote, "not checked, since no state folder is known", "name one with --state-dir"}};
+  if (facts.status->cluster) return {};
   if (!facts.status->journal) {
     return {{"disk", kNote, "the daemon has no state folder, so its sessions end with it",
              "set state_dir if they should outlast it"}};

@@ -48,7 +48,7 @@ void print_as_text(const Findings& findings) {
 
 Findings run_checks(const DaemonFacts& facts, const DoctorOptions& options) {
   Findings findings;
-  for (const auto check : {check_daemon, check_socket, check_disk, check_host, check_gpu})
+  for (const auto check : {check_daemon, check_cluster, check_socket, check_disk, check_host, check_gpu})
     std::ranges::move(check(facts, options), std::back_inserter(findings));
   return findings;
 }

@@ -73,6 +73,7 @@ std::string io_uring_advice(const DaemonFacts& facts) {
 Finding io_uring_use(const DaemonFacts& facts) {
   const std::optional<shm::Snapshot>& status = facts.status;
   const std::string_view who = status ? "the daemon" : "this shell";
+  if (status && status->cluster) return {"io_uring", kOk, "a machine of a cluster has no use for it"};
   if (status && !status->journal) return {"io_uring", kOk, "the daemon has no journal, and so no use for it"};
   const bool has_it = status ? status->journal->io == "io_uring" : can_use_io_uring();
   if (has_it) return {"io_uring", kOk, fmt::format("{} {} it", who, status ? "uses" : "may use")};

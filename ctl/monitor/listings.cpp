@@ -5,6 +5,7 @@
 #include "ctl/monitor/facts.hpp"
 #include "ctl/monitor/monitor.hpp"
 #include "ctl/monitor/status_page.hpp"
+#include "ctl/output/printable.hpp"
 #include "ctl/output/styled_table.hpp"
 #include "ctl/output/text.hpp"
 #include "ctl/output/units.hpp"
@@ -26,8 +27,8 @@ Grid clients_listing(const shm::Snapshot& snapshot) {
              {"QUEUE", Grid::kName}}};
   for (const shm::Snapshot::Client& client : snapshot.clients) {
     const bool is_worker = !client.queue.empty();
-    grid.rows.push_back({std::to_string(client.pid), process_name(client.pid).value_or("?"),
-                         user_name(client.uid).value_or(std::to_string(client.uid)), client.space,
+    grid.rows.push_back({std::to_string(client.pid), process_name(client, snapshot).value_or("?"),
+                         user_name(client, snapshot).value_or(std::to_string(client.uid)), client.space,
                          brief_age(snapshot.taken_ns - client.attached_ns), grouped(client.input_slots),
                          grouped(client.decision_slots),
                          is_worker ? fmt::format("{}/{}", client.held, client.capacity) : "-",
@@ -66,23 +67,27 @@ Grid programs_listing(const shm::Snapshot& snapshot) {
   return grid;
 }
 
-// Every namespace for those who may read the file, and else the user's own.
-shm::Mapped<const shm::StatusPage> readable_page(const std::string& socket) try {
-  return map_status_page(socket);
+// Every namespace for those who may read the file, and else the user's own. In a cluster the file is a copy,
+// which may lack what the last command did, so the leader is asked if it can be.
+shm::Snapshot readable_snapshot(const std::string& socket) try {
+  shm::Snapshot shown = with_figures(shm::take_snapshot(*map_status_page(socket)));
+  if (!shown.cluster || stale_warning(shown)) return shown;
+  return shm::take_snapshot(*client::recounted_status_page(socket));
 } catch (const StatusForbidden&) {
-  return client::own_status_page(socket);
+  return shm::take_snapshot(*client::own_status_page(socket));
 }
 
 int print_listing(const Options& options, std::string_view key, Json (*as_json)(const shm::Snapshot&),
                   Grid (*as_grid)(const shm::Snapshot&)) {
-  const shm::Snapshot snapshot = shm::take_snapshot(*readable_page(shm::socket_path(options.socket)));
+  const shm::Snapshot snapshot = readable_snapshot(shm::socket_path(options.socket));
+  const std::optional<std::string> warning = stale_warning(snapshot);
   if (options.json) {
     Json object = Json::object();
-    if (snapshot.is_stuck()) object.set("warning", stuck_warning(snapshot));
+    if (warning) object.set("warning", *warning);
     object.set(key, as_json(snapshot)).print();
     return kDone;
   }
-  if (snapshot.is_stuck()) fmt::print(stderr, "agentgpuctl: {}\n", stuck_warning(snapshot));
+  if (warning) fmt::print(stderr, "agentgpuctl: {}\n", printable(*warning, Escape::kAllInvisible));
   print_lines(as_grid(snapshot).lines());
   return kDone;
 }

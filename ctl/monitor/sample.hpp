@@ -50,6 +50,7 @@ struct Sample {
   }
 
   [[nodiscard]] const char* engine_state() const {
+    if (now.lacks_leader()) return "out of reach";
     return now.is_stuck() ? "stuck" : now.is_parked && rate(shm::kRounds) == 0 ? "parked" : "running";
   }
 

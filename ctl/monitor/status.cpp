@@ -45,7 +45,7 @@ void add_engine(Json& object, const Snapshot& now) {
       .set("parked", now.is_parked)
       .set("kernel_launches", now.launches);
   object.set("heartbeat_age_ms", heartbeat_age_ms(now));
-  if (now.is_stuck()) object.set("warning", stuck_warning(now));
+  if (const auto warning = stale_warning(now)) object.set("warning", *warning);
   object.set("draining", now.is_draining).set("reload_failed", now.has_failed_reload);
 }
 
@@ -58,7 +58,8 @@ void add_durability(Json& object, const Snapshot& now) {
   journal.set("commits", figures.commits).set("compactions", figures.compactions);
   journal.set("unsynced_bytes", figures.unsynced_bytes).set("lag_ns", now.journal->lag_ns);
   journal.set("commit_ns", percentiles_json(now.journal->commit_time));
-  object.set("state_dir", now.journal->state_dir).set("journal", journal);
+  if (!now.cluster) object.set("state_dir", now.journal->state_dir);
+  object.set("journal", journal);
   object.set("away_clients", figures.away_clients);
   if (!now.recovered_from.empty()) object.set("recovered_from", now.recovered_from);
 }
@@ -101,6 +102,8 @@ void add_tables(Json& object, const Snapshot& now) {
 
 void print_json(const Snapshot& now) {
   Json object = Json::object();
+  if (now.cluster) object.set("cluster", cluster_json(*now.cluster));
+  if (!now.has_figures()) return object.set("pid", now.pid).set("warning", stale_warning(now)).print();
   add_engine(object, now);
   object.set("sessions", now.totals[shm::kSessions]).set("sessions_max", now.sessions_max);
   object.set("program_versions", now.versions.size()).set("clients", now.clients.size());
@@ -118,15 +121,29 @@ std::string percentiles(const shm::Histogram& durations) {
                      counted(durations.count(), "sample"));
 }
 
+void print_cluster(const Snapshot::Cluster& cluster) {
+  const auto row = [](std::string_view label, std::string_view text) {
+    print_row(label, printable(text, Escape::kAllInvisible));
+  };
+  if (cluster.has_leader && !cluster.problem.empty()) row("WARNING", cluster.problem);
+  if (cluster.has_asynchronous_standby) row("WARNING", kAsynchronousStandby);
+  if (cluster.lost_commits_ms != 0) row("WARNING", lost_commits_phrase(cluster.lost_commits_ms));
+  row("cluster", cluster.url);
+  row("leader", fmt::format("{}{}, term {}", cluster.leader.empty() ? "none" : cluster.leader,
+                            cluster.is_leader ? " (this machine)" : "", cluster.term));
+  row("machines",
+      fmt::format("{}, of which {} may lead", grouped(cluster.machines), grouped(cluster.candidates)));
+}
+
 void print_engine(const Snapshot& now) {
-  if (now.is_stuck()) print_row("WARNING", stuck_warning(now));
   if (now.is_draining) print_row("DRAINING", "new sessions are refused; `drain --cancel` ends that");
   if (now.has_failed_reload) print_row("RELOAD FAILED", "what ran before still runs; the log has the cause");
   print_row("engine",
             fmt::format("{} ({})", now.engine, printable(now.engine_reason, Escape::kAllInvisible)));
   print_row("shards", grouped(now.shards));
-  print_row("daemon", fmt::format("pid {}, up {}, socket loop on {}", now.pid,
-                                  brief_age(now.taken_ns - now.started_ns), now.socket_loop));
+  print_row("daemon",
+            fmt::format("pid {}, {} {}, socket loop on {}", now.pid, now.cluster ? "leader up" : "up",
+                        brief_age(now.taken_ns - now.started_ns), now.socket_loop));
   print_row("heartbeat",
             fmt::format("{} ms ago, {}", heartbeat_age_ms(now), now.is_parked ? "parked" : "polling"));
   print_row("kernel launches", grouped(now.launches));
@@ -145,7 +162,7 @@ void print_durability(const Snapshot& now) {
   if (!now.journal) return print_row("state folder", "none: sessions end with the daemon");
   const shm::StatusPage::Journal& figures = now.journal->figures;
   print_row("away clients", grouped(figures.away_clients));
-  print_row("state folder", printable(now.journal->state_dir, Escape::kAllInvisible));
+  if (!now.cluster) print_row("state folder", printable(now.journal->state_dir, Escape::kAllInvisible));
   print_row("journal", fmt::format("{} bytes, {} commits ({}), {} compactions", grouped(figures.bytes),
                                    grouped(figures.commits), now.journal->io, grouped(figures.compactions)));
   print_row("journal lag", fmt::format("{}, {} bytes not on disk", brief_time(now.journal->lag_ns),
@@ -214,6 +231,10 @@ void print_tables(const Snapshot& now) {
 }
 
 void print_text(const Snapshot& now) {
+  if (const auto warning = stale_warning(now))
+    print_row("WARNING", printable(*warning, Escape::kAllInvisible));
+  if (now.cluster) print_cluster(*now.cluster);
+  if (!now.has_figures()) return;
   print_engine(now);
   print_load(now);
   print_durability(now);

@@ -56,6 +56,12 @@ shm::Mapped<const shm::StatusPage> map_status_page(const std::string& socket) {
   return {file, shm::Access::kReadOnly};
 }
 
+bool is_in_cluster(const std::string& chosen_socket) try {
+  return map_status_page(shm::socket_path(chosen_socket))->cluster.url.front() != 0;
+} catch (const std::runtime_error&) {
+  return false;
+}
+
 std::optional<shm::Ledger::Entries> ledger_of(const shm::StatusPage& page) {
   for (int tries = 0; tries < 100; ++tries) {
     if (const auto entries = shm::read_ledger(page.counters.ledger)) return entries;

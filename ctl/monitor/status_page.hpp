@@ -21,6 +21,9 @@ class StatusForbidden : public std::runtime_error {
 // Throws `agentgpu::Error` if no daemon lives at the socket, or if its layout is another version's.
 shm::Mapped<const shm::StatusPage> map_status_page(const std::string& socket);
 
+// False also if that can't be told from the page. The daemon then refuses what a cluster can't do.
+bool is_in_cluster(const std::string& chosen_socket);
+
 // Nothing if the daemon has stopped in the middle of writing it.
 std::optional<shm::Ledger::Entries> ledger_of(const shm::StatusPage& page);
 

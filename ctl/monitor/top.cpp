@@ -23,7 +23,7 @@ constexpr size_t kTrendSamples = 512;
 
 // Mapped anew each time, since a restarted daemon has a new file.
 shm::Snapshot read_snapshot(const std::string& socket) {
-  return shm::take_snapshot(*map_status_page(socket));
+  return with_figures(shm::take_snapshot(*map_status_page(socket)));
 }
 
 Sample sample_once(const std::string& socket, int64_t interval_ns) {
@@ -89,6 +89,7 @@ Json sample_json(const Sample& sample) {
   object.set("sessions", now.totals[shm::kSessions]).set("sessions_max", now.sessions_max);
   object.set("per_second", rates_json(sample)).set("latency_ns", percentiles_json(sample.latency()));
   object.set("timers", timers_json(now));
+  if (now.cluster) object.set("cluster", cluster_json(*now.cluster));
   if (now.journal) object.set("journal", journal_json(sample));
   if (sample.has_ledger()) object.set("events", events_json(sample));
   object.set("clients", clients_json(now)).set("routes", routes_json(sample));

@@ -76,9 +76,9 @@ Line title_line(const Sample& sample) {
   const Snapshot& now = sample.now;
   Line line("agentgpud", Style::kFigure);
   line.pad(kLabelWidth).add(now.engine).add(" engine ");
-  line.add(sample.engine_state(), now.is_stuck() ? Style::kBad : Style::kGood);
-  return line.add(fmt::format(", {} policy, pid {}, up {}", now.policy.name(), now.pid,
-                              brief_age(now.taken_ns - now.started_ns)));
+  line.add(sample.engine_state(), now.is_stuck() || now.lacks_leader() ? Style::kBad : Style::kGood);
+  return line.add(fmt::format(", {} policy, pid {}, {} {}", now.policy.name(), now.pid,
+                              now.cluster ? "leader up" : "up", brief_age(now.taken_ns - now.started_ns)));
 }
 
 Lines alarms(const Snapshot& now) {
@@ -87,6 +87,11 @@ Lines alarms(const Snapshot& now) {
   if (now.is_stuck()) {
     raise(fmt::format("STUCK: no heartbeat for {}. The daemon is stopped or hung.",
                       brief_age(now.taken_ns - now.heartbeat_ns)));
+  }
+  if (now.cluster && !now.cluster->has_database) {
+    raise("NO DATABASE: " + now.cluster->problem);
+  } else if (now.lacks_leader()) {
+    raise("NO LEADER: " + now.cluster->problem);
   }
   if (now.is_draining) {
     size_t running = 0;
@@ -164,6 +169,18 @@ Line journal_line(const Sample& sample) {
   return summary.line();
 }
 
+Line cluster_line(const Snapshot::Cluster& cluster) {
+  Summary summary("cluster");
+  summary.add("leader ", cluster.is_leader ? "here" : cluster.leader.empty() ? "none" : cluster.leader);
+  summary.add("term ", grouped(cluster.term));
+  summary.add("", grouped(cluster.machines), cluster.machines == 1 ? " machine" : " machines");
+  summary.add("", grouped(cluster.candidates), " may lead",
+              cluster.candidates < 2 ? Style::kWarning : Style::kFigure);
+  if (cluster.has_asynchronous_standby) summary.add("", "asynchronous standby", "", Style::kWarning);
+  if (cluster.lost_commits_ms != 0) summary.add("", "has lost commits", "", Style::kWarning);
+  return summary.line();
+}
+
 Line events_line(const Sample& sample) {
   uint64_t ended = 0;
   for (size_t fate = shm::kInCohort; fate < shm::kWaiting; ++fate) ended += sample.events(fate);
@@ -195,6 +212,7 @@ Lines summary_lines(const Sample& sample, const Charts& charts) {
               beside(sessions_line(sample.now), charts.sessions),
               timers_line(sample),
               journal_line(sample)};
+  if (sample.now.cluster) lines.push_back(cluster_line(*sample.now.cluster));
   if (sample.has_ledger()) lines.push_back(events_line(sample));
   return lines;
 }
@@ -240,8 +258,8 @@ Panel clients_panel(const Snapshot& now, const PanelLimits& fit) {
              {"DECISIONS", Grid::kNumber, fit.bar_width + 6}}};
   const std::vector<Snapshot::Client> clients = fullest_rings_first(now.clients);
   for (const Snapshot::Client& client : first_rows(clients, fit)) {
-    grid.rows.push_back({process_name(client.pid).value_or("?"), std::to_string(client.pid),
-                         user_name(client.uid).value_or(std::to_string(client.uid)), client.queue,
+    grid.rows.push_back({process_name(client, now).value_or("?"), std::to_string(client.pid),
+                         user_name(client, now).value_or(std::to_string(client.uid)), client.queue,
                          brief_age(now.taken_ns - client.attached_ns),
                          gauge(client.input_slots, limits::kInputSlots, fit),
                          gauge(client.decision_slots, limits::kDecisionSlots, fit)});

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 
 namespace agentgpu::ctl::runs {
@@ -10,6 +11,8 @@ namespace {
 
 constexpr std::chrono::seconds kDecisionTimeout{30};
 constexpr size_t kBatchMax = 256;
+
+std::atomic<int64_t> date_offset_ns = 0;  // A command talks to one daemon.
 
 SessionView view_of(const Decision& decision, const Client& client) {
   const agentgpu_inspection& seen = *decision.inspection;
@@ -128,7 +131,11 @@ Decision DaemonLink::next_decision() {
 
 int64_t date_ms() {
   const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
+  return std::chrono::duration_cast<std::chrono::milliseconds>(now).count() + date_offset_ns / 1'000'000;
+}
+
+void adopt_date(const Store& store) {
+  if (int64_t offset_ns = 0; agentgpu_store_cluster(store.get(), &offset_ns) != 0) date_offset_ns = offset_ns;
 }
 
 }  // namespace agentgpu::ctl::runs

@@ -13,6 +13,10 @@
 
 namespace agentgpu::ctl::runs {
 
+// The date by which runs are stored: in a cluster the database's, once a store of it has been adopted.
+int64_t date_ms();
+void adopt_date(const Store& store);
+
 // Its names last as long as the link.
 struct SessionView {
   [[nodiscard]] int64_t var(std::string_view name) const;
@@ -44,7 +48,9 @@ class DaemonLink {
     int64_t value;
   };
 
-  explicit DaemonLink(const std::string& socket) : socket_(socket), client_(socket), store_(socket) {}
+  explicit DaemonLink(const std::string& socket) : socket_(socket), client_(socket), store_(socket) {
+    adopt_date(store_);
+  }
 
   [[nodiscard]] const std::string& socket() const { return socket_; }
   Store& store() { return store_; }
@@ -73,7 +79,5 @@ class DaemonLink {
   Client client_;
   Store store_;
 };
-
-int64_t date_ms();
 
 }  // namespace agentgpu::ctl::runs

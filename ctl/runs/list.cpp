@@ -21,10 +21,8 @@ constexpr size_t kRowsAtOnce = 1000;
 class Listing {
  public:
   Listing(const Options& options, const ListOptions& wanted)
-      : filter_(filter_for(wanted)),
-        only_orphaned_(wanted.is_orphaned),
-        link_(options.socket),
-        lister_(link_) {
+      : only_orphaned_(wanted.is_orphaned), link_(options.socket), lister_(link_) {
+    filter_ = filter_for(wanted);  // By the daemon's date.
     const bool is_terminal = !options.json && ::isatty(STDOUT_FILENO) != 0;
     left_ = wanted.limit ? *wanted.limit : is_terminal ? kTerminalPage : SIZE_MAX - 1;
   }
@@ -141,8 +139,9 @@ std::vector<RunSum> sums_for(const Options& options, const ListOptions& wanted) 
   const bool is_label = group.starts_with(kLabel) && group != kLabel;
   if (!is_label && group != "agent" && group != "ending")
     throw UsageError(fmt::format("--sum: write agent, ending or label:NAME, not {}", program::quote(group)));
-  const RunFilter filter = filter_for(wanted);
   Store store(options.socket);
+  adopt_date(store);
+  const RunFilter filter = filter_for(wanted);
   std::vector<RunSum> sums =
       is_label ? sum_runs(store, filter, AGENTGPU_BY_LABEL, group.substr(kLabel.size()))
                : sum_runs(store, filter, group == "agent" ? AGENTGPU_BY_AGENT : AGENTGPU_BY_ENDING);
@@ -205,6 +204,7 @@ void print_sums(const Options& options, const std::string& group, const std::vec
 }  // namespace
 
 int list(const Options& options, const ListOptions& wanted) {
+  filter_for(wanted);  // Wrong usage shows without a daemon.
   if (wanted.sum) {
     print_sums(options, *wanted.sum, sums_for(options, wanted));
     return kDone;

@@ -55,10 +55,10 @@ int send_signal(const Options& options, const SignalOptions& signal) {
   Record record = value_record(signal.value);
   if (signal.name.empty()) throw UsageError("NAME: it is empty");
   record["signal"] = checked_name("NAME", signal.name);
-  record["at"] = date_ms();
   if (signal.id) record["id"] = checked_name("--id", *signal.id);
 
   DaemonLink link(options.socket);
+  record["at"] = date_ms();
   const bool is_sent = deliver(link, signal.key, record);
   if (options.json) {
     Json::object().set("key", signal.key).set("name", signal.name).set("sent", is_sent).print();

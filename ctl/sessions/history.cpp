@@ -16,6 +16,12 @@ namespace {
 using core::PastStep;
 
 std::string daemons_folder(const Options& options) {
+  if (is_in_cluster(options.socket)) {
+    throw std::runtime_error(
+        "this daemon's journal is in its cluster's database. Copy it with `agentgpuctl cluster export URL "
+        "DIR`, "
+        "which leaves the cluster running, and read that with --state-dir DIR");
+  }
   const std::string folder = text_of(map_status_page(shm::socket_path(options.socket))->state_dir);
   if (!folder.empty()) return folder;
   throw std::runtime_error(

@@ -53,7 +53,8 @@ std::string key_phrase(std::string_view key, Session session) {
 }
 
 std::string namespace_hint(const Options& options) {
-  if (::geteuid() != 0) return "";
+  // In a cluster, root has no namespace of its own.
+  if (::geteuid() != 0 || is_in_cluster(options.socket)) return "";
   std::string others;
   for (const auto& space : shm::take_snapshot(*map_status_page(shm::socket_path(options.socket))).spaces) {
     if (space.sessions > 0 && space.name != "uid:0") others += (others.empty() ? "" : ", ") + space.name;

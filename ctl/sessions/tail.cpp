@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "agentgpu/agentgpu_store.hpp"
+#include "client/admin.hpp"
 #include "core/options.hpp"
 #include "ctl/output/decision.hpp"
 #include "ctl/output/identity.hpp"
@@ -14,12 +16,20 @@
 namespace agentgpu::ctl {
 namespace {
 
+// In a cluster, a step's time is on the leader's clock, and its date is the database's.
+int64_t cluster_offset_ns(const std::string& socket) {
+  int64_t date_offset_ns = 0;
+  if (agentgpu_store_cluster(Store(socket).get(), &date_offset_ns) == 0) return 0;
+  return date_offset_ns + client::own_status_page(socket)->cluster.clock_offset_ns;
+}
+
 class Tail {
  public:
   Tail(const Options& options, const TailOptions& tail)
       : is_json_(options.json),
         key_(tail.key.value_or("")),
         results_(options.socket),
+        offset_ns_(cluster_offset_ns(options.socket)),
         programs_(programs_for(tail.filter, results_)) {
     client::Query query = query_for(tail.filter, results_);
     query.is_watch = true;
@@ -33,7 +43,8 @@ class Tail {
     while (programs_.size() > 1 && !std::ranges::binary_search(programs_, seen->program)) seen = next();
     const client::Match& match = results_.match();
     const bool follows_gap = std::exchange(gaps_, match.gaps) != match.gaps;
-    const std::string time = timestamp(core::system_wall_ns() - (shm::monotonic_ns() - match.host_ns));
+    const std::string time =
+        timestamp(core::system_wall_ns() - (shm::monotonic_ns() - match.host_ns) + offset_ns_);
     const InputFacts input{match.step.cause, results_.text(match.step.name), match.step.answered_call,
                            match.step.index};
     is_json_ ? print_json(*seen, input, time, follows_gap) : print_text(*seen, input, time, follows_gap);
@@ -94,6 +105,7 @@ class Tail {
   bool is_json_;
   std::string key_;
   client::QueryResults results_;
+  int64_t offset_ns_;
   std::vector<Name> programs_;  // The engine can filter by one, and several are filtered here.
   NameText text_ = [this](Name name) { return std::string_view(results_.text(name)); };
   uint32_t gaps_ = 0;
