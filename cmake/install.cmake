@@ -37,7 +37,7 @@ install(FILES systemd/agentgpu.service systemd/agentgpu.socket DESTINATION lib/s
 install(DIRECTORY systemd/user DESTINATION lib/systemd)
 install(FILES systemd/agentgpu.sysusers DESTINATION lib/sysusers.d RENAME agentgpu.conf)
 install(FILES systemd/agentgpu.tmpfiles DESTINATION lib/tmpfiles.d RENAME agentgpu.conf)
-install(FILES systemd/agentgpud.toml DESTINATION ${data})
+install(FILES systemd/agentgpud.toml systemd/cluster.conf DESTINATION ${data})
 
 # Man pages and completions come from the programs' own options, so they can't go stale.
 install(CODE "

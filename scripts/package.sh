@@ -40,6 +40,14 @@ check_units() {
   systemd-analyze security --offline=true --threshold="$EXPOSURE_MAX" --root="$1" agentgpu.service | tail -n 1
 }
 
+# check_cluster_drop_in ROOT, after check_units
+check_cluster_drop_in() {
+  install -D -m 644 -t "$1/etc/systemd/system/agentgpu.service.d" "$1/usr/share/agentgpu/cluster.conf"
+  systemd-analyze verify --man=no --root="$1" agentgpu.service 2>&1 | tee "$1/complaints"
+  [[ ! -s $1/complaints ]]
+  systemd-analyze security --offline=true --threshold="$EXPOSURE_MAX" --root="$1" agentgpu.service | tail -n 1
+}
+
 stage_install() {
   configure_test groff-base pkgconf procps systemd
   compile "$TEST" agentgpu agentgpud agentgpuctl
@@ -48,4 +56,5 @@ stage_install() {
   cmake --install "$TEST" --prefix "$scratch/usr" >/dev/null
   AGENTGPU_PREFIX=$scratch/usr python3 -B tests/install/test_install.py
   check_units "$scratch"
+  check_cluster_drop_in "$scratch"
 }

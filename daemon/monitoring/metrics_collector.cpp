@@ -83,11 +83,37 @@ void add_process(Exposition& out, double start_time_s) {
     out.sample(resident_pages * ::sysconf(_SC_PAGESIZE));
 }
 
-void add_engine(Exposition& out, const Snapshot& now) {
+// A machine that does not lead has a copy of the leader's figures. A sum over machines must count them once.
+bool runs_engine(const Snapshot& now) {
+  return !now.cluster || (now.cluster->is_leader && now.has_figures());
+}
+
+void add_info(Exposition& out, const Snapshot& now) {
   out.gauge("agentgpu_info", "Always 1.")
       .sample(1, {{"version", AGENTGPU_VERSION},
-                  {"engine", now.engine},
-                  {"policy", std::string(now.policy.name())}});
+                  {"engine", runs_engine(now) ? now.engine : "none"},
+                  {"policy", std::string(runs_engine(now) ? now.policy.name() : "none")}});
+}
+
+void add_cluster(Exposition& out, const Snapshot::Cluster& cluster) {
+  out.gauge("agentgpu_cluster_is_leader", "1 on the machine that leads.").sample(cluster.is_leader);
+  out.gauge("agentgpu_cluster_has_leader", "1 while this machine is in touch with a leader.")
+      .sample(cluster.has_leader);
+  out.gauge("agentgpu_cluster_has_database", "1 while this machine can use the database.")
+      .sample(cluster.has_database);
+  out.gauge("agentgpu_cluster_term", "Rises by one with each new leader.").sample(cluster.term);
+  out.gauge("agentgpu_cluster_machines", "Live machines, as this one last saw them.")
+      .sample(cluster.machines);
+  out.gauge("agentgpu_cluster_candidates", "Those of them that may lead.").sample(cluster.candidates);
+  out.gauge("agentgpu_cluster_asynchronous_standby",
+            "1 if the database has standbys, and none is synchronous.")
+      .sample(cluster.has_asynchronous_standby);
+  out.gauge("agentgpu_cluster_lost_commits_timestamp_seconds",
+            "When a machine last noticed that the database had lost commits, in Unix time, or 0.")
+      .sample(static_cast<double>(cluster.lost_commits_ms) / 1000);
+}
+
+void add_engine(Exposition& out, const Snapshot& now) {
   out.gauge("agentgpu_shards", "The threads or GPU blocks that divide the sessions.").sample(now.shards);
   out.gauge("agentgpu_heartbeat_age_seconds", "Since the engine last beat, which it does twice a second.")
       .sample(seconds(std::max<int64_t>(now.taken_ns - now.heartbeat_ns, 0)));
@@ -163,8 +189,11 @@ void add_journal(Exposition& out, const Snapshot::Journal& journal) {
   out.counter("agentgpu_journal_compactions_total", "Compactions.").sample(figures.compactions);
   out.gauge("agentgpu_away_clients", "Clients that live, and have not attached since the daemon started.")
       .sample(figures.away_clients);
+}
+
+void add_disk(Exposition& out, const std::string& state_dir) {
   out.gauge("agentgpu_journal_free_bytes", "Room on the state folder's disk.");
-  if (struct statvfs disk{}; ::statvfs(journal.state_dir.c_str(), &disk) == 0)
+  if (struct statvfs disk{}; ::statvfs(state_dir.c_str(), &disk) == 0)
     out.sample(disk.f_bavail * disk.f_frsize);
 }
 
@@ -346,12 +375,16 @@ std::vector<prometheus::MetricFamily> MetricsCollector::Collect() const {
   const Snapshot now = shm::take_snapshot(page_);
   Exposition out;
   add_process(out, memory_->start_time_s);
+  add_info(out, now);
+  if (now.cluster) add_cluster(out, *now.cluster);
+  if (!runs_engine(now)) return std::move(out).finish();
   add_engine(out, now);
   add_steps(out, now);
   add_sessions(out, now);
   add_clients(out, now);
   add_ledger(out, now);
   if (now.journal) add_journal(out, *now.journal);
+  if (now.journal && !now.cluster) add_disk(out, now.journal->state_dir);
   memory_->programs.add(out, now);
   memory_->queues.add(out, now);
   memory_->amounts.add(out, now);

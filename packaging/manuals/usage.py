@@ -25,7 +25,7 @@ class Argument:
 
     @property
     def is_path(self) -> bool:
-        return bool(re.search(r"PATH|FILE|DIR|PROGRAM|TRACE", self.value))
+        return bool(re.search(r"PATH|FILE|FOLDER|DIR|PROGRAM|TRACE", self.value))
 
 
 @dataclass

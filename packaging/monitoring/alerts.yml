@@ -189,3 +189,50 @@ groups:
           action: >-
             `agentgpuctl programs` shows what still runs. Restart the daemon, or run `agentgpuctl drain
             --cancel`.
+
+      - alert: AgentgpuNoLeader
+        expr: agentgpu_cluster_has_leader == 0 and agentgpu_cluster_has_database == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A machine of a cluster has no leader, so its clients get no decisions.
+          action: >-
+            `agentgpuctl cluster status` shows each machine's problem. Start a machine that may lead, or open the
+            leader's port to this one.
+
+      - alert: AgentgpuNoDatabase
+        expr: agentgpu_cluster_has_database == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A machine of a cluster cannot use the database.
+          action: >-
+            `agentgpuctl status` has the cause. See whether PostgreSQL runs, has room and takes writes. The
+            machine then goes on by itself.
+
+      - alert: AgentgpuOneCandidate
+        expr: agentgpu_cluster_is_leader == 1 and agentgpu_cluster_candidates < 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No other machine could take the lead.
+          action: Start another machine, without `--never-lead`.
+
+      - alert: AgentgpuAsynchronousStandby
+        expr: agentgpu_cluster_is_leader == 1 and agentgpu_cluster_asynchronous_standby == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The database's standby is asynchronous, so promoting it can lose decisions.
+          action: Name it in PostgreSQL's `synchronous_standby_names`, or never promote it.
+
+      - alert: AgentgpuLostCommits
+        expr: >-
+          agentgpu_cluster_is_leader == 1 and time() - (agentgpu_cluster_lost_commits_timestamp_seconds > 0) <
+          86400
+        labels: {severity: critical}
+        annotations:
+          summary: The database has lost commits within the last day, so some tools may have run twice.
+          action: >-
+            `agentgpuctl cluster status` says when. Check what the runs of that time did, and fail over only to a
+            synchronous standby.

@@ -248,6 +248,70 @@ tests:
         eval_time: 65m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
 
+  - name: AgentgpuNoLeader
+    interval: 1m
+    input_series:
+      - {series: 'agentgpu_cluster_has_leader{instance="bad"}', values: 0x5}
+      - {series: 'agentgpu_cluster_has_database{instance="bad"}', values: 1x5}
+      - {series: 'agentgpu_cluster_has_leader{instance="fine"}', values: 1 1 1 1 1 0}
+      - {series: 'agentgpu_cluster_has_database{instance="fine"}', values: 1x5}
+      - {series: 'agentgpu_cluster_has_leader{instance="no database"}', values: 0x5}
+      - {series: 'agentgpu_cluster_has_database{instance="no database"}', values: 0x5}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="AgentgpuNoLeader", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: AgentgpuNoDatabase
+    interval: 1m
+    input_series:
+      - {series: 'agentgpu_cluster_has_database{instance="bad"}', values: 0x5}
+      - {series: 'agentgpu_cluster_has_database{instance="fine"}', values: 1 1 1 1 1 0}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="AgentgpuNoDatabase", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: AgentgpuOneCandidate
+    interval: 1m
+    input_series:
+      - {series: 'agentgpu_cluster_is_leader{instance="bad"}', values: 1x20}
+      - {series: 'agentgpu_cluster_candidates{instance="bad"}', values: 1x20}
+      - {series: 'agentgpu_cluster_is_leader{instance="relay"}', values: 0x20}
+      - {series: 'agentgpu_cluster_candidates{instance="relay"}', values: 1x20}
+      - {series: 'agentgpu_cluster_is_leader{instance="fine"}', values: 1x20}
+      - {series: 'agentgpu_cluster_candidates{instance="fine"}', values: 2x15 1x4}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="AgentgpuOneCandidate", alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: AgentgpuAsynchronousStandby
+    interval: 1m
+    input_series:
+      - {series: 'agentgpu_cluster_is_leader{instance="bad"}', values: 1x20}
+      - {series: 'agentgpu_cluster_asynchronous_standby{instance="bad"}', values: 1x20}
+      - {series: 'agentgpu_cluster_is_leader{instance="relay"}', values: 0x20}
+      - {series: 'agentgpu_cluster_asynchronous_standby{instance="relay"}', values: 1x20}
+      - {series: 'agentgpu_cluster_is_leader{instance="fine"}', values: 1x20}
+      - {series: 'agentgpu_cluster_asynchronous_standby{instance="fine"}', values: 0x20}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="AgentgpuAsynchronousStandby", alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: AgentgpuLostCommits
+    interval: 1m
+    input_series:
+      - {series: 'agentgpu_cluster_is_leader{instance="bad"}', values: 1x5}
+      - {series: 'agentgpu_cluster_lost_commits_timestamp_seconds{instance="bad"}', values: 0 0 120x3}
+      - {series: 'agentgpu_cluster_is_leader{instance="fine"}', values: 1x5}
+      - {series: 'agentgpu_cluster_lost_commits_timestamp_seconds{instance="fine"}', values: 0x5}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="AgentgpuLostCommits", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
   - name: AgentgpuDown, when the job has another name
     interval: 1m
     input_series:

@@ -229,8 +229,19 @@ class Check(Supervised):
         for key, default in self.keys().items():
             if default:
                 self.assertEqual(settings[key].strip('"'), default, key)
-        variants = [text.replace(f"\n#{key} =", f"\n{key} =") for key in settings]
-        for variant in [*variants, re.sub(r"^#(\w)", r"\1", text, flags=re.MULTILINE)]:
+        url = self.write("url", "postgresql://app@db.example/app")
+        text = text.replace("/etc/agentgpu/cluster-url", str(url))
+
+        def with_on(*keys):
+            changed = re.sub(rf"^#({'|'.join(keys)}) =", r"\1 =", text, flags=re.MULTILINE)
+            has_cluster = {"cluster", "cluster_file"} & set(keys)
+            return changed.replace("\nstate_dir", "\n#state_dir") if has_cluster else changed
+
+        of_machines = "advertise", "never_lead", "lease_ms", "namespace"
+        alone = settings.keys() - {*of_machines}
+        variants = [*map(with_on, alone), *(with_on("cluster", key) for key in of_machines)]
+        variants += with_on(*alone - {"cluster", "cluster_file"}), with_on(*settings.keys() - {"cluster"})
+        for variant in variants:
             self.agentgpud("--check-config", "--config", self.write("a.toml", variant), *self.programs_flag)
 
 

@@ -241,12 +241,17 @@ class WithPrometheus(Scraped):
         self.open(ODD_NAME, "d")  # So that some rates are above 0.
 
         stored = set(self.ask_prometheus("label/__name__/values"))
-        self.assertEqual(set(METRIC.findall(DASHBOARD.read_text() + ALERTS.read_text())) - stored, set())
+        missing = set(METRIC.findall(DASHBOARD.read_text() + ALERTS.read_text())) - stored
+        # tests/python/test_cluster_operator.py looks for those of a cluster.
+        self.assertEqual({name for name in missing if not name.startswith("agentgpu_cluster_")}, set())
         self.assertIn(ODD_NAME, self.ask_prometheus("label/queue/values"))
         panels = json.loads(DASHBOARD.read_text())["panels"]
         for target in (target for panel in panels for target in panel.get("targets", ())):
             expression = target["expr"].replace("$instance", f"127.0.0.1:{self.port}")
             expression = expression.replace("$__rate_interval", "5m")
+            if "agentgpu_cluster_" in expression:
+                self.assertEqual(self.query(expression), [])
+                continue
             results = self.until(lambda expression=expression: self.query(expression), bool)
             legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
             self.assertLessEqual(legend, results[0]["metric"].keys(), expression)
