@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 from agentgpu import Agent, Client, ClosedError, NoDaemonError, Result, Runtime, Worker, flow, receive
+from agentgpu._daemon import cluster, discovery
 from agentgpu._runs import executor
 from clusters import Machine, Postgres
 from scripted import PATIENCE_S, daemon_pid, kill_daemon, outcomes, until
@@ -80,6 +81,16 @@ def test_calls_that_are_made_during_a_takeover_wait_for_it(join):
     assert shop.of("here") == ALL_DEEDS
 
 
+def test_a_runtime_waits_for_a_leader_longer_than_its_daemon_does(join, monkeypatch):
+    def lead_once_refused(error):
+        join()
+        return cluster.has_no_leader(error)
+
+    monkeypatch.setattr(discovery, "has_no_leader", lead_once_refused)
+    with Runtime(join.url, never_lead=True) as runtime:
+        assert plain(runtime).run("?").ok
+
+
 def test_a_run_rides_out_an_outage_in_which_its_daemon_cannot_start(database, caplog, monkeypatch):
     monkeypatch.setattr("agentgpu._daemon.hosts.RESTART_PAUSE_S", 0.001)
     monkeypatch.setattr("agentgpu._daemon.hosts.FAILURES_MAX", 1)
@@ -142,7 +153,7 @@ def test_an_evicted_process_fails_its_runs_starts_no_tool_and_rejoins(join, capl
             with frozen(relay), safe.serve([shop.agent(safe, "safe")]):
                 answer = ended(safe, "k")
                 shop.open("look_up")
-        with pytest.raises(ClosedError, match="cluster"):
+        with pytest.raises(ClosedError, match="evicted"):
             run.result(PATIENCE_S)
         assert "this process has lost its runs" in caplog.text
         assert outcomes(answer) == ["unknown", "succeeded"] and shop.of("evicted") == ALL_DEEDS[:2]
