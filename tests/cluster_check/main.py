@@ -12,6 +12,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from mixed import KINDS
 from networks import Loopback, Namespaces
 from parts import PARTS, Trial
 
@@ -27,6 +28,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
     parser.add_argument("--faults", type=positive, default=200, help="of `mixed` (default: 200)")
+    parser.add_argument("--kind", action="append", choices=KINDS, help="of fault; repeat it (default: all)")
     parser.add_argument("--seed", type=int, default=1, help="picks the faults (default: 1)")
     parser.add_argument("--rounds", type=positive, default=3, help="of the parts that repeat (default: 3)")
     parser.add_argument("--outage-s", type=positive, default=120, help="of `outage` (default: 120)")

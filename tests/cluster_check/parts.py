@@ -61,7 +61,7 @@ class Trial:
         self.stack.callback(self.network.close)
 
     def mix(self, faults: int) -> None:
-        mixer = Mixer(self.cluster, self.options.seed)
+        mixer = Mixer(self.cluster, self.options.seed, self.options.kind)
         self.figures |= {"faults": mixer.faults, "circumstances": mixer.circumstances}
         mixer.run(faults)
 
