@@ -18,16 +18,16 @@ bool take_lease(Connection& connection, const Machine& machine, const Bid& bid) 
   return taken.integer(0, 0) != 0;
 }
 
+// Durably, or a leader beside an old primary would go on after its standby was promoted.
 bool renew_lease(Connection& connection, int64_t token, int64_t lease_ms, bool has_followers) {
-  return connection
-             .run(
-                 "WITH gone AS (DELETE FROM @.machines WHERE id IN (SELECT id FROM @.machines"
-                 "  WHERE expires < now() - interval '10 minutes' FOR UPDATE SKIP LOCKED))"
-                 " UPDATE @.lease SET expires = clock_timestamp() + $2 * interval '1 ms',"
-                 "  resignations = resignations * (1 - $3) FROM @.commit_lightly() WHERE token = $1 "
-                 "RETURNING 1",
-                 token, lease_ms, has_followers)
-             .rows() == 1;
+  const Result renewed = connection.run(
+      "WITH gone AS (DELETE FROM @.machines WHERE id IN (SELECT id FROM @.machines"
+      "  WHERE expires < now() - interval '10 minutes' FOR UPDATE SKIP LOCKED))"
+      " UPDATE @.lease SET expires = clock_timestamp() + $2 * interval '1 ms',"
+      "  resignations = resignations * (1 - $3)"
+      " FROM @.commit_durably(), set_config('lock_timeout', '1s', true) WHERE token = $1 RETURNING 1",
+      token, lease_ms, has_followers);
+  return renewed.rows() == 1;
 }
 
 void release_lease(Connection& connection, int64_t token, bool is_unreachable) {
