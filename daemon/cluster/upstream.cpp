@@ -144,13 +144,15 @@ void Upstream::attend(const std::shared_ptr<Leader>& leader) {
   if (answer.head.kind != FrameKind::kWelcome) reject(answer);
   take_welcome(*leader, shm::body_of<cluster::Welcome>(answer.body));
   peer.set_silence(leader->timing().silence_ns());
+  // Any slower, and the copy of the engine's heartbeat would look stuck.
+  const int64_t period_ns = std::min(leader->timing().vouch_period_ns(), shm::kHeartbeatPeriodNs);
   for (bool is_last = false; !is_last;) {
     status_.copy(peer.await(FrameKind::kStatus));
     lock.lock();
     heard_ns_ = shm::monotonic_ns();
     lock.unlock();
     std::array<pollfd, 2> watched{{{peer.fd(), POLLRDHUP, 0}, {interrupt_.fd(), POLLIN, 0}}};
-    ::poll(watched.data(), watched.size(), static_cast<int>(leader->timing().vouch_period_ns() / 1'000'000));
+    ::poll(watched.data(), watched.size(), static_cast<int>(period_ns / 1'000'000));
     lock.lock();
     if (leader != leader_) return;
     is_last = is_ending_;
