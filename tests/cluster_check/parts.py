@@ -64,6 +64,8 @@ class Trial:
         mixer = Mixer(self.cluster, self.options.seed, self.options.kind)
         self.figures |= {"faults": mixer.faults, "circumstances": mixer.circumstances}
         mixer.run(faults)
+        query = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'app'"
+        self.figures["connections to the database"] = int(self.cluster.postgres.sql(query))
 
 
 def mixed(trial: Trial) -> None:
