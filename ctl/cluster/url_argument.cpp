@@ -33,9 +33,11 @@ UrlArgument::UrlArgument(std::span<char*> arguments) {
   for (size_t i = 1; i < arguments.size(); ++i) {
     const std::string_view word = arguments[i];
     const size_t equals = word.find('=');
-    const size_t start = equals != word.npos && takes_value(word.substr(0, equals)) ? equals + 1 : 0;
+    const size_t start =
+        equals != std::string_view::npos && takes_value(word.substr(0, equals)) ? equals + 1 : 0;
     const bool is_value = start > 0 || takes_value(arguments[i - 1]);
-    const bool has_secret = word.find("://") != word.npos || word.find("password=") != word.npos;
+    const bool has_secret =
+        word.find("://") != std::string_view::npos || word.find("password=") != std::string_view::npos;
     const bool is_data = !is_value && takes_any_text(command);
     if (command == "cluster" ? has_secret : !is_data && cluster::is_url(word.substr(start))) {
       is_misplaced |= is_value || command != "cluster";

@@ -2,6 +2,8 @@
 // primary.
 #include <fmt/core.h>
 
+#include <ctime>
+
 #include "cluster/shared_library.hpp"
 #include "ctl/cluster/url_argument.hpp"
 #include "ctl/doctor/checks.hpp"

@@ -12,11 +12,14 @@ from itertools import count
 
 import pytest
 from agentgpu import Agent, Runtime
+from agentgpu._daemon.discovery import Daemon
+from agentgpu.client import Client
 from clusters import PASSWORD, Machine, schema_of
 from fixtures import shop
 from operated import Operator, asked, refunder
 from scripted import CTL, PATIENCE_S, Script, until
 from test_migration import FIRST_RELEASE, OLD_STORE, files, go_on, unpack
+from test_worker import JOB
 
 OWN = f"uid:{os.geteuid()}"
 COUNTS = "program_versions", "sessions", "keys", "payloads", "runs"
@@ -119,6 +122,21 @@ def test_old_payloads_are_taken_in_as_a_runtime_takes_them(postgres, tmp_path, m
     Runtime(folder).close()
     runs, payloads = contents(folder)
     assert len(runs) == 10 and contents(tmp_path / "back") == [runs, payloads]
+
+
+def test_what_a_worker_held_in_a_backup_is_handed_out_again(join, tmp_path):
+    def take_work(client):
+        client.serve("makers", 1)
+        return until(lambda: [one.effect for one in client.wait(PATIENCE_S) if one.call])
+
+    with Daemon(folder=tmp_path / "state") as daemon, Client(daemon) as owner, Client(daemon) as worker:
+        daemon.load("job.toml", JOB)
+        owner.open("a", "job", keep=True)
+        assert take_work(worker) == ["make"]
+        assert ctl("--folder", tmp_path / "state", "backup", tmp_path / "copy")["clients"] == 2
+    assert ctl("cluster", "import", tmp_path / "copy", join.url)["clients"] == 0
+    with Client(join().socket) as worker:
+        assert take_work(worker) == ["make"]
 
 
 def test_namespaces_are_never_merged(folder, postgres, tmp_path):
