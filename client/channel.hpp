@@ -150,7 +150,7 @@ class Channel {
   }
   [[nodiscard]] bool is_out_of_touch() const {
     const int64_t until_ns = trusted_until_ns();
-    return until_ns != 0 && shm::monotonic_ns() > until_ns;
+    return until_ns != 0 && shm::boot_ns() > until_ns;
   }
 
   const shm::Catalog* catalog_;

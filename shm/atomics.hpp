@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <ctime>
 #include <type_traits>
 
 namespace agentgpu::shm {
@@ -34,6 +35,13 @@ inline void relax() {
 // The clock of every time in shared memory: CLOCK_MONOTONIC.
 inline int64_t monotonic_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// The same, but it also runs while the machine is suspended.
+inline int64_t boot_ns() {
+  timespec now{};
+  ::clock_gettime(CLOCK_BOOTTIME, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
 }
 
 }  // namespace agentgpu::shm

@@ -44,8 +44,8 @@ struct Segment {
   // 1 while the thread that wakes clients dozes beside a kernel. A client that goes to sleep then rings, or
   // its decision waits for the doze to end. Only the first shard's counts.
   uint32_t dozing;
-  // In a cluster, the client reads no decision after this time, since its sessions may have gone to another.
-  // 0 for no limit. Only the first shard's counts.
+  // In a cluster, the client reads no decision after this time on `boot_ns`, since its sessions may have gone
+  // to another. 0 for no limit. Only the first shard's counts.
   int64_t trusted_until_ns;
 
   // The client raises it before it sleeps on its socket. The daemon sends one byte for each value. Only

@@ -54,7 +54,7 @@ enum class FrameKind : uint32_t {
 struct FrameHead {
   FrameKind kind;
   uint32_t bytes;     // That follow.
-  int64_t stamp_ns;   // A machine's clock. The leader gives back the last that it has had.
+  int64_t stamp_ns;   // A machine's `boot_ns`. The leader gives back the last that it has had.
   Position position;  // From the leader.
 };
 

@@ -95,7 +95,7 @@ cluster::Peer Upstream::open(const std::shared_ptr<Leader>& leader, cluster::Hel
       leader->lease_ns != 0 ? leader->timing().silence_ns() : context_.options.cluster.lease_ms * 1'000'000;
   cluster::Peer peer({context_.tls, leader->connect(stop_fd), cluster::TlsStream::Side::kConnecting}, stop_fd,
                      silence_ns);
-  peer.on_send = [](cluster::FrameHead& head) { head.stamp_ns = shm::monotonic_ns(); };
+  peer.on_send = [](cluster::FrameHead& head) { head.stamp_ns = shm::boot_ns(); };
   hello.token = leader->token;
   peer.send(FrameKind::kHello, shm::as_body(hello));
   return peer;
