@@ -97,7 +97,9 @@ def test_nothing_is_left_of_a_forgotten_run_and_a_deleted_thread(durable, llm):
     with pytest.raises(RunError, match="deleted with the thread"):
         agent.invoke(script(ADD, "Done."), THREAD, key="k")
     durable.forget("k")
-    until(lambda: not stored_keys(durable))
+    until(lambda: [one.rpartition("/")[2] for one in stored_keys(durable)] == ["deleted"])
+    agent.checkpointer.delete_thread("1")
+    assert not stored_keys(durable)
     assert answer(agent.invoke({"messages": "anew"}, THREAD, key="k")) == "Heard 1: anew"
 
 
@@ -149,6 +151,20 @@ def test_a_forgotten_thread_takes_its_runs_along_and_its_text_leaves_the_disk(tm
         assert answer(agent.get_state(other).values) == "Sam's question"
     until(lambda: not files_have(tmp_path, b"Ada's secret"))
     assert files_have(tmp_path, b"Sam's question")
+
+
+def test_a_thread_that_was_deleted_is_still_forgotten_with_its_runs(durable):
+    agent = Durable(in_a_row(lambda _: None, checkpointer=InMemorySaver()), runtime=durable)
+    for key in "first", None, "reused":
+        agent.invoke({"messages": "Ada's secret"}, THREAD, key=key)
+        agent.checkpointer.delete_thread("1")
+    agent.invoke({"messages": "Ada's secret"}, THREAD, key="last")
+    durable.forget("reused")
+    agent.invoke({"messages": "Sam's question"}, {"configurable": {"thread_id": "2"}}, key="reused")
+    assert agent.checkpointer.forget_thread("1") == 3
+    assert [one.key for one in durable.runs()] == ["reused"] and b"Ada's secret" not in stored_bytes(durable)
+    assert agent.checkpointer.forget_thread("2") == 1
+    until(lambda: not stored_keys(durable))
 
 
 def test_a_run_without_a_thread_leaves_nothing_once_it_is_forgotten_or_old(durable, llm):

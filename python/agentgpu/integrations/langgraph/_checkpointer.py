@@ -98,13 +98,14 @@ class Checkpointer(BaseCheckpointSaver[int]):
     def delete_thread(self, thread_id: str) -> None:
         """Deletes a thread's checkpoints and writes. `forget_thread` deletes its runs too."""
         thread = self._free_thread(thread_id)
+        _turns.keep_runs(self._runtime or default_runtime(), thread)
         self._recent.drop(thread.id)
         thread.delete()
 
     def forget_thread(self, thread_id: str) -> int:
         """Erases a conversation: forgets each run that a thread has had, and then deletes the thread.
 
-        Returns how many runs it has forgotten. It can't find those from before a `delete_thread`.
+        Returns how many runs it has forgotten. Those from before a `delete_thread` are among them.
         """
         count = _turns.forget_runs(self._runtime or default_runtime(), self._thread(thread_id))
         self.delete_thread(thread_id)

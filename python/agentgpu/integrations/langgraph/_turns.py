@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from agentgpu import _keys
 from agentgpu._storage.records import Record
+from agentgpu._storage.run_rows import Filter
 from agentgpu.errors import RunError
 from agentgpu.integrations.langgraph._thread import END, Thread
 from agentgpu.runtime import Runtime
@@ -16,6 +17,7 @@ from agentgpu.store import Store
 _TURN = "turn"
 """Under the run's key, since a key that was forgotten may name another run."""
 _LATEST = "latest turn"
+_EARLIER = "turns"
 # A run whose caller has just left takes a moment to end.
 _PATIENCE_S, _PAUSE_S = 1.0, 0.02
 
@@ -64,18 +66,24 @@ def kept_tokens(store: Store, stored: Mapping[str, bytes]) -> set[str]:
     return {one["token"] for one in ended if _token_of(store, one["key"]) == one["token"]}
 
 
+def keep_runs(runtime: Runtime, thread: Thread) -> None:
+    """Before a thread is deleted. Lists its runs that are not forgotten, so `forget_runs` can find them."""
+    store, holders = runtime.store, _all_holders(runtime.store, thread)
+    keyless = [Filter(one["key"]) for one in holders if _has_only_row(one["key"])]
+    rows = {row.key for row in runtime._executor.run_table.newest_of_each(keyless) if row is not None}
+    if kept := [one for one in holders if one["key"] in rows or _token_of(store, one["key"]) == one["token"]]:
+        store.write([(_key_of_earlier(thread), _EARLIER, json.dumps(kept).encode())])
+    elif holders:
+        store.write([], forget=[_key_of_earlier(thread)])
+
+
 def forget_runs(runtime: Runtime, thread: Thread) -> int:
-    holders = _holders(thread.payloads())
+    holders = _all_holders(runtime.store, thread)
     tokens = {one["token"] for one in holders}
 
     def select(keys: list[str]) -> list[str]:
         """A run without a key has only its row left, and a given key may name another run by now."""
-        return [
-            key
-            for key in keys
-            if (_keys.is_made_up(key) and not _keys.is_sub_agent(key))
-            or _token_of(runtime.store, key) in tokens
-        ]
+        return [key for key in keys if _has_only_row(key) or _token_of(runtime.store, key) in tokens]
 
     busy: set[str] = set()
     count = runtime._executor.forgetter().forget_each([*{one["key"] for one in holders}], select, busy)
@@ -84,6 +92,20 @@ def forget_runs(runtime: Runtime, thread: Thread) -> int:
             f"a process is carrying out the run {min(busy)!r} of the thread {thread.id!r}; cancel it first"
         )
     return count
+
+
+def _has_only_row(key: str) -> bool:
+    return _keys.is_made_up(key) and not _keys.is_sub_agent(key)
+
+
+def _key_of_earlier(thread: Thread) -> str:
+    return f"{thread.key}/deleted"
+
+
+def _all_holders(store: Store, thread: Thread) -> list[Record]:
+    """With those from before the thread was deleted."""
+    earlier = json.loads(store.read(_key_of_earlier(thread), _EARLIER) or b"[]")
+    return [*{one["token"]: one for one in [*earlier, *_holders(thread.payloads())]}.values()]
 
 
 def _holders(stored: Mapping[str, bytes]) -> list[Record]:
