@@ -13,6 +13,18 @@ class Tally:
         self.log.append(line)
 
 
+class Basket:
+    """Of a plain class."""
+
+    def __init__(self):
+        self.items = []
+
+
+@dataclass
+class Shopper:
+    basket: Basket = field(default_factory=Basket)
+
+
 def live_and_replayed(run, make=Tally):
     """Calls `run`, which uses one key, with two new objects. Gives both."""
     both = make(), make()

@@ -54,6 +54,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send
 from pydantic import BaseModel, Field, field_validator
 from scripted import until
+from shared_state import Shopper
 
 T = TypeVar("T")
 ASKS = {"tools": {"add": {"needs_approval": True}}}
@@ -278,6 +279,85 @@ def test_a_safe_nodes_change_that_a_sibling_has_stored_counts_twice_only_after_a
     until_ownerless(durable)
     with pytest.raises(InvalidError, match="has run again and changed the context's 'visits'"):
         agent.invoke(script(), key="k", context=Cart([]))
+
+
+def crash_once_saved(durable, graph, given, has_gone, **options):
+    """Then calls the run again."""
+    with ThreadPoolExecutor() as pool:
+        with agentgpu.Runtime(socket=durable.socket) as first:
+            pool.submit(Durable(graph, runtime=first, **options).invoke, given, key="k", context=Cart([]))
+            until(lambda: durable.store.read("k", "context edits 0"))
+        has_gone.set()
+    until_ownerless(durable)
+    return Durable(graph, runtime=durable, **options).invoke(given, key="k", context=Cart([]))
+
+
+@pytest.mark.parametrize("when", ["in a tool", "before its agent", "after its agent", "after a tool"])
+def test_a_safe_tools_or_a_hooks_change_is_not_made_twice_whatever_it_has_called(durable, llm, when):  # noqa: F811
+    has_counted, has_gone, helper = threading.Event(), threading.Event(), agent_of(llm.chat)
+
+    def count(context, now):
+        if now == when:
+            context.visits += 1
+            if now != "before its agent":
+                has_counted.set()
+                until(has_gone.is_set)
+
+    @tool("add")
+    def delegate(runtime: ToolRuntime[Cart]) -> str:
+        """Asks."""
+        count(runtime.context, "in a tool")
+        count(runtime.context, "before its agent")
+        helper.invoke(script("Hi."))
+        count(runtime.context, "after its agent")
+        if when == "before its agent":
+            has_counted.set()
+            until(has_gone.is_set)
+        return "asked"
+
+    @tool
+    def pick() -> str:
+        """Picks."""
+        until(has_counted.is_set)
+        return "picked"
+
+    @wrap_tool_call
+    def hook(request, handler):
+        result = handler(request)
+        if request.tool_call["name"] == "add":
+            count(request.runtime.context, "after a tool")
+        return result
+
+    graph = create_agent(llm.chat, [pick, delegate], middleware=[hook, DurableMiddleware()], name="cart")
+    given, tools = script([("pick", {}), ("add", {})], "Done."), {"add": {"safe_to_repeat": True}}
+    with pytest.raises(InvalidError, match="has run again and changed the context's 'visits'"):
+        crash_once_saved(durable, graph, given, has_gone, tools=tools)
+
+
+def test_the_tools_of_a_safe_tools_agent_may_change_one_field_before_and_after_a_crash(durable, llm):  # noqa: F811
+    def tally(runtime: ToolRuntime[Shopper]) -> str:
+        """Counts."""
+        (items := runtime.context.basket.items).append(1)
+        return str(items)
+
+    helper = agent_of(llm.chat, tool("pick")(tally), tool("add")(tally))
+
+    @tool
+    def delegate() -> str:
+        """Asks."""
+        return answer(helper.invoke(script([("pick", {})], [("add", {})], "{results}")))
+
+    graph, given = agent_of(llm.chat, delegate), script([("delegate", {})], "{results}")
+    options = {
+        "tools": ASKS["tools"] | {"delegate": {"safe_to_repeat": True}},
+        "context": lambda _: Shopper(),
+    }
+    with ThreadPoolExecutor() as pool, agentgpu.Runtime(socket=durable.socket) as first:
+        pool.submit(Durable(graph, runtime=first, **options).invoke, given, key="k")
+        until(durable.approvals)
+    until_ownerless(durable)
+    agent = Durable(graph, runtime=durable, approver=lambda _: True, **options)
+    assert answer(agent.invoke(given, key="k")).endswith("[1, 1]")
 
 
 @pytest.mark.parametrize("safe_nodes", [False, True])

@@ -11,7 +11,7 @@ from agentgpu.integrations import _trees
 from agentgpu.integrations.openai_agents import Durable
 from agents import RunContextWrapper, function_tool
 from scripted import until
-from shared_state import Tally, live_and_replayed
+from shared_state import Shopper, Tally, live_and_replayed
 from test_openai_agents_script import FAST, model_at, scripted
 
 
@@ -49,6 +49,22 @@ def test_a_sub_agents_hooks_change_is_made_once_although_a_sibling_tool_has_seen
     with scripted(one=[[("slow", {}), ("two", {"input": "x"})], "done"], two=["hi"]) as server:
         agent = server.agent("one", tools=[slow, server.agent("two", hooks=Counting()).as_tool("two", "")])
         assert twice(runtime, key, agent) == (Tally(2, ["hook", "slow"]),) * 2
+
+
+def test_a_change_inside_an_object_of_a_plain_class_is_replayed_once(runtime, key):
+    def instructions(run, agent):
+        run.context.basket.items.append("asked")
+        return "Help."
+
+    @function_tool
+    def pick(run: RunContextWrapper[Shopper]) -> str:
+        run.context.basket.items.append(1)
+        return "ok"
+
+    with scripted(one=[[("pick", {}), ("two", {"input": "x"})], "done"], two=["hi"]) as server:
+        helper = server.agent("two").clone(instructions=instructions).as_tool("two", "")
+        live, replayed = twice(runtime, key, server.agent("one", tools=[pick, helper]), Shopper)
+    assert replayed.basket.items == live.basket.items and {*live.basket.items} == {1, "asked"}
 
 
 def test_a_repeated_tool_begins_with_what_its_sibling_has_stored(runtime, key):

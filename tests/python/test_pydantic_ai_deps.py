@@ -11,7 +11,7 @@ from pydantic_ai import Agent, FunctionToolResultEvent, ModelRetry, RunContext, 
 from pydantic_ai.capabilities import AbstractCapability, Hooks, ProcessEventStream
 from pydantic_site import model_at
 from scripted import PATIENCE_S, until
-from shared_state import Tally, live_and_replayed
+from shared_state import Shopper, Tally, live_and_replayed
 
 site = pydantic_site.site
 
@@ -83,6 +83,17 @@ def test_a_repeated_tool_begins_with_what_its_sibling_has_stored(site):
     for _ in range(2):
         assert "['first', 'again']" in make().run_sync("go", deps=(deps := Tally()), key=site.key).output
         assert deps == Tally(2, ["first", "again"])
+
+
+def test_a_change_inside_an_object_of_a_plain_class_is_replayed(site):
+    site.says([("pick", {})], "done")
+
+    def pick(ctx: RunContext[Shopper]):
+        ctx.deps.basket.items.append(1)
+
+    agent = site.durable(Agent(site.model, tools=[pick]), deps=lambda _: Shopper())
+    both = live_and_replayed(lambda deps: agent.run_sync("go", deps=deps, key=site.key), Shopper)
+    assert [one.basket.items for one in both] == [[1], [1]]
 
 
 def test_a_replay_does_not_fill_a_list_that_the_tool_replaced(site):

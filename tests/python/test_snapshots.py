@@ -3,15 +3,21 @@
 import copy
 import ipaddress
 import json
+import logging
+import queue
 import random
+import sqlite3
 import threading
 from collections import OrderedDict, deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
+import httpx
 import pydantic
 import pytest
+from agentgpu import InvalidError
 from agentgpu.integrations import _snapshots, _trees
-from shared_state import Tally
+from shared_state import Basket, Shopper, Tally
 
 
 def replay_on(twin, live, change):
@@ -96,3 +102,82 @@ def test_a_large_table_is_taken_anew_only_where_it_has_changed(kind):
     deps["rows"][7]["row"].count = 1
     (edit,) = _snapshots.Difference(second, second.renewed(), may_connect=False).edits
     assert (edit["at"], edit["key"], edit["to"]) == (["rows", 7, "row"], "count", 1)
+
+
+class Till:
+    __slots__ = "__total", "_lines", "_lock", "last"
+
+    def __init__(self):
+        self.__total, self._lines, self._lock = 0, [], threading.Lock()
+
+    def close(self, price):
+        self.__total += price
+        self._lines.append(price)
+        self.last = Basket()
+
+    def state(self):
+        return self.__total, self._lines, vars(self.last)
+
+
+def test_plain_objects_are_changed_moved_and_made_again():
+    def change(deps):
+        deps["till"].close(3)
+        deps["done"] = deps["open"].pop()
+        deps["done"].items.append(1)
+
+    live, twin = ({"till": Till(), "open": [Basket()]} for _ in range(2))
+    own = twin["open"][0]
+    replay_on(twin, live, change)
+    replay_on(twin, live, lambda deps: deps["till"].last.items.append(2))
+    assert twin["till"].state() == (3, [3], {"items": [2]})
+    assert (twin["done"], twin["open"], own.items) == (own, [], [1])
+
+
+class Service:
+    def __init__(self):
+        self.calls, self.access_token, self.database, self._is_connected = 0, None, None, False
+
+    def ask(self):
+        self.calls += 1
+        self.access_token, self.database, self._is_connected = "hunter2", sqlite3.connect(":memory:"), True
+
+
+def test_a_users_service_keeps_its_connection_and_its_secrets():
+    live, twin = ({"service": Service()} for _ in range(2))
+    assert "hunter2" not in replay_on(twin, live, lambda deps: deps["service"].ask())
+    assert vars(twin["service"]) == vars(Service()) | {"calls": 1}
+    live["service"].database.close()
+
+
+def test_real_handles_are_neither_looked_into_nor_stored():
+    openai = pytest.importorskip("openai")
+    url, database = "http://127.0.0.1:1", sqlite3.connect(":memory:")
+    http = httpx.Client(base_url=url, verify=False)
+    client = openai.OpenAI(base_url=url, api_key="hunter2", http_client=http)
+    handles = [
+        database, http, client, client.models, httpx.BasicAuth("ann", "hunter2"), http.headers, http.cookies,
+        threading.Lock(), threading.Event(), logging.getLogger("shop"), ThreadPoolExecutor(), queue.Queue(),
+        pydantic.SecretStr("hunter2"), random.Random(), Basket, replay_on, json,
+    ]  # fmt: skip
+    assert not _snapshots.Snapshot(handles).children
+    deps = {"all": []}
+    for handle in [*handles, Service()]:
+        before = _snapshots.Snapshot(deps)
+        deps["all"] = [handle]
+        difference = _snapshots.Difference(before, before.renewed(), may_connect=False)
+        assert (difference.edits, difference.lost) == ([], [(("all",), handle)])
+    database.close()
+    http.close()
+
+
+@pytest.mark.parametrize("shape", ["deep", "tangled"])
+def test_objects_with_too_many_links_are_refused_unless_their_field_is_private(shape):
+    baskets = [Basket() for _ in range(200 if shape == "deep" else 12)]
+    for number, one in enumerate(baskets):
+        one.items = baskets[number + 1 : number + 2] if shape == "deep" else [*baskets]
+    with pytest.raises(InvalidError, match="the objects in 'basket' are linked"):
+        _snapshots.Snapshot(Shopper(baskets[0]))
+    live, twin = Shopper(), Shopper()
+    live._table = baskets
+    assert [*_snapshots.Snapshot(live).children] == [*_snapshots.Snapshot(vars(live)).children] == ["basket"]
+    assert replay_on(twin, live, lambda one: vars(one).update(_table=[1], _is_loaded=True)) == "[]"

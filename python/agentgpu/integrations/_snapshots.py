@@ -2,7 +2,7 @@
 
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain
@@ -10,47 +10,72 @@ from typing import Any
 
 from agentgpu._flows import identity
 from agentgpu._storage.records import Record
-from agentgpu.integrations import _trees
+from agentgpu.errors import InvalidError
+from agentgpu.integrations import _plain, _trees
 
 _ABSENT: Any = object()
 _SEQUENCES = list, deque, tuple
 _CONTAINERS = *_SEQUENCES, dict, set
 _CHILDREN_WALKED_MAX = 8
+_DEPTH_MAX = 100
+_VISITS_FREE, _VISITS_PER_OBJECT_MAX = 10_000, 50
 Path = tuple[Any, ...]
+
+
+class _Walk:
+    """Where a snapshot is being taken. An object is visited once for each way that leads to it."""
+
+    def __init__(self) -> None:
+        self.around: list[int] = []
+        self.field: object = None
+        self._visits = 0
+        self._visited: set[int] = set()
+
+    def enter(self, value: object) -> None:
+        self.around.append(id(value))
+        self._visited.add(id(value))
+        self._visits += 1
+        is_tangled = self._visits > _VISITS_FREE + _VISITS_PER_OBJECT_MAX * len(self._visited)
+        if is_tangled or len(self.around) > _DEPTH_MAX:
+            raise InvalidError(
+                f"the objects in {self.field!r} are linked too deeply or in too many ways to find their "
+                "changes. If the run only reads them, begin that field's name with _"
+            )
 
 
 class Snapshot:
     """A shallow copy of an object, and a snapshot of each part that can change in place."""
 
-    __slots__ = ("_index", "children", "hides_private", "parts", "value")
+    __slots__ = ("_index", "children", "hidden", "parts", "value")
 
-    def __init__(self, value: Any, around: Path = (), earlier: "Snapshot | None" = None) -> None:
+    def __init__(self, value: Any, walk: _Walk | None = None, earlier: "Snapshot | None" = None) -> None:
         self.value = value
         self.parts = parts = _parts_of(value)
         self.children: dict[Any, Snapshot] = {}
-        self.hides_private = False
-        """The private fields of what holds a connection may describe that connection."""
+        self.hidden = _hidden_in(value, parts, is_root=walk is None)
         self._index: _Index | None = None
         if type(parts) is set or _trees.SCALARS.issuperset(map(type, _values(parts))):
             return
-        if type(parts) is dict and not isinstance(value, MutableMapping):
-            self.hides_private = any(map(_is_handle, parts.values()))
-        around = *around, id(value)
+        walk = walk or _Walk()
+        walk.enter(value)
         known = {id(one.value): one for one in earlier.children.values()} if earlier else {}
         are_current = earlier is not None and earlier._index is not None and earlier._index.is_current()
         for key, part in _items(parts):
-            if self.hides_private and _is_private(key):
+            if key in self.hidden:
                 continue
+            if len(walk.around) == 1:
+                walk.field = key
             if (child := known.get(id(part))) is not None:
-                self.children[key] = child if are_current else child.renewed(around)
-            elif _is_open(part) and id(part) not in around:
-                self.children[key] = Snapshot(part, around)
+                self.children[key] = child if are_current else child.renewed(walk)
+            elif _is_open(part) and id(part) not in walk.around:
+                self.children[key] = Snapshot(part, walk)
+        walk.around.pop()
         if len(self.children) > _CHILDREN_WALKED_MAX:
             self._index = _Index(self.children.values())
 
-    def renewed(self, around: Path = ()) -> "Snapshot":
+    def renewed(self, walk: _Walk | None = None) -> "Snapshot":
         """This very one if nothing has changed. Else it shares the snapshots of the parts that have not."""
-        return self if self._is_current() else Snapshot(self.value, around, self)
+        return self if self._is_current() else Snapshot(self.value, walk, self)
 
     def _is_current(self) -> bool:
         if not self._has_same_parts():
@@ -73,15 +98,18 @@ class Snapshot:
     def _outline(self) -> object:
         if type(self.parts) is set:
             return sorted(map(_mark, self.parts))
-        keys = (key for key, _ in _items(self.parts) if not (self.hides_private and _is_private(key)))
+        keys = (key for key, _ in _items(self.parts) if key not in self.hidden)
         return [(_mark(key), self._part_outline(key)) for key in keys]
 
     def _part_outline(self, key: Any) -> object:
         return self.children[key]._outline() if key in self.children else _mark(_part(self.parts, key))
 
-    def _walk(self, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    def _at(self, path: Path) -> "Snapshot":
+        return self.children[path[0]]._at(path[1:]) if path else self
+
+    def _walk(self, path: Path = ()) -> Iterator[tuple[Path, Any, "Snapshot | None"]]:
         for key, part in () if type(self.parts) is set else _items(self.parts):
-            yield (*path, key), part
+            yield (*path, key), part, self.children.get(key)
             if key in self.children:
                 yield from self.children[key]._walk((*path, key))
 
@@ -139,11 +167,13 @@ class Difference:
         """The new objects that have no JSON form."""
         self._before = before
         self._may_connect = may_connect
+        self._compared: set[int] = set()
         self._compare(before, after, ())
 
     def _compare(self, old: Snapshot, new: Snapshot, path: Path) -> None:
         if old is new:
             return
+        self._compared.add(id(old))
         if type(new.parts) is dict:
             self._compare_fields(old, new, path)
         elif type(new.parts) is list:
@@ -153,16 +183,18 @@ class Difference:
             self._add(path, {"was": len(old.parts)}, add=added, drop=dropped)
 
     def _compare_fields(self, old: Snapshot, new: Snapshot, path: Path) -> None:
-        hides_private = old.hides_private or new.hides_private
+        may_connect = self._may_connect or bool(
+            path and _trees.is_plain(new.value) and not _trees.is_record(new.value)
+        )
         for key in old.parts | new.parts:
             was, now = old.parts.get(key, _ABSENT), new.parts.get(key, _ABSENT)
             if was is now:
                 self._compare_child(old, new, key, key, path)
-            elif not _is_same(was, now) and not (hides_private and _is_private(key)):
+            elif not _is_same(was, now) and key not in old.hidden and key not in new.hidden:
                 is_field = not path or not isinstance(new.value, dict)
                 is_unset = was is None or was is _ABSENT or _is_handle(was)
                 to = {} if now is _ABSENT else {"to": now}
-                is_optional = self._may_connect and is_field and is_unset
+                is_optional = may_connect and is_field and is_unset
                 self._add(path, {"was": _mark(was)}, is_optional, key=key, **to)
         if isinstance(new.value, dict):
             usual = [key for key in old.parts | new.parts if key in new.parts]
@@ -187,7 +219,10 @@ class Difference:
     def _add(self, path: Path, edit: Record, is_optional: bool = False, **parts: Any) -> None:
         try:
             edit["at"] = _trees.write(list(path))
-            self.edits.append(edit | {name: _trees.write(one, self._place_of) for name, one in parts.items()})
+            # A key or a set's member is found by its identity, which a copy lacks.
+            copied = "add" if "head" in edit else "to"
+            trees = {name: _trees.write(one, self._place_of, name == copied) for name, one in parts.items()}
+            self.edits.append(edit | trees)
         except _trees.UnstorableError as error:
             path += (parts["key"],) if "key" in parts else ()
             if not is_optional and not any(map(_is_private, path)):
@@ -197,11 +232,20 @@ class Difference:
         """One that was there before has only moved, and a replay has its own in that place."""
         if id(handle) not in self._places:
             raise _trees.UnstorableError(handle)
-        return _trees.write(list(self._places[id(handle)]))
+        path, old = self._places[id(handle)]
+        if path and old is not None and id(old) not in self._compared:  # It may have changed as it moved.
+            walk = _Walk()
+            walk.around += (id(self._before._at(path[:end]).value) for end in range(len(path)))
+            self._compare(old, old.renewed(walk), path)
+        return _trees.write(list(path))
 
     @cached_property
-    def _places(self) -> dict[int, Path]:
-        return {id(part): path for path, part in self._before._walk()}
+    def _places(self) -> dict[int, tuple[Path, Snapshot | None]]:
+        places: dict[int, tuple[Path, Snapshot | None]] = {id(self._before.value): ((), self._before)}
+        for path, part, snapshot in self._before._walk():
+            if id(part) not in places or places[id(part)][1] is None:
+                places[id(part)] = path, snapshot
+        return places
 
 
 def field_of(edit: Record, root: object) -> Path:
@@ -316,7 +360,23 @@ def _is_same(one: object, other: object) -> bool:
 
 def _is_open(value: object) -> bool:
     """Its parts are looked at."""
-    return type(value) not in _trees.SCALARS and (isinstance(value, _CONTAINERS) or _trees.is_record(value))
+    if type(value) in _trees.SCALARS:
+        return False
+    return isinstance(value, _CONTAINERS) or _trees.is_record(value) or _trees.is_plain(value)
+
+
+def _hidden_in(value: object, parts: Any, is_root: bool) -> Collection[Any]:
+    """The fields that are not looked at. Private ones beside a connection may describe that connection."""
+    if type(parts) is not dict or (not is_root and isinstance(value, dict | MutableMapping)):
+        return ()
+    private = {*filter(_is_private, parts)}
+    if is_root:
+        return private
+    handles = filter(_is_handle, parts.values() if private else ())
+    if _trees.is_record(value):
+        return private if any(True for _ in handles) else ()
+    secret = {*filter(_plain.names_secret, parts)}
+    return secret if all(map(_plain.is_utility, handles)) else secret | private
 
 
 def _is_handle(value: object) -> bool:

@@ -7,16 +7,17 @@ import enum
 import pathlib
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import pydantic
 
 from agentgpu._flows import classes, values
 from agentgpu.errors import InvalidError, RunError
+from agentgpu.integrations import _plain
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
 _SEQUENCES: dict[str, type] = {one.__name__: one for one in (tuple, set, frozenset)}
@@ -43,8 +44,8 @@ def _refuse(value: Any) -> Any:
 
 
 class _Writer:
-    def __init__(self, place_of: Callable[[object], Any]) -> None:
-        self._place_of = place_of
+    def __init__(self, place_of: Callable[[object], Any], takes_plain: bool) -> None:
+        self._place_of, self._takes_plain = place_of, takes_plain
         self._open: set[int] = set()
 
     def write(self, value: Any) -> Any:
@@ -84,7 +85,15 @@ class _Writer:
         if kind.__module__ in _TEXT_MODULES and "@" not in str(value):  # An address may have a password.
             with suppress(InvalidError):
                 return {"text": values.dump("", value, lambda: kind), "class": classes.path_of(kind)}
-        return self._handle(value)
+        try:
+            return self._handle(value)
+        except UnstorableError:
+            if not self._takes_plain or not is_plain(value) or _plain.has_secret(fields := fields_of(value)):
+                raise
+        return {
+            "object": {name: self.write(one) for name, one in fields.items()},
+            "class": classes.path_of(kind),
+        }
 
     def _all(self, items: Iterable[Any]) -> list[Any]:
         return [self.write(one) for one in list(items)]  # A tool's thread may be changing it.
@@ -96,9 +105,12 @@ class _Writer:
         return {"handle": self._place_of(value)}
 
 
-def write(value: Any, place_of: Callable[[object], Any] = _refuse) -> Any:
-    """What has no JSON form, such as a connection or a secret, is a handle: only its place is written."""
-    return _Writer(place_of).write(value)
+def write(value: Any, place_of: Callable[[object], Any] = _refuse, takes_plain: bool = False) -> Any:
+    """What has no JSON form, such as a connection or a secret, is a handle: only its place is written.
+
+    With `takes_plain`, an object of a plain class that has no place is written field by field.
+    """
+    return _Writer(place_of, takes_plain).write(value)
 
 
 def whole(value: Any) -> list[Any] | None:
@@ -135,6 +147,26 @@ def is_record(value: object) -> bool:
     return is_dataclass or isinstance(value, pydantic.BaseModel) or type(value) is SimpleNamespace
 
 
+def is_plain(value: Any) -> bool:
+    """It is of a plain class, and holds data. A library's object, or a mapping, must show that it does."""
+    kind: type = type(value)  # A proxy's `__class__` may run code.
+    if (origin := _plain.origin_of(kind)) is None:
+        return False
+    if origin == "own" and not isinstance(value, Mapping):
+        return True
+    fields = fields_of(value)
+    if origin == "installed" and (all(one.startswith("_") for one in fields) or _plain.has_secret(fields)):
+        return False
+    return all(map(_may_be_data, fields.values()))
+
+
+def _may_be_data(value: Any) -> bool:
+    if type(value) in SCALARS or isinstance(value, list | tuple | dict | set | deque) or is_record(value):
+        return True
+    kind: type = type(value)
+    return _plain.origin_of(kind) is not None or whole(value) is not None
+
+
 def fields_of(value: Any) -> dict[str, Any]:
     """Its attributes, wherever its class keeps them."""
     if isinstance(value, pydantic.BaseModel):
@@ -151,16 +183,15 @@ def has_only_dict(value: Any) -> bool:
     """Its fields are those of `vars`."""
     if isinstance(value, pydantic.BaseModel):
         return value.__pydantic_extra__ is None and value.__pydantic_private__ is None
-    if not is_record(value) or isinstance(value, Collection) or _slots_of(value.__class__):
+    if isinstance(value, Collection) or _slots_of(value.__class__):
         return False
     return hasattr(value, "__dict__") and "__orig_class__" not in vars(value)
 
 
 @lru_cache(256)
 def _slots_of(kind: type) -> list[str]:
-    declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
-    names = (name for slots in declared for name in ([slots] if isinstance(slots, str) else slots))
-    return [name for name in names if not name.startswith("__")]
+    members = (one for base in kind.__mro__ if "__slots__" in vars(base) for one in vars(base).items())
+    return [name for name, one in members if type(one) is MemberDescriptorType and not name.startswith("__")]
 
 
 def set_field(value: Any, name: str, field: Any) -> None:
@@ -183,7 +214,7 @@ def _instance(tree: Any, find: Callable[[Any], object]) -> Any:
         return kind(read(tree["member"], find))
     if "row" in tree and issubclass(kind, tuple):
         return tuple.__new__(kind, read(tree["row"], find))
-    fields = {name: read(one, find) for name, one in tree.get("fields", {}).items()}
+    fields = {name: read(one, find) for name, one in tree.get("fields", tree.get("object", {})).items()}
     if issubclass(kind, pydantic.BaseModel):
         private = {name: fields.pop(name) for name in kind.__private_attributes__ if name in fields}
         value, fields = kind.model_construct(set(tree["given"]), **fields), private
@@ -196,6 +227,8 @@ def _instance(tree: Any, find: Callable[[Any], object]) -> Any:
                 fields[new.name] = new.default_factory()
             elif new.name not in fields and new.default is not dataclasses.MISSING:
                 fields[new.name] = new.default
+    elif "object" in tree and _plain.origin_of(kind):
+        value = object.__new__(kind)
     else:
         raise RunError(f"a stored value is a {kind.__name__}, which is now another kind of class")
     for name, one in fields.items():

@@ -90,7 +90,7 @@ class _ModelCall:
             dump=work.dump,
             load=work.load,
         )
-        work.is_unnamed = name == kind.__name__
+        work.is_model, work.is_unnamed = True, name == kind.__name__
         self._failed, self._which = run.failed_models, (here, name)
         if self._which in self._failed:  # A middleware or a retry policy is trying again, so we don't.
             work.spec.settings = {"max_attempts": 1}

@@ -60,6 +60,12 @@ class GraphPlace(Place):
         return await self._outer.await_for(_positioned(spec))
 
 
+def task_id() -> str:
+    """LangGraph's, by which it names the task's writes."""
+    metadata = (var_child_runnable_config.get() or {}).get("metadata") or {}
+    return str(metadata.get("langgraph_checkpoint_ns", "")).rpartition(":")[2]
+
+
 def graph_place() -> GraphPlace:
     place = current_place.get()
     if place is None:

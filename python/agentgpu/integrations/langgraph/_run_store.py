@@ -79,7 +79,7 @@ class RunCheckpointer(Checkpointer):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         if self.changes is not None:
-            self.changes.save()
+            self.changes.note_end(task_id, any(channel == "__error__" for channel, _ in writes))
         super().put_writes(config, writes, task_id, task_path)
 
     @property

@@ -13,13 +13,14 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from agentgpu._flows.calls import Attempt, Spec, current_place
 from agentgpu._storage.records import Record
-from agentgpu.integrations.langgraph import _values
+from agentgpu.integrations.langgraph import _context_changes, _values
 from agentgpu.integrations.langgraph._context import GraphRun
-from agentgpu.integrations.langgraph._positions import graph_place, position
+from agentgpu.integrations.langgraph._positions import graph_place, position, task_id
 
 T = TypeVar("T")
 
 _AGAIN = object()
+_UNWATCHED = nullcontext()
 
 
 class Work:
@@ -30,6 +31,7 @@ class Work:
     calls_seen = 0
     """The calls of models or tools that LangChain has announced in this attempt."""
     calls_open = 0
+    is_model = False
     is_unnamed = False
     """Its model has no field with a name."""
     _error: Exception | None = None
@@ -45,12 +47,19 @@ class Work:
     ) -> None:
         self._function, self._is_async, self._serde = function, is_async, run.serde
         self._show, self._storable, self._changes = show, storable, run.changes
-        self._task = position().task if run.changes else ""
+        self._task, self._task_id = (position().task, task_id()) if run.changes else ("", "")
+        self._enclosing = _context_changes.enclosing() if run.changes else ()
 
     async def call(self, attempt: Attempt) -> Any:
         self.attempt, self.calls_seen, self.calls_open = attempt, 0, 0
         current_place.set(graph_place())
         current_work.set(self)
+        if self._changes is None or self.is_model:
+            return await self._attempt(attempt)
+        with self._changes.pausing(self._enclosing):
+            return await self._attempt(attempt)
+
+    async def _attempt(self, attempt: Attempt) -> Any:
         try:
             with self._watched():
                 value = await (
@@ -87,23 +96,23 @@ class Work:
         return _values.load(record["value"], self._serde) if "value" in record else _AGAIN
 
     def wait(self) -> Any:
-        self._note_call()
         value: Any = _AGAIN
-        while value is _AGAIN:
-            try:
-                value = graph_place().wait_for(self.spec)
-            except Exception as error:
-                value = _Raised(self._original(error))
+        with self._calling():
+            while value is _AGAIN:
+                try:
+                    value = graph_place().wait_for(self.spec)
+                except Exception as error:
+                    value = _Raised(self._original(error))
         return _unwrapped(value)
 
     async def await_(self) -> Any:
-        self._note_call()
         value: Any = _AGAIN
-        while value is _AGAIN:
-            try:
-                value = await graph_place().await_for(self.spec)
-            except Exception as error:
-                value = _Raised(self._original(error))
+        with self._calling():
+            while value is _AGAIN:
+                try:
+                    value = await graph_place().await_for(self.spec)
+                except Exception as error:
+                    value = _Raised(self._original(error))
         return _unwrapped(value)
 
     def _watched(self) -> AbstractContextManager[None]:
@@ -111,9 +120,8 @@ class Work:
             return nullcontext()
         return self._changes.repeatable(f"{self._task} {self.spec.identity}")
 
-    def _note_call(self) -> None:
-        if self._changes is not None:
-            self._changes.note_call(self._task)
+    def _calling(self) -> AbstractContextManager[None]:
+        return _UNWATCHED if self._changes is None else self._changes.calling(self._task, self._task_id)
 
     def _save_changes(self) -> None:
         if self._changes is not None:

@@ -2,11 +2,13 @@
 
 import copy
 from collections import deque
+from collections.abc import MutableMapping
 from typing import Any, TypeVar
 
 from agents import RunContextWrapper
 
 from agentgpu.integrations import _trees
+from agentgpu.integrations._snapshots import Snapshot
 
 W = TypeVar("W", bound=RunContextWrapper[Any])
 
@@ -16,11 +18,16 @@ def copy_of(context: Any) -> Any:
     shared: dict[int, Any] = {}
     due, seen = [context], {id(context)}
     for value in due:
+        shared.pop(id(value), None)  # It is in a cache, and in the data too.
         if isinstance(value, dict):
             parts = [*value, *value.values()]
         elif isinstance(value, list | tuple | deque | set):
             parts = [*value]
-        elif _trees.is_record(value) or value is context:
+        elif value is context and not isinstance(value, MutableMapping):  # A replay leaves its caches alone.
+            fields = _trees.fields_of(value)
+            shared |= {id(one): one for name, one in fields.items() if name.startswith("_")}
+            parts = [one for name, one in fields.items() if not name.startswith("_")]
+        elif _trees.is_record(value) or _trees.is_plain(value) or value is context:
             parts = [*_trees.fields_of(value).values()]
         else:
             shared[id(value)], parts = value, []
@@ -38,5 +45,4 @@ def with_copy(wrapper: W) -> W:
 
 def state_of(context: Any) -> str:
     """Equal until its data changes."""
-    fields = {} if _trees.is_record(context) else _trees.fields_of(context)
-    return repr(_trees.write([context, fields], lambda _: None))
+    return Snapshot(context).digest(())
