@@ -78,6 +78,10 @@ Connection::Connection(const Url& url, Patience patience) : url_(url), patience_
   if (const int version = pq().PQserverVersion(connection); version < kOldestServer)
     fail(fmt::format("it is PostgreSQL {}, and a cluster needs {} or later", version / 10000,
                      kOldestServer / 10000));
+  // Or the server would keep the connections of a machine that lost its power for two hours.
+  run("SELECT set_config('tcp_keepalives_idle', '15', false), set_config('tcp_keepalives_interval', '5', "
+      "false),"
+      " set_config('tcp_keepalives_count', '3', false), set_config('tcp_user_timeout', '30000', false)");
 }
 
 int Connection::socket() const { return pq().PQsocket(connection_.get()); }
