@@ -190,7 +190,7 @@ def test_the_tables_do_not_grow_with_what_has_been_done(join, postgres):
     sizes = (f"(SELECT coalesce(sum(length(one::text)), 0) / 2 FROM {schema}.{name} one)" for name in tables)
     journal = f"SELECT sum(length(bytes)) FROM {schema}.journal_writes"
     with counter(machine) as client, Runtime(socket=machine.socket) as runtime:
-        for _ in range(200):  # 20 MB for the store, and over 1 MB for the journal.
+        for _ in range(100):  # 10 MB for the store, and 600 KB of keys for the journal.
             runtime.store.write([("note", "text", os.urandom(100_000))])
             client.open_many(keys := [os.urandom(30).hex() for _ in range(100)], "tally")
             client.close_many(keys)

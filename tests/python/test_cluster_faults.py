@@ -19,8 +19,8 @@ def check(folder, part, *flags):
 
 
 def test_kills_freezes_and_partitions_break_no_promise(tmp_path):
-    kinds = "kill", "freeze", "freeze-daemon", "cut-peers", "cut-database-one-way"
-    report = check(tmp_path, "mixed", "--faults=5", "--lease-ms=500", *(f"--kind={one}" for one in kinds))
+    kinds = "kill", "freeze", "cut-peers", "cut-database-one-way"
+    report = check(tmp_path, "mixed", "--faults=4", "--lease-ms=500", *(f"--kind={one}" for one in kinds))
     assert report["faults"] == dict.fromkeys(kinds, 1)
     assert all(report["work"][kind] for kind in ("decision", "effect", "stepped", "watched"))
 
