@@ -17,6 +17,7 @@ class SharedLibrary {
 }  // namespace agentgpu::cluster
 
 // In a struct whose first member is `library`: a member that is called as the function would be.
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name that is being declared.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name that is being declared.
 #define AGENTGPU_IMPORT(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.find(#name))
+// NOLINTEND(bugprone-macro-parentheses)

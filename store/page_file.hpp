@@ -8,7 +8,7 @@
 
 #include "store/scrubbing.hpp"
 
-struct sqlite3_vfs;
+struct sqlite3_vfs;  // NOLINT(readability-identifier-naming)
 
 namespace agentgpu::store {
 

@@ -109,6 +109,10 @@ constexpr std::string_view kCreate = R"sql(DO $create$ BEGIN
 END $create$)sql";
 
 void check_version(Connection& connection) {
+  if (connection.run("SELECT to_regclass('@.fences') IS NULL").integer(0, 0) != 0) {
+    throw std::runtime_error(connection.url().shown() +
+                             " has another program's table `cluster`; name another schema");
+  }
   const Result found = connection.run("SELECT version FROM @.cluster");
   const int64_t version = found.rows() == 1 ? found.integer(0, 0) : 0;
   if (version == kSchemaVersion) return;

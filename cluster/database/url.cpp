@@ -27,7 +27,10 @@ std::map<std::string, std::string> parse(const std::string& url) {
   const std::unique_ptr<char, void (*)(void*)> owner(error, pq().PQfreemem);
   if (!options) {
     const std::string_view message = error != nullptr ? error : "out of memory";
-    refuse(message.substr(0, message.find_first_of(":\"\n")));
+    const bool is_name =
+        message.starts_with("invalid URI query parameter") && url.find('@', url.find('?')) == kNone;
+    refuse(fmt::format("{}; in a password, write each special character with %",
+                       message.substr(0, message.find_first_of(is_name ? "\n" : ":\"\n"))));
   }
   std::map<std::string, std::string> given;
   for (const PQconninfoOption* option = options.get(); option->keyword != nullptr; ++option) {
@@ -38,8 +41,10 @@ std::map<std::string, std::string> parse(const std::string& url) {
 
 }  // namespace
 
+// SQLAlchemy names a driver after a plus.
 bool is_url(std::string_view text) {
-  return text.starts_with("postgresql://") || text.starts_with("postgres://");
+  const std::string_view scheme = text.substr(0, std::min(text.find("://"), text.find('+')));
+  return (scheme == "postgresql" || scheme == "postgres") && text.find("://") != kNone;
 }
 
 std::string blank_urls(std::span<char*> arguments) {
@@ -66,7 +71,7 @@ Url::Url(std::string_view text) {
   if (text.find('@', host) < query) refuse("in a user's name or a password, write @ as %40 and / as %2F");
   if (text.substr(0, host).find('=', text.find('?')) != kNone)
     refuse("in a parameter, write @ as %40; in a password, ? as %3F");
-  for_libpq_ = text.substr(0, query);
+  for_libpq_ = "postgresql://" + std::string(text.substr(authority, query - authority));
   if (query != kNone) take_parameters(text.substr(query + 1));
   describe();
 }

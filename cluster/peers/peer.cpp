@@ -117,7 +117,7 @@ void Peer::fill() try {
   end_ = broken.what();
 }
 
-void Peer::close() noexcept try {
+void Peer::close() try {
   pollfd watched{stream_.fd(), POLLOUT, 0};
   for (flush(); unsent_bytes() > 0; flush()) {
     if (!stream_.awaits_room() || ::poll(&watched, 1, kClosingMs) <= 0) return;

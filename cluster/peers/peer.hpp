@@ -50,7 +50,7 @@ class Peer {
 
   // Sends what is left, and waits for the other side to close. Or else a reset could overtake the last
   // frames.
-  void close() noexcept;
+  void close();
 
  private:
   void flush();

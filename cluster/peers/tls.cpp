@@ -61,26 +61,26 @@ unsigned offer_key(SSL* stream, const char* /*hint*/, char* identity, unsigned i
 }  // namespace
 
 TlsContext::TlsContext(const Key& key) : key_(key), context_(ssl().SSL_CTX_new(ssl().TLS_method())) {
+  SSL_CTX* const context = context_.get();
   // A key from these callbacks goes with SHA-256.
-  if (context_ == nullptr ||
-      ssl().SSL_CTX_ctrl(context_, SSL_CTRL_SET_MIN_PROTO_VERSION, TLS1_3_VERSION, nullptr) != 1 ||
-      ssl().SSL_CTX_set_ciphersuites(context_, "TLS_AES_128_GCM_SHA256") != 1)
+  if (context == nullptr ||
+      ssl().SSL_CTX_ctrl(context, SSL_CTRL_SET_MIN_PROTO_VERSION, TLS1_3_VERSION, nullptr) != 1 ||
+      ssl().SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") != 1)
     throw std::runtime_error("this OpenSSL has no TLS 1.3 with AES-128-GCM");
-  ssl().SSL_CTX_set_ex_data(context_, 0, &key_);
-  ssl().SSL_CTX_set_psk_client_callback(context_, offer_key);
-  ssl().SSL_CTX_set_psk_server_callback(context_, give_key);
-  ssl().SSL_CTX_set_num_tickets(context_, 0);
-  ssl().SSL_CTX_ctrl(context_, SSL_CTRL_MODE,
+  ssl().SSL_CTX_set_ex_data(context, 0, &key_);
+  ssl().SSL_CTX_set_psk_client_callback(context, offer_key);
+  ssl().SSL_CTX_set_psk_server_callback(context, give_key);
+  ssl().SSL_CTX_set_num_tickets(context, 0);
+  ssl().SSL_CTX_ctrl(context, SSL_CTRL_MODE,
                      SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER, nullptr);
-  ssl().SSL_CTX_ctrl(context_, SSL_CTRL_SET_READ_AHEAD, 1, nullptr);
+  ssl().SSL_CTX_ctrl(context, SSL_CTRL_SET_READ_AHEAD, 1, nullptr);
 }
 
-TlsContext::~TlsContext() { ssl().SSL_CTX_free(context_); }
-
+void TlsContext::Free::operator()(ssl_ctx_st* context) const { ssl().SSL_CTX_free(context); }
 void TlsStream::Free::operator()(ssl_st* stream) const { ssl().SSL_free(stream); }
 
 TlsStream::TlsStream(const TlsContext& context, shm::Descriptor socket, Side side)
-    : socket_(std::move(socket)), stream_(ssl().SSL_new(context.context_)) {
+    : socket_(std::move(socket)), stream_(ssl().SSL_new(context.context_.get())) {
   if (!stream_ || ssl().SSL_set_fd(stream_.get(), fd()) != 1) throw Broken("cannot begin TLS");
   if (side == Side::kAccepting) {
     ssl().SSL_set_accept_state(stream_.get());  // It has no certificate, so only the key can succeed.

@@ -19,13 +19,16 @@ class TlsContext {
   explicit TlsContext(const Key& key);
   TlsContext(const TlsContext&) = delete;
   TlsContext& operator=(const TlsContext&) = delete;
-  ~TlsContext();
 
  private:
   friend class TlsStream;
 
+  struct Free {
+    void operator()(ssl_ctx_st* context) const;
+  };
+
   Key key_;
-  ssl_ctx_st* context_;
+  std::unique_ptr<ssl_ctx_st, Free> context_;
 };
 
 // On a non-blocking socket. The handshake is a part of the first reads and writes, which throw `Broken`.

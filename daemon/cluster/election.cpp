@@ -163,7 +163,7 @@ void Election::follow(const cluster::Lease& lease) {
                   : cluster::connect_to(cluster::Address::parse(address), stop_fd, wait_ns);
   };
   followed_token_ = lease.token;
-  upstream_.follow(std::shared_ptr<Leader>(new Leader{lease.token, lease.address, connect}));
+  upstream_.follow(std::make_shared<Leader>(lease.token, lease.address, connect));
 }
 
 void Election::take_lease() {

@@ -58,6 +58,31 @@ void keep_up(Election& election, const shm::StatusPage& page) {
   if (!term || !term->is_serving() || silent_ns < kStuckEngineNs) service_manager::notify("WATCHDOG=1");
 }
 
+// `port` is negative on a machine that never leads.
+void serve(Election& election, Gateway& gateway, const shm::StatusPage& page, int listener, int port,
+           int stop_fd) {
+  enum : Poller::Token { kStop, kFailure, kClient, kPeer, kUpkeep, kLogWindowEnd };
+  const Ticker upkeep(kUpkeepPeriod);
+  const Ticker log_window(kLogWindow);
+  Poller poller;
+  poller.watch(stop_fd, kStop);
+  poller.watch(election.failure_fd(), kFailure);
+  poller.watch(listener, kClient);
+  if (port >= 0) poller.watch(port, kPeer);
+  poller.watch(upkeep.fd(), kUpkeep);
+  poller.watch(log_window.fd(), kLogWindowEnd);
+  for (;;) {
+    for (const Poller::Token token : poller.wait(-1)) {
+      if (token == kStop) return;
+      if (token == kFailure) election.throw_failure();
+      if (token == kClient) gateway.accept(listener);
+      if (token == kPeer) election.accept(cluster::accept_peer(port));
+      if (token == kUpkeep && upkeep.take()) keep_up(election, page);
+      if (token == kLogWindowEnd && log_window.take()) log_dropped_lines();
+    }
+  }
+}
+
 }  // namespace
 
 void run_machine(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
@@ -87,26 +112,7 @@ void run_machine(const Options& options, const OpenGpu& open_gpu, int stop_fd) {
                                 options.cluster.may_lead ? ", as " + machine.address : ""));
   announce("READY=1", "In the cluster " + url.shown());
 
-  enum : Poller::Token { kStop, kFailure, kClient, kPeer, kUpkeep, kLogWindowEnd };
-  const Ticker upkeep(kUpkeepPeriod);
-  const Ticker log_window(kLogWindow);
-  Poller poller;
-  poller.watch(stop_fd, kStop);
-  poller.watch(election.failure_fd(), kFailure);
-  poller.watch(listener.get(), kClient);
-  if (port.get() >= 0) poller.watch(port.get(), kPeer);
-  poller.watch(upkeep.fd(), kUpkeep);
-  poller.watch(log_window.fd(), kLogWindowEnd);
-  for (bool is_stopping = false; !is_stopping;) {
-    for (const Poller::Token token : poller.wait(-1)) {
-      is_stopping |= token == kStop;
-      if (token == kFailure) election.throw_failure();
-      if (token == kClient) gateway.accept(listener.get());
-      if (token == kPeer) election.accept(cluster::accept_peer(port.get()));
-      if (token == kUpkeep && upkeep.take()) keep_up(election, status.page());
-      if (token == kLogWindowEnd && log_window.take()) log_dropped_lines();
-    }
-  }
+  serve(election, gateway, status.page(), listener.get(), port.get(), stop_fd);
   announce("STOPPING=1", "Stopping");
   log(Level::kInfo, "stopping");
 }

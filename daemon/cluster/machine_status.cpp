@@ -1,7 +1,8 @@
 #include "daemon/cluster/machine_status.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
-#include <cstring>
 
 #include "cluster/peers/file_mirror.hpp"
 #include "daemon/log.hpp"
@@ -36,6 +37,20 @@ void MachineStatus::copy(std::string_view pages) {
     if (to[i] != from[i]) show(to[i], from[i]);
   }
   show(page_->cluster.clock_offset_ns, clock_offset_ns_);
+}
+
+void MachineStatus::compare(const device::Settings& own) {
+  std::string problem;
+  if (leaders_->shards != 0 && leaders_->shards != own.shards) {
+    problem =
+        fmt::format("it has {} shards and the leader {}, so every client is evicted when it comes to lead",
+                    own.shards, leaders_->shards);
+  } else if (leaders_->sessions_max > own.sessions_max) {
+    problem =
+        fmt::format("it has room for {} sessions and the leader for {}, so it may be unable to take over",
+                    own.sessions_max, leaders_->sessions_max);
+  }
+  show_problem(kSettings, problem);
 }
 
 void MachineStatus::add_clock_offset(const shm::Descriptor& file) const {

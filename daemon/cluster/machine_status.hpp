@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "cluster/database/membership.hpp"
+#include "device/host/engine.hpp"
 #include "shm/mapping.hpp"
 #include "shm/status.hpp"
 
@@ -15,15 +16,17 @@ namespace agentgpu::daemon {
 class MachineStatus {
  public:
   // In the order in which they explain why there is no leader.
-  enum Part : uint8_t { kDatabase, kOwnTerm, kLeader };
+  enum Part : uint8_t { kDatabase, kOwnTerm, kLeader, kSettings };
 
   MachineStatus(const std::string& path, const cluster::Url& url);
 
   [[nodiscard]] const shm::StatusPage& page() const { return *page_; }
 
-  // These two are for one thread. After the first, the pages are those of a new copy.
+  // These three are for one thread. After the first, the pages are those of a new copy.
   void begin_copy(int64_t clock_offset_ns);
   void copy(std::string_view pages);
+  // With the copy's, for a machine that may lead.
+  void compare(const device::Settings& own);
 
   // The rest are for any thread.
   // To a page that the leader has sent in reply to a request.
@@ -41,7 +44,7 @@ class MachineStatus {
   shm::Private<shm::StatusPage> leaders_;
   int64_t clock_offset_ns_ = 0;
   std::mutex mutex_;
-  std::array<std::string, 3> problems_{"", "", "it has not met a leader yet"};
+  std::array<std::string, 4> problems_{"", "", "it has not met a leader yet", ""};
 };
 
 }  // namespace agentgpu::daemon

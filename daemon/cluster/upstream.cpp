@@ -148,6 +148,7 @@ void Upstream::attend(const std::shared_ptr<Leader>& leader) {
   const int64_t period_ns = std::min(leader->timing().vouch_period_ns(), shm::kHeartbeatPeriodNs);
   for (bool is_last = false; !is_last;) {
     status_.copy(peer.await(FrameKind::kStatus));
+    if (context_.options.cluster.may_lead) status_.compare(context_.options.settings);
     lock.lock();
     heard_ns_ = shm::monotonic_ns();
     lock.unlock();

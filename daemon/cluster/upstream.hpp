@@ -18,11 +18,16 @@
 namespace agentgpu::daemon {
 
 struct Leader {
+  using Connect = std::function<shm::Descriptor(int stop_fd)>;
+
+  Leader(int64_t its_token, std::string its_address, Connect to_it)
+      : token(its_token), address(std::move(its_address)), connect(std::move(to_it)) {}
+
   int64_t token;
   std::string address;
-  std::function<shm::Descriptor(int stop_fd)> connect;  // Throws `Broken`.
-  Event is_gone = {};                                   // Ends its connections.
-  std::atomic<int64_t> lease_ns = 0;                    // Once it has welcomed this machine.
+  Connect connect;                    // Throws `Broken`.
+  Event is_gone = {};                 // Ends its connections.
+  std::atomic<int64_t> lease_ns = 0;  // Once it has welcomed this machine.
 
   [[nodiscard]] cluster::Timing timing() const { return {lease_ns}; }
 };

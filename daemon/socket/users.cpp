@@ -65,8 +65,8 @@ std::optional<Caller> Users::identify(int socket) const {
   ucred other{};
   if (socklen_t size = sizeof other; ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &other, &size) < 0)
     return refuse(shm::Refusal::kSystem, "cannot identify you");
-  const Caller caller{space_of(other.uid), static_cast<uint32_t>(other.pid), other.uid,
-                      other.uid == 0 || other.uid == ::geteuid()};
+  Caller caller{space_of(other.uid), static_cast<uint32_t>(other.pid), other.uid,
+                other.uid == 0 || other.uid == ::geteuid()};
   if (!caller.space.empty()) return caller;
   return refuse(
       shm::Refusal::kInvalid,

@@ -122,7 +122,10 @@ class Runtime:
                 raise InvalidError("a runtime takes a cluster's URL or a daemon's `socket`, but not both")
             folder, cluster = None, Cluster.of(url, namespace, advertise, never_lead, lease)
         elif any(option is not None for option in (namespace, advertise, never_lead, lease)):
-            raise InvalidError("`namespace`, `advertise`, `never_lead` and `lease` need a cluster's URL")
+            if folder is None and not (socket or os.environ.get("AGENTGPU_SOCKET")):
+                cluster = Cluster.from_environment(namespace, advertise, never_lead, lease)
+            if cluster is None:
+                raise InvalidError("`namespace`, `advertise`, `never_lead` and `lease` need a cluster's URL")
         self._executor = _set_up(folder, socket, cluster, store, checked_ms(retention), _daemon)
         self._reported: set[str] = set()
         weakref.finalize(self, _close_dropped, self._executor).atexit = False

@@ -200,3 +200,9 @@ def test_the_tables_do_not_grow_with_what_has_been_done(join, postgres):
     for _ in range(2):
         join().stop()
     assert postgres.sql(f"SELECT count(*) FROM {schema}.machines") == "1"
+
+
+def test_a_machine_that_could_not_take_over_smoothly_says_so_beforehand(join):
+    join("--max-sessions=1000")
+    smaller = join("--max-sessions=10")
+    until(lambda: "room for 10 sessions and the leader for 1000" in smaller.log())

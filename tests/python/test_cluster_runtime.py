@@ -161,3 +161,13 @@ def test_a_folder_that_others_can_open_is_not_used(url, monkeypatch, tmp_path_fa
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(home))
     with pytest.raises(NoDaemonError, match="only this user can open"):
         Runtime(url)
+
+
+def test_the_environments_cluster_takes_options_and_is_found_by_agentgpuctl(url, monkeypatch):
+    monkeypatch.setenv("AGENTGPU_CLUSTER", url.replace("postgresql:", "postgresql+psycopg:"))
+    script = "from agentgpu._daemon import commands; commands.agentgpuctl()"
+    with Runtime() as usual, Runtime(namespace="other") as other:
+        Agent(lambda _: "hello", runtime=usual).run("?", key="of-the-usual")
+        assert other.get("of-the-usual") is None
+        for command, words in (["runs"], "of-the-usual"), (["cluster", "status"], "leader"):
+            assert words in subprocess.check_output([sys.executable, "-c", script, *command], text=True)

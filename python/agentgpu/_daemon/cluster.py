@@ -9,6 +9,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from agentgpu import _urls
 from agentgpu.errors import InvalidError, NoDaemonError
@@ -44,12 +45,12 @@ class Cluster:
         return Cluster(url, (*flags, *_never_lead_flag(never_lead)))
 
     @staticmethod
-    def from_environment() -> "Cluster | None":
+    def from_environment(*options: Any) -> "Cluster | None":
         if not (text := os.environ.get(URL_VARIABLE)):
             return None
         if (url := _urls.cluster_url(text)) is None:
             raise InvalidError(f"${URL_VARIABLE} must begin with postgresql://")
-        return Cluster.of(url)
+        return Cluster.of(url, *options)
 
     def folder(self) -> Path:
         """Its name is keyed with a secret, since errors show it, and a plain hash would betray a password."""

@@ -12,8 +12,9 @@ from typing import Self, TypeVar
 
 from agentgpu import _native, _urls
 from agentgpu._daemon.cluster import Cluster, has_no_leader, patience_s
+from agentgpu._daemon.commands import SOCKET_NAME
 from agentgpu._daemon.hosts import ClusterHost, FolderHost, MemoryHost, fits
-from agentgpu._daemon.process import SOCKET_NAME, no_fork
+from agentgpu._daemon.process import no_fork
 from agentgpu.errors import ClosedError, FullError, InvalidError, NoDaemonError, VersionError
 
 T = TypeVar("T")

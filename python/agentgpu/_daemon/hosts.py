@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from agentgpu._daemon.cluster import URL_VARIABLE, Cluster, has_no_leader
-from agentgpu._daemon.process import SOCKET_NAME, Process, no_fork
+from agentgpu._daemon.commands import SOCKET_NAME
+from agentgpu._daemon.process import Process, no_fork
 from agentgpu.errors import ClosedError, NoDaemonError
 
 T = TypeVar("T")

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from agentgpu._daemon import commands
 
-SOCKET_NAME = "agentgpu.sock"
 _STOP_PATIENCE_S = 10.0
 _DISK_FAILED = 4
 
@@ -29,7 +28,7 @@ class Process:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self._log = FileIO(os.memfd_create("agentgpud-log"), "r+")  # It works on a full disk too.
-        own_flags = ["--until-stdin-closes", "--socket", SOCKET_NAME, "--socket-mode", "600"]
+        own_flags = ["--until-stdin-closes", "--socket", commands.SOCKET_NAME, "--socket-mode", "600"]
         try:
             self._child = subprocess.Popen(
                 [str(commands.BIN / "agentgpud"), *own_flags, *flags],
