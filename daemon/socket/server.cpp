@@ -155,9 +155,9 @@ void Server::pace(Peer& peer, Work work) {
   const int64_t start_ns = shm::monotonic_ns();
   int64_t& until_ns = paced_until_ns_[{peer.caller.space, peer.caller.uid}];
   if (start_ns < until_ns && compiling_for_ != peer.token) return;
-  or_refuse(peer, work);
-  if (users_.parts_of(peer.caller.space) > 1)
-    until_ns = std::max(until_ns, start_ns) + (shm::monotonic_ns() - start_ns) * kGuestPace;
+  const bool is_guest = users_.parts_of(peer.caller.space) > 1;
+  or_refuse(peer, work);  // It may remove the peer.
+  if (is_guest) until_ns = std::max(until_ns, start_ns) + (shm::monotonic_ns() - start_ns) * kGuestPace;
 }
 
 // Acts on a request, if all of it has come.
