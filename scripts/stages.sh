@@ -192,8 +192,8 @@ stage_clang_tidy() {
 
 # One go is quicker than one for each stage. Should it fail, each stage still asks for its own.
 install_for_all_stages() {
-  (need_tree_packages binutils chromium fonts-dejavu-core graphviz groff-base lld pkgconf procps prometheus \
-    python3-dev python3-venv redis-server shellcheck spin systemd tmux "$CLANG_FORMAT" "clang-tidy-$LLVM" \
+  (need_tree_packages binutils chromium fonts-dejavu-core graphviz groff-base libfaketime lld pkgconf procps \
+    prometheus python3-dev python3-venv redis-server shellcheck spin systemd tmux "$CLANG_FORMAT" "clang-tidy-$LLVM" \
     "libclang-rt-$LLVM-dev" "llvm-$LLVM") || true
 }
 

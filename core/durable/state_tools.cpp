@@ -108,7 +108,7 @@ class RecordRenamer {
         renamed += take_encoded();
         continue;
       }
-      renamed.append(start, block.data());
+      renamed.append(start, static_cast<size_t>(block.data() - start));
       if (record.kind() == record::Kind::kDeparture) clients_.erase(record.numbers<1>()[0]);
       if (record.kind() == record::Kind::kClient)
         clients_.insert(record.numbers<record::kClientFields>()[record::kClientHandle]);
