@@ -27,8 +27,9 @@ std::map<std::string, std::string> parse(const std::string& url) {
   const std::unique_ptr<char, void (*)(void*)> owner(error, pq().PQfreemem);
   if (!options) {
     const std::string_view message = error != nullptr ? error : "out of memory";
-    const bool is_name =
-        message.starts_with("invalid URI query parameter") && url.find('@', url.find('?')) == kNone;
+    const std::string query = url.substr(std::min(url.find('?'), url.size()));
+    const bool may_have_password = query.find("password") != kNone || query.find('@') != kNone;
+    const bool is_name = message.starts_with("invalid URI query parameter") && !may_have_password;
     refuse(fmt::format("{}; in a password, write each special character with %",
                        message.substr(0, message.find_first_of(is_name ? "\n" : ":\"\n"))));
   }
@@ -71,7 +72,8 @@ Url::Url(std::string_view text) {
   if (text.find('@', host) < query) refuse("in a user's name or a password, write @ as %40 and / as %2F");
   if (text.substr(0, host).find('=', text.find('?')) != kNone)
     refuse("in a parameter, write @ as %40; in a password, ? as %3F");
-  for_libpq_ = "postgresql://" + std::string(text.substr(authority, query - authority));
+  for_libpq_ = fmt::format("{}://{}", text.substr(0, text.find_first_of("+:")),
+                           text.substr(authority, query - authority));
   if (query != kNone) take_parameters(text.substr(query + 1));
   describe();
 }
