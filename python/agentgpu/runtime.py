@@ -19,7 +19,7 @@ from agentgpu._daemon.discovery import Daemon, default_daemon, folder_path, stat
 from agentgpu._flows import inbox
 from agentgpu._flows.calls import here
 from agentgpu._link.feed import Feed
-from agentgpu._runs import approval_answers, limit_sessions, listing, opening, retries
+from agentgpu._runs import approval_answers, limit_sessions, listing, opening, retries, unopened
 from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.listing import RunFilter
@@ -376,6 +376,10 @@ class Runtime:
                 _log.warning(
                     "the run %r is stranded: %s; see Runtime.stranded()", one.key, _why_stranded(one)
                 )
+        known = {one.key for one in orphans}
+        orphans += [
+            one for one in unopened.find(self._control, plan, keys, executor.queues) if one.key not in known
+        ]
         scopes = (
             executor.start(
                 self, plan, one.key, partial(self._go_on, one), blocking=False, is_turn=one.is_chat
@@ -387,6 +391,8 @@ class Runtime:
 
     async def _go_on(self, orphan: Orphan, scope: Scope) -> None:
         scope.is_kept = not _keys.is_made_up(orphan.key)  # Nobody can speak to a chat that had no key.
+        if not orphan.has_session and await unopened.take(scope, orphan, self._executor.recent_chats):
+            return
         if orphan.is_chat:
             await Turn(scope, self._executor.recent_chats).resume({}, waits=False)
         else:

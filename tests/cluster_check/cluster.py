@@ -170,15 +170,14 @@ class Cluster:
             def left() -> list[str]:
                 return [one.key for one in client.sessions() if one.key.startswith(("agent-", "flow-"))]
 
-            # As a caller would, whose request got no answer.
+            def have_ended() -> bool:
+                time.sleep(0.2)
+                return not left() and not any(runtime.runs(under_way=True))
+
             application = Application(runtime, self.log)
             self.wait(self._have_finished, "every worker's runs end")
-            unanswered = self.judge.asked - self.judge.started
-            with runtime.serve([application.agent, application.flow]):
-                for run in [application.of(key).start(key, key=key) for key in unanswered]:
-                    self.wait(lambda run=run: run.done, ENDS)
-            with suppress(StuckError):
-                self.wait(lambda: time.sleep(0.2) or not left(), ENDS)
+            with suppress(StuckError):  # The judge names those that have not.
+                self.wait(have_ended, ENDS)
             for host in self.hosts[:-1]:
                 self.retire(host)
             self.pause(0)

@@ -112,10 +112,12 @@ class Judge:
     def _on_stored_run(self, event: Event) -> None:
         key, messages = event["key"], event["messages"]
         if messages is None:
-            self.require(False, LOST, event)
+            self.require(
+                key not in self.started and not self._messages[key], LOST, event
+            )  # A start that got no answer may leave nothing.
             return
         self._on_ended(event)
-        self.require(max(self._messages[key]) < len(messages), LOST, event)
+        self.require(max(self._messages[key], default=-1) < len(messages), LOST, event)
         self._stored_replies |= {one[2] for one in messages if one[0] == "reply"}
         results = {one[1]: one[2:] for one in messages if one[0] == "result"}
         self.work["unknown outcome"] += sum(outcome == "unknown" for outcome, _ in results.values())

@@ -38,6 +38,7 @@ class Orphan:
     reserve: int | None
     is_ambiguous: bool
     """It uses one of several shared budgets, and its record, of format 1, doesn't say which."""
+    has_session: bool = True
 
     def fits(self, plan: Plan) -> bool:
         if self.is_ambiguous or not plan.may_take(self.begun, self.reserve):

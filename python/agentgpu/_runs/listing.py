@@ -83,12 +83,17 @@ def state_of(
 ) -> RunState:
     """Of a run that is under way."""
     if session.inspection is None or sessions.is_lock(session):
-        return "starting" if control.clock.date_ms() - began_ms < _STARTING_MS else "lost"
+        return "starting" if began_ms > lost_before_ms(control) else "lost"
     if not session.inspection.owned:
         return "orphaned" if key in orphaned() else "waiting"
     if session.inspection.idle or session.state in _WAITING_STATES:
         return "waiting"
     return "waiting" if session.state == "acting" and any(control.approvals_of(key)) else "running"
+
+
+def lost_before_ms(control: Control) -> int:
+    """A run that began by this date should have its session."""
+    return max(control.clock.date_ms() - _STARTING_MS, 1)
 
 
 def _info(row: Row, state: RunState) -> RunInfo:

@@ -4,6 +4,8 @@ The store picks who writes a run's first record, and the daemon who owns its ses
 stall between the two, so what was read before owning the session is read again after.
 """
 
+import time
+
 from agentgpu import _keys
 from agentgpu._flows.flow_loop import FlowLoop
 from agentgpu._native import Decision, Inspection
@@ -21,12 +23,14 @@ from agentgpu.messages import UserMessage
 # The daemon takes a moment to notice that an owner has died.
 _OWNER_LOOKS = 20
 _OWNER_LOOK_PERIOD_S = 0.1
-# For the prompt of a run without a key, should its process die before there is a session to find it by.
+# Another process may take a stored run that it has seen without a session for this long.
+PATIENCE_S = 2.0
+# For the prompt of a run without a key, should its process die before there is a session, and none take it.
 _UNOPENED_MS = 7 * 86_400_000
 
 
 async def start_without_key(scope: Scope, start: Start) -> None:
-    scope.is_kept = False
+    scope.is_kept, began = False, time.monotonic()
     scope.put(scope.key, records.START, start.data)
     rows.begin(scope, start.record)
     scope.note((requests.EXPIRE, scope.key, "", b"", _UNOPENED_MS))
@@ -36,7 +40,13 @@ async def start_without_key(scope: Scope, start: Start) -> None:
         rows.discard(scope)
         await scope.ask((requests.FORGET, scope.key, "", b"", 0))
         raise
-    assert heard is not None
+    # Whoever has taken it meanwhile may have ended and forgotten it too. A quick start needs no such look.
+    is_late = scope.has_row and time.monotonic() - began > PATIENCE_S / 2
+    if heard is not None and is_late and not await scope.read(scope.key, records.START):
+        await sessions.close(scope, scope.run)
+        heard = None
+    if heard is None:
+        raise RunError(f"another process has taken the run {scope.key!r}, since this one stalled as it began")
     follow(scope, transcripts.new(scope.key, start.record, start.messages), heard)
 
 
@@ -95,7 +105,7 @@ async def run_once(scope: Scope, start: Start | None) -> None:
                     "state folder, or the session was closed. Runtime.forget() frees the key"
                 )
             has_seemed_lost = True
-        elif heard := await _open_stored(scope, transcript, first):
+        elif heard := await open_stored(scope, transcript, first):
             return follow(scope, transcript, heard)
 
 
@@ -113,7 +123,7 @@ async def _outwait_worker(scope: Scope, run: int) -> bool:
     return False
 
 
-async def _open_stored(scope: Scope, transcript: Transcript, start: bytes) -> list[Decision] | None:
+async def open_stored(scope: Scope, transcript: Transcript, start: bytes) -> list[Decision] | None:
     if not transcript.turn:
         return await open_session(scope, transcript, start, scope.plan.loop_overrides)
     # The preset counts steps by the turn, and a run's limit is for all its retries together.

@@ -48,7 +48,7 @@ class RunQueues:
         self._lock = threading.Lock()  # Nothing else is taken under it.
         self._queues: dict[str, deque[Entry]] = {}
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._queues
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from functools import partial
 
 from agentgpu import _keys
 from agentgpu._native import OrphanFinder
-from agentgpu._runs import opening
+from agentgpu._runs import opening, unopened
 from agentgpu._runs.control import Orphan
 from agentgpu._runs.executor import Executor
 from agentgpu._runs.plan import Plan
@@ -62,6 +62,7 @@ class Takeovers:
         self._failures: dict[str, tuple[float, float]] = {}
         """By key: when to try again, and the pause until then."""
         self._reported: set[str] = set()
+        self._sweeper = unopened.Sweeper(executor.control, plans)
 
     def stop(self) -> None:
         with self._lock:
@@ -72,6 +73,7 @@ class Takeovers:
 
     def look(self) -> float:
         """Returns the seconds until the next look."""
+        self._take_unopened()
         began = time.monotonic()
         if self._finder is None:
             self._finder = self._executor.daemon.connect(OrphanFinder)
@@ -128,6 +130,12 @@ class Takeovers:
                 self._list_at = 0.0
         return batch
 
+    def _take_unopened(self) -> None:
+        for orphan in self._sweeper.sweep_if_due():
+            retry_at, _ = self._failures.get(orphan.key, (0, 0))
+            if time.monotonic() >= retry_at and (plan := self._plan_for(orphan)) is not None:
+                self._begin(plan, orphan, 0)
+
     def _plan_for(self, orphan: Orphan) -> Plan | None:
         name = orphan.begun["agent"]
         plan = next(filter(orphan.fits, self._plans.get(name, ())), None)
@@ -150,7 +158,11 @@ class Takeovers:
     async def _go_on(self, orphan: Orphan, run: int, scope: Scope) -> None:
         scope.is_kept = not _keys.is_made_up(orphan.key)
         scope.feed.on_end.append(partial(self._ended, scope))
-        if await opening.take_over(scope, run):
+        if await (
+            opening.take_over(scope, run)
+            if orphan.has_session
+            else unopened.take(scope, orphan, self._executor.recent_chats)
+        ):
             return
         if self._executor.queues.let_go(scope):
             scope.end(_TakenError())

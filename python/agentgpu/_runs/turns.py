@@ -240,7 +240,7 @@ class Turn:
         transcript.stored = {}
         transcript.stored_bytes += len(data)
         try:
-            heard = await self._open(transcript, data)
+            heard = await self.open(transcript, data)
         except Error as error:
             rows.end_unopened(scope, transcript, str(error))
             await scope.ask((requests.ADD, self._key, transcript.end_name, records.VOID, 0))
@@ -254,7 +254,7 @@ class Turn:
         opening.follow(scope, transcript, heard)
         return True
 
-    async def _open(self, transcript: Transcript, first: bytes) -> list[Decision] | None:
+    async def open(self, transcript: Transcript, first: bytes) -> list[Decision] | None:
         return await opening.open_session(
             self._scope, transcript, first, self._variables(transcript, transcript.begun)
         )
@@ -273,7 +273,7 @@ class Turn:
                 scope.end(transcripts.load(self._key, stored).result())
                 return True
             if seen.inspection is None:
-                if heard := await self._open(transcript, first):
+                if heard := await self.open(transcript, first):
                     opening.follow(scope, transcript, heard)
                     return True
             elif not seen.inspection.owned and await opening.take_over(scope, seen.run):
@@ -331,7 +331,7 @@ class Turn:
         carries_on = carries_on and scope.plan.may_take(transcript.begun, None)
         if carries_on:
             opening.adopt(scope, transcript)
-        heard = await self._open(transcript, transcript.stored[name])
+        heard = await self.open(transcript, transcript.stored[name])
         if heard is not None and carries_on:
             opening.follow(scope, transcript, heard)
             return True

@@ -49,6 +49,10 @@ class RunTable:
                 found[answer[0]] = run_rows.row_of(answer)
         return found
 
+    def keep_note(self, key: str, name: str, data: bytes, for_ms: int) -> None:
+        """In the daemon's store, beside the table."""
+        self._client.carry_out([(requests.PUT, key, name, data, 0), (requests.EXPIRE, key, "", b"", for_ms)])
+
     def touch(self, key: str) -> None:
         """Its retention starts anew."""
         if self.memory is not None:
