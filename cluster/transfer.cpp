@@ -7,6 +7,7 @@
 #include <fstream>
 #include <mutex>
 
+#include "cluster/database/compression.hpp"
 #include "cluster/database/journal_table.hpp"
 #include "cluster/database/membership.hpp"
 #include "cluster/database/schema.hpp"
@@ -132,8 +133,11 @@ class Download {
     if (rows.integer(row, kNumber) != ++to.writes || start > to.bytes)
       damaged(fmt::format("rows of {} are missing", rows.bytes(row, kName)));
     if (rows.is_null(row, kBytes)) return to.file->truncate(to.bytes = start);
-    to.file->write(start, rows.bytes(row, kBytes));
-    to.bytes = std::max(to.bytes, start + rows.bytes(row, kBytes).size());
+    std::string room;
+    const std::optional<std::string_view> written = decompress(rows.bytes(row, kBytes), room);
+    if (!written) damaged(fmt::format("row {} of {} is damaged", to.writes, rows.bytes(row, kName)));
+    to.file->write(start, *written);
+    to.bytes = std::max(to.bytes, start + written->size());
   }
 
   void write_page(int64_t number, std::string_view bytes) {

@@ -10,7 +10,7 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/program/presets DESTINATION agentgpu)
 
 # The notices of the libraries that NOTICE lists. Boost asks for none in compiled code.
 set(linked ${SKBUILD_METADATA_DIR}/licenses/linked)
-foreach(package libcli11 libcsv libfmt libncurses libsqlite3 libtomlplusplus liburing libxxhash libyajl nlohmann-json3 zlib1g)
+foreach(package libcli11 libcsv libfmt liblz4 libncurses libsqlite3 libtomlplusplus liburing libxxhash libyajl nlohmann-json3 zlib1g)
   file(REAL_PATH /usr/share/doc/${package}-dev/copyright notice)
   install(FILES ${notice} DESTINATION ${linked} RENAME ${package} OPTIONAL)
 endforeach()

@@ -51,7 +51,7 @@ need_packages() {
 
 # Each takes further packages, to install them in the same go.
 need_product_packages() {
-  need_packages g++ cmake ninja-build libboost-dev libcli11-dev libcsv-dev libfmt-dev \
+  need_packages g++ cmake ninja-build libboost-dev libcli11-dev libcsv-dev libfmt-dev liblz4-dev \
     libtomlplusplus-dev liburing-dev libxxhash-dev libyajl-dev nlohmann-json3-dev zlib1g-dev \
     libcivetweb-dev libncurses-dev libpq-dev libsqlite3-dev libssl-dev libsystemd-dev prometheus-cpp-dev "$@"
 }

@@ -68,8 +68,8 @@ PYTHON
 
 # check_missing_libraries FOLDER has CMake look for them in an empty folder.
 check_missing_libraries() {
-  local output wanted="apt-get install libcsv-dev libfmt-dev libpq-dev libncurses-dev libssl-dev libsqlite3-dev"
-  wanted+=" libtomlplusplus-dev liburing-dev libxxhash-dev libyajl-dev zlib1g-dev"
+  local output wanted="apt-get install libcsv-dev libfmt-dev liblz4-dev libpq-dev libncurses-dev libssl-dev"
+  wanted+=" libsqlite3-dev libtomlplusplus-dev liburing-dev libxxhash-dev libyajl-dev zlib1g-dev"
   mkdir -p "$1/root"
   if output=$(CMAKE_ARGS="-DCMAKE_FIND_ROOT_PATH=$1/root -DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY" \
     fresh_pip "$1/venv" wheel --no-deps --wheel-dir "$1" . 2>&1); then

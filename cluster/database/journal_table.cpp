@@ -6,6 +6,8 @@
 #include <mutex>
 #include <thread>
 
+#include "cluster/database/compression.hpp"
+
 namespace agentgpu::cluster {
 namespace {
 
@@ -43,7 +45,7 @@ class TableFile final : public journal::File {
  private:
   void start(uint64_t offset, std::string_view bytes) {
     connection_.start("SELECT @.write_journal($1, $2, $3, $4, $5)", token_, id_, ++last_write_, offset,
-                      Blob{bytes});
+                      Blob{compress(bytes, compressed_)});
     pending_ = {};
   }
 
@@ -59,6 +61,7 @@ class TableFile final : public journal::File {
   int64_t last_write_;
   uint64_t pending_offset_ = 0;
   std::string pending_;
+  std::string compressed_;
 };
 
 // A large file takes long to delete. That needs no fence, since nothing can name it again.
@@ -124,6 +127,7 @@ class JournalTable final : public journal::Disk {
   Contents read(const std::string& name) override {
     const auto [id, last_write] = find(name);
     const auto bytes = std::make_shared<std::string>();
+    std::string room;
     for (int64_t next = 1; next <= last_write;) {
       const int64_t count = std::min(kRowsAtOnce, last_write + 1 - next);
       const Result writes = connection_.run(
@@ -135,8 +139,13 @@ class JournalTable final : public journal::Disk {
       for (int row = 0; row < writes.rows(); ++row) {
         const auto start = static_cast<size_t>(writes.integer(row, 0));
         if (start > bytes->size()) throw store::Damage(fmt::format("in {}, {} has a gap", path(), name));
-        const std::string_view written = writes.bytes(row, 1);
-        bytes->replace(start, writes.is_null(row, 1) ? std::string::npos : written.size(), written);
+        if (writes.is_null(row, 1)) {
+          bytes->resize(start);
+        } else if (const auto written = decompress(writes.bytes(row, 1), room)) {
+          bytes->replace(start, written->size(), *written);
+        } else {
+          throw store::Damage(fmt::format("in {}, row {} of {} is damaged", path(), next + row, name));
+        }
       }
       next += count;
     }

@@ -43,7 +43,7 @@ constexpr std::string_view kCreate = R"sql(DO $create$ BEGIN
   CREATE TABLE @.store_log (number bigint PRIMARY KEY, page_count bigint NOT NULL, changes bytea NOT NULL);
   INSERT INTO @.store_log VALUES (0, 0, '');
   CREATE TABLE @.store_pages (number bigint PRIMARY KEY, bytes bytea NOT NULL);
-  -- To compress them would take longer than to write them.
+  -- The server would take longer to compress them than to write them.
   ALTER TABLE @.journal_writes ALTER bytes SET STORAGE EXTERNAL, SET (toast_tuple_target = 8160);
   ALTER TABLE @.store_log ALTER changes SET STORAGE EXTERNAL, SET (toast_tuple_target = 8160);
   ALTER TABLE @.store_pages ALTER bytes SET STORAGE EXTERNAL, SET (autovacuum_vacuum_scale_factor = 0.02);

@@ -5,6 +5,7 @@
 #include <map>
 #include <random>
 
+#include "cluster/database/compression.hpp"
 #include "cluster/database/history.hpp"
 #include "cluster/database/page_log.hpp"
 #include "cluster/database/url.hpp"
@@ -19,6 +20,24 @@ std::string said_of(const std::string& url) try {
   return cluster::Url(url).shown();
 } catch (const std::invalid_argument& error) {
   return error.what();
+}
+
+TEST_CASE("a compressed write comes back whole, and one that is cut or has another length is damaged") {
+  std::mt19937 random(1);
+  std::string noise(100'000, 0);
+  std::ranges::generate(noise, [&] { return static_cast<char>(random()); });
+  std::string room;
+  for (const std::string& bytes : {std::string(), std::string("a"), noise, std::string(4 << 20, 0)}) {
+    std::string stored(cluster::compress(bytes, room));
+    CHECK((cluster::decompress(stored, room) == bytes));
+    for (const size_t size : {size_t{0}, size_t{4}, stored.size() - 1})
+      CHECK(!cluster::decompress(std::string_view(stored).substr(0, size), room));
+    for (const int bit : {0, 30, 31}) {
+      std::string other = stored;
+      other[bit / 8] = static_cast<char>(other[bit / 8] ^ 1 << bit % 8);
+      CHECK(!cluster::decompress(other, room));
+    }
+  }
 }
 
 TEST_CASE("a URL's schema is taken out, and the rest goes to libpq") {
