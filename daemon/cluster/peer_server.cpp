@@ -15,9 +15,6 @@ using cluster::Broken;
 using cluster::FrameKind;
 using shm::MessageKind;
 
-// After a takeover, every client connects at once.
-constexpr uint32_t kStrangersMax = 2 * limits::kClients;
-
 void check_versions(const cluster::Hello& theirs) {
   const cluster::Hello ours;
   const auto versions_of = [](const cluster::Hello& hello) {
@@ -69,11 +66,8 @@ PeerServer::PeerServer(const ClusterContext& context, Leadership leadership, Ser
 PeerServer::~PeerServer() { store_.stop(); }
 
 void PeerServer::accept(shm::Descriptor socket) {
-  if (++strangers_ > kStrangersMax ||
-      !threads_.start([this, owned = std::move(socket)]() mutable { serve(std::move(owned)); })) {
-    --strangers_;
-    log(Level::kWarning, "closed a connection on the cluster's port: too many are open");
-  }
+  if (!threads_.start([this, owned = std::move(socket)]() mutable { serve(std::move(owned)); }))
+    log(Level::kWarning, "closed a connection on the cluster's port: the system has no thread for it");
 }
 
 void PeerServer::serve(shm::Descriptor socket) {
@@ -82,9 +76,8 @@ void PeerServer::serve(shm::Descriptor socket) {
   try {
     cluster::Peer peer({context_.tls, std::move(socket), cluster::TlsStream::Side::kAccepting},
                        threads_.stop().fd(), timing_.silence_ns());
-    const auto hello = shm::body_of<cluster::Hello>(peer.await(FrameKind::kHello));
+    const auto hello = await_hello(peer);
     is_stranger = false;
-    --strangers_;
     try {
       admit(peer, hello);
       const Caller caller = caller_in(hello);
@@ -97,10 +90,19 @@ void PeerServer::serve(shm::Descriptor socket) {
       peer.close();
     }
   } catch (const std::exception& error) {
-    strangers_ -= is_stranger ? 1 : 0;
     const bool is_usual = !is_stranger && dynamic_cast<const Broken*>(&error) != nullptr;
     log(is_usual || threads_.stop().wait(0) ? Level::kDebug : Level::kWarning,
         fmt::format("closed the connection from {}: {}", from, error.what()));
+  }
+}
+
+cluster::Hello PeerServer::await_hello(cluster::Peer& peer) {
+  const Strangers::Entry entry(strangers_, peer.fd());
+  try {
+    return shm::body_of<cluster::Hello>(peer.await(FrameKind::kHello));
+  } catch (const Broken&) {
+    if (!entry.is_cut_off()) throw;
+    throw Broken(fmt::format("it is the oldest of {} that have not shown the key", Strangers::kMax));
   }
 }
 

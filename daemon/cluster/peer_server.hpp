@@ -2,13 +2,13 @@
 // the socket loop as if the client were here.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <mutex>
 #include <vector>
 
 #include "daemon/cluster/context.hpp"
 #include "daemon/cluster/roster.hpp"
+#include "daemon/cluster/strangers.hpp"
 #include "daemon/socket/server.hpp"
 #include "daemon/ticker.hpp"
 
@@ -36,6 +36,7 @@ class PeerServer {
 
  private:
   void serve(shm::Descriptor socket);
+  cluster::Hello await_hello(cluster::Peer& peer);
   void admit(cluster::Peer& peer, const cluster::Hello& hello);
   void serve_machine(cluster::Peer& peer, const cluster::Hello& hello);
   void serve_rings(cluster::Peer& peer, const Caller& caller, const Message& request);
@@ -59,7 +60,7 @@ class PeerServer {
   Event has_posted_;
   Ticker period_;
   Roster roster_;
-  std::atomic<uint32_t> strangers_ = 0;  // Connections that have yet to show the key.
+  Strangers strangers_;
   ConnectionThreads threads_;
 };
 

@@ -3,11 +3,12 @@
 import os
 import random
 import re
+import resource
 import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -160,6 +161,17 @@ def test_rubbish_on_the_peers_port_is_logged_and_harms_nobody(join):
         client.event("count", "add", {"amount": 1})
         assert one(client).values["total"] == 8
     assert re.search("connection from 127.0.0.1.*does not speak TLS with this cluster's key", leader.log())
+
+
+def test_connections_without_the_key_keep_no_machine_out(join):
+    leader = join(f"--advertise=127.0.0.1:{(port := free_port())}", lease_ms=60_000)  # None times out.
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    with ExitStack() as strangers:
+        for _ in range(2048 + 10):
+            strangers.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE_S))
+        until(lambda: "it is the oldest of 2048 that have not shown the key" in leader.log())
+        with counter(join("--never-lead", lease_ms=60_000)) as client:
+            assert total_of(client, "count") == 7
 
 
 def test_the_password_shows_nowhere(join, postgres, tmp_path):
