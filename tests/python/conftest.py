@@ -65,8 +65,9 @@ def _closing_stands_for_a_crash():
         yield
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def runtime():
+    """Each test has its own, so that none finds the sessions or the limits that another has left."""
     with Runtime() as runtime:
         yield runtime
 
