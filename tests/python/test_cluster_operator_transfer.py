@@ -1,6 +1,7 @@
 """`agentgpuctl cluster import` and `export` take runs from a folder to a cluster and back."""
 
 import json
+import lzma
 import os
 import shutil
 import signal
@@ -15,10 +16,10 @@ from agentgpu import Agent, Runtime
 from agentgpu._daemon.discovery import Daemon
 from agentgpu.client import Client
 from clusters import PASSWORD, Machine, schema_of
-from fixtures import shop
+from fixtures import cluster, shop
 from operated import Operator, asked, refunder
 from scripted import CTL, PATIENCE_S, Script, until
-from test_migration import FIRST_RELEASE, OLD_STORE, files, go_on, unpack
+from test_migration import FIRST_RELEASE, FIXTURES, OLD_STORE, files, go_on, unpack
 from test_worker import JOB
 
 OWN = f"uid:{os.geteuid()}"
@@ -96,6 +97,20 @@ def test_a_folder_of_each_format_goes_on_in_a_cluster(name, join, tmp_path):
     assert files(tmp_path) == before and "No namespace became shared:default" in imported["warning"]
     with Runtime(socket=join("--namespace=shop").socket) as runtime:
         go_on(runtime, tmp_path, lost=shop.BUDGET.reserve if name == "shop-3.tar.xz" else 0)
+
+
+@pytest.mark.parametrize("name", ["cluster-1.sql.xz"])
+def test_a_dump_of_each_version_of_the_schema_goes_on(name, postgres, tmp_path):
+    unpack(cluster.SHOP, tmp_path)  # For the log of what its tools have done.
+    dump = lzma.decompress((FIXTURES / name).read_bytes())
+    url = postgres.url(cluster.SCHEMA)
+    subprocess.run(["psql", "-qX", "-v", "ON_ERROR_STOP=1", url.partition("?")[0]], input=dump, check=True)
+    with (
+        Machine(url, "--namespace=shop") as machine,
+        Runtime(socket=machine.await_leader().socket) as runtime,
+    ):
+        assert runtime.store.read_all("note") == cluster.NOTE
+        go_on(runtime, tmp_path, lost=shop.BUDGET.reserve)
 
 
 def test_old_payloads_are_taken_in_as_a_runtime_takes_them(postgres, tmp_path, monkeypatch):
