@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 from agentgpu import _native, _urls
 from agentgpu._daemon.cluster import Cluster, has_no_leader, patience_s
 from agentgpu._daemon.commands import SOCKET_NAME
+from agentgpu._daemon.errands import Errands
 from agentgpu._daemon.hosts import ClusterHost, FolderHost, MemoryHost, fits
 from agentgpu._daemon.process import no_fork
 from agentgpu.errors import ClosedError, FullError, InvalidError, NoDaemonError, VersionError
@@ -53,7 +54,8 @@ class Daemon:
         self._host: FolderHost | MemoryHost | None = None
         self.is_closed = False
         self.is_in_cluster = False
-        self._gives_up_at = math.inf
+        self._errands = Errands()
+        self._gives_up_at = self._stops_by = math.inf
         configured = "" if cluster else _socket_path(socket or os.environ.get("AGENTGPU_SOCKET", ""))
         if not (cluster or configured or folder is not None):
             cluster = Cluster.from_environment()
@@ -110,10 +112,24 @@ class Daemon:
                 if self.is_closed or time.monotonic() > deadline:
                     raise
 
-    def give_up_in(self, seconds: float) -> None:
+    def give_up(self, at: float, stop_by: float) -> None:
         """For a program that is ending, and must not wait for as long as the database is away."""
         if self.is_in_cluster:
-            self._gives_up_at = time.monotonic() + seconds
+            self._gives_up_at, self._stops_by = at, stop_by
+
+    def do_aside(self, work: Callable[[], object]) -> None:
+        """For an event loop. In a cluster, a thread does the work, and `close` waits for that."""
+        if self.is_in_cluster:
+            self._errands.start(work)
+        else:
+            work()
+
+    def do_in_time(self, work: Callable[[], object]) -> None:
+        """After `give_up`. In a cluster, it stops waiting for the work when that time has come."""
+        if self._gives_up_at < math.inf:
+            self._errands.start(work, self._gives_up_at)
+        else:
+            work()
 
     def check_patience(self) -> None:
         if time.monotonic() >= self._gives_up_at:
@@ -129,8 +145,10 @@ class Daemon:
             if self.is_closed:
                 return
             self.is_closed = True
+        if self._gives_up_at < math.inf:
+            self._errands.wait(self._gives_up_at)
         if self._host is not None:
-            self._host.close()
+            self._host.close(self._stops_by)
         _private.discard(self)
 
     def __enter__(self) -> Self:

@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import math
 import os
 import shutil
 import socket
@@ -67,9 +68,9 @@ class MemoryHost:
         process = self._process
         return process is not None and process.has_ended()
 
-    def close(self) -> None:
+    def close(self, by: float) -> None:
         with self._mutex:
-            self._stop()
+            self._stop(by)
 
     def after_fork(self) -> None:
         self._mutex = threading.RLock()
@@ -81,9 +82,9 @@ class MemoryHost:
     def _address(self) -> str:
         return f"/proc/self/fd/{self._socket_fd}"
 
-    def _stop(self) -> None:
+    def _stop(self, by: float = math.inf) -> None:
         if self._process is not None:
-            self._process.stop()
+            self._process.stop(by)
         if self._socket_fd is not None:
             os.close(self._socket_fd)
         if self._folder is not None:
@@ -149,10 +150,10 @@ class FolderHost:
     def has_ended(self) -> bool:
         return False  # Its clients ride that out.
 
-    def close(self) -> None:
+    def close(self, by: float) -> None:
         self._closed.set()
         with self._mutex:
-            self._stop()
+            self._stop(by)
             if self._folder_fd is not None:
                 os.close(self._folder_fd)
 
@@ -238,9 +239,9 @@ class FolderHost:
             self._stop()
         self._on_giving_up(error)
 
-    def _stop(self) -> None:
+    def _stop(self, by: float = math.inf) -> None:
         if self._process is not None:
-            self._process.stop()
+            self._process.stop(by)
             self._process = None
 
 

@@ -1,9 +1,11 @@
 """A private daemon's process."""
 
+import math
 import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Mapping
 from io import FileIO
 from pathlib import Path
@@ -66,10 +68,11 @@ class Process:
         words = os.pread(self._log.fileno(), 4096, max(end - 4096, 0)).decode(errors="replace")
         return f"the private daemon {how}:\n{words}".rstrip(":\n")
 
-    def stop(self) -> None:
+    def stop(self, by: float = math.inf) -> None:
+        """At that monotonic time, it is killed."""
         self._child.terminate()
         try:
-            self._child.wait(_STOP_PATIENCE_S)
+            self._child.wait(min(_STOP_PATIENCE_S, by - time.monotonic()))
         except subprocess.TimeoutExpired:
             self._child.kill()
             self._child.wait()

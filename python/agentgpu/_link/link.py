@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from agentgpu._daemon.clock import Clock
 from agentgpu._link.announcer import Announcer
@@ -38,6 +38,17 @@ _WAKE_S = 100e-6  # Ample for a parked engine.
 _WAITS_SKIPPED = 32  # After one in vain. The daemon's policy may be holding events back.
 
 
+class Connections(NamedTuple):
+    socket: str
+    client: Connection
+    store: StoreConnection | None
+
+    @staticmethod
+    def to(socket: str, needs_store: bool) -> "Connections":
+        client = Connection(socket)
+        return Connections(socket, client, StoreConnection(socket, client) if needs_store else None)
+
+
 class Link:
     """Hands each decision to its session's listener, and releases inputs once their payloads are stored.
 
@@ -47,13 +58,16 @@ class Link:
 
     # Without slots, Python reads the attributes of an object with 30 or more by a slower path.
     __slots__ = (
-        "__weakref__", "_context", "_descriptor", "_given_up", "_has_followed", "_is_awake", "_is_durable",
-        "_is_napping", "_is_posted", "_is_read_by_threads", "_lock_line", "_loop_watcher", "_posted",
-        "_waits_to_skip", "_watched", "announcer", "client", "clock", "ending_job", "error", "is_broken",
-        "is_in_cluster", "leavers", "listeners", "lock", "loop", "on_overflow", "own_store", "owners",
-        "run_table", "socket", "spare_tasks", "stores", "threads", "urgent",
+        "__weakref__", "_context", "_descriptor", "_do_aside", "_given_up", "_has_followed", "_is_awake",
+        "_is_durable", "_is_napping", "_is_posted", "_is_read_by_threads", "_lock_line", "_loop_watcher",
+        "_posted", "_waits_to_skip", "_watched", "announcer", "awaiting_connection", "client", "clock",
+        "ending_job", "error", "is_broken", "is_in_cluster", "leavers", "listeners", "lock", "loop",
+        "on_overflow", "own_store", "owners", "run_table", "socket", "spare_tasks", "stores", "threads",
+        "urgent",
     )  # fmt: skip
 
+    client: Connection
+    """From `attach` on."""
     run_table: RunTable
     clock: Clock
     is_in_cluster: bool
@@ -66,15 +80,16 @@ class Link:
         own_store: Store | None,
         threads: Threads,
         service_threads: Threads,
+        do_aside: Callable[[Callable[[], object]], None],
     ) -> None:
+        """`do_aside` is for a call that may wait for a cluster's leader."""
         self.loop = loop
         self.socket = socket
-        self.client = Connection(socket)
         self.own_store = own_store
         self.threads = threads
-        connect = partial(StoreConnection, socket, self.client)
-        connection = connect() if own_store is None else None
-        self.stores = StoreQueue(connection, connect, own_store, service_threads, self._wake_from_outside)
+        self.stores = StoreQueue(self._connect_store, own_store, service_threads, self._wake_from_outside)
+        self.awaiting_connection: list[tuple[Owner, Callable[[], None]]] | None = []
+        """What begins once it is connected. None from then on."""
         self.listeners: dict[str, Listener] = {}
         self.owners: dict[Owner, None] = {}
         """Whom to tell if this link fails."""
@@ -91,21 +106,32 @@ class Link:
         self.spare_tasks: dict[Owner, tuple[asyncio.Task[None], asyncio.Future[Any], Context]] = {}
         """For each run, at most one task that awaits its next job."""
         self.urgent: deque[Callable[[], None]] = deque()
-        self._is_awake = False
-        """A pump will come."""
+        self._is_awake = True
+        """A pump will come. The first follows `attach`."""
 
-        self._is_durable = connection is not None and connection.folder is not None
+        self._do_aside = do_aside
+        self._is_durable = False
         self._posted: deque[tuple[Owner, Callable[..., object], tuple[Any, ...]]] = deque()
         self._given_up: deque[tuple[set[str], Callable[[], None]]] = deque()
         self._is_posted = self._is_napping = self._is_read_by_threads = False
         self._has_followed = False
         self._waits_to_skip = 0
         self._context = Context()
-        self._descriptor = self.client.fileno()
+        self._descriptor = -1
         self._watched: set[int] = set()
         self._loop_watcher = self._outlive_loop()
         self.announcer = Announcer(loop, socket, partial(self.do, self), partial(self.post, self))
         self.on_loop(self, self._settle_in)
+
+    def attach(self, connections: Connections) -> None:
+        """From any thread. Its runs may be started and cancelled before."""
+        with self.lock:
+            if self.error is None:
+                _, self.client, store = connections
+                self.stores.connection, self._descriptor = store, self.client.fileno()
+                self._is_durable = self.own_store is None and store is not None and store.folder is not None
+                return self.on_loop(self, self._begin)
+        return connections.client.disconnect()
 
     def await_lock(self) -> None:
         """Takes `lock` for a job's thread, but only at a moment when that has the GIL.
@@ -253,6 +279,14 @@ class Link:
         with suppress(StopIteration):
             self._loop_watcher.asend(None).send(None)
 
+    def _begin(self) -> None:
+        waiting, self.awaiting_connection, self._is_awake = self.awaiting_connection, None, False
+        for owner, begin in waiting or ():
+            self.do(owner, begin)
+
+    def _connect_store(self) -> StoreConnection:
+        return StoreConnection(self.socket, self.client)
+
     async def _outlive_loop(self) -> AsyncGenerator[None, None]:
         """asyncio has no hook for a loop's end, but it closes the generators that are left."""
         try:
@@ -270,7 +304,8 @@ class Link:
                 self.loop.remove_reader(self._watched.pop())
             self.announcer.close(is_complete=self.stores.is_idle)
             self.stores.close()
-            self.client.disconnect()
+            if self._descriptor >= 0:  # With inputs left to hand over, it would wait for a leader.
+                self._do_aside(self.client.disconnect)
 
     def _hear_disowned(self, keys: set[str], decision: Decision) -> None:
         if decision.tag == _DISOWN_TAG:

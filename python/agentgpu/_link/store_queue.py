@@ -66,14 +66,13 @@ class StoreQueue:
 
     def __init__(
         self,
-        connection: StoreConnection | None,
         connect: Callable[[], StoreConnection],
         own: Store | None,
         threads: Threads,
         wake: Callable[[], None],
     ) -> None:
         self.filling = Batch()
-        self._connection = connection
+        self.connection: StoreConnection | None = None
         self._connect = connect
         self._own = own
         self._threads = threads
@@ -88,7 +87,7 @@ class StoreQueue:
 
     def fileno(self) -> int | None:
         """While a batch is with the daemon."""
-        return self._connection.fileno() if self._is_with_daemon and self._connection else None
+        return self.connection.fileno() if self._is_with_daemon and self.connection else None
 
     def start(self) -> None:
         batch = self.filling
@@ -106,8 +105,8 @@ class StoreQueue:
         if batch is None:
             return None
         if self._is_with_daemon:
-            assert self._connection is not None
-            if (answers := self._connection.poll()) is None:
+            assert self.connection is not None
+            if (answers := self.connection.poll()) is None:
                 return None
             self._is_with_daemon = False
             batch.daemon.take(answers)
@@ -122,12 +121,12 @@ class StoreQueue:
         return batch
 
     def close(self) -> None:
-        if self._connection is not None:
-            self._connection.disconnect()
+        if self.connection is not None:
+            self.connection.disconnect()
 
     def _submit(self, batch: Batch) -> None:
-        self._connection = self._connection or self._connect()
-        self._connection.submit(batch.daemon.requests)
+        self.connection = self.connection or self._connect()
+        self.connection.submit(batch.daemon.requests)
         self._is_with_daemon = True
 
     def _use_own_store(self) -> None:

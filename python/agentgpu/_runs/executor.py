@@ -1,6 +1,7 @@
 """The runs and turns that one runtime carries out in this process, and their links and threads."""
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -17,7 +18,7 @@ from agentgpu._daemon.discovery import Daemon
 from agentgpu._flows.calls import current_place
 from agentgpu._link import relay
 from agentgpu._link.background import BackgroundLoop
-from agentgpu._link.link import UNWIND_S, Link
+from agentgpu._link.link import UNWIND_S, Connections, Link
 from agentgpu._link.threads import Threads
 from agentgpu._runs.control import Control, Orphan
 from agentgpu._runs.drain import Drain
@@ -42,7 +43,9 @@ from agentgpu.store import Store
 
 _THREADS_MAX = 1024
 _SERVICE_THREADS_MAX = 8
-_CLOSE_PATIENCE_S = 10.0  # Enough for a takeover.
+_CLOSE_PATIENCE_S = 10.0  # In a cluster, for all of closing. Enough for a takeover.
+# The shares of it that are left after the drain, the last wait for the cluster, and the daemon's stop.
+_AFTER_DRAIN, _AFTER_WAITS, _AFTER_STOP = 0.5, 0.25, 0.03
 
 
 class Service(Protocol):
@@ -62,6 +65,7 @@ class Executor:
 
     services: tuple[Service, ...]
     _background: BackgroundLoop | None
+    _close_by: float
 
     def __init__(self, daemon: Daemon, own_store: Store | None) -> None:
         self.daemon = daemon
@@ -182,17 +186,12 @@ class Executor:
 
     def forget_dropped_chats(self) -> None:
         """Those without a key, which nobody can speak to any more."""
-        keys = [key for key in self.dropped_chats.copy() if key not in self.queues]
-        self.dropped_chats.difference_update(keys)
-        self.keyless_chats.difference_update(keys)
-        for key in keys:
-            self.recent_chats.take(key)
-        if keys and self._own_store is not None:
-            self._own_store.write((), keys, ())
-        elif keys:
-            self.client.carry_out(
-                [(requests.FORGET, key, "", b"", self.run_table.keyless_row_ms) for key in keys]
-            )
+        if not (keys := self._take_dropped_chats()):
+            return
+        if asyncio._get_running_loop() is None:
+            self._forget_chats(keys)
+        else:
+            self.daemon.do_aside(partial(self._forget_chats, keys))
 
     def drop_dead_links(self) -> None:
         has_ended = self.daemon.has_ended()
@@ -213,6 +212,8 @@ class Executor:
         """The runtime stays open meanwhile, since a running tool may use it."""
         with self._lock:
             self._is_closing = True
+            limit_s = max(_CLOSE_PATIENCE_S, drain_s + _AFTER_DRAIN * _CLOSE_PATIENCE_S)
+            self._close_by = min(self._close_by, time.monotonic() + limit_s)
         for service in self.services:
             service.stop()
         return Drain(self.queues.entries, self._leave, drain_s, waits_for_models=False)
@@ -222,22 +223,45 @@ class Executor:
             if self.is_closed:
                 return
             self.is_closed = True
-        self.daemon.give_up_in(_CLOSE_PATIENCE_S)
+        daemon, close_by = self.daemon, min(self._close_by, time.monotonic() + _CLOSE_PATIENCE_S)
+        wait_until = close_by - _AFTER_WAITS * _CLOSE_PATIENCE_S
+        daemon.give_up(wait_until, stop_by=close_by - _AFTER_STOP * _CLOSE_PATIENCE_S)
+        daemon.do_in_time(self._stop_watching)
+        _await_leavers([link for link, _ in self._links.values()], wait_until)
+        self.dropped_chats |= self.keyless_chats
+        if keys := self._take_dropped_chats():
+            daemon.do_in_time(partial(self._forget_chats, keys))
+        self._fail_links(ClosedError("the runtime was closed"))
+        if self._background is not None:
+            self._background.stop()
+        daemon.do_in_time(self._late_charges.close)
+        daemon.do_in_time(self.client.close)
+        for part in self._threads, self._service_threads, daemon:
+            part.close()
+        daemon.on_giving_up = None
+        self._reset()
+
+    def _stop_watching(self) -> None:
         self.clock.close()
         self.watches.close()
         if self.retention is not None:
             self.retention.close()
-        _await_leavers([link for link, _ in self._links.values()])
-        self.dropped_chats |= self.keyless_chats
-        with suppress(Error):
-            self.forget_dropped_chats()
-        self._fail_links(ClosedError("the runtime was closed"))
-        if self._background is not None:
-            self._background.stop()
-        for part in self._late_charges, self._threads, self._service_threads, self.client, self.daemon:
-            part.close()
-        self.daemon.on_giving_up = None
-        self._reset()
+
+    def _take_dropped_chats(self) -> list[str]:
+        keys = [key for key in self.dropped_chats.copy() if key not in self.queues]
+        self.dropped_chats.difference_update(keys)
+        self.keyless_chats.difference_update(keys)
+        for key in keys:
+            self.recent_chats.take(key)
+        return keys
+
+    def _forget_chats(self, keys: list[str]) -> None:
+        with suppress(Error):  # In the daemon's store, they expire anyway.
+            if self._own_store is not None:
+                self._own_store.write((), keys, ())
+            else:
+                row_ms = self.run_table.keyless_row_ms
+                self.client.carry_out([(requests.FORGET, key, "", b"", row_ms) for key in keys])
 
     def _reset(self) -> None:
         self.recent_chats = RecentChats()
@@ -248,6 +272,7 @@ class Executor:
         self.queues = RunQueues()
         self.services = ()
         self._is_closing = False
+        self._close_by = math.inf
         self._background = None
 
     def _after_fork(self) -> None:
@@ -287,19 +312,41 @@ class Executor:
             return known
         self.drop_dead_links()
         if loop not in self._links:
-            link = self.daemon.connect(partial(self._connect, loop))
+            if self.daemon.is_in_cluster:  # It may have no leader for an hour.
+                link = self._new_link(loop, self.daemon.socket)
+                self.daemon.do_aside(partial(self._connect_link, link))
+            else:
+                connections = self.daemon.connect(self._connect)
+                link = self._new_link(loop, connections.socket)
+                link.attach(connections)
             self._links[loop] = link, SharedLimits(link, self._late_charges.add)
         return self._links[loop]
 
-    def _connect(self, loop: asyncio.AbstractEventLoop, socket: str) -> Link:
-        link = Link(loop, socket, self._own_store, self._threads, self._service_threads)
+    def _new_link(self, loop: asyncio.AbstractEventLoop, socket: str) -> Link:
+        link = Link(loop, socket, self._own_store, self._threads, self._service_threads, self.daemon.do_aside)
         link.run_table, link.clock, link.is_in_cluster = self.run_table, self.clock, self.daemon.is_in_cluster
         self.clock.start()
         if self.retention is not None:
             self.retention.start()
-        if not link.client.knows(presets.own_name(presets.NAMES[-1])):  # The daemon is a new one.
-            _load_presets(socket)
         return link
+
+    def _connect(self, socket: str) -> Connections:
+        # With a store of the user's, a link would connect to the daemon's when it needs that, on its loop.
+        connections = Connections.to(socket, needs_store=self._own_store is None or self.daemon.is_in_cluster)
+        if not connections.client.knows(presets.own_name(presets.NAMES[-1])):  # The daemon is a new one.
+            _load_presets(socket)
+        return connections
+
+    def _connect_link(self, link: Link) -> None:
+        def connect(socket: str) -> Connections:
+            if link.error is not None:
+                raise ClosedError("no run waits for this connection")
+            return self._connect(socket)
+
+        try:
+            link.attach(self.daemon.connect(connect))
+        except Exception as error:
+            link.fail(error)
 
     def _check_open(self) -> None:
         if self.is_closed:
@@ -323,9 +370,9 @@ def _load_presets(socket: str) -> None:
         _native.load(socket, f"{name}.toml", presets.own_text(name))
 
 
-def _await_leavers(links: list[Link]) -> None:
+def _await_leavers(links: list[Link], until: float) -> None:
     """After Ctrl-C, cancelled runs get a moment to end, so that they leave nothing behind."""
-    deadline = time.monotonic() + UNWIND_S
+    deadline = min(time.monotonic() + UNWIND_S, until)
     with suppress(TimeoutError):
         for feed in [feed for link in links if link.loop.is_running() for feed in link.leavers.copy()]:
             if feed.may_block():

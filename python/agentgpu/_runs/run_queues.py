@@ -35,8 +35,12 @@ class Entry:
         return self.started_by is not None and not self.started_by.has_returned
 
     def begin(self) -> None:
-        if self.resume is None:
-            self.scope.drive(self.opening(self.scope))
+        scope, link = self.scope, self.scope.link
+        if link.awaiting_connection is not None:
+            link.awaiting_connection.append((scope, self.begin))
+        elif self.resume is None:
+            scope.client = link.client
+            scope.drive(self.opening(scope))
         else:
             self.resume(None)
 

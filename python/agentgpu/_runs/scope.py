@@ -121,7 +121,8 @@ class Scope:
         parent: "Scope | None" = None,
     ) -> None:
         self.link = link
-        self.client = link.client
+        if link.awaiting_connection is None:  # Otherwise it gets that as it begins.
+            self.client = link.client
         self.budgets = budgets
         self.key = key
         self.context = context
