@@ -107,7 +107,7 @@ class Worker:
             for task in self._tasks:
                 task.cancel()
             self._threads.close()
-            self._client.disconnect()
+            self._client._daemon.do_aside(self._client.disconnect)  # It may wait for a leader.
             await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._error is not None:
             raise self._error

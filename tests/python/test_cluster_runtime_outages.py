@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from agentgpu import Agent, ClosedError, MemoryStore, NoDaemonError, RunError, Runtime, flow
+from agentgpu import Agent, Client, ClosedError, MemoryStore, NoDaemonError, RunError, Runtime, Worker, flow
 from agentgpu._daemon import discovery
 from agentgpu._runs import executor
 from scripted import PATIENCE_S, daemon_pid, until
@@ -58,6 +58,25 @@ def test_an_event_loop_goes_on_while_its_first_runs_wait_for_a_leader(lone, has_
 
     with Runtime(socket=lone[1].socket, store=MemoryStore() if has_own_store else None) as runtime:
         asyncio.run(main(runtime))
+
+
+def test_a_worker_that_is_cancelled_disconnects_beside_its_event_loop(lone, monkeypatch):
+    """With answers left to hand over, that waits for a leader."""
+    threads, disconnect = [], Client.disconnect
+
+    def note_thread(client):
+        disconnect(client)
+        threads.append(threading.current_thread())
+
+    async def main(worker):
+        serving = asyncio.create_task(worker.arun())
+        await asyncio.sleep(0)
+        serving.cancel()
+        await asyncio.gather(serving, return_exceptions=True)
+
+    monkeypatch.setattr(Client, "disconnect", note_thread)
+    asyncio.run(main(Worker("makers", print, socket=lone[1].socket)))
+    assert threading.current_thread() not in until(lambda: threads)
 
 
 def test_runs_that_find_no_leader_in_time_raise_and_later_ones_connect_anew(lone, monkeypatch):

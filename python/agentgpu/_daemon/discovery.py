@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from agentgpu import _native, _urls
+from agentgpu._daemon.blocking_calls import BlockingCalls
 from agentgpu._daemon.cluster import Cluster, has_no_leader, patience_s
 from agentgpu._daemon.commands import SOCKET_NAME
-from agentgpu._daemon.errands import Errands
 from agentgpu._daemon.hosts import ClusterHost, FolderHost, MemoryHost, fits
 from agentgpu._daemon.process import no_fork
 from agentgpu.errors import ClosedError, FullError, InvalidError, NoDaemonError, VersionError
@@ -54,7 +54,7 @@ class Daemon:
         self._host: FolderHost | MemoryHost | None = None
         self.is_closed = False
         self.is_in_cluster = False
-        self._errands = Errands()
+        self._blocking_calls = BlockingCalls()
         self._gives_up_at = self._stops_by = math.inf
         configured = "" if cluster else _socket_path(socket or os.environ.get("AGENTGPU_SOCKET", ""))
         if not (cluster or configured or folder is not None):
@@ -120,14 +120,14 @@ class Daemon:
     def do_aside(self, work: Callable[[], object]) -> None:
         """For an event loop. In a cluster, a thread does the work, and `close` waits for that."""
         if self.is_in_cluster:
-            self._errands.start(work)
+            self._blocking_calls.start(work)
         else:
             work()
 
     def do_in_time(self, work: Callable[[], object]) -> None:
         """After `give_up`. In a cluster, it stops waiting for the work when that time has come."""
         if self._gives_up_at < math.inf:
-            self._errands.start(work, self._gives_up_at)
+            self._blocking_calls.start(work, self._gives_up_at)
         else:
             work()
 
@@ -146,7 +146,7 @@ class Daemon:
                 return
             self.is_closed = True
         if self._gives_up_at < math.inf:
-            self._errands.wait(self._gives_up_at)
+            self._blocking_calls.wait(self._gives_up_at)
         if self._host is not None:
             self._host.close(self._stops_by)
         _private.discard(self)

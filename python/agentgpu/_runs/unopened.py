@@ -103,9 +103,8 @@ def _unopened(control: Control, plans: Sequence[Plan], listed: Iterable[Row]) ->
         if seen.inspection is not None:
             continue
         stored = control.store.read_all(row.key)
-        with suppress(
-            StoreError, KeyError, TypeError, ValueError
-        ):  # It is found damaged when it is asked for.
+        # Damage is reported to whoever asks for the run.
+        with suppress(StoreError, KeyError, TypeError, ValueError):
             transcript = _if_unopened(row.key, dict(stored))
             if transcript is not None and rows.turn_of(transcript) == row.turn:
                 first, begun = stored[records.START], transcript.begun

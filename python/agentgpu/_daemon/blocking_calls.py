@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 
 _CALL_S_MAX = 10.0  # As in client/connection.hpp.
 
-_all: weakref.WeakSet["Errands"] = weakref.WeakSet()
+_all: weakref.WeakSet["BlockingCalls"] = weakref.WeakSet()
 
 
-class Errands:
+class BlockingCalls:
     def __init__(self) -> None:
         self._threads: set[threading.Thread] = set()
         _all.add(self)
@@ -25,7 +25,7 @@ class Errands:
             finally:
                 self._threads.discard(thread)
 
-        thread = threading.Thread(target=do, name="agentgpu-errand", daemon=True)
+        thread = threading.Thread(target=do, name="agentgpu-call", daemon=True)
         self._threads.add(thread)
         try:
             thread.start()
@@ -47,5 +47,5 @@ def _join(threads: Iterable[threading.Thread], until: float) -> None:
 def _await_all() -> None:
     """One that came back from native code as the interpreter ended would abort it."""
     deadline = time.monotonic() + _CALL_S_MAX
-    for errands in list(_all):
-        errands.wait(deadline)
+    for calls in list(_all):
+        calls.wait(deadline)
