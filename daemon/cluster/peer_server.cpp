@@ -97,12 +97,12 @@ void PeerServer::serve(shm::Descriptor socket) {
 }
 
 cluster::Hello PeerServer::await_hello(cluster::Peer& peer) {
-  const Strangers::Entry entry(strangers_, peer.fd());
+  const Handshakes::Entry entry(handshakes_, peer.fd());
   try {
     return shm::body_of<cluster::Hello>(peer.await(FrameKind::kHello));
   } catch (const Broken&) {
     if (!entry.is_cut_off()) throw;
-    throw Broken(fmt::format("it is the oldest of {} that have not shown the key", Strangers::kMax));
+    throw Broken(fmt::format("it is the oldest of {} that have not shown the key", Handshakes::kMax));
   }
 }
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "daemon/cluster/context.hpp"
+#include "daemon/cluster/handshakes.hpp"
 #include "daemon/cluster/roster.hpp"
-#include "daemon/cluster/strangers.hpp"
 #include "daemon/socket/server.hpp"
 #include "daemon/ticker.hpp"
 
@@ -60,7 +60,7 @@ class PeerServer {
   Event has_posted_;
   Ticker period_;
   Roster roster_;
-  Strangers strangers_;
+  Handshakes handshakes_;
   ConnectionThreads threads_;
 };
 

@@ -11,7 +11,7 @@
 
 namespace agentgpu::daemon {
 
-class Strangers {
+class Handshakes {
  public:
   // After a takeover, every client connects at once.
   static constexpr size_t kMax = 2 * limits::kClients;
@@ -19,7 +19,7 @@ class Strangers {
   // It must go before its socket is closed.
   class Entry {
    public:
-    Entry(Strangers& all, int socket) : all_(all), socket_(socket) {
+    Entry(Handshakes& all, int socket) : all_(all), socket_(socket) {
       const std::scoped_lock lock(all.mutex_);
       if (all.entries_.size() == kMax) all.entries_.front()->cut_off();
       place_ = all.entries_.insert(all.entries_.end(), this);
@@ -43,7 +43,7 @@ class Strangers {
       is_cut_off_ = true;
     }
 
-    Strangers& all_;
+    Handshakes& all_;
     int socket_;
     std::list<Entry*>::iterator place_;
     bool is_cut_off_ = false;
