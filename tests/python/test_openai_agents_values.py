@@ -40,6 +40,7 @@ class Shop:
     order: Order = field(default_factory=Order)
     tiers: dict = field(default_factory=dict)
     _cache: object = field(default=None, compare=False)
+    _bought: int = 0
 
 
 def test_a_replay_changes_the_context_as_the_tools_did_and_no_secret_is_stored(runtime, key):
@@ -52,6 +53,7 @@ def test_a_replay_changes_the_context_as_the_tools_did_and_no_secret_is_stored(r
         run.context.order.due = datetime.date(2030, 1, 2)
         run.context.tiers[1, 2] = {Tier.GOLD}
         run.context._cache = object()
+        run.context._bought += 1
         return "ok"
 
     with scripted(one=[[("buy", {"item": "late"}), ("buy", {"item": "early"})], "done"]) as server:
@@ -139,5 +141,5 @@ def test_a_change_to_the_context_that_cannot_be_stored_fails_the_run(runtime, is
     with scripted(one=[[("two", {"input": "x"})], "done"], two=[[("connect", {})], "done"]) as server:
         agent = server.agent("two", tools=[connect])
         agent = server.agent("one", tools=[agent.as_tool("two", "")]) if is_nested else agent
-        with pytest.raises(agents.UserError, match="lock in the context's 'db'"):
+        with pytest.raises(agents.UserError, match="lock was put in the context's 'db'"):
             Durable(agent, runtime=runtime).run_sync("go", context={})

@@ -11,7 +11,7 @@ from pydantic_ai import Agent, FunctionToolResultEvent, ModelRetry, RunContext, 
 from pydantic_ai.capabilities import AbstractCapability, Hooks, ProcessEventStream
 from pydantic_site import model_at
 from scripted import PATIENCE_S, until
-from shared_state import Shopper, Tally, live_and_replayed
+from shared_state import Basket, Shopper, Tally, live_and_replayed
 
 site = pydantic_site.site
 
@@ -94,6 +94,22 @@ def test_a_change_inside_an_object_of_a_plain_class_is_replayed(site):
     agent = site.durable(Agent(site.model, tools=[pick]), deps=lambda _: Shopper())
     both = live_and_replayed(lambda deps: agent.run_sync("go", deps=deps, key=site.key), Shopper)
     assert [one.basket.items for one in both] == [[1], [1]]
+
+
+def test_a_private_field_is_replayed_and_a_change_inside_a_member_is_refused(site):
+    site.says([("pick", {})], "done")
+
+    def pick(ctx: RunContext[dict]):
+        ctx.deps["_picks"] += 1
+        for basket in ctx.deps.get("open", ()):
+            basket.items.append(1)
+
+    agent = Agent(site.model, tools=[pick])
+    assert twice(site, agent, lambda: {"_picks": 0}) == ({"_picks": 1},) * 2
+    with pytest.raises(
+        InvalidError, match="a Basket that is a set's member or a dict's key in the deps's 'open'"
+    ):
+        site.durable(agent, deps=lambda _: None).run_sync("go", deps={"_picks": 0, "open": {Basket()}})
 
 
 def test_a_replay_does_not_fill_a_list_that_the_tool_replaced(site):

@@ -165,19 +165,16 @@ def test_real_handles_are_neither_looked_into_nor_stored():
         before = _snapshots.Snapshot(deps)
         deps["all"] = [handle]
         difference = _snapshots.Difference(before, before.renewed(), may_connect=False)
-        assert (difference.edits, difference.lost) == ([], [(("all",), handle)])
+        assert (difference.edits, difference.lost) == ([], [_snapshots.Loss(("all",), handle)])
     database.close()
     http.close()
 
 
 @pytest.mark.parametrize("shape", ["deep", "tangled"])
-def test_objects_with_too_many_links_are_refused_unless_their_field_is_private(shape):
+def test_objects_with_too_many_links_are_refused_unless_a_function_holds_them(shape):
     baskets = [Basket() for _ in range(200 if shape == "deep" else 12)]
     for number, one in enumerate(baskets):
         one.items = baskets[number + 1 : number + 2] if shape == "deep" else [*baskets]
     with pytest.raises(InvalidError, match="the objects in 'basket' are linked"):
         _snapshots.Snapshot(Shopper(baskets[0]))
-    live, twin = Shopper(), Shopper()
-    live._table = baskets
-    assert [*_snapshots.Snapshot(live).children] == [*_snapshots.Snapshot(vars(live)).children] == ["basket"]
-    assert replay_on(twin, live, lambda one: vars(one).update(_table=[1], _is_loaded=True)) == "[]"
+    assert not _snapshots.Snapshot(Shopper(lambda: baskets[0])).children

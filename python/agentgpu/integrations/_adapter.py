@@ -13,6 +13,7 @@ from agentgpu._flows.rerun import Rerun
 from agentgpu._runs.start import Start
 from agentgpu.errors import InvalidError
 from agentgpu.flows import FlowOptions, Runner, start_of
+from agentgpu.integrations import _plain
 from agentgpu.limits import Limits
 from agentgpu.models._price import Price
 from agentgpu.result import Result
@@ -59,6 +60,7 @@ class Adapter(Runner):
         self._price: Price | Mapping[str, Price] | None = _checked_price(given.pop("price", None))
         if not given.get("name"):
             raise InvalidError("the agent needs a `name`, by which its runs are found after a crash")
+        _plain.note_own_package()
         super().__init__(self._recovered, given, is_ordered=False)
 
     async def _carry_out(self, inputs: Any) -> Any:

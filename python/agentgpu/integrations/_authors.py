@@ -211,7 +211,7 @@ class AuthoredChanges(Changes):
         if call is None or is_step:
             root = self._probed[name].value
             self._edited |= {(name, field_of(edit, root)) for edit in difference.edits}
-            self._edited |= {(name, path[:1]) for path, _ in difference.lost}
+            self._edited |= {(name, one.path[:1]) for one in difference.lost}
         edits = [edit | {"in": name} for edit in difference.edits]
         for state in self._calls.values():  # Its thread may have run during another's slice.
             stored = state.unsure.get(state.phase, ())

@@ -126,18 +126,13 @@ class Changes:
             self._seen[name] = after
             difference = Difference(before, after, self._may_connect)
             edits += [edit | {"in": name, "start": self._start_of(name, edit)} for edit in difference.edits]
-            lost += [(name, *one) for one in difference.lost if self._is_missed(name, one[0])]
+            lost += [one.explain(name) for one in difference.lost if self._is_missed(name, one.path)]
         if edits:
             self._number += 1
             self._last = [turn, self._number]
             self._unstored[self._number] = self._change(edits)
-        for name, path, value in lost:
-            where = f"the {name}'s {path[0]!r}" if path else f"the {name}"
-            raise InvalidError(
-                f"a tool has put a {type(value).__name__} in {where}, which can't be stored, so a replay "
-                "would miss it. Use JSON, dataclasses or pydantic models, or begin the field's name with _ "
-                "if it is only a cache"
-            )
+        if lost:
+            raise InvalidError(lost[0])
 
     def _change(self, edits: list[Record]) -> Record:
         change = {"of": self._name, "at": self._last, "edits": edits}

@@ -12,9 +12,19 @@ from typing import Any, Literal
 
 _NEUTRAL_MODULES = "abc", "collections.abc", "typing", "typing_extensions"
 _DATA_CLASSES = UserDict, UserList, argparse.Namespace
-_HANDLE_METHODS = "__enter__", "__aenter__", "acquire", "aclose", "connect", "get_secret_value"
+_HANDLE_METHODS = "__enter__", "__aenter__", "aclose", "fileno", "get_secret_value"
+_DOUBTFUL_METHODS = "acquire", "connect"
 _LIBRARY_METHODS = "close", "disconnect", "dispose", "shutdown", "refresh", "__call__"
 """A user's ticket or order may have these, too."""
+_HANDLE_NAME = re.compile(
+    r"(Auth|Cache|Client|Connection|Cookie|Credential|Database|Engine|Header|Key|Limiter|Lock|Pool|Secret"
+    r"|Semaphore|Session|Signer|Token|Transport|URL|Url)s?(?![a-z])"
+)
+"""Of a class whose objects may hold nothing but data, and yet are no part of a run's."""
+_STATE_NAME = re.compile(
+    r"(^|_)((dis)?connected|open(ed)?|closed|initiali[sz]ed|ready|started|loaded|authenticated|logged_in"
+    r"|expir(es|y|ation)|refreshed)(_at|_in|_time)?$"
+)
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _SECRET_NAME = re.compile(
     r"(^|[_-])(api[_-]?key|password|passwd|secret|credentials?|authorization|cookies"
@@ -22,20 +32,53 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _URL_WITH_PASSWORD = re.compile(r"[\w+]+://[^/@:]*:[^/@]+@")
+_own_packages: set[str] = set()
+
+
+def note_own_package() -> None:
+    """The package that calls agentgpu is the user's, even if it is installed as a library is."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and (package := _package_of(frame.f_globals.get("__name__", ""))) == "agentgpu":
+        frame = frame.f_back
+    if package not in _own_packages:
+        _own_packages.add(package)
+        origin_of.cache_clear()
 
 
 @lru_cache(1024)
-def origin_of(kind: type) -> Literal["own", "installed"] | None:
-    """None for a class whose objects are handles, or have state that is not in their fields."""
+def origin_of(kind: type) -> Literal["own", "installed", "doubtful"] | None:
+    """None for a class whose objects are handles, or have state that is not in their fields.
+
+    A doubtful one has a method that handles often have.
+    """
     bases = [one for one in kind.__mro__[:-1] if one.__module__ not in _NEUTRAL_MODULES]
     if not bases or any(hasattr(kind, name) for name in _HANDLE_METHODS):
         return None
     bases = [one for one in bases if one not in _DATA_CLASSES and one.__name__ != "_AttributeHolder"]
     if not all(map(_is_written_in_python, bases)):
         return None
-    if not any(_INSTALLED.search(_file_of(one)) for one in bases):
-        return "own"
-    return None if any(name in vars(one) for one in bases for name in _LIBRARY_METHODS) else "installed"
+    is_own = all(map(is_own_class, bases))
+    if any(hasattr(kind, name) for name in _DOUBTFUL_METHODS) or (
+        not is_own and any(name in vars(one) for one in bases for name in _LIBRARY_METHODS)
+    ):
+        return None if is_named_as_handle(kind) else "doubtful"
+    return "own" if is_own else "installed"
+
+
+def is_own_class(kind: type) -> bool:
+    package = _package_of(kind.__module__)
+    is_installed = package not in _own_packages and _INSTALLED.search(_file_of(kind))
+    return not is_installed and package not in sys.stdlib_module_names
+
+
+@lru_cache(1024)
+def is_named_as_handle(kind: type) -> bool:
+    return any(_HANDLE_NAME.search(one.__name__) for one in kind.__mro__)
+
+
+def names_state(name: object) -> bool:
+    """That of a connection or a secret, such as `_is_connected` or `_expires_at`."""
+    return isinstance(name, str) and _STATE_NAME.search(name) is not None
 
 
 @lru_cache(4096)
@@ -61,10 +104,14 @@ def is_utility(handle: object) -> bool:
 
 def _is_written_in_python(kind: type) -> bool:
     """And not for the standard library, whose classes are locks, queues, loggers and the like."""
-    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+    if _package_of(kind.__module__) in sys.stdlib_module_names:
         return False
     has_fields = kind.__dictoffset__ != 0 or "__slots__" in vars(kind)
     return has_fields and not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+
+
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _file_of(kind: type) -> str:

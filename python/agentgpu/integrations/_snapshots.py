@@ -4,9 +4,10 @@ import operator
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, MutableMapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentgpu._flows import identity
 from agentgpu._storage.records import Record
@@ -14,12 +15,46 @@ from agentgpu.errors import InvalidError
 from agentgpu.integrations import _plain, _trees
 
 _ABSENT: Any = object()
+_NOTHING = "object"
+"""The mark of what is absent."""
 _SEQUENCES = list, deque, tuple
 _CONTAINERS = *_SEQUENCES, dict, set
 _CHILDREN_WALKED_MAX = 8
 _DEPTH_MAX = 100
 _VISITS_FREE, _VISITS_PER_OBJECT_MAX = 10_000, 50
 Path = tuple[Any, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    """Names the snapshot of a set's member or a dict's key. No path leads there in another process."""
+
+    identity: int
+
+
+class Loss(NamedTuple):
+    """A change that can't be stored."""
+
+    path: Path
+    value: object
+    cause: str = (
+        "a {kind} was put in {where}, and can't be stored, so a replay would miss it. Use JSON, dataclasses "
+        "or pydantic models, or keep it outside the {name} if it is only a cache"
+    )
+
+    def explain(self, name: str) -> str:
+        where = f"the {name}'s {self.path[0]!r}" if self.path else f"the {name}"
+        return self.cause.format(kind=type(self.value).__name__, where=where, name=name)
+
+
+_IN_MEMBER = (
+    "a {kind} that is a set's member or a dict's key in {where} was changed in place, and a replay could not "
+    "find it. Keep such objects in a list, or as a dict's values"
+)
+_BY_IDENTITY = (
+    "a change to {where} goes by a {kind}, which is equal only to itself, so a replay could not find it. "
+    "Use its id as the key or the member, or make it a frozen dataclass"
+)
 
 
 class _Walk:
@@ -39,7 +74,7 @@ class _Walk:
         if is_tangled or len(self.around) > _DEPTH_MAX:
             raise InvalidError(
                 f"the objects in {self.field!r} are linked too deeply or in too many ways to find their "
-                "changes. If the run only reads them, begin that field's name with _"
+                "changes. If the run only reads them, put a function that returns them in that field"
             )
 
 
@@ -54,16 +89,17 @@ class Snapshot:
         self.children: dict[Any, Snapshot] = {}
         self.hidden = _hidden_in(value, parts, is_root=walk is None)
         self._index: _Index | None = None
-        if type(parts) is set or _trees.SCALARS.issuperset(map(type, _values(parts))):
+        members = () if type(parts) is list or _are_scalars(parts) else _members_of(parts)
+        if not members and (type(parts) is set or _are_scalars(_values(parts))):
             return
         walk = walk or _Walk()
         walk.enter(value)
         known = {id(one.value): one for one in earlier.children.values()} if earlier else {}
         are_current = earlier is not None and earlier._index is not None and earlier._index.is_current()
-        for key, part in _items(parts):
+        for key, part in members if type(parts) is set else chain(_items(parts), members):
             if key in self.hidden:
                 continue
-            if len(walk.around) == 1:
+            if len(walk.around) == 1 and type(key) is not _Member:
                 walk.field = key
             if (child := known.get(id(part))) is not None:
                 self.children[key] = child if are_current else child.renewed(walk)
@@ -96,10 +132,11 @@ class Snapshot:
         return identity.digest(repr(self._part_outline(*field) if field else self._outline()))
 
     def _outline(self) -> object:
+        members = sorted(repr(one._outline()) for key, one in self.children.items() if type(key) is _Member)
         if type(self.parts) is set:
-            return sorted(map(_mark, self.parts))
+            return sorted(map(_mark, self.parts)) + members
         keys = (key for key, _ in _items(self.parts) if key not in self.hidden)
-        return [(_mark(key), self._part_outline(key)) for key in keys]
+        return [*((_mark(key), self._part_outline(key)) for key in keys), *members]
 
     def _part_outline(self, key: Any) -> object:
         return self.children[key]._outline() if key in self.children else _mark(_part(self.parts, key))
@@ -163,8 +200,9 @@ class Difference:
 
     def __init__(self, before: Snapshot, after: Snapshot, may_connect: bool) -> None:
         self.edits: list[Record] = []
-        self.lost: list[tuple[Path, object]] = []
-        """The new objects that have no JSON form."""
+        self.lost: list[Loss] = []
+        self._left_out = 0
+        """How many new handles and secrets a replay will go without."""
         self._before = before
         self._may_connect = may_connect
         self._compared: set[int] = set()
@@ -181,21 +219,49 @@ class Difference:
         elif old.parts != new.parts:
             added, dropped = [*new.parts - old.parts], [*old.parts - new.parts]
             self._add(path, {"was": len(old.parts)}, add=added, drop=dropped)
+        for key, member in old.children.items():
+            if type(key) is _Member and key in new.children and self._is_missed(member, new.children[key]):
+                self.lost.append(Loss(path, member.value, _IN_MEMBER))
+
+    def _is_missed(self, old: Snapshot, new: Snapshot) -> bool:
+        """Of a member. A plain object with a place gets its edits there. A record may be a copy by then."""
+        if old is new:
+            return False
+        if _trees.is_plain(old.value) and not _trees.is_record(old.value):
+            with suppress(_trees.UnstorableError):
+                self._place_of(old.value)
+                return False
+        if type(old.parts) is set:
+            has_changed = old.parts != new.parts
+        else:
+            was, now = dict(_items(old.parts)), dict(_items(new.parts))
+            keys = (key for key in was | now if key not in old.hidden and key not in new.hidden)
+            pairs = ((was.get(key, _ABSENT), now.get(key, _ABSENT)) for key in keys)
+            has_changed = not all(one is other or _is_same(one, other) for one, other in pairs)
+        shared = old.children.keys() & new.children.keys()
+        return has_changed or any(self._is_missed(old.children[key], new.children[key]) for key in shared)
 
     def _compare_fields(self, old: Snapshot, new: Snapshot, path: Path) -> None:
         may_connect = self._may_connect or bool(
             path and _trees.is_plain(new.value) and not _trees.is_record(new.value)
         )
+        left_out, first = self._left_out, len(self.edits)
         for key in old.parts | new.parts:
             was, now = old.parts.get(key, _ABSENT), new.parts.get(key, _ABSENT)
             if was is now:
                 self._compare_child(old, new, key, key, path)
-            elif not _is_same(was, now) and key not in old.hidden and key not in new.hidden:
+            elif _is_same(was, now):
+                continue
+            elif key in old.hidden or key in new.hidden or _is_private_secret((*path, key), now):
+                self._left_out += _plain.has_secret({key: now}) or _is_handle(now)
+            else:
                 is_field = not path or not isinstance(new.value, dict)
                 is_unset = was is None or was is _ABSENT or _is_handle(was)
                 to = {} if now is _ABSENT else {"to": now}
                 is_optional = may_connect and is_field and is_unset
                 self._add(path, {"was": _mark(was)}, is_optional, key=key, **to)
+        if self._left_out > left_out:  # A replay must not take itself for connected or logged in.
+            self.edits[first:] = (edit for edit in self.edits[first:] if not _is_state(new.value, path, edit))
         if isinstance(new.value, dict):
             usual = [key for key in old.parts | new.parts if key in new.parts]
             if usual != list(new.parts):
@@ -217,6 +283,11 @@ class Difference:
             self._compare(old.children[key], new.children[new_key], (*path, key))
 
     def _add(self, path: Path, edit: Record, is_optional: bool = False, **parts: Any) -> None:
+        sought = [*path, *parts.get("drop", ()), *parts.get("order", ())]
+        sought += [parts["key"]] if "key" in parts and edit["was"] != _NOTHING else []
+        if not _are_scalars(sought) and (key := _equal_only_to_itself(sought)) is not None:
+            self.lost.append(Loss(path, key, _BY_IDENTITY))
+            return
         try:
             edit["at"] = _trees.write(list(path))
             # A key or a set's member is found by its identity, which a copy lacks.
@@ -225,8 +296,12 @@ class Difference:
             self.edits.append(edit | trees)
         except _trees.UnstorableError as error:
             path += (parts["key"],) if "key" in parts else ()
-            if not is_optional and not any(map(_is_private, path)):
-                self.lost.append((path, error.value))
+            items = (*parts.get("add", ()), *parts.get("drop", ()))
+            has_data = _is_data(error.value) or any(map(_trees.whole, items))
+            if (is_optional or any(map(_is_private, path))) and not has_data:
+                self._left_out += 1
+            else:
+                self.lost.append(Loss(path, error.value))
 
     def _place_of(self, handle: object) -> Any:
         """One that was there before has only moved, and a replay has its own in that place."""
@@ -263,7 +338,7 @@ def place_of(edit: Record) -> str:
 
 def builds_on(edit: Record) -> bool:
     """Whether it may depend on what was there, so that its order among others matters."""
-    return "head" in edit or (edit["was"] != _mark(_ABSENT) and not isinstance(edit.get("to"), bool | None))
+    return "head" in edit or (edit["was"] != _NOTHING and not isinstance(edit.get("to"), bool | None))
 
 
 def may_add_up(old: Record, new: Record, is_certain: bool) -> bool:
@@ -329,7 +404,7 @@ def _parts_of(value: Any) -> Any:
         return value.copy()
     if isinstance(value, _SEQUENCES):
         return list(value)
-    if isinstance(value, set):
+    if isinstance(value, set | frozenset):
         return set(value)
     return dict(value) if isinstance(value, dict | MutableMapping) else _trees.fields_of(value)
 
@@ -349,6 +424,27 @@ def _values(parts: Any) -> Any:
     return parts.values() if type(parts) is dict else parts
 
 
+def _are_scalars(values: Iterable[Any]) -> bool:
+    return _trees.SCALARS.issuperset(map(type, values))
+
+
+def _members_of(parts: Iterable[Any]) -> list[tuple[_Member, Any]]:
+    """Those of a set, or the keys of a dict, that may change in place."""
+    found = (one for one in parts if not (type(one) is tuple and _are_scalars(one)) and _is_open(one))
+    return [(_Member(id(one)), one) for one in found]
+
+
+def _equal_only_to_itself(keys: Iterable[Any]) -> object:
+    """A record among them, if there is one, that its stored copy would not be equal to."""
+    for key in keys:
+        kind: Any = type(key)
+        if _trees.is_record(key) and kind.__eq__ is object.__eq__:
+            return key
+        if isinstance(key, tuple | frozenset) and (inner := _equal_only_to_itself(key)) is not None:
+            return inner
+    return None
+
+
 def _common(one: list[Any], other: list[Any]) -> int:
     """How many items at their start are the same."""
     return [*map(operator.is_, one, other), False].index(False)
@@ -362,7 +458,9 @@ def _is_open(value: object) -> bool:
     """Its parts are looked at."""
     if type(value) in _trees.SCALARS:
         return False
-    return isinstance(value, _CONTAINERS) or _trees.is_record(value) or _trees.is_plain(value)
+    if isinstance(value, _CONTAINERS) or _trees.is_record(value) or _trees.is_plain(value):
+        return True
+    return isinstance(value, frozenset) and not _are_scalars(value)
 
 
 def _hidden_in(value: object, parts: Any, is_root: bool) -> Collection[Any]:
@@ -370,8 +468,9 @@ def _hidden_in(value: object, parts: Any, is_root: bool) -> Collection[Any]:
     if type(parts) is not dict or (not is_root and isinstance(value, dict | MutableMapping)):
         return ()
     private = {*filter(_is_private, parts)}
-    if is_root:
-        return private
+    if is_root:  # It has a run's data beside its connections, unless it is a library's client itself.
+        is_handle = private and not _plain.is_own_class(type(value)) and not _is_open(value)
+        return private if is_handle else {*filter(_plain.names_secret, private)}
     handles = filter(_is_handle, parts.values() if private else ())
     if _trees.is_record(value):
         return private if any(True for _ in handles) else ()
@@ -383,11 +482,30 @@ def _is_handle(value: object) -> bool:
     return not _is_open(value) and _trees.whole(value) is None
 
 
+def _is_data(value: object) -> bool:
+    """It can't be stored, and yet is no handle."""
+    return isinstance(value, (*_CONTAINERS, bytearray)) or hasattr(type(value), "__array__")
+
+
+def _is_private_secret(path: Path, value: object) -> bool:
+    return (
+        _is_private(path[0]) and not isinstance(value, int | float) and _plain.has_secret({path[-1]: value})
+    )
+
+
+def _is_state(owner: object, path: Path, edit: Record) -> bool:
+    """Whether it sets a field of that object which says how its connection or its secret stands."""
+    key = edit.get("key")
+    kind: type = type(owner)
+    is_internal = _is_private(key) or _plain.origin_of(kind) == "doubtful"
+    return is_internal and _plain.names_state(key) and len(edit["at"]) == len(path)
+
+
 def _is_private(key: object) -> bool:
     return isinstance(key, str) and key.startswith("_")
 
 
 def _mark(value: object) -> str:
     """Of a simple value, a digest. Of any other, its kind."""
-    tree = None if _is_open(value) and not isinstance(value, tuple) else _trees.whole(value)
+    tree = None if _is_open(value) and not isinstance(value, tuple | frozenset) else _trees.whole(value)
     return identity.digest(repr(tree)) if tree else type(value).__name__

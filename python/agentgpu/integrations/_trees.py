@@ -155,16 +155,44 @@ def is_plain(value: Any) -> bool:
     if origin == "own" and not isinstance(value, Mapping):
         return True
     fields = fields_of(value)
-    if origin == "installed" and (all(one.startswith("_") for one in fields) or _plain.has_secret(fields)):
+    if origin == "installed" and _plain.has_secret(fields):
         return False
-    return all(map(_may_be_data, fields.values()))
+    is_doubtful = origin == "doubtful" or (origin != "own" and all(one.startswith("_") for one in fields))
+    if not is_doubtful and all(map(_may_be_data, fields.values())):
+        return True
+    return bool(fields) and _holds_only_data(value)
+
+
+def _holds_only_data(value: Any) -> bool:
+    """Nothing in it is a handle or a secret. Those are seldom deep, so this goes level by level."""
+    due, seen = [value], {id(value)}
+    for one in due:
+        kind: Any = type(one)
+        if issubclass(kind, list | tuple | set | frozenset | deque):
+            parts, named = list(one), dict(zip(getattr(kind, "_fields", ()), one, strict=False))
+        elif issubclass(kind, dict):
+            named = dict(one)
+            parts = [*named, *named.values()]
+        elif is_record(one) or (_plain.origin_of(kind) and not _plain.is_named_as_handle(kind)):
+            named = fields_of(one)
+            parts = [*named.values()]
+        elif whole(one) is None:
+            return False
+        else:
+            continue
+        if _plain.has_secret(named):
+            return False
+        new = {id(part): part for part in parts if type(part) not in SCALARS and id(part) not in seen}
+        seen.update(new)
+        due += new.values()
+    return True
 
 
 def _may_be_data(value: Any) -> bool:
     if type(value) in SCALARS or isinstance(value, list | tuple | dict | set | deque) or is_record(value):
         return True
     kind: type = type(value)
-    return _plain.origin_of(kind) is not None or whole(value) is not None
+    return _plain.origin_of(kind) in ("own", "installed") or whole(value) is not None
 
 
 def fields_of(value: Any) -> dict[str, Any]:

@@ -51,13 +51,8 @@ class ContextChanges:
             self._refuse_repeat()
             now = self._seen.renewed()
             difference = Difference(self._seen, now, may_connect=True)
-            for path, value in difference.lost:
-                where = f"the context's {path[0]!r}" if path else "the context"
-                raise InvalidError(
-                    f"a {type(value).__name__} was put in {where}, and can't be stored, so a recovered run "
-                    "would miss it. Use JSON, dataclasses or pydantic models, or begin the field's name with "
-                    "_ if it is only a cache"
-                )
+            if difference.lost:
+                raise InvalidError(difference.lost[0].explain("context"))
             if edits := difference.edits:
                 running = [task for task in self._open if not self._paused[task]]
                 self._write({"edits": edits, "open": running, "before": self._before})
