@@ -33,7 +33,7 @@ class ContextChanges:
         self._open: dict[str, list[Record]] = {}
         """The repeatable code that is running, each with the edits saved since it began."""
         self._paused: Counter[str] = Counter()
-        """By repeatable code, its tools and nodes that are running. Their changes are their own."""
+        """By repeatable code, its tools and nodes that are running. Their changes don't repeat its own."""
         self._calls: Counter[str] = Counter()
         """By task, the calls that it is waiting for."""
         self._before: dict[str, list[Record]] = {}
@@ -54,10 +54,10 @@ class ContextChanges:
             if difference.lost:
                 raise InvalidError(difference.lost[0].explain("context"))
             if edits := difference.edits:
-                running = [task for task in self._open if not self._paused[task]]
-                self._write({"edits": edits, "open": running, "before": self._before})
-                for task in running:
-                    self._open[task] += edits
+                # Code that is paused may have a thread or a task at work.
+                self._write({"edits": edits, "open": [*self._open], "before": self._before})
+                for task, own in self._open.items():
+                    own.extend(() if self._paused[task] else edits)
             self._seen, self._before = now, {}
 
     @contextmanager
