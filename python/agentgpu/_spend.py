@@ -148,6 +148,16 @@ class Metered:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.__exit__()
+
+    def __enter__(self) -> Self:
+        """It doesn't wait until the estimate is stored, since it may be on the loop that stores it."""
+        if self._account is not None:
+            self._call = self._account.begin(self.spend, self._latest)
+        self._has_begun = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
         if self._account is not None:
             self._account.end(self._call, self.spend)
         if self._invocation is not None:

@@ -1,6 +1,8 @@
 """A framework's model calls and tool calls, as steps."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,6 +20,8 @@ from agentgpu.tools import ToolOptions, _settings
 
 _CAUSES_MAX = 8
 _listed = lru_cache(256)(_price.listed)
+is_requesting: ContextVar[bool] = ContextVar("agentgpu_is_requesting", default=False)
+"""The code is inside a model's request that is being counted."""
 
 
 class ModelCalls:
@@ -48,25 +52,31 @@ class ModelCalls:
         dump: Callable[[Any], Record],
         load: Callable[[Record], Any],
         position: str = "",
+        is_paid: Callable[[], bool] = bool,
     ) -> Spec:
         """The calls with one `conversation` and one `position` are matched in their order.
 
         `estimate` gives the request's tokens. They are charged if the call is cut short, or reports none.
         `describe` gives a response's text and tool calls, and the usage that it reports.
+        `is_paid` says that it reports none because another call's usage includes it.
         """
         replies: list[Reply] = []
 
         async def call(attempt: Attempt) -> Any:
             guess = estimate()
             async with Metered(self.spend(Tokens(guess), is_estimated=True)) as meter:
+                token = is_requesting.set(True)
                 try:
                     response = await request(attempt)
                 except Exception as error:
                     if _is_unbilled(error):
                         meter.spend = Spend()
                     raise
+                finally:
+                    with suppress(ValueError):  # The coroutine is being closed in another context.
+                        is_requesting.reset(token)
                 reply, tokens = describe(response)
-                if is_estimated := not (tokens.input or tokens.output):
+                if is_estimated := not (tokens.input or tokens.output or is_paid()):
                     tokens = Tokens(guess, len(f"{reply.text}{reply.tool_calls or ''}") // 4 + 1)
                 meter.spend = spend = self.spend(tokens, is_estimated)
             reply.input_tokens, reply.output_tokens, reply.cost, reply.estimated, _ = spend

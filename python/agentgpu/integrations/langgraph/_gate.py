@@ -25,7 +25,7 @@ from agentgpu._storage.flow_log import MODEL, STEP
 from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError, ModelError
 from agentgpu.integrations._steps import tool_spec
-from agentgpu.integrations.langgraph import _models, _retries, _tools
+from agentgpu.integrations.langgraph import _embeddings, _models, _retries, _tools
 from agentgpu.integrations.langgraph._context import GraphRun, active_run
 from agentgpu.integrations.langgraph._positions import check_may_block, graph_place, position, would_block
 from agentgpu.integrations.langgraph._work import Work, current_work
@@ -40,6 +40,9 @@ class _Passage:
     """The step of one call. Its work is to wait while the caller makes the call."""
 
     emit: Callable[[str], None] | None = None
+    batch: object = None
+    """The same object for the prompts that a text model is given in one call."""
+    is_paid = False
 
     def __init__(self) -> None:
         self.admitted: Future[None] = Future()
@@ -153,7 +156,10 @@ class _Gate(_Handler):
             describe=partial(_models.describe, has_tool_calls=has_tool_calls),
             dump=lambda message: {"text": str(message.text)},
             load=_nothing,
+            is_paid=lambda: passage.is_paid,
         )
+        if messages is prompts and (more.get("batch_size") or 1) > 1:
+            passage.batch = more.get("invocation_params")
         spec.translate = lambda error: ModelError(str(error), retry=False)
         loop = self._loop_in_agent(name, blocks) if is_in_agent else None
         self._calls[run_id] = passage
@@ -217,11 +223,19 @@ class _Gate(_Handler):
     def _end(self, blocks: bool, result: Any, *, run_id: UUID, **_: Any) -> Future[None] | None:
         """The caller waits, so that the step has its result before the node ends."""
         if isinstance(call := self._calls.pop(run_id, None), _Passage):
+            if call.batch is not None and (result.llm_output or {}).get("token_usage"):
+                self._note_paid(call.batch)
             _settle(call.outcome.set_result, _message_of(result) if isinstance(result, LLMResult) else result)
             return call.stored
         if call is not None:
             call.calls_open -= 1
         return None
+
+    def _note_paid(self, batch: object) -> None:
+        """LangChain gives the usage of all its prompts to the first."""
+        for other in list(self._calls.values()):
+            if isinstance(other, _Passage) and other.batch is batch:
+                other.is_paid = True
 
     def _fail(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         if isinstance(call := self._calls.pop(run_id, None), _Passage):
@@ -282,6 +296,7 @@ class _ContextCheck(_Handler):
 
 def install_gate(run: GraphRun) -> None:
     """For all calls in this context."""
+    _embeddings.install()
     _current_gate.set(gate := _Gate(run))
     _current_async_gate.set(_AsyncGate(gate))
     _current_check.set(_ContextCheck())

@@ -17,6 +17,7 @@ from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_
 from agentgpu._flows import identity
 from agentgpu._flows.calls import in_flow
 from agentgpu.errors import InvalidError
+from agentgpu.integrations.openai_agents import _raw_requests
 from agentgpu.integrations.openai_agents._agents import durable_agent, restore_originals
 from agentgpu.integrations.openai_agents._checks import check_config
 from agentgpu.integrations.openai_agents._copies import state_of
@@ -45,6 +46,7 @@ def install() -> None:
     with _lock:
         if not isinstance(usual := get_default_agent_runner(), _Runner):
             set_default_agent_runner(_Runner(usual))
+            _raw_requests.install()
 
 
 def config_of(given: Any) -> RunConfig:

@@ -38,7 +38,7 @@ class Caller:
     def __init__(self, steps: RunSteps, is_tool: bool) -> None:
         self.steps, self.is_tool = steps, is_tool
         self.place = (is_tool and current_place.get()) or steps.place
-        self.outer = None if is_tool else _find_caller()
+        self.outer = None if is_tool else find_caller()
         self.is_stopped = False
         """It was cancelled. A thread of it that goes on must make no more requests."""
         self.has_returned = False
@@ -81,7 +81,7 @@ def note_block(ctx: RunContext[Any]) -> None:
     _current.set((_current.get()[0], ctx.run_id))
 
 
-def _find_caller() -> Caller | None:
+def find_caller() -> Caller | None:
     caller, run_id = _current.get()
     if caller is not None and run_id is not None and getattr(_block.get(), "run_id", None) == run_id:
         caller = caller.outer
@@ -229,14 +229,14 @@ def install() -> None:
         capabilities = named.get("capabilities") or ()
         if any(isinstance(one, ModelSteps) for one in capabilities):
             return usual_iter(*given, **named)
-        if (caller := _find_caller()) is not None:
+        if (caller := find_caller()) is not None:
             named["capabilities"] = [*capabilities, _Delegate(caller)]
         return _called_by(caller, usual_iter(*given, **named))
 
     @wraps(usual_instrument)
     def instrument_model(model: Model, *given: Any, **named: Any) -> Model:
         """Every direct request comes here."""
-        if (caller := _find_caller()) is not None:
+        if (caller := find_caller()) is not None:
             model = _Delegate(caller).get_wrapper_model(model) or model
         return usual_instrument(model, *given, **named)
 

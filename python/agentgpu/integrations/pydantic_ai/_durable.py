@@ -21,7 +21,7 @@ from agentgpu.errors import InvalidError
 from agentgpu.integrations._adapter import Adapter, AdapterOptions, AdapterRunOptions, FrameworkRun
 from agentgpu.integrations._authors import AuthoredChanges
 from agentgpu.integrations._changes import stored_changes
-from agentgpu.integrations.pydantic_ai import _delegation, _effects, _inputs, _others
+from agentgpu.integrations.pydantic_ai import _delegation, _effects, _inputs, _others, _raw_requests
 from agentgpu.integrations.pydantic_ai._capability import Outermost, Steps
 from agentgpu.integrations.pydantic_ai._errors import error_of
 from agentgpu.integrations.pydantic_ai._handlers import EndOfTurn, ReplayedChanges
@@ -68,6 +68,7 @@ class Durable(Adapter, Generic[DepsT, OutputT]):
         _others.check(_others.leaves(agent.root_capability))
         _others.check_tool_names(agent, self._tools)
         _delegation.install()
+        _raw_requests.install()
         if self._plan.limits_cost and isinstance(agent.model, Model):
             check_priced(agent.model, self._price)
 

@@ -124,7 +124,7 @@ def is_in_step() -> bool:
 
 
 def note_request(response: ModelResponse) -> None:
-    """It was a step, so the tool that it is in must not pay for it again."""
+    """It has been counted, so the tool that it is in must not pay for it again."""
     if (effects := _current.get()) is not None:
         effects._counted.append(response.usage)
 

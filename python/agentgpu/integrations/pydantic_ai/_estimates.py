@@ -28,6 +28,16 @@ class Estimates:
         return tokens
 
 
+def in_request(given: object) -> int:
+    """Of one that stands alone: its messages, or its texts. Anything else counts as nothing."""
+    given = getattr(given, "messages", given)
+    if isinstance(given, list | tuple):
+        return sum(map(in_request, given))
+    return (
+        _tokens.in_text(given) if isinstance(given, str) else sum(map(_in_part, getattr(given, "parts", ())))
+    )
+
+
 def _in_preamble(parameters: ModelRequestParameters) -> int:
     tools = (*parameters.function_tools, *parameters.output_tools)
     schemas = [(one.name, one.description, one.parameters_json_schema) for one in tools]

@@ -20,6 +20,7 @@ from pydantic_ai.models import (
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
+from pydantic_ai.usage import RequestUsage
 
 from agentgpu._flows.calls import Attempt, Spec
 from agentgpu._runs.plan import no_price
@@ -185,15 +186,18 @@ def _calls_of(model: Model, price: Any) -> ModelCalls:
 
 
 def _describe(response: ModelResponse) -> tuple[Reply, Tokens]:
-    used, calls = response.usage, [_tool_call(one) for one in response.tool_calls]
-    tokens = Tokens(
+    calls = [_tool_call(one) for one in response.tool_calls]
+    return Reply(response.text or "", calls), tokens_of(response.usage)
+
+
+def tokens_of(used: RequestUsage) -> Tokens:
+    return Tokens(
         used.input_tokens,
         used.output_tokens,
         used.cache_read_tokens,
         used.cache_write_tokens,
         used.cache_write_1h_tokens,
     )
-    return Reply(response.text or "", calls), tokens
 
 
 def _tool_call(part: ToolCallPart) -> ToolCall:

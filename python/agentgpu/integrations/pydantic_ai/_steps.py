@@ -29,11 +29,11 @@ class RunSteps:
     """Given if the run outlasts its caller. Once that leaves, the framework's cancellations reach no step."""
     running: set[asyncio.Future[Any]] = field(default_factory=set)
     """Of such a run: the steps that have begun, and have no result yet."""
-    _account: Any = field(default_factory=current_account.get)
+    account: Any = field(default_factory=current_account.get)
 
     async def take(self, spec: Spec, needs_caller: bool = False) -> Any:
         """If the step has raised in this process, this raises that very exception."""
-        token = current_account.set(self._account)
+        token = current_account.set(self.account)
         try:
             if self.is_leaving is None or needs_caller:
                 return await self.place.await_for(spec)

@@ -1,0 +1,77 @@
+"""Counts the requests that a durable run's code makes on a `Model` itself, without a `Runner`."""
+
+from collections.abc import AsyncIterator
+from functools import cache, wraps
+from typing import Any
+
+from agents import Model
+
+from agentgpu.integrations._raw import RawCall, passes_on, wrap_methods
+from agentgpu.integrations._steps import is_requesting
+from agentgpu.integrations.openai_agents import _responses
+from agentgpu.integrations.openai_agents._estimates import Estimates
+from agentgpu.integrations.openai_agents._scope import find_scope
+
+
+@cache
+def install() -> None:
+    wrap_methods(Model, {"get_response": _whole, "stream_response": _stream})
+
+
+def _call_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RawCall | None:
+    if is_requesting.get() or (scope := find_scope()) is None or passes_on(model, Model):
+        return None
+    given = dict(zip(("system_instructions", "input", "settings", "tools"), args, strict=False)) | kwargs
+    guess = Estimates().of(given.get("system_instructions"), given.get("input", ""), given.get("tools") or ())
+    return RawCall(scope.run.calls_of(model), False, guess)  # `calls_of` has asked for a price.
+
+
+def _report(call: RawCall, response: Any) -> None:
+    reply, tokens = _responses.describe(response)
+    call.report(tokens, reply.text)
+
+
+def _whole(usual: Any) -> Any:
+    @wraps(usual)
+    async def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (call := _call_of(model, args, kwargs)) is None:
+            return await usual(model, *args, **kwargs)
+        async with call:
+            with call.sending(is_requesting):
+                response = await usual(model, *args, **kwargs)
+            _report(call, response)
+        return response
+
+    return method
+
+
+def _stream(usual: Any) -> Any:
+    @wraps(usual)
+    def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (call := _call_of(model, args, kwargs)) is None:
+            return usual(model, *args, **kwargs)
+        with call.sending(is_requesting):
+            return _counted(call, usual(model, *args, **kwargs))
+
+    return method
+
+
+async def _counted(call: RawCall, stream: Any) -> AsyncIterator[Any]:
+    """The call ends before its last event is passed on, since a reader may leave the stream open there."""
+    events, final = aiter(stream), None
+    try:
+        async with call:
+            while final is None:
+                with call.sending(is_requesting):
+                    if (event := await anext(events, None)) is None:
+                        return
+                if _responses.is_final(event):
+                    _report(call, (final := event).response)
+                else:
+                    yield event
+        yield final
+        async for event in events:
+            yield event
+    finally:
+        if hasattr(events, "aclose"):
+            await events.aclose()
