@@ -21,6 +21,7 @@ from agentgpu import (
     receive,
     step,
 )
+from agentgpu._flows.step_run import StepRun
 from fixtures import trip
 from flow_support import break_off, ended, listening, logged, make
 from frameworks import Deeds, until_ownerless, victims
@@ -59,6 +60,32 @@ def test_a_plain_flow_is_killed_at_every_point(tmp_path, durable, processes):
     assert outputs == ["sent"] * 4 + ["pay unknown"] * 2 + ["sent"] + ["mail unknown"] * 2 + ["sent"]
     unsafe = [one for one in Deeds(tmp_path) if not one.endswith("look")]
     assert len(unsafe) == len(set(unsafe)) and not sessions(durable)
+
+
+def test_a_step_that_never_got_its_session_runs_once_in_any_order_of_decisions(durable, workers, monkeypatch):
+    """Its own session may answer before the flow's does."""
+    starts, held = [], []
+    hear, hear_admitted, run = StepRun._hear, StepRun.hear_admitted, StepRun._run
+
+    async def paying():
+        return await step(echo, 7)
+
+    def hear_before_admissions(self, decision):
+        hear(self, decision)
+        while held:
+            hear_admitted(held.pop())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StepRun, "_open_session", lambda *_: None)
+        break_off(workers, paying, 1)
+    until_ownerless(durable)
+    monkeypatch.setattr(
+        StepRun, "hear_admitted", lambda self: (hear_admitted if self._state else held.append)(self)
+    )
+    monkeypatch.setattr(StepRun, "_hear", hear_before_admissions)
+    monkeypatch.setattr(StepRun, "_run", lambda self: starts.append(self.number) or run(self))
+    result = make(paying, durable).run(key="k")
+    assert (result.output, result.usage, starts) == (7, Usage(tool_calls=1), [1])
 
 
 def test_an_event_loop_that_ends_is_a_crash_and_gives_nothing_up(durable):

@@ -94,7 +94,8 @@ class StepRun:
 
     def open(self) -> None:
         spec = self._spec
-        self._flow.admit(self)
+        if not self._is_resumed:  # That has asked already, and a second answer would start it again.
+            self._flow.admit(self)
         if spec.needs_approval is None:
             return self._open_in_turn(self._settings())
         self._job = self._scope.start_job(spec.needs_approval, False, self._hear_checked, self._context(None))
@@ -114,6 +115,7 @@ class StepRun:
         scope.send(scope.client.resume, self.key, 0, 0, False, True)
 
     def hear_admitted(self) -> None:
+        assert not self._is_admitted
         self._is_admitted = True
         if self._state is not None and not self.has_result:
             self._follow()
