@@ -27,11 +27,14 @@ configure() {
   cmake -S . -B "$folder" --log-level=WARNING "$@"
 }
 
+# With their heap on huge pages, Clang and nvcc take about an eighth less time in a virtual machine.
+with_huge_pages() { GLIBC_TUNABLES=glibc.malloc.hugetlb=1 "$@"; }
+
 # compile FOLDER [TARGET...]
 compile() {
   local folder=$1
   shift
-  cmake --build "$folder" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" ${1:+--target} "$@"
+  with_huge_pages cmake --build "$folder" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" ${1:+--target} "$@"
 }
 
 has_cuda() {

@@ -172,7 +172,7 @@ stage_tsan() {
 # run_clang_tidy REGEX [ARGUMENT...] reads the C and C++ units of the build whose path, from the root, matches.
 run_clang_tidy() {
   python3 scripts/list_units.py "$TIDY" "$1" |
-    xargs -d '\n' -n 1 -P "$(nproc)" chrt --idle 0 "$tool" -p "$TIDY" --quiet \
+    with_huge_pages xargs -d '\n' -n 1 -P "$(nproc)" chrt --idle 0 "$tool" -p "$TIDY" --quiet \
       --checks=-bugprone-suspicious-include "${@:2}"
 }
 
