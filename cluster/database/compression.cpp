@@ -26,7 +26,8 @@ std::string_view compress(std::string_view bytes, std::string& room) {
   const int most = LZ4_compressBound(length);
   char* const start = at_least(sizeof length + most, room);
   std::memcpy(start, &length, sizeof length);
-  const int compressed = LZ4_compress_default(bytes.data(), start + sizeof length, length, most);
+  const int compressed =
+      LZ4_compress_default(bytes.data(), start + sizeof length, static_cast<int>(bytes.size()), most);
   AGENTGPU_ASSERT(compressed > 0);
   return {start, sizeof length + compressed};
 }
