@@ -280,7 +280,7 @@ def test_a_change_that_a_safe_tools_thread_makes_during_its_agents_tool_is_not_m
         crash_once_saved(durable, graph, given, has_gone, tools=tools)
 
 
-def test_a_private_field_is_recovered_and_a_change_inside_a_key_is_refused(durable, llm):
+def test_a_private_field_is_not_recovered_and_a_change_inside_a_key_is_refused(durable, llm):
     @tool
     def pick(runtime: ToolRuntime[dict]) -> str:
         """Picks."""
@@ -296,7 +296,7 @@ def test_a_private_field_is_recovered_and_a_change_inside_a_key_is_refused(durab
 
     graph, given = agent_of(llm.chat, pick, total), script([("pick", {})], [("add", {})], "{results}")
     leave_waiting(durable, graph, given, context={"_picks": 0})
-    assert recovered(durable, graph) == ["picked, {'_picks': 1}"]
+    assert recovered(durable, graph) == ["picked, {'_picks': 0}"]
     agent = Durable(graph, runtime=durable, context=lambda _: {"_picks": 0, "owners": {Basket(): "Ann"}})
     with pytest.raises(InvalidError, match="a dict's key in the context's 'owners'"):
         agent.invoke(given)

@@ -40,7 +40,7 @@ class Shop:
     order: Order = field(default_factory=Order)
     tiers: dict = field(default_factory=dict)
     _cache: object = field(default=None, compare=False)
-    _bought: int = 0
+    _jwt: str = field(default="", compare=False)
 
 
 def test_a_replay_changes_the_context_as_the_tools_did_and_no_secret_is_stored(runtime, key):
@@ -53,7 +53,7 @@ def test_a_replay_changes_the_context_as_the_tools_did_and_no_secret_is_stored(r
         run.context.order.due = datetime.date(2030, 1, 2)
         run.context.tiers[1, 2] = {Tier.GOLD}
         run.context._cache = object()
-        run.context._bought += 1
+        run.context._jwt = "hunter2"
         return "ok"
 
     with scripted(one=[[("buy", {"item": "late"}), ("buy", {"item": "early"})], "done"]) as server:

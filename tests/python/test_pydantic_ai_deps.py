@@ -96,7 +96,7 @@ def test_a_change_inside_an_object_of_a_plain_class_is_replayed(site):
     assert [one.basket.items for one in both] == [[1], [1]]
 
 
-def test_a_private_field_is_replayed_and_a_change_inside_a_member_is_refused(site):
+def test_a_private_field_is_not_replayed_and_a_change_inside_a_member_is_refused(site):
     site.says([("pick", {})], "done")
 
     def pick(ctx: RunContext[dict]):
@@ -105,7 +105,7 @@ def test_a_private_field_is_replayed_and_a_change_inside_a_member_is_refused(sit
             basket.items.append(1)
 
     agent = Agent(site.model, tools=[pick])
-    assert twice(site, agent, lambda: {"_picks": 0}) == ({"_picks": 1},) * 2
+    assert twice(site, agent, lambda: {"_picks": 0}) == ({"_picks": 1}, {"_picks": 0})
     with pytest.raises(
         InvalidError, match="a Basket that is a set's member or a dict's key in the deps's 'open'"
     ):

@@ -105,18 +105,18 @@ def test_a_large_table_is_taken_anew_only_where_it_has_changed(kind):
 
 
 class Till:
-    __slots__ = "__total", "_lines", "_lock", "last"
+    __slots__ = "_lock", "last", "lines", "total"
 
     def __init__(self):
-        self.__total, self._lines, self._lock = 0, [], threading.Lock()
+        self.total, self.lines, self._lock = 0, [], threading.Lock()
 
     def close(self, price):
-        self.__total += price
-        self._lines.append(price)
+        self.total += price
+        self.lines.append(price)
         self.last = Basket()
 
     def state(self):
-        return self.__total, self._lines, vars(self.last)
+        return self.total, self.lines, vars(self.last)
 
 
 def test_plain_objects_are_changed_moved_and_made_again():
@@ -171,10 +171,10 @@ def test_real_handles_are_neither_looked_into_nor_stored():
 
 
 @pytest.mark.parametrize("shape", ["deep", "tangled"])
-def test_objects_with_too_many_links_are_refused_unless_a_function_holds_them(shape):
+def test_objects_with_too_many_links_are_refused_unless_their_field_is_private(shape):
     baskets = [Basket() for _ in range(200 if shape == "deep" else 12)]
     for number, one in enumerate(baskets):
         one.items = baskets[number + 1 : number + 2] if shape == "deep" else [*baskets]
     with pytest.raises(InvalidError, match="the objects in 'basket' are linked"):
         _snapshots.Snapshot(Shopper(baskets[0]))
-    assert not _snapshots.Snapshot(Shopper(lambda: baskets[0])).children
+    assert not _snapshots.Snapshot({"_table": baskets}).children

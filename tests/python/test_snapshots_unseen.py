@@ -1,9 +1,7 @@
-"""A change in a member, a key, a private field or a library's object is replayed or refused."""
+"""A change in a member, a key or a library's object is replayed or refused. No private value is stored."""
 
 import itertools
-import sqlite3
 import sys
-import threading
 import types
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -70,41 +68,74 @@ def test_a_key_that_no_copy_would_equal_is_refused(change):
 
 
 class Private(pydantic.BaseModel):
-    _count: int = 0
-    _log: list = pydantic.PrivateAttr(default_factory=list)
+    count: int = 0
+    _jwt: object = None
 
 
-@pytest.mark.parametrize("make", [Private, lambda: SimpleNamespace(_count=0, _log=[], db=threading.local())])
-def test_private_fields_are_replayed(make):
-    def change(deps):
-        deps._count += 1
-        deps._log.append("a")
-
-    replay_on(twin := make(), make(), change)
-    assert (twin._count, twin._log) == (1, ["a"])
+@dataclass(slots=True)
+class Login:
+    count: int = 0
+    _jwt: object = None
 
 
-def test_a_private_connection_or_secret_is_left_out_with_what_describes_it():
-    def connect(deps):
-        deps.update(_db=database, _is_connected=True, _total=2.5, _is_paid=True)
-        deps["_idle"].append(database)
+class Service:
+    _jwt = None
 
-    def log_in(deps):
-        deps.update(_token="hunter2", _expires_at=9.0)
-        deps["_headers"].update(Authorization="hunter2", Accept="*")
-
-    database = sqlite3.connect(":memory:")
-    live, twin = ({"_db": None, "_is_connected": False, "_idle": [], "_headers": {}} for _ in range(2))
-    assert "hunter2" not in replay_on(twin, live, connect) + replay_on(twin, live, log_in)
-    unset = {"_db": None, "_is_connected": False, "_idle": []}
-    assert twin == unset | {"_headers": {"Accept": "*"}, "_total": 2.5, "_is_paid": True}
-    database.close()
+    def __init__(self):
+        self.count = 0
 
 
-@pytest.mark.parametrize("items", [[bytearray(1)], [1, threading.Lock()]])
-def test_private_data_that_cannot_be_stored_is_refused(items):
-    (words,) = refusals({"_log": []}, lambda deps: deps["_log"].extend(items))
-    assert "in the deps's '_log'" in words
+@dataclass
+class Grant:
+    access_token: str
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("make", [Private, Login, Service, lambda: SimpleNamespace(count=0)])
+def test_a_private_field_is_neither_stored_nor_replayed(make, is_nested):
+    live, twin = make(), make()
+    roots = ({"all": [twin]}, {"all": [live]}) if is_nested else (twin, live)
+    changes = [
+        lambda _: setattr(live, "_jwt", "hunter2"),
+        lambda _: setattr(live, "_jwt", Grant("hunter2")),
+        lambda _: setattr(live, "_jwt", [{}]),
+        lambda _: live._jwt[0].update(Cookie="hunter2"),
+        lambda _: live._jwt.append({"access_token": "hunter2"}),
+    ]
+    assert [replay_on(*roots, change) for change in changes] == ["[]"] * 5
+    assert "hunter2" not in replay_on(*roots, lambda _: setattr(live, "count", 1))
+    assert (twin.count, getattr(twin, "_jwt", None)) == (1, None)
+
+
+def test_a_key_is_private_only_at_the_top():
+    live, twin = ({"_token": None, "row": {}} for _ in range(2))
+    replay_on(twin, live, lambda deps: (deps.update(_token="hunter2"), deps["row"].update(_id=7)))
+    assert twin == {"_token": None, "row": {"_id": 7}}
+
+
+@pytest.mark.parametrize("make", [Private, Login, Service])
+def test_a_new_object_is_stored_without_its_private_fields(make):
+    new, twin = make(), []
+    new.count, new._jwt = 1, "hunter2"
+    assert "hunter2" not in replay_on(twin, [], lambda deps: deps.append(new))
+    assert (twin[0].count, twin[0]._jwt) == (1, None)
+
+
+@pytest.mark.parametrize("make", [Basket, SimpleNamespace])
+def test_an_object_that_would_lack_a_private_field_may_move_but_not_be_new(make):
+    ours, theirs = make(), make()
+    ours._jwt = "hunter2"
+    (words,) = refusals({"it": None}, lambda deps: deps.update(it=ours))
+    assert "its private fields are never stored" in words
+    twin = {"old": theirs}
+    assert "hunter2" not in replay_on(twin, {"old": ours}, lambda deps: deps.update(new=deps.pop("old")))
+    assert twin["new"] is theirs
+
+
+def test_data_that_leaves_a_private_field_is_copied():
+    twin = {"_draft": None}
+    replay_on(twin, {"_draft": Service()}, lambda deps: deps.update(done=deps["_draft"]))
+    assert twin["done"].count == 0
 
 
 def test_a_client_that_is_the_deps_keeps_its_private_state():
@@ -116,8 +147,8 @@ LIBRARY = """
 import threading
 
 class Ledger:
-    def __init__(self): self._lines = []
-    def add(self): self._lines.append(1)
+    def __init__(self): self.lines = []
+    def add(self): self.lines.append(1)
 
 class Ticket(Ledger):
     def close(self): ...
@@ -126,10 +157,11 @@ class Network(Ledger):
     def connect(self, one, other): ...
 
 class Guarded(Ledger):
-    def __init__(self): self._lines, self._lock = [], threading.Lock()
+    def __init__(self): self.lines, self._lock = [], threading.Lock()
 
 class Mailer(Ledger):
-    def __init__(self): self._lines, self._parts = [], {"idle": [threading.local()]}
+    def __init__(self): self.lines, self._parts = [], {"idle": [threading.local()]}
+    def close(self): ...
 
 class SearchClient(Ticket): ...
 
@@ -150,7 +182,7 @@ def installed(monkeypatch, request):
 def test_an_installed_class_that_holds_only_data_is_replayed(installed, name):
     live, twin = ({"it": getattr(installed, name)()} for _ in range(2))
     replay_on(twin, live, lambda deps: deps["it"].add())
-    assert twin["it"]._lines == [1]
+    assert twin["it"].lines == [1]
 
 
 @pytest.mark.parametrize("name", ["Guarded", "Mailer", "SearchClient"])
@@ -162,4 +194,4 @@ def test_the_package_that_wraps_the_agent_is_the_users_own_although_it_is_instal
     installed.wrap(Adapter)
     live, twin = ({"it": installed.Guarded()} for _ in range(2))
     replay_on(twin, live, lambda deps: deps["it"].add())
-    assert twin["it"]._lines == [1]
+    assert twin["it"].lines == [1]

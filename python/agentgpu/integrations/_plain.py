@@ -1,7 +1,6 @@
 """Tells an object of a plain class, which holds a run's data, from a handle such as a client or a pool."""
 
 import argparse
-import logging
 import re
 import sys
 import types
@@ -57,7 +56,7 @@ def origin_of(kind: type) -> Literal["own", "installed", "doubtful"] | None:
     bases = [one for one in bases if one not in _DATA_CLASSES and one.__name__ != "_AttributeHolder"]
     if not all(map(_is_written_in_python, bases)):
         return None
-    is_own = all(map(is_own_class, bases))
+    is_own = all(map(_is_own_class, bases))
     if any(hasattr(kind, name) for name in _DOUBTFUL_METHODS) or (
         not is_own and any(name in vars(one) for one in bases for name in _LIBRARY_METHODS)
     ):
@@ -65,7 +64,7 @@ def origin_of(kind: type) -> Literal["own", "installed", "doubtful"] | None:
     return "own" if is_own else "installed"
 
 
-def is_own_class(kind: type) -> bool:
+def _is_own_class(kind: type) -> bool:
     package = _package_of(kind.__module__)
     is_installed = package not in _own_packages and _INSTALLED.search(_file_of(kind))
     return not is_installed and package not in sys.stdlib_module_names
@@ -77,7 +76,7 @@ def is_named_as_handle(kind: type) -> bool:
 
 
 def names_state(name: object) -> bool:
-    """That of a connection or a secret, such as `_is_connected` or `_expires_at`."""
+    """That of a connection or a secret, such as `is_connected` or `expires_at`."""
     return isinstance(name, str) and _STATE_NAME.search(name) is not None
 
 
@@ -94,12 +93,6 @@ def has_secret(fields: Mapping[str, Any]) -> bool:
         or (type(one) is str and _URL_WITH_PASSWORD.match(one))
         for name, one in fields.items()
     )
-
-
-def is_utility(handle: object) -> bool:
-    """A lock, a logger or a function, which says nothing about the fields beside it."""
-    is_lock = type(handle).__module__ in ("_thread", "threading", "asyncio.locks")
-    return is_lock or isinstance(handle, logging.Logger | types.FunctionType | types.MethodType | type)
 
 
 def _is_written_in_python(kind: type) -> bool:

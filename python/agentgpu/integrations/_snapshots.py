@@ -39,7 +39,7 @@ class Loss(NamedTuple):
     value: object
     cause: str = (
         "a {kind} was put in {where}, and can't be stored, so a replay would miss it. Use JSON, dataclasses "
-        "or pydantic models, or keep it outside the {name} if it is only a cache"
+        "or pydantic models, or begin the field's name with _ if it is only a cache"
     )
 
     def explain(self, name: str) -> str:
@@ -50,6 +50,10 @@ class Loss(NamedTuple):
 _IN_MEMBER = (
     "a {kind} that is a set's member or a dict's key in {where} was changed in place, and a replay could not "
     "find it. Keep such objects in a list, or as a dict's values"
+)
+_HAS_PRIVATE = (
+    "a {kind} was put in {where}, and a replay could not make it again, since its private fields are never "
+    "stored. Make them public, or keep the object in a private field"
 )
 _BY_IDENTITY = (
     "a change to {where} goes by a {kind}, which is equal only to itself, so a replay could not find it. "
@@ -74,7 +78,7 @@ class _Walk:
         if is_tangled or len(self.around) > _DEPTH_MAX:
             raise InvalidError(
                 f"the objects in {self.field!r} are linked too deeply or in too many ways to find their "
-                "changes. If the run only reads them, put a function that returns them in that field"
+                "changes. If the run only reads them, begin that field's name with _"
             )
 
 
@@ -146,6 +150,8 @@ class Snapshot:
 
     def _walk(self, path: Path = ()) -> Iterator[tuple[Path, Any, "Snapshot | None"]]:
         for key, part in () if type(self.parts) is set else _items(self.parts):
+            if key in self.hidden and _is_open(part):  # A replay has other data in that place.
+                continue
             yield (*path, key), part, self.children.get(key)
             if key in self.children:
                 yield from self.children[key]._walk((*path, key))
@@ -252,7 +258,7 @@ class Difference:
                 self._compare_child(old, new, key, key, path)
             elif _is_same(was, now):
                 continue
-            elif key in old.hidden or key in new.hidden or _is_private_secret((*path, key), now):
+            elif key in old.hidden or key in new.hidden:
                 self._left_out += _plain.has_secret({key: now}) or _is_handle(now)
             else:
                 is_field = not path or not isinstance(new.value, dict)
@@ -298,7 +304,9 @@ class Difference:
             path += (parts["key"],) if "key" in parts else ()
             items = (*parts.get("add", ()), *parts.get("drop", ()))
             has_data = _is_data(error.value) or any(map(_trees.whole, items))
-            if (is_optional or any(map(_is_private, path))) and not has_data:
+            if isinstance(error, _trees.PrivateFieldError):
+                self.lost.append(Loss(path, error.value, _HAS_PRIVATE))
+            elif (is_optional or any(map(_trees.is_private, path))) and not has_data:
                 self._left_out += 1
             else:
                 self.lost.append(Loss(path, error.value))
@@ -464,18 +472,11 @@ def _is_open(value: object) -> bool:
 
 
 def _hidden_in(value: object, parts: Any, is_root: bool) -> Collection[Any]:
-    """The fields that are not looked at. Private ones beside a connection may describe that connection."""
+    """The fields that are not looked at. No list of names could tell which private ones hold a secret."""
     if type(parts) is not dict or (not is_root and isinstance(value, dict | MutableMapping)):
         return ()
-    private = {*filter(_is_private, parts)}
-    if is_root:  # It has a run's data beside its connections, unless it is a library's client itself.
-        is_handle = private and not _plain.is_own_class(type(value)) and not _is_open(value)
-        return private if is_handle else {*filter(_plain.names_secret, private)}
-    handles = filter(_is_handle, parts.values() if private else ())
-    if _trees.is_record(value):
-        return private if any(True for _ in handles) else ()
-    secret = {*filter(_plain.names_secret, parts)}
-    return secret if all(map(_plain.is_utility, handles)) else secret | private
+    private = {*filter(_trees.is_private, parts)}
+    return private if is_root or _trees.is_record(value) else private | {*filter(_plain.names_secret, parts)}
 
 
 def _is_handle(value: object) -> bool:
@@ -487,25 +488,15 @@ def _is_data(value: object) -> bool:
     return isinstance(value, (*_CONTAINERS, bytearray)) or hasattr(type(value), "__array__")
 
 
-def _is_private_secret(path: Path, value: object) -> bool:
-    return (
-        _is_private(path[0]) and not isinstance(value, int | float) and _plain.has_secret({path[-1]: value})
-    )
-
-
 def _is_state(owner: object, path: Path, edit: Record) -> bool:
     """Whether it sets a field of that object which says how its connection or its secret stands."""
-    key = edit.get("key")
     kind: type = type(owner)
-    is_internal = _is_private(key) or _plain.origin_of(kind) == "doubtful"
-    return is_internal and _plain.names_state(key) and len(edit["at"]) == len(path)
-
-
-def _is_private(key: object) -> bool:
-    return isinstance(key, str) and key.startswith("_")
+    is_state = _plain.origin_of(kind) == "doubtful" and _plain.names_state(edit.get("key"))
+    return is_state and len(edit["at"]) == len(path)
 
 
 def _mark(value: object) -> str:
     """Of a simple value, a digest. Of any other, its kind."""
-    tree = None if _is_open(value) and not isinstance(value, tuple | frozenset) else _trees.whole(value)
+    is_simple = not _is_open(value) or isinstance(value, tuple | frozenset)
+    tree = _trees.whole(value, takes_private=False) if is_simple else None
     return identity.digest(repr(tree)) if tree else type(value).__name__

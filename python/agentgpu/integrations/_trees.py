@@ -43,9 +43,13 @@ def _refuse(value: Any) -> Any:
     raise UnstorableError(value)
 
 
+class PrivateFieldError(UnstorableError):
+    """A copy of the object would lack a private field, since its class has no default for that."""
+
+
 class _Writer:
-    def __init__(self, place_of: Callable[[object], Any], takes_plain: bool) -> None:
-        self._place_of, self._takes_plain = place_of, takes_plain
+    def __init__(self, place_of: Callable[[object], Any], takes_plain: bool, takes_private: bool) -> None:
+        self._place_of, self._takes_plain, self._takes_private = place_of, takes_plain, takes_private
         self._open: set[int] = set()
 
     def write(self, value: Any) -> Any:
@@ -79,7 +83,12 @@ class _Writer:
         if isinstance(value, tuple) and hasattr(kind, "_make"):
             return {"row": self._all(value), "class": classes.path_of(kind)}
         if is_record(value):
-            fields = {name: self.write(one) for name, one in fields_of(value).items()}
+            try:
+                fields = self._fields(value)
+            except PrivateFieldError:
+                with suppress(UnstorableError):  # It may only have moved.
+                    return self._handle(value)
+                raise
             given = {"given": sorted(value.model_fields_set)} if isinstance(value, pydantic.BaseModel) else {}
             return {"fields": fields, "class": classes.path_of(kind), **given}
         if kind.__module__ in _TEXT_MODULES and "@" not in str(value):  # An address may have a password.
@@ -88,12 +97,16 @@ class _Writer:
         try:
             return self._handle(value)
         except UnstorableError:
-            if not self._takes_plain or not is_plain(value) or _plain.has_secret(fields := fields_of(value)):
+            if not self._takes_plain or not is_plain(value) or _plain.has_secret(fields_of(value)):
                 raise
-        return {
-            "object": {name: self.write(one) for name, one in fields.items()},
-            "class": classes.path_of(kind),
-        }
+        return {"object": self._fields(value), "class": classes.path_of(kind)}
+
+    def _fields(self, value: object) -> dict[str, Any]:
+        fields = fields_of(value)
+        private = [] if self._takes_private else [*filter(is_private, fields)]
+        if not all(_has_default(type(value), name) for name in private):
+            raise PrivateFieldError(value) if _holds_only_data(value) else UnstorableError(value)
+        return {name: self.write(one) for name, one in fields.items() if name not in private}
 
     def _all(self, items: Iterable[Any]) -> list[Any]:
         return [self.write(one) for one in list(items)]  # A tool's thread may be changing it.
@@ -109,14 +122,15 @@ def write(value: Any, place_of: Callable[[object], Any] = _refuse, takes_plain: 
     """What has no JSON form, such as a connection or a secret, is a handle: only its place is written.
 
     With `takes_plain`, an object of a plain class that has no place is written field by field.
+    No private field is written.
     """
-    return _Writer(place_of, takes_plain).write(value)
+    return _Writer(place_of, takes_plain, takes_private=False).write(value)
 
 
-def whole(value: Any) -> list[Any] | None:
+def whole(value: Any, takes_private: bool = True) -> list[Any] | None:
     """A list of the value's one tree, or None if it has a handle."""
     try:
-        return [write(value)]
+        return [_Writer(_refuse, False, takes_private).write(value)]
     except UnstorableError:
         return None
 
@@ -142,6 +156,20 @@ def read(tree: Any, find: Callable[[Any], object] = _refuse) -> Any:
     return _SEQUENCES[name](parts) if name in _SEQUENCES else _MAPPINGS[name](dict(parts))
 
 
+def is_private(name: object) -> bool:
+    return isinstance(name, str) and name.startswith("_")
+
+
+def _has_default(kind: type, name: str) -> bool:
+    if issubclass(kind, pydantic.BaseModel):
+        return name in kind.__private_attributes__
+    if (field := getattr(kind, "__dataclass_fields__", {}).get(name)) is not None:
+        if field.compare and kind.__hash__ not in (None, object.__hash__):  # As a key, it would be another.
+            return False
+        return field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+    return hasattr(kind, name) and type(getattr(kind, name)) is not MemberDescriptorType
+
+
 def is_record(value: object) -> bool:
     is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
     return is_dataclass or isinstance(value, pydantic.BaseModel) or type(value) is SimpleNamespace
@@ -155,12 +183,11 @@ def is_plain(value: Any) -> bool:
     if origin == "own" and not isinstance(value, Mapping):
         return True
     fields = fields_of(value)
-    if origin == "installed" and _plain.has_secret(fields):
+    if origin != "own" and (_plain.has_secret(fields) or all(map(is_private, fields))):
         return False
-    is_doubtful = origin == "doubtful" or (origin != "own" and all(one.startswith("_") for one in fields))
-    if not is_doubtful and all(map(_may_be_data, fields.values())):
+    if origin != "doubtful" and all(map(_may_be_data, fields.values())):
         return True
-    return bool(fields) and _holds_only_data(value)
+    return _holds_only_data(value)
 
 
 def _holds_only_data(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from collections.abc import MutableMapping
 from typing import Any, TypeVar
 
 from agents import RunContextWrapper
@@ -17,10 +18,15 @@ def copy_of(context: Any) -> Any:
     shared: dict[int, Any] = {}
     due, seen = [context], {id(context)}
     for value in due:
+        shared.pop(id(value), None)  # It is in a cache, and in the data too.
         if isinstance(value, dict):
             parts = [*value, *value.values()]
         elif isinstance(value, list | tuple | deque | set | frozenset):
             parts = [*value]
+        elif value is context and not isinstance(value, MutableMapping):  # A replay leaves its caches alone.
+            fields = _trees.fields_of(value)
+            shared |= {id(one): one for name, one in fields.items() if _trees.is_private(name)}
+            parts = [one for name, one in fields.items() if not _trees.is_private(name)]
         elif _trees.is_record(value) or _trees.is_plain(value) or value is context:
             parts = [*_trees.fields_of(value).values()]
         else:
