@@ -1,7 +1,9 @@
 """Batches and embeddings inside a graph count toward its run."""
 
+from functools import lru_cache, partial
+
 import pytest
-from agentgpu import InvalidError, Limits
+from agentgpu import InvalidError, Limits, Usage, step
 from agentgpu.integrations.langgraph import Durable
 from agentgpu.models import Price
 from graphs import awaited, in_a_row, llm, no_langsmith, script, shared_llm  # noqa: F401
@@ -21,17 +23,37 @@ class Lengths(Embeddings):
         return self.embed_documents([text])[0]
 
 
-class Cached(Lengths):
+class Spare(Lengths):
+    def __init__(self):
+        self.inner = Lengths()
+
+
+class Passing(Spare):
+    def embed_documents(self, texts):
+        return self.inner.embed_documents(texts)
+
+
+class CacheBackedEmbeddings(Embeddings):
     def __init__(self):
         self.inner, self.known = Lengths(), {}
 
     def embed_documents(self, texts):
-        return [
-            self.known.get(one) or self.known.setdefault(one, self.inner.embed_query(one)) for one in texts
-        ]
+        return [*map(self.embed_query, texts)]
+
+    def embed_query(self, text):
+        return self.known.get(text) or self.known.setdefault(text, self.inner.embed_query(text))
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [(Lengths, 22), (Cached, 11)])
+class Remembering(Lengths):
+    @lru_cache  # noqa: B019
+    def embed_query(self, text):
+        return super().embed_query(text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens"),
+    [(Lengths, 22), (Spare, 22), (Passing, 22), (CacheBackedEmbeddings, 11), (Remembering, 11)],
+)
 def test_embeddings_are_counted_once(runtime, request, kind, tokens):
     async def node(state):
         model = kind()
@@ -43,12 +65,39 @@ def test_embeddings_are_counted_once(runtime, request, kind, tokens):
     assert (usage.tokens, usage.cost) == (tokens, tokens)
 
 
-def test_embeddings_need_a_price_under_a_limit_on_cost(runtime):
+@pytest.mark.parametrize(("kind", "name"), [(Lengths, "Lengths"), (Spare, "Spare"), (Passing, "Lengths")])
+def test_embeddings_need_a_price_under_a_limit_on_cost(runtime, kind, name):
     def node(state):
-        Lengths().embed_documents([TEXT])
+        kind().embed_documents([TEXT])
 
-    with pytest.raises(InvalidError, match="'Lengths'"):
-        Durable(in_a_row(node), runtime=runtime).invoke(script(), limits=Limits(cost=1))
+    graph, limits = in_a_row(node), Limits(cost=1)
+    with pytest.raises(InvalidError, match=rf"Durable\(price=\{{'{name}': Price"):
+        Durable(graph, runtime=runtime).invoke(script(), limits=limits)
+    Durable(graph, runtime=runtime, price={name: Price(0, 0)}).invoke(script(), limits=limits)
+
+
+def test_what_is_no_function_is_left_as_it_is(runtime):
+    class Sizer:
+        def __call__(self, text):
+            return [len(text)]
+
+    Durable(in_a_row(lambda state: None), runtime=runtime).invoke(script())
+    methods = Sizer(), partial(Sizer()), Lengths().embed_query, staticmethod(Sizer())
+    for method in *methods, classmethod(lambda _, text: [len(text)]):
+        assert type("Odd", (Lengths,), {"embed_query": method})().embed_query(TEXT) == [40]
+    Remembering.embed_query.cache_clear()
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_step_that_reports_its_usage_is_counted_once(runtime, request, is_chat):
+    def ask():
+        return Completing().invoke(TEXT) if is_chat else Lengths().embed_query(TEXT)
+
+    def node(state):
+        step(ask, usage=lambda _: Usage(input_tokens=1000))
+
+    Durable(in_a_row(node), runtime=runtime).invoke(script(), key=request.node.name)
+    assert runtime.get(request.node.name).usage.tokens == 1000
 
 
 def test_a_model_that_is_a_pydantic_class_is_counted_by_its_name(runtime, request):

@@ -1,10 +1,11 @@
 """What a run's code asks of a model object itself counts toward the run's limits and budgets."""
 
 import asyncio
+import copy
 
 import pydantic_site
 import pytest
-from agentgpu import Budget, Ending, InvalidError, Limits
+from agentgpu import Budget, Ending, InvalidError, Limits, Usage, step
 from agentgpu.integrations.pydantic_ai import LimitError
 from agentgpu.models import Price
 from pydantic_ai import Agent, BinaryContent, Embedder, ModelResponse, RequestUsage, RunContext, TextPart
@@ -13,6 +14,7 @@ from pydantic_ai.images.test import TestImageGenerationModel as Painter
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.test import TestModel as StandIn
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.transcription.test import TestTranscriptionModel as Listener
 from pydantic_site import drain
 from test_pydantic_ai_delegation import HELP, asking
@@ -44,9 +46,24 @@ async def by_later_class(model):
     return await whole(Later("m", provider=model._provider))
 
 
+async def with_spare(model):
+    model = copy.copy(model)
+    model.spare = StandIn()
+    return await whole(model)
+
+
+async def by_own_wrapper(model):
+    class Passing(WrapperModel):
+        async def request(self, *given):
+            return await self.wrapped.request(*given)
+
+    return await whole(Passing(model))
+
+
 @pytest.mark.parametrize(
     ("ask", "where"),
-    [(whole, "hook"), (whole, "thread"), (streamed, "tool"), (by_fallback, "tool"), (by_later_class, "tool")],
+    [(whole, "hook"), (whole, "thread")]
+    + [(one, "tool") for one in (streamed, by_fallback, by_later_class, with_spare, by_own_wrapper)],
 )
 def test_a_models_own_request_is_counted_once(site, ask, where):
     agent = site.durable(asking(site, ask, where), price=Price(1e6, 1e6))
@@ -54,6 +71,17 @@ def test_a_models_own_request_is_counted_once(site, ask, where):
     assert asyncio.run(ask(pydantic_site.model_at(site.server.url))) == "helped"
     usage = site.runtime.get(site.key).usage
     assert (usage.tokens, usage.cost, site.requests) == (39, 39, 4)
+
+
+def test_a_step_that_reports_its_usage_is_counted_once(site):
+    async def ask(model):
+        async def send():
+            return await whole(model)
+
+        return await step(send, usage=lambda _: Usage(input_tokens=1000))
+
+    assert site.durable(asking(site, ask, "tool")).run_sync("go", key=site.key).output == "helped"
+    assert site.runtime.get(site.key).usage.tokens == 1026
 
 
 @pytest.mark.parametrize("where", ["tool", "hook"])

@@ -4,36 +4,61 @@ So the public methods of the model classes are wrapped. Outside a run, and in a 
 calls the original.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from types import FunctionType
+from typing import Any, TypeAlias
 
-from agentgpu._runs.plan import no_price
 from agentgpu._spend import Metered, Spend
 from agentgpu.errors import InvalidError
 from agentgpu.integrations._steps import ModelCalls, _is_unbilled
 from agentgpu.models._price import Price, Tokens
 
-is_embedding: ContextVar[bool] = ContextVar("agentgpu_is_embedding", default=False)
-"""As `is_requesting`. The two are apart, since a chat model may embed its prompt for a cache."""
+Outer: TypeAlias = ContextVar[Callable[[], None] | None]
+outer_embedding: Outer = ContextVar("agentgpu_outer_embedding", default=None)
+"""As `outer_request`. The two are apart, since a chat model may embed its prompt for a cache."""
+_bases: list[type] = []
 
 
 class RawCall(Metered):
-    """It is no step. Code that runs again sends it again, and pays again."""
+    """It is no step. Code that runs again sends it again, and pays again.
 
-    __slots__ = ("_calls", "_guess")
+    Only the innermost call counts, so a fallback, or a method that calls its base class's, adds nothing.
+    """
 
-    def __init__(self, calls: ModelCalls, limits_cost: bool, guess: int) -> None:
-        if limits_cost and not calls.is_priced:
-            raise InvalidError(no_price(repr(calls.name)))
+    __slots__ = ("_calls", "_guess", "_lacks_price", "_outer", "is_waived")
+
+    def __init__(self, model: object, calls: ModelCalls, limits_cost: bool, guess: int, outer: Outer) -> None:
+        if (waive := outer.get()) is not None:
+            waive()
+        self._calls, self._guess, self._outer, self.is_waived = calls, guess, outer, False
+        self._lacks_price = limits_cost and not calls.is_priced
+        if self._lacks_price and not _may_pass_on(model):
+            raise self._no_price()
         super().__init__(calls.spend(Tokens(guess), is_estimated=True))
-        self._calls, self._guess = calls, guess
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        if self._lacks_price and not self.is_waived and error[0] is None:
+            raise self._no_price()
+
+    async def __aexit__(self, *error: object) -> None:
+        self.__exit__(*error)
+
+    def _no_price(self) -> InvalidError:
+        name = repr(self._calls.name)
+        return InvalidError(
+            f"a limit on cost would never be reached, since the model {name} has no price. Add one to "
+            f"Durable(price={{{name}: Price(...)}}), which is Price(0, 0) for a model that costs nothing"
+        )
+
+    def _waive(self) -> None:
+        self.is_waived, self.spend = True, Spend()
 
     @contextmanager
-    def sending(self, flag: ContextVar[bool]) -> Iterator[None]:
-        """`flag` keeps the methods that this one calls, such as a base class's, from counting it again."""
-        token = flag.set(True)
+    def sending(self) -> Iterator[None]:
+        token = self._outer.set(self._waive)
         try:
             yield
         except Exception as error:
@@ -41,9 +66,11 @@ class RawCall(Metered):
                 self.spend = Spend()
             raise
         finally:
-            flag.reset(token)
+            self._outer.reset(token)
 
     def report(self, tokens: Tokens, text: str = "") -> None:
+        if self.is_waived:
+            return
         if tokens.input or tokens.output:
             self.spend = self._calls.spend(tokens)
         else:
@@ -56,26 +83,33 @@ def other_calls(name: str, url: str, price: Price | Mapping[str, Price] | None) 
     return listed if listed is not None and listed.is_priced else ModelCalls(name, url, price)
 
 
-def passes_on(model: object, base: type) -> bool:
-    """It holds other models, as a cache or a fallback does, and their calls are the ones to count."""
+def _may_pass_on(model: object) -> bool:
+    """It may hold another model, and then needs no price unless it turns out to send the request itself."""
     for field in getattr(model, "__dict__", {}).values():
         parts = field.values() if type(field) is dict else field if type(field) in (list, tuple) else [field]
-        if isinstance(next(iter(parts), None), base):
+        if isinstance(next(iter(parts), None), tuple(_bases)):
             return True
     return False
 
 
-def wrap_methods(base: Any, wrappers: Mapping[str, Callable[[Any], Any]], but: Collection[type] = ()) -> None:
-    """Those of all subclasses, whenever they are defined. A provider's are often imported on first use."""
+def wrap_methods(
+    base: Any, wrappers: Mapping[str, Callable[[Any], Any]], passes_on: Callable[[type], bool] | None = None
+) -> None:
+    """Those of all subclasses, whenever they are defined. A provider's are often imported on first use.
+
+    `passes_on` picks the framework's classes that never send a request themselves.
+    """
+    _bases.append(base)
     usual = vars(base).get("__init_subclass__")
 
     def wrap(kind: type) -> None:
-        if any(issubclass(kind, one) for one in but):
+        if kind.__module__.startswith("agentgpu.") or (passes_on is not None and passes_on(kind)):
             return
         for name, wrapper in wrappers.items():
             owner = next((one for one in kind.__mro__ if name in vars(one)), base)
             is_own = owner is kind or not issubclass(owner, base)  # A mixin may bring it.
-            if is_own and callable(method := vars(owner)[name]) and not isinstance(method, staticmethod):
+            # Anything but a function binds in its own way, or has attributes that a wrapper would hide.
+            if is_own and type(method := vars(owner)[name]) is FunctionType:
                 setattr(kind, name, wrapper(method))
 
     def init_subclass(kind: Any, /, **options: Any) -> None:

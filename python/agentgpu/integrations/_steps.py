@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from agentgpu._flows import functions, identity
-from agentgpu._flows.calls import Attempt, Spec
+from agentgpu._flows.calls import Attempt, Spec, here
 from agentgpu._spend import Metered, Spend
 from agentgpu._storage.flow_log import MODEL
 from agentgpu._storage.records import Record
@@ -22,6 +22,17 @@ _CAUSES_MAX = 8
 _listed = lru_cache(256)(_price.listed)
 is_requesting: ContextVar[bool] = ContextVar("agentgpu_is_requesting", default=False)
 """The code is inside a model's request that is being counted."""
+outer_request: ContextVar[Callable[[], None] | None] = ContextVar("agentgpu_outer_request", default=None)
+"""Tells the direct call around this code, if there is one, that an inner call is counted in its place."""
+
+
+def step_reports_usage() -> bool:
+    """The code is in a `step` with `usage`, which stands for the calls that it makes."""
+    if (place := here()) is None or place.inside is None:
+        return False
+    steps: Any = place.steps
+    call = getattr(steps.open.get(place.inside[0]), "call", None)
+    return call is not None and call.spec.kind == MODEL and not call.spec.is_metered
 
 
 class ModelCalls:
@@ -61,6 +72,8 @@ class ModelCalls:
         `is_paid` says that it reports none because another call's usage includes it.
         """
         replies: list[Reply] = []
+        if (waive := outer_request.get()) is not None:
+            waive()
 
         async def call(attempt: Attempt) -> Any:
             guess = estimate()

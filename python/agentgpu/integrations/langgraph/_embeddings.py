@@ -5,7 +5,8 @@ from typing import Any
 
 from langchain_core.embeddings import Embeddings
 
-from agentgpu.integrations._raw import RawCall, is_embedding, other_calls, passes_on, wrap_methods
+from agentgpu.integrations._raw import RawCall, other_calls, outer_embedding, wrap_methods
+from agentgpu.integrations._steps import step_reports_usage
 from agentgpu.integrations.langgraph import _models
 from agentgpu.integrations.langgraph._context import current_run
 
@@ -13,11 +14,13 @@ from agentgpu.integrations.langgraph._context import current_run
 @cache
 def install() -> None:
     plain = dict.fromkeys(("embed_documents", "embed_query"), _plain)
-    wrap_methods(Embeddings, plain | dict.fromkeys(("aembed_documents", "aembed_query"), _awaited))
+    awaited = dict.fromkeys(("aembed_documents", "aembed_query"), _awaited)
+    # By name, since the package that has this class is optional.
+    wrap_methods(Embeddings, plain | awaited, lambda kind: kind.__name__ == "CacheBackedEmbeddings")
 
 
 def _call_of(model: Any, given: tuple[Any, ...], named: dict[str, Any]) -> RawCall | None:
-    if (run := current_run.get()) is None or is_embedding.get() or passes_on(model, Embeddings):
+    if (run := current_run.get()) is None or step_reports_usage():
         return None
     texts = next(iter((*given, *named.values())), ())
     if not isinstance(texts, list | tuple):
@@ -28,7 +31,8 @@ def _call_of(model: Any, given: tuple[Any, ...], named: dict[str, Any]) -> RawCa
     name = next(iter(_models.names_in(settings)), kind.__name__)
     url = _models.url_in(settings, kind.__module__.partition(".")[0].removeprefix("langchain_"))
     guess = _models.estimate(map(str, texts))
-    return RawCall(other_calls(name, url, run.price), run.flow.scope.plan.limits_cost, guess)
+    calls = other_calls(name, url, run.price)
+    return RawCall(model, calls, run.flow.scope.plan.limits_cost, guess, outer_embedding)
 
 
 def _plain(usual: Any) -> Any:
@@ -36,7 +40,7 @@ def _plain(usual: Any) -> Any:
     def method(model: Any, /, *given: Any, **named: Any) -> Any:
         if (call := _call_of(model, given, named)) is None:
             return usual(model, *given, **named)
-        with call, call.sending(is_embedding):
+        with call, call.sending():
             return usual(model, *given, **named)
 
     return method
@@ -48,7 +52,7 @@ def _awaited(usual: Any) -> Any:
         if (call := _call_of(model, given, named)) is None:
             return await usual(model, *given, **named)
         async with call:
-            with call.sending(is_embedding):
+            with call.sending():
                 return await usual(model, *given, **named)
 
     return method

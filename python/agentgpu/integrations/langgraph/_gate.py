@@ -24,7 +24,7 @@ from agentgpu._flows.calls import Attempt, FlowStopped, Spec
 from agentgpu._storage.flow_log import MODEL, STEP
 from agentgpu._units import NO_LIMIT
 from agentgpu.errors import InvalidError, ModelError
-from agentgpu.integrations._steps import tool_spec
+from agentgpu.integrations._steps import step_reports_usage, tool_spec
 from agentgpu.integrations.langgraph import _embeddings, _models, _retries, _tools
 from agentgpu.integrations.langgraph._context import GraphRun, active_run
 from agentgpu.integrations.langgraph._positions import check_may_block, graph_place, position, would_block
@@ -134,6 +134,8 @@ class _Gate(_Handler):
     def _start_model(
         self, blocks: bool, serialized: Any, prompts: list[Any], *, run_id: UUID, **more: Any
     ) -> Future[None] | None:
+        if step_reports_usage():
+            return None
         is_in_agent = active_run() is None
         metadata, settings = more.get("metadata") or {}, (serialized or {}).get("kwargs", {})
         names = _models.names_in(more.get("invocation_params") or {})

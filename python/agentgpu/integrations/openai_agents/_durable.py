@@ -171,7 +171,8 @@ class Durable(Adapter):
     ) -> Any:
         _runner.install()
         steps, context = in_flow("run").steps, options.get("context")
-        state = RunState(steps, self._tools, partial(self._calls_of, limits_cost), stored_changes(steps))
+        calls_of = partial(self._calls_of, limits_cost)
+        state = RunState(steps, self._tools, calls_of, stored_changes(steps), self._price, limits_cost)
         scope = Scope(state, has_one_child=True)
         if (context := context.context if isinstance(context, RunContextWrapper) else context) is not None:
             scope.changes_in(context, has_stored_context).note_start(CONTEXT, context)

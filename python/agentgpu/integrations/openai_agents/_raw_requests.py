@@ -6,10 +6,11 @@ from typing import Any
 
 from agents import Model
 
-from agentgpu.integrations._raw import RawCall, passes_on, wrap_methods
-from agentgpu.integrations._steps import is_requesting
+from agentgpu.integrations._raw import RawCall, wrap_methods
+from agentgpu.integrations._steps import ModelCalls, is_requesting, outer_request, step_reports_usage
 from agentgpu.integrations.openai_agents import _responses
 from agentgpu.integrations.openai_agents._estimates import Estimates
+from agentgpu.integrations.openai_agents._models import name_and_url
 from agentgpu.integrations.openai_agents._scope import find_scope
 
 
@@ -19,11 +20,12 @@ def install() -> None:
 
 
 def _call_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RawCall | None:
-    if is_requesting.get() or (scope := find_scope()) is None or passes_on(model, Model):
+    if is_requesting.get() or (scope := find_scope()) is None or step_reports_usage():
         return None
     given = dict(zip(("system_instructions", "input", "settings", "tools"), args, strict=False)) | kwargs
     guess = Estimates().of(given.get("system_instructions"), given.get("input", ""), given.get("tools") or ())
-    return RawCall(scope.run.calls_of(model), False, guess)  # `calls_of` has asked for a price.
+    calls = ModelCalls(*name_and_url(model), scope.run.price)
+    return RawCall(model, calls, scope.run.limits_cost, guess, outer_request)
 
 
 def _report(call: RawCall, response: Any) -> None:
@@ -37,7 +39,7 @@ def _whole(usual: Any) -> Any:
         if (call := _call_of(model, args, kwargs)) is None:
             return await usual(model, *args, **kwargs)
         async with call:
-            with call.sending(is_requesting):
+            with call.sending():
                 response = await usual(model, *args, **kwargs)
             _report(call, response)
         return response
@@ -50,7 +52,7 @@ def _stream(usual: Any) -> Any:
     def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (call := _call_of(model, args, kwargs)) is None:
             return usual(model, *args, **kwargs)
-        with call.sending(is_requesting):
+        with call.sending():
             return _counted(call, usual(model, *args, **kwargs))
 
     return method
@@ -62,7 +64,7 @@ async def _counted(call: RawCall, stream: Any) -> AsyncIterator[Any]:
     try:
         async with call:
             while final is None:
-                with call.sending(is_requesting):
+                with call.sending():
                     if (event := await anext(events, None)) is None:
                         return
                 if _responses.is_final(event):

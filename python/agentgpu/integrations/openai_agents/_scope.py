@@ -18,6 +18,7 @@ from agentgpu.integrations._changes import Changes, InnerChanges
 from agentgpu.integrations._steps import ModelCalls
 from agentgpu.integrations.openai_agents._errors import original
 from agentgpu.integrations.openai_agents._estimates import Estimates
+from agentgpu.models._price import Price
 from agentgpu.tools import ToolOptions
 
 CONTEXT = "context"
@@ -32,6 +33,8 @@ class RunState:
     tools: Mapping[str, ToolOptions]
     calls_of: Callable[[Any], ModelCalls]
     stored_changes: list[Record]
+    price: Price | Mapping[str, Price] | None
+    limits_cost: bool
     changes: dict[tuple[int, object], tuple[object, Changes]] = field(default_factory=dict)
     """By a context's id and the step around it. A tool or a guardrail may run an agent with another."""
     turn: int = 0

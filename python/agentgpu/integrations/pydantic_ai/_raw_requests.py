@@ -8,12 +8,13 @@ from typing import Any
 from pydantic_ai.embeddings import EmbeddingModel
 from pydantic_ai.images import ImageGenerationModel
 from pydantic_ai.models import Model
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.transcription import TranscriptionModel
 
 from agentgpu._spend import current_account
-from agentgpu.integrations._raw import RawCall, is_embedding, other_calls, passes_on, wrap_methods
-from agentgpu.integrations._steps import ModelCalls, is_requesting
+from agentgpu.integrations._raw import RawCall, other_calls, outer_embedding, wrap_methods
+from agentgpu.integrations._steps import ModelCalls, is_requesting, outer_request, step_reports_usage
 from agentgpu.integrations.pydantic_ai._delegation import find_caller
 from agentgpu.integrations.pydantic_ai._effects import note_request
 from agentgpu.integrations.pydantic_ai._estimates import in_request
@@ -24,14 +25,18 @@ from agentgpu.integrations.pydantic_ai._models import tokens_of
 def install() -> None:
     whole = _counted(Model)
     methods = {"request": whole, "compact_messages": whole, "request_stream": _stream, "batch_decode": _batch}
-    wrap_methods(Model, methods, but=[WrapperModel])
+    wrap_methods(Model, methods, _passes_on)
     wrap_methods(EmbeddingModel, {"embed": _counted(EmbeddingModel)})
     wrap_methods(ImageGenerationModel, {"generate": _counted(ImageGenerationModel)})
     wrap_methods(TranscriptionModel, {"transcribe": _counted(TranscriptionModel)})
 
 
+def _passes_on(kind: type) -> bool:
+    return issubclass(kind, WrapperModel | FallbackModel) and kind.__module__.startswith("pydantic_ai.")
+
+
 def _call_of(model: Any, base: type, given: tuple[Any, ...], named: dict[str, Any]) -> RawCall | None:
-    if (caller := find_caller()) is None or passes_on(model, base):
+    if (base is Model and is_requesting.get()) or (caller := find_caller()) is None or step_reports_usage():
         return None
     steps = caller.steps
     calls = (ModelCalls if base is Model else other_calls)(
@@ -41,26 +46,28 @@ def _call_of(model: Any, base: type, given: tuple[Any, ...], named: dict[str, An
     is_outside = not caller.is_tool and steps.why_stopped is not None
     token = current_account.set(steps.account if is_outside else current_account.get())
     try:
-        return RawCall(calls, steps.limits_cost, in_request(next(iter((*given, *named.values())), "")))
+        guess = in_request(next(iter((*given, *named.values())), ""))
+        outer = outer_request if base is Model else outer_embedding
+        return RawCall(model, calls, steps.limits_cost, guess, outer)
     finally:
         current_account.reset(token)
 
 
 def _report(call: RawCall, result: Any) -> None:
+    if call.is_waived:
+        return
     call.report(tokens_of(result.usage), getattr(result, "text", None) or "")
     note_request(result)
 
 
 def _counted(base: type) -> Callable[[Any], Any]:
-    flag = is_requesting if base is Model else is_embedding
-
     def wrap(usual: Any) -> Any:
         @wraps(usual)
         async def method(model: Any, /, *given: Any, **named: Any) -> Any:
-            if flag.get() or (call := _call_of(model, base, given, named)) is None:
+            if (call := _call_of(model, base, given, named)) is None:
                 return await usual(model, *given, **named)
             async with call:
-                with call.sending(flag):
+                with call.sending():
                     result = await usual(model, *given, **named)
                 _report(call, result)
             return result
@@ -73,13 +80,13 @@ def _counted(base: type) -> Callable[[Any], Any]:
 def _stream(usual: Any) -> Any:
     @wraps(usual)
     def method(model: Any, /, *given: Any, **named: Any) -> Any:
-        call = None if is_requesting.get() else _call_of(model, Model, given, named)
+        call = _call_of(model, Model, given, named)
         return usual(model, *given, **named) if call is None else counted(call, model, given, named)
 
     @asynccontextmanager
     async def counted(call: RawCall, model: Any, given: Any, named: Any) -> AsyncIterator[Any]:
         async with call, AsyncExitStack() as stack:
-            with call.sending(is_requesting):
+            with call.sending():
                 stream = await stack.enter_async_context(usual(model, *given, **named))
             try:
                 yield stream
@@ -92,9 +99,9 @@ def _stream(usual: Any) -> Any:
 def _batch(usual: Any) -> Any:
     @wraps(usual)
     def method(model: Any, /, *given: Any, **named: Any) -> Any:
-        if is_requesting.get() or (call := _call_of(model, Model, (), {})) is None:
+        if (call := _call_of(model, Model, (), {})) is None:
             return usual(model, *given, **named)
-        with call, call.sending(is_requesting):
+        with call, call.sending():
             _report(call, response := usual(model, *given, **named))
         return response
 
