@@ -145,6 +145,26 @@ class WaitingCall {
   bool is_rivals_ = false;  // We have passed on another's yes.
 };
 
+// As `Control._cancel_unopened` does.
+bool cancel_unopened(DaemonLink& link, const std::string& key) {
+  constexpr int64_t kLateMs = 2000;
+  const std::vector<RunRow> rows = list_runs(link.store(), {.key = key, .is_under_way = true}, 1);
+  if (rows.empty() || !link.add(key, numbered("cancel", rows[0].turn), Record::object())) return false;
+  if (!link.read(key, "start")) {
+    link.forget(key, INT64_MAX);
+    return false;
+  }
+  const RunFilter same{.key = key, .until_ms = rows[0].began_ms, .until_id = rows[0].id + 1};
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(10))) {
+    const bool is_late = date_ms() - rows[0].began_ms > kLateMs;
+    if (const std::optional<SessionView> session = link.inspect(key))
+      return link.tell(key, "cancel") || session->state == "cancelled";
+    const std::vector<RunRow> now = list_runs(link.store(), same, 1);
+    if (now.empty() || !now[0].ending.empty()) return !now.empty() && now[0].ending == "cancelled";
+    if (is_late) return true;
+  }
+}
+
 }  // namespace
 
 int approve(const Options& options, const AnswerOptions& answer) {
@@ -166,12 +186,12 @@ int deny(const Options& options, const AnswerOptions& answer) {
 int cancel(const Options& options, const std::string& key) {
   DaemonLink link(options.socket);
   const std::optional<SessionView> session = link.inspect(key);
-  const bool is_cancelled = link.tell(key, "cancel");
+  const bool is_cancelled = link.tell(key, "cancel") || (!session && cancel_unopened(link, key));
   if (options.json) {
     Json::object().set("key", key).set("cancelled", is_cancelled).print();
   } else if (is_cancelled) {
     fmt::print("cancelled {}{}\n", printable(Json(key).text(), Escape::kAllInvisible),
-               session && !session->is_owned
+               !session || !session->is_owned
                    ? "; its end is stored when a process serves or recovers its agent"
                    : "");
   } else {

@@ -215,7 +215,7 @@ class Runtime:
 
     def cancel(self, key: str) -> bool:
         """Cancels a run or a turn in any process. Returns False if none with that key is under way."""
-        return self._control.tell(key, "cancel")
+        return self._control.cancel(key)
 
     def runs(self, **selected: Unpack[RunFilter]) -> Iterator[RunInfo]:
         """Lists the runs and the turns of chats, of any process, newest first. It reads a page at a time."""

@@ -3,10 +3,11 @@
 from contextlib import contextmanager
 
 import pytest
-from agentgpu import Agent, ClosedError, RunError, Runtime, flow
-from agentgpu._runs import listing, opening, sessions
+from agentgpu import Agent, ClosedError, FullError, RunError, Runtime, flow
+from agentgpu._runs import control, listing, opening, sessions
 from agentgpu._runs.scope import suspend
 from agentgpu._runs.unopened import Sweeper
+from operated import Operator
 from scripted import PATIENCE_S, until
 from serving import leave_orphans
 from test_cluster_runtime_faults import frozen
@@ -102,11 +103,45 @@ def test_a_process_that_had_only_stalled_does_not_repeat_the_run(workers, kind):
     assert calls == [other.runtime] and other.runtime._control.sessions(ownerless=False) == []
 
 
+@pytest.mark.parametrize("goes_on", ["in its own process", "elsewhere"])
+@pytest.mark.parametrize("by", ["python", "agentgpuctl"])
+def test_a_run_that_is_only_stored_can_be_cancelled(workers, monkeypatch, goes_on, by):
+    monkeypatch.setattr(control, "_LATE_MS", 50)
+    calls = []
+    slow, other = Application(workers(), calls), Application(workers(), calls)
+    operator = Operator("--socket", other.runtime.socket)
+    with stalled(slow, KINDS) as runs:
+        keys = [run.key for run in runs]
+        for key in keys:
+            assert other.runtime.cancel(key) if by == "python" else operator("cancel", key)["cancelled"]
+            assert not other.runtime.cancel(key)
+        if goes_on == "elsewhere":
+            slow.runtime.close()
+    if goes_on == "elsewhere":
+        runs = [one for runner in other.both for one in runner.recover()]
+    assert [run.result(PATIENCE_S).ending for run in runs] == ["cancelled"] * len(KINDS)
+    assert calls == [] and other.endings() == dict.fromkeys(keys, "cancelled")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_that_the_daemon_refused_begins_only_if_it_is_started_again(service, operator, kind):
+    calls = []
+    application = Application(service, calls)
+    operator("drain", "--no-wait")
+    with pytest.raises(FullError, match="draining"):
+        application.start(kind).result(PATIENCE_S)
+    operator("drain", "--cancel")
+    assert [one for runner in application.both for one in runner.recover()] == [] and calls == []
+    assert [*application.endings().values()] == ([] if kind == "keyless" else ["failed"])
+    assert application.start(kind).result(PATIENCE_S).ok and calls == [service]
+    assert next(service.runs()).ending == "done"
+
+
 def test_services_inspect_a_long_run_only_once_between_them(workers, monkeypatch):
     runtime, inspected = workers(), []
     leave_orphans(workers, ["long"], name="plain")
-    control, plans = runtime._control, [Application(runtime, []).agent._plan]
-    inspect_all = control.inspect_all
-    monkeypatch.setattr(control, "inspect_all", lambda keys: inspected.extend(keys) or inspect_all(keys))
-    until(lambda: Sweeper(control, plans).sweep() or inspected)
-    assert Sweeper(control, plans).sweep() == [] and inspected == ["long"]
+    seeing, plans = runtime._control, [Application(runtime, []).agent._plan]
+    inspect_all = seeing.inspect_all
+    monkeypatch.setattr(seeing, "inspect_all", lambda keys: inspected.extend(keys) or inspect_all(keys))
+    until(lambda: Sweeper(seeing, plans).sweep() or inspected)
+    assert Sweeper(seeing, plans).sweep() == [] and inspected == ["long"]

@@ -1,5 +1,6 @@
 """What any process can do to a run, whoever carries it out. Each call waits for the daemon's answer."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from agentgpu._storage import records, requests, transcripts
 from agentgpu._storage.daemon_store import BlockingClient, DaemonStore
 from agentgpu._storage.records import Record
 from agentgpu._storage.requests import Request
+from agentgpu._storage.run_rows import Filter, Row
 from agentgpu._storage.run_table import RunTable
 from agentgpu.client import Client
 from agentgpu.errors import InvalidError, RunError, StoreError
@@ -25,6 +27,9 @@ from agentgpu.result import Result
 from agentgpu.store import Store
 
 T = TypeVar("T")
+# A run without a key looks for a stored cancel only if it opens late, which it surely has by this age.
+_LATE_MS = 2000
+_OPEN_LOOK_S = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +73,27 @@ class Control:
 
     def tell(self, key: str, event: str, fields: dict[str, int] | None = None, run: int = 0) -> bool:
         return self._client.ask(Client.event, key, event, fields, run).status == "applied"
+
+    def cancel(self, key: str) -> bool:
+        told = self._client.ask(Client.event, key, "cancel")
+        if told.state is not None or not self.table.is_in_daemon:
+            return told.status == "applied"
+        (row,) = self.table.newest_of_each([Filter(key, is_under_way=True)])
+        return row is not None and self._cancel_unopened(row)
+
+    def _cancel_unopened(self, row: Row) -> bool:
+        """Its process opens the session and then reads the note, so one of the two finds the other's."""
+        key = row.key
+        if not (self.store.add(key, records.cancel_name(row.turn), b"{}") and self._is_kept(key)):
+            return False
+        while True:
+            is_late = self.clock.date_ms() - row.began_ms > _LATE_MS
+            if (state := self._client.ask(Client.event, key, "cancel").state) is not None:
+                return state == "cancelled"
+            (now,) = self.table.newest_of_each([Filter(key, before=(row.began_ms, row.id + 1))])
+            if now is None or now.ending or is_late:
+                return now is not None and now.ending in ("", "cancelled")
+            time.sleep(_OPEN_LOOK_S)
 
     def send(self, key: str, text: str) -> bool:
         return self.deliver(key, records.from_text("a message", text))

@@ -42,9 +42,13 @@ async def start_without_key(scope: Scope, start: Start) -> None:
         raise
     # Whoever has taken it meanwhile may have ended and forgotten it too. A quick start needs no such look.
     is_late = scope.has_row and time.monotonic() - began > PATIENCE_S / 2
-    if heard is not None and is_late and not await scope.read(scope.key, records.START):
-        await sessions.close(scope, scope.run)
-        heard = None
+    if heard is not None and is_late:
+        found = await scope.read(scope.key, records.START, cancel := records.cancel_name(0))
+        if records.START not in found:
+            await sessions.close(scope, scope.run)
+            heard = None
+        elif cancel in found:
+            scope.cancel()
     if heard is None:
         raise RunError(f"another process has taken the run {scope.key!r}, since this one stalled as it began")
     follow(scope, transcripts.new(scope.key, start.record, start.messages), heard)
@@ -58,7 +62,7 @@ async def run_once(scope: Scope, start: Start | None) -> None:
         is_new = seen.inspection is None and start is not None
         if start and is_new and await rows.add_first_record(scope, records.START, start.data, start.record):
             transcript = transcripts.new(key, start.record, start.messages)
-            if heard := await open_session(scope, transcript, start.data, scope.plan.loop_overrides):
+            if heard := await _open_first(scope, transcript, start.data):
                 return follow(scope, transcript, heard)
             continue
         stored = await read_all(scope)
@@ -109,6 +113,15 @@ async def run_once(scope: Scope, start: Start | None) -> None:
             return follow(scope, transcript, heard)
 
 
+async def _open_first(scope: Scope, transcript: Transcript, start: bytes) -> list[Decision] | None:
+    try:
+        return await open_session(scope, transcript, start, scope.plan.loop_overrides)
+    except Error as refusal:  # Its caller is told so, and no service may begin it after all.
+        rows.end_unopened(scope, transcript, str(refusal))
+        await scope.read(scope.key, records.START)  # The row is written by then.
+        raise
+
+
 async def _outwait_worker(scope: Scope, run: int) -> bool:
     """In a service, any worker may have taken the run over. True once that one has finished or left it."""
     while scope.host is not None and scope.host.is_served(scope.plan) and not scope.is_cancelling:
@@ -124,16 +137,15 @@ async def _outwait_worker(scope: Scope, run: int) -> bool:
 
 
 async def open_stored(scope: Scope, transcript: Transcript, start: bytes) -> list[Decision] | None:
-    if not transcript.turn:
-        return await open_session(scope, transcript, start, scope.plan.loop_overrides)
-    # The preset counts steps by the turn, and a run's limit is for all its retries together.
-    variables = scope.plan.session_vars() | transcript.carried_over()
-    variables["max_steps"] = max(variables["max_steps"] - transcript.steps, 0)
-    first = transcript.stored[records.turn_name(transcript.turn)]
+    first, variables = start, scope.plan.loop_overrides
+    if transcript.turn:
+        # The preset counts steps by the turn, and a run's limit is for all its retries together.
+        variables = scope.plan.session_vars() | transcript.carried_over()
+        variables["max_steps"] = max(variables["max_steps"] - transcript.steps, 0)
+        first = transcript.stored[records.turn_name(transcript.turn)]
     if heard := await open_session(scope, transcript, first, variables):
-        rows.begin(
-            scope, transcript.begun
-        )  # No sooner, or a crash would hide it from the list of failed runs.
+        # No sooner, or a crash would hide it from the list of failed runs.
+        rows.begin(scope, transcript.begun)
     return heard
 
 
@@ -156,11 +168,15 @@ async def open_session(
     heard = await sessions.open_new(scope, variables)
     if heard is None:
         return None
-    name = records.turn_name(transcript.turn)
+    name, cancel = records.turn_name(transcript.turn), records.cancel_name(transcript.turn)
     anchor, token = transcript.anchor
-    found = await scope.read(scope.key, name, transcript.end_name, *([anchor] if transcript.turn else ()))
+    found = await scope.read(
+        scope.key, name, transcript.end_name, cancel, *([anchor] if transcript.turn else ())
+    )
     if found.get(name) == first and transcript.end_name not in found:
         if not transcript.turn or (anchor in found and records.decode(found[anchor]).get("by") == token):
+            if cancel in found:
+                scope.cancel()
             return heard
         scope.put(scope.key, name, records.encode({"after": None}))  # Its chat has been forgotten.
         rows.end_unopened(scope, transcript, "the chat was forgotten as the turn began")

@@ -77,6 +77,10 @@ def turn_end_name(turn: int) -> str:
     return f"end {turn}"
 
 
+def cancel_name(turn: int) -> str:
+    return f"cancel {turn}"
+
+
 def rejection_name(step: int) -> str:
     return f"rejected {step}"
 
