@@ -345,8 +345,11 @@ def test_a_handlers_change_that_a_parallel_tool_has_stored_is_not_made_twice(sit
     site.says([("work", {"is_slow": False}), ("work", {"is_slow": True})], "done")
 
     def work(is_slow: bool):
-        assert not is_slow or heard.wait(PATIENCE_S)
+        if is_slow:
+            slow_has_begun.set()
+        assert (heard if is_slow else slow_has_begun).wait(PATIENCE_S)
 
+    slow_has_begun = threading.Event()
     run, heard = listening(site, way, [work])
     run(live := Tally())
     assert live.count == 2
