@@ -105,18 +105,18 @@ def test_a_large_table_is_taken_anew_only_where_it_has_changed(kind):
 
 
 class Till:
-    __slots__ = "_lock", "last", "lines", "total"
+    __slots__ = "__total", "_lines", "_lock", "last"
 
     def __init__(self):
-        self.total, self.lines, self._lock = 0, [], threading.Lock()
+        self.__total, self._lines, self._lock = 0, [], threading.Lock()
 
     def close(self, price):
-        self.total += price
-        self.lines.append(price)
+        self.__total += price
+        self._lines.append(price)
         self.last = Basket()
 
     def state(self):
-        return self.total, self.lines, vars(self.last)
+        return self.__total, self._lines, vars(self.last)
 
 
 def test_plain_objects_are_changed_moved_and_made_again():

@@ -1,4 +1,4 @@
-"""A change in a member, a key or a library's object is replayed or refused. No private value is stored."""
+"""A change in a member, a key or a library's object is replayed or refused. No private secret is stored."""
 
 import itertools
 import sys
@@ -92,7 +92,7 @@ class Grant:
 
 @pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize("make", [Private, Login, Service, lambda: SimpleNamespace(count=0)])
-def test_a_private_field_is_neither_stored_nor_replayed(make, is_nested):
+def test_a_secret_in_a_private_field_is_neither_stored_nor_replayed(make, is_nested):
     live, twin = make(), make()
     roots = ({"all": [twin]}, {"all": [live]}) if is_nested else (twin, live)
     changes = [
@@ -107,6 +107,24 @@ def test_a_private_field_is_neither_stored_nor_replayed(make, is_nested):
     assert (twin.count, getattr(twin, "_jwt", None)) == (1, None)
 
 
+@pytest.mark.parametrize(
+    ("name", "secret"),
+    [
+        *((name, "hunter2") for name in ("_github_token", "_accessToken", "_api_keys", "_secrets", "_auth")),
+        ("_grant", Grant("hunter2")),
+        ("_headers", {"Cookie": "hunter2"}),
+        ("_history", [{"user": {"access_token": "hunter2"}}]),
+        ("_address", "postgresql://app:hunter2@db/app"),
+    ],
+)
+def test_an_inner_objects_private_data_is_replayed_and_its_secrets_are_not(name, secret):
+    live, twin = ({"it": Service()} for _ in range(2))
+    edits = replay_on(twin, live, lambda deps: vars(deps["it"]).update({name: secret, "_lines": ["tea"]}))
+    assert "hunter2" not in edits and vars(twin["it"]) == {"count": 0, "_lines": ["tea"]}
+    replay_on(twin, live, lambda deps: deps.update(new=SimpleNamespace(_lines=["milk"])))
+    assert twin["new"]._lines == ["milk"]
+
+
 def test_a_key_is_private_only_at_the_top():
     live, twin = ({"_token": None, "row": {}} for _ in range(2))
     replay_on(twin, live, lambda deps: (deps.update(_token="hunter2"), deps["row"].update(_id=7)))
@@ -114,7 +132,7 @@ def test_a_key_is_private_only_at_the_top():
 
 
 @pytest.mark.parametrize("make", [Private, Login, Service])
-def test_a_new_object_is_stored_without_its_private_fields(make):
+def test_a_new_object_is_stored_without_its_private_secrets(make):
     new, twin = make(), []
     new.count, new._jwt = 1, "hunter2"
     assert "hunter2" not in replay_on(twin, [], lambda deps: deps.append(new))
@@ -125,8 +143,8 @@ def test_a_new_object_is_stored_without_its_private_fields(make):
 def test_an_object_that_would_lack_a_private_field_may_move_but_not_be_new(make):
     ours, theirs = make(), make()
     ours._jwt = "hunter2"
-    (words,) = refusals({"it": None}, lambda deps: deps.update(it=ours))
-    assert "its private fields are never stored" in words
+    (words,) = refusals({"all": []}, lambda deps: deps["all"].append(ours))
+    assert "can't be stored" in words
     twin = {"old": theirs}
     assert "hunter2" not in replay_on(twin, {"old": ours}, lambda deps: deps.update(new=deps.pop("old")))
     assert twin["new"] is theirs

@@ -1,6 +1,7 @@
 """Tells an object of a plain class, which holds a run's data, from a handle such as a client or a pool."""
 
 import argparse
+import logging
 import re
 import sys
 import types
@@ -29,6 +30,9 @@ _SECRET_NAME = re.compile(
     r"(^|[_-])(api[_-]?key|password|passwd|secret|credentials?|authorization|cookies"
     r"|(access|private)_key|(access|api|auth|bearer|refresh|session)_token)($|_key$)|^_*token$",
     re.IGNORECASE,
+)
+_SECRET_WORD = re.compile(
+    r"(?<![a-z])(auth|bearer|cookies?|creds|jwts?|logins?|passwords|secrets|api_?keys)(?![a-z])|token$"
 )
 _URL_WITH_PASSWORD = re.compile(r"[\w+]+://[^/@:]*:[^/@]+@")
 _own_packages: set[str] = set()
@@ -85,6 +89,15 @@ def names_secret(name: object) -> bool:
     return isinstance(name, str) and _SECRET_NAME.search(name) is not None
 
 
+@lru_cache(4096)
+def may_name_secret(name: object) -> bool:
+    """For a private field and what is in it, where doubt counts against storing."""
+    if not isinstance(name, str):
+        return False
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return names_secret(words) or _SECRET_WORD.search(words) is not None
+
+
 def has_secret(fields: Mapping[str, Any]) -> bool:
     """In a field, in a dict of headers or in an address."""
     return any(
@@ -93,6 +106,12 @@ def has_secret(fields: Mapping[str, Any]) -> bool:
         or (type(one) is str and _URL_WITH_PASSWORD.match(one))
         for name, one in fields.items()
     )
+
+
+def is_utility(handle: object) -> bool:
+    """A lock, a logger or a function, which says nothing about the fields beside it."""
+    is_lock = type(handle).__module__ in ("_thread", "threading", "asyncio.locks")
+    return is_lock or isinstance(handle, logging.Logger | types.FunctionType | types.MethodType | type)
 
 
 def _is_written_in_python(kind: type) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import Any, NamedTuple
 
 from agentgpu._flows import identity
@@ -50,10 +50,6 @@ class Loss(NamedTuple):
 _IN_MEMBER = (
     "a {kind} that is a set's member or a dict's key in {where} was changed in place, and a replay could not "
     "find it. Keep such objects in a list, or as a dict's values"
-)
-_HAS_PRIVATE = (
-    "a {kind} was put in {where}, and a replay could not make it again, since its private fields are never "
-    "stored. Make them public, or keep the object in a private field"
 )
 _BY_IDENTITY = (
     "a change to {where} goes by a {kind}, which is equal only to itself, so a replay could not find it. "
@@ -294,6 +290,11 @@ class Difference:
         if not _are_scalars(sought) and (key := _equal_only_to_itself(sought)) is not None:
             self.lost.append(Loss(path, key, _BY_IDENTITY))
             return
+        names = [*path, parts["key"]] if "key" in parts else path
+        private = [*dropwhile(lambda name: not _trees.is_private(name), names)]
+        if private and _trees.may_be_secret(private, parts):
+            self._left_out += 1
+            return
         try:
             edit["at"] = _trees.write(list(path))
             # A key or a set's member is found by its identity, which a copy lacks.
@@ -304,9 +305,7 @@ class Difference:
             path += (parts["key"],) if "key" in parts else ()
             items = (*parts.get("add", ()), *parts.get("drop", ()))
             has_data = _is_data(error.value) or any(map(_trees.whole, items))
-            if isinstance(error, _trees.PrivateFieldError):
-                self.lost.append(Loss(path, error.value, _HAS_PRIVATE))
-            elif (is_optional or any(map(_trees.is_private, path))) and not has_data:
+            if (is_optional or any(map(_trees.is_private, path))) and not has_data:
                 self._left_out += 1
             else:
                 self.lost.append(Loss(path, error.value))
@@ -472,11 +471,17 @@ def _is_open(value: object) -> bool:
 
 
 def _hidden_in(value: object, parts: Any, is_root: bool) -> Collection[Any]:
-    """The fields that are not looked at. No list of names could tell which private ones hold a secret."""
+    """The fields that are not looked at. Private ones beside a connection may describe that connection."""
     if type(parts) is not dict or (not is_root and isinstance(value, dict | MutableMapping)):
         return ()
     private = {*filter(_trees.is_private, parts)}
-    return private if is_root or _trees.is_record(value) else private | {*filter(_plain.names_secret, parts)}
+    if is_root:
+        return private
+    handles = filter(_is_handle, parts.values() if private else ())
+    if _trees.is_record(value):
+        return private if any(True for _ in handles) else ()
+    secret = {*filter(_plain.names_secret, parts)}
+    return secret if all(map(_plain.is_utility, handles)) else secret | private
 
 
 def _is_handle(value: object) -> bool:

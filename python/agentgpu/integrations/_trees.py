@@ -43,10 +43,6 @@ def _refuse(value: Any) -> Any:
     raise UnstorableError(value)
 
 
-class PrivateFieldError(UnstorableError):
-    """A copy of the object would lack a private field, since its class has no default for that."""
-
-
 class _Writer:
     def __init__(self, place_of: Callable[[object], Any], takes_plain: bool, takes_private: bool) -> None:
         self._place_of, self._takes_plain, self._takes_private = place_of, takes_plain, takes_private
@@ -83,12 +79,9 @@ class _Writer:
         if isinstance(value, tuple) and hasattr(kind, "_make"):
             return {"row": self._all(value), "class": classes.path_of(kind)}
         if is_record(value):
-            try:
-                fields = self._fields(value)
-            except PrivateFieldError:
-                with suppress(UnstorableError):  # It may only have moved.
-                    return self._handle(value)
-                raise
+            if not self._can_copy(value):
+                return self._handle(value)  # It may only have moved.
+            fields = self._fields(value)
             given = {"given": sorted(value.model_fields_set)} if isinstance(value, pydantic.BaseModel) else {}
             return {"fields": fields, "class": classes.path_of(kind), **given}
         if kind.__module__ in _TEXT_MODULES and "@" not in str(value):  # An address may have a password.
@@ -99,14 +92,20 @@ class _Writer:
         except UnstorableError:
             if not self._takes_plain or not is_plain(value) or _plain.has_secret(fields_of(value)):
                 raise
+            if not self._can_copy(value):
+                raise
         return {"object": self._fields(value), "class": classes.path_of(kind)}
 
     def _fields(self, value: object) -> dict[str, Any]:
-        fields = fields_of(value)
-        private = [] if self._takes_private else [*filter(is_private, fields)]
-        if not all(_has_default(type(value), name) for name in private):
-            raise PrivateFieldError(value) if _holds_only_data(value) else UnstorableError(value)
-        return {name: self.write(one) for name, one in fields.items() if name not in private}
+        left_out = self._left_out_of(value)
+        return {name: self.write(one) for name, one in fields_of(value).items() if name not in left_out}
+
+    def _can_copy(self, value: object) -> bool:
+        return all(_has_default(type(value), name) for name in self._left_out_of(value))
+
+    def _left_out_of(self, value: object) -> list[str]:
+        fields = {} if self._takes_private else fields_of(value)
+        return [name for name, one in fields.items() if is_private(name) and may_be_secret((), {name: one})]
 
     def _all(self, items: Iterable[Any]) -> list[Any]:
         return [self.write(one) for one in list(items)]  # A tool's thread may be changing it.
@@ -122,7 +121,7 @@ def write(value: Any, place_of: Callable[[object], Any] = _refuse, takes_plain: 
     """What has no JSON form, such as a connection or a secret, is a handle: only its place is written.
 
     With `takes_plain`, an object of a plain class that has no place is written field by field.
-    No private field is written.
+    A private field that may hold a secret is left out.
     """
     return _Writer(place_of, takes_plain, takes_private=False).write(value)
 
@@ -160,6 +159,11 @@ def is_private(name: object) -> bool:
     return isinstance(name, str) and name.startswith("_")
 
 
+def may_be_secret(names: Iterable[object], parts: dict[str, Any]) -> bool:
+    """Of these parts of a private field, which those names lead to."""
+    return any(map(_plain.may_name_secret, names)) or not _holds_only_data(parts, _plain.may_name_secret)
+
+
 def _has_default(kind: type, name: str) -> bool:
     if issubclass(kind, pydantic.BaseModel):
         return name in kind.__private_attributes__
@@ -190,7 +194,7 @@ def is_plain(value: Any) -> bool:
     return _holds_only_data(value)
 
 
-def _holds_only_data(value: Any) -> bool:
+def _holds_only_data(value: Any, is_secret: Callable[[object], bool] = _plain.names_secret) -> bool:
     """Nothing in it is a handle or a secret. Those are seldom deep, so this goes level by level."""
     due, seen = [value], {id(value)}
     for one in due:
@@ -207,7 +211,7 @@ def _holds_only_data(value: Any) -> bool:
             return False
         else:
             continue
-        if _plain.has_secret(named):
+        if _plain.has_secret(named) or any(map(is_secret, named)):
             return False
         new = {id(part): part for part in parts if type(part) not in SCALARS and id(part) not in seen}
         seen.update(new)
