@@ -22,7 +22,7 @@ from agentgpu._runs import takeovers
 from agentgpu.client import Client
 from operated import Operator
 from provider_wires import WIRES
-from scripted import CTL, until
+from scripted import CTL, sessions, until
 from tally import SHARDS, TALLY, Server
 
 # A shell's background jobs ignore Ctrl-C, and the tests' children would inherit that.
@@ -65,11 +65,23 @@ def _closing_stands_for_a_crash():
         yield
 
 
+@pytest.fixture(scope="session")
+def spare_runtimes():
+    yield (spare := [])
+    for one in spare:
+        one.close()
+
+
 @pytest.fixture
-def runtime():
-    """Each test has its own, so that none finds the sessions or the limits that another has left."""
-    with Runtime() as runtime:
-        yield runtime
+def runtime(spare_runtimes):
+    """The next test gets the same, unless this one has left a run in it."""
+    yield (runtime := spare_runtimes.pop() if spare_runtimes else Runtime())
+    if runtime._executor.queues or any(
+        not one.program.startswith(("budget", "rate")) for one in sessions(runtime)
+    ):
+        runtime.close()
+    else:
+        spare_runtimes.append(runtime)
 
 
 @pytest.fixture(scope="session")
