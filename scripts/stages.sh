@@ -83,6 +83,8 @@ stage_python() {
   need_postgres
   need_packages libfaketime
   build_package "$TEST"
+  # Or on a new machine each worker would compile the same libraries. The run below reports any error.
+  PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --collect-only >/dev/null || true
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" "$VENV/bin/pytest" --quiet --durations=5 \
     --numprocesses "$(($(nproc) + 2))" --dist worksteal
   env -u AGENTGPU_SOCKET PYTHONPATH="$PWD/python" AGENTGPU_TEST_SHARDS=3 "$VENV/bin/pytest" --quiet \
