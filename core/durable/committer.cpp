@@ -46,13 +46,14 @@ Committer::Committer(journal::Disk& disk, const journal::Reader& reader, const R
   if (reader.is_empty()) begin_file(is_whole);
   filling_.records.start();
   for (const uint32_t handle : recovered.dismissed) filling_.records.departure(handle);
-  for (const program::NameRecord& name : recovered.freed_names) filling_.records.name(name);
   note_evictions(recovered.evicted);
   if (is_whole) {
     writer_.remove_older_files();
   } else {
     begin_sweep();
   }
+  // After the sweep's namespaces, which may be the first in a file that will stand alone.
+  for (const program::NameRecord& name : recovered.freed_names) filling_.records.name(name);
   if (pairing_ != nullptr) commit_all();  // The store counts on finding its mark here.
   writer_.mark_end();
 }

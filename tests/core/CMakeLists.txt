@@ -12,6 +12,8 @@ else()
 endif()
 set_tests_properties(journal_soak PROPERTIES TIMEOUT 600)
 start_early(journal_soak)
+# It crashes as a compaction begins, and the next start frees a name.
+add_test(NAME journal_soak_freed_name COMMAND journal_soak --first-seed 460 --seeds 1)
 
 if(AGENTGPU_HAS_CUDA)
   # One seed in five has several shards.
