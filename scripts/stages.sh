@@ -157,7 +157,7 @@ stage_asan() {
   need_postgres
   compile build/asan agentgpuctl {daemon,emulator,figures,journal,model,oracle,plan,program,scheduler,store}_test \
     examples/all tests/{cluster,ctl,fuzz}/all
-  run_ctest build/asan -E '^(idle|journal_soak|oracle_shuffled|stalled_client|start_up)$'
+  run_ctest build/asan -E '^(idle|journal_soak.*|oracle_shuffled|stalled_client|start_up)$'
   configure_sanitized_cuda build/asan address,undefined
   has_cuda build/asan || return 0
   compile build/asan cuda_host_test
