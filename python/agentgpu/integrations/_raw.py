@@ -7,6 +7,7 @@ calls the original.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from types import FunctionType
 from typing import Any, TypeAlias
 
@@ -90,6 +91,27 @@ def _may_pass_on(model: object) -> bool:
         if isinstance(next(iter(parts), None), tuple(_bases)):
             return True
     return False
+
+
+def counted_async(
+    call_of: Callable[[Any, tuple[Any, ...], dict[str, Any]], RawCall | None],
+    report: Callable[[RawCall, Any], None] | None,
+    usual: Any,
+) -> Any:
+    """Wraps an async method. Without `report`, a call counts as its estimate."""
+
+    @wraps(usual)
+    async def method(model: Any, /, *given: Any, **named: Any) -> Any:
+        if (call := call_of(model, given, named)) is None:
+            return await usual(model, *given, **named)
+        async with call:
+            with call.sending():
+                result = await usual(model, *given, **named)
+            if report is not None:
+                report(call, result)
+        return result
+
+    return method
 
 
 def wrap_methods(

@@ -1,11 +1,11 @@
 """Counts the embeddings that a run's code asks for. LangChain has no callback or usage for them."""
 
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from langchain_core.embeddings import Embeddings
 
-from agentgpu.integrations._raw import RawCall, other_calls, outer_embedding, wrap_methods
+from agentgpu.integrations._raw import RawCall, counted_async, other_calls, outer_embedding, wrap_methods
 from agentgpu.integrations._steps import step_reports_usage
 from agentgpu.integrations.langgraph import _models
 from agentgpu.integrations.langgraph._context import current_run
@@ -14,7 +14,7 @@ from agentgpu.integrations.langgraph._context import current_run
 @cache
 def install() -> None:
     plain = dict.fromkeys(("embed_documents", "embed_query"), _plain)
-    awaited = dict.fromkeys(("aembed_documents", "aembed_query"), _awaited)
+    awaited = dict.fromkeys(("aembed_documents", "aembed_query"), partial(counted_async, _call_of, None))
     # By name, since the package that has this class is optional.
     wrap_methods(Embeddings, plain | awaited, lambda kind: kind.__name__ == "CacheBackedEmbeddings")
 
@@ -42,17 +42,5 @@ def _plain(usual: Any) -> Any:
             return usual(model, *given, **named)
         with call, call.sending():
             return usual(model, *given, **named)
-
-    return method
-
-
-def _awaited(usual: Any) -> Any:
-    @wraps(usual)
-    async def method(model: Any, /, *given: Any, **named: Any) -> Any:
-        if (call := _call_of(model, given, named)) is None:
-            return await usual(model, *given, **named)
-        async with call:
-            with call.sending():
-                return await usual(model, *given, **named)
 
     return method

@@ -1,12 +1,12 @@
 """Counts the requests that a durable run's code makes on a `Model` itself, without a `Runner`."""
 
 from collections.abc import AsyncIterator
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from agents import Model
 
-from agentgpu.integrations._raw import RawCall, wrap_methods
+from agentgpu.integrations._raw import RawCall, counted_async, wrap_methods
 from agentgpu.integrations._steps import ModelCalls, is_requesting, outer_request, step_reports_usage
 from agentgpu.integrations.openai_agents import _responses
 from agentgpu.integrations.openai_agents._estimates import Estimates
@@ -16,7 +16,9 @@ from agentgpu.integrations.openai_agents._scope import find_scope
 
 @cache
 def install() -> None:
-    wrap_methods(Model, {"get_response": _whole, "stream_response": _stream})
+    wrap_methods(
+        Model, {"get_response": partial(counted_async, _call_of, _report), "stream_response": _stream}
+    )
 
 
 def _call_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RawCall | None:
@@ -31,20 +33,6 @@ def _call_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RawCa
 def _report(call: RawCall, response: Any) -> None:
     reply, tokens = _responses.describe(response)
     call.report(tokens, reply.text)
-
-
-def _whole(usual: Any) -> Any:
-    @wraps(usual)
-    async def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (call := _call_of(model, args, kwargs)) is None:
-            return await usual(model, *args, **kwargs)
-        async with call:
-            with call.sending():
-                response = await usual(model, *args, **kwargs)
-            _report(call, response)
-        return response
-
-    return method
 
 
 def _stream(usual: Any) -> Any:

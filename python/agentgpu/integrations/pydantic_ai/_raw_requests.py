@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from pydantic_ai.embeddings import EmbeddingModel
@@ -13,7 +13,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.transcription import TranscriptionModel
 
 from agentgpu._spend import current_account
-from agentgpu.integrations._raw import RawCall, other_calls, outer_embedding, wrap_methods
+from agentgpu.integrations._raw import RawCall, counted_async, other_calls, outer_embedding, wrap_methods
 from agentgpu.integrations._steps import ModelCalls, is_requesting, outer_request, step_reports_usage
 from agentgpu.integrations.pydantic_ai._delegation import find_caller
 from agentgpu.integrations.pydantic_ai._effects import note_request
@@ -61,20 +61,7 @@ def _report(call: RawCall, result: Any) -> None:
 
 
 def _counted(base: type) -> Callable[[Any], Any]:
-    def wrap(usual: Any) -> Any:
-        @wraps(usual)
-        async def method(model: Any, /, *given: Any, **named: Any) -> Any:
-            if (call := _call_of(model, base, given, named)) is None:
-                return await usual(model, *given, **named)
-            async with call:
-                with call.sending():
-                    result = await usual(model, *given, **named)
-                _report(call, result)
-            return result
-
-        return method
-
-    return wrap
+    return partial(counted_async, lambda model, given, named: _call_of(model, base, given, named), _report)
 
 
 def _stream(usual: Any) -> Any:
