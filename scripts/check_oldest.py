@@ -15,7 +15,7 @@ ADAPTERS = {
     "openai-agents": ({"openai-agents"}, []),
     "langgraph": (
         {"langchain", "langgraph"},
-        ["langchain[mcp]", "langchain-openai", "langgraph-checkpoint-conformance"],
+        ["langchain[mcp]", "langchain-openai", "langgraph-checkpoint-conformance", "numpy"],
     ),
 }
 FOR_ALL_TESTS = "anthropic", "mcp", "openai", "playwright", "pytest"
